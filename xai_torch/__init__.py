@@ -1,0 +1,55 @@
+"""Explain any model in its user's own column names, with every claim checked.
+
+Only the names in `__all__` are public. They load on first use, so `import xai_torch` is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
+    from xai_torch.anova.nim import NIM as NIM
+    from xai_torch.apps.job import explain as explain
+    from xai_torch.apps.plotting import plot as plot
+    from xai_torch.apps.report import Report as Report
+    from xai_torch.calibration.fast import FastCalibratedExplainer as FastCalibratedExplainer
+    from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
+    from xai_torch.errors import InputError as InputError
+    from xai_torch.errors import ModelError as ModelError
+    from xai_torch.models.box import BlackBox as BlackBox
+    from xai_torch.models.wrapping import wrap as wrap
+    from xai_torch.reasons.explainer import PAXp as PAXp
+    from xai_torch.rules.language import Rules as Rules
+    from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
+    from xai_torch.tables.schema import Schema as Schema
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "BlackBox": "models.box",
+    "CalibratedExplainer": "calibration.local",
+    "FastCalibratedExplainer": "calibration.fast",
+    "InputError": "errors",
+    "LogicSHAP": "shapley.explainer",
+    "MetaANOVA": "anova.explainer",
+    "ModelError": "errors",
+    "NIM": "anova.nim",
+    "PAXp": "reasons.explainer",
+    "Report": "apps.report",
+    "Rules": "rules.language",
+    "Schema": "tables.schema",
+    "explain": "apps.job",
+    "plot": "apps.plotting",
+    "wrap": "models.wrapping",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xai_torch' has no attribute {name!r}")
+    return getattr(import_module(f"xai_torch.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

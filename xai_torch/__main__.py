@@ -1,0 +1,7 @@
+"""`python -m xai_torch` is the `xai-torch` command."""
+
+import sys
+
+from xai_torch.apps.cli import main
+
+sys.exit(main())

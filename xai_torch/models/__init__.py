@@ -1,0 +1,1 @@
+"""Any model as a torch module over encoded rows."""

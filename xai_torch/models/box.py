@@ -1,0 +1,156 @@
+"""The one interface that every method sees a model through."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.outputs import Outputs
+from xai_torch.tables.layouts import Table
+from xai_torch.tables.schema import Schema
+
+_PREDICT_ROWS = 8192
+
+
+class Core(nn.Module):
+    """A model of one family, from `[rows, features]` in float64 to `[rows, outputs]`."""
+
+    on_host = False
+    accepts_missing = True
+
+    def decisions(self, rows: Tensor) -> Tensor | None:
+        """`[rows]` class indices, from a model that has its own way to pick a class."""
+        return None
+
+    def fingerprint(self) -> Hashable:
+        """A value that changes when training changes the model."""
+        return None
+
+
+class BlackBox(nn.Module):
+    """Any model as a module from encoded rows `[n, d]` to raw outputs `[n, k]`, both in float64.
+
+    Get one from `wrap`. Its public members are `schema`, `output`, `classes`, `device`, `on_host`,
+    `predict` and `predict_proba`.
+    """
+
+    _anchor: Tensor
+
+    def __init__(
+        self,
+        schema: Schema,
+        core: Core,
+        outputs: Outputs,
+        name: str,
+        device: torch.device,
+        verified: tuple[str, ...] = (),
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__()
+        self.schema, self.core, self.outputs, self.name = schema, core, outputs, name
+        self.verified, self.notes = verified, notes
+        self.register_buffer("_anchor", torch.zeros(1, device=device), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
+    @property
+    def on_host(self) -> bool:
+        """True where the model could not become tensor operations."""
+        return self.core.on_host
+
+    @property
+    def output(self) -> str:
+        """The raw scale: `"value"`, `"logit"` or `"probability"`."""
+        return self.outputs.kind
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """A classifier's labels."""
+        return self.outputs.classes
+
+    def forward(self, rows: Tensor) -> Tensor:
+        width = len(self.schema.features)
+        if not isinstance(rows, Tensor) or rows.ndim != 2 or rows.shape[1] != width:
+            raise InputError(f"A BlackBox takes a [rows, {width}] tensor. Make one with `box.schema.encode`.")
+        rows = rows.to(self.device, torch.float64)
+        if not len(rows):
+            return rows.new_zeros(0, self.outputs.width)
+        raw = call_core(self.core, rows).double()
+        if raw.shape[1] != self.outputs.width:
+            raise ModelError(f"The model gave {self.outputs.width} outputs a row at first, then {raw.shape[1]}.")
+        return raw
+
+    def predict(self, table: Table) -> NDArray[Any]:
+        """Labels for a classifier, else values: `[n]`, or `[n, k]` for several outputs."""
+        rows = encode(self, table)
+        raw = self._checked_outputs(rows)
+        if self.classes is not None:
+            return self.outputs.labels(decide(self, rows, raw))
+        return (raw[:, 0] if self.outputs.width == 1 else raw).cpu().numpy()
+
+    def predict_proba(self, table: Table) -> NDArray[np.float64]:
+        """`[n, classes]` probabilities."""
+        if self.classes is None:
+            raise InputError("The model gives values. If it is a classifier, say so with `output=`.")
+        return self.outputs.probabilities(self._checked_outputs(encode(self, table))).cpu().numpy()
+
+    def extra_repr(self) -> str:
+        return f"{self.name}, features={len(self.schema.features)}, output={self.output!r}"
+
+    @torch.no_grad()
+    def _checked_outputs(self, rows: Tensor) -> Tensor:
+        raw = torch.cat([self(rows[i : i + _PREDICT_ROWS]) for i in range(0, len(rows) or 1, _PREDICT_ROWS)])
+        require_finite(raw, rows, self.schema)
+        return raw
+
+
+def encode(box: BlackBox, table: Table) -> Tensor:
+    """A table as rows on the box's device, if the model can take them."""
+    rows = box.schema.encode(table).to(box.device)
+    if not box.core.accepts_missing and rows.isnan().any():
+        row, column = rows.isnan().nonzero()[0].tolist()
+        raise InputError(
+            f"Column {box.schema.names[column]!r} is missing in row {row}, and {box.name} takes no missing values."
+        )
+    return rows
+
+
+def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
+    """`[n]` indices of the classes that the model gives to `rows`, whose outputs are `raw`."""
+    own = box.core.decisions(rows) if len(rows) else None
+    return box.outputs.top_class(raw) if own is None else own
+
+
+def call_core(core: Core, rows: Tensor) -> Tensor:
+    """`[rows, outputs]` in the model's own dtype. Whatever the model raises becomes a `ModelError`."""
+    try:
+        raw: Tensor = core(rows)
+    except (InputError, ModelError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ModelError(f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {cause}") from error
+    if raw.ndim not in (1, 2) or len(raw) != len(rows) or not raw.numel():
+        raise ModelError(
+            f"The model gave the shape {list(raw.shape)} for {len(rows)} rows. It must give [rows] or [rows, outputs]."
+        )
+    return raw.reshape(len(rows), -1)
+
+
+def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
+    finite = raw.isfinite()
+    if not finite.all():
+        row, column = (~finite).nonzero()[0].tolist()
+        cells = zip(schema.features, rows[row].tolist(), strict=True)
+        shown = listing((f"{feature.name}={feature.decode(code)!r}" for feature, code in cells), 40)
+        value = "NaN" if raw[row, column].isnan() else float(raw[row, column])
+        raise ModelError(
+            f"The model returned {value} for this row: {shown}. Explanations also mix the values of "
+            "different rows, so the model must give a finite number for each such mixture."
+        )

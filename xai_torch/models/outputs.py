@@ -1,0 +1,155 @@
+"""What a model's output columns mean, and which one number a method explains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.errors import InputError, listing, require_choice, require_count
+
+KINDS = ("value", "logit", "probability")
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """`width` columns of one `kind`. One logit or probability belongs to the second of two classes."""
+
+    kind: str
+    width: int
+    classes: NDArray[Any] | None = None
+    guessed: bool = False
+    # scikit-learn's boosters disagree on the class of a logit of exactly 0.
+    tie_goes_up: bool = False
+    # The relative rounding error of the model's own arithmetic.
+    epsilon: float = float(np.finfo(np.float64).eps)
+
+    def probabilities(self, raw: Tensor) -> Tensor:
+        """`[..., classes]` from `[..., width]`."""
+        if self.kind == "probability":
+            return self.per_class(raw)
+        return self.per_class(raw).sigmoid() if self.width == 1 else raw.softmax(-1)
+
+    def per_class(self, raw: Tensor) -> Tensor:
+        """Raw outputs with a column for each class, also where the model gives one for two."""
+        if self.classes is None or self.width > 1:
+            return raw
+        return torch.cat([-raw if self.kind == "logit" else 1 - raw, raw], -1)
+
+    def top_class(self, raw: Tensor) -> Tensor:
+        if self.width > 1:
+            return raw.argmax(-1)
+        border = 0.0 if self.kind == "logit" else 0.5
+        return (raw[..., 0] >= border if self.tie_goes_up else raw[..., 0] > border).long()
+
+    def labels(self, indices: Tensor) -> NDArray[Any]:
+        """Class labels; for a regressor, the output numbers themselves."""
+        positions = indices.cpu().numpy()
+        return positions if self.classes is None else self.classes[positions]
+
+    def index_of(self, target: Any) -> int:
+        if self.classes is None:
+            require_count("target, an output's index,", target, 0, self.width - 1)
+            return int(target)
+        labels = self.classes.tolist()
+        # The command line can only spell a label as text.
+        for wanted, known in ((target, labels), (str(target), [str(label) for label in labels])):
+            if wanted in known:
+                return int(known.index(wanted))
+        raise InputError(f"target={target!r} is not a class of the model. Classes: {listing(labels)}.")
+
+    def require_known_kind(self) -> None:
+        if self.guessed and self.width == 1:
+            raise InputError(
+                "The model gives one number a row, which could be a regressor's value or a classifier's score. "
+                "Say which with output='value', output='logit' or output='probability'."
+            )
+
+
+def infer_outputs(raw: Tensor, output: str | None, classes: Sequence[Any] | None, epsilon: float) -> Outputs:
+    """Read the meaning of a module's or function's outputs `[rows, width]` from the arguments, else from them."""
+    width = raw.shape[1]
+    slack = max(1e-4, 4 * epsilon)
+    in_range = bool(((raw >= -slack) & (raw <= 1 + slack)).all())
+    are_probabilities = in_range and (width == 1 or bool(((raw.sum(1) - 1).abs() <= slack).all()))
+    if output is None:
+        kind = "value" if width == 1 else "probability" if are_probabilities else "logit"
+    else:
+        require_choice("output", output, KINDS)
+        kind = output
+    if kind == "probability" and not are_probabilities:
+        raise InputError(
+            f"output='probability' does not fit: the outputs run from {float(raw.min()):g} to {float(raw.max()):g}"
+            f"{' and must sum to 1' if width > 1 else ''}. Are they logits?"
+        )
+    if kind == "value":
+        if classes is not None:
+            raise InputError("`classes` needs a classifier: pass output='logit' or output='probability'.")
+        return Outputs(kind, width, guessed=output is None, epsilon=epsilon)
+    return Outputs(kind, width, class_array(classes, max(width, 2)), output is None, epsilon=epsilon)
+
+
+def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
+    if classes is None:
+        return np.arange(count)
+    labels = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else list(classes)
+    if len(labels) != count or len(set(labels)) != count:
+        raise InputError(f"The model has {count} classes, so `classes` needs {count} different labels: {labels}.")
+    mixed = len({type(label) for label in labels}) > 1
+    return np.array(labels, dtype=object if mixed or isinstance(labels[0], str) else None)
+
+
+class Readout:
+    """The one number that a method explains for each row: a class or an output, on a scale."""
+
+    def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
+        require_choice("scale", scale, ("raw", "probability"))
+        if scale == "probability" and outputs.classes is None:
+            raise InputError("scale='probability' needs a classifier. If the model is one, say so with `output=`.")
+        self.outputs, self.scale = outputs, scale
+        self.index: int | None = None
+        if target is not None:
+            self.index = outputs.index_of(target)
+        elif outputs.classes is None or len(outputs.classes) == 2:
+            self.index = int(outputs.classes is not None)
+
+    @property
+    def target(self) -> Any:
+        """The label or output index that all rows share; None where each has its predicted class."""
+        classes = self.outputs.classes
+        return self.index if classes is None or self.index is None else classes[self.index]
+
+    @property
+    def quantity(self) -> str:
+        """The number's name, with `{}` for the target."""
+        if self.outputs.classes is None:
+            return "the prediction" if self.outputs.width == 1 else "output {}"
+        if "probability" in (self.scale, self.outputs.kind):
+            return "P({})"
+        return "the log-odds of {}" if self.outputs.width == 1 else "the logit of {}"
+
+    def targets(self, decisions: Tensor) -> Tensor:
+        """`[rows]` columns to explain, given the class that the model gave to each row."""
+        return decisions if self.index is None else torch.full_like(decisions, self.index)
+
+    def decided(self, raw: Tensor, decisions: Tensor) -> NDArray[Any]:
+        """Each row's predicted label; for a regressor, its prediction."""
+        if self.outputs.classes is None:
+            return raw[:, self.index].cpu().numpy()
+        return self.outputs.labels(decisions)
+
+    def columns(self, raw: Tensor) -> Tensor:
+        return self.outputs.probabilities(raw) if self.scale == "probability" else self.outputs.per_class(raw)
+
+    def read(self, raw: Tensor, targets: Tensor) -> Tensor:
+        """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""
+        return pick(self.columns(raw), targets)
+
+
+def pick(columns: Tensor, targets: Tensor) -> Tensor:
+    """Each row's own column: `[rows, ..., k]` and `[rows]` give `[rows, ...]`."""
+    index = targets.reshape(len(targets), *[1] * (columns.ndim - 1)).expand(*columns.shape[:-1], 1)
+    return columns.gather(-1, index)[..., 0]

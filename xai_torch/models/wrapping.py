@@ -1,0 +1,118 @@
+"""`wrap`: any model as a `BlackBox`."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from xai_torch.errors import InputError
+from xai_torch.models import probes
+from xai_torch.models.box import BlackBox, Core, call_core, encode
+from xai_torch.models.callables import FunctionCall, ModuleCall, Select, state_of
+from xai_torch.models.outputs import class_array, infer_outputs
+from xai_torch.tables.layouts import Table, float64_device
+from xai_torch.tables.schema import infer_schema
+
+Device = str | torch.device | None
+
+
+def wrap(
+    model: Any,
+    data: Table,
+    *,
+    output: str | None = None,
+    classes: Sequence[Any] | None = None,
+    categorical: Sequence[str | int] = (),
+    select: Select | None = None,
+    device: Device = None,
+) -> BlackBox:
+    """Make a `BlackBox` of a torch module, a scikit-learn estimator or a function.
+
+    Args:
+        model: Is never changed or moved. A function is called with the same kind of table as `data`.
+        data: Rows like those that the model was trained on. They give the features' names and levels.
+        output: `"value"`, `"logit"` or `"probability"`. Known for estimators. Otherwise one column is a
+            value, and several are probabilities if they sum to 1, else logits.
+        classes: A classifier's labels, in the order of its outputs.
+        categorical: Number columns to treat as categories.
+        select: Picks the tensor out of what the model returns.
+        device: Where explanations run; by default, where the model is.
+    """
+    return box_for(model, data, output, classes, categorical, select, device)
+
+
+def box_for(
+    model: Any,
+    data: Table,
+    output: str | None = None,
+    classes: Sequence[Any] | None = None,
+    categorical: Sequence[str | int] = (),
+    select: Select | None = None,
+    device: Device = None,
+    others: Sequence[Table] = (),
+) -> BlackBox:
+    """`wrap`, where the tables in `others` will be explained too and may hold levels that `data` lacks."""
+    target = None if device is None else usable_device(device)
+    if isinstance(model, BlackBox):
+        if categorical or select:
+            raise InputError("This model is wrapped already. Pass `categorical` and `select` to the first `wrap`.")
+        box = model if target in (None, model.device) else copy.deepcopy(model).to(target)
+        return _relabelled(box, data, output, classes)
+    if not isinstance(model, nn.Module) and hasattr(model, "predict"):
+        from xai_torch.models import estimators  # scikit-learn takes a second to import
+
+        data, encoded = estimators.fitted_columns(model, data)
+        chosen = [categorical] if isinstance(categorical, str) else categorical
+        schema = infer_schema(data, [*chosen, *encoded], others)
+        rows = probes.spread_rows(schema.encode(data))
+        box = estimators.estimator_box(model, schema, rows.cpu()).to(target or rows.device)
+        return _relabelled(box, data, output, classes)
+    if not callable(model):
+        raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
+
+    core: Core
+    if isinstance(model, nn.Module):
+        # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
+        schema = infer_schema(data, categorical)
+        home = next((tensor.device for tensor in state_of(model)), None)
+        moved = home is not None and target not in (None, home)
+        core = ModuleCall(copy.deepcopy(model).to(target) if moved else model, schema, select)
+        target = target or home
+    else:
+        schema = infer_schema(data, categorical, others)
+        core = FunctionCall(model, schema, select)
+    rows = probes.spread_rows(schema.encode(data))
+    rows = rows.to(float64_device(target or rows.device))
+    raw, verified = probes.probe(core, schema, rows)
+    outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw))
+    name = getattr(model, "__name__", type(model).__name__)
+    return BlackBox(schema, core, outputs, name, rows.device, (verified,))
+
+
+def usable_device(device: str | torch.device) -> torch.device:
+    try:
+        return float64_device(torch.zeros(1, device=device).device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
+
+
+@torch.no_grad()
+def _relabelled(box: BlackBox, data: Table, output: str | None, classes: Sequence[Any] | None) -> BlackBox:
+    """The same model, with what `output` and `classes` add to what the box knows."""
+    outputs = box.outputs
+    if output is not None and outputs.guessed:
+        raw = call_core(box.core, probes.spread_rows(encode(box, data))).double()
+        known = None if outputs.classes is None or output == "value" else outputs.classes.tolist()
+        outputs = infer_outputs(raw, output, known, outputs.epsilon)
+    elif output not in (None, outputs.kind):
+        raise InputError(f"output={output!r} does not fit: {box.name} is known to give output={outputs.kind!r}.")
+    if classes is not None:
+        if outputs.classes is None:
+            raise InputError(f"`classes` needs a classifier, and {box.name} gives values.")
+        outputs = replace(outputs, classes=class_array(classes, len(outputs.classes)))
+    if outputs is box.outputs:
+        return box
+    return BlackBox(box.schema, box.core, outputs, box.name, box.device, box.verified, box.notes)

@@ -1,0 +1,1 @@
+"""The rule language: parser, tensor predicates and CNF."""

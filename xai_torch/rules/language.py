@@ -1,0 +1,194 @@
+"""The rule language's grammar. Rules are parsed, never `eval`ed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+
+from xai_torch.errors import InputError, listing
+
+MAX_RULES = 2000
+MAX_LENGTH = 10_000
+MAX_DEPTH = 100
+
+# Conditions and numbers share one grammar, since a parenthesis may open either. Binding tells them apart.
+_GRAMMAR = r"""
+?start: iff
+?iff: implies ("<->" implies)?
+?implies: any ("->" implies)?
+?any: all (("or" | "|") all)*
+?all: negation (("and" | "&") negation)*
+?negation: ("not" | "~") negation -> negate
+    | test
+?test: sum COMPARE sum -> compare
+    | sum "in" options -> member
+    | sum "not" "in" options -> not_member
+    | sum "is" "missing" -> missing
+    | sum "is" "not" "missing" -> present
+    | sum
+options: "(" sum ("," sum)* ","? ")" | "[" sum ("," sum)* ","? "]"
+?sum: sum "+" product -> add | sum "-" product -> subtract | product
+?product: product "*" signed -> multiply | product "/" signed -> divide | signed
+?signed: "-" signed -> minus | atom
+?atom: column
+    | NUMBER -> number
+    | TEXT -> text
+    | ("true" | "True") -> true
+    | ("false" | "False") -> false
+    | "known" "(" column ")" -> known
+    | "at_most_one" "(" iff ("," iff)* ")" -> at_most_one
+    | "exactly_one" "(" iff ("," iff)* ")" -> exactly_one
+    | "(" iff ")"
+column: NAME | QUOTED_NAME
+
+COMPARE: /==|!=|<=|>=|<(?!->)|>/
+NAME: /[^\W\d][\w.]*/
+QUOTED_NAME: /`([^`]|``)+`/
+TEXT: /'([^']|'')*'|"([^"]|"")*"/
+%import common.NUMBER
+%ignore /\s+/
+%ignore /#.*/
+"""
+
+Node: TypeAlias = Tree[Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One line. A `known` node holds a `column` node, or a feature's position."""
+
+    text: str
+    line: int
+    tree: Node
+
+    @property
+    def on_membership(self) -> bool:
+        return any(node.data == "known" for node in self.tree.iter_subtrees())
+
+    def __str__(self) -> str:
+        return f"`{self.text.strip()}` (line {self.line})"
+
+    def error(self, node: Node, cause: str) -> InputError:
+        return _error(self.text, self.line, getattr(node.meta, "column", 1), cause)
+
+
+class Rules:
+    """Rules on values (`age >= 18`) and on membership (`known(a) -> known(b)`), one a line."""
+
+    def __init__(self, rules: Sequence[Rule] = ()) -> None:
+        self._rules = tuple(rules)
+
+    @classmethod
+    def parse(cls, text: str) -> "Rules":
+        lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()[:1] not in ("", "#")]
+        _require_few(len(lines))
+        return cls([_parse_line(line, n) for n, line in lines])
+
+    @classmethod
+    def from_cnf(cls, clauses: Sequence[Sequence[int]]) -> "Rules":
+        """Membership rules from clauses in which feature `i` is the literal `i + 1`."""
+        _require_few(len(clauses))
+        return cls([_clause_rule(clause, n) for n, clause in enumerate(clauses, 1)])
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+    def __str__(self) -> str:
+        return "\n".join(rule.text.strip() for rule in self)
+
+    def __repr__(self) -> str:
+        return f"Rules({str(self)!r})"
+
+
+RulesLike: TypeAlias = Rules | str | Sequence[str] | None
+
+
+def split_rules(rules: RulesLike) -> tuple[Rules, Rules]:
+    """The rules on values, and those on membership."""
+    if isinstance(rules, list | tuple) and all(isinstance(line, str) for line in rules):
+        rules = "\n".join(line.rstrip("\r\n") for line in rules)
+    if rules is None or isinstance(rules, str):
+        rules = Rules.parse(rules or "")
+    if not isinstance(rules, Rules):
+        raise InputError(f"`rules` takes text, a list of lines or `Rules`, not {rules!r}.")
+    return Rules([r for r in rules if not r.on_membership]), Rules([r for r in rules if r.on_membership])
+
+
+def value_rules_only(rules: RulesLike, method: str) -> Rules:
+    values, membership = split_rules(rules)
+    if membership:
+        raise InputError(
+            f"{method} cannot honour {listing(membership)}: rules with known(...) bind Shapley coalitions only."
+        )
+    return values
+
+
+def unquoted(token: str) -> str:
+    """A name or text without its quotes. A quote inside is written twice."""
+    quote = token[0]
+    return token[1:-1].replace(2 * quote, quote) if quote in "`'\"" else str(token)
+
+
+def feature_position(rule: Rule, column: Node, names: Sequence[str]) -> int:
+    name = unquoted(str(column.children[0]))
+    if name not in names:
+        hint = "Put text in 'quotes', and a name with spaces in `backticks`"
+        raise rule.error(column, f"there is no feature {name!r}. {hint}. Features: {listing(names)}")
+    return names.index(name)
+
+
+@cache
+def _parser() -> Lark:
+    return Lark(_GRAMMAR, parser="lalr", propagate_positions=True)
+
+
+def _parse_line(text: str, line: int) -> Rule:
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"The rule on line {line} has {len(text):,} characters, and the limit is {MAX_LENGTH:,}.")
+    try:
+        tree = _parser().parse(text)
+    except UnexpectedCharacters as error:
+        hint = {"=": ". Compare with ==", **dict.fromkeys("'\"`", ". Its closing quote is missing")}
+        raise _error(text, line, error.column, f"unexpected {error.char!r}{hint.get(error.char, '')}") from None
+    except UnexpectedToken as error:
+        if error.token.type == "$END":
+            raise _error(text, line, error.token.end_column or 1, "the rule ends too early") from None
+        raise _error(text, line, error.column, f"unexpected {str(error.token)!r}") from None
+    rule = Rule(text, line, tree)
+    level = [tree]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in node.children if isinstance(child, Tree)]
+    if level:
+        raise rule.error(level[0], f"the rule is nested more than {MAX_DEPTH} deep")
+    return rule
+
+
+def _clause_rule(clause: Sequence[int], line: int) -> Rule:
+    if not all(isinstance(literal, Integral) and literal != 0 for literal in clause):
+        raise InputError(f"Clause {line} is {list(clause)}, but a literal is a whole number other than 0.")
+    if not len(clause):
+        raise InputError(f"Clause {line} is empty, so no coalition satisfies it.")
+    nodes: list[Node | Token] = []
+    for literal in clause:
+        known: Node = Tree("known", [abs(int(literal)) - 1])
+        nodes.append(known if literal > 0 else Tree("negate", [known]))
+    return Rule(str([int(literal) for literal in clause]), line, Tree("any", nodes))
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_RULES:
+        raise InputError(f"There are {count:,} rules, and the limit is {MAX_RULES:,}.")
+
+
+def _error(text: str, line: int, column: int, cause: str) -> InputError:
+    start = max(0, column - 61)
+    excerpt = text[start : start + 120].replace("\t", " ")
+    return InputError(
+        f"Bad rule at line {line}, column {column}: {cause}.\n  {excerpt}\n  {' ' * (column - 1 - start)}^"
+    )

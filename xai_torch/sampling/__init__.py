@@ -1,0 +1,1 @@
+"""Hybrid rows and the distributions that their donors come from."""

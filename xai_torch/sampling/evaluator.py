@@ -1,0 +1,101 @@
+"""The one place where methods call the model."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from xai_torch.models.box import BlackBox, decide, require_finite
+from xai_torch.progress import progress_bar
+
+
+def chunk_rows(box: BlackBox) -> int:
+    """Rows a call: few enough to stay in a CPU's cache, more where each call has a high fixed cost."""
+    width = len(box.schema.features)
+    if box.device.type != "cpu" or box.on_host:
+        return max(256, min(2**15 if box.on_host else 2**18, 2**23 // width))
+    return max(256, min(2**13, 2**20 // width))
+
+
+class Evaluator:
+    """Runs one job's rows through the model in chunks.
+
+    It owns the chunk size, the retry when memory runs out, the progress bar, the count of evaluations
+    and the check that outputs are finite. A method says what to do with a range of its own units,
+    such as (row, coalition) pairs, and `map` chooses the ranges.
+    """
+
+    def __init__(self, box: BlackBox, label: str = "", progress: bool | None = False, total: int | None = None):
+        self.box = box
+        self.evaluations = 0
+        self._chunk = chunk_rows(box)
+        self._bar = progress_bar(label, total, progress, "model calls")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._bar.close()
+
+    def map(self, step: Callable[[Tensor], Tensor], count: int, width: int = 1) -> Tensor:
+        """Join `step(units)` over the units `0 .. count - 1`, each of which takes `width` model rows."""
+        return self._in_chunks(
+            lambda start, stop: step(torch.arange(start, stop, device=self.box.device)), count, width
+        )
+
+    def outputs(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
+        """`[..., outputs]` for rows `[..., features]`. Rows outside `where` never reach the model, and get 0."""
+        return self._evaluate(lambda chunk, raw: raw, rows, where)
+
+    def decisions(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
+        """`[...]` class indices, likewise."""
+        return self._evaluate(lambda chunk, raw: decide(self.box, chunk, raw), rows, where)
+
+    def predictions(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs `[n, outputs]` and class indices `[n]`, which are 0 for a regressor."""
+        if self.box.classes is None:
+            return self.outputs(rows), rows.new_zeros(len(rows), dtype=torch.long)
+        both = self._evaluate(lambda chunk, raw: torch.cat([raw, decide(self.box, chunk, raw)[:, None]], 1), rows, None)
+        return both[:, :-1], both[:, -1].long()
+
+    def _evaluate(self, read: Callable[[Tensor, Tensor], Tensor], rows: Tensor, where: Tensor | None) -> Tensor:
+        flat = rows.reshape(-1, rows.shape[-1])
+        chosen = None if where is None else where.flatten().nonzero()[:, 0]
+        sent = flat if chosen is None else flat[chosen]
+
+        def call(start: int, stop: int) -> Tensor:
+            chunk = sent[start:stop]
+            raw = self.box(chunk)
+            require_finite(raw, chunk, self.box.schema)
+            self.evaluations += len(chunk)
+            self._bar.update(len(chunk))
+            return read(chunk, raw)
+
+        answers = self._in_chunks(call, len(sent), 1)
+        if chosen is not None:
+            self._bar.update(len(flat) - len(sent))
+            answers = answers.new_zeros(len(flat), *answers.shape[1:]).index_copy(0, chosen, answers)
+        return answers.reshape(*rows.shape[:-1], *answers.shape[1:])
+
+    @torch.no_grad()
+    def _in_chunks(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
+        parts: list[Tensor] = []
+        start = 0
+        # One empty range when there is no work, so that the result still has its shape.
+        while start < count or not parts:
+            stop = min(count, start + max(1, self._chunk // max(width, 1)))
+            try:
+                parts.append(work(start, stop))
+                start = stop
+            except torch.OutOfMemoryError:
+                if stop - start <= 1:
+                    raise
+                self._chunk = max(1, (stop - start) * width // 2)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def hybrids(masks: Tensor, rows: Tensor, donors: Tensor) -> Tensor:
+    """`[units, donors, features]`: each unit's row where its mask is set, and a donor elsewhere."""
+    return torch.where(masks[:, None], rows[:, None], donors)

@@ -1,0 +1,98 @@
+"""Each feature's own distribution: where donors come from, and how much of it lies in a range."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.sampling.draws import onto
+from xai_torch.tables.schema import Schema
+
+
+class Marginals:
+    """Every feature as it is in the data, independent of the others."""
+
+    def __init__(self, schema: Schema, rows: Tensor) -> None:
+        self.schema, self.count = schema, len(rows)
+        # Gaps sort last as +inf, which no value can be.
+        self.ordered = rows.T.nan_to_num(torch.inf).sort(1).values.contiguous()
+        self.present = (~rows.isnan()).sum(0)
+        self.level_counts = onto(np.array([len(feature.levels or ()) for feature in schema.features]), rows)
+        self.whole = onto(np.array([feature.whole for feature in schema.features]), rows)
+        self.seen_only = onto(np.array([feature.seen_only for feature in schema.features]), rows)
+
+    @property
+    def least(self) -> Tensor:
+        """`[features]`; NaN for a column that is all gaps."""
+        return self._at(torch.zeros_like(self.present)[None])[0]
+
+    @property
+    def greatest(self) -> Tensor:
+        return self._at((self.present - 1).clamp(min=0)[None])[0]
+
+    @property
+    def gap_share(self) -> Tensor:
+        return (self.count - self.present).double() / self.count
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        """`[count, features]`, each cell drawn on its own."""
+        return self._at(onto(random.integers(self.count, size=(count, len(self.ordered))), self.ordered))
+
+    def quantiles(self, shares: list[float]) -> Tensor:
+        """`[shares, features]` among the values present. A whole column gets values that it holds."""
+        rank = self.ordered.new_tensor(shares)[:, None] * (self.present - 1).clamp(min=0)
+        below, above = self._at(rank.floor().long()), self._at(rank.ceil().long())
+        return torch.where(self.whole, self._at(rank.round().long()), below + (rank - rank.floor()) * (above - below))
+
+    def level_shares(self) -> Tensor:
+        """`[features, levels]`; 0 past a feature's last level, and for numbers."""
+        codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
+        edges = codes.double().expand(len(self.ordered), -1).contiguous()
+        counts = torch.searchsorted(self.ordered, edges, right=True) - torch.searchsorted(self.ordered, edges)
+        return counts.double() / self.count * (codes < self.level_counts[:, None])
+
+    def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
+        """The probability of `low < x <= high` for one number, for each pair of bounds."""
+        values = self.ordered[feature]
+        ranks = [torch.searchsorted(values, bound, right=True).minimum(self.present[feature]) for bound in (low, high)]
+        return (ranks[1] - ranks[0]).clamp(min=0).double() / self.count
+
+    def distinct(self, feature: int) -> Tensor:
+        """The values that a column holds, in order."""
+        values: Tensor = torch.unique(self.ordered[feature, : int(self.present[feature])])
+        return values
+
+    def _at(self, ranks: Tensor) -> Tensor:
+        values = self.ordered.T.gather(0, ranks)
+        return torch.where(values.isinf(), torch.nan, values)
+
+
+class Uniform(Marginals):
+    """Every level alike, and every number between a column's least and greatest value. Never a gap."""
+
+    @property
+    def gap_share(self) -> Tensor:
+        return ((self.present == 0) & (self.level_counts == 0)).double()
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        unit = onto(random.random((count, len(self.ordered))), self.ordered)
+        offset = unit * (self.greatest - self.least + self.whole)
+        numbers = self.least + torch.where(self.whole, offset.floor(), offset)
+        for j, feature in enumerate(self.schema.features):
+            if feature.seen_only:
+                values = self.distinct(j)
+                numbers[:, j] = values[(unit[:, j] * len(values)).long()]
+        return torch.where(self.level_counts > 0, (unit * self.level_counts).floor(), numbers)
+
+    def level_shares(self) -> Tensor:
+        codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
+        return (codes < self.level_counts[:, None]).double() / self.level_counts.clamp(min=1)[:, None]
+
+    def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
+        least, greatest = self.least[feature], self.greatest[feature]
+        if self.seen_only[feature] or not least < greatest:
+            values = self.distinct(feature)
+            inside = torch.searchsorted(values, high, right=True) - torch.searchsorted(values, low, right=True)
+            return inside.clamp(min=0).double() / max(len(values), 1)
+        if self.whole[feature]:
+            low, high, least = low.floor(), high.floor(), least - 1
+        return (high.minimum(greatest) - low.maximum(least)).clamp(min=0) / (greatest - least)

@@ -1,0 +1,1 @@
+"""Users' tables as tensors with one column per feature."""
