@@ -1,0 +1,86 @@
+"""The NIM's layers: one encoding for each feature, and one small network for each maximal term."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from xai_torch.anova.terms import Term
+from xai_torch.tables.schema import Schema
+
+_WAVES = 8
+_WIDTH = 1 + 2 * _WAVES
+_FREQUENCY_SPREAD = 12.0
+
+
+def _parameter(array: np.ndarray) -> nn.Parameter:
+    return nn.Parameter(torch.from_numpy(array.astype(np.float32)))
+
+
+class Encoder(nn.Module):
+    """A number becomes its rank and learned waves of it. A level, and a gap, get an embedding."""
+
+    is_category: Tensor
+    first_entry: Tensor
+
+    def __init__(self, schema: Schema, random: np.random.Generator) -> None:
+        super().__init__()
+        levels = np.array([len(feature.levels or ()) for feature in schema.features])
+        first = np.cumsum([0, *(levels + 1)])
+        embedding = random.normal(0, 0.5, (first[-1], _WIDTH))
+        embedding[first[1:] - 1] = 0
+        self.embedding = _parameter(embedding)
+        self.frequencies = _parameter(random.normal(0, _FREQUENCY_SPREAD, (len(levels), 1, _WAVES)))
+        self.register_buffer("is_category", torch.from_numpy(levels > 0), persistent=False)
+        self.register_buffer("first_entry", torch.from_numpy(first[:-1]), persistent=False)
+
+    def forward(self, positions: Tensor, counts: Tensor) -> Tensor:
+        """`[features, rows, width]` from `[rows, features]` positions on a grid with `counts` knots."""
+        positions, counts, is_category = positions.T, counts[:, None], self.is_category[:, None]
+        rank = (2 * positions / (counts - 1).clamp(min=1) - 1).to(self.frequencies.dtype)[..., None]
+        angles = rank * self.frequencies
+        waves = torch.cat([rank, angles.sin(), angles.cos()], -1)
+        entry = self.first_entry[:, None] + positions.long().minimum(counts) * is_category
+        is_embedded = is_category | (positions >= counts)
+        return torch.where(is_embedded[..., None], nn.functional.embedding(entry, self.embedding), waves)
+
+
+class Subnets(nn.Module):
+    """All terms' networks with their weights stacked, so that a layer is one batched matmul."""
+
+    members: Tensor
+
+    def __init__(
+        self, terms: Sequence[Term], hidden: Sequence[int], outputs: int, features: int, random: np.random.Generator
+    ) -> None:
+        super().__init__()
+        order = max(map(len, terms), default=1)
+        # A smaller term is padded with a feature past the last, whose encoding is 0.
+        members = np.array([[*term, *[features] * (order - len(term))] for term in terms], np.int64).reshape(-1, order)
+        self.register_buffer("members", torch.from_numpy(members), persistent=False)
+        shapes = list(pairwise([order * _WIDTH, *hidden, outputs]))
+        weights = [random.uniform(-1, 1, (len(terms), *shape)) / np.sqrt(shape[0]) for shape in shapes]
+        # Many subnets add up, so each starts small.
+        weights[-1] /= max(len(terms), 1) ** 0.5
+        self.weights = nn.ParameterList(map(_parameter, weights))
+        self.biases = nn.ParameterList(_parameter(np.zeros((len(terms), 1, shape[1]))) for shape in shapes)
+
+    def forward(self, encodings: Tensor) -> Tensor:
+        """`[subnets, rows, outputs]` from `[features, rows, width]`."""
+        padded = torch.cat([encodings, torch.zeros_like(encodings[:1])])
+        inputs = torch.cat([padded.index_select(0, self.members[:, i]) for i in range(self.members.shape[1])], -1)
+        return self._finish(torch.baddbmm(self.biases[0], inputs, self.weights[0]), slice(None))
+
+    def on_grid(self, subnet: int, encodings: Sequence[Tensor]) -> Tensor:
+        """`[*nodes, outputs]`: one subnet on all combinations of its features' `[nodes, width]` encodings."""
+        first = self.biases[0][subnet, 0]
+        for axis, encoding in enumerate(encodings):
+            first = first[..., None, :] + encoding @ self.weights[0][subnet, axis * _WIDTH : (axis + 1) * _WIDTH]
+        return self._finish(first.flatten(0, -2)[None], slice(subnet, subnet + 1)).reshape(*first.shape[:-1], -1)
+
+    def _finish(self, hidden: Tensor, subnets: slice) -> Tensor:
+        for layer in range(1, len(self.weights)):
+            hidden = torch.baddbmm(self.biases[layer][subnets], hidden.relu(), self.weights[layer][subnets])
+        return hidden

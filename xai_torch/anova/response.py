@@ -1,0 +1,50 @@
+"""The outputs that Meta-ANOVA decomposes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.models.outputs import Outputs, Readout
+
+
+class Response:
+    """One target's output, or else all outputs, whose variances are then summed."""
+
+    def __init__(self, outputs: Outputs, target: Any, scale: str) -> None:
+        self._readout = Readout(outputs, target, scale)
+        self.index = self._readout.index if target is not None or outputs.width == 1 else None
+        # Adding one number to all logits changes no probability, so that direction is no effect.
+        self._is_centred = self.index is None and outputs.kind == "logit" and scale == "raw"
+        labels = list(range(outputs.width)) if outputs.classes is None else outputs.classes.tolist()
+        self.labels = labels if self.index is None else [labels[self.index]]
+        self.is_classifier = outputs.classes is not None
+        self.quantity = "the centred logit of {}" if self._is_centred else self._readout.quantity
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        """`[..., len(labels)]` from raw outputs."""
+        columns = self._readout.columns(raw)
+        if self.index is not None:
+            return columns[..., self.index, None]
+        return columns - columns.mean(-1, keepdim=True) if self._is_centred else columns
+
+    @property
+    def name(self) -> str:
+        if len(self.labels) == 1:
+            return self.quantity.format(self.labels[0])
+        return self.quantity.format("each class") if self.is_classifier else "all outputs"
+
+    def decided(self, values: Tensor) -> NDArray[Any]:
+        """The class that `[n, len(labels)]` values point to; for a regressor, the first value."""
+        outputs = self._readout.outputs
+        if outputs.classes is None:
+            return values[:, 0].cpu().numpy()
+        if self.index is None:
+            return outputs.labels(values.argmax(1))
+        is_probability = "probability" in (outputs.kind, self._readout.scale)
+        if len(outputs.classes) > 2 or not (is_probability or outputs.width == 1):
+            # One class's score does not say which class wins.
+            return np.full(len(values), None)
+        wins = values[:, 0] > (0.5 if is_probability else 0.0)
+        return outputs.labels((wins == bool(self.index)).long())

@@ -1,0 +1,72 @@
+"""What a NIM shows of itself: its terms on given rows, and each term's shape."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.anova.terms import NamedTerm
+from xai_torch.results import LocalResult
+from xai_torch.rules.conditions import describe_row
+from xai_torch.tables.features import Feature
+from xai_torch.wording import aligned, ranked, table
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TermContributions(LocalResult):
+    """The NIM's prediction as a sum. It is exact for the NIM, and as true of the model as `fidelity` says.
+
+    Attributes:
+        values: `[n, terms]`.
+        base_values, predictions: `[n]`.
+        quantity: What the values add up to, with `{}` for the target.
+    """
+
+    terms: list[NamedTerm]
+    values: Tensor
+    base_values: Tensor
+    predictions: Tensor
+    quantity: str
+
+    def _describe(self) -> str:
+        lines = largest_terms(self, 6)
+        largest = max((abs(value) for _, value, _ in lines), default=0.0)
+        cells = [(name, aligned(value, largest, signed=True), "") for name, value, _ in lines]
+        ends = [aligned(float(end), largest) for end in (self.base_values, self.predictions)]
+        return f"The copy's terms take {self.quantity.format(self.target)} from {ends[0]} to {ends[1]}:\n{table(cells)}"
+
+    def _frame(self) -> pd.DataFrame:
+        rows = np.repeat(np.arange(len(self)), len(self.terms))
+        values = self.values.cpu().numpy().ravel()
+        return pd.DataFrame({"row": rows, "term": self.terms * len(self), "target": self.target[rows], "value": values})
+
+
+def largest_terms(row: TermContributions, most: int) -> list[tuple[str, float, float]]:
+    condition = dict(zip(row.feature_names, describe_row(row.schema, row.rows), strict=True))
+    names = [" and ".join(condition[name] for name in term) for term in row.terms]
+    return ranked(names, row.values.tolist(), [0.0] * len(names), most)
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """A purified term on its grid. Along each feature, the last node stands for a missing value.
+
+    Attributes:
+        knots: For each feature, its values or level codes.
+        mass: For each feature, each node's share of the data.
+        values: `[*nodes, outputs]`.
+        labels: The class or index of each output.
+        mirrored: Whether the outputs are two classes, one the other's mirror image.
+    """
+
+    features: list[Feature]
+    knots: list[NDArray[np.float64]]
+    mass: list[NDArray[np.float64]]
+    values: NDArray[np.float64]
+    variances: NDArray[np.float64]
+    labels: list[Any]
+    mirrored: bool
+    quantity: str

@@ -1,0 +1,1 @@
+"""Calibrated predictions and feature weights, with intervals."""

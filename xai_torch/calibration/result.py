@@ -1,0 +1,75 @@
+"""What the calibrated explainers return."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+from torch import Tensor
+
+from xai_torch.results import LocalResult
+from xai_torch.rules.conditions import describe_row
+from xai_torch.wording import aligned, number, table
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CalibratedExplanation(LocalResult):
+    """A calibrated prediction, and how much of it each feature's value accounts for.
+
+    Attributes:
+        prediction: `[n]` calibrated.
+        prediction_interval: `[n, 2]`.
+        model_prediction: `[n]` the model's own probability or value.
+        feature_weights: `[n, d]` the prediction minus the prediction without the feature.
+        feature_intervals: `[n, d, 2]`.
+        uncalibrated_weights: `[n, d]` the same difference in `model_prediction`; None for the fast method.
+        method: `"local"` or `"fast"`.
+        confidence: The coverage of a regressor's interval; None for a probability.
+        quantity: What is predicted, with `{}` for the target.
+    """
+
+    prediction: Tensor
+    prediction_interval: Tensor
+    model_prediction: Tensor
+    feature_weights: Tensor
+    feature_intervals: Tensor
+    uncalibrated_weights: Tensor | None
+    method: str
+    confidence: float | None
+    quantity: str
+
+    def _describe(self) -> str:
+        lines = largest_weights(self, 6)
+        largest = max(abs(weight) for _, weight, _, _ in lines)
+        cells = [
+            (name, aligned(weight, largest, signed=True), f"[{aligned(low, largest)}, {aligned(high, largest)}]")
+            for name, weight, low, high in lines
+        ]
+        return f"Calibrated, {self.quantity.format(self.target)} is {estimate(self)}\nWeights:\n{table(cells)}"
+
+    def _frame(self) -> pd.DataFrame:
+        return self._long_frame(
+            weight=self.feature_weights,
+            weight_low=self.feature_intervals[..., 0],
+            weight_high=self.feature_intervals[..., 1],
+            prediction=self.prediction,
+            prediction_low=self.prediction_interval[:, 0],
+            prediction_high=self.prediction_interval[:, 1],
+        )
+
+
+def estimate(row: CalibratedExplanation) -> str:
+    """One row's prediction and interval."""
+    low, high = row.prediction_interval.tolist()
+    if row.confidence is None:
+        return f"{float(row.prediction):.3f} [{low:.3f}, {high:.3f}]"
+    return (
+        f"{number(float(row.prediction), 4)}, {row.confidence * 100:g}% interval {number(low, 4)} to {number(high, 4)}"
+    )
+
+
+def largest_weights(row: CalibratedExplanation, most: int) -> list[tuple[str, float, float, float]]:
+    """One row's (condition, weight, low, high). Calibration has plateaus, so the model's own change breaks ties."""
+    weights, intervals = row.feature_weights.tolist(), row.feature_intervals.tolist()
+    tie_breaks = weights if row.uncalibrated_weights is None else row.uncalibrated_weights.tolist()
+    order = sorted(range(len(weights)), key=lambda j: (-abs(weights[j]), -abs(tie_breaks[j])))
+    conditions = describe_row(row.schema, row.rows)
+    return [(conditions[j], weights[j], intervals[j][0], intervals[j][1]) for j in order[:most]]

@@ -1,0 +1,1 @@
+"""Sufficient reasons: which few features are enough for a decision."""
