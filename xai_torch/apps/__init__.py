@@ -1,0 +1,1 @@
+"""Whole jobs: the four-way report, the built-in teachers and the command line."""

@@ -1,0 +1,62 @@
+"""What a report checks afresh before it is shown, and what it must admit to assuming."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from xai_torch.anova.screening import Screening
+from xai_torch.models.box import BlackBox
+from xai_torch.reasons.explainer import PAXp, recheck
+from xai_torch.reasons.result import Reasons
+from xai_torch.results import LocalResult
+from xai_torch.shapley.result import Attribution
+from xai_torch.views.findings import PART_NAMES, Check
+from xai_torch.wording import counted, number
+
+if TYPE_CHECKING:
+    from xai_torch.anova.nim import NIM
+
+GOOD_FIDELITY = 0.8
+_FRESH_DRAWS = 4000
+
+
+def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
+    observed, refuted = recheck(paxp, reasons, _FRESH_DRAWS)
+    tried = f"Each sufficient reason was tried on {_FRESH_DRAWS:,} fresh draws"
+    if refuted.any():
+        return Check(False, f"{tried}, and {int(refuted.sum())} of {len(reasons)} fell short of what they claim.")
+    least = float(observed.nan_to_num(1.0).min())
+    return Check(True, f"{tried}, and none was refuted. The weakest kept the outcome in {least:.1%} of them.")
+
+
+def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float) -> Check:
+    """Against `predictions` from a separate call of the model."""
+    gap = float((shapley.base_values + shapley.values.sum(1) + shapley.residual - predictions).abs().max())
+    size = float((predictions.abs() + shapley.values.abs().sum(1)).max())
+    parts = "Shapley values and the residual" if shapley.residual.any() else "Shapley values"
+    finding = f"The average plus each row's {parts} differs from a fresh call of the model by at most {number(gap, 2)}."
+    return Check(gap <= max(1e-4, 8 * epsilon) * size, finding)
+
+
+def check_surrogate(nim: "NIM") -> Check:
+    if nim.fidelity is None:
+        return Check(False, "There were too few rows to test the glass-box copy on any that it had not seen.")
+    finding = f"The glass-box copy has R² {nim.fidelity:.3f} to the model on held-out rows"
+    if nim.fidelity >= GOOD_FIDELITY:
+        return Check(True, f"{finding}; the bar is {GOOD_FIDELITY}.")
+    return Check(False, f"{finding}, below the bar of {GOOD_FIDELITY}. Read its terms and shapes as a rough sketch.")
+
+
+def assumptions(
+    box: BlackBox, notes: list[str], has_rules: bool, screening: Screening | None, local: dict[str, LocalResult | None]
+) -> dict[str, list[str]]:
+    sentences = {"Model and data": ["Every finding describes the model, not causes in the world.", *box.notes, *notes]}
+    if screening is not None:
+        sentences["Terms and the glass-box copy"] = [
+            f"Terms decompose {screening.quantity}, with each feature drawn on its own from the data. A term is kept "
+            f"if it involves over {screening.threshold:.1%} of the variance in {counted(screening.samples, 'draw')}.",
+            "Interactions of three or more features are counted in their pairs' scores, but the copy cannot show them.",
+            *["This part steps outside the rules: its draws may break them."] * has_rules,
+            *screening.notes,
+        ]
+    return sentences | {PART_NAMES[part]: list(result.notes) for part, result in local.items() if result is not None}

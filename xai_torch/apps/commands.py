@@ -1,0 +1,174 @@
+"""What `xai-torch explain` and `xai-torch demo` do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import r2_score
+
+from xai_torch.apps import job
+from xai_torch.apps.dataset import Dataset
+from xai_torch.apps.options import Options
+from xai_torch.apps.report import Report
+from xai_torch.apps.teachers import train_teacher
+from xai_torch.errors import InputError, listing
+from xai_torch.models.box import BlackBox
+from xai_torch.models.files import load_model
+from xai_torch.models.wrapping import box_for, usable_device
+from xai_torch.rules.language import Rules, split_rules
+from xai_torch.rules.values import ValueRules
+from xai_torch.tables import files
+from xai_torch.tables.schema import infer_schema
+from xai_torch.wording import counted
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A model, and the row numbers that serve as its data, for calibration, and as unseen rows."""
+
+    box: BlackBox
+    dataset: Dataset
+    data: "pd.Index[Any]"
+    calibration: "pd.Index[Any]"
+    unseen: "pd.Index[Any]"
+    origin: str
+    use: str
+
+
+def explain_file(path: Path, label: str, options: Options) -> Report:
+    cells = files.read_cells(path)
+    names = list(cells.columns)
+    label = files.find_column(label, names, "--label")
+    dropped = [files.find_column(name, names, "--drop") for name in options.drop]
+    categorical = [files.find_column(name, names, "--categorical") for name in options.categorical]
+    if label in dropped:
+        raise InputError(f"{label!r} is the label, so it cannot be dropped.")
+    return _explain(files.typed(cells.drop(columns=dropped), categorical), label, categorical, path.name, options)
+
+
+def demo(options: Options) -> Report:
+    data = load_breast_cancer(as_frame=True)
+    frame = data.data.assign(diagnosis=data.target_names[data.target])
+    return _explain(frame, "diagnosis", [], "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)", options)
+
+
+def _explain(frame: pd.DataFrame, label: str, categorical: list[str], source: str, options: Options) -> Report:
+    rules = Rules.parse(files.read_text(Path(options.rules), "rules file") if options.rules else "")
+    if outside := [row for row in options.rows if not 0 <= row < len(frame)]:
+        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {len(frame) - 1}.")
+    prepare = _with_teacher if options.model is None else _with_model
+    ready = prepare(
+        Dataset.of(frame, label), [name for name in categorical if name in frame and name != label], options
+    )
+    box, features, labels = ready.box, ready.dataset.features, ready.dataset.labels
+
+    unseen = features.loc[ready.unseen]
+    value_rules = ValueRules(split_rules(rules)[0], box.schema)
+    chosen = list(options.rows) or unseen.index[job.varied_rows(box, unseen, value_rules, options.target)].tolist()
+    measure, score = _score(box, unseen, labels.loc[ready.unseen])
+    commonest = labels.loc[ready.unseen].value_counts(normalize=True).max()
+    baseline = "" if box.classes is None else f"; always guessing the commonest class gives {commonest:.3f}"
+    kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
+    setting = job.Setting(
+        title=f"How the model predicts {label}",
+        n_rows=len(frame),
+        facts={
+            "Model": f"{ready.origin}; predicts {kind}",
+            "Data": f"{source}: {counted(len(frame), 'row')}, {counted(len(box.schema.names), 'feature')}",
+            "Quality": f"{measure} {score:.3f} on {len(unseen):,} rows {ready.use}{baseline}",
+            **({"Left out": " ".join(ready.dataset.notes)} if ready.dataset.notes else {}),
+        },
+        model={
+            "label": label,
+            "teacher": options.teacher_kind,
+            "source": options.model,
+            "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(unseen)},
+        },
+        notes=[*_split_notes(ready, options), *ready.dataset.notes],
+        remarks={row: _remark(row, ready, options) for row in chosen},
+        progress=options.progress,
+    )
+    calibration = features.loc[ready.calibration], labels.loc[ready.calibration]
+    data, rows = features.loc[ready.data], features.loc[chosen]
+    return job.run(box, data, rows, calibration, rules, options.target, options.methods or None, options.seed, setting)
+
+
+def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
+    has_classes, dataset = dataset.has_classes(options.task), dataset.for_training()
+    # Before the split, so that a rare level is known wherever it falls.
+    schema = infer_schema(dataset.features, [name for name in categorical if name in dataset.features])
+    train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
+    rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
+    y = dataset.labels.loc[train].to_numpy()
+    box = train_teacher(options.teacher_kind or "", schema, rows, y, has_classes, options.seed, options.progress)
+    origin = f"{box.name}, trained for this report"
+    return _Prepared(box, dataset, train, calibration, test, origin, "that it was not trained on")
+
+
+def _with_model(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
+    model = load_model(options.model or "", options.trust)
+    box = box_for(model, dataset.features, options.output, categorical=categorical, device=options.device)
+    if box.outputs.guessed and box.outputs.width == 1:
+        if dataset.has_classes(options.task):
+            raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")
+        box = box_for(box, dataset.features, "value")
+    if box.classes is None:
+        dataset.has_classes("regression")
+    else:
+        box, dataset = _matched_classes(box, dataset, hasattr(model, "classes_"))
+    data, calibration = dataset.split([0.6, 0.4], box.classes is not None, options.seed)
+    return _Prepared(box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file")
+
+
+def _matched_classes(box: BlackBox, dataset: Dataset, are_named: bool) -> tuple[BlackBox, Dataset]:
+    """A module or function numbers its classes, and the file may name them."""
+    known, found = [] if box.classes is None else box.classes.tolist(), np.unique(dataset.labels).tolist()
+    if set(found) <= set(known):
+        return box, dataset
+    if are_named or len(found) != len(known):
+        raise InputError(
+            f"{dataset.labels.name!r} has the values {listing(found)}, but the model's classes are {listing(known)}."
+        )
+    note = f"The model's classes have no names, and are taken to be in sorted order: {listing(found)}."
+    return box_for(box, dataset.features, classes=found), Dataset(
+        dataset.features, dataset.labels, [*dataset.notes, note]
+    )
+
+
+def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple[str, float]:
+    predicted = box.predict(rows)
+    if box.classes is not None:
+        return "accuracy", float(np.mean(predicted == labels.to_numpy()))
+    if predicted.ndim > 1:
+        raise InputError(
+            f"The model gives {predicted.shape[1]} values a row, but the file has one label. Use Python's xt.explain."
+        )
+    return "R²", float(r2_score(labels, predicted))
+
+
+def _split_notes(ready: _Prepared, options: Options) -> list[str]:
+    data, calibration = len(ready.data), len(ready.calibration)
+    numbering = "Rows are numbered from 0, below the header."
+    if options.model is None:
+        split = f"{data:,} rows trained the model, {calibration:,} calibrate it and {len(ready.unseen):,} test it"
+        return [f"In a random split (seed {options.seed}), {split}. {numbering}"]
+    return [
+        "The file's rows count as unseen by the model. If it was trained on them, "
+        "its quality and the calibration are too hopeful.",
+        f"In a random split (seed {options.seed}), "
+        f"{data:,} rows stand for the data and {calibration:,} calibrate. {numbering}",
+    ]
+
+
+def _remark(row: int, ready: _Prepared, options: Options) -> str:
+    labels = ready.dataset.labels
+    remark = f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}."
+    if row in ready.calibration:
+        return f"{remark} This row helped to calibrate, so its interval is no test."
+    if options.model is None and row in ready.data:
+        return f"{remark} The model was trained on this row, so its interval is no test."
+    return remark

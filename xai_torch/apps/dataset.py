@@ -1,0 +1,89 @@
+"""A labelled table, made ready for a job: its task, its usable rows and columns, and their split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+
+from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
+from xai_torch.errors import InputError, listing
+from xai_torch.sampling.draws import stream
+from xai_torch.wording import counted
+
+MIN_ROWS = 20
+MAX_CLASSES = 100
+_FEW_WHOLE_VALUES = 10
+_FEW_LEVELS = 20
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`features` has every row that was read, and `labels` those that have one; both are indexed by row number."""
+
+    features: pd.DataFrame
+    labels: "pd.Series[Any]"
+    notes: list[str]
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, label: str) -> "Dataset":
+        labels = frame[label].dropna().infer_objects()
+        if len(frame.columns) < 2:
+            raise InputError(f"The table has no column left besides {label!r}.")
+        if len(labels) < MIN_ROWS:
+            raise InputError(
+                f"Only {counted(len(labels), 'row')} have a value of {label!r}. At least {MIN_ROWS} are needed."
+            )
+        if labels.nunique() < 2:
+            raise InputError(f"{label!r} is {labels.tolist()[0]!r} in every row, so there is nothing to predict.")
+        if labels.dtype.kind == "f" and not np.isfinite(labels).all():
+            raise InputError(f"{label!r} is infinite in row {np.isinf(labels).idxmax()}.")
+        # A gap makes whole numbers floats, and a class should still read 1, not 1.0.
+        if labels.dtype.kind == "f" and (labels % 1 == 0).all() and labels.abs().max() < 2**53:
+            labels = labels.astype(np.int64)
+        unlabelled = len(frame) - len(labels)
+        notes = [f"{counted(unlabelled, 'row')} without a value of {label} left out."] if unlabelled else []
+        return cls(frame.drop(columns=label), labels, notes)
+
+    def has_classes(self, task: str | None) -> bool:
+        """Text, two values, or up to ten whole numbers are classes, unless `task` says otherwise."""
+        labels, count = self.labels, self.labels.nunique()
+        is_number = is_numeric_dtype(labels) and not is_bool_dtype(labels)
+        if task == "regression" and not is_number:
+            raise InputError(f"Regression needs numbers, but {labels.name!r} has {labels.tolist()[0]!r}.")
+        few = count == 2 or (labels.dtype.kind in "iu" and count <= _FEW_WHOLE_VALUES)
+        has_classes = task == "classification" if task else not is_number or few
+        if has_classes and count > MAX_CLASSES:
+            raise InputError(f"{labels.name!r} has {count:,} different values, and the limit is {MAX_CLASSES} classes.")
+        return has_classes
+
+    def for_training(self) -> "Dataset":
+        """Without identifiers, free text and empty columns, which a teacher can only learn by heart."""
+        useless = [str(name) for name, column in self.features.items() if _is_useless(column)]
+        if len(useless) == len(self.features.columns):
+            raise InputError(
+                f"No column is left to learn from: {listing(useless)} are identifiers, free text or empty."
+            )
+        note = f"Left out as identifiers, free text, dates or empty columns: {listing(useless)}."
+        return Dataset(self.features.drop(columns=useless), self.labels, self.notes + [note] * bool(useless))
+
+    def split(self, shares: list[float], by_class: bool, seed: int) -> list["pd.Index[Any]"]:
+        """Row numbers for each share. Every class is spread over them, and has a row in the first."""
+        shuffled = self.labels.iloc[stream(seed, "split").permutation(len(self.labels))]
+        groups = shuffled.groupby(shuffled if by_class else np.zeros(len(shuffled)))
+        part = np.searchsorted(np.cumsum(shares), groups.cumcount() / groups.transform("size") + 1e-9)
+        parts = [shuffled.index[part == number].sort_values() for number in range(len(shares))]
+        if min(map(len, parts)) < 2:
+            raise InputError(f"The classes of {self.labels.name!r} have too few rows each to set some aside.")
+        return parts
+
+
+def _is_useless(column: "pd.Series[Any]") -> bool:
+    present = column.dropna()
+    if present.empty:
+        return True
+    if is_numeric_dtype(column) and not is_bool_dtype(column):
+        return len(present) == len(column) and bool((np.diff(np.sort(present)) == 1).all())
+    levels = present.nunique()
+    return levels > MAX_TEACHER_LEVELS or levels > max(_FEW_LEVELS, len(present) / 2)

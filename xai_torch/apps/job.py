@@ -1,0 +1,213 @@
+"""`explain`: all four methods on one model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.anova.explainer import MetaANOVA
+from xai_torch.apps import audit
+from xai_torch.apps.options import METHODS, parts_of
+from xai_torch.apps.report import Report
+from xai_torch.calibration.local import CalibratedExplainer
+from xai_torch.errors import InputError, require_count
+from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.outputs import Readout
+from xai_torch.models.wrapping import box_for
+from xai_torch.reasons.explainer import PAXp
+from xai_torch.rules.language import RulesLike, split_rules
+from xai_torch.rules.membership import clauses_of
+from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.tables.layouts import Table, take_rows
+from xai_torch.views.findings import PART_NAMES, Check, Findings, RowFindings
+from xai_torch.wording import counted
+
+VARIED_ROWS = 5
+_CANDIDATE_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the command line knows about a job, beyond the model and its tables."""
+
+    title: str | None = None
+    n_rows: int | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    remarks: Mapping[Any, str] = field(default_factory=dict)
+    progress: bool | None = None
+
+
+def explain(
+    model: Any,
+    data: Table,
+    *,
+    rows: Table | None = None,
+    calibration: tuple[Table, Any] | None = None,
+    rules: RulesLike = None,
+    target: Any = None,
+    methods: Sequence[str] | None = None,
+    output: str | None = None,
+    classes: Sequence[Any] | None = None,
+    random_state: int = 0,
+) -> Report:
+    """Explain a model overall and on some rows, with every method that applies.
+
+    Args:
+        model: A `BlackBox`, or anything that `wrap` takes; `output` and `classes` are as for `wrap`.
+        data: Rows like those that the model was trained on.
+        rows: The rows to explain; by default five varied ones from `data`.
+        calibration: `(X, y)` that the model was not trained on.
+        rules: Rules on values and on membership.
+        target: The class, or a regressor's output index, to explain.
+        methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
+    """
+    if calibration is not None and not (isinstance(calibration, tuple | list) and len(calibration) == 2):
+        raise InputError("`calibration` is a pair (X, y) of rows that the model was not trained on, and their labels.")
+    others = [rows, calibration and calibration[0]]
+    box = box_for(model, data, output, classes, others=[table for table in others if table is not None])
+    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting())
+
+
+def run(
+    box: BlackBox,
+    data: Table,
+    rows: Table | None,
+    calibration: tuple[Table, Any] | None,
+    rules: RulesLike,
+    target: Any,
+    methods: Sequence[str] | None,
+    seed: int,
+    setting: Setting,
+) -> Report:
+    require_count("random_state", seed, 0)
+    box.outputs.require_known_kind()
+    wanted = parts_of(list(METHODS) if methods is None else methods)
+    skipped = {part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted}
+    if calibration is None:
+        skipped.setdefault(
+            "calibrated", "It needs labelled rows that the model was not trained on: calibration=(X, y)."
+        )
+    on_values, on_membership = split_rules(rules)
+    value_rules = ValueRules(on_values, box.schema)
+    for rule in on_membership:
+        clauses_of(rule, box.schema.names)
+    readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
+
+    positions = varied_rows(box, data, value_rules, target) if rows is None else None
+    rows = rows if positions is None else take_rows(data, positions)
+    encoded = encode(box, rows)
+    names = rows.index.tolist() if isinstance(rows, pd.DataFrame) else positions or list(range(len(encoded)))
+    value_rules.require(encoded, names)
+
+    # Every explainer is built before any runs, so that a mistake is refused before the long work.
+    shared: dict[str, Any] = {"target": target, "random_state": seed, "progress": setting.progress}
+    explainers: dict[str, Any] = {}
+    if "reasons" not in skipped:
+        explainers["reasons"] = PAXp(box, data, rules=on_values, **shared)
+    if "shapley" not in skipped:
+        explainers["shapley"] = LogicSHAP(box, data, rules=rules, scale=readout.scale, **shared)
+    if calibration is not None and "calibrated" not in skipped:
+        explainers["calibrated"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
+    local = {part: explainer.explain(rows) for part, explainer in explainers.items()}
+    screening = surrogate = None
+    if "screening" not in skipped:
+        # One of several logits means nothing alone, so they are decomposed together.
+        is_one_of_logits = box.output == "logit" and box.outputs.width > 1
+        anova = MetaANOVA(box, data, **{**shared, "target": None if is_one_of_logits else readout.target})
+        screening = anova.screen()
+        if "surrogate" not in skipped:
+            surrogate = anova.fit(screening.terms, held_out=calibration[0] if calibration else None)
+
+    raw, decisions = Evaluator(box).predictions(encoded)
+    targets = readout.targets(decisions)
+    predictions = readout.read(raw, targets)
+    checks = [Check(True, claim) for claim in box.verified]
+    if surrogate is not None:
+        checks.append(audit.check_surrogate(surrogate))
+    if "reasons" in local and len(encoded):
+        checks.append(audit.check_reasons(explainers["reasons"], local["reasons"]))
+    if "shapley" in local and len(encoded):
+        checks.append(audit.check_shapley(local["shapley"], predictions, box.outputs.epsilon))
+
+    count = len(encode(box, data))
+    findings = Findings(
+        title=setting.title or f"Explanation of {box.name}",
+        facts={**_facts(box, count), **setting.facts},
+        model={**_model_record(box), **setting.model, "random_state": seed},
+        schema=box.schema,
+        n_rows=setting.n_rows or count,
+        rules=[rule.text.strip() for rule in (*on_values, *on_membership)],
+        screening=screening,
+        surrogate=surrogate,
+        rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
+        checks=checks,
+        assumptions=audit.assumptions(box, list(setting.notes), bool(on_values), screening, local),
+        skipped=skipped,
+    )
+    return Report(screening, surrogate, local.get("reasons"), local.get("shapley"), local.get("calibrated"), findings)
+
+
+def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:
+    """The positions of a few possible rows, spread over the model's scores or over its classes."""
+    rows = encode(box, table)
+    rules.possible_rows(rows, "data")
+    candidates = rules.obeyed(rows).nonzero()[:, 0]
+    candidates = candidates[:: -(-len(candidates) // _CANDIDATE_ROWS)]
+    raw, decisions = Evaluator(box).predictions(rows[candidates])
+    readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
+    scores = readout.read(raw, readout.targets(decisions))
+    order = (scores + decisions if readout.index is None else scores).argsort(stable=True)
+    shares = torch.linspace(0.03, 0.97, VARIED_ROWS, device=rows.device)
+    return list(dict.fromkeys(candidates[order[(shares * len(order)).long()]].tolist()))
+
+
+def _row_findings(
+    readout: Readout,
+    names: list[Any],
+    rows: Tensor,
+    decisions: Tensor,
+    predictions: Tensor,
+    local: dict[str, Any],
+    remarks: Mapping[Any, str],
+) -> list[RowFindings]:
+    outputs = readout.outputs
+    labels, targets = outputs.labels(decisions).tolist(), outputs.labels(readout.targets(decisions)).tolist()
+    return [
+        RowFindings(
+            name,
+            rows[i],
+            None if outputs.classes is None else labels[i],
+            readout.quantity.format(targets[i]),
+            prediction,
+            remarks.get(name, ""),
+            *(local[part][i] if part in local else None for part in ("reasons", "shapley", "calibrated")),
+        )
+        for i, (name, prediction) in enumerate(zip(names, predictions.tolist(), strict=True))
+    ]
+
+
+def _facts(box: BlackBox, count: int) -> dict[str, str]:
+    kind = "a regressor" if box.classes is None else f"a classifier of {len(box.classes)} classes"
+    return {
+        "Model": f"{box.name}, {kind}",
+        "Data": f"{counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
+    }
+
+
+def _model_record(box: BlackBox) -> dict[str, Any]:
+    task = "regression" if box.classes is None else "classification"
+    return {
+        "name": box.name,
+        "task": task,
+        "output": box.output,
+        "classes": box.classes,
+        "on_host": box.on_host,
+        "device": str(box.device),
+    }

@@ -1,0 +1,68 @@
+"""The models that the command line trains when it is given none."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn import ensemble, tree
+from torch import Tensor
+
+from xai_torch.models import probes
+from xai_torch.models.box import BlackBox
+from xai_torch.models.estimators import estimator_box
+from xai_torch.models.outputs import class_array
+from xai_torch.models.wrapping import box_for
+from xai_torch.tables.schema import Schema, coded
+
+MAX_TEACHER_LEVELS = 255
+_DESCRIPTIONS = {
+    "boosted": "gradient-boosted trees",
+    "forest": "a random forest",
+    "tree": "one decision tree",
+    "mlp": "a neural network",
+}
+
+
+def train_teacher(
+    kind: str, schema: Schema, rows: Tensor, y: NDArray[Any], is_classifier: bool, seed: int, progress: bool | None
+) -> BlackBox:
+    """A model of encoded `rows`, on their device. It is trained on codes, and boxed in the user's words."""
+    classes, targets = np.unique(y, return_inverse=True) if is_classifier else (None, y.astype(np.float64))
+    codes = rows.cpu().numpy()
+    if kind == "mlp":
+        from xai_torch.apps.mlp import train_mlp  # Lightning takes seconds to import
+
+        net = train_mlp(schema, rows, torch.from_numpy(targets).to(rows.device), seed, progress)
+        inner = box_for(net, rows, "logit" if is_classifier else "value")
+    else:
+        estimator = _estimator(kind, schema, len(rows), is_classifier, seed).fit(codes, targets)
+        inner = estimator_box(estimator, coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
+    outputs = (
+        inner.outputs
+        if classes is None
+        else replace(inner.outputs, classes=class_array(classes.tolist(), len(classes)))
+    )
+    return BlackBox(schema, inner.core, outputs, _DESCRIPTIONS[kind], rows.device, inner.verified, inner.notes)
+
+
+def _estimator(kind: str, schema: Schema, count: int, is_classifier: bool, seed: int) -> Any:
+    if kind == "tree":
+        single = tree.DecisionTreeClassifier if is_classifier else tree.DecisionTreeRegressor
+        return single(max_depth=8, min_samples_leaf=max(2, min(20, count // 40)), random_state=seed)
+    if kind == "forest":
+        forest = ensemble.RandomForestClassifier if is_classifier else ensemble.RandomForestRegressor
+        share = "sqrt" if is_classifier else 0.5
+        return forest(100, max_features=share, max_leaf_nodes=1000, min_samples_leaf=2, random_state=seed)
+    booster = ensemble.HistGradientBoostingClassifier if is_classifier else ensemble.HistGradientBoostingRegressor
+    return booster(
+        # A small table supports only small trees.
+        max_depth=3 if count < 2000 else 6,
+        max_iter=100 if count < 5000 else 200,
+        min_samples_leaf=max(2, min(20, count // 10)),
+        l2_regularization=1.0,
+        early_stopping=False,
+        categorical_features=[feature.levels is not None for feature in schema.features],
+        random_state=seed,
+    )

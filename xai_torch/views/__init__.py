@@ -1,0 +1,1 @@
+"""Results as plots, an HTML page and TensorBoard pages."""

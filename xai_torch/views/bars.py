@@ -1,0 +1,133 @@
+"""Bar charts of each method's result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from torch import Tensor
+
+from xai_torch.anova.result import TermContributions, largest_terms
+from xai_torch.anova.screening import Screening, strongest
+from xai_torch.calibration.result import CalibratedExplanation, estimate, largest_weights
+from xai_torch.reasons.result import Reasons, wording
+from xai_torch.shapley.result import Attribution, contributions
+from xai_torch.views.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
+from xai_torch.wording import aligned, counted, term_name
+
+BARS = 8
+OVERALL_BARS = 12
+
+
+def tick_text(value: float, _: int | None = None) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if max(size, 1e4) <= abs(value) < 1e12:
+            return f"{value / size:.6g}{suffix}"
+    return f"{value + 0.0:.6g}"
+
+
+def bar_chart(
+    title: str,
+    axis_label: str,
+    names: Sequence[str],
+    values: Sequence[float],
+    ranges: Sequence[tuple[float, float]] = (),
+    *,
+    signed: bool = False,
+    percent: bool = False,
+) -> Chart:
+    """Horizontal bars from the top down, with each value written in a column at the right."""
+    labels = [wrapped(name, 27) for name in names]
+    row_height = 0.13 + 0.13 * max((label.count("\n") + 1 for label in labels), default=1)
+
+    def draw(axes: Axes) -> None:
+        if not labels:
+            axes.text(0.5, 0.5, "Nothing to show", ha="center", va="center")
+            axes.set_axis_off()
+            return
+        places = np.arange(len(labels))
+        colours = [(RAISES if value > 0 else LOWERS) if signed else NEUTRAL for value in values]
+        axes.barh(places, values, 0.66, color=colours)
+        for place, (low, high) in enumerate(ranges):
+            if np.isfinite([low, high]).all() and low < high:
+                axes.plot([low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4)
+        largest = max(map(abs, values))
+        for place, value in enumerate(values):
+            text = f"{value:.1%}" if percent else aligned(value, largest, signed=signed)
+            axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
+        axes.axvline(0, color=INK, linewidth=0.7)
+        axes.set_yticks(places, labels, fontsize=9, linespacing=1.0)
+        axes.set_ylim(len(labels) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x * 100:g}%" if percent else tick_text(x)))
+        axes.set_xlabel(wrapped(axis_label, 32))
+
+    return Chart(title, draw, 0.9 + row_height * max(len(labels), 2))
+
+
+def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
+    lines = strongest(screening, OVERALL_BARS, least_order)
+    return bar_chart(
+        f"Strongest {'interactions' if least_order > 1 else 'terms'} in {screening.quantity}",
+        "Share of the model's variance",
+        [name for name, _, _ in lines],
+        [score for _, score, _ in lines],
+        [(max(score - error, 0), score + error) for _, score, error in lines],
+        percent=True,
+    )
+
+
+def shapley_chart(result: Attribution) -> Chart:
+    if len(result) != 1:
+        return _mean_size_chart("Shapley value", result.feature_names, result.values)
+    row = result[0]
+    names, values, errors = zip(*contributions(row, BARS), strict=True)
+    ranges = [(value - error, value + error) for value, error in zip(values, errors, strict=True)]
+    quantity = row.quantity.format(row.target)
+    return bar_chart(f"Shapley values for {quantity}", f"Change in {quantity}", names, values, ranges, signed=True)
+
+
+def calibrated_chart(result: CalibratedExplanation) -> Chart:
+    if len(result) != 1:
+        return _mean_size_chart("calibrated weight", result.feature_names, result.feature_weights)
+    row = result[0]
+    names, weights, lows, highs = zip(*largest_weights(row, BARS + 1), strict=True)
+    quantity = row.quantity.format(row.target)
+    title = f"Calibrated, {quantity} is {estimate(row)}"
+    return bar_chart(title, f"Weight in {quantity}", names, weights, list(zip(lows, highs, strict=True)), signed=True)
+
+
+def terms_chart(result: TermContributions) -> Chart:
+    if len(result) != 1:
+        return _mean_size_chart("term", [term_name(term) for term in result.terms], result.values)
+    row = result[0]
+    lines, quantity = largest_terms(row, BARS), row.quantity.format(row.target)
+    names, values = [line[0] for line in lines], [line[1] for line in lines]
+    return bar_chart(f"The copy's terms for {quantity}", f"Change in {quantity}", names, values, signed=True)
+
+
+def reasons_chart(result: Reasons) -> Chart:
+    if len(result) != 1:
+        return _mean_size_chart("", result.feature_names, result.mask.double(), percent=True)
+    conditions, claim = wording(result[0])
+    shown = conditions[: 2 * OVERALL_BARS] or ["No feature is needed"]
+    shown += [f"and {len(conditions) - len(shown):,} more"] * (len(conditions) > len(shown))
+
+    def draw(axes: Axes) -> None:
+        box = {"boxstyle": "round,pad=0.3", "facecolor": "#eef3f7", "edgecolor": NEUTRAL}
+        for place, condition in enumerate(shown):
+            axes.text(0.5, place, wrapped(condition, 56, 1), ha="center", va="center", bbox=box)
+        axes.set_ylim(len(shown) - 0.4, -0.6)
+        axes.set_axis_off()
+
+    return Chart(f"This alone {claim}", draw, 0.6 + 0.34 * len(shown))
+
+
+def _mean_size_chart(noun: str, names: Sequence[str], values: Tensor, percent: bool = False) -> Chart:
+    sizes = values.abs().mean(0).tolist() if len(values) else []
+    order = sorted(range(len(sizes)), key=lambda j: -sizes[j])[:OVERALL_BARS]
+    label = "Reasons that hold the feature" if percent else f"Mean size of the {noun}"
+    title = f"{label}, over {counted(len(values), 'row')}"
+    return bar_chart(title, label, [names[j] for j in order], [sizes[j] for j in order], percent=percent)

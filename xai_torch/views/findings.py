@@ -1,0 +1,120 @@
+"""What a page, a TensorBoard run or a JSON file shows: the methods' results, and the facts around them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from xai_torch.anova.screening import Screening, strongest
+from xai_torch.calibration.result import CalibratedExplanation, estimate
+from xai_torch.reasons.result import Reasons
+from xai_torch.shapley.result import Attribution
+from xai_torch.tables.schema import Schema
+from xai_torch.wording import counted, number, term_name
+
+if TYPE_CHECKING:
+    from xai_torch.anova.nim import NIM
+
+PART_NAMES = {
+    "screening": "Screening",
+    "surrogate": "Glass-box copy",
+    "reasons": "Sufficient reasons",
+    "shapley": "Shapley values",
+    "calibrated": "Calibration",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that was tested for this report, and whether it held."""
+
+    passed: bool
+    finding: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowFindings:
+    """One explained row.
+
+    Attributes:
+        name: The row's index label or number.
+        decision: The predicted label; None for a regressor.
+        prediction: The model's own value of `quantity`.
+    """
+
+    name: Any
+    row: Tensor
+    decision: Any
+    quantity: str
+    prediction: float
+    remark: str
+    reasons: Reasons | None
+    shapley: Attribution | None
+    calibrated: CalibratedExplanation | None
+
+    @property
+    def verdict(self) -> str:
+        return f"Prediction: {number(self.prediction, 4)}" if self.decision is None else f"Decision: {self.decision}"
+
+    @property
+    def headline(self) -> str:
+        calibrated = "" if self.calibrated is None else f"calibrated {estimate(self.calibrated)}"
+        if self.decision is None:
+            return ", ".join(filter(None, [self.verdict, calibrated]))
+        return ", ".join(filter(None, [f"{self.verdict}.  Model {self.quantity} {self.prediction:.3f}", calibrated]))
+
+    def __repr__(self) -> str:
+        parts = [part._describe() for part in (self.reasons, self.shapley) if part is not None]
+        if self.shapley is None and self.calibrated is not None:
+            parts.append(self.calibrated._describe())
+        return "\n".join(filter(None, [self.headline, *parts, self.remark]))
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """A whole report.
+
+    Attributes:
+        facts: What was explained, as headings and sentences.
+        model: The same about the model, for programs.
+        assumptions: Sentences under the name of the part that they qualify.
+        skipped: Why each absent part is absent.
+    """
+
+    title: str
+    facts: dict[str, str]
+    model: dict[str, Any]
+    schema: Schema
+    n_rows: int
+    rules: list[str]
+    screening: Screening | None
+    surrogate: "NIM | None"
+    rows: list[RowFindings]
+    checks: list[Check]
+    assumptions: dict[str, list[str]]
+    skipped: dict[str, str]
+
+
+def overview(findings: Findings) -> list[str]:
+    """What the model does overall, in a few sentences."""
+    sentences = []
+    if (nim := findings.surrogate) is not None and any((shares := nim.importance()).values()):
+        leaders = ", ".join(f"{term_name(term)} ({share:.0%})" for term, share in list(shares.items())[:3])
+        alone = sum(share for term, share in shares.items() if len(term) == 1)
+        sentences.append(f"In a glass-box copy of the model, the terms that matter most are {leaders}.")
+        sentences.append(
+            f"Single features carry {alone:.0%} of the copy's variance, and interactions {max(1 - alone, 0):.0%}."
+        )
+    if (screening := findings.screening) is not None:
+        if not screening.terms:
+            sentences.append("No feature changed the model's output enough to be kept.")
+        elif pairs := strongest(screening, len(screening.terms), 2):
+            kept = counted(len(pairs), "interaction")
+            sentences.append(
+                f"Screening kept {kept}; the strongest is {pairs[0][0]} ({pairs[0][1]:.1%} of the model's variance)."
+            )
+        else:
+            sentences.append("Screening found no interactions: the features' effects simply add up.")
+    if nim is not None and nim.fidelity is not None:
+        sentences.append(f"The copy matches the model with R² {nim.fidelity:.3f} on held-out rows.")
+    return sentences

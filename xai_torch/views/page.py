@@ -1,0 +1,74 @@
+"""The report as one HTML file that needs no network and runs no script."""
+
+from itertools import count
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from xai_torch import __version__
+from xai_torch.calibration.result import estimate
+from xai_torch.reasons.result import wording
+from xai_torch.rules.conditions import value_text
+from xai_torch.shapley.result import Attribution, contributions
+from xai_torch.views import bars
+from xai_torch.views.canvas import svg_of
+from xai_torch.views.charts import PLOTTED_ROWS, overall_charts
+from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
+from xai_torch.wording import aligned, number
+
+_MINIMALITY = {
+    "none": "A shorter reason may exist.",
+    "local": "Without any one of these it would no longer be enough.",
+    "subset": "No smaller part of these is enough.",
+}
+
+
+def render(findings: Findings) -> str:
+    environment = Environment(
+        loader=PackageLoader("xai_torch.views", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    numbers = count()
+    # matplotlib escapes the text inside its SVG.
+    environment.filters["svg"] = lambda chart: Markup(svg_of(chart, f"chart{next(numbers)}"))
+    return environment.get_template("report.html").render(
+        findings=findings,
+        overview=overview(findings),
+        charts=overall_charts(findings),
+        rows=[_row(findings, row) for row in findings.rows[:PLOTTED_ROWS]],
+        part_names=PART_NAMES,
+        version=__version__,
+    )
+
+
+def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
+    cells = zip(findings.schema.features, row.row.tolist(), strict=True)
+    view: dict[str, Any] = {
+        "findings": row,
+        "cells": [(feature.name, value_text(feature, code)) for feature, code in cells],
+        "prediction": number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}",
+    }
+    if row.reasons is not None:
+        view["conditions"], view["claim"] = wording(row.reasons)
+        view["minimality"] = _MINIMALITY[str(row.reasons.minimality)]
+    if row.shapley is not None:
+        view["story"], view["shapley_chart"] = _story(row.shapley), bars.shapley_chart(row.shapley)
+    if row.calibrated is not None:
+        view["estimate"], view["calibrated_chart"] = (estimate(row.calibrated), bars.calibrated_chart(row.calibrated))
+    return view
+
+
+def _story(row: Attribution) -> str:
+    """A row's Shapley values in a sentence or two."""
+    lines = contributions(row, len(row.feature_names))[: len(row.feature_names)]
+    base, largest = float(row.base_values), abs(lines[0][1])
+    story = f"On average {row.quantity.format(row.target)} is {aligned(base, largest or base)}."
+    for verb, sign in (("raises", 1), ("lowers", -1)):
+        # A change that would be written as 0 is not worth a sentence.
+        if pulls := [(name, value) for name, value, _ in lines if sign * value > largest / 200]:
+            story += f" Here {pulls[0][0]} {verb} it most, by {aligned(abs(pulls[0][1]), largest)}."
+    return story if largest else f"{story} No feature moves it."

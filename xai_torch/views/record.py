@@ -1,0 +1,80 @@
+"""The report as JSON, for programs."""
+
+import json
+import math
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from xai_torch import __version__
+from xai_torch.reasons.result import wording
+from xai_torch.results import LocalResult
+from xai_torch.views.findings import Findings, RowFindings
+
+_SHARED_FIELDS = ("schema", "rows", "notes")
+
+
+def to_json(findings: Findings) -> str:
+    record = {
+        "version": __version__,
+        "features": [{"name": feature.name, "kind": feature.kind} for feature in findings.schema.features],
+        "n_rows": findings.n_rows,
+        "model": findings.model,
+        "rules": findings.rules,
+        "rows": [_row(findings, row) for row in findings.rows],
+        "screening": _screening(findings),
+        "surrogate": _surrogate(findings),
+        **{
+            part: None if part in findings.skipped else [_local(row, part) for row in findings.rows]
+            for part in ("reasons", "shapley", "calibrated")
+        },
+        "checks": [asdict(check) for check in findings.checks],
+        "assumptions": findings.assumptions,
+        "skipped": findings.skipped,
+    }
+    return json.dumps(_plain(record), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
+    values = [feature.decode(code) for feature, code in zip(findings.schema.features, row.row.tolist(), strict=True)]
+    described = {name: getattr(row, name) for name in ("decision", "quantity", "prediction", "remark")}
+    return {"row": row.name, "values": values, **described}
+
+
+def _local(row: RowFindings, part: str) -> dict[str, Any]:
+    result: LocalResult = getattr(row, part)
+    record = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in _SHARED_FIELDS}
+    if "quantity" in record:
+        record["quantity"] = record["quantity"].format(result.target)
+    if result is row.reasons:
+        record["conditions"] = wording(row.reasons)[0]
+    return {"row": row.name, **record}
+
+
+def _screening(findings: Findings) -> dict[str, Any] | None:
+    if (screening := findings.screening) is None:
+        return None
+    settings = {name: getattr(screening, name) for name in ("quantity", "samples", "threshold", "evaluations", "terms")}
+    return {**settings, "candidates": screening.to_frame().to_dict("records")}
+
+
+def _surrogate(findings: Findings) -> dict[str, Any] | None:
+    if (nim := findings.surrogate) is None:
+        return None
+    importance = [{"term": term, "share": share} for term, share in nim.importance().items()]
+    return {"fidelity": nim.fidelity, "shuffled_fidelity": nim.shuffled_fidelity, "importance": importance}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity or NaN, so those become null."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
