@@ -77,8 +77,9 @@ class TreeReasons:
         on_path = self._features_of(leaves.sides[own_leaf], rows)
         tested = self._features_of(leaves.sides.reshape(1, -1), rows).expand_as(on_path)
         starts = (_grown(threats, tested, allowance), on_path, tested)
-        masks = torch.stack([_shrunk(threats, start, allowance) for start in starts])
-        errors = torch.stack([threats.total(mask) for mask in masks]).round(decimals=_DECIMALS - 3)
+        found = [_shrunk(threats, start, allowance) for start in starts]
+        masks = torch.stack(found)
+        errors = torch.stack([threats.total(mask) for mask in found]).round(decimals=_DECIMALS - 3)
         best = (masks.sum(-1) + errors).argmin(0)
         return masks[best, torch.arange(len(rows), device=rows.device)]
 

@@ -38,16 +38,8 @@ def read_cells(path: Path) -> pd.DataFrame:
             f"{path} must begin with a header of names separated by commas, semicolons or tabs, "
             f"not with {first_line.strip()[:60]!r}."
         ) from error
-    try:
-        cells: pd.DataFrame = pd.read_csv(
-            io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False, skipinitialspace=True
-        )
-    except pd.errors.ParserError as error:
-        cause = str(error).split("error: ")[-1].strip()
-        raise InputError(f"{path} is not a table with its header in the first line: {cause}.") from error
-    cells = cells.apply(lambda column: column.str.strip())
-    filled = cells != ""
-    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
+    cells = pd.DataFrame(_records(text, separator, path), dtype=str)
+    cells = cells.loc[:, (cells != "").any(axis=0)]
     header = cells.iloc[0].tolist()
     if "" in header[1:]:
         raise InputError(f"Column {header.index('') + 1} of {path} has no name. The first line must be the header.")
@@ -60,6 +52,23 @@ def read_cells(path: Path) -> pd.DataFrame:
     if (repeats := (body == header).all(axis=1)).any():
         raise InputError(f"Row {repeats.idxmax()} of {path} repeats the header. Remove it.")
     return body
+
+
+def _records(text: str, separator: str, path: Path) -> list[list[str]]:
+    """Not `read_csv`, which fills a short line with gaps and so hides a lost separator."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    records: list[list[str]] = []
+    try:
+        for record in filter(any, ([cell.strip() for cell in line] for line in reader)):
+            if records and len(record) != len(records[0]):
+                raise InputError(
+                    f"{path} has {len(record)} cells in line {reader.line_num}, but {len(records[0])} in its header, "
+                    f"which must be the first line: {listing(records[0], 5)}."
+                )
+            records.append(record)
+    except csv.Error as error:
+        raise InputError(f"{path} cannot be read at line {reader.line_num}: {error}. Is a quote left open?") from error
+    return records
 
 
 def find_column(wanted: str, names: Sequence[str], flag: str) -> str:

@@ -1,0 +1,161 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import logsumexp
+from scipy.stats import norm
+
+import xai_torch as xt
+from tests.oracles.calibration import venn_abers
+from tests.samples import Recorder, loan_risk, loans
+
+pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
+BOTH = pytest.mark.parametrize("explainer", [xt.CalibratedExplainer, xt.FastCalibratedExplainer])
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(3000, 4))
+VALUES = X[:, 0] * 2 + X[:, 1] + RANDOM.normal(size=3000)
+CLASSES = (X[:, :3] * 2 + RANDOM.gumbel(size=(3000, 3))).argmax(1)
+
+
+def value_of(x):
+    return x[:, 0] * 2 + x[:, 1]
+
+
+def test_local_weights_are_those_of_a_naive_loop():
+    data, y = loans(150)
+    data.loc[::10, "housing"] = None
+    rows = loans(4, seed=1)[0]
+    box = xt.wrap(loan_risk, data, output="logit", classes=["good", "bad"])
+    result = xt.CalibratedExplainer(box, data, y).explain(rows)
+
+    def calibrated(row):
+        return venn_abers(loan_risk(data), y == "bad", loan_risk(row)[0])
+
+    for i in range(len(rows)):
+        own = calibrated(rows[i : i + 1])
+        np.testing.assert_allclose([result.prediction[i], *result.prediction_interval[i]], own[[1, 0, 2]])
+        for j, (name, column) in enumerate(data.items()):
+            if name in ("housing", "married"):
+                settings = column.value_counts(normalize=True, dropna=False).items()
+            else:
+                quartiles = column.quantile([0.25, 0.5, 0.75], "nearest" if name == "age" else "linear")
+                settings = [(value, 1 / 3) for value in quartiles]
+            without = sum(share * calibrated(rows[i : i + 1].assign(**{name: value})) for value, share in settings)
+            actual = [result.feature_weights[i, j], *result.feature_intervals[i, j]]
+            np.testing.assert_allclose(actual, own[1] - without[[1, 2, 0]], atol=1e-12)
+
+
+def test_several_classes_are_calibrated_on_log_odds_and_sum_to_one():
+    def log_odds(x, c):
+        return 30 * x[:, c] - logsumexp(30 * np.delete(x[:, :3], c, 1), 1)
+
+    results = [
+        xt.CalibratedExplainer(lambda x: 30 * x[:, :3], X[:200], CLASSES[:200], target=c).explain(X[-5:])
+        for c in range(3)
+    ]
+    points = [
+        [venn_abers(log_odds(X[:200], c), CLASSES[:200] == c, s)[1] for s in log_odds(X[-5:], c)] for c in range(3)
+    ]
+    np.testing.assert_allclose([result.prediction for result in results], points / np.sum(points, 0))
+
+
+@BOTH
+def test_the_first_of_two_classes_mirrors_the_second(explainer):
+    first, second = (explainer(value_of, X, VALUES > 0, "classification", target=c).explain(X[:9]) for c in (0, 1))
+    torch.testing.assert_close(first.prediction_interval, 1 - second.prediction_interval.flip(1))
+    torch.testing.assert_close(first.feature_weights, -second.feature_weights)
+
+
+@BOTH
+def test_regression_intervals_cover_as_stated(explainer):
+    result = explainer(value_of, X[:1000], VALUES[:1000], "regression", confidence=0.8).explain(X[1000:])
+    low, high = result.prediction_interval.numpy().T
+    assert np.mean((low <= VALUES[1000:]) & (VALUES[1000:] <= high)) == pytest.approx(0.8, abs=0.04)
+
+
+@BOTH
+def test_a_threshold_gives_the_probability_of_staying_under_it(explainer):
+    result = explainer(value_of, X[:2000], VALUES[:2000], threshold=1.0).explain(X[2000:])
+    assert np.abs(result.prediction.numpy() - norm.cdf(1 - value_of(X[2000:]))).mean() < 0.04
+    assert "P(y <= 1)" in str(result[0])
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("outputs", "y", "options"),
+    [
+        (1, VALUES > 0, {"task": "classification"}),
+        (3, CLASSES, {}),
+        (1, VALUES, {"task": "regression"}),
+        (1, VALUES, {"threshold": 0.0}),
+    ],
+)
+def test_an_ignored_feature_gets_no_weight(explainer, outputs, y, options):
+    module = torch.nn.Linear(4, outputs, bias=False).requires_grad_(False)
+    module.weight.copy_(torch.eye(4)[:outputs] * 2.1 + torch.tensor([0.3, 0.1, 0.7, 0]))
+    weights = explainer(module, X[:301], y[:301], **options).explain(X[:401]).feature_weights.abs()
+    assert weights[:, 3].max() < 1e-6 < weights[:, 0].max()
+
+
+@pytest.mark.parametrize("noise_type", ["uniform", "gaussian"])
+def test_fast_weights_come_from_calibrating_on_noisy_copies(noise_type):
+    data, y = loans(80)
+    model = Recorder(loan_risk)
+    box = xt.wrap(model, data, output="logit", classes=["good", "bad"])
+    model.tables.clear()
+    explainer = xt.FastCalibratedExplainer(box, data, y, perturbation_factor=3, noise_type=noise_type)
+    plain, *noisy = model.tables
+    model.tables.clear()
+    result = explainer.explain(data[:1])
+    assert [len(table) for table in model.tables] == [1]
+    score, copies = loan_risk(data[:1])[0], pd.concat([plain] * 3, ignore_index=True)
+    for j, table in enumerate(noisy):
+        assert list(table.compare(copies).columns.unique(0)) == [data.columns[j]]
+        without = venn_abers(loan_risk(table), np.tile(y == "bad", 3), score, 3)
+        assert float(result.prediction[0] - result.feature_weights[0, j]) == pytest.approx(without[1])
+    assert noisy[0]["age"].dtype == np.int64
+    noise, debt = noisy[4]["debt"] - copies["debt"], data["debt"]
+    expected = debt.std() / 2 if noise_type == "gaussian" else np.ptp(debt) / 2 / np.sqrt(3)
+    assert noise.std() == pytest.approx(expected, rel=0.15)
+
+
+def test_the_fast_method_warns_that_it_cannot_tell_regression_rows_apart():
+    with pytest.warns(UserWarning, match="every row the same weights"):
+        xt.FastCalibratedExplainer(value_of, X[:50], VALUES[:50], "regression")
+
+
+def test_rules_keep_impossible_settings_out():
+    data, y = X[X[:, 0] > X[:, 1]], VALUES[X[:, 0] > X[:, 1]]
+    model, row = Recorder(value_of), np.array([[0.2, -3.0, 0, 0], [-3.0, -4.0, 0, 0], [9, 8, 0, 0]])
+    weights = xt.CalibratedExplainer(model, data, y, "regression", rules="x0 > x1").explain(row).feature_weights
+    assert all((table[:, 0] > table[:, 1]).all() for table in model.tables)
+    quartiles = np.quantile(data[:, 1], [0.25, 0.5, 0.75])
+    assert weights[0, 1] == pytest.approx(-3 - quartiles[quartiles < 0.2].mean())
+    assert weights[1, 1] == weights[2, 0] == 0
+
+
+@BOTH
+def test_too_few_rows_give_an_infinite_interval_and_a_warning(explainer):
+    with pytest.warns(UserWarning, match="needs 19 calibration rows"):
+        result = explainer(value_of, X[:18], VALUES[:18], "regression").explain(X[:1])
+    assert result.prediction_interval.tolist() == result.feature_intervals[:, 0].tolist() == [[-np.inf, np.inf]]
+    assert result.feature_weights.isfinite().all()
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("y", "options", "message"),
+    [
+        (VALUES, {}, "Pass task="),
+        (VALUES[:5], {"task": "regression"}, "3,000 rows, so y_cal needs a label for each"),
+        (np.where(VALUES > 0, np.nan, 0), {"task": "regression"}, "y_cal is missing in row"),
+        (np.ones(3000), {"task": "classification"}, "of one class"),
+        (np.where(VALUES > 0, "yes", "no"), {"task": "classification"}, "classes are 0, 1"),
+        (VALUES, {"threshold": 99}, "one side of threshold=99"),
+        (VALUES, {"task": "regression", "confidence": 90}, "confidence must be"),
+        (VALUES, {"task": "regression", "output": "logit"}, "The task is regression"),
+    ],
+)
+def test_what_cannot_be_calibrated_is_refused(explainer, y, options, message):
+    with pytest.raises(xt.InputError, match=message):
+        explainer(value_of, X, y, **options)

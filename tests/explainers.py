@@ -1,0 +1,49 @@
+"""Every explainer behind one signature, for the suites that all of them must pass."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+
+import xai_torch as xt
+
+
+@dataclass(frozen=True)
+class Method:
+    """`build(model, data, y, **options)` gives something with `explain`, whose field `credit` is per feature."""
+
+    build: object
+    credit: str
+
+
+class Copy:
+    """Meta-ANOVA as a local explainer: screen, train a NIM briefly, and read its terms."""
+
+    def __init__(self, model, data, **options):
+        self.anova = xt.MetaANOVA(model, data, samples=100, **options)
+
+    def explain(self, rows):
+        return self.anova.fit(steps=12, batch_size=32).explain(rows)
+
+
+METHODS = {
+    "anova": Method(lambda model, data, y, **options: Copy(model, data, **options), "values"),
+    "reasons": Method(lambda model, data, y, **options: xt.PAXp(model, data, delta=0.9, **options), "mask"),
+    "shapley": Method(lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, **options), "values"),
+    "sampled shapley": Method(
+        lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, budget=24, **options), "values"
+    ),
+    "calibrated": Method(xt.CalibratedExplainer, "feature_weights"),
+    "fast": Method(xt.FastCalibratedExplainer, "feature_weights"),
+}
+
+
+def tensors_of(result):
+    values = {field.name: getattr(result, field.name) for field in fields(result)}
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    for name, tensor in tensors_of(expected).items():
+        np.testing.assert_allclose(getattr(actual, name).cpu(), tensor.cpu(), tolerance, tolerance, err_msg=name)
+    np.testing.assert_array_equal(actual.target, expected.target)

@@ -1,0 +1,67 @@
+"""Tables, models and exact answers that several test files use."""
+
+import json
+from fractions import Fraction
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+
+def golden(name):
+    return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
+
+
+def exact(text):
+    return (
+        [exact(item) for item in text] if isinstance(text, list) else float(text if "inf" in text else Fraction(text))
+    )
+
+
+def binary_points(d):
+    """Row `s` has feature `i` set where bit `i` of `s` is."""
+    return np.array(list(product([0.0, 1.0], repeat=d)))[:, ::-1].copy()
+
+
+def loans(count=400, seed=0):
+    """Numbers, whole numbers, gaps, text and booleans, with a label that depends on most of them."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "age": random.integers(18, 80, count),
+            "income": np.where(random.random(count) < 0.1, np.nan, random.lognormal(10, 0.5, count)),
+            "housing": random.choice(["own", "rent", "free"], count, p=[0.5, 0.4, 0.1]),
+            "married": random.random(count) < 0.5,
+            "debt": random.random(count),
+        }
+    )
+    return frame, np.where(loan_risk(frame) + random.logistic(size=count) / 2 > 0, "bad", "good")
+
+
+def loan_risk(frame):
+    rents = (frame["housing"] == "rent").to_numpy()
+    return (
+        4 * frame["debt"].to_numpy() * rents - (frame["age"].to_numpy() - 35) / 20 + frame["income"].isna().to_numpy()
+    )
+
+
+def net(features, outputs, seed=0):
+    """Left in train mode, with dropout and BatchNorm."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        layers = [nn.Linear(features, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Dropout(0.5), nn.Linear(12, outputs)]
+        return nn.Sequential(*layers)
+
+
+class Recorder:
+    """A function that remembers every table it was called with."""
+
+    def __init__(self, function):
+        self.function, self.tables = function, []
+
+    def __call__(self, table):
+        self.tables.append(table)
+        return self.function(table)

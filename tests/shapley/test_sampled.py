@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+
+import xai_torch as xt
+from xai_torch.shapley.paired import paired_design
+
+
+def bumpy(d):
+    weights = np.random.default_rng(d).normal(size=(d, 8)) / np.sqrt(d)
+    return lambda x: np.tanh(1.5 * x @ weights + 0.5).sum(1)
+
+
+def normal(count, d):
+    return np.random.default_rng(0).normal(size=(count, d))
+
+
+@pytest.mark.parametrize(("d", "budget"), [(5, 20), (6, 24), (6, 63), (12, 1024), (13, 200), (50, 2048)])
+def test_coalitions_are_distinct_paired_and_fill_the_budget(d, budget):
+    coalitions = paired_design(d, budget, np.random.default_rng(0), torch.zeros(1)).coalitions
+    distinct = {tuple(coalition) for coalition in coalitions.tolist()}
+    assert budget - 1 <= len(distinct) == len(coalitions) <= budget
+    assert distinct == {tuple(coalition) for coalition in (~coalitions).tolist()}
+
+
+def test_pairs_make_a_game_of_two_way_interactions_exact():
+    data, links = normal(6, 40), normal(40, 40)
+    result = xt.LogicSHAP(lambda x: ((x @ links) * x).sum(1), data, background=data[:1] * 0).explain(data)
+    assert not result.exact
+    np.testing.assert_allclose(result.values, data * (data @ (links + links.T)) / 2, atol=1e-9)
+    assert result.stderr.max() < 1e-9
+
+
+def test_sampling_comes_close_to_enumeration():
+    data = normal(32, 12)
+    truth, sampled = (xt.LogicSHAP(bumpy(12), data, budget=budget).explain(data[:5]) for budget in (4096, 1024))
+    assert (truth.exact, sampled.exact) == (True, False)
+    assert (sampled.values - truth.values).norm() / truth.values.norm() < 0.02
+    torch.testing.assert_close(sampled.base_values + sampled.values.sum(1), sampled.predictions)
+
+
+@pytest.mark.parametrize(
+    ("rules", "background", "budget"),
+    [
+        (None, 200, 200),
+        (None, 20, 1024),
+        (None, 20, 200),
+        ("x0 + 2 > x1", 40, 1024),
+        ("known(x0) -> known(x1)\nknown(x2) <-> known(x3)", 200, 190),
+        ("known(x0) -> known(x1)\nknown(x5)", 30, 190),
+    ],
+)
+def test_two_standard_errors_cover_the_truth(rules, background, budget):
+    data = normal(200, 9)
+    data = data[data[:, 0] + 2 > data[:, 1]]
+    truth = xt.LogicSHAP(bumpy(9), data, rules=rules, background=data).explain(data[:3])
+    assert truth.stderr.max() == 0
+    options = {"rules": rules, "background": background, "budget": budget}
+    runs = [xt.LogicSHAP(bumpy(9), data, **options, random_state=seed).explain(data[:3]) for seed in range(30)]
+    assert runs[0].exact == (budget == 1024)
+    covered = torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs])
+    assert 0.9 <= covered[..., np.array(truth.status) != "always_in"].double().mean() <= 0.99
+
+
+def test_a_thousand_features_and_none_is_zeroed():
+    data, slopes = normal(2, 1000), np.linspace(1, 2, 1000)
+    result = xt.LogicSHAP(lambda x: x @ slopes, data, background=data[1:]).explain(data[:1])
+    np.testing.assert_allclose(result.values[0], (data[0] - data[1]) * slopes, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": 119}, "at least 120"),
+        ({"budget": 10**9}, "too large"),
+        ({"background": 0}, "background must be"),
+        ({"value": "cheap"}, "Choose from: 'marginal'"),
+        ({"scale": "probability"}, "needs a classifier"),
+        ({"target": 3}, "from 0 to 0"),
+    ],
+)
+def test_a_bad_argument_is_refused(options, message):
+    with pytest.raises(xt.InputError, match=message):
+        xt.LogicSHAP(bumpy(30), normal(5, 30), **options)

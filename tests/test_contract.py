@@ -1,0 +1,201 @@
+"""The rules that every explainer keeps. They run on CUDA too, where there is one."""
+
+import copy
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+
+import xai_torch as xt
+from tests.explainers import METHODS, assert_same, tensors_of
+from tests.samples import loans, net
+from xai_torch.sampling import evaluator
+
+pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
+
+X = np.random.default_rng(0).normal(size=(120, 5))
+Y = np.digitize(X[:, 0] + X[:, 1] * X[:, 2], [-0.5, 0.5])
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+@pytest.fixture(params=METHODS.values(), ids=METHODS)
+def method(request):
+    return request.param
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["net", "regression net", "tree", "booster", "function"])
+def job(request, device):
+    """A box, its data and its labels."""
+    frame, labels = loans(120)
+    frame["housing"] = frame["housing"].astype("category")
+    model, data, y, options = {
+        "net": lambda: (net(5, 3), X, Y, {}),
+        "regression net": lambda: (net(5, 1), X, X[:, 0], {"output": "value"}),
+        "tree": lambda: (DecisionTreeClassifier(max_depth=4, random_state=0).fit(X, Y), X, Y, {}),
+        "booster": lambda: (HistGradientBoostingClassifier(max_iter=5).fit(frame, labels), frame, labels, {}),
+        "function": lambda: (lambda x: x[:, 0] + x[:, 1] * x[:, 2], X, Y > 0, {"output": "logit"}),
+    }[request.param]()
+    return xt.wrap(model, data, device=device, **options), data, y
+
+
+def test_a_result_has_the_shared_shape_and_says_what_it_is(method, job, device):
+    box, data, y = job
+    result = method.build(box, data, y).explain(data[:3])
+    assert (len(result), result.feature_names) == (3, box.schema.names)
+    for tensor in tensors_of(result).values():
+        assert (len(tensor), tensor.device.type, tensor.requires_grad) == (3, device, False)
+        assert tensor.dtype in (torch.float64, torch.bool)
+    assert result.target.shape == result.predicted_class.shape == (3,)
+    if method is not METHODS["anova"]:
+        assert result.predicted_class.tolist() == pytest.approx(box.predict(data[:3]).tolist())
+    one = result[-2]
+    assert torch.equal(getattr(one, method.credit), getattr(result, method.credit)[1])
+    assert one.target == result.target[1]
+    assert str(one).splitlines()[0] in str(result)
+    assert one.to_frame().shape == (len(result.to_frame()) / 3, result.to_frame().shape[1])
+    assert result.notes
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.target = None
+    with pytest.raises(IndexError):
+        result[3]
+
+
+def test_no_rows_give_an_empty_result(method, job):
+    box, data, y = job
+    result = method.build(box, data, y).explain(data[:0])
+    assert len(result) == len(result.to_frame()) == 0
+    assert getattr(result, method.credit).shape[1] > 0
+    assert str(result).startswith("No rows")
+
+
+def test_a_rows_answer_depends_on_the_row_and_the_seed_alone(method, job, monkeypatch):
+    box, data, y = job
+    explainer = method.build(box, data, y)
+    together = explainer.explain(data[:6])
+    assert_same(explainer.explain(data[4:5]), together[4:5])
+    assert_same(explainer.explain(data[5::-1])[2:3], together[3:4])
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
+    assert_same(method.build(box, data, y).explain(data[:6]), together, 1e-4)
+
+
+def world(module, data):
+    parts = [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
+    gradients = [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in module.parameters()]
+    weights = {name: tensor.tolist() for name, tensor in module.state_dict().items()}
+    states = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), np.random.get_state()[2]  # noqa: NPY002
+    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
+    return parts, gradients, weights, states, random.getstate(), modes, data.tolist()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_callers_world_is_untouched(method, device, mode, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    module, data = net(5, 3).to(device), torch.from_numpy(X.copy())
+    module(data.float().to(device)).sum().backward()
+    module[3].eval()
+    expected = method.build(copy.deepcopy(module).eval(), data, Y).explain(data[:2])
+    with mode():
+        before = world(module, data)
+        result = method.build(module, data, Y).explain(data[:2])
+        assert world(module, data) == before
+    assert_same(result, expected)
+    assert not list(tmp_path.iterdir())
+    assert tuple(capfd.readouterr()) == ("", "")
+
+
+class Fragile(nn.Sequential):
+    """Fails on any row that is not in the data."""
+
+    def forward(self, rows):
+        if not (rows[:, None] == torch.from_numpy(X).to(rows)).all(-1).any(1).all():
+            raise KeyError("unheard of")
+        return super().forward(rows)
+
+
+def test_the_world_is_untouched_after_an_exception(method, device):
+    module = Fragile(*net(5, 3)).to(device)
+    before = world(module, X)
+    with pytest.raises(xt.ModelError, match="unheard of"):
+        method.build(module, X, Y).explain(X[:2])
+    assert world(module, X) == before
+
+
+def test_a_nan_on_hybrids_alone_is_reported_with_its_row(method):
+    data = np.hstack([X[:, :1], X[:, :4]])
+    with pytest.raises(xt.ModelError, match="returned NaN for this row: x0="):
+        method.build(lambda x: np.where(x[:, 0] == x[:, 1], x[:, 2], np.nan), data, Y > 0, output="logit").explain(
+            data[:2]
+        )
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("weights_of", [lambda p: p, lambda p: p.data], ids=["step", "data"])
+def test_training_the_module_redoes_what_was_cached(method, device, outputs, weights_of):
+    module, y = net(5, outputs).to(device), Y if outputs > 1 else X[:, 0]
+    options = {} if outputs > 1 else {"output": "value"}
+    explainer = method.build(module, X, y, **options)
+    explainer.explain(X[:3])
+    with torch.no_grad():
+        weights_of(module[4].weight).mul_(-5)
+    assert_same(explainer.explain(X[:3]), method.build(module, X, y, **options).explain(X[:3]))
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_no_tolerance_is_absolute(method, size):
+    def credit(scale):
+        explainer = method.build(
+            lambda x: x[:, 0] + x[:, 1] * x[:, 2] / scale, X * scale, X[:, 0] * scale, output="value"
+        )
+        values = getattr(explainer.explain(X[:4] * scale), method.credit)
+        return values if values.dtype == torch.bool else values / scale
+
+    torch.testing.assert_close(credit(size), credit(1.0), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "model", [lambda x: np.full(len(x), 0.1), DecisionTreeClassifier(min_samples_split=999).fit(X, Y)]
+)
+def test_a_constant_model_credits_nothing(method, model):
+    y, options = (Y, {}) if hasattr(model, "fit") else (X[:, 0], {"output": "value"})
+    result = method.build(model, X, y, **options).explain(X[:3])
+    assert not getattr(result, method.credit).any()
+    assert "nan" not in str(result)
+
+
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(torch.tensor([-4.0, torch.nan, torch.nan, 4.0])[:, None])
+
+    def forward(self, ids, numbers):
+        return self.table(ids)[:, 0] + numbers[:, 0]
+
+
+def test_ids_are_only_replaced_by_ids_that_were_seen_and_get_credit(method, device):
+    data = torch.from_numpy(3 * (X[:, 0] > 0)), torch.from_numpy(X[:, 1:])
+    result = method.build(Embedded().to(device), data, X[:, 0] > 0, output="logit").explain(data)
+    assert getattr(result, method.credit).double().abs().mean(0).argmax() == 0
+
+
+def test_memory_is_bounded_by_the_chunk(method, monkeypatch):
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 64)
+    sizes = []
+    box = xt.wrap(lambda x: sizes.append(len(x)) or x[:, 0] * x[:, 1], X, output="logit")
+    sizes.clear()
+    method.build(box, X, Y > 0).explain(X[:70])
+    assert max(sizes) <= 64
+
+
+def test_a_bar_appears_when_asked_for(method, capfd):
+    method.build(net(5, 3), X, Y, progress=True).explain(X[:2])
+    assert "model calls" in capfd.readouterr().err

@@ -1,0 +1,106 @@
+"""Two ways to make device mistakes fail on a machine that has only a CPU."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.tree import DecisionTreeClassifier
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import xai_torch as xt
+from tests.explainers import METHODS, assert_same, tensors_of
+from tests.samples import net
+
+pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
+
+RANDOM = np.random.default_rng(0)
+X = np.column_stack([RANDOM.normal(size=(60, 4)), RANDOM.choice([2, 5, 9], 60)])
+Y = np.digitize(X[:, 0] + (X[:, 4] == 5), [0, 1])
+VALUE_RULE, MEMBERSHIP_RULE = "x0 < x1 + 9 and (x4 == 5 -> x2 + x4 > 0)", "known(x0) -> known(x1)"
+MODELS = {
+    "net": (net(5, 3), Y, None),
+    "regression net": (net(5, 1), X[:, 0], "value"),
+    "tree": (DecisionTreeClassifier(max_depth=3, random_state=0).fit(X, Y), Y, None),
+    "booster": (
+        HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5, categorical_features=[4]).fit(X, Y > 0),
+        Y > 0,
+        None,
+    ),
+    "function": (lambda x: x[:, 0] * x[:, 1], Y > 0, "logit"),
+}
+CASES = [
+    *((method, model, {}) for method in METHODS for model in MODELS),
+    *((method, "net", {"rules": VALUE_RULE}) for method in ("reasons", "shapley", "calibrated")),
+    ("sampled shapley", "net", {"rules": "known(x0) or known(x1) or known(x2)"}),
+    ("shapley", "net", {"rules": MEMBERSHIP_RULE}),
+    ("reasons", "tree", {"distribution": "uniform"}),
+    ("reasons", "net", {"distribution": "uniform"}),
+    ("fast", "regression net", {"threshold": 0.0, "noise_type": "gaussian"}),
+]
+every_case = pytest.mark.parametrize(("method", "model", "options"), CASES, ids=str)
+
+
+def explained(method, model, options, device):
+    model, y, output = MODELS[model]
+    box = xt.wrap(model, X, output=output, categorical=["x4"], device=device)
+    return METHODS[method].build(box, X, y, **options).explain(X[:2])
+
+
+class RejectMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, result))):
+            raise AssertionError(f"{function} met a tensor that was made without a device")
+        return result
+
+
+@contextmanager
+def no_default_device():
+    with torch.device("meta"), RejectMeta():
+        yield
+
+
+@pytest.fixture(scope="module")
+def lazy():
+    backend = pytest.importorskip("torch._lazy.ts_backend", reason="this torch has no lazy device")
+    backend.init()
+    return "lazy"
+
+
+def test_the_first_check_catches_a_planted_mistake():
+    with no_default_device(), pytest.raises(AssertionError, match="without a device"):
+        torch.arange(3)
+
+
+def test_the_second_check_catches_a_planted_mistake(lazy):
+    with pytest.raises(RuntimeError):
+        (torch.ones(3, device=lazy) + torch.ones(3)).cpu()
+
+
+@every_case
+def test_no_tensor_is_made_on_the_default_device(method, model, options):
+    with no_default_device():
+        result = explained(method, model, options, "cpu")
+    assert_same(result, explained(method, model, options, "cpu"))
+
+
+@every_case
+def test_a_second_device_keeps_the_results_and_gives_the_same(method, model, options, lazy):
+    result = explained(method, model, options, lazy)
+    assert {tensor.device.type for tensor in tensors_of(result).values()} == {"lazy"}
+    assert_same(result, explained(method, model, options, "cpu"), 1e-4)
+    assert all(parameter.device.type == "cpu" for parameter in MODELS["net"][0].parameters())
+
+
+def test_proofs_and_the_whole_job_pass_both_checks(lazy):
+    def job(device):
+        box = xt.wrap(MODELS["tree"][0], X, device=device)
+        report = xt.explain(box, X, calibration=(X, Y), methods=["screening", "reasons", "shapley", "calibration"])
+        return str(report[0]), str(xt.PAXp(box, X, delta=1).explain(X[:2]))
+
+    with no_default_device():
+        on_cpu = job("cpu")
+    assert job(lazy) == on_cpu
