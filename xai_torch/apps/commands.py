@@ -80,7 +80,7 @@ def _explain(frame: pd.DataFrame, label: str, categorical: list[str], source: st
             "Model": f"{ready.origin}; predicts {kind}",
             "Data": f"{source}: {counted(len(frame), 'row')}, {counted(len(box.schema.names), 'feature')}",
             "Quality": f"{measure} {score:.3f} on {len(unseen):,} rows {ready.use}{baseline}",
-            **({"Left out": " ".join(ready.dataset.notes)} if ready.dataset.notes else {}),
+            **({"Note": " ".join(ready.dataset.notes)} if ready.dataset.notes else {}),
         },
         model={
             "label": label,

@@ -17,6 +17,7 @@ from xai_torch.models.wrapping import box_for
 from xai_torch.tables.schema import Schema, coded
 
 MAX_TEACHER_LEVELS = 255
+_MOST_TREES = 1200
 _DESCRIPTIONS = {
     "boosted": "gradient-boosted trees",
     "forest": "a random forest",
@@ -37,7 +38,9 @@ def train_teacher(
         net = train_mlp(schema, rows, torch.from_numpy(targets).to(rows.device), seed, progress)
         inner = box_for(net, rows, "logit" if is_classifier else "value")
     else:
-        estimator = _estimator(kind, schema, len(rows), is_classifier, seed).fit(codes, targets)
+        estimator = _estimator(kind, schema, len(rows), 0 if classes is None else len(classes), seed).fit(
+            codes, targets
+        )
         inner = estimator_box(estimator, coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
     outputs = (
         inner.outputs
@@ -47,7 +50,8 @@ def train_teacher(
     return BlackBox(schema, inner.core, outputs, _DESCRIPTIONS[kind], rows.device, inner.verified, inner.notes)
 
 
-def _estimator(kind: str, schema: Schema, count: int, is_classifier: bool, seed: int) -> Any:
+def _estimator(kind: str, schema: Schema, count: int, classes: int, seed: int) -> Any:
+    is_classifier = classes > 0
     if kind == "tree":
         single = tree.DecisionTreeClassifier if is_classifier else tree.DecisionTreeRegressor
         return single(max_depth=8, min_samples_leaf=max(2, min(20, count // 40)), random_state=seed)
@@ -59,7 +63,8 @@ def _estimator(kind: str, schema: Schema, count: int, is_classifier: bool, seed:
     return booster(
         # A small table supports only small trees.
         max_depth=3 if count < 2000 else 6,
-        max_iter=100 if count < 5000 else 200,
+        # Each round adds a tree for every class.
+        max_iter=min(100 if count < 5000 else 200, max(30, _MOST_TREES // max(classes, 1))),
         min_samples_leaf=max(2, min(20, count // 10)),
         l2_regularization=1.0,
         early_stopping=False,

@@ -114,7 +114,7 @@ def overview(findings: Findings) -> list[str]:
                 f"Screening kept {kept}; the strongest is {pairs[0][0]} ({pairs[0][1]:.1%} of the model's variance)."
             )
         else:
-            sentences.append("Screening found no interactions: the features' effects simply add up.")
+            sentences.append(f"No interaction reached {screening.threshold:.1%} of the model's variance.")
     if nim is not None and nim.fidelity is not None:
         sentences.append(f"The copy matches the model with R² {nim.fidelity:.3f} on held-out rows.")
     return sentences

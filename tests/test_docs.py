@@ -1,0 +1,48 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.samples import loans
+from xai_torch.apps.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed", "written"),
+    [
+        ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
+        ("docs/python.md", "stderr", ["row.png"]),
+    ],
+)
+def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(ROOT / page, "python")), {})
+    assert printed in capsys.readouterr().out
+    assert all(Path(name).stat().st_size for name in written)
+
+
+def test_no_other_page_has_an_example_that_is_not_run():
+    assert [page.name for page in PAGES if blocks(page, "python")] == ["README.md", "python.md"]
+
+
+def test_the_readmes_command_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame, y = loans()
+    frame.assign(risk=y).to_csv("loans.csv", index=False)
+    (command,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("xai-torch")]
+    assert main(shlex.split(command)[1:]) == 0
+    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
