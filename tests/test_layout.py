@@ -16,9 +16,10 @@ HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in 
 
 
 def test_imports_point_down_and_no_method_imports_another():
+    root = Path(xt.__file__).parent
     imports = {
-        (path.parent.name, imported)
-        for path in Path(xt.__file__).parent.glob("*/*.py")
+        (path.relative_to(root).parts[0], imported)
+        for path in root.glob("*/**/*.py")
         for imported in re.findall(r"(?:from|import) xai_torch\.(\w+)", path.read_text(encoding="utf-8"))
     }
     assert {source for source, _ in imports} == set(HEIGHT)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.tables.frames import column_of
 from xai_torch.tables.schema import Schema
 from xai_torch.wording import counted
 
@@ -88,7 +89,9 @@ class LocalResult(ABC):
     def _long_frame(self, **columns: Tensor) -> pd.DataFrame:
         """A line for each row and feature. A column `[n]` repeats over a row's features."""
         n, d = self.rows.shape
-        cells = self.schema.decode(self.rows).astype(object).to_numpy().ravel()
+        codes = zip(self.schema.features, self.rows.cpu().numpy().T, strict=True)
+        values = [column_of(feature, own, np.int64 if feature.whole else None) for feature, own in codes]
+        cells = np.stack([column.to_numpy(object) for column in values], 1).ravel()
         index = {"row": np.repeat(np.arange(n), d), "feature": self.feature_names * n, "feature_value": cells}
         numbers = {name: (c if c.ndim == 2 else c[:, None].expand(n, d)) for name, c in columns.items()}
         flat = {name: torch.flatten(column).cpu().numpy() for name, column in numbers.items()}

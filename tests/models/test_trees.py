@@ -7,8 +7,10 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils import get_tags
 
 import xai_torch as xt
+from tests.models.libraries import assert_same_as_library, edgy_rows
 from tests.samples import loans
-from xai_torch.models import sklearn_trees, tree_walk
+from xai_torch.models import tree_walk
+from xai_torch.models.lowering import sklearn_trees
 
 MODELS = [
     tree.DecisionTreeClassifier(),
@@ -28,17 +30,6 @@ MODELS = [
 ]
 
 
-def assert_same_as_library(box, model, table):
-    assert not box.on_host
-    if is_classifier(model):
-        np.testing.assert_allclose(box.predict_proba(table), model.predict_proba(table), atol=1e-12)
-        np.testing.assert_array_equal(box.predict(table), model.predict(table))
-    else:
-        np.testing.assert_allclose(box.predict(table), model.predict(table), rtol=1e-12)
-    rows = box.schema.encode(table)
-    torch.testing.assert_close(box.core.tensor_sum(rows), box.core.compiled_sum(rows), rtol=1e-12, atol=1e-12)
-
-
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
 def test_lowered_trees_route_as_their_library_does(model, classes):
@@ -49,16 +40,7 @@ def test_lowered_trees_route_as_their_library_does(model, classes):
         X[(y == 0) & (random.random(300) < 0.4), 2] = np.nan
     model = clone(model).set_params(random_state=0).fit(X, y if is_classifier(model) else y + random.random(300))
     box = xt.wrap(model, X)
-
-    # Every cell on a threshold, or on a float32 or float64 next to it.
-    edgy = X[random.integers(300, size=3000)]
-    for j in range(4):
-        cuts = box.core.threshold[(box.core.feature == j) & (box.core.threshold.abs() < 1e30)].numpy()
-        near = [cuts, *(np.nextafter(cuts.astype(t), t(s)) for t in (np.float32, np.float64) for s in (-1e30, 1e30))]
-        edgy[:, j] = random.choice(np.concatenate([*near, cuts.astype(np.float32), X[:20, j]]), 3000)
-    if get_tags(model).input_tags.allow_nan:
-        edgy[random.random(edgy.shape) < 0.05] = np.nan
-    assert_same_as_library(box, model, np.vstack([X, edgy]))
+    assert_same_as_library(box, model, edgy_rows(box, X))
 
 
 @pytest.mark.parametrize("regress", [False, True])
@@ -109,7 +91,8 @@ def test_threads_give_the_same_sums(monkeypatch):
 def test_a_wrong_lowering_is_caught_and_the_original_is_called(monkeypatch):
     X = np.random.default_rng(0).normal(size=(200, 3))
     model = ensemble.RandomForestRegressor(5, random_state=0).fit(X, X[:, 0])
-    monkeypatch.setattr(sklearn_trees, "_last_left", lambda threshold: np.array(threshold))
+    # As if the library compared in float64.
+    monkeypatch.setattr(sklearn_trees, "SINGLE", ("add", 0.0))
     with pytest.warns(UserWarning, match="runs on the host.*differs"):
         box = xt.wrap(model, X)
     assert box.on_host

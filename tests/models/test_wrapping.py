@@ -38,7 +38,7 @@ def test_any_classifier_answers_as_it_does_itself(model, output, y):
     "model",
     [
         FixedThresholdClassifier(linear_model.LogisticRegression(), threshold=0.1).fit(X, X[:, 0] > 0),
-        linear_model.Ridge().fit(X, X[:, :2]),
+        neighbors.KNeighborsRegressor().fit(X, X[:, :2]),
         ensemble.IsolationForest(n_estimators=5, random_state=0).fit(X),
         cluster.KMeans(3, random_state=0).fit(X),
     ],
@@ -54,7 +54,7 @@ def test_a_pipeline_takes_the_raw_frame_in_any_column_order():
     steps = compose.make_column_transformer((preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers)
     model = pipeline.make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
     box = xt.wrap(model, frame.assign(label=y).iloc[:, ::-1])
-    assert box.on_host
+    assert not box.on_host
     assert box.schema.names == list(frame)
     np.testing.assert_allclose(box(box.schema.encode(frame))[:, 0], model.decision_function(frame))
 

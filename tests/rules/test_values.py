@@ -6,7 +6,7 @@ import pytest
 
 import xai_torch as xt
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables.schema import infer_schema
+from xai_torch.tables.inference import infer_schema
 
 PEOPLE = pd.DataFrame(
     {

@@ -6,7 +6,7 @@ import torch
 
 import xai_torch as xt
 from tests.samples import Recorder, loans
-from xai_torch.tables.schema import MAX_FEATURES, infer_schema
+from xai_torch.tables.inference import MAX_FEATURES, infer_schema
 
 
 def every_dtype():
@@ -72,8 +72,7 @@ def test_a_bad_table_is_refused_with_its_cause(change, message):
     [
         (np.zeros((0, 2)), "0 rows"),
         (np.zeros((1, MAX_FEATURES + 1)), "the limit is 2,000"),
-        (pd.DataFrame({"id": [f"n{i}" for i in range(1001)]}), "'id' has 1,001 different values"),
-        (pd.DataFrame({"day": pd.date_range("2020", periods=3)}), "'day' holds datetime"),
+        (pd.DataFrame({"id": [f"n{i}" for i in range(10_001)]}), "'id' has 10,001 different values"),
         ((torch.zeros(2, 1), torch.zeros(3, 1)), "differ in their rows"),
     ],
 )

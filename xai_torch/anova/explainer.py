@@ -117,12 +117,12 @@ class MetaANOVA:
             options: `hidden`, `learning_rate` and `weight_decay`, as for `NIM`.
         """
         from xai_torch.anova.distillation import distil  # Lightning takes seconds to import
-        from xai_torch.anova.nim import NIM
+        from xai_torch.anova.nim import NIM, copyable
 
         require_count("steps", steps, 1)
         require_count("batch_size", batch_size, 1)
         unseen = None if held_out is None else encode(self._box, held_out)
-        terms = self.screen().terms if terms is None else terms
+        terms = copyable(self._box.schema, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
             nim = NIM(self._box.schema, terms, len(self._response.labels), **{"random_state": self._seed, **options})

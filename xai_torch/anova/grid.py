@@ -23,6 +23,7 @@ class Grid(nn.Module):
     knots: Tensor
     counts: Tensor
     mass: Tensor
+    is_category: Tensor
 
     def __init__(self, schema: Schema, knots: int) -> None:
         super().__init__()
@@ -31,6 +32,8 @@ class Grid(nn.Module):
         self.register_buffer("knots", torch.full(shape, torch.inf, dtype=torch.float64, device="cpu"))
         self.register_buffer("counts", torch.ones(shape[0], dtype=torch.long, device="cpu"))
         self.register_buffer("mass", torch.zeros(shape, dtype=torch.float64, device="cpu"))
+        is_category = [bool(feature.levels) for feature in schema.features]
+        self.register_buffer("is_category", torch.tensor(is_category, device="cpu"), persistent=False)
 
     @property
     def is_fitted(self) -> bool:
@@ -50,12 +53,16 @@ class Grid(nn.Module):
         self.mass = mass / len(rows)
 
     def locate(self, rows: Tensor) -> Tensor:
-        """`[rows, features]` positions. A number beyond the knots counts as the nearest one."""
+        """`[rows, features]` positions. A number beyond the knots counts as the nearest, an unseen level as a gap."""
         x = rows.T.contiguous()
         last = self.counts[:, None] - 1
         lower = (torch.searchsorted(self.knots, x, right=True) - 1).clamp(min=0).minimum(last)
         left, right = self.knots.gather(1, lower), self.knots.gather(1, lower + 1)
-        return torch.where(x.isnan(), last + 1, lower + ((x - left) / (right - left)).clamp(0, 1)).T
+        return torch.where(
+            x.isnan() | (self.is_category[:, None] & (x > last)),
+            last + 1,
+            lower + ((x - left) / (right - left)).clamp(0, 1),
+        ).T
 
     def _knots_of(self, marginals: Marginals, feature: int) -> Tensor:
         device = marginals.ordered.device

@@ -1,6 +1,7 @@
 """The neural interaction model: a sum of small networks, one for each term."""
 
 import math
+import warnings
 from collections.abc import Hashable, Sequence
 from itertools import islice
 
@@ -16,7 +17,7 @@ from xai_torch.anova.purification import Purified
 from xai_torch.anova.response import Response
 from xai_torch.anova.result import Shape, TermContributions
 from xai_torch.anova.terms import NamedTerm, closure, maximal, named, positions_of
-from xai_torch.errors import InputError, require_count, require_number
+from xai_torch.errors import InputError, listing, require_count, require_number
 from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Outputs, pick
 from xai_torch.models.training import one_cycle_adam
@@ -74,7 +75,7 @@ class NIM(pl.LightningModule):
 
         knots = _KNOTS_BY_ORDER[max(map(len, self._terms), default=1)]
         for term in self._maximal:
-            if math.prod(len(schema.features[j].levels or range(knots)) for j in term) > MAX_GRID_CELLS:
+            if not _fits_grid(schema, named(term, schema.names)):
                 raise InputError(f"The term {term_name(named(term, schema.names))} has too many levels to purify.")
         random = stream(random_state, "weights")
         self.grid = Grid(schema, knots)
@@ -118,9 +119,7 @@ class NIM(pl.LightningModule):
             rows=rows,
             target=np.array(response.labels, object)[columns.cpu().numpy()],
             predicted_class=response.decided(predictions),
-            notes=()
-            if self.fidelity is None
-            else (f"The copy's R² to the model on held-out rows is {self.fidelity:.3f}.",),
+            notes=self._notes(rows),
             terms=self.terms,
             values=joined[:, 1:],
             base_values=purified.mean[columns],
@@ -156,6 +155,17 @@ class NIM(pl.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return one_cycle_adam(self, self._learning_rate, self._weight_decay)
+
+    def _notes(self, rows: Tensor) -> tuple[str, ...]:
+        notes = (
+            [] if self.fidelity is None else [f"The copy's R² to the model on held-out rows is {self.fidelity:.3f}."]
+        )
+        is_unseen = ((rows >= self.grid.counts).any(0) & self.grid.is_category).tolist()
+        if names := [name for name, unseen in zip(self.schema.names, is_unseen, strict=True) if unseen]:
+            notes.append(
+                f"The copy has learnt nothing of the unseen levels in {listing(names)}, and reads them as gaps."
+            )
+        return tuple(notes)
 
     def _scale_to(self, targets: Tensor) -> None:
         """The subnets learn `[n, outputs]` targets with their mean removed and a summed variance of 1."""
@@ -206,6 +216,19 @@ class _OnGrid:
     @torch.no_grad()
     def __call__(self, subnet: int) -> Tensor:
         return self._spread * self._subnets.on_grid(subnet, [self._encodings[j] for j in self._terms[subnet]])
+
+
+def copyable(schema: Schema, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
+    """The screened terms that a NIM can hold, with a warning about the others."""
+    if too_large := [term_name(term) for term in terms if not _fits_grid(schema, term)]:
+        warnings.warn(f"The copy leaves out terms that have too many levels: {listing(too_large)}.", stacklevel=3)
+    return [term for term in terms if _fits_grid(schema, term)]
+
+
+def _fits_grid(schema: Schema, term: NamedTerm) -> bool:
+    """Whether a term has few enough combinations of levels to be purified."""
+    features = [schema.features[schema.names.index(name)] for name in term]
+    return math.prod(len(f.levels or range(_KNOTS_BY_ORDER[len(term)])) for f in features) <= MAX_GRID_CELLS
 
 
 def held_out_outputs(nim: NIM) -> tuple[Tensor, Tensor] | None:

@@ -22,7 +22,7 @@ from xai_torch.models.wrapping import box_for, usable_device
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.tables import files
-from xai_torch.tables.schema import infer_schema
+from xai_torch.tables.inference import Hints, infer_schema
 from xai_torch.wording import counted
 
 
@@ -100,7 +100,7 @@ def _explain(frame: pd.DataFrame, label: str, categorical: list[str], source: st
 def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
     has_classes, dataset = dataset.has_classes(options.task), dataset.for_training()
     # Before the split, so that a rare level is known wherever it falls.
-    schema = infer_schema(dataset.features, [name for name in categorical if name in dataset.features])
+    schema = infer_schema(dataset.features, Hints([name for name in categorical if name in dataset.features]))
     train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
     rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
     y = dataset.labels.loc[train].to_numpy()
@@ -111,7 +111,7 @@ def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options
 
 def _with_model(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
     model = load_model(options.model or "", options.trust)
-    box = box_for(model, dataset.features, options.output, categorical=categorical, device=options.device)
+    box = box_for(model, dataset.features, options.output, hints=Hints(categorical), device=options.device)
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
             raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")

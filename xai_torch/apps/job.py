@@ -23,7 +23,9 @@ from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.explainer import LogicSHAP
-from xai_torch.tables.layouts import Table, take_rows
+from xai_torch.tables.conversion import take_rows
+from xai_torch.tables.inference import Hints
+from xai_torch.tables.layouts import Table
 from xai_torch.views.findings import PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
@@ -71,7 +73,7 @@ def explain(
     if calibration is not None and not (isinstance(calibration, tuple | list) and len(calibration) == 2):
         raise InputError("`calibration` is a pair (X, y) of rows that the model was not trained on, and their labels.")
     others = [rows, calibration and calibration[0]]
-    box = box_for(model, data, output, classes, others=[table for table in others if table is not None])
+    box = box_for(model, data, output, classes, Hints(others=others))
     return run(box, data, rows, calibration, rules, target, methods, random_state, Setting())
 
 
@@ -123,7 +125,9 @@ def run(
         anova = MetaANOVA(box, data, **{**shared, "target": None if is_one_of_logits else readout.target})
         screening = anova.screen()
         if "surrogate" not in skipped:
-            surrogate = anova.fit(screening.terms, held_out=calibration[0] if calibration else None)
+            from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
+
+            surrogate = anova.fit(copyable(box.schema, screening.terms), held_out=calibration and calibration[0])
 
     raw, decisions = Evaluator(box).predictions(encoded)
     targets = readout.targets(decisions)

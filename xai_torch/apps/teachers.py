@@ -11,9 +11,10 @@ from torch import Tensor
 
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox
-from xai_torch.models.estimators import estimator_box
+from xai_torch.models.estimators import Estimator
 from xai_torch.models.outputs import class_array
 from xai_torch.models.wrapping import box_for
+from xai_torch.tables.inference import Hints
 from xai_torch.tables.schema import Schema, coded
 
 MAX_TEACHER_LEVELS = 255
@@ -41,7 +42,7 @@ def train_teacher(
         estimator = _estimator(kind, schema, len(rows), 0 if classes is None else len(classes), seed).fit(
             codes, targets
         )
-        inner = estimator_box(estimator, coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
+        inner = Estimator(estimator, codes, Hints()).box(coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
     outputs = (
         inner.outputs
         if classes is None

@@ -20,7 +20,8 @@ class Core(nn.Module):
     """A model of one family, from `[rows, features]` in float64 to `[rows, outputs]`."""
 
     on_host = False
-    accepts_missing = True
+    # The features in which the model is known to take no missing value.
+    refuses_gaps: tuple[int, ...] = ()
 
     def decisions(self, rows: Tensor) -> Tensor | None:
         """`[rows]` class indices, from a model that has its own way to pick a class."""
@@ -113,12 +114,18 @@ class BlackBox(nn.Module):
 def encode(box: BlackBox, table: Table) -> Tensor:
     """A table as rows on the box's device, if the model can take them."""
     rows = box.schema.encode(table).to(box.device)
-    if not box.core.accepts_missing and rows.isnan().any():
-        row, column = rows.isnan().nonzero()[0].tolist()
-        raise InputError(
-            f"Column {box.schema.names[column]!r} is missing in row {row}, and {box.name} takes no missing values."
-        )
+    if (refusing := list(box.core.refuses_gaps)) and (gaps := rows.isnan()[:, refusing]).any():
+        row, column = gaps.nonzero()[0].tolist()
+        name = box.schema.names[refusing[column]]
+        raise InputError(f"Column {name!r} is missing in row {row}, and {box.name} takes no missing value there.")
+    if any(feature.unseen for feature in box.schema.features):
+        _require_levels_taken(box, rows)
     return rows
+
+
+def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
+    """A lowered model has a slot for each of a category's `counts` levels, then for any other level, then for a gap."""
+    return torch.where(codes >= 0, codes.minimum(counts), counts + 1).long()
 
 
 def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
@@ -136,11 +143,35 @@ def call_core(core: Core, rows: Tensor) -> Tensor:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ModelError(f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {cause}") from error
+    # `squeeze()` drops the axis of a single row.
+    raw = raw[None] if len(rows) == 1 and raw.ndim < 2 else raw
     if raw.ndim not in (1, 2) or len(raw) != len(rows) or not raw.numel():
         raise ModelError(
             f"The model gave the shape {list(raw.shape)} for {len(rows)} rows. It must give [rows] or [rows, outputs]."
         )
     return raw.reshape(len(rows), -1)
+
+
+@torch.no_grad()
+def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
+    """Ask the model about each unseen level, so that a refusal can name it."""
+
+    def answers(tried: Tensor) -> bool:
+        try:
+            return bool(box(tried).isfinite().all())
+        except ModelError:
+            return False
+
+    features = box.schema.features
+    is_unseen = rows >= rows.new_tensor([torch.inf if f.levels is None else len(f.levels) for f in features])
+    for j in is_unseen.any(0).nonzero()[:, 0].tolist():
+        known = torch.where(is_unseen[is_unseen[:, j]][:1], 0.0, rows[is_unseen[:, j]][:1])
+        codes = rows[is_unseen[:, j], j].unique()
+        tried = torch.where(torch.arange(len(features), device=rows.device) == j, codes[:, None], known)
+        # If the row fails with a known level too, the cause is another.
+        if not answers(tried) and answers(known):
+            culprit = next((i for i in range(len(codes)) if not answers(tried[i : i + 1])), 0)
+            raise features[j].refusal(features[j].decode(float(codes[culprit])))
 
 
 def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:

@@ -1,15 +1,18 @@
 """Torch modules and functions, called as their authors wrote them."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xai_torch.errors import InputError, ModelError
+from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
 from xai_torch.tables.conversion import as_table, as_tensors
 from xai_torch.tables.layouts import TensorLayout
@@ -18,20 +21,40 @@ from xai_torch.tables.schema import Schema
 Select = Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Call:
+    """How a model is called.
+
+    Attributes:
+        spreads: Several tensors go in as several arguments, not as one tuple or dict.
+        as_ids: A frame or array goes in as integers.
+    """
+
+    select: Select | None
+    spreads: bool = True
+    as_ids: bool = False
+
+    def __call__(self, model: Callable[..., Any], inputs: Any) -> Tensor:
+        if self.spreads and isinstance(inputs, tuple | dict):
+            answer = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+        else:
+            answer = model(inputs)
+        return as_tensor(answer if self.select is None else self.select(answer))
+
+
 class ModuleCall(Core):
     """The user's module in eval mode, fed in its own dtype and on its own device."""
 
-    def __init__(self, module: nn.Module, schema: Schema, select: Select | None) -> None:
+    def __init__(self, module: nn.Module, schema: Schema, call: Call) -> None:
         super().__init__()
-        self.module, self.schema, self.select = module, schema, select
+        self.module, self.schema, self.call = module, schema, call
 
     def forward(self, rows: Tensor) -> Tensor:
         dtype = next((t.dtype for t in state_of(self.module) if t.is_floating_point()), None)
         device = next((t.device for t in state_of(self.module)), rows.device)
-        inputs = as_tensors(self.schema, rows, dtype, device)
+        inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
         with _eval_mode(self.module):
-            answer = _apply(self.module, self.module.forward, inputs)
-        return as_tensor(answer, self.select).to(rows.device)
+            return self.call(self.module, inputs).to(rows.device)
 
     def fingerprint(self) -> Hashable:
         return fingerprint(self.module)
@@ -40,16 +63,39 @@ class ModuleCall(Core):
 class FunctionCall(Core):
     """A function, fed the kind of table that the user passed as `data`."""
 
-    def __init__(self, function: Callable[..., Any], schema: Schema, select: Select | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], schema: Schema, call: Call) -> None:
         super().__init__()
-        self.function, self.schema, self.select = function, schema, select
+        self.function, self.schema, self.call = function, schema, call
         self.on_host = not isinstance(schema.layout, TensorLayout)
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.on_host:
             refuse_gradients(rows, "runs on the host")
-        answer = _apply(self.function, self.function, as_table(self.schema, rows))
-        return as_tensor(answer, self.select).to(rows.device)
+        return self.call(self.function, as_table(self.schema, rows)).to(rows.device)
+
+
+def likely_calls(model: Callable[..., Any], schema: Schema, select: Select | None) -> list[Call]:
+    """The ways to call a model that its author may have meant, the likeliest first."""
+    layout = schema.layout
+    if not isinstance(layout, TensorLayout):
+        may_be_ids = has_embedding(model) and all(c.seen_only or c.levels is not None for c in schema.columns)
+        return [Call(select), *[Call(select, as_ids=True)] * may_be_ids]
+    if layout.single:
+        return [Call(select)]
+    spreads = True
+    # A compiled or scripted model may not show its signature, and then both ways are simply tried.
+    with suppress(ValueError):
+        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        try:
+            signature.bind(*layout.shapes) if layout.keys is None else signature.bind(**dict.fromkeys(layout.keys))
+        except TypeError:
+            spreads = False
+    return [Call(select, spreads), Call(select, not spreads)]
+
+
+def has_embedding(model: Any) -> bool:
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts)
 
 
 def state_of(module: nn.Module) -> Iterator[Tensor]:
@@ -69,12 +115,19 @@ def refuse_gradients(rows: Tensor, why: str) -> None:
         raise InputError(f"This model {why}, so it has no gradients. Detach the rows.")
 
 
-def as_tensor(answer: Any, select: Select | None = None) -> Tensor:
-    answer = answer if select is None else select(answer)
+def as_tensor(answer: Any) -> Tensor:
+    """A model's answer as numbers. Of a record, that is its `logits` or its only tensor."""
     if isinstance(answer, Tensor):
         return answer
-    array = None if isinstance(answer, tuple | dict) else np.array(answer)
-    if array is None or array.dtype.kind not in "fiub":
+    if (fields := _fields(answer)) is not None:
+        tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor | np.ndarray)}
+        if len(tensors) == 1 or "logits" in tensors:
+            return as_tensor(tensors.get("logits", next(iter(tensors.values()))))
+        raise ModelError(
+            f"The model returned a {type(answer).__name__} with the fields {listing(map(repr, fields))}. "
+            "Pick the one to explain with `wrap(..., select=)`, a function of that record."
+        )
+    if (array := np.array(answer)).dtype.kind not in "fiub":
         raise ModelError(
             f"The model returned a {type(answer).__name__} that is not an array of numbers. "
             "Return scores, not labels, or pick them out with `wrap(..., select=)`."
@@ -82,15 +135,12 @@ def as_tensor(answer: Any, select: Select | None = None) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _apply(model: Callable[..., Any], declared: Callable[..., Any], inputs: Any) -> Any:
-    """Several tensors go in as several arguments, unless the model declares one argument for them all."""
-    if not isinstance(inputs, tuple | dict):
-        return model(inputs)
-    code = getattr(declared, "__code__", None)
-    names = code.co_varnames[hasattr(declared, "__self__") : code.co_argcount] if code else ()
-    if isinstance(inputs, dict):
-        return model(inputs) if names and names[0] not in inputs else model(**inputs)
-    return model(inputs) if len(names) == 1 and len(inputs) > 1 else model(*inputs)
+def _fields(answer: Any) -> Mapping[Any, Any] | None:
+    if isinstance(answer, Mapping):
+        return answer
+    if isinstance(answer, tuple) or (isinstance(answer, list) and answer and getattr(answer[0], "ndim", 0) > 1):
+        return dict(zip(getattr(answer, "_fields", range(len(answer))), answer, strict=True))
+    return vars(answer) if isinstance(answer, SimpleNamespace) or hasattr(answer, "__dataclass_fields__") else None
 
 
 @contextmanager

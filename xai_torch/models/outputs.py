@@ -22,8 +22,8 @@ class Outputs:
     width: int
     classes: NDArray[Any] | None = None
     guessed: bool = False
-    # scikit-learn's boosters disagree on the class of a logit of exactly 0.
-    tie_goes_up: bool = False
+    # One logit picks the second class above this. Libraries disagree, if only on a logit of exactly 0.
+    border: float = 0.0
     # The relative rounding error of the model's own arithmetic.
     epsilon: float = float(np.finfo(np.float64).eps)
 
@@ -42,8 +42,7 @@ class Outputs:
     def top_class(self, raw: Tensor) -> Tensor:
         if self.width > 1:
             return raw.argmax(-1)
-        border = 0.0 if self.kind == "logit" else 0.5
-        return (raw[..., 0] >= border if self.tie_goes_up else raw[..., 0] > border).long()
+        return (raw[..., 0] > (self.border if self.kind == "logit" else 0.5)).long()
 
     def labels(self, indices: Tensor) -> NDArray[Any]:
         """Class labels; for a regressor, the output numbers themselves."""

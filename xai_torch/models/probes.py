@@ -1,13 +1,12 @@
 """Rows that a model is tried on before anything is built on its answers."""
 
-import numpy as np
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from xai_torch.errors import ModelError
 from xai_torch.models.box import Core, call_core, require_finite
-from xai_torch.models.trees import TreeEnsemble
-from xai_torch.tables.conversion import as_table
 from xai_torch.tables.schema import Schema
 
 _PROBE_ROWS = 256
@@ -38,27 +37,16 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
     return (first, f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.")
 
 
+def first_working(cores: Sequence[Core], schema: Schema, rows: Tensor) -> tuple[Core, Tensor, str]:
+    """The first way to call a model that passes `probe`. If none does, the first one's error is raised."""
+    errors = []
+    for core in cores:
+        try:
+            return core, *probe(core, schema, rows)
+        except ModelError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def epsilon(raw: Tensor) -> float:
     return torch.finfo(raw.dtype if raw.is_floating_point() else torch.float64).eps
-
-
-def with_thresholds(trees: TreeEnsemble, schema: Schema, rows: Tensor) -> Tensor:
-    """`rows`, and copies that sit on and next to a threshold on their own path, or miss a value there."""
-    random = np.random.default_rng(0)
-    everyone = np.arange(len(rows))
-    tried = [rows.numpy()]
-    for steps in np.unique(np.linspace(0, max(trees.depth - 1, 0), 4).astype(int)):
-        nodes = trees.walk(rows, steps).numpy()[everyone, random.integers(len(trees.roots), size=len(rows))]
-        feature, threshold = trees.feature.numpy()[nodes], trees.threshold.numpy()[nodes]
-        is_cut = np.abs(threshold) < np.finfo(np.float32).max
-        threshold = np.where(is_cut, threshold, 0.0)
-        changes = [(is_cut, threshold), (is_cut, np.nextafter(threshold, np.inf))]
-        if trees.accepts_missing:
-            holds_gaps = np.array([not f.seen_only and f.levels != (False, True) for f in schema.features])
-            changes.append((holds_gaps[feature], np.nan * threshold))
-        for applies, value in changes:
-            changed = rows.numpy().copy()
-            changed[everyone, feature] = value
-            tried.append(changed[applies])
-    # The user's dtypes may round a threshold, and both models must see the same number.
-    return schema.encode(as_table(schema, torch.from_numpy(np.concatenate(tried))))

@@ -61,8 +61,7 @@ def _walk(
                 numbers[r, j, 0] = -np.inf if np.isnan(x) else x
                 numbers[r, j, 1] = np.inf if np.isnan(x) else x
                 if level_counts[j]:
-                    # Anything but a valid code counts as missing, so no read leaves the table.
-                    codes[r, j] = x if 0 <= x < level_counts[j] else level_counts[j]
+                    codes[r, j] = min(x, level_counts[j]) if x >= 0 else level_counts[j] + 1
         for tree in range(len(roots)):
             nodes[:] = roots[tree]
             for _ in range(depths[tree]):

@@ -8,38 +8,43 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.models.box import Core
+from xai_torch.models.box import Core, level_slots
 from xai_torch.models.callables import refuse_gradients
+from xai_torch.models.links import LINKS
 
 _TENSOR_WALK_CELLS = 2**24
 
 
 @dataclass(frozen=True)
-class Tree:
-    """One tree's nodes, the root first. A leaf is both of its own children.
+class Nodes:
+    """The nodes of all trees. A leaf is both of its own children, and a node may have several parents.
 
-    A number goes right above `threshold`, or if it is missing and `missing_right`. A category goes by
-    `level_right[node]`, which has an entry for each level and a last one for a missing value.
+    A number goes right above `threshold`, or if it is missing and `missing_right`. A category goes by the table of
+    number `table`, which has an entry for each of its `level_slots`. Other nodes have -1 there.
     """
 
     feature: NDArray[np.int64]
     threshold: NDArray[np.float64]
     missing_right: NDArray[np.bool_]
     children: NDArray[np.int64]
-    level_right: dict[int, NDArray[np.bool_]]
+    table: NDArray[np.int64]
     value: NDArray[np.float64]
-    first_output: int
 
-    @property
-    def depth(self) -> int:
-        depth, level = 0, np.zeros(1, np.int64)
-        while len(level := level[self.children[level, 0] != level]):
-            depth, level = depth + 1, self.children[level].ravel()
-        return depth
+    def take(self, nodes: NDArray[np.int64]) -> "Nodes":
+        return Nodes(*(array[nodes] for array in vars(self).values()))
+
+    def depths(self, roots: NDArray[np.int64]) -> NDArray[np.int64]:
+        depths = np.zeros(len(roots), np.int64)
+        level, trees = roots, np.arange(len(roots))
+        while (is_split := self.children[level, 0] != level).any():
+            depths[trees[is_split]] += 1
+            level, first = np.unique(self.children[level[is_split]], return_index=True)
+            trees = trees[is_split][first // 2]
+        return depths
 
 
 class TreeEnsemble(Core):
-    """`(base + Σ leaves) / divisor`, exponentiated for a log link."""
+    """`link((base + Σ leaves) / divisor)`."""
 
     feature: Tensor
     threshold: Tensor
@@ -56,37 +61,33 @@ class TreeEnsemble(Core):
 
     def __init__(
         self,
-        trees: Sequence[Tree],
-        level_counts: Sequence[int],
+        nodes: Nodes,
+        tables: Sequence[NDArray[np.bool_]],
+        level_counts: NDArray[np.int64],
+        roots: NDArray[np.int64],
+        first_output: NDArray[np.int64],
         base: NDArray[np.float64],
-        divisor: float = 1.0,
-        log_link: bool = False,
+        divisor: float,
+        link: str,
     ) -> None:
         super().__init__()
-        self.divisor, self.log_link = divisor, log_link
-        roots = np.cumsum([0, *(len(tree.feature) for tree in trees)])
-        tables = {
-            root + node: t for root, tree in zip(roots, trees, strict=False) for node, t in tree.level_right.items()
-        }
+        self.divisor, self.link_name = divisor, link
         # Entry 0 says "left" and serves every numeric split, so that the walk needs no branch.
-        level_start = np.zeros(roots[-1], np.int64)
-        level_start[list(tables)] = np.cumsum([1, *map(len, tables.values())])[:-1]
-        threshold = np.concatenate([tree.threshold for tree in trees])
-        children = np.concatenate([tree.children + root for root, tree in zip(roots, trees, strict=False)])
-        is_numeric = (level_start == 0) & (children[:, 0] != children[:, 1])
+        level_start = np.cumsum([0, 1, *map(len, tables)])[nodes.table + 1]
+        is_numeric = (level_start == 0) & (nodes.children[:, 0] != nodes.children[:, 1])
         arrays = {
-            "feature": np.concatenate([tree.feature for tree in trees]),
+            "feature": nodes.feature,
             # The walk reads a gap as ±inf, which must still pass a split on missingness alone.
-            "threshold": np.where(is_numeric, np.minimum(threshold, np.finfo(np.float64).max), np.inf),
-            "missing_right": np.concatenate([tree.missing_right for tree in trees]) & is_numeric,
-            "branches": children,
+            "threshold": np.where(is_numeric, np.minimum(nodes.threshold, np.finfo(np.float64).max), np.inf),
+            "missing_right": nodes.missing_right & is_numeric,
+            "branches": nodes.children,
             "level_start": level_start,
-            "level_right": np.concatenate([np.zeros(1, bool), *tables.values()]),
-            "level_counts": np.array(level_counts, np.int64),
-            "value": np.concatenate([tree.value for tree in trees]),
-            "roots": roots[:-1],
-            "depths": np.array([tree.depth for tree in trees]),
-            "first_output": np.array([tree.first_output for tree in trees]),
+            "level_right": np.concatenate([np.zeros(1, bool), *tables]),
+            "level_counts": level_counts,
+            "value": nodes.value,
+            "roots": roots,
+            "depths": nodes.depths(roots),
+            "first_output": first_output,
             "base": base,
         }
         self.depth = int(arrays["depths"].max())
@@ -98,7 +99,7 @@ class TreeEnsemble(Core):
         return self.link(self.compiled_sum(rows) if rows.device.type == "cpu" else self.tensor_sum(rows))
 
     def link(self, total: Tensor) -> Tensor:
-        return (total / self.divisor).exp() if self.log_link else total / self.divisor
+        return LINKS[self.link_name](total / self.divisor)
 
     def compiled_sum(self, rows: Tensor) -> Tensor:
         from xai_torch.models.tree_walk import sum_leaves  # numba takes a second to import
@@ -117,7 +118,7 @@ class TreeEnsemble(Core):
 
     def walk(self, rows: Tensor, steps: int | None = None) -> Tensor:
         """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves."""
-        codes = torch.where(rows.isnan() | (self.level_counts == 0), self.level_counts, rows).long()
+        codes = level_slots(rows, self.level_counts)
         nodes = self.roots.expand(len(rows), -1)
         for _ in range(self.depth if steps is None else steps):
             feature = self.feature[nodes]

@@ -1,7 +1,7 @@
 """`wrap`: any model as a `BlackBox`."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import nn
 from xai_torch.errors import InputError
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox, Core, call_core, encode
-from xai_torch.models.callables import FunctionCall, ModuleCall, Select, state_of
+from xai_torch.models.callables import FunctionCall, ModuleCall, Select, has_embedding, likely_calls, state_of
 from xai_torch.models.outputs import class_array, infer_outputs
+from xai_torch.tables.inference import Hints, infer_schema, opened
 from xai_torch.tables.layouts import Table, float64_device
-from xai_torch.tables.schema import infer_schema
+from xai_torch.tables.schema import Schema
 
 Device = str | torch.device | None
 
@@ -26,10 +27,11 @@ def wrap(
     output: str | None = None,
     classes: Sequence[Any] | None = None,
     categorical: Sequence[str | int] = (),
+    one_hot: Mapping[str, Sequence[str | int]] | None = None,
     select: Select | None = None,
     device: Device = None,
 ) -> BlackBox:
-    """Make a `BlackBox` of a torch module, a scikit-learn estimator or a function.
+    """Make a `BlackBox` of a torch module, an estimator or Pipeline, an XGBoost or LightGBM model, or a function.
 
     Args:
         model: Is never changed or moved. A function is called with the same kind of table as `data`.
@@ -38,10 +40,11 @@ def wrap(
             value, and several are probabilities if they sum to 1, else logits.
         classes: A classifier's labels, in the order of its outputs.
         categorical: Number columns to treat as categories.
-        select: Picks the tensor out of what the model returns.
+        one_hot: Groups of 0/1 columns that are one feature each, as in `{"colour": ["red", "green"]}`.
+        select: Picks the tensor out of a record that has several and no `logits`.
         device: Where explanations run; by default, where the model is.
     """
-    return box_for(model, data, output, classes, categorical, select, device)
+    return box_for(model, data, output, classes, Hints(categorical, one_hot), select, device)
 
 
 def box_for(
@@ -49,47 +52,60 @@ def box_for(
     data: Table,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
-    categorical: Sequence[str | int] = (),
+    hints: Hints | None = None,
     select: Select | None = None,
     device: Device = None,
-    others: Sequence[Table] = (),
 ) -> BlackBox:
-    """`wrap`, where the tables in `others` will be explained too and may hold levels that `data` lacks."""
-    target = None if device is None else usable_device(device)
+    hints, target = hints or Hints(), None if device is None else usable_device(device)
     if isinstance(model, BlackBox):
-        if categorical or select:
-            raise InputError("This model is wrapped already. Pass `categorical` and `select` to the first `wrap`.")
+        if len(hints.categorical) or hints.one_hot or select:
+            raise InputError(
+                "This model is wrapped already. Pass `categorical`, `one_hot` and `select` to that `wrap`."
+            )
         box = model if target in (None, model.device) else copy.deepcopy(model).to(target)
         return _relabelled(box, data, output, classes)
     if not isinstance(model, nn.Module) and hasattr(model, "predict"):
-        from xai_torch.models import estimators  # scikit-learn takes a second to import
+        from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
 
-        data, encoded = estimators.fitted_columns(model, data)
-        chosen = [categorical] if isinstance(categorical, str) else categorical
-        schema = infer_schema(data, [*chosen, *encoded], others)
-        rows = probes.spread_rows(schema.encode(data))
-        box = estimators.estimator_box(model, schema, rows.cpu()).to(target or rows.device)
-        return _relabelled(box, data, output, classes)
+        if select:
+            raise InputError("`select` is for modules and functions. An estimator's outputs are known.")
+        estimator = Estimator(model, data, hints)
+        rows = probes.spread_rows((schema := estimator.schema()).encode(estimator.data))
+        box = estimator.box(schema, rows.cpu()).to(target or rows.device)
+        return _relabelled(box, estimator.data, output, classes)
     if not callable(model):
         raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
 
-    core: Core
+    cores: list[Core]
     if isinstance(model, nn.Module):
-        # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
-        schema = infer_schema(data, categorical)
+        schema = _module_schema(model, data, hints)
         home = next((tensor.device for tensor in state_of(model)), None)
-        moved = home is not None and target not in (None, home)
-        core = ModuleCall(copy.deepcopy(model).to(target) if moved else model, schema, select)
+        module = copy.deepcopy(model).to(target) if home is not None and target not in (None, home) else model
+        cores = [ModuleCall(module, schema, call) for call in likely_calls(model, schema, select)]
         target = target or home
     else:
-        schema = infer_schema(data, categorical, others)
-        core = FunctionCall(model, schema, select)
+        schema = opened(infer_schema(data, hints))
+        cores = [FunctionCall(model, schema, call) for call in likely_calls(model, schema, select)]
     rows = probes.spread_rows(schema.encode(data))
     rows = rows.to(float64_device(target or rows.device))
-    raw, verified = probes.probe(core, schema, rows)
+    core, raw, verified = probes.first_working(cores, schema, rows)
     outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw))
     name = getattr(model, "__name__", type(model).__name__)
-    return BlackBox(schema, core, outputs, name, rows.device, (verified,))
+    notes = (f"{name} is a function of host tables, so it runs on the host.",) * core.on_host
+    return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes)
+
+
+def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
+    schema = infer_schema(data, hints)
+    if has_embedding(module):
+        # Any whole number may be an id, also in a float tensor, which the module casts itself.
+        features = (
+            replace(feature, seen_only=True) if feature.whole or feature.levels else feature
+            for feature in schema.features
+        )
+        schema = replace(schema, features=tuple(features))
+    # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
+    return opened(schema, [j for j, column in enumerate(schema.columns) if column.level_numbers is None])
 
 
 def usable_device(device: str | torch.device) -> torch.device:

@@ -100,12 +100,15 @@ class TreeReasons:
         first = torch.where(whole, leaves.low.floor() + 1, leaves.low.nextafter(leaves.low.new_full((), torch.inf)))
         number = first.maximum(least) <= leaves.high.minimum(greatest)
         number = torch.where(data.seen_only[feature], self._mass > 0, number)
-        value = torch.where(leaves.is_category, leaves.admits_level.any(1), number)
+        codes = torch.arange(max(1, int(data.level_counts.max())), device=rows.device)
+        level = (leaves.admit_codes(len(codes)) & (codes < data.level_counts[feature, None])).any(1)
+        value = torch.where(leaves.is_category, level, number)
         return value | (leaves.admits_gap & (data.present < data.count)[feature])
 
 
 def _side_masses(leaves: Leaves, distribution: Marginals) -> Tensor:
-    mass = (leaves.admits_level * distribution.level_shares()[leaves.feature]).sum(1)
+    shares = distribution.level_shares()
+    mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
     for feature in set(leaves.feature[~leaves.is_category].tolist()):
         is_own = (leaves.feature == feature) & ~leaves.is_category
         mass = torch.where(is_own, distribution.share_between(feature, leaves.low, leaves.high), mass)

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -120,12 +121,18 @@ class _Binder:
         if (constant := self._literal(node)) is not None and not isinstance(constant, str):
             # In a float32 column the cell written 0.1 is not the float64 0.1.
             return _constant(float(np.float32(constant)) if beside and beside.float32 else float(constant))
+        if isinstance(constant, str) and beside and beside.clock:
+            if np.isnan(time := float(beside.clock.numbers(pd.Series([constant]))[0])):
+                raise self.rule.error(
+                    node, f"{constant!r} is not a time. Write it as '2024-01-31' or '2024-01-31 18:00'"
+                )
+            return _constant(time)
         if feature := self._feature(node):
             if feature.levels is None:
                 return self._code(node)
             if feature.level_numbers is None:
                 raise self.rule.error(node, f"{feature.name!r} holds text. Use ==, != or in")
-            return _looked_up(self._code(node), feature.level_numbers)
+            return _looked_up(self._code(node), lambda: feature.level_numbers or [])
         if node.data == "minus":
             value = self.number(node.children[0])
             return lambda rows: -value(rows)
@@ -153,7 +160,7 @@ class _Binder:
                 raise self.rule.error(node, cause)
             return _constant(levels.index(literal))
         if (other := self._feature(node)) and other.levels is not None:
-            return _looked_up(self._code(node), [levels.index(v) if v in levels else -1 for v in other.levels])
+            return _looked_up(self._code(node), lambda: _codes_among(feature, other))
         return None
 
     def _literal(self, node: Node) -> float | str | None:
@@ -178,8 +185,14 @@ def _constant(value: float) -> Formula:
     return lambda rows: rows.new_full(rows.shape[:-1], value)
 
 
-def _looked_up(code: Formula, values: list[float]) -> Formula:
-    return lambda rows: rows.new_tensor([*values, torch.nan])[code(rows).nan_to_num(len(values)).long()]
+def _looked_up(code: Formula, values: Callable[[], Sequence[float]]) -> Formula:
+    """`values` is asked each time, since a category may meet unseen levels after the rules are bound."""
+    return lambda rows: rows.new_tensor([*values(), torch.nan])[code(rows).nan_to_num(-1).long()]
+
+
+def _codes_among(feature: Feature, other: Feature) -> list[int]:
+    code_of = {level: code for code, level in enumerate(feature.all_levels)}
+    return [code_of.get(level, -1) for level in other.all_levels]
 
 
 def _comparison(left: Formula, sign: str, right: Formula) -> Formula:

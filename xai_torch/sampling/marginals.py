@@ -7,6 +7,9 @@ from torch import Tensor
 from xai_torch.sampling.draws import onto
 from xai_torch.tables.schema import Schema
 
+# Sorting takes several times its input's memory, so a long table is sorted a few columns at a time.
+_SORTED_CELLS = 2**22
+
 
 class Marginals:
     """Every feature as it is in the data, independent of the others."""
@@ -14,9 +17,14 @@ class Marginals:
     def __init__(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self.count = schema, len(rows)
         # Gaps sort last as +inf, which no value can be.
-        self.ordered = rows.T.nan_to_num(torch.inf).sort(1).values.contiguous()
-        self.present = (~rows.isnan()).sum(0)
-        self.level_counts = onto(np.array([len(feature.levels or ()) for feature in schema.features]), rows)
+        self.ordered = rows.new_empty(rows.shape[::-1])
+        step = max(1, _SORTED_CELLS // max(len(rows), 1))
+        for j in range(0, rows.shape[1], step):
+            self.ordered[j : j + step] = rows[:, j : j + step].T.nan_to_num(torch.inf).sort(1).values
+        self.present = torch.searchsorted(self.ordered, rows.new_full((rows.shape[1], 1), torch.inf))[:, 0]
+        listed = onto(np.array([len(feature.levels or ()) for feature in schema.features]), rows)
+        # The rows may hold unseen levels, whose codes follow the listed ones.
+        self.level_counts = listed.maximum((self.greatest.nan_to_num(0.0) * (listed > 0)).long() + 1) * (listed > 0)
         self.whole = onto(np.array([feature.whole for feature in schema.features]), rows)
         self.seen_only = onto(np.array([feature.seen_only for feature in schema.features]), rows)
 

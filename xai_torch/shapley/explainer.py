@@ -60,7 +60,7 @@ class LogicSHAP:
         require_choice("value", value, ["marginal"])
         require_count("random_state", random_state, 0)
         is_count = isinstance(background, Number)
-        self._box = box = box_for(model, data, output, others=[] if is_count else [background])
+        self._box = box = box_for(model, data, output)
         self._progress = progress
         on_values, on_membership = split_rules(rules)
         value_rules = ValueRules(on_values, box.schema)

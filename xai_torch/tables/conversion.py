@@ -1,16 +1,20 @@
-"""Encoded rows in the form that the user's model takes."""
+"""Encoded rows in the form that the user's model takes, and rows picked from a table of any kind."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.tables.layouts import Table, TensorLayout
+from xai_torch.tables.frames import as_frame
+from xai_torch.tables.layouts import Table, TensorLayout, tensor_parts
 from xai_torch.tables.schema import Schema
 
 
 def as_numbers(schema: Schema, rows: Tensor) -> Tensor:
-    """`[rows, features]` with a category of numbers back at its values. Text levels stay codes."""
-    numbers = rows
-    for j, feature in enumerate(schema.features):
+    """`[rows, columns]` with a category of numbers back at its values. Text levels stay codes."""
+    numbers = rows = schema.spread(rows)
+    for j, feature in enumerate(schema.columns):
         values = feature.level_numbers
         if values and values != list(range(len(values))):
             numbers = rows.clone() if numbers is rows else numbers
@@ -23,7 +27,7 @@ def as_table(schema: Schema, rows: Tensor) -> Table:
     """The same kind of table that the schema was inferred from."""
     if isinstance(schema.layout, TensorLayout):
         return schema.layout.build(as_numbers(schema, rows), None, rows.device)
-    return schema.layout.build(schema.features, rows.detach().cpu().numpy())
+    return schema.layout.build(schema.columns, schema.spread(rows).detach().cpu().numpy())
 
 
 def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device) -> Table:
@@ -32,3 +36,14 @@ def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: 
     if isinstance(schema.layout, TensorLayout):
         return schema.layout.build(numbers, dtype, device)
     return numbers.to(dtype or torch.float64, copy=True).to(device)
+
+
+def take_rows(table: Table, positions: list[int]) -> Table:
+    """Some rows of any table. A pandas frame keeps their index labels."""
+    if isinstance(table, Mapping):
+        return {key: part[positions] for key, part in table.items()}
+    if isinstance(table, Tensor | np.ndarray):
+        return table[positions]
+    if (parts := tensor_parts(table)) is not None:
+        return tuple(part[positions] for part in parts)
+    return as_frame(table).iloc[positions]

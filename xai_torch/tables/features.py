@@ -1,8 +1,9 @@
 """One column as the user would name it, and its values as float64 codes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -11,89 +12,145 @@ from numpy.typing import NDArray
 from pandas.api import types
 
 from xai_torch.errors import InputError, listing
+from xai_torch.tables.clocks import Clock
 
-MAX_LEVELS = 1000
+MAX_LEVELS = 10_000
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_ADMITTING = Lock()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The levels that a model's encoder knows of a column, and whether it refuses all others."""
+
+    levels: tuple[Any, ...] = ()
+    closed: bool = False
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A number, or a category whose code is the position of its level."""
+    """A number, or a category whose code is the position of its level.
+
+    Attributes:
+        seen_only: The column may feed an Embedding, so no value may be made up for it.
+        clock: Makes numbers of a column of times.
+        unseen: The codes of the further levels met so far, which follow those of `levels`. None if the
+            model takes no others.
+    """
 
     name: str
     levels: tuple[Any, ...] | None = None
     whole: bool = False
     float32: bool = False
-    # An integer tensor may feed an Embedding, so no value may be made up for it.
     seen_only: bool = False
+    clock: Clock | None = None
+    unseen: dict[Any, int] | None = field(default=None, compare=False)
 
     @property
     def kind(self) -> str:
         return "numeric" if self.levels is None else "categorical"
 
     @property
+    def all_levels(self) -> tuple[Any, ...]:
+        """The level of each code, unseen ones included."""
+        return (*(self.levels or ()), *list(self.unseen or ()))
+
+    @property
     def level_numbers(self) -> list[float] | None:
-        """The levels of a category of numbers or booleans; None for text, and for a numeric feature."""
-        if self.levels is None or not all(isinstance(level, Real) for level in self.levels):
+        """`all_levels` of a category of numbers or booleans; None for text, and for a numeric feature."""
+        if self.levels is None or not all(isinstance(level, Real) for level in self.all_levels):
             return None
-        return [float(level) for level in self.levels]
+        return [float(level) for level in self.all_levels]
 
     def encode(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         if self.levels is None:
             return self._numbers(column)
         positions, seen = pd.factorize(column)
-        code_of = {level: float(code) for code, level in enumerate(self.levels)}
-        for value in seen.tolist():
-            if value not in code_of:
-                raise InputError(
-                    f"Column {self.name!r} has the value {value!r}, which `data` does not have. Known values: "
-                    f"{listing(self.levels)}. If the model accepts it, give `data` a row or a category for it."
-                )
-        return np.array([*(code_of[value] for value in seen.tolist()), np.nan])[positions]
+        code_of = {level: code for code, level in enumerate(self.levels)}
+        codes = [code_of[value] if value in code_of else self.admit(value) for value in seen.tolist()]
+        return np.array([*codes, np.nan])[positions]
 
     def decode(self, code: float) -> Any:
         """One value as the user wrote it; None if it is missing."""
         if np.isnan(code):
             return None
         if self.levels is not None:
-            return self.levels[int(code)]
+            return self.all_levels[int(code)]
+        if self.clock is not None:
+            return self.clock.value(code)
         return int(code) if self.whole and code.is_integer() else code
 
+    def refusal(self, value: Any) -> InputError:
+        return InputError(
+            f"Column {self.name!r} has the value {value!r}, which the model is not known to take. Known values: "
+            f"{listing(self.levels or ())}. If it does take it, give `data` a row or a category for it."
+        )
+
+    def admit(self, value: Any) -> int:
+        """The code of a level that `levels` lacks."""
+        levels = self.levels or ()
+        # The text "3" in a column of numbers is a mistake, not a new level.
+        is_foreign = levels and all(isinstance(level, str) != isinstance(value, str) for level in levels)
+        if self.unseen is None or is_foreign:
+            raise self.refusal(value)
+        with _ADMITTING:
+            return self.unseen.setdefault(value, len(levels) + len(self.unseen))
+
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
-        numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        unusable = ~np.isfinite(numbers) & column.notna().to_numpy()
-        if unusable.any():
+        if column.dtype.kind in ("fiub" if self.clock else "mM"):
+            numbers = np.full(len(column), np.nan)
+        elif self.clock:
+            numbers = self.clock.numbers(column)
+        else:
+            numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        # Arrow keeps a NaN apart from a null, and both are gaps here.
+        unusable = np.isinf(numbers) if column.dtype.kind == "f" and not self.clock else ~np.isfinite(numbers)
+        if (unusable := unusable & column.notna().to_numpy()).any():
             row = int(unusable.argmax())
+            kind, remedy = ("times", "a time") if self.clock else ("numbers", "a finite number")
             raise InputError(
-                f"Column {self.name!r} holds numbers, but row {row} has {column.tolist()[row]!r}. "
-                "Use a finite number, or NaN for a missing value."
+                f"Column {self.name!r} holds {kind}, but row {row} has {column.iloc[row : row + 1].tolist()[0]!r}. "
+                f"Use {remedy}, or NaN for a missing value."
             )
         return numbers
 
 
-def infer_feature(name: str, column: "pd.Series[Any]", categorical: bool, more_levels: Sequence[Any] = ()) -> Feature:
-    """Text, bool and categorical columns are categories, and so are numbers where the user says so."""
+def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary] = ()) -> Feature:
+    """Text, bool and categorical columns are categories, and so is any column of which levels are `known`."""
     contents = types.infer_dtype(column, skipna=True)
-    if contents in _NUMBER_KINDS and not categorical:
-        numbers = Feature(name).encode(column)
-        present = numbers[~np.isnan(numbers)]
-        whole = bool((present == np.round(present)).all())
-        return Feature(name, whole=whole, float32=str(column.dtype).lower() == "float32")
-    if contents == "complex" or contents.startswith(("date", "time", "period")):
-        raise InputError(f"Column {name!r} holds {contents} values. Turn them into numbers or text first.")
-    levels = tuple(dict.fromkeys([*_levels(name, column), *more_levels]))
-    if len(levels) > MAX_LEVELS:
-        raise InputError(
-            f"Column {name!r} has {len(levels):,} different values, and a category may have {MAX_LEVELS:,}. "
-            "Leave out identifiers and free text, or group the rare values."
-        )
-    return Feature(name, levels)
+    if contents == "complex":
+        raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
+    is_time = contents.startswith(("date", "timedelta"))
+    if known or not (is_time or contents in _NUMBER_KINDS):
+        return Feature(name, _levels(name, column, known))
+    clock = Clock.of(column, contents.startswith("timedelta")) if is_time else None
+    numbers = Feature(name, clock=clock).encode(column)
+    whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
+    return Feature(name, whole=whole, float32=str(column.dtype).lower() in ("float32", "float[pyarrow]"), clock=clock)
 
 
-def _levels(name: str, column: "pd.Series[Any]") -> list[Any]:
-    if types.is_bool_dtype(column.dtype) and not isinstance(column.dtype, pd.CategoricalDtype):
-        return [False, True]
+def _levels(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> tuple[Any, ...]:
+    is_listed = isinstance(column.dtype, pd.CategoricalDtype)
     try:
-        return list(pd.Categorical(column).categories.tolist())
+        own = column.cat.categories if is_listed else column.dropna().unique()
     except TypeError as error:
         raise InputError(f"Column {name!r} holds values that are neither numbers nor text: {error}.") from error
+    _require_few(name, len(own))
+    own = [False, True] if types.is_bool_dtype(column.dtype) and not is_listed else own.tolist()
+    levels = list(dict.fromkeys([*own, *(level for vocabulary in known for level in vocabulary.levels)]))
+    for allowed in (set(vocabulary.levels) for vocabulary in known if vocabulary.closed):
+        levels = [level for level in levels if level in allowed]
+    _require_few(name, len(levels))
+    if is_listed:
+        return tuple(levels)
+    # pandas sorts them, unless their types cannot be compared.
+    order = pd.Categorical(pd.Series(levels, dtype=object)).codes.argsort()
+    return tuple(levels[position] for position in order)
+
+
+def _require_few(name: str, count: int) -> None:
+    if count > MAX_LEVELS:
+        raise InputError(
+            f"Column {name!r} has {count:,} different values, and a category may have {MAX_LEVELS:,}. "
+            "Leave out identifiers and free text, or group the rare values."
+        )

@@ -1,0 +1,150 @@
+"""XGBoost and LightGBM as estimators. Neither library is imported unless one of its models is at hand."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from xai_torch.tables.features import Vocabulary
+from xai_torch.tables.frames import as_frame, is_named
+
+
+def library_of(model: Any) -> str | None:
+    """`"xgboost"` or `"lightgbm"`, for a wrapper or a booster."""
+    model = model.booster if isinstance(model, BareBooster) else model
+    homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return next((library for library in ("xgboost", "lightgbm") if library in homes), None)
+
+
+def is_bare(model: Any) -> bool:
+    return (library := library_of(model)) is not None and isinstance(model, sys.modules[library].Booster)
+
+
+def booster_of(estimator: Any) -> Any:
+    if isinstance(estimator, BareBooster):
+        return estimator.booster
+    return estimator.get_booster() if library_of(estimator) == "xgboost" else estimator.booster_
+
+
+def margin_options(estimator: Any) -> dict[str, bool]:
+    """What makes `predict` give the sums of the trees."""
+    return {"output_margin" if library_of(estimator) == "xgboost" else "raw_score": True}
+
+
+def xgboost_rounds(booster: Any) -> int:
+    best = booster.attr("best_iteration")
+    return int(booster.num_boosted_rounds()) if best is None else int(best) + 1
+
+
+def xgboost_trees(saved: dict[str, Any]) -> dict[str, Any]:
+    ensemble = saved["learner"]["gradient_booster"]
+    trees: dict[str, Any] = ensemble.get("gbtree", ensemble)["model"]
+    return trees
+
+
+def stored_names(estimator: Any) -> list[str]:
+    booster = booster_of(estimator)
+    if library_of(booster) == "xgboost":
+        return list(booster.feature_names or ())
+    names = list(booster.feature_name())
+    return [] if names == [f"Column_{j}" for j in range(len(names))] else names
+
+
+def category_positions(booster: Any) -> list[int]:
+    if library_of(booster) == "xgboost":
+        return [j for j, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    # A number has its range, "[0:9]", where a category has its codes, and a constant has "none".
+    infos = re.findall(r"^feature_infos=(.*)", booster.model_to_string(num_iteration=1), re.MULTILINE)[0]
+    return [j for j, info in enumerate(infos.split()) if info[0] not in "[n"]
+
+
+class BareBooster:
+    """A `Booster` with an estimator's methods. It has `classes_` if its objective is to classify."""
+
+    def __init__(self, booster: Any) -> None:
+        self.booster = booster
+        if library_of(booster) == "xgboost":
+            learner = json.loads(booster.save_config())["learner"]
+            objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
+            width, targets = int(sizes["num_class"]), int(sizes["num_target"])
+        else:
+            objective = booster.dump_model(num_iteration=1).get("objective", "")
+            width, targets = booster.num_model_per_iteration(), 1
+        self._lacks_probabilities = objective in ("multi:softmax", "binary:logitraw")
+        if objective.startswith(("binary", "multi")) and targets == 1:
+            self.classes_ = np.arange(max(width, 2))
+
+    def predict(self, table: Any, **options: bool) -> NDArray[Any]:
+        if options or not hasattr(self, "classes_"):
+            return self._answer(table, **options)
+        return np.asarray(self.predict_proba(table).argmax(1))
+
+    def predict_proba(self, table: Any) -> NDArray[Any]:
+        from scipy.special import expit, softmax
+
+        scores = self._answer(table, **(margin_options(self) if self._lacks_probabilities else {}))
+        if self._lacks_probabilities:
+            scores = expit(scores) if scores.ndim == 1 else softmax(scores, 1)
+        return np.column_stack([1 - scores, scores]) if scores.ndim == 1 else scores
+
+    def _answer(self, table: Any, **options: bool) -> NDArray[Any]:
+        booster = self.booster
+        if library_of(booster) == "lightgbm":
+            return np.asarray(booster.predict(table, **options))
+        matrix = sys.modules["xgboost"].DMatrix(table, enable_categorical=True)
+        rounds = (0, 0 if booster.attr("best_iteration") is None else xgboost_rounds(booster))
+        return np.asarray(booster.predict(matrix, iteration_range=rounds, validate_features=False, **options))
+
+
+@dataclass(frozen=True)
+class CategoryCodes:
+    """What a booster does to a frame's categories before its trees, as a pipeline step."""
+
+    vocabularies: Mapping[int, Vocabulary]
+
+    @classmethod
+    def of(cls, estimator: Any, table: Any) -> "CategoryCodes":
+        if not is_named(table):
+            return cls({})
+        booster, columns = booster_of(estimator), [column for _, column in as_frame(table).items()]
+        listed = {j: c.cat.categories.tolist() for j, c in enumerate(columns) if c.dtype == "category"}
+        if library_of(booster) == "xgboost":
+            stored = _xgboost_levels(booster, listed) if category_positions(booster) else {}
+            return cls({j: Vocabulary(tuple(levels), closed=True) for j, levels in {**listed, **stored}.items()})
+        lists = booster.pandas_categorical or []
+        positions = list(listed)
+        if len(positions) != len(lists):
+            # LightGBM stores the lists in column order, but not whose they are.
+            texts = {j for j, column in enumerate(columns) if column.dtype.kind not in "fiub"}
+            positions = sorted(texts if len(texts) == len(lists) else texts | set(category_positions(booster)))
+        return cls({j: Vocabulary(tuple(own)) for j, own in zip(positions, lists, strict=False)})
+
+    def transform(self, table: Any) -> NDArray[np.float64]:
+        columns = []
+        for j, (_, column) in enumerate(as_frame(table).items()):
+            if j in self.vocabularies:
+                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(pd.Index(column, dtype=object))
+                column = pd.Series(codes).mask(codes < 0)
+            columns.append(column.to_numpy(np.float64, na_value=np.nan))
+        return np.column_stack(columns)
+
+
+def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, list[Any]]:
+    """The categories that XGBoost 3.1 and later store. Earlier ones take a frame's codes as they are."""
+    stored = {}
+    for j, entry in enumerate(xgboost_trees(json.loads(booster.save_raw("json"))).get("cats", {}).get("enc", ())):
+        if "offsets" not in entry:
+            stored[j] = entry["values"]
+        elif entry["offsets"]:
+            text = bytes(value % 256 for value in entry["values"])
+            # Text beyond ASCII is cut at the wrong places, so there the frame's own list stands in.
+            if text.isascii() or j not in listed:
+                stored[j] = [text[a:b].decode(errors="replace") for a, b in pairwise(entry["offsets"])]
+    return stored

@@ -1,0 +1,160 @@
+"""Any estimator, called on the host on its raw scale."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, is_outlier_detector
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from torch import Tensor
+
+from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models import boosters, probes
+from xai_torch.models.box import Core, call_core
+from xai_torch.models.callables import as_tensor, refuse_gradients
+from xai_torch.models.outputs import Outputs, class_array
+from xai_torch.tables.conversion import as_table
+from xai_torch.tables.layouts import join_tensors, tensor_parts
+from xai_torch.tables.schema import Schema
+
+_SEVERAL_LABELS = "This classifier predicts several labels a row. Wrap a function that scores one."
+
+
+class EstimatorCall(Core):
+    """One of an estimator's methods. A classifier's plain `predict` gives one-hot rows.
+
+    Args:
+        columns: All columns that the estimator was fitted on, if the schema leaves out some that it never reads.
+    """
+
+    on_host = True
+
+    def __init__(
+        self,
+        estimator: Any,
+        schema: Schema,
+        columns: Sequence[Any] | None,
+        method: str = "predict",
+        options: Mapping[str, bool] | None = None,
+    ) -> None:
+        super().__init__()
+        self.estimator, self.schema, self.columns = estimator, schema, columns
+        self.method, self.options, self.labels = method, options or {}, _labels(estimator)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        refuse_gradients(rows, "runs on the host")
+        if self.method == "predict" and self.labels is not None and not self.options:
+            return torch.nn.functional.one_hot(self.classes_of(rows), len(self.labels)).double()
+        return as_tensor(self._call(self.method, rows, **self.options)).to(rows.device)
+
+    def decisions(self, rows: Tensor) -> Tensor | None:
+        # A tuned threshold or an SVC need not pick the most probable class.
+        is_needless = self.labels is None or (self.method == "predict" and not self.options)
+        return None if is_needless else self.classes_of(rows)
+
+    def classes_of(self, rows: Tensor) -> Tensor:
+        """`[rows]` the indices of the labels that `predict` gives."""
+        predicted = np.asarray(self._call("predict", rows)).reshape(len(rows), -1)
+        if predicted.shape[1] > 1:
+            raise InputError(_SEVERAL_LABELS)
+        matches = predicted == self.labels
+        if not (is_known := matches.any(1)).all():
+            stray = predicted[~is_known].tolist()[0][0]
+            raise ModelError(f"The model predicted {stray!r}, which is none of its classes: {listing(self.labels)}.")
+        return torch.from_numpy(matches.argmax(1)).to(rows.device)
+
+    def table(self, rows: Tensor) -> Any:
+        """Encoded rows as the estimator takes them."""
+        table = as_table(self.schema, rows)
+        if (parts := tensor_parts(table)) is not None:
+            return tensor_array(parts)
+        return table if self.columns is None else table.reindex(columns=self.columns)
+
+    def using(self, schema: Schema, method: str, options: Mapping[str, bool] | None = None) -> "EstimatorCall":
+        return EstimatorCall(self.estimator, schema, self.columns, method, options)
+
+    def _call(self, method: str, rows: Tensor, **options: bool) -> Any:
+        with warnings.catch_warnings():
+            # The columns are matched already.
+            warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
+            return getattr(self.estimator, method)(self.table(rows), **options)
+
+
+@dataclass(frozen=True)
+class Host:
+    core: EstimatorCall
+    outputs: Outputs
+    notes: tuple[str, ...] = ()
+
+    def over(self, schema: Schema) -> "Host":
+        return replace(self, core=self.core.using(schema, self.core.method, self.core.options))
+
+
+def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
+    """The estimator on its raw scale: logits where they are what its probabilities come from."""
+    estimator, schema, labels = predict.estimator, predict.schema, predict.labels
+    answers = call_core(predict, rows)
+    if labels is None:
+        return Host(predict, Outputs("value", answers.shape[1], epsilon=probes.epsilon(answers)))
+    if len(labels) < 2:
+        raise InputError(f"The model knows only the class {labels.tolist()[0]!r}, so it decides nothing.")
+    as_probabilities = Outputs("probability", len(labels), class_array(labels, len(labels)))
+    proba = predict.using(schema, "predict_proba") if hasattr(estimator, "predict_proba") else None
+    stated = None if proba is None else call_core(proba, rows)
+
+    margin = predict.using(schema, "decision_function") if hasattr(estimator, "decision_function") else None
+    if boosters.library_of(last := parts_of(estimator)[1]) and (last is estimator or isinstance(estimator, Pipeline)):
+        margin = predict.using(schema, "predict", boosters.margin_options(last))
+    if margin is not None and max((scores := call_core(margin, rows)).shape[1], 2) == len(labels):
+        as_logits = replace(as_probabilities, kind="logit", width=scores.shape[1], epsilon=probes.epsilon(scores))
+        if stated is None:
+            note = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
+            return Host(margin, as_logits, (note,))
+        # XGBoost's "probabilities" under binary:logitraw are the margins themselves.
+        if torch.equal(stated[:, -1:], scores) and not ((stated == 0) | (stated == 1)).all():
+            return Host(margin, as_logits)
+        if torch.allclose(as_logits.probabilities(scores.double()), stated.double(), 1e-4, 1e-6):
+            return Host(margin, as_logits)
+    if proba is None or stated is None:
+        return Host(predict, as_probabilities, ("The model gives labels alone, so each P(...) of its own is 0 or 1.",))
+    return Host(proba, replace(as_probabilities, epsilon=probes.epsilon(stated)))
+
+
+def unwrapped(estimator: Any) -> Any:
+    """The model inside a search or a `FrozenEstimator`."""
+    if isinstance(estimator, FrozenEstimator):
+        return unwrapped(estimator.estimator)
+    return unwrapped(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
+
+
+def parts_of(estimator: Any) -> tuple[list[Any], Any]:
+    """The steps that run at prediction, and the estimator after them."""
+    estimator = unwrapped(estimator)
+    if not isinstance(estimator, Pipeline):
+        return [], estimator
+    inner, last = parts_of(estimator.steps[-1][1])
+    # imbalanced-learn's samplers act only in training.
+    steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "transform")]
+    return [*map(unwrapped, steps), *inner], last
+
+
+def tensor_array(parts: Sequence[Tensor]) -> Any:
+    array = join_tensors(parts).cpu().numpy()
+    return array.astype(np.float32) if all(part.dtype == torch.float32 for part in parts) else array
+
+
+def _labels(estimator: Any) -> Any:
+    """The labels that `predict` picks from, or None where it gives values."""
+    if hasattr(estimator, "classes_"):
+        if np.ndim(estimator.classes_[0]) or getattr(estimator, "outputs_2d_", False):
+            raise InputError(_SEVERAL_LABELS)
+        return np.asarray(estimator.classes_)
+    if isinstance(estimator, BaseEstimator) and is_outlier_detector(estimator):
+        return np.array([-1, 1])
+    last = parts_of(estimator)[1]
+    centres = getattr(last, "cluster_centers_", getattr(last, "means_", None))
+    return None if centres is None else np.arange(len(centres))

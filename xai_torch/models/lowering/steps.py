@@ -1,0 +1,201 @@
+"""Follows each column of a table through a pipeline's steps."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import compose, impute, pipeline, preprocessing
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import _safe_indexing, check_array, get_tags
+
+from xai_torch.models.arithmetic import SINGLE, Chain, Op
+from xai_torch.models.boosters import CategoryCodes
+from xai_torch.tables.features import Vocabulary
+
+_SCALERS = (
+    preprocessing.StandardScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.MaxAbsScaler,
+    preprocessing.RobustScaler,
+)
+_ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A column between two steps.
+
+    Attributes:
+        column: The table's column that it depends on; -1 after a step that cannot be followed.
+        chain: What has been done to it, if it is a number. A category's values are found by running the steps.
+        is_changed: It no longer holds the user's own values.
+        is_encoded: It has passed an encoder, so all unknown levels look alike.
+        has_gaps: A gap in the table is still a gap here.
+        marks: The values, such as "?", that an imputer has replaced.
+    """
+
+    column: int
+    chain: Chain = ()
+    is_changed: bool = False
+    is_encoded: bool = False
+    has_gaps: bool = True
+    marks: tuple[Any, ...] = ()
+
+
+class Tracer:
+    """Collects what the steps know of the table's columns.
+
+    Attributes:
+        known: What each encoder knows of the column that it reads.
+        refuses_gaps: Columns whose gaps reach a step that takes none.
+        obstacles: Steps that have no tensor form.
+    """
+
+    def __init__(self) -> None:
+        self.known: dict[int, list[Vocabulary]] = defaultdict(list)
+        self.refuses_gaps: set[int] = set()
+        self.obstacles: list[str] = []
+
+    def follow(self, steps: Iterable[Any], lanes: list[Lane], sample: Any) -> tuple[list[Lane], Any]:
+        """The lanes after the steps, and what the steps make of a few rows."""
+        for step in steps:
+            if isinstance(step, pipeline.Pipeline):
+                lanes, sample = self.follow([part for _, part in step.steps], lanes, sample)
+            elif not (step is None or isinstance(step, str)):
+                lanes, sample = self._through(step, lanes, sample), step.transform(sample)
+        return lanes, sample
+
+    def encode(self, lanes: Sequence[Lane], vocabularies: Mapping[int, Vocabulary]) -> list[Lane]:
+        """Record that some lanes are read as categories."""
+        lanes = list(lanes)
+        for j, (lane, vocabulary) in ((j, (lanes[j], own)) for j, own in vocabularies.items()):
+            levels = (*(level for level in vocabulary.levels if not pd.isna(level)), *lane.marks)
+            if lane.column >= 0:
+                self.known[lane.column].append(Vocabulary() if lane.is_changed else replace(vocabulary, levels=levels))
+            lanes[j] = replace(lane, is_changed=True, is_encoded=lane.is_encoded or not lane.is_changed)
+        return lanes
+
+    def refuse_gaps(self, lanes: Iterable[Lane]) -> None:
+        self.refuses_gaps |= {lane.column for lane in lanes if lane.has_gaps}
+
+    def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+        if isinstance(step, compose.ColumnTransformer | pipeline.FeatureUnion):
+            return self._branched(step, lanes, sample)
+        if isinstance(step, _ENCODERS):
+            return self._encoded(step, lanes)
+        if isinstance(step, CategoryCodes):
+            return self.encode(lanes, step.vocabularies)
+        if isinstance(step, _SCALERS):
+            return _scaled(step, lanes, sample)
+        if isinstance(step, impute.SimpleImputer | impute.MissingIndicator):
+            if not pd.isna(step.missing_values):
+                self.refuse_gaps(lanes)
+            return _imputed(step, lanes, sample) if isinstance(step, impute.SimpleImputer) else _flags(step, lanes)
+        if isinstance(step, SelectorMixin):
+            if not get_tags(step).input_tags.allow_nan:
+                self.refuse_gaps(lanes)
+            return [lanes[j] for j in step.get_support(indices=True)]
+        # A fitted ColumnTransformer spells "passthrough" so, and a histogram booster its own.
+        if isinstance(step, preprocessing.FunctionTransformer) and (
+            getattr(step.func, "func", step.func) in (None, check_array)
+        ):
+            return lanes
+        self.obstacles.append(type(step).__name__)
+        return [Lane(-1)] * (*np.shape(step.transform(sample))[1:], 1)[0]
+
+    def _branched(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+        joined = []
+        is_union = isinstance(step, pipeline.FeatureUnion)
+        for name, branch, *columns in step.transformer_list if is_union else step.transformers_:
+            positions = list(range(len(lanes))) if is_union else list(step._transformer_to_input_indices[name])
+            if (isinstance(branch, str) and branch == "drop") or not positions:
+                continue
+            part = sample if is_union else _safe_indexing(sample, columns[0], axis=1)
+            own, part = self.follow([branch], [lanes[j] for j in positions], part)
+            if (weight := (step.transformer_weights or {}).get(name, 1)) <= 0:
+                self.obstacles.append("transformer_weights")
+            joined += own if weight == 1 else _changed(own, [("multiply", weight)], _is_single(part))
+        return joined
+
+    def _encoded(self, step: Any, lanes: list[Lane]) -> list[Lane]:
+        is_closed = getattr(step, "handle_unknown", None) == "error"
+        known = [Vocabulary(tuple(levels.tolist()), is_closed) for levels in step.categories_]
+        if is_closed:
+            self.refuse_gaps(lane for lane, own in zip(lanes, step.categories_, strict=True) if not pd.isna(own).any())
+        widths = [len(step.classes_) if getattr(step, "target_type_", "") == "multiclass" else 1] * len(lanes)
+        if isinstance(step, preprocessing.OneHotEncoder):
+            widths = step._n_features_outs
+        encoded = zip(self.encode(lanes, dict(enumerate(known))), widths, strict=True)
+        return [replace(lane, has_gaps=False) for lane, width in encoded for _ in range(width)]
+
+
+def _scaled(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+    """The very operations of each scaler's `transform`, since their rounding decides a tree's route."""
+    is_single = _is_single(step.transform(sample))
+    ops: list[tuple[str, Any]] = []
+    if isinstance(step, preprocessing.MinMaxScaler):
+        ops = [("multiply", step.scale_), ("add", step.min_)]
+    else:
+        centre = step.mean_ if getattr(step, "with_mean", False) else getattr(step, "center_", None)
+        dtype = np.float32 if is_single and isinstance(step, preprocessing.StandardScaler) else np.float64
+        if centre is not None:
+            ops.append(("add", -centre.astype(dtype)))
+        if step.scale_ is not None:
+            ops.append(
+                ("multiply", 1 / step.scale_) if sparse.issparse(sample) else ("divide", step.scale_.astype(dtype))
+            )
+    if getattr(step, "clip", False):
+        ops += zip(("at_least", "at_most"), getattr(step, "feature_range", (-1, 1)), strict=True)
+    return _changed(lanes, ops, is_single)
+
+
+def _changed(lanes: list[Lane], ops: Sequence[tuple[str, Any]], is_single: bool) -> list[Lane]:
+    """Each of `ops` has one constant for all lanes, or one for each."""
+    rounding = [SINGLE] * is_single
+    constants = [(kind, np.broadcast_to(own, len(lanes)).tolist()) for kind, own in ops]
+    chains = ([op for kind, own in constants for op in ((kind, own[j]), *rounding)] for j in range(len(lanes)))
+    return [
+        replace(lane, chain=(*lane.chain, *rounding, *chain), is_changed=True)
+        for lane, chain in zip(lanes, chains, strict=True)
+    ]
+
+
+def _imputed(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+    rounding = [SINGLE] * _is_single(step.transform(sample))
+    marks = () if pd.isna(step.missing_values) else (step.missing_values,)
+    filled = [
+        replace(
+            lane,
+            chain=(*lane.chain, *_blank(step), ("fill", _number(value)), *rounding),
+            has_gaps=False,
+            marks=(*lane.marks, *marks),
+        )
+        for lane, value in zip(lanes, step.statistics_.tolist(), strict=True)
+        # A column that was empty in training is dropped.
+        if step.keep_empty_features or value == value
+    ]
+    return filled + (_flags(step.indicator_, lanes) if step.add_indicator else [])
+
+
+def _flags(step: Any, lanes: list[Lane]) -> list[Lane]:
+    chain = (*_blank(step), ("flag", 0.0))
+    # Whatever the level, the flag is the same.
+    flag = {"is_changed": True, "is_encoded": True, "has_gaps": False}
+    return [Lane(lanes[j].column, (*lanes[j].chain, *chain), **flag) for j in step.features_]  # type: ignore[arg-type]
+
+
+def _blank(step: Any) -> list[Op]:
+    return [] if np.isnan(mark := _number(step.missing_values)) else [("blank", mark)]
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, Real) else np.nan
+
+
+def _is_single(block: Any) -> bool:
+    return bool((block if sparse.issparse(block) else np.asarray(block)).dtype == np.float32)

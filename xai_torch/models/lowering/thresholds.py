@@ -1,0 +1,120 @@
+"""Trees over a model's own inputs, restated over the table's features.
+
+A threshold is never moved through a scaler by algebra, whose rounding would send rows to wrong leaves. It is found by
+bisection: the last float that the steps themselves send left.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.models.arithmetic import alike, apply
+from xai_torch.models.lowering.heads import Forest
+from xai_torch.models.lowering.levels import Inputs
+from xai_torch.models.trees import Nodes, TreeEnsemble
+
+_LARGEST = float(np.finfo(np.float64).max)
+_MAGNITUDE = 2**63 - 1
+# Splits, and for each a range (low, high] of numbers that go to a certain child against its threshold.
+_Band = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64], NDArray[np.int64]]
+
+
+def tree_ensemble(forest: Forest, inputs: Inputs, link: str) -> TreeEnsemble:
+    feature = inputs.feature[forest.input]
+    is_split = forest.children[:, 0] != forest.children[:, 1]
+    is_category = inputs.counts[feature] > 0
+    table, tables = _level_tables(forest, inputs, np.flatnonzero(is_split & is_category))
+    threshold, missing_right = np.full(len(feature), np.inf), forest.missing_right.copy()
+    bands: list[_Band] = []
+    for kinds, constants, members in alike(inputs.chains):
+        nodes = np.flatnonzero(is_split & ~is_category & np.isin(forest.input, members))
+        own = constants[:, torch.from_numpy(np.searchsorted(members, forest.input[nodes]))]
+        threshold[nodes], missing_right[nodes], found = _number_splits(forest, nodes, kinds, own)
+        bands += found
+    restated = Nodes(feature, threshold, missing_right, forest.children, table, forest.value)
+    for band in bands:
+        restated = _with_band(restated, *band)
+    parts = forest.roots, forest.first_output, forest.base, forest.divisor
+    return TreeEnsemble(restated, tables, inputs.counts, *parts, link)
+
+
+def last_true(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """For each entry, the greatest float up to which `holds`; -inf if it never does."""
+    bottom = torch.full_like(like, -_LARGEST)
+    low, high = _ordered(bottom.view(torch.int64)), _ordered((-bottom).view(torch.int64)) + 1
+    for _ in range(64):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        is_true = holds(_ordered(middle).view(torch.float64))
+        low, high = torch.where(is_true, middle, low), torch.where(is_true, high, middle)
+    return torch.where(holds(bottom), _ordered(low).view(torch.float64), -torch.inf)
+
+
+def _ordered(bits: Tensor) -> Tensor:
+    """Makes the bits of floats integers of the same order, and undoes that."""
+    return bits ^ ((bits >> 63) & _MAGNITUDE)
+
+
+def _number_splits(
+    forest: Forest, nodes: NDArray[np.int64], kinds: Sequence[str], constants: Tensor
+) -> tuple[NDArray[np.float64], NDArray[np.bool_], list[_Band]]:
+    """The thresholds and the ways of a gap for nodes whose inputs have these steps, and the exceptions."""
+    cut, gap_right = torch.from_numpy(forest.threshold[nodes]), torch.from_numpy(forest.missing_right[nodes])
+    is_left = operator.lt if forest.is_strict else operator.le
+
+    def goes_right(x: Tensor) -> Tensor:
+        value = apply(kinds, constants, x)
+        return torch.where(value.isnan(), gap_right, ~is_left(value, cut))
+
+    def last_below(bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int) -> Tensor:
+        ordered = [step for step in range(steps) if kinds[step] != "blank"]
+        own_kinds, own = [kinds[step] for step in ordered], constants[ordered]
+        return last_true(lambda x: compare(apply(own_kinds, own, x), bound), cut)
+
+    threshold = last_below(cut, is_left, len(kinds))
+    bands = []
+    # A value that counts as missing, such as 0 or -999, goes its own way whatever the threshold.
+    for step in (step for step, kind in enumerate(kinds) if kind == "blank"):
+        low, high = (last_below(constants[step], compare, step) for compare in (operator.lt, operator.le))
+        right = goes_right(high)
+        odd = (low < high) & torch.where(right, threshold > low, threshold < high)
+        own = nodes[odd.numpy()]
+        bands.append((own, low[odd].numpy(), high[odd].numpy(), forest.children[own, right[odd].long().numpy()]))
+    return threshold.numpy(), goes_right(torch.full_like(cut, torch.nan)).numpy(), bands
+
+
+def _with_band(
+    tree: Nodes, nodes: NDArray[np.int64], low: NDArray[np.float64], high: NDArray[np.float64], child: NDArray[np.int64]
+) -> Nodes:
+    """Put two tests for `low < x <= high` before each of the splits `nodes`, which moves to a new node."""
+    moved = len(tree.feature) + np.arange(len(nodes))
+    second = moved + len(nodes)
+    tree = tree.take(np.concatenate([np.arange(len(tree.feature)), nodes, nodes]))
+    tree.threshold[nodes], tree.children[nodes] = low, np.stack([moved, second], 1)
+    tree.threshold[second], tree.children[second] = high, np.stack([child, moved], 1)
+    tree.missing_right[nodes] = False
+    return tree
+
+
+def _level_tables(
+    forest: Forest, inputs: Inputs, nodes: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], list[NDArray[np.bool_]]]:
+    """For each node the number of its table, or -1, and the tables: which slots go right."""
+    table = np.full(len(forest.input), -1)
+    numbers: dict[bytes, int] = {}
+    nodes = nodes[np.argsort(forest.input[nodes], kind="stable")]
+    for own in np.split(nodes, np.flatnonzero(np.diff(forest.input[nodes])) + 1) if len(nodes) else ():
+        values = inputs.slot_values([forest.input[own[0]]])[:, 0].numpy()
+        is_gap, whole = np.isnan(values), np.trunc(values)
+        for node in own.tolist():
+            if node in forest.sets:
+                members, members_go_right = forest.sets[node]
+                right = np.isin(whole, members) == members_go_right
+            else:
+                right = values >= forest.threshold[node] if forest.is_strict else values > forest.threshold[node]
+            right[is_gap] = forest.missing_right[node]
+            table[node] = numbers.setdefault(right.tobytes(), len(numbers))
+    return table, [np.frombuffer(right, bool) for right in numbers]

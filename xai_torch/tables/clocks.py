@@ -1,0 +1,55 @@
+"""Dates and durations as numbers."""
+
+from dataclasses import dataclass
+from datetime import tzinfo
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_TICKS_A_SECOND = 10**6
+_TICKS_A_DAY = 86_400 * _TICKS_A_SECOND
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Counts days since 1970 in a column of plain dates, and seconds in any other. It ticks in microseconds."""
+
+    in_days: bool = False
+    zone: tzinfo | None = None
+    is_duration: bool = False
+
+    @classmethod
+    def of(cls, column: "pd.Series[Any]", is_duration: bool) -> "Clock":
+        if is_duration:
+            return cls(is_duration=True)
+        times = pd.DatetimeIndex(column.dropna())
+        return cls(times.tz is None and bool((times == times.normalize()).all()), times.tz)
+
+    def numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        """NaN for a cell that is neither a time nor one in ISO notation."""
+        times: Any
+        if self.is_duration:
+            times = pd.to_timedelta(column, errors="coerce")
+        else:
+            times = pd.to_datetime(column, errors="coerce", format="ISO8601")
+            if self.zone is not None and times.dt.tz is None:
+                times = times.dt.tz_localize(self.zone, ambiguous="NaT", nonexistent="NaT")
+        ticks = pd.Index(times).as_unit("us").asi8
+        return np.where(times.isna(), np.nan, ticks / self._unit)
+
+    def times(self, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
+        ticks = np.round(numbers * self._unit)
+        if self.is_duration:
+            return pd.Series(ticks.astype("timedelta64[us]"))
+        times = pd.Series(ticks.astype("datetime64[us]"))
+        return times if self.zone is None else times.dt.tz_localize("UTC").dt.tz_convert(self.zone)
+
+    def value(self, number: float) -> Any:
+        time = self.times(np.array([number]))[0]
+        return time.date() if self.in_days and number.is_integer() else time
+
+    @property
+    def _unit(self) -> int:
+        return _TICKS_A_DAY if self.in_days else _TICKS_A_SECOND

@@ -1,0 +1,134 @@
+"""The schema of a table, from its contents and from what the user and the model know of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api import types
+
+from xai_torch.errors import InputError, listing
+from xai_torch.tables.features import Feature, Vocabulary, infer_feature
+from xai_torch.tables.frames import FrameLayout, as_frame, is_named
+from xai_torch.tables.layouts import Table, TensorLayout, join_tensors, require_distinct, require_two_axes, tensor_parts
+from xai_torch.tables.one_hot import grouped
+from xai_torch.tables.schema import Schema, with_unseen
+
+MAX_FEATURES = 2000
+MAX_COLUMNS = 20_000
+
+Columns = Sequence[str | int]
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of a table. `others` are frames that will be explained too."""
+
+    categorical: Columns = ()
+    one_hot: Mapping[str, Columns] | None = None
+    others: Sequence[Table] = ()
+
+
+def infer_schema(
+    data: Table, hints: Hints | None = None, known: Mapping[int, Sequence[Vocabulary]] | None = None
+) -> Schema:
+    """`known` holds, by position, what the model's encoders know of the columns that they read."""
+    hints, known = hints or Hints(), known or {}
+    frame, layout = _frame_and_layout(data, hints)
+    names = [str(label) for label in frame.columns]
+    require_distinct(names)
+    if not isinstance(hints.one_hot, Mapping | None):
+        raise InputError('one_hot maps names to columns, as in {"colour": ["red", "green", "blue"]}.')
+    groups = {name: _positions("one_hot", members, names) for name, members in (hints.one_hot or {}).items()}
+    members = {j for group in groups.values() for j in group}
+    chosen = _positions("categorical", hints.categorical, names)
+    others = [as_frame(table) for table in hints.others if is_named(table)]
+
+    columns = []
+    for j, (label, cells) in enumerate(frame.items()):
+        if j in members:
+            is_flag = types.infer_dtype(cells, skipna=True) == "boolean"
+            columns.append(Feature(names[j], (False, True) if is_flag else None, whole=not is_flag))
+            continue
+        vocabularies = list(known.get(j, ()))
+        if j in chosen:
+            # No encoder vouches for these numbers, so only the tables can list them.
+            more = [v for other in others if label in other for v in other[label].dropna().unique().tolist()]
+            vocabularies.append(Vocabulary(tuple(more)))
+        columns.append(infer_feature(names[j], cells, vocabularies))
+    if isinstance(layout, TensorLayout):
+        columns = [_of_dtype(column, dtype) for column, (_, dtype) in zip(columns, layout.columns(), strict=True)]
+    if not groups:
+        return Schema(tuple(columns), layout)
+    flags = {j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members}
+    features, one_hot = grouped(columns, groups, flags)
+    require_distinct([feature.name for feature in features])
+    _require_size(len(frame), len(features), MAX_FEATURES)
+    return Schema(features, layout, one_hot)
+
+
+def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
+    """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
+    refusing = {schema.columns[j].name for j in closed}
+    groups = set(schema.names) - {column.name for column in schema.columns}
+    return with_unseen(
+        schema,
+        [
+            j
+            for j, feature in enumerate(schema.features)
+            if feature.levels is not None
+            and feature.name not in refusing | groups
+            and not (feature.seen_only or any(isinstance(level, bool) for level in feature.levels))
+        ],
+    )
+
+
+def require_size(data: Table, hints: Hints) -> None:
+    """Refuse what is no table, or an empty or too wide one, before anything is copied."""
+    if isinstance(data, torch.Tensor) and data.ndim < 2:
+        require_two_axes(data.shape)
+    if (parts := tensor_parts(data)) is not None:
+        shape = (len(parts[0]) if parts[0].ndim else 1, TensorLayout.of(data, parts).width)
+    else:
+        has_shape = not isinstance(data, pd.Series) and (is_named(data) or getattr(data, "ndim", 0) == 2)
+        shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
+    _require_size(*shape, MAX_COLUMNS if hints.one_hot else MAX_FEATURES)
+
+
+def _frame_and_layout(data: Table, hints: Hints) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
+    require_size(data, hints)
+    if (parts := tensor_parts(data)) is None:
+        frame = as_frame(data)
+        return frame, FrameLayout.of(data, frame)
+    layout = TensorLayout.of(data, parts)
+    names = [name for name, _ in layout.columns()]
+    return pd.DataFrame(join_tensors(parts).cpu().numpy(), columns=names, copy=False), layout
+
+
+def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:
+    if dtype == torch.bool:
+        return Feature(feature.name, (False, True))
+    if dtype.is_floating_point:
+        return replace(feature, float32=dtype == torch.float32)
+    return replace(feature, seen_only=True, levels=feature.levels and tuple(map(int, feature.levels)))
+
+
+def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:
+    positions = []
+    for column in [chosen] if isinstance(chosen, str | int) else chosen:
+        if str(column) in names:
+            positions.append(names.index(str(column)))
+        elif isinstance(column, int | np.integer) and 0 <= column < len(names):
+            positions.append(int(column))
+        else:
+            raise InputError(f"{argument} names {column!r}, which is no column. Columns: {listing(names)}.")
+    return positions
+
+
+def _require_size(rows: int, columns: int, most: int) -> None:
+    if not rows or not columns:
+        raise InputError(f"`data` has {rows} rows and {columns} columns. It needs at least one of each.")
+    if columns > most:
+        raise InputError(f"`data` has {columns:,} columns, and the limit is {most:,}.")
