@@ -6,17 +6,24 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress_bar(
-    label: str, total: int | None, progress: bool | None, unit: str = "rows", delay: float = 0.5
-) -> "tqdm[Any]":
-    """`progress=None` shows the bar in a terminal or notebook, once the work has taken `delay` seconds."""
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+def progress_bar(label: str, total: int | None, progress: bool | None, unit: str = "rows") -> "tqdm[Any]":
+    """`progress=None` shows the bar in a terminal or notebook, once the work has taken half a second."""
     return tqdm(
         desc=label,
         total=total,
         unit=f" {unit}",
-        unit_scale=True,
+        unit_scale=total is None or total >= 10_000,
         leave=False,
-        delay=0 if progress else delay,
-        disable=not (watched if progress is None else progress),
+        delay=0 if progress else 0.5,
+        disable=not _is_shown(progress),
     )
+
+
+def status(label: str, progress: bool | None) -> "tqdm[Any]":
+    """A line for work whose progress cannot be counted."""
+    return tqdm(desc=label, bar_format="{desc}...", leave=False, disable=not _is_shown(progress))
+
+
+def _is_shown(progress: bool | None) -> bool:
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return is_watched if progress is None else progress

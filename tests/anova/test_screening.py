@@ -98,7 +98,7 @@ def test_a_sigmoid_makes_an_interaction_only_on_the_probability_scale():
 
 def test_correlated_columns_are_named():
     data = pd.DataFrame(uniform(2), columns=["a", "b"]).assign(twin=lambda f: -(f["a"] ** 3))
-    assert ": a and twin." in xt.MetaANOVA(lambda f: f["a"], data).screen().notes[0]
+    assert ": a with twin." in xt.MetaANOVA(lambda f: f["a"], data).screen().notes[0]
 
 
 @pytest.mark.parametrize("term", [("x0", "y"), ("x0", "x0"), ()])

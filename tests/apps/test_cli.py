@@ -66,7 +66,7 @@ def test_flags_rules_and_a_config_file_together(folder, capsys):
     assert results["rules"] == ["age >= 18", "known(debt) -> known(housing)"]
     printed = capsys.readouterr()
     assert "3 rows without a value of risk" in printed.out
-    assert "columns: name" in printed.out
+    assert "free text: name" in printed.out
     assert printed.err == ""
 
 
@@ -85,7 +85,7 @@ def test_the_users_own_model(folder):
     ("flags", "message"),
     [
         ("absent.csv --label risk", "Cannot read the table absent.csv: No such file"),
-        ("loans.csv --label rsk", "--label 'rsk' is not a column. Columns: age, income"),
+        ("loans.csv --label rsk", "--label 'rsk' is not a column. Did you mean 'risk'? Columns: age, income"),
         ("loans.csv", "label"),
         ("loans.csv --label risk --rules bad.txt", "line 2, column 7"),
         ("loans.csv --label risk --rules absent.txt", "Cannot read the rules file"),

@@ -111,7 +111,8 @@ def test_rankers_give_their_scores():
 def test_early_stopping_keeps_the_best_rounds(target):
     y, many = TARGETS[target], {"n_estimators": 200, "learning_rate": 0.9, "early_stopping_rounds": 5}
     first, second = (
-        make(target, **many).fit(FRAME[:200], y[:200], eval_set=[(FRAME[200:], y[200:])]) for make in (xgboost, lightgbm)
+        make(target, **many).fit(FRAME[:200], y[:200], eval_set=[(FRAME[200:], y[200:])])
+        for make in (xgboost, lightgbm)
     )
     assert first.best_iteration + 1 < first.get_booster().num_boosted_rounds()
     for model, given in ((first, first), (first, first.get_booster()), (second, second), (second, second.booster_)):
@@ -157,7 +158,9 @@ def test_integer_categories_in_an_array_are_known_even_where_the_data_lacks_them
 
 
 @pytest.mark.parametrize(
-    "model", [lightgbm("two", linear_tree=True), xgb.XGBClassifier(booster="gblinear", n_estimators=3)], ids=["lgb", "xgb"]
+    "model",
+    [lightgbm("two", linear_tree=True), xgb.XGBClassifier(booster="gblinear", n_estimators=3)],
+    ids=["lgb", "xgb"],
 )
 def test_linear_boosters_run_on_the_host_and_say_so(model):
     X = FRAME[["tiny", "steps"]]

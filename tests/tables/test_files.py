@@ -1,57 +1,234 @@
+import datetime
+import decimal
+
+import numpy as np
 import pandas as pd
 import pytest
 
 import xai_torch as xt
-from xai_torch.tables.files import read_cells, typed
+from xai_torch.tables.files.options import Reading
+from xai_torch.tables.files.reader import open_table
 
-CLEAN = 'size,count,plan,paid\n1.5,3,None,True\n,4,gold,False\n0.25,5,"a, b",True\n'
+CLEAN = """size,count,plan,paid,since
+1.5,3,None,True,2024-01-31
+,4,gold,False,2024-02-01
+0.25,1500,"a, b",True,
+"""
+EXPECTED = pd.DataFrame(
+    {
+        "size": [1.5, None, 0.25],
+        "count": [3, 4, 1500],
+        "plan": ["None", "gold", "a, b"],
+        "paid": [True, False, True],
+        "since": pd.to_datetime(["2024-01-31", "2024-02-01", None]),
+    }
+)
+LINES = CLEAN.splitlines(keepends=True)
 
 
-def read(tmp_path, text, **options):
-    path = tmp_path / "table.csv"
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return typed(read_cells(path), **options)
+@pytest.fixture
+def read(tmp_path):
+    def read(text, label="paid", categorical=(), **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        frame, read.notes = open_table(path, Reading(**options), label).frame(categorical=categorical)
+        return frame
+
+    return read
 
 
-def test_columns_get_their_types_and_none_stays_a_category(tmp_path):
-    expected = {"size": [1.5, None, 0.25], "count": [3, 4, 5], "plan": ["None", "gold", "a, b"]}
-    pd.testing.assert_frame_equal(read(tmp_path, CLEAN), pd.DataFrame({**expected, "paid": [True, False, True]}))
+def column(cells, separator=","):
+    return f"a{separator}paid\n" + "".join(f'"{cell}"{separator}x\n' for cell in cells)
 
 
 @pytest.mark.parametrize(
     "text",
     [
+        CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "size;count;plan;paid\n1,5;3;None;TRUE\n?;4;gold;FALSE\n0,25;5;a, b;TRUE\n",
-        "size\tcount\tplan\tpaid\n1.5\t3\tNone\tTrue\nNA\t4\tgold\tFalse\n0.25\t5\ta, b\tTrue",
-        '\n,,,,\nsize , count,plan,paid,\n 1.5 ,3, None,True,\n,,,,\n,4,gold ,False,\n0.25,5, "a, b",True,\n\n',
+        CLEAN.replace("\n", "\r") + "\x1a",
+        "size;count;plan;paid;since\n1,5;3;None;TRUE;31.01.2024\n?;4;gold;FALSE;01.02.2024\n0,25;1.500;a, b;TRUE;\n",
+        "size\tcount\tplan\tpaid\tsince\n1.5\t3\tNone\ttrue\t1/31/24\nNA\t4\tgold\tfalse\t2/1/24\n"
+        "0.25\t1 500\ta, b\ttrue\tNA",
+        "sep=|\nsize|count|plan|paid|since\n1.5|3|None|True|31 Jan 2024\n-|4|gold|False|1-Feb-24\n"
+        ".25|1.5e3|a, b|True|-\n",
+        "\n,,,,,,\n,size , count,plan,paid,since,\n, 1.5 ,3, None,True,2024/01/31,\n,,,,,,\n"
+        ',#DIV/0!,4,gold ,False,2024/02/01,\n,0.25,1500, "a, b",True,,\n\n',
+        "Loans of 2020\n" + CLEAN,
+        "Loans, by plan; all years,,,,\nLabel,paid,,,\n,,,,\n" + CLEAN + "\nSource: our books,,,,\n",
+        "# exported 2024-01-01\n" + CLEAN + "(3 rows)\n",
+        "".join([*LINES[:2], LINES[0], *LINES[2:]]),
+        "".join([LINES[0], "m²,pieces,,,\n", *LINES[1:]]),
     ],
 )
-def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
-    pd.testing.assert_frame_equal(read(tmp_path, text), read(tmp_path, CLEAN))
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
+    pd.testing.assert_frame_equal(read(text), EXPECTED)
+
+
+def test_what_is_left_out_is_noted(read):
+    read("Loans of 2020\n" + CLEAN + "Source: our books\n")
+    assert read.notes == [
+        "1 line above the table left out: 'Loans of 2020'.",
+        "1 line below the table left out: 'Source: our books'.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,234.5", "12", "1,234"], [1234.5, 12, 1234]),
+        (["1.234,5", "1.234"], [1234.5, 1234]),
+        (["1,234,567", "1,000"], [1234567, 1000]),
+        (["0,125", "1,234"], [0.125, 1.234]),
+        (["1.234", "2.000"], [1.234, 2]),
+        (["12,34,567", "1'000", "2\u202f000"], [1234567, 1000, 2000]),
+        (["$1.50", "-$2", "($3.25)", "$-4"], [1.5, -2, -3.25, -4]),
+        (["1,5 €", "2- ", "−3 €"], [1.5, -2, -3]),
+        (["12%", "0.7 %"], [0.12, 0.007]),
+        (["+1", "1E-3", "\uff17", "'8", "007"], [1, 0.001, 7, 8, 7]),
+        (["0.1", "0.30000000000000004"], [0.1, 0.30000000000000004]),
+        ([*map(str, range(11)), "None", "n.a.", "."], [*range(11), np.nan, np.nan, np.nan]),
+    ],
+)
+def test_spellings_of_numbers(read, cells, values):
+    np.testing.assert_array_equal(read(column(cells))["a"], values)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["None", "1", "2"],
+        ["1_000", "2_000"],
+        ["1.2.10", "1.3.11"],
+        ["10-20", "20-30"],
+        ["< 0 DM", "0 to 200 DM"],
+        ["-", "a"],
+        ["MS", "Ms"],
+        ["May", "June"],
+        ["0"] * 20 + ["1", "2", "3+"],
+    ],
+)
+def test_text_that_only_resembles_numbers_or_dates_stays_text(read, cells):
+    assert read(column(cells))["a"].tolist() == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "times"),
+    [
+        (["13/01/2024", "01/02/2024"], ["2024-01-13", "2024-02-01"]),
+        (["01/13/99 1:05 PM", "01/02/24 12:00 AM"], ["1999-01-13 13:05", "2024-01-02 00:00"]),
+        (["January 5, 2024", "Tue, 6 Feb 2024"], ["2024-01-05", "2024-02-06"]),
+        (["2024-01-01T10:00:00+02:00", "2024-07-01T10:00:00Z"], ["2024-01-01 08:00Z", "2024-07-01 10:00Z"]),
+    ],
+)
+def test_spellings_of_dates(read, cells, times):
+    assert read(column(cells))["a"].tolist() == list(map(pd.Timestamp, times))
+
+
+def test_a_spoilt_row_number_is_an_identifier_but_a_spoilt_measurement_is_refused(read):
+    serials = [*map(str, range(100)), "C100"]
+    assert read(column(serials))["a"].tolist() == serials
+    for cells in ([*range(0, 1000, 10), "C100"], [*range(100), 7, "C100"]):
+        with pytest.raises(xt.InputError, match="'C100' in line"):
+            read(column(cells))
+
+
+def test_times_of_day_are_durations(read):
+    assert read(column(["9:30", "23:00:05"]))["a"].dt.total_seconds().tolist() == [34200, 82805]
+
+
+def test_a_level_typed_in_another_way_is_the_same_level(read):
+    assert read(column(["very good", "very good", "Very\xa0good.", "bad"]))["a"].nunique() == 2
+    assert "as 'very good'" in read.notes[0]
+
+
+TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "first"),
+    [
+        (column(["1,234", "12,345"]), r"'1,234' in line 2.*--decimal", {"decimal": "."}, [1234, 12345]),
+        (column(["1,234", "12,345"]), "--decimal", {"decimal": ","}, [1.234, 12.345]),
+        (column(["1.234", "5"], ";"), r"'1.234' in line 2.*--decimal", {"decimal": ","}, [1234, 5]),
+        (column(["01/02/2024"]), "line 2.*--day-first", {"day_first": True}, [pd.Timestamp("2024-02-01")]),
+        (column([*range(20), "oops"]), "'oops' in line 22.*--missing", {"missing": ["oops"]}, [*range(20), None]),
+        (column([*range(20), "oops"]), "--categorical", {"categorical": ["a"]}, [*map(str, range(20)), "oops"]),
+        ("1,2.5,x\n3,4.5,x\n", "no header.*--header false", {"header": False}, [1, 3]),
+        ("0,1,2\n3,4,5\n", "--header true", {"header": True}, [3]),
+        (TOTALS.format("Total"), "Line 5.*totals.*--footer", {"footer": 1}, list("xyz")),
+        (TOTALS.format("all"), "Line 5.*sums a, paid", {"footer": 0}, [*"xyz", "all"]),
+        ("a,paid,c\n1,2,3\n4,5\n6,7,8\n", "2 cells in line 3.*--ragged", {"ragged": True}, [1, 4, 6]),
+        ("a,paid\né,1\n".encode("utf-16"), "not UTF-8.*--encoding", {"encoding": "utf-16"}, ["é"]),
+        ("a,paid\né,1\n".encode("cp1252"), "not UTF-8.*--encoding", {"encoding": "cp1252"}, ["é"]),
+        ("a paid\n1 2\n", "--separator", {"separator": " "}, [1]),
+    ],
+)
+def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, options, first):
+    with pytest.raises(xt.InputError, match=message):
+        read(text)
+    assert [None if pd.isna(value) else value for value in read(text, **options).iloc[:, 0]] == first
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "must begin with a header"),
-        ("Loans of 2020\n" + CLEAN, "must begin with a header"),
+        ("", "is empty"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "more than once"),
-        ("a,b\n1,2\n1,2,3\n", "line 3"),
-        ("a,b,c\n1,2,3\n1,2\n", "line 3"),
-        ("a,b\n1,2\na,b\n3,4\n", "repeats the header"),
-        ('a,b\n"1,234",1\n"12,345",2\n', "'a' looks like numbers, but row 0 has '1,234'.*--categorical a"),
-        ("a,b\n" + "1,2\n" * 20 + "oops,2\n", "row 20 has 'oops'"),
-        ("k,a,b\nx,1,2\ny,2,3\nz,2,3\nTotal,5,8\n", "totals of a, b"),
-        ("a,b\né,1\n".encode("utf-16"), "not UTF-8"),
+        ("a,paid\n1,2\n1,2,3\n", "3 cells in line 3"),
+        (column(["$1", "€2"]), "mixes the units"),
+        (column(["13/01/2024", "01/13/2024"]), "no date like its others"),
+        (column(["2024-02-30", "2024-02-01"]), "'2024-02-30' in line 2"),
+        (",".join(f"c{j}" for j in range(20_001)), "limit is 20,000"),
     ],
+    ids=lambda value: value[:20],
 )
-def test_an_ambiguous_file_gets_a_message(tmp_path, text, message):
+def test_a_broken_file_gets_a_message(read, text, message):
     with pytest.raises(xt.InputError, match=message):
-        read(tmp_path, text)
+        read(text)
 
 
-def test_the_flag_that_a_message_names_settles_it(tmp_path):
-    frame = read(tmp_path, "rooms,b\n" + "1,2\n" * 20 + "4 or more,2\n", categorical=["rooms"])
-    assert frame["rooms"].unique().tolist() == ["1", "4 or more"]
+def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
+    path, expected = tmp_path / "book.xlsx", EXPECTED.assign(rate=[1.234, 2.345, 3.0])
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"Read me": ["text"]}).to_excel(book, sheet_name="About")
+        expected.assign(size=["1,5", None, "0,25"]).to_excel(
+            book, sheet_name="Data", startrow=3, startcol=1, index=False
+        )
+        book.sheets["Data"]["A1"] = "Loans"
+    for reading, label in ((Reading(), "PAID"), (Reading(sheet="data"), "")):
+        pd.testing.assert_frame_equal(open_table(path, reading, label).frame()[0], expected)
+    with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
+        open_table(path, Reading(), "other")
+
+
+def test_parquet_gives_what_the_text_file_does(tmp_path):
+    stored = EXPECTED.astype({"count": "Int64", "plan": "category", "paid": "boolean"}).assign(
+        size=[decimal.Decimal("1.5"), None, decimal.Decimal("0.25")],
+        since=[datetime.date(2024, 1, 31), datetime.date(2024, 2, 1), None],
+    )
+    stored.set_axis([7, 3, 9]).to_parquet(tmp_path / "table.parquet")
+    pd.testing.assert_frame_equal(open_table(tmp_path / "table.parquet", Reading()).frame()[0], EXPECTED)
+
+
+@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])
+def test_a_file_that_is_not_what_its_name_says(tmp_path, name):
+    with pytest.raises(xt.InputError, match="No such file"):
+        open_table(tmp_path / name, Reading())
+    (tmp_path / name).write_text(CLEAN)
+    with pytest.raises(xt.InputError, match="that can be read"):
+        open_table(tmp_path / name, Reading())
+
+
+@pytest.mark.parametrize("name", ["abalone", "adult", "bike_sharing_hourly", "german_credit", "titanic"])
+def test_public_tables_read_as_in_pandas_however_they_are_saved(public_data, read, name):
+    dates = ["dteday"] if name.startswith("bike") else None
+    expected = pd.read_csv(public_data / f"{name}.csv", parse_dates=dates)[:1500]
+    for title, options in (
+        ("", {}),
+        ("\ufeffA title\r\n\r\n", {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y", "lineterminator": "\r\n"}),
+        ("", {"sep": "\t", "na_rep": "?", "date_format": "%m/%d/%y", "quoting": 1}),
+    ):
+        frame = read(title + expected.to_csv(index=False, **options), expected.columns[-1])
+        pd.testing.assert_frame_equal(frame, expected, check_exact=True)

@@ -159,7 +159,7 @@ class MetaANOVA:
         strong = ((unit.T @ unit).abs().triu(1) > _STRONG_CORRELATION).nonzero()
         if not len(strong):
             return []
-        pairs = listing((f"{names[numeric[i]]} and {names[numeric[j]]}" for i, j in strong.tolist()), 6)
+        pairs = listing((f"{names[numeric[i]]} with {names[numeric[j]]}" for i, j in strong.tolist()), 6)
         return [
             f"These columns move together (rank correlation beyond ±{_STRONG_CORRELATION}): {pairs}. Terms are "
             "measured with each feature drawn on its own, so they also cover combinations that the data lacks."

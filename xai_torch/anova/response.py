@@ -20,7 +20,7 @@ class Response:
         labels = list(range(outputs.width)) if outputs.classes is None else outputs.classes.tolist()
         self.labels = labels if self.index is None else [labels[self.index]]
         self.is_classifier = outputs.classes is not None
-        self.quantity = "the centred logit of {}" if self._is_centred else self._readout.quantity
+        self.quantity = f"the centred logit of {outputs.class_slot}" if self._is_centred else self._readout.quantity
 
     def __call__(self, raw: Tensor) -> Tensor:
         """`[..., len(labels)]` from raw outputs."""
@@ -33,7 +33,8 @@ class Response:
     def name(self) -> str:
         if len(self.labels) == 1:
             return self.quantity.format(self.labels[0])
-        return self.quantity.format("each class") if self.is_classifier else "all outputs"
+        slot = self._readout.outputs.class_slot
+        return self.quantity.replace(slot, "each class") if self.is_classifier else "all outputs"
 
     def decided(self, values: Tensor) -> NDArray[Any]:
         """The class that `[n, len(labels)]` values point to; for a regressor, the first value."""

@@ -1,7 +1,8 @@
 """What `xai-torch explain` and `xai-torch demo` do."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sklearn.metrics import r2_score
 
 from xai_torch.apps import job
 from xai_torch.apps.dataset import Dataset
+from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
@@ -19,11 +21,16 @@ from xai_torch.errors import InputError, listing
 from xai_torch.models.box import BlackBox
 from xai_torch.models.files import load_model
 from xai_torch.models.wrapping import box_for, usable_device
+from xai_torch.progress import status
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables import files
+from xai_torch.tables.files.sources import read_text
 from xai_torch.tables.inference import Hints, infer_schema
 from xai_torch.wording import counted
+
+_MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
+_SUSPICIOUS_SCORE = 0.998
+_LEAK = "The model is almost never wrong. If a column gives the label away, leave it out with --drop."
 
 
 @dataclass(frozen=True)
@@ -40,31 +47,28 @@ class _Prepared:
 
 
 def explain_file(path: Path, label: str, options: Options) -> Report:
-    cells = files.read_cells(path)
-    names = list(cells.columns)
-    label = files.find_column(label, names, "--label")
-    dropped = [files.find_column(name, names, "--drop") for name in options.drop]
-    categorical = [files.find_column(name, names, "--categorical") for name in options.categorical]
-    if label in dropped:
-        raise InputError(f"{label!r} is the label, so it cannot be dropped.")
-    return _explain(files.typed(cells.drop(columns=dropped), categorical), label, categorical, path.name, options)
+    model = None if options.model is None else load_model(options.model, options.trust)
+    with status("Reading the table", options.progress):
+        dataset, categorical = read_dataset(path, label, options, model)
+    return _explain(dataset, model, categorical, path.name, options)
 
 
 def demo(options: Options) -> Report:
     data = load_breast_cancer(as_frame=True)
-    frame = data.data.assign(diagnosis=data.target_names[data.target])
-    return _explain(frame, "diagnosis", [], "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)", options)
+    dataset = Dataset.of(data.data.assign(diagnosis=data.target_names[data.target]), "diagnosis", [])
+    return _explain(dataset, None, [], "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)", options)
 
 
-def _explain(frame: pd.DataFrame, label: str, categorical: list[str], source: str, options: Options) -> Report:
-    rules = Rules.parse(files.read_text(Path(options.rules), "rules file") if options.rules else "")
-    if outside := [row for row in options.rows if not 0 <= row < len(frame)]:
-        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {len(frame) - 1}.")
-    prepare = _with_teacher if options.model is None else _with_model
-    ready = prepare(
-        Dataset.of(frame, label), [name for name in categorical if name in frame and name != label], options
-    )
-    box, features, labels = ready.box, ready.dataset.features, ready.dataset.labels
+def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, options: Options) -> Report:
+    rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
+    count, label = len(dataset.features), str(dataset.labels.name)
+    if outside := [row for row in options.rows if not 0 <= row < count]:
+        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}.")
+    if options.model is None:
+        ready = _with_teacher(dataset, categorical, options)
+    else:
+        ready = _with_model(dataset, model, categorical, options)
+    box, features, labels = _with_subject(ready.box, label), ready.dataset.features, ready.dataset.labels
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
@@ -73,14 +77,15 @@ def _explain(frame: pd.DataFrame, label: str, categorical: list[str], source: st
     commonest = labels.loc[ready.unseen].value_counts(normalize=True).max()
     baseline = "" if box.classes is None else f"; always guessing the commonest class gives {commonest:.3f}"
     kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
+    notes = [*box.notes, *ready.dataset.notes, *[_LEAK] * (score > _SUSPICIOUS_SCORE)]
     setting = job.Setting(
         title=f"How the model predicts {label}",
-        n_rows=len(frame),
+        n_rows=count,
         facts={
             "Model": f"{ready.origin}; predicts {kind}",
-            "Data": f"{source}: {counted(len(frame), 'row')}, {counted(len(box.schema.names), 'feature')}",
+            "Data": f"{source}: {counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
             "Quality": f"{measure} {score:.3f} on {len(unseen):,} rows {ready.use}{baseline}",
-            **({"Note": " ".join(ready.dataset.notes)} if ready.dataset.notes else {}),
+            **({"Note": " ".join(notes)} if notes else {}),
         },
         model={
             "label": label,
@@ -109,8 +114,7 @@ def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options
     return _Prepared(box, dataset, train, calibration, test, origin, "that it was not trained on")
 
 
-def _with_model(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
-    model = load_model(options.model or "", options.trust)
+def _with_model(dataset: Dataset, model: Any, categorical: Sequence[str], options: Options) -> _Prepared:
     box = box_for(model, dataset.features, options.output, hints=Hints(categorical), device=options.device)
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
@@ -137,6 +141,14 @@ def _matched_classes(box: BlackBox, dataset: Dataset, are_named: bool) -> tuple[
     return box_for(box, dataset.features, classes=found), Dataset(
         dataset.features, dataset.labels, [*dataset.notes, note]
     )
+
+
+def _with_subject(box: BlackBox, label: str) -> BlackBox:
+    """Classes such as 0 and 1, or yes and no, say nothing without the label's name."""
+    if box.classes is None or not all(_MUTE_CLASS.fullmatch(str(name)) for name in box.classes):
+        return box
+    outputs = replace(box.outputs, subject=label)
+    return BlackBox(box.schema, box.core, outputs, box.name, box.device, box.verified, box.notes)
 
 
 def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple[str, float]:

@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
-from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
-from xai_torch.errors import InputError, listing
+from xai_torch.apps.features import for_training
+from xai_torch.errors import InputError
 from xai_torch.sampling.draws import stream
 from xai_torch.wording import counted
 
 MIN_ROWS = 20
 MAX_CLASSES = 100
 _FEW_WHOLE_VALUES = 10
-_FEW_LEVELS = 20
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,10 @@ class Dataset:
     notes: list[str]
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, label: str) -> "Dataset":
+    def of(cls, frame: pd.DataFrame, label: str, notes: list[str]) -> "Dataset":
         labels = frame[label].dropna().infer_objects()
+        if labels.dtype.kind in "mM":
+            raise InputError(f"{label!r} holds times. A label is a number or a class.")
         if len(frame.columns) < 2:
             raise InputError(f"The table has no column left besides {label!r}.")
         if len(labels) < MIN_ROWS:
@@ -43,8 +44,8 @@ class Dataset:
         if labels.dtype.kind == "f" and (labels % 1 == 0).all() and labels.abs().max() < 2**53:
             labels = labels.astype(np.int64)
         unlabelled = len(frame) - len(labels)
-        notes = [f"{counted(unlabelled, 'row')} without a value of {label} left out."] if unlabelled else []
-        return cls(frame.drop(columns=label), labels, notes)
+        note = f"{counted(unlabelled, 'row')} without a value of {label} left out."
+        return cls(frame.drop(columns=label), labels, notes + [note] * bool(unlabelled))
 
     def has_classes(self, task: str | None) -> bool:
         """Text, two values, or up to ten whole numbers are classes, unless `task` says otherwise."""
@@ -59,14 +60,8 @@ class Dataset:
         return has_classes
 
     def for_training(self) -> "Dataset":
-        """Without identifiers, free text and empty columns, which a teacher can only learn by heart."""
-        useless = [str(name) for name, column in self.features.items() if _is_useless(column)]
-        if len(useless) == len(self.features.columns):
-            raise InputError(
-                f"No column is left to learn from: {listing(useless)} are identifiers, free text or empty."
-            )
-        note = f"Left out as identifiers, free text, dates or empty columns: {listing(useless)}."
-        return Dataset(self.features.drop(columns=useless), self.labels, self.notes + [note] * bool(useless))
+        features, notes = for_training(self.features)
+        return Dataset(features, self.labels, self.notes + notes)
 
     def split(self, shares: list[float], by_class: bool, seed: int) -> list["pd.Index[Any]"]:
         """Row numbers for each share. Every class is spread over them, and has a row in the first."""
@@ -77,13 +72,3 @@ class Dataset:
         if min(map(len, parts)) < 2:
             raise InputError(f"The classes of {self.labels.name!r} have too few rows each to set some aside.")
         return parts
-
-
-def _is_useless(column: "pd.Series[Any]") -> bool:
-    present = column.dropna()
-    if present.empty:
-        return True
-    if is_numeric_dtype(column) and not is_bool_dtype(column):
-        return len(present) == len(column) and bool((np.diff(np.sort(present)) == 1).all())
-    levels = present.nunique()
-    return levels > MAX_TEACHER_LEVELS or levels > max(_FEW_LEVELS, len(present) / 2)

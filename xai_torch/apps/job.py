@@ -188,6 +188,7 @@ def _row_findings(
             name,
             rows[i],
             None if outputs.classes is None else labels[i],
+            outputs.class_slot,
             readout.quantity.format(targets[i]),
             prediction,
             remarks.get(name, ""),
@@ -202,6 +203,7 @@ def _facts(box: BlackBox, count: int) -> dict[str, str]:
     return {
         "Model": f"{box.name}, {kind}",
         "Data": f"{counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
+        **({"Note": " ".join(box.notes)} if box.notes else {}),
     }
 
 

@@ -1,9 +1,10 @@
 """Choices that `explain` and the command line share. Nothing heavy is imported, so `--help` is instant."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xai_torch.errors import InputError, require_choice, require_count
+from xai_torch.tables.files.options import Reading
 
 TEACHERS = ("boosted", "forest", "tree", "mlp")
 METHODS = {
@@ -44,6 +45,7 @@ class Options:
     device: str = "cpu"
     seed: int = 0
     progress: bool | None = None
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         if self.model is not None and self.teacher is not None:

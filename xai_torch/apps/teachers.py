@@ -14,6 +14,7 @@ from xai_torch.models.box import BlackBox
 from xai_torch.models.estimators import Estimator
 from xai_torch.models.outputs import class_array
 from xai_torch.models.wrapping import box_for
+from xai_torch.progress import status
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.schema import Schema, coded
 
@@ -39,9 +40,9 @@ def train_teacher(
         net = train_mlp(schema, rows, torch.from_numpy(targets).to(rows.device), seed, progress)
         inner = box_for(net, rows, "logit" if is_classifier else "value")
     else:
-        estimator = _estimator(kind, schema, len(rows), 0 if classes is None else len(classes), seed).fit(
-            codes, targets
-        )
+        estimator = _estimator(kind, schema, len(rows), 0 if classes is None else len(classes), seed)
+        with status("Training the teacher", progress):
+            estimator.fit(codes, targets)
         inner = Estimator(estimator, codes, Hints()).box(coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
     outputs = (
         inner.outputs

@@ -16,7 +16,7 @@ from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Plan, Unfaithful
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.tables.frames import is_named
+from xai_torch.tables.frames import as_frame, is_named
 from xai_torch.tables.inference import Hints, infer_schema, opened, require_size
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
@@ -43,6 +43,11 @@ class Estimator:
     def data(self) -> Table:
         """The table, cut to the estimator's columns."""
         return self._matched.data
+
+    def known_levels(self) -> dict[str, list[Any]]:
+        """The levels that the model's encoders know, for a frame's columns."""
+        names, known = list(as_frame(self.data).columns), self._plan.known
+        return {names[j]: [level for own in known[j] for level in own.levels] for j in known if j < len(names)}
 
     def schema(self) -> Schema:
         known = self._plan.known

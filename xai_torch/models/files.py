@@ -4,30 +4,81 @@ import importlib
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from xai_torch.errors import InputError, ModelError
+import torch
 
-_PICKLES = (".joblib", ".pkl", ".pickle")
+from xai_torch.errors import InputError, ModelError, listing
+
+_RUN_CODE = (".joblib", ".pkl", ".pickle", ".pt2")
+_KINDS = (
+    "XGBoost's .json or .ubj, LightGBM's text, .skops, .pt2 from torch.export, .joblib or .pkl, "
+    "or package.module:factory"
+)
 
 
 def load_model(source: str, trust: bool) -> Any:
-    """A joblib or pickle file, or what `package.module:factory` returns."""
+    """A model file, or what `package.module:factory` returns."""
     path = Path(source)
     is_factory = re.fullmatch(r"[\w.]+:\w+", source) is not None
-    if not is_factory:
-        if not path.is_file():
-            raise InputError(f"There is no model file {source}.")
-        if path.suffix.lower() not in _PICKLES:
-            raise InputError(f"--model takes a {', '.join(_PICKLES)} file or package.module:factory, not {source}.")
-        if not trust:
-            raise InputError(f"Loading {source} can run any code that it holds. If you trust its source, add --trust.")
-    # As under `python -m`, the user's own modules are found in the working folder.
-    sys.path.append(str(Path.cwd()))
+    if not (is_factory or path.is_file()):
+        raise InputError(f"There is no model file {source}.")
+    if is_factory or trust:
+        # As under `python -m`, the user's own modules are found in the working folder.
+        sys.path.append(str(Path.cwd()))
     try:
         if is_factory:
             module, factory = source.split(":")
             return getattr(importlib.import_module(module), factory)()
-        return importlib.import_module("joblib").load(path)
+        return _load_file(path, trust)
+    except InputError:
+        raise
     except Exception as error:
-        raise ModelError(f"Cannot load the model {source}. {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ModelError(f"Cannot load the model {source}. {cause}") from error
+
+
+def _load_file(path: Path, trust: bool) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in _RUN_CODE:
+        if not trust:
+            raise InputError(f"Loading {path} can run any code that it holds. If you trust its source, add --trust.")
+        return _exported(path) if suffix == ".pt2" else importlib.import_module("joblib").load(path)
+    if suffix == ".skops":
+        skops = _library("skops.io", path)
+        if (unknown := skops.get_untrusted_types(file=path)) and not trust:
+            raise InputError(
+                f"{path} holds types that skops does not vouch for, and loading them can run code: "
+                f"{listing(unknown)}. If you trust its source, add --trust."
+            )
+        return skops.load(path, trusted=unknown)
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith((b"tree\n", b"tree\r\n")):
+        return _library("lightgbm", path).Booster(model_str=path.read_text(encoding="utf-8"))
+    if b'"tree"' in start:
+        raise InputError(f"{path} is a dump, from which LightGBM loads no model. Save it with `save_model`.")
+    if start.lstrip().startswith(b"{"):
+        return _library("xgboost", path).Booster(model_file=bytearray(path.read_bytes()))
+    raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
+
+
+def _exported(path: Path) -> torch.nn.Module:
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    names = program.graph_signature.user_inputs
+    if any(isinstance(node.meta["val"].shape[0], int) for node in program.graph.nodes if node.name in names):
+        raise InputError(
+            f"{path} takes a fixed number of rows. Export it with a dynamic batch dimension: "
+            'torch.export.export(model.eval(), (x,), dynamic_shapes=({0: torch.export.Dim("rows")},)).'
+        )
+    return program.module()
+
+
+def _library(name: str, path: Path) -> ModuleType:
+    package = name.partition(".")[0]
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"Loading {path} needs {package}. Install it with `pip install {package}`.") from error

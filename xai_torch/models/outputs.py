@@ -24,8 +24,15 @@ class Outputs:
     guessed: bool = False
     # One logit picks the second class above this. Libraries disagree, if only on a logit of exactly 0.
     border: float = 0.0
+    # The label's name, where the classes say nothing without it.
+    subject: str = ""
     # The relative rounding error of the model's own arithmetic.
     epsilon: float = float(np.finfo(np.float64).eps)
+
+    @property
+    def class_slot(self) -> str:
+        """A template that names a class."""
+        return self.subject.replace("{", "{{").replace("}", "}}") + " = {}" if self.subject else "{}"
 
     def probabilities(self, raw: Tensor) -> Tensor:
         """`[..., classes]` from `[..., width]`."""
@@ -55,8 +62,10 @@ class Outputs:
             return int(target)
         labels = self.classes.tolist()
         # The command line can only spell a label as text.
-        for wanted, known in ((target, labels), (str(target), [str(label) for label in labels])):
-            if wanted in known:
+        texts = [str(label) for label in labels]
+        folded = [text.strip().casefold() for text in texts]
+        for wanted, known in ((target, labels), (str(target), texts), (str(target).strip().casefold(), folded)):
+            if known.count(wanted) == 1:
                 return int(known.index(wanted))
         raise InputError(f"target={target!r} is not a class of the model. Classes: {listing(labels)}.")
 
@@ -127,8 +136,8 @@ class Readout:
         if self.outputs.classes is None:
             return "the prediction" if self.outputs.width == 1 else "output {}"
         if "probability" in (self.scale, self.outputs.kind):
-            return "P({})"
-        return "the log-odds of {}" if self.outputs.width == 1 else "the logit of {}"
+            return f"P({self.outputs.class_slot})"
+        return f"the {'log-odds' if self.outputs.width == 1 else 'logit'} of {self.outputs.class_slot}"
 
     def targets(self, decisions: Tensor) -> Tensor:
         """`[rows]` columns to explain, given the class that the model gave to each row."""

@@ -65,7 +65,7 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
         return (conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)")
     if len(conditions) == len(reason.mask):
         return (conditions, f"gives {outcome}; this is the whole row, as no shorter reason was shown to be enough")
-    share = percent_at_least(float(reason.precision))
+    share = "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
     basis = "exact" if reason.exact else f"{reason.confidence * 100:g}% confidence"
     drawn = "rows drawn feature by feature" + (", uniformly" if reason.distribution == "uniform" else "")
-    return (conditions, f"gives {outcome} for at least {share} of {drawn}{'' if conditions else ' anyway'} ({basis})")
+    return (conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})")

@@ -12,7 +12,7 @@ def value_text(feature: Feature, code: float) -> str:
     if value is None:
         return "missing"
     if not isinstance(value, float):
-        return str(value)
+        return str(value).removeprefix("0 days ") if feature.clock else str(value)
     # Seven digits hide the noise of float32 and of arithmetic, but no digit before the point.
     return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.7g}"
 

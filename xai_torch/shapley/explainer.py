@@ -103,6 +103,7 @@ class LogicSHAP:
             residual=torch.where(residual.abs() > rounding, residual, 0.0),
             status=self._players.status,
             exact=self._design.deviations is None,
+            background_rows=len(game.background),
             scale=game.readout.scale,
             quantity=game.readout.quantity,
         )
@@ -148,6 +149,10 @@ class LogicSHAP:
             used = f"all {self._players.coalitions:,} {'feasible ' if on_membership else ''}coalitions"
         rows = counted(len(game.background), "background row")
         notes = [f"Unknown features are filled in from {rows}, over {used}. ± is one standard error."]
+        if len(game.background) < game.population:
+            notes.append(
+                "The average is that of these rows, a sample, so it differs somewhat from that of all the data."
+            )
         if len(game.background) == 1 < game.population:
             notes.append("One background row cannot show how much its choice matters, so ± leaves that out.")
         if game.rules:

@@ -21,6 +21,7 @@ class Attribution(LocalResult):
         base_values, predictions, residual: `[n]`.
         status: For each feature `"ok"`, `"tied"`, `"no_pair"`, `"always_in"` or `"always_out"`.
         exact: Whether every feasible coalition was evaluated.
+        background_rows: How many rows `base_values` averages.
         scale: `"raw"` or `"probability"`.
         quantity: What the values add up to, with `{}` for the target.
     """
@@ -33,6 +34,7 @@ class Attribution(LocalResult):
     residual: Tensor
     status: list[str]
     exact: bool
+    background_rows: int
     scale: str
     quantity: str
 

@@ -132,7 +132,7 @@ def _from_native(column: "nw.Series[Any]") -> "pd.Series[Any]":
         return pd.Series(pd.Categorical(text, dtype.categories if isinstance(dtype, nw.Enum) else None))
     cells: pd.Series[Any] = pd.Series(column.to_numpy(), copy=False)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
-        return cells.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
+        cells = cells.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
     return cells
 
 

@@ -71,7 +71,7 @@ def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
     lines = strongest(screening, OVERALL_BARS, least_order)
     return bar_chart(
         f"Strongest {'interactions' if least_order > 1 else 'terms'} in {screening.quantity}",
-        "Share of the model's variance",
+        "Share of the model's variance that involves it",
         [name for name, _, _ in lines],
         [score for _, score, _ in lines],
         [(max(score - error, 0), score + error) for _, score, error in lines],

@@ -39,12 +39,14 @@ class RowFindings:
     Attributes:
         name: The row's index label or number.
         decision: The predicted label; None for a regressor.
+        class_slot: A template that names it.
         prediction: The model's own value of `quantity`.
     """
 
     name: Any
     row: Tensor
     decision: Any
+    class_slot: str
     quantity: str
     prediction: float
     remark: str
@@ -54,7 +56,9 @@ class RowFindings:
 
     @property
     def verdict(self) -> str:
-        return f"Prediction: {number(self.prediction, 4)}" if self.decision is None else f"Decision: {self.decision}"
+        if self.decision is None:
+            return f"Prediction: {number(self.prediction, 4)}"
+        return f"Decision: {self.class_slot.format(self.decision)}"
 
     @property
     def headline(self) -> str:

@@ -15,7 +15,7 @@ from xai_torch.views import bars
 from xai_torch.views.canvas import svg_of
 from xai_torch.views.charts import PLOTTED_ROWS, overall_charts
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
-from xai_torch.wording import aligned, number
+from xai_torch.wording import aligned, counted, number
 
 _MINIMALITY = {
     "none": "A shorter reason may exist.",
@@ -66,7 +66,10 @@ def _story(row: Attribution) -> str:
     """A row's Shapley values in a sentence or two."""
     lines = contributions(row, len(row.feature_names))[: len(row.feature_names)]
     base, largest = float(row.base_values), abs(lines[0][1])
-    story = f"On average {row.quantity.format(row.target)} is {aligned(base, largest or base)}."
+    background = counted(row.background_rows, "background row")
+    story = (
+        f"Over {background} from the data, {row.quantity.format(row.target)} averages {aligned(base, largest or base)}."
+    )
     for verb, sign in (("raises", 1), ("lowers", -1)):
         # A change that would be written as 0 is not worth a sentence.
         if pulls := [(name, value) for name, value, _ in lines if sign * value > largest / 200]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xai_torch.anova.nim import NIM, held_out_outputs, quantity_of, shape_of
 from xai_torch.anova.result import Shape
 from xai_torch.rules.conditions import value_text
+from xai_torch.tables.features import Feature
 from xai_torch.views.bars import OVERALL_BARS, bar_chart, tick_text
 from xai_torch.views.canvas import INK, NEUTRAL, Chart, wrapped
 from xai_torch.wording import term_name
@@ -64,13 +65,17 @@ class _Axis:
         nodes, label = np.flatnonzero(mass > 0), feature.name
         if feature.levels is not None and len(nodes) > _LEVELS:
             nodes, label = (np.sort(np.argsort(-mass, kind="stable")[:_LEVELS]), f"{label}, {_LEVELS} commonest")
+        elif len(nodes) > _LEVELS and mass[-1] > 0:
+            # Among many ranks, a gap's one line would be too thin to see.
+            nodes = np.append(nodes, [nodes[-1]] * (len(nodes) // 8))
         values = np.append(shape.knots[position], np.nan)[nodes].tolist()
-        is_named = [feature.levels is not None or np.isnan(value) for value in values]
-        names = [
-            value_text(feature, v) if named else tick_text(float(f"{v:.4g}"))
-            for v, named in zip(values, is_named, strict=True)
-        ]
-        return cls(nodes, names, label)
+        return cls(nodes, [_tick_name(feature, value) for value in values], label)
+
+
+def _tick_name(feature: Feature, value: float) -> str:
+    if feature.levels is not None or np.isnan(value):
+        return value_text(feature, value)
+    return tick_text(float(f"{value:.4g}")) if feature.clock is None else value_text(feature, float(round(value)))
 
 
 def _shape_chart(shape: Shape, title: str) -> Chart:
@@ -105,8 +110,19 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
                 axes.axhline(shape.values[-1, output], color=colour, linestyle=":", label=gap)
         axes.vlines(knots[rug], 0, 0.04, transform=axes.get_xaxis_transform(), color=INK, alpha=0.3, linewidth=0.8)
         _label(axes, shape.features[0].name, effect, whole=shape.features[0].whole)
+        if (feature := shape.features[0]).clock is not None:
+            ends = np.linspace(knots[shown][0], knots[shown][-1], 3).tolist()
+            axes.set_xticks(ends, [_tick_name(feature, end).replace(" ", "\n") for end in ends])
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(frameon=False, fontsize=8.5)
+            # Above the axes, where it hides no curve.
+            columns = 4 if max(len(str(shape.labels[output])) for output in outputs) < 4 else 2
+            place: dict[str, Any] = {
+                "loc": "lower left",
+                "bbox_to_anchor": (0, 1),
+                "borderaxespad": 0,
+                "ncols": columns,
+            }
+            axes.legend(frameon=False, fontsize=8.5, handlelength=1.2, columnspacing=0.9, **place)
 
     return Chart(title, draw)
 

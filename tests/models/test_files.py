@@ -1,0 +1,109 @@
+import json
+import pickle
+from pathlib import Path
+
+import joblib
+import lightgbm as lgb
+import numpy as np
+import pandas as pd
+import pytest
+import skops.io
+import torch
+import xgboost as xgb
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from tests.samples import loans, net
+from xai_torch.apps.cli import main
+
+FRAME, LABELS = loans(200)
+CODED, NUMBERS = FRAME.astype({"housing": "category"}), FRAME[["age", "debt"]]
+ROWS = [0, 5, 9]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    FRAME.assign(risk=LABELS).iloc[:, ::-1].to_csv("loans.csv", index=False)
+    NUMBERS.assign(risk=LABELS).to_csv("numbers.csv", index=False)
+
+
+def run(flags, table="loans.csv"):
+    return main(f"explain {table} --label risk --methods shapley --rows 0 5 9 --model {flags}".split())
+
+
+def assert_explains(flags, probabilities, table="loans.csv"):
+    assert run(flags, table) == 0
+    results = json.loads(Path("xai-report/results.json").read_text())
+    assert not results["model"]["on_host"]
+    np.testing.assert_allclose([row["prediction"] for row in results["rows"]], probabilities[ROWS, 1], 1e-5)
+
+
+def pipeline(frame=FRAME, labels=LABELS):
+    text = [name for name in frame if name in ("housing", "zone")]
+    steps = make_column_transformer((OneHotEncoder(), text), (SimpleImputer(), ["debt", "age"]))
+    return make_pipeline(steps, LogisticRegression(max_iter=500)).fit(frame, labels)
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.ubj"])
+def test_xgboost_needs_no_trust(name):
+    model = xgb.XGBClassifier(n_estimators=5, enable_categorical=True).fit(CODED, LABELS == "good")
+    model.save_model(name)
+    assert_explains(name, model.predict_proba(CODED))
+
+
+def test_lightgbm_needs_no_trust():
+    model = lgb.LGBMClassifier(n_estimators=5, verbose=-1, min_data_per_group=5).fit(CODED, LABELS)
+    model.booster_.save_model("model.txt")
+    assert_explains("model.txt", model.predict_proba(CODED))
+
+
+@pytest.mark.parametrize("name", ["model.joblib", "model.pkl", "model.skops"])
+def test_a_pipeline_that_can_run_code_needs_trust(name, capsys):
+    model = pipeline()
+    save = {
+        "joblib": joblib.dump,
+        "pkl": lambda own, to: Path(to).write_bytes(pickle.dumps(own)),
+        "skops": skops.io.dump,
+    }
+    save[name.partition(".")[2]](model, name)
+    assert run(name) == 2
+    assert "add --trust" in capsys.readouterr().err
+    assert_explains(f"{name} --trust", model.predict_proba(FRAME))
+
+
+def test_skops_needs_no_trust_for_types_that_it_vouches_for():
+    model = LogisticRegression().fit(NUMBERS, LABELS)
+    skops.io.dump(model, "model.skops")
+    assert_explains("model.skops", model.predict_proba(NUMBERS))
+
+
+def test_an_exported_module(capsys):
+    module, x = net(2, 2).eval(), torch.tensor(NUMBERS.to_numpy(), dtype=torch.float32)
+    torch.export.save(torch.export.export(module, (x,)), "fixed.pt2")
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},)), "model.pt2")
+    assert_explains("model.pt2 --trust", module(x).softmax(1).detach().numpy(), "numbers.csv")
+    for flags, message in (("model.pt2", "add --trust"), ("fixed.pt2 --trust", "dynamic batch dimension")):
+        assert run(flags, "numbers.csv") == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_pickle_under_another_name_is_never_loaded(capsys):
+    for name in ("model.json", "model.txt", "model.skops", "model.pt"):
+        Path(name).write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
+        assert run(name) == 2
+        assert capsys.readouterr().err.count("\n") == 1
+    assert not Path("ran").exists()
+
+
+def test_cells_are_given_to_the_model_as_it_was_fitted_on_them():
+    housing = " " + FRAME["housing"].mask(FRAME["age"] > 70, "?")
+    frame = FRAME.assign(housing=housing, zone=np.resize(["007", "12", "None"], len(FRAME)))
+    frame.assign(risk=" " + pd.Series(LABELS)).to_csv("loans.csv", index=False)
+    frame = pd.read_csv("loans.csv", dtype={"zone": str})
+    model = pipeline(frame.drop(columns="risk"), frame["risk"])
+    joblib.dump(model, "model.joblib")
+    assert_explains("model.joblib --trust", model.predict_proba(frame))

@@ -1,0 +1,198 @@
+"""Columns of text as numbers, times, booleans or categories."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from xai_torch.errors import InputError, listing
+from xai_torch.tables.files import times
+from xai_torch.tables.files.numbers import Readings, is_serial, read_numbers
+from xai_torch.tables.files.options import Reading
+
+# "None" is left out on purpose: it is a common category.
+GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
+# These are gaps only among numbers or times.
+_PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
+_MOSTLY = 0.9
+_FEW_VALUES = 10
+_SAMPLED_CELLS = 200
+_MOST_UNIFIED = 255
+
+
+@dataclass
+class _Column:
+    """A column as its distinct `values` and each row's position among them, or -1 for a gap."""
+
+    name: str
+    values: list[str]
+    codes: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, name: str, cells: NDArray[Any], gaps: Collection[str]) -> "_Column":
+        codes, values = pd.factorize(cells.astype(object))
+        return cls(name, values.tolist(), codes).without([value in gaps for value in values])
+
+    def without(self, is_gap: list[bool]) -> "_Column":
+        if not any(is_gap):
+            return self
+        positions = np.append(np.where(is_gap, -1, np.cumsum(np.logical_not(is_gap)) - 1), -1)
+        values = [value for value, gap in zip(self.values, is_gap, strict=True) if not gap]
+        return _Column(self.name, values, positions[self.codes])
+
+    @cached_property
+    def figures(self) -> "_Column":
+        """Without what stands for a gap among numbers. Beside a few numbers, a word is rather one more level."""
+        has_few = len(self.values) <= _FEW_VALUES
+        is_gap = [
+            not value[-1].isdigit()
+            and bool(_PLACEHOLDER.fullmatch(value))
+            and not (has_few and len(value) > 3 and value.isalpha())
+            for value in self.values
+        ]
+        return self if all(is_gap) else self.without(is_gap)
+
+    def share(self, is_counted: Any) -> float:
+        return float(np.asarray(is_counted)[self.codes[self.codes >= 0]].mean())
+
+    def spread(self, values: Any) -> "pd.Series[Any]":
+        return pd.Series(values).reindex(self.codes).reset_index(drop=True)
+
+
+@dataclass
+class Typist:
+    """Types one file's columns. A spelling that one column leaves open is settled by the others.
+
+    Attributes:
+        lines: The file's line of each row.
+        keeps_dates: Dates stay text.
+        keeps_spellings: Levels that are nearly the same stay apart.
+    """
+
+    reading: Reading
+    lines: NDArray[np.int64]
+    separator: str = ""
+    keeps_dates: bool = False
+    keeps_spellings: bool = False
+    notes: list[str] = field(default_factory=list)
+    # What other columns show: decimal marks, the same where a comma shows them, and whether days come first.
+    _marks: set[str] = field(default_factory=set)
+    _marks_by_comma: set[str] = field(default_factory=set)
+    _day_orders: set[bool] = field(default_factory=set)
+
+    def typed(self, columns: Mapping[str, NDArray[Any]], categorical: Collection[str]) -> dict[str, "pd.Series[Any]"]:
+        gaps = GAPS | set(self.reading.missing)
+        typed: dict[str, pd.Series[Any] | None] = dict.fromkeys(columns)
+        for is_last_try in (False, True):
+            for name in [name for name, column in typed.items() if column is None]:
+                typed[name] = self._typed(_Column.of(name, columns[name], gaps), name in categorical, is_last_try)
+        return {name: column for name, column in typed.items() if column is not None}
+
+    def _typed(self, column: _Column, is_categorical: bool, is_last_try: bool) -> "pd.Series[Any] | None":
+        """None if the spelling is open and other columns may still settle it."""
+        if not column.values:
+            return column.spread(np.zeros(0))
+        if len(column.values) <= _FEW_VALUES and {value.lower() for value in column.values} <= {"true", "false"}:
+            return column.spread([value.lower() == "true" for value in column.values])
+        figures = column.figures
+        present = figures.codes[figures.codes >= 0]
+        sample = [figures.values[code] for code in present[:: 1 + len(present) // _SAMPLED_CELLS]]
+        if np.isfinite(np.fmax(*read_numbers(sample).values.values())).mean() > 0.5:
+            readings = read_numbers(figures.values)
+            is_code = is_categorical and any(re.match(r"0\d", value) for value in figures.values)
+            if readings.marks and len(readings.units) <= 1 and not is_code:
+                return self._numbers(figures, readings, is_last_try)
+            if not is_categorical:
+                self._refuse_spoilt_numbers(figures, readings)
+        elif not (is_categorical or self.keeps_dates) and np.mean(list(map(times.looks_like_time, sample))) >= _MOSTLY:
+            return self._times(figures, is_last_try)
+        is_kept = self.keeps_spellings or is_categorical or len(column.values) > _MOST_UNIFIED
+        return column.spread(column.values if is_kept else self._unified(column))
+
+    def _unified(self, column: _Column) -> list[str]:
+        """Each value in the commonest of the spellings that differ from it only in case, spacing or a last point."""
+        keys = [
+            " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".") for value in column.values
+        ]
+        # In a short code such as Ms or MS, the case is the meaning.
+        keys = [key if len(key) > 2 or key == "no" else value for key, value in zip(keys, column.values, strict=True)]
+        rare_first = np.bincount(column.codes[column.codes >= 0]).argsort(kind="stable").tolist()
+        commonest = {keys[code]: column.values[code] for code in rare_first}
+        pairs = zip(column.values, keys, strict=True)
+        if changes := [f"{value!r} as {commonest[key]!r}" for value, key in pairs if value != commonest[key]]:
+            self.notes.append(f"Column {column.name!r} is read with {listing(changes, 3)}.")
+        return [commonest[key] for key in keys]
+
+    def _numbers(self, column: _Column, readings: Readings, is_last_try: bool) -> "pd.Series[Any] | None":
+        marks = readings.marks
+        if len(marks) == 1:
+            self._marks |= set(marks)
+            self._marks_by_comma |= set(marks) if any("," in value for value in column.values) else set()
+        elif readings.doubtful.any():
+            if not is_last_try:
+                return None
+            marks = [self._settled_mark(column, int(readings.doubtful.argmax()))]
+        values = readings.values[marks[0]]
+        is_whole = bool((np.abs(values) < 2**53).all() and (values % 1 == 0).all())
+        return column.spread(values.astype(np.int64) if is_whole else values)
+
+    def _settled_mark(self, column: _Column, doubtful: int) -> str:
+        known = self._marks_by_comma
+        if "," not in column.values[doubtful]:
+            # Files with semicolons come from places that group thousands with a point.
+            known = self._marks or (set() if self.separator == ";" else {"."})
+        if self.reading.decimal is None and len(known) != 1:
+            raise InputError(
+                f"{self._cell(column, doubtful)}, which is one number with a decimal point and another with a decimal "
+                "comma. Say which the file uses: --decimal . or --decimal ,"
+            )
+        return self.reading.decimal or next(iter(known))
+
+    def _refuse_spoilt_numbers(self, column: _Column, readings: Readings) -> None:
+        if column.share(np.isfinite(np.fmax(*readings.values.values()))) < _MOSTLY:
+            return
+        is_read = max((np.isfinite(values) for values in readings.values.values()), key=column.share)
+        if is_read.all():
+            cause = f"Column {column.name!r} mixes the units {listing(sorted(readings.units))}"
+        else:
+            cause = f"{self._cell(column, int(is_read.argmin()))}, but looks like numbers otherwise"
+            if len(column.values) <= _FEW_VALUES:
+                self.notes.append(f"{cause}. It is read as a category.")
+                return
+            if len(column.values) == len(column.codes) and is_serial(readings.values["."][is_read]):
+                self.notes.append(f"{cause}. As it numbers the rows, it is read as an identifier.")
+                return
+        raise InputError(f"{cause}. {self._ways_out(column)}")
+
+    def _times(self, column: _Column, is_last_try: bool) -> "pd.Series[Any] | None":
+        orders = times.day_orders(column.values)
+        if orders and self.reading.day_first is not None:
+            orders = {self.reading.day_first}
+        elif len(orders) == 1:
+            self._day_orders |= orders
+        elif orders and not is_last_try:
+            return None
+        elif orders and len(orders := self._day_orders) != 1:
+            doubtful = next(i for i, value in enumerate(column.values) if times.day_orders([value]))
+            raise InputError(
+                f"{self._cell(column, doubtful)}, in which the day or the month may come first. "
+                "Say which with --day-first true or --day-first false."
+            )
+        values = times.read_times(column.values, True in orders)
+        if values.hasnans:
+            cause = f"{self._cell(column, int(values.isna().to_numpy().argmax()))}, which is no date like its others"
+            raise InputError(f"{cause}. {self._ways_out(column)}")
+        return column.spread(values)
+
+    def _cell(self, column: _Column, value: int) -> str:
+        line = self.lines[(column.codes == value).argmax()]
+        return f"Column {column.name!r} has {column.values[value][:60]!r} in line {line}"
+
+    def _ways_out(self, column: _Column) -> str:
+        return f"Mend it, name it as a gap with --missing, or pass {column.name!r} to --categorical or --drop."

@@ -1,0 +1,116 @@
+"""A CSV, TSV, workbook or Parquet file as a frame."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
+
+from xai_torch.errors import InputError, listing
+from xai_torch.tables.files import sources
+from xai_torch.tables.files.cells import Typist
+from xai_torch.tables.files.grid import Grid, find_grid, totals_error
+from xai_torch.tables.files.options import Reading
+from xai_torch.tables.layouts import require_distinct
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A file's table before its text is typed.
+
+    Attributes:
+        stored: The columns that the file itself gives a type other than text.
+        separator: Empty unless the file is text.
+    """
+
+    path: Path
+    reading: Reading
+    names: list[str]
+    grid: Grid
+    stored: Mapping[str, "pd.Series[Any]"]
+    separator: str = ""
+
+    def column(self, wanted: str, flag: str) -> str:
+        """The column of that name, in any letter case if that singles one out."""
+        alike = [name for name in self.names if name.casefold() == wanted.strip().casefold()]
+        if wanted in self.names or len(alike) == 1:
+            return wanted if wanted in self.names else alike[0]
+        guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, self.names, 1))
+        raise InputError(f"{flag} {wanted!r} is not a column.{guess} Columns: {listing(self.names, 60)}.")
+
+    def frame(
+        self, dropped: Sequence[str] = (), categorical: Sequence[str] = (), has_model: bool = False
+    ) -> tuple[pd.DataFrame, list[str]]:
+        """The typed columns, and notes on what was left out or assumed.
+
+        Args:
+            has_model: The columns are for a model that exists, which most likely met its text as `read_csv` gives it.
+        """
+        typist = Typist(self.reading, self.grid.lines, self.separator, has_model and bool(self.separator), has_model)
+        texts = {name: cells for name, cells in self.grid.columns.items() if name not in dropped}
+        columns = {**typist.typed(texts, categorical), **self.stored}
+        frame = pd.DataFrame({name: columns[name] for name in self.names if name not in dropped}, copy=False)
+        if self.reading.footer is None:
+            self._refuse_totals(frame)
+        return frame, [*self.grid.notes, *typist.notes]
+
+    def _refuse_totals(self, frame: pd.DataFrame) -> None:
+        numbers = {name: c.to_numpy(float) for name, c in frame.items() if c.dtype.kind in "fi" and len(c) > 3}
+        filled = {name: values for name, values in numbers.items() if np.isfinite(values[-1])}
+        sums = [name for name, values in filled.items() if _ends_in_its_sum(values)]
+        if sums and 2 * len(sums) >= len(filled):
+            raise totals_error(self.path, self.grid.lines[-1], f"it sums {listing(sums, 5)}")
+
+
+def open_table(path: Path, reading: Reading, label: str = "") -> TableFile:
+    """`label`, the name of a column, helps to find the header and the sheet."""
+    suffix, separator = path.suffix.lower(), ""
+    if suffix in (".parquet", ".pq"):
+        return _parquet(path, reading)
+    if suffix in sources.WORKBOOKS:
+        lines = sources.sheet_lines(path, reading, label)
+    else:
+        lines, separator = sources.text_lines(path, reading)
+    grid = find_grid(lines, path, reading, label)
+    return TableFile(path, reading, list(grid.columns), grid, {}, separator)
+
+
+def _parquet(path: Path, reading: Reading) -> TableFile:
+    try:
+        with sources.reading_of(path, "table"), path.open("rb") as file:
+            frame = pd.read_parquet(file, engine="pyarrow")
+    except ImportError as error:
+        raise InputError("Parquet files need pyarrow. Install it with `pip install pyarrow`.") from error
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path} is not a Parquet file that can be read: {str(error).splitlines()[0]}") from error
+    frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
+    names = [str(label).strip() for label in frame.columns]
+    require_distinct(names)
+    columns = {name: _plain(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
+    texts = {name: _texts(column) for name, column in columns.items() if column.dtype.kind == "O"}
+    stored = {name: column for name, column in columns.items() if name not in texts}
+    return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored)
+
+
+def _plain(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """In the dtype that the same values would get from a text file."""
+    if isinstance(column.dtype, pd.api.extensions.ExtensionDtype) and column.dtype.kind != "M":
+        column = column.astype(object).where(column.notna(), np.nan).infer_objects()
+    return column.astype(float) if infer_dtype(column) == "decimal" else column
+
+
+def _texts(column: "pd.Series[Any]") -> NDArray[Any]:
+    texts = column.astype(object).where(column.notna(), "").map(str).tolist()
+    return np.strings.strip(np.array(texts, np.dtypes.StringDType()))
+
+
+def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
+    above = np.nan_to_num(values[:-1])
+    return bool(np.isclose(values[-1], above.sum(), 1e-4, 0) and 2 * np.abs(above).max() < abs(values[-1]))
