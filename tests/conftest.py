@@ -3,6 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.explainers import METHODS
+
+
+@pytest.fixture(params=METHODS.values(), ids=METHODS)
+def method(request):
+    return request.param
+
 
 @pytest.fixture(scope="session")
 def public_data():

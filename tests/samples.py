@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from sklearn import compose, impute, pipeline, preprocessing
 from torch import nn
 
 
@@ -46,6 +47,13 @@ def loan_risk(frame):
     return (
         4 * frame["debt"].to_numpy() * rents - (frame["age"].to_numpy() - 35) / 20 + frame["income"].isna().to_numpy()
     )
+
+
+def on_raw_frame(head, frame, labels, *more):
+    """A pipeline for `loans`, with `more` steps for its numbers."""
+    numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler(), *more)
+    steps = compose.make_column_transformer((preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers)
+    return pipeline.make_pipeline(steps, head).fit(frame, labels)
 
 
 def net(features, outputs, seed=0):

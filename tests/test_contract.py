@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import xai_torch as xt
 from tests.explainers import METHODS, assert_same, tensors_of
-from tests.samples import loans, net
+from tests.samples import loans, net, on_raw_frame
 from xai_torch.sampling import evaluator
 
 pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
@@ -23,17 +24,12 @@ Y = np.digitize(X[:, 0] + X[:, 1] * X[:, 2], [-0.5, 0.5])
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
-@pytest.fixture(params=METHODS.values(), ids=METHODS)
-def method(request):
-    return request.param
-
-
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 
 
-@pytest.fixture(params=["net", "regression net", "tree", "booster", "function"])
+@pytest.fixture(params=["net", "regression net", "tree", "booster", "pipeline", "function"])
 def job(request, device):
     """A box, its data and its labels."""
     frame, labels = loans(120)
@@ -43,6 +39,7 @@ def job(request, device):
         "regression net": lambda: (net(5, 1), X, X[:, 0], {"output": "value"}),
         "tree": lambda: (DecisionTreeClassifier(max_depth=4, random_state=0).fit(X, Y), X, Y, {}),
         "booster": lambda: (HistGradientBoostingClassifier(max_iter=5).fit(frame, labels), frame, labels, {}),
+        "pipeline": lambda: (on_raw_frame(LogisticRegression(), frame, labels), frame, labels, {}),
         "function": lambda: (lambda x: x[:, 0] + x[:, 1] * x[:, 2], X, Y > 0, {"output": "logit"}),
     }[request.param]()
     return xt.wrap(model, data, device=device, **options), data, y

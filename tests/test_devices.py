@@ -5,7 +5,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,6 +31,13 @@ MODELS = {
     "booster": (
         HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5, categorical_features=[4]).fit(X, Y > 0),
         Y > 0,
+        None,
+    ),
+    "pipeline": (
+        make_pipeline(
+            make_column_transformer((OneHotEncoder(), [4]), remainder=StandardScaler()), LogisticRegression()
+        ).fit(X, Y),
+        Y,
         None,
     ),
     "function": (lambda x: x[:, 0] * x[:, 1], Y > 0, "logit"),
@@ -63,7 +74,7 @@ def no_default_device():
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def lazy():
     backend = pytest.importorskip("torch._lazy.ts_backend", reason="this torch has no lazy device")
     backend.init()

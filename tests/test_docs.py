@@ -20,6 +20,7 @@ def blocks(page, language):
     [
         ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
         ("docs/python.md", "stderr", ["row.png"]),
+        ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
     ],
 )
 def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, capsys):
@@ -30,7 +31,7 @@ def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, caps
 
 
 def test_no_other_page_has_an_example_that_is_not_run():
-    assert [page.name for page in PAGES if blocks(page, "python")] == ["README.md", "python.md"]
+    assert [page.name for page in PAGES if blocks(page, "python")] == ["README.md", "models.md", "python.md"]
 
 
 def test_the_readmes_command_runs(tmp_path, monkeypatch):

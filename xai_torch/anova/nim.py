@@ -165,6 +165,10 @@ class NIM(pl.LightningModule):
             notes.append(
                 f"The copy has learnt nothing of the unseen levels in {listing(names)}, and reads them as gaps."
             )
+        greatest = self.grid.knots.gather(1, self.grid.counts[:, None] - 1)[:, 0]
+        is_outside = (((rows < self.grid.knots[:, 0]) | (rows > greatest)).any(0) & ~self.grid.is_category).tolist()
+        if names := [name for name, outside in zip(self.schema.names, is_outside, strict=True) if outside]:
+            notes.append(f"The copy is flat beyond the data's range, which is left in {listing(names)}.")
         return tuple(notes)
 
     def _scale_to(self, targets: Tensor) -> None:

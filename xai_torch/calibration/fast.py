@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.calibration.task import Task
-from xai_torch.errors import require_choice, require_count, require_number
+from xai_torch.errors import listing, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
 from xai_torch.sampling.draws import onto, stream
@@ -65,6 +65,7 @@ class FastCalibratedExplainer:
         if self._task.is_plain_regression:
             warnings.warn(_SAME_FOR_ALL, stacklevel=2)
         self._calibrator = Cached(self._task.box, self._fit)
+        self._constant_notes = _constant_notes(self._task)
 
     def explain(self, rows: Table) -> CalibratedExplanation:
         task, calibrator = self._task, self._calibrator.get()
@@ -74,7 +75,7 @@ class FastCalibratedExplainer:
             targets = task.readout.targets(decisions)
             lookups = (1 + encoded.shape[1]) * raw.shape[1] // 8
             triples = evaluator.map(lambda units: calibrator(raw[units], targets[units]), len(raw), lookups)
-        notes = (_SAME_FOR_ALL if task.is_plain_regression else _LIMIT,)
+        notes = (_SAME_FOR_ALL if task.is_plain_regression else _LIMIT, *self._constant_notes)
         return task.result(encoded, raw, decisions, triples[:, 0], triples[:, 1:], None, "fast", notes)
 
     def _fit(self) -> nn.Module:
@@ -104,8 +105,20 @@ class FastCalibratedExplainer:
         random = stream(self._task.seed, "noise", position)
         if feature.levels is not None or feature.seen_only or not len(present):
             return values[onto(random.permutation(len(values)), values)]
+        if len(present) < len(column):
+            # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
+            filled = torch.where(
+                values.isnan(), present[onto(random.integers(len(present), size=len(values)), values)], values
+            )
+            values = filled.masked_fill(values.isnan()[onto(random.permutation(len(values)), values)], torch.nan)
         if self._noise_type == "gaussian":
             noise = onto(random.normal(size=len(values)), values) * present.std(correction=0)
         else:
             noise = onto(random.uniform(-1, 1, len(values)), values) * (present.max() - present.min())
         return values + ((self._severity * noise).round() if feature.whole else self._severity * noise)
+
+
+def _constant_notes(task: Task) -> list[str]:
+    is_constant = (task.rows == task.rows[:1]).all(0) | task.rows.isnan().all(0)
+    names = [name for name, constant in zip(task.box.schema.names, is_constant.tolist(), strict=True) if constant]
+    return [f"These never vary in the calibration rows, so they weigh 0 for any value: {listing(names)}."] * bool(names)
