@@ -107,3 +107,44 @@ def test_cells_are_given_to_the_model_as_it_was_fitted_on_them():
     model = pipeline(frame.drop(columns="risk"), frame["risk"])
     joblib.dump(model, "model.joblib")
     assert_explains("model.joblib --trust", model.predict_proba(frame))
+
+
+@pytest.mark.parametrize("name", ["model.sav", "model.joblib.gz"])
+def test_pickles_under_their_other_names(name):
+    joblib.dump(model := pipeline(), name)
+    assert run(name) == 2
+    assert_explains(f"{name} --trust", model.predict_proba(FRAME))
+
+
+@pytest.mark.parametrize(
+    "model", [LogisticRegression(), lgb.LGBMClassifier(n_estimators=3, verbose=-1), xgb.XGBClassifier(n_estimators=3)]
+)
+def test_names_that_the_model_met_with_padding(model):
+    Path("numbers.csv").write_text(Path("numbers.csv").read_text().replace(",", ", "))
+    padded = pd.read_csv("numbers.csv").iloc[:, :2]
+    joblib.dump(model.fit(padded, LABELS == "good"), "model.joblib")
+    assert_explains("model.joblib --trust --classes bad good", model.predict_proba(padded), "numbers.csv")
+
+
+def test_lightgbm_s_ordered_and_unused_categories_are_found_by_their_values():
+    frame = FRAME.assign(grade=np.digitize(FRAME["debt"], [0.3, 0.6]) * 10 + 100, shop=7)
+    frame.assign(risk=LABELS).to_csv("loans.csv", index=False)
+    dtypes = {"housing": "category", "grade": pd.CategoricalDtype([120, 100, 110], ordered=True), "shop": "category"}
+    coded = frame.drop(columns="debt").astype(dtypes)
+    model = lgb.LGBMClassifier(n_estimators=5, verbose=-1).fit(coded, LABELS)
+    model.booster_.save_model("model.txt")
+    assert_explains("model.txt", model.predict_proba(coded))
+
+
+def test_classes_in_the_wrong_order_get_a_caution_and_can_be_named(capsys):
+    model = xgb.XGBClassifier(n_estimators=5).fit(NUMBERS.to_numpy(), LABELS == "bad")
+    model.save_model("model.json")
+    assert run("model.json", "numbers.csv") == 0
+    printed = capsys.readouterr().out
+    assert "Caution: The model's accuracy" in printed
+    assert "gets the file's in their order: age, debt" in printed
+    assert_explains("model.json --classes good bad", model.predict_proba(NUMBERS.to_numpy()), "numbers.csv")
+    printed = capsys.readouterr().out
+    assert "P(bad)" in printed
+    assert "Caution" not in printed
+    assert run("model.json --classes good fine", "numbers.csv") == 2

@@ -241,3 +241,35 @@ def test_an_estimator_takes_tensors_as_data():
     box = xt.wrap(model, X)
     assert not box.on_host
     np.testing.assert_allclose(box.predict(X), model.predict(X.numpy()))
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas, pd.DataFrame.convert_dtypes])
+@pytest.mark.parametrize("last", [[], [PCA(3)]], ids=["lowered", "host"])
+def test_a_pipeline_that_met_pandas_treats_the_nulls_of_other_frames_as_gaps(convert, last):
+    frame, y = loans()
+    frame["housing"] = frame["housing"].mask(frame["age"] > 60)
+    text = make_pipeline(SimpleImputer(strategy="most_frequent"), pre.OneHotEncoder(handle_unknown="ignore"))
+    numbers = make_pipeline(SimpleImputer(), pre.StandardScaler())
+    steps = make_column_transformer((text, ["housing"]), (numbers, ["income", "age"]), remainder="passthrough")
+    model = make_pipeline(steps, *last, linear_model.LogisticRegression()).fit(frame, y)
+    box = xt.wrap(model, convert(frame))
+    assert box.on_host == bool(last)
+    np.testing.assert_allclose(box.predict_proba(convert(frame)), model.predict_proba(frame))
+
+
+def test_a_pipeline_that_met_polars_keeps_getting_it():
+    frame, y = loans()
+    frame = pl.from_pandas(frame.assign(housing=frame["housing"].mask(frame["age"] > 60)))
+    knows_null = make_column_transformer((pre.OneHotEncoder(), ["housing"]))
+    for step in (knows_null, pre.FunctionTransformer(lambda table: table.select(pl.col("debt") * 2))):
+        model = make_pipeline(step, linear_model.LogisticRegression()).fit(frame, y)
+        np.testing.assert_allclose(xt.wrap(model, frame).predict_proba(frame), model.predict_proba(frame))
+
+
+def test_a_column_in_a_spelling_that_the_encoder_ignores_is_named():
+    frame, y = loans()
+    steps = make_column_transformer((pre.OneHotEncoder(handle_unknown="ignore"), ["housing"]))
+    model = make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
+    assert xt.wrap(model, frame).notes == ()
+    with pytest.warns(UserWarning, match="100% of the rows, column 'housing'.*knows 'free', 'own'"):
+        assert "never met" in xt.wrap(model, frame.assign(housing=frame["housing"].str.title())).notes[0]

@@ -105,6 +105,9 @@ def test_spellings_of_numbers(read, cells, values):
         ["-", "a"],
         ["MS", "Ms"],
         ["May", "June"],
+        ["2010-11", "2011-12"],
+        ["EU", "NA", "AS"],
+        ["12345678901234567890", "12345678901234567891"],
         ["0"] * 20 + ["1", "2", "3+"],
     ],
 )
@@ -117,12 +120,39 @@ def test_text_that_only_resembles_numbers_or_dates_stays_text(read, cells):
     [
         (["13/01/2024", "01/02/2024"], ["2024-01-13", "2024-02-01"]),
         (["01/13/99 1:05 PM", "01/02/24 12:00 AM"], ["1999-01-13 13:05", "2024-01-02 00:00"]),
+        (["1/31/45", "2/1/70", "3 Feb 99"], ["1945-01-31", "1970-02-01", "1999-02-03"]),
+        (["31-Jan-55", "1-Feb-80", "2-Feb-04"], ["1955-01-31", "1980-02-01", "2004-02-02"]),
+        (["20141013T000000", "20150225T123000"], ["2014-10-13", "2015-02-25 12:30"]),
+        (["2020-01", "2020-12"], ["2020-01-01", "2020-12-01"]),
         (["January 5, 2024", "Tue, 6 Feb 2024"], ["2024-01-05", "2024-02-06"]),
         (["2024-01-01T10:00:00+02:00", "2024-07-01T10:00:00Z"], ["2024-01-01 08:00Z", "2024-07-01 10:00Z"]),
     ],
 )
 def test_spellings_of_dates(read, cells, times):
     assert read(column(cells))["a"].tolist() == list(map(pd.Timestamp, times))
+
+
+def test_times_in_one_zone_keep_their_clock(read):
+    assert read(column(["2024-01-01 10:00+02:00", "2024-01-02 23:00+02:00"]))["a"].dt.hour.tolist() == [10, 23]
+
+
+@pytest.mark.parametrize(
+    ("cells", "note"),
+    [
+        (["2024-01-01 10:00+01:00", "2024-07-01 10:00+02:00"], "read in UTC"),
+        (["1/31/55", "1/31/99"], "from 1955 to 1999"),
+        (["12%", "5%"], "12% is 0.12"),
+        (["EU", "NA", "AS"], "--missing NA"),
+        ([*range(20, 45), *["45+"] * 8] * 2, "'45+' in line 27, so it is read as a category"),
+    ],
+)
+def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
+    read(column(cells))
+    assert note in read.notes[0]
+
+
+def test_a_cell_may_span_lines(read):
+    assert read('a,b,paid\n"one, two\nthree",1,x\nfour,2,y\n')["a"].tolist() == ["one, two\nthree", "four"]
 
 
 def test_a_spoilt_row_number_is_an_identifier_but_a_spoilt_measurement_is_refused(read):
@@ -142,6 +172,7 @@ def test_a_level_typed_in_another_way_is_the_same_level(read):
     assert "as 'very good'" in read.notes[0]
 
 
+STRAY_QUOTES = 'a\tb\tpaid\n"big\t1\tx\nmid\t2\ty\n12"\t3\tx\nend\t4\ty\n'
 TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
 
 
@@ -152,8 +183,18 @@ TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
         (column(["1,234", "12,345"]), "--decimal", {"decimal": ","}, [1.234, 12.345]),
         (column(["1.234", "5"], ";"), r"'1.234' in line 2.*--decimal", {"decimal": ","}, [1234, 5]),
         (column(["01/02/2024"]), "line 2.*--day-first", {"day_first": True}, [pd.Timestamp("2024-02-01")]),
-        (column([*range(20), "oops"]), "'oops' in line 22.*--missing", {"missing": ["oops"]}, [*range(20), None]),
-        (column([*range(20), "oops"]), "--categorical", {"categorical": ["a"]}, [*map(str, range(20)), "oops"]),
+        (
+            column([*range(0, 200, 10), "oops"]),
+            "'oops' in line 22.*--missing",
+            {"missing": ["oops"]},
+            [*range(0, 200, 10), None],
+        ),
+        (
+            column([*range(0, 200, 10), "oops"]),
+            "--categorical",
+            {"categorical": ["a"]},
+            [*map(str, range(0, 200, 10)), "oops"],
+        ),
         ("1,2.5,x\n3,4.5,x\n", "no header.*--header false", {"header": False}, [1, 3]),
         ("0,1,2\n3,4,5\n", "--header true", {"header": True}, [3]),
         (TOTALS.format("Total"), "Line 5.*totals.*--footer", {"footer": 1}, list("xyz")),
@@ -161,6 +202,8 @@ TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
         ("a,paid,c\n1,2,3\n4,5\n6,7,8\n", "2 cells in line 3.*--ragged", {"ragged": True}, [1, 4, 6]),
         ("a,paid\né,1\n".encode("utf-16"), "not UTF-8.*--encoding", {"encoding": "utf-16"}, ["é"]),
         ("a,paid\né,1\n".encode("cp1252"), "not UTF-8.*--encoding", {"encoding": "cp1252"}, ["é"]),
+        (STRAY_QUOTES, "line 2 .* to line 4.*--quotes", {"quotes": False}, ['"big', "mid", '12"', "end"]),
+        (STRAY_QUOTES.replace('12"', "12"), "to line 5.*--quotes", {"quotes": False}, ['"big', "mid", "12", "end"]),
         ("a paid\n1 2\n", "--separator", {"separator": " "}, [1]),
     ],
 )
@@ -177,6 +220,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, o
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "more than once"),
         ("a,paid\n1,2\n1,2,3\n", "3 cells in line 3"),
+        ("a,paid\n1,5,x\n2,6,y\n", "row names"),
         (column(["$1", "€2"]), "mixes the units"),
         (column(["13/01/2024", "01/13/2024"]), "no date like its others"),
         (column(["2024-02-30", "2024-02-01"]), "'2024-02-30' in line 2"),
@@ -201,6 +245,12 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         pd.testing.assert_frame_equal(open_table(path, reading, label).frame()[0], expected)
     with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
         open_table(path, Reading(), "other")
+
+
+def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):
+    frame = pd.DataFrame({"town": list("aabbb"), "shop": list("vwxyz"), "paid": [1, 0, 1, 1, 0]})
+    frame.set_index(["town", "shop"]).to_excel(tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1)
+    pd.testing.assert_frame_equal(open_table(tmp_path / "book.xlsx", Reading()).frame()[0], frame)
 
 
 def test_parquet_gives_what_the_text_file_does(tmp_path):

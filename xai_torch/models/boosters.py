@@ -5,15 +5,18 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, islice, pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from xai_torch.errors import InputError
 from xai_torch.tables.features import Vocabulary
 from xai_torch.tables.frames import as_frame, is_named
+
+_MOST_CHOICES = 10_000
 
 
 def library_of(model: Any) -> str | None:
@@ -121,9 +124,7 @@ class CategoryCodes:
         lists = booster.pandas_categorical or []
         positions = list(listed)
         if len(positions) != len(lists):
-            # LightGBM stores the lists in column order, but not whose they are.
-            texts = {j for j, column in enumerate(columns) if column.dtype.kind not in "fiub"}
-            positions = sorted(texts if len(texts) == len(lists) else texts | set(category_positions(booster)))
+            positions = _lightgbm_positions(booster, columns)
         return cls({j: Vocabulary(tuple(own)) for j, own in zip(positions, lists, strict=False)})
 
     def transform(self, table: Any) -> NDArray[np.float64]:
@@ -134,6 +135,26 @@ class CategoryCodes:
                 column = pd.Series(codes).mask(codes < 0)
             columns.append(column.to_numpy(np.float64, na_value=np.nan))
         return np.column_stack(columns)
+
+
+def _lightgbm_positions(booster: Any, columns: list["pd.Series[Any]"]) -> list[int]:
+    """LightGBM stores its lists of levels in column order, but not whose they are."""
+    lists = [set(levels) for levels in booster.pandas_categorical or []]
+    sure = {j for j, column in enumerate(columns) if column.dtype.kind not in "fiub"}
+    sure |= set(category_positions(booster)) if len(sure) < len(lists) else set()
+    if len(sure) >= len(lists):
+        return sorted(sure)
+    # An ordered or unused category is stored like a number, so only its values show it.
+    values = {j: set(column.dropna().unique().tolist()) for j, column in enumerate(columns) if j not in sure}
+    possible = [j for j, own in values.items() if any(own <= levels for levels in lists)]
+    choices = (sorted([*sure, *more]) for more in islice(combinations(possible, len(lists) - len(sure)), _MOST_CHOICES))
+    fits = [own for own in choices if all(j in sure or values[j] <= of for j, of in zip(own, lists, strict=True))]
+    if len(fits) != 1:
+        raise InputError(
+            f"The model was fitted on {len(lists)} categorical columns, and the table does not show which they are. "
+            "Give them a categorical dtype, and pass the frame to `xt.explain`."
+        )
+    return fits[0]
 
 
 def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, list[Any]]:

@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
 from xai_torch.models.columns import match_columns
@@ -21,6 +21,8 @@ from xai_torch.tables.inference import Hints, infer_schema, opened, require_size
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
 
+_SOME_ROWS = 0.05
+
 
 class Estimator:
     """A fitted estimator, Pipeline or booster, matched to a table."""
@@ -31,7 +33,7 @@ class Estimator:
                 check_is_fitted(model)
             except NotFittedError as error:
                 raise InputError(f"This {type(model).__name__} is not fitted. Call its `fit` first.") from error
-        self._model = boosters.BareBooster(model) if boosters.is_bare(model) else unwrapped(model)
+        self._model = estimator_of(model)
         self._name, self._hints = _name_of(model), hints
         if not is_named(data):
             require_size(data, hints)
@@ -59,7 +61,7 @@ class Estimator:
         name = self._name
         host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*self._matched.notes, *host.notes, *_stopping_notes(self._model))
+        notes = (*self._matched.notes, *host.notes, *_stopping_notes(self._model), *self._stranger_notes(schema, rows))
         try:
             lowered = self._plan.lower(host, rows)
         except NoTensorForm as cause:
@@ -72,6 +74,27 @@ class Estimator:
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
         return BlackBox(lowered.schema, lowered.core, lowered.outputs, name, rows.device, checks, notes + lowered.notes)
+
+    def _stranger_notes(self, schema: Schema, rows: Tensor) -> list[str]:
+        """An encoder that ignores unknown levels hides a column that is spelt or coded in another way."""
+        notes, cells = [], schema.spread(rows)
+        for j, vocabularies in self._plan.known.items():
+            column = schema.columns[j]
+            known = [level for own in vocabularies if not own.partial for level in own.levels]
+            values, is_known = [column.decode(code) for code in cells[:, j].tolist()], {*known, None}
+            strangers = [value for value in values if value not in is_known]
+            if known and (share := len(strangers) / len(values)) >= _SOME_ROWS:
+                notes.append(
+                    f"In about {share:.0%} of the rows, column {column.name!r} has a value that the model never met, "
+                    f"such as {strangers[0]!r}, and it treats all those alike. It knows {listing(map(repr, known), 4)}."
+                )
+                if share > 0.5:
+                    warnings.warn(notes[-1], stacklevel=5)
+        return notes
+
+
+def estimator_of(model: Any) -> Any:
+    return boosters.BareBooster(model) if boosters.is_bare(model) else unwrapped(model)
 
 
 def _name_of(model: Any) -> str:

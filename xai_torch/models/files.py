@@ -11,7 +11,8 @@ import torch
 
 from xai_torch.errors import InputError, ModelError, listing
 
-_RUN_CODE = (".joblib", ".pkl", ".pickle", ".pt2")
+_RUN_CODE = (".joblib", ".pkl", ".pickle", ".sav", ".pt2")
+_PACKED = (".gz", ".z", ".bz2", ".xz", ".lzma")
 _KINDS = (
     "XGBoost's .json or .ubj, LightGBM's text, .skops, .pt2 from torch.export, .joblib or .pkl, "
     "or package.module:factory"
@@ -41,7 +42,8 @@ def load_model(source: str, trust: bool) -> Any:
 
 def _load_file(path: Path, trust: bool) -> Any:
     suffix = path.suffix.lower()
-    if suffix in _RUN_CODE:
+    # joblib also reads what it has compressed, such as model.joblib.gz.
+    if suffix in _RUN_CODE or (suffix in _PACKED and Path(path.stem).suffix.lower() in _RUN_CODE):
         if not trust:
             raise InputError(f"Loading {path} can run any code that it holds. If you trust its source, add --trust.")
         return _exported(path) if suffix == ".pt2" else importlib.import_module("joblib").load(path)

@@ -72,7 +72,7 @@ class EstimatorCall(Core):
         table = as_table(self.schema, rows)
         if (parts := tensor_parts(table)) is not None:
             return tensor_array(parts)
-        return table if self.columns is None else table.reindex(columns=self.columns)
+        return table if self.columns is None else as_fitted(table, self.columns)
 
     def using(self, schema: Schema, method: str, options: Mapping[str, bool] | None = None) -> "EstimatorCall":
         return EstimatorCall(self.estimator, schema, self.columns, method, options)
@@ -140,6 +140,12 @@ def parts_of(estimator: Any) -> tuple[list[Any], Any]:
     # imbalanced-learn's samplers act only in training.
     steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "transform")]
     return [*map(unwrapped, steps), *inner], last
+
+
+def as_fitted(frame: Any, columns: Sequence[str]) -> Any:
+    """A frame with the padding that the estimator's names have, and gaps in the columns that it never reads."""
+    padded = {name.strip(): name for name in columns if name not in frame and name.strip() not in columns}
+    return frame.rename(columns=padded).reindex(columns=columns)
 
 
 def tensor_array(parts: Sequence[Tensor]) -> Any:

@@ -57,6 +57,8 @@ def box_for(
     device: Device = None,
 ) -> BlackBox:
     hints, target = hints or Hints(), None if device is None else usable_device(device)
+    if not (select is None or callable(select)):
+        raise InputError(f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`.")
     if isinstance(model, BlackBox):
         if len(hints.categorical) or hints.one_hot or select:
             raise InputError(

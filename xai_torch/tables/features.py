@@ -21,10 +21,14 @@ _ADMITTING = Lock()
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The levels that a model's encoder knows of a column, and whether it refuses all others."""
+    """The levels that a model's encoder knows of a column, and whether it refuses all others.
+
+    They are `partial` if they were read from a tree's splits, which need not name every level.
+    """
 
     levels: tuple[Any, ...] = ()
     closed: bool = False
+    partial: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api import types
 
 from xai_torch.errors import InputError
 from xai_torch.tables.features import Feature
@@ -32,6 +33,10 @@ def as_frame(table: Table) -> pd.DataFrame:
         array = np.asarray(table, dtype=object if isinstance(table, list) else None)
         require_two_axes(array.shape)
         frame = pd.DataFrame(array, columns=[f"x{j}" for j in range(array.shape[1])], copy=False).infer_objects()
+    elif isinstance(table, tuple | dict):
+        raise InputError(
+            f"A {type(table).__name__} is a table only if all its parts are tensors. Use `torch.as_tensor`."
+        )
     else:
         raise InputError(
             "A table is a pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or dict of "
@@ -39,6 +44,17 @@ def as_frame(table: Table) -> pd.DataFrame:
         )
     require_distinct([str(label) for label in frame.columns])
     return frame
+
+
+def plain_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """In the dtype that `read_csv` would give the same values, with NaN for a gap."""
+    if column.dtype.kind in "mM" or (isinstance(column.dtype, np.dtype) and column.dtype != object):
+        return column
+    if types.infer_dtype(column) == "decimal":
+        return column.astype(float)
+    if column.dtype.kind in "fiu":
+        return column.astype(float if column.hasnans else column.dtype.numpy_dtype)  # type: ignore[union-attr]
+    return column.astype(object).where(column.notna(), np.nan).infer_objects()
 
 
 @dataclass(frozen=True)

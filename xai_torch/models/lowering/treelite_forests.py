@@ -58,7 +58,7 @@ def listed_levels(forest: Forest, inputs: Iterable[int]) -> dict[int, Vocabulary
     levels: dict[int, set[int]] = defaultdict(set)
     for node, (members, _) in forest.sets.items():
         levels[int(forest.input[node])].update(members)
-    return {j: Vocabulary(tuple(sorted(levels[j]))) for j in inputs}
+    return {j: Vocabulary(tuple(sorted(levels[j])), partial=True) for j in inputs}
 
 
 def _nodes(field: Any, root: int) -> tuple[Any, ...]:

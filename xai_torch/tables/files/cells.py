@@ -20,6 +20,7 @@ from xai_torch.tables.files.options import Reading
 GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
 # These are gaps only among numbers or times.
 _PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
+_CODE = re.compile(r"[A-Z]{2}")
 _MOSTLY = 0.9
 _FEW_VALUES = 10
 _SAMPLED_CELLS = 200
@@ -87,12 +88,19 @@ class Typist:
     _day_orders: set[bool] = field(default_factory=set)
 
     def typed(self, columns: Mapping[str, NDArray[Any]], categorical: Collection[str]) -> dict[str, "pd.Series[Any]"]:
-        gaps = GAPS | set(self.reading.missing)
         typed: dict[str, pd.Series[Any] | None] = dict.fromkeys(columns)
         for is_last_try in (False, True):
             for name in [name for name, column in typed.items() if column is None]:
-                typed[name] = self._typed(_Column.of(name, columns[name], gaps), name in categorical, is_last_try)
+                typed[name] = self._typed(self._column(name, columns[name]), name in categorical, is_last_try)
         return {name: column for name, column in typed.items() if column is not None}
+
+    def _column(self, name: str, cells: NDArray[Any]) -> _Column:
+        column = _Column.of(name, cells, (GAPS - {"NA"}) | set(self.reading.missing))
+        # Among regions or countries, NA is North America or Namibia.
+        is_code = len(column.values) > 2 and all(map(_CODE.fullmatch, column.values)) and not self.keeps_spellings
+        if is_code and "NA" in column.values:
+            self.notes.append(f"In column {name!r}, NA is read as a code like the others. If not, pass --missing NA.")
+        return column.without([value == "NA" and not is_code for value in column.values])
 
     def _typed(self, column: _Column, is_categorical: bool, is_last_try: bool) -> "pd.Series[Any] | None":
         """None if the spelling is open and other columns may still settle it."""
@@ -106,11 +114,11 @@ class Typist:
         if np.isfinite(np.fmax(*read_numbers(sample).values.values())).mean() > 0.5:
             readings = read_numbers(figures.values)
             is_code = is_categorical and any(re.match(r"0\d", value) for value in figures.values)
-            if readings.marks and len(readings.units) <= 1 and not is_code:
+            if readings.marks and len(readings.units) <= 1 and not is_code and not _lose_digits(figures, readings):
                 return self._numbers(figures, readings, is_last_try)
-            if not is_categorical:
+            if not (is_categorical or (readings.marks and len(readings.units) <= 1)):
                 self._refuse_spoilt_numbers(figures, readings)
-        elif not (is_categorical or self.keeps_dates) and np.mean(list(map(times.looks_like_time, sample))) >= _MOSTLY:
+        elif not (is_categorical or self.keeps_dates) and times.share_of_times(sample) >= _MOSTLY:
             return self._times(figures, is_last_try)
         is_kept = self.keeps_spellings or is_categorical or len(column.values) > _MOST_UNIFIED
         return column.spread(column.values if is_kept else self._unified(column))
@@ -139,6 +147,8 @@ class Typist:
                 return None
             marks = [self._settled_mark(column, int(readings.doubtful.argmax()))]
         values = readings.values[marks[0]]
+        if readings.units == {"%"}:
+            self.notes.append(f"Column {column.name!r} is read as fractions: 12% is 0.12.")
         is_whole = bool((np.abs(values) < 2**53).all() and (values % 1 == 0).all())
         return column.spread(values.astype(np.int64) if is_whole else values)
 
@@ -155,7 +165,10 @@ class Typist:
         return self.reading.decimal or next(iter(known))
 
     def _refuse_spoilt_numbers(self, column: _Column, readings: Readings) -> None:
-        if column.share(np.isfinite(np.fmax(*readings.values.values()))) < _MOSTLY:
+        if column.share(is_number := np.isfinite(np.fmax(*readings.values.values()))) < _MOSTLY:
+            if _FEW_VALUES < len(column.values) <= len(column.codes) / 2:
+                cell = self._cell(column, int(is_number.argmin()))
+                self.notes.append(f"{cell}, so it is read as a category, although most of it is numbers.")
             return
         is_read = max((np.isfinite(values) for values in readings.values.values()), key=column.share)
         if is_read.all():
@@ -188,6 +201,7 @@ class Typist:
         if values.hasnans:
             cause = f"{self._cell(column, int(values.isna().to_numpy().argmax()))}, which is no date like its others"
             raise InputError(f"{cause}. {self._ways_out(column)}")
+        self.notes += [f"Column {column.name!r} {remark}." for remark in times.assumptions(column.values, values)]
         return column.spread(values)
 
     def _cell(self, column: _Column, value: int) -> str:
@@ -196,3 +210,9 @@ class Typist:
 
     def _ways_out(self, column: _Column) -> str:
         return f"Mend it, name it as a gap with --missing, or pass {column.name!r} to --categorical or --drop."
+
+
+def _lose_digits(column: _Column, readings: Readings) -> bool:
+    """Whether these are long codes, some of which would become the same float."""
+    values = readings.values["."]
+    return bool(values.max() >= 2**53 and len(np.unique(values)) < len(values) and all(map(str.isdigit, column.values)))

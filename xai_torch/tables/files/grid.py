@@ -45,6 +45,11 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
     has_header = reading.header is not False
     if reading.header is None:
         _require_header(head[start:], label, path)
+    if has_header and first[-1] and {len(cells) for _, cells in head[start + 1 :] if cells[-1]} == {len(first) + 1}:
+        raise InputError(
+            f"The rows of {path} have one cell more than its header. If the first holds row names, as R's write.table "
+            "saves them, begin the header with a separator. Otherwise add the name that it lacks."
+        )
     cells, numbers, lengths = _cells(chain(head[start + has_header :], lines), head[start], path)
     notes = [f"{counted(start, 'line')} above the table left out: {_shown(head[0][1])}."] * bool(start)
 

@@ -17,6 +17,7 @@ class Reading:
     header: bool | None = None
     footer: int | None = None
     ragged: bool = False
+    quotes: bool | None = None
     decimal: str | None = None
     day_first: bool | None = None
     missing: Sequence[str] = ()

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import infer_dtype
 
 from xai_torch.errors import InputError, listing
 from xai_torch.tables.files import sources
 from xai_torch.tables.files.cells import Typist
 from xai_torch.tables.files.grid import Grid, find_grid, totals_error
 from xai_torch.tables.files.options import Reading
+from xai_torch.tables.frames import plain_column
 from xai_torch.tables.layouts import require_distinct
 
 
@@ -72,6 +72,8 @@ def open_table(path: Path, reading: Reading, label: str = "") -> TableFile:
     suffix, separator = path.suffix.lower(), ""
     if suffix in (".parquet", ".pq"):
         return _parquet(path, reading)
+    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise InputError(f"{path} is compressed. Unpack it first.")
     if suffix in sources.WORKBOOKS:
         lines = sources.sheet_lines(path, reading, label)
     else:
@@ -93,17 +95,10 @@ def _parquet(path: Path, reading: Reading) -> TableFile:
     frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
     names = [str(label).strip() for label in frame.columns]
     require_distinct(names)
-    columns = {name: _plain(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
+    columns = {name: plain_column(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
     texts = {name: _texts(column) for name, column in columns.items() if column.dtype.kind == "O"}
     stored = {name: column for name, column in columns.items() if name not in texts}
     return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored)
-
-
-def _plain(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    """In the dtype that the same values would get from a text file."""
-    if isinstance(column.dtype, pd.api.extensions.ExtensionDtype) and column.dtype.kind != "M":
-        column = column.astype(object).where(column.notna(), np.nan).infer_objects()
-    return column.astype(float) if infer_dtype(column) == "decimal" else column
 
 
 def _texts(column: "pd.Series[Any]") -> NDArray[Any]:

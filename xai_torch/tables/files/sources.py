@@ -50,7 +50,7 @@ def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:
     separator = reading.delimiter or getattr(clevercsv.Detector().detect(sample, list(",;\t|")), "delimiter", "")
     if not separator:
         raise InputError(f"Cannot tell what separates the columns of {path}. Say it with --separator.")
-    return _records(chain(head, lines), separator, skipped, path), separator
+    return _records(chain(head, lines), separator, reading.quotes, skipped, path), separator
 
 
 def sheet_lines(path: Path, reading: Reading, label: str) -> Iterator[Line]:
@@ -67,8 +67,13 @@ def sheet_lines(path: Path, reading: Reading, label: str) -> Iterator[Line]:
         names = [name for name in names if label.casefold() in (str(cell).strip().casefold() for cell in heads[name])]
     if len(names) != 1:
         raise InputError(f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}.")
-    rows = enumerate(sheets[names[0]].to_python(skip_empty_area=False), 1)
-    return ((number, [_cell_text(cell) for cell in row]) for number, row in islice(rows, reading.skip, None))
+    sheet = sheets[names[0]]
+    rows = sheet.to_python(skip_empty_area=False)
+    # A cell that is merged down a column holds for each of its rows.
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
+            row[left] = rows[top][left]
+    return ((number, list(map(_cell_text, row))) for number, row in islice(enumerate(rows, 1), reading.skip, None))
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
@@ -80,14 +85,30 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
         raise InputError(f"--encoding {encoding!r} is not a known text encoding.") from error
 
 
-def _records(lines: Iterator[str], separator: str, skipped: int, path: Path) -> Iterator[Line]:
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), skipped + 1
+def _records(lines: Iterator[str], separator: str, quotes: bool | None, skipped: int, path: Path) -> Iterator[Line]:
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting), skipped + 1
+    width = 0
     try:
         for record in reader:
+            end = skipped + reader.line_num
+            if end > start and quotes is None and _holds_rows(record, separator, max(width, len(record))):
+                raise InputError(
+                    f"A quote in line {start} of {path} runs to line {end}, over what look like rows. Pass --quotes "
+                    "false if quotes are ordinary characters there, or --quotes true if this is one cell."
+                )
             yield start, record
-            start = skipped + reader.line_num + 1
+            start, width = end + 1, len(record) or width
     except csv.Error as error:
-        raise InputError(f"{path} cannot be read at line {start}: {error}. Is a quote left open?") from error
+        raise InputError(
+            f"{path} cannot be read at line {start}: {error}. Is a quote left open? See --quotes."
+        ) from error
+
+
+def _holds_rows(record: list[str], separator: str, width: int) -> bool:
+    """Whether a cell has, for each of its line ends, as many separators as a row, and those that its own row lacks."""
+    lacking = width - len(record)
+    return any(cell.count(separator) == cell.rstrip("\n").count("\n") * (width - 1) + lacking > 2 for cell in record)
 
 
 def _cell_text(cell: Any) -> str:
