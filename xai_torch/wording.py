@@ -1,6 +1,8 @@
-"""Numbers as they are written in results, plots and the report."""
+"""Numbers and names as they are written in results, plots and the report."""
 
 import math
+import re
+import textwrap
 from collections.abc import Sequence
 
 
@@ -50,3 +52,18 @@ def table(lines: Sequence[tuple[str, str, str]]) -> str:
     """Indented lines of a name, a number and a remark, in columns."""
     name_width, number_width = (max((len(line[i]) for line in lines), default=0) for i in (0, 1))
     return "\n".join(f"  {name:<{name_width}}   {value:>{number_width}} {rest}".rstrip() for name, value, rest in lines)
+
+
+def board_tag(group: str, rank: int, name: str) -> str:
+    """A TensorBoard tag. The rank keeps two names apart that differ only in what `board_name` replaces."""
+    return f"{group}/{rank:02d}_{board_name(name)}"
+
+
+def board_name(name: str) -> str:
+    """A slash would start a new group."""
+    return re.sub(r"[^\w.×-]+", "_", name)[:80].strip("_")
+
+
+def board_text(lines: Sequence[str]) -> str:
+    """As a code block, the user's words are neither Markdown nor HTML."""
+    return textwrap.indent("\n".join(lines), "    ")

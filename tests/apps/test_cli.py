@@ -70,6 +70,13 @@ def test_flags_rules_and_a_config_file_together(folder, capsys):
     assert printed.err == ""
 
 
+def test_a_column_that_only_looks_like_an_identifier_can_be_kept(folder):
+    pd.read_csv("loans.csv").assign(year=range(1500, 2000), dose=range(500)).to_csv("loans.csv", index=False)
+    for flag, kept in (("", ["year"]), ("--keep DOSE", ["year", "dose"])):
+        results = explain(f"loans.csv --label risk --drop cost --teacher tree --rows 1 --methods reasons {flag}")
+        assert [feature["name"] for feature in results["features"][5:]] == kept
+
+
 def test_the_users_own_model(folder):
     frame, y = loans(500)
     model = RandomForestClassifier(5, random_state=0).fit(frame[["debt", "age"]], y)
@@ -151,6 +158,11 @@ def test_the_demo(tmp_path):
         ("german_credit.csv", "--label credit_risk", "checking_status"),
         ("california_housing.csv", "--label median_house_value", "median_income"),
         ("california_housing.csv", "--label median_house_value --teacher mlp", "latitude"),
+        ("titanic.csv", "--label Survived", "Sex"),
+        ("abalone.csv", "--label rings", "shell_weight"),
+        ("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
+        ("adult.csv", "--label income --drop split", "age"),
+        ("letter_recognition.csv", "--label letter", "xedge"),
     ],
 )
 def test_public_tables(public_data, tmp_path, table, flags, leader):

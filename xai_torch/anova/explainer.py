@@ -1,32 +1,38 @@
 """`MetaANOVA`: which interactions a model uses, and a glass-box copy of it."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.anova.dependence import dependence_notes
+from xai_torch.anova.derivatives import Derivatives, require_gradients
 from xai_torch.anova.response import Response
-from xai_torch.anova.screening import Screening, screen
+from xai_torch.anova.scores import Scores
+from xai_torch.anova.screening import Screening
 from xai_torch.anova.secants import Secants
-from xai_torch.anova.terms import MAX_ORDER, Term, named, positions_of
+from xai_torch.anova.selection import Search, Selection
+from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import encode
-from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for
-from xai_torch.sampling.draws import stream
+from xai_torch.progress import progress_bar
+from xai_torch.sampling.draws import sample_rows, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
+from xai_torch.wording import term_name
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
     from xai_torch.anova.nim import NIM
 
-_STRONG_CORRELATION = 0.8
-_CORRELATION_ROWS = 1000
+Terms = Sequence[Sequence[str]]
 
 
 class MetaANOVA:
@@ -34,9 +40,14 @@ class MetaANOVA:
 
     Args:
         max_order: The most features in a term, up to 4.
+        estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give true shares of variance.
         samples: Sampled rows behind each score.
-        threshold: A term is kept if more than this share of the model's variance involves it.
+        threshold: A term is kept if its score is above this.
         max_terms: The most terms kept of orders 2, 3 and 4.
+        selection: `"variance"` applies `threshold` at every order. `"relative"` applies it to single features,
+            extends the terms whose higher-order score is above `tau` times their level's largest, and keeps all.
+        step: How many standard deviations `"central"` steps to each side.
+        pair_search: `"direct"` tests every pair, `"groups"` bisects, and `"auto"` bisects above 30 features.
         target: One class or output. By default all are decomposed together.
     """
 
@@ -51,6 +62,9 @@ class MetaANOVA:
         threshold: float = 1e-3,
         max_terms: Sequence[int] = (300, 100, 20),
         selection: str = "variance",
+        step: float = 0.1,
+        tau: float = 0.1,
+        pair_search: str = "auto",
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",
@@ -58,109 +72,164 @@ class MetaANOVA:
         progress: bool | None = None,
     ) -> None:
         require_count("max_order", max_order, 1, MAX_ORDER)
-        require_choice("estimator", estimator, ["secant"])
+        require_choice("estimator", estimator, ["secant", "central", "autograd"])
         require_count("samples", samples, 2)
         require_number("threshold", threshold, "[0, inf)")
-        require_choice("selection", selection, ["variance"])
+        require_choice("selection", selection, ["variance", "relative"])
+        require_number("step", step, "(0, inf)")
+        require_number("tau", tau, "[0, 1)")
+        require_choice("pair_search", pair_search, ["auto", "direct", *["groups"] * (selection == "variance")])
         require_count("random_state", random_state, 0)
         if not isinstance(max_terms, Sequence) or len(max_terms) < max_order - 1:
             raise InputError(f"max_terms needs a count for each order from 2 to {max_order}, not {max_terms!r}.")
         for cap in max_terms:
             require_count("Each of max_terms", cap, 0)
         self._box = box = box_for(model, data, output)
+        if estimator == "autograd":
+            require_gradients(box)
         self._response = Response(box.outputs, target, scale)
         self._rows = encode(box, data)
         self._marginals = Marginals(box.schema, self._rows)
-        self._samples, self._threshold, self._caps = samples, threshold, max_terms[: max_order - 1]
+        self._selection = Selection(selection, threshold, tau, max_terms[: max_order - 1], pair_search)
+        self._estimator, self._samples, self._step = estimator, samples, step
         self._seed, self._progress = random_state, progress
+        self._screened: tuple[Hashable, Screening] | None = None
 
-    def score(self, terms: Sequence[Sequence[str]]) -> Tensor:
+    def score(self, terms: Terms) -> Tensor:
         """For each term, the share of the model's variance in all terms that contain it."""
-        return self._scores(terms, lambda secants, positions: secants.score(positions)[0])
+        return self._measured(terms, higher_order=False)[:, 0]
 
-    def higher_order_score(self, terms: Sequence[Sequence[str]]) -> Tensor:
+    def higher_order_score(self, terms: Terms) -> Tensor:
         """For each term, the share in the terms that strictly contain it."""
-        return self._scores(terms, Secants.higher_order_score)
+        return self._measured(terms, higher_order=True)[:, 0]
+
+    def stderr(self, terms: Terms, *, higher_order: bool = False) -> Tensor:
+        """The standard error of each term's `score`, or of its `higher_order_score`."""
+        return self._measured(terms, higher_order)[:, 1]
 
     def screen(self) -> Screening:
-        names = self._box.schema.names
-        with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
-            secants, rough = (self._secants(evaluator, n) for n in (self._samples, max(2, self._samples // 20)))
-            candidates, numbers, kept, notes = screen(secants, rough, len(names), self._threshold, self._caps)
-        return Screening(
-            candidates=[named(term, names) for term in candidates],
-            scores=numbers[:, 0],
-            stderr=numbers[:, 1],
-            higher_order_scores=numbers[:, 2],
-            kept=kept,
-            evaluations=evaluator.evaluations,
-            samples=self._samples,
-            threshold=self._threshold,
-            quantity=self._response.name,
-            notes=(*notes, *self._correlation_notes()),
-        )
+        """Test terms level by level. The result is kept until the model's weights change."""
+        state = self._box.core.fingerprint()
+        if self._screened is None or self._screened[0] != state:
+            self._screened = state, self._screen()
+        return self._screened[1]
+
+    def stability(
+        self, runs: int = 10, *, subsample: float = 0.5, steps: Sequence[float] | None = None
+    ) -> dict[NamedTerm, float]:
+        """For each term that any run keeps, the share of runs that do, largest first.
+
+        Args:
+            runs: Screenings, each with its own seed.
+            subsample: The share of `data` that each one draws from.
+            steps: The steps that runs of `"central"` take in turn; by default `step`, its half and its double.
+        """
+        require_count("runs", runs, 1)
+        require_number("subsample", subsample, "(0, 1]")
+        if steps is not None and (self._estimator != "central" or not len(steps)):
+            raise InputError('`steps` is a list of steps for estimator="central". The others take no step.')
+        steps = [self._step, self._step / 2, self._step * 2] if steps is None else steps
+        for step in steps:
+            require_number("Each of steps", step, "(0, inf)")
+        counts = Counter[NamedTerm]()
+        with progress_bar("Stability", runs, self._progress, "runs") as bar:
+            for run in range(runs):
+                random = stream(self._seed, "stability", run)
+                rows = sample_rows(self._rows, max(2, round(subsample * len(self._rows))), random)
+                marginals, seed = Marginals(self._box.schema, rows), int(random.integers(2**32))
+                search = self._search(Evaluator(self._box), marginals, seed, steps[run % len(steps)])
+                counts.update(named(term, self._box.schema.names) for term in search.measured if term in search.kept)
+                self._warn_if_blind(search.scores)
+                bar.update()
+        return {term: count / runs for term, count in counts.most_common()}
 
     def fit(
         self,
-        terms: Sequence[Sequence[str]] | None = None,
+        terms: Terms | None = None,
         trainer: "Trainer | None" = None,
         *,
         held_out: Table | None = None,
         steps: int = 3000,
         batch_size: int = 128,
+        shuffled_share: float | None = None,
+        ckpt_path: str | PathLike[str] | None = None,
         **options: Any,
     ) -> "NIM":
         """Train a NIM on `terms` (by default the screened ones) to copy the model.
 
         Args:
+            trainer: Your own, to log or to save checkpoints. Each of its epochs has `steps` batches.
             held_out: The rows that `fidelity` is measured on; by default a fifth of `data` is set aside.
-            options: `hidden`, `learning_rate` and `weight_decay`, as for `NIM`.
+            shuffled_share: The part of each batch that has shuffled columns; by default more for a small table.
+            ckpt_path: A checkpoint of the same call, to resume from.
+            options: `loss`, `hidden` and the other keywords of `NIM`.
         """
-        from xai_torch.anova.distillation import distil  # Lightning takes seconds to import
+        from xai_torch.anova.distillation import Recipe, distil, lessons_from  # Lightning takes seconds to import
         from xai_torch.anova.nim import NIM, copyable
 
-        require_count("steps", steps, 1)
-        require_count("batch_size", batch_size, 1)
-        unseen = None if held_out is None else encode(self._box, held_out)
-        terms = copyable(self._box.schema, self.screen().terms) if terms is None else terms
+        box, response = self._box, self._response
+        recipe = Recipe(steps, batch_size, shuffled_share, self._seed, self._progress)
+        unseen = None if held_out is None else encode(box, held_out)
+        terms = copyable(box.schema, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
-            nim = NIM(self._box.schema, terms, len(self._response.labels), **{"random_state": self._seed, **options})
-            distil(
-                nim,
-                self._box,
-                self._response,
-                self._rows,
-                unseen,
-                steps,
-                batch_size,
-                trainer,
-                self._seed,
-                self._progress,
-            )
+            nim = NIM(box.schema, terms, len(response.labels), **{"random_state": self._seed, **options})
+            nim._stand_for(response)
+            with Evaluator(box, "Labelling rows", self._progress) as evaluator:
+                lessons = lessons_from(
+                    lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, recipe
+                )
+            distil(nim, lessons, recipe, trainer, ckpt_path)
         return nim
 
-    def _scores(self, terms: Sequence[Sequence[str]], score: Callable[[Secants, list[Term]], Tensor]) -> Tensor:
-        if not (positions := positions_of(terms, self._box.schema.names)):
-            return self._rows.new_zeros(0)
+    def _measured(self, terms: Terms, higher_order: bool) -> Tensor:
+        positions = positions_of(terms, self._box.schema.names)
         with Evaluator(self._box, "Scoring terms", self._progress) as evaluator:
-            return score(self._secants(evaluator, self._samples), positions)
+            scores = self._scores(evaluator, self._marginals, self._seed, self._step, self._samples)
+            measured = scores.higher_order(positions) if higher_order else scores.total(positions)
+        self._warn_if_blind(scores)
+        return measured
 
-    def _secants(self, evaluator: Evaluator, samples: int) -> Secants:
-        x, z = (self._marginals.draw(samples, stream(self._seed, "secants", side)) for side in (0, 1))
-        return Secants(evaluator, self._response, x, z)
+    def _screen(self) -> Screening:
+        with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
+            search = self._search(evaluator, self._marginals, self._seed, self._step)
+        for note in (dependence := dependence_notes(self._box.schema, self._rows)):
+            warnings.warn(note, stacklevel=3)
+        numbers = self._rows.new_tensor(list(search.measured.values()))
+        return Screening(
+            candidates=[named(term, self._box.schema.names) for term in search.measured],
+            scores=numbers[:, 0],
+            stderr=numbers[:, 1],
+            higher_order_scores=numbers[:, 2],
+            higher_order_stderr=numbers[:, 3],
+            kept=numbers.new_tensor([term in search.kept for term in search.measured], dtype=torch.bool),
+            evaluations=evaluator.evaluations,
+            estimator=self._estimator,
+            samples=self._samples,
+            threshold=self._selection.threshold,
+            quantity=self._response.name,
+            notes=(*self._warn_if_blind(search.scores), *search.notes, *dependence),
+        )
 
-    def _correlation_notes(self) -> list[str]:
-        numeric = [j for j, feature in enumerate(self._box.schema.features) if feature.levels is None]
-        ranks = pd.DataFrame(spread_rows(self._rows, _CORRELATION_ROWS).cpu().numpy()[:, numeric]).rank()
-        centred = torch.from_numpy((ranks - ranks.mean()).fillna(0.0).to_numpy(float, copy=True))
-        unit = (centred / centred.norm(dim=0)).nan_to_num(0.0)
-        names = self._box.schema.names
-        strong = ((unit.T @ unit).abs().triu(1) > _STRONG_CORRELATION).nonzero()
-        if not len(strong):
+    def _search(self, evaluator: Evaluator, marginals: Marginals, seed: int, step: float) -> Search:
+        sizes = self._samples, max(2, self._samples // 20)
+        scores, rough = (self._scores(evaluator, marginals, seed, step, samples) for samples in sizes)
+        return Search(self._selection, scores, rough).run(self._rows.shape[1])
+
+    def _scores(self, evaluator: Evaluator, marginals: Marginals, seed: int, step: float, samples: int) -> Scores:
+        x, z = (marginals.draw(samples, stream(seed, "secants", side)) for side in (0, 1))
+        secants = Secants(evaluator, self._response, x, z)
+        if self._estimator == "secant":
+            return Scores(secants, None)
+        return Scores(secants, Derivatives(secants, marginals, step, self._estimator == "autograd"))
+
+    def _warn_if_blind(self, scores: Scores) -> list[str]:
+        if not scores.blind:
             return []
-        pairs = listing((f"{names[numeric[i]]} with {names[numeric[j]]}" for i, j in strong.tolist()), 6)
-        return [
-            f"These columns move together (rank correlation beyond ±{_STRONG_CORRELATION}): {pairs}. Terms are "
-            "measured with each feature drawn on its own, so they also cover combinations that the data lacks."
-        ]
+        names = listing((term_name(named(term, self._box.schema.names)) for term in sorted(scores.blind)), 6)
+        message = (
+            f"Autograd cannot see these terms, so secant differences measure them instead: {names}. Their derivatives "
+            "are 0 on every row, as the second derivatives of a ReLU net are, although the model has them."
+        )
+        warnings.warn(message, stacklevel=4)
+        return [message]

@@ -1,8 +1,10 @@
 """Each feature's nodes: they give a number its rank, and carry the means that purify a NIM."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xai_torch.sampling.draws import onto
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.schema import Schema
 
@@ -63,6 +65,12 @@ class Grid(nn.Module):
             last + 1,
             lower + ((x - left) / (right - left)).clamp(0, 1),
         ).T
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        """`[count, features]`, each cell a node drawn by its mass."""
+        unit = onto(random.random((len(self.mass), count)), self.mass)
+        nodes = torch.searchsorted(self.mass.cumsum(1), unit).minimum(self.counts[:, None])
+        return self.knots.gather(1, nodes).nan_to_num(posinf=torch.nan).T
 
     def _knots_of(self, marginals: Marginals, feature: int) -> Tensor:
         device = marginals.ordered.device

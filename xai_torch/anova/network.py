@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from xai_torch.anova.terms import Term
 from xai_torch.tables.schema import Schema
 
-_WAVES = 8
-_WIDTH = 1 + 2 * _WAVES
 _FREQUENCY_SPREAD = 12.0
 
 
@@ -25,14 +23,14 @@ class Encoder(nn.Module):
     is_category: Tensor
     first_entry: Tensor
 
-    def __init__(self, schema: Schema, random: np.random.Generator) -> None:
+    def __init__(self, schema: Schema, waves: int, random: np.random.Generator) -> None:
         super().__init__()
         levels = np.array([len(feature.levels or ()) for feature in schema.features])
         first = np.cumsum([0, *(levels + 1)])
-        embedding = random.normal(0, 0.5, (first[-1], _WIDTH))
+        embedding = random.normal(0, 0.5, (first[-1], 1 + 2 * waves))
         embedding[first[1:] - 1] = 0
         self.embedding = _parameter(embedding)
-        self.frequencies = _parameter(random.normal(0, _FREQUENCY_SPREAD, (len(levels), 1, _WAVES)))
+        self.frequencies = _parameter(random.normal(0, _FREQUENCY_SPREAD, (len(levels), 1, waves)))
         self.register_buffer("is_category", torch.from_numpy(levels > 0), persistent=False)
         self.register_buffer("first_entry", torch.from_numpy(first[:-1]), persistent=False)
 
@@ -48,19 +46,25 @@ class Encoder(nn.Module):
 
 
 class Subnets(nn.Module):
-    """All terms' networks with their weights stacked, so that a layer is one batched matmul."""
+    """All terms' networks with their weights stacked, so that a layer is one batched matmul.
+
+    Args:
+        widths: Of one feature's encoding, of the hidden layers, and of the output.
+    """
 
     members: Tensor
 
     def __init__(
-        self, terms: Sequence[Term], hidden: Sequence[int], outputs: int, features: int, random: np.random.Generator
+        self, terms: Sequence[Term], widths: Sequence[int], features: int, are_logits: bool, random: np.random.Generator
     ) -> None:
         super().__init__()
+        # Cross-entropy cannot see what moves all logits alike, so training would leave noise there.
+        self._is_centred = are_logits and widths[-1] > 1
         order = max(map(len, terms), default=1)
         # A smaller term is padded with a feature past the last, whose encoding is 0.
         members = np.array([[*term, *[features] * (order - len(term))] for term in terms], np.int64).reshape(-1, order)
         self.register_buffer("members", torch.from_numpy(members), persistent=False)
-        shapes = list(pairwise([order * _WIDTH, *hidden, outputs]))
+        shapes = list(pairwise([order * widths[0], *widths[1:]]))
         weights = [random.uniform(-1, 1, (len(terms), *shape)) / np.sqrt(shape[0]) for shape in shapes]
         # Many subnets add up, so each starts small.
         weights[-1] /= max(len(terms), 1) ** 0.5
@@ -77,10 +81,11 @@ class Subnets(nn.Module):
         """`[*nodes, outputs]`: one subnet on all combinations of its features' `[nodes, width]` encodings."""
         first = self.biases[0][subnet, 0]
         for axis, encoding in enumerate(encodings):
-            first = first[..., None, :] + encoding @ self.weights[0][subnet, axis * _WIDTH : (axis + 1) * _WIDTH]
+            width = encoding.shape[1]
+            first = first[..., None, :] + encoding @ self.weights[0][subnet, axis * width : (axis + 1) * width]
         return self._finish(first.flatten(0, -2)[None], slice(subnet, subnet + 1)).reshape(*first.shape[:-1], -1)
 
     def _finish(self, hidden: Tensor, subnets: slice) -> Tensor:
         for layer in range(1, len(self.weights)):
             hidden = torch.baddbmm(self.biases[layer][subnets], hidden.relu(), self.weights[layer][subnets])
-        return hidden
+        return hidden - hidden.mean(-1, keepdim=True) if self._is_centred else hidden

@@ -1,11 +1,13 @@
 """The outputs that Meta-ANOVA decomposes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.errors import InputError
 from xai_torch.models.outputs import Outputs, Readout
 
 
@@ -14,6 +16,8 @@ class Response:
 
     def __init__(self, outputs: Outputs, target: Any, scale: str) -> None:
         self._readout = Readout(outputs, target, scale)
+        self.outputs, self.target, self.scale = outputs, None if target is None else self._readout.target, scale
+        self.is_probability = "probability" in (outputs.kind, scale)
         self.index = self._readout.index if target is not None or outputs.width == 1 else None
         # Adding one number to all logits changes no probability, so that direction is no effect.
         self._is_centred = self.index is None and outputs.kind == "logit" and scale == "raw"
@@ -33,19 +37,31 @@ class Response:
     def name(self) -> str:
         if len(self.labels) == 1:
             return self.quantity.format(self.labels[0])
-        slot = self._readout.outputs.class_slot
+        slot = self.outputs.class_slot
         return self.quantity.replace(slot, "each class") if self.is_classifier else "all outputs"
+
+    def as_logits(self) -> "Response":
+        """What a copy's terms add up to when it is fitted by cross-entropy."""
+        if not self.is_classifier:
+            raise InputError('loss="cross_entropy" needs a classifier. If the model is one, say so with `output=`.')
+        if self.is_probability:
+            is_binary = len(self.labels) == 1 and self.outputs.width == 2
+            return Response(
+                replace(self.outputs, kind="logit", width=1 if is_binary else self.outputs.width), self.target, "raw"
+            )
+        if len(self.labels) < self.outputs.width:
+            raise InputError('One of several logits gives no probability. Drop `target`, or pass scale="probability".')
+        return self
 
     def decided(self, values: Tensor) -> NDArray[Any]:
         """The class that `[n, len(labels)]` values point to; for a regressor, the first value."""
-        outputs = self._readout.outputs
+        outputs = self.outputs
         if outputs.classes is None:
             return values[:, 0].cpu().numpy()
         if self.index is None:
             return outputs.labels(values.argmax(1))
-        is_probability = "probability" in (outputs.kind, self._readout.scale)
-        if len(outputs.classes) > 2 or not (is_probability or outputs.width == 1):
+        if len(outputs.classes) > 2 or not (self.is_probability or outputs.width == 1):
             # One class's score does not say which class wins.
             return np.full(len(values), None)
-        wins = values[:, 0] > (0.5 if is_probability else 0.0)
+        wins = values[:, 0] > (0.5 if self.is_probability else 0.0)
         return outputs.labels((wins == bool(self.index)).long())

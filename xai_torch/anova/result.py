@@ -1,17 +1,14 @@
-"""What a NIM shows of itself: its terms on given rows, and each term's shape."""
+"""What `NIM.explain` returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.anova.terms import NamedTerm
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
-from xai_torch.tables.features import Feature
 from xai_torch.wording import aligned, ranked, table
 
 
@@ -48,25 +45,3 @@ def largest_terms(row: TermContributions, most: int) -> list[tuple[str, float, f
     condition = dict(zip(row.feature_names, describe_row(row.schema, row.rows), strict=True))
     names = [" and ".join(condition[name] for name in term) for term in row.terms]
     return ranked(names, row.values.tolist(), [0.0] * len(names), most)
-
-
-@dataclass(frozen=True, eq=False)
-class Shape:
-    """A purified term on its grid. Along each feature, the last node stands for a missing value.
-
-    Attributes:
-        knots: For each feature, its values or level codes.
-        mass: For each feature, each node's share of the data.
-        values: `[*nodes, outputs]`.
-        labels: The class or index of each output.
-        mirrored: Whether the outputs are two classes, one the other's mirror image.
-    """
-
-    features: list[Feature]
-    knots: list[NDArray[np.float64]]
-    mass: list[NDArray[np.float64]]
-    values: NDArray[np.float64]
-    variances: NDArray[np.float64]
-    labels: list[Any]
-    mirrored: bool
-    quantity: str

@@ -1,4 +1,4 @@
-"""The secant scores: mixed differences of the model between two sampled rows."""
+"""Mixed differences of the model between two sampled rows."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +11,8 @@ from xai_torch.anova.terms import Term, subsets
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
 
+_LEAST_SHARE = 1e-8
+
 
 class _Hybrids:
     """Outputs on `rows` with a set of features taken from `donors`, each set evaluated once."""
@@ -18,12 +20,31 @@ class _Hybrids:
     def __init__(self, evaluator: Evaluator, response: Response, rows: Tensor, donors: Tensor) -> None:
         self._evaluator, self._response, self._rows, self._donors = evaluator, response, rows, donors
         self.cache: dict[Term, Tensor] = {}
-        self._evaluate([()])
+        self.remember([()])
 
     def differences(self, terms: Sequence[Term]) -> Tensor:
         """`[terms, samples, outputs]` alternating sums over each term's hybrids, divided by 2^(order / 2)."""
-        self._evaluate(list(dict.fromkeys(s for term in terms for s in subsets(term) if s not in self.cache)))
+        self.remember(part for term in terms for part in subsets(term))
         return torch.stack([self._difference(term, ()) / 2 ** (len(term) / 2) for term in terms])
+
+    def remember(self, sets: Iterable[Term]) -> None:
+        new = [features for features in dict.fromkeys(sets) if features not in self.cache]
+        outputs = self.outputs(new)
+        self.cache |= {features: outputs[number].clone() for number, features in enumerate(new)}
+
+    def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
+        """`[sets, samples, outputs]`, on all samples or on each set's own `[sets, samples]`."""
+        swaps = np.zeros((len(sets), self._rows.shape[1]), bool)
+        for number, features in enumerate(sets):
+            swaps[number, list(features)] = True
+        masks = onto(swaps, self._rows)
+
+        def step(units: Tensor) -> Tensor:
+            chosen = slice(None) if samples is None else samples[units]
+            mixed = torch.where(masks[units, None], self._donors[chosen], self._rows[chosen])
+            return self._response(self._evaluator.outputs(mixed))
+
+        return self._evaluator.map(step, len(sets), len(self._rows) if samples is None else samples.shape[1])
 
     def _difference(self, term: Term, swapped: Term) -> Tensor:
         # Nested differences are exactly 0 for a feature that the model ignores.
@@ -31,52 +52,51 @@ class _Hybrids:
             return self.cache[swapped]
         return self._difference(term[1:], (*swapped, term[0])) - self._difference(term[1:], swapped)
 
-    def _evaluate(self, sets: list[Term]) -> None:
-        samples, d = self._rows.shape
-        swaps = np.zeros((len(sets), d), bool)
-        for number, features in enumerate(sets):
-            swaps[number, list(features)] = True
-        masks = onto(swaps, self._rows)
-
-        def step(units: Tensor) -> Tensor:
-            mixed = torch.where(masks[units, None], self._donors, self._rows)
-            return self._response(self._evaluator.outputs(mixed))
-
-        outputs = self._evaluator.map(step, len(sets), samples)
-        self.cache |= {features: outputs[number].clone() for number, features in enumerate(sets)}
-
 
 class Secants:
-    """Scores as shares of the model's variance, from two independent draws `x` and `z` of `[samples, d]`."""
+    """The model on two independent draws `x` and `z` of `[samples, d]`, and on their hybrids.
+
+    Attributes:
+        spread: `[samples]` each sample's part in the model's variance, which is their mean.
+        rounding: A share of that variance below this may be rounding error.
+    """
 
     def __init__(self, evaluator: Evaluator, response: Response, x: Tensor, z: Tensor) -> None:
-        self._forward, self._backward = (_Hybrids(evaluator, response, x, z), _Hybrids(evaluator, response, z, x))
-        outputs = torch.stack([self._forward.cache[()], self._backward.cache[()]])
+        self.evaluator, self.response, self.x, self.z = evaluator, response, x, z
+        self._contexts = _Hybrids(evaluator, response, x, z), _Hybrids(evaluator, response, z, x)
+        outputs = torch.stack([context.cache[()] for context in self._contexts])
         # Measured from one output, a constant model has a variance of exactly 0.
-        outputs = outputs - outputs[0, 0]
-        count = 2 * len(x)
-        self._spread = (outputs - outputs.mean((0, 1))).square().sum(-1).mean(0) * count / (count - 1)
+        shifted, count = outputs - outputs[0, 0], 2 * len(x)
+        self.spread = (shifted - shifted.mean((0, 1))).square().sum(-1).mean(0) * count / (count - 1)
+        error = 4 * evaluator.box.outputs.epsilon * outputs
+        self.rounding = max(_LEAST_SHARE, float(self.share(error.square().sum(-1).mean())))
 
-    def score(self, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-        """The variance in all terms that contain each term, and its standard error."""
-        squares = self._forward.differences(terms).square().sum(-1)
-        score = self._share(squares.mean(1))
-        # The delta method, as the variance below the line is an estimate too.
-        return score, self._share((squares - score[:, None] * self._spread).std(1)) / len(self._spread) ** 0.5
+    def __call__(self, terms: Sequence[Term], context: int) -> Tensor:
+        """`[terms, samples, outputs]` with the other features at `x` (context 0) or at `z` (context 1)."""
+        # From z toward x, each feature's difference runs backward.
+        signs = self.spread.new_tensor([(-1) ** (context * len(term)) for term in terms])
+        return signs[:, None, None] * self._contexts[context].differences(terms)
 
-    def higher_order_score(self, terms: Sequence[Term]) -> Tensor:
-        """The variance in all terms that strictly contain each term."""
-        # From z toward x, a difference is the same one in a second context, up to its sign.
-        signs = self._spread.new_tensor([(-1) ** len(term) for term in terms])[:, None, None]
-        change = self._forward.differences(terms) - signs * self._backward.differences(terms)
-        return self._share(change.square().sum(-1).mean(1) / 2)
+    def between(self, blocks: Sequence[tuple[Term, Term]], samples: Tensor | None = None) -> Tensor:
+        """`[blocks, samples]` shares, whose mean is that of all terms with features in both of a block's groups.
+
+        Args:
+            samples: `[blocks, some]` the samples to use, if not all.
+        """
+        hybrids = self._contexts[0]
+        hybrids.remember(group for block in blocks for group in block)
+        first, second = (torch.stack([hybrids.cache[block[side]] for block in blocks]) for side in (0, 1))
+        additive = first + (second - hybrids.cache[()])
+        if samples is not None:
+            additive = additive.gather(1, samples[..., None].expand(-1, -1, additive.shape[2]))
+        return self.share((hybrids.outputs([a + b for a, b in blocks], samples) - additive).square().sum(-1) / 4)
 
     def forget(self, terms: Iterable[Term]) -> None:
-        """Free the hybrids of terms that no later term will contain."""
+        """Free the hybrids of sets that no later term will contain."""
         for term in terms:
-            self._forward.cache.pop(term, None)
-            self._backward.cache.pop(term, None)
+            for context in self._contexts:
+                context.cache.pop(term, None)
 
-    def _share(self, variance: Tensor) -> Tensor:
-        total = self._spread.mean()
+    def share(self, variance: Tensor) -> Tensor:
+        total = self.spread.mean()
         return torch.where(total > 0, variance / total, 0.0)

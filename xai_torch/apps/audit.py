@@ -20,6 +20,15 @@ GOOD_FIDELITY = 0.8
 _FRESH_DRAWS = 4000
 
 
+def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
+    finding = (
+        f"The model's {measure} on {counted(rows, 'row')} is {score:.3f}, and a constant guess gets {guessing:.3f}."
+    )
+    if score >= guessing:
+        return Check(True, finding)
+    return Check(False, f"{finding} It has learnt little, or gets its columns or classes in another order or coding.")
+
+
 def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
     observed, refuted = recheck(paxp, reasons, _FRESH_DRAWS)
     tried = f"Each sufficient reason was tried on {_FRESH_DRAWS:,} fresh draws"
@@ -48,14 +57,20 @@ def check_surrogate(nim: "NIM") -> Check:
 
 
 def assumptions(
-    box: BlackBox, notes: list[str], has_rules: bool, screening: Screening | None, local: dict[str, LocalResult | None]
+    box: BlackBox,
+    notes: list[str],
+    has_rules: bool,
+    screening: Screening | None,
+    order: int,
+    local: dict[str, LocalResult | None],
 ) -> dict[str, list[str]]:
     sentences = {"Model and data": ["Every finding describes the model, not causes in the world.", *box.notes, *notes]}
     if screening is not None:
         sentences["Terms and the glass-box copy"] = [
             f"Terms decompose {screening.quantity}, with each feature drawn on its own from the data. A term is kept "
             f"if it involves over {screening.threshold:.1%} of the variance in {counted(screening.samples, 'draw')}.",
-            "Interactions of three or more features are counted in their pairs' scores, but the copy cannot show them.",
+            f"Interactions of more than {counted(order, 'feature')} count in their parts' scores, "
+            "but the copy cannot show them.",
             *["This part steps outside the rules: its draws may break them."] * has_rules,
             *screening.notes,
         ]

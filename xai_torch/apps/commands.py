@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import r2_score
+from torch import nn
 
-from xai_torch.apps import job
+from xai_torch.apps import audit, job
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options
@@ -19,6 +20,8 @@ from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
 from xai_torch.errors import InputError, listing
 from xai_torch.models.box import BlackBox
+from xai_torch.models.columns import stored_names
+from xai_torch.models.estimators import estimator_of
 from xai_torch.models.files import load_model
 from xai_torch.models.wrapping import box_for, usable_device
 from xai_torch.progress import status
@@ -94,7 +97,9 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
             "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(unseen)},
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
+        checks=[audit.check_quality(measure, score, 0.0 if box.classes is None else commonest, len(unseen))],
         remarks={row: _remark(row, ready, options) for row in chosen},
+        max_order=options.max_order,
         progress=options.progress,
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]
@@ -120,27 +125,37 @@ def _with_model(dataset: Dataset, model: Any, categorical: Sequence[str], option
         if dataset.has_classes(options.task):
             raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")
         box = box_for(box, dataset.features, "value")
-    if box.classes is None:
+    if box.classes is None and not options.classes:
         dataset.has_classes("regression")
     else:
-        box, dataset = _matched_classes(box, dataset, hasattr(model, "classes_"))
+        box, dataset = _matched_classes(box, dataset, model, options.classes)
+    if isinstance(model, nn.Module) or (hasattr(model, "predict") and not stored_names(estimator_of(model))):
+        note = f"The model stores no column names, so it gets the file's in their order: {listing(box.schema.names)}."
+        dataset = replace(dataset, notes=[*dataset.notes, note])
     data, calibration = dataset.split([0.6, 0.4], box.classes is not None, options.seed)
     return _Prepared(box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file")
 
 
-def _matched_classes(box: BlackBox, dataset: Dataset, are_named: bool) -> tuple[BlackBox, Dataset]:
-    """A module or function numbers its classes, and the file may name them."""
+def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequence[str]) -> tuple[BlackBox, Dataset]:
+    """A module, function or booster numbers its classes, and the file may name them."""
     known, found = [] if box.classes is None else box.classes.tolist(), np.unique(dataset.labels).tolist()
+    if order:
+        spelled = {str(value).casefold(): value for value in found}
+        classes = [spelled.get(name.casefold(), name) for name in order]
+        if len(classes) != len(known) or not set(found) <= set(classes):
+            raise InputError(f"--classes needs {len(known)} names, one for each class, among them {listing(found)}.")
+        return box_for(box, dataset.features, classes=classes), dataset
     if set(found) <= set(known):
         return box, dataset
-    if are_named or len(found) != len(known):
+    if hasattr(model, "classes_") or len(found) != len(known):
         raise InputError(
-            f"{dataset.labels.name!r} has the values {listing(found)}, but the model's classes are {listing(known)}."
+            f"{dataset.labels.name!r} has the values {listing(found)}, but the model's classes are {listing(known)}. "
+            "Name them in that order with --classes."
         )
-    note = f"The model's classes have no names, and are taken to be in sorted order: {listing(found)}."
-    return box_for(box, dataset.features, classes=found), Dataset(
-        dataset.features, dataset.labels, [*dataset.notes, note]
+    note = (
+        f"The model's classes have no names, and are taken in sorted order: {listing(found)}. If not, pass --classes."
     )
+    return box_for(box, dataset.features, classes=found), replace(dataset, notes=[*dataset.notes, note])
 
 
 def _with_subject(box: BlackBox, label: str) -> BlackBox:

@@ -1,5 +1,6 @@
 """A labelled table, made ready for a job: its task, its usable rows and columns, and their split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,18 @@ _FEW_WHOLE_VALUES = 10
 
 @dataclass(frozen=True)
 class Dataset:
-    """`features` has every row that was read, and `labels` those that have one; both are indexed by row number."""
+    """`features` has every row that was read, and `labels` those that have one; both are indexed by row number.
+
+    `kept` names the features that the user vouches are no identifiers.
+    """
 
     features: pd.DataFrame
     labels: "pd.Series[Any]"
     notes: list[str]
+    kept: Sequence[str] = ()
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, label: str, notes: list[str]) -> "Dataset":
+    def of(cls, frame: pd.DataFrame, label: str, notes: list[str], kept: Sequence[str] = ()) -> "Dataset":
         labels = frame[label].dropna().infer_objects()
         if labels.dtype.kind in "mM":
             raise InputError(f"{label!r} holds times. A label is a number or a class.")
@@ -45,7 +50,7 @@ class Dataset:
             labels = labels.astype(np.int64)
         unlabelled = len(frame) - len(labels)
         note = f"{counted(unlabelled, 'row')} without a value of {label} left out."
-        return cls(frame.drop(columns=label), labels, notes + [note] * bool(unlabelled))
+        return cls(frame.drop(columns=label), labels, notes + [note] * bool(unlabelled), kept)
 
     def has_classes(self, task: str | None) -> bool:
         """Text, two values, or up to ten whole numbers are classes, unless `task` says otherwise."""
@@ -60,7 +65,7 @@ class Dataset:
         return has_classes
 
     def for_training(self) -> "Dataset":
-        features, notes = for_training(self.features)
+        features, notes = for_training(self.features, self.kept)
         return Dataset(features, self.labels, self.notes + notes)
 
     def split(self, shares: list[float], by_class: bool, seed: int) -> list["pd.Index[Any]"]:

@@ -1,6 +1,7 @@
 """The columns that a teacher learns from."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ from xai_torch.tables.files.numbers import is_serial
 
 _FEW_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|no|nr|number|key|index|uuid))\.?$|[a-z]I[dD]$|^(?i:id)[\W_]")
-_DATE_PARTS = {"month": "month", "weekday": "dayofweek", "hour": "hour"}
+_TIME_NAME = re.compile(r"(?i)(^|[\W_])(year|yr|month|week|day|date|time|age)s?$")
+_DATE_PARTS = {"month": "month", "weekday": "day_of_week", "hour": "hour"}
 _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
 
-def for_training(features: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+def for_training(features: pd.DataFrame, kept: Collection[str]) -> tuple[pd.DataFrame, list[str]]:
     """Without what a teacher can only learn by heart, and with the parts of dates; and notes that say so."""
-    reasons = {str(name): reason for name, column in features.items() if (reason := _why_useless(str(name), column))}
+    doubted = {str(name): column for name, column in features.items() if name not in kept}
+    reasons = {name: reason for name, column in doubted.items() if (reason := _why_useless(name, column))}
+    if too_many := [n for n in kept if features[n].dtype.kind == "O" and features[n].nunique() > MAX_TEACHER_LEVELS]:
+        raise InputError(f"--keep {listing(too_many)}: a teacher takes text with at most {MAX_TEACHER_LEVELS} values.")
     notes = [
         f"Left out as {reason}: {listing(name for name in reasons if reasons[name] == reason)}."
         for reason in dict.fromkeys(reasons.values())
@@ -46,7 +51,7 @@ def _why_useless(name: str, column: "pd.Series[Any]") -> str:
     if column.dtype.kind in "mMb":
         return ""
     if column.dtype.kind in "fiu":
-        counts_rows = levels == len(column) and is_serial(present.to_numpy(float))
+        counts_rows = levels == len(column) and is_serial(present.to_numpy(float)) and not _TIME_NAME.search(name)
         is_named_id = _ID_NAME.search(name) and levels > 0.9 * len(present) and (present % 1 == 0).all()
         return "identifiers or free text" if counts_rows or is_named_id else ""
     if levels > max(_FEW_LEVELS, len(present) / 2):

@@ -1,5 +1,6 @@
 """`explain`: all four methods on one model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.anova import dependence
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.apps import audit
 from xai_torch.apps.options import METHODS, parts_of
@@ -42,7 +44,9 @@ class Setting:
     facts: Mapping[str, str] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    checks: Sequence[Check] = ()
     remarks: Mapping[Any, str] = field(default_factory=dict)
+    max_order: int = 2
     progress: bool | None = None
 
 
@@ -122,8 +126,13 @@ def run(
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         is_one_of_logits = box.output == "logit" and box.outputs.width > 1
-        anova = MetaANOVA(box, data, **{**shared, "target": None if is_one_of_logits else readout.target})
-        screening = anova.screen()
+        anova = MetaANOVA(
+            box, data, max_order=setting.max_order, **{**shared, "target": None if is_one_of_logits else readout.target}
+        )
+        with warnings.catch_warnings():
+            # The report says so itself.
+            warnings.filterwarnings("ignore", dependence.WARNING)
+            screening = anova.screen()
         if "surrogate" not in skipped:
             from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
 
@@ -132,7 +141,7 @@ def run(
     raw, decisions = Evaluator(box).predictions(encoded)
     targets = readout.targets(decisions)
     predictions = readout.read(raw, targets)
-    checks = [Check(True, claim) for claim in box.verified]
+    checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     if surrogate is not None:
         checks.append(audit.check_surrogate(surrogate))
     if "reasons" in local and len(encoded):
@@ -152,7 +161,7 @@ def run(
         surrogate=surrogate,
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
         checks=checks,
-        assumptions=audit.assumptions(box, list(setting.notes), bool(on_values), screening, local),
+        assumptions=audit.assumptions(box, list(setting.notes), bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
     return Report(screening, surrogate, local.get("reasons"), local.get("shapley"), local.get("calibrated"), findings)

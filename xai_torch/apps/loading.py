@@ -25,7 +25,8 @@ def read_dataset(path: Path, label: str, options: Options, model: Any) -> tuple[
     frame, notes = file.frame(dropped, categorical, has_model=model is not None)
     if hasattr(model, "predict") and not isinstance(model, nn.Module):
         frame = _in_spelling_of(model, frame, label, file)
-    return Dataset.of(frame, label, notes), [name for name in categorical if name not in (label, *dropped)]
+    kept = [name for name in (file.column(name, "--keep") for name in options.keep) if name not in (label, *dropped)]
+    return Dataset.of(frame, label, notes, kept), [name for name in categorical if name not in (label, *dropped)]
 
 
 def _in_spelling_of(model: Any, frame: pd.DataFrame, label: str, file: TableFile) -> pd.DataFrame:

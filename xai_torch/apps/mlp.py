@@ -77,10 +77,9 @@ def train_mlp(schema: Schema, rows: Tensor, targets: Tensor, seed: int, progress
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         net = TableNet(schema, rows, targets).to(rows.device)
-    random = stream(seed, "teacher")
 
-    def batch() -> tuple[Tensor, Tensor]:
-        chosen = onto(random.integers(len(rows), size=_BATCH), rows)
+    def batch(*place: int) -> tuple[Tensor, Tensor]:
+        chosen = onto(stream(seed, "teacher", *place).integers(len(rows), size=_BATCH), rows)
         return rows[chosen], targets[chosen]
 
     train(

@@ -36,12 +36,15 @@ class Options:
     trust: bool = False
     output: str | None = None
     task: str | None = None
+    classes: Sequence[str] = ()
+    keep: Sequence[str] = ()
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
     rules: str | None = None
     rows: Sequence[int] = ()
     target: str | None = None
     methods: Sequence[str] = ()
+    max_order: int = 2
     device: str = "cpu"
     seed: int = 0
     progress: bool | None = None
@@ -50,9 +53,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.model is not None and self.teacher is not None:
             raise InputError("Pass --model to explain your own model or --teacher to train one, not both.")
-        if self.model is None and (self.trust or self.output):
-            raise InputError("--trust and --output go with --model.")
+        if self.model is None and (self.trust or self.output or self.classes):
+            raise InputError("--trust, --output and --classes go with --model.")
         require_count("--seed", self.seed, 0, 2**32 - 1)
+        require_count("--max-order", self.max_order, 1, 4)
         if self.methods:
             parts_of(self.methods)
 

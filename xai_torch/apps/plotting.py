@@ -1,22 +1,39 @@
 """`plot`: any result as a figure."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from matplotlib.figure import Figure
 
 from xai_torch.apps.report import Report
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, require_number
 from xai_torch.views.canvas import figure_of
-from xai_torch.views.charts import charts_of
+from xai_torch.views.charts import charts_of, nim_charts
+
+_USUAL_SMOOTHING = 0.05
 
 
-def plot(result: object) -> Figure:
+def plot(
+    result: object, *, terms: Sequence[Sequence[str]] | None = None, smooth: float = 0.0, target: Any = None
+) -> Figure:
     """A figure of a method's result, a NIM, a `Report` or one of its rows.
 
-    One row gives its own explanation, and several give each feature's mean size.
+    One row gives its own explanation, and several give each feature's mean size. The keywords are for a NIM.
+
+    Args:
+        terms: The shapes to draw; by default the importances and the leading terms of each order.
+        smooth: The width of a smoothing kernel, as a share of the data. True is 0.05.
+        target: The class or output to draw; by default those that each term moves most.
     """
-    parts = [result]
-    if isinstance(result, Report):
+    width = _USUAL_SMOOTHING * smooth if isinstance(smooth, bool) else smooth
+    require_number("smooth", width, "[0, 1]")
+    if terms is not None or width or target is not None:
+        charts = nim_charts(result, terms, width, target)
+    elif isinstance(result, Report):
         parts = [result.screening, result.surrogate, result.reasons, result.shapley, result.calibrated]
-        parts = [part for part in parts if part is not None]
-    if not (charts := [chart for part in parts for chart in charts_of(part)]):
-        raise InputError("There is nothing to plot: no method explained this.")
+        charts = [chart for part in parts if part is not None for chart in charts_of(part)]
+    else:
+        charts = charts_of(result)
+    if not charts:
+        raise InputError("There is nothing to plot: no method explained this, or `terms` is empty.")
     return figure_of(charts)

@@ -4,6 +4,8 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -19,31 +21,49 @@ from xai_torch.progress import progress_bar
 _LIGHTNING_LOGGERS = ("pytorch_lightning", "lightning_fabric")
 
 
+class _OneCycle(torch.optim.lr_scheduler.OneCycleLR):
+    """Saves only its place, so a run that is resumed for longer continues on the longer cycle."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+
 def one_cycle_adam(module: pl.LightningModule, peak: float, weight_decay: float) -> OptimizerLRSchedulerConfig:
     steps = module.trainer.estimated_stepping_batches
     if not 0 < steps < float("inf"):
         raise InputError("The learning rate follows one cycle, so the Trainer needs `max_steps` or `max_epochs`.")
     optimizer = torch.optim.AdamW(module.parameters(), peak, weight_decay=weight_decay, fused=True)
     # A shorter cycle would have a phase of no length.
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, total_steps=max(int(steps), 10))
+    schedule = _OneCycle(optimizer, peak, total_steps=max(int(steps), 11))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
 def train(
     module: pl.LightningModule,
-    batch: Callable[[], tuple[Tensor, Tensor]],
+    batch: Callable[[int, int], tuple[Tensor, Tensor]],
     steps: int,
     label: str,
     progress: bool | None,
     trainer: pl.Trainer | None = None,
+    ckpt_path: str | PathLike[str] | None = None,
 ) -> None:
-    """Fit `module` on `steps` batches an epoch, leaving it on its device. By default nothing is logged or saved."""
+    """Fit `module` on `steps` batches an epoch, leaving it on its device. By default nothing is logged or saved.
+
+    Args:
+        batch: Makes a batch from its number and the process's rank, so a resumed run meets the same ones.
+    """
+    if trainer is not None and trainer.max_epochs is None and trainer.max_steps == -1:
+        # Lightning would assume 1,000.
+        trainer.fit_loop.max_epochs = 1
     device = next(module.parameters()).device
     # Lightning and Adam assume gradients and the CPU as the default device, whatever the caller has set.
     with torch.inference_mode(False), torch.enable_grad(), _cpu_default(), _callers_state(), _quiet(trainer is None):
         try:
             with progress_bar(label, steps, progress if trainer is None else False, "steps") as bar:
-                (trainer or _plain_trainer(device)).fit(module, _Batches(batch, steps, bar.update))
+                runner = trainer or _plain_trainer(device)
+                runner.fit(
+                    module, Batches(batch, steps, runner, bar.update), ckpt_path=Path(ckpt_path) if ckpt_path else None
+                )
         except SystemExit as stop:
             # Lightning answers Ctrl-C by ending the process, which is not a library's to do.
             if isinstance(stop.__context__, KeyboardInterrupt):
@@ -53,19 +73,25 @@ def train(
         module.to(device).eval()
 
 
-class _Batches:
+class Batches:
     """Not a DataLoader, which would draw from the global generator."""
 
-    def __init__(self, batch: Callable[[], tuple[Tensor, Tensor]], steps: int, advance: Callable[[], Any]) -> None:
-        self._batch, self._steps, self._advance = batch, steps, advance
+    def __init__(
+        self,
+        batch: Callable[[int, int], tuple[Tensor, Tensor]],
+        steps: int,
+        trainer: pl.Trainer,
+        advance: Callable[[], Any],
+    ) -> None:
+        self.batch, self.steps, self.trainer, self.advance = batch, steps, trainer, advance
 
     def __len__(self) -> int:
-        return self._steps
+        return self.steps
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for _ in range(self._steps):
-            yield self._batch()
-            self._advance()
+        for _ in range(self.steps):
+            yield self.batch(self.trainer.fit_loop.epoch_loop.batch_progress.total.completed, self.trainer.global_rank)
+            self.advance()
 
 
 def _plain_trainer(device: torch.device) -> pl.Trainer:

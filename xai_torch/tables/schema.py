@@ -20,12 +20,24 @@ from xai_torch.tables.one_hot import OneHot
 class Schema:
     """Turns tables into `[rows, features]` and back. A category is its level's code, and a gap is NaN.
 
-    Get one from `wrap(model, data).schema`. Its public members are `names`, `encode` and `decode`.
+    Get one from `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode` and `decode`.
     """
 
     features: tuple[Feature, ...]
     layout: FrameLayout | TensorLayout
     one_hot: OneHot | None = None
+
+    @staticmethod
+    def infer(
+        data: Table,
+        *,
+        categorical: Sequence[str | int] = (),
+        one_hot: Mapping[str, Sequence[str | int]] | None = None,
+    ) -> "Schema":
+        """The schema of a table that has no model yet. The arguments are those of `wrap`."""
+        from xai_torch.tables.inference import Hints, infer_schema, opened  # It builds on this module
+
+        return opened(infer_schema(data, Hints(categorical, one_hot)))
 
     @property
     def names(self) -> list[str]:

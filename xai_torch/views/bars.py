@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor
 
 from xai_torch.anova.result import TermContributions, largest_terms
-from xai_torch.anova.screening import Screening, strongest
+from xai_torch.anova.screening import Screening, score_name, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate, largest_weights
 from xai_torch.reasons.result import Reasons, wording
 from xai_torch.shapley.result import Attribution, contributions
@@ -71,11 +71,11 @@ def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
     lines = strongest(screening, OVERALL_BARS, least_order)
     return bar_chart(
         f"Strongest {'interactions' if least_order > 1 else 'terms'} in {screening.quantity}",
-        "Share of the model's variance that involves it",
+        score_name(screening),
         [name for name, _, _ in lines],
         [score for _, score, _ in lines],
         [(max(score - error, 0), score + error) for _, score, error in lines],
-        percent=True,
+        percent=screening.estimator == "secant",
     )
 
 

@@ -1,16 +1,15 @@
 """The report as a TensorBoard run."""
 
-import re
-import textwrap
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
+from xai_torch.anova.board import write_importance
 from xai_torch.anova.screening import strongest
 from xai_torch.views.canvas import pixels_of
 from xai_torch.views.charts import PLOTTED_ROWS, charts_of, overall_charts
 from xai_torch.views.findings import PART_NAMES, Findings, overview
-from xai_torch.wording import term_name
+from xai_torch.wording import board_name, board_tag, board_text
 
 EVENT_SUFFIX = ".xai_torch"
 _TERMS = 30
@@ -19,15 +18,18 @@ _TERMS = 30
 def write_board(findings: Findings, folder: Path) -> None:
     with SummaryWriter(str(folder), filename_suffix=EVENT_SUFFIX) as writer:
         for tag, lines in _texts(findings).items():
-            # As a code block, the user's words are neither Markdown nor HTML.
-            writer.add_text(tag, textwrap.indent("\n".join(lines), "    "), 0)
+            writer.add_text(tag, board_text(lines), 0)
         for tag, value in _scalars(findings).items():
             writer.add_scalar(tag, value, 0)
+        if findings.surrogate is not None:
+            write_importance(findings.surrogate, writer, 0)
+            for step, loss in findings.surrogate._curve:
+                writer.add_scalar("nim/loss", loss, step)
         groups = {f"overall_{name}": charts for name, charts in overall_charts(findings).items()}
         groups |= {_row_tag(i, row.name): charts_of(row) for i, row in enumerate(findings.rows[:PLOTTED_ROWS])}
         for group, charts in groups.items():
             for rank, chart in enumerate(charts):
-                writer.add_image(_tag(group, rank, chart.title), pixels_of(chart), 0, dataformats="HWC")
+                writer.add_image(board_tag(group, rank, chart.title), pixels_of(chart), 0, dataformats="HWC")
 
 
 def _texts(findings: Findings) -> dict[str, list[str]]:
@@ -47,24 +49,12 @@ def _scalars(findings: Findings) -> dict[str, float]:
     scalars: dict[str, float] = {}
     if findings.screening is not None:
         lines = strongest(findings.screening, _TERMS)
-        scalars |= {_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)}
+        scalars |= {board_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)}
     if (nim := findings.surrogate) is not None:
-        shares = list(nim.importance().items())[:_TERMS]
-        scalars |= {_tag("importance", rank, term_name(term)): share for rank, (term, share) in enumerate(shares)}
         measured = {"surrogate/fidelity": nim.fidelity, "surrogate/shuffled_fidelity": nim.shuffled_fidelity}
         scalars |= {tag: value for tag, value in measured.items() if value is not None}
     return scalars
 
 
 def _row_tag(position: int, name: object) -> str:
-    return f"rows_{position:02d}_{_plain(f'row {name}')}"
-
-
-def _tag(group: str, rank: int, name: str) -> str:
-    """The rank keeps two names apart that differ only in what `_plain` replaces."""
-    return f"{group}/{rank:02d}_{_plain(name)}"
-
-
-def _plain(name: str) -> str:
-    """A slash would start a new group."""
-    return re.sub(r"[^\w.×-]+", "_", name)[:80].strip("_")
+    return f"rows_{position:02d}_{board_name(f'row {name}')}"

@@ -41,13 +41,15 @@ class Chart:
 
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
-    parts = textwrap.wrap(re.sub(r"[\x00-\x1f]", " ", text), width, break_on_hyphens=False)
-    return "\n".join(parts[:lines]) + ("…" if len(parts) > lines else "")
+    # A control character stands in for the spaces around "=", so that no line breaks there.
+    text = re.sub(r"[\x00-\x1f]", " ", text).replace(" = ", "\0=\0" if len(text) > 2 * width or "(" in text else " = ")
+    parts = textwrap.wrap(text, width, break_on_hyphens=False)
+    return "\n".join(parts[:lines]).replace("\0", " ") + ("…" if len(parts) > lines else "")
 
 
 def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
     """The charts in a grid of up to three columns."""
-    columns = min(len(charts), 3 if len(charts) > 4 else 2)
+    columns = min(len(charts), 2 if len(charts) == 4 else 3)
     rows = [charts[start : start + columns] for start in range(0, len(charts), columns)]
     heights = [max(chart.height for chart in row) + 0.35 * titled for row in rows]
     with _styled():

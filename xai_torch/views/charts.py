@@ -1,18 +1,22 @@
 """Which charts show which result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.screening import Screening
+from xai_torch.anova.terms import named, positions_of
 from xai_torch.calibration.result import CalibratedExplanation
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, listing
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.result import Attribution
 from xai_torch.views import bars
 from xai_torch.views.canvas import Chart
 from xai_torch.views.findings import Findings, RowFindings
+from xai_torch.wording import term_name
 
 PLOTTED_ROWS = 50
+PLOTTED_TERMS = 60
 
 _BAR_CHARTS: dict[type, Any] = {
     Screening: bars.screening_chart,
@@ -29,12 +33,28 @@ def charts_of(result: object) -> list[Chart]:
     if isinstance(result, RowFindings):
         parts = (result.reasons, result.shapley, result.calibrated)
         return [chart for part in parts if part is not None for chart in charts_of(part)]
+    return nim_charts(result, None, 0.0, None)
+
+
+def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float, target: Any) -> list[Chart]:
     from xai_torch.anova.nim import NIM  # Only now, since it loads Lightning
     from xai_torch.views import surrogate
 
-    if not isinstance(result, NIM):
-        raise InputError(f"plot takes a method's result, a NIM or a Report, not a {type(result).__name__}.")
-    return [surrogate.importance_chart(result), *surrogate.shape_charts(result, 3, 2)]
+    if not isinstance(nim, NIM):
+        raise InputError(
+            f"plot takes a method's result, a NIM or a Report, not a {type(nim).__name__}."
+            if terms is None and not smooth and target is None
+            else "`terms`, `smooth` and `target` are for a NIM, such as `report.surrogate`."
+        )
+    if terms is None:
+        leaders = surrogate.leading_terms(nim, (3, 2, 1))
+        return [surrogate.importance_chart(nim), *surrogate.shape_charts(nim, leaders, smooth, target)]
+    chosen = [named(term, nim.schema.names) for term in positions_of(terms, nim.schema.names)]
+    if absent := [term_name(term) for term in chosen if term not in nim.terms]:
+        raise InputError(f"This NIM has no term {listing(absent)}. Its terms: {listing(map(term_name, nim.terms))}.")
+    if len(chosen) > PLOTTED_TERMS:
+        raise InputError(f"A figure holds up to {PLOTTED_TERMS} terms, not {len(chosen)}.")
+    return surrogate.shape_charts(nim, chosen, smooth, target)
 
 
 def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
@@ -45,7 +65,7 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
         from xai_torch.views import surrogate
 
         charts["importance"] = [surrogate.importance_chart(nim)]
-        charts["shapes"] = surrogate.shape_charts(nim, 6, 3)
+        charts["shapes"] = surrogate.shape_charts(nim, surrogate.leading_terms(nim, (6, 3, 1)))
         charts["fidelity"] = list(filter(None, [surrogate.fidelity_chart(nim)]))
     if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
         charts["interactions"] = [bars.screening_chart(screening, 1 if nim is None else 2)]

@@ -106,8 +106,9 @@ def overview(findings: Findings) -> list[str]:
         leaders = ", ".join(f"{term_name(term)} ({share:.0%})" for term, share in list(shares.items())[:3])
         alone = sum(share for term, share in shares.items() if len(term) == 1)
         sentences.append(f"In a glass-box copy of the model, the terms that matter most are {leaders}.")
+        together = max(sum(shares.values()) - alone, 0)
         sentences.append(
-            f"Single features carry {alone:.0%} of the copy's variance, and interactions {max(1 - alone, 0):.0%}."
+            f"Its single features carry {alone:.0%} of the model's variance, and its interactions {together:.0%}."
         )
     if (screening := findings.screening) is not None:
         if not screening.terms:

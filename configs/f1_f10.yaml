@@ -1,0 +1,7 @@
+# The trainers make these ten tables themselves.
+data: F1-F10
+label: y
+task: regression
+teacher: mlp
+max_order: 3
+out: runs/f1_f10

@@ -1,0 +1,70 @@
+"""Experiments on public tables."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import xgboost
+from scipy.stats import spearmanr
+
+from scripts.reproduction.teachers import NAMES as TEACHERS
+from scripts.reproduction.teachers import Lines, timed_copy, trained
+from trainers.experiment import Experiment, Split
+from trainers.teacher import boxed, teacher_score
+
+_TABLES = {
+    "California": Experiment("california_housing.csv", "median_house_value"),
+    "Adult": Experiment("adult.csv", "income", ["split"], "classification"),
+    "Bike": Experiment("bike_sharing_hourly.csv", "cnt", ["instant", "dteday", "casual", "registered"]),
+    "Abalone": Experiment("abalone.csv", "rings"),
+    "German credit": Experiment("german_credit.csv", "credit_risk", task="classification"),
+}
+_WITH_TRIPLES = ("California", "Bike")
+_LEADERS = 3
+
+
+def absent_files(folder: Path) -> list[str]:
+    return [table.data for table in _TABLES.values() if not (folder / table.data).is_file()]
+
+
+def _split(name: str, folder: Path) -> Split:
+    return replace(_TABLES[name], data=str(folder / _TABLES[name].data)).split()
+
+
+def surrogates(folder: Path) -> Lines:
+    yield [
+        "Table",
+        "Teacher",
+        "Order",
+        "Terms",
+        "R² held out",
+        "R² shuffled",
+        "Teacher's score",
+        "NIM's",
+        "CPU-seconds",
+    ]
+    for name in _TABLES:
+        split = _split(name, folder)
+        for kind in ("xgboost", "mlp"):
+            box = boxed(trained(kind, split), split)
+            for order in (2, 3) if kind == "xgboost" and name in _WITH_TRIPLES else (2,):
+                nim, seconds = timed_copy(box, split, order)
+                scores = teacher_score(box, split)[1], split.score(nim.predict(split.X_test).numpy())[1]
+                fidelities = nim.fidelity, nim.shuffled_fidelity
+                yield [name, TEACHERS[kind], order, len(nim.terms), *fidelities, *scores, round(seconds)]
+
+
+def importance(folder: Path) -> Lines:
+    yield ["Table", "The NIM's leaders", "SHAP's leaders", "Spearman over all features"]
+    for name in _TABLES:
+        split = _split(name, folder)
+        model = trained("xgboost", split)
+        shares = timed_copy(boxed(model, split), split, 2)[0].importance()
+        own = np.array([sum(s / len(term) for term, s in shares.items() if column in term) for column in split.X])
+        rows = xgboost.DMatrix(split.X_test[:1000], enable_categorical=True)
+        shap = np.square(model.get_booster().predict(rows, pred_contribs=True)[:, :-1]).mean(0)
+        leaders = [
+            ", ".join(f"{split.X.columns[j]} {sizes[j] / sizes.sum():.0%}" for j in np.argsort(-sizes)[:_LEADERS])
+            for sizes in (own, shap)
+        ]
+        yield [name, *leaders, f"{spearmanr(own, shap).statistic:.2f}"]

@@ -1,0 +1,57 @@
+"""What a NIM adds to a Lightning checkpoint. It is all plain types, so `weights_only=True` loads it."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from xai_torch.anova.response import Response
+from xai_torch.errors import InputError
+from xai_torch.models.outputs import Outputs, class_array
+from xai_torch.tables.records import schema_record, value_from, value_record
+
+if TYPE_CHECKING:
+    from xai_torch.anova.nim import NIM
+
+FORMAT = 1
+
+
+def add_to(checkpoint: dict[str, Any], nim: "NIM") -> None:
+    outputs = nim._response.outputs
+    # `load_from_checkpoint` passes these to `NIM`.
+    checkpoint["hyper_parameters"] = {
+        "schema": schema_record(nim.schema),
+        "terms": [list(term) for term in nim.terms],
+        "outputs": len(nim.centre),
+        **asdict(nim._options),
+    }
+    checkpoint["xai_torch"] = {
+        "format": FORMAT,
+        "fidelity": nim.fidelity,
+        "shuffled_fidelity": nim.shuffled_fidelity,
+        "copied_share": nim._copied_share,
+        "is_linked": nim._is_linked,
+        "response": {
+            "kind": outputs.kind,
+            "width": outputs.width,
+            "classes": None if outputs.classes is None else value_record(tuple(outputs.classes)),
+            "subject": outputs.subject,
+            "target": value_record(nim._response.target),
+            "scale": nim._response.scale,
+        },
+    }
+
+
+def restore(nim: "NIM", checkpoint: dict[str, Any]) -> None:
+    saved = checkpoint.get("xai_torch", {})
+    if saved.get("format") != FORMAT:
+        cause = "a later version of xai_torch wrote it" if saved else "it is not a NIM's"
+        raise InputError(f"This checkpoint cannot be read: {cause}.")
+    # Weights of the same shape would load without a word.
+    if [tuple(term) for term in checkpoint["hyper_parameters"]["terms"]] != nim.terms:
+        raise InputError("This checkpoint is of a NIM with other terms. Open it with `NIM.load_from_checkpoint`.")
+    response = saved["response"]
+    classes = value_from(response["classes"])
+    classes = None if classes is None else class_array(classes, len(classes))
+    outputs = Outputs(response["kind"], response["width"], classes, subject=response["subject"])
+    nim._response = Response(outputs, value_from(response["target"]), response["scale"])
+    nim.fidelity, nim.shuffled_fidelity = saved["fidelity"], saved["shuffled_fidelity"]
+    nim._copied_share, nim._is_linked = saved["copied_share"], saved["is_linked"]

@@ -1,0 +1,115 @@
+"""Mixed derivatives on standardised numbers, by central differences or by autograd."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.anova.secants import Secants
+from xai_torch.anova.terms import Term
+from xai_torch.errors import InputError, ModelError
+from xai_torch.models.box import BlackBox
+from xai_torch.models.trees import TreeEnsemble
+from xai_torch.sampling.draws import onto
+from xai_torch.sampling.marginals import Marginals
+
+_WAY_OUT = 'Use estimator="secant" or "central"'
+
+
+def require_gradients(box: BlackBox) -> None:
+    if box.on_host or isinstance(box.core, TreeEnsemble):
+        cause = "runs on the host" if box.on_host else "is made of trees"
+        raise InputError(f'estimator="autograd" needs gradients, but {box.name} {cause}. {_WAY_OUT}.')
+
+
+class Derivatives:
+    """Each feature of a term is either differentiated, or moved between two ends and scaled.
+
+    A number's ends lie `step` standard deviations to each side, within the data's range. A binary feature's are its
+    two values. A category, an id or a column with gaps has no slope, so its ends are the two draws.
+
+    Attributes:
+        blind: The terms in which autograd found nothing and secants found something. Secants measure them.
+    """
+
+    def __init__(self, secants: Secants, marginals: Marginals, step: float, by_autograd: bool) -> None:
+        self._secants, x = secants, secants.x
+        self.blind: set[Term] = set()
+        is_full = marginals.present == marginals.count
+        is_binary = is_full & ((marginals.ordered[:, 1:] != marginals.ordered[:, :-1]).sum(1) <= 1)
+        is_number = is_full & ~is_binary & ~marginals.seen_only & (marginals.level_counts == 0)
+        self._deviation = torch.where(is_full, marginals.ordered.std(1, correction=0), 0.0)
+        reach = step * self._deviation
+        reach = torch.where(marginals.whole, reach.round().clamp(min=1), reach).masked_fill(is_binary, torch.inf)
+        low, high = (x - reach).maximum(marginals.least), (x + reach).minimum(marginals.greatest)
+        has_slope = is_number | is_binary
+        self._low, self._high = torch.where(has_slope, low, x), torch.where(has_slope, high, secants.z)
+        self._factor = torch.where(has_slope, torch.where(high > low, self._deviation / (high - low), 0.0), 0.5**0.5)
+        self._is_smooth = (is_number & by_autograd).tolist()
+
+    def __call__(self, terms: Sequence[Term], context: int) -> Tensor:
+        """`[terms, samples, outputs]` with the other features at `x` (context 0) or at `z` (context 1)."""
+        alike = defaultdict(list)
+        for term in terms:
+            alike[len(term), sum(self._is_smooth[j] for j in term)].append(term)
+        found: dict[Term, Tensor] = {}
+        for (_, smooth), group in alike.items():
+            values = self._of_alike(group, smooth, context)
+            found |= {term: values[number] for number, term in enumerate(group)}
+            if smooth and not context:
+                self._find_blind(
+                    [t for t, moves in zip(group, values.flatten(1).any(1).tolist(), strict=True) if not moves]
+                )
+        return torch.stack([self._secants([term], context)[0] if term in self.blind else found[term] for term in terms])
+
+    def _find_blind(self, flat: list[Term]) -> None:
+        if flat:
+            shares = self._secants.share(self._secants(flat, 0).square().sum(-1).mean(1)).tolist()
+            self.blind |= {term for term, share in zip(flat, shares, strict=True) if share > self._secants.rounding}
+
+    def _of_alike(self, terms: list[Term], smooth: int, context: int) -> Tensor:
+        """Terms of one order, `smooth` of whose features are differentiated."""
+        x, others = self._secants.x, self._secants.z if context else self._secants.x
+        members = onto(np.array([sorted(term, key=self._is_smooth.__getitem__) for term in terms]), x)
+        features = torch.arange(x.shape[1], device=x.device)
+
+        def step(units: Tensor) -> Tensor:
+            columns = members[units].T[..., None, None] == features
+            return self._mixed(torch.where(columns.any(0), x, others), columns, smooth)
+
+        values = self._secants.evaluator.map(step, len(terms), len(x) << smooth)
+        if not values.isfinite().all():
+            names = [
+                self._secants.evaluator.box.schema.names[j] for j in terms[int((~values.isfinite()).nonzero()[0, 0])]
+            ]
+            raise ModelError(f"The model's derivative in {' and '.join(names)} is not finite on some rows. {_WAY_OUT}.")
+        return values
+
+    def _mixed(self, rows: Tensor, columns: Tensor, smooth: int) -> Tensor:
+        """Along each of the one-hot `columns [order, terms, 1, d]`; the last `smooth` of them by autograd."""
+        if len(columns) == smooth:
+            return self._by_autograd(rows, columns * self._deviation) if smooth else self._outputs(rows)
+        high, low = (
+            self._mixed(torch.where(columns[0], end, rows), columns[1:], smooth) for end in (self._high, self._low)
+        )
+        return (high - low) * (columns[0, :, 0].double() @ self._factor.T)[..., None]
+
+    def _by_autograd(self, rows: Tensor, directions: Tensor) -> Tensor:
+        # Rows do not affect each other, so one forward-mode pass serves all rows, terms and outputs.
+        def along(at: Tensor, depth: int) -> Tensor:
+            if depth == len(directions):
+                return self._outputs(at)
+            tangent = directions[depth].expand_as(at).clone()
+            slope: Tensor = torch.func.jvp(lambda moved: along(moved, depth + 1), (at,), (tangent,))[1]
+            return slope
+
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return along(rows.clone(), 0)
+        except ModelError as error:
+            raise ModelError(f"Autograd cannot differentiate this model. {_WAY_OUT}. {error}") from error
+
+    def _outputs(self, rows: Tensor) -> Tensor:
+        return self._secants.response(self._secants.evaluator.outputs(rows))
