@@ -4,4 +4,7 @@ label: y
 task: regression
 teacher: mlp
 max_order: 3
+steps: 6000
+nim:
+  steps: 3000
 out: runs/f1_f10

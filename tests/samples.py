@@ -11,6 +11,16 @@ import torch
 from sklearn import compose, impute, pipeline, preprocessing
 from torch import nn
 
+GOLDEN_FUNCTIONS = {
+    "x0*x1*x2": lambda x: x.prod(1),
+    "x0*x1 + 5*x2": lambda x: x[:, 0] * x[:, 1] + 5 * x[:, 2],
+    "(x0 > 0) xor (x1 > 0)": lambda x: 1.0 * ((x[:, 0] > 0) ^ (x[:, 1] > 0)),
+}
+
+
+def uniform(d, low=-1, high=1, count=2000):
+    return np.random.default_rng(0).uniform(low, high, (count, d))
+
 
 def golden(name):
     return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())

@@ -47,6 +47,8 @@ CASES = [
     *((method, "net", {"rules": VALUE_RULE}) for method in ("reasons", "shapley", "calibrated")),
     ("sampled shapley", "net", {"rules": "known(x0) or known(x1) or known(x2)"}),
     ("shapley", "net", {"rules": MEMBERSHIP_RULE}),
+    ("anova", "net", {"estimator": "central", "selection": "relative"}),
+    ("anova", "regression net", {"pair_search": "groups"}),
     ("reasons", "tree", {"distribution": "uniform"}),
     ("reasons", "net", {"distribution": "uniform"}),
     ("fast", "regression net", {"threshold": 0.0, "noise_type": "gaussian"}),
@@ -104,6 +106,18 @@ def test_a_second_device_keeps_the_results_and_gives_the_same(method, model, opt
     assert {tensor.device.type for tensor in tensors_of(result).values()} == {"lazy"}
     assert_same(result, explained(method, model, options, "cpu"), 1e-4)
     assert all(parameter.device.type == "cpu" for parameter in MODELS["net"][0].parameters())
+
+
+def test_autograd_stability_and_pruning_make_no_tensor_on_the_default_device():
+    def job():
+        anova = xt.MetaANOVA(MODELS["net"][0], X, estimator="autograd", samples=50)
+        nim = anova.fit(steps=12, loss="cross_entropy").prune(max_terms=3)
+        return anova.stability(2), nim.importance(X)
+
+    # Forward-mode autograd works out shapes on meta tensors itself, so only the default is changed.
+    with torch.device("meta"):
+        guarded = job()
+    assert guarded == job()
 
 
 def test_proofs_and_the_whole_job_pass_both_checks(lazy):

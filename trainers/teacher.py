@@ -17,7 +17,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 import xai_torch as xt
 from trainers.experiment import Experiment, Split, main
 
-_BATCH, _EPOCHS, _MOST_STEPS = 256, 60, 6000
+# On real tables, longer runs fit noise. A noiseless function gains from them.
+_BATCH, _EPOCHS, _MOST_STEPS = 256, 60, 1500
 
 
 class MLP(pl.LightningModule):

@@ -10,8 +10,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import xai_torch as xt
+from scripts.reproduction.teachers import LONG_RUN, Lines, timed_copy, trained
 from scripts.reproduction.teachers import NAMES as TEACHERS
-from scripts.reproduction.teachers import Lines, timed_copy, trained
 from trainers.experiment import Experiment, Split
 from trainers.synthetic import FUNCTIONS, NAMES
 
@@ -28,7 +28,7 @@ def _split(name: str) -> Split:
 @cache
 def _box(name: str, kind: str) -> xt.BlackBox:
     split = _split(name)
-    return xt.wrap(_Formula(name) if kind == "function" else trained(kind, split), split.X)
+    return xt.wrap(_Formula(name) if kind == "function" else trained(kind, split, LONG_RUN), split.X)
 
 
 class _Formula(torch.nn.Module):

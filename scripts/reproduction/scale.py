@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import xai_torch as xt
-from scripts.reproduction.teachers import Lines, trained
+from scripts.reproduction.teachers import LONG_RUN, Lines, trained
 from trainers.experiment import Split
 
 _SAMPLES = 1000
@@ -38,7 +38,7 @@ def bisection() -> Lines:
     yield ["A function of 300 features", "50 planted", len(found & wanted), len(found - wanted), cost, "not run"]
     table, function, _ = _planted(100, 30)
     y = pd.Series(function(table))
-    net = trained("mlp", Split(table, y, table, y, None))
+    net = trained("mlp", Split(table, y, table, y, None), LONG_RUN)
     (wanted, direct_cost), (found, cost) = (_screened(net, table, search) for search in ("direct", "groups"))
     to_find = f"{len(wanted)} that direct tests keep"
     yield ["An MLP of 100 features", to_find, len(found & wanted), len(found - wanted), cost, direct_cost]

@@ -7,8 +7,8 @@ import numpy as np
 import xgboost
 from scipy.stats import spearmanr
 
+from scripts.reproduction.teachers import LONG_RUN, Lines, timed_copy, trained
 from scripts.reproduction.teachers import NAMES as TEACHERS
-from scripts.reproduction.teachers import Lines, timed_copy, trained
 from trainers.experiment import Experiment, Split
 from trainers.teacher import boxed, teacher_score
 
@@ -20,6 +20,7 @@ _TABLES = {
     "German credit": Experiment("german_credit.csv", "credit_risk", task="classification"),
 }
 _WITH_TRIPLES = ("California", "Bike")
+_OVERTRAINED = ("California", "Adult")
 _LEADERS = 3
 
 
@@ -45,13 +46,16 @@ def surrogates(folder: Path) -> Lines:
     ]
     for name in _TABLES:
         split = _split(name, folder)
-        for kind in ("xgboost", "mlp"):
-            box = boxed(trained(kind, split), split)
-            for order in (2, 3) if kind == "xgboost" and name in _WITH_TRIPLES else (2,):
+        teachers = {TEACHERS[kind]: trained(kind, split) for kind in ("xgboost", "mlp")}
+        if name in _OVERTRAINED:
+            teachers["MLP, 4 times longer"] = trained("mlp", split, LONG_RUN)
+        for kind, model in teachers.items():
+            box = boxed(model, split)
+            for order in (2, 3) if kind == "XGBoost" and name in _WITH_TRIPLES else (2,):
                 nim, seconds = timed_copy(box, split, order)
                 scores = teacher_score(box, split)[1], split.score(nim.predict(split.X_test).numpy())[1]
                 fidelities = nim.fidelity, nim.shuffled_fidelity
-                yield [name, TEACHERS[kind], order, len(nim.terms), *fidelities, *scores, round(seconds)]
+                yield [name, kind, order, len(nim.terms), *fidelities, *scores, round(seconds)]
 
 
 def importance(folder: Path) -> Lines:

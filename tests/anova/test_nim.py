@@ -1,12 +1,15 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
+from scipy.special import expit, softmax
 from sklearn.metrics import r2_score
-from torch.utils.data import DataLoader, TensorDataset
 
 import xai_torch as xt
-from tests.samples import exact, golden, loan_risk, loans
+from tests.samples import exact, golden, loan_risk, loans, uniform
+
+pytestmark = pytest.mark.filterwarnings("ignore:These columns move together")
 
 
 @pytest.fixture(scope="module")
@@ -78,17 +81,77 @@ def test_several_classes_are_copied_together():
     assert result.target.tolist() == result.predicted_class.tolist()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-def test_users_can_train_their_own_and_reload_its_weights():
-    data = loans(1000)[0]
-    schema, y = xt.wrap(loan_risk, data).schema, loan_risk(data)
-    terms = [("debt", "housing"), ("age",), ("income",)]
-    nim, twin = xt.NIM(schema, terms), xt.NIM(schema, terms)
-    assert isinstance(nim, pl.LightningModule)
-    with pytest.raises(xt.InputError, match="not trained"):
-        nim.predict(data)
-    loader = DataLoader(TensorDataset(schema.encode(data), torch.from_numpy(y)), batch_size=100)
-    pl.Trainer(max_epochs=30, barebones=True, accelerator="cpu").fit(nim, loader)
-    assert r2_score(y, nim.predict(data)) > 0.98
-    twin.load_state_dict(nim.state_dict())
-    assert twin.importance() == nim.importance()
+def test_importance_is_a_share_of_the_model_s_variance_also_where_a_term_is_left_out():
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + 2 * x[:, 1], uniform(2, count=20_000)).fit(["x0"], steps=600)
+    assert nim.importance()[("x0",)] == pytest.approx(0.2, abs=0.02)
+
+
+def test_importance_on_real_rows_is_the_covariance_with_the_prediction():
+    data = uniform(2) @ [[1, 1], [0, 0.3]]
+    nim = xt.MetaANOVA(lambda x: 2 * x[:, 0] - x[:, 1], data).fit(["x0", "x1"], steps=500)
+    parts = data * [2, -1]
+    expected = [np.cov(part, parts.sum(1))[0, 1] / parts.sum(1).var(ddof=1) for part in parts.T]
+    assert expected[1] < -0.5
+    np.testing.assert_allclose(list(nim.importance(data).values()), expected, atol=0.03)
+
+
+def test_a_term_of_four_features_is_found_copied_and_pure():
+    data = np.random.default_rng(0).choice([-1.0, 1.0], (2000, 5))
+    nim = xt.MetaANOVA(lambda x: x[:, :4].prod(1) + x[:, 4], data, max_order=4).fit(steps=600)
+    shares = nim.importance()
+    assert [shares["x0", "x1", "x2", "x3"], shares["x4",]] == pytest.approx([0.5, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["logit", "probability"])
+@pytest.mark.parametrize("width", [1, 3])
+def test_cross_entropy_recovers_the_logits_terms(kind, width):
+    data = uniform(3)
+
+    def logits(x):
+        return 2 * np.column_stack([x[:, 0] * x[:, 1], x[:, 2], -x[:, 2] - x[:, 0] * x[:, 1]])[:, :width]
+
+    def model(x):
+        return logits(x) if kind == "logit" else expit(logits(x)) if width == 1 else softmax(logits(x), 1)
+
+    nim = xt.MetaANOVA(model, data, output=kind).fit([("x0", "x1"), ("x2",)], loss="cross_entropy", steps=600)
+    assert r2_score(model(data), nim.predict(data)) > 0.99
+    assert nim.fidelity > 0.99
+    assert nim.importance()["x0", "x1"] == pytest.approx(1 if width == 1 else 0.25, abs=0.02)
+
+
+def test_cross_entropy_needs_a_classifier():
+    with pytest.raises(xt.InputError, match="needs a classifier"):
+        xt.MetaANOVA(lambda x: x[:, 0], uniform(2)).fit(loss="cross_entropy")
+
+
+def test_pruning_keeps_the_terms_that_matter_and_refits():
+    def model(x):
+        return 3 * x[:, 0] * x[:, 1] + x[:, 2] + 0.02 * x[:, 3]
+
+    data = uniform(4)
+    nim = xt.MetaANOVA(model, data).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)), steps=500)
+    before, pruned = nim.predict(data), nim.prune()
+    assert pruned.terms == [("x0",), ("x1",), ("x2",), ("x0", "x1")]
+    assert pruned.fidelity > 0.99
+    assert r2_score(model(data), pruned.predict(data)) > 0.99
+    assert nim.prune(max_terms=3, steps=20).terms == [("x0",), ("x1",), ("x0", "x1")]
+    assert torch.equal(nim.predict(data), before)
+
+
+def test_smoothing_removes_a_ripple_and_keeps_the_trend():
+    data = uniform(1, count=5000)
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + np.sin(40 * x[:, 0]) / 5, data).fit(steps=600)
+    (x, rough), (_, smooth) = (xt.plot(nim, terms=["x0"], smooth=s).axes[0].lines[1].get_data() for s in (0, True))
+    assert np.std(rough - x - np.sin(40 * x) / 5) < 0.03
+    assert np.std(smooth - x) < 0.03
+
+
+def test_a_triple_is_drawn_as_slices_on_one_scale():
+    nim = xt.MetaANOVA(lambda x: x.prod(1), uniform(3), max_order=3).fit(steps=800)
+    figure = xt.plot(nim, terms=[("x2", "x0", "x1")])
+    low, middle, high = (axes.images[0] for axes in figure.axes if axes.images)
+    assert low.get_clim() == middle.get_clim() == high.get_clim()
+    corners = [float(image.get_array()[-3, -3]) for image in (low, middle, high)]
+    assert corners == pytest.approx([-0.72, 0, 0.72], abs=0.15)
+    with pytest.raises(xt.InputError, match="no term x0 × x1"):
+        xt.plot(xt.MetaANOVA(lambda x: x[:, 0], uniform(2)).fit(steps=20), terms=[("x0", "x1")])

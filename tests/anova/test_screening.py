@@ -3,23 +3,13 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
-from tests.samples import Recorder, exact, golden, loan_risk, loans
-
-FUNCTIONS = {
-    "x0*x1*x2": lambda x: x.prod(1),
-    "x0*x1 + 5*x2": lambda x: x[:, 0] * x[:, 1] + 5 * x[:, 2],
-    "(x0 > 0) xor (x1 > 0)": lambda x: 1.0 * ((x[:, 0] > 0) ^ (x[:, 1] > 0)),
-}
-
-
-def uniform(d, low=-1, high=1, count=2000):
-    return np.random.default_rng(0).uniform(low, high, (count, d))
+from tests.samples import GOLDEN_FUNCTIONS, Recorder, exact, golden, loan_risk, loans, uniform
 
 
 @pytest.mark.parametrize("case", golden("anova")["cases"], ids=lambda case: f"{case['f']} on {case['range']}")
 def test_golden_secant_scores(case):
     data = np.linspace(*case["range"], 20_000)[:, None].repeat(3, 1)
-    anova = xt.MetaANOVA(FUNCTIONS[case["f"]], data, samples=400_000)
+    anova = xt.MetaANOVA(GOLDEN_FUNCTIONS[case["f"]], data, samples=400_000)
     for key, score in (("secant_score", anova.score), ("secant_higher_order", anova.higher_order_score)):
         terms = [[f"x{i}" for i in term.split(",")] for term in case[key]]
         expected = np.array(exact(list(case[key].values()))) / exact(case["variance"])
@@ -77,7 +67,7 @@ def test_many_additive_features_cost_no_pair_tests():
 
 
 def test_the_standard_error_is_the_spread_over_seeds():
-    runs = [xt.MetaANOVA(FUNCTIONS["x0*x1*x2"], uniform(3, 0), random_state=seed).screen() for seed in range(60)]
+    runs = [xt.MetaANOVA(GOLDEN_FUNCTIONS["x0*x1*x2"], uniform(3, 0), random_state=seed).screen() for seed in range(60)]
     spread = np.std([run.scores.numpy() for run in runs], 0)
     np.testing.assert_allclose(np.mean([run.stderr.numpy() for run in runs], 0), spread, rtol=0.25)
 
@@ -98,7 +88,10 @@ def test_a_sigmoid_makes_an_interaction_only_on_the_probability_scale():
 
 def test_correlated_columns_are_named():
     data = pd.DataFrame(uniform(2), columns=["a", "b"]).assign(twin=lambda f: -(f["a"] ** 3))
-    assert ": a with twin." in xt.MetaANOVA(lambda f: f["a"], data).screen().notes[0]
+    data["side"] = np.where(data["b"] > 0, "right", "left")
+    with pytest.warns(UserWarning, match=": a with twin, b with side\\.") as caught:
+        assert xt.MetaANOVA(lambda f: f["a"], data).screen().notes[0] == str(caught[0].message)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("term", [("x0", "y"), ("x0", "x0"), ()])

@@ -1,12 +1,14 @@
 """What a NIM adds to a Lightning checkpoint. It is all plain types, so `weights_only=True` loads it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from xai_torch.anova.response import Response
 from xai_torch.errors import InputError
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.tables.records import schema_record, value_from, value_record
+from xai_torch.tables.records import schema_from, schema_record, value_from, value_record
+from xai_torch.tables.schema import Schema
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
@@ -18,13 +20,12 @@ def add_to(checkpoint: dict[str, Any], nim: "NIM") -> None:
     outputs = nim._response.outputs
     # `load_from_checkpoint` passes these to `NIM`.
     checkpoint["hyper_parameters"] = {
-        "schema": schema_record(nim.schema),
+        "schema": {"format": FORMAT, **schema_record(nim.schema)},
         "terms": [list(term) for term in nim.terms],
         "outputs": len(nim.centre),
         **asdict(nim._options),
     }
     checkpoint["xai_torch"] = {
-        "format": FORMAT,
         "fidelity": nim.fidelity,
         "shuffled_fidelity": nim.shuffled_fidelity,
         "copied_share": nim._copied_share,
@@ -40,11 +41,20 @@ def add_to(checkpoint: dict[str, Any], nim: "NIM") -> None:
     }
 
 
+def saved_schema(record: Mapping[str, Any]) -> Schema:
+    """The format stands here, since Lightning builds the NIM from this before it reads anything else."""
+    if "format" not in record:
+        raise InputError(f"A NIM takes a Schema, not a {type(record).__name__}. Make one with `xt.Schema.infer`.")
+    if record["format"] != FORMAT:
+        raise InputError(f"This checkpoint has format {record['format']}, of a later version of xai_torch. Upgrade it.")
+    return schema_from(record)
+
+
 def restore(nim: "NIM", checkpoint: dict[str, Any]) -> None:
-    saved = checkpoint.get("xai_torch", {})
-    if saved.get("format") != FORMAT:
-        cause = "a later version of xai_torch wrote it" if saved else "it is not a NIM's"
-        raise InputError(f"This checkpoint cannot be read: {cause}.")
+    if (saved := checkpoint.get("xai_torch")) is None:
+        raise InputError("This checkpoint is not a NIM's.")
+    if saved_schema(checkpoint["hyper_parameters"]["schema"]).names != nim.schema.names:
+        raise InputError("This checkpoint is of a NIM with other features.")
     # Weights of the same shape would load without a word.
     if [tuple(term) for term in checkpoint["hyper_parameters"]["terms"]] != nim.terms:
         raise InputError("This checkpoint is of a NIM with other terms. Open it with `NIM.load_from_checkpoint`.")

@@ -100,14 +100,15 @@ class Derivatives:
         # Rows do not affect each other, so one forward-mode pass serves all rows, terms and outputs.
         def along(at: Tensor, depth: int) -> Tensor:
             if depth == len(directions):
-                return self._outputs(at)
+                return self._secants.response(self._secants.evaluator.traced(at))
             tangent = directions[depth].expand_as(at).clone()
             slope: Tensor = torch.func.jvp(lambda moved: along(moved, depth + 1), (at,), (tangent,))[1]
             return slope
 
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                return along(rows.clone(), 0)
+            # With gradients off, SiLU and others take a shortcut that cannot be differentiated again.
+            with torch.inference_mode(False), torch.enable_grad():
+                return along(rows.clone(), 0).detach()
         except ModelError as error:
             raise ModelError(f"Autograd cannot differentiate this model. {_WAY_OUT}. {error}") from error
 

@@ -1,6 +1,7 @@
 """The recipe that trains a NIM to copy a model."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from xai_torch.anova.losses import probabilities
 from xai_torch.errors import require_count, require_number
-from xai_torch.models.training import train
+from xai_torch.models.training import one_thread, train
 from xai_torch.sampling.draws import onto, sample_rows, stream
 from xai_torch.sampling.marginals import Marginals
 
@@ -23,6 +24,8 @@ MIN_ROWS_FOR_FIDELITY = 10
 _HELD_OUT_ROWS = 5000
 _POOL_ROWS = 100_000
 _POOL_CELLS = 2**23
+# Up to this many rows times networks, a second thread mostly waits: it doubles the CPU time and saves a tenth.
+_SMALL_STEP = 2**14
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ def distil(
     nim.to(targets.device)._adapt(lessons.data, targets)
     nim._lessons = lessons
     if nim.terms and nim.spread > 0:
-        train(nim, batch, recipe.steps, "Training the glass-box copy", recipe.progress, trainer, ckpt_path)
+        with one_thread() if len(nim._maximal) * recipe.batch_size <= _SMALL_STEP else nullcontext():
+            train(nim, batch, recipe.steps, "Training the glass-box copy", recipe.progress, trainer, ckpt_path)
     measure(nim, lessons)
 
 

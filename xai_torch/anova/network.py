@@ -1,7 +1,10 @@
-"""The NIM's layers: one encoding for each feature, and one small network for each maximal term."""
+"""The NIM's layers: one encoding for each feature, and one small network for each maximal term.
+
+Rows run along the last axis. Gathering a term's features then needs no join, and the batched matmuls are faster.
+"""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -30,19 +33,19 @@ class Encoder(nn.Module):
         embedding = random.normal(0, 0.5, (first[-1], 1 + 2 * waves))
         embedding[first[1:] - 1] = 0
         self.embedding = _parameter(embedding)
-        self.frequencies = _parameter(random.normal(0, _FREQUENCY_SPREAD, (len(levels), 1, waves)))
+        self.frequencies = _parameter(random.normal(0, _FREQUENCY_SPREAD, (len(levels), waves, 1)))
         self.register_buffer("is_category", torch.from_numpy(levels > 0), persistent=False)
         self.register_buffer("first_entry", torch.from_numpy(first[:-1]), persistent=False)
 
     def forward(self, positions: Tensor, counts: Tensor) -> Tensor:
-        """`[features, rows, width]` from `[rows, features]` positions on a grid with `counts` knots."""
+        """`[features, width, rows]` from `[rows, features]` positions on a grid with `counts` knots."""
         positions, counts, is_category = positions.T, counts[:, None], self.is_category[:, None]
-        rank = (2 * positions / (counts - 1).clamp(min=1) - 1).to(self.frequencies.dtype)[..., None]
+        rank = (2 * positions / (counts - 1).clamp(min=1) - 1).to(self.frequencies.dtype)[:, None]
         angles = rank * self.frequencies
-        waves = torch.cat([rank, angles.sin(), angles.cos()], -1)
+        waves = torch.cat([rank, angles.sin(), angles.cos()], 1)
         entry = self.first_entry[:, None] + positions.long().minimum(counts) * is_category
         is_embedded = is_category | (positions >= counts)
-        return torch.where(is_embedded[..., None], nn.functional.embedding(entry, self.embedding), waves)
+        return torch.where(is_embedded[:, None], nn.functional.embedding(entry, self.embedding).mT, waves)
 
 
 class Subnets(nn.Module):
@@ -65,27 +68,28 @@ class Subnets(nn.Module):
         members = np.array([[*term, *[features] * (order - len(term))] for term in terms], np.int64).reshape(-1, order)
         self.register_buffer("members", torch.from_numpy(members), persistent=False)
         shapes = list(pairwise([order * widths[0], *widths[1:]]))
-        weights = [random.uniform(-1, 1, (len(terms), *shape)) / np.sqrt(shape[0]) for shape in shapes]
+        weights = [random.uniform(-1, 1, (len(terms), outputs, inputs)) / np.sqrt(inputs) for inputs, outputs in shapes]
         # Many subnets add up, so each starts small.
         weights[-1] /= max(len(terms), 1) ** 0.5
         self.weights = nn.ParameterList(map(_parameter, weights))
-        self.biases = nn.ParameterList(_parameter(np.zeros((len(terms), 1, shape[1]))) for shape in shapes)
+        self.biases = nn.ParameterList(_parameter(np.zeros((len(terms), outputs, 1))) for _, outputs in shapes)
 
     def forward(self, encodings: Tensor) -> Tensor:
-        """`[subnets, rows, outputs]` from `[features, rows, width]`."""
-        padded = torch.cat([encodings, torch.zeros_like(encodings[:1])])
-        inputs = torch.cat([padded.index_select(0, self.members[:, i]) for i in range(self.members.shape[1])], -1)
-        return self._finish(torch.baddbmm(self.biases[0], inputs, self.weights[0]), slice(None))
+        """`[subnets, rows, outputs]` from `[features, width, rows]`."""
+        padded = torch.cat([encodings, torch.zeros_like(encodings[:1])]).flatten(1)
+        shape = len(self.members), self.weights[0].shape[2], encodings.shape[2]
+        inputs = padded.index_select(0, self.members.flatten()).reshape(shape)
+        return self._finish(torch.baddbmm(self.biases[0], self.weights[0], inputs), slice(None))
 
     def on_grid(self, subnet: int, encodings: Sequence[Tensor]) -> Tensor:
-        """`[*nodes, outputs]`: one subnet on all combinations of its features' `[nodes, width]` encodings."""
-        first = self.biases[0][subnet, 0]
+        """`[*nodes, outputs]`: one subnet on all combinations of its features' `[width, nodes]` encodings."""
+        first = self.biases[0][subnet]
         for axis, encoding in enumerate(encodings):
-            width = encoding.shape[1]
-            first = first[..., None, :] + encoding @ self.weights[0][subnet, axis * width : (axis + 1) * width]
-        return self._finish(first.flatten(0, -2)[None], slice(subnet, subnet + 1)).reshape(*first.shape[:-1], -1)
+            own = self.weights[0][subnet, :, axis * len(encoding) : (axis + 1) * len(encoding)] @ encoding
+            first = (first[:, :, None] + own[:, None]).flatten(1)
+        return self._finish(first[None], slice(subnet, subnet + 1)).reshape(*(own.shape[1] for own in encodings), -1)
 
     def _finish(self, hidden: Tensor, subnets: slice) -> Tensor:
-        for layer in range(1, len(self.weights)):
-            hidden = torch.baddbmm(self.biases[layer][subnets], hidden.relu(), self.weights[layer][subnets])
-        return hidden - hidden.mean(-1, keepdim=True) if self._is_centred else hidden
+        for weight, bias in islice(zip(self.weights, self.biases, strict=True), 1, None):
+            hidden = torch.baddbmm(bias[subnets], weight[subnets], hidden.relu())
+        return (hidden - hidden.mean(1, keepdim=True) if self._is_centred else hidden).mT

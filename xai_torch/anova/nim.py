@@ -31,7 +31,6 @@ from xai_torch.models.training import Batches, one_cycle_adam
 from xai_torch.sampling.draws import stream
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
-from xai_torch.tables.records import schema_from
 from xai_torch.tables.schema import Schema
 from xai_torch.wording import counted, table, term_name
 
@@ -104,8 +103,7 @@ class NIM(pl.LightningModule):
         require_number("learning_rate", learning_rate, "(0, inf)")
         require_number("weight_decay", weight_decay, "[0, inf)")
         require_count("random_state", random_state, 0)
-        # A checkpoint holds the schema as a record.
-        self.schema = schema = schema if isinstance(schema, Schema) else schema_from(schema)
+        self.schema = schema = schema if isinstance(schema, Schema) else checkpoints.saved_schema(schema)
         self._options = _Options(
             loss,
             [*map(int, hidden)],
@@ -386,7 +384,7 @@ class _OnGrid:
 
     def __init__(self, nim: NIM, encodings: Tensor, sizes: list[int]) -> None:
         self._subnets, self._terms, self._spread = nim.subnets, nim._maximal, nim.spread
-        self._encodings = [encodings[j, :size] for j, size in enumerate(sizes)]
+        self._encodings = [encodings[j, :, :size] for j, size in enumerate(sizes)]
 
     @torch.no_grad()
     def __call__(self, subnet: int) -> Tensor:

@@ -107,6 +107,16 @@ def _plain_trainer(device: torch.device) -> pl.Trainer:
 
 
 @contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
 def _cpu_default() -> Iterator[None]:
     # Only where needed, since a device context slows every torch call.
     if torch.get_default_device().type == "cpu":

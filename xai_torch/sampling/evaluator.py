@@ -49,6 +49,10 @@ class Evaluator:
         """`[..., outputs]` for rows `[..., features]`. Rows outside `where` never reach the model, and get 0."""
         return self._evaluate(lambda chunk, raw: raw, rows, where)
 
+    def traced(self, rows: Tensor) -> Tensor:
+        """`outputs` in one call that autograd can follow. The caller keeps it small."""
+        return self._call(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+
     def decisions(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
         """`[...]` class indices, likewise."""
         return self._evaluate(lambda chunk, raw: decide(self.box, chunk, raw), rows, where)
@@ -66,18 +70,20 @@ class Evaluator:
         sent = flat if chosen is None else flat[chosen]
 
         def call(start: int, stop: int) -> Tensor:
-            chunk = sent[start:stop]
-            raw = self.box(chunk)
-            require_finite(raw, chunk, self.box.schema)
-            self.evaluations += len(chunk)
-            self._bar.update(len(chunk))
-            return read(chunk, raw)
+            return read(chunk := sent[start:stop], self._call(chunk))
 
         answers = self._in_chunks(call, len(sent), 1)
         if chosen is not None:
             self._bar.update(len(flat) - len(sent))
             answers = answers.new_zeros(len(flat), *answers.shape[1:]).index_copy(0, chosen, answers)
         return answers.reshape(*rows.shape[:-1], *answers.shape[1:])
+
+    def _call(self, rows: Tensor) -> Tensor:
+        raw: Tensor = self.box(rows)
+        require_finite(raw, rows, self.box.schema)
+        self.evaluations += len(rows)
+        self._bar.update(len(rows))
+        return raw
 
     @torch.no_grad()
     def _in_chunks(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
