@@ -15,14 +15,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    ("page", "printed", "written"),
-    [
-        ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
-        ("docs/python.md", "stderr", ["row.png"]),
-        ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
-    ],
-)
+EXAMPLES = [
+    ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
+    ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
+    ("docs/python.md", "stderr", ["row.png"]),
+    ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
+]
+
+
+@pytest.mark.parametrize(("page", "printed", "written"), EXAMPLES)
 def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(ROOT / page, "python")), {})
@@ -31,7 +32,7 @@ def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, caps
 
 
 def test_no_other_page_has_an_example_that_is_not_run():
-    assert [page.name for page in PAGES if blocks(page, "python")] == ["README.md", "models.md", "python.md"]
+    assert {page for page in PAGES if blocks(page, "python")} == {ROOT / page for page, _, _ in EXAMPLES}
 
 
 def test_the_readmes_command_runs(tmp_path, monkeypatch):

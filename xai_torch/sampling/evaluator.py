@@ -51,7 +51,7 @@ class Evaluator:
 
     def traced(self, rows: Tensor) -> Tensor:
         """`outputs` in one call that autograd can follow. The caller keeps it small."""
-        return self._call(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+        return self._call(rows.flatten(0, -2)).reshape(*rows.shape[:-1], self.box.outputs.width)
 
     def decisions(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
         """`[...]` class indices, likewise."""
