@@ -43,6 +43,16 @@ def test_the_nim_s_trainer_asks_for_a_teacher(config, capsys):
     assert "Run trainers.teacher" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--seed", "1"], "trained with --seed 0"), (["--anova.sampels", "9"], "--anova.sampels")]
+)
+def test_the_nim_s_trainer_refuses_another_split_and_unknown_options(config, capsys, flags, message):
+    experiment.main(teacher.run, [*config, "--teacher", "forest"])
+    with pytest.raises(SystemExit, match="2"):
+        experiment.main(nim.run, [*config, "--teacher", "forest", *flags])
+    assert message in capsys.readouterr().err
+
+
 def test_both_trainers_run_in_two_processes_and_resume(config):
     two = ["--trainer.accelerator", "cpu", "--trainer.devices", "2", "--steps", "100"]
     for script in ("teacher", "nim"):

@@ -1,5 +1,6 @@
 """What the trainers share: their options, the split table, and a Lightning Trainer."""
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -76,6 +77,17 @@ class Experiment:
         X, X_test, y, y_test = train_test_split(X, y, test_size=0.2, random_state=self.seed)
         return Split(X, y, X_test, y_test, classes)
 
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What decides the rows that a teacher has seen."""
+        return {
+            "data": Path(self.data).name,
+            "label": self.label,
+            "drop": sorted(self.drop),
+            "task": self.task,
+            "seed": self.seed,
+        }
+
     def lightning(self, stage: str, **defaults: Any) -> pl.Trainer:
         """Logs to `out/stage` and keeps a `last.ckpt` there. It takes a GPU where there is one."""
         folder = Path(self.out, stage)
@@ -90,6 +102,11 @@ class Experiment:
         return self.checkpoint(stage) if self.resume and self.checkpoint(stage).exists() else None
 
 
+_TAKERS: dict[str, list[Callable[..., Any]]] = {
+    "anova": [xt.MetaANOVA],
+    "nim": [xt.MetaANOVA.fit, xt.NIM],
+    "trainer": [pl.Trainer],
+}
 _HELP = {
     "data": "A CSV file; or one of F1 to F10, or F1-F10 for each in turn.",
     "label": "The column to predict.",
@@ -117,9 +134,14 @@ def main(stage: Callable[[Experiment], None], arguments: Sequence[str] | None = 
         parser.add_argument(f"--{name}", type=kind, help=_HELP[name], **given)
     flags = parser.parse_args(arguments)
     experiment = Experiment(**{name: flags[name] for name in defaults})
-    each = [replace(experiment, data=name, out=f"{experiment.out}/{name}") for name in FUNCTIONS]
+    each = [
+        replace(experiment, data=f, out=f"{experiment.out}/{f}") for f in FUNCTIONS if experiment.data in (f, "F1-F10")
+    ]
+    for group, takers in _TAKERS.items():
+        if unknown := flags[group].keys() - {name for taker in takers for name in inspect.signature(taker).parameters}:
+            parser.exit(2, f"There is no option --{group}.{min(unknown)}. {_HELP[group]}\n")
     try:
-        for own in each if experiment.data == "F1-F10" else [experiment]:
+        for own in each or [experiment]:
             stage(own)
     except (xt.InputError, xt.ModelError) as error:
         parser.exit(2, f"{error}\n")

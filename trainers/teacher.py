@@ -1,5 +1,6 @@
 """python -m trainers.teacher --config configs/california.yaml"""
 
+import json
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -120,6 +121,11 @@ def saved_file(experiment: Experiment) -> Path:
 def load(experiment: Experiment) -> Any:
     if not (path := saved_file(experiment)).exists():
         raise xt.InputError(f"There is no teacher {path}. Run trainers.teacher with the same options first.")
+    for name, value in json.loads(path.with_suffix(".json").read_text()).items():
+        if value != experiment.origin[name]:
+            raise xt.InputError(
+                f"{path} was trained with --{name} {value}. Pass the same, or run trainers.teacher again."
+            )
     return MLP.load_from_checkpoint(path, map_location="cpu") if experiment.teacher == "mlp" else joblib.load(path)
 
 
@@ -137,6 +143,7 @@ def run(experiment: Experiment) -> None:
         teacher = train_trees(experiment.teacher, split, experiment.seed)
         path.parent.mkdir(parents=True, exist_ok=True)
         joblib.dump(teacher, path)
+    path.with_suffix(".json").write_text(json.dumps(experiment.origin))
     measure, score = teacher_score(boxed(teacher, split), split)
     print(f"{experiment.data}: the teacher's test {measure} is {score:.3f}. Saved {path}.")
 

@@ -96,3 +96,28 @@ def test_central_steps_make_only_values_that_the_column_could_hold():
     assert seen.dtypes.equals(data.dtypes)
     for name in ("age", "income", "debt"):
         assert data[name].min() <= seen[name].min() <= seen[name].max() <= data[name].max()
+
+
+def test_autograd_is_not_reassured_by_a_faint_smooth_part_beside_a_kink():
+    def model(x):
+        return (x[:, 0] + x[:, 1]).relu() + x[:, 0] * x[:, 1] / 200 + x[:, 2] * x[:, 0]
+
+    with pytest.warns(UserWarning, match="Autograd cannot see.*: x0 × x1\\. "):
+        screening = xt.MetaANOVA(model, torch.from_numpy(uniform(3)), estimator="autograd").screen()
+    assert screening.terms[3:] == [("x0", "x1"), ("x0", "x2")]
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.bfloat16, 0), (torch.float32, 1e5)])
+def test_central_steps_do_not_take_rounding_for_an_interaction(dtype, offset):
+    def model(x):
+        return (x.sum(1) + x[:, 0] * x[:, 1] + offset).to(dtype)
+
+    screening = xt.MetaANOVA(model, torch.from_numpy(uniform(4)), estimator="central").screen()
+    assert screening.terms[4:] == [("x0", "x1")]
+
+
+def test_an_output_that_another_dwarfs_is_named():
+    anova = xt.MetaANOVA(lambda x: np.c_[1000 * x[:, 0], x[:, 1] * x[:, 2]], uniform(3), output="value")
+    for run in (anova.screen, lambda: anova.fit(["x0"], steps=20)):
+        with pytest.warns(UserWarning, match="may be missed: 1\\. .*`target`"):
+            run()

@@ -155,3 +155,19 @@ def test_a_triple_is_drawn_as_slices_on_one_scale():
     assert corners == pytest.approx([-0.72, 0, 0.72], abs=0.15)
     with pytest.raises(xt.InputError, match="no term x0 × x1"):
         xt.plot(xt.MetaANOVA(lambda x: x[:, 0], uniform(2)).fit(steps=20), terms=[("x0", "x1")])
+
+
+def test_smoothing_keeps_a_step_in_a_column_of_mostly_zeros():
+    random = np.random.default_rng(0)
+    data = (random.uniform(0, 10, 8000) * (random.random(8000) < 0.08))[:, None]
+    nim = xt.MetaANOVA(lambda x: 1.0 * (x[:, 0] > 5), data).fit(steps=600)
+    x, y = xt.plot(nim, terms=["x0"], smooth=True).axes[0].lines[1].get_data()
+    assert np.abs(y - y[0] - (x > 5))[np.abs(x - 5) > 1.5].max() < 0.1
+
+
+def test_a_long_tail_does_not_inflate_a_share():
+    random = np.random.default_rng(0)
+    data = np.c_[random.lognormal(size=5000), random.uniform(-1, 1, 5000)]
+    share = data[:, 0].var() / (data[:, 0].var() + 25 * data[:, 1].var())
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + 5 * x[:, 1], data).fit(steps=1000)
+    assert nim.importance()["x0",] == pytest.approx(share, abs=0.015)

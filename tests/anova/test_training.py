@@ -85,6 +85,20 @@ def test_a_resumed_copy_ends_where_an_unbroken_one_does(tmp_path):
         loan_anova().fit([("debt", "age"), "housing", "income"], steps=100, ckpt_path=tmp_path / "step=40.ckpt")
 
 
+def test_a_run_that_would_train_nothing_or_the_wrong_thing_says_so(tmp_path):
+    runner = trainer(max_epochs=1, callbacks=ModelCheckpoint(tmp_path, "last", every_n_train_steps=20))
+    nim, path = loan_anova().fit(TERMS, runner, steps=20), tmp_path / "last.ckpt"
+    assert xt.NIM.load_from_checkpoint(path).fidelity == nim.fidelity
+    with pytest.raises(xt.InputError, match="already run"):
+        loan_anova().fit(TERMS, runner)
+    with pytest.warns(UserWarning, match="No step was left"):
+        loan_anova().fit(TERMS, steps=20, ckpt_path=path)
+    with pytest.raises(xt.InputError, match=r"hidden=\[32, 16\]"):
+        loan_anova().fit(TERMS, hidden=[8], ckpt_path=path)
+    with pytest.raises(xt.InputError, match="another model"):
+        xt.MetaANOVA(lambda table: -loan_risk(table), DATA).fit(TERMS, ckpt_path=path)
+
+
 def test_users_can_resume_their_own_for_longer(tmp_path):
     schema, y = xt.Schema.infer(DATA), loan_risk(DATA)
     first, short, longer = trainer(max_epochs=2), xt.NIM(schema, TERMS), xt.NIM(schema, TERMS)

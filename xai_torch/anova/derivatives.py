@@ -16,6 +16,8 @@ from xai_torch.sampling.draws import onto
 from xai_torch.sampling.marginals import Marginals
 
 _WAY_OUT = 'Use estimator="secant" or "central"'
+# By Poincaré's inequality, a smooth term's secant score is at most a few times its derivative score.
+_MOST_RATIO = 8
 
 
 def require_gradients(box: BlackBox) -> None:
@@ -31,12 +33,13 @@ class Derivatives:
     two values. A category, an id or a column with gaps has no slope, so its ends are the two draws.
 
     Attributes:
-        blind: The terms in which autograd found nothing and secants found something. Secants measure them.
+        blind: The terms in which secants found far more than autograd. Secants measure them.
     """
 
     def __init__(self, secants: Secants, marginals: Marginals, step: float, by_autograd: bool) -> None:
         self._secants, x = secants, secants.x
         self.blind: set[Term] = set()
+        self._absent: set[Term] = set()
         is_full = marginals.present == marginals.count
         is_binary = is_full & ((marginals.ordered[:, 1:] != marginals.ordered[:, :-1]).sum(1) <= 1)
         is_number = is_full & ~is_binary & ~marginals.seen_only & (marginals.level_counts == 0)
@@ -58,16 +61,20 @@ class Derivatives:
         for (_, smooth), group in alike.items():
             values = self._of_alike(group, smooth, context)
             found |= {term: values[number] for number, term in enumerate(group)}
-            if smooth and not context:
-                self._find_blind(
-                    [t for t, moves in zip(group, values.flatten(1).any(1).tolist(), strict=True) if not moves]
-                )
-        return torch.stack([self._secants([term], context)[0] if term in self.blind else found[term] for term in terms])
+            if not context:
+                self._compare_with_secants(group, values, smooth)
+        found |= {term: self._secants([term], context)[0] for term in self.blind & found.keys()}
+        return torch.stack([found[term] * (term not in self._absent) for term in terms])
 
-    def _find_blind(self, flat: list[Term]) -> None:
-        if flat:
-            shares = self._secants.share(self._secants(flat, 0).square().sum(-1).mean(1)).tolist()
-            self.blind |= {term for term, share in zip(flat, shares, strict=True) if share > self._secants.rounding}
+    def _compare_with_secants(self, terms: list[Term], values: Tensor, smooth: int) -> None:
+        secants = self._secants
+        own, wide = (secants.share(part.square().sum(-1).mean(1)).tolist() for part in (values, secants(terms, 0)))
+        for term, score, secant_score in zip(terms, own, wide, strict=True):
+            if smooth and secant_score > max(secants.rounding, _MOST_RATIO * score):
+                self.blind.add(term)
+            elif smooth < len(term) and secant_score <= secants.last_digit:
+                # A short step magnifies the model's rounding until it passes for a term.
+                self._absent.add(term)
 
     def _of_alike(self, terms: list[Term], smooth: int, context: int) -> Tensor:
         """Terms of one order, `smooth` of whose features are differentiated."""

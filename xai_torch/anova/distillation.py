@@ -1,5 +1,6 @@
 """The recipe that trains a NIM to copy a model."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -105,6 +106,9 @@ def distil(
     if nim.terms and nim.spread > 0:
         with one_thread() if len(nim._maximal) * recipe.batch_size <= _SMALL_STEP else nullcontext():
             train(nim, batch, recipe.steps, "Training the glass-box copy", recipe.progress, trainer, ckpt_path)
+        if not nim._has_stepped:
+            advice = "To train for longer, pass a Trainer with more epochs."
+            warnings.warn(f"No step was left to run, so the NIM is as it was. {advice}", stacklevel=3)
     measure(nim, lessons)
 
 

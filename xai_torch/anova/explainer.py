@@ -170,15 +170,17 @@ class MetaANOVA:
         box, response = self._box, self._response
         recipe = Recipe(steps, batch_size, shuffled_share, self._seed, self._progress)
         unseen = None if held_out is None else encode(box, held_out)
-        terms = copyable(box.schema, self.screen().terms) if terms is None else terms
+        chosen = copyable(box.schema, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
-            nim = NIM(box.schema, terms, len(response.labels), **{"random_state": self._seed, **options})
+            nim = NIM(box.schema, chosen, len(response.labels), **{"random_state": self._seed, **options})
             nim._stand_for(response)
             with Evaluator(box, "Labelling rows", self._progress) as evaluator:
                 lessons = lessons_from(
                     lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, recipe
                 )
+            for note in () if terms is None else response.scale_notes(lessons.shuffled_out.labels):
+                warnings.warn(note, stacklevel=2)
             distil(nim, lessons, recipe, trainer, ckpt_path)
         return nim
 
@@ -193,7 +195,8 @@ class MetaANOVA:
     def _screen(self) -> Screening:
         with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
             search = self._search(evaluator, self._marginals, self._seed, self._step)
-        for note in (dependence := dependence_notes(self._box.schema, self._rows)):
+        cautions = dependence_notes(self._box.schema, self._rows)
+        for note in (cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]):
             warnings.warn(note, stacklevel=3)
         numbers = self._rows.new_tensor(list(search.measured.values()))
         return Screening(
@@ -208,7 +211,7 @@ class MetaANOVA:
             samples=self._samples,
             threshold=self._selection.threshold,
             quantity=self._response.name,
-            notes=(*self._warn_if_blind(search.scores), *search.notes, *dependence),
+            notes=(*self._warn_if_blind(search.scores), *search.notes, *cautions),
         )
 
     def _search(self, evaluator: Evaluator, marginals: Marginals, seed: int, step: float) -> Search:
@@ -228,8 +231,8 @@ class MetaANOVA:
             return []
         names = listing((term_name(named(term, self._box.schema.names)) for term in sorted(scores.blind)), 6)
         message = (
-            f"Autograd cannot see these terms, so secant differences measure them instead: {names}. Their derivatives "
-            "are 0 on every row, as the second derivatives of a ReLU net are, although the model has them."
+            f"Autograd cannot see these terms, so secant differences measure them instead: {names}. They lie in "
+            "kinks or jumps, where derivatives miss them: the second derivatives of a ReLU net are all 0."
         )
         warnings.warn(message, stacklevel=4)
         return [message]

@@ -80,9 +80,13 @@ class Grid(nn.Module):
         if len(distinct) <= self._most:
             return distinct if len(distinct) else distinct.new_zeros(1)
         # Row quantiles follow the mass; quantiles of distinct values resolve what a frequent value would hide.
-        half = self._most // 2
+        # Even spacing splits a long tail, whose variance would otherwise be put at its two ends.
+        even = self._most // 8
+        places = torch.arange(1, even + 1, device=device) / (even + 1)
+        by_distance = distinct[torch.searchsorted(distinct, distinct[0] + places * (distinct[-1] - distinct[0]))]
+        half = (self._most - even) // 2
         steps = torch.arange(half, device=device)
         by_row = marginals.ordered[feature][steps * (marginals.present[feature] - 1) // (half - 1)]
         by_value = distinct[(2 * steps + 1) * len(distinct) // (2 * half)]
-        knots: Tensor = torch.unique(torch.cat([by_row, by_value]))
+        knots: Tensor = torch.unique(torch.cat([by_row, by_value, by_distance]))
         return knots

@@ -43,7 +43,8 @@ def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
     # The slack is for models in half precision.
     if (targets - 0.5).abs().max() > 0.52 or (targets.shape[1] > 1 and (targets.sum(1) - 1).abs().max() > 0.02):
         raise InputError(
-            f"Cross-entropy needs probabilities, or class indices from 0 to {max(targets.shape[1], 2) - 1}."
+            f"Cross-entropy needs probabilities, or class indices from 0 to {max(targets.shape[1], 2) - 1}. "
+            "For more classes, set `outputs` to their number."
         )
     return _logits(_mean(targets)), _spread(_logits(targets)).clamp(max=_MOST_LOGIT_SPREAD)
 

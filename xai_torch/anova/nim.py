@@ -129,6 +129,7 @@ class NIM(pl.LightningModule):
         self._forget_measurements()
         self._lessons: Lessons | None = None
         self._curve: list[tuple[int, Tensor]] = []
+        self._has_stepped = False
         self._purified: tuple[Hashable, Purified] | None = None
         random = stream(random_state, "weights")
         self.grid = Grid(schema, int(knots * _KNOT_SHARES[max(map(len, self._terms), default=1)]))
@@ -141,9 +142,7 @@ class NIM(pl.LightningModule):
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[n, outputs]` the constant plus all terms, from encoded rows."""
-        if rows.ndim != 2 or rows.shape[1] != len(self.schema.features):
-            shape = f"[rows, {len(self.schema.features)}]"
-            raise InputError(f"This NIM takes {shape}, not {list(rows.shape)}. Make the rows with `schema.encode`.")
+        self._require_encoded(rows)
         return self.centre + self.spread * self._subnet_values(self.grid.locate(rows.double())).sum(0)
 
     def predict(self, table: Table) -> Tensor:
@@ -271,9 +270,12 @@ class NIM(pl.LightningModule):
                 board.write_shapes(self, logger.experiment, self.global_step)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._has_stepped = True
         self._forget_measurements()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._lessons is not None and self.shuffled_fidelity is None:
+            measure(self, self._lessons)
         checkpoints.add_to(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -302,7 +304,7 @@ class NIM(pl.LightningModule):
 
     def _adapt(self, rows: Tensor, targets: Tensor) -> None:
         """Place the knots, and scale the networks to `[n, outputs]` targets."""
-        self(rows[:0])
+        self._require_encoded(rows)
         self.centre, self.spread = losses.centre_and_spread(targets, self._options.loss)
         self.grid.fit(rows)
 
@@ -328,6 +330,11 @@ class NIM(pl.LightningModule):
     def _encode(self, table: Table) -> Tensor:
         self._require_trained()
         return self.schema.encode(table).to(self.centre.device)
+
+    def _require_encoded(self, rows: Tensor) -> None:
+        if rows.ndim != 2 or rows.shape[1] != len(self.schema.features):
+            shape = f"[rows, {len(self.schema.features)}]"
+            raise InputError(f"This NIM takes {shape}, not {list(rows.shape)}. Make the rows with `schema.encode`.")
 
     def _require_trained(self) -> None:
         if not self.grid.is_fitted:

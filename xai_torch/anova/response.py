@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, listing
 from xai_torch.models.outputs import Outputs, Readout
+
+_DWARFED = 0.01
 
 
 class Response:
@@ -39,6 +41,16 @@ class Response:
             return self.quantity.format(self.labels[0])
         slot = self.outputs.class_slot
         return self.quantity.replace(slot, "each class") if self.is_classifier else "all outputs"
+
+    def scale_notes(self, values: Tensor) -> list[str]:
+        """A warning if some of a regressor's `[n, outputs]` hardly count in the sum of their variances."""
+        variances = [] if self.is_classifier else (values - values[0]).var(0).tolist()
+        small = [str(self.labels[i]) for i, own in enumerate(variances) if 0 < own < _DWARFED * max(variances)]
+        note = (
+            f"The outputs' variances are summed, and these have under {_DWARFED:.0%} of the largest, so their terms "
+            f"may be missed: {listing(small)}. Explain each alone with `target`."
+        )
+        return [note] * bool(small)
 
     def as_logits(self) -> "Response":
         """What a copy's terms add up to when it is fitted by cross-entropy."""

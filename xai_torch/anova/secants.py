@@ -58,7 +58,8 @@ class Secants:
 
     Attributes:
         spread: `[samples]` each sample's part in the model's variance, which is their mean.
-        rounding: A share of that variance below this may be rounding error.
+        last_digit: The share of it that an error in each output's last digit would have.
+        rounding: A share below this may be rounding error.
     """
 
     def __init__(self, evaluator: Evaluator, response: Response, x: Tensor, z: Tensor) -> None:
@@ -68,8 +69,8 @@ class Secants:
         # Measured from one output, a constant model has a variance of exactly 0.
         shifted, count = outputs - outputs[0, 0], 2 * len(x)
         self.spread = (shifted - shifted.mean((0, 1))).square().sum(-1).mean(0) * count / (count - 1)
-        error = 4 * evaluator.box.outputs.epsilon * outputs
-        self.rounding = max(_LEAST_SHARE, float(self.share(error.square().sum(-1).mean())))
+        self.last_digit = float(self.share((evaluator.box.outputs.epsilon * outputs).square().sum(-1).mean()))
+        self.rounding = max(_LEAST_SHARE, 16 * self.last_digit)
 
     def __call__(self, terms: Sequence[Term], context: int) -> Tensor:
         """`[terms, samples, outputs]` with the other features at `x` (context 0) or at `z` (context 1)."""
@@ -90,6 +91,11 @@ class Secants:
         if samples is not None:
             additive = additive.gather(1, samples[..., None].expand(-1, -1, additive.shape[2]))
         return self.share((hybrids.outputs([a + b for a, b in blocks], samples) - additive).square().sum(-1) / 4)
+
+    @property
+    def outputs(self) -> Tensor:
+        """`[samples, outputs]` on `x`."""
+        return self._contexts[0].cache[()]
 
     def forget(self, terms: Iterable[Term]) -> None:
         """Free the hybrids of sets that no later term will contain."""

@@ -72,7 +72,9 @@ def shape_of(nim: "NIM", name: NamedTerm, target: Any = None) -> Shape:
 def _smoother(knots: NDArray[np.float64], mass: NDArray[np.float64], width: float) -> NDArray[np.float64]:
     """`[nodes, nodes]` weights that keep a straight line as it is, and the gap's node too."""
     rank = (np.cumsum(mass) - mass / 2) / mass.sum()
-    weights = mass * np.exp(-0.5 * ((rank[:, None] - rank) / width) ** 2)
+    # Where one value holds most rows, the others share a sliver of the ranks, and a step among them would be lost.
+    distance = np.maximum(*(np.abs(own[:, None] - own) for own in (rank, np.linspace(0, 1, len(knots)))))
+    weights = mass * np.exp(-0.5 * (distance / width) ** 2)
     weights /= weights.sum(1, keepdims=True)
     offsets = knots - knots[:, None]
     mean = (weights * offsets).sum(1, keepdims=True)

@@ -52,6 +52,8 @@ def train(
     Args:
         batch: Makes a batch from its number and the process's rank, so a resumed run meets the same ones.
     """
+    if trainer is not None and trainer.global_step and not ckpt_path:
+        raise InputError("This Trainer has already run, and Lightning would count those steps as done. Make a new one.")
     if trainer is not None and trainer.max_epochs is None and trainer.max_steps == -1:
         # Lightning would assume 1,000.
         trainer.fit_loop.max_epochs = 1
@@ -61,9 +63,8 @@ def train(
         try:
             with progress_bar(label, steps, progress if trainer is None else False, "steps") as bar:
                 runner = trainer or _plain_trainer(device)
-                runner.fit(
-                    module, Batches(batch, steps, runner, bar.update), ckpt_path=Path(ckpt_path) if ckpt_path else None
-                )
+                batches = Batches(batch, steps, runner, bar.update)
+                runner.fit(module, batches, ckpt_path=Path(ckpt_path) if ckpt_path else None)
         except SystemExit as stop:
             # Lightning answers Ctrl-C by ending the process, which is not a library's to do.
             if isinstance(stop.__context__, KeyboardInterrupt):
