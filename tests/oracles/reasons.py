@@ -24,15 +24,61 @@ class Domain:
         weight = self.weights[:, ~mask].prod(1) * agrees * possible
         return weight[same].sum() / weight.sum()
 
-    def forces(self, row, mask, tolerance=None):
-        agrees, same = self._compare(row, mask, tolerance)
-        return same[agrees].all()
-
     def _compare(self, row, mask, tolerance):
         equal = ((self.points == row) | (self.points.isna() & row.isna())).to_numpy()
         own = self.outcomes[equal.all(1)][0]
         same = self.outcomes == own if tolerance is None else abs(self.outcomes - own) <= tolerance
         return equal[:, mask].all(1), same
+
+
+class Subsets:
+    """Every feature set of one row, with its precision and whether it forces the outcome."""
+
+    def __init__(self, domain, row, tolerance=None, possible=True):
+        self.features = frozenset(range(len(row)))
+        self.equal = ((domain.points == row) | (domain.points.isna() & row.isna())).to_numpy()
+        self.same = domain._compare(row, np.ones(len(row), bool), tolerance)[1]
+        self.domain, self.possible = domain, possible
+        self.precision, self.forcing = {}, set()
+        for mask in map(np.array, product([False, True], repeat=len(row))):
+            self.precision[members(mask)], forces = self.within(mask, self.equal)
+            self.forcing |= {members(mask)} if forces else set()
+
+    def within(self, mask, allowed):
+        """The precision with masked features among `allowed [points, features]`, and whether it is a proof."""
+        inside, weights = allowed[:, mask].all(1) & self.possible, self.domain.weights
+        has_mass = (weights * allowed).any(0)
+        weight = np.where(mask & ~has_mass, 1, weights).prod(1) * inside
+        return weight[self.same].sum() / weight.sum() if weight.any() else 0.0, self.same[inside].all()
+
+    def enough(self, delta):
+        return self.forcing if delta == 1 else {own for own, p in self.precision.items() if p >= delta - 1e-12}
+
+    def is_as_claimed(self, reason, minimality, delta, costs):
+        enough = self.enough(delta)
+        rivals = {
+            "none": [],
+            "local": [own for own in enough if own < reason and len(own) == len(reason) - 1],
+            "subset": [own for own in enough if own < reason],
+            "minimum": [own for own in enough if own < reason or costs[list(own)].sum() < costs[list(reason)].sum()],
+        }
+        return reason in enough and not rivals[minimality]
+
+    @property
+    def axps(self):
+        return minimal(self.forcing)
+
+    @property
+    def cxps(self):
+        return minimal({self.features - own for own in self.precision if own not in self.forcing})
+
+
+def members(mask):
+    return frozenset(np.flatnonzero(np.asarray(mask)).tolist())
+
+
+def minimal(sets):
+    return {own for own in sets if not any(other < own for other in sets)}
 
 
 def deletions(mask):

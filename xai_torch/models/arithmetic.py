@@ -10,6 +10,8 @@ from torch import Tensor
 Op: TypeAlias = tuple[str, float]
 Chain: TypeAlias = tuple[Op, ...]
 
+_LARGEST = torch.finfo(torch.float64).max
+_MAGNITUDE = 2**63 - 1
 SINGLE: Op = ("single", 0.0)
 
 _OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -54,3 +56,28 @@ def apply_each(chains: Sequence[Chain], x: Tensor) -> Tensor:
     for kinds, constants, positions in alike(chains):
         result[:, positions] = apply(kinds, constants, x[:, positions])
     return result
+
+
+def last_input(
+    kinds: Sequence[str], constants: Tensor, compare: Callable[[Tensor, Tensor], Tensor], bound: Tensor
+) -> Tensor:
+    """`[chains]` the greatest number that steps which keep the order turn into one below `bound`."""
+    ordered = [step for step, kind in enumerate(kinds) if kind != "blank"]
+    own_kinds, own = [kinds[step] for step in ordered], constants[ordered]
+    return last_true(lambda x: compare(apply(own_kinds, own, x), bound), bound)
+
+
+def last_true(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """For each entry, the greatest float up to which `holds`; -inf if it never does."""
+    bottom = torch.full_like(like, -_LARGEST)
+    low, high = _ordered(bottom.view(torch.int64)), _ordered((-bottom).view(torch.int64)) + 1
+    for _ in range(64):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        is_true = holds(_ordered(middle).view(torch.float64))
+        low, high = torch.where(is_true, middle, low), torch.where(is_true, high, middle)
+    return torch.where(holds(bottom), _ordered(low).view(torch.float64), -torch.inf)
+
+
+def _ordered(bits: Tensor) -> Tensor:
+    """Makes the bits of floats integers of the same order, and undoes that."""
+    return bits ^ ((bits >> 63) & _MAGNITUDE)

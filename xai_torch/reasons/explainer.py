@@ -1,49 +1,57 @@
 """`PAXp`: probabilistic abductive explanations."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
-from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
-from xai_torch.reasons import sampled
-from xai_torch.reasons.result import Reasons
-from xai_torch.reasons.tree import TreeReasons
+from xai_torch.reasons import arguments, duality, notes, sampled
+from xai_torch.reasons.contrast import Contrast, proved_contrast
+from xai_torch.reasons.engines import NODES, Engines
+from xai_torch.reasons.goal import Goal
+from xai_torch.reasons.judges import MINIMALITY, Found, Test
+from xai_torch.reasons.ranges import Ranges
+from xai_torch.reasons.result import Enumeration, Reasons
+from xai_torch.reasons.witnesses import DONORS, Witnesses, differs
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.sampling.marginals import Marginals, Uniform
+from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
 
 MAX_SAMPLED_DELTA = 0.9999
 _TOLERANCE_ROWS = 50_000
-_DISTRIBUTIONS = {
-    "marginals": (Marginals, "from its own distribution in the data"),
-    "uniform": (Uniform, "uniformly over its levels, or between its least and greatest value in the data"),
-}
+_CONTRAST_NODES, _ENUMERATION_NODES = NODES // 10, 20 * NODES
+_CONTRAST_BLOCK_CELLS = 2**14
 
 
 class PAXp:
     """Finds a few features whose values alone give the model's decision with probability `delta`.
 
-    On one tree the probability is exact. On any other model, and under rules, sampling certifies it.
+    On one tree the probability is exact, and on a linear model or naive Bayes it is bracketed. On any other model
+    sampling certifies it.
 
     Args:
-        data: Gives the distribution that the other features are drawn from.
-        delta: The probability to reach. 1 asks for a proof, which needs one tree.
-        distribution: `"marginals"` or `"uniform"`.
-        rules: Rules on values. Draws that break them do not count.
+        data: Gives the distribution that the other features are drawn from, and the domain of a proof.
+        delta: The probability to reach. 1 asks for a proof, which needs trees, a linear model or naive Bayes.
+        distribution: `"marginals"`, `"uniform"`, or weights such as `{"housing": {"own": 3, "rent": 1}}`.
+        rules: Rules on values. Rows that break them do not count.
+        search: `"local"`, `"subset"` or `"minimum"`: the minimality to seek.
+        costs: A number for each feature, or a dict of those that are not 1. Costly features are avoided.
         confidence: The chance that all that is claimed for a sampled reason is true.
         tolerance: How far a regressor's prediction may move; by default a quarter of its standard deviation.
+        budget: For each row, the search nodes of a proof, or the feature sets to try beyond the local search.
         target: A regressor's output. A classifier's predicted class is always the one explained.
     """
 
@@ -53,11 +61,13 @@ class PAXp:
         data: Table,
         *,
         delta: float = 0.95,
-        distribution: str = "marginals",
+        distribution: str | Mapping[str, Any] | Sequence[Any] = "marginals",
         rules: RulesLike = None,
         search: str = "local",
+        costs: Mapping[str, float] | Sequence[float] | None = None,
         confidence: float = 0.95,
         tolerance: float | None = None,
+        budget: int | None = None,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",
@@ -66,8 +76,8 @@ class PAXp:
     ) -> None:
         require_number("delta", delta, "(0, 1]")
         require_number("confidence", confidence, "(0, 1)")
-        require_choice("distribution", distribution, list(_DISTRIBUTIONS))
-        require_choice("search", search, ["local"])
+        require_choice("search", search, MINIMALITY[1:])
+        require_count("budget", 1 if budget is None else budget, 1)
         require_count("random_state", random_state, 0)
         self._box = box = box_for(model, data, output)
         if tolerance is None:
@@ -76,120 +86,207 @@ class PAXp:
             raise InputError("`tolerance` is for regressors. A classifier's reason keeps its class.")
         else:
             require_number("tolerance", tolerance, "[0, inf)")
-        self._output = Readout(box.outputs, target, scale).index or 0
-        self._delta, self._confidence, self._distribution = float(delta), confidence, distribution
-        self._seed, self._progress = random_state, progress
-
+        column = Readout(box.outputs, target, scale).index or 0
+        self._confidence, self._progress = confidence, progress
         self._rules = ValueRules(value_rules_only(rules, "PAXp"), box.schema)
-        rows = encode(box, data)
-        self._marginals = _DISTRIBUTIONS[distribution][0](box.schema, rows)
-        typical = spread_rows(self._rules.possible_rows(rows, "data")[0], _TOLERANCE_ROWS)
-        self._tolerance = Cached(box, lambda: self._default_tolerance(typical) if tolerance is None else tolerance)
-        self._tree = None
-        if isinstance(box.core, TreeEnsemble) and len(box.core.roots) == 1 and not self._rules:
-            leaves = leaves_of(box.core)
-            self._tree = TreeReasons(leaves, self._marginals, lambda rows: self._agreeing(leaves, rows))
-        elif delta > MAX_SAMPLED_DELTA:
-            raise InputError(
-                f"Sampling cannot prove delta={delta}, and only a single tree without rules is solved exactly. "
-                f"Use a delta of at most {MAX_SAMPLED_DELTA}."
-            )
+        self._data = encode(box, data)
+        self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
+        typical = spread_rows(self._rules.possible_rows(self._data, "data")[0], _TOLERANCE_ROWS)
+        self._examples = spread_rows(typical, DONORS)
+        prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
+
+        def engines() -> Engines:
+            allowed = tolerance
+            if box.classes is None and tolerance is None:
+                allowed = float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4
+            options = float(delta), 1 - confidence, search, budget, random_state
+            return Engines(Goal(box, column, allowed), draws, self._rules, prices, *options)
+
+        self._engines = Cached(box, engines)
+        if delta == 1 and self._engines.get().tree is None:
+            self._require_proofs("Sampling cannot prove delta=1", f" Use a delta of at most {MAX_SAMPLED_DELTA}.")
+        if MAX_SAMPLED_DELTA < delta < 1 and self._engines.get().samples:
+            raise InputError(f"Sampling cannot prove delta={delta}. Use a delta of at most {MAX_SAMPLED_DELTA}.")
 
     def explain(self, rows: Table) -> Reasons:
-        encoded = self._encode(rows)
-        if self._tree is None:
-            with Evaluator(self._box, "Sufficient reasons", self._progress) as evaluator:
-                trials = self._trials(evaluator, encoded)
-                mask, precision, refuted = sampled.search(trials, self._delta, self._confidence)
-            outcomes, minimality = trials.outcomes, np.where(refuted.cpu().numpy(), "local", "none")
-        else:
-            mask = self._search_tree(self._tree, encoded)
-            precision = self._precision(encoded, mask)
-            outcomes = self._outcomes(Evaluator(self._box), encoded)
-            minimality = np.full(len(encoded), "subset" if self._delta == 1 else "local")
-        is_classifier = self._box.classes is not None
-        predicted = self._box.outputs.labels(outcomes) if is_classifier else outcomes.cpu().numpy()
+        engines, encoded = self._engines.get(), self._encode(rows)
+        parts = []
+        for _, trials in self._trials(encoded, "Sufficient reasons", engines.samples):
+            found, is_cut_short = engines.reasons(trials.evaluator, trials.rows, trials.outcomes)
+            is_exact = torch.full_like(is_cut_short, not engines.samples)
+            if engines.delta < 1 and engines.convolution is not None:
+                low, high = engines.precision(trials, found.mask)
+                found = Found(found.mask, found.precision.maximum(low), found.proved)
+                is_exact = high <= found.precision
+            parts.append((*found, is_cut_short, is_exact, trials.outcomes))
+        mask, precision, proved, out_of_budget, exact, outcomes = map(torch.cat, zip(*parts, strict=True))
         return Reasons(
-            schema=self._box.schema,
-            rows=encoded,
-            target=predicted if is_classifier else np.full(len(encoded), self._output),
-            predicted_class=predicted,
-            notes=self._notes(),
+            **self._described(encoded, outcomes),
+            notes=notes.on_reasons(engines, self._distribution),
             mask=mask,
             precision=precision,
-            exact=mask.new_full((len(mask),), self._tree is not None),
-            minimality=minimality.astype(object),
-            delta=self._delta,
-            confidence=self._confidence,
+            exact=exact,
+            minimality=_minimality(proved),
+            out_of_budget=out_of_budget,
+            delta=engines.delta,
+            confidence=self._confidence if engines.samples else 1.0,
             distribution=self._distribution,
-            tolerance=self._tolerance.get(),
+            tolerance=engines.goal.tolerance,
         )
 
     def precision(self, rows: Table, mask: Any) -> Tensor:
         """`[n]` the precision of `mask` (`[n, d]` or `[d]`): exact on one tree, else a lower bound."""
-        encoded = self._encode(rows)
-        masks = mask if isinstance(mask, Tensor) else torch.from_numpy(np.array(mask))
-        if masks.shape not in (encoded.shape, encoded.shape[1:]) or ((masks != 0) & (masks != 1)).any():
-            raise InputError(f"mask must hold booleans in the shape {list(encoded.shape)}. It has {list(masks.shape)}.")
-        return self._precision(encoded, masks.to(encoded.device).bool().expand_as(encoded))
+        engines, encoded = self._engines.get(), self._encode(rows)
+        masks = arguments.masks_of(mask, encoded)
+        blocks = self._trials(encoded, "Precision", engines.samples)
+        return torch.cat([engines.precision(trials, masks[block])[0] for block, trials in blocks])
 
-    def _precision(self, rows: Tensor, mask: Tensor) -> Tensor:
-        if self._tree is not None:
-            return torch.cat([self._tree.precision(rows[b], mask[b]) for b in self._tree.blocks(len(rows))])
-        counts = self._recount(rows, mask, 4 * sampled.looks(self._delta)[-1])
-        return sampled.bounds(counts[:, 0], counts[:, 1], 1 - self._confidence)[0].masked_fill(mask.all(1), 1.0)
+    def widen(self, reasons: Reasons) -> Reasons:
+        """The same reasons with a range or a set of levels for each value, and their `coverage` of the data."""
+        engines, batch = self._engines.get(), self._own(reasons)
+        if batch.coverage is not None:
+            return reasons
+        is_sampled, parts = engines.delta < 1 and engines.tree is None, []
+        for block, trials in self._trials(batch.rows, "Widening reasons", is_sampled):
+            ranges, precision, is_settled = engines.widened(trials, batch.mask[block], batch.precision[block])
+            parts.append((*ranges.parts, precision, is_settled))
+        low, high, gaps, levels, precision, is_settled = map(torch.cat, zip(*parts, strict=True))
+        widened = replace(
+            batch,
+            notes=(*batch.notes, notes.ON_RANGES),
+            precision=precision,
+            exact=batch.exact & (not is_sampled),
+            out_of_budget=batch.out_of_budget | (~is_settled & (engines.delta == 1)),
+            confidence=self._confidence if is_sampled else 1.0,
+            low=low,
+            high=high,
+            gaps=gaps,
+            levels=levels,
+            coverage=Ranges(batch.schema, low, high, gaps, levels).coverage(batch.mask, self._data),
+        )
+        return widened if batch is reasons else widened[0]
 
-    def _recount(self, rows: Tensor, mask: Tensor, draws: int) -> Tensor:
-        """`[n, 2]` hits and possible hybrids, on draws that no search has seen."""
-        with Evaluator(self._box, "Precision", self._progress, len(rows) * (draws + 1)) as evaluator:
-            everyone = torch.arange(len(rows), device=rows.device)
-            return self._trials(evaluator, rows).count(everyone, mask, draws, "recount")
+    def contrast(self, rows: Table, fixed: Sequence[str] = ()) -> Contrast:
+        """For each row a few changes, to features that are not `fixed`, that give another decision."""
+        return self._contrast(self._encode(rows), fixed)
 
-    def _search_tree(self, tree: TreeReasons, rows: Tensor) -> Tensor:
-        masks = []
-        with progress_bar("Sufficient reasons", len(rows), self._progress) as bar:
-            for block in tree.blocks(len(rows)):
-                masks.append(tree.search(rows[block], self._delta))
-                bar.update(len(masks[-1]))
-        return torch.cat(masks)
+    def enumerate(self, row: Table, limit: int = 1000) -> Enumeration:
+        """A one-row table's AXps and CXps, whatever `delta` is; at most `limit` of both together."""
+        require_count("limit", limit, 1)
+        if len(encoded := self._encode(row)) != 1:
+            raise InputError(f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`.")
+        self._require_proofs("Sampling cannot list a row's proofs", "")
+        engines, names = self._engines.get(), self._box.schema.names
+        (case,) = engines.cases(encoded, engines.goal.outcomes(Evaluator(self._box), encoded), _ENUMERATION_NODES)
+        # A feature is in every reason exactly if it is a contrast by itself, so that needs no full list.
+        in_all = {j for j in case.prover.features if case.release([j]).witness is not None}
+        axps, cxps, is_complete = duality.enumerated(case, limit)
+
+        def named(features: Any) -> tuple[str, ...]:
+            return tuple(names[j] for j in sorted(features))
+
+        lists = ([named(own) for own in sorted(sets, key=lambda own: (len(own), sorted(own)))] for sets in (axps, cxps))
+        return Enumeration(next(lists), next(lists), is_complete, named(in_all.union(*axps, *cxps)), named(in_all))
+
+    def summary(self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()) -> pd.DataFrame:
+        """A line to judge each reason by: its claim against fresh draws, its size, coverage and smallest contrast."""
+        require_count("draws", draws, 1)
+        batch = self._own(reasons)
+        rechecked, refuted = recheck(self, batch, draws)
+        contrast = self._contrast(batch.rows, fixed)
+        coverage = batch._ranges().coverage(batch.mask, self._data) if batch.coverage is None else batch.coverage
+        columns = {"precision": batch.precision, "rechecked": rechecked, "refuted": refuted, "size": batch.mask.sum(1)}
+        columns |= {
+            "coverage": coverage,
+            "contrast_size": contrast.mask.sum(1).double().where(contrast.found, torch.nan),
+        }
+        frame = pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
+        return frame.assign(contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality)
+
+    def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
+        engines, schema = self._engines.get(), self._box.schema
+        movable = set(range(rows.shape[1])) - arguments.positions_of("fixed", fixed, schema.names)
+        flags = rows.new_tensor([j in movable for j in range(rows.shape[1])], dtype=torch.bool)
+        data = engines.distribution if self._distribution == "marginals" else Marginals(schema, self._data)
+        parts, size = [], max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
+        for _, trials in self._trials(rows, "Contrasts", False, size):
+            search = Witnesses(trials.evaluator, data, self._rules, engines.goal, trials.rows, trials.outcomes, flags)
+            points = search.search(self._examples, engines.seed)
+            proved, impossible = flags.new_zeros(len(points)).long(), flags.new_zeros(len(points))
+            if engines.prover is not None and len(points):
+                cases, useful = (
+                    engines.cases(trials.rows, trials.outcomes, _CONTRAST_NODES),
+                    movable & {*engines.prover.features},
+                )
+                results = [proved_contrast(*own, frozenset(useful)) for own in zip(cases, points.tolist(), strict=True)]
+                columns = zip((points, proved, impossible), zip(*results, strict=True), strict=True)
+                points, proved, impossible = (like.new_tensor(values) for like, values in columns)
+            # As the user will get them, in the table's own dtypes.
+            points = schema.encode(schema.decode(search.tidied(points))).to(rows.device)
+            found = search.overturns(torch.arange(len(points), device=rows.device), points)
+            parts.append(
+                (torch.where(found[:, None], points, trials.rows), found, proved * found, impossible, trials.outcomes)
+            )
+        witnesses, found, proved, impossible, outcomes = map(torch.cat, zip(*parts, strict=True))
+        return Contrast(
+            **self._described(rows, outcomes),
+            notes=notes.on_contrasts([name for j, name in enumerate(schema.names) if j not in movable]),
+            mask=differs(witnesses, rows),
+            found=found,
+            impossible=impossible,
+            minimality=_minimality(proved),
+            witnesses=witnesses,
+            counterfactual_class=engines.goal.labels(engines.goal.outcomes(Evaluator(self._box), witnesses)),
+            is_regression=self._box.classes is None,
+        )
+
+    def _trials(
+        self, rows: Tensor, label: str, counts_calls: bool, size: int | None = None
+    ) -> Iterator[tuple[slice, sampled.Trials]]:
+        """A block of rows at a time, under a bar of model calls or of rows."""
+        engines = self._engines.get()
+        shown = (self._progress, False) if counts_calls else (False, self._progress)
+        size = size or engines.block_rows
+        with Evaluator(self._box, label, shown[0]) as evaluator, progress_bar(label, len(rows), shown[1]) as bar:
+            for block in (slice(start, start + size) for start in range(0, len(rows) or 1, size)):
+                yield block, engines.trials(evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block]))
+                bar.update(len(rows[block]))
 
     def _encode(self, table: Table) -> Tensor:
         rows = encode(self._box, table)
         self._rules.require(rows)
         return rows
 
-    def _outcomes(self, evaluator: Evaluator, rows: Tensor) -> Tensor:
-        return evaluator.outputs(rows)[:, self._output] if self._box.classes is None else evaluator.decisions(rows)
+    def _own(self, reasons: Reasons) -> Reasons:
+        engines = self._engines.get()
+        if not isinstance(reasons, Reasons):
+            raise InputError(f"This takes what `explain` returns, not a {type(reasons).__name__}.")
+        own = self._box.schema, engines.delta, self._distribution, engines.goal.tolerance
+        if (reasons.schema, reasons.delta, reasons.distribution, reasons.tolerance) != own:
+            raise InputError("These reasons come from an explainer with other data or settings. Use that one.")
+        return reasons._as_batch()
 
-    def _agreeing(self, leaves: Leaves, rows: Tensor) -> Tensor:
-        outcomes, tolerance = self._outcomes(Evaluator(self._box), rows)[:, None], self._tolerance.get()
-        if tolerance is None:
-            return self._box.outputs.top_class(leaves.outputs) == outcomes
-        return (leaves.outputs[:, self._output] - outcomes).abs() <= tolerance
+    def _described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:
+        goal = self._engines.get().goal
+        predicted = goal.labels(outcomes)
+        target = predicted if goal.tolerance is None else np.full(len(rows), goal.output)
+        return {"schema": self._box.schema, "rows": rows, "target": target, "predicted_class": predicted}
 
-    def _trials(self, evaluator: Evaluator, rows: Tensor) -> sampled.Trials:
-        outcomes, tolerance = self._outcomes(evaluator, rows), self._tolerance.get()
-        return sampled.Trials(
-            evaluator, self._marginals, self._rules, self._seed, rows, outcomes, self._output, tolerance
-        )
-
-    def _default_tolerance(self, rows: Tensor) -> float | None:
-        if self._box.classes is not None:
-            return None
-        return float(self._outcomes(Evaluator(self._box), rows).std(correction=0)) / 4
-
-    def _notes(self) -> tuple[str, ...]:
-        if self._delta == 1:
-            return (
-                "The proof covers each category's levels, each number's range in the data widened to include the "
-                "row (whole numbers if it holds only those), and a missing value where the data or the row has one.",
-            )
-        ruled = ", and draws that break a rule do not count" if self._rules else ""
-        return (f"Each feature outside a reason is drawn on its own, {_DISTRIBUTIONS[self._distribution][1]}{ruled}.",)
+    def _require_proofs(self, cause: str, way_out: str) -> None:
+        if self._engines.get().prover is None:
+            raise InputError(f"{cause}. {notes.why_no_proof(self._box)}{way_out}")
 
 
 def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
-    """Each reason's precision as observed on fresh draws, and whether those draws refute its claim."""
-    counts = paxp._recount(reasons.rows, reasons.mask, draws)
-    _, high = sampled.bounds(counts[:, 0], counts[:, 1], 0.001 / max(len(reasons), 1))
-    return counts[:, 0] / counts[:, 1], high < reasons.precision
+    """Each reason's precision as observed on draws that no search has seen, and whether those refute its claim."""
+    parts = []
+    for block, trials in paxp._trials(reasons.rows, "Rechecking reasons", True):
+        ranges = None if reasons.coverage is None else reasons._ranges().of(block)
+        test = Test(torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges)
+        parts.append(trials.count(test, draws, "recheck"))
+    hits, possible = (counts := torch.cat(parts))[:, 0], counts[:, 1]
+    return hits / possible, sampled.bounds(hits, possible, 0.001 / max(len(reasons), 1))[1] < reasons.precision
+
+
+def _minimality(proved: Tensor) -> Any:
+    return np.array(MINIMALITY, object)[proved.cpu().numpy()]

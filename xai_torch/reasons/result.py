@@ -1,4 +1,4 @@
-"""What `PAXp.explain` returns."""
+"""What `PAXp.explain`, `widen` and `enumerate` return."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.reasons.ranges import Ranges
 from xai_torch.results import LocalResult
-from xai_torch.rules.conditions import describe_row
-from xai_torch.wording import number, percent_at_least
+from xai_torch.rules.conditions import describe_range, describe_row
+from xai_torch.wording import counted, number, percent_at_least
+
+_PRINTED_SETS = 10
+_UNPROVED = {
+    "none": "that each of these is needed",
+    "local": "that no smaller part of it is enough",
+    "subset": "that no better reason exists",
+}
+_DRAWN = {"marginals": "", "uniform": ", uniformly", "weights": ", by the given weights"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,35 +29,74 @@ class Reasons(LocalResult):
         mask: `[n, d]` the features in each reason.
         precision: `[n]` the chance of the same decision with those fixed; a lower bound unless `exact`.
         exact: `[n]`.
-        minimality: `[n]` what was proved: `"none"`, `"local"` (no one feature can go) or `"subset"`.
-        delta, confidence, distribution: As asked for.
+        minimality: `[n]` what was proved: `"none"`, `"local"` (no one feature can go), `"subset"` or `"minimum"`.
+        out_of_budget: `[n]` whether a larger budget might prove more.
+        confidence: The chance that a row's claims are true; 1 unless they were sampled.
+        distribution: `"marginals"`, `"uniform"` or `"weights"`.
         tolerance: For a regressor, how far a prediction may move and still count as the same.
+        low, high, gaps, levels: From `widen`, what each masked feature may be; see `ranges`.
+        coverage: `[n]` from `widen`, the share of the data that each reason applies to.
     """
 
     mask: Tensor
     precision: Tensor
     exact: Tensor
     minimality: NDArray[Any]
+    out_of_budget: Tensor
     delta: float
     confidence: float
     distribution: str
     tolerance: float | None
+    low: Tensor | None = None
+    high: Tensor | None = None
+    gaps: Tensor | None = None
+    levels: Tensor | None = None
+    coverage: Tensor | None = None
+
+    def ranges(self) -> list[dict[str, dict[str, Any]]]:
+        """For each row and kept feature, `missing` and either `levels`, or `low` and `high`, which are included."""
+        found = []
+        for row in self:
+            cells = zip(self.schema.features, row._ranges().conditions(0), row.mask.tolist(), strict=True)
+            found.append(
+                {
+                    feature.name: {"low": own.low, "high": own.high, "missing": own.gap}
+                    if own.has_numbers
+                    else {"levels": list(map(feature.decode, sorted(own.levels))), "missing": own.gap}
+                    for feature, own, kept in cells
+                    if kept
+                }
+            )
+        return found
+
+    def _ranges(self) -> Ranges:
+        batch = self._as_batch()
+        if batch.low is None or batch.high is None or batch.gaps is None or batch.levels is None:
+            return Ranges.at(self.schema, batch.rows)
+        return Ranges(self.schema, batch.low, batch.high, batch.gaps, batch.levels)
 
     def _describe(self) -> str:
         conditions, claim = wording(self)
-        if not conditions:
-            return f"No feature is needed: the model {claim}"
-        return f"Enough on its own: {', '.join(conditions)}\n  {claim}"
+        lines = (
+            [f"Enough on its own: {', '.join(conditions)}", claim]
+            if conditions
+            else [f"No feature is needed: the model {claim}"]
+        )
+        return "\n  ".join([*lines, *remarks(self)])
 
     def _frame(self) -> pd.DataFrame:
+        numbers = {
+            "size": self.mask.sum(1),
+            "precision": self.precision,
+            "exact": self.exact,
+            "coverage": self.coverage,
+        }
         return pd.DataFrame(
             {
                 "row": range(len(self)),
                 "predicted_class": self.predicted_class,
                 "reason": [", ".join(wording(row)[0]) for row in self],
-                "size": self.mask.sum(1).cpu().numpy(),
-                "precision": self.precision.cpu().numpy(),
-                "exact": self.exact.cpu().numpy(),
+                **{name: column.cpu().numpy() for name, column in numbers.items() if column is not None},
                 "minimality": self.minimality,
             }
         )
@@ -56,16 +104,69 @@ class Reasons(LocalResult):
 
 def wording(reason: Reasons) -> tuple[list[str], str]:
     """One row's conditions, and what they are claimed to do."""
-    cells = zip(describe_row(reason.schema, reason.rows), reason.mask.tolist(), strict=True)
-    conditions = [condition for condition, kept in cells if kept]
+    texts = describe_row(reason.schema, reason.rows)
+    is_whole_row = bool(reason.mask.all())
+    if reason.coverage is not None:
+        ranges = list(map(describe_range, reason.schema.features, reason._ranges().conditions(0), reason.rows.tolist()))
+        texts, is_whole_row = ranges, is_whole_row and ranges == texts
+    conditions = [text for text, kept in zip(texts, reason.mask.tolist(), strict=True) if kept and text]
     outcome = f'"{reason.predicted_class}"'
     if reason.tolerance is not None:
         outcome = f"{number(float(reason.predicted_class), 4)} ± {number(reason.tolerance)}"
     if reason.delta == 1:
-        return (conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)")
-    if len(conditions) == len(reason.mask):
-        return (conditions, f"gives {outcome}; this is the whole row, as no shorter reason was shown to be enough")
+        return conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)"
+    if is_whole_row:
+        return conditions, f"gives {outcome}; this is the whole row, as no shorter reason was shown to be enough"
     share = "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
-    basis = "exact" if reason.exact else f"{reason.confidence * 100:g}% confidence"
-    drawn = "rows drawn feature by feature" + (", uniformly" if reason.distribution == "uniform" else "")
-    return (conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})")
+    basis = (
+        "exact" if reason.exact else "proved" if reason.confidence == 1 else f"{reason.confidence * 100:g}% confidence"
+    )
+    drawn = f"rows drawn feature by feature{_DRAWN[reason.distribution]}"
+    return conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})"
+
+
+def remarks(reason: Reasons) -> list[str]:
+    lines = []
+    if reason.coverage is not None and reason.mask.any():
+        share = float(reason.coverage)
+        lines.append(
+            f"applies to {'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}' if share else 'none'} of the data"
+        )
+    if reason.out_of_budget:
+        unproved = _UNPROVED.get(str(reason.minimality)) if reason.coverage is None else "how short or wide it can be"
+        lines.append(f"the budget ran out before it was proved {unproved}")
+    return lines
+
+
+@dataclass(frozen=True, repr=False)
+class Enumeration:
+    """One row's minimal reasons and minimal contrasts, shortest first.
+
+    Attributes:
+        axps: Sets of features that force the decision.
+        cxps: Sets whose release can change it.
+        complete: Whether there are no others. If there may be, more features may belong in `in_any`.
+        in_any, in_all: The features in some AXp, and in every one.
+    """
+
+    axps: list[tuple[str, ...]]
+    cxps: list[tuple[str, ...]]
+    complete: bool
+    in_any: tuple[str, ...]
+    in_all: tuple[str, ...]
+
+    def to_frame(self) -> pd.DataFrame:
+        sets = [("axp", own, len(own)) for own in self.axps] + [("cxp", own, len(own)) for own in self.cxps]
+        return pd.DataFrame(sets, columns=["kind", "features", "size"])
+
+    def __repr__(self) -> str:
+        lines = []
+        for noun, sets in (("minimal reason", self.axps), ("minimal contrast", self.cxps)):
+            lines.append(f"{counted(len(sets), noun)}{'' if self.complete else ' so far'}")
+            lines += [f"  {', '.join(own) or 'no feature'}" for own in sets[:_PRINTED_SETS]]
+            lines += [f"  ... and {len(sets) - _PRINTED_SETS:,} more"] * (len(sets) > _PRINTED_SETS)
+        lines += [
+            f"In every reason: {', '.join(self.in_all) or 'none'}",
+            f"In some: {', '.join(self.in_any) or 'none'}",
+        ]
+        return "\n".join(lines + ["The limit or the budget ran out, so there may be more."] * (not self.complete))

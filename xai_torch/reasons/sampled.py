@@ -1,4 +1,4 @@
-"""Reasons for any model, certified by sequential Clopper-Pearson tests on fresh draws."""
+"""The precision of any model, by sequential Clopper-Pearson tests on fresh draws."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from xai_torch.models.outputs import pick
+from xai_torch.reasons.goal import Goal
+from xai_torch.reasons.judges import Test
+from xai_torch.reasons.ranges import Ranges
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator, hybrids
@@ -34,24 +36,39 @@ def bounds(hits: Tensor, draws: Tensor, risk: float) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Trials:
-    """Asks whether hybrids of `rows` get the row's own outcome: its class, or its value within `tolerance`."""
+    """Asks whether hybrids of `rows` keep their `outcomes`. It is a `Judge`."""
 
     evaluator: Evaluator
     distribution: Marginals
     rules: ValueRules
+    goal: Goal
+    delta: float
     seed: int
     rows: Tensor
     outcomes: Tensor
-    output: int
-    tolerance: float | None
 
-    def count(self, chosen: Tensor, masks: Tensor, draws: int, purpose: str, *steps: int) -> Tensor:
-        """`[chosen, 2]` the hits and the possible hybrids among `draws`, which the steps alone determine."""
-        counts = self.rows.new_zeros(len(chosen), 2)
-        random = stream(self.seed, purpose, *steps)
+    def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
+        """From as few draws as put delta outside the bounds."""
+        counts = self.rows.new_zeros(len(test.rows), 2)
+        undecided, drawn = torch.arange(len(counts), device=counts.device), 0
+        for look, draws in enumerate(looks(self.delta)):
+            ranges = test.ranges and test.ranges.of(undecided)
+            own = Test(test.rows[undecided], test.masks[undecided], ranges, steps=(*test.steps, look))
+            counts, drawn = counts.index_add(0, undecided, self.count(own, draws - drawn, "test")), draws
+            low, high = bounds(counts[:, 0], counts[:, 1], test.risk / len(_LOOKS_AT_95))
+            undecided = ((low < self.delta) & (high >= self.delta)).nonzero()[:, 0]
+            if not len(undecided):
+                break
+        return low, high
+
+    def count(self, test: Test, draws: int, purpose: str) -> Tensor:
+        """`[tests, 2]` the hits and the possible hybrids among `draws`, which the steps alone determine."""
+        counts = self.rows.new_zeros(len(test.rows), 2)
+        random = stream(self.seed, purpose, *test.steps)
         for start in range(0, draws, _DRAWS_AT_ONCE):
             donors = self.distribution.draw(min(_DRAWS_AT_ONCE, draws - start), random)
-            counts = counts + self._count_among(chosen, masks, donors)
+            unit = None if test.ranges is None else onto(random.random(donors.shape), donors)
+            counts = counts + self._count_among(test, donors, unit)
         return counts
 
     def support(self) -> Tensor:
@@ -67,11 +84,7 @@ class Trials:
             row, flipped = units // (d + 1), units % (d + 1)
             mixed = torch.where(contexts ^ (flipped[:, None, None] == features), self.rows[row, None], donors)
             possible = self._possible(mixed)
-            raw = self.evaluator.outputs(mixed, possible)
-            if self.tolerance is None:
-                score = pick(self.evaluator.box.outputs.probabilities(raw), self.outcomes[row])
-            else:
-                score = -(raw[..., self.output] - self.outcomes[row, None]).abs()
+            score = self.goal.closeness(self.evaluator.outputs(mixed, possible), self.outcomes[row])
             return score if possible is None else score.masked_fill(~possible, torch.nan)
 
         def of_rows(rows: Tensor) -> Tensor:
@@ -81,70 +94,29 @@ class Trials:
             gains = (scores[:, :d] - scores[:, d:]) * (1 - 2 * contexts.T.double())
             return gains.nanmean(-1).nan_to_num(0.0)
 
-        return self.evaluator.map(of_rows, n, (d + 1) * len(donors))
+        support = self.evaluator.map(of_rows, n, (d + 1) * len(donors))
+        # Rounded, so that float noise cannot reorder features that matter equally.
+        return (support / support.abs().amax(1, keepdim=True)).nan_to_num(0.0).round(decimals=4)
 
-    def _count_among(self, chosen: Tensor, masks: Tensor, donors: Tensor) -> Tensor:
+    def _count_among(self, test: Test, donors: Tensor, unit: Tensor | None) -> Tensor:
         def step(units: Tensor) -> Tensor:
-            mixed = hybrids(masks[units], self.rows[chosen[units]], donors)
-            possible, wanted = self._possible(mixed), self.outcomes[chosen[units], None]
-            if self.tolerance is None:
-                hits = self.evaluator.decisions(mixed, possible) == wanted
-            else:
-                hits = (self.evaluator.outputs(mixed, possible)[..., self.output] - wanted).abs() <= self.tolerance
+            masks, rows = test.masks[units], self.rows[test.rows[units]]
+            mixed = hybrids(masks, rows, donors)
+            if test.ranges is not None and unit is not None:
+                self._spread(mixed, masks, rows, test.ranges.of(units), unit)
+            possible = self._possible(mixed)
+            outcomes = self.goal.outcomes(self.evaluator, mixed, possible)
+            hits = self.goal.agree(outcomes, self.outcomes[test.rows[units], None])
             counted = torch.ones_like(hits) if possible is None else possible
             return torch.stack([(hits & counted).sum(1), counted.sum(1)], 1).double()
 
-        return self.evaluator.map(step, len(chosen), len(donors))
+        return self.evaluator.map(step, len(test.rows), len(donors))
+
+    def _spread(self, mixed: Tensor, masks: Tensor, rows: Tensor, ranges: Ranges, unit: Tensor) -> None:
+        """Draw the masked features of hybrids within their ranges."""
+        for j in masks.any(0).nonzero()[:, 0].tolist():
+            inside = ranges.draw(j, self.distribution, unit[:, j], rows[:, j])
+            mixed[..., j] = torch.where(masks[:, j, None], inside, mixed[..., j])
 
     def _possible(self, mixed: Tensor) -> Tensor | None:
         return self.rules.obeyed(mixed) if self.rules else None
-
-
-def search(trials: Trials, delta: float, confidence: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Delete features while a test certifies the rest, and pass over them again until none goes.
-
-    Returns:
-        The masks, a lower bound on each one's precision, and whether every single deletion was refuted.
-    """
-    n, d = trials.rows.shape
-    support = trials.support()
-    # Rounded, so that float noise cannot reorder features that matter equally.
-    scale = support.abs().amax(1, keepdim=True)
-    order = (support / scale).nan_to_num(0.0).round(decimals=4).argsort(dim=1, stable=True)
-    features = torch.arange(d, device=order.device)
-    mask = torch.ones_like(trials.rows, dtype=torch.bool)
-    precision, refuted = trials.rows.new_ones(n), mask.new_ones(n)
-    searching, sweep = mask.new_ones(n), 0
-    while searching.any():
-        sweep += 1
-        # The shares 1 / (s (s + 1)) sum to 1 over all sweeps; each look has two bounds.
-        risk = (1 - confidence) / (sweep * (sweep + 1) * d * len(_LOOKS_AT_95) * 2)
-        before, refuted = mask, refuted | searching
-        for position in range(d):
-            doomed = mask & (features == order[:, position, None])
-            chosen = (searching & doomed.any(1)).nonzero()[:, 0]
-            if not len(chosen):
-                continue
-            low, high = _test(trials, chosen, (mask & ~doomed)[chosen], delta, risk, sweep, position)
-            passed = chosen[low >= delta]
-            mask = mask.index_copy(0, passed, (mask & ~doomed)[passed])
-            precision = precision.index_copy(0, passed, low[low >= delta])
-            refuted = refuted.index_copy(0, chosen, refuted[chosen] & (high < delta))
-        searching = (mask != before).any(1)
-    return mask, precision, refuted
-
-
-def _test(
-    trials: Trials, chosen: Tensor, masks: Tensor, delta: float, risk: float, *steps: int
-) -> tuple[Tensor, Tensor]:
-    """Bounds on each mask's precision, from as few draws as put delta outside them."""
-    counts = trials.rows.new_zeros(len(chosen), 2)
-    undecided, drawn = torch.arange(len(chosen), device=chosen.device), 0
-    for look, draws in enumerate(looks(delta)):
-        more = trials.count(chosen[undecided], masks[undecided], draws - drawn, "test", *steps, look)
-        counts, drawn = counts.index_add(0, undecided, more), draws
-        low, high = bounds(counts[:, 0], counts[:, 1], risk)
-        undecided = ((low < delta) & (high >= delta)).nonzero()[:, 0]
-        if not len(undecided):
-            break
-    return low, high

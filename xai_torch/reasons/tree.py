@@ -1,139 +1,150 @@
-"""Exact precision and reasons on one tree, as sums over the boxes of its leaves."""
+"""Exact precision and reasons on one tree."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from xai_torch.models.leaves import Leaves
+from xai_torch.models.trees import TreeEnsemble
+from xai_torch.reasons.goal import Goal
+from xai_torch.reasons.judges import DECIMALS, LOCAL, SUBSET, Found, Test, bar
+from xai_torch.reasons.ranges import Ranges
+from xai_torch.reasons.rule_tables import RuleTable
+from xai_torch.reasons.sides import cell_weights, side_masses, sides_in_domain, sides_of
+from xai_torch.reasons.threats import RuledFeatures, Threats
 from xai_torch.sampling.marginals import Marginals
 
-_BLOCK_CELLS = 2**20
-# Sums of masses are rounded, so that a precision of exactly delta counts as delta.
-_DECIMALS = 13
+_BLOCK_CELLS = 2**21
+# Growing a reason from nothing visits every leaf, which a larger tree does not repay.
+_MOST_LEAVES_TO_GROW = 2000
+
+
+class Tree:
+    """One tree under a distribution, and under rules if they have `tables`."""
+
+    def __init__(self, core: TreeEnsemble, leaves: Leaves, distribution: Marginals, goal: Goal) -> None:
+        self.leaves, self.distribution, self.goal = leaves, distribution, goal
+        self.outcomes = goal.outcomes_of(core.link(core.base + core.value[leaves.node]))
+        self.mass = side_masses(leaves, distribution)
+        self.block = max(1, _BLOCK_CELLS // len(leaves.forks))
+
+    def judge(self, rows: Tensor, outcomes: Tensor, tables: list[RuleTable], certain: bool) -> "TreeJudge":
+        """With `certain`, leaves are counted if they can be reached, which no rounding can blur."""
+        leaves, inside = self.leaves, self.leaves.admit(rows)
+        free = inside | sides_in_domain(leaves, self.distribution, rows) if certain else self.mass.expand(len(rows), -1)
+        at_rows = Ranges.at(self.goal.box.schema, rows)
+        groups = [self._ruled(table, at_rows) for table in tables]
+        is_ruled = torch.isin(leaves.feature, leaves.feature.new_tensor([j for t in tables for j in t.features]))
+
+        def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
+            return ~self.goal.agree(self.outcomes[leaf], outcomes[row])
+
+        threats = Threats(leaves, is_wrong, inside, free, leaves.sides * ~is_ruled[leaves.sides], groups)
+        return TreeJudge(self, threats, rows, certain)
+
+    def within(self, threats: Threats, test: Test, ranges: Ranges) -> Threats:
+        """The threats to a test's own rows, whose masked features are drawn within `ranges`."""
+        held = threats.held[test.rows].double()
+        for j in test.masks.any(0).nonzero()[:, 0].tolist():
+            count = len(ranges.schema.features[j].all_levels)
+            cells = held.new_zeros(count) if count else held.new_full((1,), torch.inf)
+            weights = cell_weights(self.leaves, self.distribution, j, ranges, cells).sum(-1).clamp(max=1)
+            held = held.index_copy(1, sides_of(self.leaves, j), weights)
+        groups = [replace(group, held=self._cell_weights(group.table, ranges)) for group in threats.groups]
+
+        def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
+            return threats.is_wrong(test.rows[row], leaf)
+
+        return replace(threats, is_wrong=is_wrong, held=held, free=self.mass.expand(len(held), -1), groups=groups)
+
+    def _ruled(self, table: RuleTable, at_rows: Ranges) -> RuledFeatures:
+        leaves, ones = self.leaves, at_rows.low.new_ones(1, at_rows.low.shape[1])
+        every_level = at_rows.levels.new_ones(1, at_rows.levels.shape[1])
+        anything = Ranges(at_rows.schema, -torch.inf * ones, torch.inf * ones, ones > 0, every_level, unseen=True)
+        own_sides = [(leaves.sides * (leaves.feature[leaves.sides] == j)).amax(1) for j in table.features]
+        slots = [torch.searchsorted(sides_of(leaves, j), own) for j, own in zip(table.features, own_sides, strict=True)]
+        free = [weights[0] for weights in self._cell_weights(table, anything)]
+        return RuledFeatures(table, slots, self._cell_weights(table, at_rows), free)
+
+    def _cell_weights(self, table: RuleTable, ranges: Ranges) -> list[Tensor]:
+        pairs = zip(table.features, table.cells, strict=True)
+        return [cell_weights(self.leaves, self.distribution, j, ranges, cells) for j, cells in pairs]
 
 
 @dataclass(frozen=True)
-class Threats:
-    """The leaves that would overturn each row's decision, and how far each feature admits them.
+class TreeJudge:
+    tree: Tree
+    threats: Threats
+    rows: Tensor
+    certain: bool
 
-    Attributes:
-        wrong: `[rows, leaves]`.
-        fixed: `[rows, sides]` 1 where the row's own value lies in the side.
-        free: `[rows, sides]` the side's weight when its feature is released.
-    """
+    def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
+        threats, rows = self.threats, test.rows
+        if test.ranges is not None:
+            threats, rows = self.tree.within(threats, test, test.ranges), torch.arange(len(rows), device=rows.device)
+        blocks = (slice(start, start + self.tree.block) for start in range(0, len(rows) or 1, self.tree.block))
+        error = torch.cat([threats.total(rows[block], test.masks[block]) for block in blocks])
+        precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
+        return precision, precision
 
-    leaves: Leaves
-    wrong: Tensor
-    fixed: Tensor
-    free: Tensor
+    def search(self, delta: float, costs: Tensor) -> Found:
+        """Locally minimal reasons: the cheapest that three greedy searches find."""
+        leaves, threats = self.tree.leaves, self.threats
+        allowance = 0.5 if self.certain else 1 - bar(delta)
+        everyone = torch.arange(len(self.rows), device=self.rows.device)
+        ruled = torch.zeros_like(self.rows, dtype=torch.bool)
+        ruled[:, [j for group in threats.groups for j in group.table.features]] = True
+        on_path = self._features_of(leaves.sides[self._own_leaves()]) | ruled
+        tested = self._features_of(leaves.sides.reshape(1, -1)) | ruled
+        starts = [on_path, tested]
+        if len(leaves.sides) <= _MOST_LEAVES_TO_GROW:
+            starts.insert(0, _grown(threats, tested, allowance, costs))
+        masks = torch.stack([_shrunk(threats, start, allowance, costs) for start in starts])
+        errors = torch.stack([threats.total(everyone, mask) for mask in masks])
+        prices = (masks * costs).sum(-1)
+        ranks = masks.sum(-1) + errors.round(decimals=DECIMALS - 3)
+        best = ranks.masked_fill(prices > prices.amin(0), torch.inf).argmin(0)
+        precision = (1 - errors[best, everyone]).round(decimals=DECIMALS)
+        return Found(masks[best, everyone], precision, torch.full_like(best, SUBSET if self.certain else LOCAL))
 
-    def of(self, rows: Tensor) -> "Threats":
-        return Threats(self.leaves, self.wrong[rows], self.fixed[rows], self.free[rows])
+    def _own_leaves(self) -> Tensor:
+        leaves = self.tree.leaves
+        steps = self.rows.new_zeros(len(self.rows), dtype=torch.long)
+        while (is_open := leaves.step_leaf[steps] < 0).any():
+            following = leaves.forks[steps]
+            is_taken = self.threats.held.gather(1, leaves.step_side[following]) & (following >= 0)
+            steps = torch.where(is_open, (following * is_taken).sum(1), steps)
+        return leaves.step_leaf[steps]
 
-    def total(self, mask: Tensor) -> Tensor:
-        """`[rows]` the weight of wrong leaves when the features in `mask` are fixed."""
-        return (self._factors(mask).prod(-1) * self.wrong).sum(1)
-
-    def after_each_flip(self, mask: Tensor) -> Tensor:
-        """`[rows, features]` the same, with one feature moved into or out of the mask."""
-        factors = self._factors(mask)
-        one = torch.ones_like(factors[..., :1])
-        # Products from both ends leave out one factor without dividing by a zero.
-        before = torch.cat([one, factors[..., :-1]], -1).cumprod(-1)
-        after = torch.cat([one, factors.flip(-1)[..., :-1]], -1).cumprod(-1).flip(-1)
-        change = (self._factors(~mask) - factors) * before * after * self.wrong[..., None]
-        features = self.leaves.feature[self.leaves.sides.flatten()]
-        changes = factors.new_zeros(mask.shape).index_add(1, features, change.flatten(1))
-        total = (before[..., -1] * factors[..., -1] * self.wrong).sum(1, keepdim=True)
-        return (total + changes).round(decimals=_DECIMALS)
-
-    def _factors(self, mask: Tensor) -> Tensor:
-        return torch.where(mask[:, self.leaves.feature], self.fixed, self.free)[:, self.leaves.sides]
-
-
-class TreeReasons:
-    """`agrees(rows)` says, as `[rows, leaves]`, which leaves give each row's decision."""
-
-    def __init__(self, leaves: Leaves, distribution: Marginals, agrees: Callable[[Tensor], Tensor]) -> None:
-        self._leaves, self._distribution, self._agrees = leaves, distribution, agrees
-        self._mass = _side_masses(leaves, distribution)
-
-    def blocks(self, count: int) -> Iterator[slice]:
-        size = max(1, _BLOCK_CELLS // self._leaves.sides.numel())
-        return (slice(start, start + size) for start in range(0, count or 1, size))
-
-    def precision(self, rows: Tensor, mask: Tensor) -> Tensor:
-        return (1 - self._threats(rows, certain=False).total(mask)).round(decimals=_DECIMALS).clamp(0, 1)
-
-    def search(self, rows: Tensor, delta: float) -> Tensor:
-        """`[rows, features]` locally minimal reasons: the shortest that three greedy searches find."""
-        # Certainty is decided by counting reachable leaves, which no rounding can blur.
-        threats = self._threats(rows, certain=delta == 1)
-        allowance = 0.5 if delta == 1 else 1 - delta + 10.0**-_DECIMALS / 2
-        leaves = self._leaves
-        own_leaf = threats.fixed[:, leaves.sides].prod(-1).argmax(1)
-        on_path = self._features_of(leaves.sides[own_leaf], rows)
-        tested = self._features_of(leaves.sides.reshape(1, -1), rows).expand_as(on_path)
-        starts = (_grown(threats, tested, allowance), on_path, tested)
-        found = [_shrunk(threats, start, allowance) for start in starts]
-        masks = torch.stack(found)
-        errors = torch.stack([threats.total(mask) for mask in found]).round(decimals=_DECIMALS - 3)
-        best = (masks.sum(-1) + errors).argmin(0)
-        return masks[best, torch.arange(len(rows), device=rows.device)]
-
-    def _features_of(self, sides: Tensor, rows: Tensor) -> Tensor:
-        counts = rows.new_zeros(len(sides), rows.shape[1])
-        return counts.scatter_add(1, self._leaves.feature[sides], (sides > 0).double()) > 0
-
-    def _threats(self, rows: Tensor, certain: bool) -> Threats:
-        inside = self._leaves.admit(rows)
-        free = (inside | self._in_domain(rows)).double() if certain else self._mass.expand(len(rows), -1)
-        return Threats(self._leaves, (~self._agrees(rows)).double(), inside.double(), free)
-
-    def _in_domain(self, rows: Tensor) -> Tensor:
-        """`[rows, sides]` whether a side holds any value that its feature can take."""
-        leaves, data, feature = self._leaves, self._distribution, self._leaves.feature
-        least, greatest = (torch.fmin(data.least, rows)[:, feature], torch.fmax(data.greatest, rows)[:, feature])
-        whole = (data.whole & (rows.nan_to_num(0.0) % 1 == 0))[:, feature]
-        first = torch.where(whole, leaves.low.floor() + 1, leaves.low.nextafter(leaves.low.new_full((), torch.inf)))
-        number = first.maximum(least) <= leaves.high.minimum(greatest)
-        number = torch.where(data.seen_only[feature], self._mass > 0, number)
-        codes = torch.arange(max(1, int(data.level_counts.max())), device=rows.device)
-        level = (leaves.admit_codes(len(codes)) & (codes < data.level_counts[feature, None])).any(1)
-        value = torch.where(leaves.is_category, level, number)
-        return value | (leaves.admits_gap & (data.present < data.count)[feature])
+    def _features_of(self, sides: Tensor) -> Tensor:
+        counts = self.rows.new_zeros(len(sides), self.rows.shape[1])
+        return counts.scatter_add(1, self.tree.leaves.feature[sides], (sides > 0).double()) > 0
 
 
-def _side_masses(leaves: Leaves, distribution: Marginals) -> Tensor:
-    shares = distribution.level_shares()
-    mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
-    for feature in set(leaves.feature[~leaves.is_category].tolist()):
-        is_own = (leaves.feature == feature) & ~leaves.is_category
-        mass = torch.where(is_own, distribution.share_between(feature, leaves.low, leaves.high), mass)
-    mass = mass + leaves.admits_gap * distribution.gap_share[leaves.feature]
-    return torch.cat([mass.new_ones(1), mass[1:]])
-
-
-def _grown(threats: Threats, tested: Tensor, allowance: float) -> Tensor:
-    """From nothing, add the feature that helps most until the reason is good enough."""
-    mask = torch.zeros_like(tested)
-    active = (threats.total(mask) > allowance).nonzero()[:, 0]
-    while len(active):
-        errors = threats.of(active).after_each_flip(mask[active])
-        error, best = errors.masked_fill(mask[active] | ~tested[active], torch.inf).min(1)
-        mask = _flipped(mask, active, best)
-        active = active[(error > allowance) & error.isfinite()]
+def _grown(threats: Threats, tested: Tensor, allowance: float, costs: Tensor) -> Tensor:
+    """From nothing, add the feature that helps most for its cost, until the reason is good enough."""
+    mask, active = torch.zeros_like(tested), torch.arange(len(tested), device=tested.device)
+    error = threats.total(active, mask)
+    prices = costs + costs.max().clamp(min=torch.finfo(costs.dtype).tiny ** 0.5) * 1e-6
+    while len(active := active[(unfinished := (error > allowance) & (mask != tested)[active].any(1))]):
+        errors = threats.after_each_flip(active, mask[active], removing=False)
+        # Certainty counts leaves, and an impossible mask is infinitely bad.
+        gains = (error[unfinished, None].clamp(max=1e9) - errors.clamp(max=1e9)) / prices
+        best = gains.masked_fill(mask[active] | ~tested[active], -torch.inf).argmax(1)
+        mask, error = _flipped(mask, active, best), errors.gather(1, best[:, None])[:, 0]
     return mask
 
 
-def _shrunk(threats: Threats, mask: Tensor, allowance: float) -> Tensor:
-    """Drop the feature that is missed least, until none can go."""
+def _shrunk(threats: Threats, mask: Tensor, allowance: float, costs: Tensor) -> Tensor:
+    """Of the costliest features that can go, drop the one that is missed least, until none can."""
     active = torch.arange(len(mask), device=mask.device)
     while len(active):
-        error, best = threats.of(active).after_each_flip(mask[active]).masked_fill(~mask[active], torch.inf).min(1)
-        active, best = active[error <= allowance], best[error <= allowance]
+        errors = threats.after_each_flip(active, mask[active], removing=True)
+        prices = torch.where(mask[active] & (errors <= allowance), costs, -1.0)
+        dearest = prices.amax(1, keepdim=True)
+        best = errors.masked_fill(prices < dearest, torch.inf).argmin(1)
+        active, best = active[dearest[:, 0] >= 0], best[dearest[:, 0] >= 0]
         mask = _flipped(mask, active, best)
     return mask
 

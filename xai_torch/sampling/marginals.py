@@ -64,6 +64,11 @@ class Marginals:
         ranks = [torch.searchsorted(values, bound, right=True).minimum(self.present[feature]) for bound in (low, high)]
         return (ranks[1] - ranks[0]).clamp(min=0).double() / self.count
 
+    def number_at(self, feature: int, shares: Tensor) -> Tensor:
+        """The number above each of these shares of all draws. It undoes `share_between`."""
+        last = (self.present[feature] - 1).clamp(min=0)
+        return self.ordered[feature][(shares * self.count).long().minimum(last)].nan_to_num(posinf=torch.nan)
+
     def distinct(self, feature: int) -> Tensor:
         """The values that a column holds, in order."""
         values: Tensor = torch.unique(self.ordered[feature, : int(self.present[feature])])
@@ -104,3 +109,11 @@ class Uniform(Marginals):
         if self.whole[feature]:
             low, high, least = low.floor(), high.floor(), least - 1
         return (high.minimum(greatest) - low.maximum(least)).clamp(min=0) / (greatest - least)
+
+    def number_at(self, feature: int, shares: Tensor) -> Tensor:
+        least, greatest = self.least[feature], self.greatest[feature]
+        if self.seen_only[feature]:
+            values = self.distinct(feature)
+            return values[(shares * len(values)).long().clamp(max=len(values) - 1)]
+        offset = shares * (greatest - least + self.whole[feature])
+        return (least + (offset.floor() if self.whole[feature] else offset)).minimum(greatest)

@@ -12,13 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.models.arithmetic import alike, apply
+from xai_torch.models.arithmetic import alike, apply, last_input
 from xai_torch.models.lowering.heads import Forest
 from xai_torch.models.lowering.levels import Inputs
 from xai_torch.models.trees import Nodes, TreeEnsemble
 
-_LARGEST = float(np.finfo(np.float64).max)
-_MAGNITUDE = 2**63 - 1
 # Splits, and for each a range (low, high] of numbers that go to a certain child against its threshold.
 _Band = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64], NDArray[np.int64]]
 
@@ -42,22 +40,6 @@ def tree_ensemble(forest: Forest, inputs: Inputs, link: str) -> TreeEnsemble:
     return TreeEnsemble(restated, tables, inputs.counts, *parts, link)
 
 
-def last_true(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-    """For each entry, the greatest float up to which `holds`; -inf if it never does."""
-    bottom = torch.full_like(like, -_LARGEST)
-    low, high = _ordered(bottom.view(torch.int64)), _ordered((-bottom).view(torch.int64)) + 1
-    for _ in range(64):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        is_true = holds(_ordered(middle).view(torch.float64))
-        low, high = torch.where(is_true, middle, low), torch.where(is_true, high, middle)
-    return torch.where(holds(bottom), _ordered(low).view(torch.float64), -torch.inf)
-
-
-def _ordered(bits: Tensor) -> Tensor:
-    """Makes the bits of floats integers of the same order, and undoes that."""
-    return bits ^ ((bits >> 63) & _MAGNITUDE)
-
-
 def _number_splits(
     forest: Forest, nodes: NDArray[np.int64], kinds: Sequence[str], constants: Tensor
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], list[_Band]]:
@@ -70,9 +52,7 @@ def _number_splits(
         return torch.where(value.isnan(), gap_right, ~is_left(value, cut))
 
     def last_below(bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int) -> Tensor:
-        ordered = [step for step in range(steps) if kinds[step] != "blank"]
-        own_kinds, own = [kinds[step] for step in ordered], constants[ordered]
-        return last_true(lambda x: compare(apply(own_kinds, own, x), bound), cut)
+        return last_input(kinds[:steps], constants, compare, bound)
 
     threshold = last_below(cut, is_left, len(kinds))
     bands = []

@@ -1,0 +1,318 @@
+"""Branch and bound over an ensemble's leaves: is there a point at which their gains add up to a target?
+
+Each feature's values are cut into cells, and a set of cells is a run of 64-bit words. The bound is the sum of each
+tree's best leaf that the region still reaches. It is sharpened by what each cell would *lose* of that sum.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+Indices = NDArray[np.int64]
+FOUND, NONE, UNDECIDED = 1, 0, -1
+_ZERO, _ONE, _LAST = np.uint64(0), np.uint64(1), np.uint64(63)
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _compiled(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(cache=True, nogil=True)(function))
+
+
+def _inlined(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(forceinline=True)(function))
+
+
+class Boxes(NamedTuple):
+    """An ensemble's leaves as sets of cells.
+
+    Attributes:
+        words: `[features + 1]` where each feature's words begin in a region. Its last bit is never a cell.
+        tree, sides: `[leaves]` and `[leaves, slots]`; side 0 pads.
+        feature, start: `[sides]` each side's feature, and where its words begin in `bits`.
+    """
+
+    words: Indices
+    tree: Indices
+    sides: Indices
+    feature: Indices
+    start: Indices
+    bits: Words
+
+
+@_compiled
+def search(
+    boxes: Boxes, whole: Words, leaves: Indices, gain: Indices, target: int, budget: int
+) -> tuple[int, int, Words, int]:
+    """A verdict, the nodes used, and if one is found a region in which the sum is constant, and its excess.
+
+    Args:
+        leaves: Sorted by tree, then from the greatest `gain` down.
+    """
+    features = len(boxes.words) - 1
+    tree, gains, sides, trees = _reachable(boxes, whole, leaves, gain)
+    loss, is_touched = np.zeros(64 * len(whole), np.int64), np.zeros(features, np.bool_)
+    point = np.zeros(features, np.int64)
+    stack, nodes = [(whole.copy(), np.arange(len(tree)), np.zeros(features, np.bool_))], 0
+    while stack:
+        if nodes >= budget:
+            return UNDECIDED, nodes, whole, 0
+        nodes += 1
+        region, alive, is_cut = stack.pop()
+        alive, slack = _survivors(boxes, region, alive, is_cut, sides, tree, gains, trees, target)
+        if slack < 0:
+            continue
+        _tally_losses(boxes, region, alive, sides, tree, gains, slack, loss, is_touched)
+        if not _drop_hopeless(boxes, region, loss, is_touched, slack, point, is_cut):
+            continue
+        if is_cut.any():
+            stack.append((region, alive, is_cut))
+            continue
+        reached = _leaves_at(boxes, point, alive, sides, tree)
+        total = 0
+        for leaf in reached:
+            total += gains[leaf]
+        if len(reached) == trees and total >= target:
+            region = whole.copy()
+            for leaf in reached:
+                for side in sides[leaf]:
+                    _cut(boxes, region, side, True)
+            return FOUND, nodes, region, total - target
+        side = _best_side(boxes, region, point, alive, sides, tree, loss, slack)
+        is_cut[boxes.feature[side]] = True
+        for inside in (True, False):
+            part = region.copy()
+            _cut(boxes, part, side, inside)
+            stack.append((part, alive, is_cut.copy()))
+    return NONE, nodes, whole, 0
+
+
+@_inlined
+def _meets(boxes: Boxes, region: Words, side: int, inside: bool) -> bool:
+    """Whether the region has a cell inside, or outside, a side."""
+    feature = boxes.feature[side]
+    shift = boxes.start[side] - boxes.words[feature]
+    for word in range(boxes.words[feature], boxes.words[feature + 1]):
+        if region[word] & (boxes.bits[word + shift] if inside else ~boxes.bits[word + shift]):
+            return True
+    return False
+
+
+@_inlined
+def _cut(boxes: Boxes, region: Words, side: int, inside: bool) -> None:
+    feature = boxes.feature[side]
+    shift = boxes.start[side] - boxes.words[feature]
+    for word in range(boxes.words[feature], boxes.words[feature + 1]):
+        region[word] &= boxes.bits[word + shift] if inside else ~boxes.bits[word + shift]
+
+
+@_inlined
+def _has(words: Words, cell: int) -> bool:
+    return bool(words[cell >> 6] >> np.uint64(cell & 63) & _ONE)
+
+
+@_inlined
+def _holds(boxes: Boxes, side: int, cell: int) -> bool:
+    return bool(_has(boxes.bits, cell + 64 * (boxes.start[side] - boxes.words[boxes.feature[side]])))
+
+
+@_inlined
+def _lowest(word: np.uint64) -> int:
+    return math.frexp(float(word & (~word + _ONE)))[1] - 1
+
+
+@_compiled
+def _reachable(boxes: Boxes, region: Words, leaves: Indices, gain: Indices) -> tuple[Indices, Indices, Indices, int]:
+    """Of the leaves that the region reaches: their trees, their gains, the sides that cut it, and how many trees."""
+    tree, gains, count, trees = np.empty_like(leaves), np.empty_like(leaves), 0, 0
+    sides = np.empty((len(leaves), boxes.sides.shape[1] + 1), np.int64)
+    for leaf in leaves:
+        slot = 0
+        for side in boxes.sides[leaf]:
+            if side and not _meets(boxes, region, side, True):
+                break
+            if side and _meets(boxes, region, side, False):
+                sides[count, slot], slot = side, slot + 1
+        else:
+            sides[count, slot:], tree[count], gains[count] = 0, boxes.tree[leaf], gain[leaf]
+            trees += count == 0 or tree[count - 1] != tree[count]
+            count += 1
+    return tree[:count], gains[:count], sides[:count], trees
+
+
+@_compiled
+def _survivors(
+    boxes: Boxes,
+    region: Words,
+    alive: Indices,
+    is_cut: NDArray[np.bool_],
+    sides: Indices,
+    tree: Indices,
+    gains: Indices,
+    trees: int,
+    target: int,
+) -> tuple[Indices, int]:
+    """The leaves that can still be part of a solution, and how far the bound exceeds the target."""
+    kept, count, seen, slack = np.empty_like(alive), 0, 0, -target
+    for leaf in alive:
+        side = 0
+        for slot in range(sides.shape[1]):
+            side = sides[leaf, slot]
+            if not side or (is_cut[boxes.feature[side]] and not _meets(boxes, region, side, True)):
+                break
+        if not side:
+            if not count or tree[kept[count - 1]] != tree[leaf]:
+                seen, slack = seen + 1, slack + gains[leaf]
+            kept[count], count = leaf, count + 1
+    if seen < trees or slack < 0:
+        return kept[:0], -1
+    best, useful = kept[0] if count else 0, 0
+    for leaf in kept[:count]:
+        best = leaf if tree[leaf] != tree[best] else best
+        if gains[best] - gains[leaf] <= slack:
+            kept[useful], useful = leaf, useful + 1
+    return kept[:useful], slack
+
+
+@_compiled
+def _tally_losses(
+    boxes: Boxes,
+    region: Words,
+    alive: Indices,
+    sides: Indices,
+    tree: Indices,
+    gains: Indices,
+    slack: int,
+    loss: Indices,
+    is_touched: NDArray[np.bool_],
+) -> None:
+    """Write into `loss`, as differences between neighbours, what the bound loses if a feature takes a cell."""
+    loss[:], is_touched[:] = 0, False
+    covered = np.empty_like(region)
+    for first in range(len(alive)):
+        if first and tree[alive[first]] == tree[alive[first - 1]]:
+            continue
+        for slot in range(sides.shape[1]):
+            side = sides[alive[first], slot]
+            if not side:
+                break
+            feature, place = boxes.feature[side], first
+            low, high = boxes.words[feature], boxes.words[feature + 1]
+            covered[low:high], is_touched[feature] = _ZERO, True
+            while side:
+                is_open = False
+                for word in range(low, high):
+                    covered[word] |= boxes.bits[boxes.start[side] + word - low]
+                    is_open |= (region[word] & ~covered[word]) != _ZERO
+                if not is_open:
+                    break
+                leaf, place, side = alive[place], place + 1, 0
+                if place == len(alive) or tree[alive[place]] != tree[leaf]:
+                    _add_outside(loss, covered, low, high, slack + 1)
+                    break
+                if gains[leaf] > gains[alive[place]]:
+                    _add_outside(loss, covered, low, high, gains[leaf] - gains[alive[place]])
+                for other in range(sides.shape[1]):
+                    side = sides[alive[place], other]
+                    if not side or boxes.feature[side] == feature:
+                        break
+
+
+@_inlined
+def _add_outside(loss: Indices, covered: Words, low: int, high: int, amount: int) -> None:
+    carry = _ONE
+    for word in range(low, high):
+        edges = covered[word] ^ (covered[word] << _ONE | carry)
+        carry = covered[word] >> _LAST
+        while edges:
+            cell = 64 * word + _lowest(edges)
+            loss[cell] += -amount if _has(covered, cell) else amount
+            edges &= edges - _ONE
+
+
+@_compiled
+def _drop_hopeless(
+    boxes: Boxes,
+    region: Words,
+    loss: Indices,
+    is_touched: NDArray[np.bool_],
+    slack: int,
+    point: Indices,
+    is_cut: NDArray[np.bool_],
+) -> bool:
+    """Sum `loss` up, drop the cells that lose too much, and put each feature's cheapest cell into `point`.
+
+    Returns whether every feature has a cell left.
+    """
+    is_cut[:] = False
+    for feature in range(len(point)):
+        total, least = 0, slack + 1
+        for cell in range(64 * boxes.words[feature], 64 * boxes.words[feature + 1]):
+            total += loss[cell]
+            loss[cell] = total
+            if not _has(region, cell):
+                continue
+            if total > slack:
+                region[cell >> 6] ^= _ONE << np.uint64(cell & 63)
+                is_cut[feature] = True
+            elif total < least:
+                point[feature], least = cell, total
+                if not is_touched[feature]:
+                    break
+        if least > slack:
+            return False
+    return True
+
+
+@_compiled
+def _leaves_at(boxes: Boxes, point: Indices, alive: Indices, sides: Indices, tree: Indices) -> Indices:
+    reached, count = np.empty_like(alive), 0
+    for leaf in alive:
+        if count and tree[reached[count - 1]] == tree[leaf]:
+            continue
+        side = 0
+        for slot in range(sides.shape[1]):
+            side = sides[leaf, slot]
+            if not side or not _holds(boxes, side, point[boxes.feature[side]]):
+                break
+        if not side:
+            reached[count], count = leaf, count + 1
+    return reached[:count]
+
+
+@_compiled
+def _best_side(
+    boxes: Boxes,
+    region: Words,
+    point: Indices,
+    alive: Indices,
+    sides: Indices,
+    tree: Indices,
+    loss: Indices,
+    slack: int,
+) -> int:
+    """Of the sides that keep the point from a tree's best leaf, the one that costs most both to take and to refuse."""
+    best, best_score, floor = 0, -1.0, 0.05 * slack + 1
+    for place in range(len(alive)):
+        if place and tree[alive[place]] == tree[alive[place - 1]]:
+            continue
+        for slot in range(sides.shape[1]):
+            side = sides[alive[place], slot]
+            if not side:
+                break
+            feature = boxes.feature[side]
+            if _holds(boxes, side, point[feature]):
+                continue
+            inside, shift = slack, boxes.start[side] - boxes.words[feature]
+            for word in range(boxes.words[feature], boxes.words[feature + 1]):
+                cells = region[word] & boxes.bits[word + shift]
+                while cells:
+                    inside, cells = min(inside, loss[64 * word + _lowest(cells)]), cells & (cells - _ONE)
+            score = (inside + floor) * (loss[point[feature]] + floor)
+            if score > best_score:
+                best, best_score = side, score
+    return best

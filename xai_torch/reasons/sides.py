@@ -1,0 +1,65 @@
+"""How much of a distribution, a domain or a range lies inside each side of a tree's leaves."""
+
+import torch
+from torch import Tensor
+
+from xai_torch.models.leaves import Leaves
+from xai_torch.reasons.ranges import Ranges, after, before, code_shares
+from xai_torch.sampling.marginals import Marginals
+
+
+def side_masses(leaves: Leaves, distribution: Marginals) -> Tensor:
+    """`[sides]`."""
+    shares = distribution.level_shares()
+    mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
+    for feature in set(leaves.feature[~leaves.is_category].tolist()):
+        is_own = (leaves.feature == feature) & ~leaves.is_category
+        mass = torch.where(is_own, distribution.share_between(feature, leaves.low, leaves.high), mass)
+    mass = mass + leaves.admits_gap * distribution.gap_share[leaves.feature]
+    return torch.cat([mass.new_ones(1), mass[1:]])
+
+
+def sides_in_domain(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
+    """`[rows, sides]` whether a side holds any value that its feature can take."""
+    feature = leaves.feature
+    least, greatest = torch.fmin(data.least, rows)[:, feature], torch.fmax(data.greatest, rows)[:, feature]
+    whole = (data.whole & (rows.nan_to_num(0.0) % 1 == 0))[:, feature]
+    first = torch.where(whole, leaves.low.floor() + 1, after(leaves.low))
+    number = first.maximum(least) <= leaves.high.minimum(greatest)
+    codes = torch.arange(max(1, int(data.level_counts.max())), device=rows.device)
+    level = (leaves.admit_codes(len(codes)) & (codes < data.level_counts[feature, None])).any(1)
+    value = torch.where(leaves.is_category, level, number)
+    return value | (leaves.admits_gap & (data.present < data.count)[feature])
+
+
+def sides_of(leaves: Leaves, feature: int) -> Tensor:
+    """Side 0, which admits everything, and then a feature's own."""
+    numbers = torch.arange(len(leaves.feature), device=leaves.feature.device)
+    return ((leaves.feature == feature) | (numbers == 0)).nonzero()[:, 0]
+
+
+def cell_weights(leaves: Leaves, distribution: Marginals, feature: int, ranges: Ranges, cells: Tensor) -> Tensor:
+    """`[rows, sides_of, cells + 1]` how each row's range is shared among a feature's cells, and last its gap.
+
+    A range without mass, such as one value, has weight 1 wherever it reaches.
+
+    Args:
+        cells: For a number, each cell's greatest value. For a category, each level's cell.
+    """
+    sides, gaps = sides_of(leaves, feature), ranges.gaps[:, feature, None]
+    if ranges.schema.features[feature].levels is None:
+        ends = (end[:, feature, None, None].nan_to_num(-torch.inf, torch.inf, -torch.inf) for end in ranges.parts[:2])
+        starts = torch.cat([cells.new_full((1,), -torch.inf), cells[:-1]])
+        low = leaves.low[sides, None].maximum(starts).maximum(before(next(ends)))
+        high = leaves.high[sides, None].minimum(cells).minimum(next(ends))
+        mass, reach = distribution.share_between(feature, low, high), (low < high).double()
+    else:
+        allowed = ranges.codes(feature).double()
+        admitted = (leaves.admit_codes(len(cells))[sides] | (sides == 0)[:, None]).double()
+        members = (cells[:, None] == torch.arange(int(cells.max()) + 1, device=cells.device)).double()
+        shares = code_shares(distribution, feature, len(cells))
+        mass, reach = (torch.einsum("rl,sl,lc->rsc", own, admitted, members) for own in (allowed * shares, allowed))
+    gap = (gaps & leaves.admits_gap[sides]).double()[..., None]
+    mass, reach = torch.cat([mass, gap * distribution.gap_share[feature]], -1), torch.cat([reach, gap], -1)
+    total = mass[:, :1].sum(-1, keepdim=True)
+    return torch.where(total > 0, mass / total, reach)
