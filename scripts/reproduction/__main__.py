@@ -1,4 +1,4 @@
-"""Prints Meta-ANOVA's results as Markdown tables."""
+"""Prints the docs' results as Markdown tables."""
 
 import argparse
 import logging
@@ -6,7 +6,7 @@ import os
 import warnings
 from pathlib import Path
 
-from scripts.reproduction import functions, scale, tables
+from scripts.reproduction import functions, reasons, scale, tables
 
 SYNTHETIC = {
     "auroc": functions.auroc,
@@ -14,6 +14,9 @@ SYNTHETIC = {
     "step": functions.steps,
     "tau": functions.taus,
     "bisection": scale.bisection,
+    "minimum": reasons.minimum,
+    "sampling": reasons.sampling,
+    "proofs": reasons.proofs,
 }
 REAL = {"surrogates": tables.surrogates, "importance": tables.importance}
 

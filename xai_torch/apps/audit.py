@@ -10,7 +10,7 @@ from xai_torch.reasons.explainer import PAXp, recheck
 from xai_torch.reasons.result import Reasons
 from xai_torch.results import LocalResult
 from xai_torch.shapley.result import Attribution
-from xai_torch.views.findings import PART_NAMES, Check
+from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check
 from xai_torch.wording import counted, number
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def assumptions(
     has_rules: bool,
     screening: Screening | None,
     order: int,
-    local: dict[str, LocalResult | None],
+    local: dict[str, LocalResult],
 ) -> dict[str, list[str]]:
     sentences = {"Model and data": ["Every finding describes the model, not causes in the world.", *box.notes, *notes]}
     if screening is not None:
@@ -74,4 +74,7 @@ def assumptions(
             *["This part steps outside the rules: its draws may break them."] * has_rules,
             *screening.notes,
         ]
-    return sentences | {PART_NAMES[part]: list(result.notes) for part, result in local.items() if result is not None}
+    for part in (part for part in LOCAL_PARTS if part in local):
+        heading = PART_NAMES.get(part, PART_NAMES["reasons"])
+        sentences[heading] = list(dict.fromkeys([*sentences.get(heading, ()), *local[part].notes]))
+    return sentences

@@ -84,6 +84,7 @@ def _parser() -> ArgumentParser:
     add("--keep", type=str, nargs="+", metavar="COLUMN", help="Columns that only look like identifiers.")
     add("--categorical", type=str, nargs="+", metavar="COLUMN", help="Number columns to treat as categories.")
     add("--rules", type=str, metavar="FILE", help="Rules, one a line.")
+    add("--fixed", type=str, nargs="+", metavar="COLUMN", help="Columns that a contrast may not change.")
     add("--rows", type=int, nargs="+", metavar="N", help="Rows to explain, from 0; five varied ones unless given.")
     add("--target", type=str, metavar="CLASS", help="The class to explain.")
     add("--methods", type=str, nargs="+", metavar="METHOD", help=f"Some of: {', '.join(METHODS)}.")

@@ -100,6 +100,7 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
         checks=[audit.check_quality(measure, score, 0.0 if box.classes is None else commonest, len(unseen))],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
+        fixed=options.fixed,
         progress=options.progress,
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]

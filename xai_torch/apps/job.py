@@ -19,6 +19,7 @@ from xai_torch.errors import InputError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.wrapping import box_for
+from xai_torch.reasons.arguments import positions_of
 from xai_torch.reasons.explainer import PAXp
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
@@ -28,7 +29,7 @@ from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.tables.conversion import take_rows
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import Table
-from xai_torch.views.findings import PART_NAMES, Check, Findings, RowFindings
+from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 VARIED_ROWS = 5
@@ -37,7 +38,7 @@ _CANDIDATE_ROWS = 2000
 
 @dataclass(frozen=True)
 class Setting:
-    """What the command line knows about a job, beyond the model and its tables."""
+    """What is known about a job, mostly by the command line, beyond the model and its tables."""
 
     title: str | None = None
     n_rows: int | None = None
@@ -47,6 +48,7 @@ class Setting:
     checks: Sequence[Check] = ()
     remarks: Mapping[Any, str] = field(default_factory=dict)
     max_order: int = 2
+    fixed: Sequence[str] = ()
     progress: bool | None = None
 
 
@@ -61,6 +63,7 @@ def explain(
     methods: Sequence[str] | None = None,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
+    fixed: Sequence[str] = (),
     random_state: int = 0,
 ) -> Report:
     """Explain a model overall and on some rows, with every method that applies.
@@ -73,12 +76,13 @@ def explain(
         rules: Rules on values and on membership.
         target: The class, or a regressor's output index, to explain.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
+        fixed: Features that a contrast may not change.
     """
     if calibration is not None and not (isinstance(calibration, tuple | list) and len(calibration) == 2):
         raise InputError("`calibration` is a pair (X, y) of rows that the model was not trained on, and their labels.")
     others = [rows, calibration and calibration[0]]
     box = box_for(model, data, output, classes, Hints(others=others))
-    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting())
+    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting(fixed=fixed))
 
 
 def run(
@@ -104,6 +108,7 @@ def run(
     value_rules = ValueRules(on_values, box.schema)
     for rule in on_membership:
         clauses_of(rule, box.schema.names)
+    positions_of("fixed", setting.fixed, box.schema.names)
     readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
 
     positions = varied_rows(box, data, value_rules, target) if rows is None else None
@@ -122,6 +127,8 @@ def run(
     if calibration is not None and "calibrated" not in skipped:
         explainers["calibrated"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
     local = {part: explainer.explain(rows) for part, explainer in explainers.items()}
+    if paxp := explainers.get("reasons"):
+        local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, setting.fixed)}
     screening = surrogate = None
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
@@ -144,8 +151,8 @@ def run(
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     if surrogate is not None:
         checks.append(audit.check_surrogate(surrogate))
-    if "reasons" in local and len(encoded):
-        checks.append(audit.check_reasons(explainers["reasons"], local["reasons"]))
+    if paxp and len(encoded):
+        checks.append(audit.check_reasons(paxp, local["widened"]))
     if "shapley" in local and len(encoded):
         checks.append(audit.check_shapley(local["shapley"], predictions, box.outputs.epsilon))
 
@@ -164,7 +171,7 @@ def run(
         assumptions=audit.assumptions(box, list(setting.notes), bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
-    return Report(screening, surrogate, local.get("reasons"), local.get("shapley"), local.get("calibrated"), findings)
+    return Report(screening, surrogate, **{part: local.get(part) for part in LOCAL_PARTS}, _findings=findings)
 
 
 def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:
@@ -201,7 +208,7 @@ def _row_findings(
             readout.quantity.format(targets[i]),
             prediction,
             remarks.get(name, ""),
-            *(local[part][i] if part in local else None for part in ("reasons", "shapley", "calibrated")),
+            **{part: local[part][i] if part in local else None for part in LOCAL_PARTS},
         )
         for i, (name, prediction) in enumerate(zip(names, predictions.tolist(), strict=True))
     ]

@@ -41,6 +41,7 @@ class Options:
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
     rules: str | None = None
+    fixed: Sequence[str] = ()
     rows: Sequence[int] = ()
     target: str | None = None
     methods: Sequence[str] = ()

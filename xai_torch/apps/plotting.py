@@ -30,7 +30,7 @@ def plot(
     if terms is not None or width or target is not None:
         charts = nim_charts(result, terms, width, target)
     elif isinstance(result, Report):
-        parts = [result.screening, result.surrogate, result.reasons, result.shapley, result.calibrated]
+        parts = [result.screening, result.surrogate, result.widened, result.contrast, result.shapley, result.calibrated]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:
         charts = charts_of(result)

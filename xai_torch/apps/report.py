@@ -11,6 +11,7 @@ from xai_torch.anova.screening import Screening
 from xai_torch.apps.destination import require_destination
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError
+from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.result import Attribution
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
@@ -32,6 +33,8 @@ class Report:
     screening: Screening | None
     surrogate: "NIM | None"
     reasons: Reasons | None
+    widened: Reasons | None
+    contrast: Contrast | None
     shapley: Attribution | None
     calibrated: CalibratedExplanation | None
     _findings: Findings

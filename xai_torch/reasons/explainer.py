@@ -151,9 +151,10 @@ class PAXp:
             ranges, precision, is_settled = engines.widened(trials, batch.mask[block], batch.precision[block])
             parts.append((*ranges.parts, precision, is_settled))
         low, high, gaps, levels, precision, is_settled = map(torch.cat, zip(*parts, strict=True))
+        ranges = Ranges(batch.schema, low, high, gaps, levels)
         widened = replace(
             batch,
-            notes=(*batch.notes, notes.ON_RANGES),
+            notes=(*batch.notes, *notes.on_ranges(engines.delta)),
             precision=precision,
             exact=batch.exact & (not is_sampled),
             out_of_budget=batch.out_of_budget | (~is_settled & (engines.delta == 1)),
@@ -162,7 +163,8 @@ class PAXp:
             high=high,
             gaps=gaps,
             levels=levels,
-            coverage=Ranges(batch.schema, low, high, gaps, levels).coverage(batch.mask, self._data),
+            unbounded=batch.mask & ranges.hold_all(engines.distribution) & (engines.delta < 1),
+            coverage=ranges.coverage(batch.mask, self._data),
         )
         return widened if batch is reasons else widened[0]
 

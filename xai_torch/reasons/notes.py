@@ -6,7 +6,8 @@ from xai_torch.models.trees import TreeEnsemble
 from xai_torch.reasons.engines import Engines
 from xai_torch.reasons.ensemble import MAX_LEAVES
 
-ON_RANGES = "The claim is for rows drawn within all of a reason's ranges. An open end stops at the data's."
+_OPEN_ENDS = "A range's open end stops at the data's."
+_AVERAGE = "A reason's share is an average over rows drawn within all of its ranges, so a contrast can lie inside them."
 _DOMAIN = (
     "each category's levels, each number's range in the data widened to include the row (whole numbers if it holds "
     "only those), and a missing value where the data or the row has one"
@@ -27,6 +28,10 @@ def on_reasons(engines: Engines, distribution: str) -> tuple[str, ...]:
     inexact = "The rules relate features to each other, or tie very many together, so the precision is sampled."
     drawn = f"Each feature outside a reason is drawn on its own, {_DRAWN[distribution]}.{ruled}"
     return drawn, *[inexact] * (is_tree and engines.samples)
+
+
+def on_ranges(delta: float) -> tuple[str, ...]:
+    return (_OPEN_ENDS if delta == 1 else f"{_AVERAGE} {_OPEN_ENDS}",)
 
 
 def on_contrasts(fixed: list[str]) -> tuple[str, ...]:

@@ -82,6 +82,14 @@ class Ranges:
             shares.append(covered.sum(1).double() / len(data))
         return torch.cat(shares)
 
+    def hold_all(self, distribution: Marginals) -> Tensor:
+        """`[rows, features]` whether a range shuts out nothing that can be drawn."""
+        is_whole = (self.low == -torch.inf) & (self.high == torch.inf)
+        for j, feature in enumerate(self.schema.features):
+            if feature.levels is not None:
+                is_whole[:, j] = (self.codes(j) | (code_shares(distribution, j, len(feature.all_levels)) == 0)).all(1)
+        return is_whole & (self.gaps | (distribution.gap_share == 0))
+
     def draw(self, feature: int, distribution: Marginals, unit: Tensor, own: Tensor) -> Tensor:
         """`[rows, draws]` from the distribution within each range, or the row's `own` value where that has no mass."""
         gap = (distribution.gap_share[feature] * self.gaps[:, feature])[:, None]

@@ -35,6 +35,7 @@ class Reasons(LocalResult):
         distribution: `"marginals"`, `"uniform"` or `"weights"`.
         tolerance: For a regressor, how far a prediction may move and still count as the same.
         low, high, gaps, levels: From `widen`, what each masked feature may be; see `ranges`.
+        unbounded: `[n, d]` from `widen`, the masked features that grew to all their values, and so go unsaid.
         coverage: `[n]` from `widen`, the share of the data that each reason applies to.
     """
 
@@ -51,13 +52,14 @@ class Reasons(LocalResult):
     high: Tensor | None = None
     gaps: Tensor | None = None
     levels: Tensor | None = None
+    unbounded: Tensor | None = None
     coverage: Tensor | None = None
 
     def ranges(self) -> list[dict[str, dict[str, Any]]]:
         """For each row and kept feature, `missing` and either `levels`, or `low` and `high`, which are included."""
         found = []
         for row in self:
-            cells = zip(self.schema.features, row._ranges().conditions(0), row.mask.tolist(), strict=True)
+            cells = zip(self.schema.features, row._ranges().conditions(0), row._stated.tolist(), strict=True)
             found.append(
                 {
                     feature.name: {"low": own.low, "high": own.high, "missing": own.gap}
@@ -68,6 +70,10 @@ class Reasons(LocalResult):
                 }
             )
         return found
+
+    @property
+    def _stated(self) -> Tensor:
+        return self.mask if self.unbounded is None else self.mask & ~self.unbounded
 
     def _ranges(self) -> Ranges:
         batch = self._as_batch()
@@ -82,7 +88,7 @@ class Reasons(LocalResult):
             if conditions
             else [f"No feature is needed: the model {claim}"]
         )
-        return "\n  ".join([*lines, *remarks(self)])
+        return "\n  ".join([*lines, *_remarks(self)])
 
     def _frame(self) -> pd.DataFrame:
         numbers = {
@@ -109,7 +115,7 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
     if reason.coverage is not None:
         ranges = list(map(describe_range, reason.schema.features, reason._ranges().conditions(0), reason.rows.tolist()))
         texts, is_whole_row = ranges, is_whole_row and ranges == texts
-    conditions = [text for text, kept in zip(texts, reason.mask.tolist(), strict=True) if kept and text]
+    conditions = [text for text, kept in zip(texts, reason._stated.tolist(), strict=True) if kept and text]
     outcome = f'"{reason.predicted_class}"'
     if reason.tolerance is not None:
         outcome = f"{number(float(reason.predicted_class), 4)} ± {number(reason.tolerance)}"
@@ -125,13 +131,14 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
     return conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})"
 
 
-def remarks(reason: Reasons) -> list[str]:
-    lines = []
-    if reason.coverage is not None and reason.mask.any():
-        share = float(reason.coverage)
-        lines.append(
-            f"applies to {'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}' if share else 'none'} of the data"
-        )
+def coverage_wording(reason: Reasons) -> str:
+    assert reason.coverage is not None
+    share = float(reason.coverage)
+    return f"applies to {'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}' if share else 'none'} of the data"
+
+
+def _remarks(reason: Reasons) -> list[str]:
+    lines = [coverage_wording(reason)] if reason.coverage is not None and reason.mask.any() else []
     if reason.out_of_budget:
         unproved = _UNPROVED.get(str(reason.minimality)) if reason.coverage is None else "how short or wide it can be"
         lines.append(f"the budget ran out before it was proved {unproved}")

@@ -10,7 +10,6 @@ from torch import Tensor
 from xai_torch.anova.result import TermContributions, largest_terms
 from xai_torch.anova.screening import Screening, score_name, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate, largest_weights
-from xai_torch.reasons.result import Reasons, wording
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned, counted, term_name
@@ -108,26 +107,12 @@ def terms_chart(result: TermContributions) -> Chart:
     return bar_chart(f"The copy's terms for {quantity}", f"Change in {quantity}", names, values, signed=True)
 
 
-def reasons_chart(result: Reasons) -> Chart:
-    if len(result) != 1:
-        return _mean_size_chart("", result.feature_names, result.mask.double(), percent=True)
-    conditions, claim = wording(result[0])
-    shown = conditions[: 2 * OVERALL_BARS] or ["No feature is needed"]
-    shown += [f"and {len(conditions) - len(shown):,} more"] * (len(conditions) > len(shown))
-
-    def draw(axes: Axes) -> None:
-        box = {"boxstyle": "round,pad=0.3", "facecolor": "#eef3f7", "edgecolor": NEUTRAL}
-        for place, condition in enumerate(shown):
-            axes.text(0.5, place, wrapped(condition, 56, 1), ha="center", va="center", bbox=box)
-        axes.set_ylim(len(shown) - 0.4, -0.6)
-        axes.set_axis_off()
-
-    return Chart(f"This alone {claim}", draw, 0.6 + 0.34 * len(shown))
+def _mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
+    label = f"Mean size of the {noun}"
+    return column_means(f"{label}, over {counted(len(values), 'row')}", label, names, values.abs())
 
 
-def _mean_size_chart(noun: str, names: Sequence[str], values: Tensor, percent: bool = False) -> Chart:
-    sizes = values.abs().mean(0).tolist() if len(values) else []
+def column_means(title: str, label: str, names: Sequence[str], values: Tensor, percent: bool = False) -> Chart:
+    sizes = values.double().mean(0).tolist() if len(values) else []
     order = sorted(range(len(sizes)), key=lambda j: -sizes[j])[:OVERALL_BARS]
-    label = "Reasons that hold the feature" if percent else f"Mean size of the {noun}"
-    title = f"{label}, over {counted(len(values), 'row')}"
     return bar_chart(title, label, [names[j] for j in order], [sizes[j] for j in order], percent=percent)

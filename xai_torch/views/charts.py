@@ -8,9 +8,10 @@ from xai_torch.anova.screening import Screening
 from xai_torch.anova.terms import named, positions_of
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError, listing
-from xai_torch.reasons.result import Reasons
+from xai_torch.reasons.contrast import Contrast
+from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.shapley.result import Attribution
-from xai_torch.views import bars
+from xai_torch.views import bars, reasons
 from xai_torch.views.canvas import Chart
 from xai_torch.views.findings import Findings, RowFindings
 from xai_torch.wording import term_name
@@ -18,20 +19,22 @@ from xai_torch.wording import term_name
 PLOTTED_ROWS = 50
 PLOTTED_TERMS = 60
 
-_BAR_CHARTS: dict[type, Any] = {
+_CHARTS: dict[type, Any] = {
     Screening: bars.screening_chart,
     TermContributions: bars.terms_chart,
-    Reasons: bars.reasons_chart,
+    Reasons: reasons.reasons_chart,
+    Contrast: reasons.contrast_chart,
+    Enumeration: reasons.enumeration_chart,
     Attribution: bars.shapley_chart,
     CalibratedExplanation: bars.calibrated_chart,
 }
 
 
 def charts_of(result: object) -> list[Chart]:
-    if type(result) in _BAR_CHARTS:
-        return [_BAR_CHARTS[type(result)](result)]
+    if type(result) in _CHARTS:
+        return [_CHARTS[type(result)](result)]
     if isinstance(result, RowFindings):
-        parts = (result.reasons, result.shapley, result.calibrated)
+        parts = (result.widened, result.contrast, result.shapley, result.calibrated)
         return [chart for part in parts if part is not None for chart in charts_of(part)]
     return nim_charts(result, None, 0.0, None)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate
+from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.result import Attribution
 from xai_torch.tables.schema import Schema
@@ -22,6 +23,8 @@ PART_NAMES = {
     "shapley": "Shapley values",
     "calibrated": "Calibration",
 }
+# Widened reasons and contrasts are made whenever reasons are.
+LOCAL_PARTS = ("reasons", "widened", "contrast", "shapley", "calibrated")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class RowFindings:
     prediction: float
     remark: str
     reasons: Reasons | None
+    widened: Reasons | None
+    contrast: Contrast | None
     shapley: Attribution | None
     calibrated: CalibratedExplanation | None
 
@@ -68,7 +73,7 @@ class RowFindings:
         return ", ".join(filter(None, [f"{self.verdict}.  Model {self.quantity} {self.prediction:.3f}", calibrated]))
 
     def __repr__(self) -> str:
-        parts = [part._describe() for part in (self.reasons, self.shapley) if part is not None]
+        parts = [part._describe() for part in (self.widened, self.contrast, self.shapley) if part is not None]
         if self.shapley is None and self.calibrated is not None:
             parts.append(self.calibrated._describe())
         return "\n".join(filter(None, [self.headline, *parts, self.remark]))

@@ -1,6 +1,6 @@
 """The report as one HTML file that needs no network and runs no script."""
 
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,7 +8,8 @@ from markupsafe import Markup
 
 from xai_torch import __version__
 from xai_torch.calibration.result import estimate
-from xai_torch.reasons.result import wording
+from xai_torch.reasons.contrast import contrast_wording
+from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views import bars
@@ -19,8 +20,9 @@ from xai_torch.wording import aligned, counted, number
 
 _MINIMALITY = {
     "none": "A shorter reason may exist.",
-    "local": "Without any one of these it would no longer be enough.",
-    "subset": "No smaller part of these is enough.",
+    "local": "For this row, none of these features can be left out.",
+    "subset": "For this row, no smaller part of these features is enough.",
+    "minimum": "For this row, no better set of features is enough.",
 }
 
 
@@ -52,9 +54,12 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         "cells": [(feature.name, value_text(feature, code)) for feature, code in cells],
         "prediction": number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}",
     }
-    if row.reasons is not None:
-        view["conditions"], view["claim"] = wording(row.reasons)
-        view["minimality"] = _MINIMALITY[str(row.reasons.minimality)]
+    if row.widened is not None:
+        view["conditions"], view["claim"] = wording(row.widened)
+        view["coverage"], view["minimality"] = coverage_wording(row.widened), _MINIMALITY[str(row.widened.minimality)]
+    if row.contrast is not None:
+        view["changes"], view["outcome"] = contrast_wording(row.contrast)
+        view["were"] = [value for _, value in compress(view["cells"], row.contrast.mask.tolist())]
     if row.shapley is not None:
         view["story"], view["shapley_chart"] = _story(row.shapley), bars.shapley_chart(row.shapley)
     if row.calibrated is not None:

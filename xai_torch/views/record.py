@@ -9,11 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from xai_torch import __version__
-from xai_torch.reasons.result import wording
+from xai_torch.reasons.contrast import Contrast, contrast_wording
+from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
-from xai_torch.views.findings import Findings, RowFindings
+from xai_torch.tables.schema import Schema
+from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Findings, RowFindings
 
-_SHARED_FIELDS = ("schema", "rows", "notes")
+# These stand once for all rows, or are codes that mean nothing without the schema.
+_LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses")
 
 
 def to_json(findings: Findings) -> str:
@@ -27,8 +30,10 @@ def to_json(findings: Findings) -> str:
         "screening": _screening(findings),
         "surrogate": _surrogate(findings),
         **{
-            part: None if part in findings.skipped else [_local(row, part) for row in findings.rows]
-            for part in ("reasons", "shapley", "calibrated")
+            part: None
+            if (part if part in PART_NAMES else "reasons") in findings.skipped
+            else [_local(row, part) for row in findings.rows]
+            for part in LOCAL_PARTS
         },
         "checks": [asdict(check) for check in findings.checks],
         "assumptions": findings.assumptions,
@@ -38,18 +43,23 @@ def to_json(findings: Findings) -> str:
 
 
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
-    values = [feature.decode(code) for feature, code in zip(findings.schema.features, row.row.tolist(), strict=True)]
     described = {name: getattr(row, name) for name in ("decision", "quantity", "prediction", "remark")}
-    return {"row": row.name, "values": values, **described}
+    return {"row": row.name, "values": _values(findings.schema, row.row), **described}
+
+
+def _values(schema: Schema, row: Tensor) -> list[Any]:
+    return [feature.decode(code) for feature, code in zip(schema.features, row.tolist(), strict=True)]
 
 
 def _local(row: RowFindings, part: str) -> dict[str, Any]:
     result: LocalResult = getattr(row, part)
-    record = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in _SHARED_FIELDS}
+    record = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in _LEFT_OUT}
     if "quantity" in record:
         record["quantity"] = record["quantity"].format(result.target)
-    if result is row.reasons:
-        record["conditions"] = wording(row.reasons)[0]
+    if isinstance(result, Reasons):
+        record |= {"conditions": wording(result)[0], "ranges": result.ranges()[0]}
+    if isinstance(result, Contrast):
+        record |= {"changes": contrast_wording(result)[0], "values": _values(result.schema, result.witnesses)}
     return {"row": row.name, **record}
 
 
