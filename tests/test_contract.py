@@ -85,6 +85,14 @@ def test_a_rows_answer_depends_on_the_row_and_the_seed_alone(method, job, monkey
     assert_same(method.build(box, data, y).explain(data[:6]), together, 1e-4)
 
 
+def test_a_rows_ranges_and_contrast_depend_on_the_row_and_the_seed_alone(job):
+    box, data, _ = job
+    paxp = xt.PAXp(box, data, delta=0.9)
+    for run in (lambda rows: paxp.widen(paxp.explain(rows)), paxp.contrast):
+        assert_same(run(data[4:5]), run(data[:6])[4:5])
+        assert len(run(data[:0]).to_frame()) == 0
+
+
 def world(module, data):
     parts = [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
     gradients = [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in module.parameters()]

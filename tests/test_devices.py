@@ -24,6 +24,13 @@ RANDOM = np.random.default_rng(0)
 X = np.column_stack([RANDOM.normal(size=(60, 4)), RANDOM.choice([2, 5, 9], 60)])
 Y = np.digitize(X[:, 0] + (X[:, 4] == 5), [0, 1])
 VALUE_RULE, MEMBERSHIP_RULE = "x0 < x1 + 9 and (x4 == 5 -> x2 + x4 > 0)", "known(x0) -> known(x1)"
+
+
+def logistic(y):
+    steps = make_column_transformer((OneHotEncoder(), [4]), remainder=StandardScaler())
+    return make_pipeline(steps, LogisticRegression()).fit(X, y)
+
+
 MODELS = {
     "net": (net(5, 3), Y, None),
     "regression net": (net(5, 1), X[:, 0], "value"),
@@ -33,13 +40,8 @@ MODELS = {
         Y > 0,
         None,
     ),
-    "pipeline": (
-        make_pipeline(
-            make_column_transformer((OneHotEncoder(), [4]), remainder=StandardScaler()), LogisticRegression()
-        ).fit(X, Y),
-        Y,
-        None,
-    ),
+    "pipeline": (logistic(Y), Y, None),
+    "two-class pipeline": (logistic(Y > 0), Y > 0, None),
     "function": (lambda x: x[:, 0] * x[:, 1], Y > 0, "logit"),
 }
 CASES = [
@@ -129,3 +131,27 @@ def test_proofs_and_the_whole_job_pass_both_checks(lazy):
     with no_default_device():
         on_cpu = job("cpu")
     assert job(lazy) == on_cpu
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("tree", {"rules": "x4 == 5 -> x2 > -9", "search": "minimum", "distribution": {"x4": [1, 2, 3]}}),
+        ("booster", {"delta": 1, "rules": VALUE_RULE, "search": "minimum"}),
+        ("pipeline", {"delta": 1}),
+        ("two-class pipeline", {"search": "subset"}),
+        ("regression net", {"delta": 0.7}),
+    ],
+    ids=str,
+)
+def test_every_engine_of_reasons_passes_both_checks(model, options, lazy):
+    def job(device):
+        box = xt.wrap(MODELS[model][0], X, output=MODELS[model][2], categorical=["x4"], device=device)
+        paxp = xt.PAXp(box, X, **options)
+        return paxp.widen(paxp.explain(X[:2])), paxp.contrast(X[:2], ["x1"])
+
+    with no_default_device():
+        on_cpu = job("cpu")
+    for result, expected in zip(job(lazy), on_cpu, strict=True):
+        assert {tensor.device.type for tensor in tensors_of(result).values()} == {"lazy"}
+        assert_same(result, expected, 1e-4)

@@ -18,6 +18,7 @@ def blocks(page, language):
 EXAMPLES = [
     ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
     ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
+    ("docs/reasons.md", "In every reason", []),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
 ]

@@ -38,6 +38,16 @@ def explain(flags):
     return json.loads(Path("xai-report/results.json").read_text())
 
 
+def test_contrasts_leave_fixed_columns_alone(folder):
+    results = explain("loans.csv --label risk --drop cost --teacher tree --methods reasons --fixed age income")
+    assert any(contrast["found"] for contrast in results["contrast"])
+    for row, contrast, reason in zip(results["rows"], results["contrast"], results["widened"], strict=True):
+        assert contrast["values"][:2] == row["values"][:2]
+        assert (contrast["values"] != row["values"]) == contrast["found"]
+        assert len(reason["ranges"]) == len(reason["conditions"])
+    assert main(["explain", "loans.csv", "--label", "risk", "--teacher", "tree", "--fixed", "agee"]) == 2
+
+
 @pytest.mark.parametrize("teacher", ["boosted", "forest", "tree", "mlp"])
 @pytest.mark.parametrize(("label", "other", "least"), [("risk", "cost", 0.7), ("cost", "risk", 0.6)])
 def test_each_teacher_learns_and_is_explained(folder, teacher, label, other, least):

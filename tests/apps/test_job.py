@@ -22,7 +22,9 @@ def test_a_row_reads_as_a_decision_a_reason_and_contributions():
     lines = str(report[1]).splitlines()
     assert lines[0].startswith(f"Decision: {BOX.predict(DATA)[1]}.  Model P(good) {probability[1]:.3f}, calibrated")
     assert lines[1].startswith("Enough on its own: ")
-    assert lines[3].startswith("Contributions to P(good), from the average")
+    assert lines[3] == f"  applies to {report.widened.coverage[1]:.1%} of the data"
+    assert lines[4].startswith(f'Would be "{BOX.predict(report.contrast.counterfactuals)[1]}" with: ')
+    assert lines[5].startswith("Contributions to P(good), from the average")
 
 
 def test_absent_parts_are_none_and_explained(tmp_path):

@@ -48,6 +48,13 @@ FAMILIES = {
     "lightgbm": (lambda _: LGBMRegressor(n_estimators=8, learning_rate=0.4, max_depth=3, verbose=-1, n_jobs=1), 0),
     "bernoulli bayes": (lambda _: _encoded(naive_bayes.BernoulliNB(binarize=0.5)), 2),
     "gaussian bayes": (lambda _: _encoded(naive_bayes.GaussianNB(var_smoothing=0.1)), 2),
+    "categorical bayes": (
+        lambda _: pipeline.make_pipeline(
+            impute.SimpleImputer(strategy="most_frequent"), preprocessing.OrdinalEncoder(), naive_bayes.CategoricalNB()
+        ),
+        2,
+    ),
+    "multinomial bayes": (lambda _: _encoded(naive_bayes.MultinomialNB()), 2),
     "bayes of 3 classes": (lambda _: _encoded(naive_bayes.GaussianNB(var_smoothing=0.1)), 3),
     "logistic": (lambda _: _encoded(linear_model.LogisticRegression()), 2),
     "logistic of 3 classes": (lambda _: _encoded(linear_model.LogisticRegression()), 3),

@@ -13,7 +13,7 @@ from tests.reasons.cases import FAMILIES, RULES, TREES, random_case
 SEEDS = range(int(os.environ.get("XAI_TORCH_SEEDS", "1")))
 MASKS = np.array(list(product([False, True], repeat=5)))
 EQUAL, COSTS = np.ones(5), np.array([3, 1, 0, 1, 1.5])
-SUMS = ["bernoulli bayes", "gaussian bayes", "logistic", "ridge"]
+SUMS = ["bernoulli bayes", "gaussian bayes", "categorical bayes", "multinomial bayes", "logistic", "ridge"]
 EXACT = [*product(TREES, ["no rules", "constants"]), *product(SUMS, ["no rules"])]
 ALL = list(product(FAMILIES, RULES))
 

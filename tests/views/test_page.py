@@ -68,7 +68,8 @@ def test_the_page_goes_from_the_model_to_the_rows_to_the_checks(page, saved):
     for i, article in enumerate(page.locator("article").all()):
         assert f"Decision: {report.reasons.predicted_class[i]}" in article.locator("h3").inner_text()
         assert f"{report.calibrated.prediction[i]:.3f}" in article.inner_text()
-        assert article.locator(".reason li").count() == report.reasons.mask[i].sum()
+        assert article.locator(".reason li").count() == len(report.widened.ranges()[i])
+        assert article.locator(".contrast li").count() == report.contrast.mask[i].sum() > 0
         assert f"{report.shapley.values[i].max():+.3f}" in article.locator("svg").first.text_content()
     assert "steps outside the rules" in page.locator("#checks").inner_text()
     page.get_by_role("link", name="Assumed and checked").click()
@@ -106,7 +107,7 @@ def test_tensorboard_has_the_same_findings(saved):
     shares = [events.Scalars(tag)[0].value for tag in tags["scalars"] if tag.startswith("importance/")]
     assert shares == pytest.approx(list(report.surrogate.importance().values()), abs=1e-6)
     assert all(tag.count("/") == 1 for tag in tags["scalars"] + tags["images"])
-    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 6
+    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 8
     words = events.Tensors(next(tag for tag in tags["tensors"] if tag.startswith("rows_00")))[0]
     assert words.tensor_proto.string_val[0].decode().splitlines() == [
         f"    {line}" for line in str(report[0]).splitlines()
@@ -115,7 +116,7 @@ def test_tensorboard_has_the_same_findings(saved):
 
 def test_every_result_can_be_plotted(saved):
     report = saved[0]
-    local = [report.reasons, report.shapley, report.calibrated]
+    local = [report.reasons, report.widened, report.contrast, report.shapley, report.calibrated]
     local.append(report.surrogate.explain(report.surrogate.schema.decode(report.shapley.rows)))
     for result in [report, report[0], report.screening, report.surrogate, *local, *(r[0] for r in local)]:
         figure = xt.plot(result)

@@ -17,7 +17,7 @@ _KINKS = ("at_least", "at_most", "above", "blank")
 def is_additive(core: Core) -> bool:
     if not isinstance(core, Dense) or len(core.layers):
         return False
-    return not any({"equals", "snap"} & set(share.kinds) for share in core.shares if isinstance(share, Numbers))
+    return not any("equals" in share.kinds for share in core.shares if isinstance(share, Numbers))
 
 
 class Additive:

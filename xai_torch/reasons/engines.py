@@ -23,7 +23,7 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
 
-NODES, SETS, SAMPLED_SETS = 50_000, 100_000, 2000
+NODES, SETS, SAMPLED_SETS = 200_000, 100_000, 2000
 _BLOCK_CELLS = 2**17
 # Proofs go a row at a time, so this only paces the progress bar.
 _PROOF_BLOCK = 32
@@ -168,9 +168,8 @@ class Engines:
                 found = delete(worst, start, deletion_order(worst.losses, self.costs), 1.0, 0.0)
                 # With one threat and equal costs, dropping the smallest losses first drops the most.
                 if self.search == "minimum" and self.goal.box.outputs.width == 1 and self._is_sorted_enough():
-                    return found._replace(proved=torch.full_like(found.proved, MINIMUM)), ~found.mask.new_ones(
-                        len(rows)
-                    )
+                    found = found._replace(proved=torch.full_like(found.proved, MINIMUM))
+                    return found, found.proved < MINIMUM
             else:
                 order = deletion_order(trials.support(), self.costs)
                 found = delete(partial(proof_judge, cases), start, order, 1.0, 0.0)

@@ -18,12 +18,12 @@ from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
 from xai_torch.reasons import arguments, duality, notes, sampled
 from xai_torch.reasons.contrast import Contrast, proved_contrast
-from xai_torch.reasons.engines import NODES, Engines
+from xai_torch.reasons.engines import Engines
 from xai_torch.reasons.goal import Goal
 from xai_torch.reasons.judges import MINIMALITY, Found, Test
-from xai_torch.reasons.ranges import Ranges
+from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.result import Enumeration, Reasons
-from xai_torch.reasons.witnesses import DONORS, Witnesses, differs
+from xai_torch.reasons.witnesses import DONORS, Witnesses
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
@@ -32,7 +32,7 @@ from xai_torch.tables.layouts import Table
 
 MAX_SAMPLED_DELTA = 0.9999
 _TOLERANCE_ROWS = 50_000
-_CONTRAST_NODES, _ENUMERATION_NODES = NODES // 10, 20 * NODES
+_CONTRAST_NODES, _ENUMERATION_NODES = 5000, 1_000_000
 _CONTRAST_BLOCK_CELLS = 2**14
 
 

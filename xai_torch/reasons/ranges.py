@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ def before(numbers: Tensor) -> Tensor:
 
 def after(numbers: Tensor) -> Tensor:
     return numbers.nextafter(numbers.new_full((), torch.inf))
+
+
+def differs(points: Tensor, rows: Tensor) -> Tensor:
+    return (points != rows) & ~(points.isnan() & rows.isnan())
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,12 @@ class Ranges:
 
     def of(self, rows: Tensor | slice) -> "Ranges":
         return Ranges(self.schema, *(part[rows] for part in self.parts))
+
+    def changed_from(self, other: "Ranges") -> list[int]:
+        """The features whose range differs in any row."""
+        low, high, gaps, levels = (differs(*pair).any(0).tolist() for pair in zip(self.parts, other.parts, strict=True))
+        spans = enumerate(pairwise(self.starts))
+        return [j for j, (start, stop) in spans if low[j] or high[j] or gaps[j] or any(levels[start:stop])]
 
     def codes(self, feature: int) -> Tensor:
         """`[rows, all levels]` which codes of a category are allowed, unseen ones included."""

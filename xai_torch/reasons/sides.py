@@ -63,3 +63,24 @@ def cell_weights(leaves: Leaves, distribution: Marginals, feature: int, ranges: 
     mass, reach = torch.cat([mass, gap * distribution.gap_share[feature]], -1), torch.cat([reach, gap], -1)
     total = mass[:, :1].sum(-1, keepdim=True)
     return torch.where(total > 0, mass / total, reach)
+
+
+class RangeWeights:
+    """Each side's share of some rows' ranges. Widening moves one feature at a time, so the others' are remembered."""
+
+    def __init__(self, leaves: Leaves, distribution: Marginals, rows: Tensor) -> None:
+        self._leaves, self._distribution = leaves, distribution
+        self._last, self._shares = Ranges.at(distribution.schema, rows), leaves.admit(rows).double()
+
+    def __call__(self, rows: Tensor, ranges: Ranges) -> Tensor:
+        """`[rows, sides]` for positions of rows, none of which repeats."""
+        shares = self._shares[rows]
+        for j in ranges.changed_from(self._last.of(rows)):
+            count = len(ranges.schema.features[j].all_levels)
+            cells = shares.new_zeros(count) if count else shares.new_full((1,), torch.inf)
+            weights = cell_weights(self._leaves, self._distribution, j, ranges, cells).sum(-1).clamp(max=1)
+            shares = shares.index_copy(1, sides_of(self._leaves, j), weights)
+        parts = zip(self._last.parts, ranges.parts, strict=True)
+        self._last = Ranges(ranges.schema, *(old.index_copy(0, rows, new) for old, new in parts))
+        self._shares = self._shares.index_copy(0, rows, shares)
+        return shares

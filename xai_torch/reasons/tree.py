@@ -1,6 +1,7 @@
 """Exact precision and reasons on one tree."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from xai_torch.reasons.goal import Goal
 from xai_torch.reasons.judges import DECIMALS, LOCAL, SUBSET, Found, Test, bar
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import RuleTable
-from xai_torch.reasons.sides import cell_weights, side_masses, sides_in_domain, sides_of
+from xai_torch.reasons.sides import RangeWeights, cell_weights, side_masses, sides_in_domain, sides_of
 from xai_torch.reasons.threats import RuledFeatures, Threats
 from xai_torch.sampling.marginals import Marginals
 
@@ -43,14 +44,8 @@ class Tree:
         threats = Threats(leaves, is_wrong, inside, free, leaves.sides * ~is_ruled[leaves.sides], groups)
         return TreeJudge(self, threats, rows, certain)
 
-    def within(self, threats: Threats, test: Test, ranges: Ranges) -> Threats:
+    def within(self, threats: Threats, test: Test, ranges: Ranges, held: Tensor) -> Threats:
         """The threats to a test's own rows, whose masked features are drawn within `ranges`."""
-        held = threats.held[test.rows].double()
-        for j in test.masks.any(0).nonzero()[:, 0].tolist():
-            count = len(ranges.schema.features[j].all_levels)
-            cells = held.new_zeros(count) if count else held.new_full((1,), torch.inf)
-            weights = cell_weights(self.leaves, self.distribution, j, ranges, cells).sum(-1).clamp(max=1)
-            held = held.index_copy(1, sides_of(self.leaves, j), weights)
         groups = [replace(group, held=self._cell_weights(group.table, ranges)) for group in threats.groups]
 
         def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
@@ -82,7 +77,11 @@ class TreeJudge:
     def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
         threats, rows = self.threats, test.rows
         if test.ranges is not None:
-            threats, rows = self.tree.within(threats, test, test.ranges), torch.arange(len(rows), device=rows.device)
+            held = self._range_weights(rows, test.ranges)
+            threats, rows = (
+                self.tree.within(threats, test, test.ranges, held),
+                torch.arange(len(rows), device=rows.device),
+            )
         blocks = (slice(start, start + self.tree.block) for start in range(0, len(rows) or 1, self.tree.block))
         error = torch.cat([threats.total(rows[block], test.masks[block]) for block in blocks])
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
@@ -100,13 +99,17 @@ class TreeJudge:
         starts = [on_path, tested]
         if len(leaves.sides) <= _MOST_LEAVES_TO_GROW:
             starts.insert(0, _grown(threats, tested, allowance, costs))
-        masks = torch.stack([_shrunk(threats, start, allowance, costs) for start in starts])
-        errors = torch.stack([threats.total(everyone, mask) for mask in masks])
+        found = [_shrunk(threats, start, allowance, costs) for start in starts]
+        masks, errors = torch.stack(found), torch.stack([threats.total(everyone, mask) for mask in found])
         prices = (masks * costs).sum(-1)
         ranks = masks.sum(-1) + errors.round(decimals=DECIMALS - 3)
         best = ranks.masked_fill(prices > prices.amin(0), torch.inf).argmin(0)
         precision = (1 - errors[best, everyone]).round(decimals=DECIMALS)
         return Found(masks[best, everyone], precision, torch.full_like(best, SUBSET if self.certain else LOCAL))
+
+    @cached_property
+    def _range_weights(self) -> RangeWeights:
+        return RangeWeights(self.tree.leaves, self.tree.distribution, self.rows)
 
     def _own_leaves(self) -> Tensor:
         leaves = self.tree.leaves

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.reasons.goal import Goal
+from xai_torch.reasons.ranges import differs
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
@@ -20,10 +21,6 @@ _SHARES = [0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0]
 _LEVELS = 32
 _GREEDY_STEPS = 8
 _DIGITS = (2, 3, 4, 6, 9, 12)
-
-
-def differs(points: Tensor, rows: Tensor) -> Tensor:
-    return (points != rows) & ~(points.isnan() & rows.isnan())
 
 
 @dataclass(frozen=True)
