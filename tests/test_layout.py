@@ -8,6 +8,7 @@ LAYERS = [
     ["models"],
     ["rules"],
     ["sampling"],
+    ["proofs"],
     ["anova", "reasons", "shapley", "calibration"],
     ["views"],
     ["apps"],

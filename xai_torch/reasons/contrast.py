@@ -7,9 +7,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.proofs.cases import Case, Point
 from xai_torch.reasons.duality import Features, shrunk_contrast, smallest_contrast
 from xai_torch.reasons.judges import MINIMUM, NOTHING, SUBSET
-from xai_torch.reasons.proofs import Case, Point
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.wording import number

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.models.additive import Additive
-from xai_torch.reasons.goal import Goal
+from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.judges import DECIMALS, Judge, Test, bar
 from xai_torch.reasons.ranges import after, before, code_shares
 from xai_torch.sampling.marginals import Marginals

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from xai_torch.reasons.proofs import Case, Point
+from xai_torch.proofs.cases import Case, Point
 
 Features = frozenset[int]
 _COST_STEPS = 10**4

@@ -9,16 +9,17 @@ from torch import Tensor
 from xai_torch.models.additive import Additive, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.proofs.cases import Case, Prover, Solver
+from xai_torch.proofs.ensemble import MAX_LEAVES, Ensemble, thresholds_of
+from xai_torch.proofs.goal import Goal
+from xai_torch.proofs.worst_case import WorstCase
 from xai_torch.reasons import convolution, duality, exhaustive, sampled, widening
 from xai_torch.reasons.deletion import delete, deletion_order
-from xai_torch.reasons.ensemble import MAX_LEAVES, Ensemble, thresholds_of
-from xai_torch.reasons.goal import Goal
 from xai_torch.reasons.judges import MINIMUM, SUBSET, Found, Judge, Test
-from xai_torch.reasons.proofs import Case, Prover, Solver, proof_judge
+from xai_torch.reasons.proving import WorstJudge, proof_judge
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import rule_tables
 from xai_torch.reasons.tree import Tree, TreeJudge
-from xai_torch.reasons.worst_case import WorstCase, WorstJudge
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals

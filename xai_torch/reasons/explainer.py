@@ -16,10 +16,10 @@ from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
+from xai_torch.proofs.goal import Goal
 from xai_torch.reasons import arguments, duality, notes, sampled
 from xai_torch.reasons.contrast import Contrast, proved_contrast
 from xai_torch.reasons.engines import Engines
-from xai_torch.reasons.goal import Goal
 from xai_torch.reasons.judges import MINIMALITY, Found, Test
 from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.result import Enumeration, Reasons

@@ -3,8 +3,8 @@
 from xai_torch.errors import listing
 from xai_torch.models.box import BlackBox
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.proofs.ensemble import MAX_LEAVES
 from xai_torch.reasons.engines import Engines
-from xai_torch.reasons.ensemble import MAX_LEAVES
 
 _OPEN_ENDS = "A range's open end stops at the data's."
 _AVERAGE = "A reason's share is an average over rows drawn within all of its ranges, so a contrast can lie inside them."

@@ -8,7 +8,7 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from xai_torch.reasons.goal import Goal
+from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.judges import Test
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.rules.values import ValueRules

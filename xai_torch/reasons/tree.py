@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.reasons.goal import Goal
+from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.judges import DECIMALS, LOCAL, SUBSET, Found, Test, bar
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import RuleTable

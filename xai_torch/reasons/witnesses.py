@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.reasons.goal import Goal
+from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.ranges import differs
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream

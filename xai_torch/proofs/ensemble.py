@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.reasons.goal import Link, Threat
-from xai_torch.reasons.proofs import Attempt
+from xai_torch.proofs.cases import Attempt
+from xai_torch.proofs.goal import Link, Threat
 from xai_torch.rules.conditions import Condition
 from xai_torch.rules.regions import Region
 
@@ -33,7 +33,7 @@ class Ensemble:
     is_worst = False
 
     def __init__(self, core: TreeEnsemble, leaves: Leaves) -> None:
-        from xai_torch.reasons import branching  # numba takes a second to import
+        from xai_torch.proofs import branching  # numba takes a second to import
 
         self.link: Link = core.link
         self._branching, self._level_counts = branching, core.level_counts.tolist()

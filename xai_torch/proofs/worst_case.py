@@ -3,18 +3,14 @@
 from functools import lru_cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from xai_torch.models.additive import Additive
-from xai_torch.reasons.goal import Goal, Threat
-from xai_torch.reasons.judges import Test
-from xai_torch.reasons.proofs import Attempt, Case
+from xai_torch.proofs.cases import Attempt
+from xai_torch.proofs.goal import Threat
 from xai_torch.rules.conditions import Condition
 from xai_torch.rules.regions import Region
 from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator, hybrids
 
 _Array = NDArray[np.float64]
 # Float32 steps may move a sum by about this share of its terms.
@@ -71,38 +67,3 @@ class WorstCase:
 
     def _terms(self, j: int, points: _Array) -> _Array:
         return self.model.term(j, onto(points, self.model.bias)).cpu().numpy()
-
-
-class WorstJudge:
-    """Without rules, a mask is a proof if the model keeps its outcome with all other features at their worst.
-
-    Attributes:
-        losses: `[rows, features]` how far releasing a feature can move the sums toward a threat.
-    """
-
-    def __init__(self, solver: WorstCase, goal: Goal, cases: list[Case], rows: Tensor, outcomes: Tensor) -> None:
-        self._goal, self._rows, self._outcomes = goal, rows, outcomes
-        count = max((len(case.threats) for case in cases), default=1)
-        points, losses = np.repeat(rows.cpu().numpy()[:, None], count, 1), np.zeros((len(rows), count, rows.shape[1]))
-        directions = np.zeros((len(rows), count, goal.box.outputs.width))
-        for i, case in enumerate(cases):
-            for k, threat in enumerate(case.threats):
-                directions[i, k] = threat.direction
-                for j in solver.features:
-                    _, points[i, k, j], losses[i, k, j] = solver.worst(j, case.domain[j], threat.direction)
-        self._points = onto(points, rows)
-        own = torch.zeros_like(self._points)
-        for j in solver.features:
-            own[..., j] = (onto(directions, rows) * solver.model.term(j, rows[:, j])[:, None]).sum(-1)
-        self.losses = (onto(losses, rows) - own).amax(1)
-
-    def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
-        evaluator = Evaluator(self._goal.box)
-
-        def step(units: Tensor) -> Tensor:
-            own = test.rows[units]
-            outcomes = self._goal.outcomes(evaluator, hybrids(test.masks[units], self._rows[own], self._points[own]))
-            return self._goal.agree(outcomes, self._outcomes[own, None]).all(1).double()
-
-        proved = evaluator.map(step, len(test.rows), self._points.shape[1])
-        return proved, proved

@@ -1,7 +1,7 @@
 """Proofs that no possible row in a region changes an outcome, or a row that does. Host work, a row at a time."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -9,8 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from xai_torch.reasons.goal import Goal, Link, Threat
-from xai_torch.reasons.judges import Test
+from xai_torch.proofs.goal import Goal, Link, Threat
 from xai_torch.rules import regions
 from xai_torch.rules.conditions import Condition
 from xai_torch.rules.formulas import Formula
@@ -167,22 +166,3 @@ class Case:
         goal = self.prover.goal
         found = goal.outcomes(Evaluator(goal.box), torch.tensor([point], dtype=torch.float64, device=goal.box.device))
         return not goal.agree(found, found.new_tensor([self.outcome]))[0]
-
-
-def proof_judge(cases: Sequence[Case], test: Test) -> tuple[Tensor, Tensor]:
-    """A `Judge` that gives 1 for a proof, 0 for a refutation, and both bounds where it is undecided."""
-    answers = []
-    for number, (row, mask) in enumerate(zip(test.rows.tolist(), test.masks.tolist(), strict=True)):
-        case = cases[row]
-        held = case.own if test.ranges is None else list(map(_within, test.ranges.conditions(number), case.domain))
-        answers.append(
-            case.ask(tuple(own if kept else free for own, kept, free in zip(held, mask, case.domain, strict=True)))
-        )
-    bounds = [[answer.is_proof for answer in answers], [answer.witness is None for answer in answers]]
-    low, high = (test.masks.new_tensor(bound).double() for bound in bounds)
-    return low, high
-
-
-def _within(condition: Condition, domain: Condition) -> Condition:
-    numbers = domain.between(condition.low, condition.high)
-    return numbers._replace(gap=condition.gap and domain.gap, levels=condition.levels & domain.levels)
