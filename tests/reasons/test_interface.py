@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
+from xgboost import XGBClassifier
 
 import xai_torch as xt
 from tests.oracles.reasons import Domain
@@ -125,3 +127,40 @@ def test_an_enumeration_stops_at_its_limit_and_says_so():
 def test_mistakes_are_named(call, message):
     with pytest.raises(xt.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    "model", [DecisionTreeClassifier(max_depth=4), XGBClassifier(n_estimators=5, max_depth=2)], ids=["tree", "xgboost"]
+)
+@pytest.mark.parametrize("table", ["diabetes", "coordinates"])
+def test_what_is_printed_can_be_typed_in_again(table, model, dtype):
+    X, y = load_diabetes(return_X_y=True, as_frame=True)
+    X = (X if table == "diabetes" else (X / 100 - 122.4189).round(6)).astype(dtype)
+    paxp = xt.PAXp(model.fit(X, y > 140), X, delta=1)
+    for i, (reason, contrast) in enumerate(zip(paxp.widen(paxp.explain(X[:15])), paxp.contrast(X[:15]), strict=True)):
+        meets = X.eval(reason.to_frame().reason[0].replace(", ", " and ").replace(" = ", " == "), engine="python")
+        assert meets[i]
+        assert meets.mean() == pytest.approx(float(reason.coverage))
+        assert set(model.predict(X[meets])) == {reason.predicted_class}
+        changes = dict(change.split(" = ") for change in contrast.to_frame().changes[0].split(", "))
+        typed = X[i : i + 1].assign(**{name: dtype(text) for name, text in changes.items()})
+        assert model.predict(typed) == contrast.counterfactual_class != contrast.predicted_class
+
+
+def test_reasons_are_widened_by_an_equal_explainer_and_by_no_other():
+    points = binary_points(3)
+    first, second = (DecisionTreeClassifier().fit(points, points[:, j]) for j in (0, 1))
+    reasons = xt.PAXp(first, points, delta=1).explain(points[:1])
+    assert xt.PAXp(first, points, delta=1).widen(reasons).coverage.tolist() == [0.5]
+    for other in (xt.PAXp(second, points, delta=1), xt.PAXp(first, points, delta=1, rules="x0 <= x2")):
+        with pytest.raises(xt.InputError, match="another model"):
+            other.widen(reasons)
+
+
+def test_a_report_says_when_its_contrast_still_meets_the_reason():
+    data = np.c_[np.arange(200.0), np.arange(200) % 2]
+    model = DecisionTreeClassifier().fit(data, (data[:, 1] == 1) | (data[:, 0] == 12))
+    report = xt.explain(model, data, rows=data[[10, 12]], methods=["reasons"], fixed=["x1"])
+    assert [bool(row.exception) for row in report] == [True, False]
+    assert "one of the few exceptions" in str(report[0])

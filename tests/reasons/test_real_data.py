@@ -128,7 +128,9 @@ def test_a_proof_that_runs_out_of_budget_is_sound_and_says_what_is_open(search):
     hurried = xt.PAXp(forest, X, delta=1, search=search, budget=2).explain(X[::60])
     assert (xt.PAXp(forest, X, delta=1).precision(X[::60], hurried.mask) == 1).all()
     assert (hurried.out_of_budget.numpy() == (hurried.minimality != {"local": "subset"}.get(search, search))).all()
-    assert "the budget ran out before it was proved that each" in str(hurried[list(hurried.minimality).index("none")])
+    assert "the budget ran out, so some of these may not be needed" in str(
+        hurried[list(hurried.minimality).index("none")]
+    )
     assert not xt.PAXp(forest, X, budget=2).enumerate(X[:1]).complete
 
 
@@ -136,7 +138,7 @@ def test_a_search_that_runs_out_of_budget_keeps_its_local_reason():
     model = DecisionTreeClassifier(random_state=0).fit(X, Y)
     reason = xt.PAXp(model, X, search="minimum", budget=3).explain(X[19:20])[0]
     assert (reason.minimality, bool(reason.out_of_budget), bool(reason.precision >= 0.95)) == ("local", True, True)
-    assert "before it was proved that no smaller part" in str(reason)
+    assert "a smaller part of these may be enough" in str(reason)
 
 
 LARGE_TREE = """

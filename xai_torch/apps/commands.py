@@ -15,7 +15,7 @@ from torch import nn
 from xai_torch.apps import audit, job
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
-from xai_torch.apps.options import Options
+from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
 from xai_torch.errors import InputError, listing
@@ -195,8 +195,9 @@ def _split_notes(ready: _Prepared, options: Options) -> list[str]:
 def _remark(row: int, ready: _Prepared, options: Options) -> str:
     labels = ready.dataset.labels
     remark = f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}."
-    if row in ready.calibration:
+    has_interval = not options.methods or "calibrated" in parts_of(options.methods)
+    if row in ready.calibration and has_interval:
         return f"{remark} This row helped to calibrate, so its interval is no test."
     if options.model is None and row in ready.data:
-        return f"{remark} The model was trained on this row, so its interval is no test."
+        return f"{remark} The model was trained on this row{', so its interval is no test' * has_interval}."
     return remark

@@ -17,9 +17,12 @@ from xai_torch.rules.regions import Region
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
+from xai_torch.tables.schema import Schema
 
 Point = list[float]
-_LOCAL_STEPS = 200
+# Splitting a region is Python's work, and takes as long as this many compiled nodes.
+_SPLIT_NODES = 20
+_LOCAL_STEPS = 200 * _SPLIT_NODES
 
 
 class Attempt(NamedTuple):
@@ -56,38 +59,46 @@ class Answer(NamedTuple):
         return self.witness is None and self.is_sure
 
 
+def domain_of(data: Marginals) -> Region:
+    columns = data.least, data.greatest, data.present < data.count, data.level_counts, data.whole
+    return tuple(
+        Condition(gap=gap, levels=frozenset(range(count)))
+        if count or math.isnan(low)
+        else Condition(low, high, gap, whole=whole)
+        for low, high, gap, count, whole in zip(*(column.tolist() for column in columns), strict=True)
+    )
+
+
+def widened(domain: Region, row: Point, schema: Schema) -> Region:
+    """A domain that also holds a row."""
+
+    def with_value(own: Condition, code: float, is_number: bool) -> Condition:
+        if math.isnan(code):
+            return own._replace(gap=True)
+        if not is_number:
+            return own if code in own.levels else own._replace(levels=own.levels | {int(code)})
+        return own._replace(low=min(own.low, code), high=max(own.high, code), whole=own.whole and code.is_integer())
+
+    return tuple(map(with_value, domain, row, (feature.levels is None for feature in schema.features)))
+
+
 class Prover:
     """A solver, under rules and over the data's domain."""
 
     def __init__(self, solver: Solver, goal: Goal, rules: ValueRules, data: Marginals) -> None:
         self.solver, self.goal, self.rules = solver, goal, rules
         self.features = sorted({*solver.features, *rules.features})
-        columns = data.least, data.greatest, data.present < data.count, data.level_counts, data.whole
-        self._domain = [
-            Condition(gap=gap, levels=frozenset(range(count)))
-            if count or math.isnan(low)
-            else Condition(low, high, gap, whole=whole)
-            for low, high, gap, count, whole in zip(*(column.tolist() for column in columns), strict=True)
-        ]
+        self._domain = domain_of(data)
 
     def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list["Case"]:
         each = zip(rows.tolist(), outcomes.tolist(), self.goal.threats(outcomes, self.solver.link), strict=True)
         return [
-            Case(self, row, self._domain_of(row), self.point(row), own, threats, budget) for row, own, threats in each
+            Case(self, row, widened(self._domain, row, self.rules.schema), self.point(row), own, threats, budget)
+            for row, own, threats in each
         ]
 
     def point(self, row: Point) -> Region:
         return tuple(map(Condition.only, self.rules.schema.features, row))
-
-    def _domain_of(self, row: Point) -> Region:
-        def widened(own: Condition, code: float, is_number: bool) -> Condition:
-            if math.isnan(code):
-                return own._replace(gap=True)
-            if not is_number:
-                return own if code in own.levels else own._replace(levels=own.levels | {int(code)})
-            return own._replace(low=min(own.low, code), high=max(own.high, code), whole=own.whole and code.is_integer())
-
-        return tuple(map(widened, self._domain, row, (f.levels is None for f in self.rules.schema.features)))
 
 
 @dataclass
@@ -135,7 +146,7 @@ class Case:
                 return Answer(None, False)
             if self._broken(region) is not None:
                 continue
-            self.left -= attempt is None
+            self.left -= _SPLIT_NODES * (depth > 0)
             box, is_certain, _ = attempt(region) if attempt else Attempt(region, True)
             if box is None:
                 is_sure &= is_certain

@@ -10,8 +10,9 @@ from torch import Tensor
 from xai_torch.proofs.cases import Case, Point
 from xai_torch.reasons.duality import Features, shrunk_contrast, smallest_contrast
 from xai_torch.reasons.judges import MINIMUM, NOTHING, SUBSET
+from xai_torch.reasons.result import Reasons
 from xai_torch.results import LocalResult
-from xai_torch.rules.conditions import describe_row
+from xai_torch.rules.conditions import describe_exactly
 from xai_torch.wording import number
 
 
@@ -63,9 +64,18 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
     if not row.found:
         other = "moves the prediction beyond the tolerance" if row.is_regression else "gives another decision"
         return [], f"No allowed change {other} (proved)" if row.impossible else f"No change was found that {other}"
-    cells = zip(describe_row(row.schema, row.witnesses), row.mask.tolist(), strict=True)
+    cells = zip(map(describe_exactly, row.schema.features, row.witnesses.tolist()), row.mask.tolist(), strict=True)
     outcome = number(float(row.counterfactual_class), 4) if row.is_regression else f'"{row.counterfactual_class}"'
     return [change for change, is_changed in cells if is_changed], f"Would be {outcome} with"
+
+
+def is_exception(contrast: Contrast, reason: Reasons) -> bool:
+    """Whether one row's counterfactual still meets its reason, which a `delta` below 1 allows."""
+    return bool(
+        contrast.found
+        and reason._stated.any()
+        and reason._ranges().coverage(reason._stated[None], contrast.witnesses[None])
+    )
 
 
 def proved_contrast(case: Case, witness: Point, movable: Features) -> tuple[Point, int, bool]:

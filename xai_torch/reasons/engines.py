@@ -1,5 +1,6 @@
 """Which judge and which search serve a model."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.models.additive import Additive, is_additive
+from xai_torch.models.dense import Dense
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.proofs.cases import Case, Prover, Solver
@@ -21,6 +23,7 @@ from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import rule_tables
 from xai_torch.reasons.tree import Tree, TreeJudge
 from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.draws import stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
 
@@ -44,6 +47,7 @@ class Engines:
     search: str
     budget: int | None
     seed: int
+    examples: Tensor
 
     @cached_property
     def leaves(self) -> Leaves | None:
@@ -82,6 +86,18 @@ class Engines:
         else:
             return None
         return Prover(solver, self.goal, self.rules, self.distribution)
+
+    @cached_property
+    def origin(self) -> str:
+        """A digest of all that a reason's claim rests on. Equal explainers have the same."""
+        box, data, digest = self.goal.box, self.distribution, hashlib.sha256()
+        rules = sorted(rule.text.strip() for rule in self.rules.rules)
+        digest.update(repr((box.schema.names, rules, self.delta, self.goal.output, self.goal.tolerance)).encode())
+        is_lowered = isinstance(box.core, TreeEnsemble | Dense)
+        model = box.core.buffers() if is_lowered else [Evaluator(box).outputs(self.examples)]
+        for part in (*model, data.least, data.greatest, data.draw(len(self.examples), stream(0, "origin"))):
+            digest.update(part.cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     @property
     def samples(self) -> bool:

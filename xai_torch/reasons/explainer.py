@@ -20,7 +20,7 @@ from xai_torch.proofs.goal import Goal
 from xai_torch.reasons import arguments, duality, notes, sampled
 from xai_torch.reasons.contrast import Contrast, proved_contrast
 from xai_torch.reasons.engines import Engines
-from xai_torch.reasons.judges import MINIMALITY, Found, Test
+from xai_torch.reasons.judges import MINIMALITY, MINIMUM, Found, Test
 from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.reasons.witnesses import DONORS, Witnesses
@@ -32,7 +32,7 @@ from xai_torch.tables.layouts import Table
 
 MAX_SAMPLED_DELTA = 0.9999
 _TOLERANCE_ROWS = 50_000
-_CONTRAST_NODES, _ENUMERATION_NODES = 5000, 1_000_000
+_CONTRAST_NODES, _ENUMERATION_NODES = 10_000, 1_000_000
 _CONTRAST_BLOCK_CELLS = 2**14
 
 
@@ -91,15 +91,16 @@ class PAXp:
         self._rules = ValueRules(value_rules_only(rules, "PAXp"), box.schema)
         self._data = encode(box, data)
         self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
+        self._marginals = draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
         typical = spread_rows(self._rules.possible_rows(self._data, "data")[0], _TOLERANCE_ROWS)
-        self._examples = spread_rows(typical, DONORS)
+        examples = spread_rows(typical, DONORS)
         prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
 
         def engines() -> Engines:
             allowed = tolerance
             if box.classes is None and tolerance is None:
                 allowed = float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4
-            options = float(delta), 1 - confidence, search, budget, random_state
+            options = float(delta), 1 - confidence, search, budget, random_state, examples
             return Engines(Goal(box, column, allowed), draws, self._rules, prices, *options)
 
         self._engines = Cached(box, engines)
@@ -132,6 +133,7 @@ class PAXp:
             confidence=self._confidence if engines.samples else 1.0,
             distribution=self._distribution,
             tolerance=engines.goal.tolerance,
+            _origin=engines.origin,
         )
 
     def precision(self, rows: Table, mask: Any) -> Tensor:
@@ -151,6 +153,11 @@ class PAXp:
             ranges, precision, is_settled = engines.widened(trials, batch.mask[block], batch.precision[block])
             parts.append((*ranges.parts, precision, is_settled))
         low, high, gaps, levels, precision, is_settled = map(torch.cat, zip(*parts, strict=True))
+        if is_sampled and self._distribution != "weights":
+            # An end at the data's own shuts nothing out, whatever a noisy test said of the last step.
+            is_span = low < high
+            low = low.masked_fill(is_span & (low == self._marginals.least), -torch.inf)
+            high = high.masked_fill(is_span & (high == self._marginals.greatest), torch.inf)
         ranges = Ranges(batch.schema, low, high, gaps, levels)
         widened = replace(
             batch,
@@ -165,6 +172,7 @@ class PAXp:
             levels=levels,
             unbounded=batch.mask & ranges.hold_all(engines.distribution) & (engines.delta < 1),
             coverage=ranges.coverage(batch.mask, self._data),
+            _around=ranges.around(self._marginals, batch.rows),
         )
         return widened if batch is reasons else widened[0]
 
@@ -197,7 +205,12 @@ class PAXp:
         rechecked, refuted = recheck(self, batch, draws)
         contrast = self._contrast(batch.rows, fixed)
         coverage = batch._ranges().coverage(batch.mask, self._data) if batch.coverage is None else batch.coverage
-        columns = {"precision": batch.precision, "rechecked": rechecked, "refuted": refuted, "size": batch.mask.sum(1)}
+        columns = {
+            "precision": batch.precision,
+            "rechecked": rechecked,
+            "refuted": refuted,
+            "size": batch._stated.sum(1),
+        }
         columns |= {
             "coverage": coverage,
             "contrast_size": contrast.mask.sum(1).double().where(contrast.found, torch.nan),
@@ -209,11 +222,12 @@ class PAXp:
         engines, schema = self._engines.get(), self._box.schema
         movable = set(range(rows.shape[1])) - arguments.positions_of("fixed", fixed, schema.names)
         flags = rows.new_tensor([j in movable for j in range(rows.shape[1])], dtype=torch.bool)
-        data = engines.distribution if self._distribution == "marginals" else Marginals(schema, self._data)
         parts, size = [], max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
         for _, trials in self._trials(rows, "Contrasts", False, size):
-            search = Witnesses(trials.evaluator, data, self._rules, engines.goal, trials.rows, trials.outcomes, flags)
-            points = search.search(self._examples, engines.seed)
+            search = Witnesses(
+                trials.evaluator, self._marginals, self._rules, engines.goal, trials.rows, trials.outcomes, flags
+            )
+            points = search.search(engines.examples, engines.seed)
             proved, impossible = flags.new_zeros(len(points)).long(), flags.new_zeros(len(points))
             if engines.prover is not None and len(points):
                 cases, useful = (
@@ -230,13 +244,14 @@ class PAXp:
                 (torch.where(found[:, None], points, trials.rows), found, proved * found, impossible, trials.outcomes)
             )
         witnesses, found, proved, impossible, outcomes = map(torch.cat, zip(*parts, strict=True))
+        mask = differs(witnesses, rows)
         return Contrast(
             **self._described(rows, outcomes),
             notes=notes.on_contrasts([name for j, name in enumerate(schema.names) if j not in movable]),
-            mask=differs(witnesses, rows),
+            mask=mask,
             found=found,
             impossible=impossible,
-            minimality=_minimality(proved),
+            minimality=_minimality(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
             witnesses=witnesses,
             counterfactual_class=engines.goal.labels(engines.goal.outcomes(Evaluator(self._box), witnesses)),
             is_regression=self._box.classes is None,
@@ -263,9 +278,10 @@ class PAXp:
         engines = self._engines.get()
         if not isinstance(reasons, Reasons):
             raise InputError(f"This takes what `explain` returns, not a {type(reasons).__name__}.")
-        own = self._box.schema, engines.delta, self._distribution, engines.goal.tolerance
-        if (reasons.schema, reasons.delta, reasons.distribution, reasons.tolerance) != own:
-            raise InputError("These reasons come from an explainer with other data or settings. Use that one.")
+        if reasons._origin != engines.origin:
+            raise InputError(
+                "These reasons come from another model, or other data or settings. Explain the rows again."
+            )
         return reasons._as_batch()
 
     def _described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:

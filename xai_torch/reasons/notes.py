@@ -42,5 +42,5 @@ def on_contrasts(fixed: list[str]) -> tuple[str, ...]:
 def why_no_proof(box: BlackBox) -> str:
     if isinstance(box.core, TreeEnsemble):
         return f"Proofs take ensembles of up to {MAX_LEAVES:,} leaves, and {box.name} has more."
-    cause = "runs on the host" if box.on_host else "is none of them"
-    return f"Proofs need trees, a linear model or naive Bayes, and {box.name} {cause}."
+    cause = "runs on the host" if box.on_host else "is not one of those"
+    return f"Proofs need trees, or scikit-learn's linear models or naive Bayes, and {box.name} {cause}."

@@ -92,6 +92,16 @@ class Ranges:
             shares.append(covered.sum(1).double() / len(data))
         return torch.cat(shares)
 
+    def around(self, data: Marginals, rows: Tensor) -> Tensor:
+        """`[rows, features, 2, 2]` for each end, the nearest value inside it, the row's own included, and outside."""
+        ordered, last, ends = data.ordered, data.ordered.shape[1] - 1, []
+        for end, side in ((self.low, -1), (self.high, 1)):
+            places = torch.searchsorted(ordered, end.T.nan_to_num(0.0).contiguous(), right=side > 0)
+            below = ordered.gather(1, (places - 1).clamp(min=0)).masked_fill(places == 0, -torch.inf).T
+            above = ordered.gather(1, places.clamp(max=last)).masked_fill(places > last, torch.inf).T
+            ends.append(torch.stack([below.maximum(rows), above] if side > 0 else [above.minimum(rows), below], -1))
+        return torch.stack(ends, -2)
+
     def hold_all(self, distribution: Marginals) -> Tensor:
         """`[rows, features]` whether a range shuts out nothing that can be drawn."""
         is_whole = (self.low == -torch.inf) & (self.high == torch.inf)

@@ -1,22 +1,24 @@
 """What `PAXp.explain`, `widen` and `enumerate` return."""
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.reasons.range_words import describe_range
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.results import LocalResult
-from xai_torch.rules.conditions import describe_range, describe_row
+from xai_torch.rules.conditions import describe_row
 from xai_torch.wording import counted, number, percent_at_least
 
 _PRINTED_SETS = 10
 _UNPROVED = {
-    "none": "that each of these is needed",
-    "local": "that no smaller part of it is enough",
-    "subset": "that no better reason exists",
+    "none": "some of these may not be needed",
+    "local": "a smaller part of these may be enough",
+    "subset": "other features may give a shorter reason",
 }
 _DRAWN = {"marginals": "", "uniform": ", uniformly", "weights": ", by the given weights"}
 
@@ -48,12 +50,14 @@ class Reasons(LocalResult):
     confidence: float
     distribution: str
     tolerance: float | None
+    _origin: str
     low: Tensor | None = None
     high: Tensor | None = None
     gaps: Tensor | None = None
     levels: Tensor | None = None
     unbounded: Tensor | None = None
     coverage: Tensor | None = None
+    _around: Tensor | None = None
 
     def ranges(self) -> list[dict[str, dict[str, Any]]]:
         """For each row and kept feature, `missing` and either `levels`, or `low` and `high`, which are included."""
@@ -92,7 +96,7 @@ class Reasons(LocalResult):
 
     def _frame(self) -> pd.DataFrame:
         numbers = {
-            "size": self.mask.sum(1),
+            "size": self._stated.sum(1),
             "precision": self.precision,
             "exact": self.exact,
             "coverage": self.coverage,
@@ -112,8 +116,9 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
     """One row's conditions, and what they are claimed to do."""
     texts = describe_row(reason.schema, reason.rows)
     is_whole_row = bool(reason.mask.all())
-    if reason.coverage is not None:
-        ranges = list(map(describe_range, reason.schema.features, reason._ranges().conditions(0), reason.rows.tolist()))
+    if reason._around is not None:
+        columns = reason._ranges().conditions(0), reason.rows.tolist(), reason._around.tolist()
+        ranges = list(map(describe_range, reason.schema.features, *columns, repeat(reason.delta == 1)))
         texts, is_whole_row = ranges, is_whole_row and ranges == texts
     conditions = [text for text, kept in zip(texts, reason._stated.tolist(), strict=True) if kept and text]
     outcome = f'"{reason.predicted_class}"'
@@ -140,8 +145,10 @@ def coverage_wording(reason: Reasons) -> str:
 def _remarks(reason: Reasons) -> list[str]:
     lines = [coverage_wording(reason)] if reason.coverage is not None and reason.mask.any() else []
     if reason.out_of_budget:
-        unproved = _UNPROVED.get(str(reason.minimality)) if reason.coverage is None else "how short or wide it can be"
-        lines.append(f"the budget ran out before it was proved {unproved}")
+        wider = None if reason.coverage is None else "the ranges may not be the widest"
+        lines.append(
+            f"the budget ran out, so {', and '.join(filter(None, [_UNPROVED.get(str(reason.minimality)), wider]))}"
+        )
     return lines
 
 

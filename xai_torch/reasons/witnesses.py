@@ -20,7 +20,7 @@ _NEAREST_DONORS = 6
 _SHARES = [0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0]
 _LEVELS = 32
 _GREEDY_STEPS = 8
-_DIGITS = (2, 3, 4, 6, 9, 12)
+_DIGITS, _FINAL_DIGITS = (2, 3, 4, 6, 9, 12), (7, 9, 12)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Witnesses:
         for j in differs(points, self.rows).any(0).nonzero()[:, 0].tolist():
             if self.data.schema.features[j].levels is None:
                 own = (differs(points, self.rows)[:, j] & (points + self.rows)[:, j].isfinite()).nonzero()[:, 0]
-                points = points.index_copy(0, own, self._bisected(own, self._rounded(own, points[own], j), j))
+                nearer = self._bisected(own, self._rounded(own, points[own], j, True), j)
+                is_whole = self.data.schema.features[j].whole
+                points = points.index_copy(0, own, nearer if is_whole else self._rounded(own, nearer, j, False))
         return points
 
     def overturns(self, owners: Tensor, points: Tensor) -> Tensor:
@@ -132,17 +134,21 @@ class Witnesses:
         holds = self.overturns(owners[chosen], tried)
         return points.index_copy(0, chosen[holds], tried[holds])
 
-    def _rounded(self, owners: Tensor, points: Tensor, j: int) -> Tensor:
+    def _rounded(self, owners: Tensor, points: Tensor, j: int, prefers_data: bool) -> Tensor:
         """A proof's witness sits right on a threshold. The next value of the data, or fewer digits, may do as well."""
         values, now = self.data.distinct(j), points[:, j].contiguous()
+        written = np.float32 if self.data.schema.features[j].float32 else float
         is_up = now > self.rows[owners, j]
         places = torch.where(is_up, torch.searchsorted(values, now), torch.searchsorted(values, now, right=True) - 1)
-        options = [values[places.clamp(0, len(values) - 1)]]
-        for digits in _DIGITS:
+        options = [values[places.clamp(0, len(values) - 1)]] * prefers_data
+        for digits in _DIGITS if prefers_data else _FINAL_DIGITS:
             ways = (
                 ROUND_UP if up == (x > 0) else ROUND_DOWN for x, up in zip(now.tolist(), is_up.tolist(), strict=True)
             )
-            short = [float(Context(digits, way).create_decimal(x)) for x, way in zip(now.tolist(), ways, strict=True)]
+            short = [
+                float(Context(digits, way).create_decimal(str(written(x))))
+                for x, way in zip(now.tolist(), ways, strict=True)
+            ]
             options.append(now.new_tensor(short).clamp(values[0].minimum(now), values[-1].maximum(now)))
         tried = points[:, None].repeat(1, len(options) + 1, 1)
         tried[..., j] = torch.stack([*options, now], 1)

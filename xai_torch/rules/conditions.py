@@ -70,48 +70,21 @@ def value_text(feature: Feature, code: float) -> str:
 
 def describe(feature: Feature, code: float) -> str:
     """`age = 31`, or `income is missing`."""
-    return f"{feature.name} {'is' if np.isnan(code) else '='} {_quoted(feature, code)}"
+    return f"{feature.name} {'is' if np.isnan(code) else '='} {quoted(feature, code)}"
+
+
+def describe_exactly(feature: Feature, code: float) -> str:
+    """With as many digits as it takes to type the same value in again."""
+    if not isinstance(feature.decode(code), float) or feature.levels is not None:
+        return describe(feature, code)
+    return f"{feature.name} = {str(np.float32(code) if feature.float32 else code).removesuffix('.0')}"
 
 
 def describe_row(schema: Schema, row: Tensor) -> list[str]:
     return [describe(feature, code) for feature, code in zip(schema.features, row.tolist(), strict=True)]
 
 
-def describe_range(feature: Feature, condition: Condition, own: float) -> str:
-    """`18 <= age <= 30`, or `housing is own or free`, around a row's `own` value. Empty if anything goes."""
-    name, or_missing = feature.name, " or missing" * condition.gap
-    if condition.levels:
-        others = [code for code in range(len(feature.levels or ())) if code not in condition.levels]
-        if len(others) + 1 < len(condition.levels) and max(condition.levels) < len(feature.levels or ()):
-            but = f" but {' or '.join(_quoted(feature, code) for code in others)}" * bool(others)
-            return f"{name} is any level{but}{',' * (condition.gap and bool(but))}{or_missing}"
-        if len(condition.levels) > 1:
-            return f"{name} is {' or '.join(_quoted(feature, code) for code in sorted(condition.levels))}{or_missing}"
-        return describe(feature, min(condition.levels)) + or_missing
-    if not condition.low < condition.high:
-        return describe(feature, own) + or_missing * condition.has_numbers
-    if condition.low == -math.inf and condition.high == math.inf:
-        return "" if condition.gap else f"{name} is not missing"
-    if condition.low == -math.inf:
-        return "{} <{} {}".format(name, *_bound(feature, condition.high, own, 1)) + or_missing
-    equal, low = _bound(feature, condition.low, own, -1)
-    if condition.high == math.inf:
-        return f"{name} >{equal} {low}{or_missing}"
-    return "{} <{} {} <{} {}".format(low, equal, name, *_bound(feature, condition.high, own, 1)) + or_missing
-
-
-def _bound(feature: Feature, end: float, own: float, side: int) -> tuple[str, str]:
-    """Whether a range includes its end as that is written, and the text. Rounding must keep the row inside."""
-    if feature.clock is not None or feature.whole:
-        return "=", value_text(feature, end)
-    for text in (value_text(feature, end), *(f"{end:.{digits}g}" for digits in (10, 13, 17))):
-        is_included = side * float(text) <= side * end or (feature.float32 and np.float32(text) == end)
-        if side * own < side * float(text) or (is_included and value_text(feature, own) == text) or own == float(text):
-            break
-    return "=" * bool(is_included), text
-
-
-def _quoted(feature: Feature, code: float) -> str:
+def quoted(feature: Feature, code: float) -> str:
     text = value_text(feature, code)
     # Unquoted, these would read as a comparison, as two conditions or as nothing.
     return f'"{text}"' if not text or text[0] in "<>=" or ", " in text or " or " in text else text

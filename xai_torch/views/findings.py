@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate
-from xai_torch.reasons.contrast import Contrast
+from xai_torch.reasons.contrast import Contrast, is_exception
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.result import Attribution
 from xai_torch.tables.schema import Schema
@@ -72,8 +72,15 @@ class RowFindings:
             return ", ".join(filter(None, [self.verdict, calibrated]))
         return ", ".join(filter(None, [f"{self.verdict}.  Model {self.quantity} {self.prediction:.3f}", calibrated]))
 
+    @property
+    def exception(self) -> str:
+        is_one = self.contrast is not None and self.widened is not None and is_exception(self.contrast, self.widened)
+        return "That row still meets the reason; it is one of the few exceptions." * is_one
+
     def __repr__(self) -> str:
         parts = [part._describe() for part in (self.widened, self.contrast, self.shapley) if part is not None]
+        if self.exception:
+            parts[1] += f"\n  {self.exception}"
         if self.shapley is None and self.calibrated is not None:
             parts.append(self.calibrated._describe())
         return "\n".join(filter(None, [self.headline, *parts, self.remark]))

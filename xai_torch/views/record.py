@@ -16,7 +16,7 @@ from xai_torch.tables.schema import Schema
 from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Findings, RowFindings
 
 # These stand once for all rows, or are codes that mean nothing without the schema.
-_LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses")
+_LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses", "_origin", "_around")
 
 
 def to_json(findings: Findings) -> str:
