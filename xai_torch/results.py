@@ -76,15 +76,20 @@ class LocalResult(ABC):
     def _per_row(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {field.name for field in fields(self) if "ndarray" in str(field.type).lower()}
-        return {name: value for name, value in values.items() if name in arrays or isinstance(value, Tensor)}
+        return {
+            name: value for name, value in values.items() if name in arrays or isinstance(value, Tensor | LocalResult)
+        }
 
     def _as_batch(self) -> Self:
         if self.rows.ndim == 2:
             return self
-        lifted: dict[str, Any] = {
-            name: v[None] if isinstance(v, Tensor) else np.array([v]) for name, v in self._per_row().items()
-        }
-        return replace(self, **lifted)
+
+        def lifted(value: Any) -> Any:
+            if isinstance(value, LocalResult):
+                return value._as_batch()
+            return value[None] if isinstance(value, Tensor) else np.array([value])
+
+        return replace(self, **{name: lifted(value) for name, value in self._per_row().items()})
 
     def _long_frame(self, **columns: Tensor) -> pd.DataFrame:
         """A line for each row and feature. A column `[n]` repeats over a row's features."""

@@ -6,7 +6,7 @@ import os
 import warnings
 from pathlib import Path
 
-from scripts.reproduction import functions, reasons, scale, tables
+from scripts.reproduction import functions, reasons, scale, shapley, tables
 
 SYNTHETIC = {
     "auroc": functions.auroc,
@@ -17,6 +17,8 @@ SYNTHETIC = {
     "minimum": reasons.minimum,
     "sampling": reasons.sampling,
     "proofs": reasons.proofs,
+    "errors": shapley.errors,
+    "recovery": shapley.recovery,
 }
 REAL = {"surrogates": tables.surrogates, "importance": tables.importance}
 

@@ -118,13 +118,17 @@ class TreeEnsemble(Core):
 
     def walk(self, rows: Tensor, steps: int | None = None) -> Tensor:
         """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves."""
-        codes = level_slots(rows, self.level_counts)
         nodes = self.roots.expand(len(rows), -1)
         for _ in range(self.depth if steps is None else steps):
-            feature = self.feature[nodes]
-            x = rows.gather(1, feature)
-            start = self.level_start[nodes]
-            right = torch.where(x.isnan(), self.missing_right[nodes], x > self.threshold[nodes])
-            right = right | self.level_right[start + codes.gather(1, feature) * (start > 0)]
-            nodes = self.branches.flatten()[2 * nodes + right]
+            nodes = self.child(nodes, rows.gather(1, self.feature[nodes]))
         return nodes
+
+    def child(self, nodes: Tensor, x: Tensor) -> Tensor:
+        """Where each node sends a row that has `x` in its feature."""
+        right = torch.where(x.isnan(), self.missing_right[nodes], x > self.threshold[nodes])
+        if len(self.level_right) > 1:
+            start = self.level_start[nodes]
+            right = (
+                right | self.level_right[start + level_slots(x, self.level_counts[self.feature[nodes]]) * (start > 0)]
+            )
+        return self.branches.flatten()[2 * nodes + right]

@@ -1,16 +1,14 @@
-"""Rules on membership as clauses, and the coalitions that satisfy them."""
+"""Rules on membership as clauses."""
 
 from collections.abc import Sequence
-from itertools import combinations, islice, product
+from itertools import combinations, product
 from math import prod
 from typing import Any
 
-import numpy as np
 from lark import Tree
-from numpy.typing import NDArray
 
-from xai_torch.errors import InputError, listing
-from xai_torch.rules.language import Node, Rule, Rules, feature_position
+from xai_torch.errors import InputError
+from xai_torch.rules.language import Node, Rule, feature_position
 
 MAX_CLAUSES = 20_000
 
@@ -48,26 +46,8 @@ def clauses_of(rule: Rule, names: Sequence[str]) -> Clauses:
     return convert(rule.tree, True)
 
 
-def feasible_patterns(rules: Rules, names: Sequence[str], most: int) -> tuple[list[int], NDArray[np.bool_]]:
-    """The features that the rules bind, and `[patterns, bound]` every way that they may be known together."""
-    by_rule = [(rule, clauses_of(rule, names)) for rule in rules]
-    bound = sorted({abs(literal) - 1 for _, clauses in by_rule for clause in clauses for literal in clause})
-    if not bound:
-        return [], np.zeros((1, 0), bool)
-    variable = {feature + 1: number for number, feature in enumerate(bound, 1)}
-    renumbered = [
-        (rule, [[variable[abs(lit)] * (1 if lit > 0 else -1) for lit in clause] for clause in clauses])
-        for rule, clauses in by_rule
-    ]
-    patterns = _models(renumbered, most + 1)
-    if not patterns:
-        raise InputError(f"No coalition obeys these rules together: {listing(_conflict(renumbered))}.")
-    if len(patterns) > most:
-        raise InputError(
-            f"The rules leave more than {most:,} ways to know the {len(bound)} features that they name, "
-            "which is too many to list. Use fewer rules with known(...), or raise `budget`."
-        )
-    return bound, np.unique(np.array(patterns) > 0, axis=0)
+def features_of(rule: Rule, names: Sequence[str]) -> set[int]:
+    return {abs(literal) - 1 for clause in clauses_of(rule, names) for literal in clause}
 
 
 def _position(rule: Rule, known: Node, names: Sequence[str]) -> int:
@@ -94,22 +74,3 @@ def _simplified(rule: Rule, node: Node) -> Node:
     if node.data == "exactly_one":
         return Tree("all", [Tree("at_most_one", parts, node.meta), Tree("any", parts, node.meta)], node.meta)
     raise rule.error(node, "a rule is on values or on known(...), never both")
-
-
-def _models(rules: list[tuple[Rule, list[list[int]]]], most: int) -> list[list[int]]:
-    from pysat.solvers import Solver
-
-    with Solver(name="glucose4") as solver:
-        for _, clauses in rules:
-            solver.append_formula(clauses)
-        return list(islice(solver.enum_models(), most))
-
-
-def _conflict(rules: list[tuple[Rule, list[list[int]]]]) -> list[Rule]:
-    """Rules that contradict each other, none of which can be spared."""
-    needed = rules
-    for candidate in rules:
-        others = [entry for entry in needed if entry is not candidate]
-        if not _models(others, 1):
-            needed = others
-    return [rule for rule, _ in needed]

@@ -1,34 +1,39 @@
 """`LogicSHAP`: Shapley values that obey the domain's rules."""
 
 import warnings
+from collections.abc import Callable
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing, require_choice, require_count
+from xai_torch.errors import require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.outputs import Readout
+from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for
 from xai_torch.rules.language import Rules, RulesLike, split_rules
-from xai_torch.rules.membership import feasible_patterns
+from xai_torch.rules.membership import clauses_of, features_of
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import sample_rows, stream
+from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.shapley.design import EMPTY, FULL, Design
-from xai_torch.shapley.game import MarginalGame
-from xai_torch.shapley.paired import paired_design
-from xai_torch.shapley.players import Players, close_gap
+from xai_torch.shapley import measures
+from xai_torch.shapley.comparison import Comparison, broken_shares, typical_coalitions
+from xai_torch.shapley.design import EMPTY, FULL
+from xai_torch.shapley.games.choice import GAMES, Setup
+from xai_torch.shapley.plan import DESIGNS, plan_warnings
 from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.solver import Solver
+from xai_torch.shapley.stages import merged
 from xai_torch.tables.layouts import Table
-from xai_torch.wording import counted
 
-MAX_PATTERNS = 20_000
-MAX_DESIGN_CELLS = 2**27
-_BLOCK_CELLS = 2**22
-# Less of the gap than this is rounding, not a residual.
-_ROUNDING = 1e-12
+_CHEAP_BUDGET = 256
+_MEAN_ROWS = 20_000
+_OUTSIDE = "The ordinary values step outside the rules, so the model was also asked about impossible rows."
 
 
 class LogicSHAP:
@@ -37,9 +42,12 @@ class LogicSHAP:
     Args:
         rules: Rules on values keep impossible rows from the model. Rules on membership say which
             features may be known together.
-        value: The game; `"marginal"` fills unknown features from the background rows.
-        background: How many rows to sample from `data`, or a table of them.
+        value: The game: `"marginal"`, `"knn"`, `"kernel"`, `"gaussian"`, `"copula"`, `"abductive"`, or a sampler
+            `f(rows, known, noise)` that gives `[rows, draws, features]`.
+        background: How many rows to sample from `data`, or a table of them. It is also the number of draws.
         budget: Coalitions a row, `max(2048, 16 d)` by default. If all feasible ones fit, the result is exact.
+        design: `"flips"` samples as under membership rules also without any, and `"gibbs"` forces that fallback.
+        neighbours, bandwidth: Of `"knn"`, and of `"kernel"` in standard deviations.
     """
 
     def __init__(
@@ -48,131 +56,146 @@ class LogicSHAP:
         data: Table,
         *,
         rules: RulesLike = None,
-        value: str = "marginal",
+        value: str | Callable[[Tensor, Tensor, Tensor], Any] = "marginal",
         background: int | Table = 100,
         budget: int | None = None,
+        design: str = "auto",
+        neighbours: int = 50,
+        bandwidth: float = 0.25,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
-        require_choice("value", value, ["marginal"])
+        require_choice("value", "marginal" if callable(value) else value, GAMES)
+        require_choice("design", design, DESIGNS)
+        require_count("budget", 1 if budget is None else budget, 1)
+        require_count("neighbours", neighbours, 1)
+        require_number("bandwidth", bandwidth, "(0, inf)")
         require_count("random_state", random_state, 0)
-        is_count = isinstance(background, Number)
         self._box = box = box_for(model, data, output)
-        self._progress = progress
-        on_values, on_membership = split_rules(rules)
-        value_rules = ValueRules(on_values, box.schema)
-
-        pool = encode(box, data if is_count else background)
+        self._rules, self._design, self._progress = split_rules(rules), design, progress
+        self._budget = max(2048, 16 * len(box.schema.names)) if budget is None else budget
+        value_rules, is_count = ValueRules(self._rules[0], box.schema), isinstance(background, Number)
+        everything = encode(box, data)
+        possible, dropped = value_rules.possible_rows(everything, "data")
+        pool = possible if is_count else encode(box, background)
         require_count("background", background if is_count else len(pool), 1)
-        pool, dropped = value_rules.possible_rows(pool, "data" if is_count else "background")
-        rows = sample_rows(pool, background, stream(random_state, "background")) if is_count else pool
-        self._game = MarginalGame(Readout(box.outputs, target, scale), value_rules, rows, len(pool))
-        self._players, self._design = self._plan(on_membership, budget, random_state)
-        self._notes = (*self._method_notes(on_membership), *dropped, *self._warnings())
+        pool, dropped = (pool, dropped) if is_count else value_rules.possible_rows(pool, "background")
+        count, readout = background if is_count else len(pool), Readout(box.outputs, target, scale)
+        # As for reasons, the domain is that of all the data.
+        fitted = everything if value == "abductive" else possible
+        self._setup = Setup(box, readout, value, fitted, pool, count, neighbours, bandwidth, random_state)
+        self._solver = solver = Solver(self._setup, *self._rules, self._budget, design)
+        cautions = [] if solver.plan is None else plan_warnings(solver.plan, solver.players, box.schema.names)
+        for message in cautions:
+            warnings.warn(message, stacklevel=2)
+        self._notes = (*dropped, *cautions)
 
     def explain(self, rows: Table) -> Attribution:
-        encoded = encode(self._box, rows)
-        game, (coalitions, d) = self._game, self._design.coalitions.shape
-        game.rules.require(encoded)
-        block = max(1, _BLOCK_CELLS // (coalitions * max(d, 1 + game.groups)))
-        total = len(encoded) * (1 + coalitions * len(game.background))
-        with Evaluator(self._box, "Shapley values", self._progress, total) as evaluator:
-            raw, decisions = evaluator.predictions(encoded)
-            targets = game.readout.targets(decisions)
-            blocks = [slice(start, start + block) for start in range(0, len(encoded) or 1, block)]
-            parts = [
-                self._solve(game.worth(evaluator, encoded[b], targets[b], self._design.coalitions)) for b in blocks
-            ]
-        raw_values, values, stderr, base, prediction = (torch.cat(part) for part in zip(*parts, strict=True))
-        residual = prediction - base - values.sum(1)
-        rounding = _ROUNDING * (prediction.abs() + base.abs() + values.abs().sum(1))
-        return Attribution(
-            schema=self._box.schema,
-            rows=encoded,
-            target=self._box.outputs.labels(targets),
-            predicted_class=game.readout.decided(raw, decisions),
-            notes=self._notes,
-            values=values,
-            raw_values=raw_values,
-            stderr=stderr,
-            base_values=base,
-            predictions=prediction,
-            residual=torch.where(residual.abs() > rounding, residual, 0.0),
-            status=self._players.status,
-            exact=self._design.deviations is None,
-            background_rows=len(game.background),
-            scale=game.readout.scale,
-            quantity=game.readout.quantity,
-        )
+        return self._explained(self._encode(rows))
 
-    def _solve(self, worth: Tensor) -> tuple[Tensor, ...]:
-        """Raw values, values, standard errors, base values and predictions from `MarginalGame.worth`."""
-        gains = (worth - worth[:, EMPTY, None]).transpose(1, 2)
-        solved, totals = gains @ self._design.weights, gains[..., FULL]
-        raw, total, deviations, total_deviations = solved[:, :1], totals[:, :1], solved[:, 1:], totals[:, 1:]
-        if self._design.deviations is not None:
-            sampling = self._design.deviations(gains[:, 0])
-            deviations = torch.cat([deviations, sampling], 1)
-            total_deviations = torch.cat([total_deviations, torch.zeros_like(sampling[..., 0])], 1)
-        values = raw
-        if self._players.patterns.size and set(self._players.status) <= {"ok", "tied"}:
-            values = close_gap(raw, total)
-            deviations = close_gap(raw + deviations, total + total_deviations) - values
-        return (raw[:, 0], values[:, 0], deviations.square().sum(1).sqrt(), worth[:, EMPTY, 0], worth[:, FULL, 0])
+    def compare(self, rows: Table) -> Comparison:
+        """The values without the rules beside those with them, and the rules behind each change."""
+        return comparison_with(self, self.explain(rows))
 
-    def _plan(self, rules: Rules, budget: int | None, seed: int) -> tuple[Players, Design]:
-        names, like = self._box.schema.names, self._game.background
-        d = len(names)
-        budget = max(2048, 16 * d) if budget is None else budget
-        require_count("budget", budget, 1)
-        players = Players.of(d, *feasible_patterns(rules, names, max(budget, MAX_PATTERNS)))
-        if min(budget, players.coalitions) * d > MAX_DESIGN_CELLS:
-            raise InputError(
-                f"budget={budget:,} is too large. With {d} features the limit is {MAX_DESIGN_CELLS // d:,}."
-            )
-        if players.coalitions <= budget:
-            return players, players.enumerated(like)
-        if budget < 4 * d:
-            raise InputError(f"budget={budget} is too small to sample {d} features. Use at least {4 * d:,}.")
-        random = stream(seed, "coalitions")
-        if players.free == d:
-            return players, paired_design(d, budget, random, like)
-        return players, players.sampled(budget, random, like)
+    def two_stage(self, rows: Table, *, top_rows: int = 10, top_features: int = 10) -> Attribution:
+        """Cheap ordinary values for all rows, then rule-aware ones where they matter. `refined` says where.
 
-    def _method_notes(self, on_membership: Rules) -> list[str]:
-        game, coalitions = self._game, len(self._design.coalitions)
-        used = f"{coalitions:,} sampled coalitions"
-        if self._design.deviations is None:
-            used = f"all {self._players.coalitions:,} {'feasible ' if on_membership else ''}coalitions"
-        rows = counted(len(game.background), "background row")
-        notes = [f"Unknown features are filled in from {rows}, over {used}. ± is one standard error."]
-        if len(game.background) < game.population:
-            notes.append(
-                "The average is that of these rows, a sample, so it differs somewhat from that of all the data."
-            )
-        if len(game.background) == 1 < game.population:
-            notes.append("One background row cannot show how much its choice matters, so ± leaves that out.")
-        if game.rules:
-            notes.append("Under rules on values, a feature that the model ignores can get credit for what it implies.")
-        if on_membership:
-            notes.append(
-                "Rules with known(...) choose the coalitions. They do not keep impossible rows from the model."
-            )
-        return notes
+        Args:
+            top_rows: The rows whose ordinary values are largest on the features that rules name.
+            top_features: The features that are largest on those rows; those that rules name come first.
+        """
+        require_count("top_rows", top_rows, 1)
+        require_count("top_features", top_features, 1)
+        encoded, names = self._encode(rows), self._box.schema.names
+        budget = min(self._budget, max(_CHEAP_BUDGET, 4 * len(names)))
+        first = Solver(self._setup, Rules(), Rules(), budget, "auto").attribution(encoded, self._progress)
+        is_named = onto(np.isin(np.arange(len(names)), [j for own in self._rule_features for j in own]), encoded)
+        sizes = first.values.abs()
+        chosen = (sizes * (is_named | ~is_named.any())).sum(1).argsort(descending=True, stable=True)[:top_rows]
+        order = sizes[chosen].sum(0).argsort(descending=True, stable=True)
+        wanted = order[is_named[order].long().argsort(descending=True, stable=True)][:top_features].tolist()
+        solver = Solver(self._setup, *self._rules, self._budget, self._design, wanted)
+        second = solver.attribution(encoded[chosen], self._progress, [*self._notes, *[_OUTSIDE] * bool(solver.rules)])
+        return merged(first, second, chosen, wanted, solver)
 
-    def _warnings(self) -> list[str]:
-        players, messages = self._players, []
-        if unpaired := [
-            n for n, status in zip(self._box.schema.names, players.status, strict=True) if status == "no_pair"
-        ]:
-            messages.append(
-                f"The rules let none of these join a coalition on its own, so each gets 0: {listing(unpaired)}."
-            )
-        elif 2 < players.count >= players.coalitions - 1:
-            messages.append(f"The rules leave only {players.coalitions} coalitions for {players.count} players.")
-        for message in messages:
-            warnings.warn(message, stacklevel=3)
-        return messages
+    def check_ends(self, rows: Table) -> pd.DataFrame:
+        """For each row, the empty coalition beside the data's mean, and the full one beside the prediction."""
+        return ends_of(self, self._encode(rows))
+
+    def robustness(self, rows: Table, *, noise: float = 0.02, repeats: int = 5) -> pd.DataFrame:
+        """How each row's values agree, on average, with those after `noise` standard deviations on its numbers."""
+        require_number("noise", noise, "(0, inf)")
+        require_count("repeats", repeats, 1)
+        encoded, setup, frames = self._encode(rows), self._setup, []
+        own = self._explained(encoded)
+        for repeat in range(repeats):
+            random = stream(setup.seed, "robustness", repeat)
+            near = self._explained(measures.nudged(encoded, setup.data, self._solver.rules, noise, random))
+            moved = (near.predictions - own.predictions).abs().cpu().numpy()
+            frame = measures.agreement(near.values, own.values).assign(prediction_change=moved)
+            # Values for another class are not the same numbers moved.
+            frames.append(frame.mask(pd.Series(near.target != own.target), axis=0))
+        return pd.concat(frames).groupby(level=0).mean().rename(columns={"relative_error": "relative_change"})
+
+    @cached_property
+    def _ordinary(self) -> Solver:
+        return Solver(self._setup, Rules(), Rules(), max(self._budget, 4 * len(self._box.schema.names)), "auto")
+
+    @property
+    def _rule_features(self) -> list[set[int]]:
+        on_values = [formula.features for formula in self._solver.rules.formulas]
+        return on_values + [features_of(rule, self._box.schema.names) for rule in self._rules[1]]
+
+    def _encode(self, table: Table) -> Tensor:
+        rows = encode(self._box, table)
+        self._solver.rules.require(rows)
+        return rows
+
+    def _explained(self, rows: Tensor) -> Attribution:
+        return self._solver.attribution(rows, self._progress, self._notes)
+
+
+def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
+    rows, names, rules = ruled.rows, ruled.feature_names, shap._solver.rules
+    coalitions = typical_coalitions(rows, shap._setup.seed)
+    on_values = broken_shares(Evaluator(shap._box), shap._ordinary.game, rules, rows, coalitions)
+    known = coalitions.cpu().numpy()
+    on_membership = [
+        np.mean([any(all(own[abs(lit) - 1] != (lit > 0) for lit in c) for c in clauses) for own in known])
+        for clauses in (clauses_of(rule, names) for rule in shap._rules[1])
+    ]
+    return Comparison(
+        schema=ruled.schema,
+        rows=rows,
+        target=ruled.target,
+        predicted_class=ruled.predicted_class,
+        notes=(
+            "Both sides have the same game and background.",
+            *[_OUTSIDE] * bool(rules and shap._ordinary.game.calls),
+        ),
+        ordinary=shap._ordinary.attribution(rows, shap._progress),
+        ruled=ruled,
+        rules=[rule.text.strip() for kind in shap._rules for rule in kind],
+        rule_features=[[names[j] for j in sorted(own)] for own in shap._rule_features],
+        broken=torch.cat([on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1),
+        impossible=on_values[:, -1],
+    )
+
+
+def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
+    evaluator, readout = Evaluator(shap._box), shap._setup.readout
+    outputs, decisions = evaluator.predictions(rows)
+    targets = readout.targets(decisions)
+    ends = shap._solver.ends(rows, targets)
+    scores = readout.columns(evaluator.outputs(spread_rows(shap._setup.data, _MEAN_ROWS)))
+    columns = {
+        "empty": ends[:, EMPTY, 0],
+        "data_mean": scores.mean(0)[targets],
+        "sampling_error": scores.std(0, correction=0)[targets] / shap._solver.game.size**0.5,
+        "full": ends[:, FULL, 0],
+        "prediction": readout.read(outputs, targets),
+    }
+    return pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})

@@ -1,13 +1,20 @@
 """What `LogicSHAP.explain` returns."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
+from xai_torch.errors import InputError
 from xai_torch.results import LocalResult
-from xai_torch.rules.conditions import describe_row
+from xai_torch.rules.conditions import describe_row, value_text
+from xai_torch.shapley.measures import agreement
 from xai_torch.wording import aligned, ranked, table
+
+RESIDUAL = "left unassigned by the rules"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,9 +28,12 @@ class Attribution(LocalResult):
         base_values, predictions, residual: `[n]`.
         status: For each feature `"ok"`, `"tied"`, `"no_pair"`, `"always_in"` or `"always_out"`.
         exact: Whether every feasible coalition was evaluated.
+        design: `"trees"`, `"enumeration"`, `"paired"`, `"flips"` or `"gibbs"`.
+        convergence: The R-hat of Gibbs chains, which is near 1 if they agree; otherwise None.
         background_rows: How many rows `base_values` averages.
-        scale: `"raw"` or `"probability"`.
+        scale: `"raw"`, `"probability"` or `"sufficiency"`.
         quantity: What the values add up to, with `{}` for the target.
+        refined: `[n, d]` from `two_stage`, which values are rule-aware.
     """
 
     values: Tensor
@@ -34,9 +44,40 @@ class Attribution(LocalResult):
     residual: Tensor
     status: list[str]
     exact: bool
+    design: str
+    convergence: float | None
     background_rows: int
     scale: str
     quantity: str
+    refined: Tensor | None = None
+
+    def to_shap(self) -> Any:
+        """A `shap.Explanation` for shap's own plots. Those add the values up, so any residual is one more column."""
+        try:
+            import shap
+        except ImportError as error:
+            raise ImportError("to_shap() needs the package shap. Install it with `pip install shap`.") from error
+
+        batch, features = self._as_batch(), self.schema.features
+        data, values, errors = (part.cpu().numpy() for part in (batch.rows, batch.values, batch.stderr))
+        texts = np.array([list(map(value_text, features, row)) for row in data.tolist()], object).reshape(data.shape)
+        names = self.feature_names
+        if batch.residual.any():
+            values, names = np.c_[values, batch.residual.cpu().numpy()], [*names, RESIDUAL]
+            data, errors, texts = (
+                np.c_[part, np.full(len(data), blank, part.dtype)]
+                for part, blank in ((data, np.nan), (errors, 0), (texts, ""))
+            )
+        base = batch.base_values.cpu().numpy()
+        explanation = shap.Explanation(values, base, data, texts, feature_names=names, error_std=errors)
+        return explanation if batch is self else explanation[0]
+
+    def recovery(self, truth: Any) -> pd.DataFrame:
+        """A line a row: how the values agree with known true contributions of the same shape."""
+        known = truth if isinstance(truth, Tensor) else torch.from_numpy(np.array(truth, np.float64))
+        if known.shape != self.values.shape:
+            raise InputError(f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}.")
+        return agreement(torch.atleast_2d(self.values), torch.atleast_2d(known))
 
     def _describe(self) -> str:
         lines = contributions(self, 6)
@@ -52,10 +93,11 @@ class Attribution(LocalResult):
 
     def _frame(self) -> pd.DataFrame:
         frame = self._long_frame(value=self.values, raw_value=self.raw_values, stderr=self.stderr)
-        return frame.assign(status=self.status * len(self))
+        frame = frame.assign(status=self.status * len(self))
+        return frame if self.refined is None else frame.assign(refined=self.refined.flatten().cpu().numpy())
 
 
 def contributions(row: Attribution, most: int) -> list[tuple[str, float, float]]:
     """One row's largest (condition, value, standard error), then the others' sum and any residual."""
     lines = ranked(describe_row(row.schema, row.rows), row.values.tolist(), row.stderr.tolist(), most)
-    return lines + ([("left unassigned by the rules", float(row.residual), 0.0)] if row.residual else [])
+    return lines + ([(RESIDUAL, float(row.residual), 0.0)] if row.residual else [])

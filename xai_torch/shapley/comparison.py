@@ -1,0 +1,116 @@
+"""Values with and without the rules, side by side."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.results import LocalResult
+from xai_torch.rules.conditions import describe_row
+from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.draws import onto, stream
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.games.drawn import DrawnGame
+from xai_torch.shapley.result import Attribution
+from xai_torch.wording import aligned, table
+
+_PRINTED_FEATURES, _NAMED_RULES = 6, 3
+_COALITIONS = 128
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(LocalResult):
+    """The same game, background and budget, without the rules and with them.
+
+    Attributes:
+        rules: Their texts.
+        rule_features: For each rule, the features that it names.
+        broken: `[n, rules]` the share of the ordinary game's rows, or coalitions, that break each rule.
+        impossible: `[n]` the share of its rows that break any rule on values.
+    """
+
+    ordinary: Attribution
+    ruled: Attribution
+    rules: list[str]
+    rule_features: list[list[str]]
+    broken: Tensor
+    impossible: Tensor
+
+    @property
+    def change(self) -> Tensor:
+        return self.ruled.values - self.ordinary.values
+
+    def _describe(self) -> str:
+        order = largest_changes(self, _PRINTED_FEATURES)
+        conditions, (before, after) = (
+            describe_row(self.schema, self.rows),
+            (a.values.tolist() for a in (self.ordinary, self.ruled)),
+        )
+        largest = max(map(abs, [*before, *after]))
+        cells = [
+            (
+                conditions[j],
+                aligned(before[j], largest, signed=True),
+                f"to {aligned(after[j], largest, signed=True)}   {cause(self, j)}",
+            )
+            for j in order
+        ]
+        heading = f"Contributions to {self.ruled.quantity.format(self.target)}, from ordinary SHAP to the rules'"
+        body = [f"{heading}:", table(cells)] if order else ["The rules change no value."]
+        return "\n".join([*body, *filter(None, [impossible_wording(self)])])
+
+    def _frame(self) -> pd.DataFrame:
+        frame = self._long_frame(ordinary=self.ordinary.values, ruled=self.ruled.values, change=self.change)
+        return frame.assign(
+            rules=["; ".join(rules_behind(row, j)) for row in self for j in range(len(self.feature_names))]
+        )
+
+
+def largest_changes(row: Comparison, most: int) -> list[int]:
+    """Features whose value moves by more than rounding."""
+    sizes, least = row.change.abs().tolist(), 1e-9 * float(row.ordinary.values.abs().max())
+    return sorted((j for j, size in enumerate(sizes) if size > least), key=lambda j: -sizes[j])[:most]
+
+
+def rules_behind(row: Comparison, feature: int | None) -> tuple[str, ...]:
+    """The rules that name a feature, or all rules, if ordinary SHAP breaks them; the most often broken first."""
+    shares, name = row.broken.tolist(), None if feature is None else row.feature_names[feature]
+    named = (i for i, names in enumerate(row.rule_features) if shares[i] and (name is None or name in names))
+    return tuple(row.rules[i] for i in sorted(named, key=lambda i: -shares[i]))
+
+
+def cause(row: Comparison, feature: int) -> str:
+    if not (direct := rules_behind(row, feature)):
+        return "by rules on other features" if rules_behind(row, None) else ""
+    rest = f" and {len(direct) - _NAMED_RULES} more" * (len(direct) > _NAMED_RULES)
+    return f"by {'; '.join(direct[:_NAMED_RULES])}{rest}"
+
+
+def impossible_wording(row: Comparison) -> str:
+    share = float(row.impossible)
+    return f"About {max(share, 0.001):.1%} of the rows that ordinary SHAP asks the model about are impossible." * (
+        share > 0
+    )
+
+
+def typical_coalitions(like: Tensor, seed: int) -> Tensor:
+    """`[coalitions, d]` with sizes spread evenly, as Shapley's weights spread them."""
+    random = stream(seed, "comparison")
+    chances = (torch.arange(_COALITIONS, device=like.device)[:, None] + 0.5) / _COALITIONS
+    return onto(random.random((_COALITIONS, like.shape[1])), like) < chances
+
+
+def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor) -> Tensor:
+    """`[rows, rules + 1]` the share of hybrids that break each rule, and any. Only a `DrawnGame` makes hybrids."""
+    if not (rules and isinstance(game, DrawnGame)):
+        return rows.new_zeros(len(rows), len(rules.rules) + 1)
+
+    def of_row(row: Tensor) -> Tensor:
+        def step(units: Tensor) -> Tensor:
+            broken = rules.broken(game.hybrids(row.expand(len(units), -1), coalitions[units]))
+            return torch.cat([broken, broken.any(-1, keepdim=True)], -1).double().mean(1)
+
+        return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(0, keepdim=True)
+
+    return torch.cat([rows.new_zeros(0, len(rules.rules) + 1), *(of_row(rows[i : i + 1]) for i in range(len(rows)))])

@@ -1,0 +1,102 @@
+"""Games that fill in a row's unknown features, and average the model over the results."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.errors import InputError
+from xai_torch.models.outputs import Readout
+from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.draws import onto
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.games.base import weighted_mean
+from xai_torch.tables.schema import Schema
+
+Fill = Callable[[Tensor, Tensor], Tensor]
+"""From `[units, d]` rows and which of their cells are known, `[units, draws, d]` values for the others."""
+
+
+@dataclass(frozen=True)
+class DrawnGame:
+    """`groups` is the draws' `grouping`, and `width` the rows' worth of memory that filling one unit takes."""
+
+    readout: Readout
+    rules: ValueRules
+    fill: Fill
+    groups: Tensor
+    features: Collection[int]
+    notes: list[str]
+    width: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.groups)
+
+    @property
+    def calls(self) -> int:
+        return self.size
+
+    def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+        def step(units: Tensor) -> Tensor:
+            row = units // len(coalitions)
+            mixed, possible = self._possible(self.hybrids(rows[row], coalitions[units % len(coalitions)]), rows[row])
+            scores = self.readout.read(evaluator.outputs(mixed, possible), targets[row])
+            return weighted_mean(
+                scores, torch.ones_like(scores) if possible is None else possible.double(), self.groups
+            )
+
+        worth = evaluator.map(step, len(rows) * len(coalitions), max(self.size, self.width))
+        return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
+
+    def hybrids(self, rows: Tensor, known: Tensor) -> Tensor:
+        return torch.where(known[:, None], rows[:, None], self.fill(rows, known))
+
+    def _possible(self, mixed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The hybrids that obey the rules. Where a coalition has none, all of its hybrids are repaired."""
+        if not self.rules:
+            return mixed, None
+        possible = self.rules.obeyed(mixed)
+        stuck = ~possible.any(1, keepdim=True)
+        return torch.where(stuck[..., None], self.rules.repair(mixed, rows[:, None]), mixed), possible | stuck
+
+
+@dataclass(frozen=True)
+class Donors:
+    """The marginal game's `Fill`."""
+
+    background: Tensor
+
+    def __call__(self, rows: Tensor, known: Tensor) -> Tensor:
+        return self.background
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A user's function as a `Fill`, with its answers checked."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Any]
+    schema: Schema
+    noise: Tensor
+
+    def __call__(self, rows: Tensor, known: Tensor) -> Tensor:
+        shape = [len(rows), *self.noise.shape]
+        if not len(rows):
+            return rows.new_zeros(shape)
+        drawn = self.function(rows.masked_fill(~known, torch.nan), known.clone(), self.noise.clone())
+        if not isinstance(drawn, Tensor | np.ndarray) or list(drawn.shape) != shape:
+            found = list(drawn.shape) if hasattr(drawn, "shape") else f"a {type(drawn).__name__}"
+            raise InputError(f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}.")
+        drawn = torch.where(known[:, None], rows[:, None], torch.as_tensor(drawn, device=rows.device).double())
+        levels = onto(np.array([len(feature.all_levels) for feature in self.schema.features]), rows)
+        is_code = drawn.isnan() | ((drawn % 1 == 0) & (drawn >= 0) & (drawn < levels))
+        if (wrong := drawn.isinf() | ((levels > 0) & ~is_code)).any():
+            name = self.schema.names[int(wrong.nonzero()[0, 2])]
+            raise InputError(
+                f"The sampler in `value` drew {float(drawn[wrong][0]):g} for {name!r}. A number must be finite, and a "
+                "category the code of a level, as `schema.encode` gives it."
+            )
+        return drawn

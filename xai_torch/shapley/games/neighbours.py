@@ -1,0 +1,74 @@
+"""Games that average the model over the real rows which are near a row on its known features."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.models.box import BlackBox
+from xai_torch.models.cache import Cached
+from xai_torch.models.outputs import Readout
+from xai_torch.sampling.draws import onto
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.games.base import IMPLIED_CREDIT, grouping, weighted_mean
+from xai_torch.wording import counted
+
+MAX_ROWS = 20_000
+# Distances that differ by less than this share are tied. A matmul adds their terms in no fixed order.
+_TIED = 1e-9
+_BLOCK_CELLS = 2**20
+
+
+class NeighbourGame:
+    """The mean over the `count` nearest rows and all that tie with them, or without a count under a Gaussian kernel."""
+
+    calls = 0
+
+    def __init__(
+        self, box: BlackBox, readout: Readout, data: Tensor, population: int, count: int | None, bandwidth: float
+    ) -> None:
+        self._readout, self._data, self._count, self._bandwidth = readout, data, count, bandwidth
+        self.size, self.features, self._groups = len(data), range(data.shape[1]), grouping(len(data), population, data)
+        self._outputs = Cached(box, lambda: readout.columns(Evaluator(box).outputs(data)).T)
+        self._is_category = onto(np.array([f.levels is not None or f.seen_only for f in box.schema.features]), data)
+        shifted = data - data.nan_to_num(-torch.inf).amax(0)
+        self._scale = (shifted - shifted.nanmean(0)).square().nanmean(0).sqrt()
+        near = f"a kernel of width {bandwidth:g} over" if count is None else f"the {count:,} nearest of"
+        self.notes = [
+            f"A coalition is worth the mean output of {near} {counted(len(data), 'real row')}. {IMPLIED_CREDIT}"
+        ]
+
+    def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+        """The full coalition is pinned to the prediction, so that the values add up to it."""
+        own = self._readout.read(evaluator.outputs(rows), targets)
+        pinned = torch.nn.functional.pad(own[:, None, None], (0, self._groups.shape[1]))
+        return torch.where(coalitions.all(1)[:, None], pinned, self.unpinned(rows, targets, coalitions))
+
+    def unpinned(self, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+        outputs, masks, (size, d) = self._outputs.get(), coalitions.double(), self._data.shape
+        some_masks = min(len(masks), max(1, _BLOCK_CELLS // size))
+        some_rows, parts = max(1, _BLOCK_CELLS // (size * max(some_masks, d))), []
+        for block in (slice(start, start + some_rows) for start in range(0, len(rows) or 1, some_rows)):
+            squares, scores = self._squares(rows[block]), outputs[targets[block], None]
+            own = (masks[start : start + some_masks] for start in range(0, len(masks), some_masks))
+            parts.append(torch.cat([self._means(mask, squares, scores) for mask in own], 1))
+        return torch.cat(parts)
+
+    def _squares(self, rows: Tensor) -> Tensor:
+        """`[rows, features, data]` in standard deviations. Another level, or a gap against a value, is 1 away."""
+        x = rows[:, None]
+        apart = torch.where(self._is_category, (x != self._data).double(), ((x - self._data) / self._scale).square())
+        # A constant column is equally far from every row of the data.
+        apart = apart.masked_fill(~(self._scale > 0), 0.0)
+        return torch.where(x.isnan() | self._data.isnan(), (x.isnan() != self._data.isnan()).double(), apart).mT
+
+    def _means(self, masks: Tensor, squares: Tensor, scores: Tensor) -> Tensor:
+        distances = masks @ squares
+        if self._count is None:
+            weights = (distances / (-2 * self._bandwidth**2 * masks.sum(1, keepdim=True).clamp(min=1))).softmax(-1)
+        else:
+            reach = distances.topk(min(self._count, self.size), largest=False, sorted=False).values.amax(
+                -1, keepdim=True
+            )
+            weights = (distances <= reach * (1 + _TIED)).double()
+        means = weighted_mean(scores.expand_as(weights).flatten(0, 1), weights.flatten(0, 1), self._groups)
+        return means.reshape(*weights.shape[:2], means.shape[1])

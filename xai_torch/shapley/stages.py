@@ -1,0 +1,43 @@
+"""Joins cheap ordinary values with the rule-aware ones of a few rows and features."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.sampling.draws import onto
+from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.solver import Solver, close_gap, residual_of
+from xai_torch.wording import counted
+
+
+def merged(first: Attribution, second: Attribution, rows: Tensor, wanted: list[int], solver: Solver) -> Attribution:
+    """`second` is of these `rows`. Where it was sampled, it has values for the `wanted` features alone."""
+    player_of = solver.players.player_of
+    is_settled = np.isin(player_of, [-1, *player_of[wanted]]) | np.isin(second.status, ["no_pair"]) | second.exact
+    is_new = onto(is_settled, rows)
+    raw = torch.where(is_new, second.raw_values, first.values[rows])
+    values = close_gap(raw, second.predictions - second.base_values) if solver.closes_gap else raw
+    new = {
+        "values": values,
+        "raw_values": raw,
+        "stderr": torch.where(is_new, second.stderr, first.stderr[rows]),
+        "base_values": second.base_values,
+        "predictions": second.predictions,
+        "residual": residual_of(values, second.base_values, second.predictions),
+    }
+    note = (
+        f"The rules were applied to {counted(int(is_settled.sum()), 'feature')} of {counted(len(rows), 'row')}, as "
+        "`refined` says. All other values are ordinary ones from a small budget."
+    )
+    return replace(
+        first,
+        **{name: getattr(first, name).index_copy(0, rows, part) for name, part in new.items()},
+        notes=(note, *second.notes),
+        status=second.status,
+        exact=first.exact and second.exact,
+        design=second.design,
+        convergence=second.convergence,
+        refined=torch.zeros_like(first.rows, dtype=torch.bool).index_copy(0, rows, is_new.expand(len(rows), -1)),
+    )
