@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import xai_torch as xt
+from xai_torch.reasons.explainer import recheck
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,17 @@ def assert_same(actual, expected, tolerance=1e-5):
     for name, tensor in tensors_of(expected).items():
         np.testing.assert_allclose(getattr(actual, name).cpu(), tensor.cpu(), tolerance, tolerance, err_msg=name)
     np.testing.assert_array_equal(actual.target, expected.target)
+
+
+def assert_same_as_function(method, result, build, rows):
+    """`build(method)` explains the same model as a function, which gets none of the exact algorithms."""
+    if method is METHODS["sampled shapley"] and result.exact:
+        method = METHODS["shapley"]
+    plain = build(method)
+    expected = plain.explain(rows)
+    if method is not METHODS["reasons"] or result.confidence < 1:
+        assert_same(result, expected, 1e-4)
+        return
+    np.testing.assert_allclose(result.precision, recheck(plain, result, 20_000)[0], atol=0.01)
+    assert result.precision.min() >= 0.9
+    assert (result.mask.sum(1) <= expected.mask.sum(1)).all()

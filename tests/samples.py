@@ -22,6 +22,21 @@ def uniform(d, low=-1, high=1, count=2000):
     return np.random.default_rng(0).uniform(low, high, (count, d))
 
 
+def bumpy(d):
+    weights = np.random.default_rng(d).normal(size=(d, 8)) / np.sqrt(d)
+    return lambda x: np.tanh(1.5 * x @ weights + 0.5).sum(1)
+
+
+def planted_cnf(d, count, size, seed=0):
+    """Random clauses, all of which a hidden coalition obeys."""
+    random = np.random.default_rng(seed)
+    hidden, clauses = random.choice([-1, 1], d), []
+    while len(clauses) < count:
+        features, signs = random.choice(d, size, replace=False), random.choice([-1, 1], size)
+        clauses += [((features + 1) * signs).tolist()] * bool((signs == hidden[features]).any())
+    return clauses
+
+
 def golden(name):
     return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
 

@@ -93,6 +93,16 @@ def test_a_rows_ranges_and_contrast_depend_on_the_row_and_the_seed_alone(job):
         assert len(run(data[:0]).to_frame()) == 0
 
 
+@pytest.mark.parametrize("value", ["knn", "kernel", "gaussian", "copula"])
+def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, value, monkeypatch):
+    box, data, _ = job
+    shap = xt.LogicSHAP(box, data, value=value, background=20, neighbours=5)
+    together = shap.explain(data[:6])
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
+    assert_same(shap.explain(data[4:5]), together[4:5])
+    assert len(shap.explain(data[:0]).to_frame()) == 0
+
+
 def world(module, data):
     parts = [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
     gradients = [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in module.parameters()]

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.compose import make_column_transformer
@@ -49,6 +50,9 @@ CASES = [
     *((method, "net", {"rules": VALUE_RULE}) for method in ("reasons", "shapley", "calibrated")),
     ("sampled shapley", "net", {"rules": "known(x0) or known(x1) or known(x2)"}),
     ("shapley", "net", {"rules": MEMBERSHIP_RULE}),
+    ("sampled shapley", "net", {"rules": MEMBERSHIP_RULE, "design": "gibbs"}),
+    *(("shapley", "net", {"value": value}) for value in ("knn", "kernel", "gaussian", "copula")),
+    ("shapley", "tree", {"value": "abductive"}),
     ("anova", "net", {"estimator": "central", "selection": "relative"}),
     ("anova", "regression net", {"pair_search": "groups"}),
     ("reasons", "tree", {"distribution": "uniform"}),
@@ -155,3 +159,16 @@ def test_every_engine_of_reasons_passes_both_checks(model, options, lazy):
     for result, expected in zip(job(lazy), on_cpu, strict=True):
         assert {tensor.device.type for tensor in tensors_of(result).values()} == {"lazy"}
         assert_same(result, expected, 1e-4)
+
+
+def test_the_work_around_shapley_values_passes_both_checks(lazy):
+    def job(device):
+        box = xt.wrap(MODELS["net"][0], X, device=device)
+        shap = xt.LogicSHAP(box, X, rules=[VALUE_RULE, MEMBERSHIP_RULE], background=8)
+        frames = shap.compare(X[:2]).to_frame(), shap.two_stage(X[:3], top_rows=1).to_frame()
+        return *frames, shap.check_ends(X[:2]), shap.robustness(X[:2], repeats=1)
+
+    with no_default_device():
+        on_cpu = job("cpu")
+    for frame, expected in zip(job(lazy), on_cpu, strict=True):
+        pd.testing.assert_frame_equal(frame, expected, atol=1e-4)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xai_torch.models.wrapping import wrap as wrap
     from xai_torch.reasons.explainer import PAXp as PAXp
     from xai_torch.rules.language import Rules as Rules
+    from xai_torch.rules.suggestions import suggest_rules as suggest_rules
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
     from xai_torch.tables.schema import Schema as Schema
 
@@ -40,6 +41,7 @@ _HOMES = {
     "Schema": "tables.schema",
     "explain": "apps.job",
     "plot": "apps.plotting",
+    "suggest_rules": "rules.suggestions",
     "wrap": "models.wrapping",
 }
 __all__ = list(_HOMES)

@@ -14,7 +14,7 @@ from sklearn import ensemble, linear_model, neural_network, preprocessing
 from torch import nn
 
 import xai_torch as xt
-from tests.explainers import METHODS, assert_same, tensors_of
+from tests.explainers import METHODS, assert_same, assert_same_as_function, tensors_of
 from tests.samples import Recorder, loans, net, on_raw_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore:For plain regression", "ignore:Stochastic Optimizer")
@@ -47,8 +47,8 @@ def test_a_pipeline_is_explained_in_the_columns_of_the_raw_frame(method, head, m
     assert xt.wrap(model, FRAME).on_host == bool(more)
     result = method.build(model, FRAME, LABELS).explain(FRAME[:3])
     assert result.feature_names == list(FRAME)
-    plain = explained(method, model.decision_function, FRAME, LABELS, output="logit", classes=model.classes_)
-    assert_same(result, plain, 1e-4)
+    plain = xt.wrap(model.decision_function, FRAME, output="logit", classes=model.classes_)
+    assert_same_as_function(method, result, lambda own: own.build(plain, FRAME, LABELS), FRAME[:3])
 
 
 def test_a_function_that_does_not_repeat_itself_is_refused(method):

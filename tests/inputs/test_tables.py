@@ -1,6 +1,7 @@
 """Tables as people bring them, under every explainer."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ import torch
 from sklearn import compose, ensemble, linear_model, pipeline, preprocessing
 
 import xai_torch as xt
-from tests.explainers import METHODS, assert_same
+from tests.explainers import METHODS, assert_same, assert_same_as_function
 from tests.samples import Recorder, loan_risk, loans
 
 pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
@@ -63,7 +64,8 @@ def test_an_unseen_level_is_taken_if_the_model_takes_it(method):
     model, boat = encoded(handle_unknown="ignore"), FRAME[:2].assign(housing="boat")
     result = method.build(model, FRAME, Y).explain(boat)
     assert result.schema.decode(result.rows)["housing"].tolist() == ["boat"] * 2
-    assert_same(result, build(method, model.decision_function, FRAME, classes=[False, True]).explain(boat), 1e-4)
+    plain = partial(build, model=model.decision_function, data=FRAME, classes=[False, True])
+    assert_same_as_function(method, result, plain, boat)
 
 
 def test_an_unseen_level_is_named_if_the_model_refuses_it(method):

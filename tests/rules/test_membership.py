@@ -1,10 +1,12 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import xai_torch as xt
-from xai_torch.rules.membership import feasible_patterns
+from tests.oracles.shapley import satisfies
+from xai_torch.rules.membership import clauses_of
 
 NAMES = list("abcd")
 
@@ -26,7 +28,11 @@ def random_formula(random, depth):
     ][random.integers(7)]
 
 
-def test_feasible_patterns_are_those_of_the_truth_table():
+def build(rules):
+    return xt.LogicSHAP(lambda frame: frame["a"], pd.DataFrame(np.eye(4), columns=NAMES), rules=rules)
+
+
+def test_the_clauses_models_are_those_of_the_truth_table():
     random = np.random.default_rng(0)
     for _ in range(200):
         text, holds = random_formula(random, 3)
@@ -35,16 +41,15 @@ def test_feasible_patterns_are_those_of_the_truth_table():
         }
         if not any(truths.values()):
             with pytest.raises(xt.InputError, match="No coalition"):
-                feasible_patterns(xt.Rules.parse(text), NAMES, 100)
-            continue
-        bound, patterns = feasible_patterns(xt.Rules.parse(text), NAMES, 100)
-        assert {bits: [bits[j] for j in bound] in patterns.tolist() for bits in truths} == truths, text
+                build(text)
+        clauses = clauses_of(*xt.Rules.parse(text), NAMES)
+        assert {bits: satisfies(np.dot(bits, [1, 2, 4, 8]), clauses) for bits in truths} == truths, text
 
 
 def test_a_contradiction_names_only_the_rules_in_it():
     rules = xt.Rules.parse("known(a)\nknown(c) -> known(d)\nknown(a) -> known(b)\nnot known(b)")
     with pytest.raises(xt.InputError, match=r"line 1.*line 3.*line 4") as caught:
-        feasible_patterns(rules, NAMES, 100)
+        build(rules)
     assert "line 2" not in str(caught.value)
 
 
@@ -56,9 +61,8 @@ def test_a_contradiction_names_only_the_rules_in_it():
         (lambda: xt.Rules.parse(" or ".join(["(known(a) and known(b))"] * 20)), "more than 20,000 clauses"),
         (lambda: xt.Rules.from_cnf([[1, 5]]), "literal 5, but there are 4 features"),
         (lambda: xt.Rules.from_cnf([[0]]), "other than 0"),
-        (lambda: xt.Rules.from_cnf([[1, 2, 3, 4]]), "more than 10 ways"),
     ],
 )
 def test_bad_membership_rules_are_refused(make, message):
     with pytest.raises(xt.InputError, match=message):
-        feasible_patterns(make(), NAMES, 10)
+        build(make())

@@ -1,10 +1,14 @@
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
+import shap
+from sklearn.tree import DecisionTreeRegressor
 
 import xai_torch as xt
 from tests.oracles import shapley as oracle
-from tests.samples import Recorder, binary_points, exact, golden
+from tests.samples import Recorder, binary_points, bumpy, exact, golden, loan_risk, loans
 
 GOLDEN = golden("shapley")
 pytestmark = pytest.mark.filterwarnings("ignore:The rules")
@@ -45,8 +49,12 @@ def test_golden_values_of_truth_tables(case):
     def model(x):
         return np.array([case["table"]["".join(str(int(bit)) for bit in point)] for point in x])
 
-    result = xt.LogicSHAP(model, binary_points(len(case["x"]))).explain([case["x"]])
-    np.testing.assert_allclose(result.values[0], exact(case["shap"]), atol=1e-12, rtol=0)
+    points = binary_points(len(case["x"]))
+    tree = DecisionTreeRegressor().fit(points, model(points))
+    for own, (value, key) in product((model, tree), (("marginal", "shap"), ("abductive", "waxp_shap"))):
+        result = xt.LogicSHAP(own, points, value=value, output="value").explain([case["x"]])
+        np.testing.assert_allclose(result.values[0], exact(case[key]), atol=1e-12, rtol=0)
+    assert (result.scale, float(result.predictions)) == ("sufficiency", 1)
 
 
 def test_random_rules_agree_with_brute_force():
@@ -104,3 +112,44 @@ def test_target_and_scale_choose_the_number_explained():
 def test_a_feature_that_can_never_join_alone_is_warned_of():
     with pytest.warns(UserWarning, match="gets 0: x0, x1"):
         xt.LogicSHAP(lambda x: x.sum(1), binary_points(3), rules="exactly_one(known(x0), known(x1))")
+
+
+def test_values_equal_those_of_shaps_exact_explainer():
+    data = np.random.default_rng(0).normal(size=(20, 7))
+    theirs = shap.ExactExplainer(bumpy(7), data)(data[:4])
+    ours = xt.LogicSHAP(bumpy(7), data).explain(data[:4]).to_shap()
+    np.testing.assert_allclose(ours.values, theirs.values, atol=1e-12)
+    np.testing.assert_allclose(ours.base_values, theirs.base_values, atol=1e-12)
+    np.testing.assert_array_equal(ours.data, theirs.data)
+
+
+@pytest.mark.parametrize(
+    ("rules", "budget"), [(None, 256), (None, 100), ("known(x0) -> known(x1)", 192), ("known(x0) -> known(x1)", 100)]
+)
+def test_a_coalition_is_evaluated_once_a_row(rules, budget):
+    model = Recorder(lambda x: x.sum(1))
+    explainer = xt.LogicSHAP(model, np.zeros((1, 8)), rules=rules, budget=budget)
+    model.tables.clear()
+    explainer.explain(np.ones((1, 8)))
+    # The first call is the row's own prediction.
+    asked = np.vstack(model.tables[1:])
+    assert 0.8 * budget <= len(np.unique(asked, axis=0)) == len(asked) <= budget
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        (
+            "known(age)\nknown(debt) or known(income)\nknown(age) -> known(married)\nnot known(married)",
+            r"together: `known\(age\)` \(line 1\), `known\(age\) -> known\(married\)` \(line 3\), `not [^,]*$",
+        ),
+        ("age > 50\nage < 40", r"Check `age > 50` \(line 1\), `age < 40`"),
+        ("known(age) -> known(wage)", r"(?s)no feature 'wage'.*known\(age\) -> known\(wage\)"),
+        ("housing != 'boat'", r"(?s)no level 'boat'.*housing != 'boat'"),
+        ("age > 0\nhousing == 'own'", r"Row \d+ breaks the rule `housing == 'own'` \(line 2\): it has housing = "),
+    ],
+)
+def test_a_message_names_the_rule(rules, message):
+    frame, _ = loans(50)
+    with pytest.raises(xt.InputError, match=message):
+        xt.LogicSHAP(loan_risk, frame, rules=rules).explain(frame)

@@ -3,12 +3,8 @@ import pytest
 import torch
 
 import xai_torch as xt
+from tests.samples import bumpy
 from xai_torch.shapley.paired import paired_design
-
-
-def bumpy(d):
-    weights = np.random.default_rng(d).normal(size=(d, 8)) / np.sqrt(d)
-    return lambda x: np.tanh(1.5 * x @ weights + 0.5).sum(1)
 
 
 def normal(count, d):

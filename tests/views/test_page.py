@@ -107,7 +107,7 @@ def test_tensorboard_has_the_same_findings(saved):
     shares = [events.Scalars(tag)[0].value for tag in tags["scalars"] if tag.startswith("importance/")]
     assert shares == pytest.approx(list(report.surrogate.importance().values()), abs=1e-6)
     assert all(tag.count("/") == 1 for tag in tags["scalars"] + tags["images"])
-    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 8
+    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 10
     words = events.Tensors(next(tag for tag in tags["tensors"] if tag.startswith("rows_00")))[0]
     assert words.tensor_proto.string_val[0].decode().splitlines() == [
         f"    {line}" for line in str(report[0]).splitlines()
@@ -116,7 +116,7 @@ def test_tensorboard_has_the_same_findings(saved):
 
 def test_every_result_can_be_plotted(saved):
     report = saved[0]
-    local = [report.reasons, report.widened, report.contrast, report.shapley, report.calibrated]
+    local = [report.reasons, report.widened, report.contrast, report.shapley, report.comparison, report.calibrated]
     local.append(report.surrogate.explain(report.surrogate.schema.decode(report.shapley.rows)))
     for result in [report, report[0], report.screening, report.surrogate, *local, *(r[0] for r in local)]:
         figure = xt.plot(result)

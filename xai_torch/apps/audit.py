@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import pandas as pd
 from torch import Tensor
 
 from xai_torch.anova.screening import Screening
@@ -47,6 +48,18 @@ def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float) -> 
     return Check(gap <= max(1e-4, 8 * epsilon) * size, finding)
 
 
+def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
+    """From `LogicSHAP.check_ends`. The full coalition is `check_shapley`'s business."""
+    allowed = 4 * ends["sampling_error"] + max(1e-4, 8 * epsilon) * ends["data_mean"].abs()
+    excess = (ends["empty"] - ends["data_mean"]).abs() - allowed
+    row, passed = ends.iloc[excess.argmax()], excess.max() <= 0
+    finding = (
+        f"Shapley values start from the background's average, {number(row['empty'], 4)}. That of the data is "
+        f"{number(row['data_mean'], 4)}, which is {'' if passed else 'not '}within four sampling errors."
+    )
+    return Check(bool(passed), finding)
+
+
 def check_surrogate(nim: "NIM") -> Check:
     if nim.fidelity is None:
         return Check(False, "There were too few rows to test the glass-box copy on any that it had not seen.")
@@ -75,6 +88,6 @@ def assumptions(
             *screening.notes,
         ]
     for part in (part for part in LOCAL_PARTS if part in local):
-        heading = PART_NAMES.get(part, PART_NAMES["reasons"])
+        heading = PART_NAMES[LOCAL_PARTS[part]]
         sentences[heading] = list(dict.fromkeys([*sentences.get(heading, ()), *local[part].notes]))
     return sentences

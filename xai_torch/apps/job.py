@@ -15,7 +15,7 @@ from xai_torch.apps import audit
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
-from xai_torch.errors import InputError, require_count
+from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.wrapping import box_for
@@ -25,7 +25,7 @@ from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of
 from xai_torch.tables.conversion import take_rows
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import Table
@@ -129,6 +129,12 @@ def run(
     local = {part: explainer.explain(rows) for part, explainer in explainers.items()}
     if paxp := explainers.get("reasons"):
         local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, setting.fixed)}
+    notes = list(setting.notes)
+    if (shap := explainers.get("shapley")) and (on_values or on_membership):
+        try:
+            local["comparison"] = comparison_with(shap, local["shapley"])
+        except ModelError as error:
+            notes.append(f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}")
     screening = surrogate = None
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
@@ -153,7 +159,8 @@ def run(
         checks.append(audit.check_surrogate(surrogate))
     if paxp and len(encoded):
         checks.append(audit.check_reasons(paxp, local["widened"]))
-    if "shapley" in local and len(encoded):
+    if shap and len(encoded):
+        checks.append(audit.check_ends(ends_of(shap, encoded), box.outputs.epsilon))
         checks.append(audit.check_shapley(local["shapley"], predictions, box.outputs.epsilon))
 
     count = len(encode(box, data))
@@ -167,8 +174,9 @@ def run(
         screening=screening,
         surrogate=surrogate,
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
+        local_parts=list(local),
         checks=checks,
-        assumptions=audit.assumptions(box, list(setting.notes), bool(on_values), screening, setting.max_order, local),
+        assumptions=audit.assumptions(box, notes, bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
     return Report(screening, surrogate, **{part: local.get(part) for part in LOCAL_PARTS}, _findings=findings)

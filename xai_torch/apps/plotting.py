@@ -6,21 +6,29 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from xai_torch.apps.report import Report
-from xai_torch.errors import InputError, require_number
+from xai_torch.errors import InputError, require_choice, require_number
+from xai_torch.shapley.result import Attribution
 from xai_torch.views.canvas import figure_of
 from xai_torch.views.charts import charts_of, nim_charts
+from xai_torch.views.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
 
 
 def plot(
-    result: object, *, terms: Sequence[Sequence[str]] | None = None, smooth: float = 0.0, target: Any = None
+    result: object,
+    *,
+    kind: str | None = None,
+    terms: Sequence[Sequence[str]] | None = None,
+    smooth: float = 0.0,
+    target: Any = None,
 ) -> Figure:
     """A figure of a method's result, a NIM, a `Report` or one of its rows.
 
-    One row gives its own explanation, and several give each feature's mean size. The keywords are for a NIM.
+    One row gives its own explanation, and several give each feature's mean size.
 
     Args:
+        kind: For Shapley values, `"bar"`, `"waterfall"` or `"beeswarm"`. The other keywords are for a NIM.
         terms: The shapes to draw; by default the importances and the leading terms of each order.
         smooth: The width of a smoothing kernel, as a share of the data. True is 0.05.
         target: The class or output to draw; by default those that each term moves most.
@@ -29,8 +37,14 @@ def plot(
     require_number("smooth", width, "[0, 1]")
     if terms is not None or width or target is not None:
         charts = nim_charts(result, terms, width, target)
+    elif kind is not None:
+        require_choice("kind", kind, list(KINDS))
+        if not isinstance(result, Attribution):
+            raise InputError(f"`kind` is for Shapley values, such as `report.shapley`, not a {type(result).__name__}.")
+        charts = [KINDS[kind](result)]
     elif isinstance(result, Report):
-        parts = [result.screening, result.surrogate, result.widened, result.contrast, result.shapley, result.calibrated]
+        local = result.widened, result.contrast, result.shapley, result.comparison, result.calibrated
+        parts = [result.screening, result.surrogate, *local]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:
         charts = charts_of(result)

@@ -13,6 +13,7 @@ from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError
 from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Reasons
+from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
 from xai_torch.wording import counted
@@ -36,6 +37,7 @@ class Report:
     widened: Reasons | None
     contrast: Contrast | None
     shapley: Attribution | None
+    comparison: Comparison | None
     calibrated: CalibratedExplanation | None
     _findings: Findings
 

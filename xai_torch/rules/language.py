@@ -1,5 +1,6 @@
 """The rule language's grammar. Rules are parsed, never `eval`ed."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -133,6 +134,18 @@ def unquoted(token: str) -> str:
     """A name or text without its quotes. A quote inside is written twice."""
     quote = token[0]
     return token[1:-1].replace(2 * quote, quote) if quote in "`'\"" else str(token)
+
+
+def name_text(name: str) -> str:
+    """A feature's name as a rule has to write it."""
+    is_plain = re.fullmatch(r"[^\W\d][\w.]*", name) and f'"{name}"' not in _GRAMMAR
+    return name if is_plain else f"`{name.replace('`', '``')}`"
+
+
+def value_literal(value: object) -> str:
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def feature_position(rule: Rule, column: Node, names: Sequence[str]) -> int:

@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
+from xai_torch.rules.membership import Clauses
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.drawn import DrawnGame
 from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.sat import Mask
 from xai_torch.wording import aligned, table
 
 _PRINTED_FEATURES, _NAMED_RULES = 6, 3
-_COALITIONS = 128
+_COALITIONS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,10 +46,8 @@ class Comparison(LocalResult):
 
     def _describe(self) -> str:
         order = largest_changes(self, _PRINTED_FEATURES)
-        conditions, (before, after) = (
-            describe_row(self.schema, self.rows),
-            (a.values.tolist() for a in (self.ordinary, self.ruled)),
-        )
+        conditions = describe_row(self.schema, self.rows)
+        before, after = self.ordinary.values.tolist(), self.ruled.values.tolist()
         largest = max(map(abs, [*before, *after]))
         cells = [
             (
@@ -56,7 +57,7 @@ class Comparison(LocalResult):
             )
             for j in order
         ]
-        heading = f"Contributions to {self.ruled.quantity.format(self.target)}, from ordinary SHAP to the rules'"
+        heading = f"Contributions to {self.ruled.quantity.format(self.target)}, without the rules and with them"
         body = [f"{heading}:", table(cells)] if order else ["The rules change no value."]
         return "\n".join([*body, *filter(None, [impossible_wording(self)])])
 
@@ -89,9 +90,8 @@ def cause(row: Comparison, feature: int) -> str:
 
 def impossible_wording(row: Comparison) -> str:
     share = float(row.impossible)
-    return f"About {max(share, 0.001):.1%} of the rows that ordinary SHAP asks the model about are impossible." * (
-        share > 0
-    )
+    amount = f"About {share:.0%}" if share >= 0.01 else "Under 1%"
+    return f"{amount} of the rows that ordinary SHAP asks the model about are impossible." if share else ""
 
 
 def typical_coalitions(like: Tensor, seed: int) -> Tensor:
@@ -99,6 +99,13 @@ def typical_coalitions(like: Tensor, seed: int) -> Tensor:
     random = stream(seed, "comparison")
     chances = (torch.arange(_COALITIONS, device=like.device)[:, None] + 0.5) / _COALITIONS
     return onto(random.random((_COALITIONS, like.shape[1])), like) < chances
+
+
+def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:
+    is_feasible = np.ones(len(coalitions), bool)
+    for literals in (np.array(list(clause), np.int64) for clause in clauses):
+        is_feasible &= (coalitions[:, abs(literals) - 1] == (literals > 0)).any(1)
+    return float(1 - is_feasible.mean())
 
 
 def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor) -> Tensor:

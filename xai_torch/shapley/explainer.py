@@ -22,7 +22,7 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import measures
-from xai_torch.shapley.comparison import Comparison, broken_shares, typical_coalitions
+from xai_torch.shapley.comparison import Comparison, broken_shares, infeasible_share, typical_coalitions
 from xai_torch.shapley.design import EMPTY, FULL
 from xai_torch.shapley.games.choice import GAMES, Setup
 from xai_torch.shapley.plan import DESIGNS, plan_warnings
@@ -163,10 +163,7 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
     coalitions = typical_coalitions(rows, shap._setup.seed)
     on_values = broken_shares(Evaluator(shap._box), shap._ordinary.game, rules, rows, coalitions)
     known = coalitions.cpu().numpy()
-    on_membership = [
-        np.mean([any(all(own[abs(lit) - 1] != (lit > 0) for lit in c) for c in clauses) for own in known])
-        for clauses in (clauses_of(rule, names) for rule in shap._rules[1])
-    ]
+    on_membership = [infeasible_share(clauses_of(rule, names), known) for rule in shap._rules[1]]
     return Comparison(
         schema=ruled.schema,
         rows=rows,

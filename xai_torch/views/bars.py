@@ -1,6 +1,6 @@
-"""Bar charts of each method's result."""
+"""Charts with a line for each feature or term."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +10,6 @@ from torch import Tensor
 from xai_torch.anova.result import TermContributions, largest_terms
 from xai_torch.anova.screening import Screening, score_name, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate, largest_weights
-from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned, counted, term_name
 
@@ -35,27 +34,41 @@ def bar_chart(
     signed: bool = False,
     percent: bool = False,
 ) -> Chart:
-    """Horizontal bars from the top down, with each value written in a column at the right."""
+    """Horizontal bars, with each value written beside them."""
+
+    def draw(axes: Axes) -> None:
+        colours = [(RAISES if value > 0 else LOWERS) if signed else NEUTRAL for value in values]
+        axes.barh(np.arange(len(names)), values, 0.66, color=colours)
+        draw_ranges(axes, range(len(ranges)), ranges)
+        axes.axvline(0, color=INK, linewidth=0.7)
+
+    largest = max(map(abs, values), default=0)
+    texts = [f"{value:.1%}" if percent else aligned(value, largest, signed=signed) for value in values]
+    return lined_chart(title, axis_label, names, texts, draw, percent)
+
+
+def lined_chart(
+    title: str,
+    axis_label: str,
+    names: Sequence[str],
+    texts: Sequence[str],
+    draw_marks: Callable[[Axes], None],
+    percent: bool = False,
+    least_lines: int = 1,
+) -> Chart:
+    """A line for each name from the top down, at heights 0, 1, 2, with its text in a column at the right."""
     labels = [wrapped(name, 27) for name in names]
-    row_height = 0.13 + 0.13 * max((label.count("\n") + 1 for label in labels), default=1)
+    row_height = 0.13 + 0.13 * max([least_lines, *(label.count("\n") + 1 for label in labels)])
 
     def draw(axes: Axes) -> None:
         if not labels:
             axes.text(0.5, 0.5, "Nothing to show", ha="center", va="center")
             axes.set_axis_off()
             return
-        places = np.arange(len(labels))
-        colours = [(RAISES if value > 0 else LOWERS) if signed else NEUTRAL for value in values]
-        axes.barh(places, values, 0.66, color=colours)
-        for place, (low, high) in enumerate(ranges):
-            if np.isfinite([low, high]).all() and low < high:
-                axes.plot([low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4)
-        largest = max(map(abs, values))
-        for place, value in enumerate(values):
-            text = f"{value:.1%}" if percent else aligned(value, largest, signed=signed)
+        draw_marks(axes)
+        for place, text in enumerate(texts):
             axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
-        axes.axvline(0, color=INK, linewidth=0.7)
-        axes.set_yticks(places, labels, fontsize=9, linespacing=1.0)
+        axes.set_yticks(range(len(labels)), labels, fontsize=9, linespacing=1.0)
         axes.set_ylim(len(labels) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)
@@ -64,6 +77,12 @@ def bar_chart(
         axes.set_xlabel(wrapped(axis_label, 32))
 
     return Chart(title, draw, 0.9 + row_height * max(len(labels), 2))
+
+
+def draw_ranges(axes: Axes, places: Iterable[float], ranges: Sequence[tuple[float, float]]) -> None:
+    for place, (low, high) in zip(places, ranges, strict=True):
+        if np.isfinite([low, high]).all() and low < high:
+            axes.plot([low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4)
 
 
 def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
@@ -76,16 +95,6 @@ def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
         [(max(score - error, 0), score + error) for _, score, error in lines],
         percent=screening.estimator == "secant",
     )
-
-
-def shapley_chart(result: Attribution) -> Chart:
-    if len(result) != 1:
-        return _mean_size_chart("Shapley value", result.feature_names, result.values)
-    row = result[0]
-    names, values, errors = zip(*contributions(row, BARS), strict=True)
-    ranges = [(value - error, value + error) for value, error in zip(values, errors, strict=True)]
-    quantity = row.quantity.format(row.target)
-    return bar_chart(f"Shapley values for {quantity}", f"Change in {quantity}", names, values, ranges, signed=True)
 
 
 def calibrated_chart(result: CalibratedExplanation) -> Chart:

@@ -10,8 +10,9 @@ from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError, listing
 from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Enumeration, Reasons
+from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
-from xai_torch.views import bars, reasons
+from xai_torch.views import bars, reasons, shapley
 from xai_torch.views.canvas import Chart
 from xai_torch.views.findings import Findings, RowFindings
 from xai_torch.wording import term_name
@@ -25,7 +26,8 @@ _CHARTS: dict[type, Any] = {
     Reasons: reasons.reasons_chart,
     Contrast: reasons.contrast_chart,
     Enumeration: reasons.enumeration_chart,
-    Attribution: bars.shapley_chart,
+    Attribution: shapley.bars,
+    Comparison: shapley.side_by_side,
     CalibratedExplanation: bars.calibrated_chart,
 }
 
@@ -34,7 +36,7 @@ def charts_of(result: object) -> list[Chart]:
     if type(result) in _CHARTS:
         return [_CHARTS[type(result)](result)]
     if isinstance(result, RowFindings):
-        parts = (result.widened, result.contrast, result.shapley, result.calibrated)
+        parts = (result.widened, result.contrast, result.shapley, result.comparison, result.calibrated)
         return [chart for part in parts if part is not None for chart in charts_of(part)]
     return nim_charts(result, None, 0.0, None)
 

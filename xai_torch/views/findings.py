@@ -9,6 +9,7 @@ from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.result import CalibratedExplanation, estimate
 from xai_torch.reasons.contrast import Contrast, is_exception
 from xai_torch.reasons.result import Reasons
+from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
 from xai_torch.tables.schema import Schema
 from xai_torch.wording import counted, number, term_name
@@ -23,8 +24,15 @@ PART_NAMES = {
     "shapley": "Shapley values",
     "calibrated": "Calibration",
 }
-# Widened reasons and contrasts are made whenever reasons are.
-LOCAL_PARTS = ("reasons", "widened", "contrast", "shapley", "calibrated")
+# Each local result, and the part that it belongs to.
+LOCAL_PARTS = {
+    "reasons": "reasons",
+    "widened": "reasons",
+    "contrast": "reasons",
+    "shapley": "shapley",
+    "comparison": "shapley",
+    "calibrated": "calibrated",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class RowFindings:
     widened: Reasons | None
     contrast: Contrast | None
     shapley: Attribution | None
+    comparison: Comparison | None
     calibrated: CalibratedExplanation | None
 
     @property
@@ -78,7 +87,8 @@ class RowFindings:
         return "That row still meets the reason; it is one of the few exceptions." * is_one
 
     def __repr__(self) -> str:
-        parts = [part._describe() for part in (self.widened, self.contrast, self.shapley) if part is not None]
+        shown = self.widened, self.contrast, self.shapley, self.comparison
+        parts = [part._describe() for part in shown if part is not None]
         if self.exception:
             parts[1] += f"\n  {self.exception}"
         if self.shapley is None and self.calibrated is not None:
@@ -93,6 +103,7 @@ class Findings:
     Attributes:
         facts: What was explained, as headings and sentences.
         model: The same about the model, for programs.
+        local_parts: Those of `LOCAL_PARTS` that the rows have.
         assumptions: Sentences under the name of the part that they qualify.
         skipped: Why each absent part is absent.
     """
@@ -106,6 +117,7 @@ class Findings:
     screening: Screening | None
     surrogate: "NIM | None"
     rows: list[RowFindings]
+    local_parts: list[str]
     checks: list[Check]
     assumptions: dict[str, list[str]]
     skipped: dict[str, str]

@@ -11,8 +11,9 @@ from xai_torch.calibration.result import estimate
 from xai_torch.reasons.contrast import contrast_wording
 from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
+from xai_torch.shapley.comparison import Comparison, cause, impossible_wording, largest_changes
 from xai_torch.shapley.result import Attribution, contributions
-from xai_torch.views import bars
+from xai_torch.views import bars, shapley
 from xai_torch.views.canvas import svg_of
 from xai_torch.views.charts import PLOTTED_ROWS, overall_charts
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
@@ -61,7 +62,12 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
         view["were"] = [value for _, value in compress(view["cells"], row.contrast.mask.tolist())]
     if row.shapley is not None:
-        view["story"], view["shapley_chart"] = _story(row.shapley), bars.shapley_chart(row.shapley)
+        view["story"], view["shapley_chart"] = _story(row.shapley), shapley.bars(row.shapley)
+    if row.comparison is not None:
+        view["rules_story"], view["comparison_chart"] = (
+            _rules_story(row.comparison),
+            shapley.side_by_side(row.comparison),
+        )
     if row.calibrated is not None:
         view["estimate"], view["calibrated_chart"] = (estimate(row.calibrated), bars.calibrated_chart(row.calibrated))
     return view
@@ -80,3 +86,9 @@ def _story(row: Attribution) -> str:
         if pulls := [(name, value) for name, value, _ in lines if sign * value > largest / 200]:
             story += f" Here {pulls[0][0]} {verb} it most, by {aligned(abs(pulls[0][1]), largest)}."
     return story if largest else f"{story} No feature moves it."
+
+
+def _rules_story(row: Comparison) -> str:
+    changes = [" ".join(filter(None, [row.feature_names[j], cause(row, j)])) for j in largest_changes(row, 2)]
+    story = f"Changed most: {', and then '.join(changes)}." if changes else "The rules change no value."
+    return f"{story} {impossible_wording(row)}".strip()

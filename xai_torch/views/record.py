@@ -12,8 +12,9 @@ from xai_torch import __version__
 from xai_torch.reasons.contrast import Contrast, contrast_wording
 from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
+from xai_torch.shapley.comparison import Comparison
 from xai_torch.tables.schema import Schema
-from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Findings, RowFindings
+from xai_torch.views.findings import LOCAL_PARTS, Findings, RowFindings
 
 # These stand once for all rows, or are codes that mean nothing without the schema.
 _LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses", "_origin", "_around")
@@ -30,9 +31,7 @@ def to_json(findings: Findings) -> str:
         "screening": _screening(findings),
         "surrogate": _surrogate(findings),
         **{
-            part: None
-            if (part if part in PART_NAMES else "reasons") in findings.skipped
-            else [_local(row, part) for row in findings.rows]
+            part: [_local(row, part) for row in findings.rows] if part in findings.local_parts else None
             for part in LOCAL_PARTS
         },
         "checks": [asdict(check) for check in findings.checks],
@@ -60,6 +59,8 @@ def _local(row: RowFindings, part: str) -> dict[str, Any]:
         record |= {"conditions": wording(result)[0], "ranges": result.ranges()[0]}
     if isinstance(result, Contrast):
         record |= {"changes": contrast_wording(result)[0], "values": _values(result.schema, result.witnesses)}
+    if isinstance(result, Comparison):
+        record |= {"ordinary": result.ordinary.values, "ruled": result.ruled.values, "change": result.change}
     return {"row": row.name, **record}
 
 

@@ -1,0 +1,65 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import xai_torch as xt
+from tests.samples import loans
+
+
+def people(count=3000):
+    random = np.random.default_rng(1)
+    frame = loans(count)[0].assign(sex=random.choice(["F", "M"], count), cats=random.integers(30, size=count))
+    frame["pregnant"] = (frame["sex"] == "F") & (random.random(count) < 0.2)
+    frame["mortgage"] = (frame["housing"] == "own") * (random.random(count) < 0.6) * random.lognormal(0, 1, count)
+    frame["worked"] = (frame["age"] * random.random(count)).astype(int)
+    frame["dogs"] = random.integers(30, size=count)
+    frame["wedding"] = pd.Series(random.normal(size=count)).where(frame["married"])
+    return frame.assign(pets=frame["cats"] + frame["dogs"])
+
+
+def test_planted_rules_are_found_once_with_their_support():
+    frame = people()
+    found = xt.suggest_rules(frame).to_frame().set_index("rule")
+    assert found["support"].to_dict() == {
+        "cats + dogs == pets": 3000,
+        "worked <= age": 3000,
+        "married == true -> wedding is not missing": frame["married"].sum(),
+        "married == false -> wedding is missing": (~frame["married"]).sum(),
+        "mortgage > 0.0 -> housing == 'own'": (frame["mortgage"] > 0).sum(),
+        "pregnant == true -> sex == 'F'": frame["pregnant"].sum(),
+    }
+    expected = frame["pregnant"].mean() * (frame["sex"] == "M").mean()
+    assert found["excludes"].iloc[-1] == pytest.approx(expected, abs=0.005)
+
+
+def test_one_exception_removes_a_rule():
+    frame = people()[["sex", "pregnant"]]
+    assert len(xt.suggest_rules(frame)) == 1
+    frame.loc[0] = ["M", True]
+    assert len(xt.suggest_rules(frame)) == 0
+
+
+@pytest.mark.parametrize("count", [1, 12, 100, 5000])
+def test_independent_columns_give_none(count):
+    for seed in range(10):
+        assert str(xt.suggest_rules(loans(count, seed)[0])).startswith("# No rule")
+
+
+@pytest.mark.parametrize("names", [("not", "it's `x` #1"), ("1st", "größe.a"), ("known", "True")])
+def test_any_name_or_level_is_written_so_that_it_reads_back(names):
+    frame = people()[["sex", "pregnant"]].replace({"sex": {"F": "o'clock #", "M": 'say "m"'}}).set_axis(names, axis=1)
+    suggested = xt.suggest_rules(frame)
+    assert len(suggested) == 1
+    for rules in (suggested, str(suggested)):
+        explainer = xt.LogicSHAP(lambda f: f[names[1]] * 1.0, frame, rules=rules)
+        with pytest.raises(xt.InputError, match="breaks the rule"):
+            explainer.explain(pd.DataFrame([['say "m"', True]], columns=names))
+
+
+def test_dates_are_ordered_and_a_wide_table_is_refused():
+    days = np.sort(np.random.default_rng(0).integers(900, size=(500, 2)), axis=1).astype("datetime64[D]")
+    assert xt.suggest_rules(pd.DataFrame(days, columns=["start", "end"])).to_frame()["rule"].tolist() == [
+        "start <= end"
+    ]
+    with pytest.raises(xt.InputError, match="up to 300 features"):
+        xt.suggest_rules(np.zeros((2, 301)))

@@ -1,0 +1,122 @@
+"""Rules on membership at scale."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import beta
+from scipy.stats import chisquare
+
+import xai_torch as xt
+from tests.oracles import shapley as oracle
+from tests.samples import Recorder, bumpy, planted_cnf
+from xai_torch.shapley import samplers
+from xai_torch.shapley.players import Players
+from xai_torch.shapley.rounds import Rounds
+
+pytestmark = pytest.mark.filterwarnings("ignore:The rules le")
+
+
+def explained(d, cnf, rows=3, background=4, **options):
+    data = np.random.default_rng(0).normal(size=(rows + background, d))
+    rules = xt.Rules.from_cnf(cnf)
+    return xt.LogicSHAP(bumpy(d), data, rules=rules, background=data[rows:], **options).explain(data[:rows])
+
+
+def players_of(d, cnf):
+    return Players.of(xt.Rules.from_cnf(cnf), [f"x{j}" for j in range(d)], range(d))
+
+
+def error(result, truth):
+    return result.recovery(truth.values)["relative_error"].mean()
+
+
+def test_counts_agree_with_brute_force():
+    for seed in range(60):
+        cnf = planted_cnf(9, seed % 14 + 1, 2, seed) + planted_cnf(9, seed % 20, 3, seed)
+        count = sum(oracle.satisfies(s, cnf) for s in range(2**10))
+        assert samplers.Compiled.of(players_of(10, cnf)).feasible == count
+
+
+def test_counts_pass_the_range_of_a_float():
+    # No two neighbours in a chain: the Fibonacci numbers.
+    earlier, count = 1, 2
+    for _ in range(1499):
+        earlier, count = count, earlier + count
+    diagrams = samplers.compiled([frozenset([-i, -i - 1]) for i in range(1, 1500)], samplers.MAX_NODES)
+    assert [diagram.count() for diagram in diagrams] == [count]
+    assert count > 1e308
+
+
+@pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Chains])
+@pytest.mark.parametrize("seed", range(4))
+def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
+    players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
+    m, owners = players.bound, np.flatnonzero(players.has_pair[: players.bound]).tolist()
+    known, _ = sampler(players).draw(owners, Rounds(3000, 5, np.random.default_rng(0)))
+    for owner, own in zip(owners, known, strict=True):
+        pairs = [
+            s
+            for s in range(2**m)
+            if not s >> owner & 1 and all(oracle.satisfies(t, players.clauses) for t in (s, s | 1 << owner))
+        ]
+        weights = np.array([beta(s.bit_count() + 1, m - s.bit_count()) for s in pairs])
+        counts = np.bincount(own @ 2 ** np.arange(m) & ~(1 << owner), minlength=2**m)[pairs]
+        assert counts.sum() == 3000
+        assert chisquare(counts, 3000 * weights / weights.sum()).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sampled_values_agree_with_enumeration(seed):
+    cnf = planted_cnf(14, seed + 1, 2, seed) + planted_cnf(14, seed, 3, seed)
+    truth, sampled = (explained(14, cnf, budget=budget) for budget in (2**14, 500))
+    assert (truth.design, sampled.design, sampled.status) == ("enumeration", "flips", truth.status)
+    assert error(sampled, truth) < 0.08
+
+
+DISCONNECTED = {
+    "antichain": [[-i, -j] for i in range(1, 6) for j in range(1, i)] + [[1, 2, 3, 4, 5], [-6, 7]],
+    "parity": [[1, 2, 3], [1, -2, -3], [-1, 2, -3], [-1, -2, 3], [-1, 4, 5], [-6, -7, 2]],
+    "two islands": [[-1, j] for j in (2, 3, 4)] + [[1, -j] for j in (2, 3)] + [[-5, -1], [5, 1], [-6, 5], [-7, 1]],
+}
+
+
+@pytest.mark.parametrize(
+    "cnf",
+    [*DISCONNECTED.values(), *(planted_cnf(14, count, size, count) for count, size in ((10, 2), (20, 3), (40, 3)))],
+    ids=[*DISCONNECTED, "2-CNF", "3-CNF", "dense 3-CNF"],
+)
+def test_gibbs_comes_close_to_enumeration(cnf):
+    truth, sampled = explained(14, cnf, budget=2**14), explained(14, cnf, design="gibbs")
+    assert (sampled.design, sampled.exact, sampled.status) == ("gibbs", False, truth.status)
+    assert error(sampled, truth) < 0.05
+    assert 1 <= sampled.convergence < 1.1
+
+
+def test_a_hundred_rules_on_a_hundred_features_compile_and_only_feasible_coalitions_are_asked():
+    cnf, model = planted_cnf(100, 100, 2), Recorder(lambda x: x @ np.arange(100.0))
+    result = xt.LogicSHAP(model, np.zeros((1, 100)), rules=xt.Rules.from_cnf(cnf)).explain(np.ones((1, 100)))
+    assert (result.design, result.convergence) == ("flips", None)
+    inner = [own for own in np.vstack(model.tables) if 0 < own.sum() < 100]
+    assert len(inner) > 1000
+    assert all(oracle.satisfies(sum(1 << j for j in np.flatnonzero(own).tolist()), cnf) for own in inner)
+    plays = np.array(result.status) == "ok"
+    np.testing.assert_allclose(result.raw_values[0, plays], np.arange(100.0)[plays], atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:The Gibbs chains disagree")
+def test_a_dense_cnf_falls_back_to_gibbs_and_says_so():
+    result = explained(60, planted_cnf(60, 130, 3))
+    assert result.design == "gibbs"
+    assert f"Gibbs chains drew them, not an exact sampler. Their R-hat is {result.convergence:.3f}" in str(result)
+    torch.testing.assert_close(result.base_values + result.values.sum(1) + result.residual, result.predictions)
+
+
+def test_chains_that_never_move_are_warned_of(monkeypatch):
+    from xai_torch.shapley import gibbs
+
+    monkeypatch.setattr(
+        gibbs, "run_chain", lambda graph, state, owner, weights, moves, _: np.tile(state > 0, (moves, 1))
+    )
+    monkeypatch.setattr(samplers, "_ALL_MOVES", 0)
+    with pytest.warns(UserWarning, match="chains disagree"):
+        assert explained(14, planted_cnf(14, 10, 2), design="gibbs").convergence > 1.1
