@@ -19,6 +19,7 @@ EXAMPLES = [
     ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
     ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
     ("docs/reasons.md", "In every reason", []),
+    ("docs/shapley.md", "are impossible", ["waterfall.png", "beeswarm.png", "comparison.png"]),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
 ]

@@ -150,3 +150,10 @@ def test_the_report_compares_unless_the_model_refuses_impossible_rows(tmp_path):
     report = xt.explain(strict, DATA, rules=RULES, output="value", methods=["shapley"])
     assert report.comparison is None
     assert "no comparison with ordinary Shapley values" in report.save(tmp_path).read_text()
+
+
+def test_a_change_that_sampling_could_make_is_not_put_down_to_a_rule():
+    data = np.random.default_rng(0).normal(size=(6, 14))
+    # The rule binds two features that the model ignores, so it changes no true value much.
+    explainer = xt.LogicSHAP(lambda x: bumpy(12)(x[:, :12]), data, rules="known(x12) -> known(x13)", budget=100)
+    assert "within the error of sampling" in str(explainer.compare(data[:1]))

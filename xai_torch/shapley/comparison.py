@@ -20,6 +20,7 @@ from xai_torch.wording import aligned, table
 
 _PRINTED_FEATURES, _NAMED_RULES = 6, 3
 _COALITIONS = 1024
+NO_CHANGE = "The rules change no value by a visible amount."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +59,7 @@ class Comparison(LocalResult):
             for j in order
         ]
         heading = f"Contributions to {self.ruled.quantity.format(self.target)}, without the rules and with them"
-        body = [f"{heading}:", table(cells)] if order else ["The rules change no value."]
+        body = [f"{heading}:", table(cells)] if order else [NO_CHANGE]
         return "\n".join([*body, *filter(None, [impossible_wording(self)])])
 
     def _frame(self) -> pd.DataFrame:
@@ -69,8 +70,8 @@ class Comparison(LocalResult):
 
 
 def largest_changes(row: Comparison, most: int) -> list[int]:
-    """Features whose value moves by more than rounding."""
-    sizes, least = row.change.abs().tolist(), 1e-9 * float(row.ordinary.values.abs().max())
+    """Features whose value moves by enough to show in print."""
+    sizes, least = row.change.abs().tolist(), float(row.ordinary.values.abs().max()) / 500
     return sorted((j for j, size in enumerate(sizes) if size > least), key=lambda j: -sizes[j])[:most]
 
 
@@ -82,6 +83,9 @@ def rules_behind(row: Comparison, feature: int | None) -> tuple[str, ...]:
 
 
 def cause(row: Comparison, feature: int) -> str:
+    noise = 2 * torch.hypot(row.ordinary.stderr, row.ruled.stderr)[feature]
+    if not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise:
+        return "within the error of sampling"
     if not (direct := rules_behind(row, feature)):
         return "by rules on other features" if rules_behind(row, None) else ""
     rest = f" and {len(direct) - _NAMED_RULES} more" * (len(direct) > _NAMED_RULES)

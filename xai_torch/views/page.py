@@ -11,7 +11,7 @@ from xai_torch.calibration.result import estimate
 from xai_torch.reasons.contrast import contrast_wording
 from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
-from xai_torch.shapley.comparison import Comparison, cause, impossible_wording, largest_changes
+from xai_torch.shapley.comparison import NO_CHANGE, Comparison, cause, impossible_wording, largest_changes
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views import bars, shapley
 from xai_torch.views.canvas import svg_of
@@ -90,5 +90,5 @@ def _story(row: Attribution) -> str:
 
 def _rules_story(row: Comparison) -> str:
     changes = [" ".join(filter(None, [row.feature_names[j], cause(row, j)])) for j in largest_changes(row, 2)]
-    story = f"Changed most: {', and then '.join(changes)}." if changes else "The rules change no value."
+    story = f"Changed most: {', and then '.join(changes)}." if changes else NO_CHANGE
     return f"{story} {impossible_wording(row)}".strip()

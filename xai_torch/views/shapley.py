@@ -64,8 +64,8 @@ def beeswarm(result: Attribution) -> Chart:
     # Levels have no order, so they and gaps are grey.
     is_ordered = [own.levels is None or own.level_numbers is not None for own in batch.schema.features]
     numbers = [_numbers(own.level_numbers, column) for own, column in zip(batch.schema.features, cells.T, strict=True)]
-    ranks = pd.DataFrame(np.where(is_ordered, np.array(numbers).T, np.nan)).rank().to_numpy()
-    heat = np.c_[(ranks - 0.5) / (~np.isnan(ranks)).sum(0).clip(min=1), np.full(len(cells), np.nan)]
+    ranks = pd.DataFrame(np.where(is_ordered, np.array(numbers).T, np.nan)).rank()
+    heat = np.c_[(ranks - ranks.min()) / (ranks.max() - ranks.min()), np.full(len(cells), np.nan)]
 
     def draw(axes: Axes) -> None:
         width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
