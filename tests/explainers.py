@@ -1,6 +1,7 @@
 """Every explainer behind one signature, for the suites that all of them must pass."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ METHODS = {
         lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, budget=24, **options), "values"
     ),
     "calibrated": Method(xt.CalibratedExplainer, "feature_weights"),
+    "factual": Method(partial(xt.CalibratedExplainer, method="factual"), "feature_weights"),
     "fast": Method(xt.FastCalibratedExplainer, "feature_weights"),
 }
 

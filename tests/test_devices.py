@@ -57,6 +57,8 @@ CASES = [
     ("anova", "regression net", {"pair_search": "groups"}),
     ("reasons", "tree", {"distribution": "uniform"}),
     ("reasons", "net", {"distribution": "uniform"}),
+    ("factual", "regression net", {"difficulty": "forest", "groups": "x4", "confidence": 0.5}),
+    ("calibrated", "regression net", {"threshold": 0.0, "groups": "x4"}),
     ("fast", "regression net", {"threshold": 0.0, "noise_type": "gaussian"}),
 ]
 every_case = pytest.mark.parametrize(("method", "model", "options"), CASES, ids=str)
@@ -167,6 +169,25 @@ def test_the_work_around_shapley_values_passes_both_checks(lazy):
         shap = xt.LogicSHAP(box, X, rules=[VALUE_RULE, MEMBERSHIP_RULE], background=8)
         frames = shap.compare(X[:2]).to_frame(), shap.two_stage(X[:3], top_rows=1).to_frame()
         return *frames, shap.check_ends(X[:2]), shap.robustness(X[:2], repeats=1)
+
+    with no_default_device():
+        on_cpu = job("cpu")
+    for frame, expected in zip(job(lazy), on_cpu, strict=True):
+        pd.testing.assert_frame_equal(frame, expected, atol=1e-4)
+
+
+def test_calibrators_alternatives_and_tuning_pass_both_checks(lazy):
+    def job(device):
+        box, scores = xt.wrap(MODELS["net"][0], X, device=device), torch.from_numpy(X).to(device)
+        local, tuned = (
+            xt.CalibratedExplainer(box, X, Y),
+            xt.FastCalibratedExplainer.tune(box, X, Y, perturbation_factor=1, severity=1),
+        )
+        system = xt.ConformalPredictiveSystem(scores[:, 0], predictions=scores[:, 1])
+        estimates = xt.VennAbers(scores[:, :3], Y)(X[:, :3]), system(X[:, 1]), system.probability(X[:, 1], 0)
+        assert {part.device.type for estimate in estimates for part in estimate} == {device}
+        points = pd.DataFrame(np.column_stack([estimate.point.cpu() for estimate in estimates]))
+        return points, local.alternatives(X[:2]).to_frame(), local.reliability().to_frame(), tuned.tuning
 
     with no_default_device():
         on_cpu = job("cpu")

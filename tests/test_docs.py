@@ -20,6 +20,7 @@ EXAMPLES = [
     ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
     ("docs/reasons.md", "In every reason", []),
     ("docs/shapley.md", "are impossible", ["waterfall.png", "beeswarm.png", "comparison.png"]),
+    ("docs/calibration.md", "With one change", ["weights.png", "reliability.png"]),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
 ]

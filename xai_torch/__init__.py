@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from xai_torch.apps.report import Report as Report
     from xai_torch.calibration.fast import FastCalibratedExplainer as FastCalibratedExplainer
     from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
+    from xai_torch.calibration.modules import ConformalPredictiveSystem as ConformalPredictiveSystem
+    from xai_torch.calibration.modules import VennAbers as VennAbers
     from xai_torch.errors import InputError as InputError
     from xai_torch.errors import ModelError as ModelError
     from xai_torch.models.box import BlackBox as BlackBox
@@ -29,6 +31,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "BlackBox": "models.box",
     "CalibratedExplainer": "calibration.local",
+    "ConformalPredictiveSystem": "calibration.modules",
     "FastCalibratedExplainer": "calibration.fast",
     "InputError": "errors",
     "LogicSHAP": "shapley.explainer",
@@ -39,6 +42,7 @@ _HOMES = {
     "Report": "apps.report",
     "Rules": "rules.language",
     "Schema": "tables.schema",
+    "VennAbers": "calibration.modules",
     "explain": "apps.job",
     "plot": "apps.plotting",
     "suggest_rules": "rules.suggestions",

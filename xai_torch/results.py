@@ -77,7 +77,9 @@ class LocalResult(ABC):
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {field.name for field in fields(self) if "ndarray" in str(field.type).lower()}
         return {
-            name: value for name, value in values.items() if name in arrays or isinstance(value, Tensor | LocalResult)
+            name: value
+            for name, value in values.items()
+            if (name in arrays and value is not None) or isinstance(value, Tensor | LocalResult)
         }
 
     def _as_batch(self) -> Self:

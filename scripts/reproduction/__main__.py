@@ -4,9 +4,11 @@ import argparse
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from scripts.reproduction import functions, reasons, scale, shapley, tables
+from scripts.reproduction import calibration, functions, reasons, scale, shapley, tables
+from scripts.reproduction.teachers import Lines
 
 SYNTHETIC = {
     "auroc": functions.auroc,
@@ -19,8 +21,14 @@ SYNTHETIC = {
     "proofs": reasons.proofs,
     "errors": shapley.errors,
     "recovery": shapley.recovery,
+    "agreement": calibration.agreement,
 }
-REAL = {"surrogates": tables.surrogates, "importance": tables.importance}
+REAL: dict[str, Callable[[Path], Lines]] = {
+    "surrogates": tables.surrogates,
+    "importance": tables.importance,
+    "coverage": calibration.coverage,
+    "overconfidence": calibration.overconfidence,
+}
 
 parser = argparse.ArgumentParser("scripts/reproduce", description=__doc__)
 parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"Some of: {', '.join([*SYNTHETIC, *REAL])}.")

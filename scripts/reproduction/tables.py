@@ -25,7 +25,8 @@ _LEADERS = 3
 
 
 def absent_files(folder: Path) -> list[str]:
-    return [table.data for table in _TABLES.values() if not (folder / table.data).is_file()]
+    names = [*(table.data for table in _TABLES.values()), "adult.csv"]
+    return [name for name in names if not (folder / name).is_file()]
 
 
 def _split(name: str, folder: Path) -> Split:

@@ -1,12 +1,19 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
+from crepes import ConformalPredictiveSystem as Crepes
+from venn_abers import VennAbers as PeerVennAbers
 
+import xai_torch as xt
 from tests.oracles.calibration import venn_abers
 from tests.samples import exact, golden
 from xai_torch.calibration.calibrators import ThresholdCalibrator
-from xai_torch.calibration.conformal import ConformalIntervals, interval_ranks, rows_needed
-from xai_torch.calibration.venn_abers import VennAbers
+from xai_torch.calibration.conformal import Context, Residuals, halves, interval_ranks, rows_needed
+from xai_torch.calibration.venn_abers import StepTables, fitted_steps
+
+pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:A .* interval needs")
 
 
 def queries(kind):
@@ -25,10 +32,15 @@ def assert_equal(actual, query, keys):
 def test_golden_venn_abers(case, query):
     scores, labels, score = tensor(case["scores"]), torch.tensor(case["labels"]), tensor([[query["score"]]])
     copies = query.get("copies", 1)
-    copied = VennAbers([(scores.repeat(copies), labels.repeat(copies))], query.get("test_weight", 1))(score)[0, 0]
+    copied = StepTables([fitted_steps(scores.repeat(copies), labels.repeat(copies), query.get("test_weight", 1))])(
+        score
+    )[0, 0]
     assert_equal(copied, query, ["p0", "p", "p1"])
-    if copies > 1:
-        point = VennAbers([(scores, labels)])(score)[0, 0, 1]
+    public = xt.VennAbers(scores, labels)(score[0])
+    if copies == 1:
+        assert_equal(torch.cat(public), query, ["p0", "p", "p1"])
+    else:
+        point = public.point
         assert_equal(point - copied, query, ["weight_high", "weight", "weight_low"])
 
 
@@ -37,18 +49,23 @@ def test_golden_predictive_systems(case, query):
     confidence = round(exact(query["hi"]) - exact(query["lo"]), 12)
     residuals = tensor(case["alphas"]) * exact(query.get("sigma", "1"))
     for copies in (1, 4, 5):
-        system = ConformalIntervals([residuals.repeat(copies)], confidence, copies)
-        assert_equal(system(tensor([query["y_hat"]]))[0, 0], query, ["low", "median", "high"])
+        offsets = Residuals(residuals.expand(copies, -1), Context.plain(residuals), 1).offsets(confidence)
+        assert_equal(offsets[0] + exact(query["y_hat"]), query, ["low", "median", "high"])
+    system = xt.ConformalPredictiveSystem(exact(case["alphas"]), difficulty=[1] * len(residuals))
+    found = system([exact(query["y_hat"])], confidence, difficulty=[exact(query.get("sigma", "1"))])
+    assert_equal(torch.cat(found), query, ["low", "median", "high"])
     assert_equal(interval_ranks(len(residuals), confidence), query, ["rank_low", "rank_high"])
 
 
 @pytest.mark.parametrize(("case", "query"), queries("threshold"))
 def test_golden_thresholded_regression(case, query):
     predictions, y = tensor(["0"] * 4 + case["va_y_hat"]), tensor(case["alphas"] + case["va_y"])
-    calibrator = ThresholdCalibrator([predictions[None, :, None]], y, 1, 0, exact(query["t"]), torch.arange(8) < 4)
-    raw = tensor([[query["y_hat"]]])
-    assert_equal(calibrator(raw, torch.tensor([0]))[0, 0], query, ["p0", "p", "p1"])
-    assert_equal(calibrator.probability(raw)[0], query, ["cdf"])
+    raw, threshold, first = tensor([[query["y_hat"]]]), exact(query["t"]), torch.arange(8) < 4
+    # With a second, empty group the residuals are kept, and with one they are folded into the tables.
+    for groups in (1, 2):
+        calibrator = ThresholdCalibrator([predictions[None]], y, threshold, first, Context.plain(y), groups, 0)
+        assert_equal(calibrator(raw, torch.tensor([0]), Context.plain(raw))[0, 0], query, ["p0", "p", "p1"])
+    assert_equal(xt.ConformalPredictiveSystem(y[:4]).cdf(raw, threshold), query, ["cdf"])
 
 
 def test_tables_equal_isotonic_regression_refitted_for_each_score():
@@ -58,7 +75,7 @@ def test_tables_equal_isotonic_regression_refitted_for_each_score():
         scores = random.integers(random.integers(1, 30), size=count) * 1.0
         labels = random.random(count) < random.choice([scores / 30, 1 - scores / 30, scores * 0, scores * 0 + 1])
         asked = random.integers(-2, 62, 12) / 2
-        tables = VennAbers([(torch.from_numpy(scores), torch.from_numpy(labels))], weight)
+        tables = StepTables([fitted_steps(torch.from_numpy(scores), torch.from_numpy(labels), weight)])
         expected = [venn_abers(scores, labels, score, weight) for score in asked]
         np.testing.assert_allclose(tables(torch.from_numpy(asked)[:, None])[:, 0], expected, atol=1e-12)
 
@@ -66,3 +83,115 @@ def test_tables_equal_isotonic_regression_refitted_for_each_score():
 def test_rows_needed_is_where_the_interval_turns_finite():
     assert [rows_needed(confidence) for confidence in (0.8, 0.9, 0.95, 0.99)] == [9, 19, 39, 199]
     assert (interval_ranks(19, 0.9), interval_ranks(18, 0.9)) == ((1, 19), (0, 19))
+
+
+@pytest.mark.parametrize("decimals", [1, 2, 9])
+def test_probabilities_equal_those_of_venn_abers(decimals):
+    scores, asked = np.random.default_rng(decimals).random((2, 300)).round(decimals)
+    labels = 1 * (np.random.default_rng(0).random(300) < scores**2)
+    peer = PeerVennAbers()
+    peer.fit(np.c_[1 - scores, scores], labels)
+    points, ends = peer.predict_proba(np.c_[1 - asked, asked])
+    low, point, high = xt.VennAbers(np.c_[1 - scores, scores], labels)(np.c_[1 - asked, asked])
+    np.testing.assert_allclose(point, points, atol=1e-12)
+    np.testing.assert_allclose(np.c_[low[:, 1], high[:, 1]], ends, atol=1e-12)
+
+
+@pytest.mark.parametrize("logits", [False, True])
+def test_several_classes_are_each_against_the_rest(logits):
+    raw = torch.from_numpy(np.random.default_rng(0).normal(size=(70, 3)).round(1) * 3)
+    labels, shares = np.random.default_rng(1).choice(list("abc"), 60), raw.softmax(1)
+    found = xt.VennAbers((raw if logits else shares)[:60], labels, classes=list("abc"))(
+        (raw if logits else shares)[60:]
+    )
+    triples = np.array(
+        [
+            [venn_abers(shares[:60, c].numpy(), labels == "abc"[c], float(own[c])) for c in range(3)]
+            for own in shares[60:]
+        ]
+    )
+    expected = (triples / triples[..., 1].sum(1)[:, None, None]).clip(0, 1)
+    np.testing.assert_allclose(torch.stack(found, -1), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("normalised", [False, True])
+def test_intervals_equal_those_of_crepes(normalised, grouped):
+    random = np.random.default_rng(0)
+    residuals, predictions = random.normal(size=(2, 402)).round(1)
+    difficulty = random.choice([0.5, 1, 2], (2, 402)) if normalised else [None] * 2
+    groups = random.choice(3, (2, 402), p=[0.2, 0.3, 0.5]) if grouped else [None] * 2
+    system = xt.ConformalPredictiveSystem(residuals, difficulty=difficulty[0], groups=groups[0])
+    peer = Crepes().fit(residuals, sigmas=difficulty[0], bins=groups[0])
+    asked = {"lower_percentiles": [12.5, 50], "higher_percentiles": [50, 87.5]}
+    theirs = peer.predict(predictions, sigmas=difficulty[1], bins=groups[1], **asked)
+    found = system(predictions, 0.75, difficulty=difficulty[1], groups=groups[1])
+    np.testing.assert_allclose(found, [theirs[:, 0], theirs[:, 1:3].mean(1), theirs[:, 3]], atol=1e-12)
+
+
+@pytest.mark.parametrize("group_count", [1, 3])
+def test_thresholds_agree_with_a_naive_loop_and_are_cached(group_count, monkeypatch):
+    random = np.random.default_rng(0)
+    predictions, residuals = random.integers(-5, 6, (2, 120)) * 1.0
+    difficulty, groups = random.choice([0.5, 1, 2], 120), random.integers(group_count, size=120)
+    system = xt.ConformalPredictiveSystem(residuals, difficulty=difficulty, groups=groups, predictions=predictions)
+    first = halves(system.group, 0).numpy()
+
+    def score(i, t):
+        own = (residuals / difficulty)[first & (groups == groups[i])]
+        return (1 + (predictions[i] + difficulty[i] * own <= t).sum()) / (len(own) + 1)
+
+    for t in (-3, 0, 2.5, 0):
+        scores = np.array([score(i, t) for i in range(120)])
+        expected = [venn_abers(scores[~first], (predictions + residuals <= t)[~first], own) for own in scores[:30]]
+        found = system.probability(predictions[:30], t, difficulty=difficulty[:30], groups=groups[:30])
+        np.testing.assert_allclose(torch.stack(found, 1), expected, atol=1e-12)
+        if t == 2.5:
+            monkeypatch.setattr(ThresholdCalibrator, "__init__", None)
+
+
+def test_they_are_modules_that_can_be_copied_saved_and_used_in_training(tmp_path):
+    scores = torch.linspace(-2, 2, 50, requires_grad=True)
+    modules = xt.VennAbers(scores, scores.sin() > 0.3), xt.ConformalPredictiveSystem(scores.sin(), predictions=scores)
+    for module in modules:
+        torch.save(module, tmp_path / "module.pt")
+        for twin in (copy.deepcopy(module), torch.load(tmp_path / "module.pt", weights_only=False)):
+            twin.load_state_dict(module.state_dict())
+            torch.testing.assert_close(twin(scores), module(scores))
+        assert not any(buffer.requires_grad for buffer in module.buffers())
+        assert module(scores[:0]).point.shape == (0,)
+
+
+SCORES, LABELS = np.linspace(0, 1, 40), np.arange(40) % 2
+GROUPED = xt.ConformalPredictiveSystem(SCORES, groups=["north", "south"] * 20)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: xt.VennAbers(SCORES, LABELS * 0), "All of `labels` is of one class"),
+        (lambda: xt.VennAbers([0.5], [1]), "at least 2 rows"),
+        (lambda: xt.VennAbers(np.r_[SCORES[1:], np.nan], LABELS), "`scores` has NaN in row 39"),
+        (lambda: xt.VennAbers(SCORES, LABELS)([0.1, np.nan]), "`scores` has NaN in row 1"),
+        (lambda: xt.VennAbers(SCORES, LABELS)(np.ones((3, 2))), "2 columns, but those of the calibration rows had 1"),
+        (lambda: xt.VennAbers(SCORES, LABELS[1:]), "needs a label for each"),
+        (lambda: xt.VennAbers(SCORES, LABELS + 1), "has 2, but the model's classes are 0, 1"),
+        (lambda: xt.ConformalPredictiveSystem([]), "`residuals` is empty"),
+        (lambda: xt.ConformalPredictiveSystem([1, np.nan]), "`residuals` has NaN in row 1"),
+        (lambda: xt.ConformalPredictiveSystem(SCORES, difficulty=SCORES), "`difficulty` has 0 in row 0"),
+        (lambda: GROUPED([1, 2], groups=["north", "east"]), "Row 1 is in the group 'east'.*'north', 'south'"),
+        (lambda: GROUPED([1, 2]), "`groups` must be given for both"),
+        (lambda: GROUPED([1, 2], groups=["north"]), "one entry for each of 2 rows"),
+        (lambda: GROUPED.probability([1], 0.5, groups=["north"]), "Pass predictions="),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(xt.InputError, match=message):
+        call()
+
+
+def test_too_few_rows_are_warned_of():
+    with pytest.warns(UserWarning, match=r"needs 39 calibration rows in a group.*'north' \(20\)"):
+        assert GROUPED([1], 0.95, groups=["north"]).high == np.inf
+    with pytest.warns(UserWarning, match="With only 10 calibration rows"):
+        xt.VennAbers(SCORES[:10], LABELS[:10])

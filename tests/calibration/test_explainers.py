@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,7 +82,15 @@ def test_a_threshold_gives_the_probability_of_staying_under_it(explainer):
     assert "P(y <= 1)" in str(result[0])
 
 
-@BOTH
+@pytest.mark.parametrize(
+    "explainer",
+    [
+        xt.CalibratedExplainer,
+        partial(xt.CalibratedExplainer, method="factual"),
+        xt.FastCalibratedExplainer,
+        partial(xt.FastCalibratedExplainer, noise_type="gaussian", perturbation_factor=2),
+    ],
+)
 @pytest.mark.parametrize(
     ("outputs", "y", "options"),
     [
@@ -88,6 +98,7 @@ def test_a_threshold_gives_the_probability_of_staying_under_it(explainer):
         (3, CLASSES, {}),
         (1, VALUES, {"task": "regression"}),
         (1, VALUES, {"threshold": 0.0}),
+        (1, VALUES.round(), {"threshold": 1}),
     ],
 )
 def test_an_ignored_feature_gets_no_weight(explainer, outputs, y, options):
@@ -159,3 +170,61 @@ def test_too_few_rows_give_an_infinite_interval_and_a_warning(explainer):
 def test_what_cannot_be_calibrated_is_refused(explainer, y, options, message):
     with pytest.raises(xt.InputError, match=message):
         explainer(value_of, X, y, **options)
+
+
+@BOTH
+def test_rounding_that_depends_on_the_batch_gives_no_weight(explainer):
+    def model(x):
+        return np.nextafter(1e5 * value_of(x).astype(np.float32), np.float32(len(x) % 3 - 1) * np.float32(1e9))
+
+    weights = explainer(model, X[:301], 1e5 * VALUES[:301], "regression").explain(X[:7]).feature_weights.abs()
+    assert weights[:, 2:].max() < 1e-6 < weights[:, 0].min()
+
+
+def unequal(x):
+    return np.where(x[:, 3] > 0, 3.0, 0.5)
+
+
+UNEQUAL = value_of(X) + unequal(X) * RANDOM.normal(size=3000)
+
+
+@pytest.mark.parametrize(
+    "options", [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}], ids=str
+)
+def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature_no_weight(options):
+    def coverages(**options):
+        result = xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], "regression", **options).explain(X[2000:])
+        assert not result.feature_weights[:, 2:].any()
+        low, high = result.prediction_interval.numpy().T
+        return pd.Series((low <= UNEQUAL[2000:]) & (UNEQUAL[2000:] <= high)).groupby(unequal(X[2000:])).mean()
+
+    assert coverages().min() < 0.83
+    assert coverages(**options).between(0.87, 0.95).all()
+
+
+@pytest.mark.parametrize("options", [{"difficulty": unequal}, {"groups": unequal}], ids=str)
+def test_difficulty_and_groups_sharpen_a_thresholds_probability(options):
+    truth = norm.cdf((1 - value_of(X[2000:])) / unequal(X[2000:]))
+    plain, sharp = (
+        xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], threshold=1, **own).explain(X[2000:]).prediction
+        for own in ({}, options)
+    )
+    assert np.abs(sharp.numpy() - truth).mean() < 0.04 < np.abs(plain.numpy() - truth).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": "housing"}, "Row 1 is in the group 'boat', which no calibration row is in"),
+        ({"groups": "houses"}, r"a feature's name \(age, income"),
+        ({"groups": ["a", "b"] * 200}, "needed for new rows too"),
+        ({"difficulty": lambda frame: frame["debt"] - 0.5}, "must be above 0"),
+        ({"difficulty": lambda frame: frame["income"]}, "`difficulty` has NaN in row"),
+        ({"difficulty": "forest", "task": "classification"}, "are for regression"),
+    ],
+)
+def test_a_mistake_in_groups_or_difficulty_is_named(options, message):
+    frame = loans()[0]
+    with pytest.raises(xt.InputError, match=message):
+        explainer = xt.CalibratedExplainer(loan_risk, frame, frame["married"] * 1, **{"task": "regression", **options})
+        explainer.explain(frame[:2].assign(housing=["own", "boat"]))

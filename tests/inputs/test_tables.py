@@ -144,7 +144,7 @@ def test_dates_reach_the_model_as_dates_and_are_written_as_dates(method):
     seen = pd.concat(function.tables)["opened"]
     assert (seen == seen.dt.normalize()).all()
     assert credit(method, result, "opened") > 0
-    assert "opened = 2024-01-01" in str(result)
+    assert ("opened <= 2024-02-29" if method is METHODS["factual"] else "opened = 2024-01-01") in str(result)
 
 
 def test_a_rule_compares_a_date_with_its_text():

@@ -6,6 +6,7 @@ import pandas as pd
 from torch import Tensor
 
 from xai_torch.anova.screening import Screening
+from xai_torch.calibration.reliability import Reliability
 from xai_torch.models.box import BlackBox
 from xai_torch.reasons.explainer import PAXp, recheck
 from xai_torch.reasons.result import Reasons
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 GOOD_FIDELITY = 0.8
 _FRESH_DRAWS = 4000
+_CALIBRATION_ERROR = 0.03
 
 
 def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
@@ -58,6 +60,15 @@ def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
         f"{number(row['data_mean'], 4)}, which is {'' if passed else 'not '}within four sampling errors."
     )
     return Check(bool(passed), finding)
+
+
+def check_reliability(result: Reliability) -> Check:
+    if result.coverage is not None and result.confidence is not None:
+        passed = result.coverage >= result.confidence - 3 * result.chance
+    else:
+        passed = (result.error_after or 0) <= _CALIBRATION_ERROR + 3 * result.chance
+    doubt = " That is more than chance explains, so do not rely on the calibrated numbers."
+    return Check(passed, f"{result}{'' if passed else doubt}")
 
 
 def check_surrogate(nim: "NIM") -> Check:

@@ -101,6 +101,7 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         fixed=options.fixed,
+        test=(unseen, labels.loc[ready.unseen]),
         progress=options.progress,
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]

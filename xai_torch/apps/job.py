@@ -15,6 +15,7 @@ from xai_torch.apps import audit
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
+from xai_torch.calibration.reliability import can_cross
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
@@ -49,6 +50,7 @@ class Setting:
     remarks: Mapping[Any, str] = field(default_factory=dict)
     max_order: int = 2
     fixed: Sequence[str] = ()
+    test: tuple[Table, Any] | None = None
     progress: bool | None = None
 
 
@@ -58,6 +60,7 @@ def explain(
     *,
     rows: Table | None = None,
     calibration: tuple[Table, Any] | None = None,
+    test: tuple[Table, Any] | None = None,
     rules: RulesLike = None,
     target: Any = None,
     methods: Sequence[str] | None = None,
@@ -73,16 +76,20 @@ def explain(
         data: Rows like those that the model was trained on.
         rows: The rows to explain; by default five varied ones from `data`.
         calibration: `(X, y)` that the model was not trained on.
+        test: Further `(X, y)` to judge the calibration on; by default each fifth of the calibration rows in turn.
         rules: Rules on values and on membership.
         target: The class, or a regressor's output index, to explain.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         fixed: Features that a contrast may not change.
     """
-    if calibration is not None and not (isinstance(calibration, tuple | list) and len(calibration) == 2):
-        raise InputError("`calibration` is a pair (X, y) of rows that the model was not trained on, and their labels.")
-    others = [rows, calibration and calibration[0]]
+    for name, pair in {"calibration": calibration, "test": test}.items():
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise InputError(f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their labels.")
+    if test and not calibration:
+        raise InputError("`test` judges the calibration, so it needs calibration=(X, y) too.")
+    others = [rows, calibration and calibration[0], test and test[0]]
     box = box_for(model, data, output, classes, Hints(others=others))
-    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting(fixed=fixed))
+    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting(fixed=fixed, test=test))
 
 
 def run(
@@ -126,6 +133,9 @@ def run(
         explainers["shapley"] = LogicSHAP(box, data, rules=rules, scale=readout.scale, **shared)
     if calibration is not None and "calibrated" not in skipped:
         explainers["calibrated"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
+    reliability = None
+    if (calibrated := explainers.get("calibrated")) and (setting.test or can_cross(calibrated._task)):
+        reliability = calibrated.reliability(*setting.test or ())
     local = {part: explainer.explain(rows) for part, explainer in explainers.items()}
     if paxp := explainers.get("reasons"):
         local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, setting.fixed)}
@@ -157,6 +167,8 @@ def run(
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     if surrogate is not None:
         checks.append(audit.check_surrogate(surrogate))
+    if reliability is not None:
+        checks.append(audit.check_reliability(reliability))
     if paxp and len(encoded):
         checks.append(audit.check_reasons(paxp, local["widened"]))
     if shap and len(encoded):
@@ -173,13 +185,15 @@ def run(
         rules=[rule.text.strip() for rule in (*on_values, *on_membership)],
         screening=screening,
         surrogate=surrogate,
+        reliability=reliability,
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
         local_parts=list(local),
         checks=checks,
         assumptions=audit.assumptions(box, notes, bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
-    return Report(screening, surrogate, **{part: local.get(part) for part in LOCAL_PARTS}, _findings=findings)
+    parts = {part: local.get(part) for part in LOCAL_PARTS}
+    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings)
 
 
 def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:

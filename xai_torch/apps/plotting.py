@@ -44,7 +44,7 @@ def plot(
         charts = [KINDS[kind](result)]
     elif isinstance(result, Report):
         local = result.widened, result.contrast, result.shapley, result.comparison, result.calibrated
-        parts = [result.screening, result.surrogate, *local]
+        parts = [result.screening, result.surrogate, *local, result.reliability]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:
         charts = charts_of(result)

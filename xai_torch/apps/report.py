@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from xai_torch.anova.screening import Screening
 from xai_torch.apps.destination import require_destination
+from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError
 from xai_torch.reasons.contrast import Contrast
@@ -39,6 +40,7 @@ class Report:
     shapley: Attribution | None
     comparison: Comparison | None
     calibrated: CalibratedExplanation | None
+    reliability: Reliability | None
     _findings: Findings
 
     @property

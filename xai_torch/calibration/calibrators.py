@@ -1,7 +1,7 @@
 """From a model's raw outputs to calibrated predictions, for each kind of task.
 
-Each calibrator is fitted on several *versions* of the calibration rows' outputs, `[copies, rows, outputs]`
-each, and answers for all versions at once as `[n, versions, 3]`: low, point and high.
+Each calibrator is fitted on several *versions* of the calibration rows' outputs, `[copies, rows, outputs]` each, of
+which it keeps only lookup tables. It answers for all versions at once as `[n, versions, 3]`: low, point and high.
 """
 
 from collections.abc import Iterable
@@ -9,34 +9,44 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from xai_torch.calibration.conformal import ConformalIntervals, ConformalProbability
-from xai_torch.calibration.venn_abers import VennAbers
+from xai_torch.calibration.conformal import Context, Residuals
+from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
 from xai_torch.models.outputs import Outputs, pick
+
+
+def rounding(outputs: Outputs) -> float:
+    """A net's last digits vary with the batch by this share, which must not carry a score across a tie."""
+    return 8 * min(outputs.epsilon, torch.finfo(torch.float32).eps)
 
 
 class ClassCalibrator(nn.Module):
     """Venn-Abers for the second of two classes, or for each class against the rest."""
 
-    def __init__(self, versions: Iterable[Tensor], labels: Tensor, copies: int, outputs: Outputs) -> None:
+    def __init__(self, versions: Iterable[Tensor], labels: Tensor, outputs: Outputs) -> None:
         super().__init__()
         self.outputs = outputs
         self.is_binary = outputs.width <= 2
         classes = [1] if self.is_binary else range(outputs.width)
-        scored = (self._scores(version.flatten(0, 1)) for version in versions)
-        columns = ((scores[:, i], labels.repeat(copies) == c) for scores in scored for i, c in enumerate(classes))
-        self.tables = VennAbers(columns, copies)
+        scored = ((self._scores(version.flatten(0, 1)), len(version)) for version in versions)
+        self.tables = StepTables(
+            fitted_steps(scores[:, i], labels.repeat(copies) == c, copies)
+            for scores, copies in scored
+            for i, c in enumerate(classes)
+        )
 
-    def forward(self, raw: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        return pick(self.every_class(raw), targets)
+
+    def every_class(self, raw: Tensor) -> Tensor:
+        """`[n, versions, 3, classes]`."""
         scores = self._scores(raw)
-        # A net's last digits vary with the batch, which must not carry a score across a tie.
         size = scores.abs() + (raw.abs().amax(1, keepdim=True) + 1 if self.outputs.kind == "logit" else 0)
-        slack = 8 * min(self.outputs.epsilon, torch.finfo(torch.float32).eps) * size
         versions = len(self.tables.low_edges) // scores.shape[1]
-        triples: Tensor = self.tables(scores.repeat(1, versions), slack.repeat(1, versions))
+        triples: Tensor = self.tables(scores.repeat(1, versions), (rounding(self.outputs) * size).repeat(1, versions))
         if self.is_binary:
-            return torch.where(targets[:, None, None] == 1, triples, 1 - triples.flip(-1))
-        triples = triples.reshape(len(raw), versions, scores.shape[1], 3)
-        return (pick(triples.transpose(2, 3), targets) / triples[..., 1].sum(2, keepdim=True)).clamp(0, 1)
+            return torch.stack([1 - triples.flip(-1), triples], -1)
+        triples = triples.reshape(len(raw), versions, scores.shape[1], 3).transpose(2, 3)
+        return (triples / triples[:, :, 1:2].sum(-1, keepdim=True)).clamp(0, 1)
 
     def _scores(self, raw: Tensor) -> Tensor:
         """A score that orders each class's probability: its log-odds where there are logits, which never saturate."""
@@ -51,32 +61,66 @@ class ClassCalibrator(nn.Module):
 
 
 class ValueCalibrator(nn.Module):
-    """The median and the interval of a conformal predictive system."""
+    """The median and the interval of a conformal predictive system, from each version's residuals."""
 
-    def __init__(self, versions: Iterable[Tensor], y: Tensor, copies: int, output: int, confidence: float) -> None:
+    offsets: Tensor
+
+    def __init__(self, versions: Iterable[Residuals], confidence: float) -> None:
         super().__init__()
-        self.intervals = ConformalIntervals(((y - v[..., output]).flatten() for v in versions), confidence, copies)
+        self.register_buffer("offsets", torch.stack([version.offsets(confidence) for version in versions], 1))
 
-    def forward(self, raw: Tensor, targets: Tensor) -> Tensor:
-        triples: Tensor = self.intervals(pick(raw, targets))
-        return triples
+    def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        return pick(raw, targets)[:, None, None] + context.difficulty[:, None, None] * self.offsets[context.group]
 
 
 class ThresholdCalibrator(nn.Module):
-    """`P(y <= threshold)`: the rows in `first` give a conformal score, and the others calibrate it."""
+    """`P(y <= threshold)`: the rows in `first` give a conformal score, and the others calibrate it.
+
+    Versions are `[copies, rows]` predictions. With several groups there can be only one.
+    """
 
     def __init__(
-        self, versions: Iterable[Tensor], y: Tensor, copies: int, output: int, threshold: float, first: Tensor
+        self,
+        versions: Iterable[Tensor],
+        y: Tensor,
+        threshold: float,
+        first: Tensor,
+        context: Context,
+        groups: int,
+        slack: float,
     ) -> None:
         super().__init__()
-        predictions = torch.stack([version[..., output] for version in versions])
-        residuals = (y - predictions)[..., first].flatten(1)
-        self.probability = ConformalProbability((residuals[v] for v in range(len(residuals))), threshold, copies)
-        scores = self.probability(predictions[..., ~first].flatten(1).T)
-        labels = (y[~first] <= threshold).repeat(copies)
-        self.tables = VennAbers(((scores[:, v], labels) for v in range(len(residuals))), copies)
+        self.threshold, self.slack = threshold, slack
+        self.residuals: Residuals | None = None
+        second = context.at(~first)
 
-    def forward(self, raw: Tensor, targets: Tensor) -> Tensor:
-        predictions = pick(raw, targets)[:, None].expand(-1, len(self.probability.residuals))
-        triples: Tensor = self.tables(self.probability(predictions))
+        def fitted(predictions: Tensor) -> Steps:
+            copies, residuals = len(predictions), Residuals((y - predictions)[:, first], context.at(first), groups)
+            bounds = self._bounds(predictions[:, ~first], second).flatten()
+            scores = residuals(bounds, second.group.repeat(copies))
+            steps = fitted_steps(scores, (y[~first] <= threshold).repeat(copies), copies)
+            if groups == 1:
+                return _on_bounds(steps, residuals)
+            self.residuals = residuals
+            return steps
+
+        self.tables = StepTables(map(fitted, versions))
+
+    def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        bounds = self._bounds(pick(raw, targets), context)
+        scores = bounds if self.residuals is None else self.residuals(bounds, context.group)
+        triples: Tensor = self.tables(scores[:, None].expand(-1, len(self.tables.low_edges)))
         return triples
+
+    def _bounds(self, predictions: Tensor, context: Context) -> Tensor:
+        """The largest residual that stays under the threshold."""
+        return (self.threshold - predictions + self.slack * predictions.abs()) / context.difficulty
+
+
+def _on_bounds(steps: Steps, residuals: Residuals) -> Steps:
+    """The same steps over the bound instead of its score, so that the residuals need not be kept."""
+    ordered, copies = residuals.ordered, residuals.copies
+    by_count = torch.cat([ordered.new_full((1,), -torch.inf), ordered, ordered.new_full((1,), torch.inf)])
+    low, high = ((edges * (len(ordered) + copies)).round().long() - copies for edges in steps[::2])
+    just_below = by_count[high + 1].nextafter(by_count[:1])
+    return steps._replace(low_edges=by_count[low], high_edges=just_below)

@@ -1,11 +1,15 @@
 """Conformal predictive systems: a regressor's residuals as a distribution for new rows."""
 
 import math
-from collections.abc import Iterable
 from fractions import Fraction
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from xai_torch.errors import InputError
+from xai_torch.sampling.draws import onto, stream
 
 
 def interval_ranks(count: int, confidence: float) -> tuple[int, int]:
@@ -24,40 +28,66 @@ def _tail(confidence: float) -> Fraction:
     return (1 - Fraction(str(float(confidence)))) / 2
 
 
-class ConformalIntervals(nn.Module):
-    """One predictive system for each vector of `residuals`, in which every row stands `copies` times."""
+class Context(NamedTuple):
+    """Each row's difficulty, by which its residual is divided, and the number of its Mondrian group."""
 
-    offsets: Tensor
+    difficulty: Tensor
+    group: Tensor
 
-    def __init__(self, residuals: Iterable[Tensor], confidence: float, copies: int = 1) -> None:
+    @classmethod
+    def plain(cls, like: Tensor) -> "Context":
+        return cls(like.new_ones(len(like), dtype=torch.float64), like.new_zeros(len(like), dtype=torch.long))
+
+    def at(self, index: Tensor) -> "Context":
+        return Context(self.difficulty[index], self.group[index])
+
+
+class Residuals(nn.Module):
+    """The sorted residuals `[copies, rows]` of every group. Ranks count rows, since copies would narrow an interval."""
+
+    ordered: Tensor
+    keys: Tensor
+    starts: Tensor
+
+    def __init__(self, residuals: Tensor, context: Context, groups: int) -> None:
         super().__init__()
-        self.register_buffer("offsets", torch.stack([_offsets(r, confidence, copies) for r in residuals]))
+        ordered, order = (residuals / context.difficulty).flatten().sort()
+        self.copies, self._stride = len(residuals), len(ordered) + 1
+        # One table for all groups: a key is a residual's group, then its rank among them all.
+        keys = context.group.repeat(self.copies)[order] * self._stride + torch.arange(len(order), device=order.device)
+        self.register_buffer("ordered", ordered)
+        self.register_buffer("keys", keys.sort().values)
+        firsts = torch.arange(groups + 1, device=order.device) * self._stride
+        self.register_buffer("starts", torch.searchsorted(self.keys, firsts))
 
-    def forward(self, predictions: Tensor) -> Tensor:
-        """`[n, systems, 3]` low, median and high from `[n]`."""
-        return predictions[:, None, None] + self.offsets
+    def offsets(self, confidence: float) -> Tensor:
+        """`[groups, 3]` low, median and high."""
+        sizes = self.starts.diff()[:, None] // self.copies
+        ranks = [(*interval_ranks(n, confidence), (n + 1) // 2, (n + 2) // 2) for n in sizes[:, 0].tolist()]
+        rank = onto(np.array(ranks), sizes)
+        places = self.starts[:-1, None] + (rank - 1) * self.copies + (self.copies - 1) // 2
+        found = self.ordered[self.keys[places.clamp(0, len(self.keys) - 1)] % self._stride]
+        found = found.masked_fill(rank < 1, -torch.inf).masked_fill(rank > sizes, torch.inf)
+        return torch.stack([found[:, 0], (found[:, 2] + found[:, 3]) / 2, found[:, 1]], 1)
+
+    def forward(self, bounds: Tensor, group: Tensor) -> Tensor:
+        """`[n]` the share of each group's residuals up to a bound, with the new row counted among them."""
+        rank = torch.searchsorted(self.ordered, bounds, right=True)
+        count = torch.searchsorted(self.keys, group * self._stride + rank) - self.starts[group]
+        return (count + self.copies).double() / (self.starts.diff()[group] + self.copies)
 
 
-class ConformalProbability(nn.Module):
-    """`P(y <= threshold)` by each of the same systems."""
-
-    residuals: Tensor
-
-    def __init__(self, residuals: Iterable[Tensor], threshold: float, copies: int = 1) -> None:
-        super().__init__()
-        self.threshold, self.copies = threshold, copies
-        self.register_buffer("residuals", torch.stack([r.sort().values for r in residuals]))
-
-    def forward(self, predictions: Tensor) -> Tensor:
-        """`[n, systems]` from `[n, systems]`."""
-        count = torch.searchsorted(self.residuals, (self.threshold - predictions).T.contiguous(), right=True).T
-        return (count + self.copies).double() / (self.residuals.shape[1] + self.copies)
+def dealt(strata: Tensor, hands: int, random: np.random.Generator) -> Tensor:
+    """`[rows]` a hand for each, at random, with every stratum spread evenly and dealt to hand 0 first."""
+    own = strata.cpu().numpy()
+    order = np.lexsort((random.random(len(own)), own))
+    turns = np.arange(len(own)) - np.searchsorted(own[order], own[order])
+    return onto((turns % hands)[order.argsort()], strata)
 
 
-def _offsets(residuals: Tensor, confidence: float, copies: int) -> Tensor:
-    # Ranks count original rows: copies would otherwise narrow the interval.
-    ordered = residuals.sort().values[(copies - 1) // 2 :: copies]
-    by_rank = torch.cat([ordered.new_full((1,), -torch.inf), ordered, ordered.new_full((1,), torch.inf)])
-    low, high = interval_ranks(len(ordered), confidence)
-    median = (by_rank[(len(ordered) + 1) // 2] + by_rank[(len(ordered) + 2) // 2]) / 2
-    return torch.stack([by_rank[low], median, by_rank[high]])
+def halves(group: Tensor, seed: int) -> Tensor:
+    """`[rows]` flags the half that gives the residuals for a threshold. It has a row of every group."""
+    first = dealt(group, 2, stream(seed, "halves")) == 0
+    if first.all():
+        raise InputError("Every calibration row is in a group of its own. Use far fewer groups.")
+    return first

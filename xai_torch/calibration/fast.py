@@ -1,22 +1,21 @@
 """`FastCalibratedExplainer`: one calibrator for each feature, so that a row costs one model call."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+import pandas as pd
+from pandas.api.types import is_list_like
 
-from xai_torch.calibration.result import CalibratedExplanation
+from xai_torch.calibration import tuning
+from xai_torch.calibration.noise import NOISE_TYPES, Noise, looked_up
+from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.task import Task
-from xai_torch.errors import listing, require_choice, require_count, require_number
+from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.tables.layouts import Table
 
-MAX_COPIES = 100
 _LIMIT = (
     "Fast weights depend on a row only through the model's score. They rank features over many rows; "
     'to explain one row, use CalibratedExplainer ("local").'
@@ -38,6 +37,9 @@ class FastCalibratedExplainer:
     The other arguments are those of `CalibratedExplainer`.
     """
 
+    tuning: pd.DataFrame | None = None
+    """From `tune`, a line for each setting that was tried, the chosen one first."""
+
     def __init__(
         self,
         model: Any,
@@ -56,66 +58,60 @@ class FastCalibratedExplainer:
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
-        require_count("perturbation_factor", perturbation_factor, 1, MAX_COPIES)
-        require_choice("noise_type", noise_type, ("uniform", "gaussian"))
-        require_number("severity", severity, "[0, inf)")
-        self._task = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
-        self._copies, self._noise_type, self._severity = perturbation_factor, noise_type, severity
-        self._progress = progress
-        if self._task.is_plain_regression:
-            warnings.warn(_SAME_FOR_ALL, stacklevel=2)
-        self._calibrator = Cached(self._task.box, self._fit)
-        self._constant_notes = _constant_notes(self._task)
+        noise = Noise(perturbation_factor, noise_type, severity, random_state)
+        self._task = job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
+        self._progress, self._fitted = progress, Cached(job.box, lambda: noise.fitted(job, progress))
+        self._notes = (_SAME_FOR_ALL if job.is_plain_regression else _LIMIT, *_constant_notes(job))
+        for caution in [_SAME_FOR_ALL] * job.is_plain_regression + self._fitted.get().cautions:
+            warnings.warn(caution, stacklevel=2)
+
+    @classmethod
+    def tune(
+        cls,
+        model: Any,
+        X_cal: Table,
+        y_cal: Any,
+        task: str | None = None,
+        *,
+        threshold: float | None = None,
+        confidence: float = 0.9,
+        perturbation_factor: int | Sequence[int] = (1, 3, 5, 10),
+        noise_type: str | Sequence[str] = NOISE_TYPES,
+        severity: float | Sequence[float] = (0.25, 0.5, 1.0),
+        output: str | None = None,
+        target: Any = None,
+        scale: str = "raw",
+        random_state: int = 0,
+        progress: bool | None = None,
+    ) -> Self:
+        """The explainer whose noise, of those given, is most stable over seeds and agrees best with `"factual"`."""
+        job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
+        grid: Any = {"perturbation_factor": perturbation_factor, "noise_type": noise_type, "severity": severity}
+        copies, types, severities = (list(own) if is_list_like(own) else [own] for own in grid.values())
+        table = tuning.searched(job, copies, types, severities, progress)
+        best: Any = table[list(grid)].to_dict("records")[0]
+        shared: Any = {"target": target, "random_state": random_state, "progress": progress}
+        explainer = cls(job.box, X_cal, y_cal, task, threshold=threshold, confidence=confidence, **best, **shared)
+        explainer.tuning = table
+        return explainer
 
     def explain(self, rows: Table) -> CalibratedExplanation:
-        task, calibrator = self._task, self._calibrator.get()
-        encoded = encode(task.box, rows)
-        with Evaluator(task.box, "Calibrated weights", self._progress, len(encoded)) as evaluator:
-            raw, decisions = evaluator.predictions(encoded)
-            targets = task.readout.targets(decisions)
-            lookups = (1 + encoded.shape[1]) * raw.shape[1] // 8
-            triples = evaluator.map(lambda units: calibrator(raw[units], targets[units]), len(raw), lookups)
-        notes = (_SAME_FOR_ALL if task.is_plain_regression else _LIMIT, *self._constant_notes)
-        return task.result(encoded, raw, decisions, triples[:, 0], triples[:, 1:], None, "fast", notes)
-
-    def _fit(self) -> nn.Module:
-        task, (n, d) = self._task, self._task.rows.shape
-        with Evaluator(task.box, "Calibrating each feature", self._progress, n * (1 + d * self._copies)) as evaluator:
-            return task.calibrator(self._versions(evaluator), self._copies)
-
-    def _versions(self, evaluator: Evaluator) -> Iterator[Tensor]:
-        """`[copies, rows, outputs]` on the calibration rows as they are, then with each feature perturbed."""
-        rows = self._task.rows
-        yield evaluator.outputs(rows).expand(self._copies, -1, -1)
-        for feature in range(rows.shape[1]):
-            yield self._outputs_with_noise(evaluator, feature).reshape(self._copies, len(rows), -1)
-
-    def _outputs_with_noise(self, evaluator: Evaluator, feature: int) -> Tensor:
-        rows, values = self._task.rows, self._perturbed(feature)
-        column = torch.arange(rows.shape[1], device=rows.device) == feature
-        return evaluator.map(
-            lambda units: evaluator.outputs(torch.where(column, values[units, None], rows[units % len(rows)])),
-            len(values),
+        fitted, encoded = self._fitted.get(), encode(self._task.box, rows)
+        raw, decisions, triples = looked_up(fitted, encoded, self._progress)
+        return CalibratedExplanation(
+            **shared_fields(self._task, encoded, raw, decisions, triples[:, 0]),
+            **weight_fields(triples[:, 0], triples[:, 1:]),
+            notes=(*self._notes, *fitted.notes),
+            uncalibrated_weights=None,
+            method="fast",
         )
 
-    def _perturbed(self, position: int) -> Tensor:
-        feature = self._task.box.schema.features[position]
-        column = self._task.rows[:, position]
-        present, values = column[~column.isnan()], column.repeat(self._copies)
-        random = stream(self._task.seed, "noise", position)
-        if feature.levels is not None or feature.seen_only or not len(present):
-            return values[onto(random.permutation(len(values)), values)]
-        if len(present) < len(column):
-            # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
-            filled = torch.where(
-                values.isnan(), present[onto(random.integers(len(present), size=len(values)), values)], values
-            )
-            values = filled.masked_fill(values.isnan()[onto(random.permutation(len(values)), values)], torch.nan)
-        if self._noise_type == "gaussian":
-            noise = onto(random.normal(size=len(values)), values) * present.std(correction=0)
-        else:
-            noise = onto(random.uniform(-1, 1, len(values)), values) * (present.max() - present.min())
-        return values + ((self._severity * noise).round() if feature.whole else self._severity * noise)
+    def agreement(self, rows: Table) -> dict[str, float]:
+        """Spearman's correlation with `"factual"` weights: `per_row` on average, and `overall` of their mean sizes."""
+        if not len(encoded := encode(self._task.box, rows)):
+            raise InputError("`agreement` needs at least one row.")
+        own = tuning.fast_weights(self._fitted.get(), encoded, self._progress)
+        return tuning.agreement(own, tuning.factual_weights(self._task, encoded, self._progress))
 
 
 def _constant_notes(task: Task) -> list[str]:

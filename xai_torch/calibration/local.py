@@ -1,25 +1,37 @@
-"""`CalibratedExplainer`: weights from setting each feature to its typical values."""
+"""`CalibratedExplainer`: weights and alternatives from setting one feature at a time."""
 
+import warnings
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.calibration.result import CalibratedExplanation
+from xai_torch.calibration.alternatives import Alternatives
+from xai_torch.calibration.changes import Changes
+from xai_torch.calibration.fitted import Fitted, Kinds, OfRows
+from xai_torch.calibration.reliability import Reliability, Trial, crossed_trials, reliability_of
+from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
+from xai_torch.calibration.shifts import shifts_of
 from xai_torch.calibration.task import Task
-from xai_torch.errors import require_choice
+from xai_torch.errors import InputError, require_choice
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
+from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.language import RulesLike
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
 
-_MEANING = (
-    "A weight is the calibrated prediction minus its mean with that one feature set to its quartiles, "
-    "or to each level by frequency. Weights need not add up."
-)
+_SETTINGS = {
+    "local": "its quartiles, or to each level by frequency",
+    "factual": "its quartiles on the other side of the condition, or to each other level",
+}
 _UNDER_RULES = "Settings that break a rule do not count, and a feature that the rules leave no setting gets 0."
+_WHAT_IF = (
+    "An alternative is the mean calibrated prediction with that one feature at the quartiles of its new range, or at "
+    "its new level. It says what the model would answer, not what a change would cause."
+)
 
 
 class CalibratedExplainer:
@@ -29,7 +41,10 @@ class CalibratedExplainer:
         task: `"classification"` or `"regression"`; needed only for a module or function with one output.
         threshold: Explain a regressor's `P(y <= threshold)` instead of its value.
         confidence: The coverage of a regressor's interval.
+        method: `"local"` compares a value with typical ones, and `"factual"` with those beyond a cut.
         rules: Rules on values. The model never sees a row that breaks one.
+        difficulty: For regression, `"forest"` or a function from a table to positive numbers. Intervals scale with it.
+        groups: For regression, a feature's name or a function from a table to labels. Each group is calibrated alone.
     """
 
     def __init__(
@@ -43,59 +58,85 @@ class CalibratedExplainer:
         confidence: float = 0.9,
         method: str = "local",
         rules: RulesLike = None,
+        difficulty: OfRows = None,
+        groups: OfRows = None,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
-        require_choice("method", method, ["local"])
+        require_choice("method", method, list(_SETTINGS))
         self._task = job = Task(
             model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state, rules
         )
-        self._progress = progress
-        self._notes = (_MEANING, _UNDER_RULES) if job.rules else (_MEANING,)
-        self._features, self._values, self._shares = _settings(Marginals(job.box.schema, job.rows))
-        self._calibrator = Cached(job.box, lambda: job.calibrator([Evaluator(job.box).outputs(job.rows)[None]], 1))
+        self._method, self._progress = method, progress
+        self._kinds = kinds = Kinds(difficulty, groups)
+        kinds.require_fit(job)
+        self._changes, self._fitted = Changes(job, method), Cached(job.box, lambda: Fitted(job, kinds))
+        for caution in self._fitted.get().cautions:
+            warnings.warn(caution, stacklevel=2)
 
     def explain(self, rows: Table) -> CalibratedExplanation:
-        task, calibrator = self._task, self._calibrator.get()
-        encoded = encode(task.box, rows)
-        task.rules.require(encoded)
-        n, d = encoded.shape
-        settings = len(self._features)
-        changes = self._features[:, None] == torch.arange(d, device=encoded.device)
+        return weighed(self._fitted.get(), self._changes, self._method, self._encode(rows), self._progress)
 
-        def calibrate(raw: Tensor, targets: Tensor) -> Tensor:
-            """`[n, 4]` low, point, high and the uncalibrated prediction."""
-            return torch.cat([calibrator(raw, targets)[:, 0], task.readout.read(raw, targets)[:, None]], 1)
+    def alternatives(self, rows: Table) -> Alternatives:
+        """For each number a range below the row's and one above, and each other level, with its prediction."""
+        fitted, changes, encoded = self._fitted.get(), self._what_ifs, self._encode(rows)
+        found = shifts_of(fitted, changes, encoded, True, self._progress)
+        triples = found.means[..., :3].masked_fill(~found.is_set[..., None], torch.nan)
+        return Alternatives(
+            **shared_fields(self._task, encoded, found.raw, found.decisions, found.own),
+            notes=(_WHAT_IF, *["Changes that break a rule do not count."] * bool(self._task.rules), *fitted.notes),
+            conditions=[change.text for change in changes.all],
+            features=[self._task.box.schema.names[change.feature] for change in changes.all],
+            applies=found.is_set,
+            alternative_predictions=triples[..., 1],
+            alternative_intervals=triples[..., ::2],
+        )
 
-        def shifts(units: Tensor) -> Tensor:
-            """`[units, d, 4]` the mean change in each of the four when a feature is set anew."""
-            mixed = torch.where(changes, self._values[:, None], encoded[units, None])
-            possible = task.rules.obeyed(mixed) if task.rules else None
-            raw = evaluator.outputs(mixed, possible).flatten(0, 1)
-            changed = calibrate(raw, targets[units].repeat_interleave(settings)).reshape(len(units), settings, 4)
-            shares = self._shares.expand(len(units), -1) if possible is None else self._shares * possible
-            # An infinite end of an interval stays where it is.
-            shift = (changed - own[units, None]).nan_to_num(0.0) * shares[..., None]
-            return (changes.T.double() @ shift / (shares @ changes.double())[..., None]).nan_to_num(0.0)
+    def reliability(self, X: Table | None = None, y: Any = None) -> Reliability:
+        """Calibration error or coverage on other labelled rows; without any, on each fifth of the calibration rows."""
+        if (X is None) != (y is None):
+            raise InputError("`reliability` takes rows together with their labels, or neither.")
+        if X is None:
+            return reliability_of(self._task, list(crossed_trials(self._task, self._kinds)), True)
+        rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
+        return reliability_of(self._task, [Trial(self._fitted.get(), rows, labels)], False)
 
-        with Evaluator(task.box, "Calibrated weights", self._progress, n * (settings + 1)) as evaluator:
-            raw, decisions = evaluator.predictions(encoded)
-            targets = task.readout.targets(decisions)
-            own = calibrate(raw, targets)
-            shift = evaluator.map(shifts, n, settings)
-        without = own[:, None, :3] + shift[..., :3]
-        return task.result(encoded, raw, decisions, own[:, :3], without, 0.0 - shift[..., 3], "local", self._notes)
+    @cached_property
+    def _what_ifs(self) -> Changes:
+        return Changes(self._task, "alternatives")
+
+    def _encode(self, table: Table) -> Tensor:
+        rows = encode(self._task.box, table)
+        self._task.rules.require(rows)
+        return rows
 
 
-def _settings(marginals: Marginals) -> tuple[Tensor, Tensor, Tensor]:
-    """Each typical setting's feature, value and share: a number's quartiles, a category's levels and gap."""
-    levels = marginals.level_shares()
-    is_category = marginals.level_counts[:, None] > 0
-    quartiles = marginals.quantiles([0.25, 0.5, 0.75]).T
-    codes = torch.arange(levels.shape[1], device=levels.device).expand_as(levels).double()
-    values = torch.cat([quartiles, codes, torch.full_like(codes[:, :1], torch.nan)], 1)
-    shares = torch.cat([(~is_category).expand(-1, 3).double(), levels, is_category * marginals.gap_share[:, None]], 1)
-    return (shares > 0).nonzero()[:, 0], values[shares > 0], shares[shares > 0]
+def weighed(
+    fitted: Fitted, changes: Changes, method: str, rows: Tensor, progress: bool | None
+) -> CalibratedExplanation:
+    task, found = fitted.task, shifts_of(fitted, changes, rows, False, progress)
+    meaning = (
+        f"A weight is the calibrated prediction minus its mean with that one feature set to {_SETTINGS[method]}. "
+        "Weights need not add up."
+    )
+    return CalibratedExplanation(
+        **shared_fields(task, rows, found.raw, found.decisions, found.own),
+        **weight_fields(found.own, found.own[:, None, :3] + found.means[..., :3]),
+        notes=(meaning, *[_UNDER_RULES] * bool(task.rules), *fitted.notes),
+        uncalibrated_weights=0.0 - found.means[..., 3],
+        method=method,
+        conditions=_conditions(task, changes, rows) if method == "factual" else None,
+    )
+
+
+def _conditions(task: Task, changes: Changes, rows: Tensor) -> NDArray[Any]:
+    cells, applies = rows.cpu(), changes.apply_to(rows).cpu().numpy()
+    texts = np.array([describe_row(task.box.schema, row) for row in cells], object).reshape(rows.shape)
+    is_present = ~cells.isnan().numpy()
+    for number, change in enumerate(changes.all):
+        if change.opposite:
+            texts[applies[:, number] & is_present[:, change.feature], change.feature] = change.opposite
+    return texts

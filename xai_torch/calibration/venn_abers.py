@@ -1,27 +1,32 @@
 """Venn-Abers calibration as lookup tables, built without a loop over the points."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 
-class VennAbers(nn.Module):
-    """Several binary calibrators side by side, one for each `(scores, labels)` in `columns`.
-
-    Args:
-        test_weight: How many calibration points the new point counts for.
-    """
+class Steps(NamedTuple):
+    """`p0` and `p1` as step functions. A score has passed a low edge that it equals, but not a high one."""
 
     low_edges: Tensor
     low_values: Tensor
     high_edges: Tensor
     high_values: Tensor
 
-    def __init__(self, columns: Iterable[tuple[Tensor, Tensor]], test_weight: int = 1) -> None:
+
+class StepTables(nn.Module):
+    """Several binary calibrators side by side."""
+
+    low_edges: Tensor
+    low_values: Tensor
+    high_edges: Tensor
+    high_values: Tensor
+
+    def __init__(self, columns: Iterable[Steps]) -> None:
         super().__init__()
-        tables = zip(*(_tables(scores, labels, test_weight) for scores, labels in columns), strict=True)
-        for name, table in zip(("low_edges", "low_values", "high_edges", "high_values"), tables, strict=True):
+        for name, table in zip(Steps._fields, zip(*columns, strict=True), strict=True):
             self.register_buffer(name, _side_by_side(table))
 
     def forward(self, scores: Tensor, slack: Tensor | float = 0.0) -> Tensor:
@@ -33,8 +38,8 @@ class VennAbers(nn.Module):
         return torch.stack([low, high / (1 - low + high), high], -1)
 
 
-def _tables(scores: Tensor, labels: Tensor, weight: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`p0` and `p1` as step functions of the score."""
+def fitted_steps(scores: Tensor, labels: Tensor, weight: int) -> Steps:
+    """The new point counts for `weight` calibration points."""
     ordered, order = scores.sort()
     ends = torch.cat([ordered[1:] != ordered[:-1], labels.new_ones(1, dtype=torch.bool)]).nonzero()[:, 0]
     zero = ends.new_zeros(1)
@@ -44,7 +49,7 @@ def _tables(scores: Tensor, labels: Tensor, weight: int) -> tuple[Tensor, Tensor
     # p0 is p1 seen in a mirror: the order reversed and the labels swapped.
     rise, run = _tangents(counts[-1] - counts.flip(0), (counts - ones)[-1] - (counts - ones).flip(0), weight)
     p0 = ((run - rise).double() / run).cummin(0).values.flip(0)
-    return *_steps(ordered[ends], p0), *_steps(ordered[ends], p1)
+    return Steps(*_steps(ordered[ends], p0), *_steps(ordered[ends], p1))
 
 
 def _tangents(counts: Tensor, ones: Tensor, weight: int) -> tuple[Tensor, Tensor]:

@@ -45,12 +45,6 @@ class Marginals:
         """`[count, features]`, each cell drawn on its own."""
         return self._at(onto(random.integers(self.count, size=(count, len(self.ordered))), self.ordered))
 
-    def quantiles(self, shares: list[float]) -> Tensor:
-        """`[shares, features]` among the values present. A whole column gets values that it holds."""
-        rank = self.ordered.new_tensor(shares)[:, None] * (self.present - 1).clamp(min=0)
-        below, above = self._at(rank.floor().long()), self._at(rank.ceil().long())
-        return torch.where(self.whole, self._at(rank.round().long()), below + (rank - rank.floor()) * (above - below))
-
     def level_shares(self) -> Tensor:
         """`[features, levels]`; 0 past a feature's last level, and for numbers."""
         codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)

@@ -5,6 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.ranks import rank_correlation
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto
 
@@ -15,15 +16,13 @@ _TRIES = 8
 def agreement(values: Tensor, reference: Tensor) -> pd.DataFrame:
     """A line for each row of two `[n, d]`."""
     own, theirs = values.cpu().numpy(), reference.cpu().numpy()
-    ranks = [pd.DataFrame(part).rank(axis=1).to_numpy() - (part.shape[1] + 1) / 2 for part in (own, theirs)]
     leaders = [np.argsort(-np.abs(part), kind="stable")[:, :_LEADERS] for part in (own, theirs)]
     with np.errstate(invalid="ignore", divide="ignore"):
         distance = np.linalg.norm(own - theirs, axis=1)
         return pd.DataFrame(
             {
                 "relative_error": np.where(distance > 0, distance / np.linalg.norm(theirs, axis=1), 0.0),
-                "rank_correlation": (ranks[0] * ranks[1]).sum(1)
-                / np.prod([np.linalg.norm(r, axis=1) for r in ranks], 0),
+                "rank_correlation": rank_correlation(own, theirs),
                 "same_sign": (np.abs(theirs) * (own * theirs > 0)).sum(1) / np.abs(theirs).sum(1),
                 "same_top_3": (leaders[0][..., None] == leaders[1][:, None]).any(2).mean(1),
             }

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from xai_torch.anova.result import TermContributions, largest_terms
 from xai_torch.anova.screening import Screening, score_name, strongest
-from xai_torch.calibration.result import CalibratedExplanation, estimate, largest_weights
 from xai_torch.views.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned, counted, term_name
 
@@ -97,26 +96,16 @@ def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
     )
 
 
-def calibrated_chart(result: CalibratedExplanation) -> Chart:
-    if len(result) != 1:
-        return _mean_size_chart("calibrated weight", result.feature_names, result.feature_weights)
-    row = result[0]
-    names, weights, lows, highs = zip(*largest_weights(row, BARS + 1), strict=True)
-    quantity = row.quantity.format(row.target)
-    title = f"Calibrated, {quantity} is {estimate(row)}"
-    return bar_chart(title, f"Weight in {quantity}", names, weights, list(zip(lows, highs, strict=True)), signed=True)
-
-
 def terms_chart(result: TermContributions) -> Chart:
     if len(result) != 1:
-        return _mean_size_chart("term", [term_name(term) for term in result.terms], result.values)
+        return mean_size_chart("term", [term_name(term) for term in result.terms], result.values)
     row = result[0]
     lines, quantity = largest_terms(row, BARS), row.quantity.format(row.target)
     names, values = [line[0] for line in lines], [line[1] for line in lines]
     return bar_chart(f"The copy's terms for {quantity}", f"Change in {quantity}", names, values, signed=True)
 
 
-def _mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
+def mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
     label = f"Mean size of the {noun}"
     return column_means(f"{label}, over {counted(len(values), 'row')}", label, names, values.abs())
 

@@ -53,6 +53,9 @@ def _scalars(findings: Findings) -> dict[str, float]:
     if (nim := findings.surrogate) is not None:
         measured = {"surrogate/fidelity": nim.fidelity, "surrogate/shuffled_fidelity": nim.shuffled_fidelity}
         scalars |= {tag: value for tag, value in measured.items() if value is not None}
+    for name in ("error_before", "error_after", "coverage"):
+        if (value := getattr(findings.reliability, name, None)) is not None:
+            scalars[f"calibration/{name}"] = value
     return scalars
 
 

@@ -6,13 +6,15 @@ from typing import Any
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.terms import named, positions_of
+from xai_torch.calibration.alternatives import Alternatives
+from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError, listing
 from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
-from xai_torch.views import bars, reasons, shapley
+from xai_torch.views import bars, calibration, reasons, shapley
 from xai_torch.views.canvas import Chart
 from xai_torch.views.findings import Findings, RowFindings
 from xai_torch.wording import term_name
@@ -28,7 +30,9 @@ _CHARTS: dict[type, Any] = {
     Enumeration: reasons.enumeration_chart,
     Attribution: shapley.bars,
     Comparison: shapley.side_by_side,
-    CalibratedExplanation: bars.calibrated_chart,
+    CalibratedExplanation: calibration.weights,
+    Alternatives: calibration.alternatives,
+    Reliability: calibration.reliability,
 }
 
 
@@ -63,7 +67,7 @@ def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float
 
 
 def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
-    """The charts of the whole model, under `importance`, `interactions`, `shapes` and `fidelity`."""
+    """The charts of the whole model, under `importance`, `interactions`, `shapes`, `fidelity` and `reliability`."""
     charts = {}
     screening, nim = findings.screening, findings.surrogate
     if nim is not None:
@@ -74,4 +78,6 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
         charts["fidelity"] = list(filter(None, [surrogate.fidelity_chart(nim)]))
     if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
         charts["interactions"] = [bars.screening_chart(screening, 1 if nim is None else 2)]
+    if findings.reliability is not None:
+        charts["reliability"] = [calibration.reliability(findings.reliability)]
     return charts

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from xai_torch.anova.screening import Screening, strongest
+from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation, estimate
 from xai_torch.reasons.contrast import Contrast, is_exception
 from xai_torch.reasons.result import Reasons
@@ -116,6 +117,7 @@ class Findings:
     rules: list[str]
     screening: Screening | None
     surrogate: "NIM | None"
+    reliability: Reliability | None
     rows: list[RowFindings]
     local_parts: list[str]
     checks: list[Check]

@@ -13,7 +13,7 @@ from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.comparison import NO_CHANGE, Comparison, cause, impossible_wording, largest_changes
 from xai_torch.shapley.result import Attribution, contributions
-from xai_torch.views import bars, shapley
+from xai_torch.views import calibration, shapley
 from xai_torch.views.canvas import svg_of
 from xai_torch.views.charts import PLOTTED_ROWS, overall_charts
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
@@ -69,7 +69,7 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
             shapley.side_by_side(row.comparison),
         )
     if row.calibrated is not None:
-        view["estimate"], view["calibrated_chart"] = (estimate(row.calibrated), bars.calibrated_chart(row.calibrated))
+        view["estimate"], view["calibrated_chart"] = (estimate(row.calibrated), calibration.weights(row.calibrated))
     return view
 
 

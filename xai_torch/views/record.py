@@ -30,6 +30,7 @@ def to_json(findings: Findings) -> str:
         "rows": [_row(findings, row) for row in findings.rows],
         "screening": _screening(findings),
         "surrogate": _surrogate(findings),
+        "reliability": _reliability(findings),
         **{
             part: [_local(row, part) for row in findings.rows] if part in findings.local_parts else None
             for part in LOCAL_PARTS
@@ -76,6 +77,13 @@ def _surrogate(findings: Findings) -> dict[str, Any] | None:
         return None
     importance = [{"term": term, "share": share} for term, share in nim.importance().items()]
     return {"fidelity": nim.fidelity, "shuffled_fidelity": nim.shuffled_fidelity, "importance": importance}
+
+
+def _reliability(findings: Findings) -> dict[str, Any] | None:
+    if (result := findings.reliability) is None:
+        return None
+    figures = {field.name: getattr(result, field.name) for field in fields(result) if field.name != "_points"}
+    return {**figures, "points": result.to_frame().to_dict("records")}
 
 
 def _plain(value: Any) -> Any:

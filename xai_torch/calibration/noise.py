@@ -1,0 +1,79 @@
+"""The noisy copies of the calibration rows on which the fast method fits a calibrator for each feature."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xai_torch.calibration.fitted import Fitted, Kinds
+from xai_torch.calibration.task import Task
+from xai_torch.errors import require_choice, require_count, require_number
+from xai_torch.sampling.draws import onto, stream
+from xai_torch.sampling.evaluator import Evaluator
+
+MAX_COPIES = 100
+NOISE_TYPES = ("uniform", "gaussian")
+
+
+@dataclass(frozen=True)
+class Noise:
+    perturbation_factor: int
+    noise_type: str
+    severity: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_count("perturbation_factor", self.perturbation_factor, 1, MAX_COPIES)
+        require_choice("noise_type", self.noise_type, NOISE_TYPES)
+        require_number("severity", self.severity, "[0, inf)")
+
+    def fitted(self, task: Task, progress: bool | None) -> Fitted:
+        """Version 0 is of the rows as they are, and version `1 + j` of those with noise in feature `j`."""
+        calls = task.rows.numel() * self.perturbation_factor
+        with Evaluator(task.box, "Calibrating each feature", progress, calls) as evaluator:
+
+            def versions(plain: Tensor) -> Iterator[Tensor]:
+                spread = plain.std(0, correction=0)
+                for feature in range(task.rows.shape[1]):
+                    yield task.settled(self._outputs(task, evaluator, feature), plain, spread)
+
+            return Fitted(task, Kinds(), self.perturbation_factor, versions)
+
+    def _outputs(self, task: Task, evaluator: Evaluator, feature: int) -> Tensor:
+        """`[copies, rows, outputs]`."""
+        rows, values = task.rows, self._column(task, feature)
+        column = torch.arange(rows.shape[1], device=rows.device) == feature
+        return evaluator.map(
+            lambda units: evaluator.outputs(torch.where(column, values[units, None], rows[units % len(rows)])),
+            len(values),
+        ).reshape(self.perturbation_factor, len(rows), -1)
+
+    def _column(self, task: Task, position: int) -> Tensor:
+        feature = task.box.schema.features[position]
+        column = task.rows[:, position]
+        present, values = column[~column.isnan()], column.repeat(self.perturbation_factor)
+        random = stream(self.seed, "noise", position)
+        if feature.levels is not None or feature.seen_only or not len(present):
+            return values[onto(random.permutation(len(values)), values)]
+        if len(present) < len(column):
+            # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
+            filled = torch.where(
+                values.isnan(), present[onto(random.integers(len(present), size=len(values)), values)], values
+            )
+            values = filled.masked_fill(values.isnan()[onto(random.permutation(len(values)), values)], torch.nan)
+        if self.noise_type == "gaussian":
+            noise = onto(random.normal(size=len(values)), values) * present.std(correction=0)
+        else:
+            noise = onto(random.uniform(-1, 1, len(values)), values) * (present.max() - present.min())
+        return values + ((self.severity * noise).round() if feature.whole else self.severity * noise)
+
+
+def looked_up(fitted: Fitted, rows: Tensor, progress: bool | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Raw outputs, decisions, and `[n, 1 + d, 3]` every calibrator's answer to them."""
+    with Evaluator(fitted.task.box, "Calibrated weights", progress, len(rows)) as evaluator:
+        raw, decisions = evaluator.predictions(rows)
+        targets, context = fitted.task.readout.targets(decisions), fitted.context(rows)
+        lookups = (1 + rows.shape[1]) * raw.shape[1] // 8
+        triples = evaluator.map(lambda at: fitted.calibrator(raw[at], targets[at], context.at(at)), len(raw), lookups)
+    return raw, decisions, triples

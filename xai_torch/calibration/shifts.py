@@ -1,0 +1,71 @@
+"""How a row's calibrated prediction moves when one of its features is set anew."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xai_torch.calibration.changes import Changes
+from xai_torch.calibration.conformal import Context
+from xai_torch.calibration.fitted import Fitted
+from xai_torch.sampling.evaluator import Evaluator
+
+_BLOCK_SETTINGS = 2**19
+
+
+class Shifts(NamedTuple):
+    """The model's answers for some rows, and what their settings change.
+
+    Attributes:
+        own: `[n, 4]` low, point, high and the uncalibrated prediction.
+        means: `[n, owners, 4]` the mean change in each, or for changes its new mean; 0 where `is_set` is not.
+        is_set: `[n, owners]` whether any setting was possible.
+    """
+
+    raw: Tensor
+    decisions: Tensor
+    own: Tensor
+    means: Tensor
+    is_set: Tensor
+
+
+def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, progress: bool | None) -> Shifts:
+    """The owners are the features, and a row keeps its difficulty and group; or `by_change`, the changes."""
+    task, context, settings = fitted.task, fitted.context(rows), len(changes.change)
+    owner, owners = (changes.change, len(changes.all)) if by_change else (changes.feature, rows.shape[1])
+    columns = torch.arange(rows.shape[1], device=rows.device)
+
+    def calibrated(outputs: Tensor, at: Tensor, own_context: Context) -> Tensor:
+        triples = fitted.calibrator(outputs, targets[at], own_context)[:, 0]
+        return torch.cat([triples, task.readout.read(outputs, targets[at])[:, None]], 1)
+
+    def weighed(row: Tensor, setting: Tensor) -> Tensor:
+        """`[pairs, 5]` the four shifts times their share, and that share."""
+        mixed = torch.where(changes.feature[setting, None] == columns, changes.value[setting, None], rows[row])
+        possible = task.rules.obeyed(mixed)
+        mixed = torch.where(possible[:, None], mixed, rows[row])
+        around = fitted.context(mixed, strict=False) if by_change else context.at(row)
+        outputs = task.settled(evaluator.outputs(mixed), raw[row], fitted.spread)
+        found = calibrated(outputs, row, around)
+        # An infinite end of an interval stays where it is.
+        shift = torch.cat(
+            [found if by_change else (found - own[row]).nan_to_num(0.0), torch.ones_like(found[:, :1])], 1
+        )
+        return torch.where((possible & (around.group >= 0))[:, None], shift * changes.share[setting, None], 0.0)
+
+    def summed(start: int, stop: int) -> Tensor:
+        pairs = changes.apply_to(rows[start:stop])[:, changes.change].nonzero()
+        row, setting = pairs[:, 0], pairs[:, 1]
+        terms = evaluator.map(lambda units: weighed(start + row[units], setting[units]), len(pairs))
+        return terms.new_zeros((stop - start) * owners, 5).index_add(0, row * owners + owner[setting], terms)
+
+    calls = len(rows) + int(changes.apply_to(rows[:1])[:, changes.change].sum()) * len(rows)
+    with Evaluator(task.box, "Calibrated explanations", progress, calls) as evaluator:
+        raw, decisions = evaluator.predictions(rows)
+        targets, n, step = task.readout.targets(decisions), len(rows), max(1, _BLOCK_SETTINGS // settings)
+        own = calibrated(raw, torch.arange(n, device=rows.device), context)
+        sums = torch.cat([summed(start, min(n, start + step)) for start in range(0, n or 1, step)]).reshape(
+            n, owners, 5
+        )
+    is_set = sums[..., 4] > 0
+    return Shifts(raw, decisions, own, torch.where(is_set[..., None], sums[..., :4] / sums[..., 4:], 0.0), is_set)
