@@ -152,8 +152,16 @@ def test_the_report_compares_unless_the_model_refuses_impossible_rows(tmp_path):
     assert "no comparison with ordinary Shapley values" in report.save(tmp_path).read_text()
 
 
-def test_a_change_that_sampling_could_make_is_not_put_down_to_a_rule():
+def test_a_change_that_sampling_could_make_is_not_put_down_to_the_rules_alone():
     data = np.random.default_rng(0).normal(size=(6, 14))
     # The rule binds two features that the model ignores, so it changes no true value much.
     explainer = xt.LogicSHAP(lambda x: bumpy(12)(x[:, :12]), data, rules="known(x12) -> known(x13)", budget=100)
-    assert "within the error of sampling" in str(explainer.compare(data[:1]))
+    assert "by rules on other features or sampling" in str(explainer.compare(data[:1]))
+
+
+def test_a_comparisons_text_has_the_residual_and_not_the_rules_comments():
+    frame = loans(60)[0].replace({"housing": {"own": "#1"}})
+    rules = "known(age)  # it's always asked\nhousing != '#1' or debt >= 0  # a 'note'"
+    comparison = xt.LogicSHAP(loan_risk, frame, rules=rules).compare(frame[:1])
+    assert comparison.rules == ["housing != '#1' or debt >= 0", "known(age)"]
+    assert RESIDUAL in str(comparison)

@@ -139,3 +139,23 @@ def test_the_abductive_game_gives_nothing_to_a_copy_and_refuses_what_it_cannot_d
     np.testing.assert_array_equal(xt.LogicSHAP(tree, data, value="abductive").explain(data[:2]).values, [[1, 0, 0]] * 2)
     with pytest.raises(xt.InputError, match="'x0' is continuous"):
         xt.LogicSHAP(lambda x: x, data, value="abductive")
+
+
+@pytest.mark.parametrize("value", ["gaussian", "copula"])
+def test_gaps_in_the_data_do_not_weaken_its_correlations(value):
+    holed = np.where(np.random.default_rng(1).random(NORMAL.shape) < 0.3, np.nan, NORMAL)
+    explainer = xt.LogicSHAP(lambda x: np.nan_to_num(x) @ SLOPES, holed, value=value, background=NORMAL[:100])
+    truth = np.array([linear_gaussian(row) for row in NORMAL[:10]])
+    assert explainer.explain(NORMAL[:10]).recovery(truth)["relative_error"].mean() < 0.04
+
+
+def test_correlations_that_contradict_each_other_still_give_values():
+    x, gap = NORMAL[:90, 0], np.full(90, np.nan)
+    data = np.vstack([np.c_[x, x, gap], np.c_[gap, x, x], np.c_[x, gap, 10 - x]])
+    result = xt.LogicSHAP(lambda x: np.nansum(x, 1), data, value="gaussian").explain([[6, 6, 6]])
+    assert result.values.abs().max() < 10
+
+
+def test_as_many_neighbours_as_rows_are_warned_of():
+    with pytest.warns(UserWarning, match="takes in all 40 rows"):
+        xt.LogicSHAP(lambda x: x @ SLOPES, NORMAL[:40], value="knn")

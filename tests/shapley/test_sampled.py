@@ -78,3 +78,15 @@ def test_a_thousand_features_and_none_is_zeroed():
 def test_a_bad_argument_is_refused(options, message):
     with pytest.raises(xt.InputError, match=message):
         xt.LogicSHAP(bumpy(30), normal(5, 30), **options)
+
+
+def test_errors_cover_the_truth_where_the_rules_leave_few_hybrids():
+    data, random = normal(2000, 4), np.random.default_rng(1)
+    data[:, 0] = data[:, 1] = random.choice(4, 2000, p=[0.01, 0.03, 0.06, 0.9])
+    rows = data[[(data[:, 0] == level).argmax() for level in range(3)]]
+    options = {"rules": "x0 == x1"}
+    truth = xt.LogicSHAP(bumpy(4), data, **options, background=data).explain(rows)
+    runs = [xt.LogicSHAP(bumpy(4), data, **options, random_state=seed).explain(rows) for seed in range(60)]
+    covered = torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs]).double()
+    assert 0.9 <= covered.mean() <= 0.99
+    assert covered.mean((0, 2)).min() > 0.85

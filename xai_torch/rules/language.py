@@ -69,8 +69,13 @@ class Rule:
     def on_membership(self) -> bool:
         return any(node.data == "known" for node in self.tree.iter_subtrees())
 
+    @property
+    def statement(self) -> str:
+        """The text without its comment."""
+        return re.sub(r"""(`[^`]*`|'[^']*'|"[^"]*")|#.*""", r"\1", self.text).strip()
+
     def __str__(self) -> str:
-        return f"`{self.text.strip()}` (line {self.line})"
+        return f"`{self.statement}` (line {self.line})"
 
     def error(self, node: Node, cause: str) -> InputError:
         return _error(self.text, self.line, getattr(node.meta, "column", 1), cause)

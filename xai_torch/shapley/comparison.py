@@ -14,11 +14,11 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.drawn import DrawnGame
-from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.result import RESIDUAL, Attribution
 from xai_torch.shapley.sat import Mask
 from xai_torch.wording import aligned, table
 
-_PRINTED_FEATURES, _NAMED_RULES = 6, 3
+_PRINTED_FEATURES, _NAMED_RULES = 6, 2
 _COALITIONS = 1024
 NO_CHANGE = "The rules change no value by a visible amount."
 
@@ -58,8 +58,10 @@ class Comparison(LocalResult):
             )
             for j in order
         ]
+        if residual := float(self.ruled.residual):
+            cells.append((RESIDUAL, aligned(0, largest), f"to {aligned(residual, largest, signed=True)}"))
         heading = f"Contributions to {self.ruled.quantity.format(self.target)}, without the rules and with them"
-        body = [f"{heading}:", table(cells)] if order else [NO_CHANGE]
+        body = [f"{heading}:", table(cells)] if cells else [NO_CHANGE]
         return "\n".join([*body, *filter(None, [impossible_wording(self)])])
 
     def _frame(self) -> pd.DataFrame:
@@ -83,13 +85,13 @@ def rules_behind(row: Comparison, feature: int | None) -> tuple[str, ...]:
 
 
 def cause(row: Comparison, feature: int) -> str:
+    if direct := rules_behind(row, feature):
+        rest = f" and {len(direct) - _NAMED_RULES} more" * (len(direct) > _NAMED_RULES)
+        return f"by {'; '.join(direct[:_NAMED_RULES])}{rest}"
     noise = 2 * torch.hypot(row.ordinary.stderr, row.ruled.stderr)[feature]
-    if not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise:
-        return "within the error of sampling"
-    if not (direct := rules_behind(row, feature)):
-        return "by rules on other features" if rules_behind(row, None) else ""
-    rest = f" and {len(direct) - _NAMED_RULES} more" * (len(direct) > _NAMED_RULES)
-    return f"by {'; '.join(direct[:_NAMED_RULES])}{rest}"
+    may_be_noise = not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise
+    causes = ["rules on other features"] * bool(rules_behind(row, None)) + ["sampling"] * bool(may_be_noise)
+    return f"by {' or '.join(causes)}" if causes else ""
 
 
 def impossible_wording(row: Comparison) -> str:

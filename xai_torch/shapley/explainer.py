@@ -72,7 +72,7 @@ class LogicSHAP:
         require_choice("design", design, DESIGNS)
         require_count("budget", 1 if budget is None else budget, 1)
         require_count("neighbours", neighbours, 1)
-        require_number("bandwidth", bandwidth, "(0, inf)")
+        require_number("bandwidth", bandwidth, "[1e-6, 1e6]")
         require_count("random_state", random_state, 0)
         self._box = box = box_for(model, data, output)
         self._rules, self._design, self._progress = split_rules(rules), design, progress
@@ -81,7 +81,9 @@ class LogicSHAP:
         everything = encode(box, data)
         possible, dropped = value_rules.possible_rows(everything, "data")
         pool = possible if is_count else encode(box, background)
-        require_count("background", background if is_count else len(pool), 1)
+        require_count(
+            "background" if is_count else "background's number of rows", background if is_count else len(pool), 1
+        )
         pool, dropped = (pool, dropped) if is_count else value_rules.possible_rows(pool, "background")
         count, readout = background if is_count else len(pool), Readout(box.outputs, target, scale)
         # As for reasons, the domain is that of all the data.
@@ -89,6 +91,10 @@ class LogicSHAP:
         self._setup = Setup(box, readout, value, fitted, pool, count, neighbours, bandwidth, random_state)
         self._solver = solver = Solver(self._setup, *self._rules, self._budget, design)
         cautions = [] if solver.plan is None else plan_warnings(solver.plan, solver.players, box.schema.names)
+        if value == "knn" and neighbours >= len(pool):
+            cautions.append(
+                f"neighbours={neighbours} takes in all {len(pool)} rows, so all features get one value. Use fewer."
+            )
         for message in cautions:
             warnings.warn(message, stacklevel=2)
         self._notes = (*dropped, *cautions)
@@ -175,7 +181,7 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         ),
         ordinary=shap._ordinary.attribution(rows, shap._progress),
         ruled=ruled,
-        rules=[rule.text.strip() for kind in shap._rules for rule in kind],
+        rules=[rule.statement for kind in shap._rules for rule in kind],
         rule_features=[[names[j] for j in sorted(own)] for own in shap._rule_features],
         broken=torch.cat([on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1),
         impossible=on_values[:, -1],

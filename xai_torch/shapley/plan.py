@@ -83,6 +83,7 @@ def plan_warnings(made: Plan, players: Players, names: Sequence[str]) -> list[st
         messages.append(f"The rules leave only {made.feasible} coalitions for {players.count} players.")
     if (made.convergence or 1) > GOOD_CONVERGENCE:
         messages.append(
-            "The Gibbs chains disagree, so these values may be far off. Simplify the rules with known(...)."
+            "The Gibbs chains disagree, so these values may be far off. Raise `budget` until all feasible "
+            "coalitions fit, which is exact, or simplify the rules with known(...)."
         )
     return messages

@@ -74,7 +74,10 @@ class Attribution(LocalResult):
 
     def recovery(self, truth: Any) -> pd.DataFrame:
         """A line a row: how the values agree with known true contributions of the same shape."""
-        known = truth if isinstance(truth, Tensor) else torch.from_numpy(np.array(truth, np.float64))
+        try:
+            known = truth if isinstance(truth, Tensor) else torch.from_numpy(np.array(truth, np.float64))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"truth must be numbers, one for each value: {error}.") from error
         if known.shape != self.values.shape:
             raise InputError(f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}.")
         return agreement(torch.atleast_2d(self.values), torch.atleast_2d(known))

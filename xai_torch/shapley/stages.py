@@ -29,8 +29,8 @@ def merged(first: Attribution, second: Attribution, rows: Tensor, wanted: list[i
     }
     note = (
         f"The rules were applied to {counted(int(is_settled.sum()), 'feature')} of {counted(len(rows), 'row')}, as "
-        "`refined` says. All other values are ordinary ones from a small budget."
-    )
+        "`refined` says, and `status` is about those. All other values are ordinary ones from a small budget."
+    ) + " On those rows, all values were then scaled to add up." * (solver.closes_gap and not is_settled.all())
     return replace(
         first,
         **{name: getattr(first, name).index_copy(0, rows, part) for name, part in new.items()},

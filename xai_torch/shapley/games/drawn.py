@@ -16,6 +16,8 @@ from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.base import weighted_mean
 from xai_torch.tables.schema import Schema
 
+_FEW_SURVIVORS = 12
+
 Fill = Callable[[Tensor, Tensor], Tensor]
 """From `[units, d]` rows and which of their cells are known, `[units, draws, d]` values for the others."""
 
@@ -43,11 +45,11 @@ class DrawnGame:
     def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         def step(units: Tensor) -> Tensor:
             row = units // len(coalitions)
-            mixed, possible = self._possible(self.hybrids(rows[row], coalitions[units % len(coalitions)]), rows[row])
-            scores = self.readout.read(evaluator.outputs(mixed, possible), targets[row])
-            return weighted_mean(
-                scores, torch.ones_like(scores) if possible is None else possible.double(), self.groups
-            )
+            mixed = self.hybrids(rows[row], coalitions[units % len(coalitions)])
+            if self.rules:
+                return self._under_rules(evaluator, mixed, rows[row], targets[row])
+            scores = self.readout.read(evaluator.outputs(mixed), targets[row])
+            return weighted_mean(scores, torch.ones_like(scores), self.groups)
 
         worth = evaluator.map(step, len(rows) * len(coalitions), max(self.size, self.width))
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
@@ -55,13 +57,18 @@ class DrawnGame:
     def hybrids(self, rows: Tensor, known: Tensor) -> Tensor:
         return torch.where(known[:, None], rows[:, None], self.fill(rows, known))
 
-    def _possible(self, mixed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The hybrids that obey the rules. Where a coalition has none, all of its hybrids are repaired."""
-        if not self.rules:
-            return mixed, None
+    def _under_rules(self, evaluator: Evaluator, mixed: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        """The mean of the hybrids that obey the rules. Where a coalition has none, that of all of them repaired."""
         possible = self.rules.obeyed(mixed)
-        stuck = ~possible.any(1, keepdim=True)
-        return torch.where(stuck[..., None], self.rules.repair(mixed, rows[:, None]), mixed), possible | stuck
+        count = possible.sum(1, keepdim=True)
+        # A few survivors of a sample cannot show their own spread, so that of the repaired ones stands in.
+        is_sparse = count < (min(_FEW_SURVIVORS, self.size / 2) if self.groups.shape[1] else 1)
+        repaired = torch.where(is_sparse[..., None], self.rules.repair(mixed, rows[:, None]), mixed)
+        scores = self.readout.read(evaluator.outputs(repaired, possible | is_sparse), targets)
+        worth = weighted_mean(scores, (possible | (count == 0)).double(), self.groups)
+        spread = weighted_mean(scores, torch.ones_like(scores), self.groups)[:, 1:]
+        deviations = torch.where(is_sparse, spread * (self.size / count.clamp(min=1).double()).sqrt(), worth[:, 1:])
+        return torch.cat([worth[:, :1], deviations], 1)
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,8 @@ class ConditionalNormal:
         scores = self._scores(data[:, columns])
         self._mean = scores.nanmean(0)
         self._scale = (scores - self._mean).square().nanmean(0).sqrt()
-        # A gap counts as the mean, which keeps the matrix positive but weakens that column's correlations.
-        centred = (scores - self._mean).nan_to_num(0.0)
-        centred = centred / centred.norm(dim=0)
         self._identity = torch.eye(len(columns), dtype=data.dtype, device=data.device)
-        self._correlation = centred.T @ centred + _RIDGE * self._identity
+        self._correlation = _correlation(scores - self._mean) + _RIDGE * self._identity
         noise = random.standard_normal((len(donors) // 2, 1, len(columns))) * [[1], [-1]]
         self._draws = onto(noise.reshape(len(donors), -1), data) @ torch.linalg.cholesky(self._correlation).T
 
@@ -68,3 +65,16 @@ class ConditionalNormal:
         shares = torch.special.ndtr((scores - self._mean) / self._scale)
         ranks = (shares * self._present).long().minimum(self._present - 1)
         return self._ordered.T.gather(0, ranks.flatten(0, 1)).reshape(scores.shape)
+
+
+def _correlation(centred: Tensor) -> Tensor:
+    """Of each pair, over the rows that have both."""
+    filled, is_gap = centred.nan_to_num(0.0), centred.isnan()
+    squares = filled.square().T @ (~is_gap).double()
+    pairwise = (filled.T @ filled / (squares.sqrt() * squares.T.sqrt())).nan_to_num(0.0)
+    if not is_gap.any():
+        return pairwise
+    # Pairs from different rows can contradict each other. A variance is raised as far as it fell below 0.
+    variances, axes = np.linalg.eigh(pairwise.cpu().numpy())
+    mended = (axes * np.maximum(variances, -variances.min())) @ axes.T
+    return onto(mended / np.sqrt(np.outer(mended.diagonal(), mended.diagonal())), centred)
