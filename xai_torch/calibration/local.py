@@ -100,7 +100,7 @@ class CalibratedExplainer:
         if (X is None) != (y is None):
             raise InputError("`reliability` takes rows together with their labels, or neither.")
         if X is None:
-            return reliability_of(self._task, list(crossed_trials(self._task, self._kinds)), True)
+            return reliability_of(self._task, crossed_trials(self._task, self._kinds), True)
         rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
         return reliability_of(self._task, [Trial(self._fitted.get(), rows, labels)], False)
 

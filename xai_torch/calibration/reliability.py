@@ -1,6 +1,6 @@
 """How well calibrated predictions hold on rows that did not calibrate them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ def crossed_trials(task: Task, kinds: Kinds) -> Iterator[Trial]:
         yield Trial(fitted, out.rows[is_known], out.y[is_known])
 
 
-def reliability_of(task: Task, trials: list[Trial], crossed: bool) -> Reliability:
+def reliability_of(task: Task, trials: Iterable[Trial], crossed: bool) -> Reliability:
     levels = sorted({*_LEVELS, task.confidence})
     frame = pd.concat([_judged(trial, levels) for trial in trials])
     n, target = len(frame), task.readout.target
@@ -99,7 +99,9 @@ def reliability_of(task: Task, trials: list[Trial], crossed: bool) -> Reliabilit
             {"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n}
         )
         # The calibration rows are a sample too.
-        chance = (task.confidence * (1 - task.confidence) * (1 / n + 1 / len(trials[0].fitted.task.y))) ** 0.5
+        chance = (
+            task.confidence * (1 - task.confidence) * (1 / n + 1 / float(frame["calibration_rows"].mean()))
+        ) ** 0.5
         figures = task.confidence, float(frame[task.confidence].mean()), float(frame["width"].median())
         return Reliability(quantity, n, crossed, chance, points, None, None, *figures)
     stages = {stage: _binned(frame, stage) for stage in ("before", "after") if stage in frame}
@@ -126,7 +128,9 @@ def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
         # A label on an end, as whole ones often are, must not fall out by rounding.
         slack = rounding(task.box.outputs) * (y.abs() + fitted.spread[task.output])
         columns[level] = (ends[:, 0] - slack <= y) & (y <= ends[:, 2] + slack)
-    return pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
+    return pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()}).assign(
+        calibration_rows=len(task.y)
+    )
 
 
 def _binned(frame: pd.DataFrame, stage: str) -> pd.DataFrame:
