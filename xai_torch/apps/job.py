@@ -118,6 +118,7 @@ def run(
     positions_of("fixed", setting.fixed, box.schema.names)
     readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
 
+    count = len(encode(box, data))
     positions = varied_rows(box, data, value_rules, target) if rows is None else None
     rows = rows if positions is None else take_rows(data, positions)
     encoded = encode(box, rows)
@@ -175,7 +176,6 @@ def run(
         checks.append(audit.check_ends(ends_of(shap, encoded), box.outputs.epsilon))
         checks.append(audit.check_shapley(local["shapley"], predictions, box.outputs.epsilon))
 
-    count = len(encode(box, data))
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={**_facts(box, count), **setting.facts},

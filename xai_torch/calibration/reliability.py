@@ -20,6 +20,7 @@ from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.wording import counted, number
 
 FOLDS = 5
+_MOST_CROSSED_ROWS = 50_000
 _BINS = 10
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
@@ -82,6 +83,7 @@ def can_cross(task: Task) -> bool:
 def crossed_trials(task: Task, kinds: Kinds) -> Iterator[Trial]:
     if not can_cross(task):
         raise InputError(f"Leaving rows out in turn needs {2 * FOLDS} of them, not {len(task.y)}. Pass other rows.")
+    task = task.thinned(_MOST_CROSSED_ROWS)
     fold = dealt(torch.zeros_like(task.y), FOLDS, stream(task.seed, "folds"))
     for is_out in (fold == turn for turn in range(FOLDS)):
         fitted, out = Fitted(task.part(~is_out), kinds), task.part(is_out)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from xai_torch.calibration import checks
 from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrator, ValueCalibrator, rounding
-from xai_torch.calibration.conformal import Context, Residuals, halves
+from xai_torch.calibration.conformal import Context, Residuals, dealt, halves
 from xai_torch.calibration.labels import encoded_labels
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
@@ -18,7 +18,7 @@ from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto
+from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.tables.layouts import Table
 
@@ -86,6 +86,10 @@ class Task:
         other = copy(self)
         other.rows, other.y = self.rows[chosen], self.y[chosen]
         return other
+
+    def thinned(self, most: int) -> Self:
+        """About `most` of the rows or fewer, with each outcome in proportion."""
+        return self.part(dealt(self.strata, -(-len(self.y) // most), stream(self.seed, "thinning")) == 0)
 
     def calibrator(self, versions: Iterable[Tensor], context: Context, groups: int = 1) -> nn.Module:
         """Fitted on versions `[copies, rows, outputs]` of the model's outputs on the calibration rows."""

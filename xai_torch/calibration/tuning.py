@@ -55,9 +55,8 @@ def searched(
         raise InputError(
             f"Tuning needs a value of each option, and {_LEAST_ROWS} calibration rows. There are {len(task.y)}."
         )
-    random = stream(task.seed, "tuning")
-    task = task.part(dealt(task.strata, -(-len(task.y) // _MOST_ROWS), random) == 0)
-    is_out = dealt(task.strata, 4, random) == 3
+    task = task.thinned(_MOST_ROWS)
+    is_out = dealt(task.strata, 4, stream(task.seed, "tuning")) == 3
     task, rows = task.part(~is_out), task.rows[is_out]
     factual, lines = factual_weights(task, rows), []
     with progress_bar("Tuning", len(grid), progress, "settings") as bar:

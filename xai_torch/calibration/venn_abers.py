@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+_BLOCK_BORDERS = 2**16
+
 
 class Steps(NamedTuple):
     """`p0` and `p1` as step functions. A score has passed a low edge that it equals, but not a high one."""
@@ -55,8 +57,15 @@ def fitted_steps(scores: Tensor, labels: Tensor, weight: int) -> Steps:
 def _tangents(counts: Tensor, ones: Tensor, weight: int) -> tuple[Tensor, Tensor]:
     """For each border, the least slope (rise, run) to a later hull vertex, with a positive test point added."""
     hull = _lower_hull(counts, ones)
-    x, y = counts - weight, ones - weight
-    low = torch.searchsorted(hull, torch.arange(len(counts), device=counts.device))
+    starts = range(0, len(counts), _BLOCK_BORDERS)
+    blocks = (torch.arange(start, min(len(counts), start + _BLOCK_BORDERS), device=hull.device) for start in starts)
+    rises, runs = zip(*(_bisected(counts, ones, weight, hull, borders) for borders in blocks), strict=True)
+    return torch.cat(rises), torch.cat(runs)
+
+
+def _bisected(counts: Tensor, ones: Tensor, weight: int, hull: Tensor, borders: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = counts[borders] - weight, ones[borders] - weight
+    low = torch.searchsorted(hull, borders)
     high = torch.full_like(low, len(hull) - 1)
     for _ in range(len(hull).bit_length()):
         middle = (low + high) // 2
