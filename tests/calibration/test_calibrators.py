@@ -175,6 +175,8 @@ GROUPED = xt.ConformalPredictiveSystem(SCORES, groups=["north", "south"] * 20)
         (lambda: xt.VennAbers(np.r_[SCORES[1:], np.nan], LABELS), "`scores` has NaN in row 39"),
         (lambda: xt.VennAbers(SCORES, LABELS)([0.1, np.nan]), "`scores` has NaN in row 1"),
         (lambda: xt.VennAbers(SCORES, LABELS)(np.ones((3, 2))), "2 columns, but those of the calibration rows had 1"),
+        (lambda: xt.VennAbers(np.c_[SCORES, 1 - SCORES], LABELS)([[2, -1]]), "Are these logits"),
+        (lambda: GROUPED.cdf([1], "a", groups=["north"]), "`threshold` must be numbers"),
         (lambda: xt.VennAbers(SCORES, LABELS[1:]), "needs a label for each"),
         (lambda: xt.VennAbers(SCORES, LABELS + 1), "has 2, but the model's classes are 0, 1"),
         (lambda: xt.ConformalPredictiveSystem([]), "`residuals` is empty"),
@@ -196,3 +198,25 @@ def test_too_few_rows_are_warned_of():
         assert GROUPED([1], 0.95, groups=["north"]).high == np.inf
     with pytest.warns(UserWarning, match="With only 10 calibration rows"):
         xt.VennAbers(SCORES[:10], LABELS[:10])
+
+
+def test_a_state_replaces_tables_of_any_size_and_their_groups(tmp_path):
+    other = xt.ConformalPredictiveSystem(100 * SCORES[:30], groups=["south", "west", "north"] * 10)
+    pairs = (
+        (GROUPED, other, {"groups": ["north"]}),
+        (xt.VennAbers(SCORES, SCORES > 0.3), xt.VennAbers(SCORES, LABELS), {}),
+    )
+    for source, target, options in pairs:
+        torch.save(torch.nn.Sequential(source).state_dict(), tmp_path / "state.pt")
+        torch.nn.Sequential(target).half().load_state_dict(torch.load(tmp_path / "state.pt"))
+        torch.testing.assert_close(target([0.5], **options), source([0.5], **options), atol=0, rtol=0)
+    with pytest.raises(xt.InputError, match="for other scores"):
+        xt.VennAbers(np.c_[SCORES, -SCORES], LABELS).load_state_dict(source.state_dict())
+
+
+def test_ties_survive_float32_and_rounding():
+    tenths = np.arange(400) % 11 / 10
+    labels = np.random.default_rng(0).random(400) < tenths
+    for fitted, asked in ((tenths, torch.tensor(tenths).float()), (tenths.astype(np.float32), tenths)):
+        torch.testing.assert_close(xt.VennAbers(fitted, labels)(asked), xt.VennAbers(tenths, labels)(tenths))
+    assert xt.ConformalPredictiveSystem([3 - 4.3]).cdf([11.3], torch.tensor(10)) == 1

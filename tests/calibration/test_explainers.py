@@ -1,3 +1,4 @@
+import pickle
 from functools import partial
 
 import numpy as np
@@ -189,7 +190,7 @@ UNEQUAL = value_of(X) + unequal(X) * RANDOM.normal(size=3000)
 
 
 @pytest.mark.parametrize(
-    "options", [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}], ids=str
+    "options", [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}]
 )
 def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature_no_weight(options):
     def coverages(**options):
@@ -202,7 +203,7 @@ def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature
     assert coverages(**options).between(0.87, 0.95).all()
 
 
-@pytest.mark.parametrize("options", [{"difficulty": unequal}, {"groups": unequal}], ids=str)
+@pytest.mark.parametrize("options", [{"difficulty": unequal}, {"groups": unequal}])
 def test_difficulty_and_groups_sharpen_a_thresholds_probability(options):
     truth = norm.cdf((1 - value_of(X[2000:])) / unequal(X[2000:]))
     plain, sharp = (
@@ -228,3 +229,28 @@ def test_a_mistake_in_groups_or_difficulty_is_named(options, message):
     with pytest.raises(xt.InputError, match=message):
         explainer = xt.CalibratedExplainer(loan_risk, frame, frame["married"] * 1, **{"task": "regression", **options})
         explainer.explain(frame[:2].assign(housing=["own", "boat"]))
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_saturated_softmax_gives_the_same_alone_and_in_a_batch(classes):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        rows, first, last = torch.randn(1000, 8), torch.nn.Linear(8, 128), torch.nn.Linear(128, classes)
+        net = torch.nn.Sequential(first, torch.nn.ReLU(), last, torch.nn.Softmax(1))
+        first.weight[:, 0], last.weight[:] = 0, 40 * last.weight
+        y = torch.multinomial(net(rows) ** 0.3, 1)[:, 0]
+    explainer = xt.CalibratedExplainer(net, rows[:900], y[:900])
+    alone = [explainer.explain(rows[i : i + 1]) for i in range(800, 1000)]
+    assert max(abs(own.feature_weights[0, 0]) for own in alone) < 1e-6
+    torch.testing.assert_close(torch.cat([own.prediction for own in alone]), explainer.explain(rows[800:]).prediction)
+
+
+@BOTH
+def test_an_explainer_can_be_pickled(explainer):
+    own = explainer(value_of, X[:99], VALUES[:99], threshold=0)
+    assert pickle.loads(pickle.dumps(own)).explain(X[:3]).feature_weights.equal(own.explain(X[:3]).feature_weights)
+
+
+def test_a_failure_on_the_fast_methods_noise_says_so():
+    with pytest.raises(xt.ModelError, match=r"noise into 'x0'.*Lower `severity`"):
+        xt.FastCalibratedExplainer(lambda x: np.where(x[:, 0] > 0, 1, np.nan), abs(X), VALUES, threshold=0)

@@ -48,7 +48,7 @@ def test_without_other_rows_none_is_judged_by_a_calibrator_that_saw_it():
         return np.mean([judge(explainer, y).error_after for explainer, y in explainers])
 
     assert excess(lambda explainer, _: explainer.reliability()) > 1.5 * excess(
-        lambda own, y: own.reliability(X[:60], y)
+        lambda own, y: own.reliability(X[59::-1], y[::-1])
     )
 
 
@@ -80,3 +80,10 @@ def test_local_weights_agree_with_shap():
     assert by_data.min() >= 0.75
     # The docs own up to this one: half of its weights are exactly 0.
     assert {tuple(line[:2]) for line in lines if line[2] < 0.75} <= {("Breast cancer", "Booster")}
+
+
+def test_an_infinite_interval_or_the_calibration_rows_themselves_prove_nothing():
+    report = xt.explain(overconfident, X, calibration=(X[:22], VALUES[:22]), output="value", methods=["calibration"])
+    assert "Caution: There were too few calibration rows" in str(report)
+    with pytest.raises(xt.InputError, match="These are the calibration rows"):
+        xt.CalibratedExplainer(overconfident, X, VALUES, "regression").reliability(X, VALUES)

@@ -1,5 +1,6 @@
 """What a report checks afresh before it is shown, and what it must admit to assuming."""
 
+import math
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -63,6 +64,8 @@ def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
 
 
 def check_reliability(result: Reliability) -> Check:
+    if result.width == math.inf:
+        return Check(False, "There were too few calibration rows to test a finite interval on others.")
     if result.coverage is not None and result.confidence is not None:
         passed = result.coverage >= result.confidence - 3 * result.chance
     else:

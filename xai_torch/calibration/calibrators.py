@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.calibration.conformal import Context, Residuals
+from xai_torch.calibration.rounding import is_coarse, logit_size, rounding
 from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
 from xai_torch.models.outputs import Outputs, pick
 
-
-def rounding(outputs: Outputs) -> float:
-    """A net's last digits vary with the batch by this share, which must not carry a score across a tie."""
-    return 8 * min(outputs.epsilon, torch.finfo(torch.float32).eps)
+_SATURATED = 0.999
 
 
 class ClassCalibrator(nn.Module):
@@ -37,21 +35,35 @@ class ClassCalibrator(nn.Module):
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
         return pick(self.every_class(raw), targets)
 
-    def every_class(self, raw: Tensor) -> Tensor:
-        """`[n, versions, 3, classes]`."""
+    def every_class(self, raw: Tensor, tie: float = 0.0) -> Tensor:
+        """`[n, versions, 3, classes]`. Scores within the model's rounding, or within the share `tie`, are tied."""
         scores = self._scores(raw)
-        size = scores.abs() + (raw.abs().amax(1, keepdim=True) + 1 if self.outputs.kind == "logit" else 0)
+        slack = rounding(self.outputs) * self._sizes(raw, scores) + tie * scores.abs()
         versions = len(self.tables.low_edges) // scores.shape[1]
-        triples: Tensor = self.tables(scores.repeat(1, versions), (rounding(self.outputs) * size).repeat(1, versions))
+        triples: Tensor = self.tables(scores.repeat(1, versions), slack.repeat(1, versions))
         if self.is_binary:
             return torch.stack([1 - triples.flip(-1), triples], -1)
         triples = triples.reshape(len(raw), versions, scores.shape[1], 3).transpose(2, 3)
         return (triples / triples[:, :, 1:2].sum(-1, keepdim=True)).clamp(0, 1)
 
+    def _sizes(self, raw: Tensor, scores: Tensor) -> Tensor:
+        """What each score's rounding is a share of."""
+        if self.outputs.kind == "logit":
+            return scores.abs() + raw.abs().amax(1, keepdim=True) + 1
+        own = scores.abs().masked_fill(self._is_saturated(scores), 0.0)
+        return own + (scores * (1 - scores)).abs() * logit_size(raw) * is_coarse(self.outputs)
+
+    def _is_saturated(self, probabilities: Tensor) -> Tensor:
+        """Near 1, float32 has few values left, but the other classes' probabilities still have all their digits."""
+        has_others = self.outputs.kind == "probability" and self.outputs.width > 1 and is_coarse(self.outputs)
+        return (probabilities > _SATURATED) & has_others
+
     def _scores(self, raw: Tensor) -> Tensor:
         """A score that orders each class's probability: its log-odds where there are logits, which never saturate."""
         if self.outputs.kind == "probability" or self.outputs.width == 1:
-            return raw[:, -1:] if self.is_binary else raw
+            is_saturated = self._is_saturated(raw)
+            scores = torch.where(is_saturated, 1 - raw.masked_fill(is_saturated, 0.0).sum(1, keepdim=True), raw)
+            return scores[:, -1:] if self.is_binary else scores
         if self.is_binary:
             return raw[:, 1:] - raw[:, :1]
         nothing = torch.full_like(raw[:, :1], -torch.inf)

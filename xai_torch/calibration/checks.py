@@ -64,7 +64,7 @@ def on_probabilities(y: Tensor, classes: Sequence[Any] = ()) -> list[str]:
     cautions = [f"With only {len(y)} calibration rows, every probability is pulled far toward even odds."]
     seen = set(y.tolist()) if len(classes) else set()
     absent = [repr(label) for number, label in enumerate(classes) if number not in seen]
-    unseen = f"No calibration row is of the class {listing(absent)}, so its probability stays near 0."
+    unseen = f"No calibration row is of the class {listing(absent)}, so rows like it get meaningless probabilities."
     return cautions * (len(y) < FEW_ROWS) + [unseen] * bool(absent)
 
 

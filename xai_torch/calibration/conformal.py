@@ -52,13 +52,17 @@ class Residuals(nn.Module):
     def __init__(self, residuals: Tensor, context: Context, groups: int) -> None:
         super().__init__()
         ordered, order = (residuals / context.difficulty).flatten().sort()
-        self.copies, self._stride = len(residuals), len(ordered) + 1
+        self.copies = len(residuals)
+        self.register_buffer("ordered", ordered)
         # One table for all groups: a key is a residual's group, then its rank among them all.
         keys = context.group.repeat(self.copies)[order] * self._stride + torch.arange(len(order), device=order.device)
-        self.register_buffer("ordered", ordered)
         self.register_buffer("keys", keys.sort().values)
         firsts = torch.arange(groups + 1, device=order.device) * self._stride
         self.register_buffer("starts", torch.searchsorted(self.keys, firsts))
+
+    @property
+    def _stride(self) -> int:
+        return len(self.ordered) + 1
 
     def offsets(self, confidence: float) -> Tensor:
         """`[groups, 3]` low, median and high."""

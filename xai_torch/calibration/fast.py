@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import pandas as pd
@@ -60,7 +61,7 @@ class FastCalibratedExplainer:
     ) -> None:
         noise = Noise(perturbation_factor, noise_type, severity, random_state)
         self._task = job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
-        self._progress, self._fitted = progress, Cached(job.box, lambda: noise.fitted(job, progress))
+        self._progress, self._fitted = progress, Cached(job.box, partial(noise.fitted, job, progress))
         self._notes = (_SAME_FOR_ALL if job.is_plain_regression else _LIMIT, *_constant_notes(job))
         for caution in [_SAME_FOR_ALL] * job.is_plain_regression + self._fitted.get().cautions:
             warnings.warn(caution, stacklevel=2)

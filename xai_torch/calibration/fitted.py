@@ -23,6 +23,7 @@ from xai_torch.tables.conversion import as_table
 
 OfRows: TypeAlias = str | Callable[[Any], Any] | None
 _TREES, _LEAF_ROWS, _MOST_REFERENCES, _FLOOR = 40, 25, 10_000, 0.05
+_ROWS_A_CLASS = 100
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,12 @@ class Fitted:
                 f"The interval holds the true value for {task.confidence * 100:g}% of new rows, if they are like the "
                 f"{count:,} calibration rows. That is an average {within}, not a promise for each kind of row."
             )
-        return [promise, *self.cautions, *task.dropped]
+        classes = task.box.outputs.width * task.is_classifier
+        diluted = (
+            f"With {classes} classes and so few calibration rows, each keeps a little of every row's probability, "
+            "so the likeliest gets too little. `reliability` shows by how much."
+        )
+        return [promise, *[diluted] * (classes > 2 and count < _ROWS_A_CLASS * classes), *self.cautions, *task.dropped]
 
     def at_confidence(self, confidence: float) -> ValueCalibrator:
         """Plain regression's calibrator for another coverage."""

@@ -1,7 +1,7 @@
 """`CalibratedExplainer`: weights and alternatives from setting one feature at a time."""
 
 import warnings
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,8 @@ class CalibratedExplainer:
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
+        if method == "fast":
+            raise InputError("The fast method has a class of its own, FastCalibratedExplainer.")
         require_choice("method", method, list(_SETTINGS))
         self._task = job = Task(
             model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state, rules
@@ -73,7 +75,7 @@ class CalibratedExplainer:
         self._method, self._progress = method, progress
         self._kinds = kinds = Kinds(difficulty, groups)
         kinds.require_fit(job)
-        self._changes, self._fitted = Changes(job, method), Cached(job.box, lambda: Fitted(job, kinds))
+        self._changes, self._fitted = Changes(job, method), Cached(job.box, partial(Fitted, job, kinds))
         for caution in self._fitted.get().cautions:
             warnings.warn(caution, stacklevel=2)
 
@@ -102,6 +104,8 @@ class CalibratedExplainer:
         if X is None:
             return reliability_of(self._task, crossed_trials(self._task, self._kinds), True)
         rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
+        if rows.shape == self._task.rows.shape and (rows == self._task.rows).eq(~rows.isnan()).all():
+            raise InputError("These are the calibration rows. Pass others, or none to have each left out in turn.")
         return reliability_of(self._task, [Trial(self._fitted.get(), rows, labels)], False)
 
     @cached_property

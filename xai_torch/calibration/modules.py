@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xai_torch.calibration import checks
 from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrator
 from xai_torch.calibration.conformal import Context, Residuals, halves
 from xai_torch.calibration.labels import Groups, encoded_labels
+from xai_torch.calibration.table_module import TableModule
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.sampling.draws import onto
@@ -28,7 +29,7 @@ class Estimate(NamedTuple):
     high: Tensor
 
 
-class VennAbers(nn.Module):
+class VennAbers(TableModule):
     """Turns a classifier's scores into probabilities with intervals: `low, point, high = module(scores)`.
 
     Args:
@@ -50,6 +51,7 @@ class VennAbers(nn.Module):
         checks.require_both_outcomes("`labels`", y, None)
         _warn(checks.on_probabilities(y, names.tolist()))
         self.calibrator = ClassCalibrator([raw[None]], y, outputs)
+        self._epsilon, self._are_shares = _epsilon(scores), width > 1 and logits is None and not are_logits
 
     def forward(self, scores: Any) -> Estimate:
         """Each part has the shape of `scores`."""
@@ -57,11 +59,24 @@ class VennAbers(nn.Module):
         raw, width = _score_columns(given), self.calibrator.outputs.width
         if raw.shape[1] != width:
             raise InputError(f"`scores` has {raw.shape[1]} columns, but those of the calibration rows had {width}.")
-        triples = self.calibrator.every_class(raw)[:, 0, :, -width:]
+        if self._are_shares and ((raw < 0) | (raw > 1)).any():
+            raise InputError("`scores` leaves [0, 1], but the calibration rows had probabilities. Are these logits?")
+        # The float32 0.7 is not the float64 one.
+        tie = max(self._epsilon, _epsilon(scores)) / 2 * (self._epsilon != _epsilon(scores))
+        triples = self.calibrator.every_class(raw, tie)[:, 0, :, -width:]
         return Estimate(*(triples[:, part].reshape(given.shape) for part in range(3)))
 
+    def get_extra_state(self) -> dict[str, Any]:
+        outputs = self.calibrator.outputs
+        return {"scores": f"{outputs.kind} columns: {outputs.width}", "epsilon": self._epsilon}
 
-class ConformalPredictiveSystem(nn.Module):
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["scores"] != (own := self.get_extra_state()["scores"]):
+            raise InputError(f"This state is for other scores ({state['scores']}) than the module ({own}).")
+        self._epsilon = state["epsilon"]
+
+
+class ConformalPredictiveSystem(TableModule):
     """Turns a regressor's predictions into medians with intervals: `low, point, high = module(predictions)`.
 
     Args:
@@ -91,7 +106,7 @@ class ConformalPredictiveSystem(nn.Module):
         if not len(errors):
             raise InputError("`residuals` is empty. Calibration needs rows that the model was not trained on.")
         # A label is made again from its residual, which is no finer than it came.
-        self._slack = _ROUNDING if "64" in str(getattr(residuals, "dtype", 64)) else 4 * float(np.finfo(np.float32).eps)
+        self._slack = max(_ROUNDING, 4 * _epsilon(residuals))
         self._groups = None if groups is None else Groups(groups, len(errors))
         self._is_normalised, self._seed = difficulty is not None, random_state
         self._by_threshold: dict[tuple[float, torch.device], ThresholdCalibrator] = {}
@@ -100,7 +115,6 @@ class ConformalPredictiveSystem(nn.Module):
         for name, tensor in {"errors": errors, "predictions": own, **context._asdict()}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone())
         self.residuals = Residuals(errors[None], Context(self.difficulty, self.group), self._count)
-        self.register_load_state_dict_post_hook(_forget_thresholds)  # type: ignore[no-untyped-call]
 
     def forward(
         self, predictions: Any, confidence: float = 0.9, *, difficulty: Any = None, groups: Any = None
@@ -115,8 +129,9 @@ class ConformalPredictiveSystem(nn.Module):
     def cdf(self, predictions: Any, threshold: Any, *, difficulty: Any = None, groups: Any = None) -> Tensor:
         """`[n]` the system's own `P(y <= threshold)`, for one threshold or one a row."""
         own, context = self._asked(predictions, difficulty, groups)
-        each = [float(threshold)] * len(own) if np.ndim(threshold) == 0 else threshold
-        bounds = checks.column("threshold", each, len(own)).to(own) - own
+        each = [_plain(threshold)] * len(own) if np.ndim(threshold) == 0 else threshold
+        limits = checks.column("threshold", each, len(own)).to(own)
+        bounds = limits - own + _ROUNDING * (own.abs() + limits.abs())
         shares: Tensor = self.residuals(bounds / context.difficulty, context.group)
         return shares
 
@@ -124,7 +139,7 @@ class ConformalPredictiveSystem(nn.Module):
         self, predictions: Any, threshold: float, *, difficulty: Any = None, groups: Any = None
     ) -> Estimate:
         """`P(y <= threshold)` from half of the rows, calibrated by Venn-Abers on the rest. Its tables are cached."""
-        require_number("threshold", threshold, "(-inf, inf)")
+        require_number("threshold", threshold := _plain(threshold), "(-inf, inf)")
         own, context = self._asked(predictions, difficulty, groups)
         if (key := (float(threshold), own.device)) not in self._by_threshold:
             self._by_threshold[key] = self._thresholded(float(threshold))
@@ -132,6 +147,15 @@ class ConformalPredictiveSystem(nn.Module):
                 del self._by_threshold[next(iter(self._by_threshold))]
         triples = self._by_threshold[key](own[:, None], torch.zeros_like(context.group), context)
         return Estimate(*(triples[:, 0, part] for part in range(3)))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        names = None if self._groups is None else self._groups.names
+        return {"groups": names, "normalised": self._is_normalised, "seed": self._seed, "slack": self._slack}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._groups = None if state["groups"] is None else Groups(state["groups"], len(state["groups"]))
+        self._is_normalised, self._seed, self._slack = state["normalised"], state["seed"], state["slack"]
+        self._by_threshold.clear()
 
     @property
     def _count(self) -> int:
@@ -145,6 +169,7 @@ class ConformalPredictiveSystem(nn.Module):
         y = self.predictions + self.errors
         y = y.masked_fill((y - threshold).abs() <= self._slack * (self.predictions.abs() + abs(threshold)), threshold)
         checks.require_both_outcomes("the labels", y, threshold)
+        _warn(checks.on_probabilities(y))
         first = halves(self.group, self._seed)
         context = Context(self.difficulty, self.group)
         return ThresholdCalibrator([self.predictions[None]], y, threshold, first, context, self._count, _ROUNDING)
@@ -165,8 +190,14 @@ class ConformalPredictiveSystem(nn.Module):
         )
 
 
-def _forget_thresholds(system: ConformalPredictiveSystem, _: object) -> None:
-    system._by_threshold.clear()
+def _epsilon(values: Any) -> float:
+    """That of the floats in which they were given."""
+    dtype = values.dtype if isinstance(values, Tensor) else getattr(torch, np.asarray(values).dtype.name, None)
+    return torch.finfo(dtype if isinstance(dtype, torch.dtype) and dtype.is_floating_point else torch.float64).eps
+
+
+def _plain(threshold: Any) -> Any:
+    return threshold.item() if isinstance(threshold, Tensor) and threshold.ndim == 0 else threshold
 
 
 def _score_columns(scores: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from xai_torch.calibration.fitted import Fitted, Kinds
+from xai_torch.calibration.rounding import settled
 from xai_torch.calibration.task import Task
-from xai_torch.errors import require_choice, require_count, require_number
+from xai_torch.errors import ModelError, require_choice, require_count, require_number
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 
@@ -36,7 +37,7 @@ class Noise:
             def versions(plain: Tensor) -> Iterator[Tensor]:
                 spread = plain.std(0, correction=0)
                 for feature in range(task.rows.shape[1]):
-                    yield task.settled(self._outputs(task, evaluator, feature), plain, spread)
+                    yield settled(task.box.outputs, self._outputs(task, evaluator, feature), plain, spread)
 
             return Fitted(task, Kinds(), self.perturbation_factor, versions)
 
@@ -44,10 +45,17 @@ class Noise:
         """`[copies, rows, outputs]`."""
         rows, values = task.rows, self._column(task, feature)
         column = torch.arange(rows.shape[1], device=rows.device) == feature
-        return evaluator.map(
-            lambda units: evaluator.outputs(torch.where(column, values[units, None], rows[units % len(rows)])),
-            len(values),
-        ).reshape(self.perturbation_factor, len(rows), -1)
+        try:
+            outputs = evaluator.map(
+                lambda units: evaluator.outputs(torch.where(column, values[units, None], rows[units % len(rows)])),
+                len(values),
+            )
+        except ModelError as error:
+            raise ModelError(
+                f"{error}\nThe fast method had put noise into {task.box.schema.names[feature]!r}, which can leave its "
+                "range. Lower `severity`, or use CalibratedExplainer."
+            ) from error
+        return outputs.reshape(self.perturbation_factor, len(rows), -1)
 
     def _column(self, task: Task, position: int) -> Tensor:
         feature = task.box.schema.features[position]

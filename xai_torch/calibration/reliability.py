@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.calibration.calibrators import rounding
 from xai_torch.calibration.conformal import dealt
 from xai_torch.calibration.fitted import Fitted, Kinds
+from xai_torch.calibration.rounding import rounding
 from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError
 from xai_torch.models.outputs import pick

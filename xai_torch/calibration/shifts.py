@@ -8,6 +8,7 @@ from torch import Tensor
 from xai_torch.calibration.changes import Changes
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
+from xai_torch.calibration.rounding import settled
 from xai_torch.sampling.evaluator import Evaluator
 
 _BLOCK_SETTINGS = 2**19
@@ -45,7 +46,7 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         possible = task.rules.obeyed(mixed)
         mixed = torch.where(possible[:, None], mixed, rows[row])
         around = fitted.context(mixed, strict=False) if by_change else context.at(row)
-        outputs = task.settled(evaluator.outputs(mixed), raw[row], fitted.spread)
+        outputs = settled(task.box.outputs, evaluator.outputs(mixed), raw[row], fitted.spread)
         found = calibrated(outputs, row, around)
         # An infinite end of an interval stays where it is.
         shift = torch.cat(

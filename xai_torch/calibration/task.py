@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.calibration import checks
-from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrator, ValueCalibrator, rounding
+from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrator, ValueCalibrator
 from xai_torch.calibration.conformal import Context, Residuals, dealt, halves
 from xai_torch.calibration.labels import encoded_labels
+from xai_torch.calibration.rounding import rounding
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
@@ -101,14 +102,6 @@ class Task:
         first, slack = halves(context.group, self.seed), rounding(self.box.outputs)
         return ThresholdCalibrator(predictions, self.y, self.threshold, first, context, groups, slack)
 
-    def settled(self, raw: Tensor, before: Tensor, spread: Tensor) -> Tensor:
-        """Outputs, with those that differ from `before` by no more than a batch's rounding put back.
-
-        `spread` is that of all outputs, since one near 0 is rounded as coarsely as the terms that cancel in it.
-        """
-        is_same = (raw - before).abs() <= rounding(self.box.outputs) * (before.abs() / 4 + spread)
-        return torch.where(is_same, before, raw)
-
 
 def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float | None) -> BlackBox:
     if threshold is not None:
@@ -124,7 +117,8 @@ def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float
     if (task == "classification") == (box.classes is not None):
         return box
     if not box.outputs.guessed:
-        raise InputError(f"The task is {task}, but {box.name} gives output={box.output!r}.")
+        asked = f"The task is {task}" if threshold is None else "`threshold` is for regression"
+        raise InputError(f"{asked}, but {box.name} gives output={box.output!r}.")
     if task == "regression":
         return box_for(box, data, "value")
     raw = Evaluator(box).outputs(spread_rows(encode(box, data), 10_000))

@@ -1,5 +1,7 @@
 """Charts of calibrated weights and alternatives, and the reliability diagram."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
@@ -20,7 +22,7 @@ def weights(result: CalibratedExplanation) -> Chart:
         return mean_size_chart("calibrated weight", result.feature_names, result.feature_weights)
     row = result[0]
     names, values, lows, highs = zip(*largest_weights(row, BARS + 1), strict=True)
-    label = f"Weight in {row.quantity.format(row.target)}"
+    label = f"Weight in {row.quantity.format(row.target)}{_on_infinity(lows)}"
     bars = bar_chart(headline(row), label, names, values, list(zip(lows, highs, strict=True)), signed=True)
 
     def draw(axes: Axes) -> None:
@@ -29,6 +31,10 @@ def weights(result: CalibratedExplanation) -> Chart:
         _draw_prediction(axes.inset_axes((0, 1 + 0.35 / inches, 1, 0.2 / inches)), row)
 
     return Chart(bars.title, draw, bars.height + _STRIP)
+
+
+def _on_infinity(ends: Sequence[float]) -> str:
+    return "" if np.isfinite(ends).all() else " (no line: an infinite interval)"
 
 
 def _draw_prediction(strip: Axes, row: CalibratedPrediction) -> None:
@@ -66,7 +72,9 @@ def alternatives(result: Alternatives) -> Chart:
 
     size = 0.1 if row.confidence is None else max(map(abs, points))
     quantity, texts = row.quantity.format(row.target), [aligned(point, size) for point in points]
-    return lined_chart(f"With one change, {quantity} would be", f"Calibrated, {quantity}", names, texts, draw)
+    return lined_chart(
+        f"With one change, {quantity} would be", f"Calibrated, {quantity}{_on_infinity(lows)}", names, texts, draw
+    )
 
 
 def reliability(result: Reliability) -> Chart:
