@@ -77,7 +77,8 @@ def test_flags_rules_and_a_config_file_together(folder, capsys):
     printed = capsys.readouterr()
     assert "3 rows without a value of risk" in printed.out
     assert "free text: name" in printed.out
-    assert printed.err == ""
+    (warning,) = printed.err.splitlines()
+    assert warning.startswith("xai-torch: warning: No calibration row is of the class 'rare'")
 
 
 def test_a_column_that_only_looks_like_an_identifier_can_be_kept(folder):
