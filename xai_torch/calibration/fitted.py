@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -70,7 +71,7 @@ class Fitted:
         versions = chain([raw.expand(copies, -1, -1)], perturbed(raw) if perturbed else ())
         self.calibrator = task.calibrator(versions, self._context, self._count)
 
-    @property
+    @cached_property
     def cautions(self) -> list[str]:
         task = self.task
         if not task.is_plain_regression:
@@ -78,7 +79,7 @@ class Fitted:
         sizes = np.bincount(self._context.group.cpu().numpy()).tolist()
         return checks.on_intervals(sizes, None if self._groups is None else self._groups.names, task.confidence)
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
         task, count = self.task, len(self.task.y)
         promise = (
