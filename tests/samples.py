@@ -27,16 +27,6 @@ def bumpy(d):
     return lambda x: np.tanh(1.5 * x @ weights + 0.5).sum(1)
 
 
-def planted_cnf(d, count, size, seed=0):
-    """Random clauses, all of which a hidden coalition obeys."""
-    random = np.random.default_rng(seed)
-    hidden, clauses = random.choice([-1, 1], d), []
-    while len(clauses) < count:
-        features, signs = random.choice(d, size, replace=False), random.choice([-1, 1], size)
-        clauses += [((features + 1) * signs).tolist()] * bool((signs == hidden[features]).any())
-    return clauses
-
-
 def golden(name):
     return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
 

@@ -25,31 +25,31 @@ def _net(d: int) -> tuple[xt.BlackBox, pd.DataFrame]:
     return xt.wrap(trained("mlp", Split(table, y, table, y, None)), table, output="value"), table
 
 
-def _clauses(d: int, count: int, size: int) -> xt.Rules:
-    """Random ones, each of which a hidden coalition obeys."""
-    random = np.random.default_rng(0)
+def planted_cnf(d: int, count: int, size: int, seed: int = 0) -> list[list[int]]:
+    """Random clauses, all of which a hidden coalition obeys."""
+    random = np.random.default_rng(seed)
     hidden, clauses = random.choice([-1, 1], d), list[list[int]]()
     while len(clauses) < count:
         features, signs = random.choice(d, size, replace=False), random.choice([-1, 1], size)
         clauses += [((features + 1) * signs).tolist()] * bool((signs == hidden[features]).any())
-    return xt.Rules.from_cnf(clauses)
+    return clauses
 
 
 def errors() -> Lines:
     yield ["Features", "Rules", "Budget", "Design", "Relative error", "Within two standard errors"]
-    cases: list[tuple[int, str, xt.Rules | None, int, str]] = [
-        (12, "none", None, 1024, "auto"),
-        (50, "none", None, 2048, "auto"),
-        (50, "none", None, 2048, "flips"),
-        (50, "10 of two literals", _clauses(50, 10, 2), 2048, "auto"),
-        (50, "50 of two literals", _clauses(50, 50, 2), 2048, "auto"),
-        (14, "30 of three literals", _clauses(14, 30, 3), 2048, "gibbs"),
-        (30, "60 of three literals", _clauses(30, 60, 3), 2048, "auto"),
-        (30, "60 of three literals", _clauses(30, 60, 3), 2048, "gibbs"),
+    cases: list[tuple[int, str, list[list[int]], int, str]] = [
+        (12, "none", [], 1024, "auto"),
+        (50, "none", [], 2048, "auto"),
+        (50, "none", [], 2048, "flips"),
+        (50, "10 of two literals", planted_cnf(50, 10, 2), 2048, "auto"),
+        (50, "50 of two literals", planted_cnf(50, 50, 2), 2048, "auto"),
+        (14, "30 of three literals", planted_cnf(14, 30, 3), 2048, "gibbs"),
+        (30, "60 of three literals", planted_cnf(30, 60, 3), 2048, "auto"),
+        (30, "60 of three literals", planted_cnf(30, 60, 3), 2048, "gibbs"),
     ]
-    for d, name, rules, budget, design in cases:
+    for d, name, clauses, budget, design in cases:
         box, table = _net(d)
-        options: dict[str, Any] = {"rules": rules, "background": table[-32:]}
+        options: dict[str, Any] = {"rules": xt.Rules.from_cnf(clauses), "background": table[-32:]}
         truth = xt.LogicSHAP(box, table, **options, budget=_TRUE_BUDGET, random_state=99).explain(table[:_ROWS]).values
         explainers = (
             xt.LogicSHAP(box, table, **options, budget=budget, design=design, random_state=s) for s in range(_SEEDS)

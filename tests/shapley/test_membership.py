@@ -7,8 +7,9 @@ from scipy.special import beta
 from scipy.stats import chisquare
 
 import xai_torch as xt
+from scripts.reproduction.shapley import planted_cnf
 from tests.oracles import shapley as oracle
-from tests.samples import Recorder, bumpy, planted_cnf
+from tests.samples import Recorder, bumpy
 from xai_torch.shapley import samplers
 from xai_torch.shapley.players import Players
 from xai_torch.shapley.rounds import Rounds

@@ -28,6 +28,7 @@ from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Outputs, pick
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.training import Batches, one_cycle_adam
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.draws import stream
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
@@ -346,7 +347,7 @@ class NIM(pl.LightningModule):
 
     def _blocks(self, count: int, factor: int = 1) -> list[slice]:
         size = max(64, factor * _PREDICT_CELLS // max(len(self._maximal), len(self.schema.features)))
-        return [slice(start, start + size) for start in range(0, count or 1, size)]
+        return list(blocks_of(count, size))
 
     @torch.no_grad()
     def _sums(self, rows: Tensor) -> Tensor:

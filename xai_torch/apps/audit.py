@@ -48,12 +48,12 @@ def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float) -> 
     size = float((predictions.abs() + shapley.values.abs().sum(1)).max())
     parts = "Shapley values and the residual" if shapley.residual.any() else "Shapley values"
     finding = f"The average plus each row's {parts} differs from a fresh call of the model by at most {number(gap, 2)}."
-    return Check(gap <= max(1e-4, 8 * epsilon) * size, finding)
+    return Check(gap <= _rounding(epsilon) * size, finding)
 
 
 def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
     """From `LogicSHAP.check_ends`. The full coalition is `check_shapley`'s business."""
-    allowed = 4 * ends["sampling_error"] + max(1e-4, 8 * epsilon) * ends["data_mean"].abs()
+    allowed = 4 * ends["sampling_error"] + _rounding(epsilon) * ends["data_mean"].abs()
     excess = (ends["empty"] - ends["data_mean"]).abs() - allowed
     row, passed = ends.iloc[excess.argmax()], excess.max() <= 0
     finding = (
@@ -61,6 +61,11 @@ def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
         f"{number(row['data_mean'], 4)}, which is {'' if passed else 'not '}within four sampling errors."
     )
     return Check(bool(passed), finding)
+
+
+def _rounding(epsilon: float) -> float:
+    """The share by which two calls of the model may differ."""
+    return max(1e-4, 8 * epsilon)
 
 
 def check_reliability(result: Reliability) -> Check:

@@ -80,7 +80,20 @@ class CalibratedExplainer:
             warnings.warn(caution, stacklevel=2)
 
     def explain(self, rows: Table) -> CalibratedExplanation:
-        return weighed(self._fitted.get(), self._changes, self._method, self._encode(rows), self._progress)
+        task, fitted, encoded = self._task, self._fitted.get(), self._encode(rows)
+        found = shifts_of(fitted, self._changes, encoded, False, self._progress)
+        meaning = (
+            "A weight is the calibrated prediction minus its mean with that one feature set to "
+            f"{_SETTINGS[self._method]}. Weights need not add up."
+        )
+        return CalibratedExplanation(
+            **shared_fields(task, encoded, found.raw, found.decisions, found.own),
+            **weight_fields(found.own, found.own[:, None, :3] + found.means[..., :3]),
+            notes=(meaning, *[_UNDER_RULES] * bool(task.rules), *fitted.notes),
+            uncalibrated_weights=0.0 - found.means[..., 3],
+            method=self._method,
+            conditions=_conditions(task, self._changes, encoded) if self._method == "factual" else None,
+        )
 
     def alternatives(self, rows: Table) -> Alternatives:
         """For each number a range below the row's and one above, and each other level, with its prediction."""
@@ -104,7 +117,7 @@ class CalibratedExplainer:
         if X is None:
             return reliability_of(self._task, crossed_trials(self._task, self._kinds), True)
         rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
-        if rows.shape == self._task.rows.shape and (rows == self._task.rows).eq(~rows.isnan()).all():
+        if rows.shape == self._task.rows.shape and rows.allclose(self._task.rows, 0, 0, equal_nan=True):
             raise InputError("These are the calibration rows. Pass others, or none to have each left out in turn.")
         return reliability_of(self._task, [Trial(self._fitted.get(), rows, labels)], False)
 
@@ -116,24 +129,6 @@ class CalibratedExplainer:
         rows = encode(self._task.box, table)
         self._task.rules.require(rows)
         return rows
-
-
-def weighed(
-    fitted: Fitted, changes: Changes, method: str, rows: Tensor, progress: bool | None
-) -> CalibratedExplanation:
-    task, found = fitted.task, shifts_of(fitted, changes, rows, False, progress)
-    meaning = (
-        f"A weight is the calibrated prediction minus its mean with that one feature set to {_SETTINGS[method]}. "
-        "Weights need not add up."
-    )
-    return CalibratedExplanation(
-        **shared_fields(task, rows, found.raw, found.decisions, found.own),
-        **weight_fields(found.own, found.own[:, None, :3] + found.means[..., :3]),
-        notes=(meaning, *[_UNDER_RULES] * bool(task.rules), *fitted.notes),
-        uncalibrated_weights=0.0 - found.means[..., 3],
-        method=method,
-        conditions=_conditions(task, changes, rows) if method == "factual" else None,
-    )
 
 
 def _conditions(task: Task, changes: Changes, rows: Tensor) -> NDArray[Any]:

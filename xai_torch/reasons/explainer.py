@@ -26,6 +26,7 @@ from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.reasons.witnesses import DONORS, Witnesses
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
@@ -265,7 +266,7 @@ class PAXp:
         shown = (self._progress, False) if counts_calls else (False, self._progress)
         size = size or engines.block_rows
         with Evaluator(self._box, label, shown[0]) as evaluator, progress_bar(label, len(rows), shown[1]) as bar:
-            for block in (slice(start, start + size) for start in range(0, len(rows) or 1, size)):
+            for block in blocks_of(len(rows), size):
                 yield block, engines.trials(evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block]))
                 bar.update(len(rows[block]))
 

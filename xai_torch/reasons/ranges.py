@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.rules.conditions import Condition
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.schema import Schema
 
@@ -84,7 +85,7 @@ class Ranges:
     def coverage(self, mask: Tensor, data: Tensor) -> Tensor:
         """`[rows]` the share of `data` that lies in all of each row's masked ranges."""
         shares, size = [], max(1, _BLOCK_CELLS // len(data))
-        for block in (slice(start, start + size) for start in range(0, len(mask) or 1, size)):
+        for block in blocks_of(len(mask), size):
             own, kept = self.of(block), mask[block]
             covered = kept.new_ones(len(kept), len(data))
             for j in kept.any(0).nonzero()[:, 0].tolist():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xai_torch.reasons.ranges import before
 from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.blocks import blocks_of
 
 MAX_CELLS = 2**18
 _BLOCK_CELLS = 2**22
@@ -29,7 +30,7 @@ class RuleTable:
     def weigh(self, weights: list[Tensor]) -> Tensor:
         """`[n]` the weight of the possible combinations, from each feature's `[n, cells + 1]`."""
         parts, size = [], max(1, _BLOCK_CELLS // self.possible.numel())
-        for block in (slice(start, start + size) for start in range(0, len(weights[0]) or 1, size)):
+        for block in blocks_of(len(weights[0]), size):
             total = weights[0][block] @ self.possible.reshape(len(self.possible), -1)
             for own in weights[1:]:
                 total = (total.unflatten(1, (own.shape[1], -1)) * own[block, :, None]).sum(1)

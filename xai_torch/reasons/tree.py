@@ -14,6 +14,7 @@ from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import RuleTable
 from xai_torch.reasons.sides import RangeWeights, cell_weights, side_masses, sides_in_domain, sides_of
 from xai_torch.reasons.threats import RuledFeatures, Threats
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.marginals import Marginals
 
 _BLOCK_CELLS = 2**21
@@ -82,7 +83,7 @@ class TreeJudge:
                 self.tree.within(threats, test, test.ranges, held),
                 torch.arange(len(rows), device=rows.device),
             )
-        blocks = (slice(start, start + self.tree.block) for start in range(0, len(rows) or 1, self.tree.block))
+        blocks = blocks_of(len(rows), self.tree.block)
         error = torch.cat([threats.total(rows[block], test.masks[block]) for block in blocks])
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
         return precision, precision

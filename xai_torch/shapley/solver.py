@@ -10,6 +10,7 @@ from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
 from xai_torch.rules.language import Rules
 from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.design import EMPTY, FULL
 from xai_torch.shapley.games.base import GROUPS
@@ -82,7 +83,7 @@ class Solver:
             outputs, decisions = evaluator.predictions(rows)
             targets = readout.targets(decisions)
             predictions = readout.read(outputs, targets)
-            for block in (slice(start, start + size) for start in range(0, len(rows) or 1, size)):
+            for block in blocks_of(len(rows), size):
                 parts.append(self._solve(evaluator, rows[block], targets[block], predictions[block]))
                 bar.update(len(rows[block]))
         solved = _Solved(*map(torch.cat, zip(*parts, strict=True)))

@@ -12,7 +12,7 @@ from xai_torch.errors import InputError
 from xai_torch.models.outputs import Readout
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.sampling.evaluator import Evaluator, hybrids
 from xai_torch.shapley.games.base import weighted_mean
 from xai_torch.tables.schema import Schema
 
@@ -55,7 +55,7 @@ class DrawnGame:
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
 
     def hybrids(self, rows: Tensor, known: Tensor) -> Tensor:
-        return torch.where(known[:, None], rows[:, None], self.fill(rows, known))
+        return hybrids(known, rows, self.fill(rows, known))
 
     def _under_rules(self, evaluator: Evaluator, mixed: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         """The mean of the hybrids that obey the rules. Where a coalition has none, that of all of them repaired."""
@@ -97,7 +97,7 @@ class Sampler:
         if not isinstance(drawn, Tensor | np.ndarray) or list(drawn.shape) != shape:
             found = list(drawn.shape) if hasattr(drawn, "shape") else f"a {type(drawn).__name__}"
             raise InputError(f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}.")
-        drawn = torch.where(known[:, None], rows[:, None], torch.as_tensor(drawn, device=rows.device).double())
+        drawn = hybrids(known, rows, torch.as_tensor(drawn, device=rows.device).double())
         levels = onto(np.array([len(feature.all_levels) for feature in self.schema.features]), rows)
         is_code = drawn.isnan() | ((drawn % 1 == 0) & (drawn >= 0) & (drawn < levels))
         if (wrong := drawn.isinf() | ((levels > 0) & ~is_code)).any():

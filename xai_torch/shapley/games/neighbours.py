@@ -7,6 +7,7 @@ from torch import Tensor
 from xai_torch.models.box import BlackBox
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.base import IMPLIED_CREDIT, grouping, weighted_mean
@@ -47,7 +48,7 @@ class NeighbourGame:
         outputs, masks, (size, d) = self._outputs.get(), coalitions.double(), self._data.shape
         some_masks = min(len(masks), max(1, _BLOCK_CELLS // size))
         some_rows, parts = max(1, _BLOCK_CELLS // (size * max(some_masks, d))), []
-        for block in (slice(start, start + some_rows) for start in range(0, len(rows) or 1, some_rows)):
+        for block in blocks_of(len(rows), some_rows):
             squares, scores = self._squares(rows[block]), outputs[targets[block], None]
             own = (masks[start : start + some_masks] for start in range(0, len(masks), some_masks))
             parts.append(torch.cat([self._means(mask, squares, scores) for mask in own], 1))
