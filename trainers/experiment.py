@@ -1,26 +1,20 @@
-"""What the trainers share: their options, the split table, and a Lightning Trainer."""
+"""What the trainers on tables share: their options, and the split table."""
 
-import inspect
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import pytorch_lightning as pl
-from jsonargparse import ArgumentParser
-from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.loggers import TensorBoardLogger
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import xai_torch as xt
+from trainers.run import Run, option, parsed, read_csv, require_columns
 from trainers.synthetic import FUNCTIONS
 
 _SYNTHETIC_ROWS = 30_000
-_CHECKPOINT_STEPS = 500
 
 
 @dataclass(frozen=True)
@@ -42,31 +36,26 @@ class Split:
         return "accuracy", float(np.mean(raw.argmax(1) == self.y_test))
 
 
-@dataclass
-class Experiment:
-    data: str
-    label: str = "y"
-    drop: list[str] = field(default_factory=list)
-    task: Literal["regression", "classification"] = "regression"
-    teacher: Literal["mlp", "forest", "xgboost"] = "mlp"
-    max_order: int = 2
-    seed: int = 0
-    out: str = "runs"
-    steps: int | None = None
-    anova: dict[str, Any] = field(default_factory=dict)
-    nim: dict[str, Any] = field(default_factory=dict)
-    trainer: dict[str, Any] = field(default_factory=dict)
-    resume: bool = False
+@dataclass(kw_only=True)
+class Experiment(Run):
+    data: str = option("A CSV file; or one of F1 to F10, or F1-F10 for each in turn.")
+    label: str = option("The column to predict.", "y")
+    drop: list[str] = option("Columns to leave out, as a list.", [])
+    task: Literal["regression", "classification"] = option("How to read the label.", "regression")
+    teacher: Literal["mlp", "forest", "xgboost"] = option("The model to train, or to copy.", "mlp")
+    max_order: int = option("The most features in a term of the NIM.", 2)
+    steps: int | None = option("Training steps; the stage's own default unless given.", None)
+    anova: dict[str, Any] = option("Keywords of MetaANOVA, as in --anova.estimator central.", {}, [xt.MetaANOVA])
+    nim: dict[str, Any] = option(
+        "Keywords of MetaANOVA.fit, as in --nim.loss cross_entropy.", {}, [xt.MetaANOVA.fit, xt.NIM]
+    )
 
     def split(self) -> Split:
         if self.data in FUNCTIONS:
             table = FUNCTIONS[self.data].table(_SYNTHETIC_ROWS, self.seed)
-        elif Path(self.data).is_file():
-            table = pd.read_csv(self.data)
         else:
-            raise xt.InputError(f"There is no file {self.data}. Name a CSV file with --data.")
-        if absent := [name for name in (self.label, *self.drop) if name not in table]:
-            raise xt.InputError(f"{self.data} has no column {absent[0]!r}. Columns: {', '.join(table.columns)}.")
+            table = read_csv(self.data)
+        require_columns(table, self.data, [self.label, *self.drop])
         X = table.dropna(subset=self.label).drop(columns=self.drop)
         y, classes = X.pop(self.label), None
         if self.task == "classification":
@@ -88,60 +77,9 @@ class Experiment:
             "seed": self.seed,
         }
 
-    def lightning(self, stage: str, **defaults: Any) -> pl.Trainer:
-        """Logs to `out/stage` and keeps a `last.ckpt` there. It takes a GPU where there is one."""
-        folder = Path(self.out, stage)
-        saving = ModelCheckpoint(folder, "last", every_n_train_steps=_CHECKPOINT_STEPS, enable_version_counter=False)
-        options = {"devices": 1, "enable_model_summary": False, "enable_progress_bar": sys.stderr.isatty(), **defaults}
-        return pl.Trainer(logger=TensorBoardLogger(self.out, stage), callbacks=saving, **{**options, **self.trainer})
-
-    def checkpoint(self, stage: str) -> Path:
-        return Path(self.out, stage, "last.ckpt")
-
-    def resumed(self, stage: str) -> Path | None:
-        return self.checkpoint(stage) if self.resume and self.checkpoint(stage).exists() else None
-
-
-_TAKERS: dict[str, list[Callable[..., Any]]] = {
-    "anova": [xt.MetaANOVA],
-    "nim": [xt.MetaANOVA.fit, xt.NIM],
-    "trainer": [pl.Trainer],
-}
-_HELP = {
-    "data": "A CSV file; or one of F1 to F10, or F1-F10 for each in turn.",
-    "label": "The column to predict.",
-    "drop": "Columns to leave out, as a list.",
-    "task": "How to read the label.",
-    "teacher": "The model to train, or to copy.",
-    "max_order": "The most features in a term of the NIM.",
-    "seed": "For the split and all draws.",
-    "out": "Where logs and checkpoints go.",
-    "steps": "Training steps; the stage's own default unless given.",
-    "anova": "Keywords of MetaANOVA, as in --anova.estimator central.",
-    "nim": "Keywords of MetaANOVA.fit, as in --nim.loss cross_entropy.",
-    "trainer": "Keywords of Lightning's Trainer, as in --trainer.devices 2.",
-    "resume": "Whether to go on from the last checkpoint.",
-}
-
 
 def main(stage: Callable[[Experiment], None], arguments: Sequence[str] | None = None) -> None:
-    """Run a stage on what a YAML file and the flags after it describe."""
-    parser = ArgumentParser(description=stage.__doc__)
-    parser.add_argument("--config", action="config", help="A YAML file of these options.")
-    defaults = vars(Experiment(""))
-    for name, kind in Experiment.__annotations__.items():
-        given = {"required": True} if name == "data" else {"default": defaults[name]}
-        parser.add_argument(f"--{name}", type=kind, help=_HELP[name], **given)
-    flags = parser.parse_args(arguments)
-    experiment = Experiment(**{name: flags[name] for name in defaults})
-    each = [
-        replace(experiment, data=f, out=f"{experiment.out}/{f}") for f in FUNCTIONS if experiment.data in (f, "F1-F10")
-    ]
-    for group, takers in _TAKERS.items():
-        if unknown := flags[group].keys() - {name for taker in takers for name in inspect.signature(taker).parameters}:
-            parser.exit(2, f"There is no option --{group}.{min(unknown)}. {_HELP[group]}\n")
-    try:
-        for own in each or [experiment]:
+    with parsed(Experiment, stage.__doc__, arguments) as experiment:
+        names = [name for name in FUNCTIONS if experiment.data in (name, "F1-F10")]
+        for own in [replace(experiment, data=name, out=f"{experiment.out}/{name}") for name in names] or [experiment]:
             stage(own)
-    except (xt.InputError, xt.ModelError) as error:
-        parser.exit(2, f"{error}\n")

@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import xai_torch as xt
 from trainers.experiment import Experiment, Split, main
+from trainers.run import warm_then_cool
 
 # On real tables, longer runs fit noise. A noiseless function gains from them.
 _BATCH, _EPOCHS, _MOST_STEPS = 256, 60, 1500
@@ -66,8 +67,7 @@ class MLP(pl.LightningModule):
         # Few steps mean few rows, which a high rate would soon learn by heart.
         peak = 5e-3 if steps > 500 else 5e-4
         optimizer = torch.optim.AdamW(self.parameters(), peak, weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return warm_then_cool(optimizer, steps)
 
 
 def usual_steps(split: Split) -> int:

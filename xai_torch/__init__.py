@@ -7,11 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from xai_torch.anova.corpus import WordANOVA as WordANOVA
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.nim import NIM as NIM
+    from xai_torch.anova.penalty import interaction_strength as interaction_strength
+    from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
     from xai_torch.apps.plotting import plot as plot
     from xai_torch.apps.report import Report as Report
+    from xai_torch.apps.text import explain_text as explain_text
     from xai_torch.calibration.fast import FastCalibratedExplainer as FastCalibratedExplainer
     from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
     from xai_torch.calibration.modules import ConformalPredictiveSystem as ConformalPredictiveSystem
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from xai_torch.errors import InputError as InputError
     from xai_torch.errors import ModelError as ModelError
     from xai_torch.models.box import BlackBox as BlackBox
+    from xai_torch.models.concepts import ConceptBottleneck as ConceptBottleneck
     from xai_torch.models.wrapping import wrap as wrap
     from xai_torch.reasons.explainer import PAXp as PAXp
     from xai_torch.rules.language import Rules as Rules
@@ -31,7 +36,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "BlackBox": "models.box",
     "CalibratedExplainer": "calibration.local",
+    "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",
+    "ExplainCallback": "apps.callback",
     "FastCalibratedExplainer": "calibration.fast",
     "InputError": "errors",
     "LogicSHAP": "shapley.explainer",
@@ -43,7 +50,10 @@ _HOMES = {
     "Rules": "rules.language",
     "Schema": "tables.schema",
     "VennAbers": "calibration.modules",
+    "WordANOVA": "anova.corpus",
     "explain": "apps.job",
+    "explain_text": "apps.text",
+    "interaction_strength": "anova.penalty",
     "plot": "apps.plotting",
     "suggest_rules": "rules.suggestions",
     "wrap": "models.wrapping",

@@ -53,8 +53,10 @@ class LocalResult(ABC):
 
     def __str__(self) -> str:
         if self.rows.ndim == 1:
-            return "\n".join([self._describe(), *(f"Note: {note}" for note in self.notes)])
-        blocks = [f"Row {i}\n{row._describe()}" for i, row in enumerate(self[:_PRINTED_ROWS])] or ["No rows."]
+            return "\n".join([self._detached()._describe(), *(f"Note: {note}" for note in self.notes)])
+        blocks = [f"Row {i}\n{row._describe()}" for i, row in enumerate(self._detached()[:_PRINTED_ROWS])] or [
+            "No rows."
+        ]
         if len(self) > _PRINTED_ROWS:
             blocks.append(f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}")
         return "\n\n".join([*blocks, *(f"Note: {note}" for note in self.notes)])
@@ -63,7 +65,7 @@ class LocalResult(ABC):
         return f"<{type(self).__name__} of {counted(len(self), 'row')}>\n{self}"
 
     def to_frame(self) -> pd.DataFrame:
-        return self._as_batch()._frame()
+        return self._detached()._as_batch()._frame()
 
     @abstractmethod
     def _describe(self) -> str:
@@ -81,6 +83,10 @@ class LocalResult(ABC):
             for name, value in values.items()
             if (name in arrays and value is not None) or isinstance(value, Tensor | LocalResult)
         }
+
+    def _detached(self) -> Self:
+        parts: dict[str, Any] = {name: own.detach() for name, own in self._per_row().items() if isinstance(own, Tensor)}
+        return replace(self, **parts)
 
     def _as_batch(self) -> Self:
         if self.rows.ndim == 2:

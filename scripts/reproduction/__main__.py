@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.reproduction import calibration, functions, reasons, scale, shapley, tables
+from scripts.reproduction import calibration, concepts, functions, reasons, scale, shapley, tables, text
 from scripts.reproduction.teachers import Lines
 
 SYNTHETIC = {
@@ -22,12 +22,15 @@ SYNTHETIC = {
     "errors": shapley.errors,
     "recovery": shapley.recovery,
     "agreement": calibration.agreement,
+    "digits": concepts.digits,
+    "sentences": text.sentences,
 }
 REAL: dict[str, Callable[[Path], Lines]] = {
     "surrogates": tables.surrogates,
     "importance": tables.importance,
     "coverage": calibration.coverage,
     "overconfidence": calibration.overconfidence,
+    "corpus": text.corpus,
 }
 
 parser = argparse.ArgumentParser("scripts/reproduce", description=__doc__)

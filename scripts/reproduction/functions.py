@@ -22,7 +22,7 @@ _NOTABLE_SHARE = 1e-3
 
 @cache
 def _split(name: str) -> Split:
-    return Experiment(name).split()
+    return Experiment(data=name).split()
 
 
 @cache

@@ -13,11 +13,11 @@ from trainers.experiment import Experiment, Split
 from trainers.teacher import boxed, teacher_score
 
 _TABLES = {
-    "California": Experiment("california_housing.csv", "median_house_value"),
-    "Adult": Experiment("adult.csv", "income", ["split"], "classification"),
-    "Bike": Experiment("bike_sharing_hourly.csv", "cnt", ["instant", "dteday", "casual", "registered"]),
-    "Abalone": Experiment("abalone.csv", "rings"),
-    "German credit": Experiment("german_credit.csv", "credit_risk", task="classification"),
+    "California": Experiment(data="california_housing.csv", label="median_house_value"),
+    "Adult": Experiment(data="adult.csv", label="income", drop=["split"], task="classification"),
+    "Bike": Experiment(data="bike_sharing_hourly.csv", label="cnt", drop=["instant", "dteday", "casual", "registered"]),
+    "Abalone": Experiment(data="abalone.csv", label="rings"),
+    "German credit": Experiment(data="german_credit.csv", label="credit_risk", task="classification"),
 }
 _WITH_TRIPLES = ("California", "Bike")
 _OVERTRAINED = ("California", "Adult")
@@ -25,7 +25,7 @@ _LEADERS = 3
 
 
 def absent_files(folder: Path) -> list[str]:
-    names = [*(table.data for table in _TABLES.values()), "adult.csv"]
+    names = [*(table.data for table in _TABLES.values()), "adult.csv", "sst2.csv"]
     return [name for name in names if not (folder / name).is_file()]
 
 

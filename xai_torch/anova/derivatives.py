@@ -11,7 +11,6 @@ from xai_torch.anova.secants import Secants
 from xai_torch.anova.terms import Term
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox
-from xai_torch.models.trees import TreeEnsemble
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.marginals import Marginals
 
@@ -21,8 +20,7 @@ _MOST_RATIO = 8
 
 
 def require_gradients(box: BlackBox) -> None:
-    if box.on_host or isinstance(box.core, TreeEnsemble):
-        cause = "runs on the host" if box.on_host else "is made of trees"
+    if cause := box.core.why_no_gradients:
         raise InputError(f'estimator="autograd" needs gradients, but {box.name} {cause}. {_WAY_OUT}.')
 
 

@@ -34,20 +34,23 @@ def check_quality(measure: str, score: float, guessing: float, rows: int) -> Che
 
 
 def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
-    observed, refuted = recheck(paxp, reasons, _FRESH_DRAWS)
-    tried = f"Each sufficient reason was tried on {_FRESH_DRAWS:,} fresh draws"
+    return check_draws(*recheck(paxp, reasons, _FRESH_DRAWS), _FRESH_DRAWS)
+
+
+def check_draws(observed: Tensor, refuted: Tensor, draws: int) -> Check:
+    tried = f"Each sufficient reason was tried on {draws:,} fresh draws"
     if refuted.any():
-        return Check(False, f"{tried}, and {int(refuted.sum())} of {len(reasons)} fell short of what they claim.")
+        return Check(False, f"{tried}, and {int(refuted.sum())} of {len(refuted)} fell short of what they claim.")
     least = float(observed.nan_to_num(1.0).min())
     return Check(True, f"{tried}, and none was refuted. The weakest kept the outcome in {least:.1%} of them.")
 
 
-def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float) -> Check:
+def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float, base: str = "The average") -> Check:
     """Against `predictions` from a separate call of the model."""
     gap = float((shapley.base_values + shapley.values.sum(1) + shapley.residual - predictions).abs().max())
     size = float((predictions.abs() + shapley.values.abs().sum(1)).max())
     parts = "Shapley values and the residual" if shapley.residual.any() else "Shapley values"
-    finding = f"The average plus each row's {parts} differs from a fresh call of the model by at most {number(gap, 2)}."
+    finding = f"{base} plus each row's {parts} differs from a fresh call of the model by at most {number(gap, 2)}."
     return Check(gap <= _rounding(epsilon) * size, finding)
 
 

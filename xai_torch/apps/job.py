@@ -18,6 +18,7 @@ from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.concepts import in_concepts
 from xai_torch.models.outputs import Readout
 from xai_torch.models.wrapping import box_for
 from xai_torch.reasons.arguments import positions_of
@@ -87,6 +88,9 @@ def explain(
             raise InputError(f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their labels.")
     if test and not calibration:
         raise InputError("`test` judges the calibration, so it needs calibration=(X, y) too.")
+    # Once, or every method would run the encoder again.
+    data, rows = in_concepts(model, data), in_concepts(model, rows)
+    calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
     others = [rows, calibration and calibration[0], test and test[0]]
     box = box_for(model, data, output, classes, Hints(others=others))
     return run(box, data, rows, calibration, rules, target, methods, random_state, Setting(fixed=fixed, test=test))

@@ -7,9 +7,11 @@ from matplotlib.figure import Figure
 
 from xai_torch.apps.report import Report
 from xai_torch.errors import InputError, require_choice, require_number
+from xai_torch.results import LocalResult
 from xai_torch.shapley.result import Attribution
 from xai_torch.views.canvas import figure_of
-from xai_torch.views.charts import charts_of, nim_charts
+from xai_torch.views.charts import charts_of, nim_charts, overall_charts
+from xai_torch.views.pictures import image_chart
 from xai_torch.views.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
@@ -22,17 +24,22 @@ def plot(
     terms: Sequence[Sequence[str]] | None = None,
     smooth: float = 0.0,
     target: Any = None,
+    image: Any = None,
 ) -> Figure:
     """A figure of a method's result, a NIM, a `Report` or one of its rows.
 
     One row gives its own explanation, and several give each feature's mean size.
 
     Args:
-        kind: For Shapley values, `"bar"`, `"waterfall"` or `"beeswarm"`. The other keywords are for a NIM.
-        terms: The shapes to draw; by default the importances and the leading terms of each order.
-        smooth: The width of a smoothing kernel, as a share of the data. True is 0.05.
+        kind: For Shapley values, `"bar"`, `"waterfall"` or `"beeswarm"`.
+        terms: Of a NIM, the shapes to draw; by default the importances and the leading terms of each order.
+        smooth: For those, the width of a smoothing kernel, as a share of the data. True is 0.05.
         target: The class or output to draw; by default those that each term moves most.
+        image: A picture to show beside one row's explanation: a tensor, an array or a PIL image.
     """
+    if image is not None and isinstance(result, LocalResult | Report) and len(result) != 1:
+        raise InputError(f"An image goes with one row, not {len(result):,}. Pick one, as in `result[0]`.")
+    result = result._detached() if isinstance(result, LocalResult) else result
     width = _USUAL_SMOOTHING * smooth if isinstance(smooth, bool) else smooth
     require_number("smooth", width, "[0, 1]")
     if terms is not None or width or target is not None:
@@ -42,6 +49,9 @@ def plot(
         if not isinstance(result, Attribution):
             raise InputError(f"`kind` is for Shapley values, such as `report.shapley`, not a {type(result).__name__}.")
         charts = [KINDS[kind](result)]
+    elif isinstance(result, Report) and result._findings.words is not None:
+        own = overall_charts(result._findings)
+        charts = [*own["text"], *charts_of(result.shapley), *own["interactions"]]
     elif isinstance(result, Report):
         local = result.widened, result.contrast, result.shapley, result.comparison, result.calibrated
         parts = [result.screening, result.surrogate, *local, result.reliability]
@@ -50,4 +60,4 @@ def plot(
         charts = charts_of(result)
     if not charts:
         raise InputError("There is nothing to plot: no method explained this, or `terms` is empty.")
-    return figure_of(charts)
+    return figure_of(charts if image is None else [image_chart(image), *charts])

@@ -23,6 +23,10 @@ class Core(nn.Module):
     # The features in which the model is known to take no missing value.
     refuses_gaps: tuple[int, ...] = ()
 
+    @property
+    def why_no_gradients(self) -> str | None:
+        return "runs on the host" if self.on_host else None
+
     def decisions(self, rows: Tensor) -> Tensor | None:
         """`[rows]` class indices, from a model that has its own way to pick a class."""
         return None
@@ -111,9 +115,9 @@ class BlackBox(nn.Module):
         return raw
 
 
-def encode(box: BlackBox, table: Table) -> Tensor:
+def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     """A table as rows on the box's device, if the model can take them."""
-    rows = box.schema.encode(table).to(box.device)
+    rows = box.schema._encode(table, traced).to(box.device)
     if (refusing := list(box.core.refuses_gaps)) and (gaps := rows.isnan()[:, refusing]).any():
         row, column = gaps.nonzero()[0].tolist()
         name = box.schema.names[refusing[column]]

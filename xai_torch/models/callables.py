@@ -53,7 +53,7 @@ class ModuleCall(Core):
         dtype = next((t.dtype for t in state_of(self.module) if t.is_floating_point()), None)
         device = next((t.device for t in state_of(self.module)), rows.device)
         inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
-        with _eval_mode(self.module):
+        with eval_mode(self.module):
             return self.call(self.module, inputs).to(rows.device)
 
     def fingerprint(self) -> Hashable:
@@ -80,6 +80,10 @@ def likely_calls(model: Callable[..., Any], schema: Schema, select: Select | Non
     if not isinstance(layout, TensorLayout):
         may_be_ids = has_embedding(model) and all(c.seen_only or c.levels is not None for c in schema.columns)
         return [Call(select), *[Call(select, as_ids=True)] * may_be_ids]
+    return tensor_calls(model, layout, select)
+
+
+def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select | None) -> list[Call]:
     if layout.single:
         return [Call(select)]
     spreads = True
@@ -91,6 +95,12 @@ def likely_calls(model: Callable[..., Any], schema: Schema, select: Select | Non
         except TypeError:
             spreads = False
     return [Call(select, spreads), Call(select, not spreads)]
+
+
+def undistributed(model: Any) -> Any:
+    """The module inside DDP, whose own forward would wait for the other processes."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
 
 
 def has_embedding(model: Any) -> bool:
@@ -144,7 +154,7 @@ def _fields(answer: Any) -> Mapping[Any, Any] | None:
 
 
 @contextmanager
-def _eval_mode(module: nn.Module) -> Iterator[None]:
+def eval_mode(module: nn.Module) -> Iterator[None]:
     # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.
     training = [part for part in module.modules() if part.training]
     for part in training:

@@ -94,8 +94,12 @@ class TreeEnsemble(Core):
         for name, array in arrays.items():
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(array)))
 
+    @property
+    def why_no_gradients(self) -> str:
+        return "is made of trees"
+
     def forward(self, rows: Tensor) -> Tensor:
-        refuse_gradients(rows, "is made of trees")
+        refuse_gradients(rows, self.why_no_gradients)
         return self.link(self.compiled_sum(rows) if rows.device.type == "cpu" else self.tensor_sum(rows))
 
     def link(self, total: Tensor) -> Tensor:

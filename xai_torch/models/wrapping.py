@@ -8,11 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, listing
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox, Core, call_core, encode
-from xai_torch.models.callables import FunctionCall, ModuleCall, Select, has_embedding, likely_calls, state_of
+from xai_torch.models.callables import (
+    FunctionCall,
+    ModuleCall,
+    Select,
+    has_embedding,
+    likely_calls,
+    state_of,
+    undistributed,
+)
+from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
 from xai_torch.models.outputs import class_array, infer_outputs
+from xai_torch.tables.frames import as_frame
 from xai_torch.tables.inference import Hints, infer_schema, opened
 from xai_torch.tables.layouts import Table, float64_device
 from xai_torch.tables.schema import Schema
@@ -59,6 +69,8 @@ def box_for(
     hints, target = hints or Hints(), None if device is None else usable_device(device)
     if not (select is None or callable(select)):
         raise InputError(f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`.")
+    if isinstance(model := undistributed(model), ConceptBottleneck):
+        return _concept_box(model, data, output, classes, hints, select, target)
     if isinstance(model, BlackBox):
         if len(hints.categorical) or hints.one_hot or select:
             raise InputError(
@@ -95,6 +107,25 @@ def box_for(
     name = getattr(model, "__name__", type(model).__name__)
     notes = (f"{name} is a function of host tables, so it runs on the host.",) * core.on_host
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes)
+
+
+def _concept_box(
+    model: ConceptBottleneck,
+    data: Table,
+    output: str | None,
+    classes: Sequence[Any] | None,
+    hints: Hints,
+    select: Select | None,
+    device: Device,
+) -> BlackBox:
+    frame = as_frame(in_concepts(model, data)).rename(columns=str)
+    if absent := [repr(name) for name in model.concepts if name not in frame]:
+        raise InputError(f"The table lacks these concepts: {listing(absent)}. Pass images, or their `concept_table`.")
+    device = device or next((tensor.device for tensor in state_of(model)), None)
+    box = box_for(model.head, frame[model.concepts], output, classes, hints, select, device)
+    schema = ConceptSchema(box.schema.features, box.schema.layout, box.schema.one_hot, model=model)
+    note = "The features are the encoder's concepts. Only the head is explained, not how well the encoder finds them."
+    return BlackBox(schema, box.core, box.outputs, type(model).__name__, box.device, box.verified, (note,))
 
 
 def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:

@@ -303,8 +303,7 @@ def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
         ranges = None if reasons.coverage is None else reasons._ranges().of(block)
         test = Test(torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges)
         parts.append(trials.count(test, draws, "recheck"))
-    hits, possible = (counts := torch.cat(parts))[:, 0], counts[:, 1]
-    return hits / possible, sampled.bounds(hits, possible, 0.001 / max(len(reasons), 1))[1] < reasons.precision
+    return sampled.verdicts(torch.cat(parts), reasons.precision)
 
 
 def _minimality(proved: Tensor) -> Any:

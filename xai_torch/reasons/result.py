@@ -20,7 +20,12 @@ _UNPROVED = {
     "local": "a smaller part of these may be enough",
     "subset": "other features may give a shorter reason",
 }
-_DRAWN = {"marginals": "", "uniform": ", uniformly", "weights": ", by the given weights"}
+_DRAWN = {
+    "marginals": "rows drawn feature by feature",
+    "uniform": "rows drawn feature by feature, uniformly",
+    "weights": "rows drawn feature by feature, by the given weights",
+    "words": "the ways to hide other words",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +39,7 @@ class Reasons(LocalResult):
         minimality: `[n]` what was proved: `"none"`, `"local"` (no one feature can go), `"subset"` or `"minimum"`.
         out_of_budget: `[n]` whether a larger budget might prove more.
         confidence: The chance that a row's claims are true; 1 unless they were sampled.
-        distribution: `"marginals"`, `"uniform"` or `"weights"`.
+        distribution: `"marginals"`, `"uniform"` or `"weights"`; for a text, `"words"`.
         tolerance: For a regressor, how far a prediction may move and still count as the same.
         low, high, gaps, levels: From `widen`, what each masked feature may be; see `ranges`.
         unbounded: `[n, d]` from `widen`, the masked features that grew to all their values, and so go unsaid.
@@ -127,12 +132,13 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
     if reason.delta == 1:
         return conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)"
     if is_whole_row:
-        return conditions, f"gives {outcome}; this is the whole row, as no shorter reason was shown to be enough"
+        whole = "text" if reason.distribution == "words" else "row"
+        return conditions, f"gives {outcome}; this is the whole {whole}, as no shorter reason was shown to be enough"
     share = "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
     basis = (
         "exact" if reason.exact else "proved" if reason.confidence == 1 else f"{reason.confidence * 100:g}% confidence"
     )
-    drawn = f"rows drawn feature by feature{_DRAWN[reason.distribution]}"
+    drawn = _DRAWN[reason.distribution]
     return conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})"
 
 

@@ -34,6 +34,12 @@ def bounds(hits: Tensor, draws: Tensor, risk: float) -> tuple[Tensor, Tensor]:
     return onto(low, hits), onto(high, hits)
 
 
+def verdicts(counts: Tensor, claimed: Tensor) -> tuple[Tensor, Tensor]:
+    """From `Trials.count`: the observed precisions, and whether they refute those that are `claimed`."""
+    hits, possible = counts[:, 0], counts[:, 1]
+    return hits / possible, bounds(hits, possible, 0.001 / max(len(counts), 1))[1] < claimed
+
+
 @dataclass(frozen=True)
 class Trials:
     """Asks whether hybrids of `rows` keep their `outcomes`. It is a `Judge`."""
@@ -46,12 +52,13 @@ class Trials:
     seed: int
     rows: Tensor
     outcomes: Tensor
+    most_looks: int = len(_LOOKS_AT_95)
 
     def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
         """From as few draws as put delta outside the bounds."""
         counts = self.rows.new_zeros(len(test.rows), 2)
         undecided, drawn = torch.arange(len(counts), device=counts.device), 0
-        for look, draws in enumerate(looks(self.delta)):
+        for look, draws in enumerate(looks(self.delta)[: self.most_looks]):
             ranges = test.ranges and test.ranges.of(undecided)
             own = Test(test.rows[undecided], test.masks[undecided], ranges, steps=(*test.steps, look))
             counts, drawn = counts.index_add(0, undecided, self.count(own, draws - drawn, "test")), draws

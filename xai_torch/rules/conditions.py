@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from xai_torch.tables.features import Feature
+from xai_torch.tables.features import Feature, Word
 from xai_torch.tables.schema import Schema
 
 
@@ -70,6 +70,8 @@ def value_text(feature: Feature, code: float) -> str:
 
 def describe(feature: Feature, code: float) -> str:
     """`age = 31`, or `income is missing`."""
+    if isinstance(feature, Word):
+        return feature.name
     return f"{feature.name} {'is' if np.isnan(code) else '='} {quoted(feature, code)}"
 
 

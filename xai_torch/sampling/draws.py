@@ -23,3 +23,8 @@ def sample_rows(rows: Tensor, count: int, random: np.random.Generator) -> Tensor
     if count >= len(rows):
         return rows
     return rows[onto(random.choice(len(rows), count, replace=False), rows)]
+
+
+def all_subsets(count: int) -> NDArray[np.bool_]:
+    """`[2^count, count]`, where line `i` holds the bits of `i`."""
+    return (np.arange(1 << count)[:, None] >> np.arange(count) & 1).astype(bool)

@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from xai_torch.models.box import BlackBox, decide, require_finite
 from xai_torch.progress import progress_bar
@@ -24,11 +25,18 @@ class Evaluator:
 
     It owns the chunk size, the retry when memory runs out, the progress bar, the count of evaluations
     and the check that outputs are finite. A method says what to do with a range of its own units,
-    such as (row, coalition) pairs, and `map` chooses the ranges.
+    such as (row, coalition) pairs, and `map` chooses the ranges. If it `traces`, results have gradients.
     """
 
-    def __init__(self, box: BlackBox, label: str = "", progress: bool | None = False, total: int | None = None):
-        self.box = box
+    def __init__(
+        self,
+        box: BlackBox,
+        label: str = "",
+        progress: bool | None = False,
+        total: int | None = None,
+        traces: bool = False,
+    ):
+        self.box, self.traces = box, traces
         self.evaluations = 0
         self._chunk = chunk_rows(box)
         self._bar = progress_bar(label, total, progress, "model calls")
@@ -62,7 +70,7 @@ class Evaluator:
         if self.box.classes is None:
             return self.outputs(rows), rows.new_zeros(len(rows), dtype=torch.long)
         both = self._evaluate(lambda chunk, raw: torch.cat([raw, decide(self.box, chunk, raw)[:, None]], 1), rows, None)
-        return both[:, :-1], both[:, -1].long()
+        return both[:, :-1], both[:, -1].detach().long()
 
     def _evaluate(self, read: Callable[[Tensor, Tensor], Tensor], rows: Tensor, where: Tensor | None) -> Tensor:
         flat = rows.reshape(-1, rows.shape[-1])
@@ -85,7 +93,6 @@ class Evaluator:
         self._bar.update(len(rows))
         return raw
 
-    @torch.no_grad()
     def _in_chunks(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
         parts: list[Tensor] = []
         start = 0
@@ -93,7 +100,12 @@ class Evaluator:
         while start < count or not parts:
             stop = min(count, start + max(1, self._chunk // max(width, 1)))
             try:
-                parts.append(work(start, stop))
+                with torch.set_grad_enabled(self.traces):
+                    if self.traces and stop - start < count:
+                        # The backward pass redoes each chunk, so that memory stays bounded.
+                        parts.append(checkpoint(work, start, stop, use_reentrant=False, preserve_rng_state=False))
+                    else:
+                        parts.append(work(start, stop))
                 start = stop
             except torch.OutOfMemoryError:
                 if stop - start <= 1:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import betaln, softmax
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto
+from xai_torch.sampling.draws import all_subsets, onto
 from xai_torch.shapley.design import Design
 from xai_torch.shapley.sat import Mask
 
@@ -17,7 +17,7 @@ def enumerated_design(patterns: Mask, free: int, like: Tensor) -> Design:
     keys = [int.from_bytes(key.tobytes(), "little") for key in np.packbits(patterns, 1, "little")]
     feasible, bound = set(keys), patterns.shape[1]
     can_flip = np.array([[key ^ (1 << player) in feasible for player in range(bound)] for key in keys], bool)
-    subsets = (np.arange(1 << free)[:, None] >> np.arange(free) & 1).astype(bool)
+    subsets = all_subsets(free)
     known = np.hstack([patterns.repeat(len(subsets), 0), np.tile(subsets, (len(patterns), 1))])
     paired = np.hstack([can_flip.repeat(len(subsets), 0), np.ones((len(known), free), bool)])
     others = known.sum(1, keepdims=True) - known

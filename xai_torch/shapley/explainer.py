@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import require_choice, require_count, require_number
+from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
@@ -50,6 +50,8 @@ class LogicSHAP:
         neighbours, bandwidth: Of `"knn"`, and of `"kernel"` in standard deviations.
     """
 
+    # What is made in inference mode could never take part in a gradient.
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: Any,
@@ -99,8 +101,20 @@ class LogicSHAP:
             warnings.warn(message, stacklevel=2)
         self._notes = (*dropped, *cautions)
 
-    def explain(self, rows: Table) -> Attribution:
-        return self._explained(self._encode(rows))
+    def explain(self, rows: Table, *, differentiable: bool = False) -> Attribution:
+        """If `differentiable`, the values have gradients to the model's parameters and to tensors in `rows`."""
+        if differentiable and (cause := self._box.core.why_no_gradients):
+            raise InputError(
+                f"differentiable=True needs gradients, but {self._box.name} {cause}. "
+                "Pass a torch module, or a function with tensors as `data`."
+            )
+        if differentiable and self._setup.value in ("knn", "kernel", "abductive"):
+            raise InputError(
+                f"differentiable=True needs a game that runs the model on the row's own values, unlike "
+                f'value={self._setup.value!r}. Use "marginal", "gaussian" or "copula".'
+            )
+        traces = differentiable and torch.is_grad_enabled()
+        return self._solver.attribution(self._encode(rows, traces), self._progress, self._notes, traces)
 
     def compare(self, rows: Table) -> Comparison:
         """The values without the rules beside those with them, and the rules behind each change."""
@@ -155,8 +169,8 @@ class LogicSHAP:
         on_values = [formula.features for formula in self._solver.rules.formulas]
         return on_values + [features_of(rule, self._box.schema.names) for rule in self._rules[1]]
 
-    def _encode(self, table: Table) -> Tensor:
-        rows = encode(self._box, table)
+    def _encode(self, table: Table, traced: bool = False) -> Tensor:
+        rows = encode(self._box, table, traced)
         self._solver.rules.require(rows)
         return rows
 

@@ -58,7 +58,7 @@ class Attribution(LocalResult):
         except ImportError as error:
             raise ImportError("to_shap() needs the package shap. Install it with `pip install shap`.") from error
 
-        batch, features = self._as_batch(), self.schema.features
+        batch, features = self._detached()._as_batch(), self.schema.features
         data, values, errors = (part.cpu().numpy() for part in (batch.rows, batch.values, batch.stderr))
         texts = np.array([list(map(value_text, features, row)) for row in data.tolist()], object).reshape(data.shape)
         names = self.feature_names
@@ -70,7 +70,7 @@ class Attribution(LocalResult):
             )
         base = batch.base_values.cpu().numpy()
         explanation = shap.Explanation(values, base, data, texts, feature_names=names, error_std=errors)
-        return explanation if batch is self else explanation[0]
+        return explanation if self.rows.ndim == 2 else explanation[0]
 
     def recovery(self, truth: Any) -> pd.DataFrame:
         """A line a row: how the values agree with known true contributions of the same shape."""
@@ -80,7 +80,7 @@ class Attribution(LocalResult):
             raise InputError(f"truth must be numbers, one for each value: {error}.") from error
         if known.shape != self.values.shape:
             raise InputError(f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}.")
-        return agreement(torch.atleast_2d(self.values), torch.atleast_2d(known))
+        return agreement(torch.atleast_2d(self.values.detach()), torch.atleast_2d(known.detach()))
 
     def _describe(self) -> str:
         lines = contributions(self, 6)

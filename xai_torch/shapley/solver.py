@@ -70,14 +70,16 @@ class Solver:
                 "Rules with known(...) choose the coalitions. They do not keep impossible rows from the model."
             )
 
-    def attribution(self, rows: Tensor, progress: bool | None, notes: Sequence[str] = ()) -> Attribution:
+    def attribution(
+        self, rows: Tensor, progress: bool | None, notes: Sequence[str] = (), traces: bool = False
+    ) -> Attribution:
         box, readout, d = self.setup.box, self.setup.readout, rows.shape[1]
         coalitions = 0 if self.plan is None else len(self.plan.design.coalitions)
         size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(coalitions * max(d, GROUPS), 1)))
         calls, parts = len(rows) * coalitions * self.game.calls, []
         shown, label = (progress, False) if calls else (False, progress), "Shapley values"
         with (
-            Evaluator(box, label, shown[0], len(rows) + calls) as evaluator,
+            Evaluator(box, label, shown[0], len(rows) + calls, traces) as evaluator,
             progress_bar(label, len(rows), shown[1]) as bar,
         ):
             outputs, decisions = evaluator.predictions(rows)
@@ -90,13 +92,13 @@ class Solver:
         is_abductive = self.setup.value == "abductive"
         return Attribution(
             schema=box.schema,
-            rows=rows,
+            rows=rows.detach(),
             target=box.outputs.labels(decisions if is_abductive and box.classes is not None else targets),
-            predicted_class=readout.decided(outputs, decisions),
+            predicted_class=readout.decided(outputs.detach(), decisions),
             notes=(*self.notes, *self._on_pinning(rows, targets, predictions), *notes),
             values=solved.values,
             raw_values=solved.raw,
-            stderr=solved.stderr,
+            stderr=solved.stderr.detach(),
             base_values=solved.base,
             predictions=solved.prediction,
             residual=residual_of(solved.values, solved.base, solved.prediction),
@@ -154,9 +156,9 @@ class Solver:
 def close_gap(raw: Tensor, total: Tensor) -> Tensor:
     """Share out what `raw [..., features]` lacks of `total [...]`, in proportion to each value's size."""
     size = raw.abs()
-    factor = (total - raw.sum(-1)) / size.sum(-1)
+    factor = (total - raw.sum(-1)) / size.sum(-1).where(size.sum(-1) > 0, 1.0)
     # Beyond ±1 a value would change its sign. What remains is the residual.
-    return raw + torch.where(size.sum(-1) > 0, factor.clamp(-1, 1), 0.0)[..., None] * size
+    return raw + factor.clamp(-1, 1)[..., None] * size
 
 
 def residual_of(values: Tensor, base: Tensor, prediction: Tensor) -> Tensor:

@@ -119,6 +119,10 @@ class Feature:
         return numbers
 
 
+class Word(Feature):
+    """A word of a text, with the levels False and True for absent and present."""
+
+
 def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary] = ()) -> Feature:
     """Text, bool and categorical columns are categories, and so is any column of which levels are `known`."""
     contents = types.infer_dtype(column, skipna=True)

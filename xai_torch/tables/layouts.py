@@ -38,12 +38,16 @@ def require_distinct(names: Sequence[str]) -> None:
         raise InputError(f"These column names occur more than once: {listing(repeated)}. Rename them.")
 
 
-def join_tensors(parts: Sequence[Tensor]) -> Tensor:
-    """`[rows, columns]` in float64, never sharing memory with the user's tensors."""
+def require_equal_rows(parts: Sequence[Tensor]) -> None:
     if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
         raise InputError(f"The tensors differ in their rows: {listing(list(part.shape) for part in parts)}.")
+
+
+def join_tensors(parts: Sequence[Tensor], traced: bool = False) -> Tensor:
+    """`[rows, columns]` in float64, never sharing memory with the user's tensors."""
+    require_equal_rows(parts)
     device = float64_device(parts[0].device)
-    flat = [part.detach().reshape(len(part), math.prod(part.shape[1:])) for part in parts]
+    flat = [(part if traced else part.detach()).reshape(len(part), math.prod(part.shape[1:])) for part in parts]
     # Joining with an empty float64 tensor casts each part as it is copied.
     return torch.cat(
         [torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device), *(p.to(device) for p in flat)], 1

@@ -53,8 +53,12 @@ class Schema:
 
     def encode(self, table: Table) -> Tensor:
         """`[rows, features]` in float64. Frames and dicts are matched by name, the rest by position."""
+        return self._encode(table, traced=False)
+
+    def _encode(self, table: Table, traced: bool) -> Tensor:
+        """If `traced`, gradients reach the numbers in the table's tensors."""
         parts = tensor_parts(table)
-        cells = self._encode_frame(table) if parts is None else self._encode_tensors(table, parts)
+        cells = self._encode_frame(table) if parts is None else self._encode_tensors(table, parts, traced)
         if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
             self._refuse(cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap")
         return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
@@ -96,7 +100,7 @@ class Schema:
             codes[:, j] = column.encode(cells)
         return torch.from_numpy(codes)
 
-    def _encode_tensors(self, table: Table, parts: list[Tensor]) -> Tensor:
+    def _encode_tensors(self, table: Table, parts: list[Tensor], traced: bool) -> Tensor:
         columns = self.columns
         if isinstance(table, Tensor) and table.ndim < 2:
             require_two_axes(table.shape)
@@ -106,7 +110,7 @@ class Schema:
             if absent := [repr(key) for key in keys if key not in table]:
                 raise InputError(f"The dict lacks these keys: {listing(absent)}.")
             parts = [table[key] for key in keys]
-        cells = join_tensors(parts)
+        cells = join_tensors(parts, traced)
         _require_width(cells.shape[1], len(columns))
         self._refuse(cells.isinf(), range(len(columns)), "has an infinite value")
         for j, column in enumerate(columns):
@@ -114,7 +118,8 @@ class Schema:
                 if column.level_numbers is None:
                     # A tensor cannot hold text, so it holds a text level's code.
                     column = replace(column, levels=tuple(range(len(column.levels))), unseen=None)
-                cells[:, j] = torch.from_numpy(column.encode(pd.Series(cells[:, j].cpu().numpy()))).to(cells.device)
+                codes = column.encode(pd.Series(cells[:, j].detach().cpu().numpy()))
+                cells[:, j] = torch.from_numpy(codes).to(cells.device)
         return cells
 
     def _refuse(self, wrong: Tensor, columns: Sequence[int], cause: str) -> None:

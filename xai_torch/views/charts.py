@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from xai_torch.anova.corpus import CorpusScreening
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.screening import Screening
+from xai_torch.anova.sentence import WordScreening
 from xai_torch.anova.terms import named, positions_of
+from xai_torch.anova.word_surrogate import WordSurrogate
 from xai_torch.calibration.alternatives import Alternatives
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
@@ -14,7 +17,7 @@ from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
-from xai_torch.views import bars, calibration, reasons, shapley
+from xai_torch.views import bars, calibration, reasons, shapley, text
 from xai_torch.views.canvas import Chart
 from xai_torch.views.findings import Findings, RowFindings
 from xai_torch.wording import term_name
@@ -24,6 +27,8 @@ PLOTTED_TERMS = 60
 
 _CHARTS: dict[type, Any] = {
     Screening: bars.screening_chart,
+    WordScreening: text.pairs_chart,
+    WordSurrogate: text.surrogate_chart,
     TermContributions: bars.terms_chart,
     Reasons: reasons.reasons_chart,
     Contrast: reasons.contrast_chart,
@@ -39,8 +44,16 @@ _CHARTS: dict[type, Any] = {
 def charts_of(result: object) -> list[Chart]:
     if type(result) in _CHARTS:
         return [_CHARTS[type(result)](result)]
+    if isinstance(result, CorpusScreening):
+        return text.corpus_charts(result)
     if isinstance(result, RowFindings):
-        parts = (result.widened, result.contrast, result.shapley, result.comparison, result.calibrated)
+        parts = (
+            result.widened or result.reasons,
+            result.contrast,
+            result.shapley,
+            result.comparison,
+            result.calibrated,
+        )
         return [chart for part in parts if part is not None for chart in charts_of(part)]
     return nim_charts(result, None, 0.0, None)
 
@@ -67,9 +80,14 @@ def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float
 
 
 def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
-    """The charts of the whole model, under `importance`, `interactions`, `shapes`, `fidelity` and `reliability`."""
+    """The charts of the whole model, under `importance`, `interactions`, `shapes`, `fidelity` and `reliability`.
+
+    Of one text, they are `text` and `interactions`.
+    """
     charts = {}
     screening, nim = findings.screening, findings.surrogate
+    if findings.words is not None and screening is not None:
+        return {"text": [text.highlight_chart(findings)], "interactions": [text.pairs_chart(screening)]}
     if nim is not None:
         from xai_torch.views import surrogate
 

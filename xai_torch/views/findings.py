@@ -17,6 +17,7 @@ from xai_torch.wording import counted, number, term_name
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
+    from xai_torch.models.words import Words
 
 PART_NAMES = {
     "screening": "Screening",
@@ -88,7 +89,7 @@ class RowFindings:
         return "That row still meets the reason; it is one of the few exceptions." * is_one
 
     def __repr__(self) -> str:
-        shown = self.widened, self.contrast, self.shapley, self.comparison
+        shown = self.widened or self.reasons, self.contrast, self.shapley, self.comparison
         parts = [part._describe() for part in shown if part is not None]
         if self.exception:
             parts[1] += f"\n  {self.exception}"
@@ -107,6 +108,7 @@ class Findings:
         local_parts: Those of `LOCAL_PARTS` that the rows have.
         assumptions: Sentences under the name of the part that they qualify.
         skipped: Why each absent part is absent.
+        words: Those of the one text, if that is what was explained.
     """
 
     title: str
@@ -123,6 +125,7 @@ class Findings:
     checks: list[Check]
     assumptions: dict[str, list[str]]
     skipped: dict[str, str]
+    words: "Words | None" = None
 
 
 def overview(findings: Findings) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from matplotlib.colors import to_hex
 
 from xai_torch import __version__
 from xai_torch.calibration.result import estimate
@@ -13,10 +14,11 @@ from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.comparison import NO_CHANGE, Comparison, cause, impossible_wording, largest_changes
 from xai_torch.shapley.result import Attribution, contributions
-from xai_torch.views import calibration, shapley
+from xai_torch.views import calibration, highlights, shapley
 from xai_torch.views.canvas import svg_of
 from xai_torch.views.charts import PLOTTED_ROWS, overall_charts
 from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
+from xai_torch.views.text import colour_of
 from xai_torch.wording import aligned, counted, number
 
 _MINIMALITY = {
@@ -28,6 +30,24 @@ _MINIMALITY = {
 
 
 def render(findings: Findings) -> str:
+    shared = {
+        "findings": findings,
+        "charts": overall_charts(findings),
+        "part_names": PART_NAMES,
+        "version": __version__,
+    }
+    if findings.words is not None:
+        return _environment().get_template("text.html").render(**shared, **_text(findings))
+    rows = [_row(findings, row) for row in findings.rows[:PLOTTED_ROWS]]
+    return _environment().get_template("report.html").render(**shared, overview=overview(findings), rows=rows)
+
+
+def render_highlights(findings: Findings) -> str:
+    """The highlighted text alone, for a notebook."""
+    return _environment().get_template("highlights.html").render(findings=findings, **_text(findings))
+
+
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("xai_torch.views", "templates"),
         autoescape=True,
@@ -38,14 +58,23 @@ def render(findings: Findings) -> str:
     numbers = count()
     # matplotlib escapes the text inside its SVG.
     environment.filters["svg"] = lambda chart: Markup(svg_of(chart, f"chart{next(numbers)}"))
-    return environment.get_template("report.html").render(
-        findings=findings,
-        overview=overview(findings),
-        charts=overall_charts(findings),
-        rows=[_row(findings, row) for row in findings.rows[:PLOTTED_ROWS]],
-        part_names=PART_NAMES,
-        version=__version__,
-    )
+    environment.filters["signed"] = lambda value: number(value, signed=True)
+    environment.filters["colour"] = lambda piece: to_hex(colour_of(piece), keep_alpha=True)
+    return environment
+
+
+def _text(findings: Findings) -> dict[str, Any]:
+    values, reasons = highlights.parts_of(findings)
+    conditions, claim = wording(reasons)
+    return {
+        "pieces": highlights.pieces(findings),
+        "pairs": highlights.strongest_pairs(findings.screening, 3),
+        "quantity": values.quantity.format(values.target),
+        "values_heading": highlights.values_heading(values),
+        "shapley_chart": shapley.bars(values),
+        "conditions": conditions,
+        "claim": claim,
+    }
 
 
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from xai_torch import __version__
+from xai_torch.models.words import Words
 from xai_torch.reasons.contrast import Contrast, contrast_wording
 from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
@@ -35,11 +36,16 @@ def to_json(findings: Findings) -> str:
             part: [_local(row, part) for row in findings.rows] if part in findings.local_parts else None
             for part in LOCAL_PARTS
         },
+        **({} if findings.words is None else {"text": _text(findings.words)}),
         "checks": [asdict(check) for check in findings.checks],
         "assumptions": findings.assumptions,
         "skipped": findings.skipped,
     }
     return json.dumps(_plain(record), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _text(words: Words) -> dict[str, Any]:
+    return {"text": words.text, "spans": words.spans, "unread_words": words.unread}
 
 
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import xai_torch as xt
+from tests.explainers import assert_same
+
+NAMES = ["red wing", "beak", "tail"]
+IMAGES = torch.rand(80, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+LABELS = (IMAGES[:, 0, 0, 0] > 0.5).long().numpy()
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    encoder = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(60, 3), nn.BatchNorm1d(3, eps=0.01), nn.Tanh())
+    return xt.ConceptBottleneck(encoder, nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), NAMES)
+
+
+def test_every_method_explains_the_head_on_the_encoder_s_outputs(model, method):
+    result, table = method.build(model, IMAGES, LABELS).explain(IMAGES[:3]), model.concept_table(IMAGES)
+    assert model.encoder.training and model.encoder[3].num_batches_tracked == 0
+    assert result.feature_names == NAMES
+    assert_same(result, method.build(model.head, table, LABELS).explain(table[:3]))
+
+
+def test_images_and_concepts_come_in_any_form(model):
+    box, values = xt.wrap(model, IMAGES), model.eval().encoder(IMAGES).detach()
+    table = model.concept_table(DataLoader(TensorDataset(IMAGES, torch.tensor(LABELS)), 7))
+    for given in (IMAGES, IMAGES.double().numpy(), table, table[NAMES[::-1]], values, values.numpy()):
+        for own in (box, xt.wrap(model, given)):
+            np.testing.assert_allclose(own.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6)
+
+
+def test_a_table_that_the_encoder_takes_is_its_input():
+    model, x = xt.ConceptBottleneck(nn.Linear(3, 3), nn.Linear(3, 1), NAMES), IMAGES[:, :, 0, 0]
+    np.testing.assert_allclose(xt.wrap(model, x).predict(x), model(x)[:, 0].detach(), atol=1e-6)
+
+
+def test_a_report_obeys_rules_on_concepts_and_reads_each_image_once(model):
+    sent, read = [], []
+    model.encoder.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
+    rules = ["beak > 0 -> `red wing` > tail - 0.3", "known(beak) -> known(tail)"]
+    report = xt.explain(
+        model,
+        IMAGES[:50],
+        calibration=(IMAGES[50:], LABELS[50:]),
+        rules=rules,
+        methods=["reasons", "shapley", "calibration"],
+    )
+    assert sum(read) == len(IMAGES) and "red wing" in str(report)
+    shap = xt.LogicSHAP(model, IMAGES, rules=rules[0])
+    model.head.register_forward_pre_hook(lambda _, inputs: sent.append(inputs[0]))
+    shap.explain(IMAGES[[row.name for row in report]])
+    wing, beak, tail = torch.cat(sent).T
+    assert ((beak <= 0) | (wing > tail - 0.3)).all()
+
+
+def test_gradients_reach_the_encoder_and_the_pixels(model):
+    images = IMAGES[:2].clone().requires_grad_()
+    total = xt.LogicSHAP(model, IMAGES).explain(images, differentiable=True).values.sum()
+    wanted = [images, model.encoder[2].weight]
+    torch.testing.assert_close(*(torch.autograd.grad(own, wanted) for own in (total, model.eval()(images)[:, 1].sum())))
+
+
+def test_a_plot_shows_the_image_beside_the_contributions(model):
+    row, pixels = xt.LogicSHAP(model, IMAGES).explain(IMAGES[:2]), IMAGES[0].permute(1, 2, 0).numpy()
+    for image in (IMAGES[0], IMAGES[:1], pixels, IMAGES[0] * 4 - 2, Image.fromarray((pixels * 255).astype(np.uint8))):
+        picture, bars = xt.plot(row[0], image=image).axes
+        np.testing.assert_allclose(picture.images[0].get_array(), pixels, atol=0.05)
+        assert {label.get_text().split(" = ")[0] for label in bars.get_yticklabels()} == set(NAMES)
+    for result, image, message in [
+        (row, IMAGES[0], "one row"),
+        (row[0], IMAGES, "one picture"),
+        (row[0], "a.png", "one picture"),
+    ]:
+        with pytest.raises(xt.InputError, match=message):
+            xt.plot(result, image=image)
+
+
+def test_mistakes_are_named(model):
+    with pytest.raises(xt.ModelError, match="2 concepts are named"):
+        xt.wrap(xt.ConceptBottleneck(model.encoder, model.head, NAMES[:2]), IMAGES)
+    with pytest.raises(xt.ModelError, match=r"shape \[80, 3, 4, 2\]"):
+        xt.wrap(model, IMAGES[..., :2])
+    with pytest.raises(xt.InputError, match="lacks these concepts: 'tail'"):
+        xt.wrap(model, model.concept_table(IMAGES)[NAMES[:2]])
+    for names in ("beak", [], ["beak", "beak"]):
+        with pytest.raises(xt.InputError, match=r"concepts|more than once"):
+            xt.ConceptBottleneck(model.encoder, model.head, names)

@@ -1,0 +1,177 @@
+import json
+import os
+from itertools import combinations, permutations, product
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import xai_torch as xt
+from scripts.reproduction.text import MODEL
+from tests.test_devices import no_default_device
+from tests.text.models import FILLERS, ID, Planted, byte_pairs, tiny, word_pieces
+
+LONG = " ".join([*FILLERS[:8], "not", *FILLERS[8:], "bad"])
+
+
+def pairs_of(report):
+    return report.screening.to_frame().query("order == 2").sort_values("score", ascending=False).set_index("term")
+
+
+@torch.no_grad()
+def logits_of(model, tokenizer, text):
+    return model.eval()(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0].double().numpy()
+
+
+def test_all_three_results_are_those_of_brute_force_on_rewritten_texts():
+    model, tokenizer, words = tiny(), word_pieces(), ["not", "unbelievably", "bad", "film"]
+    report = xt.explain_text(model, tokenizer, " ".join(words), delta=0.8)
+    assert model.training
+    odds = np.zeros((2,) * 4)
+    for present in product((0, 1), repeat=4):
+        text = " ".join(w if p else "[MASK]" * len(tokenizer.tokenize(w)) for w, p in zip(words, present, strict=True))
+        odds[present] = np.diff(logits_of(model, tokenizer, text))[0]
+
+    def worth(known):
+        return odds[tuple(int(j in known) for j in range(4))]
+
+    orders = list(permutations(range(4)))
+    gains = [[worth(own[: own.index(j) + 1]) - worth(own[: own.index(j)]) for j in range(4)] for own in orders]
+    np.testing.assert_allclose(report.shapley.values[0], np.mean(gains, 0), atol=1e-5)
+    for i, j in combinations(range(4), 2):
+        mixed, line = np.diff(np.diff(odds, axis=i), axis=j), pairs_of(report).loc[[(words[i], words[j])]].iloc[0]
+        expected = [(mixed**2).mean() / 16 / odds.var(), mixed.var() / 16 / odds.var(), mixed.mean()]
+        np.testing.assert_allclose(
+            line[["score", "higher_order_score", "mean_difference"]].tolist(), expected, atol=1e-4
+        )
+    same = (odds > 0) == (odds[1, 1, 1, 1] > 0)
+    precisions = {mask: same[tuple(1 if m else slice(None) for m in mask)].mean() for mask in product((0, 1), repeat=4)}
+    found = tuple(report.reasons.mask[0].long().tolist())
+    assert report.reasons.precision == precisions[found] >= 0.8
+    assert sum(found) == min(sum(mask) for mask, own in precisions.items() if own >= 0.8)
+
+
+def test_a_long_text_is_sampled_and_no_variant_is_run_twice():
+    model = Planted()
+    with no_default_device():
+        report = xt.explain_text(model, word_pieces(), LONG)
+    values = dict(zip(report.shapley.feature_names, report.shapley.values[0].tolist(), strict=True))
+    assert values == pytest.approx({**dict.fromkeys(FILLERS, 0), "not": 2, "bad": 0}, abs=1e-6)
+    pair = pairs_of(report).iloc[0]
+    assert (pair.name, pair["mean_difference"]) == (("not", "bad"), 6)
+    assert abs(pair["score"] - 2.25 / 3.25) < 3 * pair["stderr"] < 0.2
+    assert [word for word, kept in zip(values, report.reasons.mask[0], strict=True) if kept] == ["not", "bad"]
+    assert not report.shapley.exact and 0.95 <= report.reasons.precision < 1
+    assert len(model.seen) - 1 == len(set(model.seen)) < 8000
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sampled_results_agree_with_exact_ones(seed):
+    model, tokenizer = tiny(), word_pieces()
+    text = " ".join(np.random.default_rng(seed).choice(FILLERS, 10, replace=False))
+    exact, rough = (xt.explain_text(model, tokenizer, text, budget=budget, delta=0.8) for budget in (1024, 1000))
+    both = exact.screening.to_frame().merge(rough.screening.to_frame(), on="term")
+    assert ((both["score_x"] - both["score_y"]).abs() < 3 * both["stderr_y"]).mean() > 0.8
+    words, kept = text.split(), rough.reasons.mask[0].tolist()
+    texts = [
+        " ".join(own)
+        for own in product(*([word] if k else [word, "[MASK]"] for word, k in zip(words, kept, strict=True)))
+    ]
+    decisions = model.eval()(**tokenizer(texts, return_tensors="pt")).logits.argmax(1)
+    assert (decisions == decisions[0]).double().mean() >= rough.reasons.precision >= 0.8
+
+
+def test_without_a_mask_token_words_are_deleted():
+    tokenizer = byte_pairs()
+    model = tiny("GPT2", len(tokenizer), bos_token_id=None, eos_token_id=None)
+    report = xt.explain_text(model, tokenizer, "not bad")
+    both, first, second, none = (
+        np.diff(logits_of(model, tokenizer, own))[0] for own in ("not bad", "not", " bad", "<end>")
+    )
+    assert pairs_of(report)["mean_difference"].item() == pytest.approx(both - first - second + none, abs=1e-5)
+    assert "deleted" in report.shapley.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "expected"),
+    [
+        ({}, "LABEL_0", lambda own: own[0] - own[1]),
+        ({"num_labels": 3}, None, lambda own: own.max() - own.mean()),
+        ({"num_labels": 3}, "LABEL_1", lambda own: own[1] - own.mean()),
+        ({"num_labels": 1}, None, lambda own: own[0]),
+        ({"num_labels": 3, "problem_type": "multi_label_classification"}, None, lambda own: own.max()),
+        ({"num_labels": 2, "problem_type": "multi_label_classification"}, "LABEL_0", lambda own: own[0]),
+    ],
+)
+def test_each_kind_of_head_is_explained_on_its_own_scale(options, target, expected):
+    model, tokenizer = tiny(**options), word_pieces()
+    for text in ("not bad", LONG):
+        report = xt.explain_text(model, tokenizer, text, target=target, budget=64)
+        total = report.shapley.base_values + report.shapley.values.sum()
+        assert total.item() == pytest.approx(expected(logits_of(model, tokenizer, text)), abs=1e-5)
+        assert "Caution" not in str(report) and not report.truncated
+
+
+@pytest.mark.parametrize(("family", "limit", "read"), [("Bert", 12, 10), ("Bert", None, 30), ("Roberta", None, 28)])
+def test_truncation_is_reported_everywhere(tmp_path, family, limit, read):
+    with pytest.warns(UserWarning, match=f"truncated to {read + 2} tokens. Its last {40 - read} words"):
+        report = xt.explain_text(tiny(family), word_pieces(limit or 10**30), "very bad " * 20, budget=64)
+    assert report.truncated and "truncated" in str(report) and "struck out" in report._repr_html_()
+    assert report.shapley.feature_names[-2:] == [f"very ({read // 2})", f"bad ({read // 2})"]
+    assert "truncated" in report.save(tmp_path).read_text()
+    assert json.loads((tmp_path / "results.json").read_text())["text"]["unread_words"] == 40 - read
+
+
+def test_the_text_stays_text_in_the_page_and_the_plot(tmp_path):
+    report = xt.explain_text(Planted(), word_pieces(), "<script>$not$ bad</script>")
+    assert "<script" not in report.save(tmp_path).read_text() + report._repr_html_()
+    assert str(report).startswith("<script>$[not]$ [bad]</script>")
+    for part in (report, report[0], report.screening, report.reasons):
+        xt.plot(part).savefig(tmp_path / "plot.png")
+    assert report.skipped.keys() == {"surrogate", "calibrated"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sentence": " "}, "no words"),
+        ({"sentence": ["a", "b"]}, "one string"),
+        ({"sentence": "a \ud83d"}, "half a character"),
+        ({"model": "bert-base"}, "sequence classifier"),
+        ({"tokenizer": None}, "tokenizer"),
+        ({"target": "maybe"}, "no, yes"),
+        ({"max_length": 33}, "from 3 to 32"),
+        ({"delta": 1}, "delta"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    with pytest.raises(xt.InputError, match=message):
+        xt.explain_text(**{"model": Planted(), "tokenizer": word_pieces(), "sentence": "bad", **change})
+
+
+def test_a_model_without_a_head_or_with_another_vocabulary_is_named():
+    with pytest.raises(xt.ModelError, match="AutoModelForSequenceClassification"):
+        xt.explain_text(tiny().bert, word_pieces(), "bad")
+    with pytest.raises(xt.ModelError, match="tokenizer its own"):
+        xt.explain_text(tiny(vocabulary=ID["bad"]), word_pieces(), "bad")
+
+
+@pytest.fixture(scope="module")
+def distilbert():
+    try:
+        return hf.AutoModelForSequenceClassification.from_pretrained(MODEL), hf.AutoTokenizer.from_pretrained(MODEL)
+    except OSError:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{MODEL} cannot be downloaded")
+
+
+def test_distilbert_reads_negations_as_pairs(distilbert):
+    cases = {
+        "the movie is not bad": (("not", "bad"), 1),
+        "the film is never boring": (("never", "boring"), 1),
+        "there is no fun here": (("no", "fun"), -1),
+    }
+    for sentence, (pair, sign) in cases.items():
+        pairs = pairs_of(xt.explain_text(*distilbert, sentence))
+        assert (pairs.index[0], np.sign(pairs["mean_difference"].iloc[0])) == (pair, sign)
+        assert pairs["score"].iloc[0] > 10 * pairs["score"].iloc[1]

@@ -1,0 +1,175 @@
+"""The trainers on images and on text, shortened, on data that is made here."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+
+import xai_torch as xt
+from tests.text.models import sentences, tiny, truth, word_pieces
+from tests.training.test_callback import curves
+from trainers import concepts, text
+from trainers.bottleneck import Bottleneck
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+TWO = ["--trainer.accelerator", "cpu", "--trainer.devices", "2"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+
+
+@pytest.fixture
+def celeba():
+    """Each colour is an attribute, and red and green together make the label."""
+    random, folder = np.random.default_rng(0), Path("data/celeba/images")
+    folder.mkdir(parents=True)
+    table = pd.DataFrame(
+        random.choice([-1, 1], (200, 3)), [f"{i:06d}.jpg" for i in range(200)], ["Red", "Green", "Blue"]
+    )
+    for name, signs in table.iterrows():
+        Image.fromarray((100 + 60 * signs.to_numpy() + random.integers(50, size=(20, 16, 3))).astype(np.uint8)).save(
+            folder / name
+        )
+    table.assign(Smiling=table["Red"] * table["Green"]).to_csv("data/celeba/attributes.csv")
+    hf.ResNetModel(
+        hf.ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic")
+    ).save_pretrained("resnet")
+    short = [
+        "--size",
+        "[32, 32]",
+        "--steps",
+        "60",
+        "--head_steps",
+        "100",
+        "--learning_rate",
+        "0.02",
+        "--batch_size",
+        "16",
+    ]
+    return [
+        "--config",
+        str(CONFIGS / "celeba.yaml"),
+        "--encoder",
+        "resnet",
+        *short,
+        "--explain.methods",
+        "[screening, shapley]",
+    ]
+
+
+@pytest.fixture
+def sst2():
+    texts = sentences(600)
+    splits = ["train"] * 500 + ["dev"] * 100
+    pd.DataFrame({"sentence": texts, "label": (truth(texts) > 0).astype(int), "split": splits}).to_csv("data/sst2.csv")
+    for part in (tiny(initializer_range=0.1).bert, word_pieces()):
+        part.save_pretrained("bert")
+    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.02", "--steps", "200"]
+
+
+def in_two_processes(script, flags):
+    command = [sys.executable, "-m", f"trainers.{script}", *flags, *TWO]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("ccuracy") == 1
+
+
+def top_pair(folder):
+    pairs = [
+        own
+        for own in json.loads(Path(folder, "results.json").read_text())["screening"]["candidates"]
+        if own["order"] == 2
+    ]
+    first, second, *_ = sorted(pairs, key=lambda own: -own["score"])
+    return first["term"], first["score"] / second["score"]
+
+
+def test_the_digits_task_shows_its_planted_pair():
+    concepts.main(
+        [
+            "--config",
+            str(CONFIGS / "digits.yaml"),
+            "--steps",
+            "400",
+            "--head_steps",
+            "500",
+            "--explain.methods",
+            "[screening]",
+        ]
+    )
+    pair, lead = top_pair("runs/digits")
+    assert pair == ["even0", "even1"] and lead > 118
+    assert "interaction_strength/00_01_even0_×_even1" in curves("runs/digits/head/version_0")
+
+
+def test_the_celeba_config_runs_in_two_processes_and_resumes(celeba):
+    in_two_processes("concepts", celeba)
+    before = Bottleneck.load_from_checkpoint("runs/celeba/head/last.ckpt").model
+    concepts.main([*celeba, "--resume", "true", "--head_steps", "200"])
+    after, logged = (
+        Bottleneck.load_from_checkpoint("runs/celeba/head/last.ckpt").model,
+        curves("runs/celeba/head/version_1"),
+    )
+    torch.testing.assert_close(after.encoder.state_dict(), before.encoder.state_dict())
+    assert min(logged["loss/label"]) >= 100 and logged["test_accuracy/label"][200] > 0.9
+    assert top_pair("runs/celeba")[0] == ["Red", "Green"] and list(Path("runs/celeba").glob("image_*.png"))
+    pretrained = hf.ResNetModel.from_pretrained("resnet").embedder.state_dict()
+    torch.testing.assert_close(after.encoder[0][0][0].stages[0].state_dict(), pretrained)
+
+
+def test_joint_training_learns_concepts_and_label_together(celeba):
+    concepts.main(
+        [*celeba, "--schedule", "joint", "--encoder", "cnn", "--steps", "150", "--explain.methods", "[screening]"]
+    )
+    logged = curves("runs/celeba/joint/version_0")
+    assert min(logged["test_accuracy/label"][150], logged["test_accuracy/concepts"][150]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--images", "data"], "none of the files"),
+        (["--label", "Sad"], "no column 'Sad'"),
+        (["--explain.rule", "x"], "--explain.rule"),
+    ],
+)
+def test_a_mistake_ends_in_one_message(celeba, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        concepts.main([*celeba, *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_the_sst2_config_runs_in_two_processes_and_resumes(sst2, capsys):
+    in_two_processes("text", [*sst2, "--steps", "100", "--examples", "[]"])
+    text.main([*sst2, "--resume", "true"])
+    logged = curves("runs/sst2/text/version_1")
+    assert min(logged["loss/label"]) >= 100 and logged["dev_accuracy/model"][200] > 0.95
+    assert Path("runs/sst2/example_0/report.html").exists()
+    capsys.readouterr()
+    text.main([*sst2, "--model", "runs/sst2/model", "--steps", "0", "--examples", "[]"])
+    assert "log-odds of positive:\n  not × bad" in capsys.readouterr().out
+    assert xt.explain_text(*text.load_classifier("runs/sst2/model"), "bad")[0].decision == "negative"
+
+
+def test_no_config_goes_untested():
+    assert {path.stem for path in CONFIGS.iterdir()} == {
+        "abalone",
+        "california",
+        "german_credit",
+        "f1_f10",
+        "celeba",
+        "digits",
+        "sst2",
+    }

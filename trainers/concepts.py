@@ -1,0 +1,128 @@
+"""python -m trainers.concepts --config configs/digits.yaml"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import LambdaCallback
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import xai_torch as xt
+from trainers import images
+from trainers.bottleneck import Bottleneck
+from trainers.run import Run, log_results, option, parsed
+
+_HEAD_BATCH, _HEAD_RATE, _LOGGED_ROWS, _LOGS, _LEAST_IMAGES = 256, 1e-2, 256, 5, 20
+
+
+@dataclass(kw_only=True)
+class Options(Run):
+    data: str = option("A CSV file of file names, then attributes; or `digits` for the digits task.")
+    images: str = option("The folder of the files.", ".")
+    label: str = option("The attribute to predict. The others are the concepts.", "label")
+    drop: list[str] = option("Attributes to leave out, as a list.", [])
+    size: tuple[int, int] = option("The height and width that images are resized to.", (224, 224))
+    encoder: str = option("`cnn`, or the name or folder of a Hugging Face ResNet.", "cnn")
+    frozen: bool = option("Whether a ResNet keeps its weights.", True)
+    hidden: list[int] = option("The widths of the head's hidden layers.", [32])
+    schedule: Literal["sequential", "joint"] = option(
+        "Concepts first and then the head, or both together.", "sequential"
+    )
+    steps: int = option("Training steps on images.", 1000)
+    head_steps: int = option("Steps of the head, if sequential.", 1000)
+    batch_size: int = option("Images a step and process.", 64)
+    learning_rate: float = option("The peak rate on images.", 3e-3)
+    concept_weight: float = option("If joint, the weight of the concepts' mean loss beside the label's.", 5.0)
+    workers: int = option("Processes that read images.", 0)
+    explain: dict[str, Any] = option(
+        "Keywords of explain, as in --explain.rules 'Bald > 0 -> Bangs < 0'.", {}, [xt.explain]
+    )
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The model, and its concepts on the training and the test images. A frame's index numbers the images."""
+
+    model: xt.ConceptBottleneck
+    data: images.Images
+    train: pd.DataFrame
+    test: pd.DataFrame
+    trainer: pl.Trainer
+
+
+def train(options: Options) -> Trained:
+    pl.seed_everything(options.seed, verbose=False)
+    if options.data == "digits":
+        data = images.digits(options.seed)
+    else:
+        data = images.folder(options.images, options.data, options.label, options.drop, options.size)
+    if len(data) < _LEAST_IMAGES or min(options.steps, options.head_steps, options.batch_size - 1) < 1:
+        raise xt.InputError(f"Training needs {_LEAST_IMAGES} images, a step in each stage, and two images a batch.")
+    order = torch.randperm(len(data)).tolist()
+    rows, test_rows = order[len(data) // 5 :], order[: len(data) // 5]
+    task = Bottleneck(data.concepts, data.classes, options.encoder, list(data.size), options.frozen, options.hidden)
+
+    def concepts_of(chosen: list[int]) -> pd.DataFrame:
+        batches = DataLoader(Subset(data, chosen), options.batch_size, num_workers=options.workers)
+        return task.model.concept_table(batches).set_axis(chosen)
+
+    def watching(table: Any, steps: int, batches: DataLoader[Any]) -> list[pl.Callback]:
+        every = max(1, steps // len(batches) // _LOGS)
+        return [xt.ExplainCallback(table, every, module=lambda own: own.model, output="logit", classes=data.classes)]
+
+    # BatchNorm cannot learn from a last batch of one image.
+    size = min(options.batch_size, len(rows) // 4)
+    batches: DataLoader[Any] = DataLoader(Subset(data, rows), size, True, num_workers=options.workers, drop_last=True)
+    if options.schedule == "joint":
+        watch = watching(torch.stack([data[i][0] for i in rows[:_LOGGED_ROWS]]), options.steps, batches)
+        task.learn("joint", options.learning_rate, options.concept_weight)
+        trainer = options.fit("joint", task, batches, options.steps, watch)
+        table = concepts_of(rows)
+    else:
+        # A head that was saved earlier does not fit an encoder that learns on.
+        outdating = LambdaCallback(on_train_start=lambda *_: options.checkpoint("head").unlink(missing_ok=True))
+        options.fit("concepts", task.learn("concepts", options.learning_rate), batches, options.steps, [outdating])
+        table = concepts_of(rows)
+        batches = DataLoader(
+            TensorDataset(torch.tensor(table.to_numpy()), data.attributes[rows], data.labels[rows]), _HEAD_BATCH, True
+        )
+        watch = watching(table, options.head_steps, batches)
+        trainer = options.fit("head", task.learn("head", _HEAD_RATE), batches, options.head_steps, watch)
+    return Trained(task.model, data, table, concepts_of(test_rows), trainer)
+
+
+def run(options: Options) -> None:
+    """Train a concept bottleneck, and explain it in its concepts' names."""
+    trained = train(options)
+    if not trained.trainer.is_global_zero:
+        return
+    data, test = trained.data, trained.test
+    box = xt.wrap(trained.model, trained.train, output="logit", classes=data.classes)
+    labels = [data.classes[code] for code in data.labels[test.index.tolist()]]
+    agreement = (torch.tensor(test.to_numpy()) * data.attributes[test.index.tolist()]).sign()
+    scores = {
+        "label": float((box.predict(test) == labels).mean()),
+        "concepts": float((agreement > 0).sum() / agreement.abs().sum()),
+    }
+    log_results(trained.trainer, {f"test_accuracy/{name}": score for name, score in scores.items()}, {})
+    print(f"Accuracy on {len(test):,} test images: label {scores['label']:.3f}, concepts {scores['concepts']:.3f}.")
+    report = xt.explain(
+        box, trained.train, **{"calibration": (test, labels), "random_state": options.seed, **options.explain}
+    )
+    page = report.save(options.out)
+    for row in report if report.shapley is not None else ():
+        xt.plot(row.shapley, image=data[row.name][0]).savefig(Path(options.out, f"image_{row.name}.png"))
+    print(report.screening or "", f"Wrote {page}, and checkpoints, plots and TensorBoard runs beside it.", sep="\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with parsed(Options, run.__doc__, arguments) as options:
+        run(options)
+
+
+if __name__ == "__main__":
+    main()

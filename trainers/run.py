@@ -1,0 +1,109 @@
+"""What all trainers share: options from YAML and flags, and a Lightning Trainer that logs, saves and resumes."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+import pytorch_lightning as pl
+import torch
+from jsonargparse import ArgumentParser
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+
+import xai_torch as xt
+
+_CHECKPOINT_STEPS = 500
+
+
+def option(text: str, default: Any = MISSING, passed_to: Sequence[Callable[..., Any]] = ()) -> Any:
+    """A field with its help. A dict holds keywords of the functions that it is `passed_to`."""
+    metadata = {"help": text, "passed_to": passed_to}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(kw_only=True)
+class Run:
+    seed: int = option("For the split and all draws.", 0)
+    out: str = option("Where logs and checkpoints go.", "runs")
+    trainer: dict[str, Any] = option("Keywords of Lightning's Trainer, as in --trainer.devices 2.", {}, [pl.Trainer])
+    resume: bool = option("Whether to go on from the last checkpoint.", False)
+
+    def lightning(self, stage: str, callbacks: Sequence[pl.Callback] = (), **defaults: Any) -> pl.Trainer:
+        """Logs to `out/stage` and keeps a `last.ckpt` there. It takes a GPU where there is one."""
+        folder = Path(self.out, stage)
+        saving = ModelCheckpoint(folder, "last", every_n_train_steps=_CHECKPOINT_STEPS, enable_version_counter=False)
+        options = {"devices": 1, "enable_model_summary": False, "enable_progress_bar": sys.stderr.isatty(), **defaults}
+        logger = TensorBoardLogger(self.out, stage)
+        return pl.Trainer(**{"logger": logger, "callbacks": [saving, *callbacks], **options, **self.trainer})
+
+    def checkpoint(self, stage: str) -> Path:
+        return Path(self.out, stage, "last.ckpt")
+
+    def resumed(self, stage: str) -> Path | None:
+        return self.checkpoint(stage) if self.resume and self.checkpoint(stage).exists() else None
+
+    def fit(
+        self, stage: str, task: pl.LightningModule, batches: Any, steps: int, callbacks: Sequence[pl.Callback] = ()
+    ) -> pl.Trainer:
+        """Train up to `steps` in all, and save. Lightning gives each process its own part of the `batches`."""
+        trainer = self.lightning(stage, callbacks, max_steps=steps, log_every_n_steps=min(10, len(batches)))
+        trainer.fit(task.train(), batches, ckpt_path=self.resumed(stage))
+        trainer.save_checkpoint(self.checkpoint(stage))
+        task.eval().to(trainer.strategy.root_device)
+        return trainer
+
+
+def warm_then_cool(optimizer: torch.optim.Optimizer, steps: int) -> OptimizerLRSchedulerConfig:
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps))
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def log_results(trainer: pl.Trainer, numbers: dict[str, float], figures: dict[str, Any]) -> None:
+    for logger in (own for own in trainer.loggers if isinstance(own, TensorBoardLogger)):
+        logger.log_metrics(numbers, trainer.global_step)
+        for name, figure in figures.items():
+            logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
+        logger.finalize("success")
+
+
+def read_csv(path: str, **options: Any) -> pd.DataFrame:
+    if not Path(path).is_file():
+        raise xt.InputError(f"There is no file {path}. Name a CSV file with --data.")
+    table: pd.DataFrame = pd.read_csv(path, **options)
+    return table
+
+
+def require_columns(table: pd.DataFrame, source: str, columns: Sequence[str]) -> None:
+    if absent := [name for name in columns if name not in table]:
+        raise xt.InputError(f"{source} has no column {absent[0]!r}. Columns: {', '.join(table.columns)}.")
+
+
+Options = TypeVar("Options", bound=Run)
+
+
+@contextmanager
+def parsed(kind: type[Options], description: str | None, arguments: Sequence[str] | None) -> Iterator[Options]:
+    """What a YAML file and the flags after it describe. A user's mistake in the block ends in one message."""
+    parser = ArgumentParser(description=description)
+    parser.add_argument("--config", action="config", help="A YAML file of these options.")
+    for own in fields(kind):
+        default = own.default if own.default_factory is MISSING else own.default_factory()
+        given = {"required": True} if default is MISSING else {"default": default}
+        parser.add_argument(f"--{own.name}", type=own.type, help=own.metadata["help"], **given)
+    flags = parser.parse_args(arguments)
+    for own in fields(kind):
+        known = {name for taker in own.metadata["passed_to"] for name in inspect.signature(taker).parameters}
+        if known and (unknown := flags[own.name].keys() - known):
+            parser.exit(2, f"There is no option --{own.name}.{min(unknown)}. {own.metadata['help']}\n")
+    try:
+        yield kind(**{own.name: flags[own.name] for own in fields(kind)})
+    except (xt.InputError, xt.ModelError) as error:
+        parser.exit(2, f"{error}\n")

@@ -1,0 +1,154 @@
+"""`ExplainCallback`: explanations as TensorBoard curves over a training run."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from xai_torch.anova.explainer import MetaANOVA
+from xai_torch.anova.terms import NamedTerm
+from xai_torch.errors import InputError, ModelError, require_count
+from xai_torch.models.box import encode
+from xai_torch.models.callables import Select, state_of, undistributed
+from xai_torch.models.concepts import in_concepts
+from xai_torch.models.wrapping import wrap
+from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.tables.conversion import take_rows
+from xai_torch.tables.layouts import Table
+from xai_torch.views import training
+
+MAX_ROWS = 32
+_ROWS = 4
+
+
+class ExplainCallback(pl.Callback):
+    """Logs feature and interaction strengths, their heat map, and some rows' Shapley values. Training is unchanged.
+
+    Args:
+        data: Rows like the training rows, as the model takes them.
+        rows: Those whose Shapley values are followed; by default the first four of `data`.
+        module: Picks what to explain from the trained module, as in `lambda task: task.net`.
+        samples, background, budget: As for `MetaANOVA` and `LogicSHAP`. The others are as for `wrap`.
+    """
+
+    def __init__(
+        self,
+        data: Table,
+        every_n_epochs: int = 1,
+        *,
+        rows: Table | None = None,
+        module: Callable[[Any], Any] | None = None,
+        output: str | None = None,
+        classes: Sequence[Any] | None = None,
+        categorical: Sequence[str | int] = (),
+        one_hot: Mapping[str, Sequence[str | int]] | None = None,
+        select: Select | None = None,
+        target: Any = None,
+        samples: int = 500,
+        background: int = 32,
+        budget: int | None = None,
+        random_state: int = 0,
+    ) -> None:
+        require_count("every_n_epochs", every_n_epochs, 1)
+        if not (module is None or callable(module)):
+            raise InputError("`module` is a function of the trained module, such as `lambda task: task.net`.")
+        self._data, self._every, self._rows, self._module = data, every_n_epochs, rows, module
+        self._wrapping: dict[str, Any] = {"output": output, "classes": classes, "select": select}
+        self._wrapping |= {"categorical": categorical, "one_hot": one_hot}
+        self._shared: dict[str, Any] = {"target": target, "random_state": random_state, "progress": False}
+        self._samples, self._background, self._budget = samples, background, budget
+        self._followed: set[NamedTerm] = set()
+        self._is_checked = False
+
+    def log(self, model: Any, writer: Any, step: int) -> None:
+        """Write one point of each curve to a `SummaryWriter`. Of several processes, one calls this."""
+        if not hasattr(writer, "add_image"):
+            raise InputError(f"`writer` is a TensorBoard SummaryWriter, not a {type(writer).__name__}.")
+        with _no_trace_left(model):
+            anova, shap, rows = self._explainers(model)
+            screening, attribution = anova.screen(), shap.explain(rows)
+            # A term stays followed, so that its curve shows it fade.
+            self._followed |= training.leading_terms(screening, attribution)
+            scores = dict(zip(screening.candidates, screening.scores.tolist(), strict=True))
+            if untested := sorted(self._followed - scores.keys()):
+                scores |= zip(untested, anova.score(untested).tolist(), strict=True)
+        training.write_step(writer, step, screening, {term: scores[term] for term in self._followed}, attribution)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning gives every callback its module's `log`, which would hide the one above.
+        if name != "log":
+            super().__setattr__(name, value)
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+            raise InputError("ExplainCallback needs the whole model in one process. Use it with DDP, not with shards.")
+        if stage == "fit" and trainer.is_global_zero and not _boards(trainer):
+            warnings.warn("ExplainCallback logs nothing, as the Trainer has no TensorBoardLogger.", stacklevel=2)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+        # A mistake should show now, not after hours. Before a first batch, lazy layers have no weights.
+        if not self._is_checked:
+            with _no_trace_left(pl_module):
+                self._explainers(pl_module)
+            self._is_checked = True
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero and (trainer.current_epoch + 1) % self._every == 0 and (boards := _boards(trainer)):
+            try:
+                self.log(pl_module, boards[0].experiment, trainer.global_step)
+            except (ModelError, torch.OutOfMemoryError) as error:
+                warnings.warn(f"ExplainCallback skipped epoch {trainer.current_epoch}. {error}", stacklevel=2)
+
+    def _explainers(self, trained: Any) -> tuple[MetaANOVA, LogicSHAP, Table]:
+        model = _plain(trained) if self._module is None else _plain(self._module(_plain(trained)))
+        data = in_concepts(model, self._data)
+        box = wrap(model, data, **self._wrapping)
+        first = list(range(min(_ROWS, len(encode(box, data)))))
+        rows = take_rows(data, first) if self._rows is None else in_concepts(model, self._rows)
+        require_count("The number of `rows`", len(encode(box, rows)), 0, MAX_ROWS)
+        anova = MetaANOVA(box, data, samples=self._samples, **self._shared)
+        return anova, LogicSHAP(box, data, background=self._background, budget=self._budget, **self._shared), rows
+
+
+def _boards(trainer: pl.Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def _plain(model: Any) -> Any:
+    return getattr(inner := undistributed(model), "_orig_mod", inner)
+
+
+@contextmanager
+def _no_trace_left(model: Any) -> Iterator[None]:
+    """Undoes what even a pass in eval mode can change: generators, and buffers such as a quantiser's ranges."""
+    module = model if isinstance(model, nn.Module) else nn.Module()
+    buffers = [
+        (part, name, own, own.clone()) for part in module.modules() for name, own in part.named_buffers("", False)
+    ]
+    device = next((tensor.device for tensor in state_of(module)), torch.device("cpu"))
+    generators = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            # Autocast would keep casts that have no gradients, and new shapes would change the compiled graphs.
+            torch.autocast(device.type, enabled=False),
+            torch.compiler.set_stance("force_eager"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", category=UserWarning, module="xai_torch")
+            yield
+    finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])  # noqa: NPY002
+        for part, name, own, saved in buffers:
+            setattr(part, name, own)
+            if not torch.equal(own, saved):
+                own.data = saved

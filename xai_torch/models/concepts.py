@@ -1,0 +1,129 @@
+"""Models that decide through named concepts."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from xai_torch.errors import InputError, ModelError
+from xai_torch.models.callables import as_tensor, eval_mode, state_of
+from xai_torch.tables.frames import is_named
+from xai_torch.tables.layouts import Table, require_distinct
+from xai_torch.tables.schema import Schema
+
+# The encoder's memory grows with its input, so a chunk is counted in pixels.
+_CHUNK_CELLS = 2**22
+
+
+class ConceptBottleneck(nn.Module):
+    """`head(encoder(images))`. Every explainer takes it with images, and explains the head in the concepts' names.
+
+    Args:
+        encoder: Gives `[rows, concepts]` for a tensor of images, or of any other inputs.
+        head: Gives the prediction from those numbers, as they are.
+        concepts: A name for each of the encoder's outputs.
+    """
+
+    def __init__(self, encoder: nn.Module, head: nn.Module, concepts: Sequence[str]) -> None:
+        super().__init__()
+        for role, part in {"encoder": encoder, "head": head}.items():
+            if not isinstance(part, nn.Module):
+                raise InputError(f"The {role} must be a torch module, not a {type(part).__name__}.")
+        if isinstance(concepts, str) or not isinstance(concepts, Iterable) or not (names := list(map(str, concepts))):
+            raise InputError(f"`concepts` is a list with a name for each output of the encoder, not {concepts!r}.")
+        require_distinct(names)
+        self.encoder, self.head, self.concepts = encoder, head, names
+
+    def forward(self, images: Tensor) -> Any:
+        return self.head(self._checked(self.encoder(images), len(images)))
+
+    def concept_table(self, images: Any) -> pd.DataFrame:
+        """The encoder's outputs in eval mode, as a frame that explainers take in place of the images.
+
+        Args:
+            images: A tensor or array, or a DataLoader. Of a batch with labels, the first part is read.
+        """
+        if isinstance(images, Tensor | np.ndarray):
+            batches: Iterable[Any] = [images]
+        elif isinstance(images, torch.utils.data.DataLoader):
+            batches = (batch[0] if isinstance(batch, tuple | list) else batch for batch in images)
+        else:
+            raise InputError(f"Pass images as one tensor, one array or a DataLoader, not as a {type(images).__name__}.")
+        with torch.no_grad():
+            values = torch.cat([self._read(batch).cpu() for batch in batches])
+        return pd.DataFrame(values.to(torch.promote_types(values.dtype, torch.float32)).numpy(), columns=self.concepts)
+
+    def _read(self, images: Tensor | np.ndarray[Any, Any]) -> Tensor:
+        if not isinstance(images, Tensor | np.ndarray) or not images.ndim:
+            raise InputError(
+                "A concept bottleneck takes a tensor or array of images, or a frame from its `concept_table`, "
+                f"not a {type(images).__name__}."
+            )
+        images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
+        if not len(images):
+            return images.new_zeros(0, len(self.concepts), dtype=torch.float32)
+        like = next((tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images)
+        dtype = like.dtype if images.is_floating_point() else images.dtype
+        size, parts = max(1, _CHUNK_CELLS // max(images[0].numel(), 1)), []
+        with eval_mode(self.encoder):
+            for start in range(0, len(images), size):
+                # A copy, since an encoder may write into its input.
+                chunk = images[start : start + size].to(like.device, dtype, copy=True)
+                try:
+                    answer = self.encoder(chunk)
+                except (RuntimeError, ValueError, IndexError) as error:
+                    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+                    raise ModelError(
+                        f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}"
+                    ) from error
+                parts.append(self._checked(answer, len(chunk)))
+        if not (finite := (values := torch.cat(parts)).isfinite()).all():
+            row, column = (~finite).nonzero()[0].tolist()
+            raise ModelError(f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}.")
+        return values
+
+    def _checked(self, answer: Any, rows: int) -> Tensor:
+        if (values := as_tensor(answer)).shape != (rows, len(self.concepts)):
+            raise ModelError(
+                f"The encoder gave the shape {list(values.shape)} for {rows} rows, but {len(self.concepts)} concepts "
+                "are named. It must give [rows, concepts]."
+            )
+        return values
+
+
+def in_concepts(model: Any, table: Table) -> Table:
+    """What is explained of a table: for a concept bottleneck, a frame of its concepts."""
+    if not isinstance(model, ConceptBottleneck) or table is None or is_named(table):
+        return table
+    if not _holds_concepts(model, table):
+        return model.concept_table(table)
+    return pd.DataFrame(torch.as_tensor(table).detach().cpu().double().numpy(), columns=model.concepts)
+
+
+@dataclass(frozen=True, repr=False)
+class ConceptSchema(Schema):
+    """Also takes images, and encodes them as their concepts."""
+
+    model: ConceptBottleneck = field(kw_only=True, compare=False)
+
+    def _encode(self, table: Table, traced: bool) -> Tensor:
+        if not (is_named(table) or _holds_concepts(self.model, table)):
+            with torch.set_grad_enabled(traced):
+                table = self.model._read(table)
+        return super()._encode(table, traced)
+
+
+@torch.no_grad()
+def _holds_concepts(model: ConceptBottleneck, table: Table) -> bool:
+    """Whether a table without names is the encoder's output: it has that shape, and is no input for it."""
+    if getattr(table, "shape", ())[1:] != (len(model.concepts),):
+        return False
+    with suppress(ModelError):
+        model._read(table[:2])
+        return False
+    return True
