@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import xai_torch as xt
 from tests.explainers import METHODS
 
 
@@ -16,3 +17,13 @@ def public_data():
     if not os.environ.get("XAI_TORCH_DATA"):
         pytest.skip("XAI_TORCH_DATA does not name a folder of public tables")
     return Path(os.environ["XAI_TORCH_DATA"])
+
+
+@pytest.fixture(scope="session")
+def distilbert():
+    from scripts.reproduction.text import MODEL, load_classifier
+
+    try:
+        return load_classifier(MODEL)
+    except xt.InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

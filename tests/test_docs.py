@@ -21,13 +21,18 @@ EXAMPLES = [
     ("docs/reasons.md", "In every reason", []),
     ("docs/shapley.md", "are impossible", ["waterfall.png", "beeswarm.png", "comparison.png"]),
     ("docs/calibration.md", "With one change", ["weights.png", "reliability.png"]),
+    ("docs/training.md", "100 tensor", ["logs/plain"]),
+    ("docs/concepts.md", "Decision: seven", ["seven.png"]),
+    ("docs/text.md", "[not] [bad]", ["text.png", "sentence/report.html"]),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
 ]
 
 
 @pytest.mark.parametrize(("page", "printed", "written"), EXAMPLES)
-def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, capsys):
+def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, capsys, request):
+    if page == "docs/text.md":
+        request.getfixturevalue("distilbert")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(ROOT / page, "python")), {})
     assert printed in capsys.readouterr().out

@@ -1,14 +1,11 @@
 import json
-import os
 from itertools import combinations, permutations, product
 
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 
 import xai_torch as xt
-from scripts.reproduction.text import MODEL
 from tests.test_devices import no_default_device
 from tests.text.models import FILLERS, ID, Planted, byte_pairs, tiny, word_pieces
 
@@ -155,14 +152,6 @@ def test_a_model_without_a_head_or_with_another_vocabulary_is_named():
         xt.explain_text(tiny().bert, word_pieces(), "bad")
     with pytest.raises(xt.ModelError, match="tokenizer its own"):
         xt.explain_text(tiny(vocabulary=ID["bad"]), word_pieces(), "bad")
-
-
-@pytest.fixture(scope="module")
-def distilbert():
-    try:
-        return hf.AutoModelForSequenceClassification.from_pretrained(MODEL), hf.AutoTokenizer.from_pretrained(MODEL)
-    except OSError:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{MODEL} cannot be downloaded")
 
 
 def test_distilbert_reads_negations_as_pairs(distilbert):

@@ -76,7 +76,7 @@ def sst2():
     pd.DataFrame({"sentence": texts, "label": (truth(texts) > 0).astype(int), "split": splits}).to_csv("data/sst2.csv")
     for part in (tiny(initializer_range=0.1).bert, word_pieces()):
         part.save_pretrained("bert")
-    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.02", "--steps", "200"]
+    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.005", "--steps", "200"]
 
 
 def in_two_processes(script, flags):

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, islice
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import regex
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from xai_torch.wording import counted, number, table, term_name
 
 _PRINTED_TERMS = 10
 _BLOCK = 4096
+_PUNCTUATION = regex.compile(r"\p{P}+")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,9 +182,11 @@ class WordANOVA:
         counts, before = self._counts, self._model.passes
         words = {term: own for term, own in sorted(self._holders.items()) if len(own) >= counts["min_count"]}
         singles = self._measured(words, counts["word_sentences"], "Scoring words")
-        top = {
-            word for (word,) in islice(sorted(words, key=lambda t: -singles[t][0] * len(words[t])), counts["top_words"])
-        }
+        # Punctuation meets every word, so its pairs would cost most and say least.
+        ranked = sorted(
+            (t for t in words if not _PUNCTUATION.fullmatch(t[0])), key=lambda t: -singles[t][0] * len(words[t])
+        )
+        top = {word for (word,) in ranked[: counts["top_words"]]}
         meetings = _holders(
             combinations([word for word in dict.fromkeys(sorted(own)) if word in top], 2) for own in self._words
         )
