@@ -77,6 +77,11 @@ class Bottleneck(pl.LightningModule):
         self._learners |= {"head": [*head.parameters()], "joint": [*self._learners["concepts"], *head.parameters()]}
         self.stage, self.learning_rate, self.concept_weight = "joint", 3e-3, 1.0
 
+    def start_from(self, attributes: Tensor) -> None:
+        """Each concept begins at its frequency, which a small learning rate would take long to reach."""
+        last = self.model.encoder.get_submodule("0.1")
+        last.get_parameter("bias").data = (attributes.sum(0) / (attributes.abs().sum(0) + 2)).atanh()
+
     def learn(self, stage: str, learning_rate: float, concept_weight: float = 1.0) -> Self:
         self.stage, self.learning_rate, self.concept_weight = stage, learning_rate, concept_weight
         # DDP waits for the gradient of every parameter that asks for one.

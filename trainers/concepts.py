@@ -65,6 +65,7 @@ def train(options: Options) -> Trained:
     order = torch.randperm(len(data)).tolist()
     rows, test_rows = order[len(data) // 5 :], order[: len(data) // 5]
     task = Bottleneck(data.concepts, data.classes, options.encoder, list(data.size), options.frozen, options.hidden)
+    task.start_from(data.attributes[rows])
 
     def concepts_of(chosen: list[int]) -> pd.DataFrame:
         batches = DataLoader(Subset(data, chosen), options.batch_size, num_workers=options.workers)

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.nim import NIM as NIM
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
+    from xai_torch.apps.bundles.loading import load as load
+    from xai_torch.apps.bundles.saving import save as save
     from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
     from xai_torch.apps.plotting import plot as plot
@@ -54,7 +56,9 @@ _HOMES = {
     "explain": "apps.job",
     "explain_text": "apps.text",
     "interaction_strength": "anova.penalty",
+    "load": "apps.bundles.loading",
     "plot": "apps.plotting",
+    "save": "apps.bundles.saving",
     "suggest_rules": "rules.suggestions",
     "wrap": "models.wrapping",
 }

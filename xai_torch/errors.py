@@ -3,13 +3,26 @@
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
+# Where `cell_error` puts the row's number.
+ROW = "\0"
+
 
 class InputError(ValueError):
     """A table, rule or argument cannot be used. The message names it and the way out."""
 
+    _template: str | None = None
+    _column: str | None = None
+
 
 class ModelError(RuntimeError):
     """The model failed, or gave answers that no explanation can rest on."""
+
+
+def cell_error(template: str, row: object = None, column: str | None = None) -> InputError:
+    """An error in one row, which a job that reads its rows in parts can number anew."""
+    error = InputError(template.replace(ROW, str(row)))
+    error._template, error._column = template, column
+    return error
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

@@ -18,6 +18,8 @@ from xai_torch.anova.secants import Secants
 from xai_torch.anova.selection import Search, Selection
 from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.models import recipe
+from xai_torch.models.answers import Answers
 from xai_torch.models.box import encode
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
@@ -89,6 +91,7 @@ class MetaANOVA:
             require_gradients(box)
         self._response = Response(box.outputs, target, scale)
         self._rows = encode(box, data)
+        self._recipe = recipe.Recipe(box, recipe.options_of(MetaANOVA, locals()), {"data": self._rows}, self._rows)
         self._marginals = Marginals(box.schema, self._rows)
         self._selection = Selection(selection, threshold, tau, max_terms[: max_order - 1], pair_search)
         self._estimator, self._samples, self._step = estimator, samples, step
@@ -168,7 +171,7 @@ class MetaANOVA:
         from xai_torch.anova.nim import NIM, copyable
 
         box, response = self._box, self._response
-        recipe = Recipe(steps, batch_size, shuffled_share, self._seed, self._progress)
+        training = Recipe(steps, batch_size, shuffled_share, self._seed, self._progress)
         unseen = None if held_out is None else encode(box, held_out)
         chosen = copyable(box.schema, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
@@ -177,11 +180,12 @@ class MetaANOVA:
             nim._stand_for(response)
             with Evaluator(box, "Labelling rows", self._progress) as evaluator:
                 lessons = lessons_from(
-                    lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, recipe
+                    lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, training
                 )
             for note in () if terms is None else response.scale_notes(lessons.shuffled_out.labels):
                 warnings.warn(note, stacklevel=2)
-            distil(nim, lessons, recipe, trainer, ckpt_path)
+            distil(nim, lessons, training, trainer, ckpt_path)
+        nim._copied = Answers.of(box, self._rows)
         return nim
 
     def _measured(self, terms: Terms, higher_order: bool) -> Tensor:

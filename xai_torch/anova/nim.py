@@ -24,6 +24,7 @@ from xai_torch.anova.response import Response
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.terms import NamedTerm, closure, maximal, named, positions_of
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.models.answers import Answers
 from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Outputs, pick
 from xai_torch.models.probes import spread_rows
@@ -129,6 +130,7 @@ class NIM(pl.LightningModule):
         self._is_linked = False
         self._forget_measurements()
         self._lessons: Lessons | None = None
+        self._copied: Answers | None = None
         self._curve: list[tuple[int, Tensor]] = []
         self._has_stepped = False
         self._purified: tuple[Hashable, Purified] | None = None
@@ -216,7 +218,7 @@ class NIM(pl.LightningModule):
             kept = lasso_terms(self._covariance(rows).cpu().numpy(), self._terms, tolerance, max_terms)
             names = [named(term, self.schema.names) for term in kept]
             pruned = NIM(self.schema, names, len(self.centre), **asdict(self._options))
-            pruned._response, pruned._is_linked = self._response, self._is_linked
+            pruned._response, pruned._is_linked, pruned._copied = self._response, self._is_linked, self._copied
             distil(pruned, lessons, recipe, trainer)
         return pruned.to(self.centre.device)
 

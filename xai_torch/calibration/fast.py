@@ -15,6 +15,7 @@ from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
+from xai_torch.models.recipe import options_of
 from xai_torch.tables.layouts import Table
 
 _LIMIT = (
@@ -61,6 +62,7 @@ class FastCalibratedExplainer:
     ) -> None:
         noise = Noise(perturbation_factor, noise_type, severity, random_state)
         self._task = job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
+        self._recipe = job.recipe(options_of(FastCalibratedExplainer, locals()))
         self._progress, self._fitted = progress, Cached(job.box, partial(noise.fitted, job, progress))
         self._notes = (_SAME_FOR_ALL if job.is_plain_regression else _LIMIT, *_constant_notes(job))
         for caution in [_SAME_FOR_ALL] * job.is_plain_regression + self._fitted.get().cautions:

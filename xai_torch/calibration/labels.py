@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from xai_torch.calibration.checks import label_array, require_no_gap, require_one_each
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 
 
@@ -57,9 +57,10 @@ class Groups:
         """Unless `strict`, an unseen group is -1."""
         positions, seen = _distinct(labels, count)
         if strict and (unseen := [name for name in seen if name not in self._number_of]):
-            raise InputError(
-                f"Row {int((positions == seen.index(unseen[0])).argmax())} is in the group {unseen[0]!r}, which no "
-                f"calibration row is in. Known groups: {listing(map(repr, self.names))}."
+            raise cell_error(
+                f"Row {ROW} is in the group {unseen[0]!r}, which no calibration row is in. "
+                f"Known groups: {listing(map(repr, self.names))}.",
+                int((positions == seen.index(unseen[0])).argmax()),
             )
         return np.array([self._number_of.get(name, -1) for name in seen], np.int64)[positions]
 

@@ -19,6 +19,7 @@ from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError, require_choice
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
+from xai_torch.models.recipe import options_of
 from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.language import RulesLike
 from xai_torch.tables.layouts import Table
@@ -72,6 +73,7 @@ class CalibratedExplainer:
         self._task = job = Task(
             model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state, rules
         )
+        self._recipe = job.recipe(options_of(CalibratedExplainer, locals()))
         self._method, self._progress = method, progress
         self._kinds = kinds = Kinds(difficulty, groups)
         kinds.require_fit(job)

@@ -16,6 +16,7 @@ from xai_torch.errors import InputError, require_choice, require_count, require_
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
+from xai_torch.models.recipe import Recipe
 from xai_torch.models.wrapping import box_for
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
@@ -51,7 +52,8 @@ class Task:
         # Calibration turns any classifier's scores into probabilities, whatever the scale.
         self.readout = Readout(box.outputs, target, "probability" if self.is_classifier else "raw")
         self.rules = ValueRules(value_rules_only(rules, "CalibratedExplainer"), box.schema)
-        self.rows, self.y, self.dropped = self.labelled(X_cal, y_cal, "y_cal", "calibration set")
+        self._given = self._encoded(X_cal, y_cal, "y_cal")
+        self.rows, self.y, self.dropped = self._possible(*self._given, "calibration set")
         if not self.is_plain_regression:
             checks.require_both_outcomes("y_cal", self.y, threshold)
 
@@ -78,10 +80,10 @@ class Task:
 
     def labelled(self, X: Table, y: Any, name: str, role: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
         """The possible rows, their labels, and a note on any others."""
-        rows = encode(self.box, X)
-        labels = onto(encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows)
-        possible, dropped = self.rules.possible_rows(rows, role)
-        return possible, labels[self.rules.obeyed(rows)], dropped
+        return self._possible(*self._encoded(X, y, name), role)
+
+    def recipe(self, options: dict[str, Any]) -> Recipe:
+        return Recipe(self.box, options, dict(zip(("X_cal", "y_cal"), self._given, strict=True)), self.rows)
 
     def part(self, chosen: Tensor) -> Self:
         other = copy(self)
@@ -101,6 +103,14 @@ class Task:
             return ValueCalibrator((Residuals(self.y - own, context, groups) for own in predictions), self.confidence)
         first, slack = halves(context.group, self.seed), rounding(self.box.outputs)
         return ThresholdCalibrator(predictions, self.y, self.threshold, first, context, groups, slack)
+
+    def _encoded(self, X: Table, y: Any, name: str) -> tuple[Tensor, Tensor]:
+        rows = encode(self.box, X)
+        return rows, onto(encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows)
+
+    def _possible(self, rows: Tensor, labels: Tensor, role: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+        possible, dropped = self.rules.possible_rows(rows, role)
+        return possible, labels[self.rules.obeyed(rows)], dropped
 
 
 def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float | None) -> BlackBox:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
@@ -121,7 +121,8 @@ def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     if (refusing := list(box.core.refuses_gaps)) and (gaps := rows.isnan()[:, refusing]).any():
         row, column = gaps.nonzero()[0].tolist()
         name = box.schema.names[refusing[column]]
-        raise InputError(f"Column {name!r} is missing in row {row}, and {box.name} takes no missing value there.")
+        message = f"Column {name!r} is missing in row {ROW}, and {box.name} takes no missing value there."
+        raise cell_error(message, row, name)
     if any(feature.unseen for feature in box.schema.features):
         _require_levels_taken(box, rows)
     return rows

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import as_tensor, eval_mode, state_of
 from xai_torch.tables.frames import is_named
-from xai_torch.tables.layouts import Table, require_distinct
+from xai_torch.tables.layouts import Encoded, Table, require_distinct
 from xai_torch.tables.schema import Schema
 
 # The encoder's memory grows with its input, so a chunk is counted in pixels.
@@ -112,7 +112,7 @@ class ConceptSchema(Schema):
     model: ConceptBottleneck = field(kw_only=True, compare=False)
 
     def _encode(self, table: Table, traced: bool) -> Tensor:
-        if not (is_named(table) or _holds_concepts(self.model, table)):
+        if not (isinstance(table, Encoded) or is_named(table) or _holds_concepts(self.model, table)):
             with torch.set_grad_enabled(traced):
                 table = self.model._read(table)
         return super()._encode(table, traced)

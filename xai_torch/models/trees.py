@@ -1,7 +1,8 @@
 """The one form of a tree, a forest or a booster: flat node tensors over encoded rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -93,6 +94,25 @@ class TreeEnsemble(Core):
         self.depth = int(arrays["depths"].max())
         for name, array in arrays.items():
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(array)))
+
+    @classmethod
+    def from_buffers(cls, buffers: Mapping[str, Tensor], divisor: float, link: str) -> Self:
+        """The compiled walk checks no index, so all are checked here."""
+        core = cls.__new__(cls)
+        Core.__init__(core)
+        core.divisor, core.link_name, core.depth = divisor, link, int(buffers["depths"].max())
+        for name in cls.__annotations__:
+            core.register_buffer(name, buffers[name])
+        nodes, trees = len(core.feature), len(core.roots)
+        sizes = [core.threshold, core.missing_right, core.level_start, core.value, core.branches[:, 1]]
+        last_slots = core.level_start + (core.level_counts[core.feature] + 1) * (core.level_start > 0)
+        limits = [(core.feature, len(core.level_counts)), (core.branches, nodes), (core.roots, nodes)]
+        limits += [(own, len(core.level_right)) for own in (core.level_start, last_slots)]
+        limits += [(core.first_output, len(core.base) - core.value.shape[1] + 1), (core.depths, nodes)]
+        fits = {len(own) for own in sizes} == {nodes} and len(core.depths) == len(core.first_output) == trees
+        if not (fits and all(own.dtype == torch.int64 and ((own >= 0) & (own < end)).all() for own, end in limits)):
+            raise ValueError("the trees' indices do not fit their nodes")
+        return core
 
     @property
     def why_no_gradients(self) -> str:

@@ -93,10 +93,9 @@ def box_for(
     cores: list[Core]
     if isinstance(model, nn.Module):
         schema = _module_schema(model, data, hints)
-        home = next((tensor.device for tensor in state_of(model)), None)
-        module = copy.deepcopy(model).to(target) if home is not None and target not in (None, home) else model
+        module = model if target is None else on_device(model, target)
         cores = [ModuleCall(module, schema, call) for call in likely_calls(model, schema, select)]
-        target = target or home
+        target = target or next((tensor.device for tensor in state_of(model)), None)
     else:
         schema = opened(infer_schema(data, hints))
         cores = [FunctionCall(model, schema, call) for call in likely_calls(model, schema, select)]
@@ -139,6 +138,12 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
         schema = replace(schema, features=tuple(features))
     # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
     return opened(schema, [j for j, column in enumerate(schema.columns) if column.level_numbers is None])
+
+
+def on_device(module: nn.Module, device: torch.device) -> nn.Module:
+    """The module itself if it is there, and else a copy."""
+    home = next((tensor.device for tensor in state_of(module)), device)
+    return module if device in (home, float64_device(home)) else copy.deepcopy(module).to(device)
 
 
 def usable_device(device: str | torch.device) -> torch.device:

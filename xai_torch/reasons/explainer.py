@@ -14,6 +14,7 @@ from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
+from xai_torch.models.recipe import Recipe, options_of
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
 from xai_torch.proofs.goal import Goal
@@ -94,6 +95,7 @@ class PAXp:
         self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
         self._marginals = draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
         typical = spread_rows(self._rules.possible_rows(self._data, "data")[0], _TOLERANCE_ROWS)
+        self._recipe = Recipe(box, options_of(PAXp, locals()), {"data": self._data}, typical)
         examples = spread_rows(typical, DONORS)
         prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
 

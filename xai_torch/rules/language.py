@@ -1,5 +1,6 @@
 """The rule language's grammar. Rules are parsed, never `eval`ed."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -133,6 +134,17 @@ def value_rules_only(rules: RulesLike, method: str) -> Rules:
             f"{method} cannot honour {listing(membership)}: rules with known(...) bind Shapley coalitions only."
         )
     return values
+
+
+def rules_record(rules: RulesLike) -> list[dict[str, Any]]:
+    every = sorted((rule for kind in split_rules(rules) for rule in kind), key=lambda rule: rule.line)
+    return [{"line": rule.line, "text": rule.text} for rule in every]
+
+
+def rules_from(record: Sequence[dict[str, Any]]) -> Rules:
+    """No rule begins with a bracket but a clause from `from_cnf`."""
+    lines = ((own["text"], own["line"]) for own in record)
+    return Rules([_clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n) for text, n in lines])
 
 
 def unquoted(token: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.rules.binding import bind
 from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import Rules
@@ -48,8 +48,9 @@ class ValueRules:
             row, rule = self.broken(rows).nonzero()[0].tolist()
             codes = rows[row].tolist()
             cells = listing(describe(self.schema.features[j], codes[j]) for j in sorted(self._features[rule]))
-            name = row if names is None else names[row]
-            raise InputError(f"Row {name} breaks the rule {self.rules[rule]}: it has {cells or 'any values'}.")
+            message = f"Row {ROW} breaks the rule {self.rules[rule]}: it has {cells or 'any values'}."
+            columns = ", ".join(self.schema.names[j] for j in sorted(self._features[rule]))
+            raise cell_error(message, row if names is None else names[row], columns or None)
 
     def possible_rows(self, rows: Tensor, role: str) -> tuple[Tensor, tuple[str, ...]]:
         """The rows that obey the rules, and a note on how many did not."""

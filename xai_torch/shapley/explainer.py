@@ -15,6 +15,7 @@ from xai_torch.errors import InputError, require_choice, require_count, require_
 from xai_torch.models.box import encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
+from xai_torch.models.recipe import Recipe, options_of
 from xai_torch.models.wrapping import box_for
 from xai_torch.rules.language import Rules, RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of, features_of
@@ -83,6 +84,9 @@ class LogicSHAP:
         everything = encode(box, data)
         possible, dropped = value_rules.possible_rows(everything, "data")
         pool = possible if is_count else encode(box, background)
+        tables = {"data": everything, **({} if is_count else {"background": pool})}
+        options = options_of(LogicSHAP, locals()) | ({"background": background} if is_count else {})
+        self._recipe = Recipe(box, options, tables, possible)
         require_count(
             "background" if is_count else "background's number of rows", background if is_count else len(pool), 1
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from threading import Lock
 from typing import Any
@@ -11,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, cell_error, listing
 from xai_torch.tables.clocks import Clock
 
 MAX_LEVELS = 10_000
@@ -70,9 +71,10 @@ class Feature:
         if self.levels is None:
             return self._numbers(column)
         positions, seen = pd.factorize(column)
-        code_of = {level: code for code, level in enumerate(self.levels)}
-        codes = [code_of[value] if value in code_of else self.admit(value) for value in seen.tolist()]
-        return np.array([*codes, np.nan])[positions]
+        return np.array([*map(self.code, seen.tolist()), np.nan])[positions]
+
+    def code(self, level: Any) -> int:
+        return self._codes[level] if level in self._codes else self.admit(level)
 
     def decode(self, code: float) -> Any:
         """One value as the user wrote it; None if it is missing."""
@@ -85,9 +87,10 @@ class Feature:
         return int(code) if self.whole and code.is_integer() else code
 
     def refusal(self, value: Any) -> InputError:
-        return InputError(
+        return cell_error(
             f"Column {self.name!r} has the value {value!r}, which the model is not known to take. Known values: "
-            f"{listing(self.levels or ())}. If it does take it, give `data` a row or a category for it."
+            f"{listing(self.levels or ())}. If it does take it, give `data` a row or a category for it.",
+            column=self.name,
         )
 
     def admit(self, value: Any) -> int:
@@ -99,6 +102,10 @@ class Feature:
             raise self.refusal(value)
         with _ADMITTING:
             return self.unseen.setdefault(value, len(levels) + len(self.unseen))
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {level: code for code, level in enumerate(self.levels or ())}
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         if column.dtype.kind in ("fiub" if self.clock else "mM"):

@@ -15,6 +15,13 @@ Table: TypeAlias = Any
 """A pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or dict of tensors."""
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """A table that is `[rows, features]` already, in the schema that it is given to."""
+
+    rows: Tensor
+
+
 def tensor_parts(table: Table) -> list[Tensor] | None:
     """The tensors that a table consists of, or None if it is another kind of table."""
     if isinstance(table, Tensor):

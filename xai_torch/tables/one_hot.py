@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.tables.features import Feature
 
 NO_COLUMN = "none of these"
@@ -73,5 +73,6 @@ def _codes(feature: Feature, cells: Tensor) -> Tensor:
     if not (is_valid | is_gap).all():
         row = int((~(is_valid | is_gap)).nonzero()[0])
         found = listing(f"{name}={value:g}" for name, value in zip(levels, cells[row].tolist(), strict=False))
-        raise InputError(f"The one-hot group {feature.name!r} needs one 1 among 0s, but row {row} has {found}.")
+        message = f"The one-hot group {feature.name!r} needs one 1 among 0s, but row {ROW} has {found}."
+        raise cell_error(message, row, feature.name)
     return torch.where(is_gap, torch.nan, torch.where(ones > 0, cells.argmax(1), width).double())

@@ -2,12 +2,15 @@
 
 import datetime
 import decimal
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import torch
+from narwhals.dtypes import DType
 
 from xai_torch.errors import InputError
 from xai_torch.tables.clocks import Clock
@@ -27,10 +30,12 @@ _SPELLED: dict[str, tuple[Any, Any]] = {
     "duration": (datetime.timedelta, pd.Timedelta),
     "decimal": (decimal.Decimal, decimal.Decimal),
 }
+# The arguments of narwhals' dtypes, in their order.
+_NATIVE = ("categories", "time_unit", "time_zone", "precision", "scale")
 
 
 def schema_record(schema: Schema) -> Record:
-    """All that `encode` and `decode` need. A Polars or Arrow frame's own dtypes are not among it."""
+    """All that `encode` and `decode` need."""
     one_hot = schema.one_hot and {
         "columns": [_feature_record(column) for column in schema.one_hot.columns],
         "feature_of": list(schema.one_hot.feature_of),
@@ -48,11 +53,15 @@ def schema_from(record: Record) -> Schema:
 
 
 def value_record(value: Any) -> Any:
-    """A level or a label. Whatever JSON lacks becomes a list that begins with its kind."""
-    value = value.item() if isinstance(value, np.generic) else value
+    """A level, a label or an option. Whatever JSON lacks becomes a list that begins with its kind."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return ["float", str(value)]
     if value is None or type(value) in (str, int, float, bool):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, Mapping | pd.Series):
+        return ["dict", *map(value_record, value.items())]
+    if isinstance(value, tuple | list | range):
         return ["tuple", *map(value_record, value)]
     if isinstance(value, pd.Interval):
         return ["interval", value_record(value.left), value_record(value.right), value.closed]
@@ -69,6 +78,7 @@ def value_from(record: Any) -> Any:
         return record
     kind, parts = record[0], [value_from(part) for part in record[1:]]
     makers: dict[str, Any] = {"tuple": lambda *items: items, "interval": pd.Interval, "period": pd.Period}
+    makers |= {"dict": lambda *pairs: dict(pairs), "float": float}
     return (makers.get(kind) or _SPELLED[kind][1])(*parts)
 
 
@@ -110,6 +120,11 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
         ],
         "gap_is_none": [gap is None for gap in layout.gaps],
         "array_dtype": None if layout.array_dtype is None else str(layout.array_dtype),
+        "backend": layout.backend and str(layout.backend),
+        "native_dtypes": [
+            [type(dtype).__name__, *(value_record(getattr(dtype, name)) for name in _NATIVE if hasattr(dtype, name))]
+            for dtype in layout.native_dtypes
+        ],
     }
 
 
@@ -124,6 +139,13 @@ def _layout_from(record: Record) -> FrameLayout | TensorLayout:
         for dtype in record["dtypes"]
     )
     gaps = tuple(None if is_none else np.nan for is_none in record["gap_is_none"])
+    native = tuple(_native_dtype(*own) for own in record.get("native_dtypes", ()))
+    array_dtype, backend = record["array_dtype"] and np.dtype(record["array_dtype"]), record.get("backend")
     return FrameLayout(
-        value_from(record["labels"]), dtypes, gaps, record["array_dtype"] and np.dtype(record["array_dtype"])
+        value_from(record["labels"]), dtypes, gaps, array_dtype, backend and nw.Implementation(backend), native
     )
+
+
+def _native_dtype(name: str, *arguments: Any) -> Any:
+    kinds = {own.__name__: own for own in vars(nw).values() if isinstance(own, type) and issubclass(own, DType)}
+    return kinds[name](*map(value_from, arguments))

@@ -1,6 +1,7 @@
 """A table as one tensor line per row, with one column per feature that the user would name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.tables.features import Feature
 from xai_torch.tables.frames import FrameLayout, as_frame, column_of, is_named
-from xai_torch.tables.layouts import Table, TensorLayout, join_tensors, require_two_axes, tensor_parts
+from xai_torch.tables.layouts import Encoded, Table, TensorLayout, join_tensors, require_two_axes, tensor_parts
 from xai_torch.tables.one_hot import OneHot
 
 
@@ -57,8 +58,13 @@ class Schema:
 
     def _encode(self, table: Table, traced: bool) -> Tensor:
         """If `traced`, gradients reach the numbers in the table's tensors."""
+        if isinstance(table, Encoded):
+            return table.rows
         parts = tensor_parts(table)
-        cells = self._encode_frame(table) if parts is None else self._encode_tensors(table, parts, traced)
+        return self._gather(self._encode_frame(table) if parts is None else self._encode_tensors(table, parts, traced))
+
+    def _gather(self, cells: Tensor) -> Tensor:
+        """`[rows, features]` from the codes of the table's own columns."""
         if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
             self._refuse(cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap")
         return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
@@ -125,7 +131,8 @@ class Schema:
     def _refuse(self, wrong: Tensor, columns: Sequence[int], cause: str) -> None:
         if wrong.any():
             row, column = wrong.nonzero()[0].tolist()
-            raise InputError(f"Column {self.columns[columns[column]].name!r} {cause} in row {row}.")
+            name = self.columns[columns[column]].name
+            raise cell_error(f"Column {name!r} {cause} in row {ROW}.", row, name)
 
 
 def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
@@ -133,6 +140,18 @@ def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
     chosen = set(positions)
     features = (replace(feature, unseen={} if j in chosen else None) for j, feature in enumerate(schema.features))
     return replace(schema, features=tuple(features))
+
+
+@contextmanager
+def forgetting(schema: Schema) -> Iterator[None]:
+    """The unseen levels that are met inside are forgotten, so that a long job's memory does not grow."""
+    before = [(feature.unseen, len(feature.unseen)) for feature in schema.features if feature.unseen is not None]
+    try:
+        yield
+    finally:
+        for unseen, count in before:
+            while len(unseen) > count:
+                unseen.popitem()
 
 
 def coded(schema: Schema) -> Schema:

@@ -1,0 +1,1 @@
+"""Explainers as folders: `save` and `load`."""
