@@ -24,6 +24,7 @@ EXAMPLES = [
     ("docs/training.md", "100 tensor", ["logs/plain"]),
     ("docs/concepts.md", "Decision: seven", ["seven.png"]),
     ("docs/text.md", "[not] [bad]", ["text.png", "sentence/report.html"]),
+    ("docs/deployment.md", "Contributions to", ["wine-bundle/manifest.json"]),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),
 ]
@@ -49,7 +50,7 @@ def test_the_readmes_command_runs(tmp_path, monkeypatch):
     frame.assign(risk=y).to_csv("loans.csv", index=False)
     (command,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("xai-torch")]
     assert main(shlex.split(command)[1:]) == 0
-    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard"}
+    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard", "bundles"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

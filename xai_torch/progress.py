@@ -6,11 +6,14 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress_bar(label: str, total: int | None, progress: bool | None, unit: str = "rows") -> "tqdm[Any]":
+def progress_bar(
+    label: str, total: int | None, progress: bool | None, unit: str = "rows", initial: int = 0
+) -> "tqdm[Any]":
     """`progress=None` shows the bar in a terminal or notebook, once the work has taken half a second."""
     return tqdm(
         desc=label,
         total=total,
+        initial=initial,
         unit=f" {unit}",
         unit_scale=total is None or total >= 10_000,
         leave=False,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.reproduction import calibration, concepts, functions, reasons, scale, shapley, tables, text
+from scripts.reproduction import calibration, concepts, functions, reasons, scale, service, shapley, tables, text
 from scripts.reproduction.teachers import Lines
 
 SYNTHETIC = {
@@ -24,6 +24,7 @@ SYNTHETIC = {
     "agreement": calibration.agreement,
     "digits": concepts.digits,
     "sentences": text.sentences,
+    "service": service.load,
 }
 REAL: dict[str, Callable[[Path], Lines]] = {
     "surrogates": tables.surrogates,

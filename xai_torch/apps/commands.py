@@ -1,6 +1,7 @@
 """What `xai-torch explain` and `xai-torch demo` do."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,10 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 from xai_torch.apps import audit, job
+from xai_torch.apps.bundles.saving import write_bundle
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
-from xai_torch.apps.options import Options, parts_of
+from xai_torch.apps.options import METHODS, Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
 from xai_torch.errors import InputError, listing
@@ -49,20 +51,36 @@ class _Prepared:
     use: str
 
 
-def explain_file(path: Path, label: str, options: Options) -> Report:
+@dataclass(frozen=True)
+class Explained:
+    """`unseen` are rows that the model was not trained on, and `date_parts` the features that the file lacks."""
+
+    report: Report
+    unseen: pd.DataFrame
+    date_parts: list[str]
+
+    def save_bundles(self, folder: Path) -> None:
+        for method in METHODS:
+            if method in self.report._explainers:
+                write_bundle(self.report._explainers[method], folder / method, self.unseen, self.date_parts)
+            elif (folder / method).exists():
+                warnings.warn(f"{folder / method} is from an earlier run, so it may be of another model.", stacklevel=1)
+
+
+def explain_file(path: Path, label: str, options: Options) -> Explained:
     model = None if options.model is None else load_model(options.model, options.trust)
     with status("Reading the table", options.progress):
         dataset, categorical = read_dataset(path, label, options, model)
     return _explain(dataset, model, categorical, path.name, options)
 
 
-def demo(options: Options) -> Report:
+def demo(options: Options) -> Explained:
     data = load_breast_cancer(as_frame=True)
     dataset = Dataset.of(data.data.assign(diagnosis=data.target_names[data.target]), "diagnosis", [])
     return _explain(dataset, None, [], "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)", options)
 
 
-def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, options: Options) -> Report:
+def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, options: Options) -> Explained:
     rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
     count, label = len(dataset.features), str(dataset.labels.name)
     if outside := [row for row in options.rows if not 0 <= row < count]:
@@ -106,7 +124,10 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]
     data, rows = features.loc[ready.data], features.loc[chosen]
-    return job.run(box, data, rows, calibration, rules, options.target, options.methods or None, options.seed, setting)
+    report = job.run(
+        box, data, rows, calibration, rules, options.target, options.methods or None, options.seed, setting
+    )
+    return Explained(report, unseen, [str(name) for name in features if name not in dataset.features])
 
 
 def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from xai_torch.apps.dates import PARTS, date_part, part_name
 from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
 from xai_torch.errors import InputError, listing
 from xai_torch.tables.files.numbers import is_serial
@@ -14,8 +15,6 @@ from xai_torch.tables.files.numbers import is_serial
 _FEW_LEVELS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|no|nr|number|key|index|uuid))\.?$|[a-z]I[dD]$|^(?i:id)[\W_]")
 _TIME_NAME = re.compile(r"(?i)(^|[\W_])(year|yr|month|week|day|date|time|age)s?$")
-_DATE_PARTS = {"month": "month", "weekday": "day_of_week", "hour": "hour"}
-_WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
 
 def for_training(features: pd.DataFrame, kept: Collection[str]) -> tuple[pd.DataFrame, list[str]]:
@@ -32,11 +31,11 @@ def for_training(features: pd.DataFrame, kept: Collection[str]) -> tuple[pd.Data
         raise InputError(f"No column is left to learn from. {' '.join(notes)}")
     features = features.drop(columns=list(reasons))
     parts = {
-        f"{name} ({part})": values
+        part_name(name, part): values
         for name, column in features.items()
         if column.dtype.kind == "M"
         for part, values in _date_parts(column).items()
-        if f"{name} ({part})" not in features and not any(_says_the_same(values, c) for _, c in features.items())
+        if part_name(name, part) not in features and not any(_says_the_same(values, c) for _, c in features.items())
     }
     if parts:
         notes.append(f"Taken from dates, and explained as features of their own: {listing(parts)}.")
@@ -60,8 +59,7 @@ def _why_useless(name: str, column: "pd.Series[Any]") -> str:
 
 
 def _date_parts(times: "pd.Series[Any]") -> dict[str, "pd.Series[Any]"]:
-    parts = {part: getattr(times.dt, attribute) for part, attribute in _DATE_PARTS.items()}
-    parts["weekday"] = parts["weekday"].map(dict(enumerate(_WEEKDAYS)))
+    parts = {part: date_part(times, part) for part in PARTS}
     return {part: values for part, values in parts.items() if values.nunique() > 1}
 
 

@@ -150,7 +150,7 @@ def run(
             local["comparison"] = comparison_with(shap, local["shapley"])
         except ModelError as error:
             notes.append(f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}")
-    screening = surrogate = None
+    screening = surrogate = anova = None
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         is_one_of_logits = box.output == "logit" and box.outputs.width > 1
@@ -197,7 +197,9 @@ def run(
         skipped=skipped,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
-    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings)
+    by_method = {"anova": surrogate or anova, "reasons": paxp, "shapley": shap, "calibration": calibrated}
+    used = {method: explainer for method, explainer in by_method.items() if explainer is not None}
+    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings, _explainers=used)
 
 
 def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:

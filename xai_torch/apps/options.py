@@ -1,7 +1,8 @@
-"""Choices that `explain` and the command line share. Nothing heavy is imported, so `--help` is instant."""
+"""The command line's options, some of which `explain` shares. Nothing heavy is imported, so `--help` is instant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from xai_torch.errors import InputError, require_choice, require_count
 from xai_torch.tables.files.options import Reading
@@ -64,3 +65,52 @@ class Options:
     @property
     def teacher_kind(self) -> str | None:
         return None if self.model is not None else self.teacher or TEACHERS[0]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The flags with which `serve` and `batch` open a bundle."""
+
+    bundle: str
+    model: str | None = None
+    trust: bool = False
+    output: str | None = None
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.model is None and (self.trust or self.output):
+            raise InputError("--trust and --output go with --model.")
+
+
+@dataclass(frozen=True)
+class Serving:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    token_file: str | None = None
+    max_rows: int = 1000
+    max_bytes: int = 2**20
+    cache_mb: int = 32
+    window: int = 1000
+
+    def __post_init__(self) -> None:
+        require_count("--port", self.port, 0, 65_535)
+        require_count("--max-rows", self.max_rows, 1)
+        require_count("--max-bytes", self.max_bytes, 1)
+        require_count("--cache-mb", self.cache_mb, 0)
+        require_count("--window", self.window, 50, 100_000)
+
+
+@dataclass(frozen=True)
+class Batching:
+    data: str
+    out: str
+    keep: Sequence[str] = ()
+    chunk_rows: int | None = None
+    restart: bool = False
+    progress: bool | None = None
+    reading: Reading = field(default_factory=Reading)
+
+    def __post_init__(self) -> None:
+        require_count("--chunk-rows", 1 if self.chunk_rows is None else self.chunk_rows, 1)
+        if Path(self.out).suffix.lower() not in (".csv", ".parquet", ".pq"):
+            raise InputError(f"--out {self.out} must end in .csv or .parquet, which says its format.")

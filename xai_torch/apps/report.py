@@ -1,11 +1,11 @@
 """`Report`: the four methods' results on one model, and the files made of them."""
 
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xai_torch.anova.screening import Screening
 from xai_torch.apps.destination import require_destination
@@ -42,6 +42,7 @@ class Report:
     calibrated: CalibratedExplanation | None
     reliability: Reliability | None
     _findings: Findings
+    _explainers: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def skipped(self) -> dict[str, str]:

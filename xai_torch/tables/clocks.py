@@ -39,6 +39,17 @@ class Clock:
         ticks = pd.Index(times).as_unit("us").asi8
         return np.where(times.isna(), np.nan, ticks / self._unit)
 
+    def number(self, cell: Any) -> float:
+        """NaN also where `numbers` would raise, or the time could not be given back."""
+        # pandas reads these two words as the present.
+        if cell in (None, "now", "today"):
+            return np.nan
+        try:
+            number = float(self.numbers(pd.Series([cell], dtype=object))[0])
+            return np.nan if pd.isna(self.value(number)) else number
+        except (ValueError, OverflowError, NotImplementedError):
+            return np.nan
+
     def times(self, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
         ticks = np.round(numbers * self._unit)
         if self.is_duration:

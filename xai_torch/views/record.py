@@ -1,24 +1,19 @@
 """The report as JSON, for programs."""
 
 import json
-import math
 from dataclasses import asdict, fields
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from xai_torch import __version__
 from xai_torch.models.words import Words
 from xai_torch.reasons.contrast import Contrast, contrast_wording
-from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.tables.schema import Schema
 from xai_torch.views.findings import LOCAL_PARTS, Findings, RowFindings
-
-# These stand once for all rows, or are codes that mean nothing without the schema.
-_LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses", "_origin", "_around")
+from xai_torch.views.rows import plain, row_records
 
 
 def to_json(findings: Findings) -> str:
@@ -41,7 +36,7 @@ def to_json(findings: Findings) -> str:
         "assumptions": findings.assumptions,
         "skipped": findings.skipped,
     }
-    return json.dumps(_plain(record), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    return json.dumps(plain(record), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def _text(words: Words) -> dict[str, Any]:
@@ -59,11 +54,7 @@ def _values(schema: Schema, row: Tensor) -> list[Any]:
 
 def _local(row: RowFindings, part: str) -> dict[str, Any]:
     result: LocalResult = getattr(row, part)
-    record = {field.name: getattr(result, field.name) for field in fields(result) if field.name not in _LEFT_OUT}
-    if "quantity" in record:
-        record["quantity"] = record["quantity"].format(result.target)
-    if isinstance(result, Reasons):
-        record |= {"conditions": wording(result)[0], "ranges": result.ranges()[0]}
+    (record,) = row_records(result)
     if isinstance(result, Contrast):
         record |= {"changes": contrast_wording(result)[0], "values": _values(result.schema, result.witnesses)}
     if isinstance(result, Comparison):
@@ -90,16 +81,3 @@ def _reliability(findings: Findings) -> dict[str, Any] | None:
         return None
     figures = {field.name: getattr(result, field.name) for field in fields(result) if field.name != "_points"}
     return {**figures, "points": result.to_frame().to_dict("records")}
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no infinity or NaN, so those become null."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from xai_torch.errors import InputError, listing
@@ -41,8 +42,12 @@ def sample_answer(explainer: Any, row: Tensor) -> Tensor:
     if (kind := kind_of(explainer)) == "MetaANOVA":
         scores: Tensor = explainer.score(explainer._box.schema.names[:_SAMPLE])
         return scores
-    weights: Tensor = getattr(explainer.explain(Encoded(row)), WEIGHTS[kind])
-    return weights.double()
+    result = explainer.explain(Encoded(row))
+    names = [
+        WEIGHTS[kind],
+        *(name for name in ("precision", "base_values", "prediction_interval") if hasattr(result, name)),
+    ]
+    return torch.cat([getattr(result, name).flatten().double() for name in names]).nan_to_num(0.0, 0.0, 0.0)
 
 
 def corpus_sample(anova: Any) -> Tensor:

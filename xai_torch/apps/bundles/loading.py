@@ -88,7 +88,7 @@ def _explainer(
         if "tuning" in manifest:
             explainer.tuning = pd.DataFrame(value_from(manifest["tuning"]))
     answer, expected = sample_answer(explainer, checks["row"].to(place)).cpu(), checks["answer"]
-    if not torch.allclose(answer, expected, 0, _SAME_ANSWER * max(expected.abs().flatten().tolist(), default=0)):
+    if not torch.allclose(answer, expected, 0, _SAME_ANSWER * float(expected.abs().max())):
         libraries = listing(f"{name} {version}" for name, version in manifest["libraries"].items())
         warnings.warn(
             f"This explainer answers its stored row differently than when it was saved, with {libraries}. "

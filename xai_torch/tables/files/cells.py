@@ -19,7 +19,7 @@ from xai_torch.tables.files.options import Reading
 # "None" is left out on purpose: it is a common category.
 GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
 # These are gaps only among numbers or times.
-_PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
+PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
 _CODE = re.compile(r"[A-Z]{2}")
 _MOSTLY = 0.9
 _FEW_VALUES = 10
@@ -53,7 +53,7 @@ class _Column:
         has_few = len(self.values) <= _FEW_VALUES
         is_gap = [
             not value[-1].isdigit()
-            and bool(_PLACEHOLDER.fullmatch(value))
+            and bool(PLACEHOLDER.fullmatch(value))
             and not (has_few and len(value) > 3 and value.isalpha())
             for value in self.values
         ]
@@ -125,11 +125,7 @@ class Typist:
 
     def _unified(self, column: _Column) -> list[str]:
         """Each value in the commonest of the spellings that differ from it only in case, spacing or a last point."""
-        keys = [
-            " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".") for value in column.values
-        ]
-        # In a short code such as Ms or MS, the case is the meaning.
-        keys = [key if len(key) > 2 or key == "no" else value for key, value in zip(keys, column.values, strict=True)]
+        keys = list(map(spelling_key, column.values))
         rare_first = np.bincount(column.codes[column.codes >= 0]).argsort(kind="stable").tolist()
         commonest = {keys[code]: column.values[code] for code in rare_first}
         pairs = zip(column.values, keys, strict=True)
@@ -210,6 +206,12 @@ class Typist:
 
     def _ways_out(self, column: _Column) -> str:
         return f"Mend it, name it as a gap with --missing, or pass {column.name!r} to --categorical or --drop."
+
+
+def spelling_key(value: str) -> str:
+    key = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+    # In a short code such as Ms or MS, the case is the meaning.
+    return key if len(key) > 2 or key == "no" else value
 
 
 def _lose_digits(column: _Column, readings: Readings) -> bool:

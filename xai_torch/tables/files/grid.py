@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,15 @@ class Grid:
     notes: list[str]
 
 
-def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) -> Grid:
+class Start(NamedTuple):
+    """The table's first line, and those that are not blank from its first row on."""
+
+    first: Line
+    rest: Iterator[Line]
+    notes: list[str]
+
+
+def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str) -> Start:
     lines = (line for line in source if "".join(line[1]).strip(" \t\x1a\xa0"))
     head = [(number, [cell.strip() for cell in cells]) for number, cells in islice(lines, HEAD_LINES)]
     if not head:
@@ -50,8 +58,18 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
             f"The rows of {path} have one cell more than its header. If the first holds row names, as R's write.table "
             "saves them, begin the header with a separator. Otherwise add the name that it lacks."
         )
-    cells, numbers, lengths = _cells(chain(head[start + has_header :], lines), head[start], path)
     notes = [f"{counted(start, 'line')} above the table left out: {_shown(head[0][1])}."] * bool(start)
+    return Start(head[start], chain(head[start + has_header :], lines), notes)
+
+
+def column_name(cell: str, position: int) -> str:
+    """pandas gives these names too, so a model that was fitted on its frame finds them."""
+    return re.sub(r"\s*\n\s*", " ", cell) or f"Unnamed: {position}"
+
+
+def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) -> Grid:
+    (number, first), rest, notes = find_start(source, path, reading, label)
+    has_header, (cells, numbers, lengths) = reading.header is not False, _cells(rest, (number, first), path)
 
     is_row = np.arange(len(cells)) < _end(cells, reading.footer)
     if not is_row.all():
@@ -59,7 +77,7 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
     if has_header and (repeats := is_row & (cells == np.array(first, _TEXT)).all(1)).any():
         notes.append(f"{counted(int(repeats.sum()), 'line')} that repeat the header left out.")
         is_row &= ~repeats
-    if has_header and _starts_with_units(cells):
+    if has_header and starts_with_units(cells):
         notes.append(f"Line {numbers[0]} left out as a row of units: {_shown(cells[0])}.")
         is_row[0] = False
     if not is_row.any():
@@ -73,10 +91,7 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
 
     rows = slice(None) if is_row.all() else is_row
     used = [j for j in range(len(first)) if (has_header and first[j]) or (cells[rows, j] != "").any()]
-    # pandas gives these names too, so a model that was fitted on its frame finds them.
-    names = [
-        re.sub(r"\s*\n\s*", " ", first[j]) or f"Unnamed: {j}" if has_header else f"x{i}" for i, j in enumerate(used)
-    ]
+    names = [column_name(first[j], j) if has_header else f"x{i}" for i, j in enumerate(used)]
     require_distinct(names)
     grid = Grid({name: cells[rows, j] for name, j in zip(names, used, strict=True)}, numbers[rows], notes)
     if reading.footer is None:
@@ -133,7 +148,7 @@ def _cells(lines: Iterator[Line], first: Line, path: Path) -> tuple[NDArray[Any]
     return np.concatenate(blocks), numbers, lengths
 
 
-def _starts_with_units(cells: NDArray[Any]) -> bool:
+def starts_with_units(cells: NDArray[Any]) -> bool:
     """Whether the first row has words, and no number, above the columns of numbers."""
     columns = [column for column in cells[:HEAD_LINES].T.tolist() if any(column[1:])]
     units = [own[0] for own in columns if all(_NUMBER.fullmatch(cell) or cell in GAPS for cell in own[1:])]

@@ -64,6 +64,13 @@ def read_numbers(cells: Sequence[str]) -> Readings:
     return Readings({".": values[:, 0], ",": values[:, 1]}, {unit for _, unit in spelled if unit})
 
 
+def numbers_under(mark: str, cells: Sequence[str]) -> NDArray[np.float64]:
+    """Each cell's value, whatever the other cells hold; NaN where it is no number."""
+    if mark == ",":
+        return np.array([_spelled(cell)[0][1] for cell in cells], np.float64)
+    return read_numbers(cells).values[mark]
+
+
 def is_serial(distinct: NDArray[np.float64]) -> bool:
     """Whether numbers that never repeat are whole, and lie so densely that measurements would repeat."""
     count = len(distinct)

@@ -69,39 +69,26 @@ class TableFile:
 
 def open_table(path: Path, reading: Reading, label: str = "") -> TableFile:
     """`label`, the name of a column, helps to find the header and the sheet."""
-    suffix, separator = path.suffix.lower(), ""
-    if suffix in (".parquet", ".pq"):
+    if path.suffix.lower() in sources.PARQUET:
         return _parquet(path, reading)
-    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
-        raise InputError(f"{path} is compressed. Unpack it first.")
-    if suffix in sources.WORKBOOKS:
-        lines = sources.sheet_lines(path, reading, label)
-    else:
-        lines, separator = sources.text_lines(path, reading)
+    lines, separator = sources.lines_of(path, reading, label)
     grid = find_grid(lines, path, reading, label)
     return TableFile(path, reading, list(grid.columns), grid, {}, separator)
 
 
 def _parquet(path: Path, reading: Reading) -> TableFile:
-    try:
-        with sources.reading_of(path, "table"), path.open("rb") as file:
-            frame = pd.read_parquet(file, engine="pyarrow")
-    except ImportError as error:
-        raise InputError("Parquet files need pyarrow. Install it with `pip install pyarrow`.") from error
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{path} is not a Parquet file that can be read: {str(error).splitlines()[0]}") from error
+    with sources.parquet_file(path) as file:
+        frame = pd.read_parquet(file, engine="pyarrow")
     frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
     names = [str(label).strip() for label in frame.columns]
     require_distinct(names)
     columns = {name: plain_column(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
-    texts = {name: _texts(column) for name, column in columns.items() if column.dtype.kind == "O"}
+    texts = {name: texts_of(column) for name, column in columns.items() if column.dtype.kind == "O"}
     stored = {name: column for name, column in columns.items() if name not in texts}
     return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored)
 
 
-def _texts(column: "pd.Series[Any]") -> NDArray[Any]:
+def texts_of(column: "pd.Series[Any]") -> NDArray[Any]:
     texts = column.astype(object).where(column.notna(), "").map(str).tolist()
     return np.strings.strip(np.array(texts, np.dtypes.StringDType()))
 

@@ -4,9 +4,10 @@ import csv
 import datetime
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import clevercsv
 from python_calamine import CalamineError, CalamineWorkbook
@@ -16,6 +17,7 @@ from xai_torch.tables.files.options import Reading
 
 Line: TypeAlias = tuple[int, list[str]]
 
+PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEAD_LINES = 100
 _SAMPLE_CHARACTERS = 50_000
@@ -35,6 +37,30 @@ def reading_of(path: Path, role: str, remedy: str = "") -> Iterator[None]:
 def read_text(path: Path, role: str) -> str:
     with reading_of(path, role):
         return path.read_text(encoding="utf-8-sig")
+
+
+def require_pyarrow() -> None:
+    if find_spec("pyarrow") is None:
+        raise InputError("Parquet files need pyarrow. Install it with `pip install pyarrow`.")
+
+
+@contextmanager
+def parquet_file(path: Path) -> Iterator[BinaryIO]:
+    require_pyarrow()
+    try:
+        with reading_of(path, "table"), path.open("rb") as file:
+            yield file
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path} is not a Parquet file that can be read: {str(error).splitlines()[0]}") from error
+
+
+def lines_of(path: Path, reading: Reading, label: str) -> tuple[Iterator[Line], str]:
+    """Also the separator, which is empty for a workbook."""
+    if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise InputError(f"{path} is compressed. Unpack it first.")
+    return (sheet_lines(path, reading, label), "") if path.suffix.lower() in WORKBOOKS else text_lines(path, reading)
 
 
 def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,21 @@ def read_times(cells: Sequence[str], day_first: bool) -> "pd.Series[Any]":
     texts = pd.Series([match and _unambiguous(match, day_first, years) for match in matches], dtype=object)
     with warnings.catch_warnings(action="ignore"):
         return pd.to_datetime(texts, errors="coerce", format="mixed", utc=len(_zones(matches)) > 1)
+
+
+def alike(cells: Sequence[str]) -> list[list[int]]:
+    """The positions of the times, in groups that `read_times` reads just as it would read each cell alone."""
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for position, cell in enumerate(cells):
+        if match := _date_match(cell):
+            groups[match["zone"], *day_orders([cell])].append(position)
+        elif _DURATION.fullmatch(cell):
+            groups["duration",].append(position)
+    return list(groups.values())
+
+
+def has_short_year(cell: str) -> bool:
+    return bool(_short_years([_date_match(cell)]))
 
 
 def assumptions(cells: Sequence[str], times: "pd.Series[Any]") -> list[str]:

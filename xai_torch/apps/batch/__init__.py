@@ -1,0 +1,1 @@
+"""Every row of a file through a bundle."""

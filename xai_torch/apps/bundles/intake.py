@@ -1,0 +1,100 @@
+"""Rows from outside through a bundle's explainer. A bad row fails alone, and is named."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+from xai_torch.apps.bundles.kinds import WEIGHTS
+from xai_torch.apps.bundles.loading import Bundle
+from xai_torch.apps.dates import date_part, source_of
+from xai_torch.errors import ROW, InputError, ModelError
+from xai_torch.results import LocalResult
+from xai_torch.tables.features import Feature
+from xai_torch.tables.layouts import Encoded
+
+Column = NDArray[np.float64] | Sequence[Any]
+"""Numbers, or a category's levels with None for a gap."""
+
+
+class Fault(NamedTuple):
+    """Why a row cannot be explained. `template` holds `ROW` where it names the row."""
+
+    column: str | None
+    template: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Fault":
+        return cls(getattr(error, "_column", None), getattr(error, "_template", None) or str(error))
+
+    def message(self, row: int) -> str:
+        return self.template.replace(ROW, str(row)) if ROW in self.template else f"Row {row}: {self.template}"
+
+
+class Intake:
+    """Use it inside `forgetting(schema)`, from one thread at a time.
+
+    Attributes:
+        columns: Those that a row must have.
+        sample: The result for the bundle's own stored row, which shows every field.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.kind, self.version = bundle.contents.manifest["explainer"], bundle.contents.version
+        if self.kind not in WEIGHTS:
+            raise InputError(
+                f"This bundle holds a {self.kind}, which explains no single row. Save its NIM, or a local explainer."
+            )
+        self.explainer = explainer = bundle.explainer
+        self._device = explainer.centre.device if self.kind == "NIM" else explainer._recipe.box.device
+        self.sample: LocalResult = explainer.explain(Encoded(bundle.contents.tensors["checks"]["row"].to(self._device)))
+        self.schema, self._parts = self.sample.schema, bundle.contents.manifest["date_parts"]
+        self.columns = [column for column in self.schema.columns if column.name not in self._parts]
+        self.is_slow = self.kind in ("PAXp", "LogicSHAP")
+
+    def explained(self, cells: Sequence[Column], faults: dict[int, Fault]) -> Iterator[tuple[list[int], LocalResult]]:
+        """Row numbers with their result, for the rows that have no fault. Further faults are added."""
+        given: dict[str, Any] = {column.name: own for column, own in zip(self.columns, cells, strict=True)}
+        given |= self._date_parts(given)
+        codes = np.empty((len(cells[0]), len(given)))
+        for j, column in enumerate(self.schema.columns):
+            own = given[column.name]
+            codes[:, j] = (
+                own if column.levels is None else [_code(column, level, row, faults) for row, level in enumerate(own)]
+            )
+        waiting = [[row for row in range(len(codes)) if row not in faults]]
+        while waiting:
+            if not (rows := waiting.pop()):
+                continue
+            try:
+                encoded = self.schema._gather(torch.from_numpy(codes[rows]))
+                result = self.explainer.explain(Encoded(encoded.to(self._device)))
+            except (InputError, ModelError) as error:
+                if len(rows) == 1:
+                    faults[rows[0]] = Fault.of(error)
+                else:
+                    waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+            else:
+                yield rows, result
+
+    def _date_parts(self, given: Mapping[str, Any]) -> dict[str, Column]:
+        features, parts = dict(zip(self.schema.names, self.schema.features, strict=True)), dict[str, Column]()
+        for name in self._parts:
+            source, part = source_of(name)
+            clock = features[source].clock
+            assert clock is not None
+            values = date_part(clock.times(given[source]), part)
+            is_number = features[name].levels is None
+            parts[name] = values.to_numpy(float) if is_number else [None if pd.isna(own) else own for own in values]
+        return parts
+
+
+def _code(column: Feature, level: Any, row: int, faults: dict[int, Fault]) -> float:
+    try:
+        return np.nan if level is None or row in faults else column.code(level)
+    except InputError as error:
+        faults[row] = Fault.of(error)
+        return np.nan
