@@ -1,0 +1,39 @@
+"""Calibrated explanations."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from calibrated_explanations import CalibratedExplainer
+from scipy.stats import spearmanr
+
+import xai_torch as xt
+from scripts.benchmarks.race import Race, Setting, agreed, named
+from scripts.benchmarks.samples import OnArrays, labels, mlp, table
+
+_PEER = "calibrated-explanations"
+
+
+def calibrated(setting: Setting) -> Iterator[Race]:
+    x, values = table(8000, 20)
+    y = labels(values)
+    net, cal, rows = mlp(x[3000:], y[3000:], 400).to(setting.device), (x[1000:3000], y[1000:3000]), x[:1000]
+    factual = xt.CalibratedExplainer(net, *cal, "classification", method="factual")
+    fast = xt.FastCalibratedExplainer(net, *cal, "classification")
+    plain, quick = (CalibratedExplainer(OnArrays(net), *cal, fast=own, seed=0) for own in (False, True))
+
+    def agreement(ours: Any, theirs: Any) -> str:
+        gap = np.abs(ours.prediction.cpu().numpy() - [own.prediction["predict"] for own in theirs]).mean()
+        sizes = np.abs([own.feature_weights["predict"] for own in theirs]).mean(0)
+        order = spearmanr(ours.feature_weights.abs().mean(0).cpu(), sizes)[0]
+        ranked = f"; features ranked alike to {order:.2f}" * (len(ours) > 1)
+        return agreed(gap < 0.01 and (order > 0.7 or len(ours) == 1), f"Predictions apart by {gap:.0e}{ranked}")
+
+    for name, ours, theirs, some, floor, goal in (
+        ("Factual", factual, plain.explain_factual, rows, 50, 300),
+        ("Fast", fast, quick.explain_fast, rows, 30, 300),
+        ("Fast", fast, quick.explain_fast, rows[:1], 30, 200),
+    ):
+        job = f"{name} calibrated, MLP, 20 features, {len(some):,} row{'s' * (len(some) > 1)}"
+        yield Race(job, named(_PEER), partial(ours.explain, some), partial(theirs, some), agreement, floor, goal, net)

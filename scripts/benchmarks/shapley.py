@@ -1,0 +1,107 @@
+"""Shapley values."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import shap
+import xgboost
+from scipy.special import comb
+from sklearn.neighbors import KNeighborsRegressor
+
+import xai_torch as xt
+from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named
+from scripts.benchmarks.samples import Array, OnArrays, mlp, table
+
+_TRUE_BUDGET = 100_000
+
+
+def _error(values: Any, truth: Any) -> float:
+    return float((np.linalg.norm(values - truth, axis=1) / np.linalg.norm(truth, axis=1)).mean())
+
+
+def sampled_values(setting: Setting) -> Iterator[Race]:
+    """The peer takes its usual number of coalitions, and we take the fewest that give no larger an error."""
+    for d, size, count, floor, goal in ((12, 1, 100, 40, 200), (50, 32, 10, 4, 10)):
+        yield _against_kernel(d, size, count, floor, goal, setting)
+
+
+def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, setting: Setting) -> Race:
+    x, y = table(5000, d)
+    net, rows, background = mlp(x, y).to(setting.device), x[:count], x[-size:]
+    kernel = shap.KernelExplainer(OnArrays(net), background)
+
+    def explainer(budget: int, seed: int = 0) -> xt.LogicSHAP:
+        return xt.LogicSHAP(net, x, background=background, budget=budget, random_state=seed)
+
+    def theirs() -> Any:
+        np.random.seed(0)  # noqa: NPY002
+        return kernel.shap_values(rows, l1_reg=False, silent=True)
+
+    truth = explainer(_TRUE_BUDGET, 99).explain(rows).values.cpu().numpy()
+    allowed, ladder = _error(theirs(), truth), [round(256 * 2 ** (k / 4)) for k in range(20)]
+    budget = first_to_reach(
+        -allowed, lambda own: -_error(explainer(own).explain(rows).values.cpu().numpy(), truth), ladder
+    )
+
+    def agreement(ours: Any, values: Any) -> str:
+        errors = _error(ours.values.cpu().numpy(), truth), _error(values, truth)
+        return agreed(
+            errors[0] <= errors[1] < 0.1,
+            f"Error {errors[0]:.2%} from {budget:,} coalitions; the peer's {errors[1]:.2%}",
+        )
+
+    job = f"Shapley, MLP, {d} features, {size} background row{'s' * (size > 1)}, {count} rows, at equal error"
+    return Race(
+        job, named("shap", "Kernel"), partial(explainer(budget).explain, rows), theirs, agreement, floor, goal, net
+    )
+
+
+def tree_values(setting: Setting) -> Iterator[Race]:
+    x, y = table(10_000, 20)
+    model = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads).fit(x, y)
+    rows, background = x[:1000], x[-100:]
+    ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
+    theirs = shap.TreeExplainer(model, background, feature_perturbation="interventional")
+
+    def agreement(own: Any, values: Any) -> str:
+        error = _error(values, own.values.cpu().numpy())
+        return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
+
+    sides = partial(ours.explain, rows), partial(theirs.shap_values, rows, check_additivity=False)
+    yield Race(
+        "Shapley, 100 trees of depth 6, 1,000 rows, 100 background rows",
+        named("shap", "Tree"),
+        *sides,
+        agreement,
+        10,
+        50,
+    )
+
+
+def neighbour_values(setting: Setting) -> Iterator[Race]:
+    x, y = table(2100, 8)
+    net, data = mlp(x, y).to(setting.device), x[100:].astype(float)
+    ours = xt.LogicSHAP(net, data, value="knn")
+
+    def agreement(own: Any, values: Any) -> str:
+        error = _error(values, own.values.cpu().numpy())
+        return agreed(error < 1e-4, f"Apart by {error:.0e} of their size")
+
+    for rows in (x[:1].astype(float), x[:100].astype(float)):
+        job = f"The kNN game, 8 features, 2,000 data rows, {len(rows)} row{'s' * (len(rows) > 1)}"
+        sides = partial(ours.explain, rows), partial(_by_fits, OnArrays(net), data, rows)
+        yield Race(job, named("scikit-learn", "a fit a coalition"), *sides, agreement, 50, 200, net)
+
+
+def _by_fits(model: OnArrays, data: Array, rows: Array) -> Array:
+    d, outputs, scale, values = data.shape[1], model(data).astype(float), data.std(0), np.zeros(rows.shape)
+    for known in map(np.array, product([False, True], repeat=d)):
+        if known.any() and not known.all():
+            worth = KNeighborsRegressor(50).fit((data / scale)[:, known], outputs).predict((rows / scale)[:, known])
+        else:
+            worth = model(rows) if known.all() else np.full(len(rows), outputs.mean())
+        values += worth[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
+    return values
