@@ -112,4 +112,4 @@ class Bottleneck(pl.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         optimizer = torch.optim.AdamW(self._learners[self.stage], self.learning_rate, weight_decay=0.05)
-        return warm_then_cool(optimizer, self.trainer.max_steps)
+        return warm_then_cool(optimizer, self.trainer)

@@ -45,7 +45,7 @@ class Options(Run):
 
 @dataclass(frozen=True)
 class Trained:
-    """The model, and its concepts on the training and the test images. A frame's index numbers the images."""
+    """The model, and its concepts on the training and the test images. A frame's index names the images."""
 
     model: xt.ConceptBottleneck
     data: images.Images
@@ -62,6 +62,13 @@ def train(options: Options) -> Trained:
         data = images.folder(options.images, options.data, options.label, options.drop, options.size)
     if len(data) < _LEAST_IMAGES or min(options.steps, options.head_steps, options.batch_size - 1) < 1:
         raise xt.InputError(f"Training needs {_LEAST_IMAGES} images, a step in each stage, and two images a batch.")
+    if rules := options.explain.get("rules"):
+        # A mistake in a rule should show before the training.
+        xt.LogicSHAP(
+            lambda own: own.sum(axis=1),
+            pd.DataFrame(data.attributes.numpy() * 0.99, columns=data.concepts),
+            rules=rules,
+        )
     order = torch.randperm(len(data)).tolist()
     rows, test_rows = order[len(data) // 5 :], order[: len(data) // 5]
     task = Bottleneck(data.concepts, data.classes, options.encoder, list(data.size), options.frozen, options.hidden)
@@ -69,11 +76,11 @@ def train(options: Options) -> Trained:
 
     def concepts_of(chosen: list[int]) -> pd.DataFrame:
         batches = DataLoader(Subset(data, chosen), options.batch_size, num_workers=options.workers)
-        return task.model.concept_table(batches).set_axis(chosen)
+        return task.model.concept_table(batches).set_axis(data.names[chosen])
 
     def watching(table: Any, steps: int, batches: DataLoader[Any]) -> list[pl.Callback]:
         every = max(1, steps // len(batches) // _LOGS)
-        return [xt.ExplainCallback(table, every, module=lambda own: own.model, output="logit", classes=data.classes)]
+        return [xt.ExplainCallback(table, every, output="logit", classes=data.classes)]
 
     # BatchNorm cannot learn from a last batch of one image.
     size = min(options.batch_size, len(rows) // 4)
@@ -103,8 +110,9 @@ def run(options: Options) -> None:
         return
     data, test = trained.data, trained.test
     box = xt.wrap(trained.model, trained.train, output="logit", classes=data.classes)
-    labels = [data.classes[code] for code in data.labels[test.index.tolist()]]
-    agreement = (torch.tensor(test.to_numpy()) * data.attributes[test.index.tolist()]).sign()
+    places = data.names.get_indexer(test.index).tolist()
+    labels = [data.classes[code] for code in data.labels[places]]
+    agreement = (torch.tensor(test.to_numpy()) * data.attributes[places]).sign()
     scores = {
         "label": float((box.predict(test) == labels).mean()),
         "concepts": float((agreement > 0).sum() / agreement.abs().sum()),
@@ -115,8 +123,13 @@ def run(options: Options) -> None:
         box, trained.train, **{"calibration": (test, labels), "random_state": options.seed, **options.explain}
     )
     page = report.save(options.out)
+    for earlier in Path(options.out).glob("image_*.png"):
+        earlier.unlink()
     for row in report if report.shapley is not None else ():
-        xt.plot(row.shapley, image=data[row.name][0]).savefig(Path(options.out, f"image_{row.name}.png"))
+        figure = xt.plot(row.shapley, image=data[data.names.tolist().index(row.name)][0])
+        figure.savefig(
+            Path(options.out, f"image_{Path(str(row.name)).with_suffix('').as_posix().replace('/', '_')}.png")
+        )
     print(report.screening or "", f"Wrote {page}, and checkpoints, plots and TensorBoard runs beside it.", sep="\n")
 
 

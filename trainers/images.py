@@ -29,6 +29,7 @@ class Images(Dataset[tuple[Tensor, Tensor, Tensor]]):
     """
 
     pictures: Any
+    names: "pd.Index[Any]"
     size: tuple[int, int]
     concepts: list[str]
     attributes: Tensor
@@ -53,42 +54,60 @@ def digits(seed: int) -> Images:
     pixels = torch.tensor(np.concatenate(source.images[chosen.T], 2) / 16).float()
     names = [f"{kind}{place}" for kind in ("even", "big") for place in range(3)]
     return Images(
-        pixels, (8, 24), names, torch.tensor(np.c_[even, big]).float(), ["no", "yes"], torch.tensor(labels).long()
+        pixels,
+        pd.RangeIndex(_DIGIT_ROWS),
+        (8, 24),
+        names,
+        torch.tensor(np.c_[even, big]).float(),
+        ["no", "yes"],
+        torch.tensor(labels).long(),
     )
 
 
 def folder(images: str, data: str, label: str, drop: Sequence[str], size: tuple[int, int]) -> Images:
     """The table's first column names each file in `images`. Rows whose file is not there are left out."""
     table = read_csv(data, converters={0: str})
-    require_columns(table, data, [label, *drop])
+    require_columns(table.iloc[:, 1:], f"Beside its file names, {data}", [label, *drop])
     files = np.array([Path(images, name) for name in table.iloc[:, 0]])
     is_there = np.array([file.is_file() for file in files], bool)
     if not is_there.any():
-        raise xt.InputError(f"The folder {images} has none of the files in the first column of {data}. Pass --images.")
-    if not is_there.all():
-        print(f"{(~is_there).sum():,} of {len(files):,} rows have no file, such as {files[~is_there][0]}.")
-    table = table[is_there].iloc[:, 1:].drop(columns=drop)
-    labels = table.pop(label).astype("category")
-    if labels.hasnans or len(labels.cat.categories) < 2 or not len(table.columns):
-        raise xt.InputError(f"{label!r} needs two or more classes and no gap, and {data} needs a concept beside it.")
+        tried = f", such as {files[0]}" if len(files) else ""
+        raise xt.InputError(f"There is none of the files in the first column of {data}{tried}. Check it and --images.")
+    if not (is_kept := is_there & table[label].notna().to_numpy()).all():
+        print(f"{(~is_kept).sum():,} of {len(files):,} rows have no file or no label, such as {files[~is_kept][0]}.")
+    names, labels = table.iloc[:, 0][is_kept], table[label][is_kept].astype("category")
+    table = table[is_kept].iloc[:, 1:].drop(columns=[label, *drop])
+    if len(labels.cat.categories) < 2 or not len(table.columns) or not names.is_unique:
+        raise xt.InputError(f"{data} needs one row a file, two or more classes of {label!r}, and a concept beside it.")
     attributes = torch.tensor(np.column_stack([_signs(column) for _, column in table.items()])).float()
     classes, codes = labels.cat.categories.tolist(), torch.tensor(labels.cat.codes.to_numpy()).long()
     classes = [f"not {label}", label] if classes in ([0, 1], [-1, 1]) else classes
-    return Images(files[is_there], size, table.columns.tolist(), attributes, classes, codes)
+    return Images(files[is_kept], pd.Index(names), size, table.columns.tolist(), attributes, classes, codes)
 
 
 def _signs(column: "pd.Series[Any]") -> Any:
     """A gap is 0, and takes no part in the loss."""
+    column = column.map(lambda own: {"yes": 1, "no": 0}.get(str(own).lower(), own))
     values = set(column.dropna())
     if not (values <= {0, 1} or values <= {-1, 1}):
-        raise xt.InputError(f"The concept {column.name!r} must be 0/1, -1/1 or true/false. Leave it out with --drop.")
+        raise xt.InputError(
+            f"The concept {column.name!r} must be 0/1, -1/1, yes/no or true/false. Leave it out with --drop."
+        )
     return np.where(column.isna(), 0, np.where(column == 1, 1, -1))
 
 
 def _read(file: Path, size: tuple[int, int]) -> Tensor:
     try:
-        with Image.open(file) as image:
-            pixels = np.array(ImageOps.exif_transpose(image).convert("RGB").resize(size[::-1]))
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
     except OSError as error:
         raise xt.InputError(f"Cannot read the image {file}: {error}") from error
-    return torch.from_numpy(pixels).permute(2, 0, 1) / 255
+    if image.mode in ("I", "F"):
+        raise xt.InputError(f"{file} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+    if image.mode.startswith("I;16"):
+        deep = Image.fromarray(np.array(image, np.float32) / 65_535).resize(size[::-1])
+        return torch.from_numpy(np.array(deep)).clamp(0, 1).expand(3, -1, -1)
+    if image.has_transparency_data:
+        # On grey, both dark and light drawings show.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image.convert("RGB").resize(size[::-1]))).permute(2, 0, 1) / 255

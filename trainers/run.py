@@ -1,6 +1,8 @@
 """What all trainers share: options from YAML and flags, and a Lightning Trainer that logs, saves and resumes."""
 
+import csv
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ import pandas as pd
 import pytorch_lightning as pl
 import torch
 from jsonargparse import ArgumentParser
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
@@ -19,6 +22,8 @@ from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 import xai_torch as xt
 
 _CHECKPOINT_STEPS = 500
+# The options that decide what a checkpoint's weights mean, and which rows they have seen.
+_DEFINING = {"data", "label", "drop", "task", "seed", "size", "encoder", "frozen", "hidden", "text", "classes", "model"}
 
 
 def option(text: str, default: Any = MISSING, passed_to: Sequence[Callable[..., Any]] = ()) -> Any:
@@ -42,13 +47,32 @@ class Run:
         saving = ModelCheckpoint(folder, "last", every_n_train_steps=_CHECKPOINT_STEPS, enable_version_counter=False)
         options = {"devices": 1, "enable_model_summary": False, "enable_progress_bar": sys.stderr.isatty(), **defaults}
         logger = TensorBoardLogger(self.out, stage)
-        return pl.Trainer(**{"logger": logger, "callbacks": [saving, *callbacks], **options, **self.trainer})
+        try:
+            return pl.Trainer(**{"logger": logger, "callbacks": [saving, *callbacks], **options, **self.trainer})
+        except (ValueError, MisconfigurationException) as error:
+            raise xt.InputError(f"Lightning refuses the options of its Trainer: {error}") from error
 
     def checkpoint(self, stage: str) -> Path:
         return Path(self.out, stage, "last.ckpt")
 
     def resumed(self, stage: str) -> Path | None:
-        return self.checkpoint(stage) if self.resume and self.checkpoint(stage).exists() else None
+        """The checkpoint to go on from. Weights of the same shape would load without a word, whatever they learnt."""
+        record, is_there = Path(self.out, stage, "options.json"), self.checkpoint(stage).exists()
+        options = {own.name: getattr(self, own.name) for own in fields(self) if own.name in _DEFINING}
+        options = json.loads(json.dumps(options | {"data": Path(options["data"]).name}))
+        if self.resume and is_there:
+            for name, value in json.loads(record.read_text()).items() if record.exists() else ():
+                if value != options.get(name):
+                    raise xt.InputError(
+                        f"{self.checkpoint(stage)} was trained with --{name} {value}. Pass the same, or another --out."
+                    )
+            return self.checkpoint(stage)
+        if self.resume:
+            print(f"There is no {self.checkpoint(stage)}, so this stage starts afresh.")
+        self.checkpoint(stage).unlink(missing_ok=True)
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(options))
+        return None
 
     def fit(
         self, stage: str, task: pl.LightningModule, batches: Any, steps: int, callbacks: Sequence[pl.Callback] = ()
@@ -61,7 +85,12 @@ class Run:
         return trainer
 
 
-def warm_then_cool(optimizer: torch.optim.Optimizer, steps: int) -> OptimizerLRSchedulerConfig:
+def warm_then_cool(optimizer: torch.optim.Optimizer, trainer: pl.Trainer) -> OptimizerLRSchedulerConfig:
+    steps = trainer.estimated_stepping_batches
+    if not 0 < steps < float("inf"):
+        raise xt.InputError(
+            "The learning rate falls to 0 at the last step, so the run needs --steps or --trainer.max_epochs."
+        )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -77,7 +106,12 @@ def log_results(trainer: pl.Trainer, numbers: dict[str, float], figures: dict[st
 def read_csv(path: str, **options: Any) -> pd.DataFrame:
     if not Path(path).is_file():
         raise xt.InputError(f"There is no file {path}. Name a CSV file with --data.")
-    table: pd.DataFrame = pd.read_csv(path, **options)
+    try:
+        table: pd.DataFrame = pd.read_csv(
+            path, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True, **options
+        )
+    except (ValueError, csv.Error) as error:
+        raise xt.InputError(f"Cannot read {path} as a table in UTF-8: {error}") from error
     return table
 
 

@@ -63,11 +63,11 @@ class MLP(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        steps = self.trainer.max_steps
+        steps = self.trainer.estimated_stepping_batches
         # Few steps mean few rows, which a high rate would soon learn by heart.
         peak = 5e-3 if steps > 500 else 5e-4
         optimizer = torch.optim.AdamW(self.parameters(), peak, weight_decay=0.05, fused=True)
-        return warm_then_cool(optimizer, steps)
+        return warm_then_cool(optimizer, self.trainer)
 
 
 def usual_steps(split: Split) -> int:

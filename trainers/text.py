@@ -50,7 +50,7 @@ class FineTuning(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return warm_then_cool(torch.optim.AdamW(self.parameters(), self.learning_rate), self.trainer.max_steps)
+        return warm_then_cool(torch.optim.AdamW(self.parameters(), self.learning_rate), self.trainer)
 
 
 def split(options: Options) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
@@ -66,7 +66,7 @@ def split(options: Options) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
         )
     frame = pd.DataFrame({"text": table[options.text], "y": labels.cat.codes.astype(int)})[labels.notna()]
     if "split" in table:
-        train, dev = (frame[table["split"][frame.index] == name] for name in ("train", "dev"))
+        train, dev = (frame[table["split"][frame.index].isin(names)] for names in (["train"], ["dev", "validation"]))
     else:
         train = frame.drop((dev := frame.sample(frac=0.2, random_state=options.seed)).index)
     if not (len(train) and len(dev)):
@@ -82,10 +82,20 @@ def run(options: Options) -> None:
     train, dev, classes = split(options)
     names = {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
     model, tokenizer = load_classifier(
-        options.model, **{**names, "ignore_mismatched_sizes": True} if options.steps else {}
+        options.model,
+        **{**names, "ignore_mismatched_sizes": True, "problem_type": "single_label_classification"}
+        if options.steps
+        else {},
     )
     if model.config.num_labels != len(classes):
         raise xt.InputError(f"The model has {model.config.num_labels} classes, and {options.data} has {len(classes)}.")
+    if (own := [str(model.config.id2label[i]).casefold() for i in range(len(classes))]) != (
+        folded := [name.casefold() for name in classes]
+    ):
+        if sorted(own) == sorted(folded):
+            dev = dev.assign(y=[own.index(folded[code]) for code in dev["y"]])
+        else:
+            print(f"The labels {classes} are taken for the model's {own}. If not, rename them with --classes.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     length = min(options.max_length, tokenizer.model_max_length)

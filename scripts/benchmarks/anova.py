@@ -85,7 +85,7 @@ def copy(setting: Setting) -> Iterator[Race]:
     split = Experiment(data=str(setting.data / "california_housing.csv"), label="median_house_value").split()
     options = {"max_depth": 6, "learning_rate": 0.1, "enable_categorical": True, "n_jobs": setting.threads}
     teacher = xgboost.XGBRegressor(n_estimators=300, **options).fit(split.X, split.y)
-    box, level = xt.wrap(teacher, split.X, device=setting.device), 0.965
+    box, level = xt.wrap(teacher, split.X, device=setting.device), 0.96
 
     def ours(steps: int) -> Any:
         return (

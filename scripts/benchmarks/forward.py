@@ -24,6 +24,7 @@ def forward(setting: Setting) -> Iterator[Race]:
 
     for model, depth, peer in ((booster, 6, "xgboost"), (forest, 10, "scikit-learn")):
         box = xt.wrap(model.fit(x, y), x, device=setting.device)
+        agreed(not box.on_host, "the model was not lowered")
         job = f"Forward pass, 100 trees of depth {depth}, 20,000 rows"
         yield Race(
             job, named(peer), partial(box.predict, rows), partial(model.predict, rows), agreement, 1, 3, box.core

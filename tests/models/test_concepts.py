@@ -91,3 +91,10 @@ def test_mistakes_are_named(model):
     for names in ("beak", [], ["beak", "beak"]):
         with pytest.raises(xt.InputError, match=r"concepts|more than once"):
             xt.ConceptBottleneck(model.encoder, model.head, names)
+
+
+def test_it_is_never_explained_in_pixels(model):
+    expected = xt.interaction_strength(model.head, model.eval().encoder(IMAGES), [(0, 1)])
+    for own in (model, torch.compile(model, backend="eager")):
+        torch.testing.assert_close(xt.interaction_strength(own, IMAGES, [(0, 1)]), expected)
+        assert xt.wrap(own, IMAGES).schema.names == NAMES

@@ -9,7 +9,7 @@ from sklearn.utils import get_tags
 import xai_torch as xt
 from tests.models.libraries import assert_same_as_library, edgy_rows
 from tests.samples import loans
-from xai_torch.models import tree_walk
+from xai_torch import kernels
 from xai_torch.models.lowering import sklearn_trees
 
 MODELS = [
@@ -83,9 +83,10 @@ def test_a_tie_breaks_as_in_the_library():
 def test_threads_give_the_same_sums(monkeypatch):
     X = np.random.default_rng(0).normal(size=(333, 3))
     box = xt.wrap(ensemble.RandomForestRegressor(4).fit(X, X[:, 0]), X)
-    arrays = {name: buffer.numpy() for name, buffer in box.core.named_buffers()}
-    monkeypatch.setattr(tree_walk, "_WORK_PER_THREAD", 1)
-    np.testing.assert_array_equal(tree_walk.sum_leaves(X, arrays, 3), tree_walk.sum_leaves(X, arrays, 1))
+    alone = box.predict(X)
+    monkeypatch.setattr(kernels, "_THREAD_NANOSECONDS", 1)
+    monkeypatch.setattr(kernels.torch, "get_num_threads", lambda: 3)
+    np.testing.assert_array_equal(box.predict(X), alone)
 
 
 def test_a_wrong_lowering_is_caught_and_the_original_is_called(monkeypatch):

@@ -100,6 +100,10 @@ def test_the_report_s_bundles_repeat_its_answers_on_the_same_file(teacher):
     weights = read("out.csv").filter(like="feature_weights:")
     np.testing.assert_allclose(weights.iloc[[3, 150]], expected, atol=1e-9)
     assert "feature_weights:day (weekday)" in weights
+    rows = frame.assign(day=pd.to_datetime(days, dayfirst=True), debt=frame["debt"].round(3)).iloc[[3, 150]]
+    np.testing.assert_allclose(
+        xt.load("xai-report/bundles/calibration").explain(rows).feature_weights, expected, atol=1e-9
+    )
 
 
 def test_text_stays_text_in_a_spreadsheet():
@@ -205,3 +209,45 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def explained_numbers(text, flags=""):
+    """The numbers that the model was given for the column `debt`."""
+    frame = FRAME[["age", "debt"]]
+    xt.save(xt.LogicSHAP(debt_model(), frame, background=1), "debts")
+    Path("in.csv").write_text(text)
+    batch(f"debts in.csv --out out.csv --model tests.shipping.test_batch:debt_model {flags}")
+    return read("out.csv")["predictions"].fillna(-1).tolist()
+
+
+def debt_model():
+    return lambda frame: frame["debt"].fillna(0)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ('age,debt\n1,7.925\n2,"7,5"\n3,71.283\n', "", [7.925, -1, 71.283]),
+        ('age,debt\n1,7.925\n"2,5",7\n', "", [7.925, -1]),
+        ("age;debt\n1;1.250\n2;7.5\n", "--decimal ,", [1250, -1]),
+        ("age;debt\n1;1.250\n2;7,5\n3;0,5\n4;1,25\n", "", [1250, 7.5, 0.5, 1.25]),
+        ("age,debt\n1,5\n,\n\n3,7\n,\n,\n", "", [5, 0, 7]),
+        ("age,debt\nyears,euros\n1,5\nage,debt\n3,7\n", "", [-1, 5, -1, 7]),
+    ],
+)
+def test_a_stray_cell_or_line_neither_changes_nor_moves_the_other_rows(text, flags, expected):
+    assert explained_numbers(text, flags) == expected
+
+
+def length_model():
+    return lambda frame: frame["sex"].str.len()
+
+
+@pytest.mark.parametrize("source", ["in.csv", "in.parquet"])
+def test_levels_that_differ_in_padding_stay_apart(source):
+    frame = pd.DataFrame({"sex": ["male", "male ", "female "], "age": [1, 2, 3]})
+    xt.save(xt.LogicSHAP(length_model(), frame), "bundle")
+    frame = frame.assign(sex=["male", "male ", "female"])
+    frame.to_csv(source, index=False) if source.endswith("csv") else frame.to_parquet(source)
+    assert batch(f"bundle {source} --out out.csv --model tests.shipping.test_batch:length_model") == 0
+    assert read("out.csv")["predictions"].tolist() == [4, 5, 7]

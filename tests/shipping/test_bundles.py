@@ -75,7 +75,7 @@ def memorising(seed):
     ("right", "data", "wrong"),
     [
         (net(2, 3), NUMBERS, [nudged(), net(2, 2), net(3, 3), forest(), "model.pt"]),
-        (nearest(), FRAME, [nearest(8), forest(), loan_risk]),
+        (nearest(), FRAME, [nearest(8), forest(), loan_risk, on_raw_frame(nearest()[-1], FRAME, Y == "good")]),
         (memorising(0), FRAME, [memorising(1), xt.wrap(memorising(1), FRAME), net(2, 2)]),
         (loan_risk, FRAME, [lambda frame: loan_risk(frame) + 0.01, lambda frame: frame["x"]]),
     ],
@@ -87,6 +87,15 @@ def test_the_wrong_model_is_refused(tmp_path, right, data, wrong):
         with pytest.raises(xt.InputError, match="not the model"):
             xt.load(tmp_path, model)
     assert_same(*(xt.load(tmp_path, own).explain(data[:2]) for own in (right, xt.wrap(right, data))))
+
+
+def test_a_model_that_differs_on_one_rare_level_or_extreme_is_refused(tmp_path):
+    frame = pd.DataFrame({"country": ["a"] * 2000, "age": np.arange(2000.0) % 50})
+    frame.loc[7, "country"], frame.loc[9, "age"], frame.loc[11, "age"] = "b", 99, np.nan
+    xt.save(xt.LogicSHAP(lambda own: own["age"].fillna(0), frame), tmp_path)
+    for differs in (lambda own: own["country"] == "b", lambda own: own["age"] > 90, lambda own: own["age"].isna()):
+        with pytest.raises(xt.InputError, match="not the model"):
+            xt.load(tmp_path, lambda own, differs=differs: own["age"].fillna(0) + differs(own))
 
 
 def test_a_nim_knows_the_model_that_it_copies(tmp_path):

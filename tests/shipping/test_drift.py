@@ -41,3 +41,12 @@ def test_a_constant_or_empty_column_that_changes_is_flagged_and_rounding_is_not(
         "tiny",
     ]
     assert drift_of(reference, same.assign(constant=-1.0)[:49])["drift"] is False
+
+
+def test_one_row_sent_again_and_again_neither_hides_a_shift_nor_makes_one():
+    random = np.random.default_rng(0)
+    reference, recent = table(800, random), table(850, random).iloc[[*range(850), *[0] * 150]]
+    reference.iloc[1] = reference.iloc[0]
+    assert drift_of(reference, recent.assign(normal=recent["normal"] + 0.5))["drifted"] == ["normal"]
+    found = drift_of(reference, recent)
+    assert found["tested"] and not found["drift"] and found["effective_rows"] > 800

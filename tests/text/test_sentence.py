@@ -4,6 +4,7 @@ from itertools import combinations, permutations, product
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import xai_torch as xt
 from tests.test_devices import no_default_device
@@ -164,3 +165,15 @@ def test_distilbert_reads_negations_as_pairs(distilbert):
         pairs = pairs_of(xt.explain_text(*distilbert, sentence))
         assert (pairs.index[0], np.sign(pairs["mean_difference"].iloc[0])) == (pair, sign)
         assert pairs["score"].iloc[0] > 10 * pairs["score"].iloc[1]
+
+
+def test_an_end_token_in_the_text_can_be_hidden():
+    sizes = {
+        "d_model": 8,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_attention_heads": 1,
+        "decoder_attention_heads": 1,
+    }
+    model = hf.BartForSequenceClassification(hf.BartConfig(vocab_size=len(ID), eos_token_id=3, pad_token_id=0, **sizes))
+    assert xt.explain_text(model, word_pieces(eos_token="[SEP]"), "bad [SEP] film").shapley.feature_names[1] == "[SEP]"

@@ -103,3 +103,12 @@ def test_a_model_that_fails_later_does_not_end_the_run(tmp_path):
 def test_a_trainer_without_tensorboard_is_told(tmp_path):
     with pytest.warns(UserWarning, match="no TensorBoardLogger"):
         fitted(tmp_path, [xt.ExplainCallback(X)], epochs=1, logger=False)
+
+
+def test_weights_that_a_forward_rescales_are_put_back_and_odd_buffers_are_left(tmp_path):
+    model = nn.Sequential(nn.Embedding(9, 4, max_norm=0.1), nn.Flatten(), nn.Linear(8, 1))
+    model[2].register_buffer("graph", torch.eye(3).to_sparse())
+    model[2].spare, before = nn.LazyBatchNorm1d(), model[0].weight.detach().clone()
+    with SummaryWriter(tmp_path) as writer:
+        xt.ExplainCallback(torch.arange(18).reshape(9, 2) % 9).log(model, writer, 0)
+    assert_identical(model[0].weight.detach(), before)

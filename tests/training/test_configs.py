@@ -15,7 +15,7 @@ from PIL import Image
 import xai_torch as xt
 from tests.text.models import sentences, tiny, truth, word_pieces
 from tests.training.test_callback import curves
-from trainers import concepts, text
+from trainers import concepts, images, text
 from trainers.bottleneck import Bottleneck
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -129,6 +129,26 @@ def test_the_celeba_config_runs_in_two_processes_and_resumes(celeba):
     torch.testing.assert_close(after.encoder[0][0][0].stages[0].state_dict(), pretrained)
 
 
+def test_a_run_counted_in_epochs_learns_and_is_not_resumed_for_another_label(celeba, capsys):
+    concepts.main(
+        [*celeba, "--trainer.max_steps", "-1", "--trainer.max_epochs", "6", "--explain.methods", "[screening]"]
+    )
+    assert max(curves("runs/celeba/head/version_0")["test_accuracy/concepts"].values()) > 0.9
+    with pytest.raises(SystemExit, match="2"):
+        concepts.main([*celeba, "--resume", "true", "--label", "Red"])
+    assert "trained with --label Smiling" in capsys.readouterr().err
+
+
+def test_deep_and_transparent_images_keep_their_contents():
+    Image.fromarray(np.full((4, 4), 2**14, np.uint16)).save("deep.png")
+    Image.fromarray(np.uint8(np.eye(4)[..., None] * [0, 0, 0, 255])).save("drawn.png")
+    Path("table.csv").write_text("file;label;dark\ndeep.png;a;yes\ndrawn.png;b;no\nlost.png;a;no\n")
+    data = images.folder(".", "table.csv", "label", [], (4, 4))
+    np.testing.assert_allclose(data[0][0], 0.25, atol=1e-3)
+    np.testing.assert_allclose(data[1][0][0], (1 - np.eye(4)) / 2, atol=0.01)
+    assert data.attributes.tolist() == [[1], [-1]]
+
+
 def test_joint_training_learns_concepts_and_label_together(celeba):
     concepts.main(
         [*celeba, "--schedule", "joint", "--encoder", "cnn", "--steps", "150", "--explain.methods", "[screening]"]
@@ -142,6 +162,8 @@ def test_joint_training_learns_concepts_and_label_together(celeba):
     [
         (["--images", "data"], "none of the files"),
         (["--label", "Sad"], "no column 'Sad'"),
+        (["--explain.rules", "Bold > 0"], "no feature 'Bold'"),
+        (["--trainer.precision", "foo"], "Lightning refuses"),
         (["--explain.rule", "x"], "--explain.rule"),
     ],
 )
@@ -159,7 +181,7 @@ def test_the_sst2_config_runs_in_two_processes_and_resumes(sst2, capsys):
     assert Path("runs/sst2/example_0/report.html").exists()
     capsys.readouterr()
     text.main([*sst2, "--model", "runs/sst2/model", "--steps", "0", "--examples", "[]"])
-    assert "log-odds of positive:\n  not × bad" in capsys.readouterr().out
+    assert "beyond the two alone:\n  not × bad" in capsys.readouterr().out
     assert xt.explain_text(*text.load_classifier("runs/sst2/model"), "bad")[0].decision == "negative"
 
 

@@ -36,9 +36,9 @@ def test_several_outputs_are_centred_unless_they_are_values():
         return torch.stack([x[:, 0] * x[:, 1] + x[:, 2], x[:, 0] * x[:, 1]], 1)
 
     batch = normal(50_000, 3)
-    options = [{}, {"output": "value"}, {"target": 1}]
+    options = [{}, {"output": "value"}, {"target": 1}, {"target": 1, "output": "value"}]
     found = [xt.interaction_strength(model, batch, [(0, 1), (2,)], **own) for own in options]
-    np.testing.assert_allclose(torch.stack(found), [[0, 0.5], [2, 1], [1, 0]], atol=0.08)
+    np.testing.assert_allclose(torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0]], atol=0.08)
 
 
 def test_columns_count_through_several_tensors_which_keep_their_dtypes():
@@ -202,3 +202,21 @@ def test_models_and_games_without_gradients_are_refused():
     for message, shap in cases.items():
         with pytest.raises(xt.InputError, match=message):
             shap.explain(x[:1], differentiable=True)
+
+
+@pytest.mark.parametrize("chunk", [8192, 20])
+def test_a_training_pass_before_the_backward_one_changes_no_gradient(chunk, monkeypatch):
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
+    gradients, x = [], normal(16, 4)
+    for is_between in (False, True):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).double()
+        losses = (
+            xt.interaction_strength(net, x, [(0, 1)]),
+            xt.LogicSHAP(net, x).explain(x[:2], differentiable=True).values,
+        )
+        if is_between:
+            net(100 * x)
+        gradients.append([torch.autograd.grad(own.square().sum(), net[0].weight) for own in losses])
+    torch.testing.assert_close(*gradients)
+    assert net[1].num_batches_tracked == 1

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from xai_torch.anova.terms import NamedTerm
 from xai_torch.anova.word_surrogate import WordSurrogate, folded, texts_of
-from xai_torch.errors import InputError, require_count
+from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Readout
 from xai_torch.models.recipe import options_of
@@ -70,7 +70,10 @@ class CorpusScreening:
                 (name, number(mean, signed=True), f"in {support}")
                 for name, mean, support in leaders(self, order, _PRINTED_TERMS)
             ]
-            lines += [f"Strongest {kind}, and what they add to {self.quantity}:", table(cells) or "  none"]
+            lines += [
+                f"Strongest {kind}, and what they add to {self.quantity}{' beyond the two alone' * (order > 1)}:",
+                table(cells) or "  none",
+            ]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
 
@@ -147,15 +150,19 @@ class WordANOVA:
             self._screening = self._screen()
         return self._screening
 
-    def fit(self, *, words: int = 500, pairs: int = 20, held_out: Iterable[str] | None = None) -> WordSurrogate:
+    def fit(
+        self, *, words: int = 500, pairs: int = 20, ridge: float = 1.0, held_out: Iterable[str] | None = None
+    ) -> WordSurrogate:
         """A logistic model of which words and pairs are present, fitted to the model's probabilities.
 
         Args:
             words, pairs: How many of each it takes: words by frequency × score, and pairs by score.
+            ridge: The penalty on the squared weights, beside the summed loss. A small corpus wants less.
             held_out: The sentences that `fidelity` is measured on; by default a fifth of the corpus is set aside.
         """
         require_count("words", words, 1)
         require_count("pairs", pairs, 0)
+        require_number("ridge", ridge, "(0, inf)")
         if self._scale.outputs.classes is None:
             raise InputError("The surrogate is logistic, so it needs a classifier, and this model gives values.")
         unseen = None if held_out is None else texts_of(self._model, held_out)
@@ -169,7 +176,7 @@ class WordANOVA:
                 [raw, self._scale(self._model.logits([(own, np.ones(len(own.spans), bool)) for own in unseen]))]
             )
             texts, is_held = texts + unseen, np.arange(len(raw)) >= len(texts)
-        return WordSurrogate(self._model, self._scale.outputs, terms, texts, raw, is_held)
+        return WordSurrogate(self._model, self._scale.outputs, terms, texts, raw, is_held, ridge)
 
     @cached_property
     def _truncation(self) -> list[str]:

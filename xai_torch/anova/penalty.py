@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from xai_torch.anova.terms import MAX_ORDER, Term, closure, subsets
 from xai_torch.errors import InputError, ModelError, require_choice, require_count
-from xai_torch.models.callables import Select, eval_mode, tensor_calls, undistributed
+from xai_torch.models.callables import PinnedStatistics, Select, eval_mode, tensor_calls, uncompiled, undistributed
+from xai_torch.models.concepts import ConceptBottleneck
 from xai_torch.models.outputs import KINDS
 from xai_torch.tables.layouts import Table, TensorLayout, require_equal_rows, require_two_axes, tensor_parts
 
@@ -31,12 +32,14 @@ def interaction_strength(
     Args:
         model: A torch module, or a function of tensors.
         batch: What the model takes: a tensor, or a tuple or dict of them whose columns count through.
-        terms: Tuples of column indices, such as `[(0, 1), (2,)]`.
+        terms: Tuples of column indices, such as `[(0, 1), (2,)]`. A concept bottleneck's columns are its concepts.
         output: `"value"` keeps several outputs as they are. Otherwise they are class scores, and are centred.
         target: The index of one output; by default their variances are summed.
         select: As for `wrap`.
     """
     require_choice("output", "logit" if output is None else output, KINDS)
+    if isinstance(plain := uncompiled(model), ConceptBottleneck):
+        model, batch = plain.head, plain._read(batch)
     if (parts := tensor_parts(batch)) is None:
         raise InputError(f"`batch` is the tensor, or the tensors, that the model takes, not a {type(batch).__name__}.")
     if not callable(model):
@@ -48,17 +51,17 @@ def interaction_strength(
     layout, model = TensorLayout.of(batch, parts), undistributed(model)
     wanted = _checked(terms, layout.width)
     sets = [(), *closure(wanted)]
-    with eval_mode(model) if isinstance(model, nn.Module) else nullcontext():
+    with eval_mode(model) if isinstance(model, nn.Module) else nullcontext(), PinnedStatistics(model):
         raw = tensor_calls(model, layout, select)[0](model, _hybrids(batch, parts, sets))
     if raw.ndim not in (1, 2) or len(raw) != len(sets) * len(parts[0]):
         raise ModelError(f"The model gave the shape {list(raw.shape)}. It must give [rows] or [rows, outputs].")
     # Differences of half-precision numbers would be rounded again.
     raw = raw.to(torch.promote_types(raw.dtype, torch.float32)).reshape(len(sets), len(parts[0]), -1)
+    if raw.shape[2] > 1 and output != "value":
+        raw = raw - raw.mean(2, keepdim=True)
     if target is not None:
         require_count("target, an output's index,", target, 0, raw.shape[2] - 1)
         raw = raw[..., target, None]
-    elif raw.shape[2] > 1 and output != "value":
-        raw = raw - raw.mean(2, keepdim=True)
     outputs = {features: raw[number] for number, features in enumerate(sets)}
     mixed = (torch.stack([(-1) ** len(part) * outputs[part] for part in subsets(term)]).sum(0) for term in wanted)
     return torch.stack([own.square().sum(1).mean() / 2 ** len(term) for term, own in zip(wanted, mixed, strict=True)])

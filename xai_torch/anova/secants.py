@@ -28,9 +28,14 @@ class _Hybrids:
         return torch.stack([self._difference(term, ()) / 2 ** (len(term) / 2) for term in terms])
 
     def remember(self, sets: Iterable[Term]) -> None:
-        new = [features for features in dict.fromkeys(sets) if features not in self.cache]
-        outputs = self.outputs(new)
-        self.cache |= {features: outputs[number].clone() for number, features in enumerate(new)}
+        if not (new := [features for features in dict.fromkeys(sets) if features not in self.cache]):
+            return
+        used = self._evaluator.box.core.used_features
+        same = {features: features if used is None else tuple(filter(used.__contains__, features)) for features in new}
+        needed = [features for features in dict.fromkeys(same.values()) if features not in self.cache]
+        outputs = self.outputs(needed)
+        found = self.cache | {features: outputs[number].clone() for number, features in enumerate(needed)}
+        self.cache |= {features: found[own] for features, own in same.items()}
 
     def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
         """`[sets, samples, outputs]`, on all samples or on each set's own `[sets, samples]`."""

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from xai_torch.anova.terms import NamedTerm
@@ -38,14 +37,17 @@ class WordSurrogate:
         texts: Sequence[Words],
         raw: Tensor,
         is_held: NDArray[np.bool_],
+        ridge: float,
     ) -> None:
+        from sklearn.linear_model import LogisticRegression  # It takes a second to import
+
         assert outputs.classes is not None
         self._model, self._outputs, self.terms, self.classes = model, outputs, terms, outputs.classes
         present, targets = self._present(texts), outputs.probabilities(raw).cpu().numpy()[~is_held]
         # Each sentence once for each class, weighted by its probability, is the cross-entropy to those probabilities.
         copies = sparse.vstack([present[~is_held]] * len(self.classes))
         labels = np.repeat(np.arange(len(self.classes)), len(targets))
-        fitted = LogisticRegression(max_iter=1000).fit(copies, labels, sample_weight=targets.T.ravel())
+        fitted = LogisticRegression(C=1 / ridge, max_iter=1000).fit(copies, labels, sample_weight=targets.T.ravel())
         self.weights, self.bias = raw.new_tensor(fitted.coef_.T), raw.new_tensor(fitted.intercept_)
         self._support = present.sum(0).astype(np.int64)
         agrees = (outputs.top_class(self._logits(present)) == outputs.top_class(raw)).cpu().numpy()

@@ -12,13 +12,14 @@ import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.terms import NamedTerm
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import encode
-from xai_torch.models.callables import Select, state_of, undistributed
-from xai_torch.models.concepts import in_concepts
+from xai_torch.models.callables import Select, state_of, uncompiled
+from xai_torch.models.concepts import ConceptBottleneck, in_concepts
 from xai_torch.models.wrapping import wrap
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.tables.conversion import take_rows
@@ -108,7 +109,7 @@ class ExplainCallback(pl.Callback):
                 warnings.warn(f"ExplainCallback skipped epoch {trainer.current_epoch}. {error}", stacklevel=2)
 
     def _explainers(self, trained: Any) -> tuple[MetaANOVA, LogicSHAP, Table]:
-        model = _plain(trained) if self._module is None else _plain(self._module(_plain(trained)))
+        model = uncompiled((self._module or _explained_part)(uncompiled(trained)))
         data = in_concepts(model, self._data)
         box = wrap(model, data, **self._wrapping)
         first = list(range(min(_ROWS, len(encode(box, data)))))
@@ -122,16 +123,28 @@ def _boards(trainer: pl.Trainer) -> list[TensorBoardLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
-def _plain(model: Any) -> Any:
-    return getattr(inner := undistributed(model), "_orig_mod", inner)
+def _explained_part(trained: Any) -> Any:
+    """A concept bottleneck is explained in its concepts, also inside the module that trains it."""
+    parts = trained.modules() if isinstance(trained, nn.Module) else ()
+    bottlenecks = [part for part in parts if isinstance(part, ConceptBottleneck)]
+    return bottlenecks[0] if len(bottlenecks) == 1 else trained
 
 
 @contextmanager
 def _no_trace_left(model: Any) -> Iterator[None]:
     """Undoes what even a pass in eval mode can change: generators, and buffers such as a quantiser's ranges."""
     module = model if isinstance(model, nn.Module) else nn.Module()
+    state = [(part, name, own) for part in module.modules() for name, own in part.named_buffers("", False)]
+    # An Embedding with `max_norm` rescales its own weights.
+    state += [
+        (part, "weight", part.get_parameter("weight"))
+        for part in module.modules()
+        if getattr(part, "max_norm", None) and hasattr(part, "weight")
+    ]
     buffers = [
-        (part, name, own, own.clone()) for part in module.modules() for name, own in part.named_buffers("", False)
+        (part, name, own, own.detach().clone())
+        for part, name, own in state
+        if not is_lazy(own) and own.layout == torch.strided
     ]
     device = next((tensor.device for tensor in state_of(module)), torch.device("cpu"))
     generators = random.getstate(), np.random.get_state()  # noqa: NPY002
@@ -150,5 +163,7 @@ def _no_trace_left(model: Any) -> Iterator[None]:
         np.random.set_state(generators[1])  # noqa: NPY002
         for part, name, own, saved in buffers:
             setattr(part, name, own)
-            if not torch.equal(own, saved):
+            if own.shape != saved.shape:
                 own.data = saved
+            elif not torch.equal(own, saved):
+                own.data.copy_(saved)

@@ -14,7 +14,7 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 from xai_torch.apps import audit, job
-from xai_torch.apps.bundles.saving import write_bundle
+from xai_torch.apps.bundles.saving import save
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import METHODS, Options, parts_of
@@ -53,16 +53,15 @@ class _Prepared:
 
 @dataclass(frozen=True)
 class Explained:
-    """`unseen` are rows that the model was not trained on, and `date_parts` the features that the file lacks."""
+    """`unseen` are rows that the model was not trained on."""
 
     report: Report
     unseen: pd.DataFrame
-    date_parts: list[str]
 
     def save_bundles(self, folder: Path) -> None:
         for method in METHODS:
             if method in self.report._explainers:
-                write_bundle(self.report._explainers[method], folder / method, self.unseen, self.date_parts)
+                save(self.report._explainers[method], folder / method, reference=self.unseen)
             elif (folder / method).exists():
                 warnings.warn(f"{folder / method} is from an earlier run, so it may be of another model.", stacklevel=1)
 
@@ -127,13 +126,14 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
     report = job.run(
         box, data, rows, calibration, rules, options.target, options.methods or None, options.seed, setting
     )
-    return Explained(report, unseen, [str(name) for name in features if name not in dataset.features])
+    return Explained(report, unseen)
 
 
 def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
-    has_classes, dataset = dataset.has_classes(options.task), dataset.for_training()
+    has_classes, read, dataset = dataset.has_classes(options.task), dataset.features, dataset.for_training()
     # Before the split, so that a rare level is known wherever it falls.
     schema = infer_schema(dataset.features, Hints([name for name in categorical if name in dataset.features]))
+    schema = replace(schema, features=tuple(replace(own, is_date_part=own.name not in read) for own in schema.features))
     train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
     rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
     y = dataset.labels.loc[train].to_numpy()

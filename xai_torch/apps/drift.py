@@ -23,7 +23,12 @@ Numbers = NDArray[np.float64]
 def reference_of(schema: Schema, rows: Tensor, scores: Tensor, is_unseen: bool) -> dict[str, Tensor]:
     """For each feature and then the score, the `edges` of bins and the `counts` of reference rows in them."""
     cells = torch.column_stack([rows, scores]).cpu().numpy()
-    tensors = {"distinct": np.array(len({row.tobytes() for row in cells[:, :-1]})), "is_unseen": np.array(is_unseen)}
+    repeats = np.unique([row.tobytes() for row in cells[:, :-1]], return_counts=True)[1]
+    tensors = {
+        "distinct": np.array(len(repeats)),
+        "most_repeats": np.array(repeats.max()),
+        "is_unseen": np.array(is_unseen),
+    }
     for j, column in enumerate(cells.T):
         levels, present = schema.features[j].levels if j < rows.shape[1] else None, column[~np.isnan(column)]
         if levels is not None:
@@ -63,11 +68,11 @@ class Window:
     def drift(self) -> dict[str, Any]:
         names, reference = self._schema.names, self._reference
         cells = self._recent()[:, : len(names) + 1]
-        evidence = self._evidence(cells[:, :-1])
+        weights, evidence = self._evidence(cells[:, :-1])
         tests = []
         for j, column in enumerate(cells.T):
             is_category = j < len(names) and self._schema.features[j].levels is not None
-            counts = _counts(column, reference[f"edges.{j}"]) * evidence / max(len(cells), 1)
+            counts = _counts(column, reference[f"edges.{j}"], weights)
             distance, p = (
                 _compared(counts, reference[f"counts.{j}"], is_category) if evidence >= LEAST_ROWS else (None, 1.0)
             )
@@ -77,7 +82,12 @@ class Window:
         drifted = [name for name, test in columns.items() if test["drift"]]
         # A model is surer of the rows that it was trained on, so against those any traffic's scores differ.
         score = {**tests[-1], "drift": bool(tests[-1]["drift"] and (drifted or reference["is_unseen"]))}
-        sizes = {"rows": len(cells), "effective_rows": round(evidence), "window": self.size}
+        sizes = {
+            "tested": evidence >= LEAST_ROWS,
+            "rows": len(cells),
+            "effective_rows": round(evidence),
+            "window": self.size,
+        }
         return {
             "drift": bool(drifted or score["drift"]),
             "drifted": drifted,
@@ -90,18 +100,24 @@ class Window:
         with self._lock:
             return self._lines[: self._added].copy()
 
-    def _evidence(self, rows: Numbers) -> float:
-        """How many independent rows these are worth. One that is sent again is no news, unless rows often coincide."""
-        if not len(rows) or 2 * self._reference["distinct"] < self._reference["counts.0"].sum():
-            return len(rows)
-        repeats = np.unique([row.tobytes() for row in rows], return_counts=True)[1]
-        return float(len(rows) ** 2 / (repeats**2).sum())
+    def _evidence(self, rows: Numbers) -> tuple[Numbers, float]:
+        """Each row's weight, which sum to the number of independent rows that they are worth.
+
+        A row that is sent again is no news, unless rows coincide in the reference too.
+        """
+        reference, size = self._reference, self._reference["counts.0"].sum()
+        if not len(rows) or 2 * reference["distinct"] < size:
+            return np.ones(len(rows)), len(rows)
+        _, places, repeats = np.unique([row.tobytes() for row in rows], return_inverse=True, return_counts=True)
+        believed = np.minimum(repeats, 1 + 2 * len(rows) * (reference["most_repeats"] - 1) // size)
+        worth = float(believed.sum() ** 2 / (believed**2).sum())
+        return (believed / repeats * worth / believed.sum())[places], worth
 
 
-def _counts(column: Numbers, edges: Numbers) -> NDArray[np.int64]:
+def _counts(column: Numbers, edges: Numbers, weights: Numbers | None = None) -> NDArray[Any]:
     """Up to each edge, beyond the last, and missing."""
     bins = np.where(np.isnan(column), len(edges) + 1, np.searchsorted(edges, column))
-    return np.bincount(bins, minlength=len(edges) + 2)
+    return np.bincount(bins, weights, minlength=len(edges) + 2)
 
 
 def _compared(recent: Any, reference: Any, is_category: bool) -> tuple[float, float]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xai_torch.apps.dates import PARTS, date_part, part_name
 from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
 from xai_torch.errors import InputError, listing
+from xai_torch.tables.dates import PARTS, date_part, part_name
 from xai_torch.tables.files.numbers import is_serial
 
 _FEW_LEVELS = 20

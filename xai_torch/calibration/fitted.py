@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from sklearn.ensemble import RandomForestRegressor
 from torch import Tensor
 
 from xai_torch.calibration import checks
@@ -134,6 +133,8 @@ class _LearntErrors:
     """A row's difficulty is a forest's guess of its error, plus a little so that it is never 0."""
 
     def __init__(self, task: Task, raw: Tensor) -> None:
+        from sklearn.ensemble import RandomForestRegressor  # It takes a second to import
+
         if not len(raw):
             raise InputError('difficulty="forest" sets half of the calibration rows aside, and there is only one.')
         errors, rows = (task.y - raw[:, task.output]).abs(), task.rows.cpu().numpy()

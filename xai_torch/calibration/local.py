@@ -20,7 +20,7 @@ from xai_torch.errors import InputError, require_choice
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
 from xai_torch.models.recipe import options_of
-from xai_torch.rules.conditions import describe_row
+from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import RulesLike
 from xai_torch.tables.layouts import Table
 
@@ -134,10 +134,14 @@ class CalibratedExplainer:
 
 
 def _conditions(task: Task, changes: Changes, rows: Tensor) -> NDArray[Any]:
-    cells, applies = rows.cpu(), changes.apply_to(rows).cpu().numpy()
-    texts = np.array([describe_row(task.box.schema, row) for row in cells], object).reshape(rows.shape)
-    is_present = ~cells.isnan().numpy()
+    cells, applies = rows.cpu().numpy(), changes.apply_to(rows).cpu().numpy()
+    texts, is_open = np.empty(cells.shape, object), np.ones(cells.shape, bool)
     for number, change in enumerate(changes.all):
         if change.opposite:
-            texts[applies[:, number] & is_present[:, change.feature], change.feature] = change.opposite
+            own = applies[:, number] & ~np.isnan(cells[:, change.feature])
+            texts[own, change.feature], is_open[own, change.feature] = change.opposite, False
+    for j in np.flatnonzero(is_open.any(0)):
+        codes, places = np.unique(cells[is_open[:, j], j], return_inverse=True)
+        words = [describe(task.box.schema.features[j], code) for code in codes.tolist()]
+        texts[is_open[:, j], j] = np.array(words, object)[places]
     return texts

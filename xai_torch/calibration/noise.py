@@ -10,6 +10,7 @@ from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.rounding import settled
 from xai_torch.calibration.task import Task
 from xai_torch.errors import ModelError, require_choice, require_count, require_number
+from xai_torch.models.box import is_used
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 
@@ -31,13 +32,17 @@ class Noise:
 
     def fitted(self, task: Task, progress: bool | None) -> Fitted:
         """Version 0 is of the rows as they are, and version `1 + j` of those with noise in feature `j`."""
-        calls = task.rows.numel() * self.perturbation_factor
+        calls = len(task.rows) * int(is_used(task.box).sum()) * self.perturbation_factor
         with Evaluator(task.box, "Calibrating each feature", progress, calls) as evaluator:
 
             def versions(plain: Tensor) -> Iterator[Tensor]:
-                spread = plain.std(0, correction=0)
-                for feature in range(task.rows.shape[1]):
-                    yield settled(task.box.outputs, self._outputs(task, evaluator, feature), plain, spread)
+                spread, unmoved = plain.std(0, correction=0), plain.expand(self.perturbation_factor, -1, -1)
+                for feature, counts in enumerate(is_used(task.box).tolist()):
+                    yield (
+                        settled(task.box.outputs, self._outputs(task, evaluator, feature), plain, spread)
+                        if counts
+                        else unmoved
+                    )
 
             return Fitted(task, Kinds(), self.perturbation_factor, versions)
 

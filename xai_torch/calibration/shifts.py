@@ -9,6 +9,7 @@ from xai_torch.calibration.changes import Changes
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
 from xai_torch.calibration.rounding import settled
+from xai_torch.models.box import is_used
 from xai_torch.sampling.evaluator import Evaluator
 
 _BLOCK_SETTINGS = 2**19
@@ -55,12 +56,13 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         return torch.where((possible & (around.group >= 0))[:, None], shift * changes.share[setting, None], 0.0)
 
     def summed(start: int, stop: int) -> Tensor:
-        pairs = changes.apply_to(rows[start:stop])[:, changes.change].nonzero()
+        pairs = (changes.apply_to(rows[start:stop])[:, changes.change] & counts).nonzero()
         row, setting = pairs[:, 0], pairs[:, 1]
         terms = evaluator.map(lambda units: weighed(start + row[units], setting[units]), len(pairs))
         return terms.new_zeros((stop - start) * owners, 5).index_add(0, row * owners + owner[setting], terms)
 
-    calls = len(rows) + int(changes.apply_to(rows[:1])[:, changes.change].sum()) * len(rows)
+    counts = is_used(task.box)[changes.feature] | by_change
+    calls = len(rows) + int((changes.apply_to(rows[:1])[:, changes.change] & counts).sum()) * len(rows)
     with Evaluator(task.box, "Calibrated explanations", progress, calls) as evaluator:
         raw, decisions = evaluator.predictions(rows)
         targets, n, step = task.readout.targets(decisions), len(rows), max(1, _BLOCK_SETTINGS // settings)

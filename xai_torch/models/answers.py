@@ -12,7 +12,7 @@ from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox, require_finite
 from xai_torch.models.probes import spread_rows
 
-_ROWS = 128
+_ROWS, _MOST_RARE_ROWS = 128, 4096
 _SPREAD_SHARE, _LAST_DIGITS, _MOST_ROUNDING = 1e-4, 16, 0.02
 # A GPU may multiply float32 with the digits of float16.
 _OTHER_DEVICE = 50
@@ -32,6 +32,7 @@ class Answers(NamedTuple):
         real = spread_rows(data, _ROWS)
         order = np.random.default_rng(0).random(real.shape).argsort(0)
         mixed = real.gather(0, torch.from_numpy(order).to(real.device))
+        real = torch.cat([real, _rare_rows(box, data)])
         with suppress(InputError, ModelError):
             rows = torch.cat([real, mixed if allowed is None else mixed[allowed(mixed)]])
             return cls(rows, outputs_on(box, rows), box.outputs.epsilon, box.device.type)
@@ -48,6 +49,20 @@ class Answers(NamedTuple):
         if not (count := int((gaps > allowed + rounding).any(1).sum())):
             return None
         return f"its outputs differ on {count} of {len(own)} stored rows, by up to {float(gaps.max()):.3g}"
+
+
+def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
+    """A row with each level, with each gap, and with each number's least and greatest value."""
+    places: set[int] = set()
+    for j, feature in enumerate(box.schema.features):
+        cells = data[:, j].cpu().numpy()
+        if feature.levels is not None or feature.seen_only:
+            places.update(np.unique(cells, return_index=True)[1].tolist())
+        else:
+            places.update(
+                map(int, (np.isnan(cells).argmax(), np.fmin(cells, np.inf).argmin(), np.fmax(cells, -np.inf).argmax()))
+            )
+    return spread_rows(data[sorted(places)], _MOST_RARE_ROWS)
 
 
 @torch.no_grad()

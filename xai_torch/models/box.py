@@ -1,5 +1,6 @@
 """The one interface that every method sees a model through."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,6 +23,8 @@ class Core(nn.Module):
     on_host = False
     # The features in which the model is known to take no missing value.
     refuses_gaps: tuple[int, ...] = ()
+    # The only features that can change an output, where those are known.
+    used_features: frozenset[int] | None = None
 
     @property
     def why_no_gradients(self) -> str | None:
@@ -128,6 +131,12 @@ def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     return rows
 
 
+def is_used(box: BlackBox) -> Tensor:
+    """`[features]` False where a feature is known never to change an output."""
+    used, d = box.core.used_features, len(box.schema.features)
+    return torch.tensor([used is None or j in used for j in range(d)], device=box.device)
+
+
 def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
     """A lowered model has a slot for each of a category's `counts` levels, then for any other level, then for a gap."""
     return torch.where(codes >= 0, codes.minimum(counts), counts + 1).long()
@@ -180,8 +189,8 @@ def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
 
 
 def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
-    finite = raw.isfinite()
-    if not finite.all():
+    # One pass, where `isfinite` takes several. Only a sum that overflows is a false alarm.
+    if not math.isfinite(raw.detach().sum()) and not (finite := raw.isfinite()).all():
         row, column = (~finite).nonzero()[0].tolist()
         cells = zip(schema.features, rows[row].tolist(), strict=True)
         shown = listing((f"{feature.name}={feature.decode(code)!r}" for feature, code in cells), 40)

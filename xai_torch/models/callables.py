@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
@@ -103,6 +104,10 @@ def undistributed(model: Any) -> Any:
     return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
 
 
+def uncompiled(model: Any) -> Any:
+    return getattr(inner := undistributed(model), "_orig_mod", inner)
+
+
 def has_embedding(model: Any) -> bool:
     parts = model.modules() if isinstance(model, nn.Module) else ()
     return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts)
@@ -114,7 +119,7 @@ def state_of(module: nn.Module) -> Iterator[Tensor]:
 
 def fingerprint(module: nn.Module) -> Hashable:
     """Versions catch ordinary updates, and sums those made through `.data`, which bump no version."""
-    tensors = list(state_of(module))
+    tensors = [tensor for tensor in state_of(module) if not is_lazy(tensor)]
     versions = tuple(0 if tensor.is_inference() else tensor._version for tensor in tensors)
     sums = [tensor.detach().float().sum().nan_to_num().to(tensors[0].device) for tensor in tensors]
     return versions, tuple(torch.stack(sums).tolist() if sums else ())
@@ -164,3 +169,32 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+class PinnedStatistics:
+    """Inside it, a module's BatchNorm layers use copies of the statistics that they had when it was made.
+
+    The backward pass reads them again, and a training pass in between would have changed them in place.
+    """
+
+    def __init__(self, model: Any) -> None:
+        parts = model.modules() if isinstance(model, nn.Module) else ()
+        norms = (part for part in parts if isinstance(getattr(part, "running_var", None), Tensor))
+        self._others = [
+            (part._buffers, name, own.clone())
+            for part in norms
+            for name, own in part.named_buffers("", False)
+            if not is_lazy(own)
+        ]
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        before = [(buffers, name, buffers[name]) for buffers, name, _ in self._others]
+        for buffers, name, other in self._others:
+            buffers[name] = other
+        self._others = before  # type: ignore[assignment]

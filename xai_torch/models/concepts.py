@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.errors import InputError, ModelError
-from xai_torch.models.callables import as_tensor, eval_mode, state_of
+from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
 from xai_torch.tables.frames import is_named
 from xai_torch.tables.layouts import Encoded, Table, require_distinct
 from xai_torch.tables.schema import Schema
@@ -70,7 +70,7 @@ class ConceptBottleneck(nn.Module):
         like = next((tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images)
         dtype = like.dtype if images.is_floating_point() else images.dtype
         size, parts = max(1, _CHUNK_CELLS // max(images[0].numel(), 1)), []
-        with eval_mode(self.encoder):
+        with eval_mode(self.encoder), PinnedStatistics(self.encoder if torch.is_grad_enabled() else None):
             for start in range(0, len(images), size):
                 # A copy, since an encoder may write into its input.
                 chunk = images[start : start + size].to(like.device, dtype, copy=True)
@@ -98,7 +98,7 @@ class ConceptBottleneck(nn.Module):
 
 def in_concepts(model: Any, table: Table) -> Table:
     """What is explained of a table: for a concept bottleneck, a frame of its concepts."""
-    if not isinstance(model, ConceptBottleneck) or table is None or is_named(table):
+    if not isinstance(model := uncompiled(model), ConceptBottleneck) or table is None or is_named(table):
         return table
     if not _holds_concepts(model, table):
         return model.concept_table(table)

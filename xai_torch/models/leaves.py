@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.trees import TreeEnsemble
 
 # (low, high, admits a gap, admitted levels or None for a number)
@@ -53,6 +54,11 @@ class Leaves:
 
     def admit(self, rows: Tensor) -> Tensor:
         """`[rows, sides]` whether each row's value lies inside each side."""
+        if devices.is_host(rows.device):
+            from xai_torch.models.leaf_kernel import admitted
+
+            parts = rows.T, self.feature, self.low, self.high, self.admits_gap, self.level_count, self.admits_level
+            return torch.from_numpy(admitted(*devices.arrays(*parts))).T
         x = rows[:, self.feature]
         codes = x.nan_to_num(0.0).clamp(min=0).minimum(self.level_count).long()
         inside = torch.where(self.is_category, self.admits_level.T.gather(0, codes), (self.low < x) & (x <= self.high))

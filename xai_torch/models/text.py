@@ -65,12 +65,14 @@ class TextModel:
     @torch.no_grad()
     def logits(self, variants: Sequence[Variant]) -> Tensor:
         """`[variants, labels]`. Equal lengths go together, so padding neither costs time nor changes an answer."""
-        by_length = defaultdict(list)
+        by_length, end = defaultdict(list), self.tokenizer.eos_token_id
         for number, (words, present) in enumerate(variants):
             tokens = words.variant(present, self.tokenizer.mask_token_id)
-            by_length[max(tokens.shape[1], 1)].append((number, tokens if tokens.size else self._empty_text()))
+            tokens = tokens if tokens.size else self._empty_text()
+            # BART and T5 refuse a batch whose texts differ in their number of end tokens.
+            by_length[tokens.shape[1], np.count_nonzero(tokens[0] == end)].append((number, tokens))
         logits = torch.zeros(len(variants), len(self.labels), dtype=torch.float64, device=self.device)
-        for length, group in by_length.items():
+        for (length, _), group in by_length.items():
             size = max(1, (_CPU_TOKENS if self._home.type == "cpu" else _GPU_TOKENS) // length)
             # Without a padding token, a decoder's classifier refuses a batch.
             size = 1 if getattr(self.config.get_text_config(), "pad_token_id", None) is None else size

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.box import Core, level_slots
 from xai_torch.models.callables import refuse_gradients
 from xai_torch.models.links import LINKS
+
+if TYPE_CHECKING:
+    from xai_torch.models.tree_walk import Walk
 
 _TENSOR_WALK_CELLS = 2**24
 
@@ -118,18 +123,32 @@ class TreeEnsemble(Core):
     def why_no_gradients(self) -> str:
         return "is made of trees"
 
+    @cached_property
+    def used_features(self) -> frozenset[int]:  # type: ignore[override]
+        return frozenset(self.feature[self.branches[:, 0] != self.branches[:, 1]].tolist())
+
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, self.why_no_gradients)
-        return self.link(self.compiled_sum(rows) if rows.device.type == "cpu" else self.tensor_sum(rows))
+        return self.link(self.compiled_sum(rows) if devices.is_host(rows.device) else self.tensor_sum(rows))
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        for name in ("layout", "used_features"):
+            vars(self).pop(name, None)
+        super()._load_from_state_dict(*arguments, **options)
 
     def link(self, total: Tensor) -> Tensor:
-        return LINKS[self.link_name](total / self.divisor)
+        return LINKS[self.link_name](total if self.divisor == 1 else total / self.divisor)
 
     def compiled_sum(self, rows: Tensor) -> Tensor:
-        from xai_torch.models.tree_walk import sum_leaves  # numba takes a second to import
+        from xai_torch.models.tree_walk import sum_leaves
 
-        arrays = {name: buffer.numpy() for name, buffer in self.named_buffers()}
-        return torch.from_numpy(sum_leaves(rows.detach().contiguous().numpy(), arrays, torch.get_num_threads()))
+        return torch.from_numpy(sum_leaves(devices.arrays(rows)[0], self.layout))
+
+    @cached_property
+    def layout(self) -> "Walk":
+        from xai_torch.models.tree_walk import laid_out
+
+        return laid_out({name: buffer.numpy() for name, buffer in self.named_buffers()})
 
     def tensor_sum(self, rows: Tensor) -> Tensor:
         width = self.value.shape[1]

@@ -18,6 +18,7 @@ from xai_torch.models.callables import (
     has_embedding,
     likely_calls,
     state_of,
+    uncompiled,
     undistributed,
 )
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
@@ -69,8 +70,8 @@ def box_for(
     hints, target = hints or Hints(), None if device is None else usable_device(device)
     if not (select is None or callable(select)):
         raise InputError(f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`.")
-    if isinstance(model := undistributed(model), ConceptBottleneck):
-        return _concept_box(model, data, output, classes, hints, select, target)
+    if isinstance(plain := uncompiled(model := undistributed(model)), ConceptBottleneck):
+        return _concept_box(plain, data, output, classes, hints, select, target)
     if isinstance(model, BlackBox):
         if len(hints.categorical) or hints.one_hot or select:
             raise InputError(

@@ -4,27 +4,17 @@ Each feature's values are cut into cells, and a set of cells is a run of 64-bit 
 tree's best leaf that the region still reaches. It is sharpened by what each cell would *lose* of that sum.
 """
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from xai_torch.kernels import compiled, inlined, lowest_bit
 
 Words = NDArray[np.uint64]
 Indices = NDArray[np.int64]
 FOUND, NONE, UNDECIDED = 1, 0, -1
 _ZERO, _ONE, _LAST = np.uint64(0), np.uint64(1), np.uint64(63)
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-def _compiled(function: _Function) -> _Function:
-    return cast(_Function, numba.njit(cache=True, nogil=True)(function))
-
-
-def _inlined(function: _Function) -> _Function:
-    return cast(_Function, numba.njit(forceinline=True)(function))
 
 
 class Boxes(NamedTuple):
@@ -44,7 +34,7 @@ class Boxes(NamedTuple):
     bits: Words
 
 
-@_compiled
+@compiled
 def search(
     boxes: Boxes, whole: Words, leaves: Indices, gain: Indices, target: int, budget: int
 ) -> tuple[int, int, Words, int]:
@@ -91,18 +81,18 @@ def search(
     return NONE, nodes, whole, 0
 
 
-@_inlined
+@inlined
 def _meets(boxes: Boxes, region: Words, side: int, inside: bool) -> bool:
     """Whether the region has a cell inside, or outside, a side."""
     feature = boxes.feature[side]
     shift = boxes.start[side] - boxes.words[feature]
+    met = _ZERO
     for word in range(boxes.words[feature], boxes.words[feature + 1]):
-        if region[word] & (boxes.bits[word + shift] if inside else ~boxes.bits[word + shift]):
-            return True
-    return False
+        met |= region[word] & (boxes.bits[word + shift] if inside else ~boxes.bits[word + shift])
+    return bool(met)
 
 
-@_inlined
+@inlined
 def _cut(boxes: Boxes, region: Words, side: int, inside: bool) -> None:
     feature = boxes.feature[side]
     shift = boxes.start[side] - boxes.words[feature]
@@ -110,22 +100,17 @@ def _cut(boxes: Boxes, region: Words, side: int, inside: bool) -> None:
         region[word] &= boxes.bits[word + shift] if inside else ~boxes.bits[word + shift]
 
 
-@_inlined
+@inlined
 def _has(words: Words, cell: int) -> bool:
     return bool(words[cell >> 6] >> np.uint64(cell & 63) & _ONE)
 
 
-@_inlined
+@inlined
 def _holds(boxes: Boxes, side: int, cell: int) -> bool:
     return bool(_has(boxes.bits, cell + 64 * (boxes.start[side] - boxes.words[boxes.feature[side]])))
 
 
-@_inlined
-def _lowest(word: np.uint64) -> int:
-    return math.frexp(float(word & (~word + _ONE)))[1] - 1
-
-
-@_compiled
+@compiled
 def _reachable(boxes: Boxes, region: Words, leaves: Indices, gain: Indices) -> tuple[Indices, Indices, Indices, int]:
     """Of the leaves that the region reaches: their trees, their gains, the sides that cut it, and how many trees."""
     tree, gains, count, trees = np.empty_like(leaves), np.empty_like(leaves), 0, 0
@@ -144,7 +129,7 @@ def _reachable(boxes: Boxes, region: Words, leaves: Indices, gain: Indices) -> t
     return tree[:count], gains[:count], sides[:count], trees
 
 
-@_compiled
+@compiled
 def _survivors(
     boxes: Boxes,
     region: Words,
@@ -178,7 +163,7 @@ def _survivors(
     return kept[:useful], slack
 
 
-@_compiled
+@compiled
 def _tally_losses(
     boxes: Boxes,
     region: Words,
@@ -222,19 +207,19 @@ def _tally_losses(
                         break
 
 
-@_inlined
+@inlined
 def _add_outside(loss: Indices, covered: Words, low: int, high: int, amount: int) -> None:
     carry = _ONE
     for word in range(low, high):
         edges = covered[word] ^ (covered[word] << _ONE | carry)
         carry = covered[word] >> _LAST
         while edges:
-            cell = 64 * word + _lowest(edges)
+            cell = 64 * word + lowest_bit(edges)
             loss[cell] += -amount if _has(covered, cell) else amount
             edges &= edges - _ONE
 
 
-@_compiled
+@compiled
 def _drop_hopeless(
     boxes: Boxes,
     region: Words,
@@ -268,7 +253,7 @@ def _drop_hopeless(
     return True
 
 
-@_compiled
+@compiled
 def _leaves_at(boxes: Boxes, point: Indices, alive: Indices, sides: Indices, tree: Indices) -> Indices:
     reached, count = np.empty_like(alive), 0
     for leaf in alive:
@@ -284,7 +269,7 @@ def _leaves_at(boxes: Boxes, point: Indices, alive: Indices, sides: Indices, tre
     return reached[:count]
 
 
-@_compiled
+@compiled
 def _best_side(
     boxes: Boxes,
     region: Words,
@@ -311,7 +296,7 @@ def _best_side(
             for word in range(boxes.words[feature], boxes.words[feature + 1]):
                 cells = region[word] & boxes.bits[word + shift]
                 while cells:
-                    inside, cells = min(inside, loss[64 * word + _lowest(cells)]), cells & (cells - _ONE)
+                    inside, cells = min(inside, loss[64 * word + lowest_bit(cells)]), cells & (cells - _ONE)
             score = (inside + floor) * (loss[point[feature]] + floor)
             if score > best_score:
                 best, best_score = side, score

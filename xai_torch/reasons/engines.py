@@ -121,7 +121,8 @@ class Engines:
         """Also whether the budget ran out."""
         if self.delta == 1:
             return self._proofs(evaluator, rows, outcomes)
-        trials, everything = self.trials(evaluator, rows, outcomes), torch.ones_like(rows, dtype=torch.bool)
+        trials = self.trials(evaluator, rows, outcomes)
+        everything = trials.may_matter.repeat(len(rows), 1)
         passes = ["local", "subset", "minimum"].index(self.search)
         risk, judge = self.risk / (1 + passes), self._judge(trials)
         if isinstance(judge, TreeJudge):

@@ -95,7 +95,7 @@ class Reasons(LocalResult):
         lines = (
             [f"Enough on its own: {', '.join(conditions)}", claim]
             if conditions
-            else [f"No feature is needed: the model {claim}"]
+            else [f"No {'word' if self.distribution == 'words' else 'feature'} is needed: the model {claim}"]
         )
         return "\n  ".join([*lines, *_remarks(self)])
 

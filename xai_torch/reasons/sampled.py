@@ -8,6 +8,7 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
+from xai_torch.models.box import is_used
 from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.judges import Test
 from xai_torch.reasons.ranges import Ranges
@@ -78,17 +79,24 @@ class Trials:
             counts = counts + self._count_among(test, donors, unit)
         return counts
 
+    @property
+    def may_matter(self) -> Tensor:
+        """`[features]` False where neither the model nor a rule looks."""
+        flags = is_used(self.goal.box)
+        return flags.index_fill(0, flags.new_tensor(sorted(self.rules.features), dtype=torch.long), True)
+
     def support(self) -> Tensor:
         """`[rows, features]` how much fixing each feature pulls toward the outcome. It only orders the search."""
-        n, d = self.rows.shape
+        (n, width), used = self.rows.shape, self.may_matter.nonzero()[:, 0]
         random = stream(self.seed, "ordering")
         donors = self.distribution.draw(_ORDERING_DRAWS, random)
-        contexts = onto(random.random((_ORDERING_DRAWS, d)) < random.random((_ORDERING_DRAWS, 1)), donors)
-        features = torch.arange(d, device=donors.device)
+        contexts = onto(random.random((_ORDERING_DRAWS, width)) < random.random((_ORDERING_DRAWS, 1)), donors)
+        features, d = torch.arange(width, device=donors.device), len(used)
+        flips = torch.cat([used, used.new_full((1,), width)])
 
         def closeness(units: Tensor) -> Tensor:
             # Unit d of each row flips nothing.
-            row, flipped = units // (d + 1), units % (d + 1)
+            row, flipped = units // (d + 1), flips[units % (d + 1)]
             mixed = torch.where(contexts ^ (flipped[:, None, None] == features), self.rows[row, None], donors)
             possible = self._possible(mixed)
             score = self.goal.closeness(self.evaluator.outputs(mixed, possible), self.outcomes[row])
@@ -98,10 +106,12 @@ class Trials:
             first = rows[:1] * (d + 1)
             scores = self.evaluator.map(lambda units: closeness(units + first), len(rows) * (d + 1), len(donors))
             scores = scores.reshape(len(rows), d + 1, len(donors))
-            gains = (scores[:, :d] - scores[:, d:]) * (1 - 2 * contexts.T.double())
+            gains = (scores[:, :d] - scores[:, d:]) * (1 - 2 * contexts.T[used].double())
             return gains.nanmean(-1).nan_to_num(0.0)
 
-        support = self.evaluator.map(of_rows, n, (d + 1) * len(donors))
+        support = self.rows.new_zeros(n, width).index_copy(
+            1, used, self.evaluator.map(of_rows, n, (d + 1) * len(donors))
+        )
         # Rounded, so that float noise cannot reorder features that matter equally.
         return (support / support.abs().amax(1, keepdim=True)).nan_to_num(0.0).round(decimals=4)
 

@@ -21,6 +21,19 @@ def side_masses(leaves: Leaves, distribution: Marginals) -> Tensor:
 
 def sides_in_domain(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
     """`[rows, sides]` whether a side holds any value that its feature can take."""
+    widens = (
+        (rows < data.least)
+        | (rows > data.greatest)
+        | (data.whole & (rows % 1 > 0))
+        | (data.least.isnan() & ~rows.isnan())
+    )
+    # Most rows lie inside the data's domain, and share one answer.
+    unusual = widens.any(1).nonzero()[:, 0]
+    found = _sides_in_widened(leaves, data, torch.cat([data.least[None], rows[unusual]]))
+    return found[:1].expand(len(rows), -1).index_copy(0, unusual, found[1:])
+
+
+def _sides_in_widened(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
     feature = leaves.feature
     least, greatest = torch.fmin(data.least, rows)[:, feature], torch.fmax(data.greatest, rows)[:, feature]
     whole = (data.whole & (rows.nan_to_num(0.0) % 1 == 0))[:, feature]

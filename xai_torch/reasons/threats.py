@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.leaves import Leaves
 from xai_torch.reasons.judges import DECIMALS
 from xai_torch.reasons.rule_tables import RuleTable
@@ -56,6 +60,8 @@ class Threats:
     groups: Sequence[RuledFeatures]
 
     def total(self, rows: Tensor, masks: Tensor) -> Tensor:
+        if self._is_compiled:
+            return self._compiled(rows, masks, None)[:, 0].round(decimals=DECIMALS)
         total = rows.new_zeros(len(rows), dtype=torch.float64)
         for tests, _, factors, _ in self._pairs(rows, masks, False):
             total = total.index_add(0, tests, factors.prod(1))
@@ -63,6 +69,9 @@ class Threats:
 
     def after_each_flip(self, rows: Tensor, masks: Tensor, removing: bool) -> Tensor:
         """`[tests, features]` the total with one feature added to the mask or, if `removing`, taken out of it."""
+        if self._is_compiled:
+            found = self._compiled(rows, masks, removing)
+            return (found[:, :1] + found[:, 1:]).round(decimals=DECIMALS)
         total = rows.new_zeros(len(rows), dtype=torch.float64)
         changes = total.new_zeros(masks.numel())
         for tests, cells, factors, flipped in self._pairs(rows, masks, removing):
@@ -78,6 +87,48 @@ class Threats:
         for j in (j for group in self.groups for j in group.table.features):
             totals = torch.where(features == j, self.total(rows, masks ^ (features == j))[:, None], totals)
         return totals
+
+    @property
+    def _is_compiled(self) -> bool:
+        return not self.groups and devices.is_host(self.held.device)
+
+    @cached_property
+    def _tested(self) -> tuple[Tensor, Tensor]:
+        """The features that the tree tests, and for each side of each leaf its place among those."""
+        found: tuple[Tensor, Tensor] = self.leaves.feature[self.sides].unique(return_inverse=True)
+        return found
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        from xai_torch.reasons.threat_kernel import shut_leaves
+
+        rows, leaves = (torch.arange(len(own), device=own.device) for own in (self.held, self.sides))
+        lines = self.free[:1] if self.free.stride(0) == 0 else self.free
+        wrong, shuts, held, free = devices.arrays(
+            self.is_wrong(rows[:, None], leaves), self.held.T == 0, self.held, lines
+        )
+        sides, features = (own.numpy().astype(np.uint32) for own in (self.sides, self._tested[1]))
+        shut = np.ascontiguousarray(shut_leaves(shuts, sides, features, len(self._tested[0])).transpose(2, 0, 1))
+        words = np.packbits(np.pad(wrong, ((0, 0), (0, -len(leaves) % 64))), 1, "little").view("<u8")
+        return [words, shut, held, free, sides, features, np.count_nonzero(sides, 1)]
+
+    def _compiled(self, rows: Tensor, masks: Tensor, removing: bool | None) -> Tensor:
+        """`[tests, 1 + features]` the total, and what each flip adds to it."""
+        from xai_torch.kernels import shared_out
+        from xai_torch.reasons import threat_kernel as kernel
+
+        tested, shared = self._tested[0], self._arrays
+        flips = kernel.NO_FLIP if removing is None else kernel.REMOVING if removing else kernel.ADDING
+        own = [*devices.arrays(rows, masks[:, tested]), np.zeros((len(rows), 1 + len(tested)))]
+        shared_out(
+            lambda part: kernel.weigh(own[0][part], own[1][part], own[2][part], flips, *shared),
+            len(rows),
+            2 * len(self.sides),
+        )
+        found = torch.from_numpy(own[2])
+        return found.new_zeros(len(rows), 1 + masks.shape[1]).index_copy_(
+            1, torch.cat([tested.new_zeros(1), tested + 1]), found
+        )
 
     def _conditioned(self, totals: Tensor, rows: Tensor, masks: Tensor) -> Tensor:
         for group in self.groups:

@@ -1,6 +1,7 @@
 """The one place where methods call the model."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Self
 
@@ -8,16 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from xai_torch import devices
 from xai_torch.models.box import BlackBox, decide, require_finite
+from xai_torch.models.callables import PinnedStatistics
 from xai_torch.progress import progress_bar
+from xai_torch.sampling.chunks import chunk_rows, without_repeats
 
-
-def chunk_rows(box: BlackBox) -> int:
-    """Rows a call: few enough to stay in a CPU's cache, more where each call has a high fixed cost."""
-    width = len(box.schema.features)
-    if box.device.type != "cpu" or box.on_host:
-        return max(256, min(2**15 if box.on_host else 2**18, 2**23 // width))
-    return max(256, min(2**13, 2**20 // width))
+_FEW_ROWS = 256
 
 
 class Evaluator:
@@ -40,6 +38,9 @@ class Evaluator:
         self.evaluations = 0
         self._chunk = chunk_rows(box)
         self._bar = progress_bar(label, total, progress, "model calls")
+        self._statistics, self._depth = PinnedStatistics(box) if traces else nullcontext(), 0
+        # Off the host: the first row with an output that is not finite, and its outputs. It is read once, at the end.
+        self._culprit: Tensor | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +60,9 @@ class Evaluator:
 
     def traced(self, rows: Tensor) -> Tensor:
         """`outputs` in one call that autograd can follow. The caller keeps it small."""
-        return self._call(rows.flatten(0, -2)).reshape(*rows.shape[:-1], self.box.outputs.width)
+        raw = self._call(rows.flatten(0, -2))
+        self._require_no_culprit()
+        return raw.reshape(*rows.shape[:-1], self.box.outputs.width)
 
     def decisions(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
         """`[...]` class indices, likewise."""
@@ -78,7 +81,11 @@ class Evaluator:
         sent = flat if chosen is None else flat[chosen]
 
         def call(start: int, stop: int) -> Tensor:
-            return read(chunk := sent[start:stop], self._call(chunk))
+            chunk = sent[start:stop]
+            if not (self.box.on_host and len(chunk) > _FEW_ROWS and (distinct := without_repeats(chunk))):
+                return read(chunk, self._call(chunk))
+            self._bar.update(len(chunk) - len(distinct[0]))
+            return read(distinct[0], self._call(distinct[0]))[distinct[1]]
 
         answers = self._in_chunks(call, len(sent), 1)
         if chosen is not None:
@@ -87,13 +94,35 @@ class Evaluator:
         return answers.reshape(*rows.shape[:-1], *answers.shape[1:])
 
     def _call(self, rows: Tensor) -> Tensor:
-        raw: Tensor = self.box(rows)
-        require_finite(raw, rows, self.box.schema)
+        with self._statistics:
+            raw: Tensor = self.box(rows)
         self.evaluations += len(rows)
         self._bar.update(len(rows))
-        return raw
+        if devices.is_host(raw.device) or not len(rows):
+            require_finite(raw, rows, self.box.schema)
+            return raw
+        first = (~raw.isfinite()).any(1).long().argmax()[None]
+        found, before = torch.cat([own.detach().index_select(0, first) for own in (rows, raw)], 1), self._culprit
+        self._culprit = (
+            found if before is None else torch.where(before[:, rows.shape[1] :].isfinite().all(), found, before)
+        )
+        return raw.nan_to_num(0.0, 0.0, 0.0)
+
+    def _require_no_culprit(self) -> None:
+        if self._depth == 0 and (culprit := self._culprit) is not None:
+            self._culprit, d = None, len(self.box.schema.features)
+            require_finite(culprit[:, d:], culprit[:, :d], self.box.schema)
 
     def _in_chunks(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
+        self._depth += 1
+        try:
+            parts = self._parts(work, count, width)
+        finally:
+            self._depth -= 1
+        self._require_no_culprit()
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _parts(self, work: Callable[[int, int], Tensor], count: int, width: int) -> list[Tensor]:
         parts: list[Tensor] = []
         start = 0
         # One empty range when there is no work, so that the result still has its shape.
@@ -111,7 +140,7 @@ class Evaluator:
                 if stop - start <= 1:
                     raise
                 self._chunk = max(1, (stop - start) * width // 2)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts
 
 
 def hybrids(masks: Tensor, rows: Tensor, donors: Tensor) -> Tensor:

@@ -20,11 +20,13 @@ class Design:
         weights: `[coalitions, features]`.
         deviations: Turns `[rows, coalitions]` worths into `[rows, any, features]` deviations of the raw
             values, whose squares sum to their sampling variance. None if nothing was sampled.
+        variance: Gives that `[rows, features]` variance directly, where there is a quicker way.
     """
 
     coalitions: Tensor
     weights: Tensor
     deviations: Callable[[Tensor], Tensor] | None = None
+    variance: Callable[[Tensor], Tensor] | None = None
 
 
 def distinct(masks: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:

@@ -36,16 +36,22 @@ def paired_design(d: int, budget: int, random: np.random.Generator, like: Tensor
     through_total = 1 / d - (share - 0.5) @ solver
     weights = torch.cat([-through_total[None], through_total[None], solver / 2, -solver / 2])
 
-    def deviations(worth: Tensor) -> Tensor:
+    # A fit shrinks each residual by its leverage, and a size that was listed whole adds no error.
+    widening = (unsampled / (1 - leverage).clamp(min=1e-9)).sqrt()
+
+    def residuals(worth: Tensor) -> Tensor:
         total = worth[:, FULL, None] - worth[:, EMPTY, None]
         odd = (worth[:, 2 : 2 + len(masks)] - worth[:, 2 + len(masks) :]) / 2 - (share - 0.5) * total
-        residual = odd - odd @ solver @ centred.T
-        # A fit shrinks each residual by its leverage, and a size that was listed whole adds no error.
-        scaled: Tensor = residual * (unsampled / (1 - leverage).clamp(min=1e-9)).sqrt()
-        return torch.mul(scaled[..., None], solver)
+        return torch.mul(odd - odd @ solver @ centred.T, widening)
+
+    def deviations(worth: Tensor) -> Tensor:
+        return torch.mul(residuals(worth)[..., None], solver)
+
+    def variance(worth: Tensor) -> Tensor:
+        return torch.matmul(residuals(worth).square(), solver.square())
 
     nothing = torch.zeros_like(masks[:1])
-    return Design(torch.cat([nothing, ~nothing, masks, ~masks]), weights, deviations)
+    return Design(torch.cat([nothing, ~nothing, masks, ~masks]), weights, deviations, variance)
 
 
 def _allocate(available: list[int], pairs: int) -> list[int]:

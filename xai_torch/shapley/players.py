@@ -101,8 +101,12 @@ class Players:
             assert design.deviations is not None
             return shared(design.deviations(worth[:, own]))
 
+        def variance(worth: Tensor) -> Tensor:
+            assert design.variance is not None
+            return shared(design.variance(worth[:, own])) / sharing
+
         weights = shared(like.new_zeros(len(coalitions), self.count).index_add_(0, own, like))
-        return Design(onto(coalitions, like), weights, design.deviations and deviations)
+        return Design(onto(coalitions, like), weights, design.deviations and deviations, design.variance and variance)
 
 
 def without(clauses: Clauses, player: int) -> Clauses:

@@ -11,7 +11,9 @@ from xai_torch.progress import progress_bar
 from xai_torch.rules.language import Rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.blocks import blocks_of
+from xai_torch.sampling.draws import stream
 from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley import shuffled
 from xai_torch.shapley.design import EMPTY, FULL
 from xai_torch.shapley.games.base import GROUPS
 from xai_torch.shapley.games.choice import Setup
@@ -61,6 +63,8 @@ class Solver:
             chosen = None if wanted is None else sorted({*players.player_of[list(wanted)].tolist()} - {-1})
             self.plan = plan(players, budget, design, setup.seed, setup.pool, chosen)
             notes = plan_notes(self.plan, bool(on_membership))
+        self._shuffled = None if on_values or on_membership else self._shuffled_design()
+        notes += ["Each background row has them with the features in another order."] * (self._shuffled is not None)
         may_have_gap = bool(on_membership) or (self.plan is not None and self.plan.kind == "flips")
         self.closes_gap = may_have_gap and set(players.status) <= {"ok", "tied"}
         self._is_whole = wanted is None or self.plan is None or self.plan.kind == "enumeration"
@@ -75,7 +79,7 @@ class Solver:
     ) -> Attribution:
         box, readout, d = self.setup.box, self.setup.readout, rows.shape[1]
         coalitions = 0 if self.plan is None else len(self.plan.design.coalitions)
-        size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(coalitions * max(d, GROUPS), 1)))
+        size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(self._cells_a_row(coalitions, d), 1)))
         calls, parts = len(rows) * coalitions * self.game.calls, []
         shown, label = (progress, False) if calls else (False, progress), "Shapley values"
         with (
@@ -120,6 +124,19 @@ class Solver:
             return self.game.unpinned(rows, targets, both)
         return self.game.worth(Evaluator(self.setup.box), rows, targets, both)
 
+    def _shuffled_design(self) -> shuffled.Shuffled | None:
+        setup, plan = self.setup, self.plan
+        if plan is None or plan.kind != "paired" or setup.value != "marginal" or self.game.size == 1:
+            return None
+        if plan.design.coalitions.numel() > shuffled.MOST_CELLS:
+            return None
+        return shuffled.Shuffled(
+            plan.design, ~self.players.idle, setup.background, len(setup.pool), stream(setup.seed, "orders")
+        )
+
+    def _cells_a_row(self, coalitions: int, d: int) -> int:
+        return coalitions * max(d, GROUPS) if self._shuffled is None else self._shuffled.cells
+
     def _solve(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> _Solved:
         if self._trees is not None:
             found, outputs = (
@@ -128,18 +145,24 @@ class Solver:
             )
             base = outputs[0] + (outputs - outputs[0]).mean(0)
             return _Solved(found[:, 0], found[:, 0], found[:, 1:].norm(dim=1), base[targets], predictions)
+        if self._shuffled is not None:
+            estimate = self._shuffled(evaluator, self.setup.readout, rows, targets)
+            return _Solved(estimate.values, *estimate)
         assert self.plan is not None
         design = self.plan.design
         worth = self.game.worth(evaluator, rows, targets, design.coalitions)
         gains = (worth - worth[:, EMPTY, None]).transpose(1, 2)
         solved, totals = gains @ design.weights, gains[..., FULL]
         raw, total, deviations, total_deviations = solved[:, :1], totals[:, :1], solved[:, 1:], totals[:, 1:]
-        if design.deviations is not None:
+        closes_gap = self.closes_gap and self._is_whole
+        if design.variance is not None and not closes_gap:
+            deviations = torch.cat([deviations, design.variance(gains[:, 0].detach()).sqrt()[:, None]], 1)
+        elif design.deviations is not None:
             sampling = design.deviations(gains[:, 0])
             deviations = torch.cat([deviations, sampling], 1)
             total_deviations = torch.cat([total_deviations, torch.zeros_like(sampling[..., 0])], 1)
         values = raw
-        if self.closes_gap and self._is_whole:
+        if closes_gap:
             values = close_gap(raw, total)
             deviations = close_gap(raw + deviations, total + total_deviations) - values
         return _Solved(raw[:, 0], values[:, 0], deviations.norm(dim=1), worth[:, EMPTY, 0], worth[:, FULL, 0])

@@ -13,10 +13,12 @@ import torch
 from scipy.special import beta
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.outputs import Readout
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.draws import onto
 from xai_torch.shapley.games.base import grouping
 
@@ -71,7 +73,8 @@ class TreeValues:
             is_counted, worth = core.first_output == column // width * width, core.value[:, column % width]
             # A table has an entry for each way that two rows can meet a leaf's conditions.
             has_tables = core.depth <= _MOST_TABLE_DEPTH and 16 * len(own) * len(self._background) >= 4**core.depth
-            found = (self._by_tables if has_tables else self._by_walks)(rows[own], is_counted, worth)
+            routes = (self._by_walks, self._by_tables), (self._by_compiled_walks, self._by_compiled_tables)
+            found = routes[devices.is_host(rows.device)][has_tables](rows[own], is_counted, worth)
             values = values.index_copy(0, own, found * (sign / core.divisor))
         return values
 
@@ -107,6 +110,42 @@ class TreeValues:
             for slot in range(slots):
                 values.index_add_(0, leaves.feature[sides[:, slot]], table[slot][places])
         return values.permute(1, 2, 0)
+
+    def _by_compiled_tables(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+        from xai_torch.kernels import shared_out
+        from xai_torch.shapley.tree_kernels import by_tables
+
+        leaves, chosen = self._leaves, is_counted[self._leaves.tree]
+        theirs, patterns = leaves.admit(self._background).T, self._by_pattern.mT.flatten(1)
+        shared = devices.arrays(
+            theirs, leaves.sides[chosen], leaves.feature, worth[leaves.node[chosen]], self._weights, patterns
+        )
+        values = rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
+
+        def work(part: slice) -> None:
+            own = np.zeros(values[part].shape[::-1])
+            by_tables(own, *devices.arrays(leaves.admit(rows[part]).T), *shared)
+            values.numpy()[part] = own.T
+
+        shared_out(work, len(rows), leaves.sides.numel() * self._weights.shape[1] / 2)
+        return values
+
+    def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+        from xai_torch.kernels import shared_out
+        from xai_torch.shapley.tree_kernels import by_walks
+
+        shared = [
+            *devices.arrays(self._background, self._core.roots[is_counted], worth, self._shares),
+            *self._core.layout[:4],
+        ]
+        background, trees = shared[0], len(shared[1])
+
+        def of_block(block: Tensor) -> Tensor:
+            (own,), values = devices.arrays(block), np.zeros((len(block), *background.shape))
+            shared_out(lambda part: by_walks(values[part], own[part], *shared), len(own), 200 * trees * len(background))
+            return self._weights.T @ torch.from_numpy(values)
+
+        return torch.cat([of_block(rows[own]) for own in blocks_of(len(rows), max(1, _BLOCK_CELLS // background.size))])
 
     def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         roots, (size, d), parts = self._core.roots[is_counted], self._background.shape, []

@@ -39,6 +39,7 @@ class Feature:
     Attributes:
         seen_only: The column may feed an Embedding, so no value may be made up for it.
         clock: Makes numbers of a column of times.
+        is_date_part: A table may lack it, as it follows from the column that its name holds.
         unseen: The codes of the further levels met so far, which follow those of `levels`. None if the
             model takes no others.
     """
@@ -49,6 +50,7 @@ class Feature:
     float32: bool = False
     seen_only: bool = False
     clock: Clock | None = None
+    is_date_part: bool = False
     unseen: dict[Any, int] | None = field(default=None, compare=False)
 
     @property
@@ -108,6 +110,13 @@ class Feature:
         return {level: code for code, level in enumerate(self.levels or ())}
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        if (
+            not self.clock
+            and isinstance(column.dtype, np.dtype)
+            and column.dtype.kind in "fiub"
+            and not np.isinf(cells := column.to_numpy(np.float64)).any()
+        ):
+            return cells
         if column.dtype.kind in ("fiub" if self.clock else "mM"):
             numbers = np.full(len(column), np.nan)
         elif self.clock:

@@ -90,6 +90,7 @@ def _feature_record(feature: Feature) -> Record:
         "whole": feature.whole,
         "float32": feature.float32,
         "seen_only": feature.seen_only,
+        "is_date_part": feature.is_date_part,
         "takes_unseen": feature.unseen is not None,
         "clock": clock
         and {"in_days": clock.in_days, "zone": clock.zone and str(clock.zone), "is_duration": clock.is_duration},
@@ -100,7 +101,7 @@ def _feature_from(record: Record) -> Feature:
     if (clock := record["clock"]) is not None:
         clock = Clock(clock["in_days"], pd.Timestamp(0, tz=clock["zone"]).tzinfo, clock["is_duration"])
     levels = None if record["levels"] is None else tuple(map(value_from, record["levels"]))
-    flags = {name: record[name] for name in ("whole", "float32", "seen_only")}
+    flags = {name: record[name] for name in ("whole", "float32", "seen_only", "is_date_part") if name in record}
     return Feature(record["name"], levels, clock=clock, unseen={} if record["takes_unseen"] else None, **flags)
 
 

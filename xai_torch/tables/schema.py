@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.errors import ROW, InputError, cell_error, listing
+from xai_torch.tables.dates import date_part, source_of
 from xai_torch.tables.features import Feature
 from xai_torch.tables.frames import FrameLayout, as_frame, column_of, is_named
 from xai_torch.tables.layouts import Encoded, Table, TensorLayout, join_tensors, require_two_axes, tensor_parts
@@ -90,9 +93,36 @@ class Schema:
     def __repr__(self) -> str:
         return f"Schema({listing(self.names)})"
 
+    @cached_property
+    def _number_labels(self) -> list[str] | None:
+        """The columns' names, if all are plain numbers."""
+        return (
+            None
+            if any(own.levels is not None or own.clock for own in self.columns)
+            else [own.name for own in self.columns]
+        )
+
+    def _plain_numbers(self, table: Table) -> NDArray[np.float64] | None:
+        """A table that needs nothing but a cast. Going column by column would take far longer than a small model."""
+        if (labels := self._number_labels) is None:
+            return None
+        if isinstance(table, pd.DataFrame) and table.columns.tolist() == labels:
+            table = table.to_numpy()
+        if type(table) is not np.ndarray or table.dtype.kind not in "fiub" or table.shape[1:] != (len(labels),):
+            return None
+        numbers = table.astype(np.float64, order="C")
+        return None if np.isinf(numbers).any() else numbers
+
     def _encode_frame(self, table: Table) -> Tensor:
+        if (numbers := self._plain_numbers(table)) is not None:
+            return torch.from_numpy(numbers)
         frame, columns = as_frame(table), self.columns
         given = {str(label): cells for label, cells in frame.items()}
+        for name in (own.name for own in columns if own.is_date_part and own.name not in given):
+            if (source := source_of(name)[0]) in given:
+                given[name] = self._date_part(
+                    name, columns[[own.name for own in columns].index(source)].encode(given[source])
+                )
         absent = [column.name for column in columns if column.name not in given]
         had_names = isinstance(self.layout, FrameLayout) and self.layout.array_dtype is None
         matched: list[pd.Series[Any]] = list(given.values())
@@ -105,6 +135,13 @@ class Schema:
         for j, (column, cells) in enumerate(zip(columns, matched, strict=True)):
             codes[:, j] = column.encode(cells)
         return torch.from_numpy(codes)
+
+    def _date_part(self, name: str, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
+        """From the encoded column of times that it is a part of."""
+        source, part = source_of(name)
+        clock = self.features[self.names.index(source)].clock
+        assert clock is not None
+        return date_part(clock.times(numbers), part)
 
     def _encode_tensors(self, table: Table, parts: list[Tensor], traced: bool) -> Tensor:
         columns = self.columns

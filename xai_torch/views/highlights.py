@@ -86,7 +86,7 @@ def summary(findings: Findings) -> str:
             reasons._describe(),
             f"{values_heading(shapley)}:",
             table(values),
-            "Interactions, with their share of the variance and what the two words add together:",
+            "Interactions, with their share of the variance and what the pair adds beyond its two words alone:",
             table(pairs) or "  none",
             *(f"Caution: {check.finding}" for check in findings.checks if not check.passed),
         ]

@@ -53,9 +53,12 @@ def highlight_chart(findings: Findings) -> Chart:
         axes.set(xlim=(-1, _LINE + 1), ylim=(lines - 0.4, -0.6), aspect=2.7, anchor="N")
         axes.set_axis_off()
 
-    shapley, _ = parts_of(findings)
+    shapley, reasons = parts_of(findings)
+    legend = " Underlined words suffice." * bool(reasons.mask.any()) + " Grey went unread." * any(
+        own[0].is_unread for own in placed
+    )
     rest = " The start of a long text." * (line >= _MOST_LINES)
-    title = f"Red raises {shapley.quantity.format(shapley.target)}, blue lowers it. Underlined words suffice.{rest}"
+    title = f"Red raises {shapley.quantity.format(shapley.target)}, blue lowers it.{legend}{rest}"
     return Chart(title, draw, 0.5 + 0.24 * lines)
 
 
@@ -64,7 +67,7 @@ def pairs_chart(screening: Screening) -> Chart:
     names = [f"{name} ({score:.1%})" for name, score, _, _ in lines]
     title, label = (
         "Strongest pairs, with their share of the variance",
-        f"What they add together to {screening.quantity}",
+        f"Added to {screening.quantity}, beyond the two alone",
     )
     return bar_chart(title, label, names, [line[3] for line in lines], signed=True)
 
@@ -73,9 +76,17 @@ def corpus_charts(screening: CorpusScreening) -> list[Chart]:
     charts = []
     for order, kind in enumerate(("words", "pairs"), 1):
         lines = leaders(screening, order, OVERALL_BARS)
-        names, means = [f"{name} ({support.split()[0]})" for name, _, support in lines], [line[1] for line in lines]
-        title = f"Strongest {kind} (sentences that hold them)"
-        charts.append(bar_chart(title, f"What they add to {screening.quantity}", names, means, signed=True))
+        names, means = [f"{name}, in {support.split()[0]}" for name, _, support in lines], [line[1] for line in lines]
+        title = f"Strongest {kind}, and in how many sentences"
+        charts.append(
+            bar_chart(
+                title,
+                f"Added to {screening.quantity}{', beyond the two alone' * (order > 1)}",
+                names,
+                means,
+                signed=True,
+            )
+        )
     return charts
 
 
@@ -86,4 +97,7 @@ def surrogate_chart(surrogate: WordSurrogate) -> Chart:
         for term, target in zip(lines["term"], lines["target"], strict=True)
     ]
     label = f"Weight in the log-odds of {surrogate.classes[1]}" if is_binary else "Weight in the logit of its class"
-    return bar_chart("The logistic copy's largest weights", label, names, lines["weight"].tolist(), signed=True)
+    fidelity = "" if surrogate.fidelity is None else f" (fidelity {surrogate.fidelity:.0%})"
+    return bar_chart(
+        f"The logistic copy's largest weights{fidelity}", label, names, lines["weight"].tolist(), signed=True
+    )

@@ -1,5 +1,6 @@
 """A `BlackBox` in a bundle. Its model is inside if that is plain tensors, and else is passed again and checked."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -103,7 +104,13 @@ def _core_record(core: Core) -> Record:
     if isinstance(core, ModuleCall | FunctionCall):
         call = {"spreads": core.call.spreads, "as_ids": core.call.as_ids, "selects": core.call.select is not None}
         return {"kind": "module" if isinstance(core, ModuleCall) else "function", **call}
-    return {"kind": "estimator", "columns": value_record(core.columns), "method": core.method, "options": core.options}
+    return {
+        "kind": "estimator",
+        "columns": value_record(core.columns),
+        "labels": value_record(core.labels),
+        "method": core.method,
+        "options": core.options,
+    }
 
 
 def _inner_core(record: Record, tensors: Tensors, schema: Schema) -> Core:
@@ -136,8 +143,8 @@ def _outer_core(
     if isinstance(model, BlackBox):
         core, concepts = model.core, getattr(model.schema, "model", None)
         select = select or getattr(getattr(core, "call", None), "select", None)
-        own = (getattr(core, name, None) for name in ("module", "function", "estimator"))
-        model = concepts or next((part for part in own if part is not None), None)
+        parts = (getattr(core, name, None) for name in ("module", "function", "estimator"))
+        model = concepts or next((part for part in parts if part is not None), None)
     if isinstance(model, ConceptBottleneck):
         if model.concepts != [column.name for column in schema.columns]:
             raise InputError("This is not the model that the bundle was saved with: it has other concepts.")
@@ -152,9 +159,10 @@ def _outer_core(
         from xai_torch.models.host import EstimatorCall
 
         columns = value_from(record["columns"])
-        return EstimatorCall(
-            estimator_of(model), schema, columns and list(columns), record["method"], record["options"]
-        ), schema
+        own = EstimatorCall(estimator_of(model), schema, columns and list(columns), record["method"], record["options"])
+        if json.dumps(value_record(own.labels)) != json.dumps(record["labels"]):
+            raise InputError("This is not the model that the bundle was saved with: it has other classes.")
+        return own, schema
     if record["selects"] and select is None:
         raise InputError("The model was wrapped with `select`, a function that no bundle can hold. Pass it to `load`.")
     call = Call(select, record["spreads"], record["as_ids"])

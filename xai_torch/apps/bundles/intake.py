@@ -1,6 +1,6 @@
 """Rows from outside through a bundle's explainer. A bad row fails alone, and is named."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from xai_torch.apps.bundles.kinds import WEIGHTS
 from xai_torch.apps.bundles.loading import Bundle
-from xai_torch.apps.dates import date_part, source_of
 from xai_torch.errors import ROW, InputError, ModelError
 from xai_torch.results import LocalResult
+from xai_torch.tables.dates import source_of
 from xai_torch.tables.features import Feature
 from xai_torch.tables.layouts import Encoded
 
@@ -51,14 +51,16 @@ class Intake:
         self.explainer = explainer = bundle.explainer
         self._device = explainer.centre.device if self.kind == "NIM" else explainer._recipe.box.device
         self.sample: LocalResult = explainer.explain(Encoded(bundle.contents.tensors["checks"]["row"].to(self._device)))
-        self.schema, self._parts = self.sample.schema, bundle.contents.manifest["date_parts"]
-        self.columns = [column for column in self.schema.columns if column.name not in self._parts]
+        self.schema = self.sample.schema
+        self.columns = [column for column in self.schema.columns if not column.is_date_part]
         self.is_slow = self.kind in ("PAXp", "LogicSHAP")
 
     def explained(self, cells: Sequence[Column], faults: dict[int, Fault]) -> Iterator[tuple[list[int], LocalResult]]:
         """Row numbers with their result, for the rows that have no fault. Further faults are added."""
         given: dict[str, Any] = {column.name: own for column, own in zip(self.columns, cells, strict=True)}
-        given |= self._date_parts(given)
+        for part in (own for own in self.schema.columns if own.is_date_part):
+            values = self.schema._date_part(part.name, given[source_of(part.name)[0]])
+            given[part.name] = values if part.levels is None else [None if pd.isna(own) else own for own in values]
         codes = np.empty((len(cells[0]), len(given)))
         for j, column in enumerate(self.schema.columns):
             own = given[column.name]
@@ -79,17 +81,6 @@ class Intake:
                     waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
             else:
                 yield rows, result
-
-    def _date_parts(self, given: Mapping[str, Any]) -> dict[str, Column]:
-        features, parts = dict(zip(self.schema.names, self.schema.features, strict=True)), dict[str, Column]()
-        for name in self._parts:
-            source, part = source_of(name)
-            clock = features[source].clock
-            assert clock is not None
-            values = date_part(clock.times(given[source]), part)
-            is_number = features[name].levels is None
-            parts[name] = values.to_numpy(float) if is_number else [None if pd.isna(own) else own for own in values]
-        return parts
 
 
 def _code(column: Feature, level: Any, row: int, faults: dict[int, Fault]) -> float:

@@ -1,6 +1,6 @@
 """`save`: an explainer's recipe, with what it takes to know its model and its answers again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,7 @@ def save(explainer: Any, folder: str | PathLike[str], *, reference: Table | None
     Args:
         reference: Rows that the model was not trained on, to measure drift against. By default the explainer's data.
     """
-    return write_bundle(explainer, Path(folder).expanduser(), reference)
-
-
-def write_bundle(explainer: Any, folder: Path, reference: Table | None, date_parts: Sequence[str] = ()) -> Path:
-    """`date_parts` names the features that are taken from a date in another column."""
-    kind = kind_of(explainer)
+    folder, kind = Path(folder).expanduser(), kind_of(explainer)
     if kind == "WordANOVA":
         sentences = [own.text for own in explainer._texts]
         record = {"options": _options_record(explainer._options), "sentences": sentences}
@@ -52,7 +47,7 @@ def write_bundle(explainer: Any, folder: Path, reference: Table | None, date_par
         schema = explainer.schema if kind == "NIM" else explainer._recipe.box.schema
         is_unseen = reference is not None or "Calibrated" in kind
         tensors["reference"] = drift.reference_of(schema, rows, scores_of(explainer, rows), is_unseen)
-    files.write(folder, {"explainer": kind, **record, "date_parts": list(date_parts)}, tensors)
+    files.write(folder, {"explainer": kind, **record}, tensors)
     return folder
 
 

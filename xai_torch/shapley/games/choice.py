@@ -11,7 +11,6 @@ from torch import Tensor
 from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Readout
-from xai_torch.models.trees import TreeEnsemble
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, sample_rows, stream
 from xai_torch.sampling.marginals import Marginals
@@ -91,6 +90,4 @@ class Setup:
         return DrawnGame(self.readout, rules, Donors(background), groups, {*self._used(), *rules.features}, notes)
 
     def _used(self) -> Collection[int]:
-        if not isinstance(core := self.box.core, TreeEnsemble):
-            return range(self.pool.shape[1])
-        return set(core.feature[core.branches[:, 0] != core.branches[:, 1]].tolist())
+        return range(self.pool.shape[1]) if (used := self.box.core.used_features) is None else used

@@ -45,11 +45,12 @@ class DrawnGame:
     def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         def step(units: Tensor) -> Tensor:
             row = units // len(coalitions)
-            mixed = self.hybrids(rows[row], coalitions[units % len(coalitions)])
+            own, target = rows.index_select(0, row), targets.index_select(0, row)
+            mixed = self.hybrids(own, coalitions.index_select(0, units - row * len(coalitions)))
             if self.rules:
-                return self._under_rules(evaluator, mixed, rows[row], targets[row])
-            scores = self.readout.read(evaluator.outputs(mixed), targets[row])
-            return weighted_mean(scores, torch.ones_like(scores), self.groups)
+                return self._under_rules(evaluator, mixed, own, target)
+            scores = self.readout.read(evaluator.outputs(mixed), target)
+            return scores if self.size == 1 else weighted_mean(scores, torch.ones_like(scores), self.groups)
 
         worth = evaluator.map(step, len(rows) * len(coalitions), max(self.size, self.width))
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.box import BlackBox
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
@@ -17,6 +18,7 @@ MAX_ROWS = 20_000
 # Distances that differ by less than this share are tied. A matmul adds their terms in no fixed order.
 _TIED = 1e-9
 _BLOCK_CELLS = 2**20
+_CACHED_CELLS = 2**16
 
 
 class NeighbourGame:
@@ -33,6 +35,8 @@ class NeighbourGame:
         self._is_category = onto(np.array([f.levels is not None or f.seen_only for f in box.schema.features]), data)
         shifted = data - data.nan_to_num(-torch.inf).amax(0)
         self._scale = (shifted - shifted.nanmean(0)).square().nanmean(0).sqrt()
+        self._columns = data.T.contiguous()
+        self._is_plain = bool(((self._scale > 0) & ~self._is_category).all() and not data.isnan().any())
         near = f"a kernel of width {bandwidth:g} over" if count is None else f"the {count:,} nearest of"
         self.notes = [
             f"A coalition is worth the mean output of {near} {counted(len(data), 'real row')}. {IMPLIED_CREDIT}"
@@ -56,13 +60,18 @@ class NeighbourGame:
 
     def _squares(self, rows: Tensor) -> Tensor:
         """`[rows, features, data]` in standard deviations. Another level, or a gap against a value, is 1 away."""
-        x = rows[:, None]
-        apart = torch.where(self._is_category, (x != self._data).double(), ((x - self._data) / self._scale).square())
+        x, data, scale = rows[..., None], self._columns, self._scale[:, None]
+        apart = (x - data).div_(scale).square_()
+        if self._is_plain and not rows.isnan().any():
+            return apart
+        apart = torch.where(self._is_category[:, None], (x != data).double(), apart)
         # A constant column is equally far from every row of the data.
-        apart = apart.masked_fill(~(self._scale > 0), 0.0)
-        return torch.where(x.isnan() | self._data.isnan(), (x.isnan() != self._data.isnan()).double(), apart).mT
+        apart = apart.masked_fill(~(scale > 0), 0.0)
+        return torch.where(x.isnan() | data.isnan(), (x.isnan() != data.isnan()).double(), apart)
 
     def _means(self, masks: Tensor, squares: Tensor, scores: Tensor) -> Tensor:
+        if self._count is not None and devices.is_host(masks.device):
+            return self._compiled_means(masks, squares.contiguous(), scores[:, 0], min(self._count, self.size))
         distances = masks @ squares
         if self._count is None:
             weights = (distances / (-2 * self._bandwidth**2 * masks.sum(1, keepdim=True).clamp(min=1))).softmax(-1)
@@ -73,3 +82,15 @@ class NeighbourGame:
             weights = (distances <= reach * (1 + _TIED)).double()
         means = weighted_mean(scores.expand_as(weights).flatten(0, 1), weights.flatten(0, 1), self._groups)
         return means.reshape(*weights.shape[:2], means.shape[1])
+
+    def _compiled_means(self, masks: Tensor, squares: Tensor, scores: Tensor, count: int) -> Tensor:
+        from xai_torch.shapley.games.nearest_kernel import nearest_means
+
+        means = scores.new_zeros(len(scores), len(masks), 1 + self._groups.shape[1])
+        (own, groups), size = devices.arrays(scores, self._groups), max(1, _CACHED_CELLS // self.size)
+        for row in range(len(scores)):
+            for block in blocks_of(len(masks), size):
+                nearest_means(
+                    (masks[block] @ squares[row]).numpy(), own[row], means.numpy()[row, block], count, _TIED, groups
+                )
+        return means

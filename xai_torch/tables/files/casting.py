@@ -1,5 +1,6 @@
 """A file's cells as the values of known columns. Each cell is read alone, so a bad one spoils only its row."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from xai_torch.tables.files.cells import GAPS, PLACEHOLDER, spelling_key
 from xai_torch.tables.files.numbers import numbers_under, read_numbers
 from xai_torch.tables.files.options import Reading
 
-_SAMPLED_VALUES = 300
+_SAMPLED_VALUES, _FIRM_CELLS = 300, 3
 
 
 class Caster:
@@ -25,7 +26,7 @@ class Caster:
         texts = {own.name: self._figures(head[own.name]) for own in features if own.levels is None or own.level_numbers}
         dates = {own.name: texts.pop(own.name) for own in features if own.clock}
         self._marks, self._day_first = _marks(texts, reading.decimal, separator), _day_orders(dates, reading.day_first)
-        self._spellings = {own.name: _spellings(own) for own in features if own.levels is not None}
+        self._spellings = {own.name: _spellings(own, bool(separator)) for own in features if own.levels is not None}
 
     def cast(self, feature: Feature, cells: Any) -> tuple[Any, dict[int, str]]:
         """Numbers, or levels with None for a gap; and for each row that has neither, what it has instead."""
@@ -71,8 +72,9 @@ class Caster:
         spellings, text = self._spellings[feature.name], str(value).strip()
         if text in self._missing:
             return None
-        if text in spellings:
-            return spellings[text]
+        for spelling in (str(value), text):
+            if spelling in spellings:
+                return spellings[spelling]
         # pandas reads "None" as a gap, so a model that does not know the word met it as one.
         if text in self._gaps or text == "None":
             return None
@@ -87,7 +89,6 @@ class Caster:
                 if number.is_integer()
                 else number
             )
-        # To a model that takes other levels, another spelling is another level.
         return text if feature.unseen is not None else spellings.get(spelling_key(text), text)
 
     def _times(self, feature: Feature, texts: list[str]) -> NDArray[np.float64]:
@@ -125,33 +126,47 @@ def _objects(cells: Any) -> NDArray[Any]:
     return np.fromiter((str(own) if isinstance(own, list | dict) else own for own in values), object)
 
 
-def _spellings(feature: Feature) -> dict[str, Any]:
+def _spellings(feature: Feature, is_text_file: bool) -> dict[str, Any]:
+    """A level's own text, and any looser spelling that fits no other level."""
     levels = feature.levels or ()
-    near = {spelling_key(level): level for level in levels if isinstance(level, str) and feature.unseen is None}
-    return near | {str(level).strip(): level for level in levels}
+    exact = {str(level): level for level in levels}
+    if is_text_file and len({text.lstrip(" ") for text in exact}) < len(exact):
+        raise InputError(
+            f"Some levels of {feature.name!r} differ only in leading spaces, which a text file loses. Use Parquet."
+        )
+    found: dict[str, Any] = {}
+    # To a model that takes other levels, another spelling is another level.
+    for loosened in [spelling_key] * (feature.unseen is None) + [str.strip]:
+        counts = Counter(map(loosened, exact))
+        found |= {loosened(text): level for text, level in exact.items() if counts[loosened(text)] == 1}
+    return found | exact
 
 
 def _marks(columns: Mapping[str, list[str]], given: str | None, separator: str) -> dict[str, str]:
-    """A column's own cells decide, then the flag, then the other columns."""
+    """The flag decides, or else a column's own cells, or else the other columns'. One stray cell decides nothing."""
+    if given is not None:
+        return dict.fromkeys(columns, given)
     shown, doubts = {}, {}
     for name, texts in columns.items():
         values = [read_numbers([text]).values for text in texts]
         votes = [
             mark for own in values for mark, other in (".,", ",.") if np.isfinite(own[mark]) and np.isnan(own[other])
         ]
-        if votes:
-            shown[name] = max(".,", key=votes.count)
-        elif doubtful := [text for text, own in zip(texts, values, strict=True) if abs(own["."] - own[","]) > 0]:
+        doubtful = [text for text, own in zip(texts, values, strict=True) if abs(own["."] - own[","]) > 0]
+        mark = max(".,", key=votes.count)
+        if votes.count(mark) >= (1 if mark == "." and not doubtful else max(_FIRM_CELLS, len(doubtful) / 10)):
+            shown[name] = mark
+        elif doubtful:
             doubts[name] = next((text for text in doubtful if "," in text), doubtful[0])
     known = set(shown.values())
     for name, text in doubts.items():
         # Files with semicolons come from places that group thousands with a point.
-        if given is None and len(known) != 1 and ("," in text or separator == ";"):
+        if len(known) != 1 and ("," in text or separator == ";"):
             raise InputError(
                 f"Column {name!r} has {text!r}, which is one number with a decimal point and another with a decimal "
                 "comma. Say which the file uses: --decimal . or --decimal ,"
             )
-    usual = given or (known.pop() if len(known) == 1 else "," if separator == ";" and not known else ".")
+    usual = known.pop() if len(known) == 1 else "," if separator == ";" and not known else "."
     return {name: shown.get(name, usual) for name in columns}
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,8 +41,9 @@ class Start(NamedTuple):
     notes: list[str]
 
 
-def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str) -> Start:
-    lines = (line for line in source if "".join(line[1]).strip(" \t\x1a\xa0"))
+def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str, keeps_gaps: bool = False) -> Start:
+    """With `keeps_gaps`, a line of separators alone is a row."""
+    lines = (line for line in dropwhile(is_blank, source) if not is_blank(line) or (keeps_gaps and len(line[1]) > 1))
     head = [(number, [cell.strip() for cell in cells]) for number, cells in islice(lines, HEAD_LINES)]
     if not head:
         raise InputError(f"{path} is empty.")
@@ -62,6 +63,10 @@ def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str)
     return Start(head[start], chain(head[start + has_header :], lines), notes)
 
 
+def is_blank(line: Line) -> bool:
+    return not "".join(line[1]).strip(" \t\x1a\xa0")
+
+
 def column_name(cell: str, position: int) -> str:
     """pandas gives these names too, so a model that was fitted on its frame finds them."""
     return re.sub(r"\s*\n\s*", " ", cell) or f"Unnamed: {position}"
@@ -77,7 +82,7 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
     if has_header and (repeats := is_row & (cells == np.array(first, _TEXT)).all(1)).any():
         notes.append(f"{counted(int(repeats.sum()), 'line')} that repeat the header left out.")
         is_row &= ~repeats
-    if has_header and starts_with_units(cells):
+    if has_header and _starts_with_units(cells):
         notes.append(f"Line {numbers[0]} left out as a row of units: {_shown(cells[0])}.")
         is_row[0] = False
     if not is_row.any():
@@ -148,7 +153,7 @@ def _cells(lines: Iterator[Line], first: Line, path: Path) -> tuple[NDArray[Any]
     return np.concatenate(blocks), numbers, lengths
 
 
-def starts_with_units(cells: NDArray[Any]) -> bool:
+def _starts_with_units(cells: NDArray[Any]) -> bool:
     """Whether the first row has words, and no number, above the columns of numbers."""
     columns = [column for column in cells[:HEAD_LINES].T.tolist() if any(column[1:])]
     units = [own[0] for own in columns if all(_NUMBER.fullmatch(cell) or cell in GAPS for cell in own[1:])]

@@ -1,5 +1,6 @@
 """A table file of any size, a chunk of rows at a time."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,12 @@ import pandas as pd
 
 from xai_torch.errors import InputError
 from xai_torch.tables.files import sources
-from xai_torch.tables.files.grid import column_name, find_start, starts_with_units
+from xai_torch.tables.files.grid import column_name, find_start, is_blank
 from xai_torch.tables.files.options import Reading
-from xai_torch.tables.files.sources import HEAD_LINES, Line
+from xai_torch.tables.files.sources import Line
 from xai_torch.tables.layouts import require_distinct
+from xai_torch.wording import counted
 
-_TEXT = np.dtypes.StringDType()
 _BUFFER_BYTES = 2**20
 
 
@@ -27,7 +28,7 @@ class Chunk:
     """Some columns of some rows.
 
     Attributes:
-        columns: Text without padding, or from Parquet a column in its own type.
+        columns: Text, or from Parquet a column in its own type.
         broken: For each row that has too many or too few cells, the sentence that says so.
         lines: The line on which each row starts, if the file has lines.
     """
@@ -43,13 +44,11 @@ class TextStream:
     def __init__(self, path: Path, reading: Reading, label: str) -> None:
         self._path, self._reading, self._label = path, reading, label
         lines, self.separator = sources.lines_of(path, reading, label)
-        (_, self._first), rest, self.notes = find_start(lines, path, reading, label)
-        self._has_header, width = reading.header is not False, len(self._first)
-        self.names = [column_name(cell, j) if self._has_header else f"x{j}" for j, cell in enumerate(self._first)]
+        (_, self._first), _, self.notes = find_start(lines, path, reading, label)
+        self.names = [
+            column_name(cell, j) if reading.header is not False else f"x{j}" for j, cell in enumerate(self._first)
+        ]
         require_distinct(self.names)
-        head = [[cell.strip() for cell in (cells + [""] * width)[:width]] for _, cells in islice(rest, HEAD_LINES)]
-        self._units = int(bool(self._has_header and head and starts_with_units(np.array(head, _TEXT))))
-        self.notes += ["The line below the header is left out as a row of units."] * self._units
 
     def count(self) -> int:
         return sum(1 for _ in self._rows())
@@ -67,26 +66,31 @@ class TextStream:
             if len(cells) < least or "".join(cells[width:]).strip():
                 broken[row] = f"It has {len(cells)} cells, but the header has {width}."
         places = {name: self.names.index(name) for name in names}
-        columns = {
-            name: [cells[j].strip() if j < len(cells) else "" for _, cells in block] for name, j in places.items()
-        }
+        columns = {name: [cells[j] if j < len(cells) else "" for _, cells in block] for name, j in places.items()}
         return Chunk(
             {name: np.array(own, object) for name, own in columns.items()}, broken, [number for number, _ in block]
         )
 
     def _rows(self) -> Iterator[Line]:
-        lines, _ = sources.lines_of(self._path, self._reading, self._label)
-        rest = islice(find_start(lines, self._path, self._reading, self._label).rest, self._units, None)
-        rows = (line for line in rest if not self._repeats_header(line[1]))
+        rows = self._to_last_value()
         waiting = deque(islice(rows, self._reading.footer or 0))
         for line in rows:
             waiting.append(line)
             yield waiting.popleft()
 
-    def _repeats_header(self, cells: list[str]) -> bool:
-        return (
-            self._has_header and cells[0].strip() == self._first[0] and [cell.strip() for cell in cells] == self._first
-        )
+    def _to_last_value(self) -> Iterator[Line]:
+        """No line is dropped that would shift a later row's number. Spreadsheets add empty rows at the end."""
+        lines, _ = sources.lines_of(self._path, self._reading, self._label)
+        empty = array("q")
+        for line in find_start(lines, self._path, self._reading, self._label, keeps_gaps=True).rest:
+            if is_blank(line):
+                empty.append(line[0])
+                continue
+            yield from ((number, [""] * len(self._first)) for number in empty)
+            yield line
+            del empty[:]
+        if empty and (note := f"{counted(len(empty), 'empty row')} at the end left out.") not in self.notes:
+            self.notes.append(note)
 
 
 class ParquetStream:
