@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from calibrated_explanations import CalibratedExplainer
-from scipy.stats import spearmanr
 
 import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, named
@@ -25,10 +24,12 @@ def calibrated(setting: Setting) -> Iterator[Race]:
 
     def agreement(ours: Any, theirs: Any) -> str:
         gap = np.abs(ours.prediction.cpu().numpy() - [own.prediction["predict"] for own in theirs]).mean()
-        sizes = np.abs([own.feature_weights["predict"] for own in theirs]).mean(0)
-        order = spearmanr(ours.feature_weights.abs().mean(0).cpu(), sizes)[0]
-        ranked = f"; features ranked alike to {order:.2f}" * (len(ours) > 1)
-        return agreed(gap < 0.01, f"Predictions apart by {gap:.0e}{ranked}")
+        # The two cut and perturb features in their own ways, so their weights can be alike but not equal.
+        weights = np.ravel([own.feature_weights["predict"] for own in theirs])
+        likeness = np.corrcoef(ours.feature_weights.flatten().cpu(), weights)[0, 1]
+        return agreed(
+            gap < 0.01 and likeness > 0.5, f"Predictions apart by {gap:.0e}; weights correlate by {likeness:.2f}"
+        )
 
     for name, ours, theirs, some, floor, goal in (
         ("Factual", factual, plain.explain_factual, rows, 50, 300),

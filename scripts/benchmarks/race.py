@@ -33,6 +33,7 @@ class Race:
 
     Attributes:
         agreement: Says how the two answers agree, or raises `Disagreement`.
+        floor, goal: The ratios to reach; 0 where none is set.
         model: The module in which our evaluations run, if the job makes any.
         peer_share: The part of the rows that a slow peer does. Its time is scaled up from that.
     """
@@ -53,7 +54,9 @@ class Race:
         rounds = [(seconds(self.ours), seconds(self.theirs) / self.peer_share) for _ in range(_ROUNDS)]
         ours, theirs = map(median, zip(*rounds, strict=True))
         share = "" if self.model is None else f"{share_inside(self.model, self.ours):.0%}"
-        ratios = [f"{own:,.0f}×" if own >= 10 else f"{own:.2g}×" for own in (theirs / ours, self.floor, self.goal)]
+        ratios = [
+            f"{own:,.0f}×" if own >= 10 else f"{own:.2g}×" * bool(own) for own in (theirs / ours, self.floor, self.goal)
+        ]
         memory = f"{peak_bytes(self.ours)[1] / 1e9:.2f} GB"
         return [self.job, self.peer, duration(ours), duration(theirs), *ratios, share, memory, agreement]
 

@@ -1,5 +1,6 @@
 """Sufficient reasons."""
 
+import atexit
 import io
 import sys
 from collections.abc import Iterator
@@ -45,6 +46,9 @@ def _against_pyxai(
     # PyXAI reads the command line when it is imported, and prints as it goes.
     with patch.object(sys, "argv", sys.argv[:1]), redirect_stdout(io.StringIO()):
         from pyxai import Explaining, Learning
+
+        # One of its own imports would print a warning at the exit.
+        atexit.unregister(sys.modules["pycsp3"].end)
 
         explainer = Explaining.initialize(Learning.ModelIO.import_models(model, instances_type="tabular")[1])
     paxp = xt.PAXp(xt.wrap(model, x, device=setting.device), x, delta=1)

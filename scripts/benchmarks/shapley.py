@@ -9,6 +9,7 @@ import numpy as np
 import shap
 import xgboost
 from scipy.special import comb
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import xai_torch as xt
@@ -61,24 +62,28 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
 
 def tree_values(setting: Setting) -> Iterator[Race]:
     x, y = table(10_000, 20)
-    model = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads).fit(x, y)
-    rows, background = x[:1000], x[-100:]
-    ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
-    theirs = shap.TreeExplainer(model, background, feature_perturbation="interventional")
+    booster = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads)
+    forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0)
 
     def agreement(own: Any, values: Any) -> str:
         error = _error(values, own.values.cpu().numpy())
         return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
 
-    sides = partial(ours.explain, rows), partial(theirs.shap_values, rows, check_additivity=False)
-    yield Race(
-        "Shapley, 100 trees of depth 6, 1,000 rows, 100 background rows",
-        named("shap", "Tree"),
-        *sides,
-        agreement,
-        10,
-        50,
-    )
+    for model, trees, rows, floor, goal in (
+        (booster, "100 trees of depth 6", x[:1000], 10, 50),
+        (forest, "20 trees of depth 12", x[:200], 0, 0),
+    ):
+        ours = xt.LogicSHAP(xt.wrap(model.fit(x, y), x, device=setting.device), x, background=x[-100:])
+        theirs = shap.TreeExplainer(model, x[-100:], feature_perturbation="interventional")
+        sides = partial(ours.explain, rows), partial(theirs.shap_values, rows, check_additivity=False)
+        yield Race(
+            f"Shapley, {trees}, {len(rows):,} rows, 100 background rows",
+            named("shap", "Tree"),
+            *sides,
+            agreement,
+            floor,
+            goal,
+        )
 
 
 def neighbour_values(setting: Setting) -> Iterator[Race]:

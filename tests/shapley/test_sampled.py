@@ -90,3 +90,22 @@ def test_errors_cover_the_truth_where_the_rules_leave_few_hybrids():
     covered = torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs]).double()
     assert 0.9 <= covered.mean() <= 0.99
     assert covered.mean((0, 2)).min() > 0.85
+
+
+@pytest.mark.parametrize("is_sample", [False, True])
+def test_the_coalitions_errors_cancel_over_the_background_and_the_error_bars_know(is_sample):
+    random = np.random.default_rng(0)
+    data, weights = random.normal(size=(400 if is_sample else 25, 12)), random.normal(size=(12, 6))
+
+    def model(x):
+        return np.abs(x @ weights).prod(1) ** 0.5
+
+    def explained(background, budget, seed=0):
+        return xt.LogicSHAP(model, data, background=background, budget=budget, random_state=seed).explain(data[:2] + 1)
+
+    truth, runs = explained(data, 4096).values, [explained(25, 200, seed) for seed in range(12)]
+    errors = np.array([(run.values - truth).numpy() for run in runs])
+    assert 0.9 < (np.abs(errors) < 2 * np.array([run.stderr.numpy() for run in runs])).mean() < 0.995
+    if not is_sample:
+        alone = [explained(data[i : i + 1], 200).values - explained(data[i : i + 1], 4096).values for i in range(25)]
+        assert errors.std() < np.std(alone) / 4

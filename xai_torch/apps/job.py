@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xai_torch.anova import dependence
 from xai_torch.anova.explainer import MetaANOVA
+from xai_torch.anova.screening import Screening
 from xai_torch.apps import audit
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
@@ -28,11 +29,13 @@ from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of
-from xai_torch.tables.conversion import take_rows
 from xai_torch.tables.inference import Hints
-from xai_torch.tables.layouts import Table
+from xai_torch.tables.layouts import Encoded, Table
 from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
+
+if TYPE_CHECKING:
+    from xai_torch.anova.nim import NIM
 
 VARIED_ROWS = 5
 _CANDIDATE_ROWS = 2000
@@ -122,84 +125,99 @@ def run(
     positions_of("fixed", setting.fixed, box.schema.names)
     readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
 
-    count = len(encode(box, data))
-    positions = varied_rows(box, data, value_rules, target) if rows is None else None
-    rows = rows if positions is None else take_rows(data, positions)
-    encoded = encode(box, rows)
-    names = rows.index.tolist() if isinstance(rows, pd.DataFrame) else positions or list(range(len(encoded)))
+    whole = Encoded(encode(box, data))
+    positions = varied_rows(box, whole, value_rules, target) if rows is None else None
+    encoded = encode(box, rows) if positions is None else whole.rows[positions]
+    if isinstance(table := data if rows is None else rows, pd.DataFrame):
+        names = (table.index if positions is None else table.index[positions]).tolist()
+    else:
+        names = positions or list(range(len(encoded)))
     value_rules.require(encoded, names)
 
     # Every explainer is built before any runs, so that a mistake is refused before the long work.
     shared: dict[str, Any] = {"target": target, "random_state": seed, "progress": setting.progress}
     explainers: dict[str, Any] = {}
     if "reasons" not in skipped:
-        explainers["reasons"] = PAXp(box, data, rules=on_values, **shared)
+        explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
     if "shapley" not in skipped:
-        explainers["shapley"] = LogicSHAP(box, data, rules=rules, scale=readout.scale, **shared)
+        explainers["shapley"] = LogicSHAP(box, whole, rules=rules, scale=readout.scale, **shared)
+    reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
-        explainers["calibrated"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
-    reliability = None
-    if (calibrated := explainers.get("calibrated")) and (setting.test or can_cross(calibrated._task)):
-        reliability = calibrated.reliability(*setting.test or ())
-    local = {part: explainer.explain(rows) for part, explainer in explainers.items()}
-    if paxp := explainers.get("reasons"):
-        local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, setting.fixed)}
-    notes = list(setting.notes)
-    if (shap := explainers.get("shapley")) and (on_values or on_membership):
-        try:
-            local["comparison"] = comparison_with(shap, local["shapley"])
-        except ModelError as error:
-            notes.append(f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}")
-    screening = surrogate = anova = None
+        calibrated = explainers["calibration"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
+        if setting.test or can_cross(calibrated._task):
+            reliability = calibrated.reliability(*setting.test or ())
+    local, notes = _local_results(explainers, Encoded(encoded), setting.fixed, bool(on_values or on_membership))
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
-        is_one_of_logits = box.output == "logit" and box.outputs.width > 1
-        anova = MetaANOVA(
-            box, data, max_order=setting.max_order, **{**shared, "target": None if is_one_of_logits else readout.target}
-        )
-        with warnings.catch_warnings():
-            # The report says so itself.
-            warnings.filterwarnings("ignore", dependence.WARNING)
-            screening = anova.screen()
-        if "surrogate" not in skipped:
-            from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
-
-            surrogate = anova.fit(copyable(box.schema, screening.terms), held_out=calibration and calibration[0])
+        shared["target"] = None if box.output == "logit" and box.outputs.width > 1 else readout.target
+        anova = MetaANOVA(box, whole, max_order=setting.max_order, **shared)
+        screening, surrogate = _overall_results(anova, "surrogate" not in skipped, calibration and calibration[0])
+        explainers["anova"] = surrogate or anova
 
     raw, decisions = Evaluator(box).predictions(encoded)
-    targets = readout.targets(decisions)
-    predictions = readout.read(raw, targets)
+    predictions = readout.read(raw, readout.targets(decisions))
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
-    if surrogate is not None:
-        checks.append(audit.check_surrogate(surrogate))
-    if reliability is not None:
-        checks.append(audit.check_reliability(reliability))
-    if paxp and len(encoded):
-        checks.append(audit.check_reasons(paxp, local["widened"]))
-    if shap and len(encoded):
-        checks.append(audit.check_ends(ends_of(shap, encoded), box.outputs.epsilon))
-        checks.append(audit.check_shapley(local["shapley"], predictions, box.outputs.epsilon))
-
+    checks += [] if surrogate is None else [audit.check_surrogate(surrogate)]
+    checks += [] if reliability is None else [audit.check_reliability(reliability)]
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
-        facts={**_facts(box, count), **setting.facts},
+        facts={**_facts(box, len(whole.rows)), **setting.facts},
         model={**_model_record(box), **setting.model, "random_state": seed},
         schema=box.schema,
-        n_rows=setting.n_rows or count,
+        n_rows=setting.n_rows or len(whole.rows),
         rules=[rule.text.strip() for rule in (*on_values, *on_membership)],
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
         local_parts=list(local),
-        checks=checks,
-        assumptions=audit.assumptions(box, notes, bool(on_values), screening, setting.max_order, local),
+        checks=checks + _local_checks(explainers, local, predictions, box.outputs.epsilon),
+        assumptions=audit.assumptions(
+            box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local
+        ),
         skipped=skipped,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
-    by_method = {"anova": surrogate or anova, "reasons": paxp, "shapley": shap, "calibration": calibrated}
-    used = {method: explainer for method, explainer in by_method.items() if explainer is not None}
-    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings, _explainers=used)
+    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings, _explainers=explainers)
+
+
+def _local_results(
+    explainers: Mapping[str, Any], rows: Encoded, fixed: Sequence[str], has_rules: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Each part's result, and notes on any that could not be made."""
+    local = {METHODS[method][0]: explainer.explain(rows) for method, explainer in explainers.items()}
+    if paxp := explainers.get("reasons"):
+        local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, fixed)}
+    if (shap := explainers.get("shapley")) and has_rules:
+        try:
+            local["comparison"] = comparison_with(shap, local["shapley"])
+        except ModelError as error:
+            return local, [f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}"]
+    return local, []
+
+
+def _overall_results(anova: MetaANOVA, wants_copy: bool, held_out: Table | None) -> tuple[Screening, "NIM | None"]:
+    with warnings.catch_warnings():
+        # The report says so itself.
+        warnings.filterwarnings("ignore", dependence.WARNING)
+        screening = anova.screen()
+    if not wants_copy:
+        return screening, None
+    from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
+
+    return screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out)
+
+
+def _local_checks(
+    explainers: Mapping[str, Any], local: Mapping[str, Any], predictions: Tensor, epsilon: float
+) -> list[Check]:
+    checks = []
+    if (paxp := explainers.get("reasons")) and len(predictions):
+        checks.append(audit.check_reasons(paxp, local["widened"]))
+    if (shap := explainers.get("shapley")) and len(predictions):
+        checks.append(audit.check_ends(ends_of(shap, local["shapley"].rows), epsilon))
+        checks.append(audit.check_shapley(local["shapley"], predictions, epsilon))
+    return checks
 
 
 def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:

@@ -33,18 +33,27 @@ class ClassCalibrator(nn.Module):
         )
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
-        return pick(self.every_class(raw), targets)
+        if not self.is_binary:
+            return pick(self.every_class(raw), targets)
+        second = self._each_against_rest(raw, 0.0)
+        return torch.where(targets[:, None, None] == 1, second, 1 - second.flip(-1))
 
     def every_class(self, raw: Tensor, tie: float = 0.0) -> Tensor:
         """`[n, versions, 3, classes]`. Scores within the model's rounding, or within the share `tie`, are tied."""
-        scores = self._scores(raw)
-        slack = rounding(self.outputs) * self._sizes(raw, scores) + tie * scores.abs()
-        versions = len(self.tables.low_edges) // scores.shape[1]
-        triples: Tensor = self.tables(scores.repeat(1, versions), slack.repeat(1, versions))
+        triples, classes = self._each_against_rest(raw, tie), self.outputs.width
         if self.is_binary:
             return torch.stack([1 - triples.flip(-1), triples], -1)
-        triples = triples.reshape(len(raw), versions, scores.shape[1], 3).transpose(2, 3)
+        triples = triples.reshape(len(raw), triples.shape[1] // classes, classes, 3).transpose(2, 3)
         return (triples / triples[:, :, 1:2].sum(-1, keepdim=True)).clamp(0, 1)
+
+    def _each_against_rest(self, raw: Tensor, tie: float) -> Tensor:
+        """`[n, versions × classes, 3]`; of two classes only the second."""
+        scores = self._scores(raw)
+        slack = rounding(self.outputs) * self._sizes(raw, scores)
+        slack = slack + tie * scores.abs() if tie else slack
+        shape = len(raw), len(self.tables.low_edges) // scores.shape[1], scores.shape[1]
+        triples: Tensor = self.tables(*(own[:, None].expand(shape).flatten(1) for own in (scores, slack)))
+        return triples
 
     def _sizes(self, raw: Tensor, scores: Tensor) -> Tensor:
         """What each score's rounding is a share of."""
@@ -60,7 +69,9 @@ class ClassCalibrator(nn.Module):
 
     def _scores(self, raw: Tensor) -> Tensor:
         """A score that orders each class's probability: its log-odds where there are logits, which never saturate."""
-        if self.outputs.kind == "probability" or self.outputs.width == 1:
+        if self.outputs.width == 1:
+            return raw
+        if self.outputs.kind == "probability":
             is_saturated = self._is_saturated(raw)
             scores = torch.where(is_saturated, 1 - raw.masked_fill(is_saturated, 0.0).sum(1, keepdim=True), raw)
             return scores[:, -1:] if self.is_binary else scores

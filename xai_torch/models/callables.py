@@ -51,8 +51,9 @@ class ModuleCall(Core):
         self.module, self.schema, self.call = module, schema, call
 
     def forward(self, rows: Tensor) -> Tensor:
-        dtype = next((t.dtype for t in state_of(self.module) if t.is_floating_point()), None)
-        device = next((t.device for t in state_of(self.module)), rows.device)
+        first = next(state := state_of(self.module), rows)
+        floats = (tensor for tensor in chain([first], state) if tensor is not rows and tensor.is_floating_point())
+        dtype, device = next((tensor.dtype for tensor in floats), None), first.device
         inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
         with eval_mode(self.module):
             return self.call(self.module, inputs).to(rows.device)
@@ -113,16 +114,29 @@ def has_embedding(model: Any) -> bool:
     return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts)
 
 
+def _parts_of(module: nn.Module) -> list[nn.Module]:
+    """`modules()` in its order, but several times faster, as it builds no names. A shared part comes twice."""
+    parts = [module]
+    for child in module._modules.values():
+        parts += () if child is None else _parts_of(child)
+    return parts
+
+
 def state_of(module: nn.Module) -> Iterator[Tensor]:
-    return chain(module.parameters(), module.buffers())
+    """The parameters, then the buffers."""
+    parts = _parts_of(module)
+    holders: list[Mapping[str, Tensor | None]] = [part._parameters for part in parts]
+    holders += [part._buffers for part in parts]
+    return (tensor for holder in holders for tensor in holder.values() if tensor is not None)
 
 
 def fingerprint(module: nn.Module) -> Hashable:
     """Versions catch ordinary updates, and sums those made through `.data`, which bump no version."""
     tensors = [tensor for tensor in state_of(module) if not is_lazy(tensor)]
     versions = tuple(0 if tensor.is_inference() else tensor._version for tensor in tensors)
-    sums = [tensor.detach().float().sum().nan_to_num().to(tensors[0].device) for tensor in tensors]
-    return versions, tuple(torch.stack(sums).tolist() if sums else ())
+    with torch.no_grad():
+        sums = [tensor.sum(dtype=torch.float32).to(tensors[0].device) for tensor in tensors]
+        return versions, tuple(torch.stack(sums).nan_to_num().tolist() if sums else ())
 
 
 def refuse_gradients(rows: Tensor, why: str) -> None:
@@ -161,7 +175,7 @@ def _fields(answer: Any) -> Mapping[Any, Any] | None:
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
     # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.
-    training = [part for part in module.modules() if part.training]
+    training = [part for part in _parts_of(module) if part.training]
     for part in training:
         part.training = False
     try:

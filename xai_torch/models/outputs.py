@@ -154,8 +154,8 @@ class Readout:
 
     def read(self, raw: Tensor, targets: Tensor) -> Tensor:
         """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""
-        if self.outputs.width == 1 and self.scale == "raw" and self.index == int(self.outputs.classes is not None):
-            return raw[..., 0]
+        if self.outputs.width == 1 and self.index == int(self.outputs.classes is not None):
+            return raw[..., 0].sigmoid() if (self.scale, self.outputs.kind) == ("probability", "logit") else raw[..., 0]
         return pick(self.columns(raw), targets)
 
 

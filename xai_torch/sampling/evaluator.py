@@ -76,7 +76,7 @@ class Evaluator:
         return both[:, :-1], both[:, -1].detach().long()
 
     def _evaluate(self, read: Callable[[Tensor, Tensor], Tensor], rows: Tensor, where: Tensor | None) -> Tensor:
-        flat = rows.reshape(-1, rows.shape[-1])
+        flat = rows.flatten(0, -2)
         chosen = None if where is None else where.flatten().nonzero()[:, 0]
         sent = flat if chosen is None else flat[chosen]
 
