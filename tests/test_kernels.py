@@ -1,0 +1,191 @@
+"""Each compiled kernel against the tensor path that other devices take, and what that path may not do."""
+
+from collections import Counter
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xgboost
+from sklearn import ensemble, tree
+from torch.overrides import TorchFunctionMode
+
+import xai_torch as xt
+from tests.explainers import assert_same
+from tests.samples import net
+from xai_torch import devices, kernels
+from xai_torch.sampling import evaluator
+
+
+def table(count, seed):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(count, 4)).round(2)).add_prefix("x").assign(constant=1.0)
+    frame = frame.assign(x1=frame["x1"].mask(random.random(count) < 0.2), whole=random.integers(9, size=count))
+    for name, levels in {"few": 4, "many": 45}.items():
+        frame[name] = pd.Categorical.from_codes(random.integers(-1, levels, count), range(levels))
+    signal = (
+        frame["x0"] * frame["x2"] + frame["x1"].fillna(2) + frame["many"].cat.codes % 3 + frame["few"].cat.codes % 2
+    )
+    return frame, signal.to_numpy() + random.normal(size=count) / 3
+
+
+(X, Y), (NEW, _) = table(1500, 0), table(1100, 1)
+NUMBERS = ["x0", "x1", "x2", "x3", "constant", "whole"]
+ENSEMBLES = {
+    "shallow": lambda: xgboost.XGBRegressor(n_estimators=6, max_depth=4, enable_categorical=True, n_jobs=1).fit(X, Y),
+    "deep": lambda: ensemble.HistGradientBoostingRegressor(max_iter=3, max_leaf_nodes=400, min_samples_leaf=2).fit(
+        X, Y
+    ),
+    "classes": lambda: lightgbm.LGBMClassifier(n_estimators=3, verbose=-1, n_jobs=1).fit(X, np.digitize(Y, [1, 2])),
+    "forest": lambda: ensemble.RandomForestClassifier(3, random_state=0).fit(X[NUMBERS], np.digitize(Y, [1, 2])),
+    "stump": lambda: tree.DecisionTreeRegressor().fit(X[NUMBERS], 0 * Y),
+}
+
+
+@pytest.fixture
+def on_tensors(monkeypatch):
+    def run(work):
+        with monkeypatch.context() as patch:
+            patch.setattr(devices, "is_host", lambda device: False)
+            return work()
+
+    return run
+
+
+@pytest.fixture(params=[1, 3], ids=["one thread", "three"])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(kernels, "_THREAD_NANOSECONDS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+@pytest.fixture(scope="module", params=ENSEMBLES)
+def box(request):
+    box = xt.wrap(ENSEMBLES[request.param](), X)
+    assert not box.on_host
+    return box
+
+
+def test_the_sum_of_leaves_at_any_number_of_rows(box, threads, on_tensors):
+    rows = box.schema.encode(pd.concat([NEW, X[:200]]))
+    expected = on_tensors(lambda: box(rows))
+    torch.testing.assert_close(whole := box(rows), expected, rtol=1e-12, atol=1e-12)
+    for count in (1, 23, 24, 129, 513):
+        assert torch.equal(box(rows[:count]), whole[:count])
+
+
+@pytest.mark.parametrize("background", [7, X[:12]], ids=["a sample", "a table"])
+def test_shapley_values_of_trees(box, threads, on_tensors, background):
+    def explained():
+        return xt.LogicSHAP(box, X, background=background).explain(NEW[:9])
+
+    assert_same(found := explained(), on_tensors(explained), 1e-11)
+    assert found.design == "trees"
+
+
+@pytest.mark.parametrize("delta", [0.9, 1])
+def test_reasons_and_ranges_on_one_tree(threads, on_tensors, delta):
+    model = ensemble.HistGradientBoostingClassifier(
+        max_iter=1, learning_rate=1, max_leaf_nodes=150, min_samples_leaf=2
+    ).fit(X, Y > 2)
+
+    def explained():
+        paxp = xt.PAXp(model, X, delta=delta)
+        reasons = paxp.explain(NEW[:40].assign(x0=NEW["x0"] * 2))
+        return reasons, paxp.widen(reasons[:3])
+
+    for found, expected in zip(explained(), on_tensors(explained), strict=True):
+        assert_same(found, expected, 1e-11)
+
+
+@pytest.mark.parametrize(("neighbours", "most"), [(1, 1500), (50, 1500), (400, 1500), (20, 300)])
+def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(on_tensors, monkeypatch, neighbours, most):
+    monkeypatch.setattr("xai_torch.shapley.games.neighbours.MAX_ROWS", most)
+    data = X[["x0", "x1", "whole", "few", "constant"]]
+    shap = xt.LogicSHAP(lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours)
+    assert_same(shap.explain(NEW[:4]), on_tensors(lambda: shap.explain(NEW[:4])), 1e-11)
+
+
+class Counted(TorchFunctionMode):
+    """Counts torch's calls, and those among them that would make a GPU wait for the host."""
+
+    READS = frozenset(
+        [
+            "item",
+            "tolist",
+            "numpy",
+            "cpu",
+            "nonzero",
+            "unique",
+            "equal",
+            "allclose",
+            "__bool__",
+            "__int__",
+            "__float__",
+            "__index__",
+        ]
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        index = args[1] if name in ("__getitem__", "__setitem__") else ()
+        masks = [
+            own for own in (index if isinstance(index, tuple) else [index]) if getattr(own, "dtype", 0) == torch.bool
+        ]
+        self.counts.update(calls=1, reads=name in self.READS or bool(masks))
+        return function(*args, **(kwargs or {}))
+
+
+def counted(work):
+    with Counted() as mode:
+        work()
+    return mode.counts
+
+
+ROWS = torch.tensor(np.random.default_rng(0).normal(size=(200, 6)))
+LABELS = (ROWS[:, 0] * ROWS[:, 1] > 0).long().numpy()
+MODELS = {"net": net(6, 2), "trees": ensemble.GradientBoostingClassifier(n_estimators=4).fit(ROWS.numpy(), LABELS)}
+
+
+def test_the_count_sees_a_read():
+    assert counted(lambda: [float(ROWS[ROWS > 0].sum()), ROWS + 1])["reads"] == 2
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, on_tensors, monkeypatch):
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 2**20)
+
+    def counts():
+        explainer = method.build(MODELS[model], ROWS, LABELS)
+        explainer.explain(ROWS[:4])
+        return [counted(lambda own=own: explainer.explain(ROWS[:4].repeat(own, 1))) for own in (1, 10)]
+
+    few, many = on_tensors(counts)
+    assert many == few
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("job", ["enumeration", "sampling", "screening"])
+def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
+    def counts(chunk):
+        monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
+        if job == "screening":
+            return counted(xt.MetaANOVA(MODELS[model], ROWS, samples=64).screen)
+        budget = {"enumeration": 64, "sampling": 24}[job]
+        shap = xt.LogicSHAP(MODELS[model], ROWS, background=4, budget=budget, scale="probability")
+        return counted(lambda: shap.explain(ROWS[:5]))
+
+    one, many = (on_tensors(lambda chunk=chunk: counts(chunk)) for chunk in (2**20, 64))
+    assert many["reads"] == one["reads"] and many["calls"] > 1.5 * one["calls"]
+
+
+def test_an_output_that_is_not_finite_is_still_named(on_tensors, monkeypatch):
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 8)
+    data = torch.tensor([[1.0, 2.0], [3.0, 4.0]] * 20)
+    shap = xt.LogicSHAP(lambda x: 1 / (x[:, 0] + x[:, 1] - 5), data)
+    with pytest.raises(xt.ModelError, match="returned inf for this row: x0=1, x1=4"):
+        on_tensors(lambda: shap.explain(data[:1]))
