@@ -1,6 +1,7 @@
 """Each compiled kernel against the tensor path that other devices take, and what that path may not do."""
 
 from collections import Counter
+from functools import partial
 
 import lightgbm
 import numpy as np
@@ -148,7 +149,9 @@ def counted(work):
 
 ROWS = torch.tensor(np.random.default_rng(0).normal(size=(200, 6)))
 LABELS = (ROWS[:, 0] * ROWS[:, 1] > 0).long().numpy()
-MODELS = {"net": net(6, 2), "trees": ensemble.GradientBoostingClassifier(n_estimators=4).fit(ROWS.numpy(), LABELS)}
+# Splits on features at random, as hybrids are never made for those that no tree tests.
+BOOSTER = ensemble.GradientBoostingClassifier(n_estimators=4, max_features=1, random_state=0)
+MODELS = {"net": net(6, 2), "trees": BOOSTER.fit(ROWS.numpy(), LABELS)}
 
 
 def test_the_count_sees_a_read():
@@ -173,14 +176,17 @@ def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, 
 def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
     def counts(chunk):
         monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
+        box, chunks = xt.wrap(MODELS[model], ROWS), []
         if job == "screening":
-            return counted(xt.MetaANOVA(MODELS[model], ROWS, samples=64).screen)
-        budget = {"enumeration": 64, "sampling": 24}[job]
-        shap = xt.LogicSHAP(MODELS[model], ROWS, background=4, budget=budget, scale="probability")
-        return counted(lambda: shap.explain(ROWS[:5]))
+            work = xt.MetaANOVA(box, ROWS, samples=64).screen
+        else:
+            budget = {"enumeration": 64, "sampling": 24}[job]
+            work = partial(xt.LogicSHAP(box, ROWS, background=4, budget=budget, scale="probability").explain, ROWS[:20])
+        box.register_forward_hook(lambda *_: chunks.append(1))
+        return counted(work)["reads"], len(chunks)
 
-    one, many = (on_tensors(lambda chunk=chunk: counts(chunk)) for chunk in (2**20, 64))
-    assert many["reads"] == one["reads"] and many["calls"] > 1.5 * one["calls"]
+    (reads, chunks), (more_reads, more_chunks) = (on_tensors(partial(counts, chunk)) for chunk in (2**20, 64))
+    assert more_reads == reads and more_chunks > 2 * chunks
 
 
 def test_an_output_that_is_not_finite_is_still_named(on_tensors, monkeypatch):

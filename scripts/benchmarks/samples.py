@@ -52,11 +52,8 @@ class OnArrays:
 
     @torch.no_grad()
     def __call__(self, x: Array) -> Array:
-        return np.asarray(
-            self.net(torch.asarray(x, copy=not x.flags.writeable or None, dtype=torch.float32, device=self._device))[
-                :, 0
-            ].cpu()
-        )
+        rows = torch.tensor(x, dtype=torch.float32, device=self._device)
+        return np.asarray(self.net(rows)[:, 0].cpu())
 
     def fit(self, x: Array, y: Array) -> "OnArrays":
         return self

@@ -7,6 +7,7 @@ from functools import partial
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 
 import xai_torch as xt
 from scripts.benchmarks.race import Setting, duration, seconds
@@ -27,10 +28,7 @@ def waits(setting: Setting) -> Iterator[list[str]]:
     (x, y), (wide, _) = table(4000, 50), table(200, 100)
     net = mlp(x[2000:], labels(y)[2000:], 200).to(setting.device)
     fast = xt.FastCalibratedExplainer(net, x[:2000], labels(y)[:2000], "classification")
-    rules, frame = (
-        xt.Rules.from_cnf(planted_cnf(100, 100, 2)),
-        fast.explain(x[:1]).schema.decode(fast.explain(x[:1]).rows),
-    )
+    rules, frame = xt.Rules.from_cnf(planted_cnf(100, 100, 2)), pd.DataFrame(x[:1]).add_prefix("x")
     with TemporaryDirectory() as out:
         jobs: list[tuple[str, Callable[[], object], str]] = [
             ("One fast explanation: an MLP, 50 features, 2,000 calibration rows", partial(fast.explain, x[:1]), "1 ms"),

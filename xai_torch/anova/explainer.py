@@ -19,10 +19,10 @@ from xai_torch.anova.selection import Search, Selection
 from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models import recipe
-from xai_torch.models.answers import Answers
 from xai_torch.models.box import encode
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import progress_bar
+from xai_torch.sampling.answers import Answers
 from xai_torch.sampling.draws import sample_rows, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from xai_torch.apps.bundles.folder import Tensors
 from xai_torch.errors import InputError, ModelError
-from xai_torch.models.answers import Answers, outputs_on
 from xai_torch.models.box import BlackBox, Core, encode
 from xai_torch.models.callables import Call, FunctionCall, ModuleCall, Select, state_of, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema
@@ -19,6 +18,7 @@ from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.table_net import TableNet
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.wrapping import box_for, on_device
+from xai_torch.sampling.answers import Answers, outputs_on
 from xai_torch.tables.conversion import as_table
 from xai_torch.tables.layouts import TensorLayout
 from xai_torch.tables.records import value_from, value_record

@@ -15,9 +15,9 @@ from xai_torch.apps.bundles import folder as files
 from xai_torch.apps.bundles.boxes import box_from, home_of, require_same_model
 from xai_torch.apps.bundles.kinds import KINDS, corpus_sample, sample_answer
 from xai_torch.errors import InputError, listing
-from xai_torch.models.answers import Answers
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
+from xai_torch.sampling.answers import Answers
 from xai_torch.tables.layouts import Encoded
 from xai_torch.tables.records import schema_from, value_from
 from xai_torch.tables.schema import Schema

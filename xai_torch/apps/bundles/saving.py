@@ -12,11 +12,11 @@ from xai_torch.apps.bundles import folder as files
 from xai_torch.apps.bundles.boxes import box_record
 from xai_torch.apps.bundles.kinds import corpus_sample, kind_of, sample_answer, scores_of
 from xai_torch.errors import InputError
-from xai_torch.models.answers import Answers
 from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.language import rules_record, split_rules
 from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.answers import Answers
 from xai_torch.sampling.draws import stream
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.records import schema_record, value_record

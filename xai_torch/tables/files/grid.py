@@ -44,7 +44,8 @@ class Start(NamedTuple):
 def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str, keeps_gaps: bool = False) -> Start:
     """With `keeps_gaps`, a line of separators alone is a row."""
     lines = (line for line in dropwhile(is_blank, source) if not is_blank(line) or (keeps_gaps and len(line[1]) > 1))
-    head = [(number, [cell.strip() for cell in cells]) for number, cells in islice(lines, HEAD_LINES)]
+    padded = list(islice(lines, HEAD_LINES))
+    head = [(number, [cell.strip() for cell in cells]) for number, cells in padded]
     if not head:
         raise InputError(f"{path} is empty.")
     start = 0 if reading.skip is not None else _first_line(head, label)
@@ -60,7 +61,7 @@ def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str,
             "saves them, begin the header with a separator. Otherwise add the name that it lacks."
         )
     notes = [f"{counted(start, 'line')} above the table left out: {_shown(head[0][1])}."] * bool(start)
-    return Start(head[start], chain(head[start + has_header :], lines), notes)
+    return Start(head[start], chain(padded[start + has_header :], lines), notes)
 
 
 def is_blank(line: Line) -> bool:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from xai_torch.errors import InputError, ModelError
-from xai_torch.models.box import BlackBox, require_finite
+from xai_torch.models.box import BlackBox
 from xai_torch.models.probes import spread_rows
+from xai_torch.sampling.evaluator import Evaluator
 
 _ROWS, _MOST_RARE_ROWS = 128, 4096
 _SPREAD_SHARE, _LAST_DIGITS, _MOST_ROUNDING = 1e-4, 16, 0.02
@@ -65,9 +66,11 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
     return spread_rows(data[sorted(places)], _MOST_RARE_ROWS)
 
 
-@torch.no_grad()
 def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
-    raw: Tensor = box(rows)
-    require_finite(raw, rows, box.schema)
-    decisions = box.core.decisions(rows.to(box.device))
-    return raw if decisions is None else torch.column_stack([raw, decisions])
+    evaluator, rows = Evaluator(box), rows.to(box.device)
+
+    def step(units: Tensor) -> Tensor:
+        raw, decisions = evaluator.outputs(rows[units]), box.core.decisions(rows[units])
+        return raw if decisions is None else torch.column_stack([raw, decisions])
+
+    return evaluator.map(step, len(rows))
