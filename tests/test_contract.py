@@ -214,3 +214,18 @@ def test_memory_is_bounded_by_the_chunk(method, monkeypatch):
 def test_a_bar_appears_when_asked_for(method, capfd):
     method.build(net(5, 3), X, Y, progress=True).explain(X[:2])
     assert "model calls" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_model_gets_rows_that_it_can_view(as_module, monkeypatch):
+    class Viewing(nn.Module):
+        def forward(self, x):
+            assert x.is_contiguous()
+            return x.view(-1).view(len(x), -1).prod(1)
+
+    # A chunk of one unit is a view of the hybrids as they were built.
+    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 8)
+    data = torch.from_numpy(X)
+    found = xt.LogicSHAP(Viewing() if as_module else Viewing().forward, data, background=3, budget=20).explain(data[:2])
+    assert found.design == "paired"
+    assert torch.allclose(found.base_values + found.values.sum(1), data[:2].prod(1))

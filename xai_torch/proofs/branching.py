@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from xai_torch.kernels import compiled, inlined, lowest_bit
 
 Words = NDArray[np.uint64]
-Indices = NDArray[np.int64]
+# Unsigned, so that numba does not test each for counting from the end.
+Indices = NDArray[np.uint32]
+Integers = NDArray[np.int64]
 FOUND, NONE, UNDECIDED = 1, 0, -1
 _ZERO, _ONE, _LAST = np.uint64(0), np.uint64(1), np.uint64(63)
 
@@ -36,7 +38,7 @@ class Boxes(NamedTuple):
 
 @compiled
 def search(
-    boxes: Boxes, whole: Words, leaves: Indices, gain: Indices, target: int, budget: int
+    boxes: Boxes, whole: Words, leaves: Integers, gain: Integers, target: int, budget: int
 ) -> tuple[int, int, Words, int]:
     """A verdict, the nodes used, and if one is found a region in which the sum is constant, and its excess.
 
@@ -46,8 +48,8 @@ def search(
     features = len(boxes.words) - 1
     tree, gains, sides, trees = _reachable(boxes, whole, leaves, gain)
     loss, is_touched = np.zeros(64 * len(whole), np.int64), np.zeros(features, np.bool_)
-    point = np.zeros(features, np.int64)
-    stack, nodes = [(whole.copy(), np.arange(len(tree)), np.zeros(features, np.bool_))], 0
+    point = np.zeros(features, np.uint32)
+    stack, nodes = [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))], 0
     while stack:
         if nodes >= budget:
             return UNDECIDED, nodes, whole, 0
@@ -82,22 +84,32 @@ def search(
 
 
 @inlined
+def _words_of(boxes: Boxes, feature: int) -> tuple[int, int]:
+    return np.int64(boxes.words[feature]), np.int64(boxes.words[feature + 1])  # type: ignore[return-value]
+
+
+@inlined
+def _bits(boxes: Boxes, side: int, offset: int, inside: bool) -> np.uint64:
+    own: np.uint64 = boxes.bits[boxes.start[side] + np.uint32(offset)]
+    return own if inside else ~own
+
+
+@inlined
 def _meets(boxes: Boxes, region: Words, side: int, inside: bool) -> bool:
     """Whether the region has a cell inside, or outside, a side."""
-    feature = boxes.feature[side]
-    shift = boxes.start[side] - boxes.words[feature]
-    met = _ZERO
-    for word in range(boxes.words[feature], boxes.words[feature + 1]):
-        met |= region[word] & (boxes.bits[word + shift] if inside else ~boxes.bits[word + shift])
+    low, high = _words_of(boxes, boxes.feature[side])
+    # Most features have one word.
+    met, word = region[low] & _bits(boxes, side, 0, inside), low + 1
+    while word < high and not met:
+        met, word = region[word] & _bits(boxes, side, word - low, inside), word + 1
     return bool(met)
 
 
 @inlined
 def _cut(boxes: Boxes, region: Words, side: int, inside: bool) -> None:
-    feature = boxes.feature[side]
-    shift = boxes.start[side] - boxes.words[feature]
-    for word in range(boxes.words[feature], boxes.words[feature + 1]):
-        region[word] &= boxes.bits[word + shift] if inside else ~boxes.bits[word + shift]
+    low, high = _words_of(boxes, boxes.feature[side])
+    for word in range(low, high):
+        region[word] &= _bits(boxes, side, word - low, inside)
 
 
 @inlined
@@ -107,14 +119,15 @@ def _has(words: Words, cell: int) -> bool:
 
 @inlined
 def _holds(boxes: Boxes, side: int, cell: int) -> bool:
-    return bool(_has(boxes.bits, cell + 64 * (boxes.start[side] - boxes.words[boxes.feature[side]])))
+    offset = (cell >> 6) - _words_of(boxes, boxes.feature[side])[0]
+    return bool(_bits(boxes, side, offset, True) >> np.uint64(cell & 63) & _ONE)
 
 
 @compiled
-def _reachable(boxes: Boxes, region: Words, leaves: Indices, gain: Indices) -> tuple[Indices, Indices, Indices, int]:
+def _reachable(boxes: Boxes, region: Words, leaves: Integers, gain: Integers) -> tuple[Indices, Integers, Indices, int]:
     """Of the leaves that the region reaches: their trees, their gains, the sides that cut it, and how many trees."""
-    tree, gains, count, trees = np.empty_like(leaves), np.empty_like(leaves), 0, 0
-    sides = np.empty((len(leaves), boxes.sides.shape[1] + 1), np.int64)
+    tree, gains, count, trees = np.empty(len(leaves), np.uint32), np.empty_like(leaves), 0, 0
+    sides = np.empty((len(leaves), boxes.sides.shape[1] + 1), np.uint32)
     for leaf in leaves:
         slot = 0
         for side in boxes.sides[leaf]:
@@ -137,7 +150,7 @@ def _survivors(
     is_cut: NDArray[np.bool_],
     sides: Indices,
     tree: Indices,
-    gains: Indices,
+    gains: Integers,
     trees: int,
     target: int,
 ) -> tuple[Indices, int]:
@@ -170,9 +183,9 @@ def _tally_losses(
     alive: Indices,
     sides: Indices,
     tree: Indices,
-    gains: Indices,
+    gains: Integers,
     slack: int,
-    loss: Indices,
+    loss: Integers,
     is_touched: NDArray[np.bool_],
 ) -> None:
     """Write into `loss`, as differences between neighbours, what the bound loses if a feature takes a cell."""
@@ -186,12 +199,12 @@ def _tally_losses(
             if not side:
                 break
             feature, place = boxes.feature[side], first
-            low, high = boxes.words[feature], boxes.words[feature + 1]
+            low, high = _words_of(boxes, feature)
             covered[low:high], is_touched[feature] = _ZERO, True
             while side:
                 is_open = False
                 for word in range(low, high):
-                    covered[word] |= boxes.bits[boxes.start[side] + word - low]
+                    covered[word] |= _bits(boxes, side, word - low, True)
                     is_open |= (region[word] & ~covered[word]) != _ZERO
                 if not is_open:
                     break
@@ -208,7 +221,7 @@ def _tally_losses(
 
 
 @inlined
-def _add_outside(loss: Indices, covered: Words, low: int, high: int, amount: int) -> None:
+def _add_outside(loss: Integers, covered: Words, low: int, high: int, amount: int) -> None:
     carry = _ONE
     for word in range(low, high):
         edges = covered[word] ^ (covered[word] << _ONE | carry)
@@ -223,7 +236,7 @@ def _add_outside(loss: Indices, covered: Words, low: int, high: int, amount: int
 def _drop_hopeless(
     boxes: Boxes,
     region: Words,
-    loss: Indices,
+    loss: Integers,
     is_touched: NDArray[np.bool_],
     slack: int,
     point: Indices,
@@ -277,7 +290,7 @@ def _best_side(
     alive: Indices,
     sides: Indices,
     tree: Indices,
-    loss: Indices,
+    loss: Integers,
     slack: int,
 ) -> int:
     """Of the sides that keep the point from a tree's best leaf, the one that costs most both to take and to refuse."""
@@ -292,9 +305,9 @@ def _best_side(
             feature = boxes.feature[side]
             if _holds(boxes, side, point[feature]):
                 continue
-            inside, shift = slack, boxes.start[side] - boxes.words[feature]
-            for word in range(boxes.words[feature], boxes.words[feature + 1]):
-                cells = region[word] & boxes.bits[word + shift]
+            inside, (low, high) = slack, _words_of(boxes, feature)
+            for word in range(low, high):
+                cells = region[word] & _bits(boxes, side, word - low, True)
                 while cells:
                     inside, cells = min(inside, loss[64 * word + lowest_bit(cells)]), cells & (cells - _ONE)
             score = (inside + floor) * (loss[point[feature]] + floor)

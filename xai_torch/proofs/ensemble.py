@@ -49,7 +49,8 @@ class Ensemble:
         bits = self._side_words(leaves)
         tree, sides, feature = (part.cpu().numpy() for part in (leaves.tree, leaves.sides, leaves.feature))
         starts = np.cumsum([0, *map(len, bits[:-1])]) // 8
-        self._boxes = branching.Boxes(np.array(self._starts) // 8, tree, sides, feature, starts, _array(b"".join(bits)))
+        indices = (np.array(self._starts) // 8, tree, sides, feature, starts)
+        self._boxes = branching.Boxes._make([*(own.astype(np.uint32) for own in indices), _array(b"".join(bits))])
         self._values, self._base = core.value[leaves.node].cpu().numpy(), core.base.cpu().numpy()
         self._outputs = core.first_output.cpu().numpy()[tree, None] + np.arange(self._values.shape[1])
 

@@ -1,5 +1,7 @@
 """How many rows go to the model at once, and which of them need not."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import torch
@@ -12,6 +14,7 @@ _FEWEST, _CACHED_ROWS, _HOST_ROWS, _DEVICE_ROWS = 256, 2**13, 2**15, 2**21
 _BYTES_A_FEATURE, _BYTES_A_ROW = 64, 2**13
 _UNKNOWN_FREE_BYTES = 2**31
 _WORTH_SAVING = 0.1
+_KEPT_BYTES = 24 * 2**20
 
 
 def chunk_rows(box: BlackBox) -> int:
@@ -22,6 +25,15 @@ def chunk_rows(box: BlackBox) -> int:
     if box.device.type == "cpu":
         return max(_FEWEST, min(_CACHED_ROWS, 2**20 // width))
     return max(_FEWEST, min(_DEVICE_ROWS, free_bytes(box.device) // 2 // (_BYTES_A_FEATURE * width + _BYTES_A_ROW)))
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc holds on to freed blocks up to the largest that it has seen freed, so show it one, whose pages stay unused.
+
+    Otherwise a net's activations go back to the system after each chunk, and their page faults can double its time.
+    """
+    np.empty(_KEPT_BYTES, np.uint8)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -13,7 +13,7 @@ from xai_torch import devices
 from xai_torch.models.box import BlackBox, decide, require_finite
 from xai_torch.models.callables import PinnedStatistics
 from xai_torch.progress import progress_bar
-from xai_torch.sampling.chunks import chunk_rows, without_repeats
+from xai_torch.sampling.chunks import chunk_rows, keep_freed_memory, without_repeats
 
 _FEW_ROWS = 256
 
@@ -34,6 +34,7 @@ class Evaluator:
         total: int | None = None,
         traces: bool = False,
     ):
+        keep_freed_memory()
         self.box, self.traces = box, traces
         self.evaluations = 0
         self._chunk = chunk_rows(box)

@@ -56,7 +56,10 @@ class Shuffled:
             assert design.variance is not None
             row, donor = units // size, units % size
             order = self._orders[donor]
-            mixed = torch.where(self._columns[order].mT, rows[row, None], self._background[donor, None])
+            # Along coalitions, one feature at a time, `where` is five times faster on a CPU than along a row.
+            known = self._columns.index_select(0, order.T.flatten()).reshape(d, len(units), len(design.coalitions))
+            own, other = (cells.T.contiguous()[..., None] for cells in (rows[row], self._background[donor]))
+            mixed = torch.where(known, own, other).permute(1, 2, 0)
             worth = readout.read(evaluator.outputs(mixed), targets[row])
             gains = worth - worth[:, EMPTY, None]
             parts = gains @ design.weights, design.variance(gains.detach())

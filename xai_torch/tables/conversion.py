@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.tables.frames import as_frame
-from xai_torch.tables.layouts import Table, TensorLayout, tensor_parts
+from xai_torch.tables.layouts import Table, TensorLayout, private_copy, tensor_parts
 from xai_torch.tables.schema import Schema
 
 
@@ -27,7 +27,7 @@ def as_table(schema: Schema, rows: Tensor) -> Table:
     """The same kind of table that the schema was inferred from."""
     if isinstance(schema.layout, TensorLayout):
         return schema.layout.build(as_numbers(schema, rows), None, rows.device)
-    return schema.layout.build(schema.columns, schema.spread(rows).detach().cpu().numpy())
+    return schema.layout.build(schema.columns, schema.spread(rows).detach().cpu().contiguous().numpy())
 
 
 def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device) -> Table:
@@ -35,7 +35,7 @@ def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: 
     numbers = as_numbers(schema, rows)
     if isinstance(schema.layout, TensorLayout):
         return schema.layout.build(numbers, dtype, device)
-    return numbers.to(dtype or torch.float64, copy=True).to(device)
+    return private_copy(numbers, dtype or torch.float64).to(device)
 
 
 def take_rows(table: Table, positions: list[int]) -> Table:

@@ -106,9 +106,13 @@ class TensorLayout:
         for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
             stop = start + math.prod(shape)
             cast = (float_dtype or dtype) if dtype.is_floating_point else dtype
-            # A copy, since a model may write into its input.
-            parts.append(numbers[:, start:stop].to(cast, copy=True).to(device).reshape(len(numbers), *shape))
+            parts.append(private_copy(numbers[:, start:stop], cast).to(device).reshape(len(numbers), *shape))
             start = stop
         if self.keys is not None:
             return dict(zip(self.keys, parts, strict=True))
         return parts[0] if self.single else tuple(parts)
+
+
+def private_copy(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """A model may write into its input, and call `view` on it."""
+    return numbers.to(dtype, copy=True, memory_format=torch.contiguous_format)
