@@ -59,29 +59,31 @@ def growth(setting: Setting) -> Iterator[list[str]]:
 
     local, fast = partial(calibrated, xt.CalibratedExplainer), partial(calibrated, xt.FastCalibratedExplainer)
     cases: list[tuple[str, Callable[..., Work], dict[str, int]]] = [
-        ("Shapley, MLP", shapley, {"rows": 100, "d": 20}),
+        ("Shapley, MLP", shapley, {"rows": 30, "d": 20}),
         ("Shapley, boosted trees", tree_shapley, {"rows": 2000, "leaves": 6400}),
-        ("Reasons, MLP", sampled, {"rows": 50, "d": 10}),
+        ("Reasons, MLP", sampled, {"rows": 20, "d": 10}),
         ("Reasons, one tree", tree_reasons, {"rows": 2000, "leaves": 1000}),
         ("Screening, MLP", screening, {"d": 20}),
         ("Calibrated, with its set-up", local, {"rows": 10_000, "d": 20, "calibration": 2000}),
         ("Fast calibrated, with its set-up", fast, {"rows": 10_000, "d": 20, "calibration": 2000}),
     ]
     nouns = {"d": "features", "calibration": "calibration rows"}
-    yield ["Job", "From", "Time", "At ten times that", "Time grows", "Memory added, result included"]
+    yield ["Job", "From", "Time", "At ten times that", "Time grows", "Memory added", "Of that, the result"]
     for job, build, sizes in cases:
         for name, size in sizes.items():
             works = [build(**{name: size * factor}) for factor in (1, 10)]
-            # The first run also warms up.
-            added = [peak_bytes(work) for work in works for _ in range(2)][1::2]
-            times, memory = (
-                list(map(seconds, works)),
-                " to ".join(f"{(peak - before) / 1e6:.0f}" for before, peak in added),
-            )
+            results = [_result_bytes(work()) for work in works]
+            added = [peak - before for before, peak in map(peak_bytes, works)]
+            times = list(map(seconds, works))
+            memory = ("{:.0f} to {:.0f} MB".format(*(own / 1e6 for own in pair)) for pair in (added, results))
             yield [
                 job,
                 f"{size:,} {nouns.get(name, name)}",
                 *map(duration, times),
                 f"{times[1] / times[0]:.1f}×",
-                f"{memory} MB",
+                *memory,
             ]
+
+
+def _result_bytes(result: Any) -> int:
+    return sum(getattr(field, "nbytes", 0) for field in vars(result).values())

@@ -89,7 +89,7 @@ def shared_fields(task: Task, rows: Tensor, raw: Tensor, decisions: Tensor, own:
 
 def weight_fields(own: Tensor, without: Tensor) -> dict[str, Any]:
     """From low, point and high for each row, `own [n, 3]`, and `without [n, d, 3]` each feature."""
-    weights = own[:, 1, None, None] - without.flip(-1)
+    weights = without.flip(-1).neg_().add_(own[:, 1, None, None])
     return {"feature_weights": weights[..., 1], "feature_intervals": weights[..., ::2]}
 
 

@@ -10,9 +10,10 @@ from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
 from xai_torch.calibration.rounding import settled
 from xai_torch.models.box import is_used
+from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.evaluator import Evaluator
 
-_BLOCK_SETTINGS = 2**19
+_BLOCK_SETTINGS = 2**18
 
 
 class Shifts(NamedTuple):
@@ -55,11 +56,14 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         )
         return torch.where((possible & (around.group >= 0))[:, None], shift * changes.share[setting, None], 0.0)
 
-    def summed(start: int, stop: int) -> Tensor:
-        pairs = (changes.apply_to(rows[start:stop])[:, changes.change] & counts).nonzero()
+    def averaged(block: slice) -> tuple[Tensor, Tensor]:
+        start, count = block.start, len(rows[block])
+        pairs = (changes.apply_to(rows[block])[:, changes.change] & counts).nonzero()
         row, setting = pairs[:, 0], pairs[:, 1]
         terms = evaluator.map(lambda units: weighed(start + row[units], setting[units]), len(pairs))
-        return terms.new_zeros((stop - start) * owners, 5).index_add(0, row * owners + owner[setting], terms)
+        sums = terms.new_zeros(count * owners, 5).index_add(0, row * owners + owner[setting], terms)
+        sums = sums.reshape(count, owners, 5)
+        return torch.where(sums[..., 4:] > 0, sums[..., :4] / sums[..., 4:], 0.0), sums[..., 4] > 0
 
     counts = is_used(task.box)[changes.feature] | by_change
     calls = len(rows) + int((changes.apply_to(rows[:1])[:, changes.change] & counts).sum()) * len(rows)
@@ -67,8 +71,7 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         raw, decisions = evaluator.predictions(rows)
         targets, n, step = task.readout.targets(decisions), len(rows), max(1, _BLOCK_SETTINGS // settings)
         own = calibrated(raw, torch.arange(n, device=rows.device), context)
-        sums = torch.cat([summed(start, min(n, start + step)) for start in range(0, n or 1, step)]).reshape(
-            n, owners, 5
-        )
-    is_set = sums[..., 4] > 0
-    return Shifts(raw, decisions, own, torch.where(is_set[..., None], sums[..., :4] / sums[..., 4:], 0.0), is_set)
+        means, is_set = own.new_empty(n, owners, 4), own.new_empty(n, owners, dtype=torch.bool)
+        for block in blocks_of(n, step):
+            means[block], is_set[block] = averaged(block)
+    return Shifts(raw, decisions, own, means, is_set)
