@@ -5,11 +5,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+# Even a disabled bar takes a tenth of a one-row explanation to make.
+_SILENT: "tqdm[Any]" = tqdm(disable=True)
+
 
 def progress_bar(
     label: str, total: int | None, progress: bool | None, unit: str = "rows", initial: int = 0
 ) -> "tqdm[Any]":
     """`progress=None` shows the bar in a terminal or notebook, once the work has taken half a second."""
+    if not _is_shown(progress):
+        return _SILENT
     return tqdm(
         desc=label,
         total=total,
@@ -18,7 +23,6 @@ def progress_bar(
         unit_scale=total is None or total >= 10_000,
         leave=False,
         delay=0 if progress else 0.5,
-        disable=not _is_shown(progress),
     )
 
 

@@ -21,7 +21,7 @@ RACES = {
     "neighbour_values": "shapley",
     "calibrated": "calibration",
 }
-MODULES = {**RACES, "waits": "waits", "growth": "growth"}
+MODULES = {**RACES, "copy_profile": "anova", "waits": "waits", "growth": "growth"}
 
 
 def show(cells: list[str], is_header: bool = False) -> None:
