@@ -193,3 +193,13 @@ def test_calibrators_alternatives_and_tuning_pass_both_checks(lazy):
         on_cpu = job("cpu")
     for frame, expected in zip(job(lazy), on_cpu, strict=True):
         pd.testing.assert_frame_equal(frame, expected, atol=1e-4)
+
+
+def test_the_walks_through_deep_trees_pass_both_checks(lazy, monkeypatch):
+    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", 0)
+    expected = explained("shapley", "tree", {}, "cpu").values
+    torch.testing.assert_close(explained("shapley", "tree", {}, lazy).values.cpu(), expected)
+    monkeypatch.setattr("xai_torch.devices.is_host", lambda device: False)
+    with no_default_device():
+        found = explained("shapley", "tree", {}, "cpu").values
+    torch.testing.assert_close(found, expected)

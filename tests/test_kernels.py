@@ -16,7 +16,9 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
-from xai_torch.sampling import evaluator
+from xai_torch.sampling import chunks, evaluator
+from xai_torch.shapley.games.neighbours import NeighbourGame
+from xai_torch.shapley.trees import TreeValues
 
 
 def table(count, seed):
@@ -76,7 +78,11 @@ def test_the_sum_of_leaves_at_any_number_of_rows(box, threads, on_tensors):
 
 
 @pytest.mark.parametrize("background", [7, X[:12]], ids=["a sample", "a table"])
-def test_shapley_values_of_trees(box, threads, on_tensors, background):
+@pytest.mark.parametrize("slots", [-1, 3, 8], ids=["walks", "both", "tables"])
+def test_shapley_values_of_trees(box, threads, on_tensors, background, slots, monkeypatch):
+    for name, value in (("_MOST_SLOTS", slots), ("_PAIRS_A_NODE", 0), ("_WALK_COST", 1e12)):
+        monkeypatch.setattr(f"xai_torch.shapley.trees.{name}", value)
+
     def explained():
         return xt.LogicSHAP(box, X, background=background).explain(NEW[:9])
 
@@ -187,6 +193,47 @@ def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
 
     (reads, chunks), (more_reads, more_chunks) = (on_tensors(partial(counts, chunk)) for chunk in (2**20, 64))
     assert more_reads == reads and more_chunks > 2 * chunks
+
+
+def outside_the_model(job):
+    if job == "knn":
+        return xt.LogicSHAP(MODELS["net"], ROWS, value="knn")
+    wide = np.random.default_rng(0).normal(size=(1000, 12))
+    forest = ensemble.RandomForestRegressor(10, max_depth=14, random_state=0).fit(wide, np.sin(wide).sum(1))
+    return xt.LogicSHAP(forest, wide)
+
+
+@pytest.mark.parametrize(("job", "d"), [("deep trees", 12), ("knn", 6)])
+def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(job, d, on_tensors, monkeypatch):
+    shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
+    monkeypatch.setattr(chunks, "free_bytes", lambda device: 2**36)
+    expected = shap.explain(rows)
+    on_tensors(partial(shap.explain, rows))
+    few, many = (on_tensors(partial(counted, partial(shap.explain, np.tile(rows, (k, 1))))) for k in (1, 10))
+    assert many == few
+
+    owner, name = (NeighbourGame, "_in_blocks") if job == "knn" else (TreeValues, "_by_walks")
+    work, tried = getattr(owner, name), []
+
+    def cramped(*arguments):
+        tried.append(arguments[-1])
+        if arguments[-1] > 16:
+            raise torch.OutOfMemoryError
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, name, cramped)
+    assert_same(on_tensors(partial(shap.explain, rows)), expected, 1e-6)
+    assert tried[:3] == [64, 32, 16]
+
+
+def test_a_booster_of_uneven_trees_takes_both_routes_and_matches_enumeration():
+    data = np.random.default_rng(0).normal(size=(3000, 10))
+    model = ensemble.HistGradientBoostingRegressor(max_iter=30).fit(data, np.exp(data.sum(1) / 2))
+    shap = xt.LogicSHAP(model, data, background=data[:20])
+    assert 0 < shap._solver._trees._suits_tables(100).sum() < 30
+    expected = xt.LogicSHAP(model.predict, data, background=data[:20]).explain(data[:2])
+    assert expected.design == "enumeration"
+    torch.testing.assert_close(shap.explain(data[:100]).values[:2], expected.values)
 
 
 def test_an_output_that_is_not_finite_is_still_named(on_tensors, monkeypatch):

@@ -105,7 +105,7 @@ def log_results(trainer: pl.Trainer, numbers: dict[str, float], figures: dict[st
 
 def read_csv(path: str, **options: Any) -> pd.DataFrame:
     if not Path(path).is_file():
-        raise xt.InputError(f"There is no file {path}. Name a CSV file with --data.")
+        raise xt.InputError(f"There is no file {path}. Say where it is with --data.")
     try:
         table: pd.DataFrame = pd.read_csv(
             path, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True, **options

@@ -8,6 +8,10 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
+from scripts.benchmarks.race import HEADER, Disagreement, Setting
+from xai_torch import InputError
+from xai_torch.models.wrapping import usable_device
+
 RACES = {
     "forward": "forward",
     "screening": "anova",
@@ -21,7 +25,7 @@ RACES = {
     "neighbour_values": "shapley",
     "calibrated": "calibration",
 }
-MODULES = {**RACES, "copy_profile": "anova", "waits": "waits", "growth": "growth"}
+MODULES = {**RACES, "copy_profile": "anova", "values_profile": "shapley", "waits": "waits", "growth": "growth"}
 
 
 def show(cells: list[str], is_header: bool = False) -> None:
@@ -31,9 +35,6 @@ def show(cells: list[str], is_header: bool = False) -> None:
 
 
 def run(job: str, flags: argparse.Namespace) -> int:
-    from scripts.benchmarks.race import HEADER, Disagreement, Setting
-    from xai_torch import InputError
-
     warnings.simplefilter("ignore")
     lines = getattr(import_module(f"scripts.benchmarks.{MODULES[job]}"), job)(
         Setting(flags.device, flags.threads, flags.data)
@@ -61,8 +62,14 @@ def main() -> int:
     flags = parser.parse_args()
     if unknown := [job for job in flags.jobs if job not in MODULES]:
         parser.error(f"there is no job {unknown[0]!r}. Choose from: {', '.join(MODULES)}")
+    if flags.threads < 1:
+        parser.error(f"--threads must be at least 1, not {flags.threads}")
     if flags.alone:
         return run(flags.jobs[0], flags)
+    try:
+        usable_device(flags.device)
+    except InputError as error:
+        parser.error(str(error))
     # A process for each job, so that its threads and its memory are its own.
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(flags.threads))
     command = [

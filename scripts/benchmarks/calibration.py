@@ -27,9 +27,8 @@ def calibrated(setting: Setting) -> Iterator[Race]:
         # The two cut and perturb features in their own ways, so their weights can be alike but not equal.
         weights = np.ravel([own.feature_weights["predict"] for own in theirs])
         likeness = np.corrcoef(ours.feature_weights.flatten().cpu(), weights)[0, 1]
-        return agreed(
-            gap < 0.01 and likeness > 0.5, f"Predictions apart by {gap:.0e}; weights correlate by {likeness:.2f}"
-        )
+        apart = f"apart by {gap:.0e}" if gap else "equal"
+        return agreed(gap < 0.01 and likeness > 0.5, f"Predictions {apart}; weights correlate by {likeness:.2f}")
 
     for name, ours, theirs, some, floor, goal in (
         ("Factual", factual, plain.explain_factual, rows, 50, 300),

@@ -20,7 +20,7 @@ def forward(setting: Setting) -> Iterator[Race]:
 
     def agreement(ours: Any, theirs: Any) -> str:
         gap = np.abs(ours - theirs).max() / theirs.std()
-        return agreed(gap < 1e-5, f"Within {gap:.0e} standard deviations")
+        return agreed(gap < 1e-5, f"Within {gap:.0e} standard deviations" if gap else "Equal")
 
     for model, depth, peer in ((booster, 6, "xgboost"), (forest, 10, "scikit-learn")):
         box = xt.wrap(model.fit(x, y), x, device=setting.device)

@@ -166,7 +166,7 @@ def sampled_reasons(setting: Setting) -> Iterator[Race]:
         claims = float(ours.precision.min()), min(own.precision() for own in found)
         size, other = ours.mask[:: len(rows) // done].sum() / done, np.mean([len({*own.features()}) for own in found])
         sizes = f"{size:.1f} features, the peer's {other:.1f}"
-        return agreed(min(claims) >= _DELTA - 0.05, f"Each claims {min(claims):.2f} or more by its own draws; {sizes}")
+        return agreed(min(claims) >= _DELTA, f"Each claims {min(claims):.2f} or more by its own draws; {sizes}")
 
     job = "Reasons at 0.95, 50 boosted trees, breast cancer, 100 rows"
     yield Race(

@@ -1,5 +1,7 @@
 """Shapley values."""
 
+import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -7,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import shap
+import torch
 import xgboost
 from scipy.special import comb
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import xai_torch as xt
@@ -27,6 +30,32 @@ def sampled_values(setting: Setting) -> Iterator[Race]:
     """The peer takes its usual number of coalitions, and we take the fewest that give no larger an error."""
     for d, size, count, floor, goal in ((12, 1, 100, 40, 200), (50, 32, 10, 4, 10)):
         yield _against_kernel(d, size, count, floor, goal, setting)
+
+
+def values_profile(setting: Setting) -> Iterator[list[str]]:
+    """Where the time goes in the Shapley jobs that miss a floor."""
+    (x, y), (narrow, z) = table(5000, 50), table(2100, 8)
+    sampled = xt.LogicSHAP(mlp(x, y).to(setting.device), x, background=x[-32:], budget=431)
+    near = xt.LogicSHAP(mlp(narrow, z).to(setting.device), narrow[100:], value="knn")
+    parts = {"Linear layers and ReLUs": ("linear", "relu"), "Mixing rows": ("where",), "Casts": ("to",)}
+    yield ["Job", "Where its time goes"]
+    for job, work, own in (
+        ("MLP, 50 features, 32 background rows", partial(sampled.explain, x[:10]), parts),
+        ("The kNN game, 100 rows", partial(near.explain, narrow[:100]), {"Distances": ("matmul",)}),
+    ):
+        work()
+        with torch.profiler.profile() as profile:
+            start = time.perf_counter()
+            for _ in range(5):
+                work()
+            whole = 1e6 * (time.perf_counter() - start)
+        times = Counter[str]()
+        for event in profile.events():
+            times[event.name] += 0 if event.cpu_parent else event.cpu_time_total / whole
+        shares = {part: sum(times[f"aten::{name}"] for name in names) for part, names in own.items()}
+        shares["Other tensor operations"] = sum(times.values()) - sum(shares.values())
+        shares["Python and compiled kernels"] = 1 - sum(times.values())
+        yield [job, ". ".join(f"{part} {share:.0%}" for part, share in shares.items())]
 
 
 def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, setting: Setting) -> Race:
@@ -62,28 +91,27 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
 
 def tree_values(setting: Setting) -> Iterator[Race]:
     x, y = table(10_000, 20)
-    booster = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads)
-    forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0)
+    booster = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads).fit(x, y)
+    leafwise = HistGradientBoostingRegressor(random_state=0).fit(x, y)
+    forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0).fit(x, y)
 
     def agreement(own: Any, values: Any) -> str:
         error = _error(values, own.values.cpu().numpy())
         return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
 
-    for model, trees, rows, floor, goal in (
-        (booster, "100 trees of depth 6", x[:1000], 10, 50),
-        (forest, "20 trees of depth 12", x[:200], 0, 0),
+    for model, job, count, background, targets in (
+        (booster, "100 trees of depth 6, 1,000 rows", 1000, x[-100:], (10, 50)),
+        (booster, "the same with error bars", 1000, 100, (0, 0)),
+        (booster, "the same trees, 1 row", 1, x[-100:], (0, 0)),
+        (leafwise, "100 trees of 31 leaves, 300 rows", 300, x[-100:], (0, 0)),
+        (forest, "20 trees of depth 12, 200 rows", 200, x[-100:], (0, 0)),
     ):
-        ours = xt.LogicSHAP(xt.wrap(model.fit(x, y), x, device=setting.device), x, background=x[-100:])
-        theirs = shap.TreeExplainer(model, x[-100:], feature_perturbation="interventional")
-        sides = partial(ours.explain, rows), partial(theirs.shap_values, rows, check_additivity=False)
-        yield Race(
-            f"Shapley, {trees}, {len(rows):,} rows, 100 background rows",
-            named("shap", "Tree"),
-            *sides,
-            agreement,
-            floor,
-            goal,
-        )
+        ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
+        # A count makes us sample the background, and the peer must have the same rows.
+        same = ours._solver.setup.background.cpu().numpy()
+        theirs = shap.TreeExplainer(model, same, feature_perturbation="interventional")
+        sides = partial(ours.explain, x[:count]), partial(theirs.shap_values, x[:count], check_additivity=False)
+        yield Race(f"Shapley, {job}", named("shap", "Tree"), *sides, agreement, *targets)
 
 
 def neighbour_values(setting: Setting) -> Iterator[Race]:

@@ -14,9 +14,10 @@ X = np.random.default_rng(0).normal(size=(300, 70)).astype(np.float32).astype(fl
 Y = X[:, 0] * X[:, 69] + np.sin(X[:, 2:68:6]).sum(1)
 
 
-@pytest.fixture(params=[0, 8], ids=["walks", "tables"], autouse=True)
+@pytest.fixture(params=[-1, 8], ids=["walks", "tables"], autouse=True)
 def route(request, monkeypatch):
-    monkeypatch.setattr(trees, "_MOST_TABLE_DEPTH", request.param)
+    for name, value in (("_MOST_SLOTS", request.param), ("_PAIRS_A_NODE", 0), ("_WALK_COST", 1e12)):
+        monkeypatch.setattr(trees, name, value)
 
 
 @pytest.mark.parametrize(

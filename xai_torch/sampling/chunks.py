@@ -1,5 +1,6 @@
 """How many rows go to the model at once, and which of them need not."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch import devices
 from xai_torch.models.box import BlackBox
 
 _FEWEST, _CACHED_ROWS, _HOST_ROWS, _DEVICE_ROWS = 256, 2**13, 2**15, 2**21
@@ -14,6 +16,7 @@ _FEWEST, _CACHED_ROWS, _HOST_ROWS, _DEVICE_ROWS = 256, 2**13, 2**15, 2**21
 _BYTES_A_FEATURE, _BYTES_A_ROW = 64, 2**13
 _UNKNOWN_FREE_BYTES = 2**31
 _WORTH_SAVING = 0.1
+_BLOCK_BYTES = 2**30
 _KEPT_BYTES = 24 * 2**20
 
 
@@ -25,6 +28,17 @@ def chunk_rows(box: BlackBox) -> int:
     if box.device.type == "cpu":
         return max(_FEWEST, min(_CACHED_ROWS, 2**20 // width))
     return max(_FEWEST, min(_DEVICE_ROWS, free_bytes(box.device) // 2 // (_BYTES_A_FEATURE * width + _BYTES_A_ROW)))
+
+
+def with_room(work: Callable[[int], Tensor], device: torch.device) -> Tensor:
+    """`work(factor)` takes blocks that many times a CPU's. If they do not fit, it is redone with half."""
+    factor = 1 if devices.is_host(device) else free_bytes(device) // _BLOCK_BYTES
+    while factor > 1:
+        try:
+            return work(factor)
+        except torch.OutOfMemoryError:
+            factor //= 2
+    return work(1)
 
 
 @cache

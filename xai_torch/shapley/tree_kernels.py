@@ -32,24 +32,29 @@ def by_tables(
     """
     size, slots, parts = len(by_pattern), sides.shape[1], weights.shape[1]
     patterns, others = np.empty(own.shape[1], u8), np.empty(theirs.shape[1], u8)
-    met, table = np.empty((size, parts)), np.empty((parts, slots * size))
+    met, table = np.empty((size, parts)), np.empty(size)
     for leaf in range(len(sides)):
         _misses(own, sides, leaf, patterns)
         _misses(theirs, sides, leaf, others)
-        met[:], table[:] = 0, 0
+        # Padding comes last and is never missed, so a leaf with few conditions needs a corner of the table.
+        used = slots
+        while used and not sides[leaf, used - 1]:
+            used -= 1
+        ways = 1 << used
+        met[:ways] = 0
         for b in range(len(others)):
             for part in range(parts):
                 met[others[b], part] += weights[b, part]
-        for pattern in range(size):
-            for part in range(parts if met[pattern, 0] else 0):
-                weight = met[pattern, part] * worth[leaf]
-                for cell in range(slots * size):
-                    table[part, cell] += weight * by_pattern[pattern, cell]
-        for slot in range(slots):
+        for slot in range(used):
             j, first = u64(feature[sides[leaf, slot]]), u64(slot * size)
-            for part in range(parts if sides[leaf, slot] else 0):
+            for part in range(parts):
+                table[:ways] = 0
+                for pattern in range(ways):
+                    weight = met[pattern, part] * worth[leaf]
+                    for cell in range(u64(ways if weight else 0)):
+                        table[cell] += weight * by_pattern[pattern, first + cell]
                 for r in range(len(patterns)):
-                    values[j, part, r] += table[part, first + patterns[r]]
+                    values[j, part, r] += table[patterns[r]]
 
 
 @compiled

@@ -5,7 +5,7 @@ with the background's, and none with neither, then each of the `p` gains the lea
 `(p - 1)! n! / (p + n)!`, and each of the `n` loses it times `p! (n - 1)! / (p + n)!`.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +19,15 @@ from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.outputs import Readout
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.sampling.blocks import blocks_of
+from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
 from xai_torch.shapley.games.base import grouping
 
-_MOST_DEPTH, _MOST_TABLE_DEPTH = 400, 8
+_MOST_DEPTH, _MOST_SLOTS = 400, 8
+# Listing the leaves is repaid by this many pairs of a row and a background row, for each node of a tree.
+_PAIRS_A_NODE = 8
+# What walking one pair through one tree costs, in additions to a table.
+_WALK_COST, _NEVER = 250, 1e30
 _GROUPS = 8
 _BLOCK_CELLS, _FRONTIER = 2**21, 2**16
 _WORD = 62
@@ -61,46 +66,71 @@ class TreeValues:
         self._weights = torch.cat([torch.ones_like(background[:, :1]), groups - groups.mean(0)], 1) / len(background)
         p, n = np.indices((self._core.depth + 2,) * 2)
         gains = np.where(p > 0, beta(p.clip(min=1), n + 1), 0.0)
+        self._bits = onto(1 << np.arange(_WORD), background)
         self._shares = onto(np.stack([gains, gains.T], -1), background)
 
     def __call__(self, rows: Tensor, targets: Tensor) -> Tensor:
         """`[rows, 1 + groups, features]`: the values, then deviations whose squares sum to their variance."""
         core, values = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
+        routes = (self._by_compiled_tables, self._by_compiled_walks)
+        tensor_routes = (self._by_tables, self._by_walks)
         for target in sorted(set(targets.tolist())):
             own = (targets == target).nonzero()[:, 0]
             column, sign = (0, 2 * target - 1) if self._is_mirrored else (target, 1)
             width = core.value.shape[1]
             is_counted, worth = core.first_output == column // width * width, core.value[:, column % width]
-            # A table has an entry for each way that two rows can meet a leaf's conditions.
-            has_tables = core.depth <= _MOST_TABLE_DEPTH and 16 * len(own) * len(self._background) >= 4**core.depth
-            routes = (self._by_walks, self._by_tables), (self._by_compiled_walks, self._by_compiled_tables)
-            found = routes[devices.is_host(rows.device)][has_tables](rows[own], is_counted, worth)
-            values = values.index_copy(0, own, found * (sign / core.divisor))
+            has_table = self._suits_tables(len(own))
+            for route, on_tensors, trees in zip(routes, tensor_routes, (has_table, ~has_table), strict=True):
+                if (trees := trees & is_counted).any():
+                    found = (
+                        route(rows[own], trees, worth)
+                        if devices.is_host(rows.device)
+                        else with_room(partial(on_tensors, rows[own], trees, worth), rows.device)
+                    )
+                    values = values.index_add(0, own, found * (sign / core.divisor))
         return values
 
+    def _suits_tables(self, rows: int) -> Tensor:
+        """`[trees]`. A leaf's table has an entry for each way that two rows can meet its conditions, one a feature."""
+        (size, parts), roots = self._weights.shape, self._core.roots
+        is_host, nodes = devices.is_host(roots.device), len(self._core.feature) / len(roots)
+        if (is_host and rows * size < _PAIRS_A_NODE * nodes) or self._few_leaves is None:
+            return torch.zeros_like(roots, dtype=torch.bool)
+        sides = self._leaves.sides
+        slots = ((sides > 0) * torch.arange(1, sides.shape[1] + 1, device=sides.device)).amax(1).double()
+        costs = parts * slots * ((2**slots).clamp(max=size) * 2**slots / 8 + size + rows)
+        costs = costs.new_zeros(len(roots)).index_add(
+            0, self._leaves.tree, costs.masked_fill(slots > _MOST_SLOTS, _NEVER)
+        )
+        # As tensor operations, walks are always the slower.
+        return costs < (_WALK_COST * rows * size if is_host else _NEVER)
+
     @cached_property
+    def _few_leaves(self) -> Leaves | None:
+        return leaves_of(self._core, len(self._core.roots) * 2**_MOST_SLOTS)
+
+    @property
     def _leaves(self) -> Leaves:
-        leaves = leaves_of(self._core)
-        assert leaves is not None
-        return leaves
+        assert self._few_leaves is not None
+        return self._few_leaves
 
     @cached_property
     def _by_pattern(self) -> Tensor:
         """`[background's, row's, slots]` each slot's share of a leaf, by the conditions that each misses as bits."""
-        slots = self._leaves.sides.shape[1]
+        slots = min(self._leaves.sides.shape[1], _MOST_SLOTS)
         misses = onto(np.arange(2**slots)[:, None] >> np.arange(slots) & 1, self._background)
         shares = self._shares[misses.sum(1)[:, None], misses.sum(1)]
         is_reached = (misses[:, None] * misses).sum(-1, keepdim=True) == 0
         return is_reached * (shares[..., :1] * misses[:, None] - shares[..., 1:] * misses)
 
-    def _by_tables(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+    def _by_tables(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
         leaves, (size, _, slots), parts = self._leaves, self._by_pattern.shape, self._weights.shape[1]
         chosen = is_counted[leaves.tree].nonzero()[:, 0]
         theirs, own = (~leaves.admit(table).T.contiguous() for table in (self._background, rows))
         values = rows.new_zeros(rows.shape[1], len(rows), parts)
-        step = max(1, _BLOCK_CELLS // (max(size, len(rows), len(self._background)) * slots * parts))
+        step = max(1, room * _BLOCK_CELLS // (max(size, len(rows), len(self._background)) * slots * parts))
         for block in (chosen[start : start + step] for start in range(0, len(chosen), step)):
-            sides, first = leaves.sides[block], size * torch.arange(len(block), device=rows.device)[:, None]
+            sides, first = leaves.sides[block][:, :slots], size * torch.arange(len(block), device=rows.device)[:, None]
             weights = (worth[leaves.node[block], None, None] * self._weights).flatten(0, 1)
             met = weights.new_zeros(len(block) * size, parts).index_add(
                 0, (first + _bits(theirs, sides)).flatten(), weights
@@ -118,7 +148,12 @@ class TreeValues:
         leaves, chosen = self._leaves, is_counted[self._leaves.tree]
         theirs, patterns = leaves.admit(self._background).T, self._by_pattern.mT.flatten(1)
         shared = devices.arrays(
-            theirs, leaves.sides[chosen], leaves.feature, worth[leaves.node[chosen]], self._weights, patterns
+            theirs,
+            leaves.sides[chosen, :_MOST_SLOTS],
+            leaves.feature,
+            worth[leaves.node[chosen]],
+            self._weights,
+            patterns,
         )
         values = rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
 
@@ -147,23 +182,25 @@ class TreeValues:
 
         return torch.cat([of_block(rows[own]) for own in blocks_of(len(rows), max(1, _BLOCK_CELLS // background.size))])
 
-    def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+    def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
         roots, (size, d), parts = self._core.roots[is_counted], self._background.shape, []
-        step = max(1, min(_BLOCK_CELLS // (size * d), _FRONTIER // (size * len(roots))))
+        most = room * _FRONTIER
+        step = max(1, min(room * _BLOCK_CELLS // (size * d), most // (size * len(roots))))
         for block in (rows[start : start + step] for start in range(0, len(rows), step)):
             values, count = rows.new_zeros(len(block) * size * d), len(block) * size * len(roots)
-            for start in range(0, count, _FRONTIER):
-                units = torch.arange(start, min(count, start + _FRONTIER), device=rows.device)
+            for start in range(0, count, most):
+                units = torch.arange(start, min(count, start + most), device=rows.device)
                 nothing = units.new_zeros(len(units), 2 * (d // _WORD + 1)), units.new_zeros(len(units), 2)
-                self._descend(_Frontier(roots[units % len(roots)], units // len(roots), *nothing), block, worth, values)
+                frontier = _Frontier(roots[units % len(roots)], units // len(roots), *nothing)
+                self._descend(frontier, block, worth, values, most)
             parts.append(self._weights.T @ values.reshape(len(block), size, d))
         return torch.cat(parts)
 
-    def _descend(self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor) -> Tensor:
+    def _descend(self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int) -> Tensor:
         """Add to `values`, and give `[nodes, 2]` what the leaves below each node owe a feature of either kind."""
-        if (count := len(frontier.node)) > _FRONTIER:
+        if (count := len(frontier.node)) > most:
             halves = slice(count // 2), slice(count // 2, None)
-            return torch.cat([self._descend(frontier.at(half), rows, worth, values) for half in halves])
+            return torch.cat([self._descend(frontier.at(half), rows, worth, values, most) for half in halves])
         core, (size, d) = self._core, self._background.shape
         owed = worth[frontier.node, None] * self._shares[frontier.counts[:, 0], frontier.counts[:, 1]]
         if not len(splits := (core.branches[frontier.node, 0] != frontier.node).nonzero()[:, 0]):
@@ -174,7 +211,8 @@ class TreeValues:
             core.child(node, rows[pair // size, feature]),
             core.child(node, self._background[pair % size, feature]),
         )
-        words, bit = 2 * (feature // _WORD)[:, None] + torch.arange(2, device=node.device), 1 << feature % _WORD
+        words = 2 * (feature // _WORD)[:, None] + torch.arange(2, device=node.device)
+        bit = self._bits[feature % _WORD]
         is_taken = taken.gather(1, words) & bit[:, None] != 0
         forks = ((own != theirs) & ~is_taken.any(1)).nonzero()[:, 0]
         # A fork goes on in place with the row's value, and at the end with the background's.
@@ -184,7 +222,7 @@ class TreeValues:
         for side, places in enumerate((forks, copies)):
             taken[places, words[forks, side]] += bit[forks]
             counts[places, side] += 1
-        below = self._descend(_Frontier(node, pair, taken, counts), rows, worth, values)
+        below = self._descend(_Frontier(node, pair, taken, counts), rows, worth, values, most)
         values.index_add_(0, pair[forks] * d + feature[forks], below[forks, 0] - below[copies, 1])
         return owed.index_copy(0, splits, below[: len(splits)].index_add(0, forks, below[copies]))
 

@@ -92,7 +92,7 @@ def _explainer(
         libraries = listing(f"{name} {version}" for name, version in manifest["libraries"].items())
         warnings.warn(
             f"This explainer answers its stored row differently than when it was saved, with {libraries}. "
-            "A library's version, the device or a function that was passed again has changed its answers.",
+            "Another version of xai_torch or a library, the device or a function passed again has changed its answers.",
             stacklevel=5,
         )
     return explainer

@@ -1,5 +1,7 @@
 """Games that average the model over the real rows which are near a row on its known features."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from xai_torch.models.box import BlackBox
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
 from xai_torch.sampling.blocks import blocks_of
+from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.base import IMPLIED_CREDIT, grouping, weighted_mean
@@ -49,20 +52,23 @@ class NeighbourGame:
         return torch.where(coalitions.all(1)[:, None], pinned, self.unpinned(rows, targets, coalitions))
 
     def unpinned(self, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
-        outputs, masks, (size, d) = self._outputs.get(), coalitions.double(), self._data.shape
-        some_masks = min(len(masks), max(1, _BLOCK_CELLS // size))
-        some_rows, parts = max(1, _BLOCK_CELLS // (size * max(some_masks, d))), []
+        return with_room(partial(self._in_blocks, rows, targets, coalitions.double()), rows.device)
+
+    def _in_blocks(self, rows: Tensor, targets: Tensor, masks: Tensor, room: int) -> Tensor:
+        outputs, (size, d), cells = self._outputs.get(), self._data.shape, room * _BLOCK_CELLS
+        some_masks, is_plain = min(len(masks), max(1, cells // size)), self._is_plain and not rows.isnan().any()
+        some_rows, parts = max(1, cells // (size * max(some_masks, d))), []
         for block in blocks_of(len(rows), some_rows):
-            squares, scores = self._squares(rows[block]), outputs[targets[block], None]
+            squares, scores = self._squares(rows[block], is_plain), outputs[targets[block], None]
             own = (masks[start : start + some_masks] for start in range(0, len(masks), some_masks))
             parts.append(torch.cat([self._means(mask, squares, scores) for mask in own], 1))
         return torch.cat(parts)
 
-    def _squares(self, rows: Tensor) -> Tensor:
+    def _squares(self, rows: Tensor, is_plain: bool) -> Tensor:
         """`[rows, features, data]` in standard deviations. Another level, or a gap against a value, is 1 away."""
         x, data, scale = rows[..., None], self._columns, self._scale[:, None]
         apart = (x - data).div_(scale).square_()
-        if self._is_plain and not rows.isnan().any():
+        if is_plain:
             return apart
         apart = torch.where(self._is_category[:, None], (x != data).double(), apart)
         # A constant column is equally far from every row of the data.
