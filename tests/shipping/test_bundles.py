@@ -40,7 +40,7 @@ def test_every_explainer_answers_alike_in_a_new_process(tmp_path):
     assert len(xt.load(tmp_path / "fast").tuning) == 2
 
 
-@pytest.mark.parametrize("name", ["trees", "dense", "teacher", "function", "nim"])
+@pytest.mark.parametrize("name", ["trees", "dense", "sampled", "teacher", "function", "nim"])
 def test_bundles_of_format_1_open_and_give_their_answers(name):
     expected = json.loads((SAVED / "answers.json").read_text())[name]
     explainer = xt.load(SAVED / name, loan_risk if name == "function" else None)
