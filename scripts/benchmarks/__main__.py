@@ -25,7 +25,7 @@ RACES = {
     "neighbour_values": "shapley",
     "calibrated": "calibration",
 }
-MODULES = {**RACES, "copy_profile": "anova", "values_profile": "shapley", "waits": "waits", "growth": "growth"}
+MODULES = {**RACES, "profiles": "profiles", "waits": "waits", "growth": "growth"}
 
 
 def show(cells: list[str], is_header: bool = False) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import shapiq
-import torch
 import xgboost
 from interpret.glassbox import ExplainableBoostingRegressor
 from interpret.utils import measure_interactions
@@ -16,7 +15,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
 
 import xai_torch as xt
-from scripts.benchmarks.race import Race, Setting, agreed, duration, first_to_reach, named, seconds
+from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named
 from scripts.benchmarks.samples import Array, OnArrays, mlp
 from trainers.experiment import Experiment
 from trainers.synthetic import FUNCTIONS
@@ -81,7 +80,7 @@ def _shapiq(net: nn.Module, x: Array, rows: int) -> Any:
     return np.square([[own[pair] for pair in _PAIRS] for own in found]).mean(0)
 
 
-def _california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
+def california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
     split = Experiment(data=str(setting.data / "california_housing.csv"), label="median_house_value").split()
     options = {"max_depth": 6, "learning_rate": 0.1, "enable_categorical": True, "n_jobs": setting.threads}
     teacher = xgboost.XGBRegressor(n_estimators=300, **options).fit(split.X, split.y)
@@ -90,7 +89,7 @@ def _california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
 
 def copy(setting: Setting) -> Iterator[Race]:
     """Each side takes its fewest steps that reach the same held-out R² to the teacher. Ours includes the screening."""
-    (split, teacher, box), level = _california(setting), 0.96
+    (split, teacher, box), level = california(setting), 0.96
 
     def ours(steps: int) -> Any:
         return (
@@ -121,31 +120,3 @@ def copy(setting: Setting) -> Iterator[Race]:
     yield Race(
         "NIM fit, California, at equal fidelity", named("interpret-core", "EBM"), *sides, agreement, 1, 5, box.core
     )
-
-
-def copy_profile(setting: Setting) -> Iterator[list[str]]:
-    """A step of `fit` is what more steps add to its time. Its parts are timed in a plain loop."""
-    split, _, box = _california(setting)
-    fit = partial(xt.MetaANOVA(box, split.X, progress=False).fit, held_out=split.X_test)
-    nim, rows = fit(steps=500), box.schema.encode(split.X[:128]).to(box.device)
-    whole = (seconds(partial(fit, steps=2000)) - seconds(partial(fit, steps=1000))) / 1000
-    optimizer = torch.optim.AdamW(nim.parameters(), 1e-9, fused=True)
-
-    def passes() -> None:
-        optimizer.zero_grad()
-        nim(rows).square().mean().backward()
-
-    both, update = seconds(passes), seconds(optimizer.step)
-    with torch.profiler.profile() as profile:
-        for _ in range(100):
-            passes()
-    events = profile.key_averages()
-    products = sum(own.self_cpu_time_total for own in events if own.key.endswith("bmm")) / 100 / 1e6
-    yield ["Part of a NIM's step", "Time", "Share"]
-    for part, time in (
-        ("Matrix products, forward and backward", products),
-        ("The passes' other operations", both - products),
-        ("Adam", update),
-        ("Lightning's loop, the schedule and drawing the batch", whole - both - update),
-    ):
-        yield [part, duration(time), f"{time / whole:.0%}"]

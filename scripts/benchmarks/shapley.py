@@ -1,7 +1,5 @@
 """Shapley values."""
 
-import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -9,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import shap
-import torch
 import xgboost
 from scipy.special import comb
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -30,32 +27,6 @@ def sampled_values(setting: Setting) -> Iterator[Race]:
     """The peer takes its usual number of coalitions, and we take the fewest that give no larger an error."""
     for d, size, count, floor, goal in ((12, 1, 100, 40, 200), (50, 32, 10, 4, 10)):
         yield _against_kernel(d, size, count, floor, goal, setting)
-
-
-def values_profile(setting: Setting) -> Iterator[list[str]]:
-    """Where the time goes in the Shapley jobs that miss a floor."""
-    (x, y), (narrow, z) = table(5000, 50), table(2100, 8)
-    sampled = xt.LogicSHAP(mlp(x, y).to(setting.device), x, background=x[-32:], budget=431)
-    near = xt.LogicSHAP(mlp(narrow, z).to(setting.device), narrow[100:], value="knn")
-    parts = {"Linear layers and ReLUs": ("linear", "relu"), "Mixing rows": ("where",), "Casts": ("to",)}
-    yield ["Job", "Where its time goes"]
-    for job, work, own in (
-        ("MLP, 50 features, 32 background rows", partial(sampled.explain, x[:10]), parts),
-        ("The kNN game, 100 rows", partial(near.explain, narrow[:100]), {"Distances": ("matmul",)}),
-    ):
-        work()
-        with torch.profiler.profile() as profile:
-            start = time.perf_counter()
-            for _ in range(5):
-                work()
-            whole = 1e6 * (time.perf_counter() - start)
-        times = Counter[str]()
-        for event in profile.events():
-            times[event.name] += 0 if event.cpu_parent else event.cpu_time_total / whole
-        shares = {part: sum(times[f"aten::{name}"] for name in names) for part, names in own.items()}
-        shares["Other tensor operations"] = sum(times.values()) - sum(shares.values())
-        shares["Python and compiled kernels"] = 1 - sum(times.values())
-        yield [job, ". ".join(f"{part} {share:.0%}" for part, share in shares.items())]
 
 
 def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, setting: Setting) -> Race:
