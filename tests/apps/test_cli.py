@@ -168,12 +168,14 @@ def test_the_demo(tmp_path):
     [
         ("german_credit.csv", "--label credit_risk", "checking_status"),
         ("california_housing.csv", "--label median_house_value", "median_income"),
-        ("california_housing.csv", "--label median_house_value --teacher mlp", "latitude"),
+        pytest.param(
+            "california_housing.csv", "--label median_house_value --teacher mlp", "latitude", marks=pytest.mark.long
+        ),
         ("titanic.csv", "--label Survived", "Sex"),
-        ("abalone.csv", "--label rings", "shell_weight"),
+        pytest.param("abalone.csv", "--label rings", "shell_weight", marks=pytest.mark.long),
         ("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
-        ("adult.csv", "--label income --drop split", "age"),
-        ("letter_recognition.csv", "--label letter", "xedge"),
+        pytest.param("adult.csv", "--label income --drop split", "age", marks=pytest.mark.long),
+        pytest.param("letter_recognition.csv", "--label letter", "xedge", marks=pytest.mark.long),
     ],
 )
 def test_public_tables(public_data, tmp_path, table, flags, leader):
