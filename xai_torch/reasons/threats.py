@@ -67,11 +67,11 @@ class Threats:
             total = total.index_add(0, tests, factors.prod(1))
         return self._conditioned(total[:, None], rows, masks)[:, 0]
 
-    def after_each_flip(self, rows: Tensor, masks: Tensor, removing: bool) -> Tensor:
-        """`[tests, features]` the total with one feature added to the mask or, if `removing`, taken out of it."""
+    def with_each_flip(self, rows: Tensor, masks: Tensor, removing: bool) -> tuple[Tensor, Tensor]:
+        """The total, and `[tests, features]` that with one feature added to the mask or, if `removing`, taken out."""
         if self._is_compiled:
             found = self._compiled(rows, masks, removing)
-            return (found[:, :1] + found[:, 1:]).round(decimals=DECIMALS)
+            return found[:, 0].round(decimals=DECIMALS), (found[:, :1] + found[:, 1:]).round(decimals=DECIMALS)
         total = rows.new_zeros(len(rows), dtype=torch.float64)
         changes = total.new_zeros(masks.numel())
         for tests, cells, factors, flipped in self._pairs(rows, masks, removing):
@@ -86,7 +86,7 @@ class Threats:
         features = torch.arange(masks.shape[1], device=masks.device)
         for j in (j for group in self.groups for j in group.table.features):
             totals = torch.where(features == j, self.total(rows, masks ^ (features == j))[:, None], totals)
-        return totals
+        return self._conditioned(total[:, None], rows, masks)[:, 0], totals
 
     @property
     def _is_compiled(self) -> bool:

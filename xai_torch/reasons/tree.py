@@ -129,14 +129,15 @@ class TreeJudge:
 def _grown(threats: Threats, tested: Tensor, allowance: float, costs: Tensor) -> Tensor:
     """From nothing, add the feature that helps most for its cost, until the reason is good enough."""
     mask, active = torch.zeros_like(tested), torch.arange(len(tested), device=tested.device)
-    error = threats.total(active, mask)
     prices = costs + costs.max().clamp(min=torch.finfo(costs.dtype).tiny ** 0.5) * 1e-6
-    while len(active := active[(unfinished := (error > allowance) & (mask != tested)[active].any(1))]):
-        errors = threats.after_each_flip(active, mask[active], removing=False)
+    while len(active):
+        error, errors = threats.with_each_flip(active, mask[active], removing=False)
+        addable = (tested & ~mask)[active] & (error > allowance)[:, None]
         # Certainty counts leaves, and an impossible mask is infinitely bad.
-        gains = (error[unfinished, None].clamp(max=1e9) - errors.clamp(max=1e9)) / prices
-        best = gains.masked_fill(mask[active] | ~tested[active], -torch.inf).argmax(1)
-        mask, error = _flipped(mask, active, best), errors.gather(1, best[:, None])[:, 0]
+        gains = (error[:, None].clamp(max=1e9) - errors.clamp(max=1e9)) / prices
+        best, grows = gains.masked_fill(~addable, -torch.inf).argmax(1), addable.any(1)
+        mask = mask.index_put((active, best), mask[active, best] | grows)
+        active = active[grows & (errors.gather(1, best[:, None])[:, 0] > allowance)]
     return mask
 
 
@@ -144,14 +145,10 @@ def _shrunk(threats: Threats, mask: Tensor, allowance: float, costs: Tensor) -> 
     """Of the costliest features that can go, drop the one that is missed least, until none can."""
     active = torch.arange(len(mask), device=mask.device)
     while len(active):
-        errors = threats.after_each_flip(active, mask[active], removing=True)
+        _, errors = threats.with_each_flip(active, mask[active], removing=True)
         prices = torch.where(mask[active] & (errors <= allowance), costs, -1.0)
         dearest = prices.amax(1, keepdim=True)
         best = errors.masked_fill(prices < dearest, torch.inf).argmin(1)
         active, best = active[dearest[:, 0] >= 0], best[dearest[:, 0] >= 0]
-        mask = _flipped(mask, active, best)
+        mask = mask.index_put((active, best), mask.new_zeros(()))
     return mask
-
-
-def _flipped(mask: Tensor, rows: Tensor, features: Tensor) -> Tensor:
-    return mask.index_put((rows, features), ~mask[rows, features])
