@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +83,16 @@ def test_features_that_no_tree_tests_cost_no_evaluation():
             assert not explainer(box, data, y).explain(data[:9]).feature_weights[:, 4:].any()
         counts.append(sum(seen))
     assert counts[0] == counts[1]
+
+
+def test_the_results_of_chunks_are_not_kept_apart():
+    evaluator, made, alive = Evaluator(xt.wrap(lambda x: x.sum(1), ROWS[:5])), [], []
+
+    def step(units):
+        alive.append(sum(part() is not None for part in made))
+        made.append(weakref.ref(part := 2 * units))
+        return part
+
+    assert evaluator.map(step, 50, width=chunk_rows(evaluator.box)).tolist() == list(range(0, 100, 2))
+    assert len(alive) == 50
+    assert max(alive) <= 2

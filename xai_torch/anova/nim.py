@@ -23,13 +23,13 @@ from xai_torch.anova.purification import Purified
 from xai_torch.anova.response import Response
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.terms import NamedTerm, closure, maximal, named, positions_of
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Outputs, pick
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.training import Batches, one_cycle_adam
 from xai_torch.sampling.answers import Answers
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.draws import stream
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
@@ -183,7 +183,7 @@ class NIM(pl.LightningModule):
             predicted_class=response.decided(sums),
             notes=self._notes(rows),
             terms=self.terms,
-            values=torch.cat([pick(values, columns[block]) for block, values in self._term_values(rows)]),
+            values=joined((pick(values, columns[block]) for block, values in self._term_values(rows)), len(rows)),
             base_values=self._purify().mean[columns],
             predictions=pick(sums, columns),
             quantity=response.quantity,
@@ -353,7 +353,7 @@ class NIM(pl.LightningModule):
 
     @torch.no_grad()
     def _sums(self, rows: Tensor) -> Tensor:
-        return torch.cat([self(rows[block]) for block in self._blocks(len(rows))])
+        return joined((self(rows[block]) for block in self._blocks(len(rows))), len(rows))
 
     def _predict(self, rows: Tensor) -> Tensor:
         return losses.probabilities(self._sums(rows)) if self._is_linked else self._sums(rows)

@@ -32,11 +32,11 @@ class Scores:
     def _mean_square(self, values_of: Callable[[Sequence[Term]], Tensor], terms: Sequence[Term]) -> Tensor:
         secants, samples = self.secants, len(self.secants.spread)
         size = max(1, _BLOCK_CELLS // (samples * len(secants.response.labels)))
-        parts = [secants.spread.new_zeros(0, 2)]
+        scores = secants.spread.new_empty(len(terms), 2)
         for start in range(0, len(terms), size):
             squares = values_of(terms[start : start + size]).square().sum(-1)
             score = secants.share(squares.mean(1))
             # The delta method, as the variance below the line is an estimate too.
             error = secants.share((squares - score[:, None] * secants.spread).std(1)) / samples**0.5
-            parts.append(torch.stack([score, error], 1))
-        return torch.cat(parts)
+            scores[start : start + size] = torch.stack([score, error], 1)
+        return scores

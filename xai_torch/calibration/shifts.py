@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of
 from xai_torch.calibration.changes import Changes
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
 from xai_torch.calibration.rounding import settled
 from xai_torch.models.box import is_used
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.evaluator import Evaluator
 
 _BLOCK_SETTINGS = 2**18

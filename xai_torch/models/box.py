@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.tables.layouts import Table
@@ -113,7 +114,7 @@ class BlackBox(nn.Module):
 
     @torch.no_grad()
     def _checked_outputs(self, rows: Tensor) -> Tensor:
-        raw = torch.cat([self(rows[i : i + _PREDICT_ROWS]) for i in range(0, len(rows) or 1, _PREDICT_ROWS)])
+        raw = joined((self(rows[block]) for block in blocks_of(len(rows), _PREDICT_ROWS)), len(rows))
         require_finite(raw, rows, self.schema)
         return raw
 

@@ -1,5 +1,6 @@
 """Models that decide through named concepts."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
 from xai_torch.tables.frames import is_named
@@ -54,9 +56,14 @@ class ConceptBottleneck(nn.Module):
             batches = (batch[0] if isinstance(batch, tuple | list) else batch for batch in images)
         else:
             raise InputError(f"Pass images as one tensor, one array or a DataLoader, not as a {type(images).__name__}.")
+        # One growing buffer, for the reason in `joined`: a loader may not know its length.
+        cells, dtype = array("d"), torch.float32
         with torch.no_grad():
-            values = torch.cat([self._read(batch).cpu() for batch in batches])
-        return pd.DataFrame(values.to(torch.promote_types(values.dtype, torch.float32)).numpy(), columns=self.concepts)
+            for values in map(self._read, batches):
+                cells.frombytes(values.cpu().double().numpy().tobytes())
+                dtype = torch.promote_types(dtype, values.dtype)
+        table = torch.from_numpy(np.array(cells)).reshape(-1, len(self.concepts))
+        return pd.DataFrame(table.to(dtype).numpy(), columns=self.concepts)
 
     def _read(self, images: Tensor | np.ndarray[Any, Any]) -> Tensor:
         if not isinstance(images, Tensor | np.ndarray) or not images.ndim:
@@ -69,23 +76,23 @@ class ConceptBottleneck(nn.Module):
             return images.new_zeros(0, len(self.concepts), dtype=torch.float32)
         like = next((tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images)
         dtype = like.dtype if images.is_floating_point() else images.dtype
-        size, parts = max(1, _CHUNK_CELLS // max(images[0].numel(), 1)), []
+        size = max(1, _CHUNK_CELLS // max(images[0].numel(), 1))
+        # Copies, since an encoder may write into its input.
+        chunks = (images[block].to(like.device, dtype, copy=True) for block in blocks_of(len(images), size))
         with eval_mode(self.encoder), PinnedStatistics(self.encoder if torch.is_grad_enabled() else None):
-            for start in range(0, len(images), size):
-                # A copy, since an encoder may write into its input.
-                chunk = images[start : start + size].to(like.device, dtype, copy=True)
-                try:
-                    answer = self.encoder(chunk)
-                except (RuntimeError, ValueError, IndexError) as error:
-                    cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                    raise ModelError(
-                        f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}"
-                    ) from error
-                parts.append(self._checked(answer, len(chunk)))
-        if not (finite := (values := torch.cat(parts)).isfinite()).all():
+            values = joined(map(self._encoded, chunks), len(images))
+        if not (finite := values.isfinite()).all():
             row, column = (~finite).nonzero()[0].tolist()
             raise ModelError(f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}.")
         return values
+
+    def _encoded(self, chunk: Tensor) -> Tensor:
+        try:
+            answer = self.encoder(chunk)
+        except (RuntimeError, ValueError, IndexError) as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise ModelError(f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}") from error
+        return self._checked(answer, len(chunk))
 
     def _checked(self, answer: Any, rows: int) -> Tensor:
         if (values := as_tensor(answer)).shape != (rows, len(self.concepts)):

@@ -1,6 +1,6 @@
 """`PAXp`: probabilistic abductive explanations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
@@ -27,7 +28,6 @@ from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.reasons.witnesses import DONORS, Witnesses
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.layouts import Table
@@ -114,16 +114,19 @@ class PAXp:
 
     def explain(self, rows: Table) -> Reasons:
         engines, encoded = self._engines.get(), self._encode(rows)
-        parts = []
-        for _, trials in self._trials(encoded, "Sufficient reasons", engines.samples):
+
+        def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
             found, is_cut_short = engines.reasons(trials.evaluator, trials.rows, trials.outcomes)
             is_exact = torch.full_like(is_cut_short, not engines.samples)
             if engines.delta < 1 and engines.convolution is not None:
                 low, high = engines.precision(trials, found.mask)
                 found = Found(found.mask, found.precision.maximum(low), found.proved)
                 is_exact = high <= found.precision
-            parts.append((*found, is_cut_short, is_exact, trials.outcomes))
-        mask, precision, proved, out_of_budget, exact, outcomes = map(torch.cat, zip(*parts, strict=True))
+            return *found, is_cut_short, is_exact, trials.outcomes
+
+        mask, precision, proved, out_of_budget, exact, outcomes = self._in_blocks(
+            of_block, encoded, "Sufficient reasons", engines.samples
+        )
         return Reasons(
             **self._described(encoded, outcomes),
             notes=notes.on_reasons(engines, self._distribution),
@@ -143,19 +146,24 @@ class PAXp:
         """`[n]` the precision of `mask` (`[n, d]` or `[d]`): exact on one tree, else a lower bound."""
         engines, encoded = self._engines.get(), self._encode(rows)
         masks = arguments.masks_of(mask, encoded)
-        blocks = self._trials(encoded, "Precision", engines.samples)
-        return torch.cat([engines.precision(trials, masks[block])[0] for block, trials in blocks])
+        return self._in_blocks(
+            lambda block, trials: engines.precision(trials, masks[block])[:1], encoded, "Precision", engines.samples
+        )[0]
 
     def widen(self, reasons: Reasons) -> Reasons:
         """The same reasons with a range or a set of levels for each value, and their `coverage` of the data."""
         engines, batch = self._engines.get(), self._own(reasons)
         if batch.coverage is not None:
             return reasons
-        is_sampled, parts = engines.delta < 1 and engines.tree is None, []
-        for block, trials in self._trials(batch.rows, "Widening reasons", is_sampled):
+        is_sampled = engines.delta < 1 and engines.tree is None
+
+        def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
             ranges, precision, is_settled = engines.widened(trials, batch.mask[block], batch.precision[block])
-            parts.append((*ranges.parts, precision, is_settled))
-        low, high, gaps, levels, precision, is_settled = map(torch.cat, zip(*parts, strict=True))
+            return *ranges.parts, precision, is_settled
+
+        low, high, gaps, levels, precision, is_settled = self._in_blocks(
+            of_block, batch.rows, "Widening reasons", is_sampled
+        )
         if is_sampled and self._distribution != "weights":
             # An end at the data's own shuts nothing out, whatever a noisy test said of the last step.
             is_span = low < high
@@ -225,8 +233,8 @@ class PAXp:
         engines, schema = self._engines.get(), self._box.schema
         movable = set(range(rows.shape[1])) - arguments.positions_of("fixed", fixed, schema.names)
         flags = rows.new_tensor([j in movable for j in range(rows.shape[1])], dtype=torch.bool)
-        parts, size = [], max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
-        for _, trials in self._trials(rows, "Contrasts", False, size):
+
+        def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
             search = Witnesses(
                 trials.evaluator, self._marginals, self._rules, engines.goal, trials.rows, trials.outcomes, flags
             )
@@ -243,10 +251,10 @@ class PAXp:
             # As the user will get them, in the table's own dtypes.
             points = schema.encode(schema.decode(search.tidied(points))).to(rows.device)
             found = search.overturns(torch.arange(len(points), device=rows.device), points)
-            parts.append(
-                (torch.where(found[:, None], points, trials.rows), found, proved * found, impossible, trials.outcomes)
-            )
-        witnesses, found, proved, impossible, outcomes = map(torch.cat, zip(*parts, strict=True))
+            return torch.where(found[:, None], points, trials.rows), found, proved * found, impossible, trials.outcomes
+
+        size = max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
+        witnesses, found, proved, impossible, outcomes = self._in_blocks(of_block, rows, "Contrasts", False, size)
         mask = differs(witnesses, rows)
         return Contrast(
             **self._described(rows, outcomes),
@@ -260,17 +268,28 @@ class PAXp:
             is_regression=self._box.classes is None,
         )
 
-    def _trials(
-        self, rows: Tensor, label: str, counts_calls: bool, size: int | None = None
-    ) -> Iterator[tuple[slice, sampled.Trials]]:
-        """A block of rows at a time, under a bar of model calls or of rows."""
+    def _in_blocks(
+        self,
+        work: Callable[[slice, sampled.Trials], Sequence[Tensor]],
+        rows: Tensor,
+        label: str,
+        counts_calls: bool,
+        size: int | None = None,
+    ) -> list[Tensor]:
+        """The work's results for all rows, done a block at a time, under a bar of model calls or of rows."""
         engines = self._engines.get()
         shown = (self._progress, False) if counts_calls else (False, self._progress)
         size = size or engines.block_rows
         with Evaluator(self._box, label, shown[0]) as evaluator, progress_bar(label, len(rows), shown[1]) as bar:
-            for block in blocks_of(len(rows), size):
-                yield block, engines.trials(evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block]))
+
+            def of_block(block: slice) -> Sequence[Tensor]:
+                found = work(
+                    block, engines.trials(evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block]))
+                )
                 bar.update(len(rows[block]))
+                return found
+
+            return joined_each(map(of_block, blocks_of(len(rows), size)), len(rows))
 
     def _encode(self, table: Table) -> Tensor:
         rows = encode(self._box, table)
@@ -300,12 +319,14 @@ class PAXp:
 
 def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
     """Each reason's precision as observed on draws that no search has seen, and whether those refute its claim."""
-    parts = []
-    for block, trials in paxp._trials(reasons.rows, "Rechecking reasons", True):
+
+    def of_block(block: slice, trials: sampled.Trials) -> list[Tensor]:
         ranges = None if reasons.coverage is None else reasons._ranges().of(block)
         test = Test(torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges)
-        parts.append(trials.count(test, draws, "recheck"))
-    return sampled.verdicts(torch.cat(parts), reasons.precision)
+        return [trials.count(test, draws, "recheck")]
+
+    (counts,) = paxp._in_blocks(of_block, reasons.rows, "Rechecking reasons", True)
+    return sampled.verdicts(counts, reasons.precision)
 
 
 def _minimality(proved: Tensor) -> Any:

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.rules.conditions import Condition
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.schema import Schema
 
@@ -84,14 +84,15 @@ class Ranges:
 
     def coverage(self, mask: Tensor, data: Tensor) -> Tensor:
         """`[rows]` the share of `data` that lies in all of each row's masked ranges."""
-        shares, size = [], max(1, _BLOCK_CELLS // len(data))
-        for block in blocks_of(len(mask), size):
+
+        def share(block: slice) -> Tensor:
             own, kept = self.of(block), mask[block]
             covered = kept.new_ones(len(kept), len(data))
             for j in kept.any(0).nonzero()[:, 0].tolist():
                 covered = covered & (own.admit(j, data[:, j]) | ~kept[:, j, None])
-            shares.append(covered.sum(1).double() / len(data))
-        return torch.cat(shares)
+            return covered.sum(1).double() / len(data)
+
+        return joined(map(share, blocks_of(len(mask), max(1, _BLOCK_CELLS // len(data)))), len(mask))
 
     def around(self, data: Marginals, rows: Tensor) -> Tensor:
         """`[rows, features, 2, 2]` for each end, the nearest value inside it, the row's own included, and outside."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.reasons.ranges import before
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.blocks import blocks_of
 
 MAX_CELLS = 2**18
 _BLOCK_CELLS = 2**22
@@ -29,13 +29,15 @@ class RuleTable:
 
     def weigh(self, weights: list[Tensor]) -> Tensor:
         """`[n]` the weight of the possible combinations, from each feature's `[n, cells + 1]`."""
-        parts, size = [], max(1, _BLOCK_CELLS // self.possible.numel())
-        for block in blocks_of(len(weights[0]), size):
+        count, size = len(weights[0]), max(1, _BLOCK_CELLS // self.possible.numel())
+
+        def of_block(block: slice) -> Tensor:
             total = weights[0][block] @ self.possible.reshape(len(self.possible), -1)
             for own in weights[1:]:
                 total = (total.unflatten(1, (own.shape[1], -1)) * own[block, :, None]).sum(1)
-            parts.append(total[:, 0])
-        return torch.cat(parts)
+            return total[:, 0]
+
+        return joined(map(of_block, blocks_of(count, size)), count)
 
 
 def rule_tables(rules: ValueRules, like: Tensor) -> list[RuleTable] | None:

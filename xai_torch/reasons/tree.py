@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.proofs.goal import Goal
@@ -14,7 +15,6 @@ from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import RuleTable
 from xai_torch.reasons.sides import RangeWeights, cell_weights, side_masses, sides_in_domain, sides_of
 from xai_torch.reasons.threats import RuledFeatures, Threats
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.marginals import Marginals
 
 _BLOCK_CELLS = 2**21
@@ -84,7 +84,7 @@ class TreeJudge:
                 torch.arange(len(rows), device=rows.device),
             )
         blocks = blocks_of(len(rows), self.tree.block)
-        error = torch.cat([threats.total(rows[block], test.masks[block]) for block in blocks])
+        error = joined((threats.total(rows[block], test.masks[block]) for block in blocks), len(rows))
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
         return precision, precision
 

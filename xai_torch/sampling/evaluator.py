@@ -1,6 +1,6 @@
 """The one place where methods call the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from types import TracebackType
 from typing import Self
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from xai_torch import devices
+from xai_torch.blocks import joined
 from xai_torch.models.box import BlackBox, decide, require_finite
 from xai_torch.models.callables import PinnedStatistics
 from xai_torch.progress import progress_bar
@@ -117,31 +118,31 @@ class Evaluator:
     def _in_chunks(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
         self._depth += 1
         try:
-            parts = self._parts(work, count, width)
+            whole = joined(self._parts(work, count, width), count)
         finally:
             self._depth -= 1
         self._require_no_culprit()
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return whole
 
-    def _parts(self, work: Callable[[int, int], Tensor], count: int, width: int) -> list[Tensor]:
-        parts: list[Tensor] = []
+    def _parts(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Iterator[Tensor]:
         start = 0
         # One empty range when there is no work, so that the result still has its shape.
-        while start < count or not parts:
+        while start < max(count, 1):
             stop = min(count, start + max(1, self._chunk // max(width, 1)))
             try:
                 with torch.set_grad_enabled(self.traces):
                     if self.traces and stop - start < count:
                         # The backward pass redoes each chunk, so that memory stays bounded.
-                        parts.append(checkpoint(work, start, stop, use_reentrant=False, preserve_rng_state=False))
+                        part = checkpoint(work, start, stop, use_reentrant=False, preserve_rng_state=False)
                     else:
-                        parts.append(work(start, stop))
-                start = stop
+                        part = work(start, stop)
             except torch.OutOfMemoryError:
                 if stop - start <= 1:
                     raise
                 self._chunk = max(1, (stop - start) * width // 2)
-        return parts
+            else:
+                yield part
+                start = max(stop, 1)
 
 
 def hybrids(masks: Tensor, rows: Tensor, donors: Tensor) -> Tensor:

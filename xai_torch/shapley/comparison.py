@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import joined
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.membership import Clauses
@@ -116,7 +117,7 @@ def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:
 
 def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor) -> Tensor:
     """`[rows, rules + 1]` the share of hybrids that break each rule, and any. Only a `DrawnGame` makes hybrids."""
-    if not (rules and isinstance(game, DrawnGame)):
+    if not (rules and len(rows) and isinstance(game, DrawnGame)):
         return rows.new_zeros(len(rows), len(rules.rules) + 1)
 
     def of_row(row: Tensor) -> Tensor:
@@ -126,4 +127,4 @@ def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: T
 
         return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(0, keepdim=True)
 
-    return torch.cat([rows.new_zeros(0, len(rules.rules) + 1), *(of_row(rows[i : i + 1]) for i in range(len(rows)))])
+    return joined((of_row(rows[i : i + 1]) for i in range(len(rows))), len(rows))

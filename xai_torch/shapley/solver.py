@@ -1,16 +1,16 @@
 """One game and one set of players, solved for any rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
 from xai_torch.rules.language import Rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.draws import stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import shuffled
@@ -80,7 +80,7 @@ class Solver:
         box, readout, d = self.setup.box, self.setup.readout, rows.shape[1]
         coalitions = 0 if self.plan is None else len(self.plan.design.coalitions)
         size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(self._cells_a_row(coalitions, d), 1)))
-        calls, parts = len(rows) * coalitions * self.game.calls, []
+        calls = len(rows) * coalitions * self.game.calls
         shown, label = (progress, False) if calls else (False, progress), "Shapley values"
         with (
             Evaluator(box, label, shown[0], len(rows) + calls, traces) as evaluator,
@@ -89,10 +89,13 @@ class Solver:
             outputs, decisions = evaluator.predictions(rows)
             targets = readout.targets(decisions)
             predictions = readout.read(outputs, targets)
-            for block in blocks_of(len(rows), size):
-                parts.append(self._solve(evaluator, rows[block], targets[block], predictions[block]))
-                bar.update(len(rows[block]))
-        solved = _Solved(*map(torch.cat, zip(*parts, strict=True)))
+
+            def parts() -> Iterator[_Solved]:
+                for block in blocks_of(len(rows), size):
+                    yield self._solve(evaluator, rows[block], targets[block], predictions[block])
+                    bar.update(len(rows[block]))
+
+            solved = _Solved(*joined_each(parts(), len(rows)))
         is_abductive = self.setup.value == "abductive"
         return Attribution(
             schema=box.schema,

@@ -14,11 +14,11 @@ from scipy.special import beta
 from torch import Tensor
 
 from xai_torch import devices
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.outputs import Readout
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
 from xai_torch.shapley.games.base import grouping
@@ -180,21 +180,25 @@ class TreeValues:
             shared_out(lambda part: by_walks(values[part], own[part], *shared), len(own), 200 * trees * len(background))
             return self._weights.T @ torch.from_numpy(values)
 
-        return torch.cat([of_block(rows[own]) for own in blocks_of(len(rows), max(1, _BLOCK_CELLS // background.size))])
+        return joined(
+            (of_block(rows[own]) for own in blocks_of(len(rows), max(1, _BLOCK_CELLS // background.size))), len(rows)
+        )
 
     def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
-        roots, (size, d), parts = self._core.roots[is_counted], self._background.shape, []
+        roots, (size, d) = self._core.roots[is_counted], self._background.shape
         most = room * _FRONTIER
         step = max(1, min(room * _BLOCK_CELLS // (size * d), most // (size * len(roots))))
-        for block in (rows[start : start + step] for start in range(0, len(rows), step)):
+
+        def of_block(block: Tensor) -> Tensor:
             values, count = rows.new_zeros(len(block) * size * d), len(block) * size * len(roots)
             for start in range(0, count, most):
                 units = torch.arange(start, min(count, start + most), device=rows.device)
                 nothing = units.new_zeros(len(units), 2 * (d // _WORD + 1)), units.new_zeros(len(units), 2)
                 frontier = _Frontier(roots[units % len(roots)], units // len(roots), *nothing)
                 self._descend(frontier, block, worth, values, most)
-            parts.append(self._weights.T @ values.reshape(len(block), size, d))
-        return torch.cat(parts)
+            return self._weights.T @ values.reshape(len(block), size, d)
+
+        return joined((of_block(rows[own]) for own in blocks_of(len(rows), step)), len(rows))
 
     def _descend(self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int) -> Tensor:
         """Add to `values`, and give `[nodes, 2]` what the leaves below each node owe a feature of either kind."""

@@ -20,7 +20,7 @@ from xai_torch.apps.service.gate import Gate, refused
 from xai_torch.apps.service.metrics import Metrics
 from xai_torch.apps.service.requests import Refusal, Requests, Row, refusal_of
 from xai_torch.apps.service.worker import Worker
-from xai_torch.sampling.blocks import blocks_of
+from xai_torch.blocks import blocks_of
 from xai_torch.tables.features import Feature
 from xai_torch.views.rows import plain
 

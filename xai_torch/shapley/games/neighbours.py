@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from xai_torch import devices
+from xai_torch.blocks import blocks_of, joined
 from xai_torch.models.box import BlackBox
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
-from xai_torch.sampling.blocks import blocks_of
 from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
@@ -57,12 +57,14 @@ class NeighbourGame:
     def _in_blocks(self, rows: Tensor, targets: Tensor, masks: Tensor, room: int) -> Tensor:
         outputs, (size, d), cells = self._outputs.get(), self._data.shape, room * _BLOCK_CELLS
         some_masks, is_plain = min(len(masks), max(1, cells // size)), self._is_plain and not rows.isnan().any()
-        some_rows, parts = max(1, cells // (size * max(some_masks, d))), []
-        for block in blocks_of(len(rows), some_rows):
+        some_rows = max(1, cells // (size * max(some_masks, d)))
+
+        def of_block(block: slice) -> Tensor:
             squares, scores = self._squares(rows[block], is_plain), outputs[targets[block], None]
             own = (masks[start : start + some_masks] for start in range(0, len(masks), some_masks))
-            parts.append(torch.cat([self._means(mask, squares, scores) for mask in own], 1))
-        return torch.cat(parts)
+            return torch.cat([self._means(mask, squares, scores) for mask in own], 1)
+
+        return joined(map(of_block, blocks_of(len(rows), some_rows)), len(rows))
 
     def _squares(self, rows: Tensor, is_plain: bool) -> Tensor:
         """`[rows, features, data]` in standard deviations. Another level, or a gap against a value, is 1 away."""

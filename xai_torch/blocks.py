@@ -1,0 +1,38 @@
+"""Work in blocks, so that its memory is bounded."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+
+def blocks_of(count: int, size: int) -> Iterator[slice]:
+    """One empty block when there is no work, so that a result still has its shape."""
+    return (slice(start, start + size) for start in range(0, count or 1, size))
+
+
+def joined(parts: Iterable[Tensor], count: int) -> Tensor:
+    """`torch.cat` of parts that have `count` rows in all, each let go as soon as it is made.
+
+    A small part that is kept can lie in the space that its block's large tensors have just freed. The next block's
+    then no longer fit there, and the heap grows by a block each time.
+    """
+    return joined_each(((part,) for part in parts), count)[0]
+
+
+def joined_each(parts: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
+    """`joined`, where each block gives several tensors."""
+    parts = iter(parts)
+    first = next(parts)
+    # Through writes in place, the backward pass would copy the whole gradient for each part.
+    if len(first[0]) == count or any(own.requires_grad for own in first):
+        return [torch.cat(own) if len(own) > 1 else own[0] for own in zip(first, *parts, strict=True)]
+    wholes, stop = [own.new_empty(count, *own.shape[1:]) for own in first], 0
+    for part in chain([first], parts):
+        start, stop = stop, stop + len(part[0])
+        for whole, own in zip(wholes, part, strict=True):
+            assert (own.dtype, own.shape) == (whole.dtype, (stop - start, *whole.shape[1:]))
+            whole[start:stop] = own
+    assert stop == count
+    return wholes
