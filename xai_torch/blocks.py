@@ -1,6 +1,6 @@
 """Work in blocks, so that its memory is bounded."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 import torch
@@ -10,6 +10,11 @@ from torch import Tensor
 def blocks_of(count: int, size: int) -> Iterator[slice]:
     """One empty block when there is no work, so that a result still has its shape."""
     return (slice(start, start + size) for start in range(0, count or 1, size))
+
+
+def in_blocks(work: Callable[[slice], Tensor], count: int, size: int) -> Tensor:
+    """The work's results for `count` rows, done `size` at a time."""
+    return joined(map(work, blocks_of(count, size)), count)
 
 
 def joined(parts: Iterable[Tensor], count: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.tables.layouts import Table
@@ -114,7 +114,7 @@ class BlackBox(nn.Module):
 
     @torch.no_grad()
     def _checked_outputs(self, rows: Tensor) -> Tensor:
-        raw = joined((self(rows[block]) for block in blocks_of(len(rows), _PREDICT_ROWS)), len(rows))
+        raw = in_blocks(lambda block: self(rows[block]), len(rows), _PREDICT_ROWS)
         require_finite(raw, rows, self.schema)
         return raw
 

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
 from xai_torch.tables.frames import is_named
@@ -77,10 +77,11 @@ class ConceptBottleneck(nn.Module):
         like = next((tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images)
         dtype = like.dtype if images.is_floating_point() else images.dtype
         size = max(1, _CHUNK_CELLS // max(images[0].numel(), 1))
-        # Copies, since an encoder may write into its input.
-        chunks = (images[block].to(like.device, dtype, copy=True) for block in blocks_of(len(images), size))
         with eval_mode(self.encoder), PinnedStatistics(self.encoder if torch.is_grad_enabled() else None):
-            values = joined(map(self._encoded, chunks), len(images))
+            # Copies, since an encoder may write into its input.
+            values = in_blocks(
+                lambda at: self._encoded(images[at].to(like.device, dtype, copy=True)), len(images), size
+            )
         if not (finite := values.isfinite()).all():
             row, column = (~finite).nonzero()[0].tolist()
             raise ModelError(f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}.")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch import devices
+from xai_torch.blocks import in_blocks
 from xai_torch.models.box import Core, level_slots
 from xai_torch.models.callables import refuse_gradients
 from xai_torch.models.links import LINKS
@@ -156,8 +157,7 @@ class TreeEnsemble(Core):
         # A matmul, since `index_add` sums in no fixed order on a GPU.
         spread = (outputs[:, None] == torch.arange(len(self.base), device=rows.device)).double()
         step = max(1, _TENSOR_WALK_CELLS // len(outputs))
-        parts = [self.value[self.walk(rows[i : i + step])].flatten(1) @ spread for i in range(0, len(rows), step)]
-        return self.base + torch.cat(parts)
+        return self.base + in_blocks(lambda at: self.value[self.walk(rows[at])].flatten(1) @ spread, len(rows), step)
 
     def walk(self, rows: Tensor, steps: int | None = None) -> Tensor:
         """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves."""

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.rules.conditions import Condition
 from xai_torch.sampling.marginals import Marginals
 from xai_torch.tables.schema import Schema
@@ -92,7 +92,7 @@ class Ranges:
                 covered = covered & (own.admit(j, data[:, j]) | ~kept[:, j, None])
             return covered.sum(1).double() / len(data)
 
-        return joined(map(share, blocks_of(len(mask), max(1, _BLOCK_CELLS // len(data)))), len(mask))
+        return in_blocks(share, len(mask), max(1, _BLOCK_CELLS // len(data)))
 
     def around(self, data: Marginals, rows: Tensor) -> Tensor:
         """`[rows, features, 2, 2]` for each end, the nearest value inside it, the row's own included, and outside."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.reasons.ranges import before
 from xai_torch.rules.values import ValueRules
 
@@ -29,7 +29,6 @@ class RuleTable:
 
     def weigh(self, weights: list[Tensor]) -> Tensor:
         """`[n]` the weight of the possible combinations, from each feature's `[n, cells + 1]`."""
-        count, size = len(weights[0]), max(1, _BLOCK_CELLS // self.possible.numel())
 
         def of_block(block: slice) -> Tensor:
             total = weights[0][block] @ self.possible.reshape(len(self.possible), -1)
@@ -37,7 +36,7 @@ class RuleTable:
                 total = (total.unflatten(1, (own.shape[1], -1)) * own[block, :, None]).sum(1)
             return total[:, 0]
 
-        return joined(map(of_block, blocks_of(count, size)), count)
+        return in_blocks(of_block, len(weights[0]), max(1, _BLOCK_CELLS // self.possible.numel()))
 
 
 def rule_tables(rules: ValueRules, like: Tensor) -> list[RuleTable] | None:

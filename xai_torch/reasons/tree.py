@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.proofs.goal import Goal
@@ -83,8 +83,7 @@ class TreeJudge:
                 self.tree.within(threats, test, test.ranges, held),
                 torch.arange(len(rows), device=rows.device),
             )
-        blocks = blocks_of(len(rows), self.tree.block)
-        error = joined((threats.total(rows[block], test.masks[block]) for block in blocks), len(rows))
+        error = in_blocks(lambda block: threats.total(rows[block], test.masks[block]), len(rows), self.tree.block)
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
         return precision, precision
 

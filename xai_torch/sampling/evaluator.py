@@ -125,9 +125,9 @@ class Evaluator:
         return whole
 
     def _parts(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Iterator[Tensor]:
-        start = 0
+        start, is_done = 0, False
         # One empty range when there is no work, so that the result still has its shape.
-        while start < max(count, 1):
+        while not is_done:
             stop = min(count, start + max(1, self._chunk // max(width, 1)))
             try:
                 with torch.set_grad_enabled(self.traces):
@@ -142,7 +142,7 @@ class Evaluator:
                 self._chunk = max(1, (stop - start) * width // 2)
             else:
                 yield part
-                start = max(stop, 1)
+                start, is_done = stop, stop == count
 
 
 def hybrids(masks: Tensor, rows: Tensor, donors: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import joined
+from xai_torch.blocks import in_blocks
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.membership import Clauses
@@ -127,4 +127,4 @@ def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: T
 
         return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(0, keepdim=True)
 
-    return joined((of_row(rows[i : i + 1]) for i in range(len(rows))), len(rows))
+    return in_blocks(lambda block: of_row(rows[block]), len(rows), 1)

@@ -14,7 +14,7 @@ from scipy.special import beta
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import in_blocks
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.outputs import Readout
@@ -180,9 +180,7 @@ class TreeValues:
             shared_out(lambda part: by_walks(values[part], own[part], *shared), len(own), 200 * trees * len(background))
             return self._weights.T @ torch.from_numpy(values)
 
-        return joined(
-            (of_block(rows[own]) for own in blocks_of(len(rows), max(1, _BLOCK_CELLS // background.size))), len(rows)
-        )
+        return in_blocks(lambda own: of_block(rows[own]), len(rows), max(1, _BLOCK_CELLS // background.size))
 
     def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
         roots, (size, d) = self._core.roots[is_counted], self._background.shape
@@ -198,7 +196,7 @@ class TreeValues:
                 self._descend(frontier, block, worth, values, most)
             return self._weights.T @ values.reshape(len(block), size, d)
 
-        return joined((of_block(rows[own]) for own in blocks_of(len(rows), step)), len(rows))
+        return in_blocks(lambda own: of_block(rows[own]), len(rows), step)
 
     def _descend(self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int) -> Tensor:
         """Add to `values`, and give `[nodes, 2]` what the leaves below each node owe a feature of either kind."""

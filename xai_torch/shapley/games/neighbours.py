@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import blocks_of, in_blocks
 from xai_torch.models.box import BlackBox
 from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
@@ -64,7 +64,7 @@ class NeighbourGame:
             own = (masks[start : start + some_masks] for start in range(0, len(masks), some_masks))
             return torch.cat([self._means(mask, squares, scores) for mask in own], 1)
 
-        return joined(map(of_block, blocks_of(len(rows), some_rows)), len(rows))
+        return in_blocks(of_block, len(rows), some_rows)
 
     def _squares(self, rows: Tensor, is_plain: bool) -> Tensor:
         """`[rows, features, data]` in standard deviations. Another level, or a gap against a value, is 1 away."""
