@@ -64,6 +64,14 @@ def test_a_long_text_is_sampled_and_no_variant_is_run_twice():
     assert len(model.seen) - 1 == len(set(model.seen)) < 8000
 
 
+@pytest.mark.parametrize(("fillers", "seed"), [(15, 1), (15, 2), (45, 0), (45, 1)])
+def test_a_needed_word_with_a_shapley_value_of_zero_is_found_at_the_end_of_a_long_text(fillers, seed):
+    text = " ".join(["not", *(FILLERS * 3)[:fillers], "bad"])
+    report = xt.explain_text(Planted(), word_pieces(64), text, random_state=seed)
+    assert report.reasons.mask[0].nonzero()[:, 0].tolist() == [0, fillers + 1]
+    assert pairs_of(report).index[0] == ("not", "bad")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_sampled_results_agree_with_exact_ones(seed):
     model, tokenizer = tiny(), word_pieces()

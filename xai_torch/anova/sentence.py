@@ -66,7 +66,7 @@ def screen_words(
         f"All {counted(len(contexts), 'variant')} of the text were run, so the scores are exact."
         if is_exact
         else f"Scores rest on {len(contexts):,} random variants of the text. Pairs were tested among the {paired} "
-        f"words whose effect varied most{f', of the {_WORDS} with the largest Shapley values' * (d > _WORDS)}."
+        f"words whose effect varied most{f', of the {_WORDS} that weigh most' * (d > _WORDS)}."
     )
     return WordScreening(
         candidates=[named(term, names) for term in terms],

@@ -101,14 +101,18 @@ def explain_text(
         shapley = shapley_values(scale.target)
         start = f"The values start from the text with every word {reader.hiding}."
         shapley = replace(shapley, notes=(start, *shapley.notes[1:]))
-        quantity, order = shapley.quantity.format(shapley.target[0]), _descending(shapley.values[0].abs())
+        # A word that turns another round can have a Shapley value of 0, but the whole text misses it.
+        losses = readout.columns(raw) - readout.columns(evaluator.outputs(1 - ends[1].diag()))
+        quantity = shapley.quantity.format(shapley.target[0])
+        order = _weightiest(shapley.values[0].abs(), losses[:, column].abs())
         screening = screen_words(score, box.schema.names, order, budget, random_state, quantity)
         if box.classes is None:
             halves = onto(stream(random_state, "tolerance").random((_TOLERANCE_DRAWS, d)) < 0.5, raw)
             goal = Goal(box, column, float(score(halves).std(correction=0)) / 4)
         else:
             # The same variants again, so this costs no call of the model.
-            goal, order = Goal(box, 0, None), _descending(shapley_values(decided[0]).values[0])
+            order = _weightiest(shapley_values(decided[0]).values[0], losses[:, int(decisions)])
+            goal = Goal(box, 0, None)
         search = WordSearch(goal, float(delta), budget, random_state)
         reasons = search.reasons(order)
         checks = [
@@ -183,5 +187,7 @@ def _truncation(reader: TextModel, words: Words) -> list[str]:
     return [note] * bool(words.unread)
 
 
-def _descending(values: Tensor) -> Tensor:
-    return values.argsort(descending=True, stable=True)
+def _weightiest(shares: Tensor, losses: Tensor) -> Tensor:
+    """The words by the greater of the two. Rounded, so that float noise cannot reorder words that matter equally."""
+    weights = shares.maximum(losses)
+    return (weights / weights.abs().amax()).nan_to_num(0.0).round(decimals=4).argsort(descending=True, stable=True)
