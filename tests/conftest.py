@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 import xai_torch as xt
 from tests.explainers import METHODS
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all that was imported.
+    gc.freeze()
 
 
 @pytest.fixture(params=METHODS.values(), ids=METHODS)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.costs import brief_training
 from tests.samples import loans
 from xai_torch.apps.cli import main
 
@@ -35,7 +36,8 @@ def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, caps
     if page == "docs/text.md":
         request.getfixturevalue("distilbert")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(ROOT / page, "python")), {})
+    with brief_training():
+        exec("\n".join(blocks(ROOT / page, "python")), {})
     assert printed in capsys.readouterr().out
     assert all(Path(name).stat().st_size for name in written)
 
@@ -44,6 +46,7 @@ def test_no_other_page_has_an_example_that_is_not_run():
     assert {page for page in PAGES if blocks(page, "python")} == {ROOT / page for page, _, _ in EXAMPLES}
 
 
+@brief_training()
 def test_the_readmes_command_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame, y = loans()

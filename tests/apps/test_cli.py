@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
+from tests.costs import long
 from tests.samples import loan_risk, loans
 from xai_torch.apps.cli import main
 
@@ -166,16 +167,14 @@ def test_the_demo(tmp_path):
 @pytest.mark.parametrize(
     ("table", "flags", "leader"),
     [
-        ("german_credit.csv", "--label credit_risk", "checking_status"),
-        ("california_housing.csv", "--label median_house_value", "median_income"),
-        pytest.param(
-            "california_housing.csv", "--label median_house_value --teacher mlp", "latitude", marks=pytest.mark.long
-        ),
         ("titanic.csv", "--label Survived", "Sex"),
-        pytest.param("abalone.csv", "--label rings", "shell_weight", marks=pytest.mark.long),
-        ("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
-        pytest.param("adult.csv", "--label income --drop split", "age", marks=pytest.mark.long),
-        pytest.param("letter_recognition.csv", "--label letter", "xedge", marks=pytest.mark.long),
+        long("german_credit.csv", "--label credit_risk", "checking_status"),
+        long("california_housing.csv", "--label median_house_value", "median_income"),
+        long("california_housing.csv", "--label median_house_value --teacher mlp", "latitude"),
+        long("abalone.csv", "--label rings", "shell_weight"),
+        long("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
+        long("adult.csv", "--label income --drop split", "age"),
+        long("letter_recognition.csv", "--label letter", "xedge"),
     ],
 )
 def test_public_tables(public_data, tmp_path, table, flags, leader):

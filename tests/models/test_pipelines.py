@@ -21,6 +21,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline, make_union
 
 import xai_torch as xt
+from tests.costs import long
 from tests.models.libraries import assert_same_as_library, edgy_rows, mixed_table
 from tests.samples import Recorder, loans
 
@@ -74,9 +75,17 @@ def random_pipeline(head, seed):
     return make_pipeline(steps, clone(head))
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("seed", range(len(FOR_NUMBERS)))
-@pytest.mark.parametrize("head", HEADS, ids=lambda head: type(head).__name__)
+# By default each head meets each seed's steps once, and the widths of float take turns.
+@pytest.mark.parametrize(
+    ("head", "seed", "dtype"),
+    [
+        (long if (place + seed + width) % 2 else pytest.param)(head, seed, dtype)
+        for place, head in enumerate(HEADS)
+        for seed in range(len(FOR_NUMBERS))
+        for width, dtype in enumerate([np.float64, np.float32])
+    ],
+    ids=lambda value: type(value).__name__ if hasattr(value, "fit") else None,
+)
 def test_a_random_pipeline_equals_its_library(head, seed, dtype):
     frame, score = mixed_table(seed)
     frame = frame.astype(dict.fromkeys(NUMBERS, dtype))

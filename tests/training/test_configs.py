@@ -13,6 +13,7 @@ import transformers as hf
 from PIL import Image
 
 import xai_torch as xt
+from tests.costs import long
 from tests.text.models import sentences, tiny, truth, word_pieces
 from tests.training.test_callback import curves
 from trainers import concepts, images, text
@@ -79,11 +80,18 @@ def sst2():
     return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.005", "--steps", "200"]
 
 
+def in_one_process(script, flags):
+    script.main(flags)
+
+
 def in_two_processes(script, flags):
-    command = [sys.executable, "-m", f"trainers.{script}", *flags, *TWO]
+    command = [sys.executable, "-m", script.__name__, *flags, *TWO]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("ccuracy") == 1
+
+
+either_way = pytest.mark.parametrize("start", [in_one_process, long(in_two_processes)])
 
 
 def top_pair(folder):
@@ -114,8 +122,9 @@ def test_the_digits_task_shows_its_planted_pair():
     assert "interaction_strength/00_01_even0_×_even1" in curves("runs/digits/head/version_0")
 
 
-def test_the_celeba_config_runs_in_two_processes_and_resumes(celeba):
-    in_two_processes("concepts", celeba)
+@either_way
+def test_the_celeba_config_runs_and_resumes(celeba, start):
+    start(concepts, celeba)
     before = Bottleneck.load_from_checkpoint("runs/celeba/head/last.ckpt").model
     concepts.main([*celeba, "--resume", "true", "--head_steps", "200"])
     after, logged = (
@@ -173,8 +182,9 @@ def test_a_mistake_ends_in_one_message(celeba, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_sst2_config_runs_in_two_processes_and_resumes(sst2, capsys):
-    in_two_processes("text", [*sst2, "--steps", "100", "--examples", "[]"])
+@either_way
+def test_the_sst2_config_runs_and_resumes(sst2, capsys, start):
+    start(text, [*sst2, "--steps", "100", "--examples", "[]"])
     text.main([*sst2, "--resume", "true"])
     logged = curves("runs/sst2/text/version_1")
     assert min(logged["loss/label"]) >= 100 and logged["dev_accuracy/model"][200] > 0.95

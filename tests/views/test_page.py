@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import xai_torch as xt
+from tests.costs import brief_training
 from tests.samples import loan_risk, loans
 
 HOSTILE = {"age": "<script>window.hacked=1</script>", "debt": "$x^2$ & _debt/{0}", "income": "收入" + "long" * 20}
@@ -16,6 +17,7 @@ LEVEL, LABEL = '<img src=x onerror="window.hacked=1">', "<b>bad</b> {}"
 
 
 @pytest.fixture(scope="module")
+@brief_training()
 def saved(tmp_path_factory):
     def disguised(frame):
         return frame.rename(columns=HOSTILE).replace({"housing": {"rent": LEVEL}})

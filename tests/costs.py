@@ -1,0 +1,20 @@
+"""Ways to keep the default run short."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+import xai_torch as xt
+
+
+def long(*values, **options):
+    """A case that runs only with `-m long`."""
+    return pytest.param(*values, marks=pytest.mark.long, **options)
+
+
+@contextmanager
+def brief_training():
+    """For tests of what is done with a glass-box copy, not of how close it is."""
+    with patch.dict(xt.MetaANOVA.fit.__kwdefaults__, steps=300):
+        yield
