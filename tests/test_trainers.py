@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import xai_torch as xt
+from tests.costs import long
 from tests.samples import loan_risk, loans
 from trainers import experiment, nim, teacher
 from trainers.synthetic import FUNCTIONS, NAMES
@@ -53,9 +54,12 @@ def test_the_nim_s_trainer_refuses_another_split_and_unknown_options(config, cap
     assert message in capsys.readouterr().err
 
 
-def test_both_trainers_run_in_two_processes_and_resume(config):
+@pytest.mark.parametrize("scripts", [["nim"], long(["teacher", "nim"])], ids=str)
+def test_the_trainers_run_in_two_processes_and_resume(config, scripts):
+    if "teacher" not in scripts:
+        experiment.main(teacher.run, [*config, "--steps", "100"])
     two = ["--trainer.accelerator", "cpu", "--trainer.devices", "2", "--steps", "100"]
-    for script in ("teacher", "nim"):
+    for script in scripts:
         command = [sys.executable, "-m", f"trainers.{script}", *config, *two]
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr

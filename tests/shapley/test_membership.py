@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 
 import xai_torch as xt
 from scripts.reproduction.shapley import planted_cnf
+from tests.costs import long
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder, bumpy
 from xai_torch.shapley import samplers
@@ -49,7 +50,7 @@ def test_counts_pass_the_range_of_a_float():
 
 
 @pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Chains])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, long(2), long(3)])
 def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
     players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
     m, owners = players.bound, np.flatnonzero(players.has_pair[: players.bound]).tolist()

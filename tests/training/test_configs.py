@@ -184,7 +184,9 @@ def test_a_mistake_ends_in_one_message(celeba, capsys, flags, message):
 
 @either_way
 def test_the_sst2_config_runs_and_resumes(sst2, capsys, start):
-    start(text, [*sst2, "--steps", "100", "--examples", "[]"])
+    # Either way, a step sees 64 sentences.
+    share = "64" if start is in_one_process else "32"
+    start(text, [*sst2, "--steps", "100", "--batch_size", share, "--examples", "[]"])
     text.main([*sst2, "--resume", "true"])
     logged = curves("runs/sst2/text/version_1")
     assert min(logged["loss/label"]) >= 100 and logged["dev_accuracy/model"][200] > 0.95
