@@ -75,9 +75,12 @@ def sst2():
     texts = sentences(600)
     splits = ["train"] * 500 + ["dev"] * 100
     pd.DataFrame({"sentence": texts, "label": (truth(texts) > 0).astype(int), "split": splits}).to_csv("data/sst2.csv")
-    for part in (tiny(initializer_range=0.1).bert, word_pieces()):
+    # A narrower net with dropout gets stuck on some seeds.
+    wide = {"hidden_size": 48, "intermediate_size": 48, "num_attention_heads": 4}
+    model = tiny(initializer_range=0.1, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **wide)
+    for part in (model.bert, word_pieces()):
         part.save_pretrained("bert")
-    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.005", "--steps", "200"]
+    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.003", "--steps", "200"]
 
 
 def in_one_process(script, flags):
@@ -184,9 +187,7 @@ def test_a_mistake_ends_in_one_message(celeba, capsys, flags, message):
 
 @either_way
 def test_the_sst2_config_runs_and_resumes(sst2, capsys, start):
-    # Either way, a step sees 64 sentences.
-    share = "64" if start is in_one_process else "32"
-    start(text, [*sst2, "--steps", "100", "--batch_size", share, "--examples", "[]"])
+    start(text, [*sst2, "--steps", "100", "--examples", "[]"])
     text.main([*sst2, "--resume", "true"])
     logged = curves("runs/sst2/text/version_1")
     assert min(logged["loss/label"]) >= 100 and logged["dev_accuracy/model"][200] > 0.95
