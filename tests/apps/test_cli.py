@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
-from tests.costs import long
 from tests.samples import loan_risk, loans
 from xai_torch.apps.cli import main
 
@@ -164,17 +163,18 @@ def test_the_demo(tmp_path):
     assert assert_whole_report(["demo"], tmp_path)["n_rows"] == 569
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("table", "flags", "leader"),
     [
         ("titanic.csv", "--label Survived", "Sex"),
-        long("german_credit.csv", "--label credit_risk", "checking_status"),
-        long("california_housing.csv", "--label median_house_value", "median_income"),
-        long("california_housing.csv", "--label median_house_value --teacher mlp", "latitude"),
-        long("abalone.csv", "--label rings", "shell_weight"),
-        long("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
-        long("adult.csv", "--label income --drop split", "age"),
-        long("letter_recognition.csv", "--label letter", "xedge"),
+        ("german_credit.csv", "--label credit_risk", "checking_status"),
+        ("california_housing.csv", "--label median_house_value", "median_income"),
+        ("california_housing.csv", "--label median_house_value --teacher mlp", "latitude"),
+        ("abalone.csv", "--label rings", "shell_weight"),
+        ("bike_sharing_hourly.csv", "--label cnt --drop casual registered", "hr"),
+        ("adult.csv", "--label income --drop split", "age"),
+        ("letter_recognition.csv", "--label letter", "xedge"),
     ],
 )
 def test_public_tables(public_data, tmp_path, table, flags, leader):

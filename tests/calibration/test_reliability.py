@@ -73,6 +73,7 @@ def test_calibration_lowers_the_error_of_an_overconfident_net_on_adult(public_da
     assert after < 0.02 < 0.05 < before
 
 
+@pytest.mark.long
 def test_local_weights_agree_with_shap():
     _, *lines = calibration.agreement()
     by_data = pd.DataFrame(lines).groupby(0)[2].mean()

@@ -50,7 +50,7 @@ def test_counts_pass_the_range_of_a_float():
 
 
 @pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Chains])
-@pytest.mark.parametrize("seed", [0, 1, long(2), long(3)])
+@pytest.mark.parametrize("seed", [0, *map(long, (1, 2, 3))])
 def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
     players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
     m, owners = players.bound, np.flatnonzero(players.has_pair[: players.bound]).tolist()
@@ -84,7 +84,7 @@ DISCONNECTED = {
 
 @pytest.mark.parametrize(
     "cnf",
-    [*DISCONNECTED.values(), *(planted_cnf(14, count, size, count) for count, size in ((10, 2), (20, 3), (40, 3)))],
+    [*DISCONNECTED.values(), planted_cnf(14, 10, 2, 10), planted_cnf(14, 20, 3, 20), long(planted_cnf(14, 40, 3, 40))],
     ids=[*DISCONNECTED, "2-CNF", "3-CNF", "dense 3-CNF"],
 )
 def test_gibbs_comes_close_to_enumeration(cnf):
