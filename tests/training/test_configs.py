@@ -44,6 +44,7 @@ def celeba():
             folder / name
         )
     table.assign(Smiling=table["Red"] * table["Green"]).to_csv("data/celeba/attributes.csv")
+    torch.manual_seed(0)
     hf.ResNetModel(
         hf.ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic")
     ).save_pretrained("resnet")
@@ -97,14 +98,13 @@ def in_two_processes(script, flags):
 either_way = pytest.mark.parametrize("start", [in_one_process, long(in_two_processes)])
 
 
-def top_pair(folder):
+def ranked_pairs(folder):
     pairs = [
         own
         for own in json.loads(Path(folder, "results.json").read_text())["screening"]["candidates"]
         if own["order"] == 2
     ]
-    first, second, *_ = sorted(pairs, key=lambda own: -own["score"])
-    return first["term"], first["score"] / second["score"]
+    return sorted(pairs, key=lambda own: -own["score"])
 
 
 def test_the_digits_task_shows_its_planted_pair():
@@ -120,8 +120,8 @@ def test_the_digits_task_shows_its_planted_pair():
             "[screening]",
         ]
     )
-    pair, lead = top_pair("runs/digits")
-    assert pair == ["even0", "even1"] and lead > 118
+    first, second, *_ = ranked_pairs("runs/digits")
+    assert first["term"] == ["even0", "even1"] and first["score"] > 118 * second["score"]
     assert "interaction_strength/00_01_even0_×_even1" in curves("runs/digits/head/version_0")
 
 
@@ -136,7 +136,7 @@ def test_the_celeba_config_runs_and_resumes(celeba, start):
     )
     torch.testing.assert_close(after.encoder.state_dict(), before.encoder.state_dict())
     assert min(logged["loss/label"]) >= 100 and logged["test_accuracy/label"][200] > 0.9
-    assert top_pair("runs/celeba")[0] == ["Red", "Green"] and list(Path("runs/celeba").glob("image_*.png"))
+    assert ranked_pairs("runs/celeba")[0]["term"] == ["Red", "Green"] and list(Path("runs/celeba").glob("image_*.png"))
     pretrained = hf.ResNetModel.from_pretrained("resnet").embedder.state_dict()
     torch.testing.assert_close(after.encoder[0][0][0].stages[0].state_dict(), pretrained)
 
