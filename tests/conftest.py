@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import xai_torch as xt
 from tests.explainers import METHODS
@@ -11,6 +12,12 @@ from tests.explainers import METHODS
 def pytest_collection_finish():
     # Otherwise every full collection walks all that was imported.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A net's first weights must not depend on which tests ran before."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=METHODS.values(), ids=METHODS)

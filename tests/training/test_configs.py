@@ -44,7 +44,6 @@ def celeba():
             folder / name
         )
     table.assign(Smiling=table["Red"] * table["Green"]).to_csv("data/celeba/attributes.csv")
-    torch.manual_seed(0)
     hf.ResNetModel(
         hf.ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic")
     ).save_pretrained("resnet")
