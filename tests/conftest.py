@@ -18,6 +18,8 @@ def pytest_collection_finish():
 def seeded():
     """A net's first weights must not depend on which tests ran before."""
     torch.default_generator.manual_seed(0)
+    # Moved off the seed, or code that reseeds with 0 would seem to leave the generator alone.
+    torch.rand(1)
 
 
 @pytest.fixture(params=METHODS.values(), ids=METHODS)
