@@ -8,9 +8,9 @@ import pytest
 import xai_torch as xt
 
 
-def long(*values, **options):
+def long(*values):
     """A case that runs only with `-m long`."""
-    return pytest.param(*values, marks=pytest.mark.long, **options)
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @contextmanager

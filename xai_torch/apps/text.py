@@ -17,6 +17,7 @@ from xai_torch.models.words import Words
 from xai_torch.progress import progress_bar
 from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.explainer import MAX_SAMPLED_DELTA
+from xai_torch.reasons.judges import rounded_weights
 from xai_torch.reasons.sentence import WordSearch
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
@@ -188,6 +189,5 @@ def _truncation(reader: TextModel, words: Words) -> list[str]:
 
 
 def _weightiest(shares: Tensor, losses: Tensor) -> Tensor:
-    """The words by the greater of the two. Rounded, so that float noise cannot reorder words that matter equally."""
-    weights = shares.maximum(losses)
-    return (weights / weights.abs().amax()).nan_to_num(0.0).round(decimals=4).argsort(descending=True, stable=True)
+    """The words by the greater of the two."""
+    return rounded_weights(shares.maximum(losses)).argsort(descending=True, stable=True)

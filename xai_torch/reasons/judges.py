@@ -10,6 +10,11 @@ from xai_torch.reasons.ranges import Ranges
 DECIMALS = 13
 
 
+def rounded_weights(weights: Tensor) -> Tensor:
+    """`[..., d]` relative to the largest, so coarse that float noise cannot reorder features that matter equally."""
+    return (weights / weights.abs().amax(-1, keepdim=True)).nan_to_num(0.0).round(decimals=4)
+
+
 class Test(NamedTuple):
     """Candidate reasons for some of a judge's rows.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.models.box import is_used
 from xai_torch.proofs.goal import Goal
-from xai_torch.reasons.judges import Test
+from xai_torch.reasons.judges import Test, rounded_weights
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
@@ -112,8 +112,7 @@ class Trials:
         support = self.rows.new_zeros(n, width).index_copy(
             1, used, self.evaluator.map(of_rows, n, (d + 1) * len(donors))
         )
-        # Rounded, so that float noise cannot reorder features that matter equally.
-        return (support / support.abs().amax(1, keepdim=True)).nan_to_num(0.0).round(decimals=4)
+        return rounded_weights(support)
 
     def _count_among(self, test: Test, donors: Tensor, unit: Tensor | None) -> Tensor:
         def step(units: Tensor) -> Tensor:
