@@ -7,7 +7,9 @@ import torch
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, net
-from xai_torch.apps import audit
+from xai_torch.apps.checks.model import check_surrogate
+from xai_torch.apps.checks.reasons import check_reasons
+from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.views import board
 
 LOCAL = ["reasons", "shapley", "calibration"]
@@ -75,12 +77,12 @@ def test_a_mistake_is_refused(options, message):
 def test_the_reports_checks_can_fail():
     paxp = xt.PAXp(BOX, DATA)
     reasons, shapley = paxp.explain(DATA[:3]), xt.LogicSHAP(BOX, DATA).explain(DATA[:3])
-    assert audit.check_reasons(paxp, reasons).passed
-    assert not audit.check_reasons(paxp, replace(reasons, mask=reasons.mask & False)).passed
+    assert check_reasons(paxp, reasons).passed
+    assert not check_reasons(paxp, replace(reasons, mask=reasons.mask & False)).passed
     fresh = torch.from_numpy(loan_risk(DATA[:3]))
-    assert audit.check_shapley(shapley, fresh, 1e-16).passed
-    assert not audit.check_shapley(replace(shapley, values=shapley.values * 1.01), fresh, 1e-16).passed
-    assert not audit.check_surrogate(xt.MetaANOVA(BOX, DATA).fit(["married"], steps=5)).passed
+    assert check_shapley(shapley, fresh, 1e-16).passed
+    assert not check_shapley(replace(shapley, values=shapley.values * 1.01), fresh, 1e-16).passed
+    assert not check_surrogate(xt.MetaANOVA(BOX, DATA).fit(["married"], steps=5)).passed
 
 
 def contents(folder):

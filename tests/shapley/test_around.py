@@ -11,7 +11,7 @@ import torch
 import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import bumpy, loan_risk, loans
-from xai_torch.apps import audit
+from xai_torch.apps.checks.shapley import check_ends
 from xai_torch.shapley.result import RESIDUAL
 
 DATA = np.random.default_rng(0).normal(size=(200, 6))
@@ -64,7 +64,7 @@ def test_the_check_of_the_ends_catches_a_background_unlike_the_data():
         np.testing.assert_allclose(
             ends[["full", "prediction", "data_mean"]].T, [DATA[:2, 0]] * 2 + [[DATA[:, 0].mean()] * 2]
         )
-        assert audit.check_ends(ends, 1e-16).passed == passes
+        assert check_ends(ends, 1e-16).passed == passes
 
 
 def test_robustness_tells_a_smooth_model_from_a_jagged_one():

@@ -13,8 +13,9 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import r2_score
 from torch import nn
 
-from xai_torch.apps import audit, job
+from xai_torch.apps import job
 from xai_torch.apps.bundles.saving import save
+from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import METHODS, Options, parts_of
@@ -114,7 +115,7 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
             "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(unseen)},
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[audit.check_quality(measure, score, 0.0 if box.classes is None else commonest, len(unseen))],
+        checks=[check_quality(measure, score, 0.0 if box.classes is None else commonest, len(unseen))],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         fixed=options.fixed,

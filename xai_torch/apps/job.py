@@ -12,7 +12,11 @@ from torch import Tensor
 from xai_torch.anova import dependence
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import Screening
-from xai_torch.apps import audit
+from xai_torch.apps.assumptions import assumptions
+from xai_torch.apps.checks.calibration import check_reliability
+from xai_torch.apps.checks.model import check_surrogate
+from xai_torch.apps.checks.reasons import check_reasons
+from xai_torch.apps.checks.shapley import check_ends, check_shapley
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
@@ -157,8 +161,8 @@ def run(
     raw, decisions = Evaluator(box).predictions(encoded)
     predictions = readout.read(raw, readout.targets(decisions))
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
-    checks += [] if surrogate is None else [audit.check_surrogate(surrogate)]
-    checks += [] if reliability is None else [audit.check_reliability(reliability)]
+    checks += [] if surrogate is None else [check_surrogate(surrogate)]
+    checks += [] if reliability is None else [check_reliability(reliability)]
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={**_facts(box, len(whole.rows)), **setting.facts},
@@ -172,9 +176,7 @@ def run(
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
         local_parts=list(local),
         checks=checks + _local_checks(explainers, local, predictions, box.outputs.epsilon),
-        assumptions=audit.assumptions(
-            box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local
-        ),
+        assumptions=assumptions(box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
@@ -213,10 +215,10 @@ def _local_checks(
 ) -> list[Check]:
     checks = []
     if (paxp := explainers.get("reasons")) and len(predictions):
-        checks.append(audit.check_reasons(paxp, local["widened"]))
+        checks.append(check_reasons(paxp, local["widened"]))
     if (shap := explainers.get("shapley")) and len(predictions):
-        checks.append(audit.check_ends(ends_of(shap, local["shapley"].rows), epsilon))
-        checks.append(audit.check_shapley(local["shapley"], predictions, epsilon))
+        checks.append(check_ends(ends_of(shap, local["shapley"].rows), epsilon))
+        checks.append(check_shapley(local["shapley"], predictions, epsilon))
     return checks
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from xai_torch.anova.sentence import screen_words
-from xai_torch.apps import audit
+from xai_torch.apps.checks.reasons import check_draws
+from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.apps.report import Report
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.outputs import Readout
@@ -118,8 +119,8 @@ def explain_text(
         reasons = search.reasons(order)
         checks = [
             *(Check(False, note) for note in _truncation(reader, words)),
-            audit.check_draws(*search.recheck(reasons)),
-            audit.check_shapley(shapley, readout.columns(scale(logits))[:, column], reader.epsilon, "The start"),
+            check_draws(*search.recheck(reasons)),
+            check_shapley(shapley, readout.columns(scale(logits))[:, column], reader.epsilon, "The start"),
         ]
 
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS) | {"reasons": reasons, "shapley": shapley}
