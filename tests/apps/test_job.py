@@ -29,6 +29,16 @@ def test_a_row_reads_as_a_decision_a_reason_and_contributions():
     assert lines[5].startswith("Contributions to P(good), from the average")
 
 
+def test_shapley_values_add_up_to_the_log_odds_on_the_raw_scale(tmp_path):
+    report = xt.explain(BOX, DATA, rows=DATA[:2], methods=["shapley"], scale="raw")
+    log_odds = loan_risk(DATA[:2])
+    np.testing.assert_allclose(report.shapley.base_values + report.shapley.values.sum(1), log_odds)
+    probability, named = BOX.predict_proba(DATA[:1])[0, 1], f"the log-odds of bad is {log_odds[0]:.3g}"
+    assert f"Model P(bad) {probability:.3f} ({named})\nContributions to the log-odds of bad" in str(report[0])
+    assert named in report.save(tmp_path).read_text()
+    assert "Caution" not in str(report)
+
+
 def test_absent_parts_are_none_and_explained(tmp_path):
     report = xt.explain(BOX, DATA, methods=["shapley", "calibration"])
     assert report.screening is report.surrogate is report.reasons is report.calibrated is None
@@ -65,6 +75,8 @@ def test_a_level_that_only_the_explained_rows_have_is_accepted():
         ({}, "Say which with output="),
         ({"output": "logit", "methods": ["lime"]}, "'lime' is not available"),
         ({"output": "logit", "target": "bad"}, "not a class of the model. Classes: 0, 1"),
+        ({"output": "logit", "scale": "odds", "methods": ["reasons"]}, "scale.*'odds'"),
+        ({"output": "value", "scale": "probability"}, "needs a classifier"),
         ({"output": "logit", "calibration": DATA}, "is a pair"),
         ({"output": "logit", "methods": ["anova"], "rules": "known(wage)"}, "no feature 'wage'"),
     ],

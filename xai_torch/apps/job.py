@@ -59,6 +59,7 @@ class Setting:
     max_order: int = 2
     fixed: Sequence[str] = ()
     test: tuple[Table, Any] | None = None
+    scale: str | None = None
     progress: bool | None = None
 
 
@@ -71,6 +72,7 @@ def explain(
     test: tuple[Table, Any] | None = None,
     rules: RulesLike = None,
     target: Any = None,
+    scale: str | None = None,
     methods: Sequence[str] | None = None,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
@@ -87,6 +89,8 @@ def explain(
         test: Further `(X, y)` to judge the calibration on; by default each fifth of the calibration rows in turn.
         rules: Rules on values and on membership.
         target: The class, or a regressor's output index, to explain.
+        scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or `"raw"`, the
+            model's own output. For a booster or a logistic model that is the log-odds.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         fixed: Features that a contrast may not change.
     """
@@ -100,7 +104,8 @@ def explain(
     calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
     others = [rows, calibration and calibration[0], test and test[0]]
     box = box_for(model, data, output, classes, Hints(others=others))
-    return run(box, data, rows, calibration, rules, target, methods, random_state, Setting(fixed=fixed, test=test))
+    setting = Setting(fixed=fixed, test=test, scale=scale)
+    return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
 
 def run(
@@ -128,6 +133,7 @@ def run(
         clauses_of(rule, box.schema.names)
     positions_of("fixed", setting.fixed, box.schema.names)
     readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
+    shapley_readout = readout if setting.scale is None else Readout(box.outputs, target, setting.scale)
 
     whole = Encoded(encode(box, data))
     positions = varied_rows(box, whole, value_rules, target) if rows is None else None
@@ -144,7 +150,7 @@ def run(
     if "reasons" not in skipped:
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
     if "shapley" not in skipped:
-        explainers["shapley"] = LogicSHAP(box, whole, rules=rules, scale=readout.scale, **shared)
+        explainers["shapley"] = LogicSHAP(box, whole, rules=rules, scale=shapley_readout.scale, **shared)
     reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
         calibrated = explainers["calibration"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
@@ -160,6 +166,7 @@ def run(
 
     raw, decisions = Evaluator(box).predictions(encoded)
     predictions = readout.read(raw, readout.targets(decisions))
+    shapley_totals = shapley_readout.read(raw, readout.targets(decisions))
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     checks += [] if surrogate is None else [check_surrogate(surrogate)]
     checks += [] if reliability is None else [check_reliability(reliability)]
@@ -175,7 +182,7 @@ def run(
         reliability=reliability,
         rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
         local_parts=list(local),
-        checks=checks + _local_checks(explainers, local, predictions, box.outputs.epsilon),
+        checks=checks + _local_checks(explainers, local, shapley_totals, box.outputs.epsilon),
         assumptions=assumptions(box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )

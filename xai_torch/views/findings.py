@@ -77,11 +77,22 @@ class RowFindings:
         return f"Decision: {self.class_slot.format(self.decision)}"
 
     @property
+    def raw_score(self) -> str:
+        """What the Shapley values add up to, where that is not `quantity`: `the log-odds of good is 1.66`."""
+        if self.shapley is None:
+            return ""
+        quantity = self.shapley.quantity.format(self.shapley.target)
+        return "" if quantity == self.quantity else f"{quantity} is {number(float(self.shapley.predictions))}"
+
+    @property
     def headline(self) -> str:
         calibrated = "" if self.calibrated is None else f"calibrated {estimate(self.calibrated)}"
         if self.decision is None:
             return ", ".join(filter(None, [self.verdict, calibrated]))
-        return ", ".join(filter(None, [f"{self.verdict}.  Model {self.quantity} {self.prediction:.3f}", calibrated]))
+        model = f"Model {self.quantity} {self.prediction:.3f}"
+        if self.raw_score:
+            model += f" ({self.raw_score})"
+        return ", ".join(filter(None, [f"{self.verdict}.  {model}", calibrated]))
 
     @property
     def exception(self) -> str:
