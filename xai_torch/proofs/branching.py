@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xai_torch.kernels import compiled, inlined, lowest_bit
+from xai_torch.kernels import check_signals, compiled, inlined, lowest_bit
 
 Words = NDArray[np.uint64]
 # Unsigned, so that numba does not test each for counting from the end.
 Indices = NDArray[np.uint32]
 Integers = NDArray[np.int64]
 FOUND, NONE, UNDECIDED = 1, 0, -1
+_NODES_BETWEEN_SIGNAL_CHECKS = 256
 _ZERO, _ONE, _LAST = np.uint64(0), np.uint64(1), np.uint64(63)
 
 
@@ -39,10 +40,11 @@ class Boxes(NamedTuple):
 @compiled
 def search(
     boxes: Boxes, whole: Words, leaves: Integers, gain: Integers, target: int, budget: int
-) -> tuple[int, int, Words, int]:
-    """A verdict, the nodes used, and if one is found a region in which the sum is constant, and its excess.
+) -> tuple[int, int, int]:
+    """A verdict, the nodes used, and by how much a point that is found exceeds the target.
 
     Args:
+        whole: The region to search. If a point is found, it is cut down to a part in which the sum is constant.
         leaves: Sorted by tree, then from the greatest `gain` down.
     """
     features = len(boxes.words) - 1
@@ -52,8 +54,10 @@ def search(
     stack, nodes = [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))], 0
     while stack:
         if nodes >= budget:
-            return UNDECIDED, nodes, whole, 0
+            return UNDECIDED, nodes, 0
         nodes += 1
+        if nodes % _NODES_BETWEEN_SIGNAL_CHECKS == 0:
+            check_signals()
         region, alive, is_cut = stack.pop()
         alive, slack = _survivors(boxes, region, alive, is_cut, sides, tree, gains, trees, target)
         if slack < 0:
@@ -69,18 +73,17 @@ def search(
         for leaf in reached:
             total += gains[leaf]
         if len(reached) == trees and total >= target:
-            region = whole.copy()
             for leaf in reached:
                 for side in sides[leaf]:
-                    _cut(boxes, region, side, True)
-            return FOUND, nodes, region, total - target
+                    _cut(boxes, whole, side, True)
+            return FOUND, nodes, total - target
         side = _best_side(boxes, region, point, alive, sides, tree, loss, slack)
         is_cut[boxes.feature[side]] = True
         for inside in (True, False):
             part = region.copy()
             _cut(boxes, part, side, inside)
             stack.append((part, alive, is_cut.copy()))
-    return NONE, nodes, whole, 0
+    return NONE, nodes, 0
 
 
 @inlined

@@ -63,10 +63,10 @@ class Ensemble:
             _is_rounded(self._base, scale).any()
         )
         whole = _array(b"".join(map(self._words, range(len(region)), region)))
-        verdict, nodes, box, excess = self._branching.search(self._boxes, whole, leaves, gains, target, budget)
+        verdict, nodes, excess = self._branching.search(self._boxes, whole, leaves, gains, target, budget)
         if verdict != self._branching.FOUND:
             return Attempt(None, verdict == self._branching.NONE, nodes)
-        found, starts = box.tobytes(), self._starts
+        found, starts = whole.tobytes(), self._starts
         parts = (self._narrowed(j, own, found[starts[j] : starts[j + 1]]) for j, own in enumerate(region))
         return Attempt(tuple(parts), excess > doubt, nodes)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from xai_torch.interrupts import sat_interrupts
 from xai_torch.proofs.cases import Case, Point
 
 Features = frozenset[int]
@@ -33,6 +34,7 @@ def grown_release(
     return free, is_maximal
 
 
+@sat_interrupts()
 def cheapest_reason(case: Case, best: Features, costs: Sequence[float]) -> tuple[Features, bool]:
     """A reason that is no worse than `best`, and whether it was proved to be a minimum."""
     features = frozenset(case.prover.features)
@@ -47,6 +49,7 @@ def cheapest_reason(case: Case, best: Features, costs: Sequence[float]) -> tuple
     return best, False
 
 
+@sat_interrupts()
 def smallest_contrast(case: Case, best: Point, movable: Features) -> tuple[Point, bool]:
     """A witness with no more changes than `best`, and whether none was proved to have fewer."""
     with _HittingSets(case, [1.0] * len(case.row)) as sets:
@@ -60,6 +63,7 @@ def smallest_contrast(case: Case, best: Point, movable: Features) -> tuple[Point
     return best, False
 
 
+@sat_interrupts()
 def enumerated(case: Case, limit: int) -> tuple[list[Features], list[Features], bool]:
     """Up to `limit` AXps and CXps in all, each proved minimal, and whether there are no others."""
     from pysat.solvers import Solver

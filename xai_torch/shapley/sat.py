@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xai_torch.errors import InputError
+from xai_torch.interrupts import sat_interrupts
 from xai_torch.rules.membership import Clauses
 
 Mask = NDArray[np.bool_]
@@ -34,6 +35,7 @@ class Sat:
         self._solver.append_formula([[-self._last, *sorted(clause)] for clause in clauses])
         return self._last
 
+    @sat_interrupts()
     def solve(self, assumed: Sequence[int] = (), near: Mask | None = None) -> Mask | None:
         if near is not None:
             self._solver.set_phases((np.arange(1, self.variables + 1) * (2 * near - 1)).tolist())
