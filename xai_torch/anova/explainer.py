@@ -41,7 +41,8 @@ class MetaANOVA:
     """Screens the feature sets in the model's functional ANOVA, and fits one small network to each.
 
     Args:
-        max_order: The most features in a term, up to 4.
+        max_order: The most features in a term, up to 4. By default screening tests pairs, and goes on to larger
+            terms where the higher-order scores call for it.
         estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give true shares of variance.
         samples: Sampled rows behind each score.
         threshold: A term is kept if its score is above this.
@@ -58,7 +59,7 @@ class MetaANOVA:
         model: Any,
         data: Table,
         *,
-        max_order: int = 2,
+        max_order: int | None = None,
         estimator: str = "secant",
         samples: int = 1000,
         threshold: float = 1e-3,
@@ -73,7 +74,8 @@ class MetaANOVA:
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
-        require_count("max_order", max_order, 1, MAX_ORDER)
+        if max_order is not None:
+            require_count("max_order", max_order, 1, MAX_ORDER)
         require_choice("estimator", estimator, ["secant", "central", "autograd"])
         require_count("samples", samples, 2)
         require_number("threshold", threshold, "[0, inf)")
@@ -82,8 +84,9 @@ class MetaANOVA:
         require_number("tau", tau, "[0, 1)")
         require_choice("pair_search", pair_search, ["auto", "direct", *["groups"] * (selection == "variance")])
         require_count("random_state", random_state, 0)
-        if not isinstance(max_terms, Sequence) or len(max_terms) < max_order - 1:
-            raise InputError(f"max_terms needs a count for each order from 2 to {max_order}, not {max_terms!r}.")
+        order = max_order or 2
+        if not isinstance(max_terms, Sequence) or len(max_terms) < order - 1:
+            raise InputError(f"max_terms needs a count for each order from 2 to {order}, not {max_terms!r}.")
         for cap in max_terms:
             require_count("Each of max_terms", cap, 0)
         self._box = box = box_for(model, data, output)
@@ -93,7 +96,8 @@ class MetaANOVA:
         self._rows = encode(box, data)
         self._recipe = recipe.Recipe(box, recipe.options_of(MetaANOVA, locals()), {"data": self._rows}, self._rows)
         self._marginals = Marginals(box.schema, self._rows)
-        self._selection = Selection(selection, threshold, tau, max_terms[: max_order - 1], pair_search)
+        caps = max_terms[: (max_order or MAX_ORDER) - 1]
+        self._selection = Selection(selection, threshold, tau, caps, pair_search, is_adaptive=max_order is None)
         self._estimator, self._samples, self._step = estimator, samples, step
         self._seed, self._progress = random_state, progress
         self._screened: tuple[Hashable, Screening] | None = None

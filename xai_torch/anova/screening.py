@@ -1,11 +1,12 @@
 """What `MetaANOVA.screen` returns."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import pandas as pd
 from torch import Tensor
 
-from xai_torch.anova.terms import NamedTerm
+from xai_torch.anova.terms import DOMINANT_SHARE, NamedTerm
 from xai_torch.wording import counted, table, term_name
 
 _PRINTED_TERMS = 15
@@ -45,6 +46,11 @@ class Screening:
     def terms(self) -> list[NamedTerm]:
         return [term for term, kept in zip(self.candidates, self.kept.tolist(), strict=True) if kept]
 
+    @property
+    def order(self) -> int:
+        """The most features in a kept term."""
+        return max(map(len, self.terms), default=0)
+
     def to_frame(self) -> pd.DataFrame:
         numbers = {"score": self.scores, "stderr": self.stderr, "higher_order_score": self.higher_order_scores}
         columns = {name: column.cpu().numpy() for name, column in {**numbers, "kept": self.kept}.items()}
@@ -67,8 +73,18 @@ def score_name(screening: Screening) -> str:
 
 
 def strongest(screening: Screening, most: int, least_order: int = 1) -> list[tuple[str, float, float]]:
-    """(name, score, standard error) of the kept terms, best first."""
+    """(name, score, standard error) of the kept terms, best first.
+
+    A pair's score includes the triples that contain it. An interaction whose score is mostly that of one larger
+    term is left out, so that `a*b*c` shows as one triple and not as three pairs too.
+    """
     columns = (screening.candidates, screening.scores.tolist(), screening.stderr.tolist(), screening.kept.tolist())
-    lines = zip(*columns, strict=True)
-    kept = [(term_name(term), score, error) for term, score, error, kept in lines if kept and len(term) >= least_order]
-    return sorted(kept, key=lambda line: -line[1])[:most]
+    kept = {term: (score, error) for term, score, error, is_kept in zip(*columns, strict=True) if is_kept}
+    absorbed = {
+        part
+        for term, (score, _) in kept.items()
+        for part in combinations(term, len(term) - 1)
+        if len(part) > 1 and part in kept and score > DOMINANT_SHARE * kept[part][0]
+    }
+    lines = [(term_name(term), *kept[term]) for term in kept if len(term) >= least_order and term not in absorbed]
+    return sorted(lines, key=lambda line: -line[1])[:most]

@@ -10,22 +10,29 @@ from torch import Tensor
 
 from xai_torch.anova.bisection import MAX_BLOCKS, likely_pairs
 from xai_torch.anova.scores import Scores
-from xai_torch.anova.terms import Term, extensions
+from xai_torch.anova.terms import DOMINANT_SHARE, Term, extensions
 
 MAX_CANDIDATES = 5000
 _MANY_FEATURES = 30
 _BLOCK = 128
+# Unless an order is asked for, a term above order 2 must hold this share of the variance, or dominate the score of
+# one of its parts, which would otherwise be reported in its place.
+_LARGE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`MetaANOVA`'s arguments. `caps` has a count for each order from 2 to the highest."""
+    """`MetaANOVA`'s arguments. `caps` has a count for each order from 2 to the highest.
+
+    If `is_adaptive`, terms above order 2 are tested only where their parts' higher-order scores call for it.
+    """
 
     rule: str
     threshold: float
     tau: float
     caps: Sequence[int]
     pair_search: str
+    is_adaptive: bool
 
 
 @dataclass
@@ -64,7 +71,18 @@ class Search:
         return passed[:cap]
 
     def _passes(self, term: Term, score: float) -> bool:
+        if self.selection.is_adaptive and len(term) > 2:
+            return score > self._adaptive_threshold(term)
         return score > self.selection.threshold or (self.selection.rule == "relative" and len(term) > 1)
+
+    def _adaptive_threshold(self, term: Term) -> float:
+        weakest = min(self.measured[part][0] for part in combinations(term, len(term) - 1))
+        return max(self.selection.threshold, min(_LARGE_SHARE, DOMINANT_SHARE * weakest))
+
+    def _is_called_for(self, term: Term) -> bool:
+        """No term can score more than the higher-order score of any of its parts."""
+        parts = (self.measured[part] for part in combinations(term, len(term) - 1))
+        return min(higher + 2 * error for _, _, higher, error in parts) > self._adaptive_threshold(term)
 
     def _measure(self, terms: list[Term]) -> Tensor:
         total = self.scores.total(terms)
@@ -88,6 +106,8 @@ class Search:
             candidates = self._pairs_among(kept)
         else:
             candidates = extensions(kept)
+        if selection.is_adaptive and order > 2:
+            candidates = [term for term in candidates if self._is_called_for(term)]
         if len(candidates) > MAX_CANDIDATES:
             self.notes.append(
                 f"Only the {MAX_CANDIDATES:,} likeliest of {len(candidates):,} terms of order {order} were tested."

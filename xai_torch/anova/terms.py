@@ -7,6 +7,8 @@ from typing import Any
 from xai_torch.errors import InputError, listing
 
 MAX_ORDER = 4
+# An interaction with this much of its score in one larger term is really that term.
+DOMINANT_SHARE = 0.75
 
 Term = tuple[int, ...]
 NamedTerm = tuple[str, ...]
