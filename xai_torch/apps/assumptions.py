@@ -12,7 +12,7 @@ def assumptions(
     notes: list[str],
     has_rules: bool,
     screening: Screening | None,
-    order: int,
+    order: int | None,
     local: dict[str, LocalResult],
 ) -> dict[str, list[str]]:
     sentences = {"Model and data": ["Every finding describes the model, not causes in the world.", *box.notes, *notes]}
@@ -20,8 +20,7 @@ def assumptions(
         sentences["Terms and the glass-box copy"] = [
             f"Terms decompose {screening.quantity}, with each feature drawn on its own from the data. A term is kept "
             f"if it involves over {screening.threshold:.1%} of the variance in {counted(screening.samples, 'draw')}.",
-            f"Interactions of more than {counted(order, 'feature')} count in their parts' scores, "
-            "but the copy cannot show them.",
+            _on_higher_orders(order),
             *["This part steps outside the rules: its draws may break them."] * has_rules,
             *screening.notes,
         ]
@@ -29,3 +28,13 @@ def assumptions(
         heading = PART_NAMES[LOCAL_PARTS[part]]
         sentences[heading] = list(dict.fromkeys([*sentences.get(heading, ()), *local[part].notes]))
     return sentences
+
+
+def _on_higher_orders(order: int | None) -> str:
+    unseen = "count in their parts' scores, but the copy cannot show them."
+    if order is not None:
+        return f"Interactions of more than {counted(order, 'feature')} {unseen}"
+    return (
+        "A term of three or four features is kept only if it holds 2% of the variance, or most of a smaller term's "
+        f"score. Weaker and larger ones {unseen}"
+    )

@@ -56,7 +56,7 @@ class Setting:
     notes: Sequence[str] = ()
     checks: Sequence[Check] = ()
     remarks: Mapping[Any, str] = field(default_factory=dict)
-    max_order: int = 2
+    max_order: int | None = None
     fixed: Sequence[str] = ()
     test: tuple[Table, Any] | None = None
     scale: str | None = None

@@ -69,7 +69,7 @@ def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float
             else "`terms`, `smooth` and `target` are for a NIM, such as `report.surrogate`."
         )
     if terms is None:
-        leaders = surrogate.leading_terms(nim, (3, 2, 1))
+        leaders = surrogate.leading_terms(nim, (3, 2, 1, 1))
         return [surrogate.importance_chart(nim), *surrogate.shape_charts(nim, leaders, smooth, target)]
     chosen = [named(term, nim.schema.names) for term in positions_of(terms, nim.schema.names)]
     if absent := [term_name(term) for term in chosen if term not in nim.terms]:
@@ -92,7 +92,7 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
         from xai_torch.views import surrogate
 
         charts["importance"] = [surrogate.importance_chart(nim)]
-        charts["shapes"] = surrogate.shape_charts(nim, surrogate.leading_terms(nim, (6, 3, 1)))
+        charts["shapes"] = surrogate.shape_charts(nim, surrogate.leading_terms(nim, (6, 3, 1, 1)))
         charts["fidelity"] = list(filter(None, [surrogate.fidelity_chart(nim)]))
     if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
         charts["interactions"] = [bars.screening_chart(screening, 1 if nim is None else 2)]
