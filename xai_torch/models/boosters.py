@@ -41,8 +41,10 @@ def margin_options(estimator: Any) -> dict[str, bool]:
     return {"output_margin" if library_of(estimator) == "xgboost" else "raw_score": True}
 
 
-def xgboost_rounds(booster: Any) -> int:
-    best = booster.attr("best_iteration")
+def xgboost_rounds(estimator: Any) -> int:
+    """The rounds that `predict` uses: a wrapper stops at the best one, and a bare booster does not."""
+    booster = booster_of(estimator)
+    best = None if isinstance(estimator, BareBooster) else booster.attr("best_iteration")
     return int(booster.num_boosted_rounds()) if best is None else int(best) + 1
 
 
@@ -102,8 +104,7 @@ class BareBooster:
         if library_of(booster) == "lightgbm":
             return np.asarray(booster.predict(table, **options))
         matrix = sys.modules["xgboost"].DMatrix(table, enable_categorical=True)
-        rounds = (0, 0 if booster.attr("best_iteration") is None else xgboost_rounds(booster))
-        return np.asarray(booster.predict(matrix, iteration_range=rounds, validate_features=False, **options))
+        return np.asarray(booster.predict(matrix, validate_features=False, **options))
 
 
 @dataclass(frozen=True)

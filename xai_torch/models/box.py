@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
+
+if TYPE_CHECKING:
+    from xai_torch.models.wrapping import Source
 
 _PREDICT_ROWS = 8192
 
@@ -30,6 +33,11 @@ class Core(nn.Module):
     @property
     def why_no_gradients(self) -> str | None:
         return "runs on the host" if self.on_host else None
+
+    @property
+    def live_model(self) -> Any:
+        """The user's module or function, if this core calls it and so sees it change."""
+        return None
 
     def decisions(self, rows: Tensor) -> Tensor | None:
         """`[rows]` class indices, from a model that has its own way to pick a class."""
@@ -58,10 +66,11 @@ class BlackBox(nn.Module):
         device: torch.device,
         verified: tuple[str, ...] = (),
         notes: tuple[str, ...] = (),
+        source: "Source | None" = None,
     ) -> None:
         super().__init__()
         self.schema, self.core, self.outputs, self.name = schema, core, outputs, name
-        self.verified, self.notes = verified, notes
+        self.verified, self.notes, self.source = verified, notes, source
         self.register_buffer("_anchor", torch.zeros(1, device=device), persistent=False)
 
     @property
@@ -75,7 +84,7 @@ class BlackBox(nn.Module):
 
     @property
     def output(self) -> str:
-        """The raw scale: `"value"`, `"logit"` or `"probability"`."""
+        """The raw scale: `"value"`, `"logit"`, `"probability"`, `"multilabel"` or `"multilabel_logit"`."""
         return self.outputs.kind
 
     @property
@@ -91,23 +100,30 @@ class BlackBox(nn.Module):
         if not len(rows):
             return rows.new_zeros(0, self.outputs.width)
         raw = call_core(self.core, rows).double()
-        if raw.shape[1] != self.outputs.width:
-            raise ModelError(f"The model gave {self.outputs.width} outputs a row at first, then {raw.shape[1]}.")
-        return raw
+        if raw.shape[1] != self.outputs.model_width:
+            raise ModelError(f"The model gave {self.outputs.model_width} outputs a row at first, then {raw.shape[1]}.")
+        return raw if self.outputs.label is None else raw[:, self.outputs.label[0], None]
 
     def predict(self, table: Table) -> NDArray[Any]:
-        """Labels for a classifier, else values: `[n]`, or `[n, k]` for several outputs."""
+        """Labels `[n]` for a classifier, 0 or 1 `[n, k]` for a multi-label model, else values `[n]` or `[n, k]`."""
         rows = encode(self, table)
         raw = self._checked_outputs(rows)
+        if self.outputs.is_multilabel:
+            return (self.outputs.probabilities(raw) > 0.5).long().cpu().numpy()
         if self.classes is not None:
             return self.outputs.labels(decide(self, rows, raw))
         return (raw[:, 0] if self.outputs.width == 1 else raw).cpu().numpy()
 
     def predict_proba(self, table: Table) -> NDArray[np.float64]:
-        """`[n, classes]` probabilities."""
+        """`[n, classes]` probabilities. Those of a multi-label model need not sum to 1."""
+        self.outputs.require_settled()
         if self.classes is None:
             raise InputError("The model gives values. If it is a classifier, say so with `output=`.")
         return self.outputs.probabilities(self._checked_outputs(encode(self, table))).cpu().numpy()
+
+    def with_outputs(self, outputs: Outputs) -> "BlackBox":
+        """The same model, whose outputs are read in another way."""
+        return BlackBox(self.schema, self.core, outputs, self.name, self.device, self.verified, self.notes, self.source)
 
     def extra_repr(self) -> str:
         return f"{self.name}, features={len(self.schema.features)}, output={self.output!r}"

@@ -1,6 +1,8 @@
 """Torch modules and functions, called as their authors wrote them."""
 
 import inspect
+import threading
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +23,18 @@ from xai_torch.tables.schema import Schema
 
 Select = Callable[[Any], Any]
 
+# A larger array is summed, which is several times faster than a checksum.
+CHECKSUM_BYTES = 2**18
+# Hugging Face's words for the kinds of output.
+_PROBLEM_TYPES = {
+    "regression": "value",
+    "single_label_classification": "logit",
+    "multi_label_classification": "multilabel_logit",
+}
+_FLAGS, _STATISTICS = threading.Lock(), threading.RLock()
+# For the id of each module that `eval_mode` took out of train mode, the number of calls that rely on that.
+_EVAL_USERS: dict[int, int] = {}
+
 
 @dataclass(frozen=True)
 class Call:
@@ -36,11 +50,15 @@ class Call:
     as_ids: bool = False
 
     def __call__(self, model: Callable[..., Any], inputs: Any) -> Tensor:
+        return as_tensor(self.answer(model, inputs))
+
+    def answer(self, model: Callable[..., Any], inputs: Any) -> Any:
+        """What the model returns, or the part of it that the user selects."""
         if self.spreads and isinstance(inputs, tuple | dict):
             answer = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
         else:
             answer = model(inputs)
-        return as_tensor(answer if self.select is None else self.select(answer))
+        return answer if self.select is None else self.select(answer)
 
 
 class ModuleCall(Core):
@@ -51,12 +69,19 @@ class ModuleCall(Core):
         self.module, self.schema, self.call = module, schema, call
 
     def forward(self, rows: Tensor) -> Tensor:
+        return as_tensor(self.answer(rows)).to(rows.device)
+
+    def answer(self, rows: Tensor) -> Any:
         first = next(state := state_of(self.module), rows)
         floats = (tensor for tensor in chain([first], state) if tensor is not rows and tensor.is_floating_point())
         dtype, device = next((tensor.dtype for tensor in floats), None), first.device
         inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
         with eval_mode(self.module):
-            return self.call(self.module, inputs).to(rows.device)
+            return self.call.answer(self.module, inputs)
+
+    @property
+    def live_model(self) -> nn.Module:
+        return self.module
 
     def fingerprint(self) -> Hashable:
         return fingerprint(self.module)
@@ -73,7 +98,14 @@ class FunctionCall(Core):
     def forward(self, rows: Tensor) -> Tensor:
         if self.on_host:
             refuse_gradients(rows, "runs on the host")
-        return self.call(self.function, as_table(self.schema, rows)).to(rows.device)
+        return as_tensor(self.answer(rows)).to(rows.device)
+
+    def answer(self, rows: Tensor) -> Any:
+        return self.call.answer(self.function, as_table(self.schema, rows))
+
+    @property
+    def live_model(self) -> Callable[..., Any]:
+        return self.function
 
 
 def likely_calls(model: Callable[..., Any], schema: Schema, select: Select | None) -> list[Call]:
@@ -97,6 +129,20 @@ def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select
         except TypeError:
             spreads = False
     return [Call(select, spreads), Call(select, not spreads)]
+
+
+@torch.no_grad()
+def declared_output(core: ModuleCall | FunctionCall, rows: Tensor) -> str | None:
+    """The kind of output that a model of several outputs declares by its config, its record or its last layer."""
+    model = uncompiled(core.live_model)
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    if problem in _PROBLEM_TYPES:
+        return _PROBLEM_TYPES[problem]
+    if "logits" in (_fields(core.answer(rows[:2])) or ()):
+        return "logit"
+    if isinstance(model, nn.Module) and isinstance(_parts_of(model)[-1], nn.Sigmoid):
+        return "multilabel"
+    return None
 
 
 def undistributed(model: Any) -> Any:
@@ -131,12 +177,25 @@ def state_of(module: nn.Module) -> Iterator[Tensor]:
 
 
 def fingerprint(module: nn.Module) -> Hashable:
-    """Versions catch ordinary updates, and sums those made through `.data`, which bump no version."""
-    tensors = [tensor for tensor in state_of(module) if not is_lazy(tensor)]
-    versions = tuple(0 if tensor.is_inference() else tensor._version for tensor in tensors)
-    with torch.no_grad():
-        sums = [tensor.sum(dtype=torch.float32).to(tensors[0].device) for tensor in tensors]
-        return versions, tuple(torch.stack(sums).nan_to_num().tolist() if sums else ())
+    """A value that changes with the module's weights, statistics or kinds of layers."""
+    checksums, large = [], []
+    for tensor in state_of(module):
+        if is_lazy(tensor):
+            continue
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in (
+            torch.float32,
+            torch.float64,
+            torch.int64,
+        )
+        if is_plain and tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes <= CHECKSUM_BYTES:
+            checksums.append(zlib.crc32(tensor.numpy(force=True).tobytes()))
+        else:
+            large.append(tensor)
+    # Versions catch ordinary updates, and sums those made through `.data`, which bump no version.
+    versions = [0 if tensor.is_inference() else tensor._version for tensor in large]
+    sums = [tensor.detach().sum(dtype=torch.float32).to(large[0].device) for tensor in large]
+    totals = torch.stack(sums).nan_to_num().tolist() if sums else []
+    return (*map(type, _parts_of(module)), *checksums, *versions, *totals)
 
 
 def refuse_gradients(rows: Tensor, why: str) -> None:
@@ -174,38 +233,51 @@ def _fields(answer: Any) -> Mapping[Any, Any] | None:
 
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
-    # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.
-    training = [part for part in _parts_of(module) if part.training]
-    for part in training:
-        part.training = False
+    """Train mode returns when the last of all threads has left, or a slower one would run on with dropout."""
+    with _FLAGS:
+        held = [part for part in _parts_of(module) if part.training or id(part) in _EVAL_USERS]
+        for part in held:
+            _EVAL_USERS[id(part)] = _EVAL_USERS.get(id(part), 0) + 1
+            # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.
+            part.training = False
     try:
         yield
     finally:
-        for part in training:
-            part.training = True
+        with _FLAGS:
+            for part in held:
+                _EVAL_USERS[id(part)] -= 1
+                if not _EVAL_USERS[id(part)]:
+                    del _EVAL_USERS[id(part)]
+                    part.training = True
 
 
 class PinnedStatistics:
     """Inside it, a module's BatchNorm layers use copies of the statistics that they had when it was made.
 
     The backward pass reads them again, and a training pass in between would have changed them in place.
+    One thread at a time is inside, or two would put back each other's copies.
     """
 
     def __init__(self, model: Any) -> None:
         parts = model.modules() if isinstance(model, nn.Module) else ()
         norms = (part for part in parts if isinstance(getattr(part, "running_var", None), Tensor))
-        self._others = [
-            (part._buffers, name, own.clone())
-            for part in norms
-            for name, own in part.named_buffers("", False)
-            if not is_lazy(own)
-        ]
+        with _STATISTICS:
+            self._others = [
+                (part._buffers, name, buffer.clone())
+                for part in norms
+                for name, buffer in part.named_buffers("", False)
+                if not is_lazy(buffer)
+            ]
 
     def __enter__(self) -> None:
-        self._swap()
+        if self._others:
+            _STATISTICS.acquire()
+            self._swap()
 
     def __exit__(self, *_: object) -> None:
-        self._swap()
+        if self._others:
+            self._swap()
+            _STATISTICS.release()
 
     def _swap(self) -> None:
         before = [(buffers, name, buffers[name]) for buffers, name, _ in self._others]

@@ -120,10 +120,15 @@ class ConceptSchema(Schema):
     model: ConceptBottleneck = field(kw_only=True, compare=False)
 
     def _encode(self, table: Table, traced: bool) -> Tensor:
-        if not (isinstance(table, Encoded) or is_named(table) or _holds_concepts(self.model, table)):
+        if holds_images(self.model, table):
             with torch.set_grad_enabled(traced):
                 table = self.model._read(table)
         return super()._encode(table, traced)
+
+
+def holds_images(model: ConceptBottleneck, table: Table) -> bool:
+    """Whether a table is input for the encoder."""
+    return not (isinstance(table, Encoded) or is_named(table) or _holds_concepts(model, table))
 
 
 @torch.no_grad()

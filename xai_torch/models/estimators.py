@@ -61,7 +61,7 @@ class Estimator:
         name = self._name
         host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*self._matched.notes, *host.notes, *_stopping_notes(self._model), *self._stranger_notes(schema, rows))
+        notes = (*self._matched.notes, *host.notes, *self._stranger_notes(schema, rows))
         try:
             lowered = self._plan.lower(host, rows)
         except NoTensorForm as cause:
@@ -102,11 +102,3 @@ def _name_of(model: Any) -> str:
         return "XGBoost booster" if boosters.library_of(model) == "xgboost" else "LightGBM booster"
     steps, last = parts_of(model)
     return f"{type(last).__name__} pipeline" if steps else type(last).__name__
-
-
-def _stopping_notes(model: Any) -> list[str]:
-    if not (isinstance(model, boosters.BareBooster) and boosters.library_of(model) == "xgboost"):
-        return []
-    used, trained = boosters.xgboost_rounds(model.booster), model.booster.num_boosted_rounds()
-    note = f"The booster stopped early, so its best {used} of {trained} rounds count. `Booster.predict` uses them all."
-    return [note] * (used < trained)

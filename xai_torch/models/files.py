@@ -62,7 +62,10 @@ def _load_file(path: Path, trust: bool) -> Any:
     if b'"tree"' in start:
         raise InputError(f"{path} is a dump, from which LightGBM loads no model. Save it with `save_model`.")
     if start.lstrip().startswith(b"{"):
-        return _library("xgboost", path).Booster(model_file=bytearray(path.read_bytes()))
+        booster = _library("xgboost", path).Booster(model_file=bytearray(path.read_bytes()))
+        # A scikit-learn wrapper marks the files that it saves, and it predicts with the best rounds alone.
+        best = booster.attr("best_iteration") if booster.attr("scikit_learn") else None
+        return booster if best is None else booster[: int(best) + 1]
     raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
 
 

@@ -1,7 +1,7 @@
 """What a model's output columns mean, and which one number a method explains."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from xai_torch.errors import InputError, listing, require_choice, require_count
 
-KINDS = ("value", "logit", "probability")
+# Each multi-label kind, and the kind of one of its labels.
+_LABEL_KINDS = {"multilabel": "probability", "multilabel_logit": "logit"}
+KINDS = ("value", "logit", "probability", *_LABEL_KINDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,23 @@ class Outputs:
     subject: str = ""
     # The relative rounding error of the model's own arithmetic.
     epsilon: float = float(np.finfo(np.float64).eps)
+    # Several columns, of which nothing says whether they are classes, labels or targets. `kind` is then a guess.
+    is_unsettled: bool = False
+    # For one label of a multi-label model: its column, and the number of the model's columns.
+    label: tuple[int, int] | None = None
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.kind in _LABEL_KINDS
+
+    @property
+    def is_probability(self) -> bool:
+        """Whether the raw outputs are probabilities."""
+        return self.kind in ("probability", "multilabel")
+
+    @property
+    def model_width(self) -> int:
+        return self.width if self.label is None else self.label[1]
 
     @property
     def class_slot(self) -> str:
@@ -36,9 +55,9 @@ class Outputs:
 
     def probabilities(self, raw: Tensor) -> Tensor:
         """`[..., classes]` from `[..., width]`."""
-        if self.kind == "probability":
+        if self.is_probability:
             return self.per_class(raw)
-        return self.per_class(raw).sigmoid() if self.width == 1 else raw.softmax(-1)
+        return self.per_class(raw).sigmoid() if self.width == 1 or self.is_multilabel else raw.softmax(-1)
 
     def per_class(self, raw: Tensor) -> Tensor:
         """Raw outputs with a column for each class, also where the model gives one for two."""
@@ -69,35 +88,95 @@ class Outputs:
                 return int(known.index(wanted))
         raise InputError(f"target={target!r} is not a class of the model. Classes: {listing(labels)}.")
 
+    def of_label(self, target: Any) -> "Outputs":
+        """One label of a multi-label model, by default the first, as two classes: "not <label>" and the label."""
+        column = 0 if target is None else self.index_of(target)
+        name = self.labels(torch.tensor([column], device="cpu")).tolist()[0]
+        classes = class_array([f"not {name}", name], 2)
+        return Outputs(_LABEL_KINDS[self.kind], 1, classes, epsilon=self.epsilon, label=(column, self.width))
+
+    def as_classes(self, labels: NDArray[Any]) -> NDArray[Any]:
+        """For one label of a multi-label model, 0s and 1s (`[n]` or `[n, labels]`) as its two classes."""
+        if self.label is None or self.classes is None:
+            return labels
+        if labels.shape[1:] == (self.model_width,):
+            labels = labels[:, self.label[0]]
+        if set(labels.ravel().tolist()) <= {0, 1}:
+            return self.classes[labels.astype(np.int64)]
+        if self.classes[0] not in labels.ravel().tolist():
+            raise InputError(
+                f"The labels of a multi-label model are 0s and 1s, [rows, {self.model_width}] or those of the target."
+            )
+        return labels
+
+    def settled(self) -> "Outputs":
+        """With the guess taken to be right."""
+        return replace(self, is_unsettled=False)
+
+    def require_settled(self) -> None:
+        if self.is_unsettled:
+            raise InputError(
+                f"The model gives {self.width} numbers a row, and nothing says what they are. Pass output='logit' "
+                "for the logits of classes that exclude each other, output='multilabel' or output='multilabel_logit' "
+                "for a probability or a logit of each label, or output='value' for a regressor's targets."
+            )
+
     def require_known_kind(self) -> None:
         if self.guessed and self.width == 1:
             raise InputError(
                 "The model gives one number a row, which could be a regressor's value or a classifier's score. "
                 "Say which with output='value', output='logit' or output='probability'."
             )
+        if self.classes is None:
+            self.require_settled()
 
 
-def infer_outputs(raw: Tensor, output: str | None, classes: Sequence[Any] | None, epsilon: float) -> Outputs:
-    """Read the meaning of a module's or function's outputs `[rows, width]` from the arguments, else from them."""
+def infer_outputs(
+    raw: Tensor, output: str | None, classes: Sequence[Any] | None, epsilon: float, declared: str | None = None
+) -> Outputs:
+    """Read the meaning of a module's or function's outputs `[rows, width]` from the arguments, else from them.
+
+    Args:
+        declared: The kind that the model's own make-up points to.
+    """
     width = raw.shape[1]
     slack = max(1e-4, 4 * epsilon)
     in_range = bool(((raw >= -slack) & (raw <= 1 + slack)).all())
-    are_probabilities = in_range and (width == 1 or bool(((raw.sum(1) - 1).abs() <= slack).all()))
-    if output is None:
-        kind = "value" if width == 1 else "probability" if are_probabilities else "logit"
-    else:
+    sums_to_one = in_range and bool(((raw.sum(1) - 1).abs() <= slack).all())
+    is_unsettled = False
+    if output is not None:
         require_choice("output", output, KINDS)
-        kind = output
-    if kind == "probability" and not are_probabilities:
+        kind = _LABEL_KINDS.get(output, output) if width == 1 else output
+    elif width == 1:
+        kind = "value"
+    elif sums_to_one:
+        kind = "probability"
+    elif (raw.logsumexp(1).abs() <= slack).all():
+        kind = "logit"
+    elif declared is not None and (in_range or declared != "multilabel"):
+        kind = declared
+    elif in_range:
+        # Logits rarely stay between 0 and 1, so these are not even taken for them where no probability is needed.
+        kind, is_unsettled = "value", True
+    else:
+        kind, is_unsettled = "logit", classes is None
+    if kind == "probability" and width > 1 and in_range and not sums_to_one:
         raise InputError(
-            f"output='probability' does not fit: the outputs run from {float(raw.min()):g} to {float(raw.max()):g}"
-            f"{' and must sum to 1' if width > 1 else ''}. Are they logits?"
+            "output='probability' does not fit: a row's outputs must sum to 1. If each is the probability of its "
+            "own label, pass output='multilabel'. Or are they logits?"
         )
-    if kind == "value":
-        if classes is not None:
-            raise InputError("`classes` needs a classifier: pass output='logit' or output='probability'.")
-        return Outputs(kind, width, guessed=output is None, epsilon=epsilon)
-    return Outputs(kind, width, class_array(classes, max(width, 2)), output is None, epsilon=epsilon)
+    if kind in ("probability", "multilabel") and not in_range:
+        raise InputError(
+            f"output={output!r} does not fit: the outputs run from {float(raw.min()):g} to {float(raw.max()):g}. "
+            "Are they logits?"
+        )
+    outputs = Outputs(kind, width, guessed=output is None, epsilon=epsilon, is_unsettled=is_unsettled)
+    if kind != "value":
+        return replace(outputs, classes=class_array(classes, max(width, 2)))
+    if classes is not None:
+        outputs.require_settled()
+        raise InputError("`classes` needs a classifier: pass output='logit' or output='probability'.")
+    return outputs
 
 
 def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
@@ -115,13 +194,15 @@ class Readout:
 
     def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
         require_choice("scale", scale, ("raw", "probability"))
+        if scale == "probability":
+            outputs.require_settled()
         if scale == "probability" and outputs.classes is None:
             raise InputError("scale='probability' needs a classifier. If the model is one, say so with `output=`.")
         self.outputs, self.scale = outputs, scale
         self.index: int | None = None
         if target is not None:
             self.index = outputs.index_of(target)
-        elif outputs.classes is None or len(outputs.classes) == 2:
+        elif outputs.classes is None or (len(outputs.classes) == 2 and not outputs.is_multilabel):
             self.index = int(outputs.classes is not None)
 
     @property
@@ -135,9 +216,12 @@ class Readout:
         """The number's name, with `{}` for the target."""
         if self.outputs.classes is None:
             return "the prediction" if self.outputs.width == 1 else "output {}"
-        if "probability" in (self.scale, self.outputs.kind):
+        if self.scale == "probability" or self.outputs.is_probability:
             return f"P({self.outputs.class_slot})"
-        return f"the {'log-odds' if self.outputs.width == 1 else 'logit'} of {self.outputs.class_slot}"
+        if self.outputs.is_unsettled:
+            return "output {}"
+        is_log_odds = self.outputs.width == 1 or self.outputs.is_multilabel
+        return f"the {'log-odds' if is_log_odds else 'logit'} of {self.outputs.class_slot}"
 
     def targets(self, decisions: Tensor) -> Tensor:
         """`[rows]` columns to explain, given the class that the model gave to each row."""

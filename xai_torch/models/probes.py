@@ -1,7 +1,10 @@
 """Rows that a model is tried on before anything is built on its answers."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from xai_torch.errors import ModelError
 from xai_torch.models.box import Core, call_core, require_finite
 from xai_torch.tables.schema import Schema
 
+SomeCore = TypeVar("SomeCore", bound=Core)
 _PROBE_ROWS = 256
 
 
@@ -16,6 +20,19 @@ def spread_rows(rows: Tensor, count: int = _PROBE_ROWS) -> Tensor:
     """At most `count` rows, evenly spread over the table."""
     count = min(count, len(rows))
     return rows[torch.arange(count, device=rows.device) * len(rows) // count]
+
+
+def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
+    """Rows that show all that a schema is inferred from: evenly spread ones, each level, a gap and a fraction."""
+    positions = set(spread_rows(torch.arange(len(rows), device="cpu")).tolist())
+    if len(positions) == len(rows):
+        return sorted(positions)
+    for feature, cells in zip(schema.features, rows.cpu().numpy().T, strict=True):
+        if feature.levels is not None:
+            positions.update(np.flatnonzero(~pd.Index(cells).duplicated()).tolist())
+        else:
+            positions.update(int(is_odd.argmax()) for is_odd in (np.isnan(cells), np.floor(cells) < cells))
+    return sorted(positions)
 
 
 @torch.no_grad()
@@ -37,7 +54,7 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
     return (first, f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.")
 
 
-def first_working(cores: Sequence[Core], schema: Schema, rows: Tensor) -> tuple[Core, Tensor, str]:
+def first_working(cores: Sequence[SomeCore], schema: Schema, rows: Tensor) -> tuple[SomeCore, Tensor, str]:
     """The first way to call a model that passes `probe`. If none does, the first one's error is raised."""
     errors = []
     for core in cores:

@@ -9,23 +9,54 @@ from typing import Any
 from torch import Tensor
 
 from xai_torch.models.box import BlackBox
+from xai_torch.models.watch import Watch
+from xai_torch.tables.layouts import Encoded, Table
 
 # The box holds the first, and the others are no part of an answer or are tables.
 _NOT_OPTIONS = ("output", "progress", "background")
+# The one table that holds no rows.
+LABELS = "y_cal"
 
 
 @dataclass
 class Recipe:
-    """`tables` are the encoded arguments by name, and `possible` the rows of the first that obey the rules."""
+    """The arguments of an explainer's constructor.
+
+    Attributes:
+        tables: The encoded arguments by name.
+        possible: The rows of the first table that obey the rules.
+        keeps_outputs: Whether the explainer holds anything that was computed from the model's outputs. If not, a
+            training step of a module needs no rebuild.
+        images, encoder: Of a concept model, the tables that were given as images, and the encoder that read them.
+    """
 
     box: BlackBox
     options: dict[str, Any]
     tables: dict[str, Tensor]
     possible: Tensor
+    keeps_outputs: bool = True
     unseen: list[list[Any]] = field(init=False)
+    explainer: type[Any] = field(init=False)
+    progress: bool | None = field(init=False)
+    images: dict[str, Table] = field(init=False, default_factory=dict)
+    encoder: Watch | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.unseen = [list(feature.unseen or ()) for feature in self.box.schema.features]
+        self._watch = self.box.source.watch if self.box.source else Watch(self.box.core.live_model)
+
+    def is_stale(self) -> bool:
+        """Whether the model has changed in a way that the explainer does not see by calling it."""
+        return (self.keeps_outputs or self.box.source is not None) and self._watch.has_changed()
+
+
+def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, Any]:
+    """A recipe's tables as a constructor takes them."""
+    arguments: dict[str, Any] = {name: Encoded(table.to(box.device)) for name, table in tables.items()}
+    if LABELS in tables:
+        labels = tables[LABELS].cpu().numpy()
+        arguments[LABELS] = labels if box.classes is None else box.classes[labels]
+    return arguments
 
 
 def options_of(explainer: type, arguments: Mapping[str, Any]) -> dict[str, Any]:

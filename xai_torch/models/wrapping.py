@@ -2,19 +2,22 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import probes
-from xai_torch.models.box import BlackBox, Core, call_core, encode
+from xai_torch.models.box import BlackBox, call_core, encode
 from xai_torch.models.callables import (
     FunctionCall,
     ModuleCall,
     Select,
+    declared_output,
     has_embedding,
     likely_calls,
     state_of,
@@ -22,13 +25,78 @@ from xai_torch.models.callables import (
     undistributed,
 )
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
-from xai_torch.models.outputs import class_array, infer_outputs
+from xai_torch.models.outputs import Outputs, class_array, infer_outputs
+from xai_torch.models.watch import Watch
+from xai_torch.tables.conversion import as_table
 from xai_torch.tables.frames import as_frame
 from xai_torch.tables.inference import Hints, infer_schema, opened
 from xai_torch.tables.layouts import Table, float64_device
 from xai_torch.tables.schema import Schema
 
 Device = str | torch.device | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """What it takes to wrap a model again, for a box that holds a conversion or a copy of it.
+
+    Attributes:
+        sample: A few encoded rows, from which the same schema follows as from all the data.
+        classes: The user's names for them.
+    """
+
+    watch: Watch
+    sample: Tensor
+    hints: Hints
+    select: Select | None = None
+    classes: Sequence[Any] | None = None
+
+
+class FollowingBox(BlackBox):
+    """The box that users hold. Explainers take the plain box of the present fit, so they check once a call."""
+
+    def __init__(self, box: BlackBox) -> None:
+        nn.Module.__init__(self)
+        self._take(box)
+
+    def plain(self) -> BlackBox:
+        """The box of the model as it is now."""
+        if (current := current_box(box := self._plain())) is not box:
+            self._take(current)
+        return current
+
+    @property
+    def schema(self) -> Schema:  # type: ignore[override]
+        return self.plain().schema
+
+    @property
+    def outputs(self) -> Outputs:  # type: ignore[override]
+        return self.plain().outputs
+
+    @property
+    def on_host(self) -> bool:
+        return self.plain().on_host
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.plain().forward(rows)
+
+    def predict(self, table: Table) -> NDArray[Any]:
+        return self.plain().predict(table)
+
+    def predict_proba(self, table: Table) -> NDArray[np.float64]:
+        return self.plain().predict_proba(table)
+
+    def _get_name(self) -> str:
+        return BlackBox.__name__
+
+    def _plain(self) -> BlackBox:
+        box: BlackBox = vars(self)["_box"]
+        return box
+
+    def _take(self, box: BlackBox) -> None:
+        # With its core and buffers shared, `to` and `state_dict` act on the plain box.
+        shared = {name: getattr(box, name) for name in ("_modules", "_buffers", "_non_persistent_buffers_set")}
+        vars(self).update(shared, _box=box, name=box.name, verified=box.verified, notes=box.notes, source=box.source)
 
 
 def wrap(
@@ -45,17 +113,58 @@ def wrap(
     """Make a `BlackBox` of a torch module, an estimator or Pipeline, an XGBoost or LightGBM model, or a function.
 
     Args:
-        model: Is never changed or moved. A function is called with the same kind of table as `data`.
+        model: Is never changed or moved, and is followed when it is trained or refitted.
+            A function is called with the same kind of table as `data`.
         data: Rows like those that the model was trained on. They give the features' names and levels.
-        output: `"value"`, `"logit"` or `"probability"`. Known for estimators. Otherwise one column is a
-            value, and several are probabilities if they sum to 1, else logits.
+        output: `"value"`, `"logit"` or `"probability"`; `"multilabel"` or `"multilabel_logit"` where each output is
+            the probability or the logit of its own label. Known for estimators, and read from a module or function
+            where it shows. Otherwise a call that needs it asks for it.
         classes: A classifier's labels, in the order of its outputs.
         categorical: Number columns to treat as categories.
         one_hot: Groups of 0/1 columns that are one feature each, as in `{"colour": ["red", "green"]}`.
         select: Picks the tensor out of a record that has several and no `logits`.
         device: Where explanations run; by default, where the model is.
     """
-    return box_for(model, data, output, classes, Hints(categorical, one_hot), select, device)
+    box = box_for(model, data, output, classes, Hints(categorical, one_hot), select, device)
+    return box if box.source is None else FollowingBox(box)
+
+
+def current_box(box: BlackBox) -> BlackBox:
+    """The box itself, or a new one if the model that it was converted or copied from has changed."""
+    if (source := box.source) is None or not source.watch.has_changed():
+        return box
+    model, outputs = source.watch.model, box.outputs
+    sample = as_table(box.schema, source.sample)
+    try:
+        if isinstance(model, nn.Module):
+            # Training changes a module's weights, not what its outputs mean.
+            fresh = box_for(model, sample, "value", None, source.hints, source.select, box.device)
+            return fresh.with_outputs(outputs)
+        return box_for(model, sample, None, source.classes, source.hints, None, box.device)
+    except (InputError, ModelError) as error:
+        raise type(error)(
+            f"{box.name} has changed, and no longer fits the data that it was wrapped with. {error} "
+            "Wrap it again, or build a new explainer."
+        ) from error
+
+
+def box_for_target(box: BlackBox, target: Any, labels: Any = None) -> BlackBox:
+    """The box for a method that needs one decision or one probability a row.
+
+    A multi-label model becomes the two-class model of the label `target`, by default its first.
+
+    Args:
+        labels: The true labels of some rows. One class a row shows that several outputs are the scores of classes.
+    """
+    outputs = box.outputs
+    if outputs.is_multilabel:
+        return box.with_outputs(outputs.of_label(target))
+    if outputs.is_unsettled and outputs.classes is not None and labels is not None:
+        given = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
+        is_numeric = given.dtype.kind in "fiub"
+        if given.shape[1:] in ((), (1,)) and (not is_numeric or np.isin(given, outputs.classes).all()):
+            return box.with_outputs(outputs.settled())
+    return box
 
 
 def box_for(
@@ -77,36 +186,60 @@ def box_for(
             raise InputError(
                 "This model is wrapped already. Pass `categorical`, `one_hot` and `select` to that `wrap`."
             )
-        box = model if target in (None, model.device) else copy.deepcopy(model).to(target)
+        box = model.plain() if isinstance(model, FollowingBox) else current_box(model)
+        if target not in (None, box.device):
+            # The copy follows the same model.
+            box = copy.deepcopy(box, {id(box.source): box.source}).to(target)
         return _relabelled(box, data, output, classes)
     if not isinstance(model, nn.Module) and hasattr(model, "predict"):
         from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
 
         if select:
             raise InputError("`select` is for modules and functions. An estimator's outputs are known.")
+        watch = Watch(model)
         estimator = Estimator(model, data, hints)
-        rows = probes.spread_rows((schema := estimator.schema()).encode(estimator.data))
-        box = estimator.box(schema, rows.cpu()).to(target or rows.device)
+        rows = (schema := estimator.schema()).encode(estimator.data)
+        box = estimator.box(schema, probes.spread_rows(rows).cpu()).to(target or rows.device)
+        watch.settle()
+        box.source = _source(watch, schema, rows, hints)
         return _relabelled(box, estimator.data, output, classes)
     if not callable(model):
         raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
+    return _callable_box(model, data, output, classes, hints, select, target)
 
-    cores: list[Core]
+
+def _callable_box(
+    model: Any,
+    data: Table,
+    output: str | None,
+    classes: Sequence[Any] | None,
+    hints: Hints,
+    select: Select | None,
+    device: torch.device | None,
+) -> BlackBox:
+    cores: list[ModuleCall | FunctionCall]
     if isinstance(model, nn.Module):
         schema = _module_schema(model, data, hints)
-        module = model if target is None else on_device(model, target)
+        module = model if device is None else on_device(model, device)
         cores = [ModuleCall(module, schema, call) for call in likely_calls(model, schema, select)]
-        target = target or next((tensor.device for tensor in state_of(model)), None)
+        device = device or next((tensor.device for tensor in state_of(model)), None)
     else:
         schema = opened(infer_schema(data, hints))
         cores = [FunctionCall(model, schema, call) for call in likely_calls(model, schema, select)]
-    rows = probes.spread_rows(schema.encode(data))
-    rows = rows.to(float64_device(target or rows.device))
+    everything = schema.encode(data)
+    rows = probes.spread_rows(everything).to(float64_device(device or everything.device))
     core, raw, verified = probes.first_working(cores, schema, rows)
-    outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw))
+    declared = declared_output(core, rows) if output is None and raw.shape[1] > 1 else None
+    outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw), declared)
     name = getattr(model, "__name__", type(model).__name__)
     notes = (f"{name} is a function of host tables, so it runs on the host.",) * core.on_host
-    return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes)
+    source = None if core.live_model is model else _source(Watch(model), schema, everything, hints, select)
+    return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
+
+
+def _source(watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None) -> Source:
+    sample = rows[probes.telling_positions(schema, rows)]
+    return Source(watch, sample, Hints(copy.copy(hints.categorical), copy.deepcopy(hints.one_hot)), select)
 
 
 def _concept_box(
@@ -125,7 +258,8 @@ def _concept_box(
     box = box_for(model.head, frame[model.concepts], output, classes, hints, select, device)
     schema = ConceptSchema(box.schema.features, box.schema.layout, box.schema.one_hot, model=model)
     note = "The features are the encoder's concepts. Only the head is explained, not how well the encoder finds them."
-    return BlackBox(schema, box.core, box.outputs, type(model).__name__, box.device, box.verified, (note,))
+    source = _source(Watch(model), schema, schema.encode(frame), hints, select)
+    return BlackBox(schema, box.core, box.outputs, type(model).__name__, box.device, box.verified, (note,), source)
 
 
 def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
@@ -166,8 +300,12 @@ def _relabelled(box: BlackBox, data: Table, output: str | None, classes: Sequenc
         raise InputError(f"output={output!r} does not fit: {box.name} is known to give output={outputs.kind!r}.")
     if classes is not None:
         if outputs.classes is None:
+            outputs.require_settled()
             raise InputError(f"`classes` needs a classifier, and {box.name} gives values.")
-        outputs = replace(outputs, classes=class_array(classes, len(outputs.classes)))
+        outputs = replace(outputs.settled(), classes=class_array(classes, len(outputs.classes)))
     if outputs is box.outputs:
         return box
-    return BlackBox(box.schema, box.core, outputs, box.name, box.device, box.verified, box.notes)
+    box = box.with_outputs(outputs)
+    if box.source is not None and classes is not None:
+        box.source = replace(box.source, classes=copy.copy(classes))
+    return box

@@ -17,9 +17,11 @@ from xai_torch.models.dense import Affine, Dense, Levels, Numbers
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.table_net import TableNet
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.models.wrapping import box_for, on_device
+from xai_torch.models.watch import Watch
+from xai_torch.models.wrapping import Source, box_for, on_device
 from xai_torch.sampling.answers import Answers, outputs_on
 from xai_torch.tables.conversion import as_table
+from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import TensorLayout
 from xai_torch.tables.records import value_from, value_record
 from xai_torch.tables.schema import Schema
@@ -30,7 +32,10 @@ _INSIDE = ("trees", "dense", "teacher")
 
 def box_record(box: BlackBox) -> tuple[Record, Tensors]:
     classes = None if box.classes is None else value_record(box.classes)
-    record = {"name": box.name, **_core_record(box.core), "outputs": {**asdict(box.outputs), "classes": classes}}
+    outputs = {**asdict(box.outputs), "classes": classes}
+    # Most models need neither, and their bundles are then the same as before these fields.
+    outputs = {name: value for name, value in outputs.items() if value or name not in ("is_unsettled", "label")}
+    record = {"name": box.name, **_core_record(box.core), "outputs": outputs}
     record |= {"refuses_gaps": box.core.refuses_gaps, "verified": box.verified, "notes": box.notes}
     inside = box.core.module if isinstance(box.core, ModuleCall) else box.core
     return record, dict(inside.state_dict()) if record["kind"] in _INSIDE else {}
@@ -58,6 +63,10 @@ def box_from(
     outputs = Outputs(**{**record["outputs"], "classes": classes and class_array(classes, len(classes))})
     box = BlackBox(schema, core, outputs, record["name"], device, tuple(record["verified"]), tuple(record["notes"]))
     require_same_model(box, answers, schema)
+    if record["kind"] == "estimator":
+        box.source = Source(Watch(core.estimator), answers.rows, Hints())
+    elif isinstance(schema, ConceptSchema):
+        box.source = Source(Watch(schema.model), answers.rows, Hints(), select)
     if record["kind"] in _INSIDE and model is not None:
         require_same_model(model, answers, schema, select)
     return box

@@ -24,7 +24,7 @@ def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
     booster = boosters.booster_of(estimator)
     if json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear":
         raise NoTensorForm("XGBoost's linear booster has no tensor form")
-    saved = json.loads(booster[: boosters.xgboost_rounds(booster)].save_raw("json"))
+    saved = json.loads(booster[: boosters.xgboost_rounds(estimator)].save_raw("json"))
     # treelite refuses a model that stores its categories' names.
     boosters.xgboost_trees(saved).pop("cats", None)
     model = treelite.frontend.from_xgboost_json(json.dumps(saved), allow_unknown_field=True)

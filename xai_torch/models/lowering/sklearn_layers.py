@@ -17,7 +17,8 @@ from xai_torch.tables.features import Vocabulary
 _GENERALISED = (linear_model.PoissonRegressor, linear_model.GammaRegressor, linear_model.TweedieRegressor)
 _NETS = (neural_network.MLPClassifier, neural_network.MLPRegressor)
 _COUNTING = (naive_bayes.MultinomialNB, naive_bayes.ComplementNB, naive_bayes.BernoulliNB)
-_LINEAR = (LinearModel, LinearClassifierMixin, linear_model.SGDRegressor, linear_model.PassiveAggressiveRegressor)
+# SGDRegressor's base is also that of the passive-aggressive regressor, which scikit-learn 1.10 removes.
+_LINEAR = (LinearModel, LinearClassifierMixin, *linear_model.SGDRegressor.__bases__)
 FAMILY = (*_LINEAR, *_GENERALISED, *_NETS, *_COUNTING, naive_bayes.GaussianNB, naive_bayes.CategoricalNB)
 
 
