@@ -115,9 +115,13 @@ def test_early_stopping_keeps_the_best_rounds(target):
         for make in (xgboost, lightgbm)
     )
     assert first.best_iteration + 1 < first.get_booster().num_boosted_rounds()
-    for model, given in ((first, first), (first, first.get_booster()), (second, second), (second, second.booster_)):
+    for model, given in ((first, first), (second, second), (second, second.booster_)):
         assert_same_as_library(xt.wrap(given, FRAME), model, FRAME, 1e-5)
-    assert "stopped early" in xt.wrap(first.get_booster(), FRAME).notes[0]
+    # A bare booster's own `predict` uses every round.
+    theirs = first.get_booster().predict(xgb.DMatrix(FRAME, enable_categorical=True), output_margin=True)
+    bare = xt.wrap(first.get_booster(), FRAME)
+    assert not bare.on_host
+    np.testing.assert_allclose(bare(bare.schema.encode(FRAME)).squeeze(1), theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("make", [xgboost, lightgbm])

@@ -281,4 +281,4 @@ def test_a_column_in_a_spelling_that_the_encoder_ignores_is_named():
     model = make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
     assert xt.wrap(model, frame).notes == ()
     with pytest.warns(UserWarning, match="100% of the rows, column 'housing'.*knows 'free', 'own'"):
-        assert "never met" in xt.wrap(model, frame.assign(housing=frame["housing"].str.title())).notes[0]
+        assert "never met" in xt.wrap(model, frame.assign(housing=frame["housing"] + "s")).notes[0]

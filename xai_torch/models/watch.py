@@ -58,7 +58,7 @@ class Watch:
         return any(digest(part) != before for digest, part, before in self._digests)
 
     def settle(self) -> None:
-        """Call it after the model has only predicted. What changed meanwhile, such as a counter, is no part of the fit."""
+        """Ignore what has changed while the model only predicted, such as a counter of its calls."""
         if not self.has_changed():
             return
         ignored: set[Hashable] = {id(part) for digest, part, before in self._digests if digest(part) != before}

@@ -56,7 +56,7 @@ def infer_schema(
         if j in chosen:
             # No encoder vouches for these numbers, so only the tables can list them.
             more = [v for other in others if label in other for v in other[label].dropna().unique().tolist()]
-            vocabularies.append(Vocabulary(tuple(more)))
+            vocabularies.append(Vocabulary(tuple(more), partial=True))
         columns.append(infer_feature(names[j], cells, vocabularies))
     if isinstance(layout, TensorLayout):
         columns = [_of_dtype(column, dtype) for column, (_, dtype) in zip(columns, layout.columns(), strict=True)]

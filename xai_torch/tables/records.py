@@ -91,6 +91,8 @@ def _feature_record(feature: Feature) -> Record:
         "float32": feature.float32,
         "seen_only": feature.seen_only,
         "is_date_part": feature.is_date_part,
+        "unknown_levels": value_record(feature.unknown_levels),
+        "common_levels": value_record(feature.common_levels),
         "takes_unseen": feature.unseen is not None,
         "clock": clock
         and {"in_days": clock.in_days, "zone": clock.zone and str(clock.zone), "is_duration": clock.is_duration},
@@ -102,6 +104,7 @@ def _feature_from(record: Record) -> Feature:
         clock = Clock(clock["in_days"], pd.Timestamp(0, tz=clock["zone"]).tzinfo, clock["is_duration"])
     levels = None if record["levels"] is None else tuple(map(value_from, record["levels"]))
     flags = {name: record[name] for name in ("whole", "float32", "seen_only", "is_date_part") if name in record}
+    flags |= {name: value_from(record[name]) for name in ("unknown_levels", "common_levels") if name in record}
     return Feature(record["name"], levels, clock=clock, unseen={} if record["takes_unseen"] else None, **flags)
 
 
