@@ -1,10 +1,23 @@
 """The two errors that users see, and the argument checks that raise the first."""
 
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 # Where `cell_error` puts the row's number.
 ROW = "\0"
+# Control characters, line separators, and the marks that turn the direction of text.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(name: object) -> str:
+    """A name, level or label as one line that a terminal only shows: its control characters are escaped."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), str(name))
+
+
+def printable_lines(text: str) -> str:
+    """`printable` for a whole message or printed result, whose line breaks stay."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 class InputError(ValueError):
@@ -13,9 +26,15 @@ class InputError(ValueError):
     _template: str | None = None
     _column: str | None = None
 
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
 
 class ModelError(RuntimeError):
     """The model failed, or gave answers that no explanation can rest on."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 def cell_error(template: str, row: object = None, column: str | None = None) -> InputError:
@@ -27,7 +46,7 @@ def cell_error(template: str, row: object = None, column: str | None = None) -> 
 
 def listing(items: Iterable[object], most: int = 20) -> str:
     """`a, b, c`, cut off with a count where it would flood a message."""
-    words = [str(item) for item in items]
+    words = [printable(item) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 

@@ -11,11 +11,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.errors import listing, printable, printable_lines
 from xai_torch.tables.frames import column_of
 from xai_torch.tables.schema import Schema
 from xai_torch.wording import counted
 
-_PRINTED_ROWS = 5
+_PRINTED_ROWS, _SHOWN_CHARACTERS = 5, 60
+_EMPTY_ROW = "Every value of this row is missing, so its result says nothing about it."
+
+
+def cautions_of(schema: Schema, rows: Tensor) -> list[str]:
+    """For each of the encoded `[n, d]` rows, why its result may not be trusted. Empty for an ordinary row."""
+    cells = rows.detach().cpu().numpy()
+    sentences: list[list[str]] = [[] for _ in cells]
+    is_blank = np.isnan(cells)
+    for j, feature in enumerate(schema.features):
+        if feature.levels is None:
+            continue
+        for i in np.flatnonzero(feature.is_unknown(cells[:, j])):
+            level = feature.decode(cells[i, j])
+            is_blank[i, j] = isinstance(level, str) and not level.strip()
+            shown = repr(level[:_SHOWN_CHARACTERS] if isinstance(level, str) else level)
+            sentences[i].append(f"Column {feature.name!r} has the value {shown}, which is unknown to the model.")
+    return [_EMPTY_ROW if is_empty else " ".join(row) for row, is_empty in zip(sentences, is_blank.all(1), strict=True)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +57,12 @@ class LocalResult(ABC):
     def feature_names(self) -> list[str]:
         return self.schema.names
 
+    @property
+    def caution(self) -> list[str] | str:
+        """`[n]` a sentence for each row that has an unknown level or no value at all, and `""` for any other."""
+        cautions = cautions_of(self.schema, torch.atleast_2d(self.rows))
+        return cautions if self.rows.ndim == 2 else cautions[0]
+
     def __len__(self) -> int:
         return 1 if self.rows.ndim == 1 else len(self.rows)
 
@@ -52,20 +76,30 @@ class LocalResult(ABC):
         return (self[i] for i in range(len(self)))
 
     def __str__(self) -> str:
+        notes = [f"Note: {printable(note)}" for note in self.notes]
         if self.rows.ndim == 1:
-            return "\n".join([self._detached()._describe(), *(f"Note: {note}" for note in self.notes)])
-        blocks = [f"Row {i}\n{row._describe()}" for i, row in enumerate(self._detached()[:_PRINTED_ROWS])] or [
-            "No rows."
-        ]
+            return printable_lines("\n".join([self._detached()._with_caution(), *notes]))
+        blocks = [f"Row {i}\n{row._with_caution()}" for i, row in enumerate(self._detached()[:_PRINTED_ROWS])]
         if len(self) > _PRINTED_ROWS:
             blocks.append(f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}")
-        return "\n\n".join([*blocks, *(f"Note: {note}" for note in self.notes)])
+            if cautioned := [i for i, caution in enumerate(self.caution) if caution and i >= _PRINTED_ROWS]:
+                blocks.append(f"Caution: of those, these have an unknown level or no value: {listing(cautioned)}.")
+        return printable_lines("\n\n".join([*(blocks or ["No rows."]), *notes]))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {counted(len(self), 'row')}>\n{self}"
 
     def to_frame(self) -> pd.DataFrame:
-        return self._detached()._as_batch()._frame()
+        """The result as a frame. It has the column `caution` if any row has one."""
+        batch = self._detached()._as_batch()
+        frame, cautions = batch._frame(), batch.caution
+        if not any(cautions):
+            return frame
+        return frame.assign(caution=np.array(cautions, object)[frame["row"].to_numpy()])
+
+    def _with_caution(self) -> str:
+        caution = self.caution
+        return f"{self._describe()}\nCaution: {caution}" if caution else self._describe()
 
     @abstractmethod
     def _describe(self) -> str:

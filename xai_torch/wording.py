@@ -5,6 +5,8 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from xai_torch.errors import printable
+
 
 def number(value: float, digits: int = 3, *, signed: bool = False) -> str:
     """At least `digits` significant digits; an exponent only where the number is huge or tiny."""
@@ -50,6 +52,7 @@ def ranked(
 
 def table(lines: Sequence[tuple[str, str, str]]) -> str:
     """Indented lines of a name, a number and a remark, in columns."""
+    lines = [(printable(name), value, printable(rest)) for name, value, rest in lines]
     name_width, number_width = (max((len(line[i]) for line in lines), default=0) for i in (0, 1))
     return "\n".join(f"  {name:<{name_width}}   {value:>{number_width}} {rest}".rstrip() for name, value, rest in lines)
 

@@ -32,11 +32,14 @@ def parser_of_commands() -> ArgumentParser:
     add("--rows", type=int, nargs="+", metavar="N", help="Rows to explain, from 0; five varied ones unless given.")
     add("--target", type=str, metavar="CLASS", help="The class to explain.")
     add("--methods", type=str, nargs="+", metavar="METHOD", help=f"Some of: {', '.join(METHODS)}.")
-    add("--max-order", dest="max_order", type=int, metavar="N", help="The most features in a term; 2 unless given.")
+    text = "The most features in a term; unless given, pairs, and larger terms where the model has them."
+    add("--max-order", dest="max_order", type=int, metavar="N", help=text)
     add("--config", action="config", help="A YAML file of these options.")
     _add_reading(explain)
     for command in (demo, explain):
         command.add_argument("--out", type=str, default="xai-report", metavar="DIR", help="Where to write.")
+        text = "What a classifier's Shapley values add up to: its probability unless given, or its raw log-odds."
+        command.add_argument("--scale", choices=("probability", "raw"), help=text)
         command.add_argument("--device", type=str, default="cpu", help="A torch device, such as cuda.")
         command.add_argument("--seed", type=int, default=0, help="For the split, the teacher and all draws.")
         command.add_argument("--progress", type=bool, help="Show progress bars; in a terminal unless given.")

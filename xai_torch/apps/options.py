@@ -46,7 +46,8 @@ class Options:
     rows: Sequence[int] = ()
     target: str | None = None
     methods: Sequence[str] = ()
-    max_order: int = 2
+    max_order: int | None = None
+    scale: str | None = None
     device: str = "cpu"
     seed: int = 0
     progress: bool | None = None
@@ -58,7 +59,8 @@ class Options:
         if self.model is None and (self.trust or self.output or self.classes):
             raise InputError("--trust, --output and --classes go with --model.")
         require_count("--seed", self.seed, 0, 2**32 - 1)
-        require_count("--max-order", self.max_order, 1, 4)
+        if self.max_order is not None:
+            require_count("--max-order", self.max_order, 1, 4)
         if self.methods:
             parts_of(self.methods)
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xai_torch.errors import listing
 from xai_torch.rules.formulas import ARITHMETIC, CONNECTIVES, Formula
 from xai_torch.rules.language import Node, Rule, feature_position, unquoted
 from xai_torch.tables.features import Feature
@@ -72,12 +71,11 @@ class _Binder:
 
     def _code_among(self, feature: Feature, node: Node) -> Formula | None:
         """A literal or another category, as a code among `feature`'s levels."""
-        levels = feature.levels or ()
         if (literal := self._literal(node)) is not None:
-            if literal not in levels:
-                cause = f"{feature.name!r} has no level {literal!r}. Its levels: {listing(map(repr, levels))}"
+            if (code := feature.known_code(literal)) is None:
+                cause = f"{feature.name!r} has no level {literal!r}. Its levels: {feature.level_listing(repr)}"
                 raise self.rule.error(node, cause)
-            return _constant(levels.index(literal))
+            return _constant(code)
         if (other := self._feature(node)) and other.levels is not None:
             return Formula("lookup", (self._code(node),), lambda: _codes_among(feature, other))
         return None

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, listing, printable
 
 MAX_RULES = 2000
 MAX_LENGTH = 10_000
@@ -76,7 +76,7 @@ class Rule:
         return re.sub(r"""(`[^`]*`|'[^']*'|"[^"]*")|#.*""", r"\1", self.text).strip()
 
     def __str__(self) -> str:
-        return f"`{self.statement}` (line {self.line})"
+        return f"`{printable(self.statement)}` (line {self.line})"
 
     def error(self, node: Node, cause: str) -> InputError:
         return _error(self.text, self.line, getattr(node.meta, "column", 1), cause)
@@ -107,7 +107,7 @@ class Rules:
         return len(self._rules)
 
     def __str__(self) -> str:
-        return "\n".join(rule.text.strip() for rule in self)
+        return "\n".join(printable(rule.text.strip().replace("\t", " ")) for rule in self)
 
     def __repr__(self) -> str:
         return f"Rules({str(self)!r})"

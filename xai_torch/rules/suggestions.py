@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from xai_torch.errors import InputError, require_count
+from xai_torch.errors import InputError, printable, require_count
 from xai_torch.rules.language import MAX_RULES, Rules
 from xai_torch.rules.patterns import patterns
 from xai_torch.rules.values import ValueRules
@@ -38,7 +38,7 @@ class Suggestions(Rules):
 
     def __str__(self) -> str:
         lines = (f"{own.rule}  # support {own.support:,}, excludes {own.excludes:.2%}" for own in self._found)
-        return "\n".join(lines) or "# No rule holds by more than luck."
+        return "\n".join(map(printable, lines)) or "# No rule holds by more than luck."
 
     def __repr__(self) -> str:
         return str(self)

@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 import xai_torch as xt
 from xai_torch.apps.bundles import folder as files
 from xai_torch.apps.bundles.boxes import box_from, home_of, require_same_model
-from xai_torch.apps.bundles.kinds import KINDS, corpus_sample, sample_answer
+from xai_torch.apps.bundles.kinds import KINDS, corpus_sample
+from xai_torch.apps.bundles.revisions import gives_stored_answer
 from xai_torch.errors import InputError, listing
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
@@ -21,8 +22,6 @@ from xai_torch.sampling.answers import Answers
 from xai_torch.tables.layouts import Encoded
 from xai_torch.tables.records import schema_from, value_from
 from xai_torch.tables.schema import Schema
-
-_SAME_ANSWER = 1e-3
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,7 @@ def _explainer(
         explainer = getattr(xt, kind)(box, **tables, **options)
         if "tuning" in manifest:
             explainer.tuning = pd.DataFrame(value_from(manifest["tuning"]))
-    answer, expected = sample_answer(explainer, checks["row"].to(place)).cpu(), checks["answer"]
-    if not torch.allclose(answer, expected, 0, _SAME_ANSWER * float(expected.abs().max())):
+    if not gives_stored_answer(explainer, checks["row"].to(place), checks["answer"], manifest.get("revision", 1)):
         libraries = listing(f"{name} {version}" for name, version in manifest["libraries"].items())
         warnings.warn(
             f"This explainer answers its stored row differently than when it was saved, with {libraries}. "

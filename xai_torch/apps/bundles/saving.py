@@ -11,6 +11,7 @@ from xai_torch.apps import drift
 from xai_torch.apps.bundles import folder as files
 from xai_torch.apps.bundles.boxes import box_record
 from xai_torch.apps.bundles.kinds import corpus_sample, kind_of, sample_answer, scores_of
+from xai_torch.apps.bundles.revisions import REVISIONS
 from xai_torch.errors import InputError
 from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
@@ -47,7 +48,7 @@ def save(explainer: Any, folder: str | PathLike[str], *, reference: Table | None
         schema = explainer.schema if kind == "NIM" else explainer._recipe.box.schema
         is_unseen = reference is not None or "Calibrated" in kind
         tensors["reference"] = drift.reference_of(schema, rows, scores_of(explainer, rows), is_unseen)
-    files.write(folder, {"explainer": kind, **record}, tensors)
+    files.write(folder, {"explainer": kind, "revision": REVISIONS[kind], **record}, tensors)
     return folder
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xai_torch.errors import InputError
 from xai_torch.tables.features import Feature
 from xai_torch.tables.files import times
-from xai_torch.tables.files.cells import GAPS, PLACEHOLDER, spelling_key
+from xai_torch.tables.files.cells import GAPS, PLACEHOLDER
 from xai_torch.tables.files.numbers import numbers_under, read_numbers
 from xai_torch.tables.files.options import Reading
 
@@ -89,7 +89,8 @@ class Caster:
                 if number.is_integer()
                 else number
             )
-        return text if feature.unseen is not None else spellings.get(spelling_key(text), text)
+        # `Feature.code` reads any other spelling.
+        return text
 
     def _times(self, feature: Feature, texts: list[str]) -> NDArray[np.float64]:
         assert feature.clock is not None
@@ -127,19 +128,15 @@ def _objects(cells: Any) -> NDArray[Any]:
 
 
 def _spellings(feature: Feature, is_text_file: bool) -> dict[str, Any]:
-    """A level's own text, and any looser spelling that fits no other level."""
+    """A level's own text, and that without padding if it fits no other level."""
     levels = feature.levels or ()
     exact = {str(level): level for level in levels}
     if is_text_file and len({text.lstrip(" ") for text in exact}) < len(exact):
         raise InputError(
             f"Some levels of {feature.name!r} differ only in leading spaces, which a text file loses. Use Parquet."
         )
-    found: dict[str, Any] = {}
-    # To a model that takes other levels, another spelling is another level.
-    for loosened in [spelling_key] * (feature.unseen is None) + [str.strip]:
-        counts = Counter(map(loosened, exact))
-        found |= {loosened(text): level for text, level in exact.items() if counts[loosened(text)] == 1}
-    return found | exact
+    counts = Counter(map(str.strip, exact))
+    return {text.strip(): level for text, level in exact.items() if counts[text.strip()] == 1} | exact
 
 
 def _marks(columns: Mapping[str, list[str]], given: str | None, separator: str) -> dict[str, str]:

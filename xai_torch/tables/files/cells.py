@@ -125,7 +125,7 @@ class Typist:
 
     def _unified(self, column: _Column) -> list[str]:
         """Each value in the commonest of the spellings that differ from it only in case, spacing or a last point."""
-        keys = list(map(spelling_key, column.values))
+        keys = list(map(_spelling_key, column.values))
         rare_first = np.bincount(column.codes[column.codes >= 0]).argsort(kind="stable").tolist()
         commonest = {keys[code]: column.values[code] for code in rare_first}
         pairs = zip(column.values, keys, strict=True)
@@ -208,7 +208,7 @@ class Typist:
         return f"Mend it, name it as a gap with --missing, or pass {column.name!r} to --categorical or --drop."
 
 
-def spelling_key(value: str) -> str:
+def _spelling_key(value: str) -> str:
     key = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
     # In a short code such as Ms or MS, the case is the meaning.
     return key if len(key) > 2 or key == "no" else value
