@@ -9,6 +9,7 @@ from xai_torch.errors import listing
 # The usual smallest cell that a statistics office publishes.
 MIN_ROWS = 5
 MAX_LISTED_LEVELS = 50
+_FEW_LEVELS = 10
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|ssn|iban|passport|e-?mail|phone|address|(sur|user|nick|first|last|full)?name)s?$)"
     r"|[a-z](I[dD]|Name|Email)$|^(?i:id)[\W_]"
@@ -21,13 +22,15 @@ def common_levels(name: str, counts: Mapping[Any, int]) -> tuple[Any, ...]:
 
     A customer may have many rows, so a column of identifiers lists nothing, however often they repeat.
     """
-    present = [level for level, count in counts.items() if count]
-    rows = sum(counts.values())
-    # In a table of a few rows, a level that has a fifth of them is an ordinary one, unless all rows differ.
-    least = min(MIN_ROWS, rows / MIN_ROWS) if rows > len(present) else MIN_ROWS
-    common = [level for level in present if counts[level] >= least]
-    is_mostly_rare = len(present) > MIN_ROWS and 3 * len(common) < len(present)
-    if len(present) > MAX_LISTED_LEVELS or is_mostly_rare or _IDENTIFIER_NAME.search(name):
+    if len(counts) > MAX_LISTED_LEVELS or _IDENTIFIER_NAME.search(name):
+        return ()
+    common = [level for level, count in counts.items() if count >= MIN_ROWS]
+    rare = [level for level, count in counts.items() if 0 < count < MIN_ROWS]
+    # A few rows cannot show that a level is rare, nor can any number of them where only the model knows it.
+    is_small_sample = len(counts) < MIN_ROWS and sum(counts.values()) < MIN_ROWS**2
+    if is_small_sample or (len(counts) <= _FEW_LEVELS and not rare):
+        common = list(counts)
+    elif len(rare) > 2 * len(common):
         return ()
     return tuple(level for level in common if not (isinstance(level, str) and _EMAIL.search(level)))
 
