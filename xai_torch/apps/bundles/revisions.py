@@ -39,7 +39,7 @@ def _drift(explainer: Any, row: Tensor, stored: Tensor) -> Tensor:
         return _shapley_drift(explainer, row, drift)
     if kind in ("CalibratedExplainer", "FastCalibratedExplainer"):
         classes = explainer._recipe.box.classes
-        # The weights were corrected, and so were the probabilities of several classes. The interval follows the weights.
+        # The weights, which come first, were corrected, and so was the interval of several classes.
         if classes is None or len(classes) == 2:
             drift[row.shape[1] :] = 0
     return drift
