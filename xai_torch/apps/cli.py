@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from xai_torch.apps.destination import require_destination
 from xai_torch.apps.flags import parser_of_commands
-from xai_torch.apps.options import Batching, Opening, Options, Serving
-from xai_torch.errors import InputError, ModelError
+from xai_torch.apps.options import BUNDLES_HOLD, Batching, Opening, Options, Serving
+from xai_torch.apps.report_folder import require_report_folder
+from xai_torch.errors import InputError, ModelError, printable, printable_lines
 from xai_torch.progress import status
 from xai_torch.tables.files.options import Reading
 
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if parsed.command == "serve":
                 _serve(flags, caught)
             else:
-                print(_batch(flags) if parsed.command == "batch" else _explain(parsed.command, flags))
+                print(printable_lines(_batch(flags) if parsed.command == "batch" else _explain(parsed.command, flags)))
     except (InputError, ModelError) as error:
         print(f"xai-torch: {error}", file=sys.stderr)
         return _MISTAKE
@@ -45,23 +45,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _show(caught: list[warnings.WarningMessage]) -> None:
     for message in dict.fromkeys(str(warning.message) for warning in caught):
-        print(f"xai-torch: warning: {message}", file=sys.stderr)
+        _warn(message)
     caught.clear()
+
+
+def _warn(message: object, *_: object, **__: object) -> None:
+    print(f"xai-torch: warning: {printable(message)}", file=sys.stderr)
 
 
 def _explain(command: str, flags: Any) -> str:
     options = Options(**_given(flags, Options), reading=Reading(**_given(flags, Reading)))
-    folder = require_destination(flags.out)
+    folder = require_report_folder(flags.out, flags.overwrite)
     with status("Starting", options.progress):
-        from xai_torch.apps import commands  # Only now, since it loads torch
+        # Only now, since they load torch
+        from xai_torch.apps import commands
+        from xai_torch.apps.bundles.collection import require_collection_folder, save_collection
 
+    bundles = None if flags.bundles is None else Path(flags.bundles).expanduser()
+    if bundles is not None:
+        require_collection_folder(bundles, options.chosen_methods, flags.overwrite)
     done = (
         commands.demo(options) if command == "demo" else commands.explain_file(Path(flags.data), flags.label, options)
     )
     with status("Writing the report", options.progress):
-        page = done.report.save(folder)
-        done.save_bundles(folder / "bundles")
-    return f"{done.report}\n\nWrote {page}, with results.json, tensorboard/ and bundles/ beside it."
+        page = done.report.save(folder, overwrite=flags.overwrite)
+        lines = [str(done.report), "", f"Wrote {printable(page)}, with results.json and tensorboard/ beside it."]
+        if bundles is not None:
+            save_collection(bundles, done.report._explainers, done.unseen, flags.overwrite)
+            lines.append(f"Wrote bundles to {printable(bundles)}. {BUNDLES_HOLD}")
+    if any(folder.glob("bundles/*/manifest.json")):
+        warnings.warn(
+            f"{folder / 'bundles'} holds rows of a table. Move it away before you pass the report on.", stacklevel=1
+        )
+    return "\n".join(lines)
 
 
 def _batch(flags: Any) -> str:
@@ -83,7 +99,7 @@ def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
     bundle = opened(opening, opening.device)
     # A service has no end to hold them back for.
     _show(caught)
-    warnings.showwarning = lambda message, *_, **__: print(f"xai-torch: warning: {message}", file=sys.stderr)
+    warnings.showwarning = _warn
     serve(bundle, options)
 
 

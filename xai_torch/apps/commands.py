@@ -1,7 +1,6 @@
 """What `xai-torch explain` and `xai-torch demo` do."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +13,10 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 from xai_torch.apps import job
-from xai_torch.apps.bundles.saving import save
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.loading import read_dataset
-from xai_torch.apps.options import METHODS, Options, parts_of
+from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
 from xai_torch.errors import InputError, listing
@@ -58,13 +56,6 @@ class Explained:
 
     report: Report
     unseen: pd.DataFrame
-
-    def save_bundles(self, folder: Path) -> None:
-        for method in METHODS:
-            if method in self.report._explainers:
-                save(self.report._explainers[method], folder / method, reference=self.unseen)
-            elif (folder / method).exists():
-                warnings.warn(f"{folder / method} is from an earlier run, so it may be of another model.", stacklevel=1)
 
 
 def explain_file(path: Path, label: str, options: Options) -> Explained:

@@ -5,7 +5,7 @@ from typing import NoReturn
 from jsonargparse import ArgumentParser
 
 from xai_torch import __version__
-from xai_torch.apps.options import METHODS, TEACHERS, Serving
+from xai_torch.apps.options import BUNDLES_HOLD, METHODS, TEACHERS, Serving
 from xai_torch.errors import InputError
 
 
@@ -23,6 +23,8 @@ def parser_of_commands() -> ArgumentParser:
     _add_model(explain)
     add("--teacher", choices=TEACHERS, help="The model to train if there is no --model; boosted unless given.")
     add("--classes", type=str, nargs="+", metavar="CLASS", help="The label's values in the order of --model's outputs.")
+    text = "Stop if the labels show that --model was trained on these rows or has its classes in another order."
+    add("--check-labels", dest="check_labels", type=bool, default=True, help=text)
     add("--task", choices=("classification", "regression"), help="How to read the label; by its values unless given.")
     add("--drop", type=str, nargs="+", metavar="COLUMN", help="Columns to leave out.")
     add("--keep", type=str, nargs="+", metavar="COLUMN", help="Columns that only look like identifiers.")
@@ -38,6 +40,9 @@ def parser_of_commands() -> ArgumentParser:
     _add_reading(explain)
     for command in (demo, explain):
         command.add_argument("--out", type=str, default="xai-report", metavar="DIR", help="Where to write.")
+        text = f"Also save each method's explainer there, for `serve` and `batch`. {BUNDLES_HOLD}"
+        command.add_argument("--bundles", type=str, metavar="DIR", help=text)
+        _add_overwrite(command)
         text = "What a classifier's Shapley values add up to: its probability unless given, or its raw log-odds."
         command.add_argument("--scale", choices=("probability", "raw"), help=text)
         command.add_argument("--device", type=str, default="cpu", help="A torch device, such as cuda.")
@@ -59,6 +64,7 @@ def _batch() -> ArgumentParser:
     add("--keep", type=str, nargs="+", metavar="COLUMN", help="Columns to copy into the output, such as an id.")
     add("--chunk-rows", dest="chunk_rows", type=int, metavar="N", help="Rows that are explained and saved together.")
     add("--restart", action="store_true", help="Discard an unfinished job for the same --out.")
+    _add_overwrite(batch)
     add("--progress", type=bool, help="Show a progress bar; in a terminal unless given.")
     _add_reading(batch)
     return batch
@@ -84,11 +90,16 @@ def _serve() -> ArgumentParser:
 
 def _on_bundle(description: str) -> ArgumentParser:
     command = _Parser(description=description)
-    command.add_argument("bundle", type=str, help="A folder from `xai-torch explain` or `xt.save`.")
+    command.add_argument("bundle", type=str, help="A folder from `xai-torch explain --bundles` or `xt.save`.")
     _add_model(command)
     command.add_argument("--device", type=str, default="cpu", help="A torch device, such as cuda.")
     command.add_argument("--config", action="config", help="A YAML file of these options.")
     return command
+
+
+def _add_overwrite(command: ArgumentParser) -> None:
+    text = "Replace a file that xai-torch did not write. Its own earlier output is replaced anyway."
+    command.add_argument("--overwrite", type=bool, default=False, help=text)
 
 
 def _add_model(command: ArgumentParser) -> None:

@@ -14,6 +14,10 @@ METHODS = {
     "shapley": ("shapley",),
     "calibration": ("calibrated",),
 }
+BUNDLES_HOLD = (
+    "They hold rows of the table, their labels, and the model if it is trees or plain weights. "
+    "Guard them as you guard the data."
+)
 # A report's own part names select too.
 _SELECTORS = {**METHODS, "screening": ("screening",), "surrogate": METHODS["anova"], "calibrated": ("calibrated",)}
 
@@ -48,6 +52,7 @@ class Options:
     methods: Sequence[str] = ()
     max_order: int | None = None
     scale: str | None = None
+    check_labels: bool = True
     device: str = "cpu"
     seed: int = 0
     progress: bool | None = None
@@ -63,6 +68,12 @@ class Options:
             require_count("--max-order", self.max_order, 1, 4)
         if self.methods:
             parts_of(self.methods)
+
+    @property
+    def chosen_methods(self) -> list[str]:
+        """Those of `METHODS` that run."""
+        wanted = parts_of(self.methods or list(METHODS))
+        return [method for method, parts in METHODS.items() if wanted.intersection(parts)]
 
     @property
     def teacher_kind(self) -> str | None:
@@ -109,6 +120,7 @@ class Batching:
     keep: Sequence[str] = ()
     chunk_rows: int | None = None
     restart: bool = False
+    overwrite: bool = False
     progress: bool | None = None
     reading: Reading = field(default_factory=Reading)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xai_torch.anova.screening import Screening
-from xai_torch.apps.destination import require_destination
+from xai_torch.apps.report_folder import PAGE, RESULTS, RUNS, move_in, require_report_folder
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, printable, printable_lines
 from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.comparison import Comparison
@@ -60,38 +60,41 @@ class Report:
     def __repr__(self) -> str:
         findings = self._findings
         blocks = [
-            [findings.title, *(f"  {heading}: {fact}" for heading, fact in findings.facts.items())],
-            overview(findings),
-            *([f"Row {row.name}", str(row)] for row in findings.rows[:_PRINTED_ROWS]),
+            [
+                printable(findings.title),
+                *(f"  {heading}: {printable(fact)}" for heading, fact in findings.facts.items()),
+            ],
+            list(map(printable, overview(findings))),
+            *([f"Row {printable(row.name)}", str(row)] for row in findings.rows[:_PRINTED_ROWS]),
             [f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}"] * (len(self) > _PRINTED_ROWS),
-            [f"Caution: {check.finding}" for check in findings.checks if not check.passed],
+            [f"Caution: {printable(check.finding)}" for check in findings.checks if not check.passed],
             [f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()],
         ]
-        return "\n\n".join("\n".join(block) for block in blocks if block)
+        return printable_lines("\n\n".join("\n".join(block) for block in blocks if block))
 
-    def save(self, folder: str | PathLike[str]) -> Path:
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Write `report.html`, `results.json` and `tensorboard/`, and return the page's path.
 
-        Everything is written aside first, so a failure leaves an earlier report whole. Other files stay.
+        An earlier report there is replaced, and its files keep their permissions. Everything is written aside first,
+        so a failure leaves it whole. Other files stay.
+
+        Args:
+            folder: Is made if need be.
+            overwrite: Replace a `report.html` or `results.json` that is no report's, instead of refusing.
         """
         from xai_torch.views import board, page, record  # matplotlib and TensorBoard are slow to import
 
-        folder = require_destination(folder)
-        texts = {"results.json": record.to_json(self._findings), "report.html": page.render(self._findings)}
-        runs = folder / "tensorboard"
+        folder = require_report_folder(folder, overwrite)
+        texts = {RESULTS: record.to_json(self._findings), PAGE: page.render(self._findings)}
         try:
-            runs.mkdir(parents=True, exist_ok=True)
+            (folder / RUNS).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as aside:
                 board.write_board(self._findings, Path(aside))
-                moves = {path: runs / path.name for path in Path(aside).iterdir()}
                 for name, text in texts.items():
                     Path(aside, name).write_text(text, encoding="utf-8")
-                    moves[Path(aside, name)] = folder / name
-                outdated = set(runs.glob(f"events.*{board.EVENT_SUFFIX}")) - set(moves.values())
-                for source, target in moves.items():
-                    source.replace(target)
-                for path in outdated:
-                    path.unlink()
+                # Again, as drawing takes a while.
+                require_report_folder(folder, overwrite)
+                move_in(Path(aside), folder, board.EVENT_SUFFIX)
         except OSError as error:
             raise InputError(f"Cannot write the report to {folder}: {error.strerror}.") from error
-        return folder / "report.html"
+        return folder / PAGE

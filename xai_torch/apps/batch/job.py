@@ -6,13 +6,14 @@ from itertools import islice
 from pathlib import Path
 
 from xai_torch.apps.batch.journal import Journal
+from xai_torch.apps.batch.lines import format_of
 from xai_torch.apps.batch.team import Team, joined
 from xai_torch.apps.batch.work import Work
 from xai_torch.apps.bundles.intake import Intake
 from xai_torch.apps.bundles.loading import Bundle
-from xai_torch.apps.destination import sole_writer, write_whole
+from xai_torch.apps.destination import require_replaceable, sole_writer, write_whole
 from xai_torch.apps.options import Batching
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, printable
 from xai_torch.progress import progress_bar, status
 from xai_torch.wording import counted
 
@@ -28,26 +29,29 @@ def run(bundle_on: Callable[[str], Bundle], device: str, options: Batching) -> s
             return works[0].identity
 
         def begin() -> int:
-            if out.is_dir() or (out.exists() and out.samefile(options.data)):
-                raise InputError(f"--out {out} is {'a folder' if out.is_dir() else 'the data file itself'}.")
             with _writing(out):
                 out.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(sole_writer(out))
-                journals.append(Journal(out, identities[0], options.restart))
+                journals.append(Journal(out, identities[0], options.restart, options.overwrite))
             return journals[0].done
 
+        team.first(lambda: _require_out(out, options))
         with status("Reading the bundle and the table", progress):
             identities = team.each(prepare)
         team.first(lambda: _require_same(identities))
         (work,), done = works, team.first(begin)
         own = _explain(team, work, done, journals, out, progress)
         share = f"Process {team.rank} of {team.size} explained {counted(own, 'row')}." * (team.size > 1)
-        team.first(lambda: _finish(work, journals[0], out))
+        team.first(lambda: _finish(work, journals[0], out, options))
     if team.rank:
         return share
     resumed = f"Resumed after {counted(min(done * work.size, work.count), 'row')}." * bool(done)
-    summary = "\n".join(filter(None, [*work.notes, resumed, share, f"Wrote {counted(work.count, 'row')} to {out}."]))
-    if (journal := journals[0]).bad:
+    journal, lines = journals[0], [*work.notes, resumed, share, f"Wrote {counted(work.count, 'row')} to {out}."]
+    if journal.cautioned:
+        rows = counted(journal.cautioned, "row")
+        lines.append(f"{rows} had a level that the model does not know, or no value. See the column `caution`.")
+    summary = "\n".join(printable(line) for line in lines if line)
+    if journal.bad:
         print(summary)
         faults = "".join(f"\n  {fault}" for fault in journal.faults)
         raise InputError(f"{counted(journal.bad, 'row')} could not be explained. The column `error` says why:{faults}")
@@ -71,7 +75,16 @@ def _explain(team: Team, work: Work, done: int, journals: list[Journal], out: Pa
     return own
 
 
-def _finish(work: Work, journal: Journal, out: Path) -> None:
+def _require_out(out: Path, options: Batching) -> None:
+    data = Path(options.data).expanduser()
+    if out.exists() and data.exists() and out.samefile(data):
+        raise InputError(f"--out {out} is the data file itself.")
+    require_replaceable(out, format_of(out).wrote, options.overwrite)
+
+
+def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
+    # A file may have appeared there while the job ran. The chunks stay, so nothing is lost by stopping.
+    _require_out(out, options)
     if journal.done != -(-work.count // work.size):
         raise InputError("The data file changed while it was read. Run the job again with --restart.")
     with _writing(out):

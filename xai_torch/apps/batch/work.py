@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xai_torch import __version__
-from xai_torch.apps.batch.lines import Csv, Parquet, lines_of
+from xai_torch.apps.batch.lines import Parquet, format_of, lines_of
 from xai_torch.apps.bundles.intake import Fault, Intake
 from xai_torch.apps.options import Batching
 from xai_torch.errors import ROW, InputError, listing
@@ -27,7 +27,7 @@ class Work:
 
     def __init__(self, intake: Intake, options: Batching) -> None:
         self._intake, self._options, self._path = intake, options, Path(options.data)
-        self.format = Csv() if options.out.lower().endswith(".csv") else Parquet()
+        self.format = format_of(Path(options.out))
         if isinstance(self.format, Parquet):
             sources.require_pyarrow()
         self._stream = stream = open_stream(self._path, options.reading, intake.columns[0].name)
@@ -66,6 +66,7 @@ class Work:
             "bundle": self._intake.version,
             "data file": data,
             "set of flags": flags,
+            "set of output columns": list(self._no_lines),
             "version of xai_torch": __version__,
         }
 
@@ -77,8 +78,8 @@ class Work:
     def chunks(self) -> Iterator[Callable[[], Chunk]]:
         return self._stream.chunks(self._names, self.size)
 
-    def explained(self, number: int, chunk: Chunk) -> tuple[bytes, list[str]]:
-        """The chunk's part of the output, and a message for each bad row."""
+    def explained(self, number: int, chunk: Chunk) -> tuple[bytes, list[str], int]:
+        """The chunk's part of the output, a message for each bad row, and the number of rows with a caution."""
         faults, cells, start = {row: Fault(None, text) for row, text in chunk.broken.items()}, [], number * self.size
         for column in self._intake.columns:
             values, wrong = self._caster.cast(column, chunk.columns[self._sources[column.name]])
@@ -89,7 +90,8 @@ class Work:
             parts = [lines_of(result).set_axis(rows) for rows, result in self._intake.explained(cells, faults)]
         places = {row: f" (line {chunk.lines[row]} of the file)" if chunk.lines else "" for row in sorted(faults)}
         messages = {row: f"{faults[row].message(start + row).rstrip('.')}{place}." for row, place in places.items()}
-        return self.format.encoded(self._lines(start, chunk, parts, messages)), list(messages.values())
+        lines = self._lines(start, chunk, parts, messages)
+        return self.format.encoded(lines), list(messages.values()), int(lines["caution"].count())
 
     def _lines(self, start: int, chunk: Chunk, parts: list[pd.DataFrame], messages: dict[int, str]) -> pd.DataFrame:
         count = len(chunk.columns[self._names[0]])

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from os import PathLike
 from pathlib import Path
@@ -15,10 +17,10 @@ import safetensors.torch
 from torch import Tensor
 
 from xai_torch import __version__
-from xai_torch.apps.destination import sole_writer, write_whole
+from xai_torch.apps.destination import is_ours, require_folder, require_replaceable, sole_writer, write_whole
 from xai_torch.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _TENSOR_FILE = re.compile(r"([a-z]+)-[0-9a-f]{12}\.safetensors")
 _LIBRARIES = ("torch", "numpy", "pandas", "scipy", "scikit-learn")
@@ -39,7 +41,13 @@ class Contents:
         return str(self.manifest["checksum"][:12])
 
 
-def write(folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors]) -> None:
+def require_bundle_folder(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder in which a bundle cannot be written, or whose manifest is no bundle's."""
+    require_folder(folder, f"the bundle to {folder}")
+    require_replaceable(folder / MANIFEST, _is_manifest, overwrite)
+
+
+def write(folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors], overwrite: bool = False) -> None:
     """A tensor file is named for its contents and the manifest comes last, so a reader never meets half a bundle."""
     files = {}
     for role, own in tensors.items():
@@ -51,11 +59,10 @@ def write(folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors
     manifest |= {"files": {name: _digest(content) for name, content in files.items()}}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1, allow_nan=False) + "\n"
     try:
-        if (folder / MANIFEST).exists() and b'"format_version"' not in (folder / MANIFEST).read_bytes():
-            raise InputError(f"{folder} has a {MANIFEST} that is no bundle's. Move it, or choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         with sole_writer(folder / MANIFEST):
-            _replace(folder, files, text.encode())
+            require_bundle_folder(folder, overwrite)
+            _replace(folder, files, text.encode(), overwrite)
     except OSError as error:
         raise InputError(f"Cannot write the bundle to {folder}: {error.strerror or error}.") from error
 
@@ -90,21 +97,54 @@ def read(folder: str | PathLike[str]) -> Contents:
 
 
 def damaged(folder: object, cause: str) -> InputError:
-    return InputError(f"The bundle {folder} is damaged: {cause}. Copy it again, or save it again.")
+    return InputError(
+        f"The bundle {folder} is damaged: {cause}. Copy it again, or save it again with `overwrite=True`."
+    )
 
 
-def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes) -> None:
-    before = {path.name for path in folder.iterdir() if _TENSOR_FILE.fullmatch(path.name)}
+def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes, overwrite: bool) -> None:
+    """Of the files that were there, only those that the earlier manifest lists are replaced or deleted."""
+    earlier = _listed_files(folder)
+    for name, content in files.items():
+        if name not in earlier:
+            # A save that was killed may have left this very file.
+            require_replaceable(folder / name, partial(_has_digest, _digest(content)), overwrite)
+    added = [name for name in files if not os.path.lexists(folder / name)]
+    by_role = {name.partition("-")[0]: folder / name for name in earlier}
     try:
         for name, content in {**files, MANIFEST: manifest}.items():
-            with write_whole(folder / name) as file:
+            with write_whole(folder / name, by_role.get(name.partition("-")[0])) as file:
                 file.write(content)
     except OSError:
-        for name in files.keys() - before:
+        for name in added:
             (folder / name).unlink(missing_ok=True)
         raise
-    for name in before - files.keys():
-        (folder / name).unlink()
+    for name in earlier.keys() - files.keys():
+        if is_ours(folder / name, partial(_has_digest, earlier[name])):
+            (folder / name).unlink()
+
+
+def _listed_files(folder: Path) -> dict[str, str]:
+    """The checksum of each tensor file of the bundle that the folder holds, if it holds one."""
+    if not is_ours(folder / MANIFEST, _is_manifest):
+        return {}
+    listed = json.loads((folder / MANIFEST).read_bytes())["files"]
+    return {
+        name: digest
+        for name, digest in listed.items()
+        if _TENSOR_FILE.fullmatch(name) and is_ours(folder / name, Path.is_file)
+    }
+
+
+def _is_manifest(path: Path) -> bool:
+    manifest = json.loads(path.read_bytes())
+    if not isinstance(manifest, dict) or not all(isinstance(manifest.get(key), dict) for key in ("files", "libraries")):
+        return False
+    return {"format_version", "explainer", "checksum"} <= manifest.keys() and "xai-torch" in manifest["libraries"]
+
+
+def _has_digest(digest: str, path: Path) -> bool:
+    return _digest(path.read_bytes()) == digest
 
 
 def _bytes_of(folder: Path, name: str) -> bytes:

@@ -21,14 +21,19 @@ Column = NDArray[np.float64] | Sequence[Any]
 
 
 class Fault(NamedTuple):
-    """Why a row cannot be explained. `template` holds `ROW` where it names the row."""
+    """Why a row cannot be explained. `template` holds `ROW` where it names the row.
+
+    The model's own failure `is_private`: it may show the values of the bundle's rows, which were mixed into this one.
+    """
 
     column: str | None
     template: str
+    is_private: bool = False
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":
-        return cls(getattr(error, "_column", None), getattr(error, "_template", None) or str(error))
+        template = getattr(error, "_template", None) or str(error)
+        return cls(getattr(error, "_column", None), template, isinstance(error, ModelError))
 
     def message(self, row: int) -> str:
         return self.template.replace(ROW, str(row)) if ROW in self.template else f"Row {row}: {self.template}"

@@ -15,6 +15,7 @@ from xai_torch.apps.bundles import folder as files
 from xai_torch.apps.bundles.boxes import box_from, home_of, require_same_model
 from xai_torch.apps.bundles.kinds import KINDS, corpus_sample
 from xai_torch.apps.bundles.revisions import gives_stored_answer
+from xai_torch.apps.bundles.upgrades import upgraded
 from xai_torch.errors import InputError, listing
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
@@ -59,6 +60,7 @@ def open_bundle(
 def _explainer(
     contents: files.Contents, model: Any, device: Device, functions: dict[str, Any], progress: bool | None
 ) -> Any:
+    contents = upgraded(contents)
     manifest, checks = contents.manifest, contents.tensors["checks"]
     kind, saved = KINDS[KINDS.index(manifest["explainer"])], manifest["options"]
     needed = [name for name, own in saved.items() if own == ["function"]] + ["tokenizer"] * (kind == "WordANOVA")
@@ -86,7 +88,7 @@ def _explainer(
         explainer = getattr(xt, kind)(box, **tables, **options)
         if "tuning" in manifest:
             explainer.tuning = pd.DataFrame(value_from(manifest["tuning"]))
-    if not gives_stored_answer(explainer, checks["row"].to(place), checks["answer"], manifest.get("revision", 1)):
+    if not gives_stored_answer(explainer, checks["row"].to(place), checks["answer"], manifest["revision"]):
         libraries = listing(f"{name} {version}" for name, version in manifest["libraries"].items())
         warnings.warn(
             f"This explainer answers its stored row differently than when it was saved, with {libraries}. "

@@ -28,17 +28,28 @@ Parts = tuple[dict[str, Any], dict[str, files.Tensors], Tensor]
 """For the manifest, for the tensor files, and the reference rows."""
 
 
-def save(explainer: Any, folder: str | PathLike[str], *, reference: Table | None = None) -> Path:
+def save(
+    explainer: Any, folder: str | PathLike[str], *, reference: Table | None = None, overwrite: bool = False
+) -> Path:
     """Write an explainer or a NIM as a bundle, which `load` opens. An earlier bundle there is replaced at once.
 
+    A bundle holds rows of the data, and the model where that is plain tensors. Guard it as you guard them.
+
     Args:
+        explainer: Any of the package's explainers, or a NIM.
+        folder: Is made if need be. Other files in it stay.
         reference: Rows that the model was not trained on, to measure drift against. By default the explainer's data.
+        overwrite: Replace a `manifest.json` that is no bundle's, instead of refusing.
+
+    Returns:
+        The folder.
     """
     folder, kind = Path(folder).expanduser(), kind_of(explainer)
+    files.require_bundle_folder(folder, overwrite)
     if kind == "WordANOVA":
         sentences = [own.text for own in explainer._texts]
         record = {"options": _options_record(explainer._options), "sentences": sentences}
-        files.write(folder, {"explainer": kind, **record}, {"checks": {"outputs": corpus_sample(explainer)}})
+        files.write(folder, {"explainer": kind, **record}, {"checks": {"outputs": corpus_sample(explainer)}}, overwrite)
         return folder
     record, tensors, rows = _nim_parts(explainer, reference) if kind == "NIM" else _recipe_parts(explainer, reference)
     checks = tensors.setdefault("checks", {})
@@ -48,7 +59,7 @@ def save(explainer: Any, folder: str | PathLike[str], *, reference: Table | None
         schema = explainer.schema if kind == "NIM" else explainer._recipe.box.schema
         is_unseen = reference is not None or "Calibrated" in kind
         tensors["reference"] = drift.reference_of(schema, rows, scores_of(explainer, rows), is_unseen)
-    files.write(folder, {"explainer": kind, "revision": REVISIONS[kind], **record}, tensors)
+    files.write(folder, {"explainer": kind, "revision": REVISIONS[kind], **record}, tensors, overwrite)
     return folder
 
 

@@ -1,6 +1,9 @@
 """The service's routes."""
 
+import asyncio
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -25,6 +28,7 @@ from xai_torch.tables.features import Feature
 from xai_torch.views.rows import plain
 
 MAX_WAITING = 256
+BODY_SECONDS = 20.0
 
 
 class Service:
@@ -39,17 +43,15 @@ class Service:
 
     async def explain(self, request: Request) -> Response:
         """A result for each row, in order. If any row is refused, the whole request is."""
-        if self._waiting >= MAX_WAITING:
-            return refused(Refusal(503, f"{MAX_WAITING} requests are waiting already. Try again shortly."))
-        self._waiting += 1
         try:
-            answers = await self._answers(self.requests.rows(await self._body(request)), request)
+            rows = self.requests.rows(await self._body(request))
+            # Only a request that has arrived whole takes a place, so that stalled uploads keep nobody out.
+            with self._place_in_queue():
+                answers = await self._answers(rows, request)
         except Refusal as refusal:
             return refused(refusal)
         except ClientDisconnect:
             return refused(Refusal(499, "The client has left."))
-        finally:
-            self._waiting -= 1
         for answer in answers:
             self._window.add(answer.line)
         results, version = b",".join(answer.text for answer in answers), to_json(self.intake.version)
@@ -79,15 +81,29 @@ class Service:
         """Prometheus's text format."""
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._waiting >= MAX_WAITING:
+            raise Refusal(503, f"{MAX_WAITING} requests are waiting already. Try again shortly.")
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
     async def _body(self, request: Request) -> bytes:
         most, body = self._options.max_bytes, bytearray()
         too_long = Refusal(413, f"A request may have {most:,} bytes. Send fewer rows, or use `xai-torch batch`.")
         if (stated := request.headers.get("content-length", "")).isdecimal() and int(stated) > most:
             raise too_long
-        async for part in request.stream():
-            body += part
-            if len(body) > most:
-                raise too_long
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > most:
+                        raise too_long
+        except TimeoutError:
+            raise Refusal(408, f"The request's body did not arrive within {BODY_SECONDS:g} seconds.") from None
         return bytes(body)
 
     async def _answers(self, rows: list[Row], request: Request) -> list[Answer]:
@@ -131,6 +147,7 @@ def _described(feature: Feature) -> dict[str, Any]:
     return {
         "name": feature.name,
         "kind": feature.kind,
-        "levels": plain(feature.levels),
+        "levels": plain(listed := feature.listed_levels),
+        "unlisted_levels": len(feature.levels) - len(listed),
         "takes_other_levels": feature.unseen is not None,
     }

@@ -10,10 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from xai_torch.apps.service.metrics import Metrics
 from xai_torch.apps.service.requests import Refusal
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+
 
 def refused(refusal: Refusal) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(refusal.status)
-    return JSONResponse({"detail": refusal.problems}, refusal.status, headers)
+    return JSONResponse({"detail": refusal.problems}, refusal.status, _HEADERS.get(refusal.status))
 
 
 class Gate:

@@ -10,6 +10,7 @@ from xai_torch.views.rows import row_records
 
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", dict: "object"}
 _REFUSALS = {
+    408: "The body did not arrive in time.",
     413: "Too many rows or bytes.",
     422: "The body, a row or a value cannot be used.",
     503: "Too many requests are waiting.",
@@ -17,7 +18,8 @@ _REFUSALS = {
 
 
 def explain_route(requests: Requests, sample: LocalResult) -> dict[str, Any]:
-    result = _object({name: _type_of(value) for name, value in row_records(sample)[0].items()})
+    types = {name: _type_of(value) for name, value in row_records(sample)[0].items()}
+    result = _object(types | {"caution": {"type": ["string", "null"]}})
     answer = _object({"bundle_version": {"type": "string"}, "results": {"type": "array", "items": result}})
     refusal = _object({"detail": TypeAdapter(list[Problem]).json_schema()})
     detail = refusal["properties"]["detail"]

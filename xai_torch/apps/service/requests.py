@@ -95,7 +95,9 @@ class Requests:
         kind: Any = None
         for member in dict.fromkeys(map(_member_for, spelled or [""])):
             kind = member | kind
-        listed: Any = {"examples": spelled[:3]} if column.unseen is not None else {"enum": [*spelled, None]}
+        examples = plain(column.listed_levels)
+        is_complete = column.unseen is None and len(examples) == len(spelled)
+        listed: Any = {"enum": [*examples, None]} if is_complete else {"examples": examples[:3]}
         return Annotated[kind, Field(json_schema_extra=listed)]
 
     def _problem(self, error: Any) -> Problem:
@@ -116,14 +118,14 @@ class Requests:
 
     def _wanted(self, name: str, value: Any, row: object) -> str:
         column = self._columns[name]
-        kind = (
-            "a finite number"
-            if column.clock is None
-            else "an ISO 8601 duration"
-            if column.clock.is_duration
-            else "an ISO 8601 time"
-        )
-        kind = kind if column.levels is None else f"a value such as {next(iter(self._levels[name]), 'text')!r}"
+        if examples := plain(column.listed_levels):
+            kind = f"a value such as {examples[0]!r}"
+        elif column.levels is not None:
+            kind = "a number" if column.level_numbers else "text"
+        elif column.clock is None:
+            kind = "a finite number"
+        else:
+            kind = "an ISO 8601 duration" if column.clock.is_duration else "an ISO 8601 time"
         return f"Column {name!r} takes {kind} or null, but row {row} has {ascii(value)[:_SHOWN_CHARACTERS]}."
 
 

@@ -12,6 +12,7 @@ import uvicorn
 from xai_torch.apps.bundles.loading import Bundle
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service.app import app_of
+from xai_torch.apps.service.connections import guarded_protocol
 from xai_torch.errors import InputError
 from xai_torch.tables.files.sources import read_text
 
@@ -40,7 +41,12 @@ def serve(bundle: Bundle, options: Serving) -> None:
     host = f"[{address}]" if ":" in address else address
     print(f"Serving the bundle {bundle.contents.version} on http://{host}:{port}", flush=True)
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+        app,
+        http=guarded_protocol(),
+        log_level="warning",
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     uvicorn.Server(config).run([listener])
 

@@ -1,6 +1,7 @@
 """The one thread that runs the explainer, so that the event loop is always free to answer."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,12 @@ from xai_torch.apps.bundles.intake import Fault, Intake
 from xai_torch.apps.bundles.kinds import WEIGHTS, scores_of
 from xai_torch.apps.service.cache import Answer
 from xai_torch.apps.service.requests import Requests, Row
+from xai_torch.errors import printable
 from xai_torch.tables.schema import forgetting
 from xai_torch.views.rows import row_records
 
 _SLOW_ROWS, _FAST_ROWS = 8, 256
+_LOG = logging.getLogger(__name__)
 
 Outcome = Answer | Fault
 
@@ -62,4 +65,11 @@ class Worker:
                 lines = np.column_stack([part.cpu().numpy() for part in parts])
                 for number, record, line in zip(numbers, row_records(result), lines, strict=True):
                     answers[number] = Answer(to_json(record), line.copy())
-        return [answers.get(number) or faults[number] for number in range(len(rows))]
+        return [answers.get(number) or _for_client(faults[number]) for number in range(len(rows))]
+
+
+def _for_client(fault: Fault) -> Fault:
+    if not fault.is_private:
+        return fault
+    _LOG.warning("xai-torch: a row was refused. %s", printable(fault.template))
+    return Fault(fault.column, "The model fails on this row or on a variant of it. The service's log has the cause.")

@@ -1,0 +1,52 @@
+"""A report's files in its folder, and how they are told from the user's. Nothing heavy is imported."""
+
+import json
+from os import PathLike
+from pathlib import Path
+
+from xai_torch.apps.destination import is_ours, keep_permissions, require_folder, require_replaceable
+
+PAGE, RESULTS, RUNS = "report.html", "results.json", "tensorboard"
+_RESULT_KEYS = {"version", "features", "n_rows", "model", "rules", "rows", "checks", "assumptions", "skipped"}
+_FOOTER = b"<footer>Made with xai_torch "
+_EVENT_HEADER_BYTES = 64
+
+
+def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
+    """Refuse a folder in which a report cannot be written, or would replace a file of the user's."""
+    folder = Path(folder).expanduser()
+    for needed in (folder, folder / RUNS):
+        require_folder(needed, f"the report to {folder}")
+    require_replaceable(folder / PAGE, _is_page, overwrite)
+    require_replaceable(folder / RESULTS, _is_results, overwrite)
+    return folder
+
+
+def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
+    """Move a page, its results and TensorBoard's event files from `aside` in place of an earlier report's."""
+    earlier = [path for path in (folder / RUNS).glob(f"events.out.tfevents.*{event_suffix}") if is_ours(path, _is_run)]
+    moves = {path: folder / RUNS / path.name for path in aside.glob(f"*{event_suffix}")}
+    for source in moves:
+        if earlier:
+            keep_permissions(earlier[0], source)
+    for name in (RESULTS, PAGE):
+        keep_permissions(folder / name, aside / name)
+        moves[aside / name] = folder / name
+    for source, target in moves.items():
+        source.replace(target)
+    for path in set(earlier) - set(moves.values()):
+        path.unlink()
+
+
+def _is_page(path: Path) -> bool:
+    return _FOOTER in path.read_bytes()
+
+
+def _is_results(path: Path) -> bool:
+    record = json.loads(path.read_bytes())
+    return isinstance(record, dict) and record.keys() >= _RESULT_KEYS
+
+
+def _is_run(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"brain.Event" in file.read(_EVENT_HEADER_BYTES)
