@@ -55,6 +55,13 @@ def _trailing_zeros(context: Any, word: Any) -> Any:
 lowest_bit = cast(Callable[[Any], int], intrinsic(_trailing_zeros))
 
 
+def _population_count(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, _, arguments: builder.ctpop(*arguments)
+
+
+bit_count = cast(Callable[[Any], int], intrinsic(_population_count))
+
+
 def _check_signals(context: Any) -> Any:
     def generate(context: Any, builder: Any, *_: Any) -> None:
         python = context.get_python_api(builder)
