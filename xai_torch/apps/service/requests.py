@@ -16,6 +16,7 @@ from xai_torch.views.rows import plain
 Row = tuple[Any, ...]
 _MOST_CHARACTERS, _SHOWN_PROBLEMS, _SHOWN_CHARACTERS = 1000, 20, 60
 _NUMBER = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_INTEGER = Annotated[int, Field(strict=True, gt=-(10**30), lt=10**30)]
 _TEXT = Annotated[str, Field(strict=True, max_length=_MOST_CHARACTERS)]
 
 
@@ -130,4 +131,7 @@ class Requests:
 
 
 def _member_for(level: Any) -> Any:
-    return StrictBool if isinstance(level, bool) else _TEXT if isinstance(level, str) else _NUMBER
+    if isinstance(level, bool):
+        return StrictBool
+    # A float would round a long id to another one.
+    return _TEXT if isinstance(level, str) else _INTEGER | _NUMBER

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xai_torch.errors import InputError
 from xai_torch.tables.features import Feature
 from xai_torch.tables.files import times
-from xai_torch.tables.files.cells import GAPS, PLACEHOLDER
+from xai_torch.tables.files.cells import GAPS, INTEGER, PLACEHOLDER
 from xai_torch.tables.files.numbers import numbers_under, read_numbers
 from xai_torch.tables.files.options import Reading
 
@@ -81,14 +81,12 @@ class Caster:
         if feature.level_numbers:
             if text.lower() in ("true", "false"):
                 return text.lower() == "true"
+            if INTEGER.fullmatch(text):
+                return int(text)
             number = float(numbers_under(self._marks[feature.name] if isinstance(value, str) else ".", [text])[0])
-            return (
-                (None if self._is_gap(text) else text)
-                if not np.isfinite(number)
-                else int(number)
-                if number.is_integer()
-                else number
-            )
+            if not np.isfinite(number):
+                return None if self._is_gap(text) else text
+            return int(number) if number.is_integer() else number
         # `Feature.code` reads any other spelling.
         return text
 

@@ -20,6 +20,7 @@ from xai_torch.tables.files.options import Reading
 GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
 # These are gaps only among numbers or times.
 PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
+INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _CODE = re.compile(r"[A-Z]{2}")
 _MOSTLY = 0.9
 _FEW_VALUES = 10
@@ -114,6 +115,8 @@ class Typist:
         if np.isfinite(np.fmax(*read_numbers(sample).values.values())).mean() > 0.5:
             readings = read_numbers(figures.values)
             is_code = is_categorical and any(re.match(r"0\d", value) for value in figures.values)
+            if self.keeps_spellings and not is_code and (ids := _long_integers(figures, readings)) is not None:
+                return ids
             if readings.marks and len(readings.units) <= 1 and not is_code and not _lose_digits(figures, readings):
                 return self._numbers(figures, readings, is_last_try)
             if not (is_categorical or (readings.marks and len(readings.units) <= 1)):
@@ -212,6 +215,15 @@ def _spelling_key(value: str) -> str:
     key = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
     # In a short code such as Ms or MS, the case is the meaning.
     return key if len(key) > 2 or key == "no" else value
+
+
+def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | None":
+    """Whole numbers with more digits than a float has, exactly; None for any other column."""
+    if not (np.abs(readings.values["."]) >= 2**53).any() or not all(map(INTEGER.fullmatch, column.values)):
+        return None
+    integers = pd.Series([int(value) for value in column.values])
+    # Among NumPy's integers, a missing value would make floats of all.
+    return column.spread(integers.convert_dtypes() if (column.codes < 0).any() else integers)
 
 
 def _lose_digits(column: _Column, readings: Readings) -> bool:

@@ -79,6 +79,9 @@ def open_table(path: Path, reading: Reading, label: str = "") -> TableFile:
 def _parquet(path: Path, reading: Reading) -> TableFile:
     with sources.parquet_file(path) as file:
         frame = pd.read_parquet(file, engine="pyarrow")
+        # Integers with a missing value come as floats, which round long ones.
+        if long := [name for name, cells in frame.items() if cells.dtype.kind == "f" and cells.abs().max() >= 2**53]:
+            frame[long] = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")[long]
     frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
     names = [str(label).strip() for label in frame.columns]
     require_distinct(names)
