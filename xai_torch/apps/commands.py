@@ -15,6 +15,7 @@ from torch import nn
 from xai_torch.apps import job
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.dataset import Dataset
+from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
@@ -24,10 +25,11 @@ from xai_torch.models.box import BlackBox
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
 from xai_torch.models.files import load_model
-from xai_torch.models.wrapping import box_for, usable_device
+from xai_torch.models.wrapping import box_for, box_for_target, usable_device
 from xai_torch.progress import status
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules
+from xai_torch.tables.disclosure import common_levels, level_listing
 from xai_torch.tables.files.sources import read_text
 from xai_torch.tables.inference import Hints, infer_schema
 from xai_torch.wording import counted
@@ -35,6 +37,10 @@ from xai_torch.wording import counted
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
 _SUSPICIOUS_SCORE = 0.998
 _LEAK = "The model is almost never wrong. If a column gives the label away, leave it out with --drop."
+_TRAINED_OR_LEAK = (
+    "The model is almost never wrong. Unless the task is that easy, it was trained on these rows, "
+    "or a column gives the label away."
+)
 
 
 @dataclass(frozen=True)
@@ -81,15 +87,22 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
     else:
         ready = _with_model(dataset, model, categorical, options)
     box, features, labels = _with_subject(ready.box, label), ready.dataset.features, ready.dataset.labels
+    if options.model is not None and options.check_labels:
+        with status("Checking the model against the labels", options.progress):
+            require_honest_labels(box, features.loc[labels.index], labels, rules)
+    # Of a multi-label model, --target has picked the label already.
+    target = options.target if box.outputs.label is None else None
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
-    chosen = list(options.rows) or unseen.index[job.varied_rows(box, unseen, value_rules, options.target)].tolist()
+    chosen = list(options.rows) or unseen.index[job.varied_rows(box, unseen, value_rules, target)].tolist()
     measure, score = _score(box, unseen, labels.loc[ready.unseen])
     commonest = labels.loc[ready.unseen].value_counts(normalize=True).max()
     baseline = "" if box.classes is None else f"; always guessing the commonest class gives {commonest:.3f}"
     kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
-    notes = [*box.notes, *ready.dataset.notes, *[_LEAK] * (score > _SUSPICIOUS_SCORE)]
+    notes = [*box.notes, *ready.dataset.notes]
+    if score > _SUSPICIOUS_SCORE:
+        notes.append(_LEAK if options.model is None else _TRAINED_OR_LEAK)
     setting = job.Setting(
         title=f"How the model predicts {label}",
         n_rows=count,
@@ -116,9 +129,7 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]
     data, rows = features.loc[ready.data], features.loc[chosen]
-    report = job.run(
-        box, data, rows, calibration, rules, options.target, options.methods or None, options.seed, setting
-    )
+    report = job.run(box, data, rows, calibration, rules, target, options.methods or None, options.seed, setting)
     return Explained(report, unseen)
 
 
@@ -141,6 +152,10 @@ def _with_model(dataset: Dataset, model: Any, categorical: Sequence[str], option
         if dataset.has_classes(options.task):
             raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")
         box = box_for(box, dataset.features, "value")
+    if box.outputs.is_multilabel:
+        box = _one_label(box, str(dataset.labels.name), options.target)
+    else:
+        box = box_for_target(box, options.target, dataset.labels)
     if box.classes is None and not options.classes:
         dataset.has_classes("regression")
     else:
@@ -152,6 +167,15 @@ def _with_model(dataset: Dataset, model: Any, categorical: Sequence[str], option
     return _Prepared(box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file")
 
 
+def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
+    """The output of a multi-label model that the file's label belongs to, as the classes 0 and 1."""
+    if target is None:
+        raise InputError(
+            f"The model gives {box.outputs.width} labels a row. Say which of them {label!r} is with --target, from 0."
+        )
+    return box.with_outputs(replace(box.outputs.of_label(target), classes=np.arange(2)))
+
+
 def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequence[str]) -> tuple[BlackBox, Dataset]:
     """A module, function or booster numbers its classes, and the file may name them."""
     known, found = [] if box.classes is None else box.classes.tolist(), np.unique(dataset.labels).tolist()
@@ -159,14 +183,16 @@ def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequenc
         spelled = {str(value).casefold(): value for value in found}
         classes = [spelled.get(name.casefold(), name) for name in order]
         if len(classes) != len(known) or not set(found) <= set(classes):
-            raise InputError(f"--classes needs {len(known)} names, one for each class, among them {listing(found)}.")
+            raise InputError(
+                f"--classes needs {len(known)} names, one for each class, among them {_shown_labels(dataset)}."
+            )
         return box_for(box, dataset.features, classes=classes), dataset
     if set(found) <= set(known):
         return box, dataset
     if hasattr(model, "classes_") or len(found) != len(known):
         raise InputError(
-            f"{dataset.labels.name!r} has the values {listing(found)}, but the model's classes are {listing(known)}. "
-            "Name them in that order with --classes."
+            f"{dataset.labels.name!r} has the values {_shown_labels(dataset)}, "
+            f"but the model's classes are {listing(known)}. Name them in that order with --classes."
         )
     note = (
         f"The model's classes have no names, and are taken in sorted order: {listing(found)}. If not, pass --classes."
@@ -174,12 +200,17 @@ def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequenc
     return box_for(box, dataset.features, classes=found), replace(dataset, notes=[*dataset.notes, note])
 
 
+def _shown_labels(dataset: Dataset) -> str:
+    """A column that was named as the label by mistake may hold people's names."""
+    counts = dataset.labels.value_counts().sort_index().to_dict()
+    return level_listing(list(map(str, common_levels(str(dataset.labels.name), counts))), len(counts))
+
+
 def _with_subject(box: BlackBox, label: str) -> BlackBox:
     """Classes such as 0 and 1, or yes and no, say nothing without the label's name."""
     if box.classes is None or not all(_MUTE_CLASS.fullmatch(str(name)) for name in box.classes):
         return box
-    outputs = replace(box.outputs, subject=label)
-    return BlackBox(box.schema, box.core, outputs, box.name, box.device, box.verified, box.notes)
+    return box.with_outputs(replace(box.outputs, subject=label))
 
 
 def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple[str, float]:

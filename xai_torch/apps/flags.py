@@ -32,7 +32,12 @@ def parser_of_commands() -> ArgumentParser:
     add("--rules", type=str, metavar="FILE", help="Rules, one a line.")
     add("--fixed", type=str, nargs="+", metavar="COLUMN", help="Columns that a contrast may not change.")
     add("--rows", type=int, nargs="+", metavar="N", help="Rows to explain, from 0; five varied ones unless given.")
-    add("--target", type=str, metavar="CLASS", help="The class to explain.")
+    add(
+        "--target",
+        type=str,
+        metavar="CLASS",
+        help="The class to explain; of a multi-label model, the output that --label is, from 0.",
+    )
     add("--methods", type=str, nargs="+", metavar="METHOD", help=f"Some of: {', '.join(METHODS)}.")
     text = "The most features in a term; unless given, pairs, and larger terms where the model has them."
     add("--max-order", dest="max_order", type=int, metavar="N", help=text)
@@ -111,7 +116,8 @@ def _add_model(command: ArgumentParser) -> None:
         help="Your model: an XGBoost, LightGBM, .skops, .pt2, joblib or pickle file, or package.module:factory.",
     )
     add("--trust", action="store_true", help="Load a --model file although it can run code.")
-    add("--output", choices=("value", "logit", "probability"), help="What a --model module or function returns.")
+    kinds = ("value", "logit", "probability", "multilabel", "multilabel_logit")
+    add("--output", choices=kinds, help="What a --model module or function returns.")
 
 
 def _add_reading(command: ArgumentParser) -> None:
