@@ -127,12 +127,12 @@ def test_a_mistake_gives_one_message_and_leaves_earlier_output_whole(folder, cap
     (folder / "model.pkl").write_text("not a pickle")
     earlier = folder / "xai-report" / "report.html"
     earlier.parent.mkdir()
-    earlier.write_text("earlier")
+    earlier.write_text(text := "<footer>Made with xai_torch 0.1.0</footer>")
     assert main(["explain", *flags.split()]) == 2
     printed = capfd.readouterr()
     assert message in printed.err
     assert (printed.out, printed.err.count("xai-torch: ")) == ("", 1)
-    assert [(path, path.read_text()) for path in earlier.parent.iterdir()] == [(earlier, "earlier")]
+    assert [(path, path.read_text()) for path in earlier.parent.iterdir()] == [(earlier, text)]
 
 
 def python(code):

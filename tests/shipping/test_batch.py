@@ -94,16 +94,15 @@ def test_the_report_s_bundles_repeat_its_answers_on_the_same_file(teacher):
     frame, y = loans(200)
     days = pd.date_range("2023-01-01", periods=200, freq="3D").strftime("%d.%m.%Y")
     frame.assign(day=days, debt=frame["debt"].map("{:.1%}".format), risk=y).to_csv("loans.csv", index=False)
-    assert main(f"explain loans.csv --label risk --teacher {teacher} --methods calibration --rows 3 150".split()) == 0
-    assert batch("xai-report/bundles/calibration loans.csv --out out.csv") == 0
+    flags = f"--label risk --teacher {teacher} --methods calibration --rows 3 150 --bundles bundles"
+    assert main(f"explain loans.csv {flags}".split()) == 0
+    assert batch("bundles/calibration loans.csv --out out.csv") == 0
     expected = [own["feature_weights"] for own in json.loads(Path("xai-report/results.json").read_text())["calibrated"]]
     weights = read("out.csv").filter(like="feature_weights:")
     np.testing.assert_allclose(weights.iloc[[3, 150]], expected, atol=1e-9)
     assert "feature_weights:day (weekday)" in weights
     rows = frame.assign(day=pd.to_datetime(days, dayfirst=True), debt=frame["debt"].round(3)).iloc[[3, 150]]
-    np.testing.assert_allclose(
-        xt.load("xai-report/bundles/calibration").explain(rows).feature_weights, expected, atol=1e-9
-    )
+    np.testing.assert_allclose(xt.load("bundles/calibration").explain(rows).feature_weights, expected, atol=1e-9)
 
 
 def test_text_stays_text_in_a_spreadsheet():

@@ -151,8 +151,8 @@ def test_any_damage_is_named(bundle, tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(bundle):
-    (bundle / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(xt.InputError, match=r"version 2, which is newer.*Upgrade"):
+    (bundle / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(xt.InputError, match=r"version 3, which is newer.*Upgrade"):
         xt.load(bundle)
 
 

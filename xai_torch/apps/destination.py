@@ -24,18 +24,18 @@ def is_ours(path: Path, recognise: Recogniser) -> bool:
         return False
 
 
-def require_replaceable(path: Path, recognise: Recogniser, overwrite: bool) -> None:
-    """Refuse a place that holds anything but earlier output. With `overwrite`, only a folder is refused."""
+def require_replaceable(path: Path, recognise: Recogniser, what: str, overwrite: bool) -> None:
+    """Refuse a place that holds anything but an earlier `what`. With `overwrite`, only a folder is refused."""
     if not os.path.lexists(path):
         return
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
     if not (overwrite or is_ours(path, recognise)):
-        raise in_the_way(path)
+        raise in_the_way(path, what)
 
 
-def in_the_way(path: Path) -> InputError:
-    cause = "is a link, which xai-torch did not make" if path.is_symlink() else "is not xai-torch's own output"
+def in_the_way(path: Path, what: str) -> InputError:
+    cause = "is a link, which xai-torch did not make" if path.is_symlink() else f"is no {what} that xai-torch wrote"
     return InputError(
         f"{path} exists and {cause}. Move it, choose another place, or replace it with --overwrite true "
         "(`overwrite=True` in Python)."

@@ -17,8 +17,8 @@ def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
     folder = Path(folder).expanduser()
     for needed in (folder, folder / RUNS):
         require_folder(needed, f"the report to {folder}")
-    require_replaceable(folder / PAGE, _is_page, overwrite)
-    require_replaceable(folder / RESULTS, _is_results, overwrite)
+    require_replaceable(folder / PAGE, _is_page, "report", overwrite)
+    require_replaceable(folder / RESULTS, _is_results, "report's results", overwrite)
     return folder
 
 

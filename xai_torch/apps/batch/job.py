@@ -79,7 +79,7 @@ def _require_out(out: Path, options: Batching) -> None:
     data = Path(options.data).expanduser()
     if out.exists() and data.exists() and out.samefile(data):
         raise InputError(f"--out {out} is the data file itself.")
-    require_replaceable(out, format_of(out).wrote, options.overwrite)
+    require_replaceable(out, format_of(out).wrote, "batch output", options.overwrite)
 
 
 def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:

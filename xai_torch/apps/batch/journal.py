@@ -34,7 +34,7 @@ class Journal:
                 self._resume()
         elif os.path.lexists(self.folder) and not (is_folder and self._is_unused()):
             if not overwrite:
-                raise in_the_way(self.folder)
+                raise in_the_way(self.folder, "unfinished job")
             if not is_folder:
                 self.folder.unlink()
         # The output may be private, and the chunks are the same rows.

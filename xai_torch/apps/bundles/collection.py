@@ -32,7 +32,7 @@ def require_collection_folder(folder: Path, methods: Iterable[str], overwrite: b
     """Refuse a folder in which the methods' bundles cannot be written, or would replace a file of the user's."""
     for method in methods:
         require_bundle_folder(folder / method, overwrite)
-    require_replaceable(folder / NOTICE, _is_notice, overwrite)
+    require_replaceable(folder / NOTICE, _is_notice, "notice", overwrite)
 
 
 def save_collection(folder: Path, explainers: Mapping[str, Any], reference: Table, overwrite: bool) -> None:

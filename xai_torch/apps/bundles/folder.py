@@ -44,7 +44,7 @@ class Contents:
 def require_bundle_folder(folder: Path, overwrite: bool) -> None:
     """Refuse a folder in which a bundle cannot be written, or whose manifest is no bundle's."""
     require_folder(folder, f"the bundle to {folder}")
-    require_replaceable(folder / MANIFEST, _is_manifest, overwrite)
+    require_replaceable(folder / MANIFEST, _is_manifest, "bundle's manifest", overwrite)
 
 
 def write(folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors], overwrite: bool = False) -> None:
@@ -97,9 +97,7 @@ def read(folder: str | PathLike[str]) -> Contents:
 
 
 def damaged(folder: object, cause: str) -> InputError:
-    return InputError(
-        f"The bundle {folder} is damaged: {cause}. Copy it again, or save it again with `overwrite=True`."
-    )
+    return InputError(f"The bundle {folder} is damaged: {cause}. Copy it again, or save it again.")
 
 
 def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes, overwrite: bool) -> None:
@@ -108,7 +106,7 @@ def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes, overwrit
     for name, content in files.items():
         if name not in earlier:
             # A save that was killed may have left this very file.
-            require_replaceable(folder / name, partial(_has_digest, _digest(content)), overwrite)
+            require_replaceable(folder / name, partial(_has_digest, _digest(content)), "bundle's file", overwrite)
     added = [name for name in files if not os.path.lexists(folder / name)]
     by_role = {name.partition("-")[0]: folder / name for name in earlier}
     try:

@@ -62,6 +62,6 @@ def scores_of(explainer: Any, rows: Tensor) -> Tensor:
         outputs: Tensor = explainer._predict(rows)
         return outputs.amax(1) if outputs.shape[1] > 2 and explainer._response.is_classifier else outputs[:, -1]
     box = explainer._recipe.box
-    readout = Readout(box.outputs, None, "raw" if box.classes is None else "probability")
+    readout = Readout(box.outputs.settled(), None, "raw" if box.classes is None else "probability")
     columns = readout.columns(Evaluator(box).outputs(rows))
     return columns.amax(1) if readout.index is None else columns[:, readout.index]

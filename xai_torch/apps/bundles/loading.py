@@ -17,10 +17,10 @@ from xai_torch.apps.bundles.kinds import KINDS, corpus_sample
 from xai_torch.apps.bundles.revisions import gives_stored_answer
 from xai_torch.apps.bundles.upgrades import upgraded
 from xai_torch.errors import InputError, listing
+from xai_torch.models.recipe import table_arguments
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
 from xai_torch.sampling.answers import Answers
-from xai_torch.tables.layouts import Encoded
 from xai_torch.tables.records import schema_from, value_from
 from xai_torch.tables.schema import Schema
 
@@ -81,9 +81,7 @@ def _explainer(
         schema = _with_levels_met(schema_from(manifest["schema"]), manifest)
         parts = manifest["model"], contents.tensors.get("model", {}), schema, _answers(contents)
         box = box_from(*parts, model, functions.get("select"), place)
-        tables: dict[str, Any] = {name: Encoded(own.to(box.device)) for name, own in contents.tensors["data"].items()}
-        if (y := contents.tensors["data"].get("y_cal")) is not None:
-            tables["y_cal"] = y.numpy() if box.classes is None else box.classes[y.numpy()]
+        tables = table_arguments(contents.tensors["data"], box)
         options |= {"rules": rules_from(manifest["rules"])} if manifest["rules"] else {}
         explainer = getattr(xt, kind)(box, **tables, **options)
         if "tuning" in manifest:

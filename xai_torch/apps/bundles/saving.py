@@ -14,6 +14,7 @@ from xai_torch.apps.bundles.kinds import corpus_sample, kind_of, sample_answer, 
 from xai_torch.apps.bundles.revisions import REVISIONS
 from xai_torch.errors import InputError
 from xai_torch.models.box import encode
+from xai_torch.models.following import follow
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.language import rules_record, split_rules
 from xai_torch.rules.values import ValueRules
@@ -64,6 +65,7 @@ def save(
 
 
 def _recipe_parts(explainer: Any, reference: Table | None) -> Parts:
+    follow(explainer)
     recipe = explainer._recipe
     box, options = recipe.box, dict(recipe.options)
     rules = options.pop("rules", None)
