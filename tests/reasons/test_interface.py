@@ -156,11 +156,3 @@ def test_reasons_are_widened_by_an_equal_explainer_and_by_no_other():
     for other in (xt.PAXp(second, points, delta=1), xt.PAXp(first, points, delta=1, rules="x0 <= x2")):
         with pytest.raises(xt.InputError, match="another model"):
             other.widen(reasons)
-
-
-def test_a_report_says_when_its_contrast_still_meets_the_reason():
-    data = np.c_[np.arange(200.0), np.arange(200) % 2]
-    model = DecisionTreeClassifier().fit(data, (data[:, 1] == 1) | (data[:, 0] == 12))
-    report = xt.explain(model, data, rows=data[[10, 12]], methods=["reasons"], fixed=["x1"])
-    assert [bool(row.exception) for row in report] == [True, False]
-    assert "one of the few exceptions" in str(report[0])

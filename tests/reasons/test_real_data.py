@@ -14,6 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.oracles.reasons import deletions
+from xai_torch.reasons import generalisation
 
 X, Y = load_breast_cancer(return_X_y=True)
 
@@ -48,7 +49,7 @@ def test_the_default_search_on_a_tree_is_locally_minimal_and_mostly_a_minimum():
 
 
 @pytest.mark.parametrize("delta", [0.8, 0.95, 1])
-def test_no_widened_bound_can_move_to_the_next_threshold(delta):
+def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
     # Trees compare in float32, and then no value lies between a threshold and its rounding.
     data = X.astype(np.float32).astype(float)
     model = DecisionTreeClassifier(random_state=0).fit(data[::2], Y[::2] ^ (np.arange(285) % 9 == 0))
@@ -62,6 +63,8 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta):
             error += (tree.value[node].argmax() != label) * (is_reached if delta == 1 else shares.prod())
         return error <= 1 - delta + 1e-12
 
+    # Real rows may stop a range sooner. Without them, only the precision on draws does.
+    monkeypatch.setattr(generalisation, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
     for reason in paxp.widen(paxp.explain(data[1:50:2])):
         ends = np.array([[-np.inf], [np.inf]]).repeat(30, 1)
         for name, own in reason.ranges()[0].items():

@@ -7,13 +7,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.errors import printable
 from xai_torch.proofs.cases import Case, Point
 from xai_torch.reasons.duality import Features, shrunk_contrast, smallest_contrast
 from xai_torch.reasons.judges import MINIMUM, NOTHING, SUBSET
-from xai_torch.reasons.result import Reasons
+from xai_torch.reasons.range_words import near
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_exactly
-from xai_torch.wording import number
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,17 +65,12 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
         other = "moves the prediction beyond the tolerance" if row.is_regression else "gives another decision"
         return [], f"No allowed change {other} (proved)" if row.impossible else f"No change was found that {other}"
     cells = zip(map(describe_exactly, row.schema.features, row.witnesses.tolist()), row.mask.tolist(), strict=True)
-    outcome = number(float(row.counterfactual_class), 4) if row.is_regression else f'"{row.counterfactual_class}"'
+    outcome = f'"{printable(row.counterfactual_class)}"'
+    if row.is_regression:
+        # With the digits that show the move, however large the prediction is.
+        new = float(row.counterfactual_class)
+        outcome = f"{near(new, new - float(row.predicted_class)):,f}"
     return [change for change, is_changed in cells if is_changed], f"Would be {outcome} with"
-
-
-def is_exception(contrast: Contrast, reason: Reasons) -> bool:
-    """Whether one row's counterfactual still meets its reason, which a `delta` below 1 allows."""
-    return bool(
-        contrast.found
-        and reason._stated.any()
-        and reason._ranges().coverage(reason._stated[None], contrast.witnesses[None])
-    )
 
 
 def proved_contrast(case: Case, witness: Point, movable: Features) -> tuple[Point, int, bool]:

@@ -1,8 +1,9 @@
 """Which judge and which search serve a model."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from xai_torch.proofs.goal import Goal
 from xai_torch.proofs.worst_case import WorstCase
 from xai_torch.reasons import convolution, duality, exhaustive, sampled, widening
 from xai_torch.reasons.deletion import delete, deletion_order
+from xai_torch.reasons.empirical import RealRows
 from xai_torch.reasons.judges import MINIMUM, SUBSET, Found, Judge, Test
 from xai_torch.reasons.proving import WorstJudge, proof_judge
 from xai_torch.reasons.ranges import Ranges
@@ -48,6 +50,11 @@ class Engines:
     budget: int | None
     seed: int
     examples: Tensor
+    possible_data: Tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The solvers hold memos that cannot be pickled, and are built again when they are needed."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def leaves(self) -> Leaves | None:
@@ -88,6 +95,10 @@ class Engines:
         return Prover(solver, self.goal, self.rules, self.distribution)
 
     @cached_property
+    def real_rows(self) -> RealRows:
+        return RealRows.of(self.goal, self.possible_data)
+
+    @cached_property
     def origin(self) -> str:
         """A digest of all that a reason's claim rests on. Equal explainers have the same."""
         box, data, digest = self.goal.box, self.distribution, hashlib.sha256()
@@ -124,7 +135,7 @@ class Engines:
         trials = self.trials(evaluator, rows, outcomes)
         everything = trials.may_matter.repeat(len(rows), 1)
         passes = ["local", "subset", "minimum"].index(self.search)
-        risk, judge = self.risk / (1 + passes), self._judge(trials)
+        risk, judge = self.risk / (1 + passes), self.judge(trials)
         if isinstance(judge, TreeJudge):
             found = judge.search(self.delta, self.costs)
         else:
@@ -139,7 +150,7 @@ class Engines:
         """Bounds that are as close as one test makes them."""
         test = Test(torch.arange(len(masks), device=masks.device), masks)
         if self.tree is not None:
-            return self._judge(trials)(test)
+            return self.judge(trials)(test)
         if self.convolution is not None:
             low, high = self.convolution.judge(trials.rows, trials.outcomes, None)(test)
         else:
@@ -150,18 +161,22 @@ class Engines:
             is_proved = proof_judge(self.cases(trials.rows, trials.outcomes), test)[0] == 1
         return low.masked_fill(is_proved, 1.0), high.masked_fill(is_proved, 1.0)
 
-    def widened(self, trials: sampled.Trials, masks: Tensor, precision: Tensor) -> tuple[Ranges, Tensor, Tensor]:
-        """Also their precision, and whether every further step was refuted."""
-        start, is_certain = Ranges.at(self.goal.box.schema, trials.rows), self.delta == 1
-        judge: Judge = trials if self.tree is None else self._judge(trials)
-        judge = partial(proof_judge, self.cases(trials.rows, trials.outcomes)) if is_certain else judge
+    def moves(self, heeds_data: bool) -> list[widening.Move]:
+        """Between a tree's thresholds only the real rows change, so only a search that heeds them stops there."""
+        is_certain = self.delta == 1
         leaves = self.leaves if is_certain or self.tree is not None else None
-        thresholds = None if leaves is None else thresholds_of(leaves, masks.shape[1])
-        moves = widening.moves_of(self.distribution, self.rules, start.starts, thresholds, is_certain)
-        # The search spent half of the risk on lower bounds, and this spends the other half.
-        return widening.widen(judge, start, masks, precision, moves, self.delta, self.risk / 2 * (judge is trials))
+        thresholds = None if leaves is None else thresholds_of(leaves, len(self.costs))
+        starts = Ranges.at(self.goal.box.schema, self.examples[:0]).starts
+        at_quantiles = heeds_data or thresholds is None
+        return widening.moves_of(self.distribution, self.rules, starts, thresholds, is_certain, at_quantiles)
 
-    def _judge(self, trials: sampled.Trials) -> Judge:
+    def range_judge(self, trials: sampled.Trials) -> Judge:
+        """For tests with ranges."""
+        if self.delta == 1:
+            return partial(proof_judge, self.cases(trials.rows, trials.outcomes))
+        return trials if self.tree is None else self.judge(trials)
+
+    def judge(self, trials: sampled.Trials) -> Judge:
         if self.tree is not None:
             return self.tree.judge(trials.rows, trials.outcomes, rule_tables(self.rules, self.costs) or [], False)
         return trials if self.convolution is None else self.convolution.judge(trials.rows, trials.outcomes, self.delta)

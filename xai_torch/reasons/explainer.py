@@ -12,20 +12,22 @@ from torch import Tensor
 from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
-from xai_torch.models.cache import Cached
+from xai_torch.models.following import follows_model
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe, options_of
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.wrapping import box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.proofs.goal import Goal
-from xai_torch.reasons import arguments, duality, notes, sampled
+from xai_torch.reasons import arguments, duality, generalisation, notes, sampled
 from xai_torch.reasons.contrast import Contrast, proved_contrast
+from xai_torch.reasons.empirical import RealRows
 from xai_torch.reasons.engines import Engines
 from xai_torch.reasons.judges import MINIMALITY, MINIMUM, Found, Test
 from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.result import Enumeration, Reasons
 from xai_torch.reasons.witnesses import DONORS, Witnesses
+from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
@@ -38,6 +40,7 @@ _CONTRAST_NODES, _ENUMERATION_NODES = 10_000, 1_000_000
 _CONTRAST_BLOCK_CELLS = 2**14
 
 
+@follows_model
 class PAXp:
     """Finds a few features whose values alone give the model's decision with probability `delta`.
 
@@ -54,7 +57,7 @@ class PAXp:
         confidence: The chance that all that is claimed for a sampled reason is true.
         tolerance: How far a regressor's prediction may move; by default a quarter of its standard deviation.
         budget: For each row, the search nodes of a proof, or the feature sets to try beyond the local search.
-        target: A regressor's output. A classifier's predicted class is always the one explained.
+        target: A regressor's output, or a multi-label model's label. A reason always keeps the predicted class.
     """
 
     def __init__(
@@ -81,7 +84,7 @@ class PAXp:
         require_choice("search", search, MINIMALITY[1:])
         require_count("budget", 1 if budget is None else budget, 1)
         require_count("random_state", random_state, 0)
-        self._box = box = box_for(model, data, output)
+        self._box = box = box_for_target(box_under_rules(model, data, rules, output), target)
         if tolerance is None:
             box.outputs.require_known_kind()
         elif box.classes is not None:
@@ -94,26 +97,23 @@ class PAXp:
         self._data = encode(box, data)
         self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
         self._marginals = draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
-        typical = spread_rows(self._rules.possible_rows(self._data, "data")[0], _TOLERANCE_ROWS)
+        possible = self._rules.possible_rows(self._data, "data")[0]
+        typical = spread_rows(possible, _TOLERANCE_ROWS)
         self._recipe = Recipe(box, options_of(PAXp, locals()), {"data": self._data}, typical)
         examples = spread_rows(typical, DONORS)
         prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
-
-        def engines() -> Engines:
-            allowed = tolerance
-            if box.classes is None and tolerance is None:
-                allowed = float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4
-            options = float(delta), 1 - confidence, search, budget, random_state, examples
-            return Engines(Goal(box, column, allowed), draws, self._rules, prices, *options)
-
-        self._engines = Cached(box, engines)
-        if delta == 1 and self._engines.get().tree is None:
+        goal = Goal(box, column, tolerance)
+        if box.classes is None and tolerance is None:
+            goal = Goal(box, column, float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4)
+        options = float(delta), 1 - confidence, search, budget, random_state, examples, possible
+        self._engines = Engines(goal, draws, self._rules, prices, *options)
+        if delta == 1 and self._engines.tree is None:
             self._require_proofs("Sampling cannot prove delta=1", f" Use a delta of at most {MAX_SAMPLED_DELTA}.")
-        if MAX_SAMPLED_DELTA < delta < 1 and self._engines.get().samples:
+        if MAX_SAMPLED_DELTA < delta < 1 and self._engines.samples:
             raise InputError(f"Sampling cannot prove delta={delta}. Use a delta of at most {MAX_SAMPLED_DELTA}.")
 
     def explain(self, rows: Table) -> Reasons:
-        engines, encoded = self._engines.get(), self._encode(rows)
+        engines, encoded = self._engines, self._encode(rows)
 
         def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
             found, is_cut_short = engines.reasons(trials.evaluator, trials.rows, trials.outcomes)
@@ -144,24 +144,46 @@ class PAXp:
 
     def precision(self, rows: Table, mask: Any) -> Tensor:
         """`[n]` the precision of `mask` (`[n, d]` or `[d]`): exact on one tree, else a lower bound."""
-        engines, encoded = self._engines.get(), self._encode(rows)
+        engines, encoded = self._engines, self._encode(rows)
         masks = arguments.masks_of(mask, encoded)
         return self._in_blocks(
             lambda block, trials: engines.precision(trials, masks[block])[:1], encoded, "Precision", engines.samples
         )[0]
 
-    def widen(self, reasons: Reasons) -> Reasons:
-        """The same reasons with a range or a set of levels for each value, and their `coverage` of the data."""
-        engines, batch = self._engines.get(), self._own(reasons)
+    def widen(self, reasons: Reasons, contrast: Contrast | None = None) -> Reasons:
+        """Grow each kept value into a range or a set of levels, so that a reason applies to other rows too.
+
+        A widened reason keeps `delta` on draws within its ranges, and on the rows of `data` that meet it. Features
+        are added where that takes them.
+
+        Args:
+            reasons: What `explain` returned.
+            contrast: What `contrast` returned for the same rows, if it is to be shown beside the reasons. No
+                counterfactual then meets its row's reason.
+
+        Returns:
+            `Reasons` with `ranges()`, and with `coverage`, `data_precision` and `data_rows`, each `[n]`.
+
+        Example:
+            >>> paxp = PAXp(model, X)
+            >>> paxp.widen(paxp.explain(X[:2]), paxp.contrast(X[:2])).data_precision.shape
+            torch.Size([2])
+        """
+        engines, batch = self._engines, self._own(reasons)
         if batch.coverage is not None:
+            if contrast is not None:
+                raise InputError("These reasons are widened already. Pass what `explain` returned with the contrast.")
             return reasons
+        witnesses = batch.rows
+        if contrast is not None:
+            batch, witnesses = shutting_out(self, batch, contrast), contrast._as_batch().witnesses
         is_sampled = engines.delta < 1 and engines.tree is None
 
         def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
-            ranges, precision, is_settled = engines.widened(trials, batch.mask[block], batch.precision[block])
-            return *ranges.parts, precision, is_settled
+            found = generalisation.widened(engines, trials, batch.mask[block], batch.precision[block], witnesses[block])
+            return trials.outcomes, *found
 
-        low, high, gaps, levels, precision, is_settled = self._in_blocks(
+        outcomes, mask, precision, is_settled, low, high, gaps, levels = self._in_blocks(
             of_block, batch.rows, "Widening reasons", is_sampled
         )
         if is_sampled and self._distribution != "weights":
@@ -170,10 +192,11 @@ class PAXp:
             low = low.masked_fill(is_span & (low == self._marginals.least), -torch.inf)
             high = high.masked_fill(is_span & (high == self._marginals.greatest), torch.inf)
         ranges = Ranges(batch.schema, low, high, gaps, levels)
+        is_idle = ranges.hold_all(engines.distribution) & ranges.hold_all(self._marginals)
+        counts = engines.real_rows.counts(ranges, mask, outcomes)
         widened = replace(
-            batch,
+            _with_mask(batch, mask, precision),
             notes=(*batch.notes, *notes.on_ranges(engines.delta)),
-            precision=precision,
             exact=batch.exact & (not is_sampled),
             out_of_budget=batch.out_of_budget | (~is_settled & (engines.delta == 1)),
             confidence=self._confidence if is_sampled else 1.0,
@@ -181,11 +204,13 @@ class PAXp:
             high=high,
             gaps=gaps,
             levels=levels,
-            unbounded=batch.mask & ranges.hold_all(engines.distribution) & (engines.delta < 1),
-            coverage=ranges.coverage(batch.mask, self._data),
-            _around=ranges.around(self._marginals, batch.rows),
+            unbounded=mask & is_idle & ranges.admit_each(witnesses) & (engines.delta < 1),
+            coverage=ranges.coverage(mask, self._data),
+            data_precision=counts[:, 0] / counts[:, 1],
+            data_rows=counts[:, 1].long(),
+            _innermost=ranges.innermost(self._marginals, batch.rows),
         )
-        return widened if batch is reasons else widened[0]
+        return widened if reasons.rows.ndim == 2 else widened[0]
 
     def contrast(self, rows: Table, fixed: Sequence[str] = ()) -> Contrast:
         """For each row a few changes, to features that are not `fixed`, that give another decision."""
@@ -197,7 +222,7 @@ class PAXp:
         if len(encoded := self._encode(row)) != 1:
             raise InputError(f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`.")
         self._require_proofs("Sampling cannot list a row's proofs", "")
-        engines, names = self._engines.get(), self._box.schema.names
+        engines, names = self._engines, self._box.schema.names
         (case,) = engines.cases(encoded, engines.goal.outcomes(Evaluator(self._box), encoded), _ENUMERATION_NODES)
         # A feature is in every reason exactly if it is a contrast by itself, so that needs no full list.
         in_all = {j for j in case.prover.features if case.release([j]).witness is not None}
@@ -230,7 +255,7 @@ class PAXp:
         return frame.assign(contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality)
 
     def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
-        engines, schema = self._engines.get(), self._box.schema
+        engines, schema = self._engines, self._box.schema
         movable = set(range(rows.shape[1])) - arguments.positions_of("fixed", fixed, schema.names)
         flags = rows.new_tensor([j in movable for j in range(rows.shape[1])], dtype=torch.bool)
 
@@ -277,7 +302,7 @@ class PAXp:
         size: int | None = None,
     ) -> list[Tensor]:
         """The work's results for all rows, done a block at a time, under a bar of model calls or of rows."""
-        engines = self._engines.get()
+        engines = self._engines
         shown = (self._progress, False) if counts_calls else (False, self._progress)
         size = size or engines.block_rows
         with Evaluator(self._box, label, shown[0]) as evaluator, progress_bar(label, len(rows), shown[1]) as bar:
@@ -297,7 +322,7 @@ class PAXp:
         return rows
 
     def _own(self, reasons: Reasons) -> Reasons:
-        engines = self._engines.get()
+        engines = self._engines
         if not isinstance(reasons, Reasons):
             raise InputError(f"This takes what `explain` returns, not a {type(reasons).__name__}.")
         if reasons._origin != engines.origin:
@@ -307,13 +332,13 @@ class PAXp:
         return reasons._as_batch()
 
     def _described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:
-        goal = self._engines.get().goal
+        goal = self._engines.goal
         predicted = goal.labels(outcomes)
         target = predicted if goal.tolerance is None else np.full(len(rows), goal.output)
         return {"schema": self._box.schema, "rows": rows, "target": target, "predicted_class": predicted}
 
     def _require_proofs(self, cause: str, way_out: str) -> None:
-        if self._engines.get().prover is None:
+        if self._engines.prover is None:
             raise InputError(f"{cause}. {notes.why_no_proof(self._box)}{way_out}")
 
 
@@ -327,6 +352,37 @@ def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
 
     (counts,) = paxp._in_blocks(of_block, reasons.rows, "Rechecking reasons", True)
     return sampled.verdicts(counts, reasons.precision)
+
+
+def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:
+    """`[n, 2]` of the possible `rows`, how many meet each reason as it is printed and get its outcome, and meet it."""
+    goal = paxp._engines.goal
+    outcomes = goal.outcomes(Evaluator(goal.box), reasons.rows)
+    return RealRows.of(goal, rows[paxp._rules.obeyed(rows)]).counts(reasons._ranges(), reasons._stated, outcomes)
+
+
+def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
+    """The reasons, with features added where a counterfactual would meet one. Below `delta=1` that can happen."""
+    if not isinstance(contrast, Contrast):
+        raise InputError(f"`contrast` takes what `PAXp.contrast` returns, not a {type(contrast).__name__}.")
+    engines, contrast = paxp._engines, contrast._as_batch()
+    if contrast.rows.shape != reasons.rows.shape or differs(contrast.rows, reasons.rows).any():
+        raise InputError("The contrast is for other rows than the reasons. Give both methods the same rows.")
+
+    def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, Tensor]:
+        start = reasons.mask[block], reasons.precision[block]
+        return generalisation.shutting_out(engines, trials, *start, contrast.witnesses[block])
+
+    mask, precision = paxp._in_blocks(of_block, reasons.rows, "Completing reasons", engines.samples)
+    # Only a tree gives the new precision exactly.
+    exact = reasons.exact & ((mask == reasons.mask).all(1) | (engines.tree is not None))
+    return replace(_with_mask(reasons, mask, precision), exact=exact)
+
+
+def _with_mask(reasons: Reasons, mask: Tensor, precision: Tensor) -> Reasons:
+    """A reason that has taken on features is no longer minimal."""
+    has_grown = (mask != reasons.mask).any(1).cpu().numpy()
+    return replace(reasons, mask=mask, precision=precision, minimality=np.where(has_grown, "none", reasons.minimality))
 
 
 def _minimality(proved: Tensor) -> Any:

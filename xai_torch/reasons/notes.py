@@ -7,7 +7,10 @@ from xai_torch.proofs.ensemble import MAX_LEAVES
 from xai_torch.reasons.engines import Engines
 
 _OPEN_ENDS = "A range's open end stops at the data's."
-_AVERAGE = "A reason's share is an average over rows drawn within all of its ranges, so a contrast can lie inside them."
+_AVERAGE = (
+    "A reason has two shares: among rows drawn within all of its ranges, and among the data's own rows that meet it. "
+    "Both are averages, so a few rows that meet it may get another outcome."
+)
 _DOMAIN = (
     "each category's levels, each number's range in the data widened to include the row (whole numbers if it holds "
     "only those), and a missing value where the data or the row has one"

@@ -82,27 +82,38 @@ class Ranges:
             inside = self.codes(feature)[:, values.nan_to_num(0.0).long()]
         return torch.where(values.isnan(), self.gaps[:, feature, None], inside)
 
+    def admit_each(self, points: Tensor) -> Tensor:
+        """`[rows, features]` whether each row's ranges allow the values of its own point."""
+        inside = (self.low <= points) & (points <= self.high)
+        if self.levels.shape[1]:
+            starts = torch.tensor(self.starts, device=points.device)
+            places = starts[:-1] + points.nan_to_num(0.0).clamp(0, self.starts[-1]).long()
+            inside = inside | ((places < starts[1:]) & self.levels.gather(1, places.clamp(max=self.starts[-1] - 1)))
+        return torch.where(points.isnan(), self.gaps, inside)
+
+    def are_met(self, mask: Tensor, data: Tensor) -> Tensor:
+        """`[rows, len(data)]` whether a row of `data` lies in all of a row's masked ranges."""
+        met = mask.new_ones(len(mask), len(data))
+        for j in mask.any(0).nonzero()[:, 0].tolist():
+            met = met & (self.admit(j, data[:, j]) | ~mask[:, j, None])
+        return met
+
     def coverage(self, mask: Tensor, data: Tensor) -> Tensor:
-        """`[rows]` the share of `data` that lies in all of each row's masked ranges."""
+        """`[rows]` the share of `data` that meets each row's reason."""
 
         def share(block: slice) -> Tensor:
-            own, kept = self.of(block), mask[block]
-            covered = kept.new_ones(len(kept), len(data))
-            for j in kept.any(0).nonzero()[:, 0].tolist():
-                covered = covered & (own.admit(j, data[:, j]) | ~kept[:, j, None])
-            return covered.sum(1).double() / len(data)
+            return self.of(block).are_met(mask[block], data).sum(1).double() / len(data)
 
         return in_blocks(share, len(mask), max(1, _BLOCK_CELLS // len(data)))
 
-    def around(self, data: Marginals, rows: Tensor) -> Tensor:
-        """`[rows, features, 2, 2]` for each end, the nearest value inside it, the row's own included, and outside."""
-        ordered, last, ends = data.ordered, data.ordered.shape[1] - 1, []
-        for end, side in ((self.low, -1), (self.high, 1)):
-            places = torch.searchsorted(ordered, end.T.nan_to_num(0.0).contiguous(), right=side > 0)
-            below = ordered.gather(1, (places - 1).clamp(min=0)).masked_fill(places == 0, -torch.inf).T
-            above = ordered.gather(1, places.clamp(max=last)).masked_fill(places > last, torch.inf).T
-            ends.append(torch.stack([below.maximum(rows), above] if side > 0 else [above.minimum(rows), below], -1))
-        return torch.stack(ends, -2)
+    def innermost(self, data: Marginals, rows: Tensor) -> Tensor:
+        """`[rows, features, 2]` the least and the greatest value in each range, of the data's and the row's own."""
+        ordered = data.ordered
+        first = torch.searchsorted(ordered, self.low.T.nan_to_num(0.0).contiguous())
+        stop = torch.searchsorted(ordered, self.high.T.nan_to_num(0.0).contiguous(), right=True)
+        least = ordered.gather(1, first.clamp(max=data.count - 1)).masked_fill(first == data.count, torch.inf)
+        greatest = ordered.gather(1, (stop - 1).clamp(min=0)).masked_fill(stop == 0, -torch.inf)
+        return torch.stack([least.T.minimum(rows), greatest.T.maximum(rows)], -1)
 
     def hold_all(self, distribution: Marginals) -> Tensor:
         """`[rows, features]` whether a range shuts out nothing that can be drawn."""

@@ -8,11 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.reasons.range_words import describe_range
+from xai_torch.errors import printable
+from xai_torch.reasons.range_words import describe_interval, describe_range
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.results import LocalResult
-from xai_torch.rules.conditions import describe_row
-from xai_torch.wording import counted, number, percent_at_least
+from xai_torch.rules.conditions import describe_exactly
+from xai_torch.wording import counted, percent_at_least
 
 _PRINTED_SETS = 10
 _UNPROVED = {
@@ -44,6 +45,9 @@ class Reasons(LocalResult):
         low, high, gaps, levels: From `widen`, what each masked feature may be; see `ranges`.
         unbounded: `[n, d]` from `widen`, the masked features that grew to all their values, and so go unsaid.
         coverage: `[n]` from `widen`, the share of the data that each reason applies to.
+        data_precision: `[n]` from `widen`, the share with the same decision among the rows of the data that meet the
+            reason and obey the rules. NaN if there are none.
+        data_rows: `[n]` from `widen`, how many such rows there are.
     """
 
     mask: Tensor
@@ -62,7 +66,9 @@ class Reasons(LocalResult):
     levels: Tensor | None = None
     unbounded: Tensor | None = None
     coverage: Tensor | None = None
-    _around: Tensor | None = None
+    data_precision: Tensor | None = None
+    data_rows: Tensor | None = None
+    _innermost: Tensor | None = None
 
     def ranges(self) -> list[dict[str, dict[str, Any]]]:
         """For each row and kept feature, `missing` and either `levels`, or `low` and `high`, which are included."""
@@ -105,6 +111,7 @@ class Reasons(LocalResult):
             "precision": self.precision,
             "exact": self.exact,
             "coverage": self.coverage,
+            "data_precision": self.data_precision,
         }
         return pd.DataFrame(
             {
@@ -119,16 +126,18 @@ class Reasons(LocalResult):
 
 def wording(reason: Reasons) -> tuple[list[str], str]:
     """One row's conditions, and what they are claimed to do."""
-    texts = describe_row(reason.schema, reason.rows)
+    texts = list(map(describe_exactly, reason.schema.features, reason.rows.tolist()))
     is_whole_row = bool(reason.mask.all())
-    if reason._around is not None:
-        columns = reason._ranges().conditions(0), reason.rows.tolist(), reason._around.tolist()
-        ranges = list(map(describe_range, reason.schema.features, *columns, repeat(reason.delta == 1)))
+    if reason._innermost is not None:
+        columns = reason._ranges().conditions(0), reason.rows.tolist(), reason._innermost.tolist()
+        # Other draws may fall between the data's values, so there a bound must stay near where it is.
+        digits = 9 if reason.distribution != "marginals" and reason.delta < 1 else 4
+        ranges = list(map(describe_range, reason.schema.features, *columns, repeat(digits)))
         texts, is_whole_row = ranges, is_whole_row and ranges == texts
     conditions = [text for text, kept in zip(texts, reason._stated.tolist(), strict=True) if kept and text]
-    outcome = f'"{reason.predicted_class}"'
+    outcome = f'"{printable(reason.predicted_class)}"'
     if reason.tolerance is not None:
-        outcome = f"{number(float(reason.predicted_class), 4)} ± {number(reason.tolerance)}"
+        outcome = describe_interval(float(reason.predicted_class), reason.tolerance)
     if reason.delta == 1:
         return conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)"
     if is_whole_row:
@@ -136,20 +145,32 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
         return conditions, f"gives {outcome}; this is the whole {whole}, as no shorter reason was shown to be enough"
     share = "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
     basis = (
-        "exact" if reason.exact else "proved" if reason.confidence == 1 else f"{reason.confidence * 100:g}% confidence"
+        "exact"
+        if reason.exact
+        else "proved"
+        if reason.confidence == 1
+        else f"{reason.confidence * 100:.12g}% confidence"
     )
     drawn = _DRAWN[reason.distribution]
     return conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})"
 
 
 def coverage_wording(reason: Reasons) -> str:
-    assert reason.coverage is not None
-    share = float(reason.coverage)
-    return f"applies to {'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}' if share else 'none'} of the data"
+    """What one widened reason does on the data, to follow "It"."""
+    assert reason.coverage is not None and reason.data_precision is not None and reason.data_rows is not None
+    share, count = float(reason.coverage), int(reason.data_rows)
+    if not count:
+        return f"applies to no {'possible ' if share else ''}row of the data, so it was tested on draws alone"
+    held = percent_at_least(float(reason.data_precision))
+    if not reason._stated.any():
+        return f"holds for {held} of the data's {counted(count, 'row')}"
+    size = "under 0.1%" if share < 0.001 else "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+    rows = "the one such row" if count == 1 else f"{held} of {count:,} such rows"
+    return f"applies to {size} of the data, and holds for {rows}"
 
 
 def _remarks(reason: Reasons) -> list[str]:
-    lines = [coverage_wording(reason)] if reason.coverage is not None and reason.mask.any() else []
+    lines = [coverage_wording(reason)] if reason.coverage is not None else []
     if reason.out_of_budget:
         wider = None if reason.coverage is None else "the ranges may not be the widest"
         lines.append(
@@ -189,4 +210,6 @@ class Enumeration:
             f"In every reason: {', '.join(self.in_all) or 'none'}",
             f"In some: {', '.join(self.in_any) or 'none'}",
         ]
-        return "\n".join(lines + ["The limit or the budget ran out, so there may be more."] * (not self.complete))
+        if not self.complete:
+            lines.append("The limit or the budget ran out, so there may be more.")
+        return "\n".join(map(printable, lines))

@@ -42,13 +42,21 @@ def moves_of(
     starts: list[int],
     thresholds: Sequence[list[float]] | None,
     certain: bool,
+    at_quantiles: bool,
 ) -> list[Move]:
-    """Ends stop at the model's `thresholds`, or without those at quantiles. A proof may let in levels of no mass."""
+    """Ends stop at the model's `thresholds`, and `at_quantiles` if asked. A proof may let in levels of no mass."""
     moves = []
     has_gaps = (distribution.present < distribution.count if certain else distribution.gap_share > 0).tolist()
     for j, feature in enumerate(distribution.schema.features):
         if feature.levels is None:
-            lows, highs = _stops(distribution, j, rules.constants(j), None if thresholds is None else thresholds[j])
+            end = distribution.ordered.new_full((1,), torch.inf)
+            stops = [(-end, end)]
+            if thresholds is not None:
+                stops.append(_threshold_stops(distribution, j, rules.constants(j), thresholds[j]))
+            if at_quantiles:
+                stops.append(_quantile_stops(distribution, j))
+            # The low end's stops are negated, so that both rise to infinity.
+            lows, highs = (-torch.cat([low for low, _ in stops])).unique(), torch.cat([h for _, h in stops]).unique()
             moves += [Move(j, _LOW, j, lows), Move(j, _HIGH, j, highs)]
         else:
             shares = code_shares(distribution, j, len(feature.levels)).tolist()
@@ -60,12 +68,20 @@ def moves_of(
 
 
 def widen(
-    judge: Judge, ranges: Ranges, mask: Tensor, precision: Tensor, moves: list[Move], delta: float, risk: float
+    judge: Judge,
+    ranges: Ranges,
+    mask: Tensor,
+    precision: Tensor,
+    moves: list[Move],
+    delta: float,
+    risk: float,
+    key: int,
 ) -> tuple[Ranges, Tensor, Tensor]:
     """The ranges, their precision, and whether every further step was refuted.
 
     Moves take turns, so that the first does not use up all the room. A stride doubles until it fails, then halves.
-    Without `risk`, all start again until none succeeds, as one step can make room for another.
+    Without `risk`, all start again until none succeeds, as one step can make room for another. `key` sets the
+    draws apart from those of other searches.
     """
     parts, is_settled = [part.clone() for part in ranges.parts], mask.new_ones(len(mask))
     kept = mask[:, [move.feature for move in moves]].T
@@ -85,7 +101,7 @@ def widen(
                 trial = Ranges(ranges.schema, *(part[chosen] for part in parts))
                 trial.parts[move.part][:, move.column] = tried[chosen]
                 share = risk / (turn * (turn + 1) * len(moves))
-                low, high = judge(Test(chosen, mask[chosen], trial, share, (1, turn, number)))
+                low, high = judge(Test(chosen, mask[chosen], trial, share, (key, turn, number)))
                 passed = passed.index_copy(0, chosen, low >= bar(delta))
                 precision = torch.where(passed, precision.index_copy(0, chosen, low), precision)
                 is_open = (stride[chosen] == 1) & (low < bar(delta)) & (high >= bar(delta))
@@ -103,19 +119,16 @@ def widen(
     return Ranges(ranges.schema, *parts), precision, is_settled
 
 
-def _stops(data: Marginals, j: int, constants: list[float], thresholds: list[float] | None) -> tuple[Tensor, Tensor]:
-    """Where the low end can stop, negated, and where the high end can. Both rise to infinity."""
+def _quantile_stops(data: Marginals, j: int) -> tuple[Tensor, Tensor]:
+    """Where the low end can stop, and where the high end can."""
+    shares = torch.arange(1, _QUANTILES, device=data.ordered.device).double() / _QUANTILES
+    values = data.number_at(j, shares * (1 - data.gap_share[j]))
+    values = torch.cat([values, data.least[j, None], data.greatest[j, None]])
+    return values[values > data.least[j]], values[values < data.greatest[j]]
+
+
+def _threshold_stops(data: Marginals, j: int, constants: list[float], thresholds: list[float]) -> tuple[Tensor, Tensor]:
     ruled = data.ordered.new_tensor(constants)
-    if thresholds is None:
-        shares = torch.arange(1, _QUANTILES, device=ruled.device).double() / _QUANTILES
-        values = data.number_at(j, shares * (1 - data.gap_share[j]))
-        values = torch.cat([values, data.least[j, None], data.greatest[j, None]])
-        lows, highs = values[values > data.least[j]], values[values < data.greatest[j]]
-    else:
-        highs = torch.cat([ruled.new_tensor(thresholds), ruled, before(ruled)])
-        highs = highs[highs.abs() < torch.finfo(highs.dtype).max]
-        lows = after(highs)
-        if data.whole[j]:
-            lows, highs = highs.floor() + 1, highs.floor()
-    end = ruled.new_full((1,), torch.inf)
-    return torch.cat([-lows, end]).unique(), torch.cat([highs, end]).unique()
+    highs = torch.cat([ruled.new_tensor(thresholds), ruled, before(ruled)])
+    highs = highs[highs.abs() < torch.finfo(highs.dtype).max]
+    return (highs.floor() + 1, highs.floor()) if data.whole[j] else (after(highs), highs)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from xai_torch.errors import printable
 from xai_torch.tables.features import Feature, Word
 from xai_torch.tables.schema import Schema
 
@@ -63,7 +64,7 @@ def value_text(feature: Feature, code: float) -> str:
     if value is None:
         return "missing"
     if not isinstance(value, float):
-        return str(value).removeprefix("0 days ") if feature.clock else str(value)
+        return str(value).removeprefix("0 days ") if feature.clock else printable(value)
     # Seven digits hide the noise of float32 and of arithmetic, but no digit before the point.
     return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.7g}"
 
@@ -71,15 +72,15 @@ def value_text(feature: Feature, code: float) -> str:
 def describe(feature: Feature, code: float) -> str:
     """`age = 31`, or `income is missing`."""
     if isinstance(feature, Word):
-        return feature.name
-    return f"{feature.name} {'is' if np.isnan(code) else '='} {quoted(feature, code)}"
+        return printable(feature.name)
+    return f"{printable(feature.name)} {'is' if np.isnan(code) else '='} {quoted(feature, code)}"
 
 
 def describe_exactly(feature: Feature, code: float) -> str:
     """With as many digits as it takes to type the same value in again."""
     if not isinstance(feature.decode(code), float) or feature.levels is not None:
         return describe(feature, code)
-    return f"{feature.name} = {str(np.float32(code) if feature.float32 else code).removesuffix('.0')}"
+    return f"{printable(feature.name)} = {str(np.float32(code) if feature.float32 else code).removesuffix('.0')}"
 
 
 def describe_row(schema: Schema, row: Tensor) -> list[str]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation, estimate
-from xai_torch.reasons.contrast import Contrast, is_exception
+from xai_torch.errors import printable, printable_lines
+from xai_torch.reasons.contrast import Contrast
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
@@ -54,6 +55,7 @@ class RowFindings:
         decision: The predicted label; None for a regressor.
         class_slot: A template that names it.
         prediction: The model's own value of `quantity`.
+        caution: Why the row's result may not be trusted, such as an unknown level.
     """
 
     name: Any
@@ -69,12 +71,13 @@ class RowFindings:
     shapley: Attribution | None
     comparison: Comparison | None
     calibrated: CalibratedExplanation | None
+    caution: str = ""
 
     @property
     def verdict(self) -> str:
         if self.decision is None:
             return f"Prediction: {number(self.prediction, 4)}"
-        return f"Decision: {self.class_slot.format(self.decision)}"
+        return f"Decision: {printable(self.class_slot.format(self.decision))}"
 
     @property
     def raw_score(self) -> str:
@@ -92,21 +95,15 @@ class RowFindings:
         model = f"Model {self.quantity} {self.prediction:.3f}"
         if self.raw_score:
             model += f" ({self.raw_score})"
-        return ", ".join(filter(None, [f"{self.verdict}.  {model}", calibrated]))
-
-    @property
-    def exception(self) -> str:
-        is_one = self.contrast is not None and self.widened is not None and is_exception(self.contrast, self.widened)
-        return "That row still meets the reason; it is one of the few exceptions." * is_one
+        return printable(", ".join(filter(None, [f"{self.verdict}.  {model}", calibrated])))
 
     def __repr__(self) -> str:
         shown = self.widened or self.reasons, self.contrast, self.shapley, self.comparison
         parts = [part._describe() for part in shown if part is not None]
-        if self.exception:
-            parts[1] += f"\n  {self.exception}"
         if self.shapley is None and self.calibrated is not None:
             parts.append(self.calibrated._describe())
-        return "\n".join(filter(None, [self.headline, *parts, self.remark]))
+        caution = self.caution and f"Caution: {self.caution}"
+        return printable_lines("\n".join(filter(None, [self.headline, caution, *parts, self.remark])))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.sentence import WordScreening
+from xai_torch.errors import printable_lines
 from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views.findings import Findings
@@ -79,7 +80,7 @@ def summary(findings: Findings) -> str:
         (name, f"{score:.1%}", f"{f'± {error:.1%}  ' * bool(error)}adds {number(mean, signed=True)}")
         for name, score, error, mean in strongest_pairs(findings.screening)
     ]
-    return "\n".join(
+    text = "\n".join(
         [
             marked,
             findings.rows[0].headline,
@@ -91,3 +92,4 @@ def summary(findings: Findings) -> str:
             *(f"Caution: {check.finding}" for check in findings.checks if not check.passed),
         ]
     )
+    return printable_lines(text)

@@ -17,7 +17,7 @@ def reasons_chart(result: Reasons) -> Chart:
     if len(result) != 1:
         return _shares_chart("Reasons that hold the feature", result)
     conditions, claim = wording(row := result[0])
-    coverage = f". It {coverage_wording(row)}" if conditions and row.coverage is not None else ""
+    coverage = f". It {coverage_wording(row)}" if row.coverage is not None else ""
     return _conditions_chart(f"This alone {claim}{coverage}", conditions or ["No feature is needed"])
 
 

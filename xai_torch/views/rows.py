@@ -11,7 +11,19 @@ from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
 
 # These stand once for all rows, or are codes that mean nothing without the schema.
-_LEFT_OUT = ("schema", "rows", "notes", "low", "high", "gaps", "levels", "unbounded", "witnesses", "_origin", "_around")
+_LEFT_OUT = (
+    "schema",
+    "rows",
+    "notes",
+    "low",
+    "high",
+    "gaps",
+    "levels",
+    "unbounded",
+    "witnesses",
+    "_origin",
+    "_innermost",
+)
 
 
 def shown_fields(result: LocalResult) -> dict[str, Any]:
@@ -31,6 +43,7 @@ def row_records(result: LocalResult) -> list[dict[str, Any]]:
         columns["quantity"] = list(map(str.format, columns["quantity"], columns["target"]))
     if isinstance(batch, Reasons):
         columns |= {"conditions": [wording(row)[0] for row in batch], "ranges": plain(batch.ranges())}
+    columns["caution"] = [text or None for text in batch.caution]
     return [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
 
 

@@ -1,0 +1,40 @@
+"""Wrapping a model that need not answer where the rules forbid."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from xai_torch.errors import ModelError
+from xai_torch.models.box import BlackBox
+from xai_torch.models.wrapping import box_for
+from xai_torch.rules.language import RulesLike, split_rules
+from xai_torch.rules.values import ValueRules
+from xai_torch.tables.conversion import as_table
+from xai_torch.tables.inference import Hints, infer_schema
+from xai_torch.tables.layouts import Table
+
+
+def box_under_rules(
+    model: Any,
+    data: Table,
+    rules: RulesLike,
+    output: str | None = None,
+    classes: Sequence[Any] | None = None,
+    hints: Hints | None = None,
+) -> BlackBox:
+    """`box_for`, which probes only the possible rows of `data` if the model fails on others.
+
+    All rows come first because rules are bound to a schema, and only the model knows which columns and levels count.
+    """
+    try:
+        return box_for(model, data, output, classes, hints)
+    except ModelError:
+        on_values, hints = split_rules(rules)[0], hints or Hints()
+        if not on_values or isinstance(model, BlackBox):
+            raise
+        schema = infer_schema(data, hints)
+        rows = schema.encode(data)
+        possible, dropped = ValueRules(on_values, schema).possible_rows(rows, "data")
+        if not dropped:
+            raise
+    return box_for(model, as_table(schema, possible), output, classes, replace(hints, others=[data, *hints.others]))
