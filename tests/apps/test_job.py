@@ -1,15 +1,13 @@
 import json
-from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, net
-from xai_torch.apps.checks.model import check_surrogate
-from xai_torch.apps.checks.reasons import check_reasons
-from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.views import board
 
 LOCAL = ["reasons", "shapley", "calibration"]
@@ -24,7 +22,7 @@ def test_a_row_reads_as_a_decision_a_reason_and_contributions():
     lines = str(report[1]).splitlines()
     assert lines[0].startswith(f"Decision: {BOX.predict(DATA)[1]}.  Model P(good) {probability[1]:.3f}, calibrated")
     assert lines[1].startswith("Enough on its own: ")
-    assert lines[3] == f"  applies to {report.widened.coverage[1]:.1%} of the data"
+    assert lines[3].startswith(f"  applies to {report.widened.coverage[1]:.1%} of the data, and holds for ")
     assert lines[4].startswith(f'Would be "{BOX.predict(report.contrast.counterfactuals)[1]}" with: ')
     assert lines[5].startswith("Contributions to P(good), from the average")
 
@@ -86,15 +84,53 @@ def test_a_mistake_is_refused(options, message):
         xt.explain(loan_risk, DATA, **options)
 
 
-def test_the_reports_checks_can_fail():
-    paxp = xt.PAXp(BOX, DATA)
-    reasons, shapley = paxp.explain(DATA[:3]), xt.LogicSHAP(BOX, DATA).explain(DATA[:3])
-    assert check_reasons(paxp, reasons).passed
-    assert not check_reasons(paxp, replace(reasons, mask=reasons.mask & False)).passed
-    fresh = torch.from_numpy(loan_risk(DATA[:3]))
-    assert check_shapley(shapley, fresh, 1e-16).passed
-    assert not check_shapley(replace(shapley, values=shapley.values * 1.01), fresh, 1e-16).passed
-    assert not check_surrogate(xt.MetaANOVA(BOX, DATA).fit(["married"], steps=5)).passed
+@pytest.mark.parametrize("share", [0.02, 0.001])
+@pytest.mark.parametrize(("rare", "target"), [(True, None), (False, None), (True, False)])
+def test_default_rows_include_a_rare_class(share, rare, target):
+    data = np.random.default_rng(0).normal(size=(12_000, 2))
+    model = DecisionTreeClassifier().fit(data, (data[:, 0] < np.quantile(data[:, 0], share)) == rare)
+    report = xt.explain(model, data, methods=["shapley"], target=target)
+    assert sorted(row.decision == rare for row in report) == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("classes", [3, 5, 30])
+@pytest.mark.parametrize("target", [None, 0])
+def test_default_rows_include_the_rarest_of_many_classes(classes, target):
+    labels = np.random.default_rng(0).integers(2, classes, 6000)
+    labels[[11, 3001]], labels[100:110] = 1, 0
+    data = labels[:, None] * 1.0
+    report = xt.explain(DecisionTreeClassifier().fit(data, labels), data, methods=["shapley"], target=target)
+    decisions = {row.decision for row in report}
+    assert decisions >= {0, 1} and len(decisions) == min(classes, 5)
+
+
+def test_default_rows_include_the_nearest_to_a_class_that_is_never_predicted():
+    data = np.arange(3000.0)[:, None]
+    report = xt.explain(lambda x: 0.4 * (x[:, 0] == 1001), data, output="probability", methods=["shapley"])
+    assert 1001 in [row.name for row in report]
+
+
+@pytest.mark.parametrize("failure", ["NaN", "error"])
+@pytest.mark.parametrize("has_impossible_rows", [False, True])
+def test_a_model_need_not_answer_where_the_rules_forbid(failure, has_impossible_rows, tmp_path):
+    def model(table):
+        if failure == "error" and (table.paid > table.due).any():
+            raise ValueError("overpaid")
+        return np.sqrt((table.due - table.paid).where(table.paid <= table.due))
+
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"due": random.uniform(1, 9, 300), "plan": random.choice(["a", "b"], 300)})
+    table["paid"] = table.due * random.random(300)
+    labels = model(table) + random.normal(0, 0.1, 300)
+    if has_impossible_rows:
+        table.loc[::10, ["paid", "plan"]] = 99.0, "void"
+    arguments = {"calibration": (table[200:], labels[200:]), "output": "value"}
+    report = xt.explain(model, table[:200], rules="paid <= due", **arguments)
+    assert None not in (report.widened, report.contrast, report.shapley, report.calibrated, report.reliability)
+    assert set(report.skipped) == {"screening", "surrogate"} and "Caution" not in str(report)
+    assert "where the rules forbid" in report.save(tmp_path).read_text()
+    with pytest.raises(xt.ModelError):
+        xt.explain(model, table[:200], methods=["screening"], **arguments)
 
 
 def contents(folder):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from xai_torch.anova import dependence
@@ -15,8 +14,9 @@ from xai_torch.anova.screening import Screening
 from xai_torch.apps.assumptions import assumptions
 from xai_torch.apps.checks.calibration import check_reliability
 from xai_torch.apps.checks.model import check_surrogate
-from xai_torch.apps.checks.reasons import check_reasons
+from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
 from xai_torch.apps.checks.shapley import check_ends, check_shapley
+from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
@@ -25,24 +25,25 @@ from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts
 from xai_torch.models.outputs import Readout
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.wrapping import box_for_target
 from xai_torch.reasons.arguments import positions_of
-from xai_torch.reasons.explainer import PAXp
+from xai_torch.reasons.explainer import PAXp, shutting_out
+from xai_torch.results import cautions_of
+from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of
+from xai_torch.shapley.result import Attribution
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import Encoded, Table
+from xai_torch.tables.schema import Schema
 from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
-
-VARIED_ROWS = 5
-_CANDIDATE_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ def explain(
     Args:
         model: A `BlackBox`, or anything that `wrap` takes; `output` and `classes` are as for `wrap`.
         data: Rows like those that the model was trained on.
-        rows: The rows to explain; by default five varied ones from `data`.
-        calibration: `(X, y)` that the model was not trained on.
+        rows: The rows to explain; by default five varied ones from `data`, with the rarest classes among them.
+        calibration: `(X, y)` that the model was not trained on. The reasons are checked on these rows too.
         test: Further `(X, y)` to judge the calibration on; by default each fifth of the calibration rows in turn.
         rules: Rules on values and on membership.
         target: The class, or a regressor's output index, to explain.
@@ -103,7 +104,7 @@ def explain(
     data, rows = in_concepts(model, data), in_concepts(model, rows)
     calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
     others = [rows, calibration and calibration[0], test and test[0]]
-    box = box_for(model, data, output, classes, Hints(others=others))
+    box = box_under_rules(model, data, rules, output, classes, Hints(others=others))
     setting = Setting(fixed=fixed, test=test, scale=scale)
     return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
@@ -120,6 +121,7 @@ def run(
     setting: Setting,
 ) -> Report:
     require_count("random_state", seed, 0)
+    box = box_for_target(box, target, calibration and calibration[1])
     box.outputs.require_known_kind()
     wanted = parts_of(list(METHODS) if methods is None else methods)
     skipped = {part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted}
@@ -161,15 +163,27 @@ def run(
         # One of several logits means nothing alone, so they are decomposed together.
         shared["target"] = None if box.output == "logit" and box.outputs.width > 1 else readout.target
         anova = MetaANOVA(box, whole, max_order=setting.max_order, **shared)
-        screening, surrogate = _overall_results(anova, "surrogate" not in skipped, calibration and calibration[0])
-        explainers["anova"] = surrogate or anova
+        screening, surrogate, failures = _overall_results(
+            anova, "surrogate" not in skipped, calibration and calibration[0], bool(on_values)
+        )
+        skipped = failures | skipped
+        if screening is not None:
+            explainers["anova"] = surrogate or anova
 
     raw, decisions = Evaluator(box).predictions(encoded)
     predictions = readout.read(raw, readout.targets(decisions))
     shapley_totals = shapley_readout.read(raw, readout.targets(decisions))
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
-    checks += [] if surrogate is None else [check_surrogate(surrogate)]
-    checks += [] if reliability is None else [check_reliability(reliability)]
+    if surrogate is not None:
+        checks.append(check_surrogate(surrogate))
+    if reliability is not None:
+        checks.append(check_reliability(reliability))
+    if "reasons" in explainers and len(encoded):
+        others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
+        checks.append(check_reasons(explainers["reasons"], local["widened"]))
+        checks.append(check_real_rows(explainers["reasons"], local["widened"], whole.rows, others, names))
+    if "shapley" in explainers and len(encoded):
+        checks += _shapley_checks(explainers["shapley"], local["shapley"], shapley_totals, box.outputs.epsilon)
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={**_facts(box, len(whole.rows)), **setting.facts},
@@ -180,9 +194,9 @@ def run(
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=_row_findings(readout, names, encoded, decisions, predictions, local, setting.remarks),
+        rows=_row_findings(box.schema, readout, names, encoded, decisions, predictions, local, setting.remarks),
         local_parts=list(local),
-        checks=checks + _local_checks(explainers, local, shapley_totals, box.outputs.epsilon),
+        checks=checks,
         assumptions=assumptions(box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local),
         skipped=skipped,
     )
@@ -196,7 +210,9 @@ def _local_results(
     """Each part's result, and notes on any that could not be made."""
     local = {METHODS[method][0]: explainer.explain(rows) for method, explainer in explainers.items()}
     if paxp := explainers.get("reasons"):
-        local |= {"widened": paxp.widen(local["reasons"]), "contrast": paxp.contrast(rows, fixed)}
+        contrast = paxp.contrast(rows, fixed)
+        reasons = shutting_out(paxp, local["reasons"], contrast)
+        local |= {"reasons": reasons, "widened": paxp.widen(reasons, contrast), "contrast": contrast}
     if (shap := explainers.get("shapley")) and has_rules:
         try:
             local["comparison"] = comparison_with(shap, local["shapley"])
@@ -205,45 +221,35 @@ def _local_results(
     return local, []
 
 
-def _overall_results(anova: MetaANOVA, wants_copy: bool, held_out: Table | None) -> tuple[Screening, "NIM | None"]:
-    with warnings.catch_warnings():
-        # The report says so itself.
-        warnings.filterwarnings("ignore", dependence.WARNING)
-        screening = anova.screen()
-    if not wants_copy:
-        return screening, None
-    from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
+def _overall_results(
+    anova: MetaANOVA, wants_copy: bool, held_out: Table | None, has_rules: bool
+) -> tuple[Screening | None, "NIM | None", dict[str, str]]:
+    """The screening, the surrogate, and why either could not be made."""
+    screening = None
+    try:
+        with warnings.catch_warnings():
+            # The report says so itself.
+            warnings.filterwarnings("ignore", dependence.WARNING)
+            screening = anova.screen()
+        if not wants_copy:
+            return screening, None, {}
+        from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
 
-    return screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out)
+        return screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out), {}
+    except ModelError as error:
+        if not has_rules:
+            raise
+        # A functional ANOVA is defined over independent features, so it cannot stay inside the rules.
+        why = f"It draws each feature on its own, also where the rules forbid, and the model failed on a draw. {error}"
+        return screening, None, dict.fromkeys(["screening", "surrogate"] if screening is None else ["surrogate"], why)
 
 
-def _local_checks(
-    explainers: Mapping[str, Any], local: Mapping[str, Any], predictions: Tensor, epsilon: float
-) -> list[Check]:
-    checks = []
-    if (paxp := explainers.get("reasons")) and len(predictions):
-        checks.append(check_reasons(paxp, local["widened"]))
-    if (shap := explainers.get("shapley")) and len(predictions):
-        checks.append(check_ends(ends_of(shap, local["shapley"].rows), epsilon))
-        checks.append(check_shapley(local["shapley"], predictions, epsilon))
-    return checks
-
-
-def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> list[int]:
-    """The positions of a few possible rows, spread over the model's scores or over its classes."""
-    rows = encode(box, table)
-    rules.possible_rows(rows, "data")
-    candidates = rules.obeyed(rows).nonzero()[:, 0]
-    candidates = candidates[:: -(-len(candidates) // _CANDIDATE_ROWS)]
-    raw, decisions = Evaluator(box).predictions(rows[candidates])
-    readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
-    scores = readout.read(raw, readout.targets(decisions))
-    order = (scores + decisions if readout.index is None else scores).argsort(stable=True)
-    shares = torch.linspace(0.03, 0.97, VARIED_ROWS, device=rows.device)
-    return list(dict.fromkeys(candidates[order[(shares * len(order)).long()]].tolist()))
+def _shapley_checks(shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float) -> list[Check]:
+    return [check_ends(ends_of(shap, values.rows), epsilon), check_shapley(values, predictions, epsilon)]
 
 
 def _row_findings(
+    schema: Schema,
     readout: Readout,
     names: list[Any],
     rows: Tensor,
@@ -253,6 +259,7 @@ def _row_findings(
     remarks: Mapping[Any, str],
 ) -> list[RowFindings]:
     outputs = readout.outputs
+    cautions = cautions_of(schema, rows)
     labels, targets = outputs.labels(decisions).tolist(), outputs.labels(readout.targets(decisions)).tolist()
     return [
         RowFindings(
@@ -264,6 +271,7 @@ def _row_findings(
             prediction,
             remarks.get(name, ""),
             **{part: local[part][i] if part in local else None for part in LOCAL_PARTS},
+            caution=cautions[i],
         )
         for i, (name, prediction) in enumerate(zip(names, predictions.tolist(), strict=True))
     ]
