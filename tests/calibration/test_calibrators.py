@@ -7,7 +7,7 @@ from crepes import ConformalPredictiveSystem as Crepes
 from venn_abers import VennAbers as PeerVennAbers
 
 import xai_torch as xt
-from tests.oracles.calibration import venn_abers
+from tests.oracles.calibration import top_label, venn_abers
 from tests.samples import exact, golden
 from xai_torch.calibration.calibrators import ThresholdCalibrator
 from xai_torch.calibration.conformal import Context, Residuals, halves, interval_ranks, rows_needed
@@ -99,20 +99,30 @@ def test_probabilities_equal_those_of_venn_abers(decimals):
 
 
 @pytest.mark.parametrize("logits", [False, True])
-def test_several_classes_are_each_against_the_rest(logits):
-    raw = torch.from_numpy(np.random.default_rng(0).normal(size=(70, 3)).round(1) * 3)
-    labels, shares = np.random.default_rng(1).choice(list("abc"), 60), raw.softmax(1)
-    found = xt.VennAbers((raw if logits else shares)[:60], labels, classes=list("abc"))(
-        (raw if logits else shares)[60:]
-    )
-    triples = np.array(
-        [
-            [venn_abers(shares[:60, c].numpy(), labels == "abc"[c], float(own[c])) for c in range(3)]
-            for own in shares[60:]
-        ]
-    )
-    expected = (triples / triples[..., 1].sum(1)[:, None, None]).clip(0, 1)
+def test_of_several_classes_the_top_one_is_calibrated_and_the_others_share_the_rest(logits):
+    random = np.random.default_rng(0)
+    raw = torch.from_numpy(random.normal(size=(90, 4)) * 2)
+    labels, shares = (raw.numpy() + random.gumbel(size=(90, 4))).argmax(1)[:60], raw.softmax(1).numpy()
+    scores = raw if logits else shares
+    found = xt.VennAbers(scores[:60], np.array(list("abcd"))[labels], classes=list("abcd"))(scores[60:])
+    expected = [top_label(shares[:60], labels, row) for row in shares[60:]]
     np.testing.assert_allclose(torch.stack(found, -1), expected, atol=1e-12)
+    np.testing.assert_allclose(found.point.sum(1), 1)
+
+
+def test_a_certain_model_leaves_the_rest_to_the_other_classes_alike():
+    certain = np.eye(3)[np.arange(60) % 3]
+    labels = np.where(np.arange(60) < 48, certain.argmax(1), (certain.argmax(1) + 1) % 3)
+    np.testing.assert_allclose(xt.VennAbers(certain, labels)(certain[:1]).point, [[49 / 62, 6.5 / 62, 6.5 / 62]])
+
+
+def test_a_state_that_calibrated_each_class_against_the_rest_is_refused():
+    module = xt.VennAbers(np.eye(3)[np.arange(60) % 3], np.arange(60) % 3)
+    state = module.state_dict()
+    module.load_state_dict(state)
+    del state["_extra_state"]["top_label"]
+    with pytest.raises(xt.InputError, match="Build the VennAbers again"):
+        module.load_state_dict(state)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

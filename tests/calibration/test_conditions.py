@@ -7,6 +7,8 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import xai_torch as xt
 from tests.samples import Recorder, loan_risk, loans
+from xai_torch.calibration.quadrature import bin_means, is_irregular
+from xai_torch.tables.features import Feature
 
 DATA, LABELS = loans(300)
 DATA.loc[::10, "housing"] = None
@@ -37,17 +39,25 @@ def cuts(name, task, depth):
 
 
 def quartiles(name, condition):
-    return DATA.query(condition)[name].quantile([0.25, 0.5, 0.75], "nearest" if name == "age" else "linear").tolist()
+    """With their shares. The bins of an irregular range have tests of their own."""
+    values = DATA.query(condition)[name].dropna()
+    if is_irregular(values.to_numpy()):
+        return bin_means(Feature(name, whole=name == "age"), values.to_numpy(float))
+    return values.quantile([0.25, 0.5, 0.75], "nearest" if name == "age" else "linear").tolist(), None
 
 
-def mean_triple(explainer, row, name, values):
+def mean_triple(explainer, row, name, settings):
+    values, masses = settings
     result = explainer.explain(pd.concat([row] * len(values)).assign(**{name: values}))
-    return np.c_[result.prediction_interval[:, 0], result.prediction, result.prediction_interval[:, 1]].mean(0)
+    triples = np.c_[result.prediction_interval[:, 0], result.prediction, result.prediction_interval[:, 1]]
+    return np.average(triples, 0, masses)
 
 
 def other_levels(row, name):
-    own = row[name].iloc[0]
-    return [level for level in DATA[name].unique() if level != own and not (pd.isna(level) and pd.isna(own))]
+    """With their counts."""
+    column, level = DATA[name], row[name].iloc[0]
+    counts = column[column.notna() if pd.isna(level) else column != level].value_counts(dropna=False)
+    return counts.index.tolist(), counts.tolist()
 
 
 @pytest.mark.parametrize("task", list(TASKS)[:4])
@@ -95,11 +105,11 @@ def test_alternatives_are_the_bins_beside_the_rows_and_the_other_levels(task):
             ranges = [text for text in lines["condition"] if "missing" not in text]
             assert sorted(len(DATA.query(text)) for text in ranges) == sorted(len(DATA.query(text)) for text in sides)
         elif name not in NUMBERS:
-            assert len(lines) == len(other_levels(row, name))
+            assert len(lines) == len(other_levels(row, name)[0])
         for line in lines.itertuples():
             _, sign, text = line.condition.split()
             level = {"True": True, "False": False, "missing": np.nan}.get(text, text)
-            values = quartiles(name, line.condition) if sign in ("<=", ">") else [level]
+            values = quartiles(name, line.condition) if sign in ("<=", ">") else ([level], None)
             found = [line.prediction_low, line.prediction, line.prediction_high]
             np.testing.assert_allclose(found, mean_triple(explainer, row, name, values), atol=1e-12)
 

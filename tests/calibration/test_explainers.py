@@ -5,14 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.special import logsumexp
+from scipy.special import softmax
 from scipy.stats import norm
 
 import xai_torch as xt
-from tests.oracles.calibration import venn_abers
+from tests.oracles.calibration import top_label, venn_abers
 from tests.samples import Recorder, loan_risk, loans
 
-pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
 BOTH = pytest.mark.parametrize("explainer", [xt.CalibratedExplainer, xt.FastCalibratedExplainer])
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3000, 4))
@@ -27,6 +26,8 @@ def value_of(x):
 def test_local_weights_are_those_of_a_naive_loop():
     data, y = loans(150)
     data.loc[::10, "housing"] = None
+    # Columns of few values get the exact mean over their distribution.
+    data = data.round({"age": -1, "income": -4, "debt": 1})
     rows = loans(4, seed=1)[0]
     box = xt.wrap(loan_risk, data, output="logit", classes=["good", "bad"])
     result = xt.CalibratedExplainer(box, data, y).explain(rows)
@@ -38,28 +39,42 @@ def test_local_weights_are_those_of_a_naive_loop():
         own = calibrated(rows[i : i + 1])
         np.testing.assert_allclose([result.prediction[i], *result.prediction_interval[i]], own[[1, 0, 2]])
         for j, (name, column) in enumerate(data.items()):
-            if name in ("housing", "married"):
-                settings = column.value_counts(normalize=True, dropna=False).items()
-            else:
-                quartiles = column.quantile([0.25, 0.5, 0.75], "nearest" if name == "age" else "linear")
-                settings = [(value, 1 / 3) for value in quartiles]
+            settings = column.value_counts(normalize=True, dropna=False).items()
             without = sum(share * calibrated(rows[i : i + 1].assign(**{name: value})) for value, share in settings)
             actual = [result.feature_weights[i, j], *result.feature_intervals[i, j]]
             np.testing.assert_allclose(actual, own[1] - without[[1, 2, 0]], atol=1e-12)
 
 
-def test_several_classes_are_calibrated_on_log_odds_and_sum_to_one():
-    def log_odds(x, c):
-        return 30 * x[:, c] - logsumexp(30 * np.delete(x[:, :3], c, 1), 1)
+@pytest.mark.parametrize("target", [None, 1])
+def test_the_explained_class_stays_while_a_change_moves_the_predicted_one(target):
+    data, rows, slopes = X[:200].round(), X[-5:], np.array([2.1, 1.7, 1.3])
 
-    results = [
-        xt.CalibratedExplainer(lambda x: 30 * x[:, :3], X[:200], CLASSES[:200], target=c).explain(X[-5:])
-        for c in range(3)
-    ]
-    points = [
-        [venn_abers(log_odds(X[:200], c), CLASSES[:200] == c, s)[1] for s in log_odds(X[-5:], c)] for c in range(3)
-    ]
-    np.testing.assert_allclose([result.prediction for result in results], points / np.sum(points, 0))
+    def model(x):
+        return slopes * x[:, :3] + [0.0, 0.13, 0.31]
+
+    def calibrated(row, explained):
+        shares = softmax(model(data), 1), softmax(model(row[None]), 1)[0]
+        return top_label(shares[0], CLASSES[:200], shares[1])[explained]
+
+    explainer = xt.CalibratedExplainer(model, data, CLASSES[:200], output="logit", target=target)
+    result = explainer.explain(rows)
+    for i, row in enumerate(rows):
+        explained = model(rows).argmax(1)[i] if target is None else target
+        low, point, high = calibrated(row, explained)
+        np.testing.assert_allclose([result.prediction[i], *result.prediction_interval[i]], [point, low, high])
+        settings = pd.Series(data[:, 0]).value_counts(normalize=True).items()
+        without = sum(share * calibrated(np.r_[value, row[1:]], explained) for value, share in settings)
+        found = [result.feature_weights[i, 0], *result.feature_intervals[i, 0]]
+        np.testing.assert_allclose(found, point - without[[1, 2, 0]], atol=1e-12)
+    fast = xt.FastCalibratedExplainer(model, data, CLASSES[:200], output="logit", target=target).explain(rows)
+    torch.testing.assert_close(fast.prediction_interval, result.prediction_interval)
+
+
+def test_log_odds_tell_rows_apart_whose_probabilities_are_all_1():
+    margins = np.linspace(50, 150, 200)
+    logits, labels = np.c_[margins, 0 * margins, 0 * margins], np.where(margins > 100, 0, 1 + np.arange(200) % 2)
+    points = xt.VennAbers(logits, labels)(logits[[20, 180]]).point[:, 0]
+    assert points[0] < 0.05 < 0.95 < points[1]
 
 
 @BOTH
@@ -131,9 +146,14 @@ def test_fast_weights_come_from_calibrating_on_noisy_copies(noise_type):
     assert noise.std() == pytest.approx(expected, rel=0.15)
 
 
-def test_the_fast_method_warns_that_it_cannot_tell_regression_rows_apart():
-    with pytest.warns(UserWarning, match="every row the same weights"):
-        xt.FastCalibratedExplainer(value_of, X[:50], VALUES[:50], "regression")
+@pytest.mark.filterwarnings("error")
+def test_the_fast_method_gives_each_regression_row_its_own_weights():
+    tuned = xt.FastCalibratedExplainer.tune(value_of, X, VALUES, "regression")
+    for explainer in (xt.FastCalibratedExplainer(value_of, X, VALUES, "regression"), tuned):
+        result = explainer.explain(X[:20])
+        np.testing.assert_allclose(result.feature_weights, (X[:20] - X.mean(0)) * [2, 1, 0, 0], atol=1e-9)
+        assert result.method == "local"
+    assert tuned.agreement(X[:20])["per_row"] > 0.8
 
 
 def test_rules_keep_impossible_settings_out():
@@ -141,8 +161,7 @@ def test_rules_keep_impossible_settings_out():
     model, row = Recorder(value_of), np.array([[0.2, -3.0, 0, 0], [-3.0, -4.0, 0, 0], [9, 8, 0, 0]])
     weights = xt.CalibratedExplainer(model, data, y, "regression", rules="x0 > x1").explain(row).feature_weights
     assert all((table[:, 0] > table[:, 1]).all() for table in model.tables)
-    quartiles = np.quantile(data[:, 1], [0.25, 0.5, 0.75])
-    assert weights[0, 1] == pytest.approx(-3 - quartiles[quartiles < 0.2].mean())
+    assert weights[0, 1] == pytest.approx(-3 - data[data[:, 1] < 0.2, 1].mean(), abs=0.1)
     assert weights[1, 1] == weights[2, 0] == 0
 
 

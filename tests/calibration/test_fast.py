@@ -13,7 +13,6 @@ VALUES = loan_risk(DATA) + np.random.default_rng(1).normal(size=400)
 BOX = xt.wrap(loan_risk, DATA, output="logit", classes=["good", "bad"])
 
 
-@pytest.mark.filterwarnings("ignore:For plain regression")
 @pytest.mark.parametrize(
     ("y", "options"),
     [(VALUES > 0, {"task": "classification"}), (VALUES, {"task": "regression"}), (VALUES, {"threshold": 0})],

@@ -18,42 +18,60 @@ _SATURATED = 0.999
 
 
 class ClassCalibrator(nn.Module):
-    """Venn-Abers for the second of two classes, or for each class against the rest."""
+    """Venn-Abers for one event a row: the second of two classes, or of more the top class (top-label calibration).
+
+    The other classes share what is left, in the model's proportions. Calibrating each against the rest would not do:
+    Venn-Abers never says 0, so the classes' small floors add up and drain the top one.
+    """
 
     def __init__(self, versions: Iterable[Tensor], labels: Tensor, outputs: Outputs) -> None:
         super().__init__()
         self.outputs = outputs
         self.is_binary = outputs.width <= 2
-        classes = [1] if self.is_binary else range(outputs.width)
-        scored = ((self._scores(version.flatten(0, 1)), len(version)) for version in versions)
-        self.tables = StepTables(
-            fitted_steps(scores[:, i], labels.repeat(copies) == c, copies)
-            for scores, copies in scored
-            for i, c in enumerate(classes)
-        )
+
+        def fitted(version: Tensor) -> Steps:
+            raw, copies = version.flatten(0, 1), len(version)
+            return fitted_steps(self._scores(raw)[:, 0], labels.repeat(copies) == self._event_class(raw), copies)
+
+        self.tables = StepTables(map(fitted, versions))
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        event = self._calibrated_event(raw, 0.0)
+        rest = 1 - event.flip(-1)
         if not self.is_binary:
-            return pick(self.every_class(raw), targets)
-        second = self._each_against_rest(raw, 0.0)
-        return torch.where(targets[:, None, None] == 1, second, 1 - second.flip(-1))
+            rest = rest * pick(self._shares_of_rest(raw), targets)[:, None, None]
+        return torch.where((targets == self._event_class(raw))[:, None, None], event, rest)
 
     def every_class(self, raw: Tensor, tie: float = 0.0) -> Tensor:
         """`[n, versions, 3, classes]`. Scores within the model's rounding, or within the share `tie`, are tied."""
-        triples, classes = self._each_against_rest(raw, tie), self.outputs.width
+        event = self._calibrated_event(raw, tie)
+        rest = 1 - event.flip(-1)
         if self.is_binary:
-            return torch.stack([1 - triples.flip(-1), triples], -1)
-        triples = triples.reshape(len(raw), triples.shape[1] // classes, classes, 3).transpose(2, 3)
-        return (triples / triples[:, :, 1:2].sum(-1, keepdim=True)).clamp(0, 1)
+            return torch.stack([rest, event], -1)
+        shares = self._shares_of_rest(raw)[:, None, None]
+        return torch.where(_is_top(raw)[:, None, None], event[..., None], rest[..., None] * shares)
 
-    def _each_against_rest(self, raw: Tensor, tie: float) -> Tensor:
-        """`[n, versions × classes, 3]`; of two classes only the second."""
+    def _event_class(self, raw: Tensor) -> Tensor | int:
+        return 1 if self.is_binary else raw.argmax(1)
+
+    def _calibrated_event(self, raw: Tensor, tie: float) -> Tensor:
+        """`[n, versions, 3]`."""
         scores = self._scores(raw)
         slack = rounding(self.outputs) * self._sizes(raw, scores)
         slack = slack + tie * scores.abs() if tie else slack
-        shape = len(raw), len(self.tables.low_edges) // scores.shape[1], scores.shape[1]
-        triples: Tensor = self.tables(*(own[:, None].expand(shape).flatten(1) for own in (scores, slack)))
+        versions = len(self.tables.low_edges)
+        triples: Tensor = self.tables(scores.expand(-1, versions), slack.expand(-1, versions))
         return triples
+
+    def _shares_of_rest(self, raw: Tensor) -> Tensor:
+        """`[n, classes]` each class's probability, given that the top class is wrong."""
+        is_top = _is_top(raw)
+        if self.outputs.kind == "logit":
+            return raw.masked_fill(is_top, -torch.inf).softmax(1)
+        others = raw.clamp(min=0).masked_fill(is_top, 0.0)
+        # A model that is certain prefers none of the others.
+        others = torch.where(others.sum(1, keepdim=True) > 0, others, (~is_top).to(raw.dtype))
+        return others / others.sum(1, keepdim=True)
 
     def _sizes(self, raw: Tensor, scores: Tensor) -> Tensor:
         """What each score's rounding is a share of."""
@@ -68,29 +86,31 @@ class ClassCalibrator(nn.Module):
         return (probabilities > _SATURATED) & has_others
 
     def _scores(self, raw: Tensor) -> Tensor:
-        """A score that orders each class's probability: its log-odds where there are logits, which never saturate."""
+        """`[n, 1]` a score that orders the event's probability: from logits its log-odds, which never saturate."""
         if self.outputs.width == 1:
             return raw
         if self.outputs.kind == "probability":
             is_saturated = self._is_saturated(raw)
             scores = torch.where(is_saturated, 1 - raw.masked_fill(is_saturated, 0.0).sum(1, keepdim=True), raw)
-            return scores[:, -1:] if self.is_binary else scores
+            return scores[:, 1:] if self.is_binary else scores.gather(1, raw.argmax(1, keepdim=True))
         if self.is_binary:
             return raw[:, 1:] - raw[:, :1]
-        nothing = torch.full_like(raw[:, :1], -torch.inf)
-        before = torch.cat([nothing, raw[:, :-1].logcumsumexp(1)], 1)
-        after = torch.cat([raw[:, 1:].flip(1).logcumsumexp(1).flip(1), nothing], 1)
-        return raw - torch.logaddexp(before, after)
+        return raw.amax(1, keepdim=True) - raw.masked_fill(_is_top(raw), -torch.inf).logsumexp(1, keepdim=True)
+
+
+def _is_top(raw: Tensor) -> Tensor:
+    """`[n, classes]` flags one class a row, the first of any that tie."""
+    return torch.arange(raw.shape[1], device=raw.device) == raw.argmax(1, keepdim=True)
 
 
 class ValueCalibrator(nn.Module):
-    """The median and the interval of a conformal predictive system, from each version's residuals."""
+    """The median and the interval of a conformal predictive system. It has one version."""
 
     offsets: Tensor
 
-    def __init__(self, versions: Iterable[Residuals], confidence: float) -> None:
+    def __init__(self, residuals: Residuals, confidence: float) -> None:
         super().__init__()
-        self.register_buffer("offsets", torch.stack([version.offsets(confidence) for version in versions], 1))
+        self.register_buffer("offsets", residuals.offsets(confidence)[:, None])
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
         return pick(raw, targets)[:, None, None] + context.difficulty[:, None, None] * self.offsets[context.group]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.cuts import Numbers, cut_text, cuts_of
+from xai_torch.calibration.quadrature import bin_means, quartiles_or_bins
 from xai_torch.calibration.task import Task
 from xai_torch.rules.conditions import describe, describe_exactly
 from xai_torch.sampling.draws import onto
@@ -18,7 +19,7 @@ _ALTERNATIVE_DEPTH = 3
 
 
 class Change(NamedTuple):
-    """A feature takes each of `values`, which together count for `share`.
+    """A feature takes each of `values`, which count for their `masses`.
 
     Attributes:
         text: What the new values have in common, and `opposite` what the rows that get them do, if that is more than
@@ -27,9 +28,9 @@ class Change(NamedTuple):
     """
 
     feature: int
-    values: list[float]
-    text: str
-    share: float = 1.0
+    values: Numbers
+    masses: Numbers
+    text: str = ""
     opposite: str = ""
     above: float = -math.inf
     up_to: float = math.inf
@@ -42,6 +43,7 @@ class Changes:
 
     def __init__(self, task: Task, kind: str) -> None:
         cells, outcomes, like = task.rows.cpu().numpy(), task.outcomes.cpu().numpy(), task.rows
+        self.kind = kind
         self.all = every = [
             change
             for j, feature in enumerate(task.box.schema.features)
@@ -51,7 +53,11 @@ class Changes:
                 else _others(j, feature, cells[:, j], outcomes, _ALTERNATIVE_DEPTH if kind == "alternatives" else 1)
             )
         ]
-        settings = [(i, c.feature, value, c.share / len(c.values)) for i, c in enumerate(every) for value in c.values]
+        settings = [
+            (number, change.feature, value, mass)
+            for number, change in enumerate(every)
+            for value, mass in zip(change.values, change.masses, strict=True)
+        ]
         columns = [onto(np.array(column), like) for column in zip(*settings, strict=True)]
         self.change, self.feature, self.value, self.share = columns
         self._features, self._above, self._up_to, self._unless, self._for_gaps = (
@@ -66,20 +72,26 @@ class Changes:
 
 
 def _typical(position: int, feature: Feature, cells: Numbers) -> list[Change]:
-    """A number's quartiles, or each level and the gap by frequency."""
-    if feature.levels is None:
-        return [Change(position, _quartiles(feature, cells[~np.isnan(cells)]), "")]
-    codes, counts = np.unique(cells, return_counts=True)
-    return [Change(position, [code], "", float(count)) for code, count in zip(codes.tolist(), counts, strict=True)]
+    """A number's bins or each level, and the missing value, by frequency."""
+    values = cells[~np.isnan(cells)]
+    if feature.levels is not None or not len(values):
+        codes, counts = np.unique(cells, return_counts=True)
+        return [Change(position, codes, counts / len(cells))]
+    means, shares = bin_means(feature, values)
+    changes = [Change(position, means, shares * len(values))]
+    if len(values) < len(cells):
+        changes.append(Change(position, np.array([math.nan]), np.array([float(len(cells) - len(values))])))
+    return changes
 
 
 def _others(position: int, feature: Feature, cells: Numbers, outcomes: NDArray[np.generic], depth: int) -> list[Change]:
-    """Each other level; or the quartiles below a number's bin, and those above it."""
+    """Each other level by frequency; or the values below a number's bin, and those above it."""
     values = cells[is_present := ~np.isnan(cells)]
     if feature.levels is not None or (values == values[:1]).all():
+        codes, counts = np.unique(cells, return_counts=True)
         return [
-            Change(position, [code], describe_exactly(feature, code), unless=code, for_gaps=not math.isnan(code))
-            for code in np.unique(cells).tolist()
+            _to_one_value(position, code, count, describe_exactly(feature, code))
+            for code, count in zip(codes.tolist(), counts.tolist(), strict=True)
         ]
     root, *_ = cuts = cuts_of(feature, values, outcomes[is_present], depth)
     edges, changes = [-math.inf, *sorted(cuts), math.inf], []
@@ -90,16 +102,17 @@ def _others(position: int, feature: Feature, cells: Numbers, outcomes: NDArray[n
             (values[values <= cut], under, over, cut, after),
             (values[values > cut], over, under, before, cut),
         ):
-            quartiles = _quartiles(feature, side)
+            points, shares = quartiles_or_bins(feature, side)
             changes.append(
-                Change(position, quartiles, text, float(len(side)), opposite, above, up_to, for_gaps=cut == root)
+                Change(position, points, shares * len(side), text, opposite, above, up_to, for_gaps=cut == root)
             )
-    gap = Change(position, [math.nan], describe(feature, math.nan), for_gaps=False)
-    return changes + [gap] * (depth > 1 and not is_present.all())
+    if depth > 1 and not is_present.all():
+        changes.append(_to_one_value(position, math.nan, len(cells) - len(values), describe(feature, math.nan)))
+    return changes
 
 
-def _quartiles(feature: Feature, values: Numbers) -> list[float]:
-    """A whole column gets values that it holds."""
-    if not len(values):
-        return [math.nan]
-    return list(np.quantile(values, [0.25, 0.5, 0.75], method="nearest" if feature.whole else "linear").tolist())
+def _to_one_value(position: int, code: float, count: int, text: str) -> Change:
+    """For the rows that have any other."""
+    return Change(
+        position, np.array([code]), np.array([float(count)]), text, unless=code, for_gaps=not math.isnan(code)
+    )

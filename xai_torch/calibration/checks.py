@@ -61,11 +61,16 @@ def require_both_outcomes(name: str, y: Tensor, threshold: float | None) -> None
 
 def on_probabilities(y: Tensor, classes: Sequence[Any] = ()) -> list[str]:
     """Cautions about the labels that a probability is calibrated on."""
-    cautions = [f"With only {len(y)} calibration rows, every probability is pulled far toward even odds."]
+    cautions = []
+    if len(y) < FEW_ROWS:
+        cautions.append(f"With only {len(y)} calibration rows, every probability is pulled far toward even odds.")
     seen = set(y.tolist()) if len(classes) else set()
-    absent = [repr(label) for number, label in enumerate(classes) if number not in seen]
-    unseen = f"No calibration row is of the class {listing(absent)}, so rows like it get meaningless probabilities."
-    return cautions * (len(y) < FEW_ROWS) + [unseen] * bool(absent)
+    if absent := [repr(label) for number, label in enumerate(classes) if number not in seen]:
+        cautions.append(
+            f"No calibration row is of the class {listing(absent)}, so rows like it are calibrated by the evidence "
+            "of other classes alone."
+        )
+    return cautions
 
 
 def on_intervals(sizes: Sequence[int], groups: Sequence[Any] | None, confidence: float) -> list[str]:

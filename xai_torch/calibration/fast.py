@@ -9,6 +9,9 @@ import pandas as pd
 from pandas.api.types import is_list_like
 
 from xai_torch.calibration import tuning
+from xai_torch.calibration.changes import Changes
+from xai_torch.calibration.fitted import Fitted, Kinds
+from xai_torch.calibration.local import weighed_rows
 from xai_torch.calibration.noise import NOISE_TYPES, Noise, looked_up
 from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.task import Task
@@ -16,25 +19,25 @@ from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
 from xai_torch.models.cache import Cached
 from xai_torch.models.recipe import options_of
-from xai_torch.tables.layouts import Table
+from xai_torch.tables.layouts import Encoded, Table
 
 _LIMIT = (
     "Fast weights depend on a row only through the model's score. They rank features over many rows; "
     'to explain one row, use CalibratedExplainer ("local").'
-)
-_SAME_FOR_ALL = (
-    "For plain regression the fast method gives every row the same weights. "
-    'Pass threshold=, or use CalibratedExplainer ("local").'
 )
 
 
 class FastCalibratedExplainer:
     """Weighs a feature by how calibration changes when that feature is noise in the calibration rows.
 
+    That needs a probability. A regressor without a `threshold` gets the `"local"` weights of `CalibratedExplainer`,
+    on which the noise has no effect.
+
     Args:
         perturbation_factor: How many noisy copies of the calibration rows to make.
         noise_type: `"uniform"`, within `severity` times a number's range, or `"gaussian"`, with `severity`
-            times its standard deviation. Categories are permuted instead.
+            times its standard deviation. Categories are permuted instead, and so are numbers with a very frequent
+            value or a heavy tail.
 
     The other arguments are those of `CalibratedExplainer`.
     """
@@ -63,9 +66,12 @@ class FastCalibratedExplainer:
         noise = Noise(perturbation_factor, noise_type, severity, random_state)
         self._task = job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
         self._recipe = job.recipe(options_of(FastCalibratedExplainer, locals()))
-        self._progress, self._fitted = progress, Cached(job.box, partial(noise.fitted, job, progress))
-        self._notes = (_SAME_FOR_ALL if job.is_plain_regression else _LIMIT, *_constant_notes(job))
-        for caution in [_SAME_FOR_ALL] * job.is_plain_regression + self._fitted.get().cautions:
+        self._progress, self._notes = progress, (_LIMIT, *_constant_notes(job))
+        # Noise only widens a regressor's residuals, alike for every row, so its calibrators could tell no rows apart.
+        self._changes = Changes(job, "local") if job.is_plain_regression else None
+        fit = partial(Fitted, job, Kinds()) if job.is_plain_regression else partial(noise.fitted, job, progress)
+        self._fitted = Cached(job.box, fit)
+        for caution in self._fitted.get().cautions:
             warnings.warn(caution, stacklevel=2)
 
     @classmethod
@@ -99,7 +105,17 @@ class FastCalibratedExplainer:
         return explainer
 
     def explain(self, rows: Table) -> CalibratedExplanation:
+        """Calibrate each row's prediction, and weigh its features.
+
+        Args:
+            rows: The rows to explain, with the same columns as `X_cal`.
+
+        Returns:
+            A `CalibratedExplanation`, whose `method` is `"fast"`, or for plain regression `"local"`.
+        """
         fitted, encoded = self._fitted.get(), encode(self._task.box, rows)
+        if self._changes is not None:
+            return weighed_rows(fitted, self._changes, encoded, self._progress)
         raw, decisions, triples = looked_up(fitted, encoded, self._progress)
         return CalibratedExplanation(
             **shared_fields(self._task, encoded, raw, decisions, triples[:, 0]),
@@ -113,8 +129,8 @@ class FastCalibratedExplainer:
         """Spearman's correlation with `"factual"` weights: `per_row` on average, and `overall` of their mean sizes."""
         if not len(encoded := encode(self._task.box, rows)):
             raise InputError("`agreement` needs at least one row.")
-        own = tuning.fast_weights(self._fitted.get(), encoded, self._progress)
-        return tuning.agreement(own, tuning.factual_weights(self._task, encoded, self._progress))
+        weights = self.explain(Encoded(encoded)).feature_weights.cpu().numpy()
+        return tuning.agreement(weights, tuning.weights_by("factual", self._task, encoded, self._progress))
 
 
 def _constant_notes(task: Task) -> list[str]:

@@ -23,7 +23,10 @@ from xai_torch.tables.conversion import as_table
 
 OfRows: TypeAlias = str | Callable[[Any], Any] | None
 _TREES, _LEAF_ROWS, _MOST_REFERENCES, _FLOOR = 40, 25, 10_000, 0.05
-_ROWS_A_CLASS = 100
+_TOP_LABEL = (
+    "What is calibrated is whether the predicted class is right, over all classes together. The other classes share "
+    "the rest in the model's proportions."
+)
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,9 @@ class Fitted:
         self.task = task
         self._groups = None if kinds.groups is None else Groups(self._group_labels(task.rows), len(raw))
         self._context, self._raw = self.context(task.rows), raw
-        self._count = 1 if self._groups is None else len(self._groups.names)
+        self.group_count = 1 if self._groups is None else len(self._groups.names)
         versions = chain([raw.expand(copies, -1, -1)], perturbed(raw) if perturbed else ())
-        self.calibrator = task.calibrator(versions, self._context, self._count)
+        self.calibrator = task.calibrator(versions, self._context, self.group_count)
 
     @cached_property
     def cautions(self) -> list[str]:
@@ -91,17 +94,15 @@ class Fitted:
                 f"The interval holds the true value for {task.confidence * 100:g}% of new rows, if they are like the "
                 f"{count:,} calibration rows. That is an average {within}, not a promise for each kind of row."
             )
-        classes = task.box.outputs.width * task.is_classifier
-        diluted = (
-            f"With {classes} classes and so few calibration rows, each keeps a little of every row's probability, "
-            "so the likeliest gets too little. `reliability` shows by how much."
-        )
-        return [promise, *[diluted] * (classes > 2 and count < _ROWS_A_CLASS * classes), *self.cautions, *task.dropped]
+        notes = [promise]
+        if task.box.classes is not None and len(task.box.classes) > 2:
+            notes.append(_TOP_LABEL)
+        return [*notes, *self.cautions, *task.dropped]
 
     def at_confidence(self, confidence: float) -> ValueCalibrator:
         """Plain regression's calibrator for another coverage."""
         errors = self.task.y - self._raw[:, self.task.output]
-        return ValueCalibrator([Residuals(errors[None], self._context, self._count)], confidence)
+        return ValueCalibrator(Residuals(errors[None], self._context, self.group_count), confidence)
 
     def context(self, rows: Tensor, strict: bool = True) -> Context:
         """Unless `strict`, an unseen group is -1."""

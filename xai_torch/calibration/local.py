@@ -25,12 +25,12 @@ from xai_torch.rules.language import RulesLike
 from xai_torch.tables.layouts import Table
 
 _SETTINGS = {
-    "local": "its quartiles, or to each level by frequency",
-    "factual": "its quartiles on the other side of the condition, or to each other level",
+    "local": "the values that it takes in the calibration rows, by frequency",
+    "factual": "values on the other side of the condition, or to the other levels by frequency",
 }
 _UNDER_RULES = "Settings that break a rule do not count, and a feature that the rules leave no setting gets 0."
 _WHAT_IF = (
-    "An alternative is the mean calibrated prediction with that one feature at the quartiles of its new range, or at "
+    "An alternative is the mean calibrated prediction with that one feature spread over its new range, or at "
     "its new level. It says what the model would answer, not what a change would cause."
 )
 
@@ -74,7 +74,7 @@ class CalibratedExplainer:
             model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state, rules
         )
         self._recipe = job.recipe(options_of(CalibratedExplainer, locals()))
-        self._method, self._progress = method, progress
+        self._progress = progress
         self._kinds = kinds = Kinds(difficulty, groups)
         kinds.require_fit(job)
         self._changes, self._fitted = Changes(job, method), Cached(job.box, partial(Fitted, job, kinds))
@@ -82,20 +82,7 @@ class CalibratedExplainer:
             warnings.warn(caution, stacklevel=2)
 
     def explain(self, rows: Table) -> CalibratedExplanation:
-        task, fitted, encoded = self._task, self._fitted.get(), self._encode(rows)
-        found = shifts_of(fitted, self._changes, encoded, False, self._progress)
-        meaning = (
-            "A weight is the calibrated prediction minus its mean with that one feature set to "
-            f"{_SETTINGS[self._method]}. Weights need not add up."
-        )
-        return CalibratedExplanation(
-            **shared_fields(task, encoded, found.raw, found.decisions, found.own),
-            **weight_fields(found.own, found.own[:, None, :3] + found.means[..., :3]),
-            notes=(meaning, *[_UNDER_RULES] * bool(task.rules), *fitted.notes),
-            uncalibrated_weights=0.0 - found.means[..., 3],
-            method=self._method,
-            conditions=_conditions(task, self._changes, encoded) if self._method == "factual" else None,
-        )
+        return weighed_rows(self._fitted.get(), self._changes, self._encode(rows), self._progress)
 
     def alternatives(self, rows: Table) -> Alternatives:
         """For each number a range below the row's and one above, and each other level, with its prediction."""
@@ -131,6 +118,26 @@ class CalibratedExplainer:
         rows = encode(self._task.box, table)
         self._task.rules.require(rows)
         return rows
+
+
+def weighed_rows(fitted: Fitted, changes: Changes, rows: Tensor, progress: bool | None) -> CalibratedExplanation:
+    """The `"local"` or `"factual"` explanation of encoded rows."""
+    task, method = fitted.task, changes.kind
+    found = shifts_of(fitted, changes, rows, False, progress)
+    notes = [
+        "A weight is the calibrated prediction minus its mean with that one feature set to "
+        f"{_SETTINGS[method]}. Weights need not add up."
+    ]
+    if task.rules:
+        notes.append(_UNDER_RULES)
+    return CalibratedExplanation(
+        **shared_fields(task, rows, found.raw, found.decisions, found.own),
+        **weight_fields(found.own, found.own[:, None, :3] + found.means[..., :3]),
+        notes=(*notes, *fitted.notes),
+        uncalibrated_weights=0.0 - found.means[..., 3],
+        method=method,
+        conditions=_conditions(task, changes, rows) if method == "factual" else None,
+    )
 
 
 def _conditions(task: Task, changes: Changes, rows: Tensor) -> NDArray[Any]:

@@ -32,6 +32,8 @@ class Estimate(NamedTuple):
 class VennAbers(TableModule):
     """Turns a classifier's scores into probabilities with intervals: `low, point, high = module(scores)`.
 
+    Of more than two classes the top one is calibrated, and the others share the rest in the model's proportions.
+
     Args:
         scores: `[n]` for the second of two classes, or `[n, classes]` probabilities or logits.
         labels: `[n]` among `classes`, which are 0, 1 and so on by default.
@@ -68,11 +70,16 @@ class VennAbers(TableModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         outputs = self.calibrator.outputs
-        return {"scores": f"{outputs.kind} columns: {outputs.width}", "epsilon": self._epsilon}
+        return {"scores": f"{outputs.kind} columns: {outputs.width}", "epsilon": self._epsilon, "top_label": True}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state["scores"] != (own := self.get_extra_state()["scores"]):
             raise InputError(f"This state is for other scores ({state['scores']}) than the module ({own}).")
+        if not (self.calibrator.is_binary or state.get("top_label")):
+            raise InputError(
+                "This state calibrates each class against the rest, which spoils good probabilities. "
+                "Build the VennAbers again from its calibration scores and labels."
+            )
         self._epsilon = state["epsilon"]
 
 

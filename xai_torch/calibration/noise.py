@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.calibration.fitted import Fitted, Kinds
+from xai_torch.calibration.quadrature import is_irregular
 from xai_torch.calibration.rounding import settled
 from xai_torch.calibration.task import Task
 from xai_torch.errors import ModelError, require_choice, require_count, require_number
@@ -67,7 +68,8 @@ class Noise:
         column = task.rows[:, position]
         present, values = column[~column.isnan()], column.repeat(self.perturbation_factor)
         random = stream(self.seed, "noise", position)
-        if feature.levels is not None or feature.seen_only or not len(present):
+        # Noise that is sized by the range or the deviation would swamp an irregular column, or never move a flag.
+        if feature.levels is not None or feature.seen_only or not len(present) or is_irregular(present.cpu().numpy()):
             return values[onto(random.permutation(len(values)), values)]
         if len(present) < len(column):
             # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
@@ -87,6 +89,6 @@ def looked_up(fitted: Fitted, rows: Tensor, progress: bool | None) -> tuple[Tens
     with Evaluator(fitted.task.box, "Calibrated weights", progress, len(rows)) as evaluator:
         raw, decisions = evaluator.predictions(rows)
         targets, context = fitted.task.readout.targets(decisions), fitted.context(rows)
-        lookups = (1 + rows.shape[1]) * raw.shape[1] // 8
+        lookups = (1 + rows.shape[1] + raw.shape[1]) // 8
         triples = evaluator.map(lambda at: fitted.calibrator(raw[at], targets[at], context.at(at)), len(raw), lookups)
     return raw, decisions, triples

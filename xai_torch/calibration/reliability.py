@@ -1,12 +1,14 @@
 """How well calibrated predictions hold on rows that did not calibrate them."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.conformal import dealt
@@ -22,6 +24,9 @@ from xai_torch.wording import counted, number
 FOLDS = 5
 _MOST_CROSSED_ROWS = 50_000
 _BINS = 10
+# In standard errors. A sound calibrator passes each limit on all but about one run in a thousand.
+_Z = 3.3
+_COLUMNS = ["stage", "stated", "observed", "rows"]
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -35,6 +40,9 @@ class Reliability:
             states no probability before calibration.
         coverage, width: The share of rows inside their `confidence` interval, and its median width.
         chance: The error that exact probabilities would show on so many rows, or the coverage's standard error.
+        error_limit: The largest `error_after` that chance explains, in these rows and in the calibration rows.
+        loss_before, loss_after: The Brier score of a classifier, or the mean absolute error of a regressor's value.
+        loss_limit: The largest `loss_after` that chance explains. Beyond it, calibration has done harm.
     """
 
     quantity: str
@@ -47,10 +55,14 @@ class Reliability:
     confidence: float | None = None
     coverage: float | None = None
     width: float | None = None
+    error_limit: float | None = None
+    loss_before: float | None = None
+    loss_after: float | None = None
+    loss_limit: float | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """The diagram's points: `stage`, `stated`, `observed` and `rows`."""
-        return self._points.copy()
+        return self._points[_COLUMNS].copy()
 
     def __repr__(self) -> str:
         rows = f"On {counted(self.n_rows, 'row')} that did not calibrate it"
@@ -94,24 +106,86 @@ def crossed_trials(task: Task, kinds: Kinds) -> Iterator[Trial]:
 def reliability_of(task: Task, trials: Iterable[Trial], crossed: bool) -> Reliability:
     levels = sorted({*_LEVELS, task.confidence})
     frame = pd.concat([_judged(trial, levels) for trial in trials])
-    n, target = len(frame), task.readout.target
+    target = task.readout.target
     quantity = task.quantity.format("the predicted class" if target is None else target)
-    if task.is_plain_regression:
-        points = pd.DataFrame(
-            {"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n}
-        )
-        # The calibration rows are a sample too.
-        chance = (
-            task.confidence * (1 - task.confidence) * (1 / n + 1 / float(frame["calibration_rows"].mean()))
-        ) ** 0.5
-        figures = task.confidence, float(frame[task.confidence].mean()), float(frame["width"].median())
-        return Reliability(quantity, n, crossed, chance, points, None, None, *figures)
+    figures = _coverages(frame, levels, task.confidence) if task.is_plain_regression else _calibration_errors(frame)
+    return Reliability(quantity, len(frame), crossed, **figures)
+
+
+def missed_levels(result: Reliability) -> pd.DataFrame:
+    """The points of a regressor's diagram whose coverage is further from the stated one than chance explains."""
+    points = result._points
+    return points[~points["observed"].between(points["least"], points["most"])]
+
+
+def _coverages(frame: pd.DataFrame, levels: list[float], confidence: float) -> dict[str, Any]:
+    n, calibration_rows = len(frame), float(frame["calibration_rows"].mean())
+    # The calibration rows are a sample too.
+    noise = math.sqrt(1 / n + 1 / calibration_rows)
+    rows_per_table = calibration_rows / float(frame["groups"].max())
+    stated = np.array(levels)
+    # Ranks are rounded outward, and labels that tie with an end are inside, so a sound interval may hold more.
+    highest = stated + 2 / (rows_per_table + 1) + frame[[f"on an end {level}" for level in levels]].mean().to_numpy()
+    points = pd.DataFrame({"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n})
+    points["least"], points["most"] = _moved(stated, -_Z * noise), _moved(highest, _Z * noise)
+    return {
+        "chance": math.sqrt(confidence * (1 - confidence)) * noise,
+        "_points": points,
+        "confidence": confidence,
+        "coverage": float(frame[confidence].mean()),
+        "width": float(frame["width"].median()),
+        **_losses(frame["error before"], frame["error after"], rows_per_table),
+    }
+
+
+def _moved(shares: NDArray[np.float64], by: float) -> NDArray[np.float64]:
+    """Shares moved on the arcsine scale, where the standard error of one from n rows is 1 / sqrt(n) at any size."""
+    angles = np.arcsin(np.sqrt(shares.clip(0, 1))) + by / 2
+    return np.asarray(np.sin(angles.clip(0, np.pi / 2)) ** 2)
+
+
+def _calibration_errors(frame: pd.DataFrame) -> dict[str, Any]:
+    n, calibration_rows = len(frame), float(frame["calibration_rows"].mean())
     stages = {stage: _binned(frame, stage) for stage in ("before", "after") if stage in frame}
-    errors = {stage: float((own.stated - own.observed).abs() @ own.rows / n) for stage, own in stages.items()}
-    after = stages["after"]
-    chance = float(np.sqrt(2 / np.pi * after.stated * (1 - after.stated) * after.rows).sum() / n)
-    points = pd.concat(stages.values(), ignore_index=True)
-    return Reliability(quantity, n, crossed, chance, points, errors.get("before"), errors["after"])
+    errors = {stage: float((bins.stated - bins.observed).abs() @ bins.rows / n) for stage, bins in stages.items()}
+    bins = stages["after"]
+    figures = {
+        "chance": float(np.sqrt(2 / np.pi * bins.stated * (1 - bins.stated) * bins.rows).sum() / n),
+        "_points": pd.concat(stages.values(), ignore_index=True),
+        "error_before": errors.get("before"),
+        "error_after": errors["after"],
+        "error_limit": _error_limit(bins, calibration_rows),
+    }
+    if "before" not in frame:
+        return figures
+    # A step fitted to m rows has an interval about 1 / m wide, and adds p (1 - p) / m to the Brier score.
+    cost = float(frame["width"].mean()) / 4
+    before, after = ((frame[stage] - frame["event"]) ** 2 for stage in ("before", "after"))
+    return figures | _losses(before, after, calibration_rows, cost)
+
+
+def _error_limit(bins: pd.DataFrame, calibration_rows: float) -> float:
+    """A sound calibrator's error is a sum of half-normal gaps, one for each bin, and its pull toward even odds."""
+    n = float(bins.rows.sum())
+    # From what happened, or a calibrator that wrongly states even odds would widen its own limit.
+    rates = (bins.observed * bins.rows + 1) / (bins.rows + 2)
+    variances = rates * (1 - rates) * bins.rows / n * (1 / n + 1 / calibration_rows)
+    mean, deviation = np.sqrt(2 / np.pi * variances).sum(), np.sqrt((1 - 2 / np.pi) * variances.sum())
+    # Where the model is always right, the row of rank r gets r / (r + 1).
+    pull = math.log(calibration_rows) / calibration_rows
+    return float(mean + _Z * deviation + pull)
+
+
+def _losses(
+    before: "pd.Series[float]", after: "pd.Series[float]", calibration_rows: float, cost: float = 0.0
+) -> dict[str, float]:
+    """From each row's loss. `cost` is what a sound calibrator is expected to add where the model needed none."""
+    loss = float(before.mean())
+    # A level that is estimated from m rows adds 1 / m of the loss, times a chi-squared variable.
+    calibration_noise = loss * _Z**2 / calibration_rows
+    test_noise = _Z * float((after - before).std(ddof=0)) / math.sqrt(len(after))
+    limit = loss + cost + calibration_noise + test_noise
+    return {"loss_before": loss, "loss_after": float(after.mean()), "loss_limit": limit}
 
 
 def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
@@ -121,21 +195,27 @@ def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
     targets = task.readout.targets(decisions)
     own = evaluator.map(lambda units: fitted.calibrator(raw[units], targets[units], context.at(units))[:, 0], len(raw))
     columns: dict[str | float, Tensor] = {"after": own[:, 1], "width": own[:, 2] - own[:, 0]}
+    calibration_rows = len(task.y)
     if task.is_classifier:
         columns |= {"before": pick(task.box.outputs.probabilities(raw), targets), "event": y == targets}
     elif task.threshold is not None:
         columns["event"] = y <= task.threshold
-    for level in levels * task.is_plain_regression:
-        ends = fitted.at_confidence(level)(raw, targets, context)[:, 0]
+        # The other half gives the scores.
+        calibration_rows = max(1, calibration_rows // 2)
+    else:
         # A label on an end, as whole ones often are, must not fall out by rounding.
         slack = rounding(task.box.outputs) * (y.abs() + fitted.spread[task.output])
-        columns[level] = (ends[:, 0] - slack <= y) & (y <= ends[:, 2] + slack)
-    return pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()}).assign(
-        calibration_rows=len(task.y)
-    )
+        errors = {"error before": y - pick(raw, targets), "error after": y - own[:, 1]}
+        columns |= {name: error.abs().masked_fill(error.abs() <= slack, 0.0) for name, error in errors.items()}
+        for level in levels:
+            ends = fitted.at_confidence(level)(raw, targets, context)[:, 0, ::2]
+            columns[level] = (ends[:, 0] - slack <= y) & (y <= ends[:, 1] + slack)
+            columns[f"on an end {level}"] = (ends - y[:, None]).abs().amin(1) <= slack
+    frame = pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
+    return frame.assign(calibration_rows=calibration_rows, groups=fitted.group_count)
 
 
 def _binned(frame: pd.DataFrame, stage: str) -> pd.DataFrame:
     bins = frame.groupby(np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], frame[stage]))
     points = bins.agg(stated=(stage, "mean"), observed=("event", "mean"), rows=("event", "size"))
-    return points.assign(stage=stage)[["stage", "stated", "observed", "rows"]]
+    return points.assign(stage=stage)[_COLUMNS]

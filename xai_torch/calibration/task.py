@@ -100,7 +100,8 @@ class Task:
             return ClassCalibrator(versions, self.y, self.box.outputs)
         predictions = (version[..., self.output] for version in versions)
         if self.threshold is None:
-            return ValueCalibrator((Residuals(self.y - own, context, groups) for own in predictions), self.confidence)
+            (plain,) = predictions
+            return ValueCalibrator(Residuals(self.y - plain, context, groups), self.confidence)
         first, slack = halves(context.group, self.seed), rounding(self.box.outputs)
         return ThresholdCalibrator(predictions, self.y, self.threshold, first, context, groups, slack)
 

@@ -25,15 +25,14 @@ _SEEDS, _LEAST_ROWS, _MOST_ROWS = 3, 40, 2000
 _AS_GOOD = 0.02
 
 
-def fast_weights(fitted: Fitted, rows: Tensor, progress: bool | None = False) -> Weights:
-    points = looked_up(fitted, rows, progress)[2][..., 1]
+def _fast_weights(noise: Noise, task: Task, rows: Tensor) -> Weights:
+    points = looked_up(noise.fitted(task, False), rows, False)[2][..., 1]
     return (points[:, :1] - points[:, 1:]).cpu().numpy()
 
 
-def factual_weights(task: Task, rows: Tensor, progress: bool | None = False) -> Weights:
-    return (
-        -shifts_of(Fitted(task, Kinds()), Changes(task, "factual"), rows, False, progress).means[..., 1].cpu().numpy()
-    )
+def weights_by(method: str, task: Task, rows: Tensor, progress: bool | None = False) -> Weights:
+    """Those of `"local"` or `"factual"`."""
+    return -shifts_of(Fitted(task, Kinds()), Changes(task, method), rows, False, progress).means[..., 1].cpu().numpy()
 
 
 def agreement(one: Weights, other: Weights) -> dict[str, float]:
@@ -58,10 +57,12 @@ def searched(
     task = task.thinned(_MOST_ROWS)
     is_out = dealt(task.strata, 4, stream(task.seed, "tuning")) == 3
     task, rows = task.part(~is_out), task.rows[is_out]
-    factual, lines = factual_weights(task, rows), []
+    factual, lines = weights_by("factual", task, rows), []
+    # Plain regression gets these, whatever the noise.
+    local = weights_by("local", task, rows) if task.is_plain_regression else None
     with progress_bar("Tuning", len(grid), progress, "settings") as bar:
         for noises in grid:
-            runs = [fast_weights(noise.fitted(task, False), rows) for noise in noises]
+            runs = [_fast_weights(noise, task, rows) if local is None else local for noise in noises]
             stability = np.mean([agreement(*pair)["per_row"] for pair in combinations(runs, 2)])
             agreed = pd.DataFrame([agreement(run, factual) for run in runs]).mean()
             options = {name: getattr(noises[0], name) for name in ("perturbation_factor", "noise_type", "severity")}

@@ -2,18 +2,38 @@
 
 import math
 
-from xai_torch.calibration.reliability import Reliability
+from xai_torch.calibration.reliability import Reliability, missed_levels
 from xai_torch.views.findings import Check
-
-_CALIBRATION_ERROR = 0.03
+from xai_torch.wording import number
 
 
 def check_reliability(result: Reliability) -> Check:
+    """Fails if calibration leaves an error, or does harm, beyond what chance explains."""
     if result.width == math.inf:
         return Check(False, "There were too few calibration rows to test a finite interval on others.")
-    if result.coverage is not None and result.confidence is not None:
-        passed = result.coverage >= result.confidence - 3 * result.chance
-    else:
-        passed = (result.error_after or 0) <= _CALIBRATION_ERROR + 3 * result.chance
-    doubt = " That is more than chance explains, so do not rely on the calibrated numbers."
-    return Check(passed, f"{result}{'' if passed else doubt}")
+    fault = _remaining_error(result) or _harm(result)
+    if fault is None:
+        return Check(True, str(result))
+    return Check(False, f"{result} {fault}, so do not rely on the calibrated numbers.")
+
+
+def _remaining_error(result: Reliability) -> str | None:
+    if result.error_after is not None and result.error_limit is not None:
+        if result.error_after <= result.error_limit:
+            return None
+        return f"Chance explains an error of at most {result.error_limit:.3f}"
+    if (missed := missed_levels(result)).empty:
+        return None
+    worst = missed.iloc[int((missed["observed"] - missed["stated"]).abs().argmax())]
+    return (
+        f"The {worst['stated'] * 100:g}% interval holds {worst['observed']:.1%}, where chance explains "
+        f"{worst['least']:.1%} to {worst['most']:.1%}"
+    )
+
+
+def _harm(result: Reliability) -> str | None:
+    before, after, limit = result.loss_before, result.loss_after, result.loss_limit
+    if before is None or after is None or limit is None or after <= limit:
+        return None
+    loss = "mean squared error of the probability (Brier score)" if result.coverage is None else "mean absolute error"
+    return f"Calibration raises the {loss} from {number(before)} to {number(after)}, which is more than chance explains"
