@@ -73,7 +73,7 @@ def test_a_drained_top_class_fails(count, monkeypatch):
     plant(monkeypatch, ClassCalibrator, lambda triples: 0.88 * triples)
     check = check_reliability(reliability(logits, y, 360))
     assert not check.passed
-    assert "Chance explains an error of at most" in check.finding
+    assert "The error is more than chance explains" in check.finding
 
 
 def test_a_calibrator_that_flattens_every_row_to_the_base_rate_fails(monkeypatch):

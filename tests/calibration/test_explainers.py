@@ -24,16 +24,20 @@ def value_of(x):
 
 
 def test_local_weights_are_those_of_a_naive_loop():
+    def risk(frame):
+        """Scores that tie do so exactly."""
+        return loan_risk(frame).round(9)
+
     data, y = loans(150)
     data.loc[::10, "housing"] = None
     # Columns of few values get the exact mean over their distribution.
     data = data.round({"age": -1, "income": -4, "debt": 1})
     rows = loans(4, seed=1)[0]
-    box = xt.wrap(loan_risk, data, output="logit", classes=["good", "bad"])
+    box = xt.wrap(risk, data, output="logit", classes=["good", "bad"])
     result = xt.CalibratedExplainer(box, data, y).explain(rows)
 
     def calibrated(row):
-        return venn_abers(loan_risk(data), y == "bad", loan_risk(row)[0])
+        return venn_abers(risk(data), y == "bad", risk(row)[0])
 
     for i in range(len(rows)):
         own = calibrated(rows[i : i + 1])

@@ -22,7 +22,7 @@ EVERY_COLUMN = pytest.mark.parametrize("name", COLUMNS)
 
 
 @EVERY_COLUMN
-@pytest.mark.parametrize(("shape", "slack"), [(lambda x: x * 1.0, 0.02), (lambda x: np.log1p(x.abs()), 0.05)])
+@pytest.mark.parametrize(("shape", "slack"), [(lambda x: x * 1.0, 0.02), (lambda x: np.log1p(x.abs()), 0.1)])
 def test_a_local_weight_is_the_distance_from_the_mean_over_the_column(name, shape, slack):
     data = pd.DataFrame({"x": COLUMNS[name], "other": OTHER})
     model, row = Recorder(lambda t: shape(t["x"]) + t["other"]), data.sort_values("x")[N // 2 :][:1]

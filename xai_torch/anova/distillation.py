@@ -108,7 +108,7 @@ def distil(
             train(nim, batch, recipe.steps, "Training the glass-box copy", recipe.progress, trainer, ckpt_path)
         if not nim._has_stepped:
             advice = "To train for longer, pass a Trainer with more epochs."
-            warnings.warn(f"No step was left to run, so the NIM is as it was. {advice}", stacklevel=3)
+            warnings.warn(f"No step was left to run, so the NIM is as it was. {advice}", stacklevel=4)
     measure(nim, lessons)
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,8 @@ from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models import recipe
 from xai_torch.models.box import encode
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.following import follows_model
+from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.sampling.answers import Answers
 from xai_torch.sampling.draws import sample_rows, stream
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 Terms = Sequence[Sequence[str]]
 
 
+@follows_model
 class MetaANOVA:
     """Screens the feature sets in the model's functional ANOVA, and fits one small network to each.
 
@@ -89,7 +91,8 @@ class MetaANOVA:
             raise InputError(f"max_terms needs a count for each order from 2 to {order}, not {max_terms!r}.")
         for cap in max_terms:
             require_count("Each of max_terms", cap, 0)
-        self._box = box = box_for(model, data, output)
+        box = box_for(model, data, output)
+        self._box = box = box if target is None else box_for_target(box, target)
         if estimator == "autograd":
             require_gradients(box)
         self._response = Response(box.outputs, target, scale)
@@ -100,7 +103,7 @@ class MetaANOVA:
         self._selection = Selection(selection, threshold, tau, caps, pair_search, is_adaptive=max_order is None)
         self._estimator, self._samples, self._step = estimator, samples, step
         self._seed, self._progress = random_state, progress
-        self._screened: tuple[Hashable, Screening] | None = None
+        self._screened: Screening | None = None
 
     def score(self, terms: Terms) -> Tensor:
         """For each term, the share of the model's variance in all terms that contain it."""
@@ -115,11 +118,10 @@ class MetaANOVA:
         return self._measured(terms, higher_order)[:, 1]
 
     def screen(self) -> Screening:
-        """Test terms level by level. The result is kept until the model's weights change."""
-        state = self._box.core.fingerprint()
-        if self._screened is None or self._screened[0] != state:
-            self._screened = state, self._screen()
-        return self._screened[1]
+        """Test terms level by level. The result is kept until the model changes."""
+        if self._screened is None:
+            self._screened = self._screen()
+        return self._screened
 
     def stability(
         self, runs: int = 10, *, subsample: float = 0.5, steps: Sequence[float] | None = None
@@ -187,7 +189,7 @@ class MetaANOVA:
                     lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, training
                 )
             for note in () if terms is None else response.scale_notes(lessons.shuffled_out.labels):
-                warnings.warn(note, stacklevel=2)
+                warnings.warn(note, stacklevel=3)
             distil(nim, lessons, training, trainer, ckpt_path)
         nim._copied = Answers.of(box, self._rows)
         return nim
@@ -205,7 +207,7 @@ class MetaANOVA:
             search = self._search(evaluator, self._marginals, self._seed, self._step)
         cautions = dependence_notes(self._box.schema, self._rows)
         for note in (cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]):
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(note, stacklevel=4)
         numbers = self._rows.new_tensor(list(search.measured.values()))
         return Screening(
             candidates=[named(term, self._box.schema.names) for term in search.measured],
@@ -242,5 +244,5 @@ class MetaANOVA:
             f"Autograd cannot see these terms, so secant differences measure them instead: {names}. They lie in "
             "kinks or jumps, where derivatives miss them: the second derivatives of a ReLU net are all 0."
         )
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
         return [message]

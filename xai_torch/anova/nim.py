@@ -404,7 +404,7 @@ class _OnGrid:
 def copyable(schema: Schema, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
     """The screened terms that a NIM can hold, with a warning about the others."""
     if too_large := [term_name(term) for term in terms if not _fits_grid(schema, term)]:
-        warnings.warn(f"The copy leaves out terms that have too many levels: {listing(too_large)}.", stacklevel=3)
+        warnings.warn(f"The copy leaves out terms that have too many levels: {listing(too_large)}.", stacklevel=4)
     return [term for term in terms if _fits_grid(schema, term)]
 
 

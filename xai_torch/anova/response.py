@@ -19,7 +19,7 @@ class Response:
     def __init__(self, outputs: Outputs, target: Any, scale: str) -> None:
         self._readout = Readout(outputs, target, scale)
         self.outputs, self.target, self.scale = outputs, None if target is None else self._readout.target, scale
-        self.is_probability = "probability" in (outputs.kind, scale)
+        self.is_probability = outputs.is_probability or scale == "probability"
         self.index = self._readout.index if target is not None or outputs.width == 1 else None
         # Adding one number to all logits changes no probability, so that direction is no effect.
         self._is_centred = self.index is None and outputs.kind == "logit" and scale == "raw"
@@ -39,8 +39,8 @@ class Response:
     def name(self) -> str:
         if len(self.labels) == 1:
             return self.quantity.format(self.labels[0])
-        slot = self.outputs.class_slot
-        return self.quantity.replace(slot, "each class") if self.is_classifier else "all outputs"
+        each = "each label" if self.outputs.is_multilabel else "each class"
+        return self.quantity.replace(self.outputs.class_slot, each) if self.is_classifier else "all outputs"
 
     def scale_notes(self, values: Tensor) -> list[str]:
         """A warning if some of a regressor's `[n, outputs]` hardly count in the sum of their variances."""
@@ -54,6 +54,8 @@ class Response:
 
     def as_logits(self) -> "Response":
         """What a copy's terms add up to when it is fitted by cross-entropy."""
+        if self.outputs.is_multilabel:
+            raise InputError('loss="cross_entropy" needs one label of a multi-label model. Name it with `target`.')
         if not self.is_classifier:
             raise InputError('loss="cross_entropy" needs a classifier. If the model is one, say so with `output=`.')
         if self.is_probability:
@@ -70,6 +72,9 @@ class Response:
         outputs = self.outputs
         if outputs.classes is None:
             return values[:, 0].cpu().numpy()
+        if outputs.is_multilabel:
+            # Labels do not exclude each other, so none wins.
+            return np.full(len(values), None)
         if self.index is None:
             return outputs.labels(values.argmax(1))
         if len(outputs.classes) > 2 or not (self.is_probability or outputs.width == 1):

@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from xai_torch.anova.terms import DOMINANT_SHARE, NamedTerm
+from xai_torch.errors import printable_lines
 from xai_torch.wording import counted, table, term_name
 
 _PRINTED_TERMS = 15
@@ -63,7 +64,7 @@ class Screening:
             (name, f"{score:{form}}", f"± {error:{form}}") for name, score, error in strongest(self, _PRINTED_TERMS)
         ]
         body = [f"{heading}. {score_name(self)}:", table(cells)] if cells else [f"{heading}."]
-        return "\n".join([*body, *(f"Note: {note}" for note in self.notes)])
+        return printable_lines("\n".join([*body, *(f"Note: {note}" for note in self.notes)]))
 
 
 def score_name(screening: Screening) -> str:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Self
 
 import pandas as pd
@@ -17,7 +16,7 @@ from xai_torch.calibration.result import CalibratedExplanation, shared_fields, w
 from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
-from xai_torch.models.cache import Cached
+from xai_torch.models.following import follows_model
 from xai_torch.models.recipe import options_of
 from xai_torch.tables.layouts import Encoded, Table
 
@@ -27,6 +26,7 @@ _LIMIT = (
 )
 
 
+@follows_model
 class FastCalibratedExplainer:
     """Weighs a feature by how calibration changes when that feature is noise in the calibration rows.
 
@@ -69,10 +69,9 @@ class FastCalibratedExplainer:
         self._progress, self._notes = progress, (_LIMIT, *_constant_notes(job))
         # Noise only widens a regressor's residuals, alike for every row, so its calibrators could tell no rows apart.
         self._changes = Changes(job, "local") if job.is_plain_regression else None
-        fit = partial(Fitted, job, Kinds()) if job.is_plain_regression else partial(noise.fitted, job, progress)
-        self._fitted = Cached(job.box, fit)
-        for caution in self._fitted.get().cautions:
-            warnings.warn(caution, stacklevel=2)
+        self._fitted = Fitted(job, Kinds()) if job.is_plain_regression else noise.fitted(job, progress)
+        for caution in self._fitted.cautions:
+            warnings.warn(caution, stacklevel=3)
 
     @classmethod
     def tune(
@@ -113,7 +112,7 @@ class FastCalibratedExplainer:
         Returns:
             A `CalibratedExplanation`, whose `method` is `"fast"`, or for plain regression `"local"`.
         """
-        fitted, encoded = self._fitted.get(), encode(self._task.box, rows)
+        fitted, encoded = self._fitted, encode(self._task.box, rows)
         if self._changes is not None:
             return weighed_rows(fitted, self._changes, encoded, self._progress)
         raw, decisions, triples = looked_up(fitted, encoded, self._progress)

@@ -16,7 +16,7 @@ from xai_torch.calibration.conformal import Context, Residuals
 from xai_torch.calibration.labels import Groups
 from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError, listing
-from xai_torch.models.wrapping import wrap
+from xai_torch.models.wrapping import box_for
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.tables.conversion import as_table
@@ -141,7 +141,7 @@ class _LearntErrors:
         errors, rows = (task.y - raw[:, task.output]).abs(), task.rows.cpu().numpy()
         forest = RandomForestRegressor(_TREES, min_samples_leaf=_LEAF_ROWS, random_state=0)
         forest.fit(rows, (errors / errors.mean()).nan_to_num(1.0).cpu().numpy())
-        self._box = wrap(forest, rows, device=raw.device)
+        self._box = box_for(forest, rows, device=raw.device)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return Evaluator(self._box).outputs(rows)[:, 0] + _FLOOR

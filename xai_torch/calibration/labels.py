@@ -13,7 +13,7 @@ from xai_torch.models.outputs import Outputs
 
 def encoded_labels(y: Any, count: int, outputs: Outputs, output: int, name: str) -> NDArray[Any]:
     """Class indices, or the values of one of a regressor's outputs."""
-    labels = label_array(y)
+    labels = outputs.as_classes(label_array(y))
     if labels.shape == (count, 1):
         labels = labels[:, 0]
     elif labels.shape == (count, outputs.width) and outputs.classes is None:

@@ -1,7 +1,7 @@
 """`CalibratedExplainer`: weights and alternatives from setting one feature at a time."""
 
 import warnings
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from xai_torch.calibration.shifts import shifts_of
 from xai_torch.calibration.task import Task
 from xai_torch.errors import InputError, require_choice
 from xai_torch.models.box import encode
-from xai_torch.models.cache import Cached
+from xai_torch.models.following import follows_model
 from xai_torch.models.recipe import options_of
 from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import RulesLike
@@ -35,6 +35,7 @@ _WHAT_IF = (
 )
 
 
+@follows_model
 class CalibratedExplainer:
     """Calibrates a model on rows that it was not trained on, and weighs each feature with an interval.
 
@@ -77,16 +78,16 @@ class CalibratedExplainer:
         self._progress = progress
         self._kinds = kinds = Kinds(difficulty, groups)
         kinds.require_fit(job)
-        self._changes, self._fitted = Changes(job, method), Cached(job.box, partial(Fitted, job, kinds))
-        for caution in self._fitted.get().cautions:
-            warnings.warn(caution, stacklevel=2)
+        self._changes, self._fitted = Changes(job, method), Fitted(job, kinds)
+        for caution in self._fitted.cautions:
+            warnings.warn(caution, stacklevel=3)
 
     def explain(self, rows: Table) -> CalibratedExplanation:
-        return weighed_rows(self._fitted.get(), self._changes, self._encode(rows), self._progress)
+        return weighed_rows(self._fitted, self._changes, self._encode(rows), self._progress)
 
     def alternatives(self, rows: Table) -> Alternatives:
         """For each number a range below the row's and one above, and each other level, with its prediction."""
-        fitted, changes, encoded = self._fitted.get(), self._what_ifs, self._encode(rows)
+        fitted, changes, encoded = self._fitted, self._what_ifs, self._encode(rows)
         found = shifts_of(fitted, changes, encoded, True, self._progress)
         triples = found.means[..., :3].masked_fill(~found.is_set[..., None], torch.nan)
         return Alternatives(
@@ -108,7 +109,7 @@ class CalibratedExplainer:
         rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
         if rows.shape == self._task.rows.shape and rows.allclose(self._task.rows, 0, 0, equal_nan=True):
             raise InputError("These are the calibration rows. Pass others, or none to have each left out in turn.")
-        return reliability_of(self._task, [Trial(self._fitted.get(), rows, labels)], False)
+        return reliability_of(self._task, [Trial(self._fitted, rows, labels)], False)
 
     @cached_property
     def _what_ifs(self) -> Changes:

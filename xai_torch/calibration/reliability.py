@@ -15,7 +15,7 @@ from xai_torch.calibration.conformal import dealt
 from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.rounding import rounding
 from xai_torch.calibration.task import Task
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, printable
 from xai_torch.models.outputs import pick
 from xai_torch.sampling.draws import stream
 from xai_torch.sampling.evaluator import Evaluator
@@ -26,6 +26,8 @@ _MOST_CROSSED_ROWS = 50_000
 _BINS = 10
 # In standard errors. A sound calibrator passes each limit on all but about one run in a thousand.
 _Z = 3.3
+# The same for coverage, which is tested at several levels and on both sides.
+_Z_LEVELS = 3.8
 _COLUMNS = ["stage", "stated", "observed", "rows"]
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
@@ -73,10 +75,12 @@ class Reliability:
                 f"{rows}, the {self.confidence * 100:g}% interval holds {self.coverage:.1%} of the true values. "
                 f"Its median width is {number(self.width)}."
             )
-        before = "" if self.error_before is None else f"{self.error_before:.3f} before calibration and "
+        errors = f"{self.error_after:.3f}"
+        if self.error_before is not None:
+            errors = f"{self.error_before:.3f} before calibration and {errors} after"
         return (
-            f"{rows}, {self.quantity} is off by {before}{self.error_after:.3f}{' after' * bool(before)}, on average. "
-            f"Chance alone gives about {self.chance:.3f}."
+            f"{rows}, {printable(self.quantity)} is off by {errors}, on average (the expected calibration error). "
+            f"Chance alone gives about {self.chance:.3f}, and at most {self.error_limit:.3f}."
         )
 
 
@@ -127,7 +131,7 @@ def _coverages(frame: pd.DataFrame, levels: list[float], confidence: float) -> d
     # Ranks are rounded outward, and labels that tie with an end are inside, so a sound interval may hold more.
     highest = stated + 2 / (rows_per_table + 1) + frame[[f"on an end {level}" for level in levels]].mean().to_numpy()
     points = pd.DataFrame({"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n})
-    points["least"], points["most"] = _moved(stated, -_Z * noise), _moved(highest, _Z * noise)
+    points["least"], points["most"] = _moved(stated, -_Z_LEVELS * noise), _moved(highest, _Z_LEVELS * noise)
     return {
         "chance": math.sqrt(confidence * (1 - confidence)) * noise,
         "_points": points,

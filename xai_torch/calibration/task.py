@@ -17,7 +17,7 @@ from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
@@ -44,7 +44,8 @@ class Task:
     ) -> None:
         require_number("confidence", confidence, "(0, 1)")
         require_count("random_state", seed, 0)
-        self.box = box = _box_for_task(box_for(model, X_cal, output), X_cal, task, threshold)
+        box = box_for_target(box_for(model, X_cal, output), target, y_cal)
+        self.box = box = _box_for_task(box, X_cal, task, threshold)
         self.threshold, self.confidence, self.seed = threshold, confidence, seed
         self.is_classifier = box.classes is not None
         self.is_plain_regression = not self.is_classifier and threshold is None
@@ -123,6 +124,7 @@ def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float
     if task is None:
         if box.outputs.guessed and box.outputs.width == 1:
             raise InputError("The model gives one number a row. Pass task='classification' or task='regression'.")
+        box.outputs.require_known_kind()
         return box
     require_choice("task", task, ("classification", "regression"))
     if (task == "classification") == (box.classes is not None):
@@ -132,5 +134,6 @@ def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float
         raise InputError(f"{asked}, but {box.name} gives output={box.output!r}.")
     if task == "regression":
         return box_for(box, data, "value")
+    box.outputs.require_settled()
     raw = Evaluator(box).outputs(spread_rows(encode(box, data), 10_000))
     return box_for(box, data, "probability" if ((raw >= 0) & (raw <= 1)).all() else "logit")

@@ -21,7 +21,7 @@ def _remaining_error(result: Reliability) -> str | None:
     if result.error_after is not None and result.error_limit is not None:
         if result.error_after <= result.error_limit:
             return None
-        return f"Chance explains an error of at most {result.error_limit:.3f}"
+        return "The error is more than chance explains"
     if (missed := missed_levels(result)).empty:
         return None
     worst = missed.iloc[int((missed["observed"] - missed["stated"]).abs().argmax())]
