@@ -116,13 +116,19 @@ def test_a_certain_model_leaves_the_rest_to_the_other_classes_alike():
     np.testing.assert_allclose(xt.VennAbers(certain, labels)(certain[:1]).point, [[49 / 62, 6.5 / 62, 6.5 / 62]])
 
 
-def test_a_state_that_calibrated_each_class_against_the_rest_is_refused():
-    module = xt.VennAbers(np.eye(3)[np.arange(60) % 3], np.arange(60) % 3)
-    state = module.state_dict()
-    module.load_state_dict(state)
+def test_a_state_with_a_table_for_each_class_is_read_at_the_top_class():
+    random = np.random.default_rng(0)
+    shares, labels = random.dirichlet([1, 1, 1], 70), random.integers(3, size=60)
+    module = xt.VennAbers(shares[:60], labels)
+    columns = [fitted_steps(torch.from_numpy(shares[:60, c]), torch.from_numpy(labels == c), 1) for c in range(3)]
+    state = module.state_dict() | StepTables(columns).state_dict(prefix="calibrator.tables.")
     del state["_extra_state"]["top_label"]
-    with pytest.raises(xt.InputError, match="Build the VennAbers again"):
+    with pytest.warns(UserWarning, match="Build the VennAbers again"):
         module.load_state_dict(state)
+    for row, point in zip(shares[60:], module(shares[60:]).point, strict=True):
+        top = row.argmax()
+        assert point[top] == pytest.approx(venn_abers(shares[:60, top], labels == top, row[top])[1])
+        assert point.sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

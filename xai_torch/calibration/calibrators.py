@@ -43,13 +43,15 @@ class ClassCalibrator(nn.Module):
         return torch.where((targets == self._event_class(raw))[:, None, None], event, rest)
 
     def every_class(self, raw: Tensor, tie: float = 0.0) -> Tensor:
-        """`[n, versions, 3, classes]`. Scores within the model's rounding, or within the share `tie`, are tied."""
-        event = self._calibrated_event(raw, tie)
+        """`[n, 3, classes]` for one version. Scores within the model's rounding, or the share `tie`, are tied."""
+        events = self._calibrated_event(raw, tie)
+        # A state that was saved with a table for each class is read at the top class's.
+        event = events[:, 0] if events.shape[1] == 1 else events[_is_top(raw)]
         rest = 1 - event.flip(-1)
         if self.is_binary:
             return torch.stack([rest, event], -1)
-        shares = self._shares_of_rest(raw)[:, None, None]
-        return torch.where(_is_top(raw)[:, None, None], event[..., None], rest[..., None] * shares)
+        shares = self._shares_of_rest(raw)[:, None]
+        return torch.where(_is_top(raw)[:, None], event[..., None], rest[..., None] * shares)
 
     def _event_class(self, raw: Tensor) -> Tensor | int:
         return 1 if self.is_binary else raw.argmax(1)

@@ -65,7 +65,7 @@ class VennAbers(TableModule):
             raise InputError("`scores` leaves [0, 1], but the calibration rows had probabilities. Are these logits?")
         # The float32 0.7 is not the float64 one.
         tie = max(self._epsilon, _epsilon(scores)) / 2 * (self._epsilon != _epsilon(scores))
-        triples = self.calibrator.every_class(raw, tie)[:, 0, :, -width:]
+        triples = self.calibrator.every_class(raw, tie)[..., -width:]
         return Estimate(*(triples[:, part].reshape(given.shape) for part in range(3)))
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -76,9 +76,10 @@ class VennAbers(TableModule):
         if state["scores"] != (own := self.get_extra_state()["scores"]):
             raise InputError(f"This state is for other scores ({state['scores']}) than the module ({own}).")
         if not (self.calibrator.is_binary or state.get("top_label")):
-            raise InputError(
-                "This state calibrates each class against the rest, which spoils good probabilities. "
-                "Build the VennAbers again from its calibration scores and labels."
+            warnings.warn(
+                "This state calibrates each class on its own few rows, which pulls good probabilities down. "
+                "Build the VennAbers again from its calibration scores and labels.",
+                stacklevel=2,
             )
         self._epsilon = state["epsilon"]
 
