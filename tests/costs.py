@@ -16,5 +16,5 @@ def long(*values):
 @contextmanager
 def brief_training():
     """For tests of what is done with a glass-box copy, not of how close it is."""
-    with patch.dict(xt.MetaANOVA.fit.__kwdefaults__, steps=300):
+    with patch.dict(xt.MetaANOVA.fit.__wrapped__.__kwdefaults__, steps=300):
         yield

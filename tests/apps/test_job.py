@@ -7,6 +7,7 @@ import torch
 from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
+from tests.costs import long
 from tests.samples import loan_risk, loans, net
 from xai_torch.views import board
 
@@ -110,8 +111,9 @@ def test_default_rows_include_the_nearest_to_a_class_that_is_never_predicted():
     assert 1001 in [row.name for row in report]
 
 
-@pytest.mark.parametrize("failure", ["NaN", "error"])
-@pytest.mark.parametrize("has_impossible_rows", [False, True])
+@pytest.mark.parametrize(
+    ("failure", "has_impossible_rows"), [("NaN", False), ("error", True), long("NaN", True), long("error", False)]
+)
 def test_a_model_need_not_answer_where_the_rules_forbid(failure, has_impossible_rows, tmp_path):
     def model(table):
         if failure == "error" and (table.paid > table.due).any():
@@ -157,3 +159,11 @@ def test_saving_replaces_only_its_own_files_and_only_when_it_succeeds(tmp_path, 
     after = contents(tmp_path)
     assert len(after) == len(before)
     assert {path for path in before if after.get(path) == before[path]} == set(mine)
+
+
+def test_swapped_calibration_labels_stop_the_job_unless_told_otherwise():
+    swapped = np.where(UNSEEN[1] == "good", "bad", "good")
+    options = {"calibration": (UNSEEN[0], swapped), "methods": ["calibration"], "rows": DATA[:1]}
+    with pytest.raises(xt.InputError, match="classes seem to be swapped"):
+        xt.explain(BOX, DATA, **options)
+    assert xt.explain(BOX, DATA, check_labels=False, **options).calibrated is not None

@@ -17,6 +17,7 @@ from xai_torch.apps.checks.model import check_surrogate
 from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
 from xai_torch.apps.checks.shapley import check_ends, check_shapley
 from xai_torch.apps.default_rows import varied_rows
+from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
@@ -78,6 +79,7 @@ def explain(
     output: str | None = None,
     classes: Sequence[Any] | None = None,
     fixed: Sequence[str] = (),
+    check_labels: bool = True,
     random_state: int = 0,
 ) -> Report:
     """Explain a model overall and on some rows, with every method that applies.
@@ -94,6 +96,8 @@ def explain(
             model's own output. For a booster or a logistic model that is the log-odds.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         fixed: Features that a contrast may not change.
+        check_labels: Stop if the calibration labels show that the model was trained on those rows, or has its
+            classes in another order.
     """
     for name, pair in {"calibration": calibration, "test": test}.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -105,6 +109,10 @@ def explain(
     calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
     others = [rows, calibration and calibration[0], test and test[0]]
     box = box_under_rules(model, data, rules, output, classes, Hints(others=others))
+    if calibration is not None and check_labels and (methods is None or "calibrated" in parts_of(methods)):
+        settled = box_for_target(box, target, calibration[1])
+        settled.outputs.require_known_kind()
+        require_honest_labels(settled, *calibration, rules)
     setting = Setting(fixed=fixed, test=test, scale=scale)
     return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
