@@ -43,7 +43,7 @@ class Experiment(Run):
     drop: list[str] = option("Columns to leave out, as a list.", [])
     task: Literal["regression", "classification"] = option("How to read the label.", "regression")
     teacher: Literal["mlp", "forest", "xgboost"] = option("The model to train, or to copy.", "mlp")
-    max_order: int = option("The most features in a term of the NIM.", 2)
+    max_order: int | None = option("The most features in a term of the NIM; by default as the scores call for.", None)
     steps: int | None = option("Training steps; the stage's own default unless given.", None)
     anova: dict[str, Any] = option("Keywords of MetaANOVA, as in --anova.estimator central.", {}, [xt.MetaANOVA])
     nim: dict[str, Any] = option(

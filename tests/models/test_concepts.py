@@ -28,10 +28,10 @@ def test_every_method_explains_the_head_on_the_encoder_s_outputs(model, method):
 
 
 def test_images_and_concepts_come_in_any_form(model):
-    box, values = xt.wrap(model, IMAGES), model.eval().encoder(IMAGES).detach()
+    box, values = xt.wrap(model, IMAGES, output="logit"), model.eval().encoder(IMAGES).detach()
     table = model.concept_table(DataLoader(TensorDataset(IMAGES, torch.tensor(LABELS)), 7))
     for given in (IMAGES, IMAGES.double().numpy(), table, table[NAMES[::-1]], values, values.numpy()):
-        for own in (box, xt.wrap(model, given)):
+        for own in (box, xt.wrap(model, given, output="logit")):
             np.testing.assert_allclose(own.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6)
 
 

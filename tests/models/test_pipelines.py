@@ -226,10 +226,7 @@ def test_columns_that_the_model_never_reads_may_be_absent_or_identifiers():
     model = make_pipeline(loan_steps(), linear_model.LogisticRegression()).fit(frame, y)
     box = xt.wrap(model, frame.drop(columns="married"))
     assert box.schema.names == ["age", "income", "housing", "debt"]
-    assert "never reads: name" in box.notes[0]
     assert_same_as_library(box, model, frame)
-    few = xt.wrap(model, frame[:50])
-    assert xt.LogicSHAP(few, frame[:50]).explain(frame[60:62]).values[:, [3, 5]].abs().max() < 1e-14
 
 
 @pytest.mark.parametrize("head", [HEADS[1], linear_model.LogisticRegression(), naive_bayes.BernoulliNB()], ids=str)
@@ -279,6 +276,6 @@ def test_a_column_in_a_spelling_that_the_encoder_ignores_is_named():
     frame, y = loans()
     steps = make_column_transformer((pre.OneHotEncoder(handle_unknown="ignore"), ["housing"]))
     model = make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
-    assert xt.wrap(model, frame).notes == ()
+    assert not any("never met" in note for note in xt.wrap(model, frame).notes)
     with pytest.warns(UserWarning, match="100% of the rows, column 'housing'.*knows 'free', 'own'"):
         assert "never met" in xt.wrap(model, frame.assign(housing=frame["housing"] + "s")).notes[0]

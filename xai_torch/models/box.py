@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xai_torch.blocks import in_blocks
-from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
+from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing, printable
 from xai_torch.models.outputs import Outputs
+from xai_torch.tables.features import Feature
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
 
@@ -126,7 +127,7 @@ class BlackBox(nn.Module):
         return BlackBox(self.schema, self.core, outputs, self.name, self.device, self.verified, self.notes, self.source)
 
     def extra_repr(self) -> str:
-        return f"{self.name}, features={len(self.schema.features)}, output={self.output!r}"
+        return f"{printable(self.name)}, features={len(self.schema.features)}, output={self.output!r}"
 
     @torch.no_grad()
     def _checked_outputs(self, rows: Tensor) -> Tensor:
@@ -205,12 +206,18 @@ def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
             raise features[j].refusal(features[j].decode(float(codes[culprit])))
 
 
+def _shown_cell(feature: Feature, code: float) -> str:
+    """The row may hold another row's cells, so a level that could identify someone is left out."""
+    value = feature.decode(code)
+    is_hidden = feature.levels is not None and value is not None and value not in feature.listed_levels
+    return f"{feature.name}={'...' if is_hidden else repr(value)}"
+
+
 def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
     # One pass, where `isfinite` takes several. Only a sum that overflows is a false alarm.
     if not math.isfinite(raw.detach().sum()) and not (finite := raw.isfinite()).all():
         row, column = (~finite).nonzero()[0].tolist()
-        cells = zip(schema.features, rows[row].tolist(), strict=True)
-        shown = listing((f"{feature.name}={feature.decode(code)!r}" for feature, code in cells), 40)
+        shown = listing(map(_shown_cell, schema.features, rows[row].tolist()), 40)
         value = "NaN" if raw[row, column].isnan() else float(raw[row, column])
         raise ModelError(
             f"The model returned {value} for this row: {shown}. Explanations also mix the values of "

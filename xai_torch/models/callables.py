@@ -5,8 +5,7 @@ import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,8 +16,8 @@ from torch.nn.parameter import is_lazy
 
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
-from xai_torch.tables.conversion import as_table, as_tensors
-from xai_torch.tables.layouts import TensorLayout
+from xai_torch.tables.conversion import as_numbers, as_table, as_tensors, with_unread
+from xai_torch.tables.layouts import Table, TensorLayout, map_tensors
 from xai_torch.tables.schema import Schema
 
 Select = Callable[[Any], Any]
@@ -43,11 +42,13 @@ class Call:
     Attributes:
         spreads: Several tensors go in as several arguments, not as one tuple or dict.
         as_ids: A frame or array goes in as integers.
+        casts: Floats go to a module in the dtype of its weights, not in their own.
     """
 
     select: Select | None
     spreads: bool = True
     as_ids: bool = False
+    casts: bool = True
 
     def __call__(self, model: Callable[..., Any], inputs: Any) -> Tensor:
         return as_tensor(self.answer(model, inputs))
@@ -72,12 +73,17 @@ class ModuleCall(Core):
         return as_tensor(self.answer(rows)).to(rows.device)
 
     def answer(self, rows: Tensor) -> Any:
-        first = next(state := state_of(self.module), rows)
-        floats = (tensor for tensor in chain([first], state) if tensor is not rows and tensor.is_floating_point())
-        dtype, device = next((tensor.dtype for tensor in floats), None), first.device
-        inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
+        first = next(state_of(self.module), rows)
+        dtype = float_dtype(self.module) if self.call.casts else None
+        inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, first.device)
         with eval_mode(self.module):
             return self.call.answer(self.module, inputs)
+
+    def direct(self, table: Table) -> Tensor:
+        """The outputs on the user's own tensors, which are only moved."""
+        device = next((tensor.device for tensor in state_of(self.module)), None)
+        with eval_mode(self.module):
+            return self.call(self.module, map_tensors(lambda part: part.to(device), table))
 
     @property
     def live_model(self) -> nn.Module:
@@ -103,18 +109,34 @@ class FunctionCall(Core):
     def answer(self, rows: Tensor) -> Any:
         return self.call.answer(self.function, as_table(self.schema, rows))
 
+    def direct(self, table: Table) -> Tensor:
+        """The outputs on a table of the user's own."""
+        return self.call(self.function, with_unread(self.schema.unread, table))
+
     @property
     def live_model(self) -> Callable[..., Any]:
         return self.function
 
 
-def likely_calls(model: Callable[..., Any], schema: Schema, select: Select | None) -> list[Call]:
-    """The ways to call a model that its author may have meant, the likeliest first."""
+def likely_calls(model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None) -> list[Call]:
+    """The ways to call a model on encoded `rows` that its author may have meant, the likeliest first."""
     layout = schema.layout
-    if not isinstance(layout, TensorLayout):
-        may_be_ids = has_embedding(model) and all(c.seen_only or c.levels is not None for c in schema.columns)
-        return [Call(select), *[Call(select, as_ids=True)] * may_be_ids]
-    return tensor_calls(model, layout, select)
+    if isinstance(layout, TensorLayout):
+        calls = tensor_calls(model, layout, select)
+        return calls + [replace(call, casts=False) for call in calls if isinstance(model, nn.Module)]
+    if not (isinstance(model, nn.Module) and has_embedding(model)):
+        return [Call(select)]
+    is_id = [column.seen_only or column.levels is not None for column in schema.columns]
+    as_integers = [Call(select, as_ids=True)] if all(is_id) else []
+    ids = as_numbers(schema, rows)[:, is_id].nan_to_num(0.0)
+    if ids.equal(ids.to(float_dtype(model) or ids.dtype).double()):
+        return [Call(select), *as_integers]
+    # The weights' dtype would turn one id into another.
+    return [*as_integers, Call(select, casts=False), Call(select)]
+
+
+def float_dtype(module: nn.Module) -> torch.dtype | None:
+    return next((tensor.dtype for tensor in state_of(module) if tensor.is_floating_point()), None)
 
 
 def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select | None) -> list[Call]:

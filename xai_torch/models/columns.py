@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import FeatureUnion, Pipeline
+from torch import Tensor
 
 from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters
-from xai_torch.models.host import as_fitted, parts_of, tensor_array
+from xai_torch.models.callables import as_tensor
+from xai_torch.models.host import as_fitted, members_of, parts_of, tensor_array, unwrapped
 from xai_torch.models.plain_frames import for_estimator
-from xai_torch.tables.features import MAX_LEVELS
-from xai_torch.tables.frames import as_frame, is_named
+from xai_torch.models.unread import identifying_columns, unread_by_trial
+from xai_torch.tables.conversion import with_unread
+from xai_torch.tables.frames import as_frame, is_named, with_columns
 from xai_torch.tables.layouts import Table, tensor_parts
 
 _SAMPLE_ROWS = 8
@@ -24,12 +27,15 @@ class Matched:
     """`data` holds the estimator's columns in its order.
 
     Attributes:
-        columns: All of the estimator's columns, if `data` leaves out some that it never reads, or their padding.
+        columns: All of the estimator's names, if `data` leaves out some that it never reads, or their padding.
+        unread: The positions of the estimator's columns that it never reads.
+        labels: What the table calls each of the estimator's columns.
     """
 
     data: Table
     columns: list[Any] | None = None
-    notes: tuple[str, ...] = ()
+    unread: tuple[int, ...] = ()
+    labels: tuple[Any, ...] = ()
 
     def sample(self) -> tuple[Any, list[int]]:
         """A few rows as the estimator takes them, and the position in `data` of each of their columns, or -1."""
@@ -39,10 +45,12 @@ class Matched:
             rows = as_frame(self.data).iloc[:_SAMPLE_ROWS]
         else:
             rows = self.data[:_SAMPLE_ROWS]
-        if self.columns is None:
-            return rows, list(range(rows.shape[1]))
-        positions = as_fitted(pd.DataFrame([range(rows.shape[1])], columns=rows.columns), self.columns)
-        return as_fitted(rows, self.columns), positions.iloc[0].fillna(-1).astype(int).tolist()
+        positions = list(range(rows.shape[1]))
+        for position in self.unread:
+            positions.insert(position, -1)
+        if self.columns is not None:
+            return as_fitted(rows, self.columns), positions
+        return with_unread([(position, None) for position in self.unread], rows), positions
 
 
 def stored_names(estimator: Any) -> list[str]:
@@ -55,15 +63,28 @@ def match_columns(estimator: Any, data: Table) -> Matched:
     steps, last = parts_of(estimator)
     library, names = None if steps else boosters.library_of(last), stored_names(estimator)
     if names and isinstance(data, np.ndarray) and data.shape[1:] == (len(names),):
-        return Matched(pd.DataFrame(data, columns=names, copy=False).infer_objects())
-    if not is_named(data):
-        return Matched(data)
-    data = for_estimator(estimator, data)
-    matched = _by_name(data, names, _unread(steps, names), library == "lightgbm") if names else Matched(data)
+        data = pd.DataFrame(data, columns=names, copy=False).infer_objects()
+    elif is_named(data):
+        data = for_estimator(estimator, data)
+    else:
+        # An array of numbers is read by position, and so are its results: it keeps every column.
+        has_text = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "O"
+        return _by_position(estimator, data) if has_text else Matched(data)
+    matched = _by_name(estimator, data, names, library == "lightgbm") if names else _by_position(estimator, data)
     return replace(matched, data=_with_categories(last, matched.data)) if library else matched
 
 
-def _by_name(data: Table, names: list[str], unread: set[str], has_underscores: bool) -> Matched:
+def _by_position(estimator: Any, data: Table) -> Matched:
+    frame = as_frame(data)
+    read = _read_positions(estimator)
+    if read is None or getattr(estimator, "n_features_in_", None) != frame.shape[1] or len(read) == frame.shape[1]:
+        return Matched(data)
+    unread, kept = tuple(j for j in range(frame.shape[1]) if j not in read), sorted(read)
+    cut = with_columns(data, list(frame.columns[kept])) if is_named(data) else data[:, kept]
+    return Matched(cut, None, unread, tuple(frame.columns))
+
+
+def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: bool) -> Matched:
     frame = as_frame(data)
     # LightGBM stores a space in a name as an underscore.
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
@@ -72,29 +93,55 @@ def _by_name(data: Table, names: list[str], unread: set[str], has_underscores: b
     bare = {name: name.strip("_" if has_underscores else None) for name in names if name not in labels}
     padded = {name: labels[own] for name, own in bare.items() if own in labels and own not in names}
     labels |= padded
+    unread = _unread(estimator, frame[[labels[name] for name in names if name in labels]], names)
     if absent := [repr(name) for name in names if name not in labels and name not in unread]:
         raise InputError(f"The model was fitted on columns that the table lacks: {listing(absent)}.")
-    skipped = [name for name in names if name in unread and name in labels and _is_unwieldy(frame[labels[name]])]
-    kept = [labels[name] for name in names if name in labels and name not in skipped]
-    if len(kept) < len(names) or (padded and not has_underscores):
-        note = f"Left out as identifiers or free text that the model never reads: {listing(skipped)}."
-        return Matched(frame[kept], names, (note,) * bool(skipped))
-    if kept == list(frame.columns):
-        return Matched(data)
-    is_pandas = isinstance(data, pd.DataFrame | pd.Series)
-    return Matched(frame[kept] if is_pandas else nw.from_native(data).select(kept).to_native())
+    kept = [labels[name] for name in names if name not in unread]
+    if unread or (padded and not has_underscores):
+        positions = tuple(j for j, name in enumerate(names) if name in unread)
+        return Matched(with_columns(data, kept), names, positions, tuple(labels.get(name, name) for name in names))
+    return Matched(data if kept == list(frame.columns) else with_columns(data, kept))
 
 
-def _unread(steps: list[Any], names: list[str]) -> set[str]:
-    """The columns that a pipeline's first step drops."""
-    if not steps or not isinstance(first := steps[0], ColumnTransformer):
-        return set()
-    branches = [name for name, branch, _ in first.transformers_ if not (isinstance(branch, str) and branch == "drop")]
-    return set(names) - {names[j] for branch in branches for j in first._transformer_to_input_indices[branch]}
+def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
+    """The columns that the steps are seen to drop, and the identifying or absent ones that a trial shows unread."""
+    read = _read_positions(estimator)
+    dropped = set() if read is None else set(names) - {names[j] for j in read}
+    if not len(frame) or boosters.library_of(estimator):
+        return dropped
+    table = as_fitted(frame, names)
+    absent = [name for name in names if name not in frame and name.strip() not in frame]
+    suspects = [*absent, *identifying_columns(table.drop(columns=list(dropped)))]
+    methods = ("predict_proba", "decision_function", "predict")
+    score = getattr(estimator, next(name for name in methods if hasattr(estimator, name)))
+
+    def answer(rows: pd.DataFrame) -> Tensor:
+        return as_tensor(score(rows))
+
+    return dropped.union(unread_by_trial(answer, table, [name for name in suspects if name not in dropped]))
 
 
-def _is_unwieldy(column: "pd.Series[Any]") -> bool:
-    return column.dtype.kind not in "fiubmM" and column.astype(str).nunique() > MAX_LEVELS
+def _read_positions(estimator: Any) -> set[int] | None:
+    """The only columns that an estimator or a step reads, where its make-up shows them."""
+    estimator = unwrapped(estimator)
+    if isinstance(estimator, Pipeline):
+        steps = [step for _, step in estimator.steps if not (step is None or isinstance(step, str))]
+        return _read_positions(steps[0]) if steps else None
+    if isinstance(estimator, ColumnTransformer):
+        kept = [name for name, branch, _ in estimator.transformers_ if not isinstance(branch, str) or branch != "drop"]
+        return {j for name in kept for j in estimator._transformer_to_input_indices[name]}
+    if isinstance(estimator, FeatureUnion):
+        members = [branch for _, branch in estimator.transformer_list if branch != "drop"]
+    else:
+        # scikit-learn's ensembles hand the table to their members, and only a stack with `passthrough` reads it too.
+        is_plain = type(estimator).__module__.startswith("sklearn.") and not getattr(estimator, "passthrough", False)
+        members = members_of(estimator) if is_plain else []
+    read: set[int] = set()
+    for member in members:
+        if (positions := _read_positions(member)) is None:
+            return None
+        read |= positions
+    return read or None
 
 
 def _with_categories(estimator: Any, data: Table) -> Table:

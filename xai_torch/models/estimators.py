@@ -1,6 +1,7 @@
 """Any estimator as a `BlackBox`: lowered where that is checked to be right, else on the host."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from sklearn.base import BaseEstimator
@@ -8,16 +9,18 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
 from xai_torch.models.columns import match_columns
+from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Plan, Unfaithful
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.models.unread import unread_note
 from xai_torch.tables.frames import as_frame, is_named
-from xai_torch.tables.inference import Hints, infer_schema, opened, require_size
+from xai_torch.tables.inference import Hints, infer_schema, opened, require_size, without_hints_on
 from xai_torch.tables.layouts import Table
 from xai_torch.tables.schema import Schema
 
@@ -34,10 +37,11 @@ class Estimator:
             except NotFittedError as error:
                 raise InputError(f"This {type(model).__name__} is not fitted. Call its `fit` first.") from error
         self._model = estimator_of(model)
-        self._name, self._hints = _name_of(model), hints
+        self._name = _name_of(model)
         if not is_named(data):
             require_size(data, hints)
         self._matched = match_columns(self._model, data)
+        self.hints = without_hints_on(hints, self._matched.labels, self._matched.unread)
         require_size(self._matched.data, hints)
         self._plan = Plan(self._model, *self._matched.sample())
 
@@ -54,14 +58,22 @@ class Estimator:
     def schema(self) -> Schema:
         known = self._plan.known
         closed = [column for column, vocabularies in known.items() if any(own.closed for own in vocabularies)]
-        return opened(infer_schema(self.data, self._hints, known), closed)
+        unread = [(position, None) for position in self._matched.unread]
+        # Whatever is lowered makes floats of all the numbers that no encoder reads.
+        schema = infer_schema(self.data, self.hints, known, takes_integers=not self._plan.may_lower, unread=unread)
+        return opened(schema, closed)
+
+    def require_same_data(self, schema: Schema, rows: Tensor) -> None:
+        """`rows` are all of the data, encoded. A conversion is checked against the same decoded rows."""
+        core = self._host.over(schema).core
+        require_same_data(core, core.direct, schema, self.data, rows)
 
     def box(self, schema: Schema, rows: Tensor) -> BlackBox:
         """A box on the CPU. `rows` are encoded rows of the data, to probe with."""
         name = self._name
-        host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
+        self._host = host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*self._matched.notes, *host.notes, *self._stranger_notes(schema, rows))
+        notes = (*unread_note(len(schema.unread)), *host.notes, *self._stranger_notes(schema, rows))
         try:
             lowered = self._plan.lower(host, rows)
         except NoTensorForm as cause:
@@ -84,9 +96,10 @@ class Estimator:
             values, is_known = [column.decode(code) for code in cells[:, j].tolist()], {*known, None}
             strangers = [value for value in values if value not in is_known]
             if known and (share := len(strangers) / len(values)) >= _SOME_ROWS:
+                levels = replace(column, levels=tuple(known)).level_listing(repr)
                 notes.append(
                     f"In about {share:.0%} of the rows, column {column.name!r} has a value that the model never met, "
-                    f"such as {strangers[0]!r}, and it treats all those alike. It knows {listing(map(repr, known), 4)}."
+                    f"and it treats all those alike. It knows {levels}."
                 )
                 if share > 0.5:
                     warnings.warn(notes[-1], stacklevel=5)

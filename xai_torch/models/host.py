@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import narwhals as nw
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, is_outlier_detector
 from sklearn.frozen import FrozenEstimator
@@ -17,8 +19,9 @@ from xai_torch.models import boosters, probes
 from xai_torch.models.box import Core, call_core
 from xai_torch.models.callables import as_tensor, refuse_gradients
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.tables.conversion import as_table
-from xai_torch.tables.layouts import join_tensors, tensor_parts
+from xai_torch.tables.conversion import as_table, with_unread
+from xai_torch.tables.frames import labels_of, with_columns
+from xai_torch.tables.layouts import Table, join_tensors, tensor_parts
 from xai_torch.tables.schema import Schema
 
 _SEVERAL_LABELS = "This classifier predicts several labels a row. Wrap a function that scores one."
@@ -69,7 +72,16 @@ class EstimatorCall(Core):
 
     def table(self, rows: Tensor) -> Any:
         """Encoded rows as the estimator takes them."""
-        table = as_table(self.schema, rows)
+        return self._as_taken(as_table(self.schema, rows))
+
+    def direct(self, table: Table) -> Tensor:
+        """The outputs on a table of the user's own, with the schema's columns."""
+        answer = self._call_on(self.method, self._as_taken(with_unread(self.schema.unread, table)), **self.options)
+        if self.method == "predict" and self.labels is not None and not self.options:
+            answer = np.asarray(answer).reshape(-1, 1) == self.labels
+        return as_tensor(answer)
+
+    def _as_taken(self, table: Table) -> Any:
         if (parts := tensor_parts(table)) is not None:
             return tensor_array(parts)
         return table if self.columns is None else as_fitted(table, self.columns)
@@ -78,10 +90,13 @@ class EstimatorCall(Core):
         return EstimatorCall(self.estimator, schema, self.columns, method, options)
 
     def _call(self, method: str, rows: Tensor, **options: bool) -> Any:
+        return self._call_on(method, self.table(rows), **options)
+
+    def _call_on(self, method: str, table: Any, **options: bool) -> Any:
         with warnings.catch_warnings():
             # The columns are matched already.
             warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
-            return getattr(self.estimator, method)(self.table(rows), **options)
+            return getattr(self.estimator, method)(table, **options)
 
 
 @dataclass(frozen=True)
@@ -142,10 +157,23 @@ def parts_of(estimator: Any) -> tuple[list[Any], Any]:
     return [*map(unwrapped, steps), *inner], last
 
 
+def members_of(estimator: Any) -> list[Any]:
+    """The fitted models inside a meta-estimator that are handed its whole table."""
+    if hasattr(estimator, "estimators_features_"):
+        return []
+    members = [calibrated.estimator for calibrated in getattr(estimator, "calibrated_classifiers_", ())]
+    members += [getattr(estimator, name) for name in ("estimator_", "regressor_") if hasattr(estimator, name)]
+    return [*members, *getattr(estimator, "estimators_", ())]
+
+
 def as_fitted(frame: Any, columns: Sequence[str]) -> Any:
     """A frame with the padding that the estimator's names have, and gaps in the columns that it never reads."""
-    padded = {name.strip(): name for name in columns if name not in frame and name.strip() not in columns}
-    return frame.rename(columns=padded).reindex(columns=columns)
+    labels = labels_of(frame)
+    padded = {name.strip(): name for name in columns if name not in labels and name.strip() not in columns}
+    if padded := {bare: name for bare, name in padded.items() if bare in labels}:
+        is_pandas = isinstance(frame, pd.DataFrame)
+        frame = frame.rename(columns=padded) if is_pandas else nw.from_native(frame).rename(padded).to_native()
+    return with_columns(frame, columns)
 
 
 def tensor_array(parts: Sequence[Tensor]) -> Any:

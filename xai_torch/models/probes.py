@@ -1,7 +1,6 @@
 """Rows that a model is tried on before anything is built on its answers."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import math
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,6 @@ from xai_torch.errors import ModelError
 from xai_torch.models.box import Core, call_core, require_finite
 from xai_torch.tables.schema import Schema
 
-SomeCore = TypeVar("SomeCore", bound=Core)
 _PROBE_ROWS = 256
 
 
@@ -45,8 +43,7 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
         half = min(len(rows), max(2, len(rows) // 2))
         again = call_core(core, rows[:half].flip(0)).flip(0)
     require_finite(again, rows[:half], schema)
-    gap = float((first[:half].double() - again.double()).abs().max())
-    if gap > max(1e-4, 8 * epsilon(first)) * float(first.double().abs().max()):
+    if gap := disagreement(first[:half], again, first):
         raise ModelError(
             f"The model answered the same rows differently, by up to {gap:.3g}. The likely cause is dropout or "
             "BatchNorm in train mode, or a random draw. Call `.eval()`, or pass the module itself."
@@ -54,15 +51,13 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
     return (first, f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.")
 
 
-def first_working(cores: Sequence[SomeCore], schema: Schema, rows: Tensor) -> tuple[SomeCore, Tensor, str]:
-    """The first way to call a model that passes `probe`. If none does, the first one's error is raised."""
-    errors = []
-    for core in cores:
-        try:
-            return core, *probe(core, schema, rows)
-        except ModelError as error:
-            errors.append(error)
-    raise errors[0]
+def disagreement(first: Tensor, second: Tensor, scale: Tensor | None = None) -> float:
+    """The largest difference between two sets of outputs, or 0 if rounding at the size of `scale` explains it."""
+    if first.shape != second.shape or (first.isnan() != second.isnan()).any():
+        return math.inf
+    gap = float((first.double() - second.double()).abs().nan_to_num(0.0).max())
+    size = float((first if scale is None else scale).double().abs().nan_to_num(0.0, 0.0).max())
+    return gap if gap > max(1e-4, 8 * epsilon(first), 8 * epsilon(second)) * size else 0.0
 
 
 def epsilon(raw: Tensor) -> float:

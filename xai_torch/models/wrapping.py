@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox, call_core, encode
 from xai_torch.models.callables import (
+    Call,
     FunctionCall,
     ModuleCall,
     Select,
@@ -25,12 +28,14 @@ from xai_torch.models.callables import (
     undistributed,
 )
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
+from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
+from xai_torch.models.unread import identifying_columns, unread_by_trial, unread_note
 from xai_torch.models.watch import Watch
 from xai_torch.tables.conversion import as_table
-from xai_torch.tables.frames import as_frame
-from xai_torch.tables.inference import Hints, infer_schema, opened
-from xai_torch.tables.layouts import Table, float64_device
+from xai_torch.tables.frames import FrameLayout, as_frame, is_named, with_columns
+from xai_torch.tables.inference import Hints, infer_schema, opened, without_hints_on
+from xai_torch.tables.layouts import Table, TensorLayout, float64_device, tensor_parts
 from xai_torch.tables.schema import Schema
 
 Device = str | torch.device | None
@@ -140,7 +145,10 @@ def current_box(box: BlackBox) -> BlackBox:
             # Training changes a module's weights, not what its outputs mean.
             fresh = box_for(model, sample, "value", None, source.hints, source.select, box.device)
             return fresh.with_outputs(outputs)
-        return box_for(model, sample, None, source.classes, source.hints, None, box.device)
+        fresh = box_for(model, sample, None, source.classes, source.hints, None, box.device)
+        if box.schema.unread and not set(fresh.schema.names) <= set(box.schema.names):
+            raise InputError("It now reads a column that was not kept.")
+        return fresh
     except (InputError, ModelError) as error:
         raise type(error)(
             f"{box.name} has changed, and no longer fits the data that it was wrapped with. {error} "
@@ -200,8 +208,9 @@ def box_for(
         estimator = Estimator(model, data, hints)
         rows = (schema := estimator.schema()).encode(estimator.data)
         box = estimator.box(schema, probes.spread_rows(rows).cpu()).to(target or rows.device)
+        estimator.require_same_data(schema, rows.cpu())
         watch.settle()
-        box.source = _source(watch, schema, rows, hints)
+        box.source = _source(watch, schema, rows, estimator.hints)
         return _relabelled(box, estimator.data, output, classes)
     if not callable(model):
         raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
@@ -217,24 +226,44 @@ def _callable_box(
     select: Select | None,
     device: torch.device | None,
 ) -> BlackBox:
-    cores: list[ModuleCall | FunctionCall]
+    notes: tuple[str, ...] = ()
     if isinstance(model, nn.Module):
         schema = _module_schema(model, data, hints)
-        module = model if device is None else on_device(model, device)
-        cores = [ModuleCall(module, schema, call) for call in likely_calls(model, schema, select)]
+        live = model if device is None else on_device(model, device)
         device = device or next((tensor.device for tensor in state_of(model)), None)
     else:
-        schema = opened(infer_schema(data, hints))
-        cores = [FunctionCall(model, schema, call) for call in likely_calls(model, schema, select)]
+        live, (data, schema) = model, _function_schema(model, data, hints, select)
+        notes = unread_note(len(schema.unread))
     everything = schema.encode(data)
-    rows = probes.spread_rows(everything).to(float64_device(device or everything.device))
-    core, raw, verified = probes.first_working(cores, schema, rows)
+    everything = everything.to(float64_device(device or everything.device))
+    rows = probes.spread_rows(everything)
+    core, raw, verified = _first_working(live, schema, data, everything, select)
     declared = declared_output(core, rows) if output is None and raw.shape[1] > 1 else None
     outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw), declared)
     name = getattr(model, "__name__", type(model).__name__)
-    notes = (f"{name} is a function of host tables, so it runs on the host.",) * core.on_host
+    if core.on_host:
+        notes += (f"{name} is a function of host tables, so it runs on the host.",)
     source = None if core.live_model is model else _source(Watch(model), schema, everything, hints, select)
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
+
+
+def _first_working(
+    model: Any, schema: Schema, data: Table, rows: Tensor, select: Select | None
+) -> tuple[ModuleCall | FunctionCall, Tensor, str]:
+    """The first way to call a model that passes the probes. If none does, the first one's error is raised."""
+    errors: list[Exception] = []
+    for call in likely_calls(model, schema, rows, select):
+        core = ModuleCall(model, schema, call) if isinstance(model, nn.Module) else FunctionCall(model, schema, call)
+        try:
+            raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
+            # A module takes no frame or array as it is.
+            if isinstance(core, FunctionCall) or isinstance(schema.layout, TensorLayout):
+                require_same_data(core, core.direct, schema, data, rows)
+        except (InputError, ModelError) as error:
+            errors.append(error)
+        else:
+            return core, raw, verified
+    raise errors[0]
 
 
 def _source(watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None) -> Source:
@@ -262,8 +291,30 @@ def _concept_box(
     return BlackBox(schema, box.core, box.outputs, type(model).__name__, box.device, box.verified, (note,), source)
 
 
+def _function_schema(function: Any, data: Table, hints: Hints, select: Select | None) -> tuple[Table, Schema]:
+    """Also the table without the identifying columns that the function never reads."""
+    unread: list[tuple[int, Any]] = []
+    if is_named(data) and not isinstance(data, pd.Series) and len(data):
+        labels = list((frame := as_frame(data)).columns)
+        found = unread_by_trial(partial(Call(select), function), data, identifying_columns(frame))
+        if 0 < len(found) < len(labels):
+            unread = [(labels.index(label), label) for label in found]
+            data = with_columns(data, [label for label in labels if label not in found])
+            hints = without_hints_on(hints, labels, [j for j, _ in unread])
+    return data, opened(infer_schema(data, hints, takes_integers=True, unread=unread))
+
+
 def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
-    schema = infer_schema(data, hints)
+    # Of a frame, only a module with an Embedding may get integers.
+    schema = infer_schema(data, hints, takes_integers=tensor_parts(data) is not None or has_embedding(module))
+    if isinstance(layout := schema.layout, FrameLayout):
+        texts = [j for j, column in enumerate(schema.columns) if column.levels and column.level_numbers is None]
+        if loose := [repr(schema.columns[j].name) for j in texts if not layout.lists_levels(j)]:
+            raise InputError(
+                f"A module gets a text level as its code, and nothing fixes the codes of {listing(loose)}: they would "
+                "shift wherever a table lacks a level. Give each such column a categorical dtype with all the "
+                "levels in the order of training (pd.CategoricalDtype, or Polars' Enum), or pass the codes themselves."
+            )
     if has_embedding(module):
         # Any whole number may be an id, also in a float tensor, which the module casts itself.
         features = (

@@ -12,6 +12,7 @@ from pandas.api import types
 
 from xai_torch.errors import InputError
 from xai_torch.tables.features import Feature
+from xai_torch.tables.identifiers import LARGE, has_large_integers
 from xai_torch.tables.layouts import Table, require_distinct, require_two_axes
 
 
@@ -46,12 +47,27 @@ def as_frame(table: Table) -> pd.DataFrame:
     return frame
 
 
+def labels_of(frame: Table) -> list[Any]:
+    return list(frame.columns if isinstance(frame, pd.DataFrame) else nw.from_native(frame).columns)
+
+
+def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
+    """A frame of any library with just these columns. Those that it lacks hold missing values."""
+    if isinstance(frame, pd.DataFrame | pd.Series):
+        return as_frame(frame).reindex(columns=labels)
+    native = nw.from_native(frame)
+    blanks = [nw.lit(None, nw.Float64()).alias(label) for label in labels if label not in native.columns]
+    return (native.with_columns(blanks) if blanks else native).select(list(labels)).to_native()
+
+
 def plain_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """In the dtype that `read_csv` would give the same values, with NaN for a gap."""
     if column.dtype.kind in "mM" or (isinstance(column.dtype, np.dtype) and column.dtype != object):
         return column
     if types.infer_dtype(column) == "decimal":
         return column.astype(float)
+    if column.hasnans and has_large_integers(column):
+        return column.astype(object).where(column.notna(), np.nan)
     if column.dtype.kind in "fiu":
         return column.astype(float if column.hasnans else column.dtype.numpy_dtype)  # type: ignore[union-attr]
     return column.astype(object).where(column.notna(), np.nan).infer_objects()
@@ -84,6 +100,12 @@ class FrameLayout:
         native = nw.from_native(table)
         return cls(*columns, backend=native.implementation, native_dtypes=tuple(native.schema.dtypes()))
 
+    def lists_levels(self, position: int) -> bool:
+        """Whether a column's dtype fixes its levels and their order, whatever rows the table has."""
+        if self.backend is not None:
+            return isinstance(self.native_dtypes[position], nw.Enum)
+        return isinstance(self.dtypes[position], pd.CategoricalDtype)
+
     def frame(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
         columns = map(column_of, features, codes.T, self.dtypes, self.gaps)
         return pd.DataFrame(dict(zip(self.labels, columns, strict=True)), copy=False)
@@ -92,7 +114,10 @@ class FrameLayout:
         if self.array_dtype is not None:
             if all(feature.levels is None and feature.clock is None for feature in features):
                 return _cast(codes, self.array_dtype)
-            array = self.frame(features, codes).to_numpy()
+            frame = self.frame(features, codes)
+            if (frame.dtypes == self.array_dtype).all() or self.array_dtype.kind == "O":
+                return frame.to_numpy(self.array_dtype, copy=True)
+            array = frame.to_numpy()
             return _cast(array.astype(float), self.array_dtype) if self.array_dtype.kind in "fiub" else array
         frame = self.frame(features, codes)
         if self.backend is None:
@@ -126,6 +151,9 @@ def _in_dtype(values: "pd.Series[Any]", dtype: Any) -> "pd.Series[Any]":
         if new := [value for value in values.dropna() if value not in dtype.categories]:
             dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered)
         return values.astype(dtype)
+    if values.hasnans and has_large_integers(values) and not isinstance(dtype, pd.api.extensions.ExtensionDtype):
+        # Beside a missing value, pandas would make floats of them.
+        return values
     try:
         cast: pd.Series[Any] = values.astype(dtype) if dtype is not None else values.infer_objects()
     except (TypeError, ValueError, OverflowError):
@@ -146,6 +174,9 @@ def _from_native(column: "nw.Series[Any]") -> "pd.Series[Any]":
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = column.cast(nw.String).to_numpy()
         return pd.Series(pd.Categorical(text, dtype.categories if isinstance(dtype, nw.Enum) else None))
+    if dtype.is_integer() and column.null_count() and max(column.max() or 0, -(column.min() or 0)) >= LARGE:
+        # Beside a null, NumPy would make floats of them.
+        return pd.Series(column.to_list(), dtype=object)
     cells: pd.Series[Any] = pd.Series(column.to_numpy(), copy=False)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         cells = cells.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
@@ -164,5 +195,5 @@ def _to_native(cells: "pd.Series[Any]", dtype: Any, backend: Any) -> "nw.Series[
         if backend.is_pyarrow():
             return nw.from_native(text.to_native().dictionary_encode(), series_only=True)  # type: ignore[no-any-return]
         return text.cast(nw.Enum(cells.cat.categories) if isinstance(dtype, nw.Enum) else dtype)
-    column = nw.new_series("", values, backend=backend)
+    column = nw.new_series("", values, dtype if dtype.is_integer() else None, backend=backend)
     return column if dtype == nw.Unknown else column.cast(dtype)

@@ -10,9 +10,18 @@ import torch
 from pandas.api import types
 
 from xai_torch.errors import InputError, listing
-from xai_torch.tables.features import Feature, Vocabulary, infer_feature
+from xai_torch.tables.features import MAX_LEVELS, Feature, Vocabulary, infer_feature
 from xai_torch.tables.frames import FrameLayout, as_frame, is_named
-from xai_torch.tables.layouts import Table, TensorLayout, join_tensors, require_distinct, require_two_axes, tensor_parts
+from xai_torch.tables.identifiers import LARGE, has_large_integers, holds_large_ids
+from xai_torch.tables.layouts import (
+    Table,
+    TensorLayout,
+    integer_column,
+    join_tensors,
+    require_distinct,
+    require_two_axes,
+    tensor_parts,
+)
 from xai_torch.tables.one_hot import grouped
 from xai_torch.tables.schema import Schema, with_unseen
 
@@ -31,12 +40,39 @@ class Hints:
     others: Sequence[Table] = ()
 
 
+def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
+    """Hints for a table with the columns `names`, restated for one without those at the positions `unread`."""
+    if not unread:
+        return hints
+    texts = [str(name) for name in names]
+
+    def read_names(argument: str, columns: Columns) -> list[str]:
+        return [texts[j] for j in _positions(argument, columns, texts) if j not in unread]
+
+    one_hot = hints.one_hot
+    if isinstance(one_hot, Mapping):
+        groups = {name: read_names("one_hot", members) for name, members in one_hot.items()}
+        one_hot = {name: members for name, members in groups.items() if members}
+    return replace(hints, categorical=read_names("categorical", hints.categorical), one_hot=one_hot)
+
+
 def infer_schema(
-    data: Table, hints: Hints | None = None, known: Mapping[int, Sequence[Vocabulary]] | None = None
+    data: Table,
+    hints: Hints | None = None,
+    known: Mapping[int, Sequence[Vocabulary]] | None = None,
+    *,
+    takes_integers: bool = False,
+    unread: Sequence[tuple[int, Any]] = (),
 ) -> Schema:
-    """`known` holds, by position, what the model's encoders know of the columns that they read."""
+    """The schema of a table, as a model reads it.
+
+    Args:
+        known: By position, what the model's encoders know of the columns that they read.
+        takes_integers: The model may compute with integers, so a column with some above 2^53 becomes a category.
+        unread: The model's further columns, as in `Schema`, which `data` leaves out.
+    """
     hints, known = hints or Hints(), known or {}
-    frame, layout = _frame_and_layout(data, hints)
+    frame, layout = _frame_and_layout(data, hints, unread)
     names = [str(label) for label in frame.columns]
     require_distinct(names)
     if not isinstance(hints.one_hot, Mapping | None):
@@ -46,7 +82,8 @@ def infer_schema(
     chosen = _positions("categorical", hints.categorical, names)
     others = [as_frame(table) for table in hints.others if is_named(table)]
 
-    columns = []
+    columns, exact = [], []
+    integer_tensors = set(layout.integer_columns() if isinstance(layout, TensorLayout) else ())
     for j, (label, cells) in enumerate(frame.items()):
         if j in members:
             is_flag = types.infer_dtype(cells, skipna=True) == "boolean"
@@ -57,16 +94,22 @@ def infer_schema(
             # No encoder vouches for these numbers, so only the tables can list them.
             more = [v for other in others if label in other for v in other[label].dropna().unique().tolist()]
             vocabularies.append(Vocabulary(tuple(more), partial=True))
+        is_integer = j in integer_tensors or types.infer_dtype(cells) in ("integer", "integer-na")
+        if takes_integers and is_integer and not vocabularies:
+            if not has_large_integers(cells):
+                exact.append(j)
+            elif cells.nunique() <= MAX_LEVELS or j in integer_tensors:
+                vocabularies.append(Vocabulary(partial=True))
         columns.append(infer_feature(names[j], cells, vocabularies))
     if isinstance(layout, TensorLayout):
         columns = [_of_dtype(column, dtype) for column, (_, dtype) in zip(columns, layout.columns(), strict=True)]
     if not groups:
-        return Schema(tuple(columns), layout)
+        return Schema(tuple(columns), layout, None, tuple(unread), tuple(exact))
     flags = {j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members}
     features, one_hot = grouped(columns, groups, flags)
     require_distinct([feature.name for feature in features])
     _require_size(len(frame), len(features), MAX_FEATURES)
-    return Schema(features, layout, one_hot)
+    return Schema(features, layout, one_hot, tuple(unread), tuple(exact))
 
 
 def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
@@ -80,7 +123,8 @@ def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
             for j, feature in enumerate(schema.features)
             if feature.levels is not None
             and feature.name not in refusing | groups
-            and not (feature.seen_only or any(isinstance(level, bool) for level in feature.levels))
+            and (not feature.seen_only or holds_large_ids(feature))
+            and not any(isinstance(level, bool) for level in feature.levels)
         ],
     )
 
@@ -97,14 +141,25 @@ def require_size(data: Table, hints: Hints) -> None:
     _require_size(*shape, MAX_COLUMNS if hints.one_hot else MAX_FEATURES)
 
 
-def _frame_and_layout(data: Table, hints: Hints) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
+def _frame_and_layout(
+    data: Table, hints: Hints, unread: Sequence[tuple[int, Any]]
+) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
     require_size(data, hints)
     if (parts := tensor_parts(data)) is None:
         frame = as_frame(data)
+        if unread and not is_named(data):
+            # An array's columns keep their numbers.
+            kept = set(range(frame.shape[1] + len(unread))) - {position for position, _ in unread}
+            frame.columns = pd.Index([f"x{j}" for j in sorted(kept)])
         return frame, FrameLayout.of(data, frame)
     layout = TensorLayout.of(data, parts)
     names = [name for name, _ in layout.columns()]
-    return pd.DataFrame(join_tensors(parts).cpu().numpy(), columns=names, copy=False), layout
+    cells = join_tensors(parts).cpu().numpy()
+    frame = pd.DataFrame(cells, columns=names, copy=False)
+    for j in layout.integer_columns():
+        if np.abs(cells[:, j]).max() >= LARGE and (integers := integer_column(parts, j)) is not None:
+            frame.isetitem(j, integers.cpu().numpy())
+    return frame, layout
 
 
 def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:

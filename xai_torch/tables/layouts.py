@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -32,6 +32,13 @@ def tensor_parts(table: Table) -> list[Tensor] | None:
     return None
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], table: Table) -> Table:
+    """A tensor, or a tuple or dict of them, with each tensor changed."""
+    if isinstance(table, Mapping):
+        return {key: change(part) for key, part in table.items()}
+    return change(table) if isinstance(table, Tensor) else tuple(map(change, table))
+
+
 def require_two_axes(shape: Sequence[int]) -> None:
     if len(shape) != 2:
         raise InputError(
@@ -59,6 +66,15 @@ def join_tensors(parts: Sequence[Tensor], traced: bool = False) -> Tensor:
     return torch.cat(
         [torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device), *(p.to(device) for p in flat)], 1
     )
+
+
+def integer_column(parts: Sequence[Tensor], position: int) -> Tensor | None:
+    """One of the columns that `join_tensors` gives, in its own dtype, if that is an integer one."""
+    for part in parts:
+        if position < (width := math.prod(part.shape[1:])):
+            return None if part.is_floating_point() else part.reshape(len(part), width)[:, position]
+        position -= width
+    return None
 
 
 def float64_device(device: torch.device) -> torch.device:

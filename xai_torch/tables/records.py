@@ -30,6 +30,7 @@ _SPELLED: dict[str, tuple[Any, Any]] = {
     "duration": (datetime.timedelta, pd.Timedelta),
     "decimal": (decimal.Decimal, decimal.Decimal),
 }
+_OPTIONAL = ("unread", "exact_columns")
 # The arguments of narwhals' dtypes, in their order.
 _NATIVE = ("categories", "time_unit", "time_zone", "precision", "scale")
 
@@ -42,14 +43,16 @@ def schema_record(schema: Schema) -> Record:
         "code_of": list(schema.one_hot.code_of),
     }
     features = [_feature_record(feature) for feature in schema.features]
-    return {"features": features, "layout": _layout_record(schema.layout), "one_hot": one_hot}
+    record = {"features": features, "layout": _layout_record(schema.layout), "one_hot": one_hot}
+    return record | {name: value_record(getattr(schema, name)) for name in _OPTIONAL if getattr(schema, name)}
 
 
 def schema_from(record: Record) -> Schema:
     if (one_hot := record["one_hot"]) is not None:
         columns = tuple(map(_feature_from, one_hot["columns"]))
         one_hot = OneHot(columns, tuple(one_hot["feature_of"]), tuple(one_hot["code_of"]))
-    return Schema(tuple(map(_feature_from, record["features"])), _layout_from(record["layout"]), one_hot)
+    optional = {name: value_from(record[name]) for name in _OPTIONAL if name in record}
+    return Schema(tuple(map(_feature_from, record["features"])), _layout_from(record["layout"]), one_hot, **optional)
 
 
 def value_record(value: Any) -> Any:

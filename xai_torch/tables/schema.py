@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,16 @@ from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.tables.dates import date_part, source_of
 from xai_torch.tables.features import Feature
 from xai_torch.tables.frames import FrameLayout, as_frame, column_of, is_named
-from xai_torch.tables.layouts import Encoded, Table, TensorLayout, join_tensors, require_two_axes, tensor_parts
+from xai_torch.tables.identifiers import LARGE
+from xai_torch.tables.layouts import (
+    Encoded,
+    Table,
+    TensorLayout,
+    integer_column,
+    join_tensors,
+    require_two_axes,
+    tensor_parts,
+)
 from xai_torch.tables.one_hot import OneHot
 
 
@@ -30,6 +39,10 @@ class Schema:
     features: tuple[Feature, ...]
     layout: FrameLayout | TensorLayout
     one_hot: OneHot | None = None
+    # The model's columns that it never reads: their positions, and their labels if it cannot be called without.
+    unread: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
+    # The integer columns that are numbers here, though the model could tell apart what float64 cannot.
+    exact_columns: tuple[int, ...] = field(default=(), compare=False)
 
     @staticmethod
     def infer(
@@ -70,6 +83,9 @@ class Schema:
         """`[rows, features]` from the codes of the table's own columns."""
         if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
             self._refuse(cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap")
+        if exact := list(self.exact_columns):
+            cause = "would be rounded, unless `data` has such a value too: it has a whole number above 2^53"
+            self._refuse(cells[:, exact].abs() >= LARGE, exact, cause)
         return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
 
     def decode(self, rows: Tensor) -> pd.DataFrame:
@@ -130,11 +146,18 @@ class Schema:
             matched = [given[column.name] for column in columns]
         elif is_named(table) and (had_names or len(absent) < len(columns)):
             raise InputError(f"The table lacks these columns: {listing(map(repr, absent))}.")
-        _require_width(len(matched), len(columns))
+        matched = [matched[j] for j in self._read_positions(len(matched))]
         codes = np.empty((len(frame), len(columns)))
         for j, (column, cells) in enumerate(zip(columns, matched, strict=True)):
             codes[:, j] = column.encode(cells)
         return torch.from_numpy(codes)
+
+    def _read_positions(self, width: int) -> list[int]:
+        """Where the columns are in a table of this width, which may also have those that the model never reads."""
+        if width == len(self.columns) + len(self.unread):
+            return sorted(set(range(width)) - {position for position, _ in self.unread})
+        _require_width(width, len(self.columns))
+        return list(range(width))
 
     def _date_part(self, name: str, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
         """From the encoded column of times that it is a part of."""
@@ -154,14 +177,17 @@ class Schema:
                 raise InputError(f"The dict lacks these keys: {listing(absent)}.")
             parts = [table[key] for key in keys]
         cells = join_tensors(parts, traced)
-        _require_width(cells.shape[1], len(columns))
+        positions = self._read_positions(cells.shape[1])
+        cells = cells[:, positions] if len(positions) < cells.shape[1] else cells
         self._refuse(cells.isinf(), range(len(columns)), "has an infinite value")
         for j, column in enumerate(columns):
             if column.levels is not None:
                 if column.level_numbers is None:
                     # A tensor cannot hold text, so it holds a text level's code.
                     column = replace(column, levels=tuple(range(len(column.levels))), unseen=None)
-                codes = column.encode(pd.Series(cells[:, j].detach().cpu().numpy()))
+                integers = integer_column(parts, positions[j])
+                values = cells[:, j] if integers is None or integers.dtype == torch.bool else integers
+                codes = column.encode(pd.Series(values.detach().cpu().numpy()))
                 cells[:, j] = torch.from_numpy(codes).to(cells.device)
         return cells
 

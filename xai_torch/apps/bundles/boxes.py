@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from xai_torch.models.watch import Watch
 from xai_torch.models.wrapping import Source, box_for, on_device
 from xai_torch.sampling.answers import Answers, outputs_on
 from xai_torch.tables.conversion import as_table
+from xai_torch.tables.frames import FrameLayout
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import TensorLayout
 from xai_torch.tables.records import value_from, value_record
@@ -77,7 +79,10 @@ def require_same_model(model: Any, answers: Answers, schema: Schema, select: Sel
         if isinstance(model, BlackBox) and model.schema is schema:
             box, rows = model, answers.rows.to(model.device)
         else:
-            box = box_for(model, table := as_table(schema, answers.rows), select=select)
+            table = as_table(schema, answers.rows)
+            if isinstance(model, nn.Module) and isinstance(schema.layout, FrameLayout):
+                table = _with_listed_levels(schema, answers.rows)
+            box = box_for(model, table, select=select)
             rows = encode(box, table)
         outputs = outputs_on(box, rows)
         # Whether a model states its decisions depends on whether it was lowered.
@@ -88,6 +93,14 @@ def require_same_model(model: Any, answers: Answers, schema: Schema, select: Sel
         cause = f"it fails on the stored rows. {error}".rstrip(".")
     if cause:
         raise InputError(f"This is not the model that the bundle was saved with: {cause}.")
+
+
+def _with_listed_levels(schema: Schema, rows: Tensor) -> pd.DataFrame:
+    """Decoded rows whose dtypes fix each text level's code to the saved one, as a module needs."""
+    frame = schema.decode(rows)
+    columns = zip(frame.columns, schema.columns, strict=True)
+    texts = {label: column for label, column in columns if column.levels and column.level_numbers is None}
+    return frame.astype({label: pd.CategoricalDtype(list(column.all_levels)) for label, column in texts.items()})
 
 
 def home_of(model: Any) -> torch.device:
@@ -112,10 +125,14 @@ def _core_record(core: Core) -> Record:
         return {"kind": "teacher"}
     if isinstance(core, ModuleCall | FunctionCall):
         call = {"spreads": core.call.spreads, "as_ids": core.call.as_ids, "selects": core.call.select is not None}
+        call["casts"] = core.call.casts
         return {"kind": "module" if isinstance(core, ModuleCall) else "function", **call}
+    # The estimator itself will say what the columns that it never reads are called.
+    unread = {position for position, _ in core.schema.unread}
+    columns = core.columns and [None if j in unread else name for j, name in enumerate(core.columns)]
     return {
         "kind": "estimator",
-        "columns": value_record(core.columns),
+        "columns": value_record(columns),
         "labels": value_record(core.labels),
         "method": core.method,
         "options": core.options,
@@ -164,16 +181,19 @@ def _outer_core(
             f"This is not the model that the bundle was saved with, which is the {record['kind']} {record['name']}."
         )
     if kind == "estimator":
-        from xai_torch.models.estimators import estimator_of  # scikit-learn takes a second to import
+        from xai_torch.models.columns import stored_names  # scikit-learn takes a second to import
+        from xai_torch.models.estimators import estimator_of
         from xai_torch.models.host import EstimatorCall
 
-        columns = value_from(record["columns"])
-        own = EstimatorCall(estimator_of(model), schema, columns and list(columns), record["method"], record["options"])
+        estimator, columns = estimator_of(model), value_from(record["columns"])
+        names = dict(enumerate(stored_names(estimator)))
+        columns = columns and [names.get(j) if name is None else name for j, name in enumerate(columns)]
+        own = EstimatorCall(estimator, schema, columns, record["method"], record["options"])
         if json.dumps(value_record(own.labels)) != json.dumps(record["labels"]):
             raise InputError("This is not the model that the bundle was saved with: it has other classes.")
         return own, schema
     if record["selects"] and select is None:
         raise InputError("The model was wrapped with `select`, a function that no bundle can hold. Pass it to `load`.")
-    call = Call(select, record["spreads"], record["as_ids"])
+    call = Call(select, record["spreads"], record["as_ids"], record.get("casts", True))
     core = ModuleCall(on_device(model, device), schema, call) if kind == "module" else FunctionCall(model, schema, call)
     return core, schema

@@ -16,7 +16,7 @@ from xai_torch.errors import listing
 from xai_torch.models import boosters
 from xai_torch.models.arithmetic import SINGLE
 from xai_torch.models.box import Core
-from xai_torch.models.host import Host, parts_of
+from xai_torch.models.host import Host, members_of, parts_of
 from xai_torch.models.lowering import booster_trees, comparison, sklearn_layers, sklearn_trees
 from xai_torch.models.lowering.first_layer import dense_model
 from xai_torch.models.lowering.heads import Forest, Head, NoTensorForm
@@ -60,6 +60,10 @@ class Plan:
         except Exception as error:
             # Other people's code runs here, and the original can always be called instead.
             self._failure = Unfaithful(f"it cannot be read ({_cause(error)})")
+
+    @property
+    def may_lower(self) -> bool:
+        return self._failure is None
 
     def lower(self, host: Host, rows: Tensor) -> Lowered:
         """Raises `NoTensorForm` unless the copy matches the host on probes made from `rows` of the data."""
@@ -166,12 +170,8 @@ def _own_steps(estimator: Any, sample: Any) -> list[Any]:
 
 
 def _members(estimator: Any) -> Iterator[Any]:
-    """The fitted models inside a meta-estimator that are handed its whole table, and may hold encoders."""
-    if hasattr(estimator, "estimators_features_"):
-        return
-    members = [calibrated.estimator for calibrated in getattr(estimator, "calibrated_classifiers_", ())]
-    members += [getattr(estimator, name, None) for name in ("estimator_", "regressor_")]
-    for member in [*members, *getattr(estimator, "estimators_", ())]:
+    """The members of a meta-estimator that may hold encoders."""
+    for member in members_of(estimator):
         if isinstance(member, (Pipeline, FrozenEstimator, *sklearn_trees.HISTOGRAM)) or boosters.library_of(member):
             yield member
 

@@ -1,0 +1,93 @@
+"""Columns that a model never reads. They are no features, so nothing keeps or shows their values."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.models.probes import disagreement
+from xai_torch.tables.conversion import take_rows_as_they_are
+from xai_torch.tables.frames import labels_of, with_columns
+from xai_torch.tables.layouts import Table
+
+_TRIED_ROWS, _COMPARED_ROWS = 64, 20_000
+_FEW_LEVELS, _MANY_LEVELS = 8, 50
+
+
+class _Tripwire:
+    """A cell that notes any attempt to read it."""
+
+    def __init__(self) -> None:
+        self.was_read = False
+
+    def _read(self, *_: object) -> Any:
+        self.was_read = True
+        raise TypeError("This cell has no value.")
+
+    __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = __hash__ = __bool__ = _read
+    __str__ = __repr__ = __float__ = __int__ = __len__ = __getitem__ = __contains__ = _read
+
+    def __getattr__(self, name: str) -> Any:
+        # NumPy and pandas look for private protocols in any object.
+        self.was_read |= not name.startswith("_")
+        raise AttributeError(name)
+
+
+def identifying_columns(frame: pd.DataFrame) -> list[Any]:
+    """The text columns whose values mostly differ or are many, as names and free text do."""
+    labels = []
+    for label, column in frame.items():
+        if column.dtype.kind not in "fiubmM":
+            count = column.astype(str).nunique()
+            if count > _MANY_LEVELS or count > max(_FEW_LEVELS, column.count() / 2):
+                labels.append(label)
+    return labels
+
+
+def unread_by_trial(answer: Callable[[Table], Tensor], frame: Table, suspects: Sequence[Any]) -> list[Any]:
+    """Those of a frame's `suspects` whose cells a model never touches, and that it answers the same without.
+
+    Equal answers alone would not show it: the model may look for a value that these rows lack.
+    """
+    if not suspects:
+        return []
+    labels = labels_of(frame)
+    positions = list(range(0, len(frame), -(-len(frame) // _COMPARED_ROWS)))
+
+    def tried(rows: Table) -> Tensor | None:
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                return answer(rows)
+        except Exception:
+            # Whatever the model raises, it needs the column.
+            return None
+
+    def without(rows: Table, dropped: Sequence[Any]) -> Table:
+        return with_columns(rows, [label for label in labels if label not in dropped])
+
+    def is_untouched(label: Any) -> bool:
+        rows = take_rows_as_they_are(frame, positions[:_TRIED_ROWS])
+        if not isinstance(rows, pd.DataFrame):
+            # Other libraries hold no Python objects, so there the model must do without the column.
+            return tried(without(rows, [label])) is not None
+        cell = _Tripwire()
+        rows[label] = np.array([cell], object).repeat(len(rows))
+        return tried(rows) is not None and not cell.was_read
+
+    unread = [label for label in suspects if is_untouched(label)]
+    if not unread:
+        return []
+    rows = take_rows_as_they_are(frame, positions)
+    blanked, whole = tried(with_columns(without(rows, unread), labels)), tried(rows)
+    return [] if whole is None or blanked is None or disagreement(whole, blanked) else unread
+
+
+def unread_note(count: int) -> tuple[str, ...]:
+    """It names no column: even the name may say what the table holds."""
+    if not count:
+        return ()
+    return (f"The model never reads {count:,} of the table's columns, so no explanation has them.",)
