@@ -87,15 +87,26 @@ def test_a_large_id_that_data_did_not_announce_is_refused():
 @pytest.mark.parametrize(
     ("function", "columns", "cause"),
     [
-        (lambda t: t["a"] + t.index, {"a": A}, "index"),
+        (lambda t: t["a"] * t.attrs.get("rate", 1), {"a": A}, "more than a row's cells"),
         (lambda t: t["id"] % 7, {"id": 2**60 + np.arange(10_050)}, r"rounded in 'id'"),
         (lambda t: t["at"].dt.nanosecond, {"at": pd.to_datetime(10**18 + np.arange(80))}, "change in 'at'"),
     ],
 )
 def test_a_model_that_answers_otherwise_on_decoded_rows_is_refused_with_the_cause(function, columns, cause):
     frame = pd.DataFrame(columns)
+    frame.attrs["rate"] = 2
     with pytest.raises(xt.InputError, match=cause):
-        xt.wrap(function, frame.set_index(frame.index + 5))
+        xt.wrap(function, frame)
+
+
+def test_a_model_that_reads_the_index_is_refused():
+    with pytest.raises(xt.ModelError, match="index"):
+        xt.wrap(lambda table: table["a"] + table.index, pd.DataFrame({"a": A}))
+
+
+def test_large_ids_beside_fractions_are_refused_for_a_module_on_a_frame():
+    with pytest.raises(xt.InputError, match=r"round the ids above 2\^53 in 'id'"):
+        xt.wrap(Hashed(), pd.DataFrame({"a": A, "id": IDS}))
 
 
 def test_a_module_needs_the_codes_of_text_levels_fixed():
@@ -134,7 +145,7 @@ UNREAD_CASES = {
     "array on the host": (dropping(svm.SVC(), [1, 3]), PEOPLE.to_numpy()),
     "calibrated": (calibration.CalibratedClassifierCV(dropping(LINEAR()), cv=2), PEOPLE),
     "voting": (ensemble.VotingClassifier([(c, dropping(LINEAR(), c)) for c in "ab"], voting="soft"), PEOPLE),
-    "own step": (make_pipeline(preprocessing.FunctionTransformer(two_columns), LINEAR()), PEOPLE.drop(columns="ssn")),
+    "own step": (make_pipeline(preprocessing.FunctionTransformer(two_columns), LINEAR()), PEOPLE),
 }
 
 
@@ -151,6 +162,15 @@ def test_an_unread_column_is_in_no_result_and_no_bundle(model, data, tmp_path):
     loaded, is_array = xt.load(tmp_path, model), isinstance(data, np.ndarray)
     for rows in (data[:9, [1, 3]],) if is_array else (two_columns(data[:9]), data[:9].to_numpy()):
         torch.testing.assert_close(loaded.explain(rows).values, result.values)
+
+
+def test_a_function_around_a_pipeline_keeps_no_unread_identifier():
+    table = PEOPLE.assign(member_id=np.arange(80), ward=A > 0)
+    model = dropping(LINEAR()).fit(table, IS_ILL)
+    assert xt.wrap(model.predict_proba, table).schema.names == ["a", "b"]
+    box = xt.wrap(lambda rows: model.predict_proba(rows), table)
+    assert box.schema.names == ["a", "b", "ward"]
+    np.testing.assert_allclose(box.predict_proba(table), model.predict_proba(table))
 
 
 @pytest.mark.parametrize("library", [pd, pl])

@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
 from xai_torch.tables.conversion import as_numbers, as_table, as_tensors, with_unread
+from xai_torch.tables.identifiers import holds_large_ids
 from xai_torch.tables.layouts import Table, TensorLayout, map_tensors
 from xai_torch.tables.schema import Schema
 
@@ -128,6 +129,13 @@ def likely_calls(model: Callable[..., Any], schema: Schema, rows: Tensor, select
         return [Call(select)]
     is_id = [column.seen_only or column.levels is not None for column in schema.columns]
     as_integers = [Call(select, as_ids=True)] if all(is_id) else []
+    if large := [repr(column.name) for column in schema.columns if holds_large_ids(column)]:
+        if not as_integers:
+            raise InputError(
+                f"A module gets a frame as one tensor of floats, which would round the ids above 2^53 in "
+                f"{listing(large)}. Pass a tuple or dict of tensors, with the ids in an integer one."
+            )
+        return as_integers
     ids = as_numbers(schema, rows)[:, is_id].nan_to_num(0.0)
     if ids.equal(ids.to(float_dtype(model) or ids.dtype).double()):
         return [Call(select), *as_integers]

@@ -111,7 +111,7 @@ def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
         return dropped
     table = as_fitted(frame, names)
     absent = [name for name in names if name not in frame and name.strip() not in frame]
-    suspects = [*absent, *identifying_columns(table.drop(columns=list(dropped)))]
+    suspects = list(dict.fromkeys([*absent, *identifying_columns(table.drop(columns=list(dropped)))]))
     methods = ("predict_proba", "decision_function", "predict")
     score = getattr(estimator, next(name for name in methods if hasattr(estimator, name)))
 
@@ -119,6 +119,15 @@ def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
         return as_tensor(score(rows))
 
     return dropped.union(unread_by_trial(answer, table, [name for name in suspects if name not in dropped]))
+
+
+def dropped_columns(function: Any, labels: list[Any]) -> list[Any]:
+    """The columns that an estimator's own method, such as `pipeline.predict_proba`, is seen to drop."""
+    estimator = function.__self__
+    is_its_own = getattr(function, "__module__", "").startswith("sklearn.")
+    if not is_its_own or (read := _read_positions(estimator)) is None:
+        return []
+    return [name for j, name in enumerate(stored_names(estimator)) if j not in read and name in labels]
 
 
 def _read_positions(estimator: Any) -> set[int] | None:

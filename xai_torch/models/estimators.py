@@ -73,7 +73,7 @@ class Estimator:
         name = self._name
         self._host = host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*unread_note(len(schema.unread)), *host.notes, *self._stranger_notes(schema, rows))
+        notes = (*host.notes, *self._stranger_notes(schema, rows), *unread_note(len(schema.unread)))
         try:
             lowered = self._plan.lower(host, rows)
         except NoTensorForm as cause:

@@ -24,7 +24,10 @@ from xai_torch.tables.frames import labels_of, with_columns
 from xai_torch.tables.layouts import Table, join_tensors, tensor_parts
 from xai_torch.tables.schema import Schema
 
-_SEVERAL_LABELS = "This classifier predicts several labels a row. Wrap a function that scores one."
+_SEVERAL_LABELS = (
+    "This classifier predicts several labels a row. Wrap a function that scores one, or one that gives "
+    "[rows, labels] probabilities, with output='multilabel'."
+)
 
 
 class EstimatorCall(Core):

@@ -46,7 +46,8 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
     if gap := disagreement(first[:half], again, first):
         raise ModelError(
             f"The model answered the same rows differently, by up to {gap:.3g}. The likely cause is dropout or "
-            "BatchNorm in train mode, or a random draw. Call `.eval()`, or pass the module itself."
+            "BatchNorm in train mode, or a random draw. Call `.eval()`, or pass the module itself. "
+            "If it reads a row's index or the other rows, make what it needs a column."
         )
     return (first, f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.")
 

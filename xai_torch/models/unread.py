@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from xai_torch.models.probes import disagreement
 from xai_torch.tables.conversion import take_rows_as_they_are
+from xai_torch.tables.disclosure import is_identifier_name
 from xai_torch.tables.frames import labels_of, with_columns
 from xai_torch.tables.layouts import Table
 
-_TRIED_ROWS, _COMPARED_ROWS = 64, 20_000
+_TRIED_ROWS, _COMPARED_ROWS = 256, 20_000
 _FEW_LEVELS, _MANY_LEVELS = 8, 50
+_LONG_NUMBER = 100_000
 
 
 class _Tripwire:
@@ -38,14 +41,21 @@ class _Tripwire:
 
 
 def identifying_columns(frame: pd.DataFrame) -> list[Any]:
-    """The text columns whose values mostly differ or are many, as names and free text do."""
-    labels = []
-    for label, column in frame.items():
-        if column.dtype.kind not in "fiubmM":
-            count = column.astype(str).nunique()
-            if count > _MANY_LEVELS or count > max(_FEW_LEVELS, column.count() / 2):
-                labels.append(label)
-    return labels
+    """The columns that look like names, free text or account numbers."""
+    return [label for label, column in frame.items() if is_identifier_name(str(label)) or _looks_identifying(column)]
+
+
+def _looks_identifying(column: "pd.Series[Any]") -> bool:
+    if column.dtype.kind in "fbmM":
+        return False
+    if column.dtype.kind in "iu":
+        return bool(column.count() and column.min() >= _LONG_NUMBER and column.nunique() > _FEW_LEVELS)
+    try:
+        count = column.nunique()
+    except TypeError:
+        # Lists and records, which no feature can hold.
+        return True
+    return bool(count > _MANY_LEVELS or count > max(_FEW_LEVELS, column.count() / 2))
 
 
 def unread_by_trial(answer: Callable[[Table], Tensor], frame: Table, suspects: Sequence[Any]) -> list[Any]:
@@ -70,20 +80,37 @@ def unread_by_trial(answer: Callable[[Table], Tensor], frame: Table, suspects: S
         return with_columns(rows, [label for label in labels if label not in dropped])
 
     def is_untouched(label: Any) -> bool:
-        rows = take_rows_as_they_are(frame, positions[:_TRIED_ROWS])
+        rows = take_rows_as_they_are(frame, few)
+        # Most columns show that they are read among their own values, and the model is then given no other.
+        moved = tried(_with_column_of(take_rows_as_they_are(frame, [*few[1:], few[0]]), label, rows))
+        if usual is None or moved is None or disagreement(usual, moved):
+            return False
         if not isinstance(rows, pd.DataFrame):
             # Other libraries hold no Python objects, so there the model must do without the column.
             return tried(without(rows, [label])) is not None
         cell = _Tripwire()
-        rows[label] = np.array([cell], object).repeat(len(rows))
+        cells = np.empty(len(rows), object)
+        cells.fill(cell)
+        rows[label] = pd.Series(cells, rows.index, object)
         return tried(rows) is not None and not cell.was_read
 
+    few = positions[:: -(-len(positions) // _TRIED_ROWS)]
+    usual = tried(take_rows_as_they_are(frame, few))
     unread = [label for label in suspects if is_untouched(label)]
     if not unread:
         return []
     rows = take_rows_as_they_are(frame, positions)
     blanked, whole = tried(with_columns(without(rows, unread), labels)), tried(rows)
     return [] if whole is None or blanked is None or disagreement(whole, blanked) else unread
+
+
+def _with_column_of(source: Table, label: Any, rows: Table) -> Table:
+    """A copy of `rows` with one column taken from `source`."""
+    if not isinstance(rows, pd.DataFrame):
+        return nw.from_native(rows).with_columns(nw.from_native(source)[label]).to_native()
+    changed = rows.copy()
+    changed[label] = source[label].array
+    return changed
 
 
 def unread_note(count: int) -> tuple[str, ...]:

@@ -296,7 +296,16 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
     unread: list[tuple[int, Any]] = []
     if is_named(data) and not isinstance(data, pd.Series) and len(data):
         labels = list((frame := as_frame(data)).columns)
-        found = unread_by_trial(partial(Call(select), function), data, identifying_columns(frame))
+        suspects = identifying_columns(frame)
+        if hasattr(getattr(function, "__self__", None), "get_params"):
+            from xai_torch.models.columns import dropped_columns  # scikit-learn takes a second to import
+
+            dropped = dropped_columns(function, labels)
+        else:
+            dropped = []
+        suspects = [label for label in suspects if label not in dropped]
+        tried = unread_by_trial(partial(Call(select), function), data, suspects)
+        found = [label for label in labels if label in dropped or label in tried]
         if 0 < len(found) < len(labels):
             unread = [(labels.index(label), label) for label in found]
             data = with_columns(data, [label for label in labels if label not in found])

@@ -17,12 +17,17 @@ _IDENTIFIER_NAME = re.compile(
 _EMAIL = re.compile(r"\S@\S+\.\w")
 
 
+def is_identifier_name(name: str) -> bool:
+    """Whether a column is called as identifiers are, such as `customer_id` or `surname`."""
+    return _IDENTIFIER_NAME.search(name) is not None
+
+
 def common_levels(name: str, counts: Mapping[Any, int]) -> tuple[Any, ...]:
     """The levels that may be listed, from each level's number of rows.
 
     A customer may have many rows, so a column of identifiers lists nothing, however often they repeat.
     """
-    if len(counts) > MAX_LISTED_LEVELS or _IDENTIFIER_NAME.search(name):
+    if len(counts) > MAX_LISTED_LEVELS or is_identifier_name(name):
         return ()
     common = [level for level, count in counts.items() if count >= MIN_ROWS]
     rare = [level for level, count in counts.items() if 0 < count < MIN_ROWS]
