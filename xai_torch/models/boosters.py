@@ -30,6 +30,12 @@ def is_bare(model: Any) -> bool:
     return (library := library_of(model)) is not None and isinstance(model, sys.modules[library].Booster)
 
 
+def has_library_rule(estimator: Any) -> bool:
+    """Whether a booster picks its class by its library's own `predict`, which a subclass may replace."""
+    home = getattr(estimator.predict, "__module__", "").partition(".")[0]
+    return isinstance(estimator, BareBooster) or home == library_of(estimator)
+
+
 def booster_of(estimator: Any) -> Any:
     if isinstance(estimator, BareBooster):
         return estimator.booster
@@ -46,12 +52,6 @@ def xgboost_rounds(estimator: Any) -> int:
     booster = booster_of(estimator)
     best = None if isinstance(estimator, BareBooster) else booster.attr("best_iteration")
     return int(booster.num_boosted_rounds()) if best is None else int(best) + 1
-
-
-def xgboost_trees(saved: dict[str, Any]) -> dict[str, Any]:
-    ensemble = saved["learner"]["gradient_booster"]
-    trees: dict[str, Any] = ensemble.get("gbtree", ensemble)["model"]
-    return trees
 
 
 def stored_names(estimator: Any) -> list[str]:
@@ -132,9 +132,10 @@ class CategoryCodes:
         columns = []
         for j, (_, column) in enumerate(as_frame(table).items()):
             if j in self.vocabularies:
-                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(pd.Index(column, dtype=object))
-                column = pd.Series(codes).mask(codes < 0)
-            columns.append(column.to_numpy(np.float64, na_value=np.nan))
+                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(column.to_numpy(object))
+                columns.append(np.where(codes < 0, np.nan, codes))
+            else:
+                columns.append(column.to_numpy(np.float64, na_value=np.nan))
         return np.column_stack(columns)
 
 
@@ -160,8 +161,11 @@ def _lightgbm_positions(booster: Any, columns: list["pd.Series[Any]"]) -> list[i
 
 def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, list[Any]]:
     """The categories that XGBoost 3.1 and later store. Earlier ones take a frame's codes as they are."""
+    # Parsing the trees too would take three times as long.
+    _, found, rest = booster.save_raw("json").decode().partition('"cats":{')
+    categories = json.JSONDecoder().raw_decode("{" + rest)[0] if found else {}
     stored = {}
-    for j, entry in enumerate(xgboost_trees(json.loads(booster.save_raw("json"))).get("cats", {}).get("enc", ())):
+    for j, entry in enumerate(categories.get("enc", ())):
         if "offsets" not in entry:
             stored[j] = entry["values"]
         elif entry["offsets"]:

@@ -157,6 +157,11 @@ def _with_categories(estimator: Any, data: Table) -> Table:
     """A booster takes its categories only in a categorical dtype, which a table read from a file lacks."""
     if not isinstance(data, pd.DataFrame):
         return data
+    if boosters.library_of(estimator) == "xgboost":
+        # Its levels are slow to read, and are needed only for a column that lacks the dtype.
+        positions = boosters.category_positions(boosters.booster_of(estimator))
+        if all(j < data.shape[1] and data.dtypes.iloc[j] == "category" for j in positions):
+            return data
     dtypes = {}
     for j, known in boosters.CategoryCodes.of(estimator, data).vocabularies.items():
         if j < data.shape[1] and (column := data.iloc[:, j]).dtype != "category":

@@ -159,9 +159,13 @@ class TreeEnsemble(Core):
         step = max(1, _TENSOR_WALK_CELLS // len(outputs))
         return self.base + in_blocks(lambda at: self.value[self.walk(rows[at])].flatten(1) @ spread, len(rows), step)
 
-    def walk(self, rows: Tensor, steps: int | None = None) -> Tensor:
-        """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves."""
-        nodes = self.roots.expand(len(rows), -1)
+    def walk(self, rows: Tensor, steps: int | None = None, roots: Tensor | None = None) -> Tensor:
+        """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves.
+
+        Args:
+            roots: `[rows, trees]` where each row starts; by default in every tree.
+        """
+        nodes = self.roots.expand(len(rows), -1) if roots is None else roots
         for _ in range(self.depth if steps is None else steps):
             nodes = self.child(nodes, rows.gather(1, self.feature[nodes]))
         return nodes

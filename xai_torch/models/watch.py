@@ -1,6 +1,5 @@
 """Notices that a model has been trained, refitted or edited, cheaply enough to ask on every call."""
 
-import json
 import operator
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -171,11 +170,11 @@ def _tree_digest(tree: Any) -> list[int]:
     return [_array_digest(array) for array in (tree.value, tree.threshold, tree.children_left, tree.feature)]
 
 
-def _xgboost_digest(booster: Any) -> str:
+def _xgboost_digest(booster: Any) -> tuple[Any, ...]:
     config = booster.save_config()
     # `load_model` leaves the Python object and often the configuration as they were, but not the gains.
     gains = booster.get_score(importance_type="weight" if '"gblinear"' in config else "total_gain")
-    return json.dumps([config, booster.num_boosted_rounds(), booster.attr("best_iteration"), gains])
+    return config, booster.num_boosted_rounds(), booster.attr("best_iteration"), gains
 
 
 def _lightgbm_digest(booster: Any) -> tuple[int, float, float]:

@@ -1,5 +1,6 @@
 """Frames and arrays: taken apart as pandas frames, and put together again in the user's library and dtypes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,12 +108,17 @@ class FrameLayout:
         return isinstance(self.dtypes[position], pd.CategoricalDtype)
 
     def frame(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
+        dtype = self.dtypes[0]
+        is_one_block = isinstance(dtype, np.dtype) and dtype.kind == "f" and all(own == dtype for own in self.dtypes)
+        if is_one_block and _are_numbers(features):
+            # Going column by column would take far longer than a small model.
+            return pd.DataFrame(codes.astype(dtype), columns=list(self.labels), copy=False)
         columns = map(column_of, features, codes.T, self.dtypes, self.gaps)
         return pd.DataFrame(dict(zip(self.labels, columns, strict=True)), copy=False)
 
     def build(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> Table:
         if self.array_dtype is not None:
-            if all(feature.levels is None and feature.clock is None for feature in features):
+            if _are_numbers(features):
                 return _cast(codes, self.array_dtype)
             frame = self.frame(features, codes)
             if (frame.dtypes == self.array_dtype).all() or self.array_dtype.kind == "O":
@@ -138,18 +144,33 @@ def column_of(feature: Feature, codes: NDArray[np.float64], dtype: Any = None, g
         if isinstance(dtype, pd.api.extensions.ExtensionDtype):
             fits = dtype.kind == "f" or (np.nan_to_num(codes) % 1 == 0).all()
             return pd.Series(codes.copy()).astype(dtype if fits else "Float64")
-        return pd.Series(_cast(codes, np.dtype(dtype)))
+        return pd.Series(_cast(codes, np.dtype(dtype)), copy=False)
     # Only the levels in use count, since one that the dtype cannot hold changes the whole column's.
     positions, used = pd.factorize(codes, use_na_sentinel=False)
     levels = feature.all_levels
-    values = pd.Series([gap if np.isnan(code) else levels[int(code)] for code in used], dtype=object)
-    return _in_dtype(values, dtype).take(positions).reset_index(drop=True)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return _categorical([None if math.isnan(code) else levels[int(code)] for code in used], positions, dtype)
+    values = pd.Series([gap if math.isnan(code) else levels[int(code)] for code in used], dtype=object)
+    cast = _in_dtype(values, dtype)
+    return pd.Series(cast.array.take(positions), dtype=cast.dtype, copy=False)
+
+
+def _are_numbers(features: Sequence[Feature]) -> bool:
+    return all(feature.levels is None and feature.clock is None for feature in features)
+
+
+def _categorical(values: list[Any], positions: NDArray[np.intp], dtype: pd.CategoricalDtype) -> "pd.Series[Any]":
+    """`values[positions]`, where None is missing. A value that the dtype lacks becomes its last category."""
+    code_of = {level: code for code, level in enumerate(dtype.categories.tolist())}
+    if new := [value for value in values if value is not None and value not in code_of]:
+        dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered)
+        code_of |= {value: len(code_of) + i for i, value in enumerate(new)}
+    codes = np.array([code_of.get(value, -1) for value in values], np.int64)
+    return pd.Series(pd.Categorical.from_codes(codes[positions], dtype=dtype, validate=False), copy=False)
 
 
 def _in_dtype(values: "pd.Series[Any]", dtype: Any) -> "pd.Series[Any]":
-    if isinstance(dtype, pd.CategoricalDtype):
-        if new := [value for value in values.dropna() if value not in dtype.categories]:
-            dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered)
+    if isinstance(dtype, pd.StringDtype) and types.infer_dtype(values, skipna=True) == "string":
         return values.astype(dtype)
     if values.hasnans and has_large_integers(values) and not isinstance(dtype, pd.api.extensions.ExtensionDtype):
         # Beside a missing value, pandas would make floats of them.

@@ -17,24 +17,26 @@ from xai_torch.models.lowering.treelite_forests import listed_levels, meaning, r
 _LIGHTGBM_ZERO = float(np.float32(1e-35))
 # Bits 2 and 3 of a LightGBM decision type say what counts as missing.
 _MISSING_BITS, _ZERO_IS_MISSING, _NAN_IS_MISSING = 12, 4, 8
+_UBJ_LENGTH_4 = b"L" + (4).to_bytes(8, "big")
 _RAW_LOGIT = "XGBoost gives margins for binary:logitraw. Each P(...) is a logistic function of them."
 
 
 def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
     booster = boosters.booster_of(estimator)
-    if json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear":
+    learner = json.loads(booster.save_config())["learner"]
+    if learner["gradient_booster"]["name"] == "gblinear":
         raise NoTensorForm("XGBoost's linear booster has no tensor form")
-    saved = json.loads(booster[: boosters.xgboost_rounds(estimator)].save_raw("json"))
-    # treelite refuses a model that stores its categories' names.
-    boosters.xgboost_trees(saved).pop("cats", None)
-    model = treelite.frontend.from_xgboost_json(json.dumps(saved), allow_unknown_field=True)
+    saved = booster[: boosters.xgboost_rounds(estimator)].save_raw("ubj")
+    # treelite refuses a model that stores its categories' names, but passes over a key that it does not know.
+    saved = saved.replace(_UBJ_LENGTH_4 + b"cats{", _UBJ_LENGTH_4 + b"skip{")
+    model = treelite.frontend.from_xgboost_ubjson(saved, allow_unknown_field=True)
     forest = read_forest(model, is_strict=True)
 
     missing = float(np.float32(getattr(estimator, "missing", np.nan)))
     # A cell that a sparse matrix leaves out is missing, not 0.
     chain = (*[("blank", 0.0)] * is_sparse, SINGLE, *[("blank", missing)] * (not np.isnan(missing)))
     kind, link = meaning(model, hasattr(estimator, "classes_"))
-    is_raw = kind == "logit" and saved["learner"]["objective"]["name"] == "binary:logitraw"
+    is_raw = kind == "logit" and learner["objective"]["name"] == "binary:logitraw"
     # The wrapper takes these margins for probabilities when it picks a class.
     border = 0.5 if is_raw and not isinstance(estimator, boosters.BareBooster) else 0.0
     categories = listed_levels(forest, boosters.category_positions(booster))
@@ -45,9 +47,9 @@ def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
 def read_lightgbm(estimator: Any) -> Head:
     booster = boosters.booster_of(estimator)
     text = booster.model_to_string()
-    if re.search(r"^is_linear=1", text, re.MULTILINE):
+    if "\nis_linear=1" in text:
         raise NoTensorForm("LightGBM's linear leaves have no tensor form")
-    rewritten = re.sub(r"^decision_type=(.*)", _with_nan_as_missing, text, flags=re.MULTILINE)
+    rewritten = re.sub(r"\ndecision_type=(.*)", _with_nan_as_missing, text)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.txt")
         path.write_text(rewritten, encoding="utf-8")
@@ -62,6 +64,9 @@ def read_lightgbm(estimator: Any) -> Head:
 
 def _with_nan_as_missing(line: re.Match[str]) -> str:
     """treelite misreads `zero_as_missing`, so zeros are blanked before the trees instead."""
-    types = [int(number) for number in line[1].split()]
-    changed = (t - _ZERO_IS_MISSING + _NAN_IS_MISSING if t & _MISSING_BITS == _ZERO_IS_MISSING else t for t in types)
-    return f"decision_type={' '.join(map(str, changed))}"
+    types = line[1].split()
+    zeros = [kind for kind in set(types) if int(kind) & _MISSING_BITS == _ZERO_IS_MISSING]
+    if not zeros:
+        return line[0]
+    changed = {kind: str(int(kind) - _ZERO_IS_MISSING + _NAN_IS_MISSING) for kind in zeros}
+    return "\ndecision_type=" + " ".join(changed.get(kind, kind) for kind in types)

@@ -7,15 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.models import boosters
 from xai_torch.models.box import Core, call_core
-from xai_torch.models.host import Host
+from xai_torch.models.host import Host, parts_of
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.tables.conversion import as_table
 from xai_torch.tables.schema import Schema
 
 _MOST_LEVELS = 512
-_BLOCK = 1024
+# The steps may make thousands of columns of one, so only a model without any gets all probes at once.
+_BLOCK, _BLOCK_WITHOUT_STEPS = 1024, 8192
+_CLOSEST_ROWS = 128
 # Shares of the largest output. Naive Bayes cancels huge terms, and XGBoost sums its trees in float32.
 _TREE_TOLERANCE, _LAYER_TOLERANCE, _FLOAT32_TOLERANCE = 1e-11, 1e-6, 5e-5
 _OWN_RULE = "it picks classes by a rule of its own"
@@ -44,8 +47,9 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
 
 def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float32: bool) -> str:
     """Why the lowered model may not stand in for the original; empty if it may."""
-    blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
-    raw, theirs = core(rows), torch.cat([call_core(host.core, block) for block in blocks])
+    steps, last = parts_of(host.core.estimator)
+    size = _BLOCK if steps else _BLOCK_WITHOUT_STEPS
+    raw, theirs = core(rows), torch.cat([call_core(host.core, block) for block in rows.split(size)])
     tolerance = _TREE_TOLERANCE if isinstance(core, TreeEnsemble) else _LAYER_TOLERANCE
     tolerance = _FLOAT32_TOLERANCE if is_float32 or theirs.dtype == torch.float32 else tolerance
     ours, theirs = raw, theirs.double()
@@ -58,13 +62,23 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
         return f"its tensor copy differs from it by up to {gap:.3g} on probe rows"
     if outputs.classes is None:
         return ""
-    decided = torch.cat([host.core.classes_of(block) for block in blocks])
+    if outputs.width == 1 and outputs.kind == "logit" and boosters.has_library_rule(last):
+        # One cut in a score that matches on every probe. The rows on each side of ours show whether it is the same.
+        chosen = _around(raw[:, 0], outputs.border)
+        rows, raw = rows[chosen], raw[chosen]
+    decided = torch.cat([host.core.classes_of(block) for block in rows.split(size)])
     if (own := core.decisions(rows)) is not None:
         return "" if (own == decided).all() else _OWN_RULE
     # Rounding may settle a tie either way.
     slack = 2 * tolerance * max(float(raw.abs().max()), 1.0)
     nudge = torch.nn.functional.one_hot(decided, outputs.width) if outputs.width > 1 else 2 * decided[:, None] - 1
     return "" if (outputs.top_class(raw + slack * nudge) == decided).all() else _OWN_RULE
+
+
+def _around(scores: Tensor, border: float) -> Tensor:
+    """The positions of the closest scores on each side of a border, and of both extremes."""
+    order, below = scores.argsort(), int((scores <= border).sum())
+    return torch.cat([order[:1], order[max(below - _CLOSEST_ROWS, 0) : below + _CLOSEST_ROWS], order[-1:]])
 
 
 def _near_thresholds(
@@ -77,8 +91,8 @@ def _near_thresholds(
     """Copies of rows that sit on and next to a threshold on their own path, or miss a value there."""
     everyone, tried = np.arange(len(rows)), []
     for steps in np.unique(np.linspace(0, max(trees.depth - 1, 0), 4).astype(int)):
-        reached = trees.walk(torch.from_numpy(rows), steps).numpy()
-        nodes = reached[everyone, random.integers(len(trees.roots), size=len(rows))]
+        roots = trees.roots[torch.from_numpy(random.integers(len(trees.roots), size=(len(rows), 1)))]
+        nodes = trees.walk(torch.from_numpy(rows), steps, roots).numpy()[:, 0]
         feature, threshold = trees.feature.numpy()[nodes], trees.threshold.numpy()[nodes]
         is_cut = np.abs(threshold) < 1e30
         threshold = np.where(is_cut, threshold, 0.0)

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -45,6 +46,7 @@ def _number_splits(
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], list[_Band]]:
     """The thresholds and the ways of a gap for nodes whose inputs have these steps, and the exceptions."""
     cut, gap_right = torch.from_numpy(forest.threshold[nodes]), torch.from_numpy(forest.missing_right[nodes])
+    inputs, width = forest.input[nodes], forest.input.max() + 1
     is_left = operator.lt if forest.is_strict else operator.le
 
     def goes_right(x: Tensor) -> Tensor:
@@ -52,7 +54,11 @@ def _number_splits(
         return torch.where(value.isnan(), gap_right, ~is_left(value, cut))
 
     def last_below(bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int) -> Tensor:
-        return last_input(kinds[:steps], constants, compare, bound)
+        # A booster has few different cuts in each input, and uses each many times.
+        places, distinct = pd.factorize(pd.factorize(bound.numpy(), use_na_sentinel=False)[0] * width + inputs)
+        chosen = np.empty(len(distinct), np.int64)
+        chosen[places] = np.arange(len(places))
+        return last_input(kinds[:steps], constants[:, chosen], compare, bound[chosen])[places]
 
     threshold = last_below(cut, is_left, len(kinds))
     bands = []
@@ -88,11 +94,15 @@ def _level_tables(
     nodes = nodes[np.argsort(forest.input[nodes], kind="stable")]
     for own in np.split(nodes, np.flatnonzero(np.diff(forest.input[nodes])) + 1) if len(nodes) else ():
         values = inputs.slot_values([forest.input[own[0]]])[:, 0].numpy()
-        is_gap, whole = np.isnan(values), np.trunc(values)
+        is_gap = np.isnan(values)
+        codes, code_of_slot = np.unique(np.trunc(values), return_inverse=True)
+        place_of = {code: place for place, code in enumerate(codes.tolist())}
         for node in own.tolist():
             if node in forest.sets:
                 members, members_go_right = forest.sets[node]
-                right = np.isin(whole, members) == members_go_right
+                goes_right = np.full(len(codes), not members_go_right)
+                goes_right[[place_of[member] for member in members if member in place_of]] = members_go_right
+                right = goes_right[code_of_slot]
             else:
                 right = values >= forest.threshold[node] if forest.is_strict else values > forest.threshold[node]
             right[is_gap] = forest.missing_right[node]
