@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from xai_torch.anova.dependence import dependence_notes
 from xai_torch.anova.derivatives import Derivatives, require_gradients
 from xai_torch.anova.response import Response
+from xai_torch.anova.sample_size import sufficient_secants
 from xai_torch.anova.scores import Scores
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.secants import Secants
@@ -46,7 +48,8 @@ class MetaANOVA:
         max_order: The most features in a term, up to 4. By default screening tests pairs, and goes on to larger
             terms where the higher-order scores call for it.
         estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give true shares of variance.
-        samples: Sampled rows behind each score.
+        samples: The fewest sampled rows behind each score. More are drawn if the model's variance rests on few
+            of them, as with a rare class.
         threshold: A term is kept if its score is above this.
         max_terms: The most terms kept of orders 2, 3 and 4.
         selection: `"variance"` applies `threshold` at every order. `"relative"` applies it to single features,
@@ -146,7 +149,7 @@ class MetaANOVA:
                 random = stream(self._seed, "stability", run)
                 rows = sample_rows(self._rows, max(2, round(subsample * len(self._rows))), random)
                 marginals, seed = Marginals(self._box.schema, rows), int(random.integers(2**32))
-                search = self._search(Evaluator(self._box), marginals, seed, steps[run % len(steps)])
+                search = self._search(Evaluator(self._box), rows, marginals, seed, steps[run % len(steps)])
                 counts.update(named(term, self._box.schema.names) for term in search.measured if term in search.kept)
                 self._warn_if_blind(search.scores)
                 bar.update()
@@ -197,14 +200,18 @@ class MetaANOVA:
     def _measured(self, terms: Terms, higher_order: bool) -> Tensor:
         positions = positions_of(terms, self._box.schema.names)
         with Evaluator(self._box, "Scoring terms", self._progress) as evaluator:
-            scores = self._scores(evaluator, self._marginals, self._seed, self._step, self._samples)
+            draw = partial(self._secants, evaluator, self._marginals, self._seed)
+            secants, notes = sufficient_secants(draw, self._rows, self._samples)
+            scores = self._scores(secants, self._marginals, self._step)
             measured = scores.higher_order(positions) if higher_order else scores.total(positions)
+        for note in notes:
+            warnings.warn(note, stacklevel=4)
         self._warn_if_blind(scores)
         return measured
 
     def _screen(self) -> Screening:
         with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
-            search = self._search(evaluator, self._marginals, self._seed, self._step)
+            search = self._search(evaluator, self._rows, self._marginals, self._seed, self._step)
         cautions = dependence_notes(self._box.schema, self._rows)
         for note in (cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]):
             warnings.warn(note, stacklevel=4)
@@ -218,20 +225,25 @@ class MetaANOVA:
             kept=numbers.new_tensor([term in search.kept for term in search.measured], dtype=torch.bool),
             evaluations=evaluator.evaluations,
             estimator=self._estimator,
-            samples=self._samples,
+            samples=len(search.scores.secants.x),
             threshold=self._selection.threshold,
             quantity=self._response.name,
             notes=(*self._warn_if_blind(search.scores), *search.notes, *cautions),
         )
 
-    def _search(self, evaluator: Evaluator, marginals: Marginals, seed: int, step: float) -> Search:
-        sizes = self._samples, max(2, self._samples // 20)
-        scores, rough = (self._scores(evaluator, marginals, seed, step, samples) for samples in sizes)
-        return Search(self._selection, scores, rough).run(self._rows.shape[1])
+    def _search(self, evaluator: Evaluator, rows: Tensor, marginals: Marginals, seed: int, step: float) -> Search:
+        draw = partial(self._secants, evaluator, marginals, seed)
+        secants, notes = sufficient_secants(draw, rows, self._samples)
+        scores, rough = (
+            self._scores(drawn, marginals, step) for drawn in (secants, draw(max(2, len(secants.x) // 20)))
+        )
+        return Search(self._selection, scores, rough, notes=notes).run(rows.shape[1])
 
-    def _scores(self, evaluator: Evaluator, marginals: Marginals, seed: int, step: float, samples: int) -> Scores:
+    def _secants(self, evaluator: Evaluator, marginals: Marginals, seed: int, samples: int) -> Secants:
         x, z = (marginals.draw(samples, stream(seed, "secants", side)) for side in (0, 1))
-        secants = Secants(evaluator, self._response, x, z)
+        return Secants(evaluator, self._response, x, z)
+
+    def _scores(self, secants: Secants, marginals: Marginals, step: float) -> Scores:
         if self._estimator == "secant":
             return Scores(secants, None)
         return Scores(secants, Derivatives(secants, marginals, step, self._estimator == "autograd"))

@@ -27,6 +27,7 @@ class Screening:
         higher_order_stderr: `[candidates]` of those.
         kept: `[candidates]`.
         evaluations: Rows sent to the model.
+        samples: Sampled rows behind each score, which a rare class makes more than were asked for.
         quantity: What was decomposed.
     """
 

@@ -102,6 +102,11 @@ class Secants:
         """`[samples, outputs]` on `x`."""
         return self._contexts[0].cache[()]
 
+    @property
+    def both_outputs(self) -> Tensor:
+        """`[2 samples, outputs]` on `x` and `z`."""
+        return torch.cat([context.cache[()] for context in self._contexts])
+
     def forget(self, terms: Iterable[Term]) -> None:
         """Free the hybrids of sets that no later term will contain."""
         for term in terms:
