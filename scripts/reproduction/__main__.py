@@ -7,7 +7,18 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.reproduction import calibration, concepts, functions, reasons, scale, service, shapley, tables, text
+from scripts.reproduction import (
+    calibration,
+    classes,
+    concepts,
+    functions,
+    reasons,
+    scale,
+    service,
+    shapley,
+    tables,
+    text,
+)
 from scripts.reproduction.teachers import Lines
 
 SYNTHETIC = {
@@ -31,6 +42,8 @@ REAL: dict[str, Callable[[Path], Lines]] = {
     "importance": tables.importance,
     "coverage": calibration.coverage,
     "overconfidence": calibration.overconfidence,
+    "classes": classes.several_classes,
+    "printed": reasons.printed,
     "corpus": text.corpus,
 }
 

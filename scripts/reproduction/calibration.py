@@ -83,7 +83,6 @@ def agreement() -> Lines:
         box = xt.wrap(model.fit(*train), train[0])
         shap = xt.LogicSHAP(box, calibration[0]).explain(rows[:50]).values.numpy()
         explainers: list[Any] = [xt.CalibratedExplainer(box, *calibration, method=own) for own in ("local", "factual")]
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            explainers.append(xt.FastCalibratedExplainer(box, *calibration))
+        explainers.append(xt.FastCalibratedExplainer(box, *calibration))
         found = [tuning.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap) for own in explainers]
         yield [name, kind, *(own["per_row"] for own in found), found[-1]["overall"]]

@@ -86,8 +86,14 @@ def taus() -> Lines:
 
 def orders() -> Lines:
     yield ["`max_order`", "Mean R²", "Least R²", "Mean terms", "Most CPU-seconds"]
-    for order in (1, 2, 3, 4):
+    for order in (1, 2, 3, 4, None):
         nims, seconds = zip(*(timed_copy(_box(name, "mlp"), _split(name), order) for name in FUNCTIONS), strict=True)
         fidelities = [nim.fidelity for nim in nims]
         terms = fmean(len(nim.terms) for nim in nims)
-        yield [order, f"{fmean(fidelities):.4f}", f"{min(fidelities):.4f}", round(terms), round(max(seconds))]
+        yield [
+            order or "Default",
+            f"{fmean(fidelities):.4f}",
+            f"{min(fidelities):.4f}",
+            round(terms),
+            round(max(seconds)),
+        ]

@@ -25,7 +25,7 @@ _LEADERS = 3
 
 
 def absent_files(folder: Path) -> list[str]:
-    names = [*(table.data for table in _TABLES.values()), "adult.csv", "sst2.csv"]
+    names = [*(table.data for table in _TABLES.values()), "letter_recognition.csv", "titanic.csv", "sst2.csv"]
     return [name for name in names if not (folder / name).is_file()]
 
 
@@ -52,11 +52,14 @@ def surrogates(folder: Path) -> Lines:
             teachers["MLP, 4 times longer"] = trained("mlp", split, LONG_RUN)
         for kind, model in teachers.items():
             box = boxed(model, split)
-            for order in (2, 3) if kind == "XGBoost" and name in _WITH_TRIPLES else (2,):
+            orders: list[int | None] = [2]
+            if kind == "XGBoost":
+                orders += [3, None] if name in _WITH_TRIPLES else [None]
+            for order in orders:
                 nim, seconds = timed_copy(box, split, order)
                 scores = teacher_score(box, split)[1], split.score(nim.predict(split.X_test).numpy())[1]
                 fidelities = nim.fidelity, nim.shuffled_fidelity
-                yield [name, kind, order, len(nim.terms), *fidelities, *scores, round(seconds)]
+                yield [name, kind, order or "Default", len(nim.terms), *fidelities, *scores, round(seconds)]
 
 
 def importance(folder: Path) -> Lines:

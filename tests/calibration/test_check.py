@@ -76,6 +76,14 @@ def test_a_drained_top_class_fails(count, monkeypatch):
     assert "The error is more than chance explains" in check.finding
 
 
+@pytest.mark.parametrize(("classes", "sharpness"), [(2, 1), (2, 5), (10, 2), (100, 4)])
+@pytest.mark.parametrize("count", [200, 400, 2200])
+def test_an_error_that_rises_by_a_tenth_fails_on_any_model(classes, sharpness, count):
+    result = reliability(*classified(classes, sharpness, count), 200)
+    assert check_reliability(result).passed
+    assert not check_reliability(replace(result, error_before=0.027, error_after=0.127)).passed
+
+
 def test_a_calibrator_that_flattens_every_row_to_the_base_rate_fails(monkeypatch):
     plant(monkeypatch, ClassCalibrator, lambda triples: torch.full_like(triples, 0.5))
     result = reliability(*classified(2, 1, 1000), 500)

@@ -7,7 +7,7 @@ from scipy.special import expit
 from sklearn.calibration import calibration_curve
 
 import xai_torch as xt
-from scripts.reproduction import calibration
+from scripts.reproduction import calibration, classes
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4000, 2))
@@ -88,3 +88,12 @@ def test_an_infinite_interval_or_the_calibration_rows_themselves_prove_nothing()
     assert "Caution: There were too few calibration rows" in str(report)
     with pytest.raises(xt.InputError, match="These are the calibration rows"):
         xt.CalibratedExplainer(overconfident, X, VALUES, "regression").reliability(X, VALUES)
+
+
+@pytest.mark.long
+def test_calibration_spares_good_models_of_3_to_100_classes(public_data):
+    _, *lines = classes.several_classes(public_data, splits=3)
+    assert len({line[0] for line in lines}) >= 6
+    for _, _, _, _, error, brier, _, _ in lines:
+        (error_before, error_after), (before, after) = (map(float, cell.split(" → ")) for cell in (error, brier))
+        assert error_after < error_before + 0.04 and after < before + 0.015

@@ -43,6 +43,7 @@ class Reliability:
         coverage, width: The share of rows inside their `confidence` interval, and its median width.
         chance: The error that exact probabilities would show on so many rows, or the coverage's standard error.
         error_limit: The largest `error_after` that chance explains, in these rows and in the calibration rows.
+        rise_limit: The largest rise from `error_before` to `error_after` that chance in these rows alone explains.
         loss_before, loss_after: The Brier score of a classifier, or the mean absolute error of a regressor's value.
         loss_limit: The largest `loss_after` that chance explains. Beyond it, calibration has done harm.
     """
@@ -58,6 +59,7 @@ class Reliability:
     coverage: float | None = None
     width: float | None = None
     error_limit: float | None = None
+    rise_limit: float | None = None
     loss_before: float | None = None
     loss_after: float | None = None
     loss_limit: float | None = None
@@ -79,7 +81,8 @@ class Reliability:
         if self.error_before is not None:
             errors = f"{self.error_before:.3f} before calibration and {errors} after"
         return (
-            f"{rows}, {printable(self.quantity)} is off by {errors}, on average (the expected calibration error). "
+            f"{rows}, the expected calibration error of {printable(self.quantity)} (the mean gap between stated and "
+            f"observed shares) is {errors}. "
             f"Chance alone gives about {self.chance:.3f}, and at most {self.error_limit:.3f}."
         )
 
@@ -165,19 +168,25 @@ def _calibration_errors(frame: pd.DataFrame) -> dict[str, Any]:
     # A step fitted to m rows has an interval about 1 / m wide, and adds p (1 - p) / m to the Brier score.
     cost = float(frame["width"].mean()) / 4
     before, after = ((frame[stage] - frame["event"]) ** 2 for stage in ("before", "after"))
+    # The difference of two errors, each a sum of half-normal gaps.
+    figures["rise_limit"] = _Z * math.sqrt(2 * (1 - 2 / np.pi) * _outcome_variances(bins).sum() / n)
     return figures | _losses(before, after, calibration_rows, cost)
+
+
+def _outcome_variances(bins: pd.DataFrame) -> "pd.Series[float]":
+    """Each bin's part in the variance of a row's outcome."""
+    # From what happened, or a calibrator that wrongly states even odds would widen its own limit.
+    rates = (bins["observed"] * bins["rows"] + 1) / (bins["rows"] + 2)
+    return rates * (1 - rates) * bins["rows"] / float(bins["rows"].sum())
 
 
 def _error_limit(bins: pd.DataFrame, calibration_rows: float) -> float:
     """A sound calibrator's error is a sum of half-normal gaps, one for each bin, and its pull toward even odds."""
-    n = float(bins.rows.sum())
-    # From what happened, or a calibrator that wrongly states even odds would widen its own limit.
-    rates = (bins.observed * bins.rows + 1) / (bins.rows + 2)
-    variances = rates * (1 - rates) * bins.rows / n * (1 / n + 1 / calibration_rows)
-    mean, deviation = np.sqrt(2 / np.pi * variances).sum(), np.sqrt((1 - 2 / np.pi) * variances.sum())
-    # Where the model is always right, the row of rank r gets r / (r + 1).
-    pull = math.log(calibration_rows) / calibration_rows
-    return float(mean + _Z * deviation + pull)
+    variances = _outcome_variances(bins) * (1 / float(bins.rows.sum()) + 1 / calibration_rows)
+    # Where the model is always right, the row of rank r gets r / (r + 1). That pull varies by about one row's share.
+    mean = np.sqrt(2 / np.pi * variances).sum() + math.log(calibration_rows) / calibration_rows
+    deviation = np.sqrt((1 - 2 / np.pi) * variances.sum() + 1 / calibration_rows**2)
+    return float(mean + _Z * deviation)
 
 
 def _losses(

@@ -91,7 +91,7 @@ def reliability(result: Reliability) -> Chart:
                 color=colour,
                 linewidth=1,
                 alpha=0.4,
-                label=f"{stage}: off by {error or 0:.3f}",
+                label=f"{stage}: mean error {error or 0:.3f}",
             )
             areas = 20 if is_coverage else 6 + 90 * np.sqrt(own["rows"] / result.n_rows)
             axes.scatter(own["stated"], own["observed"], areas, colour, linewidths=0, zorder=3)
