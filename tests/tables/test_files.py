@@ -31,8 +31,10 @@ def read(tmp_path):
     def read(text, label="paid", categorical=(), **options):
         path = tmp_path / "table.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        frame, read.notes = open_table(path, Reading(**options), label).frame(categorical=categorical)
-        return frame
+        table = open_table(path, Reading(**options), label).typed(categorical=categorical)
+        table.require_typed(table.frame)
+        read.notes = table.notes_on(table.frame)
+        return table.frame
 
     return read
 
@@ -68,8 +70,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
 def test_what_is_left_out_is_noted(read):
     read("Loans of 2020\n" + CLEAN + "Source: our books\n")
     assert read.notes == [
-        "1 line above the table left out: 'Loans of 2020'.",
-        "1 line below the table left out: 'Source: our books'.",
+        "1 line left out above the table, which starts in line 2.",
+        "1 line left out below the table, from line 6 on.",
     ]
 
 
@@ -143,7 +145,7 @@ def test_times_in_one_zone_keep_their_clock(read):
         (["1/31/55", "1/31/99"], "from 1955 to 1999"),
         (["12%", "5%"], "12% is 0.12"),
         (["EU", "NA", "AS"], "--missing NA"),
-        ([*range(20, 45), *["45+"] * 8] * 2, "'45+' in line 27, so it is read as a category"),
+        ([*range(20, 45), *["45+"] * 8] * 2, "has text in line 27, so it is read as a category"),
     ],
 )
 def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
@@ -242,7 +244,7 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         )
         book.sheets["Data"]["A1"] = "Loans"
     for reading, label in ((Reading(), "PAID"), (Reading(sheet="data"), "")):
-        pd.testing.assert_frame_equal(open_table(path, reading, label).frame()[0], expected)
+        pd.testing.assert_frame_equal(open_table(path, reading, label).typed().frame, expected)
     with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
         open_table(path, Reading(), "other")
 
@@ -250,7 +252,7 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
 def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):
     frame = pd.DataFrame({"town": list("aabbb"), "shop": list("vwxyz"), "paid": [1, 0, 1, 1, 0]})
     frame.set_index(["town", "shop"]).to_excel(tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1)
-    pd.testing.assert_frame_equal(open_table(tmp_path / "book.xlsx", Reading()).frame()[0], frame)
+    pd.testing.assert_frame_equal(open_table(tmp_path / "book.xlsx", Reading()).typed().frame, frame)
 
 
 def test_parquet_gives_what_the_text_file_does(tmp_path):
@@ -259,7 +261,7 @@ def test_parquet_gives_what_the_text_file_does(tmp_path):
         since=[datetime.date(2024, 1, 31), datetime.date(2024, 2, 1), None],
     )
     stored.set_axis([7, 3, 9]).to_parquet(tmp_path / "table.parquet")
-    pd.testing.assert_frame_equal(open_table(tmp_path / "table.parquet", Reading()).frame()[0], EXPECTED)
+    pd.testing.assert_frame_equal(open_table(tmp_path / "table.parquet", Reading()).typed().frame, EXPECTED)
 
 
 @pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])

@@ -15,21 +15,24 @@ from torch import nn
 from xai_torch.apps import job
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.dataset import Dataset
+from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
-from xai_torch.errors import InputError, listing
-from xai_torch.models.box import BlackBox
+from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
 from xai_torch.models.files import load_model
 from xai_torch.models.wrapping import box_for, box_for_target, usable_device
 from xai_torch.progress import status
+from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.tables.disclosure import common_levels, level_listing
+from xai_torch.tables.files.reader import TypedTable
 from xai_torch.tables.files.sources import read_text
 from xai_torch.tables.inference import Hints, infer_schema
 from xai_torch.wording import counted
@@ -67,25 +70,31 @@ class Explained:
 def explain_file(path: Path, label: str, options: Options) -> Explained:
     model = None if options.model is None else load_model(options.model, options.trust)
     with status("Reading the table", options.progress):
-        dataset, categorical = read_dataset(path, label, options, model)
-    return _explain(dataset, model, categorical, path.name, options)
+        dataset, categorical, table = read_dataset(path, label, options, model)
+    rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
+    count = len(dataset.features)
+    if outside := [row for row in options.rows if not 0 <= row < count]:
+        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}.")
+    if model is None:
+        ready, used = _with_teacher(dataset, categorical, options), list(table.frame.columns)
+    else:
+        box = _wrapped(model, dataset, categorical, rules, options, table)
+        used = [*(column.name for column in box.schema.columns), str(dataset.labels.name)]
+        table.require_typed(used)
+        ready = _with_model(dataset, model, box, options)
+    dataset = replace(ready.dataset, notes=[*table.notes_on(used), *ready.dataset.notes])
+    return _explain(replace(ready, dataset=dataset), rules, path.name, options)
 
 
 def demo(options: Options) -> Explained:
     data = load_breast_cancer(as_frame=True)
-    dataset = Dataset.of(data.data.assign(diagnosis=data.target_names[data.target]), "diagnosis", [])
-    return _explain(dataset, None, [], "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)", options)
+    dataset = Dataset.of(data.data.assign(diagnosis=data.target_names[data.target]), "diagnosis")
+    source = "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)"
+    return _explain(_with_teacher(dataset, [], options), Rules.parse(""), source, options)
 
 
-def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, options: Options) -> Explained:
-    rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
-    count, label = len(dataset.features), str(dataset.labels.name)
-    if outside := [row for row in options.rows if not 0 <= row < count]:
-        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}.")
-    if options.model is None:
-        ready = _with_teacher(dataset, categorical, options)
-    else:
-        ready = _with_model(dataset, model, categorical, options)
+def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> Explained:
+    count, label = len(ready.dataset.features), str(ready.dataset.labels.name)
     box, features, labels = _with_subject(ready.box, label), ready.dataset.features, ready.dataset.labels
     if options.model is not None and options.check_labels:
         with status("Checking the model against the labels", options.progress):
@@ -95,9 +104,11 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
-    chosen = list(options.rows) or unseen.index[job.varied_rows(box, unseen, value_rules, target)].tolist()
-    measure, score = _score(box, unseen, labels.loc[ready.unseen])
-    commonest = labels.loc[ready.unseen].value_counts(normalize=True).max()
+    chosen = list(options.rows) or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
+    # The model need not have an answer for a row that the rules forbid.
+    scored = unseen.index[value_rules.obeyed(encode(box, unseen)).cpu().numpy()]
+    measure, score = _score(box, features.loc[scored], labels.loc[scored])
+    commonest = labels.loc[scored].value_counts(normalize=True).max()
     baseline = "" if box.classes is None else f"; always guessing the commonest class gives {commonest:.3f}"
     kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
     notes = [*box.notes, *ready.dataset.notes]
@@ -109,17 +120,17 @@ def _explain(dataset: Dataset, model: Any, categorical: list[str], source: str, 
         facts={
             "Model": f"{ready.origin}; predicts {kind}",
             "Data": f"{source}: {counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
-            "Quality": f"{measure} {score:.3f} on {len(unseen):,} rows {ready.use}{baseline}",
+            "Quality": f"{measure} {score:.3f} on {len(scored):,} rows {ready.use}{baseline}",
             **({"Note": " ".join(notes)} if notes else {}),
         },
         model={
             "label": label,
             "teacher": options.teacher_kind,
             "source": options.model,
-            "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(unseen)},
+            "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(scored)},
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[check_quality(measure, score, 0.0 if box.classes is None else commonest, len(unseen))],
+        checks=[check_quality(measure, score, 0.0 if box.classes is None else commonest, len(scored))],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
@@ -146,8 +157,18 @@ def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options
     return _Prepared(box, dataset, train, calibration, test, origin, "that it was not trained on")
 
 
-def _with_model(dataset: Dataset, model: Any, categorical: Sequence[str], options: Options) -> _Prepared:
-    box = box_for(model, dataset.features, options.output, hints=Hints(categorical), device=options.device)
+def _wrapped(
+    model: Any, dataset: Dataset, categorical: Sequence[str], rules: Rules, options: Options, table: TypedTable
+) -> BlackBox:
+    try:
+        return box_under_rules(model, dataset.features, rules, options.output, None, Hints(categorical), options.device)
+    except (InputError, ModelError):
+        # A column that had to stay text is the likelier cause.
+        table.require_typed(dataset.features.columns)
+        raise
+
+
+def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -> _Prepared:
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
             raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")

@@ -31,7 +31,7 @@ class Dataset:
     kept: Sequence[str] = ()
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, label: str, notes: list[str], kept: Sequence[str] = ()) -> "Dataset":
+    def of(cls, frame: pd.DataFrame, label: str, kept: Sequence[str] = ()) -> "Dataset":
         labels = frame[label].dropna().infer_objects()
         if labels.dtype.kind in "mM":
             raise InputError(f"{label!r} holds times. A label is a number or a class.")
@@ -50,14 +50,14 @@ class Dataset:
             labels = labels.astype(np.int64)
         unlabelled = len(frame) - len(labels)
         note = f"{counted(unlabelled, 'row')} without a value of {label} left out."
-        return cls(frame.drop(columns=label), labels, notes + [note] * bool(unlabelled), kept)
+        return cls(frame.drop(columns=label), labels, [note] if unlabelled else [], kept)
 
     def has_classes(self, task: str | None) -> bool:
         """Text, two values, or up to ten whole numbers are classes, unless `task` says otherwise."""
         labels, count = self.labels, self.labels.nunique()
         is_number = is_numeric_dtype(labels) and not is_bool_dtype(labels)
         if task == "regression" and not is_number:
-            raise InputError(f"Regression needs numbers, but {labels.name!r} has {labels.tolist()[0]!r}.")
+            raise InputError(f"Regression needs numbers, but {labels.name!r} holds other values.")
         few = count == 2 or (labels.dtype.kind in "iu" and count <= _FEW_WHOLE_VALUES)
         has_classes = task == "classification" if task else not is_number or few
         if has_classes and count > MAX_CLASSES:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xai_torch.errors import ModelError
 from xai_torch.models.box import BlackBox
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.wrapping import Device, box_for
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.tables.conversion import as_table
@@ -21,13 +21,14 @@ def box_under_rules(
     output: str | None = None,
     classes: Sequence[Any] | None = None,
     hints: Hints | None = None,
+    device: Device = None,
 ) -> BlackBox:
     """`box_for`, which probes only the possible rows of `data` if the model fails on others.
 
     All rows come first because rules are bound to a schema, and only the model knows which columns and levels count.
     """
     try:
-        return box_for(model, data, output, classes, hints)
+        return box_for(model, data, output, classes, hints, device=device)
     except ModelError:
         on_values, hints = split_rules(rules)[0], hints or Hints()
         if not on_values or isinstance(model, BlackBox):
@@ -37,4 +38,5 @@ def box_under_rules(
         possible, dropped = ValueRules(on_values, schema).possible_rows(rows, "data")
         if not dropped:
             raise
-    return box_for(model, as_table(schema, possible), output, classes, replace(hints, others=[data, *hints.others]))
+    hints = replace(hints, others=[data, *hints.others])
+    return box_for(model, as_table(schema, possible), output, classes, hints, device=device)

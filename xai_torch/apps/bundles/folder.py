@@ -111,7 +111,8 @@ def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes, overwrit
     by_role = {name.partition("-")[0]: folder / name for name in earlier}
     try:
         for name, content in {**files, MANIFEST: manifest}.items():
-            with write_whole(folder / name, by_role.get(name.partition("-")[0])) as file:
+            # A file of a kind that the earlier bundle lacked is as private as that bundle was.
+            with write_whole(folder / name, by_role.get(name.partition("-")[0], folder / MANIFEST)) as file:
                 file.write(content)
     except OSError:
         for name in added:

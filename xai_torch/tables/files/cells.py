@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +13,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from xai_torch.errors import InputError, listing
+from xai_torch.tables.disclosure import common_levels
 from xai_torch.tables.files import times
 from xai_torch.tables.files.numbers import Readings, is_serial, read_numbers
 from xai_torch.tables.files.options import Reading
+from xai_torch.wording import counted
 
 # "None" is left out on purpose: it is a common category.
 GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
@@ -75,6 +78,8 @@ class Typist:
         lines: The file's line of each row.
         keeps_dates: Dates stay text.
         keeps_spellings: Levels that are nearly the same stay apart.
+        notes: By column, what was assumed. They go into reports, so they quote no value that could identify someone.
+        faults: By column, why it could not be typed. Such a column stays text.
     """
 
     reading: Reading
@@ -82,7 +87,8 @@ class Typist:
     separator: str = ""
     keeps_dates: bool = False
     keeps_spellings: bool = False
-    notes: list[str] = field(default_factory=list)
+    notes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    faults: dict[str, InputError] = field(default_factory=dict)
     # What other columns show: decimal marks, the same where a comma shows them, and whether days come first.
     _marks: set[str] = field(default_factory=set)
     _marks_by_comma: set[str] = field(default_factory=set)
@@ -92,7 +98,11 @@ class Typist:
         typed: dict[str, pd.Series[Any] | None] = dict.fromkeys(columns)
         for is_last_try in (False, True):
             for name in [name for name, column in typed.items() if column is None]:
-                typed[name] = self._typed(self._column(name, columns[name]), name in categorical, is_last_try)
+                cells = self._column(name, columns[name])
+                try:
+                    typed[name] = self._typed(cells, name in categorical, is_last_try)
+                except InputError as fault:
+                    typed[name], self.faults[name] = cells.spread(cells.values), fault
         return {name: column for name, column in typed.items() if column is not None}
 
     def _column(self, name: str, cells: NDArray[Any]) -> _Column:
@@ -100,7 +110,9 @@ class Typist:
         # Among regions or countries, NA is North America or Namibia.
         is_code = len(column.values) > 2 and all(map(_CODE.fullmatch, column.values)) and not self.keeps_spellings
         if is_code and "NA" in column.values:
-            self.notes.append(f"In column {name!r}, NA is read as a code like the others. If not, pass --missing NA.")
+            self.notes[name].append(
+                f"In column {name!r}, NA is read as a code like the others. If not, pass --missing NA."
+            )
         return column.without([value == "NA" and not is_code for value in column.values])
 
     def _typed(self, column: _Column, is_categorical: bool, is_last_try: bool) -> "pd.Series[Any] | None":
@@ -131,10 +143,15 @@ class Typist:
         keys = list(map(_spelling_key, column.values))
         rare_first = np.bincount(column.codes[column.codes >= 0]).argsort(kind="stable").tolist()
         commonest = {keys[code]: column.values[code] for code in rare_first}
-        pairs = zip(column.values, keys, strict=True)
-        if changes := [f"{value!r} as {commonest[key]!r}" for value, key in pairs if value != commonest[key]]:
-            self.notes.append(f"Column {column.name!r} is read with {listing(changes, 3)}.")
-        return [commonest[key] for key in keys]
+        levels = [commonest[key] for key in keys]
+        changes = {value: level for value, level in zip(column.values, levels, strict=True) if value != level}
+        if changes:
+            common = common_levels(column.name, column.spread(levels).value_counts().to_dict())
+            shown = [f"{value!r} as {level!r}" for value, level in changes.items() if level in common]
+            if len(shown) < len(changes):
+                shown.append(f"{counted(len(changes) - len(shown), 'spelling')} as a commoner one")
+            self.notes[column.name].append(f"Column {column.name!r} is read with {listing(shown, 3)}.")
+        return levels
 
     def _numbers(self, column: _Column, readings: Readings, is_last_try: bool) -> "pd.Series[Any] | None":
         marks = readings.marks
@@ -147,7 +164,7 @@ class Typist:
             marks = [self._settled_mark(column, int(readings.doubtful.argmax()))]
         values = readings.values[marks[0]]
         if readings.units == {"%"}:
-            self.notes.append(f"Column {column.name!r} is read as fractions: 12% is 0.12.")
+            self.notes[column.name].append(f"Column {column.name!r} is read as fractions: 12% is 0.12.")
         is_whole = bool((np.abs(values) < 2**53).all() and (values % 1 == 0).all())
         return column.spread(values.astype(np.int64) if is_whole else values)
 
@@ -166,19 +183,21 @@ class Typist:
     def _refuse_spoilt_numbers(self, column: _Column, readings: Readings) -> None:
         if column.share(is_number := np.isfinite(np.fmax(*readings.values.values()))) < _MOSTLY:
             if _FEW_VALUES < len(column.values) <= len(column.codes) / 2:
-                cell = self._cell(column, int(is_number.argmin()))
-                self.notes.append(f"{cell}, so it is read as a category, although most of it is numbers.")
+                self._note_text(
+                    column, int(is_number.argmin()), "so it is read as a category, although most of it is numbers"
+                )
             return
         is_read = max((np.isfinite(values) for values in readings.values.values()), key=column.share)
         if is_read.all():
             cause = f"Column {column.name!r} mixes the units {listing(sorted(readings.units))}"
         else:
-            cause = f"{self._cell(column, int(is_read.argmin()))}, but looks like numbers otherwise"
+            spoilt = int(is_read.argmin())
+            cause = f"{self._cell(column, spoilt)}, but looks like numbers otherwise"
             if len(column.values) <= _FEW_VALUES:
-                self.notes.append(f"{cause}. It is read as a category.")
+                self._note_text(column, spoilt, "so it is read as a category, although most of it is numbers")
                 return
             if len(column.values) == len(column.codes) and is_serial(readings.values["."][is_read]):
-                self.notes.append(f"{cause}. As it numbers the rows, it is read as an identifier.")
+                self._note_text(column, spoilt, "but otherwise numbers the rows, so it is read as an identifier")
                 return
         raise InputError(f"{cause}. {self._ways_out(column)}")
 
@@ -200,12 +219,19 @@ class Typist:
         if values.hasnans:
             cause = f"{self._cell(column, int(values.isna().to_numpy().argmax()))}, which is no date like its others"
             raise InputError(f"{cause}. {self._ways_out(column)}")
-        self.notes += [f"Column {column.name!r} {remark}." for remark in times.assumptions(column.values, values)]
+        for remark in times.assumptions(column.values, values):
+            self.notes[column.name].append(f"Column {column.name!r} {remark}.")
         return column.spread(values)
 
+    def _note_text(self, column: _Column, value: int, consequence: str) -> None:
+        line = self._line(column, value)
+        self.notes[column.name].append(f"Column {column.name!r} has text in line {line}, {consequence}.")
+
     def _cell(self, column: _Column, value: int) -> str:
-        line = self.lines[(column.codes == value).argmax()]
-        return f"Column {column.name!r} has {column.values[value][:60]!r} in line {line}"
+        return f"Column {column.name!r} has {column.values[value][:60]!r} in line {self._line(column, value)}"
+
+    def _line(self, column: _Column, value: int) -> int:
+        return int(self.lines[(column.codes == value).argmax()])
 
     def _ways_out(self, column: _Column) -> str:
         return f"Mend it, name it as a gap with --missing, or pass {column.name!r} to --categorical or --drop."

@@ -60,7 +60,10 @@ def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str,
             f"The rows of {path} have one cell more than its header. If the first holds row names, as R's write.table "
             "saves them, begin the header with a separator. Otherwise add the name that it lacks."
         )
-    notes = [f"{counted(start, 'line')} above the table left out: {_shown(head[0][1])}."] * bool(start)
+    # No note quotes the file: a report is passed on, and these lines may name someone.
+    notes = (
+        [f"{counted(start, 'line')} left out above the table, which starts in line {head[start][0]}."] if start else []
+    )
     return Start(head[start], chain(padded[start + has_header :], lines), notes)
 
 
@@ -79,12 +82,13 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
 
     is_row = np.arange(len(cells)) < _end(cells, reading.footer)
     if not is_row.all():
-        notes.append(f"{counted(int((~is_row).sum()), 'line')} below the table left out: {_shown(cells[~is_row][0])}.")
+        below = numbers[~is_row]
+        notes.append(f"{counted(len(below), 'line')} left out below the table, from line {below[0]} on.")
     if has_header and (repeats := is_row & (cells == np.array(first, _TEXT)).all(1)).any():
         notes.append(f"{counted(int(repeats.sum()), 'line')} that repeat the header left out.")
         is_row &= ~repeats
     if has_header and _starts_with_units(cells):
-        notes.append(f"Line {numbers[0]} left out as a row of units: {_shown(cells[0])}.")
+        notes.append(f"Line {numbers[0]} left out as a row of units.")
         is_row[0] = False
     if not is_row.any():
         raise InputError(f"{path} has a header but no rows.")

@@ -1,7 +1,7 @@
 """A CSV, TSV, workbook or Parquet file as a frame."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,31 @@ from xai_torch.tables.files.grid import Grid, find_grid, totals_error
 from xai_torch.tables.files.options import Reading
 from xai_torch.tables.frames import plain_column
 from xai_torch.tables.layouts import require_distinct
+
+
+@dataclass(frozen=True)
+class TypedTable:
+    """A file's table. What is amiss in a column only matters once that column is known to be used.
+
+    Attributes:
+        frame: A column that could not be typed is text.
+        notes: What was left out of the file.
+        column_notes, faults: By column, what was assumed, and why it could not be typed.
+    """
+
+    frame: pd.DataFrame
+    notes: list[str]
+    column_notes: Mapping[str, list[str]]
+    faults: Mapping[str, InputError]
+
+    def require_typed(self, columns: Iterable[str]) -> None:
+        for name in columns:
+            if name in self.faults:
+                raise self.faults[name]
+
+    def notes_on(self, columns: Iterable[str]) -> list[str]:
+        """Those on the file as a whole, and those on these columns."""
+        return [*self.notes, *(note for name in columns for note in self.column_notes.get(name, ()))]
 
 
 @dataclass(frozen=True)
@@ -43,10 +68,10 @@ class TableFile:
         guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, self.names, 1))
         raise InputError(f"{flag} {wanted!r} is not a column.{guess} Columns: {listing(self.names, 60)}.")
 
-    def frame(
+    def typed(
         self, dropped: Sequence[str] = (), categorical: Sequence[str] = (), has_model: bool = False
-    ) -> tuple[pd.DataFrame, list[str]]:
-        """The typed columns, and notes on what was left out or assumed.
+    ) -> TypedTable:
+        """The columns as numbers, times, booleans or categories.
 
         Args:
             has_model: The columns are for a model that exists, which most likely met its text as `read_csv` gives it.
@@ -57,7 +82,7 @@ class TableFile:
         frame = pd.DataFrame({name: columns[name] for name in self.names if name not in dropped}, copy=False)
         if self.reading.footer is None:
             self._refuse_totals(frame)
-        return frame, [*self.grid.notes, *typist.notes]
+        return TypedTable(frame, self.grid.notes, typist.notes, typist.faults)
 
     def _refuse_totals(self, frame: pd.DataFrame) -> None:
         numbers = {name: c.to_numpy(float) for name, c in frame.items() if c.dtype.kind in "fi" and len(c) > 3}
