@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from xai_torch.apps.bundles.loading import Bundle
 from xai_torch.apps.options import Serving
@@ -40,6 +41,10 @@ def serve(bundle: Bundle, options: Serving) -> None:
     gc.freeze()
     host = f"[{address}]" if ":" in address else address
     print(f"Serving the bundle {bundle.contents.version} on http://{host}:{port}", flush=True)
+    server_of(app).run([listener])
+
+
+def server_of(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         http=guarded_protocol(),
@@ -48,7 +53,7 @@ def serve(bundle: Bundle, options: Serving) -> None:
         ws="none",
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    return uvicorn.Server(config)
 
 
 def _token(options: Serving) -> str | None:
