@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from lightgbm import LGBMClassifier
 from sklearn import compose, ensemble, impute, linear_model, neighbors, pipeline, preprocessing
 
@@ -82,7 +83,7 @@ def test_in_python_batch_and_the_service(model, capsys):
 
 @pytest.mark.parametrize("model", ["linear", "lightgbm"], indirect=True)
 def test_in_explain_with_the_user_s_model(model, capsys):
-    pd.concat([ROWS.assign(y="LEAVES"), X.assign(y=Y)]).to_csv("t.csv", index=False)
+    pd.concat([ROWS.assign(y="LEAVES"), X.assign(y=Y)]).rename(columns=str.upper).to_csv("t.csv", index=False)
     flags = "--label y --model model.joblib --trust --methods reasons --rows 0 1 2 3 4 5 6"
     assert run(f"explain t.csv {flags}") == 0
     rows = json.loads(Path("xai-report/results.json").read_text())["rows"]
@@ -118,7 +119,11 @@ def test_long_ids_reach_the_model_whole_from_a_file_and_a_request(source, tmp_pa
     model = pipeline.make_pipeline(steps, linear_model.LinearRegression()).fit(frame, frame["shop"] % 8)
     joblib.dump(model, "model.joblib")
     table = frame.assign(y=frame["shop"] % 8 + frame["age"] / 99)
-    table.to_csv(source, index=False) if source.endswith("csv") else table.to_parquet(source)
+    if source.endswith("csv"):
+        spellings = ["{}", "{:,}", "{}.0", "{:,}.00", "+{}"] * 6
+        table.assign(shop=list(map(str.format, spellings, table["shop"]))).to_csv(source, index=False)
+    else:
+        table.to_parquet(source)
     flags = "--label y --model model.joblib --trust --methods reasons --rows 0 --bundles bundles"
     assert run(f"explain {source} {flags}") == 0
     xt.save(xt.LogicSHAP(model, frame), "bundle")
@@ -128,3 +133,19 @@ def test_long_ids_reach_the_model_whole_from_a_file_and_a_request(source, tmp_pa
     with served("bundle") as client:
         results = explain(client, [{"shop": shop, "age": 1} for shop in shops]).json()["results"]
     np.testing.assert_allclose([result["predictions"] for result in results], [1, 2, 3], atol=1e-6)
+
+
+def code_net():
+    """It answers with the code of the first column."""
+    net = torch.nn.Linear(2, 1, bias=False)
+    net.weight.data = torch.tensor([[1.0, 0.0]])
+    return net
+
+
+def test_a_parquet_file_s_categories_fix_a_module_s_codes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plans = pd.Categorical(X["plan"], ["Two years", "absent", PLAN, "One year"])
+    X.assign(plan=plans, y=plans.codes + X["age"] / 99).to_parquet("t.parquet")
+    assert run("explain t.parquet --label y --model tests.shipping.test_levels:code_net --methods reasons") == 0
+    rows = json.loads(Path("xai-report/results.json").read_text())["rows"]
+    assert [row["prediction"] for row in rows] == [plans.codes[row["row"]] for row in rows]

@@ -21,7 +21,7 @@ from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
-from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
@@ -261,7 +261,7 @@ def _split_notes(ready: _Prepared, options: Options) -> list[str]:
 
 def _remark(row: int, ready: _Prepared, options: Options) -> str:
     labels = ready.dataset.labels
-    remark = f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}."
+    remark = printable(f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}.")
     has_interval = not options.methods or "calibrated" in parts_of(options.methods)
     if row in ready.calibration and has_interval:
         return f"{remark} This row helped to calibrate, so its interval is no test."

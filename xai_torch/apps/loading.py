@@ -9,7 +9,8 @@ from torch import nn
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.options import Options
 from xai_torch.errors import InputError
-from xai_torch.models.estimators import Estimator
+from xai_torch.models.columns import stored_names
+from xai_torch.models.estimators import Estimator, estimator_of
 from xai_torch.tables.files.reader import TableFile, TypedTable, open_table
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.spelling import Spellings
@@ -26,6 +27,9 @@ class Loaded(NamedTuple):
 def read_dataset(path: Path, label: str, options: Options, model: Any) -> Loaded:
     """`model` is None where a teacher will be trained."""
     file = open_table(path, options.reading, label)
+    is_estimator = hasattr(model, "predict") and not isinstance(model, nn.Module)
+    if is_estimator:
+        file = file.with_names(stored_names(estimator_of(model)))
     label = file.column(label, "--label")
     dropped = [file.column(name, "--drop") for name in options.drop]
     categorical = [file.column(name, "--categorical") for name in options.categorical]
@@ -35,8 +39,12 @@ def read_dataset(path: Path, label: str, options: Options, model: Any) -> Loaded
     frame = table.frame
     # A model may not read every column. That shows when it is wrapped.
     table.require_typed(frame.columns if model is None else [label])
-    if hasattr(model, "predict") and not isinstance(model, nn.Module):
+    if is_estimator:
         frame = _in_spelling_of(model, frame, label, file)
+    elif isinstance(model, nn.Module):
+        frame = frame.assign(
+            **{name: cells for name, cells in file.categories.items() if name in frame and name != label}
+        )
     features = set(frame.columns) - {label}
     kept = [name for name in (file.column(name, "--keep") for name in options.keep) if name in features]
     return Loaded(Dataset.of(frame, label, kept), [name for name in categorical if name in features], table)

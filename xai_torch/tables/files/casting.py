@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from xai_torch.errors import InputError
 from xai_torch.tables.features import Feature
 from xai_torch.tables.files import times
-from xai_torch.tables.files.cells import GAPS, INTEGER, PLACEHOLDER
-from xai_torch.tables.files.numbers import numbers_under, read_numbers
+from xai_torch.tables.files.cells import GAPS, PLACEHOLDER
+from xai_torch.tables.files.numbers import numbers_under, read_numbers, whole_number
 from xai_torch.tables.files.options import Reading
 
 _SAMPLED_VALUES, _FIRM_CELLS = 300, 3
@@ -81,12 +81,15 @@ class Caster:
         if feature.level_numbers:
             if text.lower() in ("true", "false"):
                 return text.lower() == "true"
-            if INTEGER.fullmatch(text):
-                return int(text)
-            number = float(numbers_under(self._marks[feature.name] if isinstance(value, str) else ".", [text])[0])
+            mark = self._marks[feature.name] if isinstance(value, str) else "."
+            number = float(numbers_under(mark, [text])[0])
             if not np.isfinite(number):
                 return None if self._is_gap(text) else text
-            return int(number) if number.is_integer() else number
+            if not number.is_integer():
+                return number
+            # A level that is a float was rounded, and one that is an integer has all its digits.
+            whole = whole_number(mark, text)
+            return int(number) if whole is None or isinstance(feature.all_levels[0], float) else whole
         # `Feature.code` reads any other spelling.
         return text
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xai_torch.errors import InputError, listing
 from xai_torch.tables.disclosure import common_levels
 from xai_torch.tables.files import times
-from xai_torch.tables.files.numbers import Readings, is_serial, read_numbers
+from xai_torch.tables.files.numbers import Readings, is_serial, read_numbers, whole_number
 from xai_torch.tables.files.options import Reading
 from xai_torch.wording import counted
 
@@ -23,7 +23,6 @@ from xai_torch.wording import counted
 GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
 # These are gaps only among numbers or times.
 PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
-INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _CODE = re.compile(r"[A-Z]{2}")
 _MOSTLY = 0.9
 _FEW_VALUES = 10
@@ -245,9 +244,13 @@ def _spelling_key(value: str) -> str:
 
 def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | None":
     """Whole numbers with more digits than a float has, exactly; None for any other column."""
-    if not (np.abs(readings.values["."]) >= 2**53).any() or not all(map(INTEGER.fullmatch, column.values)):
+    if not readings.marks or readings.doubtful.any() or not (np.abs(readings.values[readings.marks[0]]) >= 2**53).any():
         return None
-    integers = pd.Series([int(value) for value in column.values])
+    numbers = [whole_number(readings.marks[0], value) for value in column.values]
+    # With an exponent, it is a measurement.
+    if None in numbers or any("e" in value.lower() for value in column.values):
+        return None
+    integers = pd.Series(numbers)
     # Among NumPy's integers, a missing value would make floats of all.
     return column.spread(integers.convert_dtypes() if (column.codes < 0).any() else integers)
 

@@ -1,10 +1,11 @@
 """Numbers as people and spreadsheets spell them."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,18 +78,35 @@ def is_serial(distinct: NDArray[np.float64]) -> bool:
     return bool((distinct % 1 == 0).all() and np.ptp(distinct) < min(3, max(1, count / 30)) * count)
 
 
-def _spelled(cell: str) -> tuple[list[Any], str]:
+def whole_number(mark: str, cell: str) -> int | None:
+    """A cell's value with all its digits, which a float would round from 2^53 on; None if it is no whole number."""
+    text = _plain_texts(cell)[0][mark]
+    if float(text) == 0:
+        return 0
+    if not math.isfinite(float(text)):
+        return None
+    number = Decimal(text)
+    return int(number) if number == number.to_integral_value() else None
+
+
+def _spelled(cell: str) -> tuple[list[float], str]:
+    texts, unit = _plain_texts(cell)
+    return [float(text) for text in texts.values()], unit
+
+
+def _plain_texts(cell: str) -> tuple[dict[str, str], str]:
+    """The cell under each decimal mark as Python spells a number, or "nan"; and its unit."""
+    texts = dict.fromkeys(_DIGITS, "nan")
     # Spreadsheets mark a number as text with a leading apostrophe, or as ="1".
     text = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES).lstrip("'=").strip('"')
     if not (match := _SPELLING.fullmatch(text)):
-        return [np.nan, np.nan], ""
+        return texts, ""
     signs, unit = match["sign"] + match["inner"] + match["end"], (match["before"] or "") + (match["after"] or "")
     if signs not in ("", "+", "-", "()"):
-        return [np.nan, np.nan], ""
+        return texts, ""
     power = int((match["power"] or "e0")[1:]) - 2 * (unit == "%")
-    values = []
-    for pattern in _DIGITS.values():
-        parts = pattern.fullmatch(match["digits"])
-        number = parts and f"{re.sub(r'[^0-9]', '', parts[1])}.{parts[2] or 0}e{power}"
-        values.append(np.nan if number is None else float(number) * (-1 if signs in ("-", "()") else 1))
-    return values, unit
+    sign = "-" if signs in ("-", "()") else ""
+    for mark, pattern in _DIGITS.items():
+        if parts := pattern.fullmatch(match["digits"]):
+            texts[mark] = f"{sign}{re.sub(r'[^0-9]', '', parts[1])}.{parts[2] or 0}e{power}"
+    return texts, unit

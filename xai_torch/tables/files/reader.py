@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class TableFile:
     Attributes:
         stored: The columns that the file itself gives a type other than text.
         separator: Empty unless the file is text.
+        categories: The columns whose levels the file lists in an order, which gives a module their codes.
     """
 
     path: Path
@@ -59,6 +60,7 @@ class TableFile:
     grid: Grid
     stored: Mapping[str, "pd.Series[Any]"]
     separator: str = ""
+    categories: Mapping[str, "pd.Series[Any]"] = field(default_factory=dict)
 
     def column(self, wanted: str, flag: str) -> str:
         """The column of that name, in any letter case if that singles one out."""
@@ -67,6 +69,17 @@ class TableFile:
             return wanted if wanted in self.names else alike[0]
         guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, self.names, 1))
         raise InputError(f"{flag} {wanted!r} is not a column.{guess} Columns: {listing(self.names, 60)}.")
+
+    def with_names(self, wanted: Sequence[str]) -> "TableFile":
+        """With a model's own name for each column that the file has only in another letter case."""
+        names = {name: name for name in self.names}
+        for name in set(wanted) - set(self.names):
+            alike = [other for other in self.names if other.casefold() == name.casefold()]
+            if len(alike) == 1 and alike[0] not in wanted:
+                names[alike[0]] = name
+        grid = replace(self.grid, columns={names[name]: cells for name, cells in self.grid.columns.items()})
+        stored = {names[name]: cells for name, cells in self.stored.items()}
+        return replace(self, names=list(names.values()), grid=grid, stored=stored)
 
     def typed(
         self, dropped: Sequence[str] = (), categorical: Sequence[str] = (), has_model: bool = False
@@ -113,7 +126,10 @@ def _parquet(path: Path, reading: Reading) -> TableFile:
     columns = {name: plain_column(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
     texts = {name: texts_of(column) for name, column in columns.items() if column.dtype.kind == "O"}
     stored = {name: column for name, column in columns.items() if name not in texts}
-    return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored)
+    categories = {
+        name: column for name, (_, column) in zip(names, frame.items(), strict=True) if column.dtype == "category"
+    }
+    return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored, "", categories)
 
 
 def texts_of(column: "pd.Series[Any]") -> NDArray[Any]:
