@@ -174,11 +174,14 @@ def test_a_function_around_a_pipeline_keeps_no_unread_identifier():
 
 
 @pytest.mark.parametrize("library", [pd, pl])
-def test_a_function_s_unread_names_are_dropped_however_many_there_are(library):
-    frame = library.DataFrame({"name": [f"Person {i}" for i in range(10_050)], "a": np.linspace(0, 1, 10_050)})
+def test_a_function_s_unread_names_are_dropped_however_many_there_are(library, tmp_path):
+    frame = library.DataFrame({"patient": [f"Person {i}" for i in range(10_050)], "a": np.linspace(0, 1, 10_050)})
     box = xt.wrap(lambda table: 2 * table["a"].to_numpy(), frame)
     assert box.schema.names == ["a"]
     np.testing.assert_allclose(box.predict(frame[-3:]), 2 * frame["a"][-3:].to_numpy())
+    written = b"".join(file.read_bytes() for file in xt.save(xt.LogicSHAP(box, frame), tmp_path).iterdir())
+    assert b"Person" not in written
+    assert b"patient" not in written
 
 
 @pytest.mark.parametrize(

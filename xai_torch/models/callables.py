@@ -1,10 +1,11 @@
 """Torch modules and functions, called as their authors wrote them."""
 
 import inspect
+import sys
 import threading
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
@@ -31,6 +33,7 @@ _PROBLEM_TYPES = {
     "single_label_classification": "logit",
     "multi_label_classification": "multilabel_logit",
 }
+_SUM_SLACK = 1e-4
 _FLAGS, _STATISTICS = threading.Lock(), threading.RLock()
 # For the id of each module that `eval_mode` took out of train mode, the number of calls that rely on that.
 _EVAL_USERS: dict[int, int] = {}
@@ -162,17 +165,37 @@ def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select
 
 
 @torch.no_grad()
-def declared_output(core: ModuleCall | FunctionCall, rows: Tensor) -> str | None:
-    """The kind of output that a model of several outputs declares by its config, its record or its last layer."""
-    model = uncompiled(core.live_model)
-    problem = getattr(getattr(model, "config", None), "problem_type", None)
-    if problem in _PROBLEM_TYPES:
-        return _PROBLEM_TYPES[problem]
-    if "logits" in (_fields(core.answer(rows[:2])) or ()):
-        return "logit"
-    if isinstance(model, nn.Module) and isinstance(_parts_of(model)[-1], nn.Sigmoid):
-        return "multilabel"
-    return None
+def declared_output(core: ModuleCall | FunctionCall, rows: Tensor, raw: Tensor) -> str | None:
+    """The kind of output that a model of several outputs shows by its config or by its last operation.
+
+    Args:
+        raw: Its outputs on `rows`.
+    """
+    config = getattr(uncompiled(core.live_model), "config", None)
+    if hasattr(config, "problem_type") and core.call.select is None:
+        # Without one, Hugging Face's own pipelines take a softmax.
+        return _PROBLEM_TYPES.get(config.problem_type, "logit")  # type: ignore[union-attr]
+    if raw.min() < 0 or raw.max() > 1 or (raw.sum(1) - 1).abs().max() < _SUM_SLACK:
+        return None
+    # A compiled model would be compiled again. If the compiler, which is slow to import, is not there, nothing is.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    sigmoids = _Sigmoids()
+    with eager, sigmoids:
+        outputs = as_tensor(core.answer(rows))
+    is_last = sigmoids.last is not None and sigmoids.last.to(outputs).flatten().equal(outputs.flatten())
+    return "multilabel" if is_last else None
+
+
+class _Sigmoids(TorchFunctionMode):
+    """Keeps the result of the last sigmoid that runs inside it."""
+
+    last: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "").startswith(("sigmoid", "special_expit")):
+            self.last = result
+        return result
 
 
 def undistributed(model: Any) -> Any:
@@ -208,8 +231,13 @@ def state_of(module: nn.Module) -> Iterator[Tensor]:
 
 def fingerprint(module: nn.Module) -> Hashable:
     """A value that changes with the module's weights, statistics or kinds of layers."""
+    return *map(type, _parts_of(module)), tensors_fingerprint(state_of(module))
+
+
+def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
+    """A value that changes with the numbers in the tensors."""
     checksums, large = [], []
-    for tensor in state_of(module):
+    for tensor in tensors:
         if is_lazy(tensor):
             continue
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in (
@@ -225,7 +253,7 @@ def fingerprint(module: nn.Module) -> Hashable:
     versions = [0 if tensor.is_inference() else tensor._version for tensor in large]
     sums = [tensor.detach().sum(dtype=torch.float32).to(large[0].device) for tensor in large]
     totals = torch.stack(sums).nan_to_num().tolist() if sums else []
-    return (*map(type, _parts_of(module)), *checksums, *versions, *totals)
+    return (*checksums, *versions, *totals)
 
 
 def refuse_gradients(rows: Tensor, why: str) -> None:

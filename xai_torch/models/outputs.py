@@ -153,7 +153,7 @@ def infer_outputs(
         kind = "probability"
     elif (raw.logsumexp(1).abs() <= slack).all():
         kind = "logit"
-    elif declared is not None and (in_range or declared != "multilabel"):
+    elif declared is not None:
         kind = declared
     elif in_range:
         # Logits rarely stay between 0 and 1, so these are not even taken for them where no probability is needed.

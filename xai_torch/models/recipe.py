@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from xai_torch.models.box import BlackBox
@@ -43,11 +44,19 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self.unseen = [list(feature.unseen or ()) for feature in self.box.schema.features]
-        self._watch = self.box.source.watch if self.box.source else Watch(self.box.core.live_model)
+        if self.box.source is not None:
+            self._watch = self.box.source.watch
+            return
+        self._watch = Watch(self.box.core.live_model if self.keeps_outputs else None)
+        if self._watch.has_members:
+            # What a mere call changes, such as a log of the calls, is no part of the model.
+            with torch.no_grad():
+                self.box(self.possible[:2])
+            self._watch.settle()
 
     def is_stale(self) -> bool:
         """Whether the model has changed in a way that the explainer does not see by calling it."""
-        return (self.keeps_outputs or self.box.source is not None) and self._watch.has_changed()
+        return self._watch.has_changed()
 
 
 def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import narwhals as nw
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.models.probes import disagreement
-from xai_torch.tables.conversion import take_rows_as_they_are
+from xai_torch.tables.conversion import take_rows_as_they_are, with_unread
 from xai_torch.tables.disclosure import is_identifier_name
 from xai_torch.tables.frames import labels_of, with_columns
 from xai_torch.tables.layouts import Table
@@ -68,13 +69,7 @@ def unread_by_trial(answer: Callable[[Table], Tensor], frame: Table, suspects: S
     labels = labels_of(frame)
     positions = list(range(0, len(frame), -(-len(frame) // _COMPARED_ROWS)))
 
-    def tried(rows: Table) -> Tensor | None:
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-                return answer(rows)
-        except Exception:
-            # Whatever the model raises, it needs the column.
-            return None
+    tried = partial(_tried, answer)
 
     def without(rows: Table, dropped: Sequence[Any]) -> Table:
         return with_columns(rows, [label for label in labels if label not in dropped])
@@ -102,6 +97,23 @@ def unread_by_trial(answer: Callable[[Table], Tensor], frame: Table, suspects: S
     rows = take_rows_as_they_are(frame, positions)
     blanked, whole = tried(with_columns(without(rows, unread), labels)), tried(rows)
     return [] if whole is None or blanked is None or disagreement(whole, blanked) else unread
+
+
+def takes_other_names(answer: Callable[[Table], Tensor], whole: Table, cut: Table, unread: Sequence[int]) -> bool:
+    """Whether a model does without the names of its `unread` columns too, so that no bundle need hold them."""
+    positions = list(range(0, len(whole), -(-len(whole) // _TRIED_ROWS)))
+    nameless = with_unread([(j, None) for j in unread], take_rows_as_they_are(cut, positions))
+    usual, other = _tried(answer, take_rows_as_they_are(whole, positions)), _tried(answer, nameless)
+    return usual is not None and other is not None and not disagreement(usual, other)
+
+
+def _tried(answer: Callable[[Table], Tensor], rows: Table) -> Tensor | None:
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            return answer(rows)
+    except Exception:
+        # Whatever the model raises, it needs what was changed.
+        return None
 
 
 def _with_column_of(source: Table, label: Any, rows: Table) -> Table:

@@ -1,23 +1,29 @@
 """Notices that a model has been trained, refitted or edited, cheaply enough to ask on every call."""
 
+import dis
 import operator
+import sys
 import zlib
-from collections.abc import Callable, Collection, Hashable, Iterator
-from functools import partial
-from types import FunctionType, MethodType
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from xai_torch.models import boosters
-from xai_torch.models.callables import CHECKSUM_BYTES, fingerprint
+from xai_torch.models.callables import CHECKSUM_BYTES, fingerprint, tensors_fingerprint
 
 # A longer list is an ensemble's trees, which a fit replaces or adds to but never edits.
 _MOST_OPENED = 16
 # Of a longer list or dict, such as a vocabulary, only the length is compared.
 _MOST_COMPARED = 4096
+_FUNCTIONS = (FunctionType, MethodType, partial)
+# Their functions and plain objects hold nothing that a user trains.
+_LIBRARIES = {"lightgbm", "narwhals", "numpy", "pandas", "polars", "scipy", "sklearn", "torch", "xai_torch", "xgboost"}
 
 
 class _Members(NamedTuple):
@@ -41,7 +47,7 @@ class _Members(NamedTuple):
 
 
 class Watch:
-    """Remembers a module, an estimator, or the models that a function refers to, as they are now.
+    """Remembers a module, an estimator, or all that a function refers to, as they are now.
 
     A fit binds new objects to an estimator's attributes, so those are compared by identity. Arrays, weights and
     boosters also change in place, so they have a digest.
@@ -56,12 +62,17 @@ class Watch:
             return True
         return any(digest(part) != before for digest, part, before in self._digests)
 
+    @property
+    def has_members(self) -> bool:
+        """Whether there is anything that `settle` could find to ignore."""
+        return any(members.length for members in self._members)
+
     def settle(self) -> None:
         """Ignore what has changed while the model only predicted, such as a counter of its calls."""
         if not self.has_changed():
             return
         ignored: set[Hashable] = {id(part) for digest, part, before in self._digests if digest(part) != before}
-        ignored -= {id(part) for _, part, _ in self._digests if isinstance(part, nn.Module)}
+        ignored -= {id(part) for _, part, _ in self._digests if isinstance(part, nn.Module | nn.Parameter)}
         for members in self._members:
             if isinstance(members.holder, list | dict) and not members.is_same():
                 ignored.add(id(members.holder))
@@ -74,24 +85,33 @@ class Watch:
 
     def __setstate__(self, state: tuple[Any, bool]) -> None:
         self.model, self._was_changed = state
-        self._record(())
+        try:
+            self._record(())
+            self._was_changed |= _has_attributes(self.model) and _is_model(self.model) and not vars(self.model)
+        except AttributeError:
+            # A model that holds its own explainer is not whole yet.
+            self._was_changed = True
 
     def _record(self, ignored: Collection[Hashable]) -> None:
         self._members: list[_Members] = []
         self._digests: list[tuple[Callable[[Any], Any], Any, Any]] = []
         waiting = [self.model]
         seen = set(ignored)
+        # Of plain objects, only the model and those that a function names are opened: others lead anywhere.
+        holders = {id(self.model)}
         while waiting:
             if id(part := waiting.pop()) in seen:
                 continue
             seen.add(id(part))
             if digest := _digest_for(part):
                 self._digests.append((digest, part, digest(part)))
-            if isinstance(part, FunctionType | MethodType | partial):
-                waiting += _referred_models(part)
+            if isinstance(part, _FUNCTIONS):
+                referred = self._record_members(part, ignored)
+                holders.update(id(member) for member in referred if _is_users_object(member))
+                waiting += referred
             elif isinstance(part, tuple):
                 waiting += part[:_MOST_COMPARED]
-            elif isinstance(part, list | dict) or (part is self.model and _has_attributes(part)) or _is_model(part):
+            elif isinstance(part, list | dict) or (id(part) in holders and _has_attributes(part)) or _is_model(part):
                 waiting += self._record_members(part, ignored)
 
     def _record_members(self, holder: Any, ignored: Collection[Hashable]) -> list[Any]:
@@ -102,7 +122,7 @@ class Watch:
         keys: list[Any] = []
         if len(members) <= _MOST_COMPARED:
             keys = list(range(len(members)) if isinstance(members, list) else members)
-        keys = [key for key in keys if (id(holder), key) not in ignored]
+        keys = [key for key in keys if (id(holder), key) not in ignored and id(members[key]) not in ignored]
         values = [members[key] for key in keys]
         self._members.append(_Members(holder, len(members), keys, values))
         # The steps of a pipeline are tuples, however many there are.
@@ -111,7 +131,9 @@ class Watch:
 
 
 def _members_of(holder: Any) -> Any:
-    return holder if isinstance(holder, list | dict) else vars(holder)
+    if isinstance(holder, list | dict):
+        return holder
+    return _referred(holder) if isinstance(holder, _FUNCTIONS) else vars(holder)
 
 
 def _has_attributes(part: Any) -> bool:
@@ -125,31 +147,49 @@ def _is_model(part: Any) -> bool:
     return is_estimator or isinstance(part, nn.Module)
 
 
-def _referred_models(function: Any) -> list[Any]:
-    """The models that a function can reach by name, and the functions through which it may reach more."""
-    return [part for part in _referred(function) if _is_model(part) or isinstance(part, MethodType | partial)]
-
-
-def _referred(function: Any) -> Iterator[Any]:
+def _referred(function: FunctionType | MethodType | partial[Any]) -> dict[Any, Any]:
+    """What a function can reach by name. A name that is bound to something else changes the function too."""
     if isinstance(function, MethodType):
-        yield function.__self__
-    elif isinstance(function, partial):
-        yield from (*function.args, *function.keywords.values(), function.func)
-        yield from _referred(function.func)
-    elif isinstance(function, FunctionType):
-        yield from function.__defaults__ or ()
-        yield from map(function.__globals__.get, function.__code__.co_names)
-        for cell in function.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:
-                # The variable has no value yet.
-                continue
+        return {"self": function.__self__, "function": function.__func__}
+    if isinstance(function, partial):
+        return {**dict(enumerate(function.args)), **function.keywords, ("function",): function.func}
+    if _is_from_library(function):
+        return {}
+    referred: dict[Any, Any] = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+    referred |= {("default", i): value for i, value in enumerate(function.__defaults__ or ())}
+    referred |= {("default", name): value for name, value in (function.__kwdefaults__ or {}).items()}
+    for i, cell in enumerate(function.__closure__ or ()):
+        # The variable may have no value yet.
+        with suppress(ValueError):
+            referred[i] = cell.cell_contents
+    return {name: value for name, value in referred.items() if not (value is None or isinstance(value, ModuleType))}
+
+
+@lru_cache(256)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    """Also those in its comprehensions and inner functions."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _global_names(constant)
+    return tuple(names)
+
+
+def _is_from_library(part: Any) -> bool:
+    home = (getattr(part, "__module__", None) or "").partition(".")[0]
+    return home in _LIBRARIES or home in sys.stdlib_module_names
+
+
+def _is_users_object(part: Any) -> bool:
+    """Such as a service that holds a model."""
+    return isinstance(part, SimpleNamespace) or (_has_attributes(part) and not _is_from_library(type(part)))
 
 
 def _digest_for(part: Any) -> Callable[[Any], Any] | None:
     if isinstance(part, nn.Module):
         return fingerprint
+    if isinstance(part, Tensor):
+        return _tensor_digest
     if isinstance(part, np.ndarray):
         return _array_digest
     if type(part).__name__ == "Tree" and type(part).__module__.startswith("sklearn."):
@@ -157,6 +197,10 @@ def _digest_for(part: Any) -> Callable[[Any], Any] | None:
     if _is_model(part) and boosters.is_bare(part):
         return _xgboost_digest if boosters.library_of(part) == "xgboost" else _lightgbm_digest
     return None
+
+
+def _tensor_digest(tensor: Tensor) -> Hashable:
+    return tensors_fingerprint([tensor])
 
 
 def _array_digest(array: NDArray[Any]) -> int:

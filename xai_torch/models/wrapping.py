@@ -30,7 +30,7 @@ from xai_torch.models.callables import (
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
-from xai_torch.models.unread import identifying_columns, unread_by_trial, unread_note
+from xai_torch.models.unread import identifying_columns, takes_other_names, unread_by_trial, unread_note
 from xai_torch.models.watch import Watch
 from xai_torch.tables.conversion import as_table
 from xai_torch.tables.frames import FrameLayout, as_frame, is_named, with_columns
@@ -101,6 +101,8 @@ class FollowingBox(BlackBox):
     def _take(self, box: BlackBox) -> None:
         # With its core and buffers shared, `to` and `state_dict` act on the plain box.
         shared = {name: getattr(box, name) for name in ("_modules", "_buffers", "_non_persistent_buffers_set")}
+        # Explainers call the plain box, and a hook on this one must see that.
+        vars(box).update({name: hooks for name, hooks in vars(self).items() if name.startswith("_forward_")})
         vars(self).update(shared, _box=box, name=box.name, verified=box.verified, notes=box.notes, source=box.source)
 
 
@@ -238,7 +240,7 @@ def _callable_box(
     everything = everything.to(float64_device(device or everything.device))
     rows = probes.spread_rows(everything)
     core, raw, verified = _first_working(live, schema, data, everything, select)
-    declared = declared_output(core, rows) if output is None and raw.shape[1] > 1 else None
+    declared = declared_output(core, rows, raw.double()) if output is None and raw.shape[1] > 1 else None
     outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw), declared)
     name = getattr(model, "__name__", type(model).__name__)
     if core.on_host:
@@ -308,7 +310,9 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
         found = [label for label in labels if label in dropped or label in tried]
         if 0 < len(found) < len(labels):
             unread = [(labels.index(label), label) for label in found]
-            data = with_columns(data, [label for label in labels if label not in found])
+            whole, data = data, with_columns(data, [label for label in labels if label not in found])
+            if takes_other_names(partial(Call(select), function), whole, data, [j for j, _ in unread]):
+                unread = [(j, None) for j, _ in unread]
             hints = without_hints_on(hints, labels, [j for j, _ in unread])
     return data, opened(infer_schema(data, hints, takes_integers=True, unread=unread))
 

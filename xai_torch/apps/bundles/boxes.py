@@ -1,7 +1,7 @@
 """A `BlackBox` in a bundle. Its model is inside if that is plain tensors, and else is passed again and checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -74,7 +74,10 @@ def box_from(
     return box
 
 
-def require_same_model(model: Any, answers: Answers, schema: Schema, select: Select | None = None) -> None:
+def require_same_model(
+    model: Any, answers: Answers, schema: Schema, select: Select | None = None, label: Sequence[int] | None = None
+) -> None:
+    """`label` is as in `Outputs`, where the answers are those for one label of a multi-label model."""
     try:
         if isinstance(model, BlackBox) and model.schema is schema:
             box, rows = model, answers.rows.to(model.device)
@@ -85,6 +88,8 @@ def require_same_model(model: Any, answers: Answers, schema: Schema, select: Sel
             box = box_for(model, table, select=select)
             rows = encode(box, table)
         outputs = outputs_on(box, rows)
+        if label is not None and outputs.shape[1] == label[1]:
+            outputs = outputs[:, label[0], None]
         # Whether a model states its decisions depends on whether it was lowered.
         is_alike = box is model or abs(outputs.shape[1] - answers.outputs.shape[1]) != 1
         width = None if is_alike else box.outputs.width

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import sparse
 from sklearn import linear_model, naive_bayes, neural_network
 from sklearn.base import is_classifier
-from sklearn.linear_model._base import LinearClassifierMixin, LinearModel
 
 from xai_torch.models.arithmetic import Chain
 from xai_torch.models.lowering.heads import Head, Layers
@@ -17,8 +16,13 @@ from xai_torch.tables.features import Vocabulary
 _GENERALISED = (linear_model.PoissonRegressor, linear_model.GammaRegressor, linear_model.TweedieRegressor)
 _NETS = (neural_network.MLPClassifier, neural_network.MLPRegressor)
 _COUNTING = (naive_bayes.MultinomialNB, naive_bayes.ComplementNB, naive_bayes.BernoulliNB)
-# SGDRegressor's base is also that of the passive-aggressive regressor, which scikit-learn 1.10 removes.
-_LINEAR = (LinearModel, LinearClassifierMixin, *linear_model.SGDRegressor.__bases__)
+# Private bases are found through public classes. If one is renamed, its models run on the host and the rest still work.
+_LINEAR = tuple(
+    base
+    for kind in (linear_model.LinearRegression, linear_model.LogisticRegression, linear_model.SGDRegressor)
+    for base in kind.__mro__
+    if base.__name__ in ("LinearModel", "LinearClassifierMixin", "BaseSGDRegressor")
+)
 FAMILY = (*_LINEAR, *_GENERALISED, *_NETS, *_COUNTING, naive_bayes.GaussianNB, naive_bayes.CategoricalNB)
 
 
