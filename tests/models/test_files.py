@@ -55,6 +55,19 @@ def test_xgboost_needs_no_trust(name):
     assert_explains(name, model.predict_proba(CODED))
 
 
+def test_an_xgboost_file_predicts_with_the_rounds_of_what_saved_it():
+    # The levels are in no order that the file of rows could suggest.
+    coded = FRAME.astype({"housing": pd.CategoricalDtype(["rent", "free", "own"])})
+    model = xgb.XGBClassifier(n_estimators=30, enable_categorical=True, early_stopping_rounds=3)
+    model.fit(coded, LABELS == "good", eval_set=[(coded, LABELS == "bad")], verbose=False)
+    model.save_model("wrapper.json")
+    assert_explains("wrapper.json", model.predict_proba(coded))
+    model.get_booster().save_model("bare.json")
+    second = model.get_booster().predict(xgb.DMatrix(coded, enable_categorical=True))
+    assert not np.allclose(second, model.predict_proba(coded)[:, 1])
+    assert_explains("bare.json", np.column_stack([1 - second, second]))
+
+
 def test_lightgbm_needs_no_trust():
     model = lgb.LGBMClassifier(n_estimators=5, verbose=-1, min_data_per_group=5).fit(CODED, LABELS)
     model.booster_.save_model("model.txt")
@@ -85,7 +98,8 @@ def test_an_exported_module(capsys):
     module, x = net(2, 2).eval(), torch.tensor(NUMBERS.to_numpy(), dtype=torch.float32)
     torch.export.save(torch.export.export(module, (x,)), "fixed.pt2")
     torch.export.save(torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},)), "model.pt2")
-    assert_explains("model.pt2 --trust", module(x).softmax(1).detach().numpy(), "numbers.csv")
+    # The net is not trained, and happens to rank the classes the wrong way round.
+    assert_explains("model.pt2 --trust --check-labels false", module(x).softmax(1).detach().numpy(), "numbers.csv")
     for flags, message in (("model.pt2", "add --trust"), ("fixed.pt2 --trust", "dynamic batch dimension")):
         assert run(flags, "numbers.csv") == 2
         assert message in capsys.readouterr().err
@@ -136,15 +150,14 @@ def test_lightgbm_s_ordered_and_unused_categories_are_found_by_their_values():
     assert_explains("model.txt", model.predict_proba(coded))
 
 
-def test_classes_in_the_wrong_order_get_a_caution_and_can_be_named(capsys):
+def test_classes_in_the_wrong_order_are_refused_and_can_be_named(capsys):
     model = xgb.XGBClassifier(n_estimators=5).fit(NUMBERS.to_numpy(), LABELS == "bad")
     model.save_model("model.json")
-    assert run("model.json", "numbers.csv") == 0
-    printed = capsys.readouterr().out
-    assert "Caution: The model's accuracy" in printed
-    assert "gets the file's in their order: age, debt" in printed
+    assert run("model.json", "numbers.csv") == 2
+    assert "--classes good bad" in capsys.readouterr().err
     assert_explains("model.json --classes good bad", model.predict_proba(NUMBERS.to_numpy()), "numbers.csv")
     printed = capsys.readouterr().out
+    assert "gets the file's in their order: age, debt" in printed
     assert "P(bad)" in printed
     assert "Caution" not in printed
     assert run("model.json --classes good fine", "numbers.csv") == 2

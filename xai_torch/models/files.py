@@ -1,6 +1,7 @@
 """Models that are named on the command line."""
 
 import importlib
+import json
 import re
 import sys
 from pathlib import Path
@@ -62,11 +63,27 @@ def _load_file(path: Path, trust: bool) -> Any:
     if b'"tree"' in start:
         raise InputError(f"{path} is a dump, from which LightGBM loads no model. Save it with `save_model`.")
     if start.lstrip().startswith(b"{"):
-        booster = _library("xgboost", path).Booster(model_file=bytearray(path.read_bytes()))
-        # A scikit-learn wrapper marks the files that it saves, and it predicts with the best rounds alone.
-        best = booster.attr("best_iteration") if booster.attr("scikit_learn") else None
-        return booster if best is None else booster[: int(best) + 1]
+        return _xgboost(path)
     raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
+
+
+def _xgboost(path: Path) -> Any:
+    """A bare booster predicts with all of its rounds, and a wrapper, which marks its files, with the best ones."""
+    xgboost = _library("xgboost", path)
+    booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
+    if not (booster.attr("scikit_learn") and booster.attr("best_iteration")):
+        return booster
+    best = json.loads(booster[: int(booster.attr("best_iteration")) + 1].save_raw("json"))
+    # A slice loses the names of the categories.
+    if categories := _trees_in(json.loads(booster.save_raw("json"))).get("cats"):
+        _trees_in(best)["cats"] = categories
+    return xgboost.Booster(model_file=bytearray(json.dumps(best), "ascii"))
+
+
+def _trees_in(saved: dict[str, Any]) -> dict[str, Any]:
+    ensemble = saved["learner"]["gradient_booster"]
+    trees: dict[str, Any] = ensemble.get("gbtree", ensemble)["model"]
+    return trees
 
 
 def _exported(path: Path) -> torch.nn.Module:

@@ -55,7 +55,7 @@ def labels_of(frame: Table) -> list[Any]:
 def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
     """A frame of any library with just these columns. Those that it lacks hold missing values."""
     if isinstance(frame, pd.DataFrame | pd.Series):
-        return as_frame(frame).reindex(columns=labels)
+        return as_frame(frame).reindex(columns=list(labels))
     native = nw.from_native(frame)
     blanks = [nw.lit(None, nw.Float64()).alias(label) for label in labels if label not in native.columns]
     return (native.with_columns(blanks) if blanks else native).select(list(labels)).to_native()

@@ -132,6 +132,9 @@ def _core_record(core: Core) -> Record:
         call = {"spreads": core.call.spreads, "as_ids": core.call.as_ids, "selects": core.call.select is not None}
         call["casts"] = core.call.casts
         return {"kind": "module" if isinstance(core, ModuleCall) else "function", **call}
+    from xai_torch.models.host import EstimatorCall  # scikit-learn takes a second to import
+
+    assert isinstance(core, EstimatorCall)
     # The estimator itself will say what the columns that it never reads are called.
     unread = {position for position, _ in core.schema.unread}
     columns = core.columns and [None if j in unread else name for j, name in enumerate(core.columns)]

@@ -76,7 +76,7 @@ def _leaf_vectors(field: Any, is_leaf: NDArray[np.bool_]) -> NDArray[Any]:
     """`[nodes, outputs]` of one tree. The vectors need not be stored in the order of their nodes."""
     vectors: NDArray[Any] = field("leaf_vector")
     starts = field("leaf_vector_begin").astype(np.int64) * is_leaf
-    return vectors[starts[:, None] + np.arange(len(vectors) // is_leaf.sum())]
+    return np.asarray(vectors[starts[:, None] + np.arange(len(vectors) // is_leaf.sum())])
 
 
 def _sets(
