@@ -8,6 +8,8 @@ import torch
 
 import xai_torch as xt
 from xai_torch.reasons.explainer import recheck
+from xai_torch.results import LocalResult
+from xai_torch.tables.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ METHODS = {
     "anova": Method(lambda model, data, y, **options: Copy(model, data, **options), "values"),
     "reasons": Method(lambda model, data, y, **options: xt.PAXp(model, data, delta=0.9, **options), "mask"),
     "shapley": Method(lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, **options), "values"),
+    "default shapley": Method(lambda model, data, y, **options: xt.LogicSHAP(model, data, **options), "values"),
     "sampled shapley": Method(
         lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, budget=24, **options), "values"
     ),
@@ -46,10 +49,31 @@ def tensors_of(result):
     return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    for name, tensor in tensors_of(expected).items():
-        np.testing.assert_allclose(getattr(actual, name).cpu(), tensor.cpu(), tolerance, tolerance, err_msg=name)
-    np.testing.assert_array_equal(actual.target, expected.target)
+def assert_same(actual, expected, tolerance=1e-5, apart_from=()):
+    """Every field of two results but those that are named."""
+    for field in fields(expected):
+        if field.name not in apart_from:
+            found, wanted = getattr(actual, field.name), getattr(expected, field.name)
+            _assert_equal(found, wanted, tolerance, field.name, apart_from)
+
+
+def _assert_equal(found, wanted, tolerance, name, apart_from):
+    if isinstance(wanted, torch.Tensor):
+        np.testing.assert_allclose(found.detach().cpu(), wanted.detach().cpu(), tolerance, tolerance, err_msg=name)
+    elif isinstance(wanted, float) or (isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f"):
+        np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=name)
+    elif isinstance(wanted, np.ndarray):
+        np.testing.assert_array_equal(found, wanted, err_msg=name)
+    elif isinstance(wanted, LocalResult):
+        assert_same(found, wanted, tolerance, apart_from)
+    elif isinstance(wanted, Schema):
+        assert found.names == wanted.names, name
+    elif isinstance(wanted, list | tuple):
+        assert len(found) == len(wanted), name
+        for pair in zip(found, wanted, strict=True):
+            _assert_equal(*pair, tolerance, name, apart_from)
+    else:
+        assert found == wanted, name
 
 
 def assert_same_as_function(method, result, build, rows):

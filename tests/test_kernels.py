@@ -18,6 +18,8 @@ from tests.samples import net
 from xai_torch import devices, kernels
 from xai_torch.sampling import chunks, evaluator
 from xai_torch.shapley.games.neighbours import NeighbourGame
+from xai_torch.shapley.leaf_masks import LeafMasks
+from xai_torch.shapley.leaf_patterns import LeafPatterns
 from xai_torch.shapley.trees import TreeValues
 
 
@@ -78,16 +80,32 @@ def test_the_sum_of_leaves_at_any_number_of_rows(box, threads, on_tensors):
 
 
 @pytest.mark.parametrize("background", [7, X[:12]], ids=["a sample", "a table"])
-@pytest.mark.parametrize("slots", [-1, 3, 8], ids=["walks", "both", "tables"])
+@pytest.mark.parametrize("slots", [-1, 32], ids=["walks", "patterns"])
 def test_shapley_values_of_trees(box, threads, on_tensors, background, slots, monkeypatch):
-    for name, value in (("_MOST_SLOTS", slots), ("_PAIRS_A_NODE", 0), ("_WALK_COST", 1e12)):
-        monkeypatch.setattr(f"xai_torch.shapley.trees.{name}", value)
+    monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", slots)
+    monkeypatch.setattr("xai_torch.shapley.trees._PAIRS_A_NODE", 0)
 
     def explained():
         return xt.LogicSHAP(box, X, background=background).explain(NEW[:9])
 
     assert_same(found := explained(), on_tensors(explained), 1e-11)
     assert found.design == "trees"
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("leaves", [6, 100])
+def test_a_boosters_probabilities_along_permutations(classes, leaves, threads, on_tensors):
+    model = lightgbm.LGBMClassifier(
+        n_estimators=35, num_leaves=leaves, min_child_samples=2, colsample_bytree=0.6, verbose=-1, n_jobs=1
+    )
+    box = xt.wrap(model.fit(X, np.digitize(Y, [1, 2][: classes - 1])), X)
+    assert LeafMasks.of(box) is not None
+
+    def explained():
+        return xt.LogicSHAP(box, X, scale="probability", budget=40).explain(NEW[:3])
+
+    assert_same(found := explained(), on_tensors(explained), 1e-11)
+    assert found.design == "permutations"
 
 
 @pytest.mark.parametrize("delta", [0.9, 1])
@@ -182,13 +200,13 @@ def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, 
 def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
     def counts(chunk):
         monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
-        box, chunks = xt.wrap(MODELS[model], ROWS), []
+        box, chunks = xt.wrap(MODELS[model], ROWS, output="logit" if model == "net" else None), []
         if job == "screening":
             work = xt.MetaANOVA(box, ROWS, samples=64).screen
         else:
             budget = {"enumeration": 64, "sampling": 24}[job]
             work = partial(xt.LogicSHAP(box, ROWS, background=4, budget=budget, scale="probability").explain, ROWS[:20])
-        box.register_forward_hook(lambda *_: chunks.append(1))
+        box.core.register_forward_hook(lambda *_: chunks.append(1))
         return counted(work)["reads"], len(chunks)
 
     (reads, chunks), (more_reads, more_chunks) = (on_tensors(partial(counts, chunk)) for chunk in (2**20, 64))
@@ -199,12 +217,14 @@ def outside_the_model(job):
     if job == "knn":
         return xt.LogicSHAP(MODELS["net"], ROWS, value="knn")
     wide = np.random.default_rng(0).normal(size=(1000, 12))
-    forest = ensemble.RandomForestRegressor(10, max_depth=14, random_state=0).fit(wide, np.sin(wide).sum(1))
+    forest = ensemble.RandomForestRegressor(10, max_depth=14 if job == "walks" else 5, random_state=0)
+    forest.fit(wide, np.sin(wide).sum(1))
     return xt.LogicSHAP(forest, wide)
 
 
-@pytest.mark.parametrize(("job", "d"), [("deep trees", 12), ("knn", 6)])
+@pytest.mark.parametrize(("job", "d"), [("walks", 12), ("patterns", 12), ("knn", 6)])
 def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(job, d, on_tensors, monkeypatch):
+    monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", -1 if job == "walks" else 32)
     shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
     monkeypatch.setattr(chunks, "free_bytes", lambda device: 2**36)
     expected = shap.explain(rows)
@@ -212,7 +232,8 @@ def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(job
     few, many = (on_tensors(partial(counted, partial(shap.explain, np.tile(rows, (k, 1))))) for k in (1, 10))
     assert many == few
 
-    owner, name = (NeighbourGame, "_in_blocks") if job == "knn" else (TreeValues, "_by_walks")
+    owners = {"knn": (NeighbourGame, "_in_blocks"), "walks": (TreeValues, "_by_walks")}
+    owner, name = owners.get(job, (LeafPatterns, "_on_tensors"))
     work, tried = getattr(owner, name), []
 
     def cramped(*arguments):
@@ -226,11 +247,10 @@ def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(job
     assert tried[:3] == [64, 32, 16]
 
 
-def test_a_booster_of_uneven_trees_takes_both_routes_and_matches_enumeration():
+def test_a_booster_of_uneven_trees_matches_enumeration():
     data = np.random.default_rng(0).normal(size=(3000, 10))
     model = ensemble.HistGradientBoostingRegressor(max_iter=30).fit(data, np.exp(data.sum(1) / 2))
     shap = xt.LogicSHAP(model, data, background=data[:20])
-    assert 0 < shap._solver._trees._suits_tables(100).sum() < 30
     expected = xt.LogicSHAP(model.predict, data, background=data[:20]).explain(data[:2])
     assert expected.design == "enumeration"
     torch.testing.assert_close(shap.explain(data[:100]).values[:2], expected.values)

@@ -13,6 +13,8 @@ from xai_torch import InputError
 from xai_torch.models.wrapping import usable_device
 
 RACES = {
+    "report_values": "boosters",
+    "exact_values": "boosters",
     "forward": "forward",
     "screening": "anova",
     "copy": "anova",
@@ -56,7 +58,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", help="For our side, and for a net that a peer calls.")
     parser.add_argument("--threads", type=int, default=1, help="For both sides; 1 unless given.")
     parser.add_argument(
-        "--data", type=Path, default=os.environ.get("XAI_TORCH_DATA", "data"), help="Holds california_housing.csv."
+        "--data", type=Path, default=os.environ.get("XAI_TORCH_DATA", "data"), help="Holds the public tables."
     )
     parser.add_argument("--alone", choices=["first", "later"], help=argparse.SUPPRESS)
     flags = parser.parse_args()

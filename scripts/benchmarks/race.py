@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -69,6 +70,11 @@ def agreed(holds: Any, finding: str) -> str:
     if not holds:
         raise Disagreement(finding)
     return finding
+
+
+def relative_error(values: Any, truth: Any) -> float:
+    """The mean over the rows of the distance to the truth, as a share of its length."""
+    return float((np.linalg.norm(values - truth, axis=1) / np.linalg.norm(truth, axis=1)).mean())
 
 
 def first_to_reach(level: float, quality: Callable[[T], float], ladder: Iterable[T]) -> T:

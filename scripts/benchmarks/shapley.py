@@ -13,14 +13,10 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 from sklearn.neighbors import KNeighborsRegressor
 
 import xai_torch as xt
-from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named
+from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named, relative_error
 from scripts.benchmarks.samples import Array, OnArrays, mlp, table
 
 _TRUE_BUDGET = 100_000
-
-
-def _error(values: Any, truth: Any) -> float:
-    return float((np.linalg.norm(values - truth, axis=1) / np.linalg.norm(truth, axis=1)).mean())
 
 
 def sampled_values(setting: Setting) -> Iterator[Race]:
@@ -42,13 +38,13 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
         return kernel.shap_values(rows, l1_reg=False, silent=True)
 
     truth = explainer(_TRUE_BUDGET, 99).explain(rows).values.cpu().numpy()
-    allowed, ladder = _error(theirs(), truth), [round(256 * 2 ** (k / 4)) for k in range(20)]
+    allowed, ladder = relative_error(theirs(), truth), [round(256 * 2 ** (k / 4)) for k in range(20)]
     budget = first_to_reach(
-        -allowed, lambda own: -_error(explainer(own).explain(rows).values.cpu().numpy(), truth), ladder
+        -allowed, lambda own: -relative_error(explainer(own).explain(rows).values.cpu().numpy(), truth), ladder
     )
 
     def agreement(ours: Any, values: Any) -> str:
-        errors = _error(ours.values.cpu().numpy(), truth), _error(values, truth)
+        errors = relative_error(ours.values.cpu().numpy(), truth), relative_error(values, truth)
         return agreed(
             errors[0] <= errors[1] < 0.1,
             f"Error {errors[0]:.2%} from {budget:,} coalitions; the peer's {errors[1]:.2%}",
@@ -67,22 +63,20 @@ def tree_values(setting: Setting) -> Iterator[Race]:
     forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0).fit(x, y)
 
     def agreement(own: Any, values: Any) -> str:
-        error = _error(values, own.values.cpu().numpy())
+        error = relative_error(values, own.values.cpu().numpy())
         return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
 
-    for model, job, count, background, targets in (
-        (booster, "100 trees of depth 6, 1,000 rows", 1000, x[-100:], (10, 50)),
-        (booster, "the same with error bars", 1000, 100, (0, 0)),
-        (booster, "the same trees, 1 row", 1, x[-100:], (0, 0)),
-        (leafwise, "100 trees of 31 leaves, 300 rows", 300, x[-100:], (0, 0)),
-        (forest, "20 trees of depth 12, 200 rows", 200, x[-100:], (0, 0)),
+    background = x[-100:]
+    for model, job, count, targets in (
+        (booster, "100 trees of depth 6, 1,000 rows", 1000, (10, 50)),
+        (booster, "the same trees, 1 row", 1, (3, 10)),
+        (leafwise, "100 trees of 31 leaves, 300 rows", 300, (0, 0)),
+        (forest, "20 trees of depth 12, 200 rows", 200, (0, 0)),
     ):
         ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
-        # A count makes us sample the background, and the peer must have the same rows.
-        same = ours._solver.setup.background.cpu().numpy()
-        theirs = shap.TreeExplainer(model, same, feature_perturbation="interventional")
+        theirs = shap.TreeExplainer(model, background, feature_perturbation="interventional")
         sides = partial(ours.explain, x[:count]), partial(theirs.shap_values, x[:count], check_additivity=False)
-        yield Race(f"Shapley, {job}", named("shap", "Tree"), *sides, agreement, *targets)
+        yield Race(f"Shapley, 100 background rows, {job}", named("shap", "Tree"), *sides, agreement, *targets)
 
 
 def neighbour_values(setting: Setting) -> Iterator[Race]:
@@ -91,7 +85,7 @@ def neighbour_values(setting: Setting) -> Iterator[Race]:
     ours = xt.LogicSHAP(net, data, value="knn")
 
     def agreement(own: Any, values: Any) -> str:
-        error = _error(values, own.values.cpu().numpy())
+        error = relative_error(values, own.values.cpu().numpy())
         return agreed(error < 1e-4, f"Apart by {error:.0e} of their size")
 
     for rows in (x[:1].astype(float), x[:100].astype(float)):

@@ -55,7 +55,7 @@ def test_two_stages_spend_a_sampled_budget_on_the_features_that_matter():
     assert (int(result.refined.sum()), int(result.refined[:, 2:4].sum())) == (8, 4)
     found, true = result.raw_values[result.refined], truth.raw_values[result.refined]
     assert (found - true).norm() < 0.05 * true.norm()
-    torch.testing.assert_close(result.base_values + result.values.sum(1) + result.residual, result.predictions)
+    np.testing.assert_allclose(result.values.sum(1), bumpy(13)(data) - bumpy(13)(data).mean())
 
 
 def test_the_check_of_the_ends_catches_a_background_unlike_the_data():

@@ -113,7 +113,12 @@ def test_no_game_asks_about_an_impossible_row(value):
     rules = "x0 >= x1\nknown(x2) -> known(x0)"
     result = xt.LogicSHAP(model, data, rules=rules, value=value, output="value").explain(data[:5])
     assert all((table[:, 0] >= table[:, 1]).all() for table in model.tables)
-    torch.testing.assert_close(result.base_values + result.values.sum(1) + result.residual, result.predictions)
+    if value != "abductive":
+        np.testing.assert_allclose(result.predictions, data[:5, 0] * data[:5, 1] + data[:5, 2])
+    # Scaling may at most double a raw value or take it to 0.
+    total, size = result.predictions - result.base_values, result.raw_values.abs().sum(1)
+    raw_total = result.raw_values.sum(1)
+    torch.testing.assert_close(result.values.sum(1), total.clamp(raw_total - size, raw_total + size))
 
 
 @pytest.mark.parametrize("rules", [None, "x0 <= x1 + 1"])

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import beta
 from scipy.stats import chisquare
 
@@ -49,7 +48,7 @@ def test_counts_pass_the_range_of_a_float():
     assert count > 1e308
 
 
-@pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Chains])
+@pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Compiled.listed, samplers.Chains])
 @pytest.mark.parametrize("seed", [0, *map(long, (1, 2, 3))])
 def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
     players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
@@ -105,20 +104,37 @@ def test_a_hundred_rules_on_a_hundred_features_compile_and_only_feasible_coaliti
     np.testing.assert_allclose(result.raw_values[0, plays], np.arange(100.0)[plays], atol=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:The Gibbs chains disagree")
 def test_a_dense_cnf_falls_back_to_gibbs_and_says_so():
-    result = explained(60, planted_cnf(60, 130, 3))
-    assert result.design == "gibbs"
+    slopes, cnf = np.arange(1.0, 61), planted_cnf(60, 130, 3)
+    shap = xt.LogicSHAP(lambda x: x @ slopes, np.zeros((1, 60)), rules=xt.Rules.from_cnf(cnf))
+    result = shap.explain(np.ones((1, 60)))
+    assert result.design == "gibbs" and result.convergence <= 1.1
     assert f"Gibbs chains drew them, not an exact sampler. Their R-hat is {result.convergence:.3f}" in str(result)
-    torch.testing.assert_close(result.base_values + result.values.sum(1) + result.residual, result.predictions)
+    plays = np.array(result.status) == "ok"
+    assert plays.sum() > 50
+    np.testing.assert_allclose(result.raw_values[0, plays], slopes[plays])
 
 
-def test_chains_that_never_move_are_warned_of(monkeypatch):
+@pytest.fixture
+def stuck_chains(monkeypatch):
     from xai_torch.shapley import gibbs
 
     monkeypatch.setattr(
         gibbs, "run_chain", lambda graph, state, owner, weights, moves, _: np.tile(state > 0, (moves, 1))
     )
     monkeypatch.setattr(samplers, "_ALL_MOVES", 0)
-    with pytest.warns(UserWarning, match="chains disagree"):
-        assert explained(14, planted_cnf(14, 10, 2), design="gibbs").convergence > 1.1
+    monkeypatch.setattr(samplers, "MAX_NODES", 0)
+
+
+@pytest.mark.parametrize("design", ["auto", "gibbs"])
+def test_chains_that_disagree_give_way_to_a_list_of_the_coalitions(stuck_chains, design):
+    cnf = planted_cnf(14, 20, 3, 20)
+    truth, sampled = explained(14, cnf, budget=2**14), explained(14, cnf, budget=600, design=design)
+    assert (sampled.design, sampled.convergence) == ("flips", None)
+    assert error(sampled, truth) < 0.05
+
+
+def test_chains_that_disagree_are_refused_where_nothing_else_serves(stuck_chains, monkeypatch):
+    monkeypatch.setattr(samplers, "_MOST_LISTED", 10)
+    with pytest.raises(xt.InputError, match="chains over them do not agree"):
+        explained(14, planted_cnf(14, 20, 3, 20), budget=600)

@@ -8,16 +8,16 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, on_raw_frame
-from xai_torch.shapley import trees
+from xai_torch.shapley import leaf_patterns, trees
 
 X = np.random.default_rng(0).normal(size=(300, 70)).astype(np.float32).astype(float)
 Y = X[:, 0] * X[:, 69] + np.sin(X[:, 2:68:6]).sum(1)
 
 
-@pytest.fixture(params=[-1, 8], ids=["walks", "tables"], autouse=True)
+@pytest.fixture(params=[-1, 32], ids=["walks", "patterns"], autouse=True)
 def route(request, monkeypatch):
-    for name, value in (("_MOST_SLOTS", request.param), ("_PAIRS_A_NODE", 0), ("_WALK_COST", 1e12)):
-        monkeypatch.setattr(trees, name, value)
+    monkeypatch.setattr(leaf_patterns, "_MOST_SLOTS", request.param)
+    monkeypatch.setattr(trees, "_PAIRS_A_NODE", 0)
 
 
 @pytest.mark.parametrize(

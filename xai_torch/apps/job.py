@@ -15,7 +15,7 @@ from xai_torch.apps.assumptions import assumptions
 from xai_torch.apps.checks.calibration import check_reliability
 from xai_torch.apps.checks.model import check_surrogate
 from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
-from xai_torch.apps.checks.shapley import check_ends, check_shapley
+from xai_torch.apps.checks.shapley import check_ends, check_second_estimate, check_shapley
 from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
@@ -35,7 +35,7 @@ from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of
+from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of, second_estimate
 from xai_torch.shapley.result import Attribution
 from xai_torch.tables.inference import Hints
 from xai_torch.tables.layouts import Encoded, Table
@@ -45,6 +45,8 @@ from xai_torch.wording import counted
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
+
+_RECHECKED_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -253,7 +255,12 @@ def _overall_results(
 
 
 def _shapley_checks(shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float) -> list[Check]:
-    return [check_ends(ends_of(shap, values.rows), epsilon), check_shapley(values, predictions, epsilon)]
+    some = values[:_RECHECKED_ROWS]
+    return [
+        check_ends(ends_of(shap, values.rows), epsilon),
+        check_shapley(values, predictions, epsilon, has_membership=bool(shap._rules[1])),
+        check_second_estimate(some, second_estimate(shap, some.rows), epsilon),
+    ]
 
 
 def _row_findings(

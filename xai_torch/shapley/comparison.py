@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import in_blocks
+from xai_torch.errors import printable
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.membership import Clauses
@@ -62,7 +63,7 @@ class Comparison(LocalResult):
         if residual := float(self.ruled.residual):
             cells.append((RESIDUAL, aligned(0, largest), f"to {aligned(residual, largest, signed=True)}"))
         heading = f"Contributions to {self.ruled.quantity.format(self.target)}, without the rules and with them"
-        body = [f"{heading}:", table(cells)] if cells else [NO_CHANGE]
+        body = [f"{printable(heading)}:", table(cells)] if cells else [NO_CHANGE]
         return "\n".join([*body, *filter(None, [impossible_wording(self)])])
 
     def _frame(self) -> pd.DataFrame:
@@ -90,6 +91,7 @@ def cause(row: Comparison, feature: int) -> str:
         rest = f" and {len(direct) - _NAMED_RULES} more" * (len(direct) > _NAMED_RULES)
         return f"by {'; '.join(direct[:_NAMED_RULES])}{rest}"
     noise = 2 * torch.hypot(row.ordinary.stderr, row.ruled.stderr)[feature]
+    # Both sides have the same background rows, so only sampled coalitions add noise to their difference.
     may_be_noise = not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise
     causes = ["rules on other features"] * bool(rules_behind(row, None)) + ["sampling"] * bool(may_be_noise)
     return f"by {' or '.join(causes)}" if causes else ""
@@ -123,7 +125,7 @@ def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: T
     def of_row(row: Tensor) -> Tensor:
         def step(units: Tensor) -> Tensor:
             broken = rules.broken(game.hybrids(row.expand(len(units), -1), coalitions[units]))
-            return torch.cat([broken, broken.any(-1, keepdim=True)], -1).double().mean(1)
+            return game.weights @ torch.cat([broken, broken.any(-1, keepdim=True)], -1).double() / game.weights.sum()
 
         return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(0, keepdim=True)
 

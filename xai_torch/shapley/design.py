@@ -2,13 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
+from xai_torch.sampling.evaluator import Evaluator
+
 EMPTY, FULL = 0, 1
+
+
+class Estimate(NamedTuple):
+    """`raw`, `values` and `stderr` are `[rows, d]`, and the others `[rows]`."""
+
+    raw: Tensor
+    values: Tensor
+    stderr: Tensor
+    base: Tensor
+    prediction: Tensor
+
+
+class Estimator(Protocol):
+    """One route to the Shapley values of one game."""
+
+    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate: ...
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,18 @@ class Diagram:
     players: list[int]
     layers: list[Nodes]
 
+    @classmethod
+    def of_models(cls, models: Mask) -> "Diagram":
+        """From a list `[models, players]` of them all, as a prefix tree."""
+        layers, nodes = [], np.ones(len(models), np.int64)
+        for sides in models.T.astype(np.int64):
+            layer = np.zeros((nodes.max() + 1, 2), np.int64)
+            layer[nodes, sides] = children = 1 + np.unique(2 * nodes + sides, return_inverse=True)[1]
+            layers.append(layer)
+            nodes = children
+        layers[-1] = layers[-1].clip(max=1)
+        return cls(list(range(models.shape[1])), _reduced(layers))
+
     @property
     def nodes(self) -> int:
         return sum(map(len, self.layers))

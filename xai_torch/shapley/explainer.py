@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from numbers import Number
 from typing import Any
@@ -11,12 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.errors import InputError, printable_lines, require_choice, require_count, require_number
 from xai_torch.models.box import encode
+from xai_torch.models.following import follows_model
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe, options_of
-from xai_torch.models.wrapping import box_for
+from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.rules.language import Rules, RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of, features_of
 from xai_torch.rules.values import ValueRules
@@ -25,8 +27,8 @@ from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import measures
 from xai_torch.shapley.comparison import Comparison, broken_shares, infeasible_share, typical_coalitions
 from xai_torch.shapley.design import EMPTY, FULL
-from xai_torch.shapley.games.choice import GAMES, Setup
-from xai_torch.shapley.plan import DESIGNS, plan_warnings
+from xai_torch.shapley.games.choice import DRAWS, GAMES, Setup
+from xai_torch.shapley.plan import DESIGNS, default_budget, plan_warnings
 from xai_torch.shapley.result import Attribution
 from xai_torch.shapley.solver import Solver
 from xai_torch.shapley.stages import merged
@@ -37,6 +39,7 @@ _MEAN_ROWS = 20_000
 _OUTSIDE = "The ordinary values step outside the rules, so the model was also asked about impossible rows."
 
 
+@follows_model
 class LogicSHAP:
     """Splits the gap between a row's prediction and the average among the row's features.
 
@@ -45,8 +48,11 @@ class LogicSHAP:
             features may be known together.
         value: The game: `"marginal"`, `"knn"`, `"kernel"`, `"gaussian"`, `"copula"`, `"abductive"`, or a sampler
             `f(rows, known, noise)` that gives `[rows, draws, features]`.
-        background: How many rows to sample from `data`, or a table of them. It is also the number of draws.
-        budget: Coalitions a row, `max(2048, 16 d)` by default. If all feasible ones fit, the result is exact.
+        background: By default absent features come from all of `data`: exactly for a booster's raw output, and else
+            by a stratified sample. A number takes a simple random sample of it, and a table takes its place. It is
+            also the number of draws in the games that draw, 100 by default.
+        budget: Coalitions for each row of a background that you chose, `max(2048, 16 d)` by default. If all feasible
+            ones fit, none is sampled. With the default background, a row costs at most 100 times as many calls.
         design: `"flips"` samples as under membership rules also without any, and `"gibbs"` forces that fallback.
         neighbours, bandwidth: Of `"knn"`, and of `"kernel"` in standard deviations.
     """
@@ -60,7 +66,7 @@ class LogicSHAP:
         *,
         rules: RulesLike = None,
         value: str | Callable[[Tensor, Tensor, Tensor], Any] = "marginal",
-        background: int | Table = 100,
+        background: int | Table | None = None,
         budget: int | None = None,
         design: str = "auto",
         neighbours: int = 50,
@@ -77,32 +83,41 @@ class LogicSHAP:
         require_count("neighbours", neighbours, 1)
         require_number("bandwidth", bandwidth, "[1e-6, 1e6]")
         require_count("random_state", random_state, 0)
-        self._box = box = box_for(model, data, output)
-        self._rules, self._design, self._progress = split_rules(rules), design, progress
-        self._budget = max(2048, 16 * len(box.schema.names)) if budget is None else budget
-        value_rules, is_count = ValueRules(self._rules[0], box.schema), isinstance(background, Number)
+        box = box_for(model, data, output)
+        if target is not None or value == "abductive":
+            box = box_for_target(box, target)
+        self._box, self._budget, self._design, self._progress = box, budget, design, progress
+        self._rules = split_rules(rules)
+        value_rules, is_table = ValueRules(self._rules[0], box.schema), not isinstance(background, Number | None)
         everything = encode(box, data)
         possible, dropped = value_rules.possible_rows(everything, "data")
-        pool = possible if is_count else encode(box, background)
-        tables = {"data": everything, **({} if is_count else {"background": pool})}
-        options = options_of(LogicSHAP, locals()) | ({"background": background} if is_count else {})
-        self._recipe = Recipe(box, options, tables, possible)
-        require_count(
-            "background" if is_count else "background's number of rows", background if is_count else len(pool), 1
-        )
-        pool, dropped = (pool, dropped) if is_count else value_rules.possible_rows(pool, "background")
-        count, readout = background if is_count else len(pool), Readout(box.outputs, target, scale)
+        tables, options = {"data": everything}, options_of(LogicSHAP, locals())
+        count: Any = background
+        if is_table:
+            tables["background"] = encode(box, background)
+            require_count("background's number of rows", len(tables["background"]), 1)
+            pool, dropped = value_rules.possible_rows(tables["background"], "background")
+            count = len(pool)
+        else:
+            require_count("background", 1 if background is None else background, 1)
+            pool, options["background"] = possible, background
+            # So few rows are their own best sample.
+            count = DRAWS if background is None and len(pool) <= DRAWS else background
+        keeps_outputs = value in ("knn", "kernel") or (value == "marginal" and count is None)
+        self._recipe = Recipe(box, options, tables, possible, keeps_outputs)
+        readout = Readout(box.outputs, target, scale)
         # As for reasons, the domain is that of all the data.
         fitted = everything if value == "abductive" else possible
         self._setup = Setup(box, readout, value, fitted, pool, count, neighbours, bandwidth, random_state)
-        self._solver = solver = Solver(self._setup, *self._rules, self._budget, design)
-        cautions = [] if solver.plan is None else plan_warnings(solver.plan, solver.players, box.schema.names)
+        self._solver = solver = Solver(self._setup, *self._rules, budget, design)
+        plan = solver.route.plan
+        cautions = [] if plan is None else plan_warnings(plan, solver.players, box.schema.names)
         if value == "knn" and neighbours >= len(pool):
             cautions.append(
                 f"neighbours={neighbours} takes in all {len(pool)} rows, so all features get one value. Use fewer."
             )
         for message in cautions:
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(printable_lines(message), stacklevel=4)
         self._notes = (*dropped, *cautions)
 
     def explain(self, rows: Table, *, differentiable: bool = False) -> Attribution:
@@ -134,7 +149,7 @@ class LogicSHAP:
         require_count("top_rows", top_rows, 1)
         require_count("top_features", top_features, 1)
         encoded, names = self._encode(rows), self._box.schema.names
-        budget = min(self._budget, max(_CHEAP_BUDGET, 4 * len(names)))
+        budget = min(self._budget or default_budget(len(names)), max(_CHEAP_BUDGET, 4 * len(names)))
         first = Solver(self._setup, Rules(), Rules(), budget, "auto").attribution(encoded, self._progress)
         is_named = onto(np.isin(np.arange(len(names)), [j for own in self._rule_features for j in own]), encoded)
         sizes = first.values.abs()
@@ -166,7 +181,14 @@ class LogicSHAP:
 
     @cached_property
     def _ordinary(self) -> Solver:
-        return Solver(self._setup, Rules(), Rules(), max(self._budget, 4 * len(self._box.schema.names)), "auto")
+        """The same game and background rows without the rules, so that a change is the rules' doing."""
+        ruled, d = self._solver, len(self._box.schema.names)
+        if not any(self._rules):
+            return ruled
+        budget = self._budget or default_budget(d)
+        if ruled.route.is_stratified:
+            budget = min(budget, DRAWS * budget // ruled.route.size)
+        return Solver(self._setup, Rules(), Rules(), max(budget, 4 * d), "auto", beside=ruled)
 
     @property
     def _rule_features(self) -> list[set[int]]:
@@ -184,8 +206,10 @@ class LogicSHAP:
 
 def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
     rows, names, rules = ruled.rows, ruled.feature_names, shap._solver.rules
+    # A stratified sample stands for the data whichever target it was drawn for.
+    game = shap._ordinary.game(shap._setup.readout.index or 0 if shap._solver.route.is_stratified else None)
     coalitions = typical_coalitions(rows, shap._setup.seed)
-    on_values = broken_shares(Evaluator(shap._box), shap._ordinary.game, rules, rows, coalitions)
+    on_values = broken_shares(Evaluator(shap._box), game, rules, rows, coalitions)
     known = coalitions.cpu().numpy()
     on_membership = [infeasible_share(clauses_of(rule, names), known) for rule in shap._rules[1]]
     return Comparison(
@@ -195,7 +219,7 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         predicted_class=ruled.predicted_class,
         notes=(
             "Both sides have the same game and background.",
-            *[_OUTSIDE] * bool(rules and shap._ordinary.game.calls),
+            *[_OUTSIDE] * bool(rules and game.calls),
         ),
         ordinary=shap._ordinary.attribution(rows, shap._progress),
         ruled=ruled,
@@ -204,6 +228,12 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         broken=torch.cat([on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1),
         impossible=on_values[:, -1],
     )
+
+
+def second_estimate(shap: LogicSHAP, rows: Tensor) -> Attribution:
+    """The same game from another seed, and with no exact algorithm for trees."""
+    setup = replace(shap._setup, seed=shap._setup.seed + 1)
+    return Solver(setup, *shap._rules, shap._budget, shap._design, reads_trees=False).attribution(rows, False)
 
 
 def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
@@ -215,7 +245,7 @@ def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
     columns = {
         "empty": ends[:, EMPTY, 0],
         "data_mean": scores.mean(0)[targets],
-        "sampling_error": scores.std(0, correction=0)[targets] / shap._solver.game.size**0.5,
+        "sampling_error": scores.std(0, correction=0)[targets] / min(shap._solver.size, _MEAN_ROWS) ** 0.5,
         "full": ends[:, FULL, 0],
         "prediction": readout.read(outputs, targets),
     }

@@ -4,6 +4,7 @@ A player who never changes the worth gets exactly 0, and an additive game has no
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -57,12 +58,14 @@ def flip_design(
     weights = np.zeros((len(coalitions), players.count))
     np.add.at(weights, (places, np.array(wanted)[:, None, None]), np.outer(1 / rounds.size / rounds.groups, [-1, 1]))
     ends, columns, spread = onto(places, like), onto(np.array(wanted), like), _Spread(rounds, slots, like)
+    return Design(
+        onto(coalitions, like), onto(weights, like), partial(_deviations, ends, columns, spread, players.count)
+    )
 
-    def deviations(worth: Tensor) -> Tensor:
-        own = spread(worth[:, ends[..., 1]] - worth[:, ends[..., 0]])
-        return own.new_zeros(len(own), own.shape[2], players.count).index_copy(2, columns, own.mT)
 
-    return Design(onto(coalitions, like), onto(weights, like), deviations)
+def _deviations(ends: Tensor, columns: Tensor, spread: "_Spread", count: int, worth: Tensor) -> Tensor:
+    of_wanted = spread(worth[:, ends[..., 1]] - worth[:, ends[..., 0]])
+    return of_wanted.new_zeros(len(worth), of_wanted.shape[2], count).index_copy(2, columns, of_wanted.mT)
 
 
 class _Spread:

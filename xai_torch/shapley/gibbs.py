@@ -6,9 +6,10 @@ can grow until they jump between coalitions that no small change connects.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from xai_torch.kernels import check_signals, compiled
 
 Indices = NDArray[np.int64]
 _SEARCH_NODES = 600
@@ -31,7 +32,7 @@ class Graph(NamedTuple):
     lengths: Indices
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def run_chain(
     graph: Graph, state: Indices, owner: int, log_weight: NDArray[np.float64], moves: int, random: np.random.Generator
 ) -> NDArray[np.bool_]:
@@ -44,6 +45,8 @@ def run_chain(
     for player in range(len(state)):
         _assign(graph, alive, player, state[player], -1)
     for move in range(moves):
+        if move % 256 == 255:
+            check_signals()
         for turn in range(1 + _SMALL_MOVES):
             size = _SMALL_BLOCK if turn else int(2 * (0.75 * len(state)) ** random.random())
             _redraw(graph, alive, state, _block(graph, len(state), size, owner, random), log_weight, random)
@@ -52,7 +55,7 @@ def run_chain(
     return trace
 
 
-@numba.njit(cache=True)
+@compiled
 def _assign(graph: Graph, alive: Indices, player: int, side: int, change: int) -> bool:
     """Whether the clauses that it touches can still hold. A `change` of 1 undoes one of -1."""
     holds = True
@@ -62,7 +65,7 @@ def _assign(graph: Graph, alive: Indices, player: int, side: int, change: int) -
     return holds
 
 
-@numba.njit(cache=True)
+@compiled
 def _block(graph: Graph, players: int, size: int, owner: int, random: np.random.Generator) -> Indices:
     """Connected players as far as possible. They must not depend on the state."""
     size = min(players - (owner >= 0), size)
@@ -81,7 +84,7 @@ def _block(graph: Graph, players: int, size: int, owner: int, random: np.random.
     return waiting[:size]
 
 
-@numba.njit(cache=True)
+@compiled
 def _redraw(
     graph: Graph,
     alive: Indices,

@@ -1,5 +1,6 @@
 """Shapley values without rules, by least squares on coalitions that are drawn with their complements."""
 
+from dataclasses import dataclass
 from itertools import combinations
 from math import comb
 
@@ -38,20 +39,30 @@ def paired_design(d: int, budget: int, random: np.random.Generator, like: Tensor
 
     # A fit shrinks each residual by its leverage, and a size that was listed whole adds no error.
     widening = (unsampled / (1 - leverage).clamp(min=1e-9)).sqrt()
-
-    def residuals(worth: Tensor) -> Tensor:
-        total = worth[:, FULL, None] - worth[:, EMPTY, None]
-        odd = (worth[:, 2 : 2 + len(masks)] - worth[:, 2 + len(masks) :]) / 2 - (share - 0.5) * total
-        return torch.mul(odd - odd @ solver @ centred.T, widening)
-
-    def deviations(worth: Tensor) -> Tensor:
-        return torch.mul(residuals(worth)[..., None], solver)
-
-    def variance(worth: Tensor) -> Tensor:
-        return torch.matmul(residuals(worth).square(), solver.square())
-
+    errors = _Errors(share, centred, solver, widening)
     nothing = torch.zeros_like(masks[:1])
-    return Design(torch.cat([nothing, ~nothing, masks, ~masks]), weights, deviations, variance)
+    return Design(torch.cat([nothing, ~nothing, masks, ~masks]), weights, errors.deviations, errors.variance)
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """The sampling error of the fit, from its residuals. Each tensor has a line for each pair of coalitions."""
+
+    share: Tensor
+    centred: Tensor
+    solver: Tensor
+    widening: Tensor
+
+    def deviations(self, worth: Tensor) -> Tensor:
+        return self._residuals(worth)[..., None] * self.solver
+
+    def variance(self, worth: Tensor) -> Tensor:
+        return self._residuals(worth).square() @ self.solver.square()
+
+    def _residuals(self, worth: Tensor) -> Tensor:
+        total, pairs = worth[:, FULL, None] - worth[:, EMPTY, None], len(self.share)
+        odd = (worth[:, 2 : 2 + pairs] - worth[:, 2 + pairs :]) / 2 - (self.share - 0.5) * total
+        return (odd - odd @ self.solver @ self.centred.T) * self.widening
 
 
 def _allocate(available: list[int], pairs: int) -> list[int]:

@@ -1,6 +1,6 @@
 """Which design serves a set of players within a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,11 +12,10 @@ from xai_torch.shapley.enumeration import enumerated_design
 from xai_torch.shapley.flips import flip_design
 from xai_torch.shapley.paired import paired_design
 from xai_torch.shapley.players import Players
-from xai_torch.shapley.samplers import Chains, Compiled
+from xai_torch.shapley.samplers import GOOD_CONVERGENCE, Chains, ChainsDisagree, Compiled
 
 DESIGNS = ("auto", "flips", "gibbs")
 MAX_DESIGN_CELLS = 2**27
-GOOD_CONVERGENCE = 1.1
 
 
 @dataclass(frozen=True)
@@ -34,29 +33,68 @@ class Plan:
     convergence: float | None = None
 
 
-def plan(
-    players: Players, budget: int, kind: str, seed: int, like: Tensor, wanted: Sequence[int] | None = None
-) -> Plan:
-    """Unless all coalitions fit the budget, only the `wanted` players get values, if there is such a list."""
+def default_budget(d: int) -> int:
+    return max(2048, 16 * d)
+
+
+def require_budget(players: Players, budget: int, is_sampled: bool) -> None:
     d = len(players.player_of)
     if min(budget, 2**players.count) * d > MAX_DESIGN_CELLS:
         raise InputError(f"budget={budget:,} is too large. With {d} features the limit is {MAX_DESIGN_CELLS // d:,}.")
+    if is_sampled and budget < 4 * d:
+        raise InputError(f"budget={budget} is too small to sample {d} features. Use at least {4 * d:,}.")
+
+
+def plan(
+    players: Players,
+    budget: int,
+    kind: str,
+    seed: int,
+    like: Tensor,
+    wanted: Sequence[int] | None = None,
+    drawn: int | None = None,
+) -> Plan:
+    """All feasible coalitions if they fit the budget, and else a sample.
+
+    Args:
+        wanted: The only players that a sample gives values.
+        drawn: The size of a sample, if it is less than the budget.
+    """
+    d = len(players.player_of)
+    require_budget(players, budget, is_sampled=False)
     is_forced = kind == "gibbs" and players.bound > 0
     if not is_forced and (patterns := players.patterns(budget >> players.free)) is not None:
         design = enumerated_design(patterns, players.free, like)
         return Plan(players.on_features(design), "enumeration", len(design.coalitions))
-    if budget < 4 * d:
-        raise InputError(f"budget={budget} is too small to sample {d} features. Use at least {4 * d:,}.")
-    random = stream(seed, "coalitions")
+    require_budget(players, budget, is_sampled=True)
+    random, budget = stream(seed, "coalitions"), drawn or budget
     if kind == "auto" and not players.bound and wanted is None:
         # Where the rules force a feature, the game's two ends are coalitions of their own.
         ends = 2 * bool((~players.idle & (players.player_of < 0)).any())
         design = paired_design(players.count, budget - ends, random, like)
         return Plan(design if players.count == d else players.on_features(design), "paired", 2**players.count)
-    sampler = (None if is_forced else Compiled.of(players)) or Chains(players)
-    design = flip_design(players, range(players.count) if wanted is None else wanted, sampler, budget - 2, random, like)
-    kind = "gibbs" if isinstance(sampler, Chains) else "flips"
-    return Plan(players.on_features(design), kind, sampler.feasible, sampler.convergence)
+    wanted, r_hat = range(players.count) if wanted is None else wanted, ""
+    for sampler in _samplers(players, is_forced):
+        try:
+            design = flip_design(players, wanted, sampler, budget - 2, random, like)
+        except ChainsDisagree as error:
+            r_hat = str(error)
+            continue
+        kind = "gibbs" if isinstance(sampler, Chains) else "flips"
+        return Plan(players.on_features(design), kind, sampler.feasible, sampler.convergence)
+    raise InputError(
+        "The rules with known(...) leave coalitions that are too many to list and too scattered to sample: Gibbs "
+        f"chains over them do not agree (R-hat {r_hat}). Use fewer or simpler rules."
+    )
+
+
+def _samplers(players: Players, starts_with_chains: bool) -> Iterator[Compiled | Chains]:
+    """The last is tried only if the chains disagree."""
+    if not starts_with_chains and (exact := Compiled.of(players)):
+        yield exact
+    yield Chains(players)
+    if exact := (starts_with_chains and Compiled.of(players)) or Compiled.listed(players):
+        yield exact
 
 
 def plan_notes(made: Plan, has_rules: bool) -> list[str]:
@@ -81,9 +119,4 @@ def plan_warnings(made: Plan, players: Players, names: Sequence[str]) -> list[st
         )
     elif made.feasible and 2 < players.count >= made.feasible - 1:
         messages.append(f"The rules leave only {made.feasible} coalitions for {players.count} players.")
-    if (made.convergence or 1) > GOOD_CONVERGENCE:
-        messages.append(
-            "The Gibbs chains disagree, so these values may be far off. Raise `budget` until all feasible "
-            "coalitions fit, which is exact, or simplify the rules with known(...)."
-        )
     return messages

@@ -92,21 +92,31 @@ class Players:
         )
         ends = np.array([[False], [True]]).repeat(len(self.player_of), 1)
         coalitions, places = distinct(np.vstack([ends, masks]))
-        own, player_of, sharing = onto(places[2:], like), onto(self.player_of, like), onto(self._sharing, like)
+        shared = _Shared(design, onto(places[2:], like), onto(self.player_of, like), onto(self._sharing, like))
+        weights = shared.by_feature(like.new_zeros(len(coalitions), self.count).index_add_(0, shared.places, like))
+        deviations = None if design.deviations is None else shared.deviations
+        return Design(onto(coalitions, like), weights, deviations, None if design.variance is None else shared.variance)
 
-        def shared(by_player: Tensor) -> Tensor:
-            return torch.nn.functional.pad(by_player, (0, 1))[..., player_of].div_(sharing)
 
-        def deviations(worth: Tensor) -> Tensor:
-            assert design.deviations is not None
-            return shared(design.deviations(worth[:, own]))
+@dataclass(frozen=True)
+class _Shared:
+    """A design over players, whose features share their value. `places` are its coalitions among the features'."""
 
-        def variance(worth: Tensor) -> Tensor:
-            assert design.variance is not None
-            return shared(design.variance(worth[:, own])) / sharing
+    design: Design
+    places: Tensor
+    player_of: Tensor
+    sharing: Tensor
 
-        weights = shared(like.new_zeros(len(coalitions), self.count).index_add_(0, own, like))
-        return Design(onto(coalitions, like), weights, design.deviations and deviations, design.variance and variance)
+    def by_feature(self, by_player: Tensor) -> Tensor:
+        return torch.nn.functional.pad(by_player, (0, 1))[..., self.player_of].div_(self.sharing)
+
+    def deviations(self, worth: Tensor) -> Tensor:
+        assert self.design.deviations is not None
+        return self.by_feature(self.design.deviations(worth[:, self.places]))
+
+    def variance(self, worth: Tensor) -> Tensor:
+        assert self.design.variance is not None
+        return self.by_feature(self.design.variance(worth[:, self.places])) / self.sharing
 
 
 def without(clauses: Clauses, player: int) -> Clauses:

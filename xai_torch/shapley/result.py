@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, printable
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row, value_text
 from xai_torch.shapley.measures import agreement
@@ -28,9 +28,9 @@ class Attribution(LocalResult):
         base_values, predictions, residual: `[n]`.
         status: For each feature `"ok"`, `"tied"`, `"no_pair"`, `"always_in"` or `"always_out"`.
         exact: Whether every feasible coalition was evaluated.
-        design: `"trees"`, `"enumeration"`, `"paired"`, `"flips"` or `"gibbs"`.
+        design: `"trees"`, `"permutations"`, `"enumeration"`, `"paired"`, `"flips"` or `"gibbs"`.
         convergence: The R-hat of Gibbs chains, which is near 1 if they agree; otherwise None.
-        background_rows: How many rows `base_values` averages.
+        background_rows: How many rows or draws `base_values` is the average of.
         scale: `"raw"`, `"probability"` or `"sufficiency"`.
         quantity: What the values add up to, with `{}` for the target.
         refined: `[n, d]` from `two_stage`, which values are rule-aware.
@@ -92,7 +92,7 @@ class Attribution(LocalResult):
         ]
         ends = [aligned(end, largest or prediction) for end in (base, prediction)]
         heading = f"Contributions to {self.quantity.format(self.target)}, from the average {ends[0]} to {ends[1]}:"
-        return f"{heading}\n{table(cells)}"
+        return f"{printable(heading)}\n{table(cells)}"
 
     def _frame(self) -> pd.DataFrame:
         frame = self._long_frame(value=self.values, raw_value=self.raw_values, stderr=self.stderr)

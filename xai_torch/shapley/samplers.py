@@ -18,9 +18,15 @@ from xai_torch.shapley.rounds import Numbers, Rounds
 from xai_torch.shapley.sat import Mask, Sat
 
 MAX_NODES = 400_000
-_MOST_WORK = 2**31
+_MOST_WORK, _MOST_LISTED = 2**31, 50_000
 _LEAST_MOVES, _ALL_MOVES = 40, 250_000
-_SETTLED = 1.04
+# Chains that still disagree after their share of those moves may take this many times more.
+_PATIENCE = 64
+_SETTLED, GOOD_CONVERGENCE = 1.04, 1.1
+
+
+class ChainsDisagree(Exception):
+    """Gibbs chains from different starts have not mixed. The message is their R-hat."""
 
 
 class Compiled:
@@ -36,8 +42,17 @@ class Compiled:
 
     @classmethod
     def of(cls, players: Players) -> "Compiled | None":
-        if (diagrams := compiled(players.clauses, MAX_NODES)) is None:
-            return None
+        diagrams = compiled(players.clauses, MAX_NODES)
+        return None if diagrams is None else cls._if_quick(players, diagrams)
+
+    @classmethod
+    def listed(cls, players: Players) -> "Compiled | None":
+        """From a SAT solver's list of the feasible coalitions, which is short where they are scattered."""
+        patterns = players.patterns(_MOST_LISTED)
+        return None if patterns is None else cls._if_quick(players, [Diagram.of_models(patterns)])
+
+    @classmethod
+    def _if_quick(cls, players: Players, diagrams: list[Diagram]) -> "Compiled | None":
         work = sum(diagram.nodes * len(diagram.players) for diagram in diagrams) * _quadrature_nodes(players)
         return cls(players, diagrams) if work <= _MOST_WORK else None
 
@@ -95,10 +110,13 @@ class Chains:
                 # Each run goes on from the last, which warms it up.
                 for run in count():
                     traces = np.array([self._run(self._graph, own, owner, log_weight, moves, random) for own in states])
-                    if run and (_r_hat(traces) < _SETTLED or 4 * moves > most):
+                    enough = _SETTLED if 4 * moves <= most else GOOD_CONVERGENCE
+                    if run and (_r_hat(traces) < enough or 4 * moves > _PATIENCE * most):
                         break
                     moves *= 2
                 self.convergence = max(self.convergence, _r_hat(traces))
+                if self.convergence > GOOD_CONVERGENCE:
+                    raise ChainsDisagree(f"{self.convergence:.2f}")
                 for group, trace in enumerate(traces):
                     known[slot, rounds.group == group] = _by_size(trace, int(rounds.size[group]), random)
         size = known.sum(-1)

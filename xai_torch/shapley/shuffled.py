@@ -4,8 +4,6 @@ The marginal game is a mean of one game for each background row. If all used the
 errors would be alike and would add up. In different orders they are unrelated, so they cancel, at no further cost.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,43 +12,33 @@ from torch import Tensor
 from xai_torch.models.outputs import Readout
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.shapley.design import EMPTY, FULL, Design, student_factor
+from xai_torch.shapley.backgrounds import Background
+from xai_torch.shapley.design import EMPTY, FULL, Design, Estimate
 
 # All hybrids of a row and a background row are built at once.
 MOST_CELLS = 2**22
 
 
-class Estimate(NamedTuple):
-    values: Tensor
-    stderr: Tensor
-    base: Tensor
-    prediction: Tensor
-
-
 class Shuffled:
-    """`is_movable` marks the features that the design treats alike, and `population` is what the background samples."""
+    """`is_movable` marks the features that the design treats alike."""
 
     def __init__(
         self,
         design: Design,
         is_movable: NDArray[np.bool_],
-        background: Tensor,
-        population: int,
+        background: Background,
+        readout: Readout,
         random: np.random.Generator,
     ) -> None:
-        self._design, self._background, self._columns = design, background, design.coalitions.T.contiguous()
-        self._sampled_share = len(background) / population
+        self._design, self._background, self._readout = design, background, readout
+        self._columns = design.coalitions.T.contiguous()
         orders = np.tile(np.arange(len(is_movable)), (len(background), 1))
         orders[:, is_movable] = random.permuted(orders[:, is_movable], axis=1)
-        self._orders = onto(orders, background)
+        self._orders = onto(orders, background.rows)
 
-    @property
-    def cells(self) -> int:
-        """What is kept of each explained row, until its block is done."""
-        return 2 * (self._background.numel() + len(self._background))
-
-    def __call__(self, evaluator: Evaluator, readout: Readout, rows: Tensor, targets: Tensor) -> Estimate:
-        design, (size, d) = self._design, self._background.shape
+    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+        design, background = self._design, self._background
+        size, d = background.rows.shape
 
         def step(units: Tensor) -> Tensor:
             assert design.variance is not None
@@ -58,19 +46,16 @@ class Shuffled:
             order = self._orders[donor]
             # Along coalitions, one feature at a time, `where` is five times faster on a CPU than along a row.
             known = self._columns.index_select(0, order.T.flatten()).reshape(d, len(units), len(design.coalitions))
-            own, other = (cells.T.contiguous()[..., None] for cells in (rows[row], self._background[donor]))
+            own, other = (cells.T.contiguous()[..., None] for cells in (rows[row], background.rows[donor]))
             mixed = torch.where(known, own, other).permute(1, 2, 0)
-            worth = readout.read(evaluator.outputs(mixed), targets[row])
+            worth = self._readout.read(evaluator.outputs(mixed), targets[row])
             gains = worth - worth[:, EMPTY, None]
             parts = gains @ design.weights, design.variance(gains.detach())
             return torch.cat([*(part.gather(1, order) for part in parts), worth[:, : FULL + 1]], 1)
 
         found = evaluator.map(step, len(rows) * size, len(design.coalitions)).reshape(len(rows), size, 2 * d + 2)
-        # Measured from the first, a constant model's mean has no rounding error.
-        means = found[:, 0] + (found - found[:, :1]).mean(1)
-        # The values' spread over the background holds the coalitions' error too, so each part counts by its share.
-        spread = (found[..., :d] - means[:, None, :d]).square().sum(1) / (size - 1) * student_factor(size - 1) ** 2
-        variance = ((1 - self._sampled_share) * spread + self._sampled_share * means[:, d : 2 * d]) / size
-        return Estimate(
-            means[:, :d], variance.detach().clamp(min=0).sqrt(), means[:, 2 * d + EMPTY], means[:, 2 * d + FULL]
-        )
+        means = background.mean(found.mT)
+        values, ends = means[:, :d, 0], means[:, 2 * d :, 0]
+        # The values' spread over the background holds the coalitions' error too, but for the share that was drawn.
+        variance = means[:, :d, 1:].square().sum(-1) + background.share * means[:, d : 2 * d, 0] / size
+        return Estimate(values, values, variance.detach().clamp(min=0).sqrt(), ends[:, EMPTY], ends[:, FULL])

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from xai_torch.sampling.draws import onto
 from xai_torch.shapley.result import Attribution
-from xai_torch.shapley.solver import Solver, close_gap, residual_of
+from xai_torch.shapley.shared import close_gap, residual_of
+from xai_torch.shapley.solver import Solver
 from xai_torch.wording import counted
 
 

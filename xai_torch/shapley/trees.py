@@ -16,26 +16,31 @@ from torch import Tensor
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
 from xai_torch.models.box import BlackBox
-from xai_torch.models.leaves import Leaves, leaves_of
+from xai_torch.models.leaves import leaves_of
 from xai_torch.models.outputs import Readout
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
-from xai_torch.shapley.games.base import grouping
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.backgrounds import Background
+from xai_torch.shapley.design import Estimate
+from xai_torch.shapley.leaf_patterns import LeafPatterns
 
-_MOST_DEPTH, _MOST_SLOTS = 400, 8
+# Each group of a sampled background costs as much as the values themselves.
+GROUPS = 8
+_MOST_DEPTH = 400
+_LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 # Listing the leaves is repaid by this many pairs of a row and a background row, for each node of a tree.
 _PAIRS_A_NODE = 8
-# What walking one pair through one tree costs, in additions to a table.
-_WALK_COST, _NEVER = 250, 1e30
-_GROUPS = 8
 _BLOCK_CELLS, _FRONTIER = 2**21, 2**16
 _WORD = 62
 
 
 def is_sum_of_trees(box: BlackBox, readout: Readout) -> bool:
-    core, is_linear = box.core, readout.scale == "raw" or box.output == "probability"
-    return isinstance(core, TreeEnsemble) and core.link_name == "identity" and is_linear and core.depth <= _MOST_DEPTH
+    core, is_linear = box.core, readout.scale == "raw" or box.outputs.is_probability
+    if not isinstance(core, TreeEnsemble) or box.outputs.label is not None:
+        return False
+    return core.link_name == "identity" and is_linear and core.depth <= _MOST_DEPTH
 
 
 class _Frontier(NamedTuple):
@@ -57,117 +62,55 @@ class _Frontier(NamedTuple):
 
 
 class TreeValues:
-    def __init__(self, box: BlackBox, background: Tensor, population: int) -> None:
+    """From the background's patterns at each leaf, or else by walking each row and background row together."""
+
+    def __init__(self, box: BlackBox, readout: Readout, background: Background) -> None:
         assert isinstance(box.core, TreeEnsemble)
-        self._core, self._background = box.core, background
+        self._box, self._core, self._readout, self.background = box, box.core, readout, background
+        self._background, self._weights = background.rows, background.mean_and_deviations
         self._is_mirrored = box.classes is not None and box.outputs.width == 1
-        groups = grouping(len(background), population, background, _GROUPS)
-        # The mean over the background, then its deviations.
-        self._weights = torch.cat([torch.ones_like(background[:, :1]), groups - groups.mean(0)], 1) / len(background)
         p, n = np.indices((self._core.depth + 2,) * 2)
         gains = np.where(p > 0, beta(p.clip(min=1), n + 1), 0.0)
-        self._bits = onto(1 << np.arange(_WORD), background)
-        self._shares = onto(np.stack([gains, gains.T], -1), background)
+        self._bits = onto(1 << np.arange(_WORD), self._background)
+        self._shares = onto(np.stack([gains, gains.T], -1), self._background)
 
-    def __call__(self, rows: Tensor, targets: Tensor) -> Tensor:
-        """`[rows, 1 + groups, features]`: the values, then deviations whose squares sum to their variance."""
-        core, values = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
-        routes = (self._by_compiled_tables, self._by_compiled_walks)
-        tensor_routes = (self._by_tables, self._by_walks)
+    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+        core, found = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
+        width = core.value.shape[1]
         for target in sorted(set(targets.tolist())):
-            own = (targets == target).nonzero()[:, 0]
+            chosen = (targets == target).nonzero()[:, 0]
             column, sign = (0, 2 * target - 1) if self._is_mirrored else (target, 1)
-            width = core.value.shape[1]
             is_counted, worth = core.first_output == column // width * width, core.value[:, column % width]
-            has_table = self._suits_tables(len(own))
-            for route, on_tensors, trees in zip(routes, tensor_routes, (has_table, ~has_table), strict=True):
-                if (trees := trees & is_counted).any():
-                    found = (
-                        route(rows[own], trees, worth)
-                        if devices.is_host(rows.device)
-                        else with_room(partial(on_tensors, rows[own], trees, worth), rows.device)
-                    )
-                    values = values.index_add(0, own, found * (sign / core.divisor))
-        return values
+            if is_counted.any():
+                sums = self._sums(rows[chosen], is_counted, worth)
+                found = found.index_add(0, chosen, sums * (sign / core.divisor))
+        return Estimate(found[:, 0], found[:, 0], found[:, 1:].norm(dim=1), self._base[targets], predictions)
 
-    def _suits_tables(self, rows: int) -> Tensor:
-        """`[trees]`. A leaf's table has an entry for each way that two rows can meet its conditions, one a feature."""
-        (size, parts), roots = self._weights.shape, self._core.roots
-        is_host, nodes = devices.is_host(roots.device), len(self._core.feature) / len(roots)
-        if (is_host and rows * size < _PAIRS_A_NODE * nodes) or self._few_leaves is None:
-            return torch.zeros_like(roots, dtype=torch.bool)
-        sides = self._leaves.sides
-        slots = ((sides > 0) * torch.arange(1, sides.shape[1] + 1, device=sides.device)).amax(1).double()
-        costs = parts * slots * ((2**slots).clamp(max=size) * 2**slots / 8 + size + rows)
-        costs = costs.new_zeros(len(roots)).index_add(
-            0, self._leaves.tree, costs.masked_fill(slots > _MOST_SLOTS, _NEVER)
-        )
+    @cached_property
+    def patterns(self) -> LeafPatterns | None:
+        """None if the trees are too large for them."""
+        leaves = leaves_of(self._core, max(_LEAVES_IN_ALL, _LEAVES_A_TREE * len(self._core.roots)))
+        return None if leaves is None else LeafPatterns.counted(leaves, self._background, self._weights, self._shares)
+
+    @cached_property
+    def _base(self) -> Tensor:
+        scores = self._readout.columns(Evaluator(self._box).outputs(self._background))
+        return self.background.mean(scores.T)[:, 0]
+
+    def _sums(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+        """`[rows, 1 + groups, features]` over some trees: the values, then their deviations."""
+        is_host, nodes = devices.is_host(rows.device), len(self._core.feature) / len(self._core.roots)
         # As tensor operations, walks are always the slower.
-        return costs < (_WALK_COST * rows * size if is_host else _NEVER)
-
-    @cached_property
-    def _few_leaves(self) -> Leaves | None:
-        return leaves_of(self._core, len(self._core.roots) * 2**_MOST_SLOTS)
-
-    @property
-    def _leaves(self) -> Leaves:
-        assert self._few_leaves is not None
-        return self._few_leaves
-
-    @cached_property
-    def _by_pattern(self) -> Tensor:
-        """`[background's, row's, slots]` each slot's share of a leaf, by the conditions that each misses as bits."""
-        slots = min(self._leaves.sides.shape[1], _MOST_SLOTS)
-        misses = onto(np.arange(2**slots)[:, None] >> np.arange(slots) & 1, self._background)
-        shares = self._shares[misses.sum(1)[:, None], misses.sum(1)]
-        is_reached = (misses[:, None] * misses).sum(-1, keepdim=True) == 0
-        return is_reached * (shares[..., :1] * misses[:, None] - shares[..., 1:] * misses)
-
-    def _by_tables(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
-        leaves, (size, _, slots), parts = self._leaves, self._by_pattern.shape, self._weights.shape[1]
-        chosen = is_counted[leaves.tree].nonzero()[:, 0]
-        theirs, own = (~leaves.admit(table).T.contiguous() for table in (self._background, rows))
-        values = rows.new_zeros(rows.shape[1], len(rows), parts)
-        step = max(1, room * _BLOCK_CELLS // (max(size, len(rows), len(self._background)) * slots * parts))
-        for block in (chosen[start : start + step] for start in range(0, len(chosen), step)):
-            sides, first = leaves.sides[block][:, :slots], size * torch.arange(len(block), device=rows.device)[:, None]
-            weights = (worth[leaves.node[block], None, None] * self._weights).flatten(0, 1)
-            met = weights.new_zeros(len(block) * size, parts).index_add(
-                0, (first + _bits(theirs, sides)).flatten(), weights
-            )
-            table = torch.einsum("lbg,brs->slrg", met.reshape(len(block), size, parts), self._by_pattern).flatten(1, 2)
-            places = first + _bits(own, sides)
-            for slot in range(slots):
-                values.index_add_(0, leaves.feature[sides[:, slot]], table[slot][places])
-        return values.permute(1, 2, 0)
-
-    def _by_compiled_tables(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
-        from xai_torch.kernels import shared_out
-        from xai_torch.shapley.tree_kernels import by_tables
-
-        leaves, chosen = self._leaves, is_counted[self._leaves.tree]
-        theirs, patterns = leaves.admit(self._background).T, self._by_pattern.mT.flatten(1)
-        shared = devices.arrays(
-            theirs,
-            leaves.sides[chosen, :_MOST_SLOTS],
-            leaves.feature,
-            worth[leaves.node[chosen]],
-            self._weights,
-            patterns,
-        )
-        values = rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
-
-        def work(part: slice) -> None:
-            own = np.zeros(values[part].shape[::-1])
-            by_tables(own, *devices.arrays(leaves.admit(rows[part]).T), *shared)
-            values.numpy()[part] = own.T
-
-        shared_out(work, len(rows), leaves.sides.numel() * self._weights.shape[1] / 2)
-        return values
+        is_small_job = is_host and len(rows) * len(self._background) < _PAIRS_A_NODE * nodes
+        if not is_small_job and self.patterns is not None:
+            return self.patterns.values(rows, is_counted, worth)
+        if is_host:
+            return self._by_compiled_walks(rows, is_counted, worth)
+        return with_room(partial(self._by_walks, rows, is_counted, worth), rows.device)
 
     def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         from xai_torch.kernels import shared_out
-        from xai_torch.shapley.tree_kernels import by_walks
+        from xai_torch.shapley.walk_kernel import by_walks
 
         shared = [
             *devices.arrays(self._background, self._core.roots[is_counted], worth, self._shares),
@@ -227,11 +170,3 @@ class TreeValues:
         below = self._descend(_Frontier(node, pair, taken, counts), rows, worth, values, most)
         values.index_add_(0, pair[forks] * d + feature[forks], below[forks, 0] - below[copies, 1])
         return owed.index_copy(0, splits, below[: len(splits)].index_add(0, forks, below[copies]))
-
-
-def _bits(misses: Tensor, sides: Tensor) -> Tensor:
-    """`[leaves, rows]` which of a leaf's conditions each row misses, from `[sides, rows]`."""
-    bits = misses.new_zeros(len(sides), misses.shape[1], dtype=torch.uint8)
-    for slot in range(sides.shape[1]):
-        bits = bits.add(misses[sides[:, slot]], alpha=1 << slot)
-    return bits.long()

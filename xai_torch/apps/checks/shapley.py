@@ -1,20 +1,54 @@
 """The checks of Shapley values."""
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.shared import close_gap
 from xai_torch.views.findings import Check
-from xai_torch.wording import number
+from xai_torch.wording import counted, number
+
+# Two estimates may be apart by so many of their standard errors, and this share of their size.
+_STANDARD_ERRORS, _SHARE = 3, 0.05
 
 
-def check_shapley(shapley: Attribution, predictions: Tensor, epsilon: float, base: str = "The average") -> Check:
-    """Against `predictions` from a separate call of the model."""
-    gap = float((shapley.base_values + shapley.values.sum(1) + shapley.residual - predictions).abs().max())
-    size = float((predictions.abs() + shapley.values.abs().sum(1)).max())
-    parts = "Shapley values and the residual" if shapley.residual.any() else "Shapley values"
-    finding = f"{base} plus each row's {parts} differs from a fresh call of the model by at most {number(gap, 2)}."
-    return Check(gap <= _rounding(epsilon) * size, finding)
+def check_shapley(
+    shapley: Attribution, predictions: Tensor, epsilon: float, base: str = "The average", has_membership: bool = False
+) -> Check:
+    """Whether the values add up to `predictions`, which are from a separate call of the model.
+
+    The result's `residual` is whatever is missing, so it proves nothing. Only rules on membership may leave one, and
+    its size then follows from the raw values.
+    """
+    total = predictions - shapley.base_values
+    left = torch.zeros_like(total)
+    if has_membership:
+        is_scaled = set(shapley.status) <= {"ok", "tied"}
+        left = total - (close_gap(shapley.raw_values, total) if is_scaled else shapley.raw_values).sum(1)
+    gaps = (total - left - shapley.values.sum(1)).abs()
+    allowed = _rounding(epsilon) * (predictions.abs() + shapley.base_values.abs() + shapley.values.abs().sum(1)).max()
+    finding = (
+        f"{base} plus each row's Shapley values differs from a fresh call of the model by at most "
+        f"{number(float(gaps.max()), 2)}"
+    )
+    if left.abs().max() > allowed:
+        finding += f", beside up to {number(float(left.abs().max()), 2)} that the rules give to no feature"
+    return Check(bool(gaps.max() <= allowed), f"{finding}.")
+
+
+def check_second_estimate(first: Attribution, second: Attribution, epsilon: float) -> Check:
+    """Whether each feature got its share. `second` is of the same rows, from other draws and calls of the model."""
+    distance = (first.values - second.values).norm(dim=1)
+    size = second.values.norm(dim=1)
+    allowed = _STANDARD_ERRORS * torch.hypot(first.stderr, second.stderr).norm(dim=1) + _SHARE * size
+    passed = bool((distance <= allowed + _rounding(epsilon) * second.predictions.abs()).all())
+    share = float(distance.sum() / (size.sum() or 1.0))
+    finding = (
+        f"The Shapley values of {counted(len(first), 'row')} were worked out again, with other random draws. The two "
+        f"differ by {share:.1%} of their size, which is {'no ' if passed else ''}more than sampling explains."
+    )
+    return Check(passed, finding)
 
 
 def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
@@ -23,7 +57,7 @@ def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
     excess = (ends["empty"] - ends["data_mean"]).abs() - allowed
     row, passed = ends.iloc[excess.argmax()], excess.max() <= 0
     finding = (
-        f"Shapley values start from the background's average, {number(row['empty'], 4)}. That of the data is "
+        f"Shapley values start from an average of {number(row['empty'], 4)}. That of the data is "
         f"{number(row['data_mean'], 4)}, which is {'' if passed else 'not '}within four sampling errors."
     )
     return Check(bool(passed), finding)

@@ -14,14 +14,18 @@ from xai_torch.models.outputs import Readout
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, sample_rows, stream
 from xai_torch.sampling.marginals import Marginals
+from xai_torch.shapley.backgrounds import GROUPS, Background, grouping
 from xai_torch.shapley.games import neighbours
 from xai_torch.shapley.games.abductive import AbductiveGame
-from xai_torch.shapley.games.base import IMPLIED_CREDIT, Game, grouping
-from xai_torch.shapley.games.drawn import Donors, DrawnGame, Sampler
+from xai_torch.shapley.games.base import IMPLIED_CREDIT, Game
+from xai_torch.shapley.games.drawn import DrawnGame, Sampler
 from xai_torch.shapley.games.normal import ConditionalNormal
+from xai_torch.shapley.stratified import sample_of_levels
 from xai_torch.wording import counted
 
 GAMES = ("marginal", "knn", "kernel", "gaussian", "copula", "abductive")
+# Of a game that draws, by default. As many background rows with the whole budget are what a row may cost.
+DRAWS = 100
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Setup:
 
     Attributes:
         data, pool: The possible rows of the data, and those that a background is taken from.
-        count: The background's size.
+        count: The background's size. None asks for all of the pool, or for a sample that stands for it.
     """
 
     box: BlackBox
@@ -38,20 +42,25 @@ class Setup:
     value: str | Callable[..., Any]
     data: Tensor
     pool: Tensor
-    count: int
+    count: int | None
     neighbours: int
     bandwidth: float
     seed: int
 
     @property
-    def background(self) -> Tensor:
-        return sample_rows(self.pool, self.count, stream(self.seed, "background"))
+    def used(self) -> Collection[int]:
+        """The features that the model may read."""
+        used = self.box.core.used_features
+        return range(self.pool.shape[1]) if used is None else used
+
+    def background(self, size: int, groups: int = GROUPS) -> Background:
+        """A simple random sample of the pool."""
+        return Background.drawn(self.pool, size, stream(self.seed, "background"), groups)
 
     def game(self, rules: ValueRules) -> Game:
+        """Any but the marginal game, whose background depends on how it is solved."""
         box, pool, d = self.box, self.pool, self.pool.shape[1]
-        random = stream(self.seed, "game")
-        if self.value == "marginal":
-            return self._marginal(rules)
+        random, size = stream(self.seed, "game"), self.count or DRAWS
         if self.value == "abductive":
             return AbductiveGame(box, self.readout.index or 0, rules, Marginals(box.schema, self.data))
         if self.value in ("knn", "kernel"):
@@ -61,33 +70,25 @@ class Setup:
             )
             return neighbours.NeighbourGame(box, self.readout, rows, len(pool), count, self.bandwidth)
         if callable(self.value):
-            fill = Sampler(self.value, box.schema, onto(random.standard_normal((self.count, d)), pool))
-            note = f"Unknown features take {counted(self.count, 'draw')} from the given sampler. {IMPLIED_CREDIT}"
-            return DrawnGame(self.readout, rules, fill, grouping(self.count, math.inf, pool), range(d), [note])
-        if (draws := self.count // 2 * 2) < 4:
+            fill = Sampler(self.value, box.schema, onto(random.standard_normal((size, d)), pool))
+            note = f"Unknown features take {counted(size, 'draw')} from the given sampler. {IMPLIED_CREDIT}"
+            groups = grouping(size, math.inf, pool)
+            return DrawnGame(self.readout, rules, fill, pool.new_ones(size), groups, range(d), [note])
+        if (draws := size // 2 * 2) < 4:
             raise InputError(f"value={self.value!r} needs a background of at least 4, for its number of draws.")
-        background = self.background
-        donors = background[torch.arange(draws, device=pool.device) % len(background)]
+        donors, weights = self._donors(draws)
         normal = ConditionalNormal(box.schema, self.data, donors, self.value == "copula", random)
         law = "a Gaussian copula" if self.value == "copula" else "a normal distribution"
         note = (
             f"Unknown numbers take {draws:,} draws from {law} fitted to the data, given the known numbers. Categories "
             f"and gaps come from background rows. {IMPLIED_CREDIT}"
         )
-        return DrawnGame(self.readout, rules, normal, grouping(draws, math.inf, pool, together=2), range(d), [note], d)
+        groups = grouping(draws, math.inf, pool, together=2)
+        return DrawnGame(self.readout, rules, normal, weights, groups, range(d), [note], d)
 
-    def _marginal(self, rules: ValueRules) -> DrawnGame:
-        background, population = self.background, len(self.pool)
-        notes = [f"Unknown features are filled in from {counted(len(background), 'background row')}."]
-        if len(background) < population:
-            notes.append(
-                "The average is that of these rows, a sample, so it differs somewhat from that of all the data."
-            )
-        if len(background) == 1 < population:
-            notes.append("One background row cannot show how much its choice matters, so ± leaves that out.")
-        notes += [f"Rows that break a rule are kept from the model. {IMPLIED_CREDIT}"] * bool(rules)
-        groups = grouping(len(background), population, background)
-        return DrawnGame(self.readout, rules, Donors(background), groups, {*self._used(), *rules.features}, notes)
-
-    def _used(self) -> Collection[int]:
-        return range(self.pool.shape[1]) if (used := self.box.core.used_features) is None else used
+    def _donors(self, draws: int) -> tuple[Tensor, Tensor]:
+        """The rows that give a normal game its categories and missing values, and their weights."""
+        if self.count is None:
+            return sample_of_levels(self.box.schema, self.pool, draws, stream(self.seed, "background"))
+        rows = self.background(self.count).rows
+        return rows[torch.arange(draws, device=rows.device) % len(rows)], rows.new_ones(draws)

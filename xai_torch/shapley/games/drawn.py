@@ -13,7 +13,7 @@ from xai_torch.models.outputs import Readout
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator, hybrids
-from xai_torch.shapley.games.base import weighted_mean
+from xai_torch.shapley.backgrounds import weighted_mean
 from xai_torch.tables.schema import Schema
 
 _FEW_SURVIVORS = 12
@@ -24,15 +24,23 @@ Fill = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class DrawnGame:
-    """`groups` is the draws' `grouping`, and `width` the rows' worth of memory that filling one unit takes."""
+    """A mean over weighted draws.
+
+    Attributes:
+        weights, groups: As a `Background`'s.
+        width: The rows' worth of memory that filling one unit takes.
+        unbalanced_groups: For a stratified sample, groups that take no credit for its balance.
+    """
 
     readout: Readout
     rules: ValueRules
     fill: Fill
+    weights: Tensor
     groups: Tensor
     features: Collection[int]
     notes: list[str]
     width: int = 0
+    unbalanced_groups: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -50,7 +58,7 @@ class DrawnGame:
             if self.rules:
                 return self._under_rules(evaluator, mixed, own, target)
             scores = self.readout.read(evaluator.outputs(mixed), target)
-            return scores if self.size == 1 else weighted_mean(scores, torch.ones_like(scores), self.groups)
+            return scores if self.size == 1 else weighted_mean(scores, self.weights.expand_as(scores), self.groups)
 
         worth = evaluator.map(step, len(rows) * len(coalitions), max(self.size, self.width))
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
@@ -66,10 +74,14 @@ class DrawnGame:
         is_sparse = count < (min(_FEW_SURVIVORS, self.size / 2) if self.groups.shape[1] else 1)
         repaired = torch.where(is_sparse[..., None], self.rules.repair(mixed, rows[:, None]), mixed)
         scores = self.readout.read(evaluator.outputs(repaired, possible | is_sparse), targets)
-        worth = weighted_mean(scores, (possible | (count == 0)).double(), self.groups)
-        spread = weighted_mean(scores, torch.ones_like(scores), self.groups)[:, 1:]
-        deviations = torch.where(is_sparse, spread * (self.size / count.clamp(min=1).double()).sqrt(), worth[:, 1:])
-        return torch.cat([worth[:, :1], deviations], 1)
+        weights = (possible | (count == 0)) * self.weights
+        worth = weighted_mean(scores, weights, self.groups)
+        # The survivors are not balanced as the whole sample is.
+        groups = self.groups if self.unbalanced_groups is None else self.unbalanced_groups
+        shares = self.weights / self.weights.sum()
+        spread = (shares.sqrt() * (scores - (shares * scores).sum(1, keepdim=True))) @ groups
+        factor = torch.where(count == 0, 1.0, weights.norm(dim=1, keepdim=True) / weights.sum(1, keepdim=True))
+        return torch.cat([worth[:, :1], torch.where(is_sparse, spread * factor, worth[:, 1:])], 1)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from torch import Tensor
 from xai_torch import devices
 from xai_torch.blocks import blocks_of, in_blocks
 from xai_torch.models.box import BlackBox
-from xai_torch.models.cache import Cached
 from xai_torch.models.outputs import Readout
 from xai_torch.sampling.chunks import with_room
 from xai_torch.sampling.draws import onto
 from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.shapley.games.base import IMPLIED_CREDIT, grouping, weighted_mean
+from xai_torch.shapley.backgrounds import grouping, weighted_mean
+from xai_torch.shapley.games.base import IMPLIED_CREDIT
 from xai_torch.wording import counted
 
 MAX_ROWS = 20_000
@@ -34,7 +34,7 @@ class NeighbourGame:
     ) -> None:
         self._readout, self._data, self._count, self._bandwidth = readout, data, count, bandwidth
         self.size, self.features, self._groups = len(data), range(data.shape[1]), grouping(len(data), population, data)
-        self._outputs = Cached(box, lambda: readout.columns(Evaluator(box).outputs(data)).T)
+        self._outputs = readout.columns(Evaluator(box).outputs(data)).T
         self._is_category = onto(np.array([f.levels is not None or f.seen_only for f in box.schema.features]), data)
         shifted = data - data.nan_to_num(-torch.inf).amax(0)
         self._scale = (shifted - shifted.nanmean(0)).square().nanmean(0).sqrt()
@@ -55,7 +55,7 @@ class NeighbourGame:
         return with_room(partial(self._in_blocks, rows, targets, coalitions.double()), rows.device)
 
     def _in_blocks(self, rows: Tensor, targets: Tensor, masks: Tensor, room: int) -> Tensor:
-        outputs, (size, d), cells = self._outputs.get(), self._data.shape, room * _BLOCK_CELLS
+        outputs, (size, d), cells = self._outputs, self._data.shape, room * _BLOCK_CELLS
         some_masks, is_plain = min(len(masks), max(1, cells // size)), self._is_plain and not rows.isnan().any()
         some_rows = max(1, cells // (size * max(some_masks, d)))
 

@@ -1,4 +1,4 @@
-"""The two routes of `TreeValues`, compiled for a CPU."""
+"""The walks of `TreeValues`, compiled for a CPU."""
 
 from typing import Any
 
@@ -9,61 +9,8 @@ from xai_torch.kernels import compiled
 from xai_torch.models.tree_walk import child_of
 
 Array = NDArray[Any]
-u8, u64 = np.uint8, np.uint64
+u8 = np.uint8
 _FREE, _ROW, _BACKGROUND = 2, 0, 1
-
-
-@compiled
-def by_tables(
-    values: Array,
-    own: Array,
-    theirs: Array,
-    sides: Array,
-    feature: Array,
-    worth: Array,
-    weights: Array,
-    by_pattern: Array,
-) -> None:
-    """Add to `values [features, parts, rows]`.
-
-    Args:
-        own, theirs: `[sides, rows]` whether each side admits a row, and a background row.
-        by_pattern: `[background's, slots × row's]`.
-    """
-    size, slots, parts = len(by_pattern), sides.shape[1], weights.shape[1]
-    patterns, others = np.empty(own.shape[1], u8), np.empty(theirs.shape[1], u8)
-    met, table = np.empty((size, parts)), np.empty(size)
-    for leaf in range(len(sides)):
-        _misses(own, sides, leaf, patterns)
-        _misses(theirs, sides, leaf, others)
-        # Padding comes last and is never missed, so a leaf with few conditions needs a corner of the table.
-        used = slots
-        while used and not sides[leaf, used - 1]:
-            used -= 1
-        ways = 1 << used
-        met[:ways] = 0
-        for b in range(len(others)):
-            for part in range(parts):
-                met[others[b], part] += weights[b, part]
-        for slot in range(used):
-            j, first = u64(feature[sides[leaf, slot]]), u64(slot * size)
-            for part in range(parts):
-                table[:ways] = 0
-                for pattern in range(ways):
-                    weight = met[pattern, part] * worth[leaf]
-                    for cell in range(u64(ways if weight else 0)):
-                        table[cell] += weight * by_pattern[pattern, first + cell]
-                for r in range(len(patterns)):
-                    values[j, part, r] += table[patterns[r]]
-
-
-@compiled
-def _misses(admitted: Array, sides: Array, leaf: int, patterns: Array) -> None:
-    patterns[:] = 0
-    for slot in range(sides.shape[1]):
-        side, bit = u64(sides[leaf, slot]), u8(1 << slot)
-        for r in range(len(patterns)):
-            patterns[r] |= u8(0) if admitted[side, r] else bit
 
 
 @compiled

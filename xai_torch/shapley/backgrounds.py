@@ -1,0 +1,75 @@
+"""The rows that stand in for absent features, with their weights and the error of a mean over them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.sampling.draws import onto
+from xai_torch.shapley.design import student_factor
+
+GROUPS = 32
+
+
+@dataclass(frozen=True)
+class Background:
+    """A table, or a weighted sample of one.
+
+    Attributes:
+        rows: `[size, d]`.
+        positions: `[size]` in the table.
+        weights: `[size]`, which sum to 1.
+        groups: `[size, groups]` turns a mean's terms, less their share of it, into deviations whose squares sum to
+            its variance. There are no groups if the rows are the whole table.
+        share: Of the table, if the rows were drawn without replacement, and else 0.
+    """
+
+    rows: Tensor
+    positions: NDArray[np.int64]
+    weights: Tensor
+    groups: Tensor
+    share: float = 0.0
+
+    @classmethod
+    def drawn(cls, table: Tensor, size: int, random: np.random.Generator, most_groups: int = GROUPS) -> "Background":
+        """A simple random sample, or the whole table if that has no more rows."""
+        is_whole = size >= len(table)
+        positions = np.arange(len(table)) if is_whole else random.choice(len(table), size, replace=False)
+        rows = table if is_whole else table[onto(positions, table)]
+        weights = rows.new_full((len(rows),), 1 / len(rows))
+        groups = grouping(len(rows), len(table), rows, most_groups)
+        return cls(rows, positions, weights, groups, len(rows) / len(table))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def mean_and_deviations(self) -> Tensor:
+        """`[size, 1 + groups]` the weights of the mean, and then those of its deviations."""
+        deviations = self.weights[:, None] * (self.groups - self.weights @ self.groups)
+        return torch.cat([self.weights[:, None], deviations], 1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """`[..., 1 + groups]` the mean of `[..., size]`, and then its deviations."""
+        flat = values.reshape(-1, len(self))
+        means = weighted_mean(flat, self.weights.expand_as(flat), self.groups)
+        return means.reshape(*values.shape[:-1], means.shape[1])
+
+
+def grouping(size: int, population: float, like: Tensor, most: int = GROUPS, together: int = 1) -> Tensor:
+    """`Background.groups` of a simple random sample, in which runs of `together` draws depend on each other."""
+    groups = min(size // together, most) if together < size < population else 0
+    flags = np.arange(size)[:, None] // together % max(groups, 1) == np.arange(groups)
+    factor = student_factor(groups - 1) * (groups / (groups - 1) * (1 - size / population)) ** 0.5 if groups else 1.0
+    return onto(flags * factor, like)
+
+
+def weighted_mean(scores: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    """`[units, 1 + groups]` from `[units, draws]`."""
+    weights = weights / weights.sum(1, keepdim=True)
+    # Measured from one of the scores, a constant model's mean has no rounding error.
+    origin = scores.gather(1, weights.argmax(1, keepdim=True))
+    mean = origin + (weights * (scores - origin)).sum(1, keepdim=True)
+    return torch.cat([mean, (weights * (scores - mean)) @ groups], 1)

@@ -1,0 +1,97 @@
+"""A first look at how the model varies over the data, which tells what a sample of its rows must hold."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.models.box import BlackBox
+from xai_torch.models.outputs import Readout
+from xai_torch.rules.values import ValueRules
+from xai_torch.sampling.draws import onto, sample_rows, stream
+from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.shapley.backgrounds import Background
+from xai_torch.shapley.bins import Bins, is_category, rarity
+
+Array = NDArray[np.float64]
+_CURVES = 16
+_MOST_SCORED_ROWS = 2**17
+
+
+class Pilot:
+    """Each feature's bins, with individual conditional expectation (ICE) curves over them.
+
+    A curve is the output as one feature of a row goes through its bins, less its mean over the data.
+
+    Attributes:
+        bins: Of each of the `features`.
+        effects: For each of them, `[bins, targets]` the mean of the curves: the partial dependence.
+        squares: Likewise the mean of their squares, which also shows a feature that only interacts.
+    """
+
+    def __init__(
+        self, box: BlackBox, readout: Readout, table: Tensor, features: Collection[int], rules: ValueRules, seed: int
+    ) -> None:
+        self._box, self._readout, self._rules = box, readout, rules
+        self.table, self.features, self.seed = table, sorted(features), seed
+        columns = table.cpu().numpy()
+        self.bins = [Bins.of(columns[:, j], is_category(box.schema.features[j])) for j in self.features]
+        self.effects: list[Array] = []
+        self.squares: list[Array] = []
+        evaluator = Evaluator(box)
+        for feature, bins in zip(self.features, self.bins, strict=True):
+            starts = sample_rows(table, _CURVES, stream(seed, "curves", feature))
+            curves = self._curves(evaluator, starts, feature, bins).cpu().numpy()
+            self.effects.append(curves.mean(0))
+            self.squares.append(np.square(curves).mean(0))
+
+    def scores(self, target: int) -> Array:
+        """`[rows]` the explained output. In a very large table the sum of the effects stands in for it."""
+        if len(self.table) <= _MOST_SCORED_ROWS:
+            return self._scores[:, target]
+        return self.by_row(self.effects, target)
+
+    def by_row(self, tables: list[Array], target: int) -> Array:
+        """`[rows]` the sum over the features of `effects` or `squares`, at each row's bins."""
+        total = np.zeros(len(self.table))
+        for bins, table in zip(self.bins, tables, strict=True):
+            total += table[bins.of_row, target]
+        return total
+
+    def missed_variance(self, sample: Background) -> Tensor:
+        """`[targets, d]` how much of the variance of a random sample's Shapley values its own spread cannot show.
+
+        A sample that lacks a feature's tail or rare level has too little spread. The curves tell by how much.
+        """
+        size, d = sample.rows.shape
+        targets = self._readout.columns(self.table.new_zeros(1, self._box.outputs.width)).shape[1]
+        missed = np.zeros((targets, d))
+        # The share of its spread that the sample's own error bar states, with Student's factor.
+        stated = float(sample.groups.square().sum()) / size / (1 - sample.share)
+        for feature, bins, effects, squares in zip(self.features, self.bins, self.effects, self.squares, strict=True):
+            drawn = bins.of_row[sample.positions]
+            seen = stated * (squares[drawn].mean(0) - np.square(effects[drawn].mean(0)))
+            missed[:, feature] = (bins.shares @ squares - seen).clip(min=0)
+        return onto(missed * (1 - sample.share) / size, self.table)
+
+    @cached_property
+    def rarity(self) -> Array:
+        return rarity(self.bins, len(self.table))
+
+    @cached_property
+    def _scores(self) -> Array:
+        return self._readout.columns(Evaluator(self._box).outputs(self.table)).cpu().numpy()
+
+    def _curves(self, evaluator: Evaluator, starts: Tensor, feature: int, bins: Bins) -> Tensor:
+        """`[starts, bins, targets]`. Where a rule forbids the value, a curve stays at the row's own output."""
+        is_moved = torch.arange(starts.shape[1], device=starts.device) == feature
+        moved = torch.where(is_moved, onto(bins.values, starts)[:, None], starts[:, None])
+        if self._rules:
+            moved = torch.where(self._rules.obeyed(moved)[..., None], moved, starts[:, None])
+        scores = self._readout.columns(evaluator.outputs(moved))
+        # Measured from the first bin, the curve of an ignored feature is exactly 0.
+        scores = scores - scores[:, :1]
+        return scores - (onto(bins.shares, starts)[:, None] * scores).sum(1, keepdim=True)
