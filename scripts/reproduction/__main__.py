@@ -12,6 +12,7 @@ from scripts.reproduction import (
     classes,
     concepts,
     functions,
+    labels,
     reasons,
     scale,
     service,
@@ -44,6 +45,7 @@ REAL: dict[str, Callable[[Path], Lines]] = {
     "overconfidence": calibration.overconfidence,
     "classes": classes.several_classes,
     "printed": reasons.printed,
+    "labels": labels.labels,
     "corpus": text.corpus,
 }
 

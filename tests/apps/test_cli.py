@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 
+import xai_torch as xt
 from tests.samples import loan_risk, loans
 from xai_torch.apps.cli import main
 
@@ -180,3 +181,24 @@ def test_the_demo(tmp_path):
 def test_public_tables(public_data, tmp_path, table, flags, leader):
     results = assert_whole_report(["explain", public_data / table, *flags.split()], tmp_path)
     assert [leader] in [entry["term"] for entry in results["surrogate"]["importance"][:4]]
+
+
+def product_model():
+    return lambda frame: frame["a"] * frame["b"] * frame["c"]
+
+
+def test_terms_go_on_to_triples_unless_the_order_is_limited(folder):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 3)), columns=["a", "b", "c"])
+    frame.assign(y=product_model()(frame)).to_csv("t.csv", index=False)
+    flags = "t.csv --label y --model tests.apps.test_cli:product_model --methods screening --rows 0"
+    assert ["a", "b", "c"] in explain(flags)["screening"]["terms"]
+    assert all(len(term) <= 2 for term in explain(f"{flags} --max-order 2")["screening"]["terms"])
+
+
+def test_the_scale_is_that_of_the_report_and_of_its_bundle(folder):
+    flags = "loans.csv --label risk --drop cost --rows 7 --methods shapley --bundles kept"
+    raw, usual = (explain(f"{flags} {scale}")["shapley"][0] for scale in ("--scale raw", ""))
+    assert (raw["quantity"], usual["quantity"]) == ("the log-odds of good", "P(good)")
+    log_odds = raw["base_values"] + sum(raw["values"])
+    assert 1 / (1 + np.exp(-log_odds)) == pytest.approx(usual["predictions"])
+    np.testing.assert_allclose(xt.load("kept/shapley").explain(loans(500)[0][7:8]).values[0], usual["values"])

@@ -105,7 +105,7 @@ def _nim(contents: files.Contents, model: Any, select: Any) -> Any:
     _with_levels_met(nim.schema, manifest)
     nim._copied = _answers(contents) if "model" in manifest else None
     if model is not None and nim._copied is not None:
-        require_same_model(model, nim._copied, nim.schema, select)
+        require_same_model(model, nim._copied, nim.schema, select, nim._response.outputs.label)
     return nim.eval()
 
 

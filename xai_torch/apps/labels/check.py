@@ -1,15 +1,19 @@
 """What the true labels of some rows show about a model, before anything is built on them."""
 
+import shlex
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.apps.labels.memorisation import Predict, memorisation
+from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
-from xai_torch.errors import InputError, listing
+from xai_torch.apps.labels.students import Examples, Numbers
+from xai_torch.errors import InputError, listing, printable
 from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.callables import FunctionCall, ModuleCall
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.evaluator import Evaluator
@@ -35,12 +39,15 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
     if box.classes is not None:
         _require_order(box.classes, predicted, truth.argmax(1))
     is_category = np.array([feature.levels is not None for feature in box.schema.features])
-    if (found := memorisation(cells, is_category, truth, predicted, predict)) is not None:
+    subject = Subject(
+        predict, is_category, box.classes is not None, not isinstance(box.core, FunctionCall | ModuleCall)
+    )
+    if (found := memorisation(subject, cells, truth, predicted)) is not None:
         measure = "mean squared error" if box.classes is None else "Brier score"
         raise InputError(
             f"The model seems to have been trained on these rows: its {measure} on them is {found.loss:.3g}, but the "
-            f"best cross-validated model gets {found.reference:.3g}, even with the model as its teacher. Its quality "
-            f"and calibration would be false. Give rows that it was not trained on. {_WAY_OUT}"
+            f"best cross-validated model gets {found.reference:.3g}, even with the model's help. Its quality "
+            f"and calibration would be false. Give it held-out rows instead of its training rows. {_WAY_OUT}"
         )
 
 
@@ -49,9 +56,10 @@ def _require_order(classes: Any, probabilities: Any, labels: Any) -> None:
     if moved := [j for j in range(len(classes)) if order[j] != j]:
         names = classes.tolist()
         pairs = listing((f"its {names[j]!r} fits the label {names[order[j]]!r}" for j in moved), 6)
+        flag = printable(shlex.join(str(names[i]) for i in order))
         raise InputError(
             f"The model's classes seem to be swapped: {pairs}. Mend the labels, or name the classes in the order of "
-            f"its outputs: --classes {' '.join(str(names[i]) for i in order)} (`classes=` in Python). {_WAY_OUT}"
+            f"its outputs: --classes {flag} (`classes=` in Python). {_WAY_OUT}"
         )
 
 
@@ -69,10 +77,10 @@ def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
     return None if len(positions) != count or -1 in positions else np.eye(len(position))[positions]
 
 
-def _predictor(box: BlackBox, rules: ValueRules) -> Predict:
+def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples]:
     evaluator = Evaluator(box)
 
-    def predict(cells: Any) -> tuple[Any, Any]:
+    def predict(cells: Numbers) -> Examples:
         rows = torch.from_numpy(cells).to(box.device)
         rows = rows[rules.obeyed(rows)]
         raw, _ = evaluator.predictions(rows)

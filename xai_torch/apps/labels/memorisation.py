@@ -1,121 +1,108 @@
 """Whether a model knows the labels of some rows better than it could without having been trained on them.
 
 Beating a model that is cross-validated on the rows proves nothing: one that was trained on far more rows does so
-honestly. But what it knows honestly, it can teach. So a student learns from the model's answers on mixtures of half of
-the rows, and is scored on the other half. Labels that were learnt by heart cannot be taught that way.
+honestly. The question is how much of the cross-validated loss is noise, which nothing honest removes. Two things
+bound that: how well a student copies the model, and how fast students improve with more to learn from.
+
+It is a heuristic. Its constants were set so that honest models keep clear of it, at the price of missing mild overfit.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import spatial, stats
 
+from xai_torch.apps.labels.students import HALVES, Examples, Numbers, cross_validated, mixtures, scored, squared_errors
 from xai_torch.errors import InputError, ModelError
 from xai_torch.sampling.draws import stream
 
-Numbers = NDArray[np.float64]
-Predict = Callable[[Numbers], tuple[Numbers, Numbers]]
-"""From encoded rows to those of them that the rules allow, and the model's probabilities or values for these."""
+_MIN_ROWS, _MIN_CLASS_ROWS, _MAX_ROWS, _COMPARED_ROWS = 50, 10, 2000, 1000
+# Of the labels' variance. A task that a student solves this well is easy, or has a column that gives the label away.
+_MIN_NOISE = 0.03
+# Of the student's loss, the most that an honest model is asked to have, and the least that a classifier is.
+_MAX_SHARE, _MIN_CLASSIFIER_SHARE = 0.7, 0.1
+# Margins for an estimate of the noise that is too high, and for a student that copies worse on real rows.
+_NOISE_SHARE, _COPY_MARGIN = 0.6, 1.3
+_STANDARD_ERRORS = 2
 
-_MIN_ROWS, _MAX_ROWS, _MIXTURES, _NEIGHBOURS = 50, 2000, 10_000, 5
-_TREES, _MAX_SPLIT_FEATURES = 30, 16
-# Of the reference's loss, the share that an honest model keeps where it has nothing to teach.
-_HONEST_SHARE = 0.6
-# A model whose student has less than this share of the loss that the labels alone give knows more than these rows.
-_TAUGHT_SHARE = 0.5
-_STANDARD_ERRORS = 2.5
+
+class Subject(NamedTuple):
+    """The model under test.
+
+    Attributes:
+        predict: From encoded rows to those that the rules allow, and the model's probabilities or values for these.
+        is_category: `[d]`.
+        is_fitted: It is known to have been fitted to labels. A function may instead be what made them.
+    """
+
+    predict: Callable[[Numbers], Examples]
+    is_category: NDArray[np.bool_]
+    has_classes: bool
+    is_fitted: bool
 
 
 class Evidence(NamedTuple):
-    """The mean squared error of the model, and the least of any model that never saw the scored rows."""
+    """The mean squared error of the model, and the least of any student that never saw the scored rows."""
 
     loss: float
     reference: float
 
 
-def memorisation(
-    rows: Numbers, is_category: NDArray[np.bool_], truth: Numbers, predicted: Numbers, predict: Predict
-) -> Evidence | None:
+def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbers) -> Evidence | None:
     """Evidence that the model was trained on the rows, or None.
 
     Args:
         rows: `[n, d]` encoded.
-        is_category: `[d]`.
         truth, predicted: `[n, outputs]` the labels, one-hot for classes, and the model's answers.
-        predict: Asks the model about further rows.
     """
     random = stream(0, "memorisation")
     # Copies of a row would be on both sides of a split.
     distinct = np.unique(np.nan_to_num(np.column_stack([rows, truth]), nan=-np.inf), axis=0, return_index=True)[1]
     chosen = random.permutation(distinct)[:_MAX_ROWS]
-    rows, truth, losses = rows[chosen], truth[chosen], _losses(predicted[chosen], truth[chosen])
-    if len(rows) < _MIN_ROWS:
+    rows, truth, predicted = rows[chosen], truth[chosen], predicted[chosen]
+    if len(rows) < max(_MIN_ROWS, _MIN_CLASS_ROWS * truth.shape[1]):
         return None
-    untaught = _cross_validated(rows, truth, lambda half: (rows[half], truth[half]))
-    if losses.mean() >= _HONEST_SHARE * untaught.mean():
+    least = _MIN_NOISE * truth.var(0).sum()
+    untaught = cross_validated(rows, truth, model.has_classes, [(rows[half], truth[half]) for half in HALVES]).losses
+    losses = scored([(predicted, predicted)], truth, model.has_classes).losses
+    if untaught.mean() <= least or not _is_below(losses, untaught, _MAX_SHARE):
         return None
+
     try:
-        taught = _cross_validated(rows, truth, lambda half: predict(_mixtures(rows[half], is_category, random)))
+        examples = [model.predict(mixtures(rows[half], model.is_category, random)) for half in HALVES]
     except (InputError, ModelError):
         # The explainers say what is wrong with a model that fails on mixtures.
         return None
-    gain = min(1.0, taught.mean() / untaught.mean())
-    if gain < _TAUGHT_SHARE:
-        return None
+    compared = [inputs[-_COMPARED_ROWS:] for inputs, _ in examples]
+    taught, copied = cross_validated(rows, truth, model.has_classes, examples, compared)
     reference = min(taught, untaught, key=np.mean)
-    # The more the student gained, the more it may have left unlearnt.
-    share = _HONEST_SHARE * gain**2
-    # A model with that share of the reference's mistakes has that share of their variance.
-    error = np.sqrt(max(share * reference.var(), losses.var()) / len(rows))
-    if share * reference.mean() - losses.mean() <= _STANDARD_ERRORS * error:
+    if reference.mean() <= least:
         return None
-    return Evidence(float(losses.mean()), float(reference.mean()))
+
+    # What the student fails to copy of the model may be true knowledge. The rest of its loss is noise.
+    answers = np.concatenate([outputs[-_COMPARED_ROWS:] for _, outputs in examples])
+    copy_error = squared_errors(copied, scored([(predicted, answers)], truth, model.has_classes).answers).mean()
+    share = _NOISE_SHARE * (1 - _COPY_MARGIN * copy_error / reference.mean())
+    if model.is_fitted:
+        # Where a teacher and more rows help little, most of the loss is noise too.
+        # A step is four times the rows, so the model may have had 64 times as many.
+        gain = reference.mean() / untaught.mean()
+        step = min(1.0, untaught.mean() / _loss_from_a_quarter(rows, truth, model.has_classes))
+        share = max(share, _MAX_SHARE * gain * step**3, _MIN_CLASSIFIER_SHARE if model.has_classes else 0)
+    if not _is_below(losses, reference, share):
+        return None
+    return Evidence(float(squared_errors(predicted, truth).mean()), float(reference.mean()))
 
 
-def _losses(predicted: Numbers, truth: Numbers) -> Numbers:
-    losses: Numbers = ((predicted - truth) ** 2).sum(1)
-    return losses
+def _loss_from_a_quarter(rows: Numbers, truth: Numbers, has_classes: bool) -> float:
+    """The cross-validated loss of students that have a quarter of the labelled rows to learn from."""
+    quarters = ([(rows[half][start::4], truth[half][start::4]) for half in HALVES] for start in range(4))
+    return float(np.mean([cross_validated(rows, truth, has_classes, examples).losses for examples in quarters]))
 
 
-def _cross_validated(rows: Numbers, truth: Numbers, examples: Callable[[slice], tuple[Numbers, Numbers]]) -> Numbers:
-    """Each row's loss under a forest or a linear model, whichever is better, fitted to the other half's examples."""
-    # scikit-learn takes a second to import
-    from sklearn.ensemble import ExtraTreesRegressor
-    from sklearn.linear_model import Ridge
-
-    halves, width = (slice(0, None, 2), slice(1, None, 2)), rows.shape[1]
-    forest = ExtraTreesRegressor(
-        _TREES, min_samples_leaf=2, max_features=min(width, _MAX_SPLIT_FEATURES), random_state=0
-    )
-    learners, scaled = (forest, Ridge()), _scaler(rows)
-    predictions = np.empty((len(learners), *truth.shape))
-    for seen, held_out in (halves, halves[::-1]):
-        inputs, targets = examples(seen)
-        for learner, predicted in zip(learners, predictions, strict=True):
-            learner.fit(scaled(inputs), targets[:, 0] if targets.shape[1] == 1 else targets)
-            predicted[held_out] = learner.predict(scaled(rows[held_out])).reshape(-1, truth.shape[1])
-    return min((_losses(predicted, truth) for predicted in predictions), key=np.mean)
-
-
-def _scaler(rows: Numbers) -> Callable[[Numbers], Numbers]:
-    """Standardises the columns, with a missing value below all others."""
-    present = np.ma.masked_invalid(rows)
-    centre, spread = present.mean(0).filled(0), present.std(0).filled(0)
-    spread[spread == 0] = 1
-    below = (present.min(0).filled(0) - centre) / spread - 1
-    return lambda cells: np.where(np.isnan(cells), below, (cells - centre) / spread)
-
-
-def _mixtures(rows: Numbers, is_category: NDArray[np.bool_], random: Any) -> Numbers:
-    """The rows, and rows whose every cell comes from one of two: near neighbours for half of them, else any two."""
-    ranks = stats.rankdata(np.nan_to_num(rows, nan=-np.inf), axis=0) / len(rows)
-    # The codes of levels have no order, so numbers say more about who is near.
-    ranks[:, is_category] /= 2
-    neighbours = spatial.KDTree(ranks).query(ranks, _NEIGHBOURS + 1)[1][:, 1:]
-    first = random.integers(len(rows), size=_MIXTURES)
-    near = neighbours[first, random.integers(_NEIGHBOURS, size=_MIXTURES)]
-    second = np.where(random.random(_MIXTURES) < 0.5, near, random.integers(len(rows), size=_MIXTURES))
-    mixed = np.where(random.random((_MIXTURES, rows.shape[1])) < 0.5, rows[first], rows[second])
-    return np.concatenate([rows, mixed])
+def _is_below(losses: Numbers, reference: Numbers, share: float) -> bool:
+    """Whether the mean loss is less than a share of the reference's, beyond chance."""
+    # A model with that share of the reference's mistakes has that share of their variance.
+    error = np.sqrt(max(share * reference.var(), losses.var()) / len(losses))
+    return bool(share * reference.mean() - losses.mean() > _STANDARD_ERRORS * error)

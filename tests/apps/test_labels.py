@@ -1,0 +1,159 @@
+"""A model's own training rows and swapped classes show in the labels. Honest models, however good, pass."""
+
+import json
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import datasets, ensemble, linear_model, neighbors, tree
+
+import xai_torch as xt
+from tests.commands import run
+from tests.samples import bumpy, loan_risk, loans, on_raw_frame
+from xai_torch.apps.labels import students
+from xai_torch.apps.labels.check import require_honest_labels
+from xai_torch.apps.labels.order import true_order
+
+(X, Y), (NEW, NEW_Y) = loans(600), loans(600, 1)
+COST, NEW_COST = (loan_risk(frame) + np.random.default_rng(i).normal(size=600) for i, frame in enumerate([X, NEW]))
+EXPLAIN = "explain t.csv --label y --methods reasons --rows 0 --model"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(students, "_MIXTURES", 2000)
+
+
+def check(model, frame, y, **options):
+    require_honest_labels(xt.wrap(model, frame, **options), frame, y)
+
+
+def forest():
+    return on_raw_frame(ensemble.RandomForestClassifier(20, random_state=0), X, Y)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        ensemble.RandomForestClassifier(20, random_state=0),
+        ensemble.HistGradientBoostingClassifier(max_iter=60, min_samples_leaf=3),
+        neighbors.KNeighborsClassifier(weights="distance"),
+        ensemble.RandomForestRegressor(20, random_state=0),
+        tree.DecisionTreeRegressor(random_state=0),
+    ],
+    ids=lambda head: type(head).__name__,
+)
+def test_a_model_is_stopped_on_its_training_rows_and_not_on_others(head):
+    y, new_y = (Y, NEW_Y) if hasattr(head, "predict_proba") else (COST, NEW_COST)
+    model = on_raw_frame(head, X, y)
+    check(model, NEW, new_y)
+    with pytest.raises(xt.InputError, match="trained on these rows"):
+        check(model, X, y)
+
+
+def test_a_forest_inside_a_function_is_stopped_too():
+    with pytest.raises(xt.InputError, match="trained on these rows"):
+        check(on_raw_frame(ensemble.RandomForestRegressor(20, random_state=0), X, COST).predict, X, COST)
+
+
+def test_models_that_are_honestly_far_better_than_the_rows_allow_pass():
+    points = np.random.default_rng(0).normal(size=(6300, 10))
+    few, truth = points[:300], bumpy(10)
+    check(truth, few, truth(few), output="value")
+    check(lambda x: 1.0 * (truth(x) > 3), few, 1 * (truth(few) > 3), output="probability")
+    check(linear_model.LinearRegression().fit(few, few.sum(1)), few, few.sum(1))
+    xor = points[:, 0] * points[:, 1] > 0
+    check(ensemble.HistGradientBoostingClassifier(max_iter=30).fit(points[300:], xor[300:]), few, xor[:300])
+    images, digits = datasets.load_digits(return_X_y=True)
+    check(
+        neighbors.KNeighborsClassifier(3).fit(np.delete(images, np.s_[::9], 0), np.delete(digits, np.s_[::9])),
+        images[::9],
+        digits[::9],
+    )
+
+
+def test_the_command_names_training_rows_and_not_a_leak_and_writes_nothing(capsys):
+    joblib.dump(forest(), "m.joblib")
+    X.assign(y=Y).to_csv("t.csv", index=False)
+    assert run(f"{EXPLAIN} m.joblib --trust --bundles kept") == 2
+    message = capsys.readouterr().err
+    assert "trained on these rows" in message and "--check-labels false" in message and "column" not in message
+    assert {path.name for path in Path().iterdir()} == {"m.joblib", "t.csv"}
+    assert run(f"{EXPLAIN} m.joblib --trust --check-labels false") == 0
+
+
+def test_a_column_that_gives_the_label_away_is_not_taken_for_training_rows(capsys):
+    leaky = [frame.assign(written_off=1 * (y == "bad")) for frame, y in ((X, Y), (NEW, NEW_Y))]
+    joblib.dump(on_raw_frame(tree.DecisionTreeClassifier(), leaky[0], Y), "m.joblib")
+    leaky[1].assign(y=NEW_Y).to_csv("t.csv", index=False)
+    assert run(f"{EXPLAIN} m.joblib --trust") == 0
+    assert "a column gives the label away" in capsys.readouterr().out
+
+
+def test_python_stops_at_training_rows_for_calibration():
+    options = {"rows": X[:1], "calibration": (X, Y), "methods": ["calibration"]}
+    with pytest.raises(xt.InputError, match=r"trained on these rows.*check_labels=False"):
+        xt.explain(forest(), X, **options)
+    assert xt.explain(forest(), X, check_labels=False, **options).calibrated is not None
+
+
+def risk_model():
+    return loan_risk
+
+
+def test_the_command_names_swapped_classes_and_the_flag_that_mends_them(capsys):
+    # The logit is that of "bad", which comes first in sorted order.
+    NEW.assign(y=NEW_Y).to_csv("t.csv", index=False)
+    command = f"{EXPLAIN} tests.apps.test_labels:risk_model --output logit"
+    assert run(command) == 2
+    message = capsys.readouterr().err
+    assert "swapped" in message and "--classes good bad" in message
+    assert run(f"{command} --classes good bad") == 0
+
+
+def test_two_swapped_classes_among_many_and_a_rotation_are_found():
+    points, y = datasets.make_blobs(400, centers=8, cluster_std=2, random_state=0)
+    model = linear_model.LogisticRegression(max_iter=500).fit(points[:200], y[:200])
+    for order in ([0, 1, 5, 3, 4, 2, 6, 7], [1, 2, 3, 4, 5, 6, 7, 0]):
+        with pytest.raises(xt.InputError, match=f"swapped.*--classes {' '.join(map(str, order))} "):
+            check(model, points[200:], np.array(order)[y[200:]])
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.97, 0.03], [0.6, 0.3, 0.05, 0.05]])
+def test_a_useless_or_biased_model_is_not_taken_for_a_swap(shares):
+    random, count = np.random.default_rng(0), len(shares)
+    for _ in range(100):
+        labels = random.choice(count, 100, p=shares)
+        # It may favour the wrong classes altogether, as class weights make it.
+        logits = random.normal(size=(100, count)) + 3 * random.normal(size=count)
+        for signal in (0, 1):
+            weights = np.exp(logits + signal * np.eye(count)[labels])
+            assert true_order(weights / weights.sum(1, keepdims=True), labels).tolist() == list(range(count))
+
+
+def two_labels():
+    return lambda frame: np.column_stack([frame["debt"] - 0.5, loan_risk(frame)])
+
+
+def test_one_label_of_a_multi_label_model_is_picked_by_its_target(capsys):
+    NEW.assign(y=1 * (NEW_Y == "bad")).to_csv("t.csv", index=False)
+    command = f"{EXPLAIN} tests.apps.test_labels:two_labels --output multilabel_logit"
+    assert run(command) == 2 and "--target" in capsys.readouterr().err
+    assert run(f"{command} --target 1 --bundles kept") == 0
+    (row,) = json.loads(Path("xai-report/results.json").read_text())["rows"]
+    assert row["prediction"] == pytest.approx(1 / (1 + np.exp(-loan_risk(NEW)[0])))
+    assert xt.load("kept/reasons", two_labels()).explain(NEW[:1]).predicted_class == row["decision"]
+
+
+def adults_only():
+    return lambda frame: np.where(frame["age"] < 25, np.nan, loan_risk(frame))
+
+
+def test_a_model_needs_no_answer_for_rows_that_the_rules_forbid():
+    pd.concat([NEW[NEW["age"] > 30][:1], NEW]).assign(y=[0, *NEW_COST]).to_csv("t.csv", index=False)
+    Path("rules.txt").write_text("age >= 25")
+    command = f"{EXPLAIN} tests.apps.test_labels:adults_only"
+    assert [run(command), run(f"{command} --rules rules.txt")] == [2, 0]
