@@ -168,3 +168,10 @@ def test_a_schema_survives_json(table, options):
     again = schema_from(json.loads(json.dumps(schema_record(schema))))
     torch.testing.assert_close(rows := again.encode(table), schema.encode(table), equal_nan=True)
     pd.testing.assert_frame_equal(again.decode(rows), schema.decode(rows))
+
+
+def test_a_nim_of_one_label_keeps_that_label_in_its_bundle(tmp_path):
+    data, model = torch.randn(100, 2), torch.nn.Linear(2, 3)
+    nim = xt.MetaANOVA(model, data, output="multilabel_logit", target=2).fit(steps=5)
+    xt.save(nim, tmp_path)
+    torch.testing.assert_close(xt.load(tmp_path, model).predict(data), nim.predict(data))

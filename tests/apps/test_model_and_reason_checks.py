@@ -11,6 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.costs import brief_training
+from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.cli import main
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.reasons import generalisation
@@ -86,6 +87,10 @@ def test_a_model_that_has_learnt_nothing_is_caught(is_noise, tmp_path):
     assert main(["explain", str(tmp_path / "t.csv"), *flags]) == 0
     checks = json.loads((tmp_path / "out/results.json").read_text())["checks"]
     assert [check["passed"] for check in checks if "constant guess" in check["finding"]] == [not is_noise]
+
+
+def test_a_model_that_only_equals_the_constant_guess_is_caught():
+    assert not check_quality("accuracy", 0.7, 0.7, 200).passed
 
 
 def test_a_wrong_conversion_is_neither_used_nor_vouched_for(monkeypatch, tmp_path):

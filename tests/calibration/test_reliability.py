@@ -79,8 +79,7 @@ def test_local_weights_agree_with_shap():
     by_data = pd.DataFrame(lines).groupby(0)[2].mean()
     assert by_data.index.tolist() == ["Breast cancer", "Diabetes"]
     assert by_data.min() >= 0.75
-    # The docs own up to this one: half of its weights are exactly 0.
-    assert {tuple(line[:2]) for line in lines if line[2] < 0.75} <= {("Breast cancer", "Booster")}
+    assert min(line[2] for line in lines) >= 0.75
 
 
 def test_an_infinite_interval_or_the_calibration_rows_themselves_prove_nothing():

@@ -141,6 +141,28 @@ def test_the_last_value_inside_a_printed_bound_gets_the_decision(model, delta, d
             assert model.predict(pd.DataFrame({"x": [value]})) == reason.predicted_class
 
 
+def test_ends_on_a_value_of_the_data_are_short_and_admit_the_same_rows():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 2)) * [1e4, 1e-3], columns=["a", "b"])
+    paxp = xt.PAXp(lambda t: t.a / 1e4 + t.b * 1e3, table, output="value")
+    for reason in paxp.widen(paxp.explain(table[:6])):
+        bounds = re.findall(r"[\d.]+(?= <)|(?<=[<>]= )-?[\d.]+", reason.to_frame().reason[0])
+        assert bounds and all(len(Decimal(text).normalize().as_tuple().digits) <= 7 for text in bounds)
+        assert printed_rule(reason, table).sum() == reason.data_rows
+
+
+def test_the_contrast_is_shut_out_by_the_feature_that_costs_least_coverage():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(3000, 2)), columns=["common", "rare"])
+    report = xt.explain(
+        lambda t: 1.0 * ((t.common > 0) & (t.rare > 2.5)),
+        table,
+        rows=table[(table < -0.5).all(axis=1)][:4],
+        output="probability",
+        methods=["reasons"],
+    )
+    assert [list(ranges) for ranges in report.widened.ranges()] == [["rare"]] * 4
+    assert report.widened.coverage.min() > 0.9
+
+
 def test_a_printed_value_is_the_rows_own():
     table = pd.DataFrame({"x": 1e6 + np.arange(100) / 300})
     reason = xt.PAXp(LinearRegression().fit(table, table.x), table).explain(table[7:8])[0]

@@ -39,6 +39,7 @@ def add_to(checkpoint: dict[str, Any], nim: "NIM") -> None:
             "width": outputs.width,
             "classes": None if outputs.classes is None else value_record(tuple(outputs.classes)),
             "subject": outputs.subject,
+            "label": outputs.label and list(outputs.label),
             "target": value_record(nim._response.target),
             "scale": nim._response.scale,
         },
@@ -70,7 +71,8 @@ def restore(nim: "NIM", checkpoint: dict[str, Any]) -> None:
     response = saved["response"]
     classes = value_from(response["classes"])
     classes = None if classes is None else class_array(classes, len(classes))
-    outputs = Outputs(response["kind"], response["width"], classes, subject=response["subject"])
+    label = tuple(response["label"]) if response.get("label") else None
+    outputs = Outputs(response["kind"], response["width"], classes, subject=response["subject"], label=label)
     nim._response = Response(outputs, value_from(response["target"]), response["scale"])
     nim.fidelity, nim.shuffled_fidelity = saved["fidelity"], saved["shuffled_fidelity"]
     nim._copied_share, nim._is_linked = saved["copied_share"], saved["is_linked"]

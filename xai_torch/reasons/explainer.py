@@ -26,6 +26,7 @@ from xai_torch.reasons.engines import Engines
 from xai_torch.reasons.judges import MINIMALITY, MINIMUM, Found, Test
 from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.result import Enumeration, Reasons
+from xai_torch.reasons.rounding import rounded_outward
 from xai_torch.reasons.witnesses import DONORS, Witnesses
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
@@ -192,6 +193,8 @@ class PAXp:
             low = low.masked_fill(is_span & (low == self._marginals.least), -torch.inf)
             high = high.masked_fill(is_span & (high == self._marginals.greatest), torch.inf)
         ranges = Ranges(batch.schema, low, high, gaps, levels)
+        if engines.delta < 1 and self._distribution == "marginals":
+            ranges = rounded_outward(ranges, self._marginals, batch.rows, witnesses)
         is_idle = ranges.hold_all(engines.distribution) & ranges.hold_all(self._marginals)
         counts = engines.real_rows.counts(ranges, mask, outcomes)
         widened = replace(
@@ -200,8 +203,8 @@ class PAXp:
             exact=batch.exact & (not is_sampled),
             out_of_budget=batch.out_of_budget | (~is_settled & (engines.delta == 1)),
             confidence=self._confidence if is_sampled else 1.0,
-            low=low,
-            high=high,
+            low=ranges.low,
+            high=ranges.high,
             gaps=gaps,
             levels=levels,
             unbounded=mask & is_idle & ranges.admit_each(witnesses) & (engines.delta < 1),

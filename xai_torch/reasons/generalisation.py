@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import in_blocks
 from xai_torch.reasons.deletion import deletion_order
 from xai_torch.reasons.empirical import keeps_delta
 from xai_torch.reasons.engines import Engines
@@ -17,6 +18,7 @@ from xai_torch.reasons.ranges import Ranges, differs
 from xai_torch.reasons.sampled import Trials
 from xai_torch.reasons.widening import widen
 
+_BLOCK_CELLS = 2**22
 # `[tests]` whether a test's reason is acceptable, whatever its precision on draws.
 Constraint = Callable[[Test], Tensor]
 
@@ -53,8 +55,8 @@ def shutting_out(
     if not len(chosen):
         return mask, precision
     trials = _of(trials, chosen)
-    order = _addition_order(engines, trials)
-    added = _with_next(mask[chosen], order, changes[chosen])
+    widest_first = deletion_order(_share_left(engines, trials.rows, witnesses[chosen]), engines.costs).flip(1)
+    added, order = _with_next(mask[chosen], widest_first, changes[chosen]), _addition_order(engines, trials)
     added, certified = _certified(engines, trials, added, order, engines.judge(trials), _ADDING_FOR_CONTRAST)
     return mask.index_copy(0, chosen, added), precision.index_copy(0, chosen, certified)
 
@@ -118,6 +120,20 @@ def _certified(
         waiting = waiting.index_copy(0, chosen, ~passed)
         mask = _with_next(mask, order, waiting[:, None] & may_matter)
     return mask, precision
+
+
+def _share_left(engines: Engines, rows: Tensor, witnesses: Tensor) -> Tensor:
+    """`[rows, features]` about how much of the data a condition can admit, if it must shut out the witness's value."""
+    features = engines.goal.box.schema.features
+    is_category = witnesses.new_tensor([feature.levels is not None for feature in features], dtype=torch.bool)
+    direction = (witnesses - rows).sign().nan_to_num(0.0).masked_fill(is_category, 0.0)
+    examples = engines.examples[:, None]
+
+    def of_block(block: slice) -> Tensor:
+        is_beyond = (examples - witnesses[block]) * direction[block] > 0
+        return (differs(examples, witnesses[block]) & ~is_beyond).double().mean(0)
+
+    return in_blocks(of_block, len(rows), max(1, _BLOCK_CELLS // examples.numel()))
 
 
 def _addition_order(engines: Engines, trials: Trials) -> Tensor:

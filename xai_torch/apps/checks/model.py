@@ -15,7 +15,7 @@ def check_quality(measure: str, score: float, guessing: float, rows: int) -> Che
     finding = (
         f"The model's {measure} on {counted(rows, 'row')} is {score:.3f}, and a constant guess gets {guessing:.3f}."
     )
-    if score >= guessing:
+    if score > guessing:
         return Check(True, finding)
     return Check(False, f"{finding} It has learnt little, or gets its columns or classes in another order or coding.")
 
