@@ -113,6 +113,15 @@ def test_no_contrast_in_a_report_meets_its_reason(kind, hidden, tmp_path):
             assert reason["precision"] >= 0.95
 
 
+@pytest.mark.parametrize("family", MODELS)
+def test_a_widened_reason_shuts_out_the_contrast_unasked(family):
+    paxp = xt.PAXp(MODELS[family], TIED)
+    contrast = paxp.contrast(TIED[:6])
+    assert contrast.found.all()
+    for i, reason in enumerate(paxp.widen(paxp.explain(TIED[:6]))):
+        assert not printed_rule(reason, contrast.counterfactuals)[i]
+
+
 def test_a_contrast_of_other_rows_is_refused():
     paxp = xt.PAXp(MODELS["tree"], TIED)
     with pytest.raises(xt.InputError, match="for other rows"):

@@ -63,9 +63,10 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
             error += (tree.value[node].argmax() != label) * (is_reached if delta == 1 else shares.prod())
         return error <= 1 - delta + 1e-12
 
-    # Real rows may stop a range sooner. Without them, only the precision on draws does.
+    # Real rows and a contrast may stop a range sooner. Without them, only the precision on draws does.
     monkeypatch.setattr(generalisation, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
-    for reason in paxp.widen(paxp.explain(data[1:50:2])):
+    no_contrast = paxp.contrast(data[1:50:2], fixed=[f"x{j}" for j in range(30)])
+    for reason in paxp.widen(paxp.explain(data[1:50:2]), no_contrast):
         ends = np.array([[-np.inf], [np.inf]]).repeat(30, 1)
         for name, own in reason.ranges()[0].items():
             ends[:, int(name[1:])] = own["low"], own["high"]

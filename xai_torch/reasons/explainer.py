@@ -89,6 +89,7 @@ class PAXp:
         if tolerance is None:
             box.outputs.require_known_kind()
         elif box.classes is not None:
+            box.outputs.require_settled()
             raise InputError("`tolerance` is for regressors. A classifier's reason keeps its class.")
         else:
             require_number("tolerance", tolerance, "[0, inf)")
@@ -159,15 +160,15 @@ class PAXp:
 
         Args:
             reasons: What `explain` returned.
-            contrast: What `contrast` returned for the same rows, if it is to be shown beside the reasons. No
-                counterfactual then meets its row's reason.
+            contrast: What `contrast` returned for the same rows; by default it is found, with nothing `fixed`. No
+                counterfactual of it meets its row's widened reason.
 
         Returns:
             `Reasons` with `ranges()`, and with `coverage`, `data_precision` and `data_rows`, each `[n]`.
 
         Example:
             >>> paxp = PAXp(model, X)
-            >>> paxp.widen(paxp.explain(X[:2]), paxp.contrast(X[:2])).data_precision.shape
+            >>> paxp.widen(paxp.explain(X[:2])).data_precision.shape
             torch.Size([2])
         """
         engines, batch = self._engines, self._own(reasons)
@@ -176,6 +177,9 @@ class PAXp:
                 raise InputError("These reasons are widened already. Pass what `explain` returned with the contrast.")
             return reasons
         witnesses = batch.rows
+        # No counterfactual can meet a proof.
+        if contrast is None and engines.delta < 1:
+            contrast = self._contrast(batch.rows, ())
         if contrast is not None:
             batch, witnesses = shutting_out(self, batch, contrast), contrast._as_batch().witnesses
         is_sampled = engines.delta < 1 and engines.tree is None
