@@ -37,8 +37,9 @@ def test_several_outputs_are_centred_unless_they_are_values():
 
     batch = normal(50_000, 3)
     options = [{}, {"output": "value"}, {"target": 1}, {"target": 1, "output": "value"}]
+    options += [{"output": "multilabel"}, {"output": "multilabel_logit"}]
     found = [xt.interaction_strength(model, batch, [(0, 1), (2,)], **own) for own in options]
-    np.testing.assert_allclose(torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0]], atol=0.08)
+    np.testing.assert_allclose(torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0], [2, 1], [2, 1]], atol=0.08)
 
 
 def test_columns_count_through_several_tensors_which_keep_their_dtypes():

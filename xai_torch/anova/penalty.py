@@ -33,7 +33,8 @@ def interaction_strength(
         model: A torch module, or a function of tensors.
         batch: What the model takes: a tensor, or a tuple or dict of them whose columns count through.
         terms: Tuples of column indices, such as `[(0, 1), (2,)]`. A concept bottleneck's columns are its concepts.
-        output: `"value"` keeps several outputs as they are. Otherwise they are class scores, and are centred.
+        output: `"value"` and the multi-label kinds keep several outputs as they are. Otherwise they are class
+            scores, and are centred.
         target: The index of one output; by default their variances are summed.
         select: As for `wrap`.
     """
@@ -57,7 +58,7 @@ def interaction_strength(
         raise ModelError(f"The model gave the shape {list(raw.shape)}. It must give [rows] or [rows, outputs].")
     # Differences of half-precision numbers would be rounded again.
     raw = raw.to(torch.promote_types(raw.dtype, torch.float32)).reshape(len(sets), len(parts[0]), -1)
-    if raw.shape[2] > 1 and output != "value":
+    if raw.shape[2] > 1 and output in (None, "logit", "probability"):
         raw = raw - raw.mean(2, keepdim=True)
     if target is not None:
         require_count("target, an output's index,", target, 0, raw.shape[2] - 1)
