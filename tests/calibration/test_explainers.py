@@ -277,3 +277,16 @@ def test_an_explainer_can_be_pickled(explainer):
 def test_a_failure_on_the_fast_methods_noise_says_so():
     with pytest.raises(xt.ModelError, match=r"noise into 'x0'.*Lower `severity`"):
         xt.FastCalibratedExplainer(lambda x: np.where(x[:, 0] > 0, 1, np.nan), abs(X), VALUES, threshold=0)
+
+
+@pytest.mark.parametrize("options", [{"output": "value"}, {"task": "regression"}])
+def test_a_model_need_not_answer_on_calibration_rows_that_break_a_rule(options):
+    def model(x):
+        return np.where(x[:, 0] > x[:, 1], value_of(x), np.nan)
+
+    is_possible = X[:, 0] > X[:, 1]
+    found, expected = (
+        xt.CalibratedExplainer(model, X[rows], VALUES[rows], rules="x0 > x1", **options).explain(X[is_possible][:3])
+        for rows in (slice(None), is_possible)
+    )
+    torch.testing.assert_close(found.feature_intervals, expected.feature_intervals)

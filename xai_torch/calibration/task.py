@@ -18,6 +18,7 @@ from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe
 from xai_torch.models.wrapping import box_for, box_for_target
+from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
@@ -44,7 +45,7 @@ class Task:
     ) -> None:
         require_number("confidence", confidence, "(0, 1)")
         require_count("random_state", seed, 0)
-        box = box_for_target(box_for(model, X_cal, output), target, y_cal)
+        box = box_for_target(box_under_rules(model, X_cal, rules, output), target, y_cal)
         self.box = box = _box_for_task(box, X_cal, task, threshold)
         self.threshold, self.confidence, self.seed = threshold, confidence, seed
         self.is_classifier = box.classes is not None
