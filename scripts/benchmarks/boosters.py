@@ -1,6 +1,6 @@
 """Shapley values of boosters on Adult, as a user gets them: default settings, with the set-up in the time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import xgboost
 import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, named, relative_error
 from scripts.benchmarks.samples import Array
+from scripts.reproduction.backgrounds import over_all_rows
 from xai_torch import InputError
 
 _ROWS, _TREES = 20_000, 300
@@ -36,7 +37,7 @@ def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
 def report_values(setting: Setting) -> Iterator[Race]:
     """The values that the report shows: those of the probability."""
     for name, model, X in adult_boosters(setting):
-        truth = _over_all_rows(partial(_probability, model), X.to_numpy(), _CHECKED_ROWS)
+        truth = over_all_rows(partial(_probability, model), X.to_numpy(), _CHECKED_ROWS)
         for count in (100, 1000):
             yield Race(
                 f"Shapley, the probability, Adult, {name}, {count:,} rows, with set-up",
@@ -52,7 +53,7 @@ def report_values(setting: Setting) -> Iterator[Race]:
 def exact_values(setting: Setting) -> Iterator[Race]:
     """The log-odds. The peer's values follow the trees' paths, so they are those of another game."""
     for name, model, X in adult_boosters(setting):
-        truth = _over_all_rows(partial(_log_odds, model), X.to_numpy(), _CHECKED_ROWS)
+        truth = over_all_rows(partial(_log_odds, model), X.to_numpy(), _CHECKED_ROWS)
         yield Race(
             f"Shapley, exact log-odds, Adult, {name}, 2,000 rows, with set-up",
             named(type(model).__module__.split(".")[0], "its own values"),
@@ -87,22 +88,6 @@ def _probability(model: Any, rows: Array) -> Array:
 def _log_odds(model: Any, rows: Array) -> Array:
     flag = "output_margin" if isinstance(model, xgboost.XGBModel) else "raw_score"
     return np.asarray(model.predict(rows, **{flag: True}))
-
-
-def _over_all_rows(predict: Callable[[Array], Array], data: Array, count: int) -> Array:
-    """The first rows' values by the library's own predictions: a random order of the features for every data row."""
-    random, (size, d) = np.random.default_rng(0), data.shape
-    start, values = predict(data), np.zeros((count, d))
-    for row, found in zip(data, values, strict=False):
-        orders = random.permuted(np.tile(np.arange(d), (size, 1)), axis=1)
-        for order in (orders, orders[:, ::-1]):
-            mixed, before = data.copy(), start
-            for features in order.T:
-                mixed[np.arange(size), features] = row[features]
-                after = predict(mixed)
-                found += np.bincount(features, after - before, d) / (2 * size)
-                before = after
-    return values
 
 
 def _errors(truth: Array, allowed: float, ours: Array, theirs: Array) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scripts.reproduction import (
+    backgrounds,
     calibration,
     classes,
     concepts,
@@ -41,6 +42,7 @@ SYNTHETIC = {
 REAL: dict[str, Callable[[Path], Lines]] = {
     "surrogates": tables.surrogates,
     "importance": tables.importance,
+    "backgrounds": backgrounds.backgrounds,
     "coverage": calibration.coverage,
     "overconfidence": calibration.overconfidence,
     "classes": classes.several_classes,

@@ -18,7 +18,8 @@ from xai_torch.models.following import follows_model
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe, options_of
-from xai_torch.models.wrapping import box_for, box_for_target
+from xai_torch.models.wrapping import box_for_target
+from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of, features_of
 from xai_torch.rules.values import ValueRules
@@ -83,7 +84,7 @@ class LogicSHAP:
         require_count("neighbours", neighbours, 1)
         require_number("bandwidth", bandwidth, "[1e-6, 1e6]")
         require_count("random_state", random_state, 0)
-        box = box_for(model, data, output)
+        box = box_under_rules(model, data, rules, output)
         if target is not None or value == "abductive":
             box = box_for_target(box, target)
         self._box, self._budget, self._design, self._progress = box, budget, design, progress
