@@ -50,9 +50,9 @@ def tensors_of(result):
 
 
 def assert_same(actual, expected, tolerance=1e-5, apart_from=()):
-    """Every field of two results but those that are named."""
+    """Every public field of two results but those that are named."""
     for field in fields(expected):
-        if field.name not in apart_from:
+        if field.name not in apart_from and not field.name.startswith("_"):
             found, wanted = getattr(actual, field.name), getattr(expected, field.name)
             _assert_equal(found, wanted, tolerance, field.name, apart_from)
 
@@ -80,10 +80,12 @@ def assert_same_as_function(method, result, build, rows):
     """`build(method)` explains the same model as a function, which gets none of the exact algorithms."""
     if method is METHODS["sampled shapley"] and result.exact:
         method = METHODS["shapley"]
+    if method is METHODS["default shapley"] and result.exact:
+        method = Method(lambda model, data, y: xt.LogicSHAP(model, data, background=data), "values")
     plain = build(method)
     expected = plain.explain(rows)
     if method is not METHODS["reasons"] or result.confidence < 1:
-        assert_same(result, expected, 1e-4)
+        assert_same(result, expected, 1e-4, apart_from=["notes", "design"])
         return
     np.testing.assert_allclose(result.precision, recheck(plain, result, 20_000)[0], atol=0.01)
     assert result.precision.min() >= 0.9

@@ -99,7 +99,8 @@ def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, v
     shap = xt.LogicSHAP(box, data, value=value, background=20, neighbours=5)
     together = shap.explain(data[:6])
     monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
-    assert_same(shap.explain(data[4:5]), together[4:5])
+    # A note of the neighbour games is about the call's worst row.
+    assert_same(shap.explain(data[4:5]), together[4:5], apart_from=["notes"] if value in ("knn", "kernel") else [])
     assert len(shap.explain(data[:0]).to_frame()) == 0
 
 

@@ -63,7 +63,7 @@ if REAL.keys() & names and (absent := tables.absent_files(flags.data)):
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="pytorch_lightning")
-warnings.filterwarnings("ignore", "These columns move together|Autograd cannot see")
+warnings.filterwarnings("ignore", "These columns move together|Autograd cannot see|Stochastic Optimizer")
 for name in names:
     print(f"\n## {name}\n", flush=True)
     for number, cells in enumerate(SYNTHETIC[name]() if name in SYNTHETIC else REAL[name](flags.data)):

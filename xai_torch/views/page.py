@@ -106,10 +106,8 @@ def _story(row: Attribution) -> str:
     """A row's Shapley values in a sentence or two."""
     lines = contributions(row, len(row.feature_names))[: len(row.feature_names)]
     base, largest = float(row.base_values), abs(lines[0][1])
-    background = counted(row.background_rows, "background row")
-    story = (
-        f"Over {background} from the data, {row.quantity.format(row.target)} averages {aligned(base, largest or base)}."
-    )
+    rows = counted(row.background_rows, "row")
+    story = f"Over {rows} of the data, {row.quantity.format(row.target)} averages {aligned(base, largest or base)}."
     for verb, sign in (("raises", 1), ("lowers", -1)):
         # A change that would be written as 0 is not worth a sentence.
         if pulls := [(name, value) for name, value, _ in lines if sign * value > largest / 200]:
