@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
@@ -7,6 +9,7 @@ from scipy.special import expit
 
 import xai_torch as xt
 from tests.models.libraries import assert_same_as_library, edgy_rows, mixed_table
+from xai_torch.models.lowering import booster_trees
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs on the host")
 
@@ -179,3 +182,31 @@ def test_linear_boosters_run_on_the_host_and_say_so(model):
 def test_several_labels_a_row_are_refused():
     with pytest.raises(xt.InputError, match="several labels"):
         xt.wrap(xgboost("two").fit(NUMBERS, TARGETS["targets"] > [0, 6]), NUMBERS)
+
+
+class Cautious(lgb.LGBMClassifier):
+    def predict(self, X, **options):
+        return super().predict(X, **options) if options else self.predict_proba(X)[:, 1] > 0.7
+
+
+def noisy_classes():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(400, 3))
+    return rows, rows[:, 0] + random.normal(size=400) > 0
+
+
+def test_a_booster_with_its_own_cutoff_keeps_it():
+    rows, y = noisy_classes()
+    model = Cautious(n_estimators=20, verbose=-1).fit(rows, y)
+    with pytest.warns(UserWarning, match="rule of its own"):
+        box = xt.wrap(model, rows)
+    assert box.predict(rows).tolist() == model.predict(rows).tolist()
+
+
+@pytest.mark.parametrize("border", [-0.02, 0.02])
+def test_a_conversion_that_decides_at_another_score_is_caught(border, monkeypatch):
+    rows, y = noisy_classes()
+    read = booster_trees.read_lightgbm
+    monkeypatch.setattr(booster_trees, "read_lightgbm", lambda model: replace(read(model), border=border))
+    with pytest.warns(UserWarning, match="rule of its own"):
+        assert xt.wrap(lgb.LGBMClassifier(n_estimators=20, verbose=-1).fit(rows, y), rows).on_host

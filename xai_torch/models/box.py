@@ -1,7 +1,6 @@
 """The one interface that every method sees a model through."""
 
 import math
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,10 +41,6 @@ class Core(nn.Module):
 
     def decisions(self, rows: Tensor) -> Tensor | None:
         """`[rows]` class indices, from a model that has its own way to pick a class."""
-        return None
-
-    def fingerprint(self) -> Hashable:
-        """A value that changes when training changes the model."""
         return None
 
 

@@ -93,9 +93,6 @@ class ModuleCall(Core):
     def live_model(self) -> nn.Module:
         return self.module
 
-    def fingerprint(self) -> Hashable:
-        return fingerprint(self.module)
-
 
 class FunctionCall(Core):
     """A function, fed the kind of table that the user passed as `data`."""
