@@ -124,3 +124,10 @@ def test_each_class_is_measured_from_its_own_mean():
     result = xt.LogicSHAP(net, data, output="logit", scale="probability").explain(data[:40])
     assert len(set(result.target)) > 1
     torch.testing.assert_close(result.base_values, net(data).softmax(1).mean(0)[result.target.tolist()].detach())
+
+
+@pytest.mark.parametrize("power", [-700, 700])
+def test_the_sample_does_not_depend_on_the_outputs_unit(power):
+    plain = xt.LogicSHAP(interacting, SKEWED).explain(SKEWED[:2])
+    scaled = xt.LogicSHAP(lambda x: 2.0**power * interacting(x), SKEWED).explain(SKEWED[:2])
+    torch.testing.assert_close(scaled.values / 2.0**power, plain.values)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Readout
+from xai_torch.models.probes import spread_rows
 from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, sample_rows, stream
 from xai_torch.sampling.evaluator import Evaluator
@@ -21,6 +22,11 @@ _CURVES = 16
 _MOST_SCORED_ROWS = 2**17
 
 
+def unit_of(values: Array) -> float:
+    """A power of two near the largest size. Dividing by it rounds nothing, and keeps squares finite."""
+    return float(np.ldexp(1.0, np.frexp(np.abs(values).max())[1] - 1))
+
+
 class Pilot:
     """Each feature's bins, with individual conditional expectation (ICE) curves over them.
 
@@ -28,7 +34,8 @@ class Pilot:
 
     Attributes:
         bins: Of each of the `features`.
-        effects: For each of them, `[bins, targets]` the mean of the curves: the partial dependence.
+        effects: For each of them, `[bins, targets]` the mean of the curves: the partial dependence, in a unit
+            of its own.
         squares: Likewise the mean of their squares, which also shows a feature that only interacts.
     """
 
@@ -42,9 +49,10 @@ class Pilot:
         self.effects: list[Array] = []
         self.squares: list[Array] = []
         evaluator = Evaluator(box)
+        self._unit = unit_of(readout.columns(evaluator.outputs(spread_rows(table, _CURVES))).cpu().numpy())
         for feature, bins in zip(self.features, self.bins, strict=True):
             starts = sample_rows(table, _CURVES, stream(seed, "curves", feature))
-            curves = self._curves(evaluator, starts, feature, bins).cpu().numpy()
+            curves = self._curves(evaluator, starts, feature, bins).cpu().numpy() / self._unit
             self.effects.append(curves.mean(0))
             self.squares.append(np.square(curves).mean(0))
 
@@ -75,7 +83,7 @@ class Pilot:
             drawn = bins.of_row[sample.positions]
             seen = stated * (squares[drawn].mean(0) - np.square(effects[drawn].mean(0)))
             missed[:, feature] = (bins.shares @ squares - seen).clip(min=0)
-        return onto(missed * (1 - sample.share) / size, self.table)
+        return onto(missed * self._unit * self._unit * (1 - sample.share) / size, self.table)
 
     @cached_property
     def rarity(self) -> Array:

@@ -13,7 +13,7 @@ from xai_torch.sampling.draws import onto, stream
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.bins import Bins, is_category, rarity
 from xai_torch.shapley.design import student_factor
-from xai_torch.shapley.pilot import Array, Pilot
+from xai_torch.shapley.pilot import Array, Pilot, unit_of
 from xai_torch.tables.schema import Schema
 
 # The share of the draws that go by rarity alone, for a value whose effect the pilot has missed.
@@ -66,7 +66,7 @@ def _drawn(order: NDArray[np.int64], chances: Array, strata: int, random: np.ran
 
 
 def _standardised(values: Array) -> Array:
-    centred = values - values[0]
+    centred = (values - values[0]) / unit_of(values)
     centred -= centred.mean()
     return centred / (centred.std() or 1.0)
 
