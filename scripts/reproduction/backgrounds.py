@@ -48,8 +48,8 @@ def backgrounds(folder: Path) -> Iterator[list[Any]]:
         options: dict[str, Any] = {} if box.classes is None else {"scale": "probability", "target": box.classes[-1]}
         cells = [table_name, model_name]
         # With 100 rows the coalitions add almost no error, so a smaller budget only saves time.
-        for more in ({}, {"background": 100, "budget": 256}):
-            explainers = (xt.LogicSHAP(box, X, **options, **more, random_state=seed) for seed in range(_SEEDS))
+        for chosen in (options, options | {"background": 100, "budget": 256}):
+            explainers = (xt.LogicSHAP(box, X, **chosen, random_state=seed) for seed in range(_SEEDS))
             runs = [explainer.explain(X[:_ROWS]) for explainer in explainers]
             errors = np.array([run.values.numpy() - truth for run in runs])
             error = (np.linalg.norm(errors, axis=-1) / np.linalg.norm(truth, axis=-1)).mean()

@@ -56,7 +56,7 @@ class LeafMasks:
 
         tree, output = leaves.tree.numpy(), core.first_output.numpy()
         words = -(-np.bincount(tree) // _WORD)
-        first_word, outputs = np.empty_like(words), []
+        first_word, outputs = np.empty_like(words), list[int]()
         for index in range(len(core.base)):
             sizes = words[output == index]
             first_word[output == index] = len(outputs) * BLOCK_WORDS + sizes.cumsum() - sizes
@@ -78,8 +78,8 @@ class LeafMasks:
         clear_leaves(masks, places, first_bins, *devices.arrays(leaves.sides, leaves.feature, admitted))
         # Bits past a tree's last leaf stay set. They come last, and their value is 0.
         masks = np.ascontiguousarray(masks.reshape(len(outputs), BLOCK_WORDS, -1).transpose(0, 2, 1))
-        values = values.reshape(len(outputs), BLOCK_WORDS, -1)
-        return cls(core, cuts, first_bins[:-1], masks, values, np.array(outputs))
+        in_blocks = values.reshape(len(outputs), BLOCK_WORDS, -1)
+        return cls(core, cuts, first_bins[:-1], masks, in_blocks, np.array(outputs))
 
     def bins(self, rows: Tensor) -> Tensor:
         """`[rows, features]` each value's line of `masks`."""

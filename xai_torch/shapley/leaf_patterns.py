@@ -50,14 +50,14 @@ class LeafPatterns:
         room = min(_MOST_COUNTS // parts, int(np.minimum(2 ** (sides > 0).sum(1), size).sum()))
         found = np.zeros(count + 1, np.int64), np.zeros(0, np.uint32), np.zeros((0, parts))
         for block in blocks_of(size, max(1, _COUNTED_CELLS // len(leaves.feature))):
-            rows = devices.arrays(leaves.admit(background[block]).T.cpu(), weights[block].cpu())
+            admitted, masses = devices.arrays(leaves.admit(background[block]).T.cpu(), weights[block].cpu())
             starts, patterns, sums = np.zeros(count + 1, np.int64), np.empty(room, np.uint32), np.empty((room, parts))
-            if not count_patterns(sides, *rows, *found, starts, patterns, sums):
+            if not count_patterns(sides, admitted, masses, *found, starts, patterns, sums):
                 return None
             found = starts, patterns[: starts[-1]], sums[: starts[-1]]
         starts, patterns, sums = found
-        arrays = starts, patterns.astype(np.int64), sums.copy()
-        return cls(leaves, *(onto(array, background) for array in arrays), shares)
+        place = partial(onto, like=background)
+        return cls(leaves, place(starts), place(patterns.astype(np.int64)), place(sums.copy()), shares)
 
     def values(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         """`[rows, parts, features]` over the `[trees]` that are counted, from the `worth` of each node."""

@@ -26,7 +26,7 @@ from xai_torch.shapley.leaf_masks import LeafMasks
 from xai_torch.shapley.permutations import Permutations
 from xai_torch.shapley.players import Players
 from xai_torch.shapley.result import Attribution
-from xai_torch.shapley.routes import sampled_route, tree_route
+from xai_torch.shapley.routes import Route, sampled_route, tree_route
 from xai_torch.shapley.shared import SharedDesign, residual_of
 from xai_torch.shapley.trees import TreeValues, is_sum_of_trees
 from xai_torch.wording import number
@@ -43,6 +43,8 @@ class Solver:
         beside: Another solver of the same setup, whose background rows this one takes.
         reads_trees: If not, trees are treated like any other model.
     """
+
+    route: Route
 
     def __init__(
         self,

@@ -62,11 +62,11 @@ def sample_of_levels(schema: Schema, table: Tensor, size: int, random: np.random
 def _drawn(order: NDArray[np.int64], chances: Array, strata: int, random: np.random.Generator) -> NDArray[np.int64]:
     """Two independent draws from each stratum. The strata follow the `order`, and have equal chances."""
     places = (np.arange(2 * strata) // 2 + random.random(2 * strata)) / strata
-    return order[np.searchsorted(chances[order].cumsum(), places).clip(max=len(order) - 1)]
+    return np.asarray(order[np.searchsorted(chances[order].cumsum(), places).clip(max=len(order) - 1)])
 
 
 def _standardised(values: Array) -> Array:
-    centred = (values - values[0]) / unit_of(values)
+    centred: Array = (values - values[0]) / unit_of(values)
     centred -= centred.mean()
     return centred / (centred.std() or 1.0)
 
