@@ -74,4 +74,5 @@ def _tables(folder: Path) -> Iterator[tuple[str, Array, Array]]:
     # No image is in both halves.
     pairs = np.concatenate([random.choice(part, (_MOST_ROWS // 2, 2)) for part in np.array_split(order, 2)])
     yield "Two digits", images[pairs].reshape(len(pairs), -1), digits[pairs] @ [10, 1]
-    yield "Separate blobs", *datasets.make_blobs(_MOST_ROWS, 10, centers=100, random_state=0)
+    points, blobs = datasets.make_blobs(_MOST_ROWS, 10, centers=100, random_state=0)[:2]
+    yield "Separate blobs", points, blobs

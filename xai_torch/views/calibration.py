@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
 from xai_torch.calibration.alternatives import Alternatives, furthest
 from xai_torch.calibration.reliability import Reliability
@@ -27,8 +28,10 @@ def weights(result: CalibratedExplanation) -> Chart:
 
     def draw(axes: Axes) -> None:
         bars.draw(axes)
-        inches = bars.height - 0.7
-        _draw_prediction(axes.inset_axes((0, 1 + 0.35 / inches, 1, 0.2 / inches)), row)
+        # Its height is in inches above the bars, or the layout would leave a short chart too little room for it.
+        inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, axes.transAxes)
+        strip = axes.inset_axes((0, 0.35, 1, 0.2), transform=blended_transform_factory(axes.transAxes, inches_above))
+        _draw_prediction(strip, row)
 
     return Chart(bars.title, draw, bars.height + _STRIP)
 

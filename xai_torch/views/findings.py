@@ -140,7 +140,9 @@ def overview(findings: Findings) -> list[str]:
     """What the model does overall, in a few sentences."""
     sentences = []
     if (nim := findings.surrogate) is not None and any((shares := nim.importance()).values()):
-        leaders = ", ".join(f"{term_name(term)} ({share:.0%})" for term, share in list(shares.items())[:3])
+        first, *next_two = list(shares)[:3]
+        named = [first, *(term for term in next_two if round(shares[term], 2) > 0)]
+        leaders = ", ".join(f"{term_name(term)} ({shares[term]:.0%})" for term in named)
         alone = sum(share for term, share in shares.items() if len(term) == 1)
         sentences.append(f"In a glass-box copy of the model, the terms that matter most are {leaders}.")
         together = max(sum(shares.values()) - alone, 0)

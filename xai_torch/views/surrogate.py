@@ -15,6 +15,8 @@ from xai_torch.views.shapes import charts_of_shape, label_axes
 from xai_torch.wording import term_name
 
 _POINTS = 1000
+# The parts of a pure interaction hold only training noise, which a plot would blow up to full size.
+_LEAST_SHARE = 1e-3
 
 
 def importance_chart(nim: NIM) -> Chart:
@@ -25,7 +27,7 @@ def importance_chart(nim: NIM) -> Chart:
 
 def leading_terms(nim: NIM, counts: Sequence[int]) -> list[NamedTerm]:
     """The most important terms of each order, as many as `counts` says."""
-    terms = [term for term, share in nim.importance().items() if share > 0]
+    terms = [term for term, share in nim.importance().items() if share >= _LEAST_SHARE]
     return [t for order, most in enumerate(counts, 1) for t in [t for t in terms if len(t) == order][:most]]
 
 
