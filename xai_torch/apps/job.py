@@ -1,8 +1,9 @@
 """`explain`: all four methods on one model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -172,9 +173,9 @@ def run(
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         shared["target"] = None if box.output == "logit" and box.outputs.width > 1 else readout.target
-        anova = MetaANOVA(box, whole, max_order=setting.max_order, **shared)
-        screening, surrogate, failures = _overall_results(
-            anova, "surrogate" not in skipped, calibration and calibration[0], bool(on_values)
+        build = partial(MetaANOVA, box, whole, max_order=setting.max_order, **shared)
+        anova, screening, surrogate, failures = _overall_results(
+            build, "surrogate" not in skipped, calibration and calibration[0], bool(on_values)
         )
         skipped = failures | skipped
         if screening is not None:
@@ -232,26 +233,28 @@ def _local_results(
 
 
 def _overall_results(
-    anova: MetaANOVA, wants_copy: bool, held_out: Table | None, has_rules: bool
-) -> tuple[Screening | None, "NIM | None", dict[str, str]]:
-    """The screening, the surrogate, and why either could not be made."""
-    screening = None
+    build: Callable[[], MetaANOVA], wants_copy: bool, held_out: Table | None, has_rules: bool
+) -> tuple[MetaANOVA | None, Screening | None, "NIM | None", dict[str, str]]:
+    """The explainer, its screening, the surrogate, and why either could not be made."""
+    anova = screening = None
     try:
+        anova = build()
         with warnings.catch_warnings():
             # The report says so itself.
             warnings.filterwarnings("ignore", dependence.WARNING)
             screening = anova.screen()
         if not wants_copy:
-            return screening, None, {}
+            return anova, screening, None, {}
         from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
 
-        return screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out), {}
+        return anova, screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out), {}
     except ModelError as error:
         if not has_rules:
             raise
         # A functional ANOVA is defined over independent features, so it cannot stay inside the rules.
         why = f"It draws each feature on its own, also where the rules forbid, and the model failed on a draw. {error}"
-        return screening, None, dict.fromkeys(["screening", "surrogate"] if screening is None else ["surrogate"], why)
+        failed = ["screening", "surrogate"] if screening is None else ["surrogate"]
+        return anova, screening, None, dict.fromkeys(failed, why)
 
 
 def _shapley_checks(shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float) -> list[Check]:
