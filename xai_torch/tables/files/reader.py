@@ -118,7 +118,8 @@ def _parquet(path: Path, reading: Reading) -> TableFile:
     with sources.parquet_file(path) as file:
         frame = pd.read_parquet(file, engine="pyarrow")
         # Integers with a missing value come as floats, which round long ones.
-        if long := [name for name, cells in frame.items() if cells.dtype.kind == "f" and cells.abs().max() >= 2**53]:
+        floats = frame.select_dtypes("float")
+        if len(long := floats.columns[floats.abs().max() >= 2**53]):
             frame[long] = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")[long]
     frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
     names = [str(label).strip() for label in frame.columns]
