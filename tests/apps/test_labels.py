@@ -12,6 +12,7 @@ from sklearn import datasets, ensemble, linear_model, neighbors, tree
 import xai_torch as xt
 from tests.commands import run
 from tests.samples import bumpy, loan_risk, loans, on_raw_frame
+from tests.shipping.cases import two_labels
 from xai_torch.apps.labels import students
 from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.labels.order import true_order
@@ -134,18 +135,18 @@ def test_a_useless_or_biased_model_is_not_taken_for_a_swap(shares):
             assert true_order(weights / weights.sum(1, keepdims=True), labels).tolist() == list(range(count))
 
 
-def two_labels():
-    return lambda frame: np.column_stack([frame["debt"] - 0.5, loan_risk(frame)])
+def labels_model():
+    return two_labels
 
 
 def test_one_label_of_a_multi_label_model_is_picked_by_its_target(capsys):
     NEW.assign(y=1 * (NEW_Y == "bad")).to_csv("t.csv", index=False)
-    command = f"{EXPLAIN} tests.apps.test_labels:two_labels --output multilabel_logit"
+    command = f"{EXPLAIN} tests.apps.test_labels:labels_model --output multilabel_logit"
     assert run(command) == 2 and "--target" in capsys.readouterr().err
     assert run(f"{command} --target 1 --bundles kept") == 0
     (row,) = json.loads(Path("xai-report/results.json").read_text())["rows"]
     assert row["prediction"] == pytest.approx(1 / (1 + np.exp(-loan_risk(NEW)[0])))
-    assert xt.load("kept/reasons", two_labels()).explain(NEW[:1]).predicted_class == row["decision"]
+    assert xt.load("kept/reasons", two_labels).explain(NEW[:1]).predicted_class == row["decision"]
 
 
 def adults_only():

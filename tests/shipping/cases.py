@@ -31,6 +31,10 @@ def of_polars(frame):
     return (frame["debt"] * (frame["housing"] == "rent") + frame.get_column("age").cast(pl.Float64) / 50).to_numpy()
 
 
+def two_labels(frame):
+    return np.column_stack([frame["debt"] - 0.5, loan_risk(frame)])
+
+
 def by_age(frame):
     return frame["age"] > 40
 

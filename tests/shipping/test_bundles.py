@@ -14,12 +14,13 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import loan_risk, net, on_raw_frame
-from tests.shipping.cases import CASES, FRAME, NUMBERS, ROWS, Y, answers, by_age, forest, nearest
+from tests.shipping.cases import CASES, FRAME, NUMBERS, ROWS, Y, answers, by_age, forest, nearest, two_labels
 from tests.text.models import Planted, sentences, word_pieces
 from xai_torch.apps.bundles import folder as files
 from xai_torch.views.rows import row_records
 
-SAVED = Path(__file__).parents[1] / "saved" / "bundles-format-1"
+SAVED = Path(__file__).parents[1] / "saved"
+FORMAT_1 = SAVED / "bundles-format-1"
 
 
 @pytest.fixture
@@ -40,12 +41,37 @@ def test_every_explainer_answers_alike_in_a_new_process(tmp_path):
     assert len(xt.load(tmp_path / "fast").tuning) == 2
 
 
-@pytest.mark.parametrize("name", ["trees", "dense", "sampled", "teacher", "function", "nim"])
-def test_bundles_of_format_1_open_and_give_their_answers(name):
-    expected = json.loads((SAVED / "answers.json").read_text())[name]
-    explainer = xt.load(SAVED / name, loan_risk if name == "function" else None)
+@pytest.mark.filterwarnings("error:This explainer")
+@pytest.mark.parametrize(
+    "folder", sorted(SAVED.glob("bundles-format-*/*/")), ids=lambda path: f"{path.parent.name}/{path.name}"
+)
+def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
+    expected = json.loads((folder.parent / "answers.json").read_text())[folder.name]
+    explainer = xt.load(folder, {"function": loan_risk, "label": two_labels}.get(folder.name))
     found = row_records(explainer.explain(pd.DataFrame(expected["rows"])))
-    np.testing.assert_allclose([own[expected["field"]] for own in found], expected["values"], atol=1e-6)
+    # Its weights are from before each bin counted by its share of the rows.
+    tolerance = 0.02 if folder == FORMAT_1 / "teacher" else 1e-6
+    np.testing.assert_allclose([own[expected["field"]] for own in found], expected["values"], atol=tolerance)
+
+
+def test_every_format_has_saved_bundles():
+    versions = {files.read(folder).manifest["format_version"] for folder in SAVED.glob("bundles-format-*/*/")}
+    assert versions == set(range(1, files.FORMAT + 1))
+
+
+@pytest.mark.parametrize("name", ["trees", "sampled", "teacher"])
+def test_a_change_that_no_correction_explains_still_raises_an_alarm_in_an_earlier_bundle(name, tmp_path):
+    contents = files.read(FORMAT_1 / name)
+    contents.tensors["checks"]["answer"][-1] += 0.01
+    files.write(tmp_path, {key: own for key, own in contents.manifest.items() if key != "checksum"}, contents.tensors)
+    with pytest.warns(UserWarning, match="answers its stored row differently"):
+        xt.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["trees", "nim"])
+def test_an_earlier_bundle_learns_which_levels_may_be_listed(name):
+    housing = xt.load(FORMAT_1 / name).explain(ROWS).schema.features[2]
+    assert housing.common_levels == ("free", "own", "rent")
 
 
 def test_a_bundle_saved_again_is_the_same_bundle(bundle, tmp_path):
@@ -138,7 +164,9 @@ def test_what_no_bundle_can_hold_is_asked_for(tmp_path):
 def test_any_damage_is_named(bundle, tmp_path):
     for path in sorted(bundle.iterdir()):
         content = path.read_bytes()
-        changed = content.replace(b"100", b"101") if path.suffix == ".json" else content[:-1] + bytes([content[-1] ^ 1])
+        changed = (
+            content.replace(b"rent", b"tent") if path.suffix == ".json" else content[:-1] + bytes([content[-1] ^ 1])
+        )
         for spoilt in (content[: len(content) // 2], changed, b"", b"[]", None):
             path.unlink() if spoilt is None else path.write_bytes(spoilt)
             with pytest.raises(xt.InputError, match=f"(damaged|no bundle).*{path.name}"):
@@ -194,5 +222,5 @@ def test_other_things_are_neither_saved_nor_overwritten(tmp_path):
 
 def test_loading_moves_no_generator():
     state = torch.get_rng_state()
-    xt.load(SAVED / "teacher")
+    xt.load(FORMAT_1 / "teacher")
     assert torch.equal(state, torch.get_rng_state())
