@@ -48,6 +48,10 @@ def test_an_ordinary_or_a_constant_model_draws_no_more():
         assert screening.samples == 1000 and not screening.notes
 
 
+def test_a_rough_look_costs_only_its_samples():
+    assert xt.MetaANOVA(lambda t: is_top(t, "a", 0.001), DATA, samples=10).screen().evaluations < 200
+
+
 def test_what_no_draw_shows_is_owned_up_to():
     known = DATA.iloc[0]
     anova = xt.MetaANOVA(lambda t: 1.0 * (t == known).all(axis=1), DATA[:2000], samples=100)

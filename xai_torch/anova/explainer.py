@@ -48,8 +48,8 @@ class MetaANOVA:
         max_order: The most features in a term, up to 4. By default screening tests pairs, and goes on to larger
             terms where the higher-order scores call for it.
         estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give true shares of variance.
-        samples: The fewest sampled rows behind each score. More are drawn if the model's variance rests on few
-            of them, as with a rare class.
+        samples: The fewest sampled rows behind each score. From 100 on, more are drawn if the model's variance
+            rests on few of them, as with a rare class.
         threshold: A term is kept if its score is above this.
         max_terms: The most terms kept of orders 2, 3 and 4.
         selection: `"variance"` applies `threshold` at every order. `"relative"` applies it to single features,

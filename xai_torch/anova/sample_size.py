@@ -10,6 +10,8 @@ from xai_torch.models.probes import spread_rows
 
 # So many rows must carry the variance, which then has a standard error of a seventh at most.
 _EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 50, 1 / 20
+# Fewer samples ask for a rough look, which would cost far less than scoring the data.
+_ROUGH_SAMPLES = 100
 # The first three are multiples of `samples`. Past the least growth, memory sets the limit.
 _DATA_ROWS, _LEAST_GROWTH, _MOST_GROWTH, _MOST_CELLS = 200, 8, 500, 2**22
 
@@ -25,6 +27,8 @@ def sufficient_secants(draw: Callable[[int], Secants], data: Tensor, samples: in
         The secants, and a note if the limit was reached first.
     """
     secants = draw(samples)
+    if samples < _ROUGH_SAMPLES:
+        return secants, []
     evaluator, rows = secants.evaluator, spread_rows(data, _DATA_ROWS * samples)
     on_data = _kurtosis(evaluator.map(lambda units: secants.response(evaluator.outputs(rows[units])), len(rows)))
     wanted = min(_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * samples)
