@@ -137,7 +137,7 @@ ESCAPE = "\x1b]0;x\x07\x9b2J\r\u202e\nforged"
 def escaping():
     """Control characters in a level, a column's name and a class."""
     frame = PEOPLE[["income"]].assign(**{f"plan{ESCAPE}": PEOPLE["plan"] + ESCAPE})
-    y = np.where(PEOPLE["plan"] == "gold", "yes\x1b[2J\x9b\r", "no\x1b[2J\x9b\r")
+    y = np.where(PEOPLE["plan"] == "gold", f"yes{ESCAPE}", f"no{ESCAPE}")
     return frame, y, fitted(frame, y, [f"plan{ESCAPE}"], unknown="ignore")
 
 

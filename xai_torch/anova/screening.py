@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from xai_torch.anova.terms import DOMINANT_SHARE, NamedTerm
-from xai_torch.errors import printable_lines
+from xai_torch.errors import printable, printable_lines
 from xai_torch.wording import counted, table, term_name
 
 _PRINTED_TERMS = 15
@@ -59,7 +59,8 @@ class Screening:
         return pd.DataFrame({"term": self.candidates, "order": [len(term) for term in self.candidates], **columns})
 
     def __repr__(self) -> str:
-        heading = f"Kept {len(self.terms):,} of {counted(len(self.candidates), 'candidate term')} for {self.quantity}"
+        quantity = printable(self.quantity)
+        heading = f"Kept {len(self.terms):,} of {counted(len(self.candidates), 'candidate term')} for {quantity}"
         form = ".1%" if self.estimator == "secant" else ".3g"
         cells = [
             (name, f"{score:{form}}", f"± {error:{form}}") for name, score, error in strongest(self, _PRINTED_TERMS)

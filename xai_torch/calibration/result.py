@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.task import Task
+from xai_torch.errors import printable
 from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.wording import aligned, number, table
@@ -94,7 +95,7 @@ def weight_fields(own: Tensor, without: Tensor) -> dict[str, Any]:
 
 
 def headline(row: CalibratedPrediction) -> str:
-    return f"Calibrated, {row.quantity.format(row.target)} is {estimate(row)}"
+    return f"Calibrated, {printable(row.quantity.format(row.target))} is {estimate(row)}"
 
 
 def estimate(row: CalibratedPrediction) -> str:

@@ -28,7 +28,8 @@ def rounded_outward(ranges: Ranges, data: Marginals, rows: Tensor, witnesses: Te
     above = ordered.gather(1, after.clamp(max=data.count - 1)).masked_fill(after == data.count, torch.inf).T
     below = torch.where(witnesses < low, below.maximum(witnesses), below)
     above = torch.where(witnesses > high, above.minimum(witnesses), above)
-    least, greatest = ranges.innermost(data, rows).unbind(-1)
+    innermost = ranges.innermost(data, rows)
+    least, greatest = innermost[..., 0], innermost[..., 1]
     return replace(
         ranges,
         low=torch.where(is_span & (low == least), -_rounded_up(-low, -below), low),
