@@ -69,6 +69,7 @@ def _recording(cls: type[Any]) -> Callable[..., None]:
         construct(self, *arguments, **options)
         given = signature.bind(self, *arguments, **options).arguments
         recipe = self._recipe
+        recipe.settle()
         recipe.explainer, recipe.progress = cls, given.get("progress")
         if isinstance(schema := recipe.box.schema, ConceptSchema):
             recipe.encoder = Watch(schema.model.encoder)

@@ -48,11 +48,16 @@ class Recipe:
             self._watch = self.box.source.watch
             return
         self._watch = Watch(self.box.core.live_model if self.keeps_outputs else None)
-        if self._watch.has_members:
-            # What a mere call changes, such as a log of the calls, is no part of the model.
+
+    def settle(self) -> None:
+        """Ignore what a mere call changes, such as a log of the calls. It is no part of the model."""
+        if self.box.source is not None or not self._watch.has_members:
+            return
+        # The constructor's own calls may have shown that already.
+        if not self._watch.has_changed():
             with torch.no_grad():
                 self.box(self.possible[:2])
-            self._watch.settle()
+        self._watch.settle()
 
     def is_stale(self) -> bool:
         """Whether the model has changed in a way that the explainer does not see by calling it."""
