@@ -48,7 +48,7 @@ def labels(folder: Path) -> Lines:
             end = min(int(0.7 * len(X)), _MAX_TRAINING_ROWS)
             model = _fitted((classifier if has_classes else regressor)(**options), X[:end], y[:end])
             box = xt.wrap(model, X)
-            trained, unseen = slice(min(end, _FILE_ROWS)), slice(end, end + _FILE_ROWS)
+            trained, unseen = slice(end), slice(end, end + _FILE_ROWS)
             for rows in [unseen, slice(-_SMALL_FILE_ROWS, None)] if len(X) > 2 * _FILE_ROWS else [unseen]:
                 counts.update(honest=1, alarms=bool(_refusal(box, X[rows], y[rows])))
             if "trained on" in _refusal(box, X[trained], y[trained]):

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.apps.labels.leaves import fits_leaves
 from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
 from xai_torch.apps.labels.students import Examples, Numbers
@@ -39,15 +41,14 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
     if box.classes is not None:
         _require_order(box.classes, predicted, truth.argmax(1))
     is_category = np.array([feature.levels is not None for feature in box.schema.features])
-    subject = Subject(
-        predict, is_category, box.classes is not None, not isinstance(box.core, FunctionCall | ModuleCall)
-    )
+    is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
+    subject = Subject(predict, is_category, box.classes is not None, is_fitted, partial(fits_leaves, box, cells, truth))
     if (found := memorisation(subject, cells, truth, predicted)) is not None:
         measure = "mean squared error" if box.classes is None else "Brier score"
         raise InputError(
             f"The model seems to have been trained on these rows: its {measure} on them is {found.loss:.3g}, but the "
-            f"best cross-validated model gets {found.reference:.3g}, even with the model's help. Its quality "
-            f"and calibration would be false. Give it held-out rows instead of its training rows. {_WAY_OUT}"
+            f"best cross-validated model gets {found.reference:.3g}, and an honest model would not do so much better. "
+            f"Its quality and calibration would be false. Give it held-out rows instead of its training rows. {_WAY_OUT}"
         )
 
 

@@ -34,12 +34,14 @@ class Subject(NamedTuple):
         predict: From encoded rows to those that the rules allow, and the model's probabilities or values for these.
         is_category: `[d]`.
         is_fitted: It is known to have been fitted to labels. A function may instead be what made them.
+        fits_leaves: Whether it is a booster whose leaves were fitted to the rows. It is asked only if that matters.
     """
 
     predict: Callable[[Numbers], Examples]
     is_category: NDArray[np.bool_]
     has_classes: bool
     is_fitted: bool
+    fits_leaves: Callable[[], bool]
 
 
 class Evidence(NamedTuple):
@@ -66,7 +68,11 @@ def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbe
     least = _MIN_NOISE * truth.var(0).sum()
     untaught = cross_validated(rows, truth, model.has_classes, [(rows[half], truth[half]) for half in HALVES]).losses
     losses = scored([(predicted, predicted)], truth, model.has_classes).losses
-    if untaught.mean() <= least or not _is_below(losses, untaught, _MAX_SHARE):
+    if untaught.mean() <= least or not _is_below(losses, untaught, 1):
+        return None
+    if model.fits_leaves():
+        return Evidence(float(squared_errors(predicted, truth).mean()), float(untaught.mean()))
+    if not _is_below(losses, untaught, _MAX_SHARE):
         return None
 
     try:
