@@ -53,7 +53,7 @@ def test_the_readmes_command_runs(tmp_path, monkeypatch):
     frame.assign(risk=y).to_csv("loans.csv", index=False)
     (command,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("xai-torch")]
     assert main(shlex.split(command)[1:]) == 0
-    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard", "bundles"}
+    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,16 +4,18 @@ import json
 from pathlib import Path
 
 import joblib
+import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from sklearn import datasets, ensemble, linear_model, neighbors, tree
 
 import xai_torch as xt
 from tests.commands import run
 from tests.samples import bumpy, loan_risk, loans, on_raw_frame
 from tests.shipping.cases import two_labels
-from xai_torch.apps.labels import students
+from xai_torch.apps.labels import leaves, students
 from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.labels.order import true_order
 
@@ -53,6 +55,25 @@ def test_a_model_is_stopped_on_its_training_rows_and_not_on_others(head):
     check(model, NEW, new_y)
     with pytest.raises(xt.InputError, match="trained on these rows"):
         check(model, X, y)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lightgbm.LGBMClassifier(n_estimators=60, num_leaves=8, verbose=-1, n_jobs=1),
+        xgboost.XGBClassifier(n_estimators=30, max_depth=3, subsample=0.9, n_jobs=1),
+        ensemble.HistGradientBoostingRegressor(max_iter=60, max_leaf_nodes=8),
+    ],
+    ids=lambda head: type(head).__name__,
+)
+def test_a_boosters_leaves_give_away_its_training_rows_at_moderate_overfit(head, monkeypatch):
+    y, new_y = (1 * (Y == "good"), 1 * (NEW_Y == "good")) if hasattr(head, "predict_proba") else (COST, NEW_COST)
+    model = on_raw_frame(head, X, y)
+    check(model, NEW, new_y)
+    with pytest.raises(xt.InputError, match="trained on these rows"):
+        check(model, X, y)
+    monkeypatch.setattr(leaves, "_MAX_SHARE", 0)
+    check(model, X, y)
 
 
 def test_a_forest_inside_a_function_is_stopped_too():

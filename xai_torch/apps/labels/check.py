@@ -48,7 +48,8 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
         raise InputError(
             f"The model seems to have been trained on these rows: its {measure} on them is {found.loss:.3g}, but the "
             f"best cross-validated model gets {found.reference:.3g}, and an honest model would not do so much better. "
-            f"Its quality and calibration would be false. Give it held-out rows instead of its training rows. {_WAY_OUT}"
+            f"Its quality and calibration would be false. Give it held-out rows instead of its training rows. "
+            f"{_WAY_OUT}"
         )
 
 
