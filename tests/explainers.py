@@ -80,7 +80,7 @@ def assert_same_as_function(method, result, build, rows):
     """`build(method)` explains the same model as a function, which gets none of the exact algorithms."""
     if method is METHODS["sampled shapley"] and result.exact:
         method = METHODS["shapley"]
-    if method is METHODS["default shapley"] and result.exact:
+    if method is METHODS["default shapley"] and result.design == "trees":
         method = Method(lambda model, data, y: xt.LogicSHAP(model, data, background=data), "values")
     plain = build(method)
     expected = plain.explain(rows)

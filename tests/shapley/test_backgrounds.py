@@ -131,3 +131,28 @@ def test_the_sample_does_not_depend_on_the_outputs_unit(power):
     plain = xt.LogicSHAP(interacting, SKEWED).explain(SKEWED[:2])
     scaled = xt.LogicSHAP(lambda x: 2.0**power * interacting(x), SKEWED).explain(SKEWED[:2])
     torch.testing.assert_close(scaled.values / 2.0**power, plain.values)
+
+
+def flagged(count=8000):
+    random = np.random.default_rng(3)
+    return np.column_stack([random.random(count) < 0.005, random.normal(size=(count, 2))])
+
+
+def test_a_row_that_holds_most_of_the_variance_is_not_blamed_on_another_feature():
+    data, row = flagged(), np.array([[0, 3.0, 1]])
+    data[0, :2] = 1, 3
+    box = xt.wrap(lambda x: 1000 * x[:, 0] * (x[:, 1] > 2.9) + x[:, 2] / 10, data)
+    for seed in range(10):
+        found = xt.LogicSHAP(box, data, random_state=seed).explain(row).values[0, 2]
+        assert found == pytest.approx((1 - data[:, 2].mean()) / 10, rel=0.02)
+
+
+@pytest.mark.parametrize("background", [20, 100])
+def test_error_bars_cover_a_rare_flag_that_only_interacts(background):
+    def model(x):
+        return 100 * x[:, 0] * (x[:, 1] > 1.5) + x[:, 2] / 10
+
+    data, row = flagged(), np.array([[0, 2.0, 1]])
+    box, truth = xt.wrap(model, data), brute_force(model, row, data)
+    runs = [xt.LogicSHAP(box, data, background=background, random_state=seed).explain(row) for seed in range(40)]
+    assert errors_and_coverage(runs, truth)[1] >= 0.9

@@ -104,6 +104,7 @@ def test_a_hundred_rules_on_a_hundred_features_compile_and_only_feasible_coaliti
     np.testing.assert_allclose(result.raw_values[0, plays], np.arange(100.0)[plays], atol=1e-9)
 
 
+@pytest.mark.long
 def test_a_dense_cnf_falls_back_to_gibbs_and_says_so():
     slopes, cnf = np.arange(1.0, 61), planted_cnf(60, 130, 3)
     shap = xt.LogicSHAP(lambda x: x @ slopes, np.zeros((1, 60)), rules=xt.Rules.from_cnf(cnf))
@@ -113,6 +114,13 @@ def test_a_dense_cnf_falls_back_to_gibbs_and_says_so():
     plays = np.array(result.status) == "ok"
     assert plays.sum() > 50
     np.testing.assert_allclose(result.raw_values[0, plays], slopes[plays])
+
+
+def test_rules_that_do_not_compile_fall_back_to_gibbs(monkeypatch):
+    monkeypatch.setattr(samplers, "MAX_NODES", 0)
+    cnf = planted_cnf(14, 10, 2, 10)
+    truth, sampled = explained(14, cnf, budget=2**14), explained(14, cnf, budget=600)
+    assert sampled.design == "gibbs" and error(sampled, truth) < 0.1
 
 
 @pytest.fixture

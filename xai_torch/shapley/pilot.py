@@ -12,13 +12,13 @@ from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Readout
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, sample_rows, stream
+from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.bins import Bins, is_category, rarity
 
 Array = NDArray[np.float64]
-_CURVES = 16
+_CURVES, _WIDE, _RARITY_WEIGHT = 32, 100, 3
 _MOST_SCORED_ROWS = 2**17
 
 
@@ -48,13 +48,22 @@ class Pilot:
         self.bins = [Bins.of(columns[:, j], is_category(box.schema.features[j])) for j in self.features]
         self.effects: list[Array] = []
         self.squares: list[Array] = []
+        # For each feature, its curves' rows and `[curves, targets]` their parts in the variance of its interactions.
+        self._interactions: list[tuple[NDArray[np.int64], Array]] = []
         evaluator = Evaluator(box)
         self._unit = unit_of(readout.columns(evaluator.outputs(spread_rows(table, _CURVES))).cpu().numpy())
+        # A feature may matter only beside another's rare value, so curves start from rare rows more often.
+        chances = (1 + _RARITY_WEIGHT * self.rarity) / ((1 + _RARITY_WEIGHT) * len(table))
+        order, count = np.argsort(chances, kind="stable"), _CURVES if len(self.features) <= _WIDE else _CURVES // 2
+        ends = chances[order].cumsum()
         for feature, bins in zip(self.features, self.bins, strict=True):
-            starts = sample_rows(table, _CURVES, stream(seed, "curves", feature))
-            curves = self._curves(evaluator, starts, feature, bins).cpu().numpy() / self._unit
-            self.effects.append(curves.mean(0))
-            self.squares.append(np.square(curves).mean(0))
+            places = (np.arange(count) + stream(seed, "curves", feature).random(count)) / count
+            starts = order[np.searchsorted(ends, places).clip(max=len(order) - 1)]
+            curves = self._curves(evaluator, table[onto(starts, table)], feature, bins).cpu().numpy() / self._unit
+            weights = 1 / chances[starts] / (1 / chances[starts]).sum()
+            self.effects.append(np.average(curves, 0, weights))
+            self.squares.append(np.average(np.square(curves), 0, weights))
+            self._interactions.append((starts, weights[:, None] * (bins.shares @ np.square(curves - self.effects[-1]))))
 
     def scores(self, target: int) -> Array:
         """`[rows]` the explained output. In a very large table the sum of the effects stands in for it."""
@@ -83,7 +92,21 @@ class Pilot:
             drawn = bins.of_row[sample.positions]
             seen = stated * (squares[drawn].mean(0) - np.square(effects[drawn].mean(0)))
             missed[:, feature] = (bins.shares @ squares - seen).clip(min=0)
+        # Twice, as the explained row may be one for which the interaction is stronger than usual.
+        missed[:, self.features] += 2 * self._missed_interactions(sample, targets)
         return onto(missed * self._unit * self._unit * (1 - sample.share) / size, self.table)
+
+    def _missed_interactions(self, sample: Background, targets: int) -> Array:
+        """`[targets, features]` the variance of interactions with a level that the sample lacks, for both partners."""
+        missed, has_absent_level = np.zeros((targets, len(self.features))), np.zeros(len(self.table), bool)
+        for j, bins in enumerate(self.bins):
+            if bins.numbers is None:
+                is_absent = np.bincount(bins.of_row[sample.positions], minlength=len(bins.shares)) == 0
+                has_absent_level |= is_absent[bins.of_row]
+                missed[:, j] = (bins.shares * is_absent) @ (self.squares[j] - np.square(self.effects[j])).clip(min=0)
+        for j, (starts, variances) in enumerate(self._interactions):
+            missed[:, j] += has_absent_level[starts] @ variances
+        return missed
 
     @cached_property
     def rarity(self) -> Array:

@@ -9,8 +9,8 @@ from xai_torch.shapley.games.choice import DRAWS, Setup
 from xai_torch.shapley.plan import Plan, default_budget, plan, plan_notes, require_budget
 from xai_torch.shapley.players import Players
 
-# A stratified sample has as many rows as take about this many calls, within these limits.
-_CALLS, _FEWEST_ROWS, _MOST_ROWS = 2**15, 512, 1024
+# So many draws leave about 3% of error on real tables.
+_STRATIFIED_ROWS = 768
 # Under rules, this many sampled coalitions leave less error than the background rows that the rest of the budget buys.
 _COALITIONS, _COALITIONS_A_PLAYER = 512, 32
 
@@ -58,7 +58,7 @@ def sampled_route(
         return Route(made.kind, made, setup.count or DRAWS, False)
 
     count = players.count
-    enough = max(DRAWS, min(_MOST_ROWS, max(_FEWEST_ROWS, _CALLS // max(2 * count, 1))) * allowed // usual)
+    enough = max(DRAWS, _STRATIFIED_ROWS * allowed // usual)
     # A budget that was chosen to hold every coalition asks for them all.
     is_listed = count < 3 or (budget is not None and 2**count <= budget)
     if not (has_rules or is_listed) and design == "auto":

@@ -17,7 +17,9 @@ from xai_torch.shapley.pilot import Array, Pilot, unit_of
 from xai_torch.tables.schema import Schema
 
 # The share of the draws that go by rarity alone, for a value whose effect the pilot has missed.
-_BY_RARITY = 0.6
+_BY_RARITY = 0.55
+# The share that go by the output's variance. If a row that holds much of it were missed, raking would blame others.
+_BY_VARIANCE = 0.15
 # Outputs that differ by less than a standard deviation over this are tied, so that rounding does not order them.
 _SCORE_STEPS = 64
 _ROWS_A_CONTROL, _MOST_CONTROLS = 10, 48
@@ -74,9 +76,11 @@ def _standardised(values: Array) -> Array:
 def _chances(pilot: Pilot, target: int, scores: Array) -> Array:
     """`[rows]` of each draw. Neyman's allocation: in proportion to how far a row's values lie from the mean's."""
     squares = pilot.by_row(pilot.squares, target)
-    distance = np.sqrt(1 + np.square(scores) + squares / (squares.mean() or 1.0))
-    chances: Array = (1 - _BY_RARITY) * distance / distance.sum() + _BY_RARITY * pilot.rarity / len(scores)
-    return chances
+    variance = np.square(scores) + squares / (squares.mean() or 1.0)
+    distance = np.sqrt(1 + variance)
+    chances: Array = (1 - _BY_RARITY - _BY_VARIANCE) * distance / distance.sum()
+    chances += _BY_RARITY * pilot.rarity / len(scores) + _BY_VARIANCE * variance / (variance.sum() or 1.0)
+    return chances / chances.sum()
 
 
 def _controls(pilot: Pilot, target: int, scores: Array, drawn: NDArray[np.int64]) -> Array:
