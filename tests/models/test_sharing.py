@@ -189,3 +189,13 @@ def test_threads_get_the_gradients_that_one_thread_does():
         torch.testing.assert_close(list(pool.map(gradient, range(24))), list(map(gradient, range(24))))
     assert all(part.training for part in module.modules())
     torch.testing.assert_close(module.state_dict(), statistics, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("around", [lambda module: lambda rows: module(rows), lambda module: module.forward])
+def test_a_refused_function_leaves_its_module_s_statistics_alone(around):
+    module = nn.Sequential(nn.BatchNorm1d(4), nn.Flatten())
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(xt.ModelError, match="train mode"):
+        xt.wrap(around(module), X)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert module.training

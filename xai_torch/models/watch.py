@@ -67,6 +67,15 @@ class Watch:
         """Whether there is anything that `settle` could find to ignore."""
         return any(members.length for members in self._members)
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [part for _, part, _ in self._digests if isinstance(part, nn.Module)]
+
+    @property
+    def estimators(self) -> list[Any]:
+        """Each comes before its own steps and members."""
+        return [members.holder for members in self._members if _is_model(members.holder)]
+
     def settle(self) -> None:
         """Ignore what has changed while the model only predicted, such as a counter of its calls."""
         if not self.has_changed():

@@ -19,6 +19,7 @@ from xai_torch.models.callables import (
     Call,
     FunctionCall,
     ModuleCall,
+    PinnedStatistics,
     Select,
     declared_output,
     has_embedding,
@@ -216,7 +217,10 @@ def box_for(
         return _relabelled(box, estimator.data, output, classes)
     if not callable(model):
         raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
-    return _callable_box(model, data, output, classes, hints, select, target)
+    # A function runs its modules as they are, and in train mode the probes that refuse it would move their statistics.
+    inside = [] if isinstance(model, nn.Module) else Watch(model).modules
+    with PinnedStatistics(nn.ModuleList(own for own in inside if any(part.training for part in own.modules()))):
+        return _callable_box(model, data, output, classes, hints, select, target)
 
 
 def _callable_box(
