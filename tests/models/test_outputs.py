@@ -169,3 +169,22 @@ def test_every_method_explains_a_regressor_s_target_as_it_does_that_column_alone
         (getattr(result, method.credit).double() - getattr(expected, method.credit).double()).abs() <= error + 1e-6
     ).all()
     np.testing.assert_allclose(result.predicted_class, expected.predicted_class)
+
+
+@pytest.mark.parametrize("labels", [LABELS[:, 1], LABELS[:, 1:2].bool(), np.where(LABELS[:, 1], "yes", "no")])
+def test_labels_of_two_values_do_not_settle_three_outputs(labels):
+    with pytest.raises(xt.InputError, match="output='multilabel_logit'"):
+        xt.explain(logits(), X, calibration=(X, labels), target=1, methods=["shapley"])
+    with pytest.raises(xt.InputError, match="output='multilabel_logit'"):
+        xt.CalibratedExplainer(logits(), X, labels, target=1)
+
+
+def test_two_outputs_are_classes_unless_the_labels_follow_one_alone():
+    def two(rows):
+        return 3 * rows[:, :2]
+
+    with pytest.raises(xt.InputError, match="output='multilabel_logit'"):
+        xt.CalibratedExplainer(two, X, LABELS[:, 1], target=1)
+    classes = torch.bernoulli(two(X).softmax(1)[:, 1], generator=torch.Generator().manual_seed(2)).long()
+    report = xt.explain(two, X, rows=X[:2], calibration=(X, classes), methods=["shapley"])
+    np.testing.assert_allclose(report.shapley.predictions, two(X[:2]).softmax(1)[:, 1], atol=1e-6)

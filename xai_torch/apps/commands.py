@@ -176,7 +176,10 @@ def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -
     if box.outputs.is_multilabel:
         box = _one_label(box, str(dataset.labels.name), options.target)
     else:
-        box = box_for_target(box, options.target, dataset.labels)
+        box = box_for_target(box, options.target, dataset.features.loc[dataset.labels.index], dataset.labels)
+        if not options.classes:
+            # The file's labels must not settle it by becoming the names of classes.
+            box.outputs.require_settled()
     if box.classes is None and not options.classes:
         dataset.has_classes("regression")
     else:

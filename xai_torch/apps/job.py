@@ -113,7 +113,7 @@ def explain(
     others = [rows, calibration and calibration[0], test and test[0]]
     box = box_under_rules(model, data, rules, output, classes, Hints(others=others))
     if calibration is not None and check_labels and (methods is None or "calibrated" in parts_of(methods)):
-        settled = box_for_target(box, target, calibration[1])
+        settled = box_for_target(box, target, *calibration)
         settled.outputs.require_known_kind()
         require_honest_labels(settled, *calibration, rules)
     setting = Setting(fixed=fixed, test=test, scale=scale)
@@ -132,7 +132,7 @@ def run(
     setting: Setting,
 ) -> Report:
     require_count("random_state", seed, 0)
-    box = box_for_target(box, target, calibration and calibration[1])
+    box = box_for_target(box, target, *calibration or ())
     box.outputs.require_known_kind()
     wanted = parts_of(list(METHODS) if methods is None else methods)
     skipped = {part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted}

@@ -45,7 +45,7 @@ class Task:
     ) -> None:
         require_number("confidence", confidence, "(0, 1)")
         require_count("random_state", seed, 0)
-        box = box_for_target(box_under_rules(model, X_cal, rules, output), target, y_cal)
+        box = box_for_target(box_under_rules(model, X_cal, rules, output), target, X_cal, y_cal)
         self.box = box = _box_for_task(box, X_cal, task, threshold)
         self.threshold, self.confidence, self.seed = threshold, confidence, seed
         self.is_classifier = box.classes is not None

@@ -29,6 +29,7 @@ from xai_torch.models.callables import (
     undistributed,
 )
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
+from xai_torch.models.evidence import labels_show_classes
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
 from xai_torch.models.unread import identifying_columns, takes_other_names, unread_by_trial, unread_note
@@ -159,22 +160,19 @@ def current_box(box: BlackBox) -> BlackBox:
         ) from error
 
 
-def box_for_target(box: BlackBox, target: Any, labels: Any = None) -> BlackBox:
+def box_for_target(box: BlackBox, target: Any, rows: Table | None = None, labels: Any = None) -> BlackBox:
     """The box for a method that needs one decision or one probability a row.
 
     A multi-label model becomes the two-class model of the label `target`, by default its first.
 
     Args:
-        labels: The true labels of some rows. One class a row shows that several outputs are the scores of classes.
+        labels: The true labels of `rows`. They may show that several outputs are the scores of classes.
     """
     outputs = box.outputs
     if outputs.is_multilabel:
         return box.with_outputs(outputs.of_label(target))
-    if outputs.is_unsettled and outputs.classes is not None and labels is not None:
-        given = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
-        is_numeric = given.dtype.kind in "fiub"
-        if given.shape[1:] in ((), (1,)) and (not is_numeric or np.isin(given, outputs.classes).all()):
-            return box.with_outputs(outputs.settled())
+    if outputs.is_unsettled and labels is not None and labels_show_classes(box, rows, labels):
+        return box.with_outputs(outputs.settled())
     return box
 
 
