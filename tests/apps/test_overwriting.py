@@ -4,6 +4,7 @@ import os
 import stat
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import xai_torch as xt
@@ -167,3 +168,29 @@ def test_a_report_s_event_file_keeps_its_permissions_and_a_foreign_one_stays(rep
     report.save("out")
     (new,) = set(events.parent.iterdir()) - {mine}
     assert mode(new) == 0o600 and mine.read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(("name", "has_attributes"), [("o.csv", True), ("o.csv", False), ("o.parquet", True)])
+def test_an_edited_batch_output_is_the_user_s(name, has_attributes, monkeypatch):
+    if not has_attributes:
+        monkeypatch.delattr(os, "setxattr", raising=False)
+    command = f"batch bundle t.csv --chunk-rows 60 --out {name}"
+    assert [run(command), run(command)] == [0, 0]
+    lines = pd.read_csv(name) if name == "o.csv" else pd.read_parquet(name)
+    annotated = lines.copy()
+    annotated.insert(1, "notes", "by hand")
+    for edited in (annotated, lines.assign(error="checked"), lines[:5]):
+        (edited.to_csv if name == "o.csv" else edited.to_parquet)(name, index=False)
+        before = everything()
+        assert run(command) == 2
+        assert everything() == before
+
+
+def test_an_edited_report_is_the_user_s(report):
+    report.save("out")
+    for name, old, new in [("report.html", b"<footer>", b"<p>Mine</p><footer>"), ("results.json", b"{", b'{"a": 1,')]:
+        content = (path := Path("out", name)).read_bytes()
+        path.write_bytes(content.replace(old, new, 1))
+        with pytest.raises(xt.InputError, match=f"{name} exists.*edited"):
+            report.save("out")
+        path.write_bytes(content)

@@ -1,6 +1,7 @@
 """Where output goes. A place is checked before the work, and a file appears whole or not at all.
 
 Only a file that is recognised as this product's is replaced or deleted, unless the user says to overwrite.
+One that the user has edited is theirs.
 """
 
 import os
@@ -35,7 +36,11 @@ def require_replaceable(path: Path, recognise: Recogniser, what: str, overwrite:
 
 
 def in_the_way(path: Path, what: str) -> InputError:
-    cause = "is a link, which xai-torch did not make" if path.is_symlink() else f"is no {what} that xai-torch wrote"
+    cause = (
+        "is a link, which xai-torch did not make"
+        if path.is_symlink()
+        else f"is no {what} that xai-torch wrote, or was edited since"
+    )
     return InputError(
         f"{path} exists and {cause}. Move it, choose another place, or replace it with --overwrite true "
         "(`overwrite=True` in Python)."

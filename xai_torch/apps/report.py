@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xai_torch.anova.screening import Screening
-from xai_torch.apps.report_folder import PAGE, RESULTS, RUNS, move_in, require_report_folder
+from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_folder, sealed_files
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError, printable, printable_lines
@@ -80,18 +80,18 @@ class Report:
 
         Args:
             folder: Is made if need be.
-            overwrite: Replace a `report.html` or `results.json` that is no report's, instead of refusing.
+            overwrite: Replace a `report.html` or `results.json` that is no report's or was edited, instead of refusing.
         """
         from xai_torch.views import board, page, record  # matplotlib and TensorBoard are slow to import
 
         folder = require_report_folder(folder, overwrite)
-        texts = {RESULTS: record.to_json(self._findings), PAGE: page.render(self._findings)}
+        files = sealed_files(page.render(self._findings), record.to_json(self._findings))
         try:
             (folder / RUNS).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as aside:
                 board.write_board(self._findings, Path(aside))
-                for name, text in texts.items():
-                    Path(aside, name).write_text(text, encoding="utf-8")
+                for name, content in files.items():
+                    Path(aside, name).write_bytes(content)
                 # Again, as drawing takes a while.
                 require_report_folder(folder, overwrite)
                 move_in(Path(aside), folder, board.EVENT_SUFFIX)

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from xai_torch.apps.destination import is_ours, keep_permissions, require_folder, require_replaceable
+from xai_torch.apps.seals import BLANK_SEAL, has_broken_seal, sealed
 
 PAGE, RESULTS, RUNS = "report.html", "results.json", "tensorboard"
 _RESULT_KEYS = {"version", "features", "n_rows", "model", "rules", "rows", "checks", "assumptions", "skipped"}
@@ -20,6 +21,15 @@ def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
     require_replaceable(folder / PAGE, _is_page, "report", overwrite)
     require_replaceable(folder / RESULTS, _is_results, "report's results", overwrite)
     return folder
+
+
+def sealed_files(page: str, results: str) -> dict[str, bytes]:
+    """By name, the page and the JSON object of its results, each with its digest at the end."""
+    members = results.rstrip().removesuffix("}").rstrip()
+    return {
+        RESULTS: sealed(f'{members},\n"digest": "{BLANK_SEAL}"}}\n'),
+        PAGE: sealed(f"{page}<!-- {BLANK_SEAL} -->\n"),
+    }
 
 
 def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
@@ -39,12 +49,12 @@ def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
 
 
 def _is_page(path: Path) -> bool:
-    return _FOOTER in path.read_bytes()
+    return _FOOTER in (content := path.read_bytes()) and not has_broken_seal(content)
 
 
 def _is_results(path: Path) -> bool:
-    record = json.loads(path.read_bytes())
-    return isinstance(record, dict) and record.keys() >= _RESULT_KEYS
+    record = json.loads(content := path.read_bytes())
+    return isinstance(record, dict) and record.keys() >= _RESULT_KEYS and not has_broken_seal(content)
 
 
 def _is_run(path: Path) -> bool:

@@ -6,13 +6,13 @@ from itertools import islice
 from pathlib import Path
 
 from xai_torch.apps.batch.journal import Journal
-from xai_torch.apps.batch.lines import format_of
 from xai_torch.apps.batch.team import Team, joined
 from xai_torch.apps.batch.work import Work
 from xai_torch.apps.bundles.intake import Intake
 from xai_torch.apps.bundles.loading import Bundle
-from xai_torch.apps.destination import require_replaceable, sole_writer, write_whole
+from xai_torch.apps.destination import aside_of, require_replaceable, sole_writer, write_whole
 from xai_torch.apps.options import Batching
+from xai_torch.apps.seals import is_sealed_file, seal_file
 from xai_torch.errors import InputError, printable
 from xai_torch.progress import progress_bar, status
 from xai_torch.wording import counted
@@ -79,7 +79,7 @@ def _require_out(out: Path, options: Batching) -> None:
     data = Path(options.data).expanduser()
     if out.exists() and data.exists() and out.samefile(data):
         raise InputError(f"--out {out} is the data file itself.")
-    require_replaceable(out, format_of(out).wrote, "batch output", options.overwrite)
+    require_replaceable(out, is_sealed_file, "batch output", options.overwrite)
 
 
 def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
@@ -90,6 +90,8 @@ def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
     with _writing(out):
         with write_whole(out) as file:
             work.format.join(work.nothing, journal.parts(), file)
+            file.flush()
+            seal_file(aside_of(out), out)
         journal.remove()
 
 

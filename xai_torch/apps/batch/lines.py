@@ -12,13 +12,12 @@ from torch import Tensor
 from xai_torch.apps.bundles.kinds import weight_names
 from xai_torch.reasons.result import Reasons, wording
 from xai_torch.results import LocalResult
-from xai_torch.tables.files.sources import require_pyarrow
 from xai_torch.views.rows import plain, shown_fields
 
 _NULLABLE = {"b": "boolean", "i": "Int64", "u": "Int64", "f": "Float64"}
 _FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_GROUP_ROWS, _HEADER_CHARACTERS = 2**15, 2**22
+_GROUP_ROWS = 2**15
 
 
 def lines_of(result: LocalResult) -> pd.DataFrame:
@@ -41,10 +40,6 @@ def format_of(out: Path) -> "Csv | Parquet":
     return Csv() if out.suffix.lower() == ".csv" else Parquet()
 
 
-def _are_our_columns(names: Sequence[str]) -> bool:
-    return {"target", "predicted_class"} <= set(names) and (names[0], names[-1]) == ("row", "error")
-
-
 def _nullable(values: Any) -> Any:
     if (dtype := _NULLABLE.get(values.dtype.kind)) is not None:
         return pd.array(values, dtype)
@@ -52,12 +47,6 @@ def _nullable(values: Any) -> Any:
 
 
 class Csv:
-    def wrote(self, path: Path) -> bool:
-        """Whether a file is the output of a batch."""
-        with path.open(encoding="utf-8", newline="") as file:
-            start = io.StringIO(file.read(_HEADER_CHARACTERS), newline="")
-        return _are_our_columns(pd.read_csv(start, nrows=0).columns.tolist())
-
     def encoded(self, lines: pd.DataFrame, header: bool = False) -> bytes:
         texts = {name: own.map(_inert, "ignore") for name, own in lines.items() if own.dtype.kind in "OU"}
         names: Any = header and [_inert(name) for name in lines.columns]
@@ -71,13 +60,6 @@ class Csv:
 
 
 class Parquet:
-    def wrote(self, path: Path) -> bool:
-        """Whether a file is the output of a batch."""
-        require_pyarrow()
-        from pyarrow import parquet
-
-        return _are_our_columns(parquet.read_schema(path).names)
-
     def encoded(self, lines: pd.DataFrame) -> bytes:
         return lines.to_parquet(index=False, compression=None)
 
