@@ -24,9 +24,10 @@ def labels_show_classes(box: BlackBox, rows: Table, labels: Any) -> bool:
     given = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
     if (classes := box.outputs.classes) is None or given.shape[1:] not in ((), (1,)):
         return False
-    if given.dtype.kind in "fiub" and not np.isin(given, classes).all():
-        return False
     codes, values = pd.factorize(given.ravel(), sort=True)
+    # A file may number the classes otherwise, such as from 1.
+    if given.dtype.kind in "fiub" and len(values) != len(classes) and not np.isin(given, classes).all():
+        return False
     if len(classes) > 2:
         return len(values) > 2
     return len(values) != 2 or not _follows_one_output(box, rows, torch.from_numpy(codes))
