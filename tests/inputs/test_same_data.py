@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from sklearn import calibration, ensemble, linear_model, preprocessing, svm
+from sklearn import calibration, ensemble, impute, linear_model, preprocessing, svm
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 from torch import nn
@@ -164,12 +164,12 @@ def test_an_unread_column_is_in_no_result_and_no_bundle(model, data, tmp_path):
         torch.testing.assert_close(loaded.explain(rows).values, result.values)
 
 
-def test_a_function_around_a_pipeline_keeps_no_unread_identifier():
+def test_a_function_around_a_pipeline_keeps_no_unread_column():
     table = PEOPLE.assign(member_id=np.arange(80), ward=A > 0)
     model = dropping(LINEAR()).fit(table, IS_ILL)
     assert xt.wrap(model.predict_proba, table).schema.names == ["a", "b"]
     box = xt.wrap(lambda rows: model.predict_proba(rows), table)
-    assert box.schema.names == ["a", "b", "ward"]
+    assert box.schema.names == ["a", "b"]
     np.testing.assert_allclose(box.predict_proba(table), model.predict_proba(table))
 
 
@@ -197,3 +197,70 @@ def test_a_function_s_unread_names_are_dropped_however_many_there_are(library, t
 )
 def test_a_column_that_a_function_reads_stays_even_if_no_row_shows_it(read):
     assert "patient" in xt.wrap(lambda table: table["a"] + 1.0 * read(table["patient"]), PEOPLE).schema.names
+
+
+PLANS = ["Month-to-month", "One year", "Two year"]
+CLIENTS = pd.DataFrame({"plan": RANDOM.choice(PLANS, 80), "a": A, "salary": RANDOM.integers(20, 90, 80)})
+CLIENTS["diagnosis"] = RANDOM.choice(["flu", "none"], 80)
+LEAVES = CLIENTS["plan"] == PLANS[0]
+
+
+def passing(step, columns):
+    steps = make_column_transformer((step, columns), remainder="passthrough", verbose_feature_names_out=False)
+    return steps.set_output(transform="pandas")
+
+
+def behind(first):
+    encoder = preprocessing.OneHotEncoder(handle_unknown="ignore")
+    second = make_column_transformer((encoder, ["plan"]), ("passthrough", ["a"]))
+    return make_pipeline(first, second, LINEAR()).fit(CLIENTS, LEAVES)
+
+
+def own_step(function):
+    return preprocessing.FunctionTransformer(function)
+
+
+FIRST_STEPS = {
+    "passthrough": passing(impute.SimpleImputer(), ["a"]),
+    "transformed, then dropped": passing(preprocessing.PowerTransformer(), ["salary"]),
+    "imputed, then dropped": impute.SimpleImputer(strategy="most_frequent").set_output(transform="pandas"),
+    "own step": own_step(lambda table: table.assign(a=table["a"] ** 2)),
+    "renames a level": own_step(lambda table: table.assign(plan=table["plan"].replace("Two year", "Long"))),
+    "tidies": own_step(lambda table: table.assign(plan=table["plan"].str.upper())),
+}
+
+
+@pytest.mark.parametrize("first", FIRST_STEPS.values(), ids=FIRST_STEPS)
+def test_later_steps_say_which_columns_are_read_and_which_levels_are_known(first):
+    model = behind(first)
+    data = CLIENTS.assign(plan=CLIENTS["plan"].replace(PLANS[0], PLANS[0].lower()))
+    data.loc[0, "plan"] = "garbage"
+    result = xt.LogicSHAP(model, data, scale="probability", background=2).explain(data)
+    assert result.feature_names == ["plan", "a"]
+    np.testing.assert_allclose(result.predictions[1:], model.predict_proba(CLIENTS)[1:, 1])
+    assert [bool(caution) for caution in result.caution] == [True] + [False] * 79
+
+
+def test_a_wide_table_loses_just_the_columns_that_the_user_s_step_ignores():
+    wide = pd.DataFrame(np.random.default_rng(1).normal(size=(80, 20))).add_prefix("c")
+    model = make_pipeline(own_step(lambda table: table[wide.columns[5:]]), LINEAR()).fit(wide, IS_ILL)
+    assert xt.wrap(model, wide).schema.names == list(wide.columns[5:])
+
+
+def test_a_function_keeps_an_unread_text_column_only_if_a_rule_names_it():
+    def function(table):
+        return table["a"] + table["plan"].isna()
+
+    assert xt.wrap(function, CLIENTS).schema.names == ["plan", "a", "salary"]
+    explainer = xt.LogicSHAP(function, CLIENTS, rules="known(diagnosis) -> known(a)", background=2)
+    assert "diagnosis" in explainer.explain(CLIENTS[:1]).feature_names
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, lambda table: table.astype({"plan": "category"})])
+def test_a_function_gets_the_one_spelling_that_it_knows(library):
+    def function(table):
+        plan = np.asarray(table["plan"])
+        return (plan == PLANS[0]) + 2.0 * (plan == "One year") + 3.0 * (plan == "ONE YEAR")
+
+    data = library(pd.DataFrame({"plan": [PLANS[0], "month-to-month", "One year", "ONE YEAR", "Two year"]}))
+    assert xt.wrap(function, data).predict(data).tolist() == [1, 1, 2, 3, 0]

@@ -1,6 +1,8 @@
 """A table's columns, matched to those that an estimator was fitted on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ from torch import Tensor
 from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters
 from xai_torch.models.callables import as_tensor
-from xai_torch.models.host import as_fitted, members_of, parts_of, tensor_array, unwrapped
+from xai_torch.models.host import as_fitted, parts_of, tensor_array, unwrapped
 from xai_torch.models.plain_frames import for_estimator
-from xai_torch.models.unread import identifying_columns, unread_by_trial
+from xai_torch.models.reach import hands_table_on, reach_of
+from xai_torch.models.unread import unread_by_trial
 from xai_torch.tables.conversion import with_unread
 from xai_torch.tables.frames import as_frame, is_named, with_columns
 from xai_torch.tables.layouts import Table, tensor_parts
@@ -48,9 +51,13 @@ class Matched:
         positions = list(range(rows.shape[1]))
         for position in self.unread:
             positions.insert(position, -1)
+        return self.as_taken(rows), positions
+
+    def as_taken(self, rows: Table) -> Table:
+        """Rows like those of `data`, with all of the estimator's columns."""
         if self.columns is not None:
-            return as_fitted(rows, self.columns), positions
-        return with_unread([(position, None) for position in self.unread], rows), positions
+            return as_fitted(rows, self.columns)
+        return with_unread([(position, None) for position in self.unread], rows)
 
 
 def stored_names(estimator: Any) -> list[str]:
@@ -76,8 +83,17 @@ def match_columns(estimator: Any, data: Table) -> Matched:
 
 def _by_position(estimator: Any, data: Table) -> Matched:
     frame = as_frame(data)
-    read = _read_positions(estimator)
-    if read is None or getattr(estimator, "n_features_in_", None) != frame.shape[1] or len(read) == frame.shape[1]:
+    if getattr(estimator, "n_features_in_", None) != frame.shape[1]:
+        return Matched(data)
+    read = _read_positions(estimator) or set(range(frame.shape[1]))
+    if len(frame) and isinstance(data, pd.DataFrame | np.ndarray):
+        is_array = isinstance(data, np.ndarray)
+
+        def answer(rows: pd.DataFrame) -> Tensor:
+            return scores_of(estimator, rows.to_numpy(object) if is_array else rows)
+
+        read -= _unread_later(estimator, answer, frame, data[:_SAMPLE_ROWS].copy(), read)
+    if len(read) == frame.shape[1]:
         return Matched(data)
     unread, kept = tuple(j for j in range(frame.shape[1]) if j not in read), sorted(read)
     cut = with_columns(data, list(frame.columns[kept])) if is_named(data) else data[:, kept]
@@ -104,21 +120,42 @@ def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: boo
 
 
 def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
-    """The columns that the steps are seen to drop, and the identifying or absent ones that a trial shows unread."""
+    """The columns that the first step is seen to drop, and those that a trial shows unread."""
     read = _read_positions(estimator)
     dropped = set() if read is None else set(names) - {names[j] for j in read}
     if not len(frame) or boosters.library_of(estimator):
         return dropped
     table = as_fitted(frame, names)
-    absent = [name for name in names if name not in frame and name.strip() not in frame]
-    suspects = list(dict.fromkeys([*absent, *identifying_columns(table.drop(columns=list(dropped)))]))
+    kept = {j for j, name in enumerate(names) if name not in dropped}
+    later = _unread_later(estimator, partial(scores_of, estimator), table, table.iloc[:_SAMPLE_ROWS].copy(), kept)
+    return dropped | {names[j] for j in later}
+
+
+def _unread_later(
+    estimator: Any, answer: Callable[[Table], Tensor], frame: pd.DataFrame, sample: Any, kept: set[int]
+) -> set[int]:
+    """Of the columns that the first step has `kept`, those that the estimator does not read after all."""
+    reach, labels = reach_of(estimator, sample), list(frame.columns)
+    suspects = [labels[j] for j in sorted(kept & reach.unknown)]
+    discarded = [labels[j] for j in sorted(kept - reach.read - reach.unknown)]
+    unread = {labels.index(label) for label in unread_by_trial(answer, frame, suspects, discarded)}
+    # An explanation needs at least one feature.
+    return unread if unread < kept else set()
+
+
+def scores_of(estimator: Any, rows: Any) -> Tensor:
     methods = ("predict_proba", "decision_function", "predict")
-    score = getattr(estimator, next(name for name in methods if hasattr(estimator, name)))
+    return as_tensor(getattr(estimator, next(name for name in methods if hasattr(estimator, name)))(rows))
 
-    def answer(rows: pd.DataFrame) -> Tensor:
-        return as_tensor(score(rows))
 
-    return dropped.union(unread_by_trial(answer, table, [name for name in suspects if name not in dropped]))
+def doubtful_columns(estimators: list[Any], frame: pd.DataFrame) -> list[Any]:
+    """The columns that a function's estimator may not read. The function itself still may."""
+    for estimator in estimators:
+        if hasattr(estimator, "predict") and (names := stored_names(estimator)) and set(names) <= set(frame.columns):
+            reach = reach_of(estimator, frame[names].iloc[:_SAMPLE_ROWS].copy())
+            read = {names[j] for j in reach.read}
+            return [label for label in frame if label not in read]
+    return []
 
 
 def dropped_columns(function: Any, labels: list[Any]) -> list[Any]:
@@ -142,9 +179,7 @@ def _read_positions(estimator: Any) -> set[int] | None:
     if isinstance(estimator, FeatureUnion):
         members = [branch for _, branch in estimator.transformer_list if branch != "drop"]
     else:
-        # scikit-learn's ensembles hand the table to their members, and only a stack with `passthrough` reads it too.
-        is_plain = type(estimator).__module__.startswith("sklearn.") and not getattr(estimator, "passthrough", False)
-        members = members_of(estimator) if is_plain else []
+        members = hands_table_on(estimator)
     read: set[int] = set()
     for member in members:
         if (positions := _read_positions(member)) is None:

@@ -4,6 +4,8 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
@@ -12,13 +14,15 @@ from torch import Tensor
 from xai_torch.errors import InputError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
-from xai_torch.models.columns import match_columns
+from xai_torch.models.columns import match_columns, scores_of
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Plan, Unfaithful
+from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.unread import unread_note
+from xai_torch.models.vocabularies import levels_behind_steps, levels_by_trial
 from xai_torch.tables.frames import as_frame, is_named
 from xai_torch.tables.inference import Hints, infer_schema, opened, require_size, without_hints_on
 from xai_torch.tables.layouts import Table
@@ -43,7 +47,31 @@ class Estimator:
         self._matched = match_columns(self._model, data)
         self.hints = without_hints_on(hints, self._matched.labels, self._matched.unread)
         require_size(self._matched.data, hints)
-        self._plan = Plan(self._model, *self._matched.sample())
+        sample, positions = self._matched.sample()
+        self._plan = Plan(self._model, sample, positions)
+        if not self._plan.may_lower:
+            self._find_other_levels(positions)
+
+    def _find_other_levels(self, positions: list[int]) -> None:
+        """Those of the columns that no encoder is seen to read directly."""
+        known, is_array = self._plan.known, isinstance(self.data, np.ndarray)
+        if not (is_array or is_named(self.data)):
+            return
+
+        def taken(rows: Table) -> Table:
+            return self._matched.as_taken(rows.to_numpy(object) if is_array else rows)
+
+        def arrivals_of(rows: pd.DataFrame) -> list[Arrival]:
+            return Plan(self._model, taken(rows), positions).arrivals
+
+        def settled() -> list[int]:
+            return [j for j, vocabularies in known.items() if any(own.levels for own in vocabularies)]
+
+        frame = as_frame(self.data)
+        if self._plan.arrivals:
+            known.update(levels_behind_steps(arrivals_of, frame, settled()))
+        data = frame if is_array else self.data
+        known.update(levels_by_trial(lambda rows: scores_of(self._model, taken(rows)), data, settled()))
 
     @property
     def data(self) -> Table:

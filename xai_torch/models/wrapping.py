@@ -32,9 +32,10 @@ from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_conce
 from xai_torch.models.evidence import labels_show_classes
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
-from xai_torch.models.unread import identifying_columns, takes_other_names, unread_by_trial, unread_note
+from xai_torch.models.unread import identifying_columns, takes_other_names, text_columns, unread_by_trial, unread_note
+from xai_torch.models.vocabularies import levels_by_trial
 from xai_torch.models.watch import Watch
-from xai_torch.tables.conversion import as_table
+from xai_torch.tables.conversion import as_table, with_unread
 from xai_torch.tables.frames import FrameLayout, as_frame, is_named, with_columns
 from xai_torch.tables.inference import Hints, infer_schema, opened, without_hints_on
 from xai_torch.tables.layouts import Table, TensorLayout, float64_device, tensor_parts
@@ -296,27 +297,30 @@ def _concept_box(
 
 
 def _function_schema(function: Any, data: Table, hints: Hints, select: Select | None) -> tuple[Table, Schema]:
-    """Also the table without the identifying columns that the function never reads."""
+    """Also the table without the columns that the function is found never to read."""
     unread: list[tuple[int, Any]] = []
+    answer, known = partial(Call(select), function), {}
     if is_named(data) and not isinstance(data, pd.Series) and len(data):
         labels = list((frame := as_frame(data)).columns)
-        suspects = identifying_columns(frame)
-        if hasattr(getattr(function, "__self__", None), "get_params"):
-            from xai_torch.models.columns import dropped_columns  # scikit-learn takes a second to import
+        doubtful, dropped = {*identifying_columns(frame), *text_columns(frame)}, []
+        if estimators := [own for own in Watch(function).estimators if hasattr(own, "get_params")]:
+            # scikit-learn takes a second to import
+            from xai_torch.models.columns import doubtful_columns, dropped_columns
 
-            dropped = dropped_columns(function, labels)
-        else:
-            dropped = []
-        suspects = [label for label in suspects if label not in dropped]
-        tried = unread_by_trial(partial(Call(select), function), data, suspects)
+            doubtful.update(doubtful_columns(estimators, frame))
+            if hasattr(getattr(function, "__self__", None), "get_params"):
+                dropped = dropped_columns(function, labels)
+        suspects = [label for label in labels if label in doubtful and label not in dropped and not hints.needs(label)]
+        tried = unread_by_trial(answer, data, suspects)
         found = [label for label in labels if label in dropped or label in tried]
         if 0 < len(found) < len(labels):
             unread = [(labels.index(label), label) for label in found]
             whole, data = data, with_columns(data, [label for label in labels if label not in found])
-            if takes_other_names(partial(Call(select), function), whole, data, [j for j, _ in unread]):
+            if takes_other_names(answer, whole, data, [j for j, _ in unread]):
                 unread = [(j, None) for j, _ in unread]
             hints = without_hints_on(hints, labels, [j for j, _ in unread])
-    return data, opened(infer_schema(data, hints, takes_integers=True, unread=unread))
+        known = levels_by_trial(lambda rows: answer(with_unread(unread, rows)), data)
+    return data, opened(infer_schema(data, hints, known, takes_integers=True, unread=unread))
 
 
 def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:

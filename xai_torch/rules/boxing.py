@@ -27,10 +27,12 @@ def box_under_rules(
 
     All rows come first because rules are bound to a schema, and only the model knows which columns and levels count.
     """
+    # A function keeps a column that it ignores if a rule names it.
+    hints = replace(hints or Hints(), rules=[rule.text for kind in split_rules(rules) for rule in kind])
     try:
         return box_for(model, data, output, classes, hints, device=device)
     except ModelError:
-        on_values, hints = split_rules(rules)[0], hints or Hints()
+        on_values = split_rules(rules)[0]
         if not on_values or isinstance(model, BlackBox):
             raise
         schema = infer_schema(data, hints)

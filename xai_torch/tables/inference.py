@@ -1,5 +1,6 @@
 """The schema of a table, from its contents and from what the user and the model know of it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,11 +34,16 @@ Columns = Sequence[str | int]
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of a table. `others` are frames that will be explained too."""
+    """What the user says of a table. `others` are frames that will be explained too, and `rules` their texts."""
 
     categorical: Columns = ()
     one_hot: Mapping[str, Columns] | None = None
     others: Sequence[Table] = ()
+    rules: Sequence[str] = ()
+
+    def needs(self, label: Any) -> bool:
+        """Whether a rule names a column."""
+        return any(re.search(rf"(?<!\w){re.escape(str(label))}(?!\w)", rule) for rule in self.rules)
 
 
 def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:

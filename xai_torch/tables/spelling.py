@@ -18,6 +18,10 @@ class Spellings:
             if isinstance(level, str):
                 self._by_key.setdefault(_loose_key(level), []).append(level)
 
+    def groups(self) -> list[list[str]]:
+        """Each set of two or more levels that differ only in spelling."""
+        return [alike for alike in self._by_key.values() if len(alike) > 1]
+
     def matches(self, value: Any) -> list[str]:
         """The levels that are spelt most like the value. Several mean that it is ambiguous."""
         if not isinstance(value, str):

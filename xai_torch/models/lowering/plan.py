@@ -50,7 +50,7 @@ class Plan:
 
     def __init__(self, estimator: Any, sample: Any, columns: Sequence[int]) -> None:
         self._tracer = Tracer()
-        self.known = self._tracer.known
+        self.known, self.arrivals = self._tracer.known, self._tracer.arrivals
         self._failure: NoTensorForm | None = None
         try:
             with warnings.catch_warnings(action="ignore"):

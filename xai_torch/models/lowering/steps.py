@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn import compose, impute, pipeline, preprocessing
 from sklearn.feature_selection import SelectorMixin
@@ -16,6 +17,7 @@ from sklearn.utils import _safe_indexing, check_array, get_tags
 from xai_torch.models.arithmetic import SINGLE, Chain, Op
 from xai_torch.models.boosters import CategoryCodes
 from xai_torch.tables.features import Vocabulary
+from xai_torch.tables.frames import as_frame
 
 _SCALERS = (
     preprocessing.StandardScaler,
@@ -47,6 +49,11 @@ class Lane:
     marks: tuple[Any, ...] = ()
 
 
+class Arrival(NamedTuple):
+    levels: tuple[Any, ...]
+    cells: NDArray[Any]
+
+
 class Tracer:
     """Collects what the steps know of the table's columns.
 
@@ -54,12 +61,14 @@ class Tracer:
         known: What each encoder knows of the column that it reads.
         refuses_gaps: Columns whose gaps reach a step that takes none.
         obstacles: Steps that have no tensor form.
+        arrivals: For each column that an encoder reads behind such a step, its levels and what it got of the sample.
     """
 
     def __init__(self) -> None:
         self.known: dict[int, list[Vocabulary]] = defaultdict(list)
         self.refuses_gaps: set[int] = set()
         self.obstacles: list[str] = []
+        self.arrivals: list[Arrival] = []
 
     def follow(self, steps: Iterable[Any], lanes: list[Lane], sample: Any) -> tuple[list[Lane], Any]:
         """The lanes after the steps, and what the steps make of a few rows."""
@@ -87,8 +96,10 @@ class Tracer:
         if isinstance(step, compose.ColumnTransformer | pipeline.FeatureUnion):
             return self._branched(step, lanes, sample)
         if isinstance(step, _ENCODERS):
+            self._note_arrivals(dict(enumerate(step.categories_)), lanes, sample)
             return self._encoded(step, lanes)
         if isinstance(step, CategoryCodes):
+            self._note_arrivals({j: own.levels for j, own in step.vocabularies.items()}, lanes, sample)
             return self.encode(lanes, step.vocabularies)
         if isinstance(step, _SCALERS):
             return _scaled(step, lanes, sample)
@@ -107,6 +118,13 @@ class Tracer:
             return lanes
         self.obstacles.append(type(step).__name__)
         return [Lane(-1)] * (*np.shape(step.transform(sample))[1:], 1)[0]
+
+    def _note_arrivals(self, levels: Mapping[int, Any], lanes: list[Lane], sample: Any) -> None:
+        if (lost := [j for j in levels if lanes[j].column < 0]) and not sparse.issparse(sample):
+            frame = as_frame(sample)
+            self.arrivals += [
+                Arrival(tuple(np.array(levels[j], object)), frame.iloc[:, j].to_numpy(object)) for j in lost
+            ]
 
     def _branched(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         joined = []
