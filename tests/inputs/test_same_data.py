@@ -252,8 +252,9 @@ def test_a_function_keeps_an_unread_text_column_only_if_a_rule_names_it():
         return table["a"] + table["plan"].isna()
 
     assert xt.wrap(function, CLIENTS).schema.names == ["plan", "a", "salary"]
-    explainer = xt.LogicSHAP(function, CLIENTS, rules="known(diagnosis) -> known(a)", background=2)
-    assert "diagnosis" in explainer.explain(CLIENTS[:1]).feature_names
+    for rules in ("known(diagnosis) -> known(a)", xt.Rules.from_cnf([[-4, 2]])):
+        explainer = xt.LogicSHAP(function, CLIENTS, rules=rules, background=2)
+        assert "diagnosis" in explainer.explain(CLIENTS[:1]).feature_names
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, lambda table: table.astype({"plan": "category"})])

@@ -160,7 +160,9 @@ def test_any_other_step_runs_on_the_host_with_the_original_dtypes():
     frame, y = loans()
     frame["housing"] = frame["housing"].astype("category")
     seen = Recorder(lambda table: table)
-    model = make_pipeline(pre.FunctionTransformer(seen), loan_steps(), PCA(3), linear_model.LogisticRegression())
+    # A column that the steps dropped would arrive as missing values.
+    steps = loan_steps().set_params(remainder="passthrough")
+    model = make_pipeline(pre.FunctionTransformer(seen), steps, PCA(3), linear_model.LogisticRegression())
     box = xt.wrap(model.fit(frame, y), frame)
     assert box.on_host
     assert "runs on the host" in box.notes[-1]

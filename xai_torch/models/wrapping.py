@@ -310,7 +310,8 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
             doubtful.update(doubtful_columns(estimators, frame))
             if hasattr(getattr(function, "__self__", None), "get_params"):
                 dropped = dropped_columns(function, labels)
-        suspects = [label for label in labels if label in doubtful and label not in dropped and not hints.needs(label)]
+        doubtful.difference_update(dropped)
+        suspects = [label for j, label in enumerate(labels) if label in doubtful and not hints.needs(j, label)]
         tried = unread_by_trial(answer, data, suspects)
         found = [label for label in labels if label in dropped or label in tried]
         if 0 < len(found) < len(labels):

@@ -28,7 +28,9 @@ def box_under_rules(
     All rows come first because rules are bound to a schema, and only the model knows which columns and levels count.
     """
     # A function keeps a column that it ignores if a rule names it.
-    hints = replace(hints or Hints(), rules=[rule.text for kind in split_rules(rules) for rule in kind])
+    every = [rule for kind in split_rules(rules) for rule in kind]
+    positions = [own for rule in every for own in rule.tree.scan_values(lambda value: isinstance(value, int))]
+    hints = replace(hints or Hints(), rules=[rule.statement for rule in every], numbered=max(positions, default=-1) + 1)
     try:
         return box_for(model, data, output, classes, hints, device=device)
     except ModelError:

@@ -34,16 +34,24 @@ Columns = Sequence[str | int]
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of a table. `others` are frames that will be explained too, and `rules` their texts."""
+    """What the user says of a table.
+
+    Attributes:
+        others: Frames that will be explained too.
+        rules: The texts of the rules.
+        numbered: How many columns, from the first, rules count on that name features by position.
+    """
 
     categorical: Columns = ()
     one_hot: Mapping[str, Columns] | None = None
     others: Sequence[Table] = ()
     rules: Sequence[str] = ()
+    numbered: int = 0
 
-    def needs(self, label: Any) -> bool:
-        """Whether a rule names a column."""
-        return any(re.search(rf"(?<!\w){re.escape(str(label))}(?!\w)", rule) for rule in self.rules)
+    def needs(self, position: int, label: Any) -> bool:
+        """Whether the rules need a column."""
+        name = rf"(?<!\w){re.escape(str(label))}(?!\w)"
+        return position < self.numbered or any(re.search(name, rule) for rule in self.rules)
 
 
 def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
