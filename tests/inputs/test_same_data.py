@@ -247,14 +247,17 @@ def test_a_wide_table_loses_just_the_columns_that_the_user_s_step_ignores():
     assert xt.wrap(model, wide).schema.names == list(wide.columns[5:])
 
 
-def test_a_function_keeps_an_unread_text_column_only_if_a_rule_names_it():
+def test_a_report_keeps_text_that_a_function_ignores_only_if_a_rule_names_it():
     def function(table):
         return table["a"] + table["plan"].isna()
 
-    assert xt.wrap(function, CLIENTS).schema.names == ["plan", "a", "salary"]
+    def features(rules):
+        return xt.explain(function, CLIENTS, methods=["shapley"], output="value", rules=rules).shapley.feature_names
+
+    assert xt.wrap(function, CLIENTS).schema.names == list(CLIENTS)
+    assert features(None) == ["plan", "a", "salary"]
     for rules in ("known(diagnosis) -> known(a)", xt.Rules.from_cnf([[-4, 2]])):
-        explainer = xt.LogicSHAP(function, CLIENTS, rules=rules, background=2)
-        assert "diagnosis" in explainer.explain(CLIENTS[:1]).feature_names
+        assert "diagnosis" in features(rules)
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, lambda table: table.astype({"plan": "category"})])

@@ -161,7 +161,8 @@ def _wrapped(
     model: Any, dataset: Dataset, categorical: Sequence[str], rules: Rules, options: Options, table: TypedTable
 ) -> BlackBox:
     try:
-        return box_under_rules(model, dataset.features, rules, options.output, None, Hints(categorical), options.device)
+        hints = Hints(categorical, is_for_report=True)
+        return box_under_rules(model, dataset.features, rules, options.output, None, hints, options.device)
     except (InputError, ModelError):
         # A column that had to stay text is the likelier cause.
         table.require_typed(dataset.features.columns)

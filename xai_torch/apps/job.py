@@ -111,7 +111,7 @@ def explain(
     data, rows = in_concepts(model, data), in_concepts(model, rows)
     calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
     others = [rows, calibration and calibration[0], test and test[0]]
-    box = box_under_rules(model, data, rules, output, classes, Hints(others=others))
+    box = box_under_rules(model, data, rules, output, classes, Hints(others=others, is_for_report=True))
     if calibration is not None and check_labels and (methods is None or "calibrated" in parts_of(methods)):
         settled = box_for_target(box, target, *calibration)
         settled.outputs.require_known_kind()

@@ -302,7 +302,7 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
     answer, known = partial(Call(select), function), {}
     if is_named(data) and not isinstance(data, pd.Series) and len(data):
         labels = list((frame := as_frame(data)).columns)
-        doubtful, dropped = {*identifying_columns(frame), *text_columns(frame)}, []
+        doubtful, dropped = set(identifying_columns(frame)), []
         if estimators := [own for own in Watch(function).estimators if hasattr(own, "get_params")]:
             # scikit-learn takes a second to import
             from xai_torch.models.columns import doubtful_columns, dropped_columns
@@ -310,6 +310,8 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
             doubtful.update(doubtful_columns(estimators, frame))
             if hasattr(getattr(function, "__self__", None), "get_params"):
                 dropped = dropped_columns(function, labels)
+        if estimators or hints.is_for_report:
+            doubtful.update(text_columns(frame))
         doubtful.difference_update(dropped)
         suspects = [label for j, label in enumerate(labels) if label in doubtful and not hints.needs(j, label)]
         tried = unread_by_trial(answer, data, suspects)

@@ -36,7 +36,7 @@ from xai_torch.shapley.stages import merged
 from xai_torch.tables.layouts import Table
 
 _CHEAP_BUDGET = 256
-_MEAN_ROWS = 20_000
+_MEAN_ROWS = 2**17
 _OUTSIDE = "The ordinary values step outside the rules, so the model was also asked about impossible rows."
 
 

@@ -80,7 +80,7 @@ def _chances(pilot: Pilot, target: int, scores: Array) -> Array:
     distance = np.sqrt(1 + variance)
     chances: Array = (1 - _BY_RARITY - _BY_VARIANCE) * distance / distance.sum()
     chances += _BY_RARITY * pilot.rarity / len(scores) + _BY_VARIANCE * variance / (variance.sum() or 1.0)
-    return chances / chances.sum()
+    return chances / float(chances.sum())
 
 
 def _controls(pilot: Pilot, target: int, scores: Array, drawn: NDArray[np.int64]) -> Array:

@@ -40,6 +40,8 @@ class Hints:
         others: Frames that will be explained too.
         rules: The texts of the rules.
         numbered: How many columns, from the first, rules count on that name features by position.
+        is_for_report: A report shows the rows' cells, so it does without any text that a function ignores. Elsewhere
+            such a column stays unless it looks identifying, as callers read results by position.
     """
 
     categorical: Columns = ()
@@ -47,6 +49,7 @@ class Hints:
     others: Sequence[Table] = ()
     rules: Sequence[str] = ()
     numbered: int = 0
+    is_for_report: bool = False
 
     def needs(self, position: int, label: Any) -> bool:
         """Whether the rules need a column."""

@@ -1,11 +1,12 @@
 """Charts of calibrated weights and alternatives, and the reliability diagram."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
-from matplotlib.transforms import ScaledTranslation, blended_transform_factory
+from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_transform_factory
 
 from xai_torch.calibration.alternatives import Alternatives, furthest
 from xai_torch.calibration.reliability import Reliability
@@ -29,7 +30,7 @@ def weights(result: CalibratedExplanation) -> Chart:
     def draw(axes: Axes) -> None:
         bars.draw(axes)
         # Its height is in inches above the bars, or the layout would leave a short chart too little room for it.
-        inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, axes.transAxes)
+        inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, cast(Affine2DBase, axes.transAxes))
         strip = axes.inset_axes((0, 0.35, 1, 0.2), transform=blended_transform_factory(axes.transAxes, inches_above))
         _draw_prediction(strip, row)
 

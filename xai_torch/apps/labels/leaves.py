@@ -6,6 +6,7 @@ On any others, however good the model, it is off by at least the noise in their 
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from xai_torch.apps.labels.students import Numbers
 from xai_torch.models.box import BlackBox
@@ -35,7 +36,7 @@ def _unexplained_share(box: BlackBox, rows: Numbers, truth: Numbers) -> float | 
         return None
     cells, values = torch.from_numpy(rows).to(box.device), core.value[:, 0].cpu().numpy()
     sums, count = np.tile(core.base.cpu().numpy(), (len(rows), 1)), max(1, _MAX_CELLS // len(rows) // core.depth)
-    lines = []
+    lines: list[Numbers] = []
     for tree, output in enumerate(core.first_output[:count].tolist()):
         # The trees of one round share their residuals.
         if output == 0 or not lines:
@@ -61,7 +62,7 @@ def _derivatives(box: BlackBox, sums: Numbers, truth: Numbers) -> tuple[Numbers,
     return truth[:, -outputs:] - probabilities, probabilities * (1 - probabilities)
 
 
-def _by_leaf(reached: Numbers, values: Numbers, residuals: Numbers, curvatures: Numbers) -> Numbers:
+def _by_leaf(reached: NDArray[np.int64], values: Numbers, residuals: Numbers, curvatures: Numbers) -> Numbers:
     """For each leaf of two rows or more: its summed residuals, two numbers that predict them, and their variance."""
     leaves, places, counts = np.unique(reached, return_inverse=True, return_counts=True)
     totals = np.bincount(places, residuals)
