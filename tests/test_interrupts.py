@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX s
 
 @contextmanager
 def interrupted():
-    """The signal comes from another process, as PySAT holds the GIL."""
+    """The signal comes from another process, as it does from a terminal."""
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     sender = subprocess.Popen(["sh", "-c", f"sleep 0.2; kill -INT {os.getpid()}"])
     try:
@@ -42,12 +42,17 @@ def test_ctrl_c_stops_a_sat_solver_every_time():
 
 
 def test_ctrl_c_stops_a_search_for_hitting_sets(monkeypatch):
+    cheapest = duality._HittingSets.cheapest
+
     def hard_start(sets):
         for clause in PHP(14).clauses:
             sets._solver.add_clause(clause)
-        return sets._solver.compute()
+        sets.add(frozenset([0]))
+        return cheapest(sets)
 
     class Case:
+        left = 100
+
         class prover:
             features = (0, 1)
 

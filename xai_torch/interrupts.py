@@ -1,23 +1,25 @@
-"""Ctrl-C inside PySAT, which handles the signal itself."""
+"""Ctrl-C inside PySAT.
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+Its own signal handler jumps out of the solver, even from inside `malloc`, which can hang the process. So every call
+passes `expect_interrupt=True`, which installs no handler and releases the GIL.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Answer = TypeVar("Answer")
+_RETRY_SECONDS = 0.05
 
 
-@contextmanager
-def sat_interrupts() -> Iterator[None]:
-    """Turn the error by which PySAT reports Ctrl-C into a `KeyboardInterrupt`."""
-    import pycard
-    import pysolvers
-
-    try:
-        yield
-    except (pysolvers.error, pycard.error) as error:
-        if "keyboard interrupt" not in str(error):
-            raise
-        # PySAT jumps out of its handler, which stays installed, with the signal blocked. A second Ctrl-C would be lost.
-        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
-        if hasattr(signal, "pthread_sigmask"):  # Windows has no signal masks
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        raise KeyboardInterrupt from None
+def interruptible(solve: Callable[[], Answer], interrupt: Callable[[], None]) -> Answer:
+    """Run a search of unknown length in another thread, and stop it before a `KeyboardInterrupt` goes on."""
+    with ThreadPoolExecutor(1) as pool:
+        search = pool.submit(solve)
+        try:
+            return search.result()
+        finally:
+            # A search that has not begun yet would miss a single request.
+            while not search.done():
+                interrupt()
+                wait([search], _RETRY_SECONDS)

@@ -1,8 +1,9 @@
 """A row's AXps and CXps are each other's minimal hitting sets. SAT and MaxSAT turn the ones known into the next."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from xai_torch.interrupts import sat_interrupts
+from xai_torch.interrupts import interruptible
 from xai_torch.proofs.cases import Case, Point
 
 Features = frozenset[int]
@@ -34,7 +35,6 @@ def grown_release(
     return free, is_maximal
 
 
-@sat_interrupts()
 def cheapest_reason(case: Case, best: Features, costs: Sequence[float]) -> tuple[Features, bool]:
     """A reason that is no worse than `best`, and whether it was proved to be a minimum."""
     features = frozenset(case.prover.features)
@@ -49,7 +49,6 @@ def cheapest_reason(case: Case, best: Features, costs: Sequence[float]) -> tuple
     return best, False
 
 
-@sat_interrupts()
 def smallest_contrast(case: Case, best: Point, movable: Features) -> tuple[Point, bool]:
     """A witness with no more changes than `best`, and whether none was proved to have fewer."""
     with _HittingSets(case, [1.0] * len(case.row)) as sets:
@@ -63,7 +62,6 @@ def smallest_contrast(case: Case, best: Point, movable: Features) -> tuple[Point
     return best, False
 
 
-@sat_interrupts()
 def enumerated(case: Case, limit: int) -> tuple[list[Features], list[Features], bool]:
     """Up to `limit` AXps and CXps in all, each proved minimal, and whether there are no others."""
     from pysat.solvers import Solver
@@ -74,7 +72,7 @@ def enumerated(case: Case, limit: int) -> tuple[list[Features], list[Features], 
     is_complete = True
     # A variable says that its feature is released. The clauses shut out what is known to hold or to fail.
     with Solver("minisat22") as unexplored:
-        while unexplored.solve():
+        while interruptible(partial(unexplored.solve_limited, expect_interrupt=True), unexplored.interrupt):
             if len(axps) + len(cxps) >= limit or case.left <= 0:
                 return axps, cxps, False
             free = frozenset(literal - 1 for literal in unexplored.get_model() if literal > 0) & frozenset(features)
@@ -128,6 +126,7 @@ class _HittingSets:
         self._case.left -= self._count
         if not self._count:
             return frozenset()
-        return (
-            frozenset(literal - 1 for literal in self._solver.compute() if literal > 0) if self._case.left > 0 else None
-        )
+        if self._case.left <= 0:
+            return None
+        model = interruptible(partial(self._solver.compute, expect_interrupt=True), self._solver.interrupt)
+        return frozenset(literal - 1 for literal in model if literal > 0)

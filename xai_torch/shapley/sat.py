@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xai_torch.errors import InputError
-from xai_torch.interrupts import sat_interrupts
 from xai_torch.rules.membership import Clauses
 
 Mask = NDArray[np.bool_]
-_CONFLICTS = 200_000
+_CONFLICTS, _CONFLICTS_AT_ONCE = 200_000, 5000
 
 
 class Sat:
@@ -35,12 +34,16 @@ class Sat:
         self._solver.append_formula([[-self._last, *sorted(clause)] for clause in clauses])
         return self._last
 
-    @sat_interrupts()
     def solve(self, assumed: Sequence[int] = (), near: Mask | None = None) -> Mask | None:
         if near is not None:
             self._solver.set_phases((np.arange(1, self.variables + 1) * (2 * near - 1)).tolist())
-        self._solver.conf_budget(_CONFLICTS)
-        if (is_satisfiable := self._solver.solve_limited(list(assumed))) is None:
+        # Ctrl-C is seen between two runs. `interrupts` says why PySAT must not handle it.
+        for _ in range(_CONFLICTS // _CONFLICTS_AT_ONCE):
+            self._solver.conf_budget(_CONFLICTS_AT_ONCE)
+            is_satisfiable = self._solver.solve_limited(list(assumed), expect_interrupt=True)
+            if is_satisfiable is not None:
+                break
+        else:
             raise InputError("The rules with known(...) are too hard for a SAT solver. Use fewer or simpler ones.")
         if not is_satisfiable:
             return None
