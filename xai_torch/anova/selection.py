@@ -17,7 +17,7 @@ _MANY_FEATURES = 30
 _BLOCK = 128
 # Unless an order is asked for, a term above order 2 must hold this share of the variance, or dominate the score of
 # one of its parts, which would otherwise be reported in its place.
-_LARGE_SHARE = 0.02
+LARGE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Search:
 
     def _adaptive_threshold(self, term: Term) -> float:
         weakest = min(self.measured[part][0] for part in combinations(term, len(term) - 1))
-        return max(self.selection.threshold, min(_LARGE_SHARE, DOMINANT_SHARE * weakest))
+        return max(self.selection.threshold, min(LARGE_SHARE, DOMINANT_SHARE * weakest))
 
     def _is_called_for(self, term: Term) -> bool:
         """No term can score more than the higher-order score of any of its parts."""

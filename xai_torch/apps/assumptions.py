@@ -1,6 +1,7 @@
 """What a report must admit to assuming."""
 
 from xai_torch.anova.screening import Screening
+from xai_torch.anova.selection import LARGE_SHARE
 from xai_torch.models.box import BlackBox
 from xai_torch.results import LocalResult
 from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES
@@ -35,6 +36,6 @@ def _on_higher_orders(order: int | None) -> str:
     if order is not None:
         return f"Interactions of more than {counted(order, 'feature')} {unseen}"
     return (
-        "A term of three or four features is kept only if it holds 2% of the variance, or most of a smaller term's "
-        f"score. Weaker and larger ones {unseen}"
+        f"A term of three or four features is kept only if it holds {LARGE_SHARE:.0%} of the variance, or most of a "
+        f"smaller term's score. Weaker and larger ones {unseen}"
     )

@@ -11,7 +11,7 @@ from xai_torch.anova.sentence import screen_words
 from xai_torch.apps.checks.reasons import check_draws
 from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.apps.report import Report
-from xai_torch.errors import InputError, printable_lines, require_count, require_number
+from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.outputs import Readout
 from xai_torch.models.text import Scale, TextModel, text_box
 from xai_torch.models.words import Words
@@ -46,7 +46,7 @@ class TextReport(Report):
         return self._findings.words is not None and self._findings.words.unread > 0
 
     def __repr__(self) -> str:
-        return printable_lines(highlights.summary(self._findings))
+        return highlights.summary(self._findings)
 
     def _repr_html_(self) -> str:
         from xai_torch.views.page import render_highlights  # matplotlib is slow to import

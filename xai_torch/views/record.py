@@ -9,7 +9,7 @@ from torch import Tensor
 from xai_torch import __version__
 from xai_torch.models.words import Words
 from xai_torch.reasons.contrast import Contrast, contrast_wording
-from xai_torch.results import LocalResult, cautions_of
+from xai_torch.results import LocalResult
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.tables.schema import Schema
 from xai_torch.views.findings import LOCAL_PARTS, Findings, RowFindings
@@ -45,8 +45,7 @@ def _text(words: Words) -> dict[str, Any]:
 
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
     described = {name: getattr(row, name) for name in ("decision", "quantity", "prediction", "remark")}
-    (caution,) = cautions_of(findings.schema, row.row[None])
-    return {"row": row.name, "values": _values(findings.schema, row.row), **described, "caution": caution or None}
+    return {"row": row.name, "values": _values(findings.schema, row.row), **described, "caution": row.caution or None}
 
 
 def _values(schema: Schema, row: Tensor) -> list[Any]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from xai_torch.apps.labels.leaves import fits_leaves
 from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
 from xai_torch.apps.labels.students import Examples, Numbers
+from xai_torch.calibration.checks import label_array
 from xai_torch.errors import InputError, listing, printable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.callables import FunctionCall, ModuleCall
@@ -67,7 +67,7 @@ def _require_order(classes: Any, probabilities: Any, labels: Any) -> None:
 
 def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
     """`[rows, outputs]` what a perfect model would give; None if the labels are not of this model and these rows."""
-    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)
+    labels = label_array(y)
     if box.outputs.is_multilabel or labels.shape[:1] != (count,):
         return None
     if box.classes is None:

@@ -63,10 +63,8 @@ class Worker:
             for numbers, result in intake.explained(self._requests.cells(rows, faults), faults):
                 parts = result.rows, scores_of(intake.explainer, result.rows), getattr(result, WEIGHTS[intake.kind])
                 lines = np.column_stack([part.cpu().numpy() for part in parts])
-                for number, record, caution, line in zip(
-                    numbers, row_records(result), result.caution, lines, strict=True
-                ):
-                    answers[number] = Answer(to_json(record | {"caution": caution or None}), line.copy())
+                for number, record, line in zip(numbers, row_records(result), lines, strict=True):
+                    answers[number] = Answer(to_json(record), line.copy())
         return [answers.get(number) or _for_client(faults[number]) for number in range(len(rows))]
 
 

@@ -17,6 +17,7 @@ from xai_torch.tables.disclosure import common_levels
 from xai_torch.tables.files import times
 from xai_torch.tables.files.numbers import Readings, is_serial, read_numbers, whole_number
 from xai_torch.tables.files.options import Reading
+from xai_torch.tables.identifiers import LARGE
 from xai_torch.wording import counted
 
 # "None" is left out on purpose: it is a common category.
@@ -164,7 +165,7 @@ class Typist:
         values = readings.values[marks[0]]
         if readings.units == {"%"}:
             self.notes[column.name].append(f"Column {column.name!r} is read as fractions: 12% is 0.12.")
-        is_whole = bool((np.abs(values) < 2**53).all() and (values % 1 == 0).all())
+        is_whole = bool((np.abs(values) < LARGE).all() and (values % 1 == 0).all())
         return column.spread(values.astype(np.int64) if is_whole else values)
 
     def _settled_mark(self, column: _Column, doubtful: int) -> str:
@@ -244,7 +245,7 @@ def _spelling_key(value: str) -> str:
 
 def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | None":
     """Whole numbers with more digits than a float has, exactly; None for any other column."""
-    if not readings.marks or readings.doubtful.any() or not (np.abs(readings.values[readings.marks[0]]) >= 2**53).any():
+    if not readings.marks or readings.doubtful.any() or not (np.abs(readings.values[readings.marks[0]]) >= LARGE).any():
         return None
     numbers = [whole_number(readings.marks[0], value) for value in column.values]
     # With an exponent, it is a measurement.
@@ -258,4 +259,4 @@ def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | Non
 def _lose_digits(column: _Column, readings: Readings) -> bool:
     """Whether these are long codes, some of which would become the same float."""
     values = readings.values["."]
-    return bool(values.max() >= 2**53 and len(np.unique(values)) < len(values) and all(map(str.isdigit, column.values)))
+    return bool(values.max() >= LARGE and len(np.unique(values)) < len(values) and all(map(str.isdigit, column.values)))

@@ -16,6 +16,7 @@ from xai_torch.tables.files.cells import Typist
 from xai_torch.tables.files.grid import Grid, find_grid, totals_error
 from xai_torch.tables.files.options import Reading
 from xai_torch.tables.frames import plain_column
+from xai_torch.tables.identifiers import LARGE
 from xai_torch.tables.layouts import require_distinct
 
 
@@ -119,7 +120,7 @@ def _parquet(path: Path, reading: Reading) -> TableFile:
         frame = pd.read_parquet(file, engine="pyarrow")
         # Integers with a missing value come as floats, which round long ones.
         floats = frame.select_dtypes("float")
-        if len(long := floats.columns[floats.abs().max() >= 2**53]):
+        if len(long := floats.columns[floats.abs().max() >= LARGE]):
             frame[long] = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")[long]
     frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
     names = [str(label).strip() for label in frame.columns]
