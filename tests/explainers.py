@@ -32,11 +32,21 @@ class Copy:
 
 METHODS = {
     "anova": Method(lambda model, data, y, **options: Copy(model, data, **options), "values"),
-    "reasons": Method(lambda model, data, y, **options: xt.PAXp(model, data, delta=0.9, **options), "mask"),
-    "shapley": Method(lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, **options), "values"),
-    "default shapley": Method(lambda model, data, y, **options: xt.LogicSHAP(model, data, **options), "values"),
+    "reasons": Method(
+        lambda model, data, y, **options: xt.PAXp(model, data, delta=0.9, **options), "mask"
+    ),
+    "shapley": Method(
+        lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, **options),
+        "values",
+    ),
+    "default shapley": Method(
+        lambda model, data, y, **options: xt.LogicSHAP(model, data, **options), "values"
+    ),
     "sampled shapley": Method(
-        lambda model, data, y, **options: xt.LogicSHAP(model, data, background=8, budget=24, **options), "values"
+        lambda model, data, y, **options: xt.LogicSHAP(
+            model, data, background=8, budget=24, **options
+        ),
+        "values",
     ),
     "calibrated": Method(xt.CalibratedExplainer, "feature_weights"),
     "factual": Method(partial(xt.CalibratedExplainer, method="factual"), "feature_weights"),
@@ -59,7 +69,9 @@ def assert_same(actual, expected, tolerance=1e-5, apart_from=()):
 
 def _assert_equal(found, wanted, tolerance, name, apart_from):
     if isinstance(wanted, torch.Tensor):
-        np.testing.assert_allclose(found.detach().cpu(), wanted.detach().cpu(), tolerance, tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            found.detach().cpu(), wanted.detach().cpu(), tolerance, tolerance, err_msg=name
+        )
     elif isinstance(wanted, float) or (isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f"):
         np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=name)
     elif isinstance(wanted, np.ndarray):

@@ -33,7 +33,9 @@ def golden(name):
 
 def exact(text):
     return (
-        [exact(item) for item in text] if isinstance(text, list) else float(text if "inf" in text else Fraction(text))
+        [exact(item) for item in text]
+        if isinstance(text, list)
+        else float(text if "inf" in text else Fraction(text))
     )
 
 
@@ -48,7 +50,9 @@ def loans(count=400, seed=0):
     frame = pd.DataFrame(
         {
             "age": random.integers(18, 80, count),
-            "income": np.where(random.random(count) < 0.1, np.nan, random.lognormal(10, 0.5, count)),
+            "income": np.where(
+                random.random(count) < 0.1, np.nan, random.lognormal(10, 0.5, count)
+            ),
             "housing": random.choice(["own", "rent", "free"], count, p=[0.5, 0.4, 0.1]),
             "married": random.random(count) < 0.5,
             "debt": random.random(count),
@@ -60,14 +64,18 @@ def loans(count=400, seed=0):
 def loan_risk(frame):
     rents = (frame["housing"] == "rent").to_numpy()
     return (
-        4 * frame["debt"].to_numpy() * rents - (frame["age"].to_numpy() - 35) / 20 + frame["income"].isna().to_numpy()
+        4 * frame["debt"].to_numpy() * rents
+        - (frame["age"].to_numpy() - 35) / 20
+        + frame["income"].isna().to_numpy()
     )
 
 
 def on_raw_frame(head, frame, labels, *more):
     """A pipeline for `loans`, with `more` steps for its numbers."""
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler(), *more)
-    steps = compose.make_column_transformer((preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers)
+    steps = compose.make_column_transformer(
+        (preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers
+    )
     return pipeline.make_pipeline(steps, head).fit(frame, labels)
 
 
@@ -75,7 +83,13 @@ def net(features, outputs, seed=0):
     """Left in train mode, with dropout and BatchNorm."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        layers = [nn.Linear(features, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Dropout(0.5), nn.Linear(12, outputs)]
+        layers = [
+            nn.Linear(features, 12),
+            nn.BatchNorm1d(12),
+            nn.Tanh(),
+            nn.Dropout(0.5),
+            nn.Linear(12, outputs),
+        ]
         return nn.Sequential(*layers)
 
 

@@ -38,7 +38,12 @@ def job(request, device):
         "net": lambda: (net(5, 3), X, Y, {}),
         "regression net": lambda: (net(5, 1), X, X[:, 0], {"output": "value"}),
         "tree": lambda: (DecisionTreeClassifier(max_depth=4, random_state=0).fit(X, Y), X, Y, {}),
-        "booster": lambda: (HistGradientBoostingClassifier(max_iter=5).fit(frame, labels), frame, labels, {}),
+        "booster": lambda: (
+            HistGradientBoostingClassifier(max_iter=5).fit(frame, labels),
+            frame,
+            labels,
+            {},
+        ),
         "pipeline": lambda: (on_raw_frame(LogisticRegression(), frame, labels), frame, labels, {}),
         "function": lambda: (lambda x: x[:, 0] + x[:, 1] * x[:, 2], X, Y > 0, {"output": "logit"}),
     }[request.param]()
@@ -100,16 +105,33 @@ def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, v
     together = shap.explain(data[:6])
     monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
     # A note of the neighbour games is about the call's worst row.
-    assert_same(shap.explain(data[4:5]), together[4:5], apart_from=["notes"] if value in ("knn", "kernel") else [])
+    assert_same(
+        shap.explain(data[4:5]),
+        together[4:5],
+        apart_from=["notes"] if value in ("knn", "kernel") else [],
+    )
     assert len(shap.explain(data[:0]).to_frame()) == 0
 
 
 def world(module, data):
-    parts = [(part.training, len(part._forward_hooks), len(part._forward_pre_hooks)) for part in module.modules()]
-    gradients = [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in module.parameters()]
+    parts = [
+        (part.training, len(part._forward_hooks), len(part._forward_pre_hooks))
+        for part in module.modules()
+    ]
+    gradients = [
+        (p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in module.parameters()
+    ]
     weights = {name: tensor.tolist() for name, tensor in module.state_dict().items()}
-    states = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), np.random.get_state()[2]  # noqa: NPY002
-    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
+    states = (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),  # noqa: NPY002
+        np.random.get_state()[2],  # noqa: NPY002
+    )
+    modes = (
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_num_threads(),
+    )
     return parts, gradients, weights, states, random.getstate(), modes, data.tolist()
 
 
@@ -149,9 +171,9 @@ def test_the_world_is_untouched_after_an_exception(method, device):
 def test_a_nan_on_hybrids_alone_is_reported_with_its_row(method):
     data = np.hstack([X[:, :1], X[:, :4]])
     with pytest.raises(xt.ModelError, match="returned NaN for this row: x0="):
-        method.build(lambda x: np.where(x[:, 0] == x[:, 1], x[:, 2], np.nan), data, Y > 0, output="logit").explain(
-            data[:2]
-        )
+        method.build(
+            lambda x: np.where(x[:, 0] == x[:, 1], x[:, 2], np.nan), data, Y > 0, output="logit"
+        ).explain(data[:2])
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
@@ -170,7 +192,10 @@ def test_training_the_module_redoes_what_was_cached(method, device, outputs, wei
 def test_no_tolerance_is_absolute(method, size):
     def credit(scale):
         explainer = method.build(
-            lambda x: x[:, 0] + x[:, 1] * x[:, 2] / scale, X * scale, X[:, 0] * scale, output="value"
+            lambda x: x[:, 0] + x[:, 1] * x[:, 2] / scale,
+            X * scale,
+            X[:, 0] * scale,
+            output="value",
         )
         values = getattr(explainer.explain(X[:4] * scale), method.credit)
         return values if values.dtype == torch.bool else values / scale
@@ -179,7 +204,8 @@ def test_no_tolerance_is_absolute(method, size):
 
 
 @pytest.mark.parametrize(
-    "model", [lambda x: np.full(len(x), 0.1), DecisionTreeClassifier(min_samples_split=999).fit(X, Y)]
+    "model",
+    [lambda x: np.full(len(x), 0.1), DecisionTreeClassifier(min_samples_split=999).fit(X, Y)],
 )
 def test_a_constant_model_credits_nothing(method, model):
     y, options = (Y, {}) if hasattr(model, "fit") else (X[:, 0], {"output": "value"})
@@ -191,7 +217,9 @@ def test_a_constant_model_credits_nothing(method, model):
 class Embedded(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Embedding.from_pretrained(torch.tensor([-4.0, torch.nan, torch.nan, 4.0])[:, None])
+        self.table = nn.Embedding.from_pretrained(
+            torch.tensor([-4.0, torch.nan, torch.nan, 4.0])[:, None]
+        )
 
     def forward(self, ids, numbers):
         return self.table(ids)[:, 0] + numbers[:, 0]
@@ -227,6 +255,8 @@ def test_a_model_gets_rows_that_it_can_view(as_module, monkeypatch):
     # A chunk of one unit is a view of the hybrids as they were built.
     monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 8)
     data = torch.from_numpy(X)
-    found = xt.LogicSHAP(Viewing() if as_module else Viewing().forward, data, background=3, budget=20).explain(data[:2])
+    found = xt.LogicSHAP(
+        Viewing() if as_module else Viewing().forward, data, background=3, budget=20
+    ).explain(data[:2])
     assert found.design == "paired"
     assert torch.allclose(found.base_values + found.values.sum(1), data[:2].prod(1))

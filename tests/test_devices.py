@@ -37,7 +37,9 @@ MODELS = {
     "regression net": (net(5, 1), X[:, 0], "value"),
     "tree": (DecisionTreeClassifier(max_depth=3, random_state=0).fit(X, Y), Y, None),
     "booster": (
-        HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5, categorical_features=[4]).fit(X, Y > 0),
+        HistGradientBoostingClassifier(
+            max_iter=2, min_samples_leaf=5, categorical_features=[4]
+        ).fit(X, Y > 0),
         Y > 0,
         None,
     ),
@@ -73,7 +75,9 @@ def explained(method, model, options, device):
 class RejectMeta(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, result))):
+        if any(
+            isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, result))
+        ):
             raise AssertionError(f"{function} met a tensor that was made without a device")
         return result
 
@@ -131,7 +135,9 @@ def test_autograd_stability_and_pruning_make_no_tensor_on_the_default_device():
 def test_proofs_and_the_whole_job_pass_both_checks(lazy):
     def job(device):
         box = xt.wrap(MODELS["tree"][0], X, device=device)
-        report = xt.explain(box, X, calibration=(X, Y), methods=["screening", "reasons", "shapley", "calibration"])
+        report = xt.explain(
+            box, X, calibration=(X, Y), methods=["screening", "reasons", "shapley", "calibration"]
+        )
         return str(report[0]), str(xt.PAXp(box, X, delta=1).explain(X[:2]))
 
     with no_default_device():
@@ -142,7 +148,10 @@ def test_proofs_and_the_whole_job_pass_both_checks(lazy):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        ("tree", {"rules": "x4 == 5 -> x2 > -9", "search": "minimum", "distribution": {"x4": [1, 2, 3]}}),
+        (
+            "tree",
+            {"rules": "x4 == 5 -> x2 > -9", "search": "minimum", "distribution": {"x4": [1, 2, 3]}},
+        ),
         ("booster", {"delta": 1, "rules": VALUE_RULE, "search": "minimum"}),
         ("pipeline", {"delta": 1}),
         ("two-class pipeline", {"search": "subset"}),
@@ -152,7 +161,9 @@ def test_proofs_and_the_whole_job_pass_both_checks(lazy):
 )
 def test_every_engine_of_reasons_passes_both_checks(model, options, lazy):
     def job(device):
-        box = xt.wrap(MODELS[model][0], X, output=MODELS[model][2], categorical=["x4"], device=device)
+        box = xt.wrap(
+            MODELS[model][0], X, output=MODELS[model][2], categorical=["x4"], device=device
+        )
         paxp = xt.PAXp(box, X, **options)
         return paxp.widen(paxp.explain(X[:2])), paxp.contrast(X[:2], ["x1"])
 
@@ -184,10 +195,19 @@ def test_calibrators_alternatives_and_tuning_pass_both_checks(lazy):
             xt.FastCalibratedExplainer.tune(box, X, Y, perturbation_factor=1, severity=1),
         )
         system = xt.ConformalPredictiveSystem(scores[:, 0], predictions=scores[:, 1])
-        estimates = xt.VennAbers(scores[:, :3], Y)(X[:, :3]), system(X[:, 1]), system.probability(X[:, 1], 0)
+        estimates = (
+            xt.VennAbers(scores[:, :3], Y)(X[:, :3]),
+            system(X[:, 1]),
+            system.probability(X[:, 1], 0),
+        )
         assert {part.device.type for estimate in estimates for part in estimate} == {device}
         points = pd.DataFrame(np.column_stack([estimate.point.cpu() for estimate in estimates]))
-        return points, local.alternatives(X[:2]).to_frame(), local.reliability().to_frame(), tuned.tuning
+        return (
+            points,
+            local.alternatives(X[:2]).to_frame(),
+            local.reliability().to_frame(),
+            tuned.tuning,
+        )
 
     with no_default_device():
         on_cpu = job("cpu")

@@ -43,7 +43,9 @@ def test_python_examples_run(page, printed, written, tmp_path, monkeypatch, caps
 
 
 def test_no_other_page_has_an_example_that_is_not_run():
-    assert {page for page in PAGES if blocks(page, "python")} == {ROOT / page for page, _, _ in EXAMPLES}
+    assert {page for page in PAGES if blocks(page, "python")} == {
+        ROOT / page for page, _, _ in EXAMPLES
+    }
 
 
 @brief_training()
@@ -53,7 +55,11 @@ def test_the_readmes_command_runs(tmp_path, monkeypatch):
     frame.assign(risk=y).to_csv("loans.csv", index=False)
     (command,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("xai-torch")]
     assert main(shlex.split(command)[1:]) == 0
-    assert {path.name for path in Path("audit").iterdir()} == {"report.html", "results.json", "tensorboard"}
+    assert {path.name for path in Path("audit").iterdir()} == {
+        "report.html",
+        "results.json",
+        "tensorboard",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -73,8 +73,16 @@ def test_ctrl_c_stops_a_proof_that_would_never_end():
         np.r_[0, np.arange(features).repeat(2)],
         np.arange(2 * features + 1),
     )
-    boxes = branching.Boxes(*(part.astype(np.uint32) for part in indices), np.uint64([3] + [1, 2] * features))
-    problem = boxes, np.full(features, 3, np.uint64), np.arange(4 * len(pairs)), np.tile([1, 1, 0, 0], len(pairs)), 1400
+    boxes = branching.Boxes(
+        *(part.astype(np.uint32) for part in indices), np.uint64([3] + [1, 2] * features)
+    )
+    problem = (
+        boxes,
+        np.full(features, 3, np.uint64),
+        np.arange(4 * len(pairs)),
+        np.tile([1, 1, 0, 0], len(pairs)),
+        1400,
+    )
     assert branching.search(*problem, 300)[0] == branching.UNDECIDED
     with interrupted():
         branching.search(*problem, 10**15)

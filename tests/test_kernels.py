@@ -25,12 +25,19 @@ from xai_torch.shapley.trees import TreeValues
 
 def table(count, seed):
     random = np.random.default_rng(seed)
-    frame = pd.DataFrame(random.normal(size=(count, 4)).round(2)).add_prefix("x").assign(constant=1.0)
-    frame = frame.assign(x1=frame["x1"].mask(random.random(count) < 0.2), whole=random.integers(9, size=count))
+    frame = (
+        pd.DataFrame(random.normal(size=(count, 4)).round(2)).add_prefix("x").assign(constant=1.0)
+    )
+    frame = frame.assign(
+        x1=frame["x1"].mask(random.random(count) < 0.2), whole=random.integers(9, size=count)
+    )
     for name, levels in {"few": 4, "many": 45}.items():
         frame[name] = pd.Categorical.from_codes(random.integers(-1, levels, count), range(levels))
     signal = (
-        frame["x0"] * frame["x2"] + frame["x1"].fillna(2) + frame["many"].cat.codes % 3 + frame["few"].cat.codes % 2
+        frame["x0"] * frame["x2"]
+        + frame["x1"].fillna(2)
+        + frame["many"].cat.codes % 3
+        + frame["few"].cat.codes % 2
     )
     return frame, signal.to_numpy() + random.normal(size=count) / 3
 
@@ -38,12 +45,18 @@ def table(count, seed):
 (X, Y), (NEW, _) = table(1500, 0), table(1100, 1)
 NUMBERS = ["x0", "x1", "x2", "x3", "constant", "whole"]
 ENSEMBLES = {
-    "shallow": lambda: xgboost.XGBRegressor(n_estimators=6, max_depth=4, enable_categorical=True, n_jobs=1).fit(X, Y),
-    "deep": lambda: ensemble.HistGradientBoostingRegressor(max_iter=3, max_leaf_nodes=400, min_samples_leaf=2).fit(
-        X, Y
+    "shallow": lambda: xgboost.XGBRegressor(
+        n_estimators=6, max_depth=4, enable_categorical=True, n_jobs=1
+    ).fit(X, Y),
+    "deep": lambda: ensemble.HistGradientBoostingRegressor(
+        max_iter=3, max_leaf_nodes=400, min_samples_leaf=2
+    ).fit(X, Y),
+    "classes": lambda: lightgbm.LGBMClassifier(n_estimators=3, verbose=-1, n_jobs=1).fit(
+        X, np.digitize(Y, [1, 2])
     ),
-    "classes": lambda: lightgbm.LGBMClassifier(n_estimators=3, verbose=-1, n_jobs=1).fit(X, np.digitize(Y, [1, 2])),
-    "forest": lambda: ensemble.RandomForestClassifier(3, random_state=0).fit(X[NUMBERS], np.digitize(Y, [1, 2])),
+    "forest": lambda: ensemble.RandomForestClassifier(3, random_state=0).fit(
+        X[NUMBERS], np.digitize(Y, [1, 2])
+    ),
     "stump": lambda: tree.DecisionTreeRegressor().fit(X[NUMBERS], 0 * Y),
 }
 
@@ -96,7 +109,12 @@ def test_shapley_values_of_trees(box, threads, on_tensors, background, slots, mo
 @pytest.mark.parametrize("leaves", [6, 100])
 def test_a_boosters_probabilities_along_permutations(classes, leaves, threads, on_tensors):
     model = lightgbm.LGBMClassifier(
-        n_estimators=35, num_leaves=leaves, min_child_samples=2, colsample_bytree=0.6, verbose=-1, n_jobs=1
+        n_estimators=35,
+        num_leaves=leaves,
+        min_child_samples=2,
+        colsample_bytree=0.6,
+        verbose=-1,
+        n_jobs=1,
     )
     box = xt.wrap(model.fit(X, np.digitize(Y, [1, 2][: classes - 1])), X)
     assert LeafMasks.of(box) is not None
@@ -124,10 +142,14 @@ def test_reasons_and_ranges_on_one_tree(threads, on_tensors, delta):
 
 
 @pytest.mark.parametrize(("neighbours", "most"), [(1, 1500), (50, 1500), (400, 1500), (20, 300)])
-def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(on_tensors, monkeypatch, neighbours, most):
+def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(
+    on_tensors, monkeypatch, neighbours, most
+):
     monkeypatch.setattr("xai_torch.shapley.games.neighbours.MAX_ROWS", most)
     data = X[["x0", "x1", "whole", "few", "constant"]]
-    shap = xt.LogicSHAP(lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours)
+    shap = xt.LogicSHAP(
+        lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours
+    )
     assert_same(shap.explain(NEW[:4]), on_tensors(lambda: shap.explain(NEW[:4])), 1e-11)
 
 
@@ -159,7 +181,9 @@ class Counted(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         index = args[1] if name in ("__getitem__", "__setitem__") else ()
         masks = [
-            own for own in (index if isinstance(index, tuple) else [index]) if getattr(own, "dtype", 0) == torch.bool
+            own
+            for own in (index if isinstance(index, tuple) else [index])
+            if getattr(own, "dtype", 0) == torch.bool
         ]
         self.counts.update(calls=1, reads=name in self.READS or bool(masks))
         return function(*args, **(kwargs or {}))
@@ -183,13 +207,17 @@ def test_the_count_sees_a_read():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, on_tensors, monkeypatch):
+def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(
+    method, model, on_tensors, monkeypatch
+):
     monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 2**20)
 
     def counts():
         explainer = method.build(MODELS[model], ROWS, LABELS)
         explainer.explain(ROWS[:4])
-        return [counted(lambda own=own: explainer.explain(ROWS[:4].repeat(own, 1))) for own in (1, 10)]
+        return [
+            counted(lambda own=own: explainer.explain(ROWS[:4].repeat(own, 1))) for own in (1, 10)
+        ]
 
     few, many = on_tensors(counts)
     assert many == few
@@ -205,11 +233,16 @@ def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
             work = xt.MetaANOVA(box, ROWS, samples=64).screen
         else:
             budget = {"enumeration": 64, "sampling": 24}[job]
-            work = partial(xt.LogicSHAP(box, ROWS, background=4, budget=budget, scale="probability").explain, ROWS[:20])
+            work = partial(
+                xt.LogicSHAP(box, ROWS, background=4, budget=budget, scale="probability").explain,
+                ROWS[:20],
+            )
         box.core.register_forward_hook(lambda *_: chunks.append(1))
         return counted(work)["reads"], len(chunks)
 
-    (reads, chunks), (more_reads, more_chunks) = (on_tensors(partial(counts, chunk)) for chunk in (2**20, 64))
+    (reads, chunks), (more_reads, more_chunks) = (
+        on_tensors(partial(counts, chunk)) for chunk in (2**20, 64)
+    )
     assert more_reads == reads and more_chunks > 2 * chunks
 
 
@@ -217,19 +250,25 @@ def outside_the_model(job):
     if job == "knn":
         return xt.LogicSHAP(MODELS["net"], ROWS, value="knn")
     wide = np.random.default_rng(0).normal(size=(1000, 12))
-    forest = ensemble.RandomForestRegressor(10, max_depth=14 if job == "walks" else 5, random_state=0)
+    forest = ensemble.RandomForestRegressor(
+        10, max_depth=14 if job == "walks" else 5, random_state=0
+    )
     forest.fit(wide, np.sin(wide).sum(1))
     return xt.LogicSHAP(forest, wide)
 
 
 @pytest.mark.parametrize(("job", "d"), [("walks", 12), ("patterns", 12), ("knn", 6)])
-def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(job, d, on_tensors, monkeypatch):
+def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
+    job, d, on_tensors, monkeypatch
+):
     monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", -1 if job == "walks" else 32)
     shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
     monkeypatch.setattr(chunks, "free_bytes", lambda device: 2**36)
     expected = shap.explain(rows)
     on_tensors(partial(shap.explain, rows))
-    few, many = (on_tensors(partial(counted, partial(shap.explain, np.tile(rows, (k, 1))))) for k in (1, 10))
+    few, many = (
+        on_tensors(partial(counted, partial(shap.explain, np.tile(rows, (k, 1))))) for k in (1, 10)
+    )
     assert many == few
 
     owners = {"knn": (NeighbourGame, "_in_blocks"), "walks": (TreeValues, "_by_walks")}

@@ -21,7 +21,9 @@ def test_imports_point_down_and_no_method_imports_another():
     imports = {
         (path.relative_to(root).parts[0], imported)
         for path in root.glob("*/**/*.py")
-        for imported in re.findall(r"(?:from|import) xai_torch\.(\w+)", path.read_text(encoding="utf-8"))
+        for imported in re.findall(
+            r"(?:from|import) xai_torch\.(\w+)", path.read_text(encoding="utf-8")
+        )
     }
     assert {source for source, _ in imports} == set(HEIGHT)
     assert [(a, b) for a, b in imports if a != b and HEIGHT.get(b, -1) >= HEIGHT[a]] == []

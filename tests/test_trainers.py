@@ -23,13 +23,25 @@ def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame, y = loans(1000)
     frame.assign(risk=y, cost=loan_risk(frame)).to_csv("loans.csv", index=False)
-    Path("job.yaml").write_text("data: loans.csv\nlabel: risk\ndrop: [cost]\ntask: classification\nsteps: 300\n")
+    Path("job.yaml").write_text(
+        "data: loans.csv\nlabel: risk\ndrop: [cost]\ntask: classification\nsteps: 300\n"
+    )
     return ["--config", "job.yaml"]
 
 
 @pytest.mark.parametrize("kind", ["mlp", "forest", "xgboost"])
 def test_a_teacher_is_trained_saved_and_copied(config, kind):
-    flags = [*config, "--teacher", kind, "--label", "cost", "--drop", "[risk]", "--task", "regression"]
+    flags = [
+        *config,
+        "--teacher",
+        kind,
+        "--label",
+        "cost",
+        "--drop",
+        "[risk]",
+        "--task",
+        "regression",
+    ]
     experiment.main(teacher.run, flags)
     experiment.main(nim.run, [*flags, "--anova.samples", "300", "--nim.hidden", "[16]"])
     copy = xt.NIM.load_from_checkpoint("runs/nim/last.ckpt")
@@ -45,9 +57,12 @@ def test_the_nim_s_trainer_asks_for_a_teacher(config, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [(["--seed", "1"], "trained with --seed 0"), (["--anova.sampels", "9"], "--anova.sampels")]
+    ("flags", "message"),
+    [(["--seed", "1"], "trained with --seed 0"), (["--anova.sampels", "9"], "--anova.sampels")],
 )
-def test_the_nim_s_trainer_refuses_another_split_and_unknown_options(config, capsys, flags, message):
+def test_the_nim_s_trainer_refuses_another_split_and_unknown_options(
+    config, capsys, flags, message
+):
     experiment.main(teacher.run, [*config, "--teacher", "forest"])
     with pytest.raises(SystemExit, match="2"):
         experiment.main(nim.run, [*config, "--teacher", "forest", *flags])
@@ -64,13 +79,17 @@ def test_the_trainers_run_in_two_processes_and_resume(config, scripts):
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("AUROC") == 1
-    experiment.main(nim.run, [*config, "--resume", "true", "--steps", "100", "--trainer.max_epochs", "2"])
+    experiment.main(
+        nim.run, [*config, "--resume", "true", "--steps", "100", "--trainer.max_epochs", "2"]
+    )
     assert torch.load("runs/nim/last.ckpt")["global_step"] == 200
     assert xt.NIM.load_from_checkpoint("runs/nim/last.ckpt").fidelity > 0.9
 
 
 @pytest.mark.parametrize("name", ["california", "abalone", "german_credit"])
-def test_a_config_serves_the_trainers_and_the_command_line(name, public_data, tmp_path, monkeypatch):
+def test_a_config_serves_the_trainers_and_the_command_line(
+    name, public_data, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     Path("data").symlink_to(public_data)
     flags = ["--config", str(ROOT / "configs" / f"{name}.yaml")]
@@ -81,7 +100,9 @@ def test_a_config_serves_the_trainers_and_the_command_line(name, public_data, tm
 
 def test_the_synthetic_config_runs_each_function():
     seen = []
-    experiment.main(lambda own: seen.append(own.data), ["--config", str(ROOT / "configs" / "f1_f10.yaml")])
+    experiment.main(
+        lambda own: seen.append(own.data), ["--config", str(ROOT / "configs" / "f1_f10.yaml")]
+    )
     assert seen == list(FUNCTIONS)
 
 
@@ -89,5 +110,9 @@ def test_the_synthetic_config_runs_each_function():
 def test_exactly_the_listed_pairs_of_a_test_function_interact(function):
     pairs = [(NAMES[i], NAMES[j]) for i, j in zip(*np.triu_indices(10, 1), strict=True)]
     table = function.table(1000, 0).drop(columns="y")
-    scores = xt.MetaANOVA(lambda frame: function(torch.tensor(frame.to_numpy())), table).score(pairs)
-    assert {pair for pair, score in zip(pairs, scores, strict=True) if score > 1e-20} == function.pairs
+    scores = xt.MetaANOVA(lambda frame: function(torch.tensor(frame.to_numpy())), table).score(
+        pairs
+    )
+    assert {
+        pair for pair, score in zip(pairs, scores, strict=True) if score > 1e-20
+    } == function.pairs

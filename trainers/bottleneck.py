@@ -27,8 +27,12 @@ class ResNetFeatures(nn.Module):
         try:
             resnet: Any = ResNetModel.from_pretrained(name)
         except (OSError, ValueError) as error:
-            raise xt.InputError(f"Cannot load the ResNet {name!r}: {str(error).splitlines()[0]}") from error
-        self.stages = nn.Sequential(resnet.embedder, *list(resnet.encoder.stages)[:_STAGES]).requires_grad_(not frozen)
+            raise xt.InputError(
+                f"Cannot load the ResNet {name!r}: {str(error).splitlines()[0]}"
+            ) from error
+        self.stages = nn.Sequential(
+            resnet.embedder, *list(resnet.encoder.stages)[:_STAGES]
+        ).requires_grad_(not frozen)
         self.frozen, self.width = frozen, resnet.config.hidden_sizes[:_STAGES][-1] * _GRID**2
 
     def train(self, mode: bool = True) -> Self:
@@ -36,7 +40,9 @@ class ResNetFeatures(nn.Module):
         return super().train(mode and not self.frozen)
 
     def forward(self, images: Tensor) -> Tensor:
-        mean, scale = (images.new_tensor(own)[:, None, None] for own in (_IMAGENET_MEAN, _IMAGENET_SCALE))
+        mean, scale = (
+            images.new_tensor(own)[:, None, None] for own in (_IMAGENET_MEAN, _IMAGENET_SCALE)
+        )
         standard = ((images - mean) / scale).contiguous(memory_format=torch.channels_last)
         return functional.adaptive_avg_pool2d(self.stages(standard), _GRID).flatten(1)
 
@@ -48,9 +54,15 @@ def _features(encoder: str, size: Sequence[int], frozen: bool) -> tuple[nn.Modul
     layers, channels, (height, width) = list[nn.Module](), 3, size
     while not layers or height * width > 64:
         wider, height, width = min(128, 32 << len(layers) // 3), (height + 1) // 2, (width + 1) // 2
-        layers += [nn.Conv2d(channels, wider, 3, 2, 1, bias=False), nn.BatchNorm2d(wider), nn.ReLU()]
+        layers += [
+            nn.Conv2d(channels, wider, 3, 2, 1, bias=False),
+            nn.BatchNorm2d(wider),
+            nn.ReLU(),
+        ]
         channels = wider
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, 128), nn.ReLU()), 128
+    return nn.Sequential(
+        *layers, nn.Flatten(), nn.Linear(channels * height * width, 128), nn.ReLU()
+    ), 128
 
 
 class Bottleneck(pl.LightningModule):
@@ -70,17 +82,24 @@ class Bottleneck(pl.LightningModule):
         features, width = _features(encoder, size, frozen)
         widths = [len(concepts), *hidden]
         layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.SiLU())]
-        head = nn.Sequential(*layers, nn.Linear(widths[-1], len(classes) if len(classes) > 2 else 1))
+        head = nn.Sequential(
+            *layers, nn.Linear(widths[-1], len(classes) if len(classes) > 2 else 1)
+        )
         scores = nn.Sequential(features, nn.Linear(width, len(concepts)))
         self.model = xt.ConceptBottleneck(nn.Sequential(scores, nn.Tanh()), head, concepts)
         self._learners = {"concepts": [own for own in scores.parameters() if own.requires_grad]}
-        self._learners |= {"head": [*head.parameters()], "joint": [*self._learners["concepts"], *head.parameters()]}
+        self._learners |= {
+            "head": [*head.parameters()],
+            "joint": [*self._learners["concepts"], *head.parameters()],
+        }
         self.stage, self.learning_rate, self.concept_weight = "joint", 3e-3, 1.0
 
     def start_from(self, attributes: Tensor) -> None:
         """Each concept begins at its frequency, which a small learning rate would take long to reach."""
         last = self.model.encoder.get_submodule("0.1")
-        last.get_parameter("bias").data = (attributes.sum(0) / (attributes.abs().sum(0) + 2)).atanh()
+        last.get_parameter("bias").data = (
+            attributes.sum(0) / (attributes.abs().sum(0) + 2)
+        ).atanh()
 
     def learn(self, stage: str, learning_rate: float, concept_weight: float = 1.0) -> Self:
         self.stage, self.learning_rate, self.concept_weight = stage, learning_rate, concept_weight
@@ -101,15 +120,20 @@ class Bottleneck(pl.LightningModule):
             scores = self.model.encoder.get_submodule("0")(inputs)
             # tanh(s) is 2 sigmoid(2 s) - 1, so this is each concept's cross-entropy.
             losses["concepts"] = (
-                self.concept_weight * (functional.softplus(-2 * scores * attributes) * attributes.abs()).mean()
+                self.concept_weight
+                * (functional.softplus(-2 * scores * attributes) * attributes.abs()).mean()
             )
             inputs = scores.tanh()
         if self.stage != "concepts":
             logits = self.model.head(inputs)
-            losses["label"] = functional.cross_entropy(functional.pad(logits, (int(logits.shape[1] == 1), 0)), labels)
+            losses["label"] = functional.cross_entropy(
+                functional.pad(logits, (int(logits.shape[1] == 1), 0)), labels
+            )
         self.log_dict({f"loss/{name}": loss for name, loss in losses.items()})
         return torch.stack(list(losses.values())).sum()
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        optimizer = torch.optim.AdamW(self._learners[self.stage], self.learning_rate, weight_decay=0.05)
+        optimizer = torch.optim.AdamW(
+            self._learners[self.stage], self.learning_rate, weight_decay=0.05
+        )
         return warm_then_cool(optimizer, self.trainer)

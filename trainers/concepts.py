@@ -21,7 +21,9 @@ _HEAD_BATCH, _HEAD_RATE, _LOGGED_ROWS, _LOGS, _LEAST_IMAGES = 256, 1e-2, 256, 5,
 
 @dataclass(kw_only=True)
 class Options(Run):
-    data: str = option("A CSV file of file names, then attributes; or `digits` for the digits task.")
+    data: str = option(
+        "A CSV file of file names, then attributes; or `digits` for the digits task."
+    )
     images: str = option("The folder of the files.", ".")
     label: str = option("The attribute to predict. The others are the concepts.", "label")
     drop: list[str] = option("Attributes to leave out, as a list.", [])
@@ -36,7 +38,9 @@ class Options(Run):
     head_steps: int = option("Steps of the head, if sequential.", 1000)
     batch_size: int = option("Images a step and process.", 64)
     learning_rate: float = option("The peak rate on images.", 3e-3)
-    concept_weight: float = option("If joint, the weight of the concepts' mean loss beside the label's.", 5.0)
+    concept_weight: float = option(
+        "If joint, the weight of the concepts' mean loss beside the label's.", 5.0
+    )
     workers: int = option("Processes that read images.", 0)
     explain: dict[str, Any] = option(
         "Keywords of explain, as in --explain.rules 'Bald > 0 -> Bangs < 0'.", {}, [xt.explain]
@@ -59,9 +63,16 @@ def train(options: Options) -> Trained:
     if options.data == "digits":
         data = images.digits(options.seed)
     else:
-        data = images.folder(options.images, options.data, options.label, options.drop, options.size)
-    if len(data) < _LEAST_IMAGES or min(options.steps, options.head_steps, options.batch_size - 1) < 1:
-        raise xt.InputError(f"Training needs {_LEAST_IMAGES} images, a step in each stage, and two images a batch.")
+        data = images.folder(
+            options.images, options.data, options.label, options.drop, options.size
+        )
+    if (
+        len(data) < _LEAST_IMAGES
+        or min(options.steps, options.head_steps, options.batch_size - 1) < 1
+    ):
+        raise xt.InputError(
+            f"Training needs {_LEAST_IMAGES} images, a step in each stage, and two images a batch."
+        )
     if rules := options.explain.get("rules"):
         # A mistake in a rule should show before the training.
         xt.LogicSHAP(
@@ -71,7 +82,14 @@ def train(options: Options) -> Trained:
         )
     order = torch.randperm(len(data)).tolist()
     rows, test_rows = order[len(data) // 5 :], order[: len(data) // 5]
-    task = Bottleneck(data.concepts, data.classes, options.encoder, list(data.size), options.frozen, options.hidden)
+    task = Bottleneck(
+        data.concepts,
+        data.classes,
+        options.encoder,
+        list(data.size),
+        options.frozen,
+        options.hidden,
+    )
     task.start_from(data.attributes[rows])
 
     def concepts_of(chosen: list[int]) -> pd.DataFrame:
@@ -84,22 +102,38 @@ def train(options: Options) -> Trained:
 
     # BatchNorm cannot learn from a last batch of one image.
     size = min(options.batch_size, len(rows) // 4)
-    batches: DataLoader[Any] = DataLoader(Subset(data, rows), size, True, num_workers=options.workers, drop_last=True)
+    batches: DataLoader[Any] = DataLoader(
+        Subset(data, rows), size, True, num_workers=options.workers, drop_last=True
+    )
     if options.schedule == "joint":
-        watch = watching(torch.stack([data[i][0] for i in rows[:_LOGGED_ROWS]]), options.steps, batches)
+        watch = watching(
+            torch.stack([data[i][0] for i in rows[:_LOGGED_ROWS]]), options.steps, batches
+        )
         task.learn("joint", options.learning_rate, options.concept_weight)
         trainer = options.fit("joint", task, batches, options.steps, watch)
         table = concepts_of(rows)
     else:
         # A head that was saved earlier does not fit an encoder that learns on.
-        outdating = LambdaCallback(on_train_start=lambda *_: options.checkpoint("head").unlink(missing_ok=True))
-        options.fit("concepts", task.learn("concepts", options.learning_rate), batches, options.steps, [outdating])
+        outdating = LambdaCallback(
+            on_train_start=lambda *_: options.checkpoint("head").unlink(missing_ok=True)
+        )
+        options.fit(
+            "concepts",
+            task.learn("concepts", options.learning_rate),
+            batches,
+            options.steps,
+            [outdating],
+        )
         table = concepts_of(rows)
         batches = DataLoader(
-            TensorDataset(torch.tensor(table.to_numpy()), data.attributes[rows], data.labels[rows]), _HEAD_BATCH, True
+            TensorDataset(torch.tensor(table.to_numpy()), data.attributes[rows], data.labels[rows]),
+            _HEAD_BATCH,
+            True,
         )
         watch = watching(table, options.head_steps, batches)
-        trainer = options.fit("head", task.learn("head", _HEAD_RATE), batches, options.head_steps, watch)
+        trainer = options.fit(
+            "head", task.learn("head", _HEAD_RATE), batches, options.head_steps, watch
+        )
     return Trained(task.model, data, table, concepts_of(test_rows), trainer)
 
 
@@ -117,10 +151,16 @@ def run(options: Options) -> None:
         "label": float((box.predict(test) == labels).mean()),
         "concepts": float((agreement > 0).sum() / agreement.abs().sum()),
     }
-    log_results(trained.trainer, {f"test_accuracy/{name}": score for name, score in scores.items()}, {})
-    print(f"Accuracy on {len(test):,} test images: label {scores['label']:.3f}, concepts {scores['concepts']:.3f}.")
+    log_results(
+        trained.trainer, {f"test_accuracy/{name}": score for name, score in scores.items()}, {}
+    )
+    print(
+        f"Accuracy on {len(test):,} test images: label {scores['label']:.3f}, concepts {scores['concepts']:.3f}."
+    )
     report = xt.explain(
-        box, trained.train, **{"calibration": (test, labels), "random_state": options.seed, **options.explain}
+        box,
+        trained.train,
+        **{"calibration": (test, labels), "random_state": options.seed, **options.explain},
     )
     page = report.save(options.out)
     for earlier in Path(options.out).glob("image_*.png"):
@@ -128,9 +168,16 @@ def run(options: Options) -> None:
     for row in report if report.shapley is not None else ():
         figure = xt.plot(row.shapley, image=data[data.names.tolist().index(row.name)][0])
         figure.savefig(
-            Path(options.out, f"image_{Path(str(row.name)).with_suffix('').as_posix().replace('/', '_')}.png")
+            Path(
+                options.out,
+                f"image_{Path(str(row.name)).with_suffix('').as_posix().replace('/', '_')}.png",
+            )
         )
-    print(report.screening or "", f"Wrote {page}, and checkpoints, plots and TensorBoard runs beside it.", sep="\n")
+    print(
+        report.screening or "",
+        f"Wrote {page}, and checkpoints, plots and TensorBoard runs beside it.",
+        sep="\n",
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

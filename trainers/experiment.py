@@ -43,9 +43,13 @@ class Experiment(Run):
     drop: list[str] = option("Columns to leave out, as a list.", [])
     task: Literal["regression", "classification"] = option("How to read the label.", "regression")
     teacher: Literal["mlp", "forest", "xgboost"] = option("The model to train, or to copy.", "mlp")
-    max_order: int | None = option("The most features in a term of the NIM; by default as the scores call for.", None)
+    max_order: int | None = option(
+        "The most features in a term of the NIM; by default as the scores call for.", None
+    )
     steps: int | None = option("Training steps; the stage's own default unless given.", None)
-    anova: dict[str, Any] = option("Keywords of MetaANOVA, as in --anova.estimator central.", {}, [xt.MetaANOVA])
+    anova: dict[str, Any] = option(
+        "Keywords of MetaANOVA, as in --anova.estimator central.", {}, [xt.MetaANOVA]
+    )
     nim: dict[str, Any] = option(
         "Keywords of MetaANOVA.fit, as in --nim.loss cross_entropy.", {}, [xt.MetaANOVA.fit, xt.NIM]
     )
@@ -59,7 +63,10 @@ class Experiment(Run):
         X = table.dropna(subset=self.label).drop(columns=self.drop)
         y, classes = X.pop(self.label), None
         if self.task == "classification":
-            y, classes = (labels := y.astype("category")).cat.codes.astype(np.int64), labels.cat.categories.tolist()
+            y, classes = (
+                (labels := y.astype("category")).cat.codes.astype(np.int64),
+                labels.cat.categories.tolist(),
+            )
         elif y.dtype.kind not in "fiu":
             raise xt.InputError(f"{self.label!r} holds text. Pass --task classification.")
         X = X.astype({name: "category" for name in X if X[name].dtype.kind not in "fiub"})
@@ -81,5 +88,7 @@ class Experiment(Run):
 def main(stage: Callable[[Experiment], None], arguments: Sequence[str] | None = None) -> None:
     with parsed(Experiment, stage.__doc__, arguments) as experiment:
         names = [name for name in FUNCTIONS if experiment.data in (name, "F1-F10")]
-        for own in [replace(experiment, data=name, out=f"{experiment.out}/{name}") for name in names] or [experiment]:
+        for own in [
+            replace(experiment, data=name, out=f"{experiment.out}/{name}") for name in names
+        ] or [experiment]:
             stage(own)

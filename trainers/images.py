@@ -41,7 +41,9 @@ class Images(Dataset[tuple[Tensor, Tensor, Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
         picture = self.pictures[index]
-        pixels = picture.expand(3, -1, -1) if isinstance(picture, Tensor) else _read(picture, self.size)
+        pixels = (
+            picture.expand(3, -1, -1) if isinstance(picture, Tensor) else _read(picture, self.size)
+        )
         return pixels, self.attributes[index], self.labels[index]
 
 
@@ -49,7 +51,9 @@ def digits(seed: int) -> Images:
     """Three digits side by side, with labels drawn from the logit `-3·even0·even1 + 2·big2`."""
     source, random = load_digits(), np.random.default_rng(seed)
     chosen = random.integers(len(source.target), size=(_DIGIT_ROWS, 3))
-    even, big = (2.0 * own - 1 for own in (source.target[chosen] % 2 == 0, source.target[chosen] >= 5))
+    even, big = (
+        2.0 * own - 1 for own in (source.target[chosen] % 2 == 0, source.target[chosen] >= 5)
+    )
     labels = random.random(_DIGIT_ROWS) < expit(-3 * even[:, 0] * even[:, 1] + 2 * big[:, 2])
     pixels = torch.tensor(np.concatenate(source.images[chosen.T], 2) / 16).float()
     names = [f"{kind}{place}" for kind in ("even", "big") for place in range(3)]
@@ -64,7 +68,9 @@ def digits(seed: int) -> Images:
     )
 
 
-def folder(images: str, data: str, label: str, drop: Sequence[str], size: tuple[int, int]) -> Images:
+def folder(
+    images: str, data: str, label: str, drop: Sequence[str], size: tuple[int, int]
+) -> Images:
     """The table's first column names each file in `images`. Rows whose file is not there are left out."""
     table = read_csv(data, converters={0: str})
     require_columns(table.iloc[:, 1:], f"Beside its file names, {data}", [label, *drop])
@@ -72,17 +78,30 @@ def folder(images: str, data: str, label: str, drop: Sequence[str], size: tuple[
     is_there = np.array([file.is_file() for file in files], bool)
     if not is_there.any():
         tried = f", such as {files[0]}" if len(files) else ""
-        raise xt.InputError(f"There is none of the files in the first column of {data}{tried}. Check it and --images.")
+        raise xt.InputError(
+            f"There is none of the files in the first column of {data}{tried}. Check it and --images."
+        )
     if not (is_kept := is_there & table[label].notna().to_numpy()).all():
-        print(f"{(~is_kept).sum():,} of {len(files):,} rows have no file or no label, such as {files[~is_kept][0]}.")
+        print(
+            f"{(~is_kept).sum():,} of {len(files):,} rows have no file or no label, such as {files[~is_kept][0]}."
+        )
     names, labels = table.iloc[:, 0][is_kept], table[label][is_kept].astype("category")
     table = table[is_kept].iloc[:, 1:].drop(columns=[label, *drop])
     if len(labels.cat.categories) < 2 or not len(table.columns) or not names.is_unique:
-        raise xt.InputError(f"{data} needs one row a file, two or more classes of {label!r}, and a concept beside it.")
-    attributes = torch.tensor(np.column_stack([_signs(column) for _, column in table.items()])).float()
-    classes, codes = labels.cat.categories.tolist(), torch.tensor(labels.cat.codes.to_numpy()).long()
+        raise xt.InputError(
+            f"{data} needs one row a file, two or more classes of {label!r}, and a concept beside it."
+        )
+    attributes = torch.tensor(
+        np.column_stack([_signs(column) for _, column in table.items()])
+    ).float()
+    classes, codes = (
+        labels.cat.categories.tolist(),
+        torch.tensor(labels.cat.codes.to_numpy()).long(),
+    )
     classes = [f"not {label}", label] if classes in ([0, 1], [-1, 1]) else classes
-    return Images(files[is_kept], pd.Index(names), size, table.columns.tolist(), attributes, classes, codes)
+    return Images(
+        files[is_kept], pd.Index(names), size, table.columns.tolist(), attributes, classes, codes
+    )
 
 
 def _signs(column: "pd.Series[Any]") -> Any:
@@ -103,11 +122,15 @@ def _read(file: Path, size: tuple[int, int]) -> Tensor:
     except OSError as error:
         raise xt.InputError(f"Cannot read the image {file}: {error}") from error
     if image.mode in ("I", "F"):
-        raise xt.InputError(f"{file} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        raise xt.InputError(
+            f"{file} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits."
+        )
     if image.mode.startswith("I;16"):
         deep = Image.fromarray(np.array(image, np.float32) / 65_535).resize(size[::-1])
         return torch.from_numpy(np.array(deep)).clamp(0, 1).expand(3, -1, -1)
     if image.has_transparency_data:
         # On grey, both dark and light drawings show.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image.convert("RGBA"))
-    return torch.from_numpy(np.array(image.convert("RGB").resize(size[::-1]))).permute(2, 0, 1) / 255
+    return (
+        torch.from_numpy(np.array(image.convert("RGB").resize(size[::-1]))).permute(2, 0, 1) / 255
+    )

@@ -12,10 +12,16 @@ def run(experiment: Experiment) -> None:
     split, model = experiment.split(), teacher.load(experiment)
     trainer = experiment.lightning("nim", max_epochs=1)
     box = teacher.boxed(model, split, trainer.strategy.root_device)
-    options = {"max_order": experiment.max_order, "random_state": experiment.seed, **experiment.anova}
+    options = {
+        "max_order": experiment.max_order,
+        "random_state": experiment.seed,
+        **experiment.anova,
+    }
     anova = xt.MetaANOVA(box, split.X, **options)
     options = {**({"steps": experiment.steps} if experiment.steps else {}), **experiment.nim}
-    nim = anova.fit(trainer=trainer, held_out=split.X_test, ckpt_path=experiment.resumed("nim"), **options)
+    nim = anova.fit(
+        trainer=trainer, held_out=split.X_test, ckpt_path=experiment.resumed("nim"), **options
+    )
     if nim.terms:
         trainer.save_checkpoint(experiment.checkpoint("nim"))
     if not trainer.is_global_zero:
@@ -24,7 +30,9 @@ def run(experiment: Experiment) -> None:
     xt.plot(nim).savefig(folder / "shapes.png")
     measure, own = split.score(nim.predict(split.X_test).cpu().numpy())
     print(anova.screen(), nim, sep="\n")
-    print(f"Test {measure} on the labels: {own:.3f}, against the teacher's {teacher.teacher_score(box, split)[1]:.3f}.")
+    print(
+        f"Test {measure} on the labels: {own:.3f}, against the teacher's {teacher.teacher_score(box, split)[1]:.3f}."
+    )
     print(f"Wrote the checkpoint, shapes.png and a TensorBoard run to {folder}.")
 
 

@@ -23,7 +23,20 @@ import xai_torch as xt
 
 _CHECKPOINT_STEPS = 500
 # The options that decide what a checkpoint's weights mean, and which rows they have seen.
-_DEFINING = {"data", "label", "drop", "task", "seed", "size", "encoder", "frozen", "hidden", "text", "classes", "model"}
+_DEFINING = {
+    "data",
+    "label",
+    "drop",
+    "task",
+    "seed",
+    "size",
+    "encoder",
+    "frozen",
+    "hidden",
+    "text",
+    "classes",
+    "model",
+}
 
 
 def option(text: str, default: Any = MISSING, passed_to: Sequence[Callable[..., Any]] = ()) -> Any:
@@ -38,17 +51,30 @@ def option(text: str, default: Any = MISSING, passed_to: Sequence[Callable[..., 
 class Run:
     seed: int = option("For the split and all draws.", 0)
     out: str = option("Where logs and checkpoints go.", "runs")
-    trainer: dict[str, Any] = option("Keywords of Lightning's Trainer, as in --trainer.devices 2.", {}, [pl.Trainer])
+    trainer: dict[str, Any] = option(
+        "Keywords of Lightning's Trainer, as in --trainer.devices 2.", {}, [pl.Trainer]
+    )
     resume: bool = option("Whether to go on from the last checkpoint.", False)
 
-    def lightning(self, stage: str, callbacks: Sequence[pl.Callback] = (), **defaults: Any) -> pl.Trainer:
+    def lightning(
+        self, stage: str, callbacks: Sequence[pl.Callback] = (), **defaults: Any
+    ) -> pl.Trainer:
         """Logs to `out/stage` and keeps a `last.ckpt` there. It takes a GPU where there is one."""
         folder = Path(self.out, stage)
-        saving = ModelCheckpoint(folder, "last", every_n_train_steps=_CHECKPOINT_STEPS, enable_version_counter=False)
-        options = {"devices": 1, "enable_model_summary": False, "enable_progress_bar": sys.stderr.isatty(), **defaults}
+        saving = ModelCheckpoint(
+            folder, "last", every_n_train_steps=_CHECKPOINT_STEPS, enable_version_counter=False
+        )
+        options = {
+            "devices": 1,
+            "enable_model_summary": False,
+            "enable_progress_bar": sys.stderr.isatty(),
+            **defaults,
+        }
         logger = TensorBoardLogger(self.out, stage)
         try:
-            return pl.Trainer(**{"logger": logger, "callbacks": [saving, *callbacks], **options, **self.trainer})
+            return pl.Trainer(
+                **{"logger": logger, "callbacks": [saving, *callbacks], **options, **self.trainer}
+            )
         except (ValueError, MisconfigurationException) as error:
             raise xt.InputError(f"Lightning refuses the options of its Trainer: {error}") from error
 
@@ -58,7 +84,9 @@ class Run:
     def resumed(self, stage: str) -> Path | None:
         """The checkpoint to go on from. Weights of the same shape would load without a word, whatever they learnt."""
         record, is_there = Path(self.out, stage, "options.json"), self.checkpoint(stage).exists()
-        options = {own.name: getattr(self, own.name) for own in fields(self) if own.name in _DEFINING}
+        options = {
+            own.name: getattr(self, own.name) for own in fields(self) if own.name in _DEFINING
+        }
         options = json.loads(json.dumps(options | {"data": Path(options["data"]).name}))
         if self.resume and is_there:
             for name, value in json.loads(record.read_text()).items() if record.exists() else ():
@@ -75,23 +103,34 @@ class Run:
         return None
 
     def fit(
-        self, stage: str, task: pl.LightningModule, batches: Any, steps: int, callbacks: Sequence[pl.Callback] = ()
+        self,
+        stage: str,
+        task: pl.LightningModule,
+        batches: Any,
+        steps: int,
+        callbacks: Sequence[pl.Callback] = (),
     ) -> pl.Trainer:
         """Train up to `steps` in all, and save. Lightning gives each process its own part of the `batches`."""
-        trainer = self.lightning(stage, callbacks, max_steps=steps, log_every_n_steps=min(10, len(batches)))
+        trainer = self.lightning(
+            stage, callbacks, max_steps=steps, log_every_n_steps=min(10, len(batches))
+        )
         trainer.fit(task.train(), batches, ckpt_path=self.resumed(stage))
         trainer.save_checkpoint(self.checkpoint(stage))
         task.eval().to(trainer.strategy.root_device)
         return trainer
 
 
-def warm_then_cool(optimizer: torch.optim.Optimizer, trainer: pl.Trainer) -> OptimizerLRSchedulerConfig:
+def warm_then_cool(
+    optimizer: torch.optim.Optimizer, trainer: pl.Trainer
+) -> OptimizerLRSchedulerConfig:
     steps = trainer.estimated_stepping_batches
     if not 0 < steps < float("inf"):
         raise xt.InputError(
             "The learning rate falls to 0 at the last step, so the run needs --steps or --trainer.max_epochs."
         )
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps)
+    )
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
@@ -117,14 +156,18 @@ def read_csv(path: str, **options: Any) -> pd.DataFrame:
 
 def require_columns(table: pd.DataFrame, source: str, columns: Sequence[str]) -> None:
     if absent := [name for name in columns if name not in table]:
-        raise xt.InputError(f"{source} has no column {absent[0]!r}. Columns: {', '.join(table.columns)}.")
+        raise xt.InputError(
+            f"{source} has no column {absent[0]!r}. Columns: {', '.join(table.columns)}."
+        )
 
 
 Options = TypeVar("Options", bound=Run)
 
 
 @contextmanager
-def parsed(kind: type[Options], description: str | None, arguments: Sequence[str] | None) -> Iterator[Options]:
+def parsed(
+    kind: type[Options], description: str | None, arguments: Sequence[str] | None
+) -> Iterator[Options]:
     """What a YAML file and the flags after it describe. A user's mistake in the block ends in one message."""
     parser = ArgumentParser(description=description)
     parser.add_argument("--config", action="config", help="A YAML file of these options.")
@@ -134,9 +177,15 @@ def parsed(kind: type[Options], description: str | None, arguments: Sequence[str
         parser.add_argument(f"--{own.name}", type=own.type, help=own.metadata["help"], **given)
     flags = parser.parse_args(arguments)
     for own in fields(kind):
-        known = {name for taker in own.metadata["passed_to"] for name in inspect.signature(taker).parameters}
+        known = {
+            name
+            for taker in own.metadata["passed_to"]
+            for name in inspect.signature(taker).parameters
+        }
         if known and (unknown := flags[own.name].keys() - known):
-            parser.exit(2, f"There is no option --{own.name}.{min(unknown)}. {own.metadata['help']}\n")
+            parser.exit(
+                2, f"There is no option --{own.name}.{min(unknown)}. {own.metadata['help']}\n"
+            )
     try:
         yield kind(**{own.name: flags[own.name] for own in fields(kind)})
     except (xt.InputError, xt.ModelError) as error:

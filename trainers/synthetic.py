@@ -44,7 +44,11 @@ def _f6(x: Features) -> Tensor:
 
 
 def _f7(x: Features) -> Tensor:
-    small = (atan(x[1]) + atan(x[2])) ** 2 + (x[3] * x[4] + x[6]).relu() + (abs(x[7]) / (1 + abs(x[9]))) ** 5
+    small = (
+        (atan(x[1]) + atan(x[2])) ** 2
+        + (x[3] * x[4] + x[6]).relu()
+        + (abs(x[7]) / (1 + abs(x[9]))) ** 5
+    )
     return small - 1 / (1 + (x[4] * x[5] * x[6] * x[7] * x[8]) ** 2) + sum(x.values())
 
 
@@ -59,7 +63,9 @@ def _f9(x: Features) -> Tensor:
 
 
 def _f10(x: Features) -> Tensor:
-    return sinh(x[1] + x[2]) + acos(tanh(x[3] + x[5] + x[7])) + cos(x[4] + x[5]) + 1 / cos(x[7] * x[9])
+    return (
+        sinh(x[1] + x[2]) + acos(tanh(x[3] + x[5] + x[7])) + cos(x[4] + x[5]) + 1 / cos(x[7] * x[9])
+    )
 
 
 @dataclass(frozen=True)

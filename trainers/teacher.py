@@ -33,7 +33,12 @@ class MLP(pl.LightningModule):
     """
 
     def __init__(
-        self, levels: list[int], means: list[float], scales: list[float], classes: int, hidden: Sequence[int]
+        self,
+        levels: list[int],
+        means: list[float],
+        scales: list[float],
+        classes: int,
+        hidden: Sequence[int],
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -46,7 +51,11 @@ class MLP(pl.LightningModule):
         numbers = (rows - rows.new_tensor(self.means[:-1])) / rows.new_tensor(self.scales[:-1])
         # A category's code is no quantity, and a gap counts as the mean with a flag.
         numbers = numbers.masked_fill(rows.isnan() | (rows.new_tensor(self.levels) > 0), 0.0)
-        flags = [rows[:, j, None] == torch.arange(n, device=rows.device) for j, n in enumerate(self.levels) if n]
+        flags = [
+            rows[:, j, None] == torch.arange(n, device=rows.device)
+            for j, n in enumerate(self.levels)
+            if n
+        ]
         raw: Tensor = self.layers(torch.cat([numbers, rows.isnan(), *flags], 1))
         return raw if self.classes else self.means[-1] + self.scales[-1] * raw
 
@@ -75,16 +84,30 @@ def usual_steps(split: Split) -> int:
 
 
 def train_mlp(split: Split, trainer: pl.Trainer, seed: int, ckpt_path: Path | None = None) -> MLP:
-    rows, y = xt.Schema.infer(split.X).encode(split.X).float(), torch.tensor(split.y.to_numpy()).float()
+    rows, y = (
+        xt.Schema.infer(split.X).encode(split.X).float(),
+        torch.tensor(split.y.to_numpy()).float(),
+    )
     cells = torch.column_stack([rows, y])
     means = cells.nanmean(0).nan_to_num(0.0)
     scales = (cells - means).square().nanmean(0).sqrt()
-    levels = [len(column.cat.categories) if column.dtype == "category" else 0 for _, column in split.X.items()]
+    levels = [
+        len(column.cat.categories) if column.dtype == "category" else 0
+        for _, column in split.X.items()
+    ]
     torch.manual_seed(seed)
-    net = MLP(levels, means.tolist(), scales.where(scales > 0, 1.0).tolist(), len(split.classes or ()), [128, 128, 64])
+    net = MLP(
+        levels,
+        means.tolist(),
+        scales.where(scales > 0, 1.0).tolist(),
+        len(split.classes or ()),
+        [128, 128, 64],
+    )
     # Each process of a DDP run draws its own batches, and takes each from the tensors in one step.
     order = RandomSampler(rows, generator=torch.Generator().manual_seed(seed + trainer.global_rank))
-    batches = DataLoader(TensorDataset(rows, y), sampler=BatchSampler(order, _BATCH, False), batch_size=None)
+    batches = DataLoader(
+        TensorDataset(rows, y), sampler=BatchSampler(order, _BATCH, False), batch_size=None
+    )
     trainer.fit(net, batches, ckpt_path=ckpt_path)
     return net.eval()
 
@@ -94,9 +117,16 @@ def train_trees(kind: str, split: Split, seed: int) -> Any:
     if kind == "xgboost":
         import xgboost  # Only this teacher needs it
 
-        options = {"max_depth": 6, "learning_rate": 0.1, "enable_categorical": True, "random_state": seed}
+        options = {
+            "max_depth": 6,
+            "learning_rate": 0.1,
+            "enable_categorical": True,
+            "random_state": seed,
+        }
         return getattr(xgboost, f"XGB{task}")(n_estimators=300, **options).fit(split.X, split.y)
-    forest = getattr(ensemble, f"RandomForest{task}")(100, min_samples_leaf=5, max_features=0.5, random_state=seed)
+    forest = getattr(ensemble, f"RandomForest{task}")(
+        100, min_samples_leaf=5, max_features=0.5, random_state=seed
+    )
     codes = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
     text = split.X.select_dtypes("category").columns.tolist()
     steps = compose.make_column_transformer((codes, text), remainder="passthrough")
@@ -120,13 +150,19 @@ def saved_file(experiment: Experiment) -> Path:
 
 def load(experiment: Experiment) -> Any:
     if not (path := saved_file(experiment)).exists():
-        raise xt.InputError(f"There is no teacher {path}. Run trainers.teacher with the same options first.")
+        raise xt.InputError(
+            f"There is no teacher {path}. Run trainers.teacher with the same options first."
+        )
     for name, value in json.loads(path.with_suffix(".json").read_text()).items():
         if value != experiment.origin[name]:
             raise xt.InputError(
                 f"{path} was trained with --{name} {value}. Pass the same, or run trainers.teacher again."
             )
-    return MLP.load_from_checkpoint(path, map_location="cpu") if experiment.teacher == "mlp" else joblib.load(path)
+    return (
+        MLP.load_from_checkpoint(path, map_location="cpu")
+        if experiment.teacher == "mlp"
+        else joblib.load(path)
+    )
 
 
 def run(experiment: Experiment) -> None:
@@ -134,7 +170,9 @@ def run(experiment: Experiment) -> None:
     split, path = experiment.split(), saved_file(experiment)
     if experiment.teacher == "mlp":
         steps = experiment.steps or usual_steps(split)
-        trainer = experiment.lightning("teacher", max_steps=steps, use_distributed_sampler=False, log_every_n_steps=1)
+        trainer = experiment.lightning(
+            "teacher", max_steps=steps, use_distributed_sampler=False, log_every_n_steps=1
+        )
         teacher = train_mlp(split, trainer, experiment.seed, experiment.resumed("teacher"))
         trainer.save_checkpoint(path)
         if not trainer.is_global_zero:

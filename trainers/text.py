@@ -19,24 +19,36 @@ from trainers.run import Run, log_results, option, parsed, read_csv, require_col
 
 @dataclass(kw_only=True)
 class Options(Run):
-    data: str = option("A CSV file. Its column `split` says train or dev; without one, a fifth is set aside.")
+    data: str = option(
+        "A CSV file. Its column `split` says train or dev; without one, a fifth is set aside."
+    )
     text: str = option("The column of sentences.", "sentence")
     label: str = option("The column to predict.", "label")
     classes: list[str] | None = option("Names for the sorted labels.", None)
-    model: str = option("The name or folder of a Hugging Face model.", "distilbert/distilbert-base-uncased")
-    steps: int = option("Training steps. With 0, a model that is trained already is explained as it is.", 600)
+    model: str = option(
+        "The name or folder of a Hugging Face model.", "distilbert/distilbert-base-uncased"
+    )
+    steps: int = option(
+        "Training steps. With 0, a model that is trained already is explained as it is.", 600
+    )
     batch_size: int = option("Sentences a step and process.", 32)
     learning_rate: float = option("The peak rate.", 5e-5)
     max_length: int = option("The most tokens that are read.", 128)
     examples: list[str] = option("Sentences that each get a report.", [])
-    anova: dict[str, Any] = option("Keywords of WordANOVA, as in --anova.min_count 5.", {}, [xt.WordANOVA])
+    anova: dict[str, Any] = option(
+        "Keywords of WordANOVA, as in --anova.min_count 5.", {}, [xt.WordANOVA]
+    )
 
 
 def load_classifier(name: str, **options: Any) -> tuple[Any, Any]:
     try:
-        return AutoModelForSequenceClassification.from_pretrained(name, **options), AutoTokenizer.from_pretrained(name)
+        return AutoModelForSequenceClassification.from_pretrained(
+            name, **options
+        ), AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        raise xt.InputError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}") from error
+        raise xt.InputError(
+            f"Cannot load the model {name!r}: {str(error).splitlines()[0]}"
+        ) from error
 
 
 class FineTuning(pl.LightningModule):
@@ -50,7 +62,9 @@ class FineTuning(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return warm_then_cool(torch.optim.AdamW(self.parameters(), self.learning_rate), self.trainer)
+        return warm_then_cool(
+            torch.optim.AdamW(self.parameters(), self.learning_rate), self.trainer
+        )
 
 
 def split(options: Options) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
@@ -64,9 +78,14 @@ def split(options: Options) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
         raise xt.InputError(
             f"{options.label!r} has {len(labels.cat.categories)} labels. It needs two or more, and --classes as many."
         )
-    frame = pd.DataFrame({"text": table[options.text], "y": labels.cat.codes.astype(int)})[labels.notna()]
+    frame = pd.DataFrame({"text": table[options.text], "y": labels.cat.codes.astype(int)})[
+        labels.notna()
+    ]
     if "split" in table:
-        train, dev = (frame[table["split"][frame.index].isin(names)] for names in (["train"], ["dev", "validation"]))
+        train, dev = (
+            frame[table["split"][frame.index].isin(names)]
+            for names in (["train"], ["dev", "validation"])
+        )
     else:
         train = frame.drop((dev := frame.sample(frac=0.2, random_state=options.seed)).index)
     if not (len(train) and len(dev)):
@@ -80,7 +99,10 @@ def run(options: Options) -> None:
     """Fine-tune a text classifier, then find the words and pairs that it uses, and explain some sentences."""
     pl.seed_everything(options.seed, verbose=False)
     train, dev, classes = split(options)
-    names = {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
+    names = {
+        "id2label": dict(enumerate(classes)),
+        "label2id": {name: i for i, name in enumerate(classes)},
+    }
     model, tokenizer = load_classifier(
         options.model,
         **{**names, "ignore_mismatched_sizes": True, "problem_type": "single_label_classification"}
@@ -88,21 +110,27 @@ def run(options: Options) -> None:
         else {},
     )
     if model.config.num_labels != len(classes):
-        raise xt.InputError(f"The model has {model.config.num_labels} classes, and {options.data} has {len(classes)}.")
+        raise xt.InputError(
+            f"The model has {model.config.num_labels} classes, and {options.data} has {len(classes)}."
+        )
     if (own := [str(model.config.id2label[i]).casefold() for i in range(len(classes))]) != (
         folded := [name.casefold() for name in classes]
     ):
         if sorted(own) == sorted(folded):
             dev = dev.assign(y=[own.index(folded[code]) for code in dev["y"]])
         else:
-            print(f"The labels {classes} are taken for the model's {own}. If not, rename them with --classes.")
+            print(
+                f"The labels {classes} are taken for the model's {own}. If not, rename them with --classes."
+            )
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     length = min(options.max_length, tokenizer.model_max_length)
 
     def collate(rows: list[tuple[str, int]]) -> dict[str, Tensor]:
         texts, labels = zip(*rows, strict=True)
-        tokens = tokenizer(list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+        tokens = tokenizer(
+            list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt"
+        )
         return {**tokens, "labels": torch.tensor(labels)}
 
     def batches(frame: pd.DataFrame, shuffle: bool) -> DataLoader[Any]:
@@ -111,7 +139,9 @@ def run(options: Options) -> None:
 
     (out := Path(options.out)).mkdir(parents=True, exist_ok=True)
     if options.steps:
-        trainer = options.fit("text", FineTuning(model, options.learning_rate), batches(train, True), options.steps)
+        trainer = options.fit(
+            "text", FineTuning(model, options.learning_rate), batches(train, True), options.steps
+        )
     else:
         trainer = options.lightning("text")
     if not trainer.is_global_zero:
@@ -121,19 +151,30 @@ def run(options: Options) -> None:
         part.save_pretrained(out / "model")
     with torch.no_grad():
         logits = [
-            model(**{key: own.to(model.device) for key, own in batch.items()}).logits for batch in batches(dev, False)
+            model(**{key: own.to(model.device) for key, own in batch.items()}).logits
+            for batch in batches(dev, False)
         ]
     anova = xt.WordANOVA(model, tokenizer, train["text"], **{"max_length": length, **options.anova})
     screening, copy = anova.screen(), anova.fit(held_out=dev["text"])
-    predictions = {"model": torch.cat(logits).float().cpu().numpy(), "copy": copy.predict_proba(dev["text"])}
+    predictions = {
+        "model": torch.cat(logits).float().cpu().numpy(),
+        "copy": copy.predict_proba(dev["text"]),
+    }
     scores = {name: float((own.argmax(1) == dev["y"]).mean()) for name, own in predictions.items()}
     figures = {"words": xt.plot(screening), "copy": xt.plot(copy)}
     log_results(trainer, {f"dev_accuracy/{name}": score for name, score in scores.items()}, figures)
     for name, figure in figures.items():
         figure.savefig(out / f"{name}.png")
-    print(screening, copy, f"Dev accuracy: {scores['model']:.3f}, and {scores['copy']:.3f} for the copy.", sep="\n")
+    print(
+        screening,
+        copy,
+        f"Dev accuracy: {scores['model']:.3f}, and {scores['copy']:.3f} for the copy.",
+        sep="\n",
+    )
     for number, sentence in enumerate(options.examples):
-        report = xt.explain_text(model, tokenizer, sentence, max_length=length, random_state=options.seed)
+        report = xt.explain_text(
+            model, tokenizer, sentence, max_length=length, random_state=options.seed
+        )
         print(f"\n{report}\nWrote {report.save(out / f'example_{number}')}.")
 
 

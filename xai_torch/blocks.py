@@ -32,7 +32,9 @@ def joined_each(parts: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
     first = next(parts)
     # Through writes in place, the backward pass would copy the whole gradient for each part.
     if len(first[0]) == count or any(own.requires_grad for own in first):
-        return [torch.cat(own) if len(own) > 1 else own[0] for own in zip(first, *parts, strict=True)]
+        return [
+            torch.cat(own) if len(own) > 1 else own[0] for own in zip(first, *parts, strict=True)
+        ]
     wholes, stop = [own.new_empty(count, *own.shape[1:]) for own in first], 0
     for part in chain([first], parts):
         start, stop = stop, stop + len(part[0])

@@ -53,12 +53,18 @@ def listing(items: Iterable[object], most: int = 20) -> str:
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name}={value!r} is not available. Choose from: {listing(map(repr, choices))}.")
+        raise InputError(
+            f"{name}={value!r} is not available. Choose from: {listing(map(repr, choices))}."
+        )
 
 
 def require_count(name: str, value: object, least: int, most: int | None = None) -> None:
     whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not (whole and isinstance(value, Real) and least <= float(value) <= (float("inf") if most is None else most)):
+    if not (
+        whole
+        and isinstance(value, Real)
+        and least <= float(value) <= (float("inf") if most is None else most)
+    ):
         span = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
         raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
 
@@ -67,6 +73,8 @@ def require_number(name: str, value: object, interval: str) -> None:
     """Require a number in an interval written the usual way, such as `(0, 1]`."""
     low, high = map(float, interval[1:-1].split(","))
     number = float(value) if isinstance(value, Real) else float("nan")
-    on_closed_end = (interval[0] == "[" and number == low) or (interval[-1] == "]" and number == high)
+    on_closed_end = (interval[0] == "[" and number == low) or (
+        interval[-1] == "]" and number == high
+    )
     if not (low < number < high or on_closed_end):
         raise InputError(f"{name} must be a number in {interval}, not {value!r}.")

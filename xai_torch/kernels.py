@@ -49,7 +49,9 @@ def inlined(function: _Function) -> _Function:
 
 
 def _trailing_zeros(context: Any, word: Any) -> Any:
-    return numba.int64(word), lambda context, builder, _, arguments: builder.cttz(*arguments, false_bit)
+    return numba.int64(word), lambda context, builder, _, arguments: builder.cttz(
+        *arguments, false_bit
+    )
 
 
 lowest_bit = cast(Callable[[Any], int], intrinsic(_trailing_zeros))
@@ -65,7 +67,9 @@ bit_count = cast(Callable[[Any], int], intrinsic(_population_count))
 def _check_signals(context: Any) -> Any:
     def generate(context: Any, builder: Any, *_: Any) -> None:
         python = context.get_python_api(builder)
-        check = get_or_insert_function(builder.module, ir.FunctionType(ir.IntType(32), []), "PyErr_CheckSignals")
+        check = get_or_insert_function(
+            builder.module, ir.FunctionType(ir.IntType(32), []), "PyErr_CheckSignals"
+        )
         lock = python.gil_ensure()
         status = builder.call(check, [])
         python.gil_release(lock)
@@ -86,8 +90,12 @@ def shared_out(work: Callable[[slice], object], count: int, nanoseconds_each: fl
     """
     nanoseconds = count * nanoseconds_each
     threads = max(1, min(torch.get_num_threads(), count, int(nanoseconds / _THREAD_NANOSECONDS)))
-    piece_count = max(1, min(count, threads * math.ceil(nanoseconds / threads / _PIECE_NANOSECONDS)))
-    pieces = [slice(*ends) for ends in pairwise(count * i // piece_count for i in range(piece_count + 1))]
+    piece_count = max(
+        1, min(count, threads * math.ceil(nanoseconds / threads / _PIECE_NANOSECONDS))
+    )
+    pieces = [
+        slice(*ends) for ends in pairwise(count * i // piece_count for i in range(piece_count + 1))
+    ]
     if threads == 1:
         for piece in pieces:
             work(piece)

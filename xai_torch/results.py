@@ -32,8 +32,13 @@ def cautions_of(schema: Schema, rows: Tensor) -> list[str]:
             level = feature.decode(cells[i, j])
             is_blank[i, j] = isinstance(level, str) and not level.strip()
             shown = repr(level[:_SHOWN_CHARACTERS] if isinstance(level, str) else level)
-            sentences[i].append(f"Column {feature.name!r} has the value {shown}, which is unknown to the model.")
-    return [_EMPTY_ROW if is_empty else " ".join(row) for row, is_empty in zip(sentences, is_blank.all(1), strict=True)]
+            sentences[i].append(
+                f"Column {feature.name!r} has the value {shown}, which is unknown to the model."
+            )
+    return [
+        _EMPTY_ROW if is_empty else " ".join(row)
+        for row, is_empty in zip(sentences, is_blank.all(1), strict=True)
+    ]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,11 +84,18 @@ class LocalResult(ABC):
         notes = [f"Note: {printable(note)}" for note in self.notes]
         if self.rows.ndim == 1:
             return printable_lines("\n".join([self._detached()._with_caution(), *notes]))
-        blocks = [f"Row {i}\n{row._with_caution()}" for i, row in enumerate(self._detached()[:_PRINTED_ROWS])]
+        blocks = [
+            f"Row {i}\n{row._with_caution()}"
+            for i, row in enumerate(self._detached()[:_PRINTED_ROWS])
+        ]
         if len(self) > _PRINTED_ROWS:
             blocks.append(f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}")
-            if cautioned := [i for i, caution in enumerate(self.caution) if caution and i >= _PRINTED_ROWS]:
-                blocks.append(f"Caution: of those, these have an unknown level or no value: {listing(cautioned)}.")
+            if cautioned := [
+                i for i, caution in enumerate(self.caution) if caution and i >= _PRINTED_ROWS
+            ]:
+                blocks.append(
+                    f"Caution: of those, these have an unknown level or no value: {listing(cautioned)}."
+                )
         return printable_lines("\n\n".join([*(blocks or ["No rows."]), *notes]))
 
     def __repr__(self) -> str:
@@ -119,7 +131,9 @@ class LocalResult(ABC):
         }
 
     def _detached(self) -> Self:
-        parts: dict[str, Any] = {name: own.detach() for name, own in self._per_row().items() if isinstance(own, Tensor)}
+        parts: dict[str, Any] = {
+            name: own.detach() for name, own in self._per_row().items() if isinstance(own, Tensor)
+        }
         return replace(self, **parts)
 
     def _as_batch(self) -> Self:
@@ -137,9 +151,17 @@ class LocalResult(ABC):
         """A line for each row and feature. A column `[n]` repeats over a row's features."""
         n, d = self.rows.shape
         codes = zip(self.schema.features, self.rows.cpu().numpy().T, strict=True)
-        values = [column_of(feature, own, np.int64 if feature.whole else None) for feature, own in codes]
+        values = [
+            column_of(feature, own, np.int64 if feature.whole else None) for feature, own in codes
+        ]
         cells = np.stack([column.to_numpy(object) for column in values], 1).ravel()
-        index = {"row": np.repeat(np.arange(n), d), "feature": self.feature_names * n, "feature_value": cells}
-        numbers = {name: (c if c.ndim == 2 else c[:, None].expand(n, d)) for name, c in columns.items()}
+        index = {
+            "row": np.repeat(np.arange(n), d),
+            "feature": self.feature_names * n,
+            "feature_value": cells,
+        }
+        numbers = {
+            name: (c if c.ndim == 2 else c[:, None].expand(n, d)) for name, c in columns.items()
+        }
         flat = {name: torch.flatten(column).cpu().numpy() for name, column in numbers.items()}
         return pd.DataFrame({**index, "target": np.repeat(self.target, d), **flat})

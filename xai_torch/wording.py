@@ -47,14 +47,20 @@ def ranked(
     lines = sorted(zip(names, values, errors, strict=True), key=lambda line: -abs(line[1]))
     if len(lines) <= most + 1:
         return lines
-    return [*lines[:most], (f"{len(lines) - most:,} others", sum(line[1] for line in lines[most:]), 0.0)]
+    return [
+        *lines[:most],
+        (f"{len(lines) - most:,} others", sum(line[1] for line in lines[most:]), 0.0),
+    ]
 
 
 def table(lines: Sequence[tuple[str, str, str]]) -> str:
     """Indented lines of a name, a number and a remark, in columns."""
     lines = [(printable(name), value, printable(rest)) for name, value, rest in lines]
     name_width, number_width = (max((len(line[i]) for line in lines), default=0) for i in (0, 1))
-    return "\n".join(f"  {name:<{name_width}}   {value:>{number_width}} {rest}".rstrip() for name, value, rest in lines)
+    return "\n".join(
+        f"  {name:<{name_width}}   {value:>{number_width}} {rest}".rstrip()
+        for name, value, rest in lines
+    )
 
 
 def board_tag(group: str, rank: int, name: str) -> str:

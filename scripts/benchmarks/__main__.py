@@ -32,7 +32,12 @@ MODULES = {**RACES, "profiles": "profiles", "waits": "waits", "growth": "growth"
 
 def show(cells: list[str], is_header: bool = False) -> None:
     print(
-        "\n" * is_header + "| " + " | ".join(cells) + " |" + ("\n" + "|---" * len(cells) + "|") * is_header, flush=True
+        "\n" * is_header
+        + "| "
+        + " | ".join(cells)
+        + " |"
+        + ("\n" + "|---" * len(cells) + "|") * is_header,
+        flush=True,
     )
 
 
@@ -55,10 +60,15 @@ def run(job: str, flags: argparse.Namespace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"Some of: {', '.join(MODULES)}.")
-    parser.add_argument("--device", default="cpu", help="For our side, and for a net that a peer calls.")
+    parser.add_argument(
+        "--device", default="cpu", help="For our side, and for a net that a peer calls."
+    )
     parser.add_argument("--threads", type=int, default=1, help="For both sides; 1 unless given.")
     parser.add_argument(
-        "--data", type=Path, default=os.environ.get("XAI_TORCH_DATA", "data"), help="Holds the public tables."
+        "--data",
+        type=Path,
+        default=os.environ.get("XAI_TORCH_DATA", "data"),
+        help="Holds the public tables.",
     )
     parser.add_argument("--alone", choices=["first", "later"], help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -73,7 +83,9 @@ def main() -> int:
     except InputError as error:
         parser.error(str(error))
     # A process for each job, so that its threads and its memory are its own.
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(flags.threads))
+    threads = dict.fromkeys(
+        ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(flags.threads)
+    )
     command = [
         sys.executable,
         "-m",
@@ -84,7 +96,9 @@ def main() -> int:
     ]
     jobs = [job for job in MODULES if job in (flags.jobs or MODULES)]
     runs = [
-        subprocess.run([*command, job, "--alone", "later" if i else "first"], env=os.environ | threads)
+        subprocess.run(
+            [*command, job, "--alone", "later" if i else "first"], env=os.environ | threads
+        )
         for i, job in enumerate(jobs)
     ]
     return int(any(own.returncode for own in runs))

@@ -30,7 +30,10 @@ def screening(setting: Setting) -> Iterator[Race]:
     """Each side takes the fewest rows that bring it within 0.01 of the best mean AUROC that both can reach."""
     tables = [function.table(20_000, 0).to_numpy() for function in FUNCTIONS.values()]
     cases = [(mlp(own[:, :-1], own[:, -1], 2000).to(setting.device), own[:, :-1]) for own in tables]
-    truths = [[(f"x{i + 1}", f"x{j + 1}") in function.pairs for i, j in _PAIRS] for function in FUNCTIONS.values()]
+    truths = [
+        [(f"x{i + 1}", f"x{j + 1}") in function.pairs for i, j in _PAIRS]
+        for function in FUNCTIONS.values()
+    ]
 
     def scores(scorer: Scorer, rows: int) -> list[Any]:
         return [scorer(net, x, rows) for net, x in cases]
@@ -48,13 +51,22 @@ def screening(setting: Setting) -> Iterator[Race]:
         (named("interpret-core", "FAST"), _fast, doubling[6:]),
         (named("shapiq"), _shapiq, doubling[:4]),
     ):
-        level = min(max(quality(scorer, rows) for rows in ladder), quality(_secants, 2048)) - _NEARLY
+        level = (
+            min(max(quality(scorer, rows) for rows in ladder), quality(_secants, 2048)) - _NEARLY
+        )
         sizes = [
             first_to_reach(level, partial(quality, own), steps)
             for own, steps in ((_secants, doubling), (scorer, ladder))
         ]
         sides = partial(scores, _secants, sizes[0]), partial(scores, scorer, sizes[1])
-        yield Race("Pair screening, MLPs of F1 to F10, at equal AUROC", peer, *sides, partial(agreement, sizes), 4, 20)
+        yield Race(
+            "Pair screening, MLPs of F1 to F10, at equal AUROC",
+            peer,
+            *sides,
+            partial(agreement, sizes),
+            4,
+            20,
+        )
 
 
 def _secants(net: nn.Module, x: Array, rows: int) -> Any:
@@ -65,24 +77,37 @@ def _secants(net: nn.Module, x: Array, rows: int) -> Any:
 def _fast(net: nn.Module, x: Array, rows: int) -> Any:
     """The main effects come from least squares on hinges, which is far quicker than boosting them."""
     x, y = x[:rows], OnArrays(net)(x[:rows])
-    hinges = np.maximum(x[..., None] - np.quantile(x, np.linspace(0, 0.875, 8), axis=0).T, 0).reshape(rows, -1)
+    hinges = np.maximum(
+        x[..., None] - np.quantile(x, np.linspace(0, 0.875, 8), axis=0).T, 0
+    ).reshape(rows, -1)
     hinges -= hinges.mean(0)
     additive = y.mean() + hinges @ np.linalg.solve(hinges.T @ hinges, hinges.T @ y)
     strengths = dict(
-        measure_interactions(x, y, init_score=additive, feature_types=["continuous"] * 10, objective="rmse")
+        measure_interactions(
+            x, y, init_score=additive, feature_types=["continuous"] * 10, objective="rmse"
+        )
     )
     return [strengths[pair] for pair in _PAIRS]
 
 
 def _shapiq(net: nn.Module, x: Array, rows: int) -> Any:
-    explainer = shapiq.TabularExplainer(OnArrays(net), x[-256:], index="SII", sample_size=4, random_state=0)
+    explainer = shapiq.TabularExplainer(
+        OnArrays(net), x[-256:], index="SII", sample_size=4, random_state=0
+    )
     found = [explainer.explain(row, budget=256) for row in x[:rows]]
     return np.square([[own[pair] for pair in _PAIRS] for own in found]).mean(0)
 
 
 def california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
-    split = Experiment(data=str(setting.data / "california_housing.csv"), label="median_house_value").split()
-    options = {"max_depth": 6, "learning_rate": 0.1, "enable_categorical": True, "n_jobs": setting.threads}
+    split = Experiment(
+        data=str(setting.data / "california_housing.csv"), label="median_house_value"
+    ).split()
+    options = {
+        "max_depth": 6,
+        "learning_rate": 0.1,
+        "enable_categorical": True,
+        "n_jobs": setting.threads,
+    }
     teacher = xgboost.XGBRegressor(n_estimators=300, **options).fit(split.X, split.y)
     return split, teacher, xt.wrap(teacher, split.X, device=setting.device)
 
@@ -100,7 +125,12 @@ def copy(setting: Setting) -> Iterator[Race]:
         )
 
     def theirs(rounds: int) -> Any:
-        quick = {"outer_bags": 1, "smoothing_rounds": 0, "interaction_smoothing_rounds": 0, "validation_size": 0}
+        quick = {
+            "outer_bags": 1,
+            "smoothing_rounds": 0,
+            "interaction_smoothing_rounds": 0,
+            "validation_size": 0,
+        }
         ebm = ExplainableBoostingRegressor(
             interactions=36, learning_rate=0.25, max_rounds=rounds, n_jobs=setting.threads, **quick
         )
@@ -109,8 +139,12 @@ def copy(setting: Setting) -> Iterator[Race]:
     def fidelity(predicted: Any) -> float:
         return float(r2_score(teacher.predict(split.X_test), predicted))
 
-    steps = first_to_reach(level, lambda own: fidelity(ours(own)), [375, 500, 750, 1000, 1500, 2000, 3000, 6000])
-    rounds = first_to_reach(level, lambda own: fidelity(theirs(own)), [5, 7, 10, 15, 20, 30, 50, 100, 200, 500])
+    steps = first_to_reach(
+        level, lambda own: fidelity(ours(own)), [375, 500, 750, 1000, 1500, 2000, 3000, 6000]
+    )
+    rounds = first_to_reach(
+        level, lambda own: fidelity(theirs(own)), [5, 7, 10, 15, 20, 30, 50, 100, 200, 500]
+    )
 
     def agreement(own: Any, other: Any) -> str:
         finding = f"R² {fidelity(own):.3f} in {steps:,} steps; the peer's {fidelity(other):.3f} in {rounds} rounds"
@@ -118,5 +152,11 @@ def copy(setting: Setting) -> Iterator[Race]:
 
     sides = partial(ours, steps), partial(theirs, rounds)
     yield Race(
-        "NIM fit, California, at equal fidelity", named("interpret-core", "EBM"), *sides, agreement, 1, 5, box.core
+        "NIM fit, California, at equal fidelity",
+        named("interpret-core", "EBM"),
+        *sides,
+        agreement,
+        1,
+        5,
+        box.core,
     )

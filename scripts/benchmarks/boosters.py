@@ -29,7 +29,11 @@ def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
     for name in X.select_dtypes(exclude="number"):
         X[name] = X[name].astype("category").cat.codes
     X = X.astype(float)
-    options: dict[str, Any] = {"n_estimators": _TREES, "learning_rate": 0.1, "n_jobs": setting.threads}
+    options: dict[str, Any] = {
+        "n_estimators": _TREES,
+        "learning_rate": 0.1,
+        "n_jobs": setting.threads,
+    }
     yield "XGBoost of depth 6", xgboost.XGBClassifier(max_depth=6, **options).fit(X, y), X
     yield "LightGBM of 31 leaves", lightgbm.LGBMClassifier(verbose=-1, **options).fit(X, y), X
 
@@ -71,13 +75,17 @@ def _ours(model: Any, X: pd.DataFrame, count: int, scale: str, device: str) -> A
 
 
 def _probability_mode(model: Any, X: pd.DataFrame, count: int) -> Array:
-    explainer = shap.TreeExplainer(model, X, feature_perturbation="interventional", model_output="probability")
+    explainer = shap.TreeExplainer(
+        model, X, feature_perturbation="interventional", model_output="probability"
+    )
     return np.asarray(explainer.shap_values(X[:count], check_additivity=False))
 
 
 def _contributions(model: Any, rows: pd.DataFrame) -> Array:
     if isinstance(model, xgboost.XGBModel):
-        return np.asarray(model.get_booster().predict(xgboost.DMatrix(rows), pred_contribs=True))[:, :-1]
+        return np.asarray(model.get_booster().predict(xgboost.DMatrix(rows), pred_contribs=True))[
+            :, :-1
+        ]
     return np.asarray(model.predict(rows, pred_contrib=True))[:, :-1]
 
 
@@ -92,4 +100,6 @@ def _log_odds(model: Any, rows: Array) -> Array:
 
 def _errors(truth: Array, allowed: float, ours: Array, theirs: Array) -> str:
     error, peers = (relative_error(values[: len(truth)], truth) for values in (ours, theirs))
-    return agreed(error < allowed, f"Error {error:.1%} against all of the data; the peer's {peers:.0%}")
+    return agreed(
+        error < allowed, f"Error {error:.1%} against all of the data; the peer's {peers:.0%}"
+    )

@@ -16,7 +16,9 @@ from scripts.benchmarks.samples import table
 def forward(setting: Setting) -> Iterator[Race]:
     (x, y), (rows, _) = table(10_000, 20), table(20_000, 20, 1)
     booster = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads)
-    forest = RandomForestRegressor(100, max_depth=10, max_features=0.3, random_state=0, n_jobs=setting.threads)
+    forest = RandomForestRegressor(
+        100, max_depth=10, max_features=0.3, random_state=0, n_jobs=setting.threads
+    )
 
     def agreement(ours: Any, theirs: Any) -> str:
         gap = np.abs(ours - theirs).max() / theirs.std()
@@ -27,5 +29,12 @@ def forward(setting: Setting) -> Iterator[Race]:
         agreed(not box.on_host, "the model was not lowered")
         job = f"Forward pass, 100 trees of depth {depth}, 20,000 rows"
         yield Race(
-            job, named(peer), partial(box.predict, rows), partial(model.predict, rows), agreement, 1, 3, box.core
+            job,
+            named(peer),
+            partial(box.predict, rows),
+            partial(model.predict, rows),
+            agreement,
+            1,
+            3,
+            box.core,
         )

@@ -18,7 +18,11 @@ def growth(setting: Setting) -> Iterator[list[str]]:
     @cache
     def net(d: int) -> tuple[xt.BlackBox, Any, Any]:
         x, y = table(200_000 if d == 20 else 5000, d)
-        return xt.wrap(mlp(x, labels(y), 200), x[:2000], output="logit", device=setting.device), x, labels(y)
+        return (
+            xt.wrap(mlp(x, labels(y), 200), x[:2000], output="logit", device=setting.device),
+            x,
+            labels(y),
+        )
 
     @cache
     def trees(leaves: int, single: bool) -> tuple[xt.BlackBox, Any]:
@@ -57,7 +61,10 @@ def growth(setting: Setting) -> Iterator[list[str]]:
         box, x, y = net(d)
         return lambda: kind(box, x[:calibration], y[:calibration]).explain(x[-rows:])
 
-    local, fast = partial(calibrated, xt.CalibratedExplainer), partial(calibrated, xt.FastCalibratedExplainer)
+    local, fast = (
+        partial(calibrated, xt.CalibratedExplainer),
+        partial(calibrated, xt.FastCalibratedExplainer),
+    )
     cases: list[tuple[str, Callable[..., Work], dict[str, int]]] = [
         ("Shapley, MLP", shapley, {"rows": 30, "d": 20}),
         ("Shapley, boosted trees", tree_shapley, {"rows": 2000, "leaves": 6400}),
@@ -68,14 +75,25 @@ def growth(setting: Setting) -> Iterator[list[str]]:
         ("Fast calibrated, with its set-up", fast, {"rows": 10_000, "d": 20, "calibration": 2000}),
     ]
     nouns = {"d": "features", "calibration": "calibration rows"}
-    yield ["Job", "From", "Time", "At ten times that", "Time grows", "Memory added", "Of that, the result"]
+    yield [
+        "Job",
+        "From",
+        "Time",
+        "At ten times that",
+        "Time grows",
+        "Memory added",
+        "Of that, the result",
+    ]
     for job, build, sizes in cases:
         for name, size in sizes.items():
             works = [build(**{name: size * factor}) for factor in (1, 10)]
             results = [_result_bytes(work()) for work in works]
             added = [peak - before for before, peak in map(peak_bytes, works)]
             times = list(map(seconds, works))
-            memory = ("{:.0f} to {:.0f} MB".format(*(own / 1e6 for own in pair)) for pair in (added, results))
+            memory = (
+                "{:.0f} to {:.0f} MB".format(*(own / 1e6 for own in pair))
+                for pair in (added, results)
+            )
             yield [
                 job,
                 f"{size:,} {nouns.get(name, name)}",

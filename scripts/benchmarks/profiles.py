@@ -34,10 +34,16 @@ def profiles(setting: Setting) -> Iterator[list[str]]:
     yield ["Job", "Tensor operations a call", "Where its time goes"]
     for job, work, parts in jobs:
         count, times = _operations(work)
-        shares = {part: sum(times[f"aten::{name}"] for name in names) for part, names in parts.items()}
+        shares = {
+            part: sum(times[f"aten::{name}"] for name in names) for part, names in parts.items()
+        }
         shares["Other operations"] = sum(times.values()) - sum(shares.values())
         shares["Python and compiled kernels"] = 1 - sum(times.values())
-        yield [job, f"{count:,.0f}", ". ".join(f"{part} {share:.0%}" for part, share in shares.items())]
+        yield [
+            job,
+            f"{count:,.0f}",
+            ". ".join(f"{part} {share:.0%}" for part, share in shares.items()),
+        ]
 
 
 def _operations(work: Callable[[], Any]) -> tuple[float, Counter[str]]:
@@ -49,7 +55,9 @@ def _operations(work: Callable[[], Any]) -> tuple[float, Counter[str]]:
         while (whole := time.perf_counter() - start) < 0.5:
             work()
             runs += 1
-    outermost = [own for own in profile.events() if _is_operation(own) and not _is_operation(own.cpu_parent)]
+    outermost = [
+        own for own in profile.events() if _is_operation(own) and not _is_operation(own.cpu_parent)
+    ]
     for event in outermost:
         times[event.name] += event.cpu_time_total / 1e6 / whole
     return len(outermost) / runs, times

@@ -17,7 +17,18 @@ import torch
 from torch import nn
 
 T = TypeVar("T")
-HEADER = ["Job", "Peer", "Ours", "Peer's", "Ratio", "Floor", "Goal", "In the model", "Peak memory", "Agreement"]
+HEADER = [
+    "Job",
+    "Peer",
+    "Ours",
+    "Peer's",
+    "Ratio",
+    "Floor",
+    "Goal",
+    "In the model",
+    "Peak memory",
+    "Agreement",
+]
 _SECONDS, _MOST_RUNS, _ROUNDS = 0.5, 500, 3
 
 
@@ -52,14 +63,26 @@ class Race:
     def line(self) -> list[str]:
         agreement = self.agreement(self.ours(), self.theirs())
         # In turns, so that a busy moment of the machine slows both.
-        rounds = [(seconds(self.ours), seconds(self.theirs) / self.peer_share) for _ in range(_ROUNDS)]
+        rounds = [
+            (seconds(self.ours), seconds(self.theirs) / self.peer_share) for _ in range(_ROUNDS)
+        ]
         ours, theirs = map(median, zip(*rounds, strict=True))
         share = "" if self.model is None else f"{share_inside(self.model, self.ours):.0%}"
         ratios = [
-            f"{own:,.0f}×" if own >= 10 else f"{own:.2g}×" * bool(own) for own in (theirs / ours, self.floor, self.goal)
+            f"{own:,.0f}×" if own >= 10 else f"{own:.2g}×" * bool(own)
+            for own in (theirs / ours, self.floor, self.goal)
         ]
         memory = f"{peak_bytes(self.ours)[1] / 1e9:.2f} GB"
-        return [self.job, self.peer, duration(ours), duration(theirs), *ratios, share, memory, agreement]
+        return [
+            self.job,
+            self.peer,
+            duration(ours),
+            duration(theirs),
+            *ratios,
+            share,
+            memory,
+            agreement,
+        ]
 
 
 class Disagreement(Exception):
@@ -129,7 +152,13 @@ def peak_bytes(work: Callable[[], Any]) -> tuple[float, float]:
 
 
 def duration(value: float) -> str:
-    return f"{value:,.0f} s" if value >= 100 else f"{value:.3g} s" if value >= 0.9995 else f"{value * 1000:.3g} ms"
+    return (
+        f"{value:,.0f} s"
+        if value >= 100
+        else f"{value:.3g} s"
+        if value >= 0.9995
+        else f"{value * 1000:.3g} ms"
+    )
 
 
 def _peak() -> int:

@@ -16,7 +16,9 @@ def table(rows: int, d: int, seed: int = 0) -> tuple[Array, Array]:
     """Normal features in float32, and a sum of single ones, products and waves."""
     x = np.random.default_rng(seed).normal(size=(rows, d)).astype(np.float32)
     slopes = np.random.default_rng(d).normal(size=d)
-    return x, (x @ slopes + (x * np.roll(x, 1, 1))[:, ::2].sum(1) + np.sin(2 * x[:, ::3]).sum(1)) / d**0.5
+    return x, (
+        x @ slopes + (x * np.roll(x, 1, 1))[:, ::2].sum(1) + np.sin(2 * x[:, ::3]).sum(1)
+    ) / d**0.5
 
 
 def labels(y: Array, seed: int = 0) -> Array:
@@ -28,7 +30,8 @@ def mlp(x: Array, y: Array, steps: int = 1000) -> nn.Module:
     torch.manual_seed(0)
     widths = [x.shape[1], *HIDDEN]
     net = nn.Sequential(
-        *(own for shape in pairwise(widths) for own in (nn.Linear(*shape), nn.ReLU())), nn.Linear(widths[-1], 1)
+        *(own for shape in pairwise(widths) for own in (nn.Linear(*shape), nn.ReLU())),
+        nn.Linear(widths[-1], 1),
     )
     rows, targets = torch.tensor(x).float(), torch.tensor(y).float()
     loss = nn.BCEWithLogitsLoss() if y.dtype.kind == "i" else nn.MSELoss()

@@ -38,9 +38,14 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
         return kernel.shap_values(rows, l1_reg=False, silent=True)
 
     truth = explainer(_TRUE_BUDGET, 99).explain(rows).values.cpu().numpy()
-    allowed, ladder = relative_error(theirs(), truth), [round(256 * 2 ** (k / 4)) for k in range(20)]
+    allowed, ladder = (
+        relative_error(theirs(), truth),
+        [round(256 * 2 ** (k / 4)) for k in range(20)],
+    )
     budget = first_to_reach(
-        -allowed, lambda own: -relative_error(explainer(own).explain(rows).values.cpu().numpy(), truth), ladder
+        -allowed,
+        lambda own: -relative_error(explainer(own).explain(rows).values.cpu().numpy(), truth),
+        ladder,
     )
 
     def agreement(ours: Any, values: Any) -> str:
@@ -52,7 +57,14 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
 
     job = f"Shapley, MLP, {d} features, {size} background row{'s' * (size > 1)}, {count} rows, at equal error"
     return Race(
-        job, named("shap", "Kernel"), partial(explainer(budget).explain, rows), theirs, agreement, floor, goal, net
+        job,
+        named("shap", "Kernel"),
+        partial(explainer(budget).explain, rows),
+        theirs,
+        agreement,
+        floor,
+        goal,
+        net,
     )
 
 
@@ -75,8 +87,17 @@ def tree_values(setting: Setting) -> Iterator[Race]:
     ):
         ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
         theirs = shap.TreeExplainer(model, background, feature_perturbation="interventional")
-        sides = partial(ours.explain, x[:count]), partial(theirs.shap_values, x[:count], check_additivity=False)
-        yield Race(f"Shapley, 100 background rows, {job}", named("shap", "Tree"), *sides, agreement, *targets)
+        sides = (
+            partial(ours.explain, x[:count]),
+            partial(theirs.shap_values, x[:count], check_additivity=False),
+        )
+        yield Race(
+            f"Shapley, 100 background rows, {job}",
+            named("shap", "Tree"),
+            *sides,
+            agreement,
+            *targets,
+        )
 
 
 def neighbour_values(setting: Setting) -> Iterator[Race]:
@@ -95,10 +116,19 @@ def neighbour_values(setting: Setting) -> Iterator[Race]:
 
 
 def _by_fits(model: OnArrays, data: Array, rows: Array) -> Array:
-    d, outputs, scale, values = data.shape[1], model(data).astype(float), data.std(0), np.zeros(rows.shape)
+    d, outputs, scale, values = (
+        data.shape[1],
+        model(data).astype(float),
+        data.std(0),
+        np.zeros(rows.shape),
+    )
     for known in map(np.array, product([False, True], repeat=d)):
         if known.any() and not known.all():
-            worth = KNeighborsRegressor(50).fit((data / scale)[:, known], outputs).predict((rows / scale)[:, known])
+            worth = (
+                KNeighborsRegressor(50)
+                .fit((data / scale)[:, known], outputs)
+                .predict((rows / scale)[:, known])
+            )
         else:
             worth = model(rows) if known.all() else np.full(len(rows), outputs.mean())
         values += worth[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))

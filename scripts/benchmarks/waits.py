@@ -31,7 +31,11 @@ def waits(setting: Setting) -> Iterator[list[str]]:
     rules, frame = xt.Rules.from_cnf(planted_cnf(100, 100, 2)), pd.DataFrame(x[:1]).add_prefix("x")
     with TemporaryDirectory() as out:
         jobs: list[tuple[str, Callable[[], object], str]] = [
-            ("One fast explanation: an MLP, 50 features, 2,000 calibration rows", partial(fast.explain, x[:1]), "1 ms"),
+            (
+                "One fast explanation: an MLP, 50 features, 2,000 calibration rows",
+                partial(fast.explain, x[:1]),
+                "1 ms",
+            ),
             ("The same row as a frame", partial(fast.explain, frame), "1 ms"),
             (
                 "Compiling 100 rules of two literals on 100 features",
@@ -43,7 +47,9 @@ def waits(setting: Setting) -> Iterator[list[str]]:
             ("A first Shapley value, in a new process", partial(python, "-c", _FIRST), ""),
             (
                 "`xai-torch demo`",
-                partial(python, "-m", "xai_torch", "demo", "--out", out, "--device", setting.device),
+                partial(
+                    python, "-m", "xai_torch", "demo", "--out", out, "--device", setting.device
+                ),
                 "60 s",
             ),
         ]

@@ -52,20 +52,34 @@ REAL: dict[str, Callable[[Path], Lines]] = {
 }
 
 parser = argparse.ArgumentParser("scripts/reproduce", description=__doc__)
-parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"Some of: {', '.join([*SYNTHETIC, *REAL])}.")
-parser.add_argument("--data", type=Path, default=os.environ.get("XAI_TORCH_DATA", "data"), help="The public tables.")
+parser.add_argument(
+    "tables", nargs="*", metavar="TABLE", help=f"Some of: {', '.join([*SYNTHETIC, *REAL])}."
+)
+parser.add_argument(
+    "--data", type=Path, default=os.environ.get("XAI_TORCH_DATA", "data"), help="The public tables."
+)
 flags = parser.parse_args()
 names = flags.tables or [*SYNTHETIC, *REAL]
 if unknown := [name for name in names if name not in SYNTHETIC and name not in REAL]:
     parser.error(f"there is no table {unknown[0]!r}. Choose from: {', '.join([*SYNTHETIC, *REAL])}")
 if REAL.keys() & names and (absent := tables.absent_files(flags.data)):
-    parser.error(f"{flags.data} lacks {', '.join(absent)}. Pass --data, or name some of: {', '.join(SYNTHETIC)}")
+    parser.error(
+        f"{flags.data} lacks {', '.join(absent)}. Pass --data, or name some of: {', '.join(SYNTHETIC)}"
+    )
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="pytorch_lightning")
-warnings.filterwarnings("ignore", "These columns move together|Autograd cannot see|Stochastic Optimizer")
+warnings.filterwarnings(
+    "ignore", "These columns move together|Autograd cannot see|Stochastic Optimizer"
+)
 for name in names:
     print(f"\n## {name}\n", flush=True)
-    for number, cells in enumerate(SYNTHETIC[name]() if name in SYNTHETIC else REAL[name](flags.data)):
-        print("| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
+    for number, cells in enumerate(
+        SYNTHETIC[name]() if name in SYNTHETIC else REAL[name](flags.data)
+    ):
+        print(
+            "| "
+            + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells)
+            + " |"
+        )
         print("|---" * len(cells) + "|\n" if number == 0 else "", end="", flush=True)

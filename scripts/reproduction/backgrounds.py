@@ -41,15 +41,26 @@ def over_all_rows(predict: Callable[[Array], Array], data: Array, count: int) ->
 
 
 def backgrounds(folder: Path) -> Iterator[list[Any]]:
-    yield ["Table", "Model", "Error by default", "Covered", "Error with `background=100`", "Covered"]
+    yield [
+        "Table",
+        "Model",
+        "Error by default",
+        "Covered",
+        "Error with `background=100`",
+        "Covered",
+    ]
     for table_name, model_name, model, X in _models(folder):
         box = xt.wrap(model, X)
         truth = over_all_rows(partial(_last_output, box), box.schema.encode(X).numpy(), _ROWS)
-        options: dict[str, Any] = {} if box.classes is None else {"scale": "probability", "target": box.classes[-1]}
+        options: dict[str, Any] = (
+            {} if box.classes is None else {"scale": "probability", "target": box.classes[-1]}
+        )
         cells = [table_name, model_name]
         # With 100 rows the coalitions add almost no error, so a smaller budget only saves time.
         for chosen in (options, options | {"background": 100, "budget": 256}):
-            explainers = (xt.LogicSHAP(box, X, **chosen, random_state=seed) for seed in range(_SEEDS))
+            explainers = (
+                xt.LogicSHAP(box, X, **chosen, random_state=seed) for seed in range(_SEEDS)
+            )
             runs = [explainer.explain(X[:_ROWS]) for explainer in explainers]
             errors = np.array([run.values.numpy() - truth for run in runs])
             error = (np.linalg.norm(errors, axis=-1) / np.linalg.norm(truth, axis=-1)).mean()
@@ -59,18 +70,37 @@ def backgrounds(folder: Path) -> Iterator[list[Any]]:
 
 
 def _models(folder: Path) -> Iterator[tuple[str, str, Any, pd.DataFrame]]:
-    for name, file, label in (("Adult", "adult.csv", "income"), ("German credit", "german_credit.csv", "credit_risk")):
+    for name, file, label in (
+        ("Adult", "adult.csv", "income"),
+        ("German credit", "german_credit.csv", "credit_risk"),
+    ):
         X, y = _table(folder / file, label)
-        yield name, "Boosted trees, the probability", HistGradientBoostingClassifier(random_state=0).fit(X, y), X
+        yield (
+            name,
+            "Boosted trees, the probability",
+            HistGradientBoostingClassifier(random_state=0).fit(X, y),
+            X,
+        )
     X, y = _table(folder / "california_housing.csv", "median_house_value")
     X = X.select_dtypes("number").fillna(0)
-    net = make_pipeline(StandardScaler(), MLPRegressor(hidden_layer_sizes=(64, 64), max_iter=20, random_state=0))
+    net = make_pipeline(
+        StandardScaler(), MLPRegressor(hidden_layer_sizes=(64, 64), max_iter=20, random_state=0)
+    )
     yield "California", "MLP", net.fit(X, y / 1e5), X
-    yield "California", "20 trees of full depth", RandomForestRegressor(20, random_state=0).fit(X, y), X
+    yield (
+        "California",
+        "20 trees of full depth",
+        RandomForestRegressor(20, random_state=0).fit(X, y),
+        X,
+    )
 
 
 def _table(path: Path, label: str) -> tuple[pd.DataFrame, Any]:
-    table = pd.read_csv(path).drop(columns="split", errors="ignore").sample(frac=1, random_state=0)[:_DATA_ROWS]
+    table = (
+        pd.read_csv(path)
+        .drop(columns="split", errors="ignore")
+        .sample(frac=1, random_state=0)[:_DATA_ROWS]
+    )
     X = table.drop(columns=label)
     return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category")), table[label]
 

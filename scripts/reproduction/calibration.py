@@ -25,7 +25,9 @@ _REGRESSIONS = {
 def _parts(X: Any, y: Any, seed: int) -> list[tuple[Any, Any]]:
     """Half of the rows to train, a quarter to calibrate and a quarter to test."""
     X, X_rest, y, y_rest = train_test_split(X, y, test_size=0.5, random_state=seed)
-    X_cal, X_test, y_cal, y_test = train_test_split(X_rest, y_rest, test_size=0.5, random_state=seed)
+    X_cal, X_test, y_cal, y_test = train_test_split(
+        X_rest, y_rest, test_size=0.5, random_state=seed
+    )
     return [(X, y), (X_cal, y_cal), (X_test, y_test)]
 
 
@@ -40,8 +42,13 @@ def coverage(folder: Path, splits: int = 10) -> Lines:
         figures = []
         for seed in range(splits):
             train, calibration, test = _parts(table.drop(columns=label), table[label], seed)
-            box = xt.wrap(ensemble.HistGradientBoostingRegressor(random_state=0).fit(*train), train[0])
-            runs = [xt.CalibratedExplainer(box, *calibration, **own).reliability(*test) for own in kinds.values()]
+            box = xt.wrap(
+                ensemble.HistGradientBoostingRegressor(random_state=0).fit(*train), train[0]
+            )
+            runs = [
+                xt.CalibratedExplainer(box, *calibration, **own).reliability(*test)
+                for own in kinds.values()
+            ]
             figures.append([(run.coverage, run.width) for run in runs])
         for kind, (share, width) in zip(kinds, np.array(figures, float).mean(0), strict=True):
             yield [name, kind, share, f"{width:,.1f}"]
@@ -57,16 +64,19 @@ def overconfidence(folder: Path) -> Lines:
     )
     steps = compose.make_column_transformer(text, remainder=preprocessing.StandardScaler())
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        net = pipeline.make_pipeline(steps, MLPClassifier((64, 64), max_iter=100, random_state=0)).fit(
-            X[:3000], y[:3000]
-        )
+        net = pipeline.make_pipeline(
+            steps, MLPClassifier((64, 64), max_iter=100, random_state=0)
+        ).fit(X[:3000], y[:3000])
     result = xt.CalibratedExplainer(net, *calibration).reliability(*test)
     yield [f"{result.n_rows:,}", result.error_before, result.error_after, result.chance]
 
 
 def agreement() -> Lines:
     yield ["Data", "Model", "`local`", "`factual`", "Fast", "Fast, over all rows"]
-    cancer, diabetes = datasets.load_breast_cancer(return_X_y=True), datasets.load_diabetes(return_X_y=True)
+    cancer, diabetes = (
+        datasets.load_breast_cancer(return_X_y=True),
+        datasets.load_diabetes(return_X_y=True),
+    )
     for name, data, kind, model in (
         ("Breast cancer", cancer, "Forest", ensemble.RandomForestClassifier(random_state=0)),
         ("Breast cancer", cancer, "Booster", ensemble.GradientBoostingClassifier(random_state=0)),
@@ -82,7 +92,12 @@ def agreement() -> Lines:
         train, calibration, (rows, _) = _parts(data[0], data[1], 0)
         box = xt.wrap(model.fit(*train), train[0])
         shap = xt.LogicSHAP(box, calibration[0]).explain(rows[:50]).values.numpy()
-        explainers: list[Any] = [xt.CalibratedExplainer(box, *calibration, method=own) for own in ("local", "factual")]
+        explainers: list[Any] = [
+            xt.CalibratedExplainer(box, *calibration, method=own) for own in ("local", "factual")
+        ]
         explainers.append(xt.FastCalibratedExplainer(box, *calibration))
-        found = [tuning.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap) for own in explainers]
+        found = [
+            tuning.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap)
+            for own in explainers
+        ]
         yield [name, kind, *(own["per_row"] for own in found), found[-1]["overall"]]

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from lightgbm import LGBMClassifier, LGBMRegressor
-from sklearn import compose, ensemble, impute, linear_model, neighbors, neural_network, pipeline, preprocessing, tree
+from sklearn import (
+    compose,
+    ensemble,
+    impute,
+    linear_model,
+    neighbors,
+    neural_network,
+    pipeline,
+    preprocessing,
+    tree,
+)
 from xgboost import XGBClassifier, XGBRegressor
 
 import xai_torch as xt
@@ -34,7 +44,11 @@ _FAMILIES: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "Random forest": (ensemble.RandomForestClassifier, ensemble.RandomForestRegressor, _FOREST),
     "XGBoost": (XGBClassifier, XGBRegressor, {"n_jobs": 1}),
     "LightGBM": (LGBMClassifier, LGBMRegressor, {"n_jobs": 1, "verbose": -1}),
-    "MLP": (neural_network.MLPClassifier, neural_network.MLPRegressor, {"max_iter": 100, "random_state": 0}),
+    "MLP": (
+        neural_network.MLPClassifier,
+        neural_network.MLPRegressor,
+        {"max_iter": 100, "random_state": 0},
+    ),
     "5 nearest neighbours": (neighbors.KNeighborsClassifier, neighbors.KNeighborsRegressor, {}),
     "Linear": (linear_model.LogisticRegression, linear_model.Ridge, {}),
 }
@@ -49,7 +63,9 @@ def labels(folder: Path) -> Lines:
             model = _fitted((classifier if has_classes else regressor)(**options), X[:end], y[:end])
             box = xt.wrap(model, X)
             trained, unseen = slice(end), slice(end, end + _FILE_ROWS)
-            for rows in [unseen, slice(-_SMALL_FILE_ROWS, None)] if len(X) > 2 * _FILE_ROWS else [unseen]:
+            for rows in (
+                [unseen, slice(-_SMALL_FILE_ROWS, None)] if len(X) > 2 * _FILE_ROWS else [unseen]
+            ):
                 counts.update(honest=1, alarms=bool(_refusal(box, X[rows], y[rows])))
             if "trained on" in _refusal(box, X[trained], y[trained]):
                 counts.update(found=1)
@@ -72,13 +88,19 @@ def _tables(folder: Path) -> Iterator[tuple[pd.DataFrame, "pd.Series[Any]", bool
         table = pd.read_csv(folder / f"{name}.csv").drop(columns=dropped)
         table = table.sample(frac=1, random_state=_SEED, ignore_index=True)
         y = table.pop(label)
-        yield table, pd.Series(pd.factorize(y, sort=True)[0]) if has_classes else (y - y.mean()) / y.std(), has_classes
+        yield (
+            table,
+            pd.Series(pd.factorize(y, sort=True)[0]) if has_classes else (y - y.mean()) / y.std(),
+            has_classes,
+        )
 
 
 def _fitted(head: Any, X: pd.DataFrame, y: Any) -> Any:
     encoder = preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
-    steps = compose.make_column_transformer((encoder, list(X.select_dtypes(exclude="number"))), remainder=numbers)
+    steps = compose.make_column_transformer(
+        (encoder, list(X.select_dtypes(exclude="number"))), remainder=numbers
+    )
     with warnings.catch_warnings(action="ignore"):
         return pipeline.make_pipeline(steps, head).fit(X, y)
 

@@ -29,54 +29,115 @@ def minimum() -> Lines:
         sizes = []
         for seed in range(5):
             X, y = datasets.make_classification(3000, 12, n_informative=8, random_state=seed)
-            model = tree.DecisionTreeClassifier(max_depth=depth, random_state=0).fit(X[_ROWS:], y[_ROWS:])
-            found = (xt.PAXp(model, X, search=search).explain(X[:_ROWS]) for search in ("local", "minimum"))
+            model = tree.DecisionTreeClassifier(max_depth=depth, random_state=0).fit(
+                X[_ROWS:], y[_ROWS:]
+            )
+            found = (
+                xt.PAXp(model, X, search=search).explain(X[:_ROWS])
+                for search in ("local", "minimum")
+            )
             sizes.append([reasons.mask.sum(1).numpy() for reasons in found])
         local, least = np.concatenate(sizes, 1)
-        yield [depth, f"{len(local):,}", f"{np.mean(local == least):.1%}", f"{local.mean():.2f}", f"{least.mean():.2f}"]
+        yield [
+            depth,
+            f"{len(local):,}",
+            f"{np.mean(local == least):.1%}",
+            f"{local.mean():.2f}",
+            f"{least.mean():.2f}",
+        ]
 
 
 def sampling() -> Lines:
     yield ["Data", "Rows", "Claims broken", "Mean size", "With the exact search"]
     jobs = {
-        "Breast cancer": (datasets.load_breast_cancer, tree.DecisionTreeClassifier, "predict_proba", "probability"),
-        "Digits": (datasets.load_digits, tree.DecisionTreeClassifier, "predict_proba", "probability"),
+        "Breast cancer": (
+            datasets.load_breast_cancer,
+            tree.DecisionTreeClassifier,
+            "predict_proba",
+            "probability",
+        ),
+        "Digits": (
+            datasets.load_digits,
+            tree.DecisionTreeClassifier,
+            "predict_proba",
+            "probability",
+        ),
         "Diabetes": (datasets.load_diabetes, tree.DecisionTreeRegressor, "predict", "value"),
     }
     for name, (load, kind, method, output) in jobs.items():
         X, y = load(return_X_y=True)
         model, rows = kind(max_depth=8, random_state=0).fit(X, y), X[:_ROWS]
-        exact, sampled = xt.PAXp(model, X), xt.PAXp(getattr(model, method), X, output=output).explain(rows)
+        exact, sampled = (
+            xt.PAXp(model, X),
+            xt.PAXp(getattr(model, method), X, output=output).explain(rows),
+        )
         broken = int((exact.precision(rows, sampled.mask) < sampled.precision).sum())
-        yield [name, len(rows), broken, *(f"{r.mask.sum() / len(rows):.2f}" for r in (sampled, exact.explain(rows)))]
+        yield [
+            name,
+            len(rows),
+            broken,
+            *(f"{r.mask.sum() / len(rows):.2f}" for r in (sampled, exact.explain(rows))),
+        ]
 
 
 def proofs() -> Lines:
     yield ["Data", "Model", "Rows", "Proved minimal", "Mean size", "Features"]
     models = {
-        "50 boosted trees of depth 4": ensemble.GradientBoostingClassifier(n_estimators=50, max_depth=4),
+        "50 boosted trees of depth 4": ensemble.GradientBoostingClassifier(
+            n_estimators=50, max_depth=4
+        ),
         "A forest of 100 trees of depth 6": ensemble.RandomForestClassifier(max_depth=6),
     }
-    tables = {"Breast cancer": datasets.load_breast_cancer, "Wine": datasets.load_wine, "Digits": datasets.load_digits}
+    tables = {
+        "Breast cancer": datasets.load_breast_cancer,
+        "Wine": datasets.load_wine,
+        "Digits": datasets.load_digits,
+    }
     for name, load in tables.items():
         X, y = load(return_X_y=True)
         rows = X[:: len(X) // (20 if name == "Digits" else 100)]
         for kind, model in models.items():
             reasons = xt.PAXp(model.set_params(random_state=0).fit(X, y), X, delta=1).explain(rows)
             proved = np.mean(reasons.minimality == "subset")
-            yield [name, kind, len(rows), f"{proved:.0%}", f"{reasons.mask.sum() / len(rows):.1f}", X.shape[1]]
+            yield [
+                name,
+                kind,
+                len(rows),
+                f"{proved:.0%}",
+                f"{reasons.mask.sum() / len(rows):.1f}",
+                X.shape[1],
+            ]
 
 
 def printed(folder: Path) -> Lines:
     """Widened reasons for a booster, judged on the 40% of each table that neither it nor the explainer has seen."""
-    yield ["Table", "Met by unseen rows", "Under 95% on them", "Beyond chance", "Mean precision", "Median coverage"]
+    yield [
+        "Table",
+        "Met by unseen rows",
+        "Under 95% on them",
+        "Beyond chance",
+        "Mean precision",
+        "Median coverage",
+    ]
     for name, (file, label, dropped) in _TABLES.items():
         table = pd.read_csv(folder / file).drop(columns=dropped).sample(frac=1, random_state=0)
-        y, X = table.pop(label), table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
+        y, X = (
+            table.pop(label),
+            table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category")),
+        )
         is_regression, split = name == "California", int(0.6 * len(X))
-        kind = ensemble.HistGradientBoostingRegressor if is_regression else ensemble.HistGradientBoostingClassifier
-        model, unseen = kind(max_iter=50, random_state=0).fit(X[:split], y[:split]), X[split + _WIDENED_ROWS :]
-        report = xt.explain(model, X[:split], rows=X[split : split + _WIDENED_ROWS], methods=["reasons"])
+        kind = (
+            ensemble.HistGradientBoostingRegressor
+            if is_regression
+            else ensemble.HistGradientBoostingClassifier
+        )
+        model, unseen = (
+            kind(max_iter=50, random_state=0).fit(X[:split], y[:split]),
+            X[split + _WIDENED_ROWS :],
+        )
+        report = xt.explain(
+            model, X[:split], rows=X[split : split + _WIDENED_ROWS], methods=["reasons"]
+        )
         reasons, outcomes = report.widened, model.predict(unseen)
         assert reasons is not None and reasons.coverage is not None
         counts = []
@@ -90,7 +151,14 @@ def printed(folder: Path) -> Lines:
             counts.append([same.sum(), len(met)])
         hits, met = np.array([pair for pair in counts if pair[1]]).T
         short, refuted = (hits < 0.95 * met).sum(), (binom.cdf(hits, met, 0.95) < 0.05).sum()
-        yield [name, len(met), short, refuted, f"{np.mean(hits / met):.1%}", f"{reasons.coverage.median():.1%}"]
+        yield [
+            name,
+            len(met),
+            short,
+            refuted,
+            f"{np.mean(hits / met):.1%}",
+            f"{reasons.coverage.median():.1%}",
+        ]
 
 
 def _meets(table: pd.DataFrame, reason: Reasons) -> NDArray[np.bool_]:
@@ -98,7 +166,9 @@ def _meets(table: pd.DataFrame, reason: Reasons) -> NDArray[np.bool_]:
     for name, allowed in reason.ranges()[0].items():
         column = table[name]
         inside = (
-            column.isin(allowed["levels"]) if "levels" in allowed else column.between(allowed["low"], allowed["high"])
+            column.isin(allowed["levels"])
+            if "levels" in allowed
+            else column.between(allowed["low"], allowed["high"])
         )
         meets &= (inside | (column.isna() & allowed["missing"])).to_numpy()
     return meets

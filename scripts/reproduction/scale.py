@@ -27,18 +27,45 @@ def _planted(features: int, pairs: int) -> tuple[pd.DataFrame, Any, set[tuple[st
 
 
 def _screened(model: Any, table: pd.DataFrame, search: str) -> tuple[set[tuple[str, ...]], str]:
-    screening = xt.MetaANOVA(model, table, samples=_SAMPLES, pair_search=search, progress=False).screen()
-    return {term for term in screening.terms if len(term) == 2}, f"{screening.evaluations / _SAMPLES:,.0f}"
+    screening = xt.MetaANOVA(
+        model, table, samples=_SAMPLES, pair_search=search, progress=False
+    ).screen()
+    return {
+        term for term in screening.terms if len(term) == 2
+    }, f"{screening.evaluations / _SAMPLES:,.0f}"
 
 
 def bisection() -> Lines:
-    yield ["Model", "Pairs to find", "Found", "Others kept", "Evaluations a sample", 'With `pair_search="direct"`']
+    yield [
+        "Model",
+        "Pairs to find",
+        "Found",
+        "Others kept",
+        "Evaluations a sample",
+        'With `pair_search="direct"`',
+    ]
     table, function, wanted = _planted(300, 50)
     found, cost = _screened(function, table, "groups")
-    yield ["A function of 300 features", "50 planted", len(found & wanted), len(found - wanted), cost, "not run"]
+    yield [
+        "A function of 300 features",
+        "50 planted",
+        len(found & wanted),
+        len(found - wanted),
+        cost,
+        "not run",
+    ]
     table, function, _ = _planted(100, 30)
     y = pd.Series(function(table))
     net = trained("mlp", Split(table, y, table, y, None), LONG_RUN)
-    (wanted, direct_cost), (found, cost) = (_screened(net, table, search) for search in ("direct", "groups"))
+    (wanted, direct_cost), (found, cost) = (
+        _screened(net, table, search) for search in ("direct", "groups")
+    )
     to_find = f"{len(wanted)} that direct tests keep"
-    yield ["An MLP of 100 features", to_find, len(found & wanted), len(found - wanted), cost, direct_cost]
+    yield [
+        "An MLP of 100 features",
+        to_find,
+        len(found & wanted),
+        len(found - wanted),
+        cost,
+        direct_cost,
+    ]

@@ -27,7 +27,15 @@ def load() -> Lines:
         *load_breast_cancer(return_X_y=True, as_frame=True), test_size=0.4, random_state=0
     )
     forest, random = RandomForestClassifier(100, random_state=0).fit(X, y), np.random.default_rng(0)
-    yield ["Requests so far", "A second", "Median", "P99", "Errors", "Resident memory", "Of that, the cache"]
+    yield [
+        "Requests so far",
+        "A second",
+        "Median",
+        "P99",
+        "Errors",
+        "Resident memory",
+        "Of that, the cache",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         xt.save(xt.FastCalibratedExplainer(forest, X_cal, y_cal), folder)
         for port in _served(folder):
@@ -39,7 +47,9 @@ def load() -> Lines:
                 bodies = [json.dumps({"rows": [row]}).encode() for row in rows.to_dict("records")]
                 start = time.perf_counter()
                 with ThreadPoolExecutor(_CLIENTS) as pool:
-                    shares = pool.map(_timed, [port] * _CLIENTS, (bodies[i::_CLIENTS] for i in range(_CLIENTS)))
+                    shares = pool.map(
+                        _timed, [port] * _CLIENTS, (bodies[i::_CLIENTS] for i in range(_CLIENTS))
+                    )
                     seconds, statuses = np.concatenate(list(shares)).T
                 rate = f"{_REQUESTS / (time.perf_counter() - start):,.0f}"
                 times = [f"{1000 * own:.1f} ms" for own in np.quantile(seconds, [0.5, 0.99])]
@@ -70,7 +80,9 @@ def _timed(port: int, bodies: list[bytes]) -> list[tuple[float, int]]:
 def _megabytes(port: int) -> list[str]:
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/metrics")
-        values = dict(re.findall(r"^(\w+) (\S+)$", connection.getresponse().read().decode(), re.MULTILINE))
+        values = dict(
+            re.findall(r"^(\w+) (\S+)$", connection.getresponse().read().decode(), re.MULTILINE)
+        )
     return [
         f"{float(values.get(name, 'nan')) / 1e6:.0f} MB"
         for name in ("process_resident_memory_bytes", "xai_cache_bytes")

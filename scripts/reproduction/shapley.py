@@ -20,7 +20,11 @@ def _net(d: int) -> tuple[xt.BlackBox, pd.DataFrame]:
     """A ReLU net that has learnt a sum of single features, products and waves."""
     random = np.random.default_rng(d)
     x = random.normal(size=(5000, d))
-    y = pd.Series(x @ random.normal(size=d) + (x * np.roll(x, 1, 1))[:, ::2].sum(1) + np.sin(2 * x[:, ::3]).sum(1))
+    y = pd.Series(
+        x @ random.normal(size=d)
+        + (x * np.roll(x, 1, 1))[:, ::2].sum(1)
+        + np.sin(2 * x[:, ::3]).sum(1)
+    )
     table = pd.DataFrame(x).add_prefix("x")
     return xt.wrap(trained("mlp", Split(table, y, table, y, None)), table, output="value"), table
 
@@ -50,26 +54,49 @@ def errors() -> Lines:
     for d, name, clauses, budget, design in cases:
         box, table = _net(d)
         options: dict[str, Any] = {"rules": xt.Rules.from_cnf(clauses), "background": table[-32:]}
-        truth = xt.LogicSHAP(box, table, **options, budget=_TRUE_BUDGET, random_state=99).explain(table[:_ROWS]).values
+        truth = (
+            xt.LogicSHAP(box, table, **options, budget=_TRUE_BUDGET, random_state=99)
+            .explain(table[:_ROWS])
+            .values
+        )
         explainers = (
-            xt.LogicSHAP(box, table, **options, budget=budget, design=design, random_state=s) for s in range(_SEEDS)
+            xt.LogicSHAP(box, table, **options, budget=budget, design=design, random_state=s)
+            for s in range(_SEEDS)
         )
         runs = [explainer.explain(table[:_ROWS]) for explainer in explainers]
         error = np.mean([run.recovery(truth).relative_error for run in runs])
-        covered = np.mean([((run.values - truth).abs() <= 2 * run.stderr)[truth != 0].double().mean() for run in runs])
+        covered = np.mean(
+            [
+                ((run.values - truth).abs() <= 2 * run.stderr)[truth != 0].double().mean()
+                for run in runs
+            ]
+        )
         yield [d, name, f"{budget:,}", f"`{runs[0].design}`", f"{error:.1%}", f"{covered:.0%}"]
 
 
 def recovery() -> Lines:
     yield ["`value`", "Relative error", "Rank correlation", "Change under noise"]
     d, random = 6, np.random.default_rng(0)
-    covariance, slopes = 0.7 ** np.abs(np.subtract.outer(range(d), range(d))), np.array([3, 0, -2, 1, 0, 2.0])
+    covariance, slopes = (
+        0.7 ** np.abs(np.subtract.outer(range(d), range(d))),
+        np.array([3, 0, -2, 1, 0, 2.0]),
+    )
     data = random.multivariate_normal(np.zeros(d), covariance, 5000)
     rows, truth = random.multivariate_normal(np.zeros(d), covariance, 50), np.zeros((50, d))
     for known in map(np.array, product([False, True], repeat=d)):
-        worth = rows[:, known] @ np.linalg.solve(covariance[known][:, known], covariance[known] @ slopes)
+        worth = rows[:, known] @ np.linalg.solve(
+            covariance[known][:, known], covariance[known] @ slopes
+        )
         truth += worth[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
     for value in ("marginal", "knn", "kernel", "gaussian", "copula"):
         shap = xt.LogicSHAP(lambda x: x @ slopes, data, value=value)
-        found, change = shap.explain(rows).recovery(truth).mean(), shap.robustness(rows).relative_change.mean()
-        yield [f"`{value}`", f"{found.relative_error:.1%}", f"{found.rank_correlation:.2f}", f"{change:.1%}"]
+        found, change = (
+            shap.explain(rows).recovery(truth).mean(),
+            shap.robustness(rows).relative_change.mean(),
+        )
+        yield [
+            f"`{value}`",
+            f"{found.relative_error:.1%}",
+            f"{found.rank_correlation:.2f}",
+            f"{change:.1%}",
+        ]

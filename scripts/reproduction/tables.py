@@ -15,9 +15,15 @@ from trainers.teacher import boxed, teacher_score
 _TABLES = {
     "California": Experiment(data="california_housing.csv", label="median_house_value"),
     "Adult": Experiment(data="adult.csv", label="income", drop=["split"], task="classification"),
-    "Bike": Experiment(data="bike_sharing_hourly.csv", label="cnt", drop=["instant", "dteday", "casual", "registered"]),
+    "Bike": Experiment(
+        data="bike_sharing_hourly.csv",
+        label="cnt",
+        drop=["instant", "dteday", "casual", "registered"],
+    ),
     "Abalone": Experiment(data="abalone.csv", label="rings"),
-    "German credit": Experiment(data="german_credit.csv", label="credit_risk", task="classification"),
+    "German credit": Experiment(
+        data="german_credit.csv", label="credit_risk", task="classification"
+    ),
 }
 _WITH_TRIPLES = ("California", "Bike")
 _OVERTRAINED = ("California", "Adult")
@@ -25,7 +31,12 @@ _LEADERS = 3
 
 
 def absent_files(folder: Path) -> list[str]:
-    names = [*(table.data for table in _TABLES.values()), "letter_recognition.csv", "titanic.csv", "sst2.csv"]
+    names = [
+        *(table.data for table in _TABLES.values()),
+        "letter_recognition.csv",
+        "titanic.csv",
+        "sst2.csv",
+    ]
     return [name for name in names if not (folder / name).is_file()]
 
 
@@ -57,9 +68,20 @@ def surrogates(folder: Path) -> Lines:
                 orders += [3, None] if name in _WITH_TRIPLES else [None]
             for order in orders:
                 nim, seconds = timed_copy(box, split, order)
-                scores = teacher_score(box, split)[1], split.score(nim.predict(split.X_test).numpy())[1]
+                scores = (
+                    teacher_score(box, split)[1],
+                    split.score(nim.predict(split.X_test).numpy())[1],
+                )
                 fidelities = nim.fidelity, nim.shuffled_fidelity
-                yield [name, kind, order or "Default", len(nim.terms), *fidelities, *scores, round(seconds)]
+                yield [
+                    name,
+                    kind,
+                    order or "Default",
+                    len(nim.terms),
+                    *fidelities,
+                    *scores,
+                    round(seconds),
+                ]
 
 
 def importance(folder: Path) -> Lines:
@@ -68,11 +90,19 @@ def importance(folder: Path) -> Lines:
         split = _split(name, folder)
         model = trained("xgboost", split)
         shares = timed_copy(boxed(model, split), split, 2)[0].importance()
-        own = np.array([sum(s / len(term) for term, s in shares.items() if column in term) for column in split.X])
+        own = np.array(
+            [
+                sum(s / len(term) for term, s in shares.items() if column in term)
+                for column in split.X
+            ]
+        )
         rows = xgboost.DMatrix(split.X_test[:1000], enable_categorical=True)
         shap = np.square(model.get_booster().predict(rows, pred_contribs=True)[:, :-1]).mean(0)
         leaders = [
-            ", ".join(f"{split.X.columns[j]} {sizes[j] / sizes.sum():.0%}" for j in np.argsort(-sizes)[:_LEADERS])
+            ", ".join(
+                f"{split.X.columns[j]} {sizes[j] / sizes.sum():.0%}"
+                for j in np.argsort(-sizes)[:_LEADERS]
+            )
             for sizes in (own, shap)
         ]
         yield [name, *leaders, f"{spearmanr(own, shap).statistic:.2f}"]

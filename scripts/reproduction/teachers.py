@@ -20,7 +20,9 @@ NAMES = {"mlp": "MLP", "forest": "Forest", "xgboost": "XGBoost"}
 def trained(kind: str, split: Split, steps: int | None = None) -> Any:
     if kind != "mlp":
         return teacher.train_trees(kind, split, 0)
-    trainer = pl.Trainer(accelerator="cpu", max_steps=steps or teacher.usual_steps(split), barebones=True)
+    trainer = pl.Trainer(
+        accelerator="cpu", max_steps=steps or teacher.usual_steps(split), barebones=True
+    )
     return teacher.train_mlp(split, trainer, 0)
 
 

@@ -24,9 +24,17 @@ def sentences() -> Lines:
     for sentence in SENTENCES:
         screening = xt.explain_text(*_classifier(), sentence).screening
         assert screening is not None
-        top, second = screening.to_frame().query("order == 2").nlargest(2, "score").to_dict("records")
+        top, second = (
+            screening.to_frame().query("order == 2").nlargest(2, "score").to_dict("records")
+        )
         lead = f"{top['score'] / second['score']:.0f}×"
-        yield [sentence, " × ".join(top["term"]), f"{top['score']:.0%}", lead, f"{top['mean_difference']:+.1f}"]
+        yield [
+            sentence,
+            " × ".join(top["term"]),
+            f"{top['score']:.0%}",
+            lead,
+            f"{top['mean_difference']:+.1f}",
+        ]
 
 
 def corpus(folder: Path) -> Lines:

@@ -19,8 +19,12 @@ def test_golden_derivative_variances(case, estimator):
     anova = xt.MetaANOVA(GOLDEN_FUNCTIONS[case["f"]], data, estimator=estimator, samples=200_000)
     for key, value in case["derivative_higher_order"].items():
         term = [f"x{i}" for i in key.split(",")]
-        expected = exact(value) * (np.ptp(case["range"]) ** 2 / 12) ** len(term) / exact(case["variance"])
-        assert float(anova.higher_order_score([term])) == pytest.approx(expected, rel=0.03, abs=1e-12)
+        expected = (
+            exact(value) * (np.ptp(case["range"]) ** 2 / 12) ** len(term) / exact(case["variance"])
+        )
+        assert float(anova.higher_order_score([term])) == pytest.approx(
+            expected, rel=0.03, abs=1e-12
+        )
 
 
 @derivatives
@@ -38,11 +42,15 @@ def test_the_score_is_the_mean_squared_standardised_derivative(estimator, size):
     np.testing.assert_allclose(anova.score([("x0",), ("x1",), ("x0", "x1")]), expected, rtol=0.04)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.SiLU, nn.GELU, nn.Softplus, nn.Sigmoid, nn.ELU, nn.Mish])
+@pytest.mark.parametrize(
+    "activation", [nn.Tanh, nn.SiLU, nn.GELU, nn.Softplus, nn.Sigmoid, nn.ELU, nn.Mish]
+)
 def test_autograd_agrees_with_small_steps_on_smooth_nets_up_to_order_four(activation):
     model, data = net(4, 3).double(), uniform(4)
     model[2] = activation()
-    terms = [[f"x{j}" for j in range(order)] for order in range(1, 3 if activation is nn.ELU else 5)]
+    terms = [
+        [f"x{j}" for j in range(order)] for order in range(1, 3 if activation is nn.ELU else 5)
+    ]
     stepped = xt.MetaANOVA(model, data, estimator="central", step=0.01, samples=100).score(terms)
     with torch.inference_mode():
         followed = xt.MetaANOVA(model, data, estimator="autograd", samples=100).score(terms)
@@ -63,7 +71,10 @@ def test_autograd_says_that_it_is_blind_to_a_relu_net_s_pairs_and_still_finds_th
 
 def test_autograd_refuses_models_without_gradients():
     data = uniform(2)
-    for model, cause in ((lambda x: x[:, 0], "on the host"), (DecisionTreeRegressor().fit(data, data[:, 0]), "trees")):
+    for model, cause in (
+        (lambda x: x[:, 0], "on the host"),
+        (DecisionTreeRegressor().fit(data, data[:, 0]), "trees"),
+    ):
         with pytest.raises(xt.InputError, match=f"needs gradients.*{cause}.*secant"):
             xt.MetaANOVA(model, data, estimator="autograd")
 
@@ -83,7 +94,9 @@ def test_ids_and_binary_features_take_differences(estimator):
 
     terms = [("id", "size"), ("flag", "size"), ("id", "flag")]
     # The model is linear in each number, so a derivative times its deviation has the size of a secant.
-    expected = np.array([effects[data["id"]].var(), 4 * data["flag"].var(), 0]) * float(data["size"].var())
+    expected = np.array([effects[data["id"]].var(), 4 * data["flag"].var(), 0]) * float(
+        data["size"].var()
+    )
     expected /= float((effects[data["id"]] + 2 * data["flag"]).square().mean() * data["size"].var())
     scores = xt.MetaANOVA(model, data, estimator=estimator, samples=50_000).score(terms)
     np.testing.assert_allclose(scores, expected, rtol=0.05, atol=1e-12)
@@ -91,7 +104,9 @@ def test_ids_and_binary_features_take_differences(estimator):
 
 def test_central_steps_make_only_values_that_the_column_could_hold():
     model, data = Recorder(loan_risk), loans()[0]
-    assert xt.MetaANOVA(model, data, estimator="central", step=0.5).screen().terms[4:] == [("housing", "debt")]
+    assert xt.MetaANOVA(model, data, estimator="central", step=0.5).screen().terms[4:] == [
+        ("housing", "debt")
+    ]
     seen = pd.concat(model.tables)
     assert seen.dtypes.equals(data.dtypes)
     for name in ("age", "income", "debt"):
@@ -117,7 +132,9 @@ def test_central_steps_do_not_take_rounding_for_an_interaction(dtype, offset):
 
 
 def test_an_output_that_another_dwarfs_is_named():
-    anova = xt.MetaANOVA(lambda x: np.c_[1000 * x[:, 0], x[:, 1] * x[:, 2]], uniform(3), output="value")
+    anova = xt.MetaANOVA(
+        lambda x: np.c_[1000 * x[:, 0], x[:, 1] * x[:, 2]], uniform(3), output="value"
+    )
     for run in (anova.screen, lambda: anova.fit(["x0"], steps=20)):
         with pytest.warns(UserWarning, match="may be missed: 1\\. .*`target`"):
             run()

@@ -17,7 +17,10 @@ TRIPLE = ("x0", "x1", "x2")
         (lambda x: 1.0 * (x[:, :3] > 0).all(1), [TRIPLE]),
         (lambda x: x[:, 0] * x[:, 1] * x[:, 2] + 4 * x[:, 3], [TRIPLE]),
         (lambda x: x[:, :4].prod(1), [(*TRIPLE, "x3")]),
-        (lambda x: x[:, 0] * x[:, 1] + x[:, 1] * x[:, 2] + x[:, 0] * x[:, 2], [TRIPLE[:2], TRIPLE[::2], TRIPLE[1:]]),
+        (
+            lambda x: x[:, 0] * x[:, 1] + x[:, 1] * x[:, 2] + x[:, 0] * x[:, 2],
+            [TRIPLE[:2], TRIPLE[::2], TRIPLE[1:]],
+        ),
     ],
     ids=["product", "parity", "conjunction", "beside a strong feature", "four", "three true pairs"],
 )

@@ -22,7 +22,8 @@ def test_purified_shares_are_the_golden_ones():
     data = np.random.default_rng(0).random((8000, 3))
     nim = xt.MetaANOVA(lambda x: x.prod(1), data, max_order=3).fit(steps=1500)
     by_order = {
-        len(key.split(",")): exact(value) / exact(case["variance"]) for key, value in case["term_variance"].items()
+        len(key.split(",")): exact(value) / exact(case["variance"])
+        for key, value in case["term_variance"].items()
     }
     assert len(nim.terms) == 7
     for term, share in nim.importance().items():
@@ -42,8 +43,15 @@ def test_terms_add_up_and_are_the_closed_form_ones(loan_copy):
     torch.testing.assert_close(
         result.base_values + result.values.sum(1), loan_copy.predict(data)[:, 0], atol=1e-5, rtol=0
     )
-    rents, debt, gap = (c - c.mean() for c in (1.0 * (data["housing"] == "rent"), data["debt"], data["income"].isna()))
-    expected = {("housing", "debt"): 4 * rents * debt, ("income",): gap, ("housing",): 4 * data["debt"].mean() * rents}
+    rents, debt, gap = (
+        c - c.mean()
+        for c in (1.0 * (data["housing"] == "rent"), data["debt"], data["income"].isna())
+    )
+    expected = {
+        ("housing", "debt"): 4 * rents * debt,
+        ("income",): gap,
+        ("housing",): 4 * data["debt"].mean() * rents,
+    }
     for term, values in expected.items():
         assert r2_score(values, result.values[:, result.terms.index(term)]) > 0.98
 
@@ -82,7 +90,9 @@ def test_several_classes_are_copied_together():
 
 
 def test_importance_is_a_share_of_the_model_s_variance_also_where_a_term_is_left_out():
-    nim = xt.MetaANOVA(lambda x: x[:, 0] + 2 * x[:, 1], uniform(2, count=20_000)).fit(["x0"], steps=600)
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + 2 * x[:, 1], uniform(2, count=20_000)).fit(
+        ["x0"], steps=600
+    )
     assert nim.importance()[("x0",)] == pytest.approx(0.2, abs=0.02)
 
 
@@ -108,12 +118,23 @@ def test_cross_entropy_recovers_the_logits_terms(kind, width):
     data = uniform(3)
 
     def logits(x):
-        return 2 * np.column_stack([x[:, 0] * x[:, 1], x[:, 2], -x[:, 2] - x[:, 0] * x[:, 1]])[:, :width]
+        return (
+            2
+            * np.column_stack([x[:, 0] * x[:, 1], x[:, 2], -x[:, 2] - x[:, 0] * x[:, 1]])[:, :width]
+        )
 
     def model(x):
-        return logits(x) if kind == "logit" else expit(logits(x)) if width == 1 else softmax(logits(x), 1)
+        return (
+            logits(x)
+            if kind == "logit"
+            else expit(logits(x))
+            if width == 1
+            else softmax(logits(x), 1)
+        )
 
-    nim = xt.MetaANOVA(model, data, output=kind).fit([("x0", "x1"), ("x2",)], loss="cross_entropy", steps=600)
+    nim = xt.MetaANOVA(model, data, output=kind).fit(
+        [("x0", "x1"), ("x2",)], loss="cross_entropy", steps=600
+    )
     assert r2_score(model(data), nim.predict(data)) > 0.99
     assert nim.fidelity > 0.99
     assert nim.importance()["x0", "x1"] == pytest.approx(1 if width == 1 else 0.25, abs=0.02)
@@ -141,7 +162,9 @@ def test_pruning_keeps_the_terms_that_matter_and_refits():
 def test_smoothing_removes_a_ripple_and_keeps_the_trend():
     data = uniform(1, count=5000)
     nim = xt.MetaANOVA(lambda x: x[:, 0] + np.sin(40 * x[:, 0]) / 5, data).fit(steps=600)
-    (x, rough), (_, smooth) = (xt.plot(nim, terms=["x0"], smooth=s).axes[0].lines[1].get_data() for s in (0, True))
+    (x, rough), (_, smooth) = (
+        xt.plot(nim, terms=["x0"], smooth=s).axes[0].lines[1].get_data() for s in (0, True)
+    )
     assert np.std(rough - x - np.sin(40 * x) / 5) < 0.03
     assert np.std(smooth - x) < 0.03
 

@@ -27,7 +27,9 @@ def test_a_rare_class_is_screened_on_every_seed(share):
 def test_a_faint_common_effect_does_not_hide_a_rare_one():
     expected = 0.0005 / (0.0005 + 0.01**2)
     for seed in range(10):
-        anova = xt.MetaANOVA(lambda t: is_top(t, "a", 0.0005) + 0.01 * t["b"], DATA, random_state=seed)
+        anova = xt.MetaANOVA(
+            lambda t: is_top(t, "a", 0.0005) + 0.01 * t["b"], DATA, random_state=seed
+        )
         assert anova.score([("a",)]).item() == pytest.approx(expected, abs=0.08)
 
 
@@ -35,7 +37,9 @@ def test_a_class_that_only_the_draws_make_rare_is_screened():
     # It is 3% of the data, where `a` and `b` are equal, and 0.09% of independent draws.
     cut, data = np.quantile(DATA["a"], 0.97), DATA.assign(b=DATA["a"])
     for seed in range(5):
-        anova = xt.MetaANOVA(lambda t: 1.0 * ((t["a"] > cut) & (t["b"] > cut)), data, random_state=seed)
+        anova = xt.MetaANOVA(
+            lambda t: 1.0 * ((t["a"] > cut) & (t["b"] > cut)), data, random_state=seed
+        )
         with pytest.warns(UserWarning, match="move together"):
             screening = anova.screen()
         assert screening.terms == [("a",), ("b",), ("a", "b")]
@@ -49,7 +53,9 @@ def test_an_ordinary_or_a_constant_model_draws_no_more():
 
 
 def test_a_rough_look_costs_only_its_samples():
-    assert xt.MetaANOVA(lambda t: is_top(t, "a", 0.001), DATA, samples=10).screen().evaluations < 200
+    assert (
+        xt.MetaANOVA(lambda t: is_top(t, "a", 0.001), DATA, samples=10).screen().evaluations < 200
+    )
 
 
 def test_what_no_draw_shows_is_owned_up_to():

@@ -6,11 +6,16 @@ import xai_torch as xt
 from tests.samples import GOLDEN_FUNCTIONS, Recorder, exact, golden, loan_risk, loans, uniform
 
 
-@pytest.mark.parametrize("case", golden("anova")["cases"], ids=lambda case: f"{case['f']} on {case['range']}")
+@pytest.mark.parametrize(
+    "case", golden("anova")["cases"], ids=lambda case: f"{case['f']} on {case['range']}"
+)
 def test_golden_secant_scores(case):
     data = np.linspace(*case["range"], 20_000)[:, None].repeat(3, 1)
     anova = xt.MetaANOVA(GOLDEN_FUNCTIONS[case["f"]], data, samples=400_000)
-    for key, score in (("secant_score", anova.score), ("secant_higher_order", anova.higher_order_score)):
+    for key, score in (
+        ("secant_score", anova.score),
+        ("secant_higher_order", anova.higher_order_score),
+    ):
         terms = [[f"x{i}" for i in term.split(",")] for term in case[key]]
         expected = np.array(exact(list(case[key].values()))) / exact(case["variance"])
         np.testing.assert_allclose(score(terms), expected, rtol=0.03, atol=1e-12)
@@ -30,14 +35,20 @@ def test_scores_match_a_decomposition_by_brute_force():
 
     terms = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)]
     total, names = sum(map(variance, terms)), [[f"x{i}" for i in term] for term in terms]
-    containing = [sum(variance(other) for other in terms if set(term) <= set(other)) / total for term in terms]
+    containing = [
+        sum(variance(other) for other in terms if set(term) <= set(other)) / total for term in terms
+    ]
     own = [variance(term) / total for term in terms]
     np.testing.assert_allclose(anova.score(names), containing, atol=0.01)
-    np.testing.assert_allclose(anova.higher_order_score(names), np.subtract(containing, own), atol=0.01)
+    np.testing.assert_allclose(
+        anova.higher_order_score(names), np.subtract(containing, own), atol=0.01
+    )
 
 
 def test_screening_finds_exactly_the_planted_terms_level_by_level():
-    model = Recorder(lambda x: 3 * x[:, 0] * x[:, 1] * x[:, 2] + np.sin(3 * x[:, 3] + 2 * x[:, 4]) + x[:, 5])
+    model = Recorder(
+        lambda x: 3 * x[:, 0] * x[:, 1] * x[:, 2] + np.sin(3 * x[:, 3] + 2 * x[:, 4]) + x[:, 5]
+    )
     anova = xt.MetaANOVA(model, uniform(8), max_order=4)
     model.tables.clear()
     screening = anova.screen()
@@ -56,18 +67,25 @@ def test_categories_and_gaps_interact_like_any_feature():
 
 
 def test_the_cap_keeps_the_strongest_and_says_so():
-    screening = xt.MetaANOVA(lambda x: x[:, 0] * (x[:, 1] + 3 * x[:, 2]), uniform(3), max_terms=[1]).screen()
+    screening = xt.MetaANOVA(
+        lambda x: x[:, 0] * (x[:, 1] + 3 * x[:, 2]), uniform(3), max_terms=[1]
+    ).screen()
     assert screening.terms[3:] == [("x0", "x2")]
     assert "2 terms of order 2 passed" in screening.notes[0]
 
 
 def test_many_additive_features_cost_no_pair_tests():
-    screening = xt.MetaANOVA(lambda x: x.sum(1) + 3 * x[:, 7] * x[:, 40], uniform(60), samples=300).screen()
+    screening = xt.MetaANOVA(
+        lambda x: x.sum(1) + 3 * x[:, 7] * x[:, 40], uniform(60), samples=300
+    ).screen()
     assert [term for term in screening.candidates if len(term) > 1] == [("x7", "x40")]
 
 
 def test_the_standard_error_is_the_spread_over_seeds():
-    runs = [xt.MetaANOVA(GOLDEN_FUNCTIONS["x0*x1*x2"], uniform(3, 0), random_state=seed).screen() for seed in range(60)]
+    runs = [
+        xt.MetaANOVA(GOLDEN_FUNCTIONS["x0*x1*x2"], uniform(3, 0), random_state=seed).screen()
+        for seed in range(60)
+    ]
     spread = np.std([run.scores.numpy() for run in runs], 0)
     np.testing.assert_allclose(np.mean([run.stderr.numpy() for run in runs], 0), spread, rtol=0.25)
 
@@ -77,7 +95,11 @@ def test_what_moves_all_logits_alike_is_no_effect_unless_one_is_the_target():
         return x[:, :3] + (x[:, 3] * x[:, 0])[:, None]
 
     assert xt.MetaANOVA(logits, uniform(4)).screen().terms == [("x0",), ("x1",), ("x2",)]
-    assert xt.MetaANOVA(logits, uniform(4), target=0).screen().terms == [("x0",), ("x3",), ("x0", "x3")]
+    assert xt.MetaANOVA(logits, uniform(4), target=0).screen().terms == [
+        ("x0",),
+        ("x3",),
+        ("x0", "x3"),
+    ]
 
 
 def test_a_sigmoid_makes_an_interaction_only_on_the_probability_scale():

@@ -28,7 +28,9 @@ SAVED = Path(__file__).parents[1] / "saved"
 
 def trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return pl.Trainer(**{"accelerator": "cpu", "enable_checkpointing": "callbacks" in options, **quiet, **options})
+    return pl.Trainer(
+        **{"accelerator": "cpu", "enable_checkpointing": "callbacks" in options, **quiet, **options}
+    )
 
 
 def loader(schema, X, y):
@@ -69,7 +71,11 @@ def test_a_checkpoint_opens_alone_and_holds_no_code(tmp_path):
     runner.save_checkpoint(tmp_path / "nim.ckpt")
     torch.load(tmp_path / "nim.ckpt", weights_only=True)
     loaded = xt.NIM.load_from_checkpoint(tmp_path / "nim.ckpt")
-    assert (loaded.terms, loaded.fidelity, loaded.importance()) == (nim.terms, nim.fidelity, nim.importance())
+    assert (loaded.terms, loaded.fidelity, loaded.importance()) == (
+        nim.terms,
+        nim.fidelity,
+        nim.importance(),
+    )
     assert str(loaded.explain(DATA[:3])) == str(nim.explain(DATA[:3]))
     assert loaded.prune(steps=300).fidelity > 0.95
 
@@ -82,11 +88,15 @@ def test_a_resumed_copy_ends_where_an_unbroken_one_does(tmp_path):
     assert runner.global_step == 100
     torch.testing.assert_close(resumed.predict(DATA), whole.predict(DATA))
     with pytest.raises(xt.InputError, match="other terms"):
-        loan_anova().fit([("debt", "age"), "housing", "income"], steps=100, ckpt_path=tmp_path / "step=40.ckpt")
+        loan_anova().fit(
+            [("debt", "age"), "housing", "income"], steps=100, ckpt_path=tmp_path / "step=40.ckpt"
+        )
 
 
 def test_a_run_that_would_train_nothing_or_the_wrong_thing_says_so(tmp_path):
-    runner = trainer(max_epochs=1, callbacks=ModelCheckpoint(tmp_path, "last", every_n_train_steps=20))
+    runner = trainer(
+        max_epochs=1, callbacks=ModelCheckpoint(tmp_path, "last", every_n_train_steps=20)
+    )
     nim, path = loan_anova().fit(TERMS, runner, steps=20), tmp_path / "last.ckpt"
     assert xt.NIM.load_from_checkpoint(path).fidelity == nim.fidelity
     with pytest.raises(xt.InputError, match="already run"):
@@ -134,10 +144,16 @@ def test_curves_importances_and_shapes_reach_tensorboard(tmp_path):
     losses = [event.value for event in board.Scalars("nim/loss")]
     assert losses[-1] < losses[0] / 3
     assert board.Scalars("nim/fidelity")[-1].value == pytest.approx(nim.fidelity)
-    shares = [board.Scalars(tag)[0].value for tag in sorted(board.Tags()["scalars"]) if tag.startswith("importance/")]
+    shares = [
+        board.Scalars(tag)[0].value
+        for tag in sorted(board.Tags()["scalars"])
+        if tag.startswith("importance/")
+    ]
     assert shares == pytest.approx(list(nim.importance().values()))
     (age,) = (tag for tag in board.Tags()["scalars"] if tag.endswith("age_by_percentile"))
-    assert board.Scalars(age)[0].value - board.Scalars(age)[-1].value == pytest.approx(61 / 20, abs=0.3)
+    assert board.Scalars(age)[0].value - board.Scalars(age)[-1].value == pytest.approx(
+        61 / 20, abs=0.3
+    )
     assert board.Tags()["images"][0].endswith("housing_×_debt")
     assert "housing" in board.Tags()["tensors"][0]
 
@@ -159,7 +175,10 @@ ODD_COLUMNS = pd.DataFrame(
     [
         (ODD_COLUMNS, {}),
         (np.eye(3, dtype=np.float32), {"one_hot": {"colour": [0, 1, 2]}}),
-        ({"ids": torch.tensor([[3, 1], [0, 2]]), "size": torch.tensor([0.5, 1.5]).half()}, {"categorical": ["ids_0"]}),
+        (
+            {"ids": torch.tensor([[3, 1], [0, 2]]), "size": torch.tensor([0.5, 1.5]).half()},
+            {"categorical": ["ids_0"]},
+        ),
     ],
     ids=["frame", "one-hot", "tensors"],
 )

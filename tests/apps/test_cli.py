@@ -28,9 +28,9 @@ def nan_model():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame, y = loans(500)
-    frame.assign(name=[f"person {i}" for i in range(500)], risk=y, cost=loan_risk(frame) * 1e4).to_csv(
-        "loans.csv", index=False
-    )
+    frame.assign(
+        name=[f"person {i}" for i in range(500)], risk=y, cost=loan_risk(frame) * 1e4
+    ).to_csv("loans.csv", index=False)
     return tmp_path
 
 
@@ -40,17 +40,26 @@ def explain(flags):
 
 
 def test_contrasts_leave_fixed_columns_alone(folder):
-    results = explain("loans.csv --label risk --drop cost --teacher tree --methods reasons --fixed age income")
+    results = explain(
+        "loans.csv --label risk --drop cost --teacher tree --methods reasons --fixed age income"
+    )
     assert any(contrast["found"] for contrast in results["contrast"])
-    for row, contrast, reason in zip(results["rows"], results["contrast"], results["widened"], strict=True):
+    for row, contrast, reason in zip(
+        results["rows"], results["contrast"], results["widened"], strict=True
+    ):
         assert contrast["values"][:2] == row["values"][:2]
         assert (contrast["values"] != row["values"]) == contrast["found"]
         assert len(reason["ranges"]) == len(reason["conditions"])
-    assert main(["explain", "loans.csv", "--label", "risk", "--teacher", "tree", "--fixed", "agee"]) == 2
+    assert (
+        main(["explain", "loans.csv", "--label", "risk", "--teacher", "tree", "--fixed", "agee"])
+        == 2
+    )
 
 
 @pytest.mark.parametrize("teacher", ["boosted", "forest", "tree", "mlp"])
-@pytest.mark.parametrize(("label", "other", "least"), [("risk", "cost", 0.7), ("cost", "risk", 0.6)])
+@pytest.mark.parametrize(
+    ("label", "other", "least"), [("risk", "cost", 0.7), ("cost", "risk", 0.6)]
+)
 def test_each_teacher_learns_and_is_explained(folder, teacher, label, other, least):
     results = explain(
         f"loans.csv --label {label} --drop {other} --teacher {teacher} --rows 7 --methods reasons shapley"
@@ -64,16 +73,31 @@ def test_each_teacher_learns_and_is_explained(folder, teacher, label, other, lea
 
 def test_flags_rules_and_a_config_file_together(folder, capsys):
     frame = pd.read_csv("loans.csv")
-    frame.assign(risk=frame["risk"].mask(frame.index < 3).mask(frame.index.isin([8, 9]), "rare")).to_csv(
-        "loans.csv", index=False
+    frame.assign(
+        risk=frame["risk"].mask(frame.index < 3).mask(frame.index.isin([8, 9]), "rare")
+    ).to_csv("loans.csv", index=False)
+    (folder / "rules.txt").write_text(
+        "\ufeffage >= 18\r\nknown(debt) -> known(housing)\r\n", encoding="utf-8"
     )
-    (folder / "rules.txt").write_text("\ufeffage >= 18\r\nknown(debt) -> known(housing)\r\n", encoding="utf-8")
-    (folder / "job.yaml").write_text("label: RISK\ndrop: [cost]\nrules: rules.txt\nrows: [1, 2]\ntarget: good\n")
+    (folder / "job.yaml").write_text(
+        "label: RISK\ndrop: [cost]\nrules: rules.txt\nrows: [1, 2]\ntarget: good\n"
+    )
     results = explain("loans.csv --config job.yaml --rows 0 17 --methods shapley calibration")
     assert results["n_rows"] == 500
-    assert [feature["name"] for feature in results["features"]] == ["age", "income", "housing", "married", "debt"]
-    assert [feature["kind"] for feature in results["features"]] == ["numeric"] * 2 + ["categorical"] * 2 + ["numeric"]
-    assert [(row["row"], row["quantity"]) for row in results["calibrated"]] == [(0, "P(good)"), (17, "P(good)")]
+    assert [feature["name"] for feature in results["features"]] == [
+        "age",
+        "income",
+        "housing",
+        "married",
+        "debt",
+    ]
+    assert [feature["kind"] for feature in results["features"]] == ["numeric"] * 2 + [
+        "categorical"
+    ] * 2 + ["numeric"]
+    assert [(row["row"], row["quantity"]) for row in results["calibrated"]] == [
+        (0, "P(good)"),
+        (17, "P(good)"),
+    ]
     assert results["rules"] == ["age >= 18", "known(debt) -> known(housing)"]
     printed = capsys.readouterr()
     assert "3 rows without a value of risk" in printed.out
@@ -83,9 +107,13 @@ def test_flags_rules_and_a_config_file_together(folder, capsys):
 
 
 def test_a_column_that_only_looks_like_an_identifier_can_be_kept(folder):
-    pd.read_csv("loans.csv").assign(year=range(1500, 2000), dose=range(500)).to_csv("loans.csv", index=False)
+    pd.read_csv("loans.csv").assign(year=range(1500, 2000), dose=range(500)).to_csv(
+        "loans.csv", index=False
+    )
     for flag, kept in (("", ["year"]), ("--keep DOSE", ["year", "dose"])):
-        results = explain(f"loans.csv --label risk --drop cost --teacher tree --rows 1 --methods reasons {flag}")
+        results = explain(
+            f"loans.csv --label risk --drop cost --teacher tree --rows 1 --methods reasons {flag}"
+        )
         assert [feature["name"] for feature in results["features"][5:]] == kept
 
 
@@ -93,10 +121,16 @@ def test_the_users_own_model(folder):
     frame, y = loans(500)
     model = RandomForestClassifier(5, random_state=0).fit(frame[["debt", "age"]], y)
     joblib.dump(model, "model.joblib")
-    results = explain("loans.csv --label risk --model model.joblib --trust --rows 4 --methods shapley")
-    assert results["shapley"][0]["predictions"] == pytest.approx(model.predict_proba(frame[["debt", "age"]])[4, 1])
+    results = explain(
+        "loans.csv --label risk --model model.joblib --trust --rows 4 --methods shapley"
+    )
+    assert results["shapley"][0]["predictions"] == pytest.approx(
+        model.predict_proba(frame[["debt", "age"]])[4, 1]
+    )
     assert "count as unseen" in (folder / "xai-report/report.html").read_text()
-    results = explain("loans.csv --label cost --model tests.apps.test_cli:risk_model --rows 4 --methods reasons")
+    results = explain(
+        "loans.csv --label cost --model tests.apps.test_cli:risk_model --rows 4 --methods reasons"
+    )
     assert results["rows"][0]["prediction"] == pytest.approx(loan_risk(frame)[4])
 
 
@@ -104,11 +138,17 @@ def test_the_users_own_model(folder):
     ("flags", "message"),
     [
         ("absent.csv --label risk", "Cannot read the table absent.csv: No such file"),
-        ("loans.csv --label rsk", "--label 'rsk' is not a column. Did you mean 'risk'? Columns: age, income"),
+        (
+            "loans.csv --label rsk",
+            "--label 'rsk' is not a column. Did you mean 'risk'? Columns: age, income",
+        ),
         ("loans.csv", "label"),
         ("loans.csv --label risk --rules bad.txt", "line 2, column 7"),
         ("loans.csv --label risk --rules absent.txt", "Cannot read the rules file"),
-        ("loans.csv --label risk --model tests.apps.test_cli:nan_model", "The model returned NaN for this row: age="),
+        (
+            "loans.csv --label risk --model tests.apps.test_cli:nan_model",
+            "The model returned NaN for this row: age=",
+        ),
         ("loans.csv --label risk --model tests.apps.test_cli:risk_model", "--output logit"),
         ("loans.csv --label risk --model model.pkl", "add --trust"),
         ("loans.csv --label risk --model model.pkl --trust", "Cannot load the model"),
@@ -137,7 +177,9 @@ def test_a_mistake_gives_one_message_and_leaves_earlier_output_whole(folder, cap
 
 
 def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def test_help_loads_no_torch_and_local_methods_no_lightning():
@@ -150,7 +192,11 @@ print("pytorch_lightning" in sys.modules)"""
 
 
 def assert_whole_report(arguments, out):
-    done = subprocess.run([sys.executable, "-m", "xai_torch", *arguments, "--out", out], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "xai_torch", *arguments, "--out", out],
+        capture_output=True,
+        text=True,
+    )
     assert (done.returncode, done.stderr) == (0, "")
     results = json.loads((out / "results.json").read_text())
     assert all(results[part] for part in PARTS)
@@ -201,4 +247,6 @@ def test_the_scale_is_that_of_the_report_and_of_its_bundle(folder):
     assert (raw["quantity"], usual["quantity"]) == ("the log-odds of good", "P(good)")
     log_odds = raw["base_values"] + sum(raw["values"])
     assert 1 / (1 + np.exp(-log_odds)) == pytest.approx(usual["predictions"])
-    np.testing.assert_allclose(xt.load("kept/shapley").explain(loans(500)[0][7:8]).values[0], usual["values"])
+    np.testing.assert_allclose(
+        xt.load("kept/shapley").explain(loans(500)[0][7:8]).values[0], usual["values"]
+    )

@@ -35,7 +35,10 @@ def folder(tmp_path, monkeypatch):
 def fitted(frame, y, texts, numbers=("income",), unknown="error"):
     encoder = preprocessing.OneHotEncoder(handle_unknown=unknown)
     steps = compose.make_column_transformer((encoder, texts), ("passthrough", list(numbers)))
-    joblib.dump(model := pipeline.make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y), "m.joblib")
+    joblib.dump(
+        model := pipeline.make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y),
+        "m.joblib",
+    )
     return model
 
 
@@ -47,7 +50,11 @@ def test_bundles_are_written_only_when_asked_for_and_say_what_they_hold(capsys):
     PEOPLE.assign(y=Y).to_csv("t.csv", index=False)
     command = "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out"
     assert run(command) == 0
-    assert {path.name for path in Path("out").iterdir()} == {"report.html", "results.json", "tensorboard"}
+    assert {path.name for path in Path("out").iterdir()} == {
+        "report.html",
+        "results.json",
+        "tensorboard",
+    }
     assert not list(Path().rglob("*.safetensors")) and "bundle" not in capsys.readouterr().out
     assert run(f"{command} --bundles out/bundles") == 0
     printed = capsys.readouterr()
@@ -61,11 +68,17 @@ def test_no_trace_is_left_of_a_column_that_the_model_does_not_read(capsys):
     # As a feature, the first would be refused and the second would get a note.
     frame = PEOPLE.assign(dial=[*map(str, range(77000, 77357, 3)), "ask Madeup"], rate="12%")
     fitted(frame, Y, ["plan"])
-    Path("t.csv").write_text(f"Madeup's export\n{frame.assign(y=Y).to_csv(index=False)}Signed: Madeup\n")
+    Path("t.csv").write_text(
+        f"Madeup's export\n{frame.assign(y=Y).to_csv(index=False)}Signed: Madeup\n"
+    )
     flags = "--label y --model m.joblib --trust --methods shapley calibration --rows 0 --out all/out --bundles all/kept"
     assert run(f"explain t.csv {flags}") == 0
     with served("all/kept/shapley") as client:
-        told = "".join(capsys.readouterr()) + client.get("/schema").text + client.get("/openapi.json").text
+        told = (
+            "".join(capsys.readouterr())
+            + client.get("/schema").text
+            + client.get("/openapi.json").text
+        )
         assert explain(client, PEOPLE[["income", "plan"]][:1]).status_code == 200
     assert not re.search(rb"Madeup|\bholder\b|\bdial\b|'rate'", written("all") + told.encode())
 
@@ -78,7 +91,9 @@ def test_a_spoilt_column_that_the_model_reads_is_still_named(capsys):
 
 
 def test_a_teacher_s_report_quotes_no_column_that_it_left_out(capsys):
-    PEOPLE.assign(y=Y, holder=["MADEUP PERSON1", *PEOPLE["holder"][1:]]).to_csv("t.csv", index=False)
+    PEOPLE.assign(y=Y, holder=["MADEUP PERSON1", *PEOPLE["holder"][1:]]).to_csv(
+        "t.csv", index=False
+    )
     assert run("explain t.csv --label y --teacher tree --methods reasons --rows 0") == 0
     assert b"madeup" not in (written("xai-report") + "".join(capsys.readouterr()).encode()).lower()
 
@@ -86,7 +101,11 @@ def test_a_teacher_s_report_quotes_no_column_that_it_left_out(capsys):
 def test_a_wrong_label_column_is_not_listed(capsys):
     fitted(PEOPLE, Y, ["plan"])
     PEOPLE.to_csv("t.csv", index=False)
-    for flags in ("--model m.joblib --trust", "--model m.joblib --trust --classes a b", "--task regression"):
+    for flags in (
+        "--model m.joblib --trust",
+        "--model m.joblib --trust --classes a b",
+        "--task regression",
+    ):
         assert run(f"explain t.csv --label holder {flags}") == 2
         assert "Madeup" not in capsys.readouterr().err
 
@@ -110,14 +129,24 @@ def test_schema_and_errors_list_no_value_that_could_identify_someone(column, val
         xt.LogicSHAP(explainer._box, frame, rules=f"{column} == 'nobody'")
     stranger.to_csv("t.csv", index=False)
     assert run(f"batch {xt.save(explainer, 'bundle')} t.csv --out o.csv") == 2
-    texts = [str(refusal.value), str(in_rule.value), capsys.readouterr().err, Path("o.csv").read_text()]
+    texts = [
+        str(refusal.value),
+        str(in_rule.value),
+        capsys.readouterr().err,
+        Path("o.csv").read_text(),
+    ]
     with served("bundle") as client:
         texts += [explain(client, rows).text for rows in (stranger, stranger.assign(**{column: 3}))]
-        texts += [client.get(path).text for path in ("/schema", "/openapi.json", "/drift", "/metrics")]
+        texts += [
+            client.get(path).text for path in ("/schema", "/openapi.json", "/drift", "/metrics")
+        ]
         columns = {entry["name"]: entry for entry in client.get("/schema").json()["columns"]}
     assert [text for text in texts if "Madeup" in text] == []
     assert columns["plan"]["levels"] == ["gold", "silver"]
-    assert len(columns[column]["levels"]) + columns[column]["unlisted_levels"] == frame[column].nunique()
+    assert (
+        len(columns[column]["levels"]) + columns[column]["unlisted_levels"]
+        == frame[column].nunique()
+    )
 
 
 def test_the_service_does_not_show_the_bundle_s_rows_when_the_model_fails(caplog):
@@ -152,8 +181,17 @@ def test_no_control_character_is_printed_in_python():
     with warnings.catch_warnings(record=True, action="always") as caught:
         report = xt.explain(model, frame, rows=rows, calibration=(frame, y), methods=METHODS)
         report.save("out")
-    parts = [report.screening, report.reasons, report.widened, report.contrast, report.shapley, report.calibrated]
-    texts = [show(part) for part in [report, *report, *parts, report.reliability] for show in (str, repr)]
+    parts = [
+        report.screening,
+        report.reasons,
+        report.widened,
+        report.contrast,
+        report.shapley,
+        report.calibrated,
+    ]
+    texts = [
+        show(part) for part in [report, *report, *parts, report.reliability] for show in (str, repr)
+    ]
     assert "gold\\x1b]0;x" in texts[0] or "silver\\x1b]0;x" in texts[0]
     assert_inert([*texts, *(str(warning.message) for warning in caught)])
 
@@ -173,4 +211,6 @@ def test_no_control_character_is_printed_by_a_command(capsys):
     assert "\\x1b" in printed.out and "\\x1b" in printed.err
     assert_inert(printed)
     # Files hold the value itself.
-    assert json.loads(Path("xai-report/results.json").read_text())["rows"][0]["values"][1].endswith(ESCAPE)
+    assert json.loads(Path("xai-report/results.json").read_text())["rows"][0]["values"][1].endswith(
+        ESCAPE
+    )

@@ -21,10 +21,16 @@ def test_a_row_reads_as_a_decision_a_reason_and_contributions():
     probability = BOX.predict_proba(DATA[:2])[:, 0]
     np.testing.assert_allclose(report.shapley.predictions, probability)
     lines = str(report[1]).splitlines()
-    assert lines[0].startswith(f"Decision: {BOX.predict(DATA)[1]}.  Model P(good) {probability[1]:.3f}, calibrated")
+    assert lines[0].startswith(
+        f"Decision: {BOX.predict(DATA)[1]}.  Model P(good) {probability[1]:.3f}, calibrated"
+    )
     assert lines[1].startswith("Enough on its own: ")
-    assert lines[3].startswith(f"  applies to {report.widened.coverage[1]:.1%} of the data, and holds for ")
-    assert lines[4].startswith(f'Would be "{BOX.predict(report.contrast.counterfactuals)[1]}" with: ')
+    assert lines[3].startswith(
+        f"  applies to {report.widened.coverage[1]:.1%} of the data, and holds for "
+    )
+    assert lines[4].startswith(
+        f'Would be "{BOX.predict(report.contrast.counterfactuals)[1]}" with: '
+    )
     assert lines[5].startswith("Contributions to P(good), from the average")
 
 
@@ -32,8 +38,13 @@ def test_shapley_values_add_up_to_the_log_odds_on_the_raw_scale(tmp_path):
     report = xt.explain(BOX, DATA, rows=DATA[:2], methods=["shapley"], scale="raw")
     log_odds = loan_risk(DATA[:2])
     np.testing.assert_allclose(report.shapley.base_values + report.shapley.values.sum(1), log_odds)
-    probability, named = BOX.predict_proba(DATA[:1])[0, 1], f"the log-odds of bad is {log_odds[0]:.3g}"
-    assert f"Model P(bad) {probability:.3f} ({named})\nContributions to the log-odds of bad" in str(report[0])
+    probability, named = (
+        BOX.predict_proba(DATA[:1])[0, 1],
+        f"the log-odds of bad is {log_odds[0]:.3g}",
+    )
+    assert f"Model P(bad) {probability:.3f} ({named})\nContributions to the log-odds of bad" in str(
+        report[0]
+    )
     assert named in report.save(tmp_path).read_text()
     assert "Caution" not in str(report)
 
@@ -49,10 +60,14 @@ def test_absent_parts_are_none_and_explained(tmp_path):
 
 
 def test_default_rows_are_varied_and_possible():
-    report = xt.explain(BOX, DATA, rules="age >= 30\nknown(debt) -> known(age)", methods=["reasons", "shapley"])
+    report = xt.explain(
+        BOX, DATA, rules="age >= 30\nknown(debt) -> known(age)", methods=["reasons", "shapley"]
+    )
     assert set(report.reasons.predicted_class) == {"good", "bad"}
     assert (DATA.loc[[row.name for row in report], "age"] >= 30).tolist() == [True] * 5
-    with pytest.raises(xt.InputError, match=f"Row {DATA['age'].idxmin()} breaks the rule `age >= 30`"):
+    with pytest.raises(
+        xt.InputError, match=f"Row {DATA['age'].idxmin()} breaks the rule `age >= 30`"
+    ):
         xt.explain(BOX, DATA, rows=DATA.nsmallest(1, "age"), rules="age >= 30")
 
 
@@ -64,7 +79,9 @@ def test_tensors_and_several_classes():
 
 
 def test_a_level_that_only_the_explained_rows_have_is_accepted():
-    report = xt.explain(loan_risk, DATA, rows=DATA[:1].assign(housing="boat"), output="logit", methods=["shapley"])
+    report = xt.explain(
+        loan_risk, DATA, rows=DATA[:1].assign(housing="boat"), output="logit", methods=["shapley"]
+    )
     assert "housing = boat" in str(report[0])
 
 
@@ -89,7 +106,9 @@ def test_a_mistake_is_refused(options, message):
 @pytest.mark.parametrize(("rare", "target"), [(True, None), (False, None), (True, False)])
 def test_default_rows_include_a_rare_class(share, rare, target):
     data = np.random.default_rng(0).normal(size=(12_000, 2))
-    model = DecisionTreeClassifier().fit(data, (data[:, 0] < np.quantile(data[:, 0], share)) == rare)
+    model = DecisionTreeClassifier().fit(
+        data, (data[:, 0] < np.quantile(data[:, 0], share)) == rare
+    )
     report = xt.explain(model, data, methods=["shapley"], target=target)
     assert sorted(row.decision == rare for row in report) == [False] * 4 + [True]
 
@@ -100,19 +119,24 @@ def test_default_rows_include_the_rarest_of_many_classes(classes, target):
     labels = np.random.default_rng(0).integers(2, classes, 6000)
     labels[[11, 3001]], labels[100:110] = 1, 0
     data = labels[:, None] * 1.0
-    report = xt.explain(DecisionTreeClassifier().fit(data, labels), data, methods=["shapley"], target=target)
+    report = xt.explain(
+        DecisionTreeClassifier().fit(data, labels), data, methods=["shapley"], target=target
+    )
     decisions = {row.decision for row in report}
     assert decisions >= {0, 1} and len(decisions) == min(classes, 5)
 
 
 def test_default_rows_include_the_nearest_to_a_class_that_is_never_predicted():
     data = np.arange(3000.0)[:, None]
-    report = xt.explain(lambda x: 0.4 * (x[:, 0] == 1001), data, output="probability", methods=["shapley"])
+    report = xt.explain(
+        lambda x: 0.4 * (x[:, 0] == 1001), data, output="probability", methods=["shapley"]
+    )
     assert 1001 in [row.name for row in report]
 
 
 @pytest.mark.parametrize(
-    ("failure", "has_impossible_rows"), [("NaN", False), ("error", True), long("NaN", True), long("error", False)]
+    ("failure", "has_impossible_rows"),
+    [("NaN", False), ("error", True), long("NaN", True), long("error", False)],
 )
 def test_a_model_need_not_answer_where_the_rules_forbid(failure, has_impossible_rows, tmp_path):
     def model(table):
@@ -128,7 +152,13 @@ def test_a_model_need_not_answer_where_the_rules_forbid(failure, has_impossible_
         table.loc[::10, ["paid", "plan"]] = 99.0, "void"
     arguments = {"calibration": (table[200:], labels[200:]), "output": "value"}
     report = xt.explain(model, table[:200], rules="paid <= due", **arguments)
-    assert None not in (report.widened, report.contrast, report.shapley, report.calibrated, report.reliability)
+    assert None not in (
+        report.widened,
+        report.contrast,
+        report.shapley,
+        report.calibrated,
+        report.reliability,
+    )
     assert set(report.skipped) == {"screening", "surrogate"} and "Caution" not in str(report)
     assert "where the rules forbid" in report.save(tmp_path).read_text()
     with pytest.raises(xt.ModelError):
@@ -140,8 +170,12 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_saving_replaces_only_its_own_files_and_only_when_it_succeeds(tmp_path, monkeypatch, failure):
-    first, second = (xt.explain(BOX, DATA, rows=DATA[i : i + 1], methods=["reasons"]) for i in (0, 1))
+def test_saving_replaces_only_its_own_files_and_only_when_it_succeeds(
+    tmp_path, monkeypatch, failure
+):
+    first, second = (
+        xt.explain(BOX, DATA, rows=DATA[i : i + 1], methods=["reasons"]) for i in (0, 1)
+    )
     first.save(tmp_path)
     mine = [tmp_path / "notes.txt", tmp_path / "tensorboard" / "events.out.tfevents.training"]
     for path in mine:

@@ -20,7 +20,9 @@ from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.labels.order import true_order
 
 (X, Y), (NEW, NEW_Y) = loans(600), loans(600, 1)
-COST, NEW_COST = (loan_risk(frame) + np.random.default_rng(i).normal(size=600) for i, frame in enumerate([X, NEW]))
+COST, NEW_COST = (
+    loan_risk(frame) + np.random.default_rng(i).normal(size=600) for i, frame in enumerate([X, NEW])
+)
 EXPLAIN = "explain t.csv --label y --methods reasons --rows 0 --model"
 
 
@@ -67,7 +69,11 @@ def test_a_model_is_stopped_on_its_training_rows_and_not_on_others(head):
     ids=lambda head: type(head).__name__,
 )
 def test_a_boosters_leaves_give_away_its_training_rows_at_moderate_overfit(head, monkeypatch):
-    y, new_y = (1 * (Y == "good"), 1 * (NEW_Y == "good")) if hasattr(head, "predict_proba") else (COST, NEW_COST)
+    y, new_y = (
+        (1 * (Y == "good"), 1 * (NEW_Y == "good"))
+        if hasattr(head, "predict_proba")
+        else (COST, NEW_COST)
+    )
     model = on_raw_frame(head, X, y)
     check(model, NEW, new_y)
     with pytest.raises(xt.InputError, match="trained on these rows"):
@@ -78,7 +84,11 @@ def test_a_boosters_leaves_give_away_its_training_rows_at_moderate_overfit(head,
 
 def test_a_forest_inside_a_function_is_stopped_too():
     with pytest.raises(xt.InputError, match="trained on these rows"):
-        check(on_raw_frame(ensemble.RandomForestRegressor(20, random_state=0), X, COST).predict, X, COST)
+        check(
+            on_raw_frame(ensemble.RandomForestRegressor(20, random_state=0), X, COST).predict,
+            X,
+            COST,
+        )
 
 
 def test_models_that_are_honestly_far_better_than_the_rows_allow_pass():
@@ -88,10 +98,16 @@ def test_models_that_are_honestly_far_better_than_the_rows_allow_pass():
     check(lambda x: 1.0 * (truth(x) > 3), few, 1 * (truth(few) > 3), output="probability")
     check(linear_model.LinearRegression().fit(few, few.sum(1)), few, few.sum(1))
     xor = points[:, 0] * points[:, 1] > 0
-    check(ensemble.HistGradientBoostingClassifier(max_iter=30).fit(points[300:], xor[300:]), few, xor[:300])
+    check(
+        ensemble.HistGradientBoostingClassifier(max_iter=30).fit(points[300:], xor[300:]),
+        few,
+        xor[:300],
+    )
     images, digits = datasets.load_digits(return_X_y=True)
     check(
-        neighbors.KNeighborsClassifier(3).fit(np.delete(images, np.s_[::9], 0), np.delete(digits, np.s_[::9])),
+        neighbors.KNeighborsClassifier(3).fit(
+            np.delete(images, np.s_[::9], 0), np.delete(digits, np.s_[::9])
+        ),
         images[::9],
         digits[::9],
     )
@@ -102,7 +118,11 @@ def test_the_command_names_training_rows_and_not_a_leak_and_writes_nothing(capsy
     X.assign(y=Y).to_csv("t.csv", index=False)
     assert run(f"{EXPLAIN} m.joblib --trust --bundles kept") == 2
     message = capsys.readouterr().err
-    assert "trained on these rows" in message and "--check-labels false" in message and "column" not in message
+    assert (
+        "trained on these rows" in message
+        and "--check-labels false" in message
+        and "column" not in message
+    )
     assert {path.name for path in Path().iterdir()} == {"m.joblib", "t.csv"}
     assert run(f"{EXPLAIN} m.joblib --trust --check-labels false") == 0
 
@@ -153,7 +173,9 @@ def test_a_useless_or_biased_model_is_not_taken_for_a_swap(shares):
         logits = random.normal(size=(100, count)) + 3 * random.normal(size=count)
         for signal in (0, 1):
             weights = np.exp(logits + signal * np.eye(count)[labels])
-            assert true_order(weights / weights.sum(1, keepdims=True), labels).tolist() == list(range(count))
+            assert true_order(weights / weights.sum(1, keepdims=True), labels).tolist() == list(
+                range(count)
+            )
 
 
 def labels_model():

@@ -36,23 +36,33 @@ def cautions(report):
 
 def findings(report, folder):
     report.save(folder)
-    return " ".join(check["finding"] for check in json.loads((folder / "results.json").read_text())["checks"])
+    return " ".join(
+        check["finding"] for check in json.loads((folder / "results.json").read_text())["checks"]
+    )
 
 
 def reasons_report(unseen=None, flag=0):
     rows = DATA[DATA.a == flag][:2]
     calibration = None if unseen is None else (unseen, TREE.predict(unseen))
     # With both columns fixed there is no contrast, which would call for one of them.
-    return xt.explain(TREE, DATA, rows=rows, calibration=calibration, methods=["reasons"], fixed=["a", "b"])
+    return xt.explain(
+        TREE, DATA, rows=rows, calibration=calibration, methods=["reasons"], fixed=["a", "b"]
+    )
 
 
 def test_sound_reasons_pass_and_the_report_says_on_which_rows(tmp_path):
-    for unseen, phrase in ((UNSEEN, "600 held-out rows"), (None, "fitted to those"), (DATA[:300], "fitted to those")):
+    for unseen, phrase in (
+        (UNSEEN, "600 held-out rows"),
+        (None, "fitted to those"),
+        (DATA[:300], "fitted to those"),
+    ):
         report = reasons_report(unseen)
         assert not cautions(report) and phrase in findings(report, tmp_path)
 
 
-@pytest.mark.parametrize(("unseen", "caution"), [(UNSEEN, "2 fell short of 95%"), (None, "2 of 2 did not hold")])
+@pytest.mark.parametrize(
+    ("unseen", "caution"), [(UNSEEN, "2 fell short of 95%"), (None, "2 of 2 did not hold")]
+)
 def test_reasons_that_ignore_the_real_rows_are_caught(unseen, caution, monkeypatch):
     monkeypatch.setattr(generalisation, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
     assert caution in cautions(reasons_report(unseen))
@@ -74,19 +84,37 @@ def test_a_surrogate_that_cannot_follow_its_model_is_caught(is_rough):
     data = np.random.default_rng(1).normal(size=(400, 1))
     with brief_training():
         report = xt.explain(
-            lambda x: np.sin(x[:, 0] * (1e5 if is_rough else 1)), data, output="value", methods=["anova"]
+            lambda x: np.sin(x[:, 0] * (1e5 if is_rough else 1)),
+            data,
+            output="value",
+            methods=["anova"],
         )
     assert ("below the bar" in cautions(report)) == is_rough
 
 
 @pytest.mark.parametrize("is_noise", [False, True])
 def test_a_model_that_has_learnt_nothing_is_caught(is_noise, tmp_path):
-    table = pd.DataFrame(np.random.default_rng(2).normal(size=(400, 3)), columns=["a", "b", "noise"])
-    table.assign(y=table.pop("noise") if is_noise else table.a)[["a", "b", "y"]].to_csv(tmp_path / "t.csv", index=False)
-    flags = ["--label", "y", "--teacher", "tree", "--methods", "shapley", "--out", str(tmp_path / "out")]
+    table = pd.DataFrame(
+        np.random.default_rng(2).normal(size=(400, 3)), columns=["a", "b", "noise"]
+    )
+    table.assign(y=table.pop("noise") if is_noise else table.a)[["a", "b", "y"]].to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    flags = [
+        "--label",
+        "y",
+        "--teacher",
+        "tree",
+        "--methods",
+        "shapley",
+        "--out",
+        str(tmp_path / "out"),
+    ]
     assert main(["explain", str(tmp_path / "t.csv"), *flags]) == 0
     checks = json.loads((tmp_path / "out/results.json").read_text())["checks"]
-    assert [check["passed"] for check in checks if "constant guess" in check["finding"]] == [not is_noise]
+    assert [check["passed"] for check in checks if "constant guess" in check["finding"]] == [
+        not is_noise
+    ]
 
 
 def test_a_model_that_only_equals_the_constant_guess_is_caught():
@@ -105,7 +133,10 @@ def test_a_wrong_conversion_is_neither_used_nor_vouched_for(monkeypatch, tmp_pat
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(lambda t: t.c + RANDOM.normal(0, 0.01, len(t)), "differently"), (lambda t: t.c.where(t.a == 0), "returned NaN")],
+    [
+        (lambda t: t.c + RANDOM.normal(0, 0.01, len(t)), "differently"),
+        (lambda t: t.c.where(t.a == 0), "returned NaN"),
+    ],
     ids=["random", "not finite"],
 )
 def test_a_model_whose_answers_cannot_be_vouched_for_gets_no_report(model, message):

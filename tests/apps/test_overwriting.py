@@ -13,10 +13,18 @@ from tests.shipping.cases import FRAME, Y, forest
 from xai_torch.apps import commands
 from xai_torch.apps.batch.work import Work
 
-EXPLAIN = "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out --bundles kept"
+EXPLAIN = (
+    "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out --bundles kept"
+)
 BATCH = "batch bundle t.csv --chunk-rows 30 --out"
 # Files that look a little like the product's own.
-FOREIGN = [b"", b"\xff\x00", b"[1]", b'{"version": 1, "rows": [], "files": {}, "job": {}}', b"row,error\n0,none\n"]
+FOREIGN = [
+    b"",
+    b"\xff\x00",
+    b"[1]",
+    b'{"version": 1, "rows": [], "files": {}, "job": {}}',
+    b"row,error\n0,none\n",
+]
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +85,23 @@ def test_a_command_stops_before_the_work_at_a_foreign_file(command, name, capsys
 
 
 def test_explain_overwrites_when_told_to_and_then_replaces_its_own_files_unasked():
-    names = ["out/report.html", "out/results.json", "kept/reasons/manifest.json", "kept/ABOUT-THESE-BUNDLES.txt"]
+    names = [
+        "out/report.html",
+        "out/results.json",
+        "kept/reasons/manifest.json",
+        "kept/ABOUT-THESE-BUNDLES.txt",
+    ]
     replaced = [plant(name) for name in names]
-    others = [plant(name) for name in ("out/notes.txt", "kept/reasons/data-0123456789ab.safetensors")]
+    others = [
+        plant(name) for name in ("out/notes.txt", "kept/reasons/data-0123456789ab.safetensors")
+    ]
     for path in replaced:
         path.chmod(0o640)
     for flags in ("--overwrite true", "--seed 1"):
         assert run(f"{EXPLAIN} {flags}") == 0
-        assert [path.read_bytes() == b"mine" for path in replaced + others] == [False] * 4 + [True] * 2
+        assert [path.read_bytes() == b"mine" for path in replaced + others] == [False] * 4 + [
+            True
+        ] * 2
         assert {mode(path) for path in replaced} == {0o640}
 
 
@@ -102,7 +119,9 @@ def test_batch_overwrites_when_told_to_and_then_replaces_its_own_output_unasked(
 
 def test_a_file_that_appears_while_a_batch_runs_is_kept_and_so_is_the_work(monkeypatch):
     explained = Work.explained
-    monkeypatch.setattr(Work, "explained", lambda *arguments: plant("o.csv") and explained(*arguments))
+    monkeypatch.setattr(
+        Work, "explained", lambda *arguments: plant("o.csv") and explained(*arguments)
+    )
     assert run(f"{BATCH} o.csv") == 2
     Path("o.csv").rename("mine.csv")
     monkeypatch.setattr(Work, "explained", pytest.fail)
@@ -115,7 +134,9 @@ def test_a_link_is_never_followed(name):
     assert run(f"{BATCH} elsewhere/o.csv") == 0
     before = Path("elsewhere/o.csv").read_bytes()
     Path(name).symlink_to("elsewhere/o.csv" if name == "o.csv" else "elsewhere")
-    assert [run(f"{BATCH} o.csv --keep y --overwrite {choice}") for choice in ("false", "true")] == [2, 0]
+    assert [
+        run(f"{BATCH} o.csv --keep y --overwrite {choice}") for choice in ("false", "true")
+    ] == [2, 0]
     assert [path.read_bytes() for path in Path("elsewhere").iterdir()] == [before]
 
 
@@ -127,7 +148,11 @@ def test_the_data_is_not_replaced_even_when_told_to():
 @pytest.mark.parametrize("name", ["report.html", "results.json", "manifest.json"])
 def test_python_saves_over_a_foreign_file_only_when_told_to(name, explainer, report):
     def save(**options):
-        return xt.save(explainer, "out", **options) if name == "manifest.json" else report.save("out", **options)
+        return (
+            xt.save(explainer, "out", **options)
+            if name == "manifest.json"
+            else report.save("out", **options)
+        )
 
     for content in FOREIGN:
         path, before = plant(f"out/{name}", content), everything()
@@ -141,11 +166,18 @@ def test_python_saves_over_a_foreign_file_only_when_told_to(name, explainer, rep
 def test_a_bundle_deletes_only_the_files_that_it_wrote_and_stays_as_private(explainer):
     (earlier_model,) = Path("bundle").glob("model-*")
     earlier_model.write_bytes(b"mine")
-    others = {earlier_model, plant("bundle/data-0123456789ab.safetensors"), plant("bundle/w-0123456789ab.safetensors")}
+    others = {
+        earlier_model,
+        plant("bundle/data-0123456789ab.safetensors"),
+        plant("bundle/w-0123456789ab.safetensors"),
+    }
     for path in Path("bundle").iterdir():
         path.chmod(0o600)
     # The first has no model inside, so the second adds a kind of file.
-    for other in (xt.LogicSHAP(lambda frame: frame["debt"], FRAME[:50]), xt.PAXp(forest(1), FRAME[:99])):
+    for other in (
+        xt.LogicSHAP(lambda frame: frame["debt"], FRAME[:50]),
+        xt.PAXp(forest(1), FRAME[:99]),
+    ):
         xt.save(other, "bundle")
     files = set(Path("bundle").iterdir())
     assert {path for path in files if path.read_bytes() == b"mine"} == others
@@ -170,7 +202,9 @@ def test_a_report_s_event_file_keeps_its_permissions_and_a_foreign_one_stays(rep
     assert mode(new) == 0o600 and mine.read_bytes() == b"mine"
 
 
-@pytest.mark.parametrize(("name", "has_attributes"), [("o.csv", True), ("o.csv", False), ("o.parquet", True)])
+@pytest.mark.parametrize(
+    ("name", "has_attributes"), [("o.csv", True), ("o.csv", False), ("o.parquet", True)]
+)
 def test_an_edited_batch_output_is_the_user_s(name, has_attributes, monkeypatch):
     if not has_attributes:
         monkeypatch.delattr(os, "setxattr", raising=False)
@@ -188,7 +222,10 @@ def test_an_edited_batch_output_is_the_user_s(name, has_attributes, monkeypatch)
 
 def test_an_edited_report_is_the_user_s(report):
     report.save("out")
-    for name, old, new in [("report.html", b"<footer>", b"<p>Mine</p><footer>"), ("results.json", b"{", b'{"a": 1,')]:
+    for name, old, new in [
+        ("report.html", b"<footer>", b"<p>Mine</p><footer>"),
+        ("results.json", b"{", b'{"a": 1,'),
+    ]:
         content = (path := Path("out", name)).read_bytes()
         path.write_bytes(content.replace(old, new, 1))
         with pytest.raises(xt.InputError, match=f"{name} exists.*edited"):

@@ -20,7 +20,9 @@ def score(x):
 
 
 def cautions(model=score, **options):
-    report = xt.explain(model, DATA, methods=["shapley"], output="value" if model is score else None, **options)
+    report = xt.explain(
+        model, DATA, methods=["shapley"], output="value" if model is score else None, **options
+    )
     return " ".join(line for line in str(report).splitlines() if line.startswith("Caution"))
 
 
@@ -29,7 +31,10 @@ def plant(monkeypatch, fault, also_raw=False):
 
     def faulty(shap, rows):
         result = explain(shap, rows)
-        values, raw = fault(result.values), fault(result.raw_values) if also_raw else result.raw_values
+        values, raw = (
+            fault(result.values),
+            fault(result.raw_values) if also_raw else result.raw_values,
+        )
         residual = residual_of(values, result.base_values, result.predictions)
         return replace(result, values=values, raw_values=raw, residual=residual)
 

@@ -29,7 +29,9 @@ def measured(count, seed=0):
 
 def reliability(scores, y, calibration_rows, **options):
     options = {"output": "value" if y.dtype == float else "logit", **options}
-    explainer = xt.CalibratedExplainer(lambda x: x, scores[:calibration_rows], y[:calibration_rows], **options)
+    explainer = xt.CalibratedExplainer(
+        lambda x: x, scores[:calibration_rows], y[:calibration_rows], **options
+    )
     if calibration_rows == len(y):
         return explainer.reliability()
     return explainer.reliability(scores[calibration_rows:], y[calibration_rows:])
@@ -61,15 +63,22 @@ def test_two_hundred_rows_do_not_spoil_an_exact_model(classes):
     result = reliability(logits, y, 200)
     assert result.error_after < 0.045
     assert check_reliability(result).passed
-    shares = softmax(logits[200:], 1), xt.VennAbers(logits[:200], y[:200])(logits[200:]).point.numpy()
-    before, after = (np.square(stated - np.eye(classes)[y[200:]]).sum(1).mean() for stated in shares)
+    shares = (
+        softmax(logits[200:], 1),
+        xt.VennAbers(logits[:200], y[:200])(logits[200:]).point.numpy(),
+    )
+    before, after = (
+        np.square(stated - np.eye(classes)[y[200:]]).sum(1).mean() for stated in shares
+    )
     assert after < before + 0.01
 
 
 @pytest.mark.parametrize("count", [360, 720])
 def test_a_drained_top_class_fails(count, monkeypatch):
     logits, y = classified(10, 20, count)
-    assert not check_reliability(replace(reliability(logits, y, 360), error_before=0.027, error_after=0.127)).passed
+    assert not check_reliability(
+        replace(reliability(logits, y, 360), error_before=0.027, error_after=0.127)
+    ).passed
     plant(monkeypatch, ClassCalibrator, lambda triples: 0.88 * triples)
     check = check_reliability(reliability(logits, y, 360))
     assert not check.passed

@@ -13,7 +13,9 @@ from xai_torch.tables.features import Feature
 DATA, LABELS = loans(300)
 DATA.loc[::10, "housing"] = None
 VALUES = loan_risk(DATA) + np.random.default_rng(1).normal(size=300)
-ROWS = pd.concat([loans(3, seed=1)[0], DATA[DATA["income"].isna()][:1], DATA[:1]], ignore_index=True)
+ROWS = pd.concat(
+    [loans(3, seed=1)[0], DATA[DATA["income"].isna()][:1], DATA[:1]], ignore_index=True
+)
 NUMBERS = ["age", "income", "debt"]
 
 
@@ -32,7 +34,9 @@ TASKS = {
 
 def cuts(name, task, depth):
     y = VALUES <= 0.5 if task == "threshold" else TASKS[task][1]
-    tree = DecisionTreeRegressor() if y.dtype == float else DecisionTreeClassifier(criterion="entropy")
+    tree = (
+        DecisionTreeRegressor() if y.dtype == float else DecisionTreeClassifier(criterion="entropy")
+    )
     present = DATA[name].notna()
     tree.set_params(max_depth=depth).fit(DATA.loc[present, [name]], y[present])
     return np.sort(tree.tree_.threshold[tree.tree_.feature == 0])
@@ -43,20 +47,26 @@ def quartiles(name, condition):
     values = DATA.query(condition)[name].dropna()
     if is_irregular(values.to_numpy()):
         return bin_means(Feature(name, whole=name == "age"), values.to_numpy(float))
-    return values.quantile([0.25, 0.5, 0.75], "nearest" if name == "age" else "linear").tolist(), None
+    return values.quantile(
+        [0.25, 0.5, 0.75], "nearest" if name == "age" else "linear"
+    ).tolist(), None
 
 
 def mean_triple(explainer, row, name, settings):
     values, masses = settings
     result = explainer.explain(pd.concat([row] * len(values)).assign(**{name: values}))
-    triples = np.c_[result.prediction_interval[:, 0], result.prediction, result.prediction_interval[:, 1]]
+    triples = np.c_[
+        result.prediction_interval[:, 0], result.prediction, result.prediction_interval[:, 1]
+    ]
     return np.average(triples, 0, masses)
 
 
 def other_levels(row, name):
     """With their counts."""
     column, level = DATA[name], row[name].iloc[0]
-    counts = column[column.notna() if pd.isna(level) else column != level].value_counts(dropna=False)
+    counts = column[column.notna() if pd.isna(level) else column != level].value_counts(
+        dropna=False
+    )
     return counts.index.tolist(), counts.tolist()
 
 
@@ -68,7 +78,9 @@ def test_factual_weights_compare_with_the_other_side_of_their_condition(task):
         row, name = ROWS[line.row : line.row + 1], line.feature
         if name not in NUMBERS:
             assert line.condition == (
-                f"{name} is missing" if pd.isna(line.feature_value) else f"{name} = {line.feature_value}"
+                f"{name} is missing"
+                if pd.isna(line.feature_value)
+                else f"{name} = {line.feature_value}"
             )
             without = mean_triple(explainer, row, name, other_levels(row, name))
         elif pd.isna(line.feature_value):
@@ -103,7 +115,9 @@ def test_alternatives_are_the_bins_beside_the_rows_and_the_other_levels(task):
                 *(f"{name} > {e}" for e in edges[edges >= own][:1]),
             ]
             ranges = [text for text in lines["condition"] if "missing" not in text]
-            assert sorted(len(DATA.query(text)) for text in ranges) == sorted(len(DATA.query(text)) for text in sides)
+            assert sorted(len(DATA.query(text)) for text in ranges) == sorted(
+                len(DATA.query(text)) for text in sides
+            )
         elif name not in NUMBERS:
             assert len(lines) == len(other_levels(row, name)[0])
         for line in lines.itertuples():
@@ -117,7 +131,9 @@ def test_alternatives_are_the_bins_beside_the_rows_and_the_other_levels(task):
 def test_rules_remove_impossible_alternatives_and_settings():
     model, rule = Recorder(loan_risk), "married -> age >= 30"
     data = DATA[~DATA["married"] | (DATA["age"] >= 30)]
-    explainer = xt.CalibratedExplainer(model, data, VALUES[data.index], "regression", method="factual", rules=rule)
+    explainer = xt.CalibratedExplainer(
+        model, data, VALUES[data.index], "regression", method="factual", rules=rule
+    )
     rows = data[:2].assign(age=[20, 50], married=False)
     frame = explainer.alternatives(rows).to_frame()
     assert frame.loc[frame["condition"] == "married = True", "row"].tolist() == [1]
@@ -153,6 +169,11 @@ def test_plots_show_the_prediction_the_weights_and_the_alternatives(task):
     drawn = [band.get_x(), band.get_x() + band.get_width(), *point.get_xdata()]
     assert drawn == pytest.approx([*row.prediction_interval.tolist(), float(row.prediction)])
     dots = xt.plot(alternatives[0]).axes[0].collections[-1].get_offsets()[1:, 0]
-    assert dots.tolist() == sorted(alternatives[0].to_frame()["prediction"], key=lambda p: -abs(p - row.prediction))[:9]
+    assert (
+        dots.tolist()
+        == sorted(alternatives[0].to_frame()["prediction"], key=lambda p: -abs(p - row.prediction))[
+            :9
+        ]
+    )
     for result in (alternatives, alternatives[:0], explainer.reliability()):
         xt.plot(result).canvas.draw()

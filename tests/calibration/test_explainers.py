@@ -41,10 +41,15 @@ def test_local_weights_are_those_of_a_naive_loop():
 
     for i in range(len(rows)):
         own = calibrated(rows[i : i + 1])
-        np.testing.assert_allclose([result.prediction[i], *result.prediction_interval[i]], own[[1, 0, 2]])
+        np.testing.assert_allclose(
+            [result.prediction[i], *result.prediction_interval[i]], own[[1, 0, 2]]
+        )
         for j, (name, column) in enumerate(data.items()):
             settings = column.value_counts(normalize=True, dropna=False).items()
-            without = sum(share * calibrated(rows[i : i + 1].assign(**{name: value})) for value, share in settings)
+            without = sum(
+                share * calibrated(rows[i : i + 1].assign(**{name: value}))
+                for value, share in settings
+            )
             actual = [result.feature_weights[i, j], *result.feature_intervals[i, j]]
             np.testing.assert_allclose(actual, own[1] - without[[1, 2, 0]], atol=1e-12)
 
@@ -65,32 +70,46 @@ def test_the_explained_class_stays_while_a_change_moves_the_predicted_one(target
     for i, row in enumerate(rows):
         explained = model(rows).argmax(1)[i] if target is None else target
         low, point, high = calibrated(row, explained)
-        np.testing.assert_allclose([result.prediction[i], *result.prediction_interval[i]], [point, low, high])
+        np.testing.assert_allclose(
+            [result.prediction[i], *result.prediction_interval[i]], [point, low, high]
+        )
         settings = pd.Series(data[:, 0]).value_counts(normalize=True).items()
-        without = sum(share * calibrated(np.r_[value, row[1:]], explained) for value, share in settings)
+        without = sum(
+            share * calibrated(np.r_[value, row[1:]], explained) for value, share in settings
+        )
         found = [result.feature_weights[i, 0], *result.feature_intervals[i, 0]]
         np.testing.assert_allclose(found, point - without[[1, 2, 0]], atol=1e-12)
-    fast = xt.FastCalibratedExplainer(model, data, CLASSES[:200], output="logit", target=target).explain(rows)
+    fast = xt.FastCalibratedExplainer(
+        model, data, CLASSES[:200], output="logit", target=target
+    ).explain(rows)
     torch.testing.assert_close(fast.prediction_interval, result.prediction_interval)
 
 
 def test_log_odds_tell_rows_apart_whose_probabilities_are_all_1():
     margins = np.linspace(50, 150, 200)
-    logits, labels = np.c_[margins, 0 * margins, 0 * margins], np.where(margins > 100, 0, 1 + np.arange(200) % 2)
+    logits, labels = (
+        np.c_[margins, 0 * margins, 0 * margins],
+        np.where(margins > 100, 0, 1 + np.arange(200) % 2),
+    )
     points = xt.VennAbers(logits, labels)(logits[[20, 180]]).point[:, 0]
     assert points[0] < 0.05 < 0.95 < points[1]
 
 
 @BOTH
 def test_the_first_of_two_classes_mirrors_the_second(explainer):
-    first, second = (explainer(value_of, X, VALUES > 0, "classification", target=c).explain(X[:9]) for c in (0, 1))
+    first, second = (
+        explainer(value_of, X, VALUES > 0, "classification", target=c).explain(X[:9])
+        for c in (0, 1)
+    )
     torch.testing.assert_close(first.prediction_interval, 1 - second.prediction_interval.flip(1))
     torch.testing.assert_close(first.feature_weights, -second.feature_weights)
 
 
 @BOTH
 def test_regression_intervals_cover_as_stated(explainer):
-    result = explainer(value_of, X[:1000], VALUES[:1000], "regression", confidence=0.8).explain(X[1000:])
+    result = explainer(value_of, X[:1000], VALUES[:1000], "regression", confidence=0.8).explain(
+        X[1000:]
+    )
     low, high = result.prediction_interval.numpy().T
     assert np.mean((low <= VALUES[1000:]) & (VALUES[1000:] <= high)) == pytest.approx(0.8, abs=0.04)
 
@@ -134,7 +153,9 @@ def test_fast_weights_come_from_calibrating_on_noisy_copies(noise_type):
     model = Recorder(loan_risk)
     box = xt.wrap(model, data, output="logit", classes=["good", "bad"])
     model.tables.clear()
-    explainer = xt.FastCalibratedExplainer(box, data, y, perturbation_factor=3, noise_type=noise_type)
+    explainer = xt.FastCalibratedExplainer(
+        box, data, y, perturbation_factor=3, noise_type=noise_type
+    )
     plain, *noisy = model.tables
     model.tables.clear()
     result = explainer.explain(data[:1])
@@ -143,7 +164,9 @@ def test_fast_weights_come_from_calibrating_on_noisy_copies(noise_type):
     for j, table in enumerate(noisy):
         assert list(table.compare(copies).columns.unique(0)) == [data.columns[j]]
         without = venn_abers(loan_risk(table), np.tile(y == "bad", 3), score, 3)
-        assert float(result.prediction[0] - result.feature_weights[0, j]) == pytest.approx(without[1])
+        assert float(result.prediction[0] - result.feature_weights[0, j]) == pytest.approx(
+            without[1]
+        )
     assert noisy[0]["age"].dtype == np.int64
     noise, debt = noisy[4]["debt"] - copies["debt"], data["debt"]
     expected = debt.std() / 2 if noise_type == "gaussian" else np.ptp(debt) / 2 / np.sqrt(3)
@@ -155,7 +178,9 @@ def test_the_fast_method_gives_each_regression_row_its_own_weights():
     tuned = xt.FastCalibratedExplainer.tune(value_of, X, VALUES, "regression")
     for explainer in (xt.FastCalibratedExplainer(value_of, X, VALUES, "regression"), tuned):
         result = explainer.explain(X[:20])
-        np.testing.assert_allclose(result.feature_weights, (X[:20] - X.mean(0)) * [2, 1, 0, 0], atol=1e-9)
+        np.testing.assert_allclose(
+            result.feature_weights, (X[:20] - X.mean(0)) * [2, 1, 0, 0], atol=1e-9
+        )
         assert result.method == "local"
     assert tuned.agreement(X[:20])["per_row"] > 0.8
 
@@ -163,7 +188,11 @@ def test_the_fast_method_gives_each_regression_row_its_own_weights():
 def test_rules_keep_impossible_settings_out():
     data, y = X[X[:, 0] > X[:, 1]], VALUES[X[:, 0] > X[:, 1]]
     model, row = Recorder(value_of), np.array([[0.2, -3.0, 0, 0], [-3.0, -4.0, 0, 0], [9, 8, 0, 0]])
-    weights = xt.CalibratedExplainer(model, data, y, "regression", rules="x0 > x1").explain(row).feature_weights
+    weights = (
+        xt.CalibratedExplainer(model, data, y, "regression", rules="x0 > x1")
+        .explain(row)
+        .feature_weights
+    )
     assert all((table[:, 0] > table[:, 1]).all() for table in model.tables)
     assert weights[0, 1] == pytest.approx(-3 - data[data[:, 1] < 0.2, 1].mean(), abs=0.1)
     assert weights[1, 1] == weights[2, 0] == 0
@@ -173,7 +202,11 @@ def test_rules_keep_impossible_settings_out():
 def test_too_few_rows_give_an_infinite_interval_and_a_warning(explainer):
     with pytest.warns(UserWarning, match="needs 19 calibration rows"):
         result = explainer(value_of, X[:18], VALUES[:18], "regression").explain(X[:1])
-    assert result.prediction_interval.tolist() == result.feature_intervals[:, 0].tolist() == [[-np.inf, np.inf]]
+    assert (
+        result.prediction_interval.tolist()
+        == result.feature_intervals[:, 0].tolist()
+        == [[-np.inf, np.inf]]
+    )
     assert result.feature_weights.isfinite().all()
 
 
@@ -199,9 +232,15 @@ def test_what_cannot_be_calibrated_is_refused(explainer, y, options, message):
 @BOTH
 def test_rounding_that_depends_on_the_batch_gives_no_weight(explainer):
     def model(x):
-        return np.nextafter(1e5 * value_of(x).astype(np.float32), np.float32(len(x) % 3 - 1) * np.float32(1e9))
+        return np.nextafter(
+            1e5 * value_of(x).astype(np.float32), np.float32(len(x) % 3 - 1) * np.float32(1e9)
+        )
 
-    weights = explainer(model, X[:301], 1e5 * VALUES[:301], "regression").explain(X[:7]).feature_weights.abs()
+    weights = (
+        explainer(model, X[:301], 1e5 * VALUES[:301], "regression")
+        .explain(X[:7])
+        .feature_weights.abs()
+    )
     assert weights[:, 2:].max() < 1e-6 < weights[:, 0].min()
 
 
@@ -213,14 +252,21 @@ UNEQUAL = value_of(X) + unequal(X) * RANDOM.normal(size=3000)
 
 
 @pytest.mark.parametrize(
-    "options", [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}]
+    "options",
+    [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}],
 )
 def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature_no_weight(options):
     def coverages(**options):
-        result = xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], "regression", **options).explain(X[2000:])
+        result = xt.CalibratedExplainer(
+            value_of, X[:2000], UNEQUAL[:2000], "regression", **options
+        ).explain(X[2000:])
         assert not result.feature_weights[:, 2:].any()
         low, high = result.prediction_interval.numpy().T
-        return pd.Series((low <= UNEQUAL[2000:]) & (UNEQUAL[2000:] <= high)).groupby(unequal(X[2000:])).mean()
+        return (
+            pd.Series((low <= UNEQUAL[2000:]) & (UNEQUAL[2000:] <= high))
+            .groupby(unequal(X[2000:]))
+            .mean()
+        )
 
     assert coverages().min() < 0.83
     assert coverages(**options).between(0.87, 0.95).all()
@@ -230,7 +276,9 @@ def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature
 def test_difficulty_and_groups_sharpen_a_thresholds_probability(options):
     truth = norm.cdf((1 - value_of(X[2000:])) / unequal(X[2000:]))
     plain, sharp = (
-        xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], threshold=1, **own).explain(X[2000:]).prediction
+        xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], threshold=1, **own)
+        .explain(X[2000:])
+        .prediction
         for own in ({}, options)
     )
     assert np.abs(sharp.numpy() - truth).mean() < 0.04 < np.abs(plain.numpy() - truth).mean()
@@ -250,7 +298,9 @@ def test_difficulty_and_groups_sharpen_a_thresholds_probability(options):
 def test_a_mistake_in_groups_or_difficulty_is_named(options, message):
     frame = loans()[0]
     with pytest.raises(xt.InputError, match=message):
-        explainer = xt.CalibratedExplainer(loan_risk, frame, frame["married"] * 1, **{"task": "regression", **options})
+        explainer = xt.CalibratedExplainer(
+            loan_risk, frame, frame["married"] * 1, **{"task": "regression", **options}
+        )
         explainer.explain(frame[:2].assign(housing=["own", "boat"]))
 
 
@@ -258,25 +308,37 @@ def test_a_mistake_in_groups_or_difficulty_is_named(options, message):
 def test_a_saturated_softmax_gives_the_same_alone_and_in_a_batch(classes):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        rows, first, last = torch.randn(1000, 8), torch.nn.Linear(8, 128), torch.nn.Linear(128, classes)
+        rows, first, last = (
+            torch.randn(1000, 8),
+            torch.nn.Linear(8, 128),
+            torch.nn.Linear(128, classes),
+        )
         net = torch.nn.Sequential(first, torch.nn.ReLU(), last, torch.nn.Softmax(1))
         first.weight[:, 0], last.weight[:] = 0, 40 * last.weight
         y = torch.multinomial(net(rows) ** 0.3, 1)[:, 0]
     explainer = xt.CalibratedExplainer(net, rows[:900], y[:900])
     alone = [explainer.explain(rows[i : i + 1]) for i in range(800, 1000)]
     assert max(abs(own.feature_weights[0, 0]) for own in alone) < 1e-6
-    torch.testing.assert_close(torch.cat([own.prediction for own in alone]), explainer.explain(rows[800:]).prediction)
+    torch.testing.assert_close(
+        torch.cat([own.prediction for own in alone]), explainer.explain(rows[800:]).prediction
+    )
 
 
 @BOTH
 def test_an_explainer_can_be_pickled(explainer):
     own = explainer(value_of, X[:99], VALUES[:99], threshold=0)
-    assert pickle.loads(pickle.dumps(own)).explain(X[:3]).feature_weights.equal(own.explain(X[:3]).feature_weights)
+    assert (
+        pickle.loads(pickle.dumps(own))
+        .explain(X[:3])
+        .feature_weights.equal(own.explain(X[:3]).feature_weights)
+    )
 
 
 def test_a_failure_on_the_fast_methods_noise_says_so():
     with pytest.raises(xt.ModelError, match=r"noise into 'x0'.*Lower `severity`"):
-        xt.FastCalibratedExplainer(lambda x: np.where(x[:, 0] > 0, 1, np.nan), abs(X), VALUES, threshold=0)
+        xt.FastCalibratedExplainer(
+            lambda x: np.where(x[:, 0] > 0, 1, np.nan), abs(X), VALUES, threshold=0
+        )
 
 
 @pytest.mark.parametrize("options", [{"output": "value"}, {"task": "regression"}])
@@ -286,7 +348,9 @@ def test_a_model_need_not_answer_on_calibration_rows_that_break_a_rule(options):
 
     is_possible = X[:, 0] > X[:, 1]
     found, expected = (
-        xt.CalibratedExplainer(model, X[rows], VALUES[rows], rules="x0 > x1", **options).explain(X[is_possible][:3])
+        xt.CalibratedExplainer(model, X[rows], VALUES[rows], rules="x0 > x1", **options).explain(
+            X[is_possible][:3]
+        )
         for rows in (slice(None), is_possible)
     )
     torch.testing.assert_close(found.feature_intervals, expected.feature_intervals)

@@ -22,11 +22,17 @@ EVERY_COLUMN = pytest.mark.parametrize("name", COLUMNS)
 
 
 @EVERY_COLUMN
-@pytest.mark.parametrize(("shape", "slack"), [(lambda x: x * 1.0, 0.02), (lambda x: np.log1p(x.abs()), 0.1)])
+@pytest.mark.parametrize(
+    ("shape", "slack"), [(lambda x: x * 1.0, 0.02), (lambda x: np.log1p(x.abs()), 0.1)]
+)
 def test_a_local_weight_is_the_distance_from_the_mean_over_the_column(name, shape, slack):
     data = pd.DataFrame({"x": COLUMNS[name], "other": OTHER})
     model, row = Recorder(lambda t: shape(t["x"]) + t["other"]), data.sort_values("x")[N // 2 :][:1]
-    weight = xt.CalibratedExplainer(model, data, model(data), "regression").explain(row).feature_weights[0, 0]
+    weight = (
+        xt.CalibratedExplainer(model, data, model(data), "regression")
+        .explain(row)
+        .feature_weights[0, 0]
+    )
     assert weight == pytest.approx(shape(row["x"]).item() - shape(data["x"]).mean(), rel=slack)
     if data["x"].dtype.kind == "i":
         assert pd.concat(model.tables)["x"].isin(data["x"]).all()
@@ -35,7 +41,9 @@ def test_a_local_weight_is_the_distance_from_the_mean_over_the_column(name, shap
 def test_missing_values_count_by_their_share():
     data = pd.DataFrame({"x": np.where(OTHER > 0.5, OTHER, np.nan)})
     explainer = xt.CalibratedExplainer(lambda t: 1.0 * t["x"].isna(), data, OTHER, "regression")
-    assert explainer.explain(data.dropna()[:1]).feature_weights.item() == pytest.approx(-data["x"].isna().mean())
+    assert explainer.explain(data.dropna()[:1]).feature_weights.item() == pytest.approx(
+        -data["x"].isna().mean()
+    )
 
 
 @pytest.mark.parametrize("name", ["mostly 0", "whole, mostly 0", "heavy tail"])
@@ -43,7 +51,9 @@ def test_factual_weights_and_alternatives_average_over_all_of_their_range(name):
     data = pd.DataFrame({"x": COLUMNS[name]})
     # The labels put the cut high in the tail, so the other side is as irregular as the column.
     y = 1.0 * (data["x"] > data["x"].quantile(0.98))
-    explainer = xt.CalibratedExplainer(lambda t: 1.0 * t["x"], data, y, "regression", method="factual")
+    explainer = xt.CalibratedExplainer(
+        lambda t: 1.0 * t["x"], data, y, "regression", method="factual"
+    )
     row = data.nlargest(1, "x")
     result, line = explainer.explain(row), explainer.alternatives(row).to_frame().iloc[0]
     below = data.query(line["condition"])["x"].mean()

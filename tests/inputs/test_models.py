@@ -17,7 +17,9 @@ import xai_torch as xt
 from tests.explainers import METHODS, assert_same, assert_same_as_function, tensors_of
 from tests.samples import Recorder, loans, net, on_raw_frame
 
-pytestmark = pytest.mark.filterwarnings("ignore:For plain regression", "ignore:Stochastic Optimizer")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:For plain regression", "ignore:Stochastic Optimizer"
+)
 
 X = np.random.default_rng(0).normal(size=(120, 4))
 Y = X[:, 0] + X[:, 1] * X[:, 2] > 0
@@ -54,13 +56,17 @@ def test_a_pipeline_is_explained_in_the_columns_of_the_raw_frame(method, head, m
 def test_a_function_that_does_not_repeat_itself_is_refused(method):
     noise = np.random.default_rng(0)
     with pytest.raises(xt.ModelError, match=r"differently, by up to \d.*dropout"):
-        method.build(lambda x: x[:, 0] + 9 * noise.random(len(x)), X, Y, output="logit").explain(X[:2])
+        method.build(lambda x: x[:, 0] + 9 * noise.random(len(x)), X, Y, output="logit").explain(
+            X[:2]
+        )
 
 
 def test_an_infinity_on_hybrids_alone_is_reported_with_its_row(method):
     data = np.hstack([X[:, :1], X])
     with pytest.raises(xt.ModelError, match="returned inf for this row: x0="):
-        explained(method, lambda x: np.where(x[:, 0] == x[:, 1], x[:, 2], np.inf), data, Y, output="logit")
+        explained(
+            method, lambda x: np.where(x[:, 0] == x[:, 1], x[:, 2], np.inf), data, Y, output="logit"
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -69,7 +75,9 @@ def test_float64_rows_are_cast_for_the_model_and_results_stay_float64(method, dt
     module.weight.copy_(torch.tensor([[2.0, 0, 0, 0]]))
     result = explained(method, module, X, Y, output="logit")
     assert {tensor.dtype for tensor in tensors_of(result).values()} <= {torch.float64, torch.bool}
-    rounded = explained(method, lambda x: 2 * torch.from_numpy(x[:, 0]).to(dtype), X, Y, output="logit")
+    rounded = explained(
+        method, lambda x: 2 * torch.from_numpy(x[:, 0]).to(dtype), X, Y, output="logit"
+    )
     assert_same(result, rounded)
 
 
@@ -84,7 +92,9 @@ class Embedding(nn.Module):
 
     def __init__(self, pack=lambda scores: scores):
         super().__init__()
-        self.table = nn.Embedding.from_pretrained(torch.tensor([-2.0, torch.nan, torch.nan, 2.0]).double()[:, None])
+        self.table = nn.Embedding.from_pretrained(
+            torch.tensor([-2.0, torch.nan, torch.nan, 2.0]).double()[:, None]
+        )
         self.pack = pack
 
     def forward(self, ids, numbers):
@@ -115,7 +125,11 @@ JOINED = torch.cat([IDS[:, None], NUMBERS], 1)
         (Embedding(lambda scores: scores[:, None].squeeze()), (IDS, NUMBERS), {}),
         (Embedding(lambda scores: Answer(scores, -scores)), (IDS, NUMBERS), {}),
         (Embedding(lambda scores: {"loss": None, "score": scores}), (IDS, NUMBERS), {}),
-        (Embedding(lambda s: namedtuple("Pair", "a b")(-s, s)), (IDS, NUMBERS), {"select": lambda pair: pair.b}),
+        (
+            Embedding(lambda s: namedtuple("Pair", "a b")(-s, s)),
+            (IDS, NUMBERS),
+            {"select": lambda pair: pair.b},
+        ),
     ],
     ids=["keywords", "one dict", "one tensor", "frame", "squeezed", "dataclass", "dict", "select"],
 )
@@ -136,9 +150,13 @@ def test_a_module_is_called_as_it_was_written(method, module, data, options):
     ],
     ids=["n", "n,1", "n,2", "n,26"],
 )
-def test_every_shape_of_output_gives_the_same_ranks_and_keeps_text_labels(method, function, classes):
+def test_every_shape_of_output_gives_the_same_ranks_and_keeps_text_labels(
+    method, function, classes
+):
     names = list("abcdefghijklmnopqrstuvwxyz"[:classes])
-    result = explained(method, function, X, np.where(Y, names[-1], "a"), output="logit", classes=names)
+    result = explained(
+        method, function, X, np.where(Y, names[-1], "a"), output="logit", classes=names
+    )
     plain = explained(method, score, X, Y, output="logit")
     assert {name: t.shape for name, t in tensors_of(result).items()} == {
         name: t.shape for name, t in tensors_of(plain).items()
@@ -155,34 +173,53 @@ def test_a_function_may_return_any_kind_of_numbers_and_loses_no_digit(method, ki
     result = explained(method, function, X, 1e9 + score(X), output="value")
     np.testing.assert_array_equal(function.tables[0], X)
     plain = explained(method, score, X, score(X), output="value")
-    np.testing.assert_allclose(getattr(result, method.credit), getattr(plain, method.credit), atol=1e-4)
+    np.testing.assert_allclose(
+        getattr(result, method.credit), getattr(plain, method.credit), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
-def test_a_bare_booster_is_explained_like_its_wrapper_with_columns_matched_by_name(method, library, classes):
+def test_a_bare_booster_is_explained_like_its_wrapper_with_columns_matched_by_name(
+    method, library, classes
+):
     frame = FRAME.astype({"housing": "category"})
     y = (LABELS == "bad") * (1 + (classes > 2) * frame["married"].to_numpy())
     if library == "xgboost":
         model = xgb.XGBClassifier(n_estimators=3, enable_categorical=True, n_jobs=1).fit(frame, y)
     else:
-        model = lgb.LGBMClassifier(n_estimators=3, min_child_samples=5, verbose=-1, n_jobs=1).fit(frame, y)
+        model = lgb.LGBMClassifier(n_estimators=3, min_child_samples=5, verbose=-1, n_jobs=1).fit(
+            frame, y
+        )
     booster = model.get_booster() if library == "xgboost" else model.booster_
-    assert_same(explained(method, booster, frame.iloc[:, ::-1], y), explained(method, model, frame, y))
+    assert_same(
+        explained(method, booster, frame.iloc[:, ::-1], y), explained(method, model, frame, y)
+    )
 
 
 def test_a_lowered_net_is_explained_like_the_same_torch_module(method):
-    model = neural_network.MLPRegressor(hidden_layer_sizes=[6], max_iter=20, random_state=0).fit(X, score(X))
-    module = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 1)).double().requires_grad_(False)
+    model = neural_network.MLPRegressor(hidden_layer_sizes=[6], max_iter=20, random_state=0).fit(
+        X, score(X)
+    )
+    module = (
+        nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 1)).double().requires_grad_(False)
+    )
     for layer, weight, bias in zip(module[::2], model.coefs_, model.intercepts_, strict=True):
         layer.weight.copy_(torch.from_numpy(weight.T))
         layer.bias.copy_(torch.from_numpy(bias))
-    assert_same(explained(method, model, X, score(X)), explained(method, module, X, score(X), output="value"))
+    assert_same(
+        explained(method, model, X, score(X)),
+        explained(method, module, X, score(X), output="value"),
+    )
 
 
 def live_tensors():
     gc.collect()
-    tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.device.type == "cpu"]
+    tensors = [
+        item
+        for item in gc.get_objects()
+        if type(item) is torch.Tensor and item.device.type == "cpu"
+    ]
     return len(tensors), sum(tensor.numel() for tensor in tensors)
 
 

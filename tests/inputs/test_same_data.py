@@ -43,7 +43,11 @@ class Hashed(nn.Module):
 WITH_NULL = [*IDS[:-1].tolist(), None]
 ID_CASES = {
     "pandas": (of_frame, pd.DataFrame({"a": A, "id": IDS}), TRUTH),
-    "unsigned": (of_frame, pd.DataFrame({"a": A, "id": IDS.astype(np.uint64) + np.uint64(7 * 2**60)}), TRUTH),
+    "unsigned": (
+        of_frame,
+        pd.DataFrame({"a": A, "id": IDS.astype(np.uint64) + np.uint64(7 * 2**60)}),
+        TRUTH,
+    ),
     "nullable": (of_frame, pd.DataFrame({"a": A, "id": pd.array(WITH_NULL, "Int64")}), TRUTH),
     "polars": (of_frame, pl.DataFrame({"a": A, "id": WITH_NULL}), TRUTH),
     "arrow": (of_frame, pa.table({"a": A, "id": WITH_NULL}), TRUTH),
@@ -57,7 +61,11 @@ ID_CASES = {
     "module": (Hashed(), torch.from_numpy(IDS)[:, None], IDS % 7),
     "module on a frame": (Hashed(), pd.DataFrame({"id": IDS}), IDS % 7),
     "above float32": (Hashed(), pd.DataFrame({"id": IDS - 2**60 + 7 * 2**28}), (IDS - 2**60) % 7),
-    "in a float tensor": (Hashed(), torch.from_numpy(IDS - 2**60 + 7 * 2**28).double()[:, None], (IDS - 2**60) % 7),
+    "in a float tensor": (
+        Hashed(),
+        torch.from_numpy(IDS - 2**60 + 7 * 2**28).double()[:, None],
+        (IDS - 2**60) % 7,
+    ),
 }
 
 
@@ -68,10 +76,14 @@ def test_large_ids_reach_the_model_whole_also_from_a_bundle(model, data, truth, 
         np.testing.assert_allclose(loaded.explain(data).predictions[:-1], truth[:-1])
 
 
-@pytest.mark.parametrize("head", [linear_model.LinearRegression(), svm.SVR()], ids=["converted", "host"])
+@pytest.mark.parametrize(
+    "head", [linear_model.LinearRegression(), svm.SVR()], ids=["converted", "host"]
+)
 def test_an_encoder_tells_large_ids_apart(head):
     frame = pd.DataFrame({"a": A, "id": IDS})
-    steps = make_column_transformer((preprocessing.OneHotEncoder(), ["id"]), remainder="passthrough")
+    steps = make_column_transformer(
+        (preprocessing.OneHotEncoder(), ["id"]), remainder="passthrough"
+    )
     model = make_pipeline(steps, head).fit(frame, TRUTH)
     result = xt.LogicSHAP(model, frame).explain(frame[:9])
     np.testing.assert_allclose(result.predictions, model.predict(frame[:9]))
@@ -89,10 +101,16 @@ def test_a_large_id_that_data_did_not_announce_is_refused():
     [
         (lambda t: t["a"] * t.attrs.get("rate", 1), {"a": A}, "more than a row's cells"),
         (lambda t: t["id"] % 7, {"id": 2**60 + np.arange(10_050)}, r"rounded in 'id'"),
-        (lambda t: t["at"].dt.nanosecond, {"at": pd.to_datetime(10**18 + np.arange(80))}, "change in 'at'"),
+        (
+            lambda t: t["at"].dt.nanosecond,
+            {"at": pd.to_datetime(10**18 + np.arange(80))},
+            "change in 'at'",
+        ),
     ],
 )
-def test_a_model_that_answers_otherwise_on_decoded_rows_is_refused_with_the_cause(function, columns, cause):
+def test_a_model_that_answers_otherwise_on_decoded_rows_is_refused_with_the_cause(
+    function, columns, cause
+):
     frame = pd.DataFrame(columns)
     frame.attrs["rate"] = 2
     with pytest.raises(xt.InputError, match=cause):
@@ -112,7 +130,10 @@ def test_large_ids_beside_fractions_are_refused_for_a_module_on_a_frame():
 def test_a_module_needs_the_codes_of_text_levels_fixed():
     module, levels = nn.Linear(1, 1), ["small", "medium", "large"]
     sizes = ["large", "small"] * 5
-    for loose in (pd.DataFrame({"size": sizes}), pl.DataFrame({"size": sizes}, {"size": pl.Categorical})):
+    for loose in (
+        pd.DataFrame({"size": sizes}),
+        pl.DataFrame({"size": sizes}, {"size": pl.Categorical}),
+    ):
         with pytest.raises(xt.InputError, match=r"'size'.*categorical dtype"):
             xt.wrap(module, loose)
     expected = module(torch.tensor([[2.0], [0.0]] * 5))[:, 0].detach()
@@ -123,13 +144,17 @@ def test_a_module_needs_the_codes_of_text_levels_fixed():
         np.testing.assert_allclose(xt.wrap(module, fixed).predict(fixed), expected)
 
 
-PEOPLE = pd.DataFrame({"patient": [f"Person {i}" for i in range(80)], "a": A, "ssn": 987_000_000 + np.arange(80)})
+PEOPLE = pd.DataFrame(
+    {"patient": [f"Person {i}" for i in range(80)], "a": A, "ssn": 987_000_000 + np.arange(80)}
+)
 PEOPLE["b"] = RANDOM.normal(size=80)
 IS_ILL = A + PEOPLE["b"] > 0
 
 
 def dropping(head, columns=("a", "b")):
-    return make_pipeline(make_column_transformer((preprocessing.StandardScaler(), list(columns))), head)
+    return make_pipeline(
+        make_column_transformer((preprocessing.StandardScaler(), list(columns))), head
+    )
 
 
 def two_columns(table):
@@ -144,7 +169,10 @@ UNREAD_CASES = {
     "array": (dropping(LINEAR(), [1, 3]), PEOPLE.to_numpy()),
     "array on the host": (dropping(svm.SVC(), [1, 3]), PEOPLE.to_numpy()),
     "calibrated": (calibration.CalibratedClassifierCV(dropping(LINEAR()), cv=2), PEOPLE),
-    "voting": (ensemble.VotingClassifier([(c, dropping(LINEAR(), c)) for c in "ab"], voting="soft"), PEOPLE),
+    "voting": (
+        ensemble.VotingClassifier([(c, dropping(LINEAR(), c)) for c in "ab"], voting="soft"),
+        PEOPLE,
+    ),
     "own step": (make_pipeline(preprocessing.FunctionTransformer(two_columns), LINEAR()), PEOPLE),
 }
 
@@ -157,7 +185,10 @@ def test_an_unread_column_is_in_no_result_and_no_bundle(model, data, tmp_path):
     assert result.predicted_class.tolist() == model.predict(data[:9]).tolist()
     assert b"Person" not in pickle.dumps(explainer)
     written = b"".join(file.read_bytes() for file in xt.save(explainer, tmp_path).iterdir())
-    assert not any(word in written for word in (b"Person", b"patient", b"ssn", np.float64(987_000_001).tobytes()))
+    assert not any(
+        word in written
+        for word in (b"Person", b"patient", b"ssn", np.float64(987_000_001).tobytes())
+    )
     # Rows need not have the column, and an array may.
     loaded, is_array = xt.load(tmp_path, model), isinstance(data, np.ndarray)
     for rows in (data[:9, [1, 3]],) if is_array else (two_columns(data[:9]), data[:9].to_numpy()):
@@ -175,11 +206,15 @@ def test_a_function_around_a_pipeline_keeps_no_unread_column():
 
 @pytest.mark.parametrize("library", [pd, pl])
 def test_a_function_s_unread_names_are_dropped_however_many_there_are(library, tmp_path):
-    frame = library.DataFrame({"patient": [f"Person {i}" for i in range(10_050)], "a": np.linspace(0, 1, 10_050)})
+    frame = library.DataFrame(
+        {"patient": [f"Person {i}" for i in range(10_050)], "a": np.linspace(0, 1, 10_050)}
+    )
     box = xt.wrap(lambda table: 2 * table["a"].to_numpy(), frame)
     assert box.schema.names == ["a"]
     np.testing.assert_allclose(box.predict(frame[-3:]), 2 * frame["a"][-3:].to_numpy())
-    written = b"".join(file.read_bytes() for file in xt.save(xt.LogicSHAP(box, frame), tmp_path).iterdir())
+    written = b"".join(
+        file.read_bytes() for file in xt.save(xt.LogicSHAP(box, frame), tmp_path).iterdir()
+    )
     assert b"Person" not in written
     assert b"patient" not in written
 
@@ -196,17 +231,24 @@ def test_a_function_s_unread_names_are_dropped_however_many_there_are(library, t
     ],
 )
 def test_a_column_that_a_function_reads_stays_even_if_no_row_shows_it(read):
-    assert "patient" in xt.wrap(lambda table: table["a"] + 1.0 * read(table["patient"]), PEOPLE).schema.names
+    assert (
+        "patient"
+        in xt.wrap(lambda table: table["a"] + 1.0 * read(table["patient"]), PEOPLE).schema.names
+    )
 
 
 PLANS = ["Month-to-month", "One year", "Two year"]
-CLIENTS = pd.DataFrame({"plan": RANDOM.choice(PLANS, 80), "a": A, "salary": RANDOM.integers(20, 90, 80)})
+CLIENTS = pd.DataFrame(
+    {"plan": RANDOM.choice(PLANS, 80), "a": A, "salary": RANDOM.integers(20, 90, 80)}
+)
 CLIENTS["diagnosis"] = RANDOM.choice(["flu", "none"], 80)
 LEAVES = CLIENTS["plan"] == PLANS[0]
 
 
 def passing(step, columns):
-    steps = make_column_transformer((step, columns), remainder="passthrough", verbose_feature_names_out=False)
+    steps = make_column_transformer(
+        (step, columns), remainder="passthrough", verbose_feature_names_out=False
+    )
     return steps.set_output(transform="pandas")
 
 
@@ -223,9 +265,13 @@ def own_step(function):
 FIRST_STEPS = {
     "passthrough": passing(impute.SimpleImputer(), ["a"]),
     "transformed, then dropped": passing(preprocessing.PowerTransformer(), ["salary"]),
-    "imputed, then dropped": impute.SimpleImputer(strategy="most_frequent").set_output(transform="pandas"),
+    "imputed, then dropped": impute.SimpleImputer(strategy="most_frequent").set_output(
+        transform="pandas"
+    ),
     "own step": own_step(lambda table: table.assign(a=table["a"] ** 2)),
-    "renames a level": own_step(lambda table: table.assign(plan=table["plan"].replace("Two year", "Long"))),
+    "renames a level": own_step(
+        lambda table: table.assign(plan=table["plan"].replace("Two year", "Long"))
+    ),
     "tidies": own_step(lambda table: table.assign(plan=table["plan"].str.upper())),
 }
 
@@ -243,7 +289,9 @@ def test_later_steps_say_which_columns_are_read_and_which_levels_are_known(first
 
 def test_a_wide_table_loses_just_the_columns_that_the_user_s_step_ignores():
     wide = pd.DataFrame(np.random.default_rng(1).normal(size=(80, 20))).add_prefix("c")
-    model = make_pipeline(own_step(lambda table: table[wide.columns[5:]]), LINEAR()).fit(wide, IS_ILL)
+    model = make_pipeline(own_step(lambda table: table[wide.columns[5:]]), LINEAR()).fit(
+        wide, IS_ILL
+    )
     assert xt.wrap(model, wide).schema.names == list(wide.columns[5:])
 
 
@@ -252,7 +300,9 @@ def test_a_report_keeps_text_that_a_function_ignores_only_if_a_rule_names_it():
         return table["a"] + table["plan"].isna()
 
     def features(rules):
-        return xt.explain(function, CLIENTS, methods=["shapley"], output="value", rules=rules).shapley.feature_names
+        return xt.explain(
+            function, CLIENTS, methods=["shapley"], output="value", rules=rules
+        ).shapley.feature_names
 
     assert xt.wrap(function, CLIENTS).schema.names == list(CLIENTS)
     assert features(None) == ["plan", "a", "salary"]
@@ -260,11 +310,15 @@ def test_a_report_keeps_text_that_a_function_ignores_only_if_a_rule_names_it():
         assert "diagnosis" in features(rules)
 
 
-@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, lambda table: table.astype({"plan": "category"})])
+@pytest.mark.parametrize(
+    "library", [pd.DataFrame, pl.from_pandas, lambda table: table.astype({"plan": "category"})]
+)
 def test_a_function_gets_the_one_spelling_that_it_knows(library):
     def function(table):
         plan = np.asarray(table["plan"])
         return (plan == PLANS[0]) + 2.0 * (plan == "One year") + 3.0 * (plan == "ONE YEAR")
 
-    data = library(pd.DataFrame({"plan": [PLANS[0], "month-to-month", "One year", "ONE YEAR", "Two year"]}))
+    data = library(
+        pd.DataFrame({"plan": [PLANS[0], "month-to-month", "One year", "ONE YEAR", "Two year"]})
+    )
     assert xt.wrap(function, data).predict(data).tolist() == [1, 1, 2, 3, 0]

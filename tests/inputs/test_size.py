@@ -28,7 +28,9 @@ print(1024 * (peak_after(10**6) - small))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
 def test_a_million_rows_take_a_few_times_the_tables_memory():
-    grown = int(subprocess.run([sys.executable, "-c", MILLION], capture_output=True, check=True).stdout)
+    grown = int(
+        subprocess.run([sys.executable, "-c", MILLION], capture_output=True, check=True).stdout
+    )
     assert grown < 10 * (10**6 * 10 * 8)
 
 

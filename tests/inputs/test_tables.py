@@ -42,7 +42,9 @@ def test_columns_are_matched_by_name(method):
 
 def test_a_missing_value_is_a_value_like_any_other(method):
     y = FRAME["income"].isna()
-    model = ensemble.HistGradientBoostingClassifier(max_iter=20, min_samples_leaf=2).fit(FRAME[["age", "income"]], y)
+    model = ensemble.HistGradientBoostingClassifier(max_iter=20, min_samples_leaf=2).fit(
+        FRAME[["age", "income"]], y
+    )
     result = method.build(model, FRAME, y).explain(FRAME[y][:1])
     assert "income is missing" in str(result)
     assert "income =" not in str(result)
@@ -50,7 +52,9 @@ def test_a_missing_value_is_a_value_like_any_other(method):
 
 
 def encoded(**options):
-    steps = compose.make_column_transformer((preprocessing.OneHotEncoder(**options), ["housing"]), ("passthrough", [4]))
+    steps = compose.make_column_transformer(
+        (preprocessing.OneHotEncoder(**options), ["housing"]), ("passthrough", [4])
+    )
     return pipeline.make_pipeline(steps, linear_model.LogisticRegression()).fit(FRAME, Y)
 
 
@@ -144,11 +148,15 @@ def test_dates_reach_the_model_as_dates_and_are_written_as_dates(method):
     seen = pd.concat(function.tables)["opened"]
     assert (seen == seen.dt.normalize()).all()
     assert credit(method, result, "opened") > 0
-    assert ("opened <= 2024-02-29" if method is METHODS["factual"] else "opened = 2024-01-01") in str(result)
+    assert (
+        "opened <= 2024-02-29" if method is METHODS["factual"] else "opened = 2024-01-01"
+    ) in str(result)
 
 
 def test_a_rule_compares_a_date_with_its_text():
-    data = pd.DataFrame({"opened": pd.date_range("2024-01-01", periods=40), "online": np.arange(40) >= 20})
+    data = pd.DataFrame(
+        {"opened": pd.date_range("2024-01-01", periods=40), "online": np.arange(40) >= 20}
+    )
     function = Recorder(lambda frame: frame["online"] * 1.0)
     xt.LogicSHAP(function, data, rules="online -> opened > '2024-01-20'").explain(data[:2])
     seen = pd.concat(function.tables)
@@ -160,6 +168,8 @@ def test_too_few_calibration_rows_warn_with_the_number_needed(explainer):
     with pytest.warns(UserWarning, match="90% interval needs 19 calibration rows"):
         explainer(loan_risk, FRAME[:18], FRAME["debt"][:18], "regression")
     with warnings.catch_warnings(record=True) as caught:
-        result = explainer(loan_risk, FRAME[:19], FRAME["debt"][:19], "regression").explain(FRAME[:1])
+        result = explainer(loan_risk, FRAME[:19], FRAME["debt"][:19], "regression").explain(
+            FRAME[:1]
+        )
     assert not any("needs" in str(warning.message) for warning in caught)
     assert result.prediction_interval.isfinite().all()

@@ -35,10 +35,16 @@ XGBOOST = [
     ("three", {"objective": "multi:softmax"}),
     ("three", {"num_parallel_tree": 3, "subsample": 0.7}),
     ("three", {"multi_strategy": "multi_output_tree"}),
-    *(("value", {"objective": f"reg:{name}"}) for name in ("squarederror", "absoluteerror", "pseudohubererror")),
+    *(
+        ("value", {"objective": f"reg:{name}"})
+        for name in ("squarederror", "absoluteerror", "pseudohubererror")
+    ),
     ("value", {"objective": "reg:quantileerror", "quantile_alpha": [0.2, 0.8]}),
     ("value", {"grow_policy": "lossguide", "max_leaves": 9, "gamma": 3}),
-    *(("positive", {"objective": name}) for name in ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox")),
+    *(
+        ("positive", {"objective": name})
+        for name in ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox")
+    ),
     ("positive", {"objective": "reg:squaredlogerror"}),
     ("share", {"objective": "reg:logistic"}),
     ("targets", {}),
@@ -66,7 +72,9 @@ LIGHTGBM = [
 
 def xgboost(target, **options):
     kind = xgb.XGBClassifier if target in ("two", "three") else xgb.XGBRegressor
-    return kind(**{"n_estimators": 6, "max_depth": 4, "enable_categorical": True, "n_jobs": 1, **options})
+    return kind(
+        **{"n_estimators": 6, "max_depth": 4, "enable_categorical": True, "n_jobs": 1, **options}
+    )
 
 
 def lightgbm(target, **options):
@@ -100,7 +108,9 @@ def test_raw_logits_keep_the_wrapper_s_decisions():
     box = xt.wrap(model, FRAME)
     np.testing.assert_array_equal(box.predict(FRAME), model.predict(FRAME))
     margins = model.predict(FRAME, output_margin=True)
-    np.testing.assert_allclose(xt.wrap(model.get_booster(), FRAME).predict_proba(FRAME)[:, 1], expit(margins), 1e-5)
+    np.testing.assert_allclose(
+        xt.wrap(model.get_booster(), FRAME).predict_proba(FRAME)[:, 1], expit(margins), 1e-5
+    )
 
 
 def test_rankers_give_their_scores():
@@ -112,7 +122,10 @@ def test_rankers_give_their_scores():
 @pytest.mark.filterwarnings("ignore:.*eval_set")
 @pytest.mark.parametrize("target", ["two", "three", "value"])
 def test_early_stopping_keeps_the_best_rounds(target):
-    y, many = TARGETS[target], {"n_estimators": 200, "learning_rate": 0.9, "early_stopping_rounds": 5}
+    y, many = (
+        TARGETS[target],
+        {"n_estimators": 200, "learning_rate": 0.9, "early_stopping_rounds": 5},
+    )
     first, second = (
         make(target, **many).fit(FRAME[:200], y[:200], eval_set=[(FRAME[200:], y[200:])])
         for make in (xgboost, lightgbm)
@@ -121,7 +134,9 @@ def test_early_stopping_keeps_the_best_rounds(target):
     for model, given in ((first, first), (second, second), (second, second.booster_)):
         assert_same_as_library(xt.wrap(given, FRAME), model, FRAME, 1e-5)
     # A bare booster's own `predict` uses every round.
-    theirs = first.get_booster().predict(xgb.DMatrix(FRAME, enable_categorical=True), output_margin=True)
+    theirs = first.get_booster().predict(
+        xgb.DMatrix(FRAME, enable_categorical=True), output_margin=True
+    )
     bare = xt.wrap(first.get_booster(), FRAME)
     assert not bare.on_host
     np.testing.assert_allclose(bare(bare.schema.encode(FRAME)).squeeze(1), theirs, atol=1e-4)
@@ -131,7 +146,9 @@ def test_early_stopping_keeps_the_best_rounds(target):
 @pytest.mark.parametrize("towns", ["abcdefg", "abcdefé"])
 def test_names_and_categories_are_matched_however_the_table_lists_them(make, towns):
     frame = FRAME.rename(columns={"huge": "huge sum"})
-    frame["town"] = frame["town"].cat.rename_categories(list(towns)).cat.reorder_categories(sorted(towns))
+    frame["town"] = (
+        frame["town"].cat.rename_categories(list(towns)).cat.reorder_categories(sorted(towns))
+    )
     model = make("two").fit(frame, TARGETS["two"])
     booster = model.get_booster() if make is xgboost else model.booster_
     others = [frame.iloc[:, ::-1].assign(extra=0)]
@@ -207,6 +224,8 @@ def test_a_booster_with_its_own_cutoff_keeps_it():
 def test_a_conversion_that_decides_at_another_score_is_caught(border, monkeypatch):
     rows, y = noisy_classes()
     read = booster_trees.read_lightgbm
-    monkeypatch.setattr(booster_trees, "read_lightgbm", lambda model: replace(read(model), border=border))
+    monkeypatch.setattr(
+        booster_trees, "read_lightgbm", lambda model: replace(read(model), border=border)
+    )
     with pytest.warns(UserWarning, match="rule of its own"):
         assert xt.wrap(lgb.LGBMClassifier(n_estimators=20, verbose=-1).fit(rows, y), rows).on_host

@@ -16,12 +16,19 @@ LABELS = (IMAGES[:, 0, 0, 0] > 0.5).long().numpy()
 @pytest.fixture
 def model():
     torch.manual_seed(0)
-    encoder = nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(60, 3), nn.BatchNorm1d(3, eps=0.01), nn.Tanh())
-    return xt.ConceptBottleneck(encoder, nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), NAMES)
+    encoder = nn.Sequential(
+        nn.Flatten(), nn.Dropout(0.5), nn.Linear(60, 3), nn.BatchNorm1d(3, eps=0.01), nn.Tanh()
+    )
+    return xt.ConceptBottleneck(
+        encoder, nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), NAMES
+    )
 
 
 def test_every_method_explains_the_head_on_the_encoder_s_outputs(model, method):
-    result, table = method.build(model, IMAGES, LABELS).explain(IMAGES[:3]), model.concept_table(IMAGES)
+    result, table = (
+        method.build(model, IMAGES, LABELS).explain(IMAGES[:3]),
+        model.concept_table(IMAGES),
+    )
     assert model.encoder.training and model.encoder[3].num_batches_tracked == 0
     assert result.feature_names == NAMES
     assert_same(result, method.build(model.head, table, LABELS).explain(table[:3]))
@@ -30,9 +37,18 @@ def test_every_method_explains_the_head_on_the_encoder_s_outputs(model, method):
 def test_images_and_concepts_come_in_any_form(model):
     box, values = xt.wrap(model, IMAGES, output="logit"), model.eval().encoder(IMAGES).detach()
     table = model.concept_table(DataLoader(TensorDataset(IMAGES, torch.tensor(LABELS)), 7))
-    for given in (IMAGES, IMAGES.double().numpy(), table, table[NAMES[::-1]], values, values.numpy()):
+    for given in (
+        IMAGES,
+        IMAGES.double().numpy(),
+        table,
+        table[NAMES[::-1]],
+        values,
+        values.numpy(),
+    ):
         for own in (box, xt.wrap(model, given, output="logit")):
-            np.testing.assert_allclose(own.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6)
+            np.testing.assert_allclose(
+                own.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6
+            )
 
 
 def test_a_table_that_the_encoder_takes_is_its_input():
@@ -63,12 +79,23 @@ def test_gradients_reach_the_encoder_and_the_pixels(model):
     images = IMAGES[:2].clone().requires_grad_()
     total = xt.LogicSHAP(model, IMAGES).explain(images, differentiable=True).values.sum()
     wanted = [images, model.encoder[2].weight]
-    torch.testing.assert_close(*(torch.autograd.grad(own, wanted) for own in (total, model.eval()(images)[:, 1].sum())))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(own, wanted) for own in (total, model.eval()(images)[:, 1].sum()))
+    )
 
 
 def test_a_plot_shows_the_image_beside_the_contributions(model):
-    row, pixels = xt.LogicSHAP(model, IMAGES).explain(IMAGES[:2]), IMAGES[0].permute(1, 2, 0).numpy()
-    for image in (IMAGES[0], IMAGES[:1], pixels, IMAGES[0] * 4 - 2, Image.fromarray((pixels * 255).astype(np.uint8))):
+    row, pixels = (
+        xt.LogicSHAP(model, IMAGES).explain(IMAGES[:2]),
+        IMAGES[0].permute(1, 2, 0).numpy(),
+    )
+    for image in (
+        IMAGES[0],
+        IMAGES[:1],
+        pixels,
+        IMAGES[0] * 4 - 2,
+        Image.fromarray((pixels * 255).astype(np.uint8)),
+    ):
         picture, bars = xt.plot(row[0], image=image).axes
         np.testing.assert_allclose(picture.images[0].get_array(), pixels, atol=0.05)
         assert {label.get_text().split(" = ")[0] for label in bars.get_yticklabels()} == set(NAMES)

@@ -32,14 +32,18 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(flags, table="loans.csv"):
-    return main(f"explain {table} --label risk --methods shapley --rows 0 5 9 --model {flags}".split())
+    return main(
+        f"explain {table} --label risk --methods shapley --rows 0 5 9 --model {flags}".split()
+    )
 
 
 def assert_explains(flags, probabilities, table="loans.csv"):
     assert run(flags, table) == 0
     results = json.loads(Path("xai-report/results.json").read_text())
     assert not results["model"]["on_host"]
-    np.testing.assert_allclose([row["prediction"] for row in results["rows"]], probabilities[ROWS, 1], 1e-5)
+    np.testing.assert_allclose(
+        [row["prediction"] for row in results["rows"]], probabilities[ROWS, 1], 1e-5
+    )
 
 
 def pipeline(frame=FRAME, labels=LABELS):
@@ -97,10 +101,19 @@ def test_skops_needs_no_trust_for_types_that_it_vouches_for():
 def test_an_exported_module(capsys):
     module, x = net(2, 2).eval(), torch.tensor(NUMBERS.to_numpy(), dtype=torch.float32)
     torch.export.save(torch.export.export(module, (x,)), "fixed.pt2")
-    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},)), "model.pt2")
+    torch.export.save(
+        torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},)), "model.pt2"
+    )
     # The net is not trained, and happens to rank the classes the wrong way round.
-    assert_explains("model.pt2 --trust --check-labels false", module(x).softmax(1).detach().numpy(), "numbers.csv")
-    for flags, message in (("model.pt2", "add --trust"), ("fixed.pt2 --trust", "dynamic batch dimension")):
+    assert_explains(
+        "model.pt2 --trust --check-labels false",
+        module(x).softmax(1).detach().numpy(),
+        "numbers.csv",
+    )
+    for flags, message in (
+        ("model.pt2", "add --trust"),
+        ("fixed.pt2 --trust", "dynamic batch dimension"),
+    ):
         assert run(flags, "numbers.csv") == 2
         assert message in capsys.readouterr().err
 
@@ -131,19 +144,30 @@ def test_pickles_under_their_other_names(name):
 
 
 @pytest.mark.parametrize(
-    "model", [LogisticRegression(), lgb.LGBMClassifier(n_estimators=3, verbose=-1), xgb.XGBClassifier(n_estimators=3)]
+    "model",
+    [
+        LogisticRegression(),
+        lgb.LGBMClassifier(n_estimators=3, verbose=-1),
+        xgb.XGBClassifier(n_estimators=3),
+    ],
 )
 def test_names_that_the_model_met_with_padding(model):
     Path("numbers.csv").write_text(Path("numbers.csv").read_text().replace(",", ", "))
     padded = pd.read_csv("numbers.csv").iloc[:, :2]
     joblib.dump(model.fit(padded, LABELS == "good"), "model.joblib")
-    assert_explains("model.joblib --trust --classes bad good", model.predict_proba(padded), "numbers.csv")
+    assert_explains(
+        "model.joblib --trust --classes bad good", model.predict_proba(padded), "numbers.csv"
+    )
 
 
 def test_lightgbm_s_ordered_and_unused_categories_are_found_by_their_values():
     frame = FRAME.assign(grade=np.digitize(FRAME["debt"], [0.3, 0.6]) * 10 + 100, shop=7)
     frame.assign(risk=LABELS).to_csv("loans.csv", index=False)
-    dtypes = {"housing": "category", "grade": pd.CategoricalDtype([120, 100, 110], ordered=True), "shop": "category"}
+    dtypes = {
+        "housing": "category",
+        "grade": pd.CategoricalDtype([120, 100, 110], ordered=True),
+        "shop": "category",
+    }
     coded = frame.drop(columns="debt").astype(dtypes)
     model = lgb.LGBMClassifier(n_estimators=5, verbose=-1).fit(coded, LABELS)
     model.booster_.save_model("model.txt")
@@ -155,7 +179,9 @@ def test_classes_in_the_wrong_order_are_refused_and_can_be_named(capsys):
     model.save_model("model.json")
     assert run("model.json", "numbers.csv") == 2
     assert "--classes good bad" in capsys.readouterr().err
-    assert_explains("model.json --classes good bad", model.predict_proba(NUMBERS.to_numpy()), "numbers.csv")
+    assert_explains(
+        "model.json --classes good bad", model.predict_proba(NUMBERS.to_numpy()), "numbers.csv"
+    )
     printed = capsys.readouterr().out
     assert "gets the file's in their order: age, debt" in printed
     assert "P(bad)" in printed

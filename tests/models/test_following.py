@@ -36,7 +36,9 @@ REGRESSORS = {
 def assert_explains(explainer, predict):
     result = explainer.explain(X[:4])
     np.testing.assert_allclose(result.predictions, predict(X[:4]), 1e-5, 1e-5)
-    np.testing.assert_allclose(result.base_values + result.values.sum(1), predict(X[:4]), 1e-5, 1e-5)
+    np.testing.assert_allclose(
+        result.base_values + result.values.sum(1), predict(X[:4]), 1e-5, 1e-5
+    )
 
 
 @pytest.mark.parametrize("make", REGRESSORS.values(), ids=REGRESSORS)
@@ -72,27 +74,36 @@ def edited_leaves():
 
 
 def partial_fit():
-    model = neural_network.MLPRegressor(hidden_layer_sizes=4, learning_rate_init=0.1, random_state=0)
+    model = neural_network.MLPRegressor(
+        hidden_layer_sizes=4, learning_rate_init=0.1, random_state=0
+    )
     return model.partial_fit(X, FIRST), lambda: model.partial_fit(X, SECOND)
 
 
 def warm_start():
-    model = ensemble.RandomForestRegressor(20, max_depth=2, warm_start=True, random_state=0).fit(X, FIRST)
+    model = ensemble.RandomForestRegressor(20, max_depth=2, warm_start=True, random_state=0).fit(
+        X, FIRST
+    )
     return model, lambda: model.set_params(n_estimators=25).fit(X, SECOND)
 
 
 def xgboost_loaded():
-    model, other = (xgboost.XGBRegressor(n_estimators=3, base_score=0).fit(X, y) for y in (FIRST, SECOND))
+    model, other = (
+        xgboost.XGBRegressor(n_estimators=3, base_score=0).fit(X, y) for y in (FIRST, SECOND)
+    )
     return model, lambda: model.get_booster().load_model(other.get_booster().save_raw())
 
 
 def lightgbm_updated():
-    model = lightgbm.train({"verbose": -1}, lightgbm.Dataset(X, FIRST), 2, keep_training_booster=True)
+    model = lightgbm.train(
+        {"verbose": -1}, lightgbm.Dataset(X, FIRST), 2, keep_training_booster=True
+    )
     return model, model.update
 
 
 @pytest.mark.parametrize(
-    "make", [edited_weights, edited_leaves, partial_fit, warm_start, xgboost_loaded, lightgbm_updated]
+    "make",
+    [edited_weights, edited_leaves, partial_fit, warm_start, xgboost_loaded, lightgbm_updated],
 )
 def test_a_change_in_place_is_followed(make):
     model, change = make()
@@ -105,7 +116,9 @@ def test_a_change_in_place_is_followed(make):
 
 def test_a_bare_xgboost_booster_agrees_with_its_own_predict_as_it_grows():
     train, other = xgboost.DMatrix(X, FIRST), xgboost.DMatrix(X, -FIRST)
-    booster = xgboost.train({}, train, 20, evals=[(other, "other")], early_stopping_rounds=3, verbose_eval=False)
+    booster = xgboost.train(
+        {}, train, 20, evals=[(other, "other")], early_stopping_rounds=3, verbose_eval=False
+    )
     assert booster.best_iteration + 1 < booster.num_boosted_rounds()
     explainer = xt.LogicSHAP(booster, X)
     for _ in range(2):
@@ -152,7 +165,9 @@ def through_a_namespace(model):
 
 def rebound_name():
     names = {"model": fitted(FIRST)}
-    return eval("lambda table: model.predict(table)", names), lambda: names.update(model=fitted(SECOND))
+    return eval("lambda table: model.predict(table)", names), lambda: names.update(
+        model=fitted(SECOND)
+    )
 
 
 def own_weights(weights):
@@ -202,7 +217,9 @@ LABELS = (IMAGES.flatten(1)[:, 0] > 0).long()
 
 
 def bottleneck():
-    return xt.ConceptBottleneck(nn.Sequential(nn.Flatten(), nn.Linear(6, 3), nn.Tanh()), nn.Linear(3, 2), list("abc"))
+    return xt.ConceptBottleneck(
+        nn.Sequential(nn.Flatten(), nn.Linear(6, 3), nn.Tanh()), nn.Linear(3, 2), list("abc")
+    )
 
 
 def train(module, parameters):

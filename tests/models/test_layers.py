@@ -1,20 +1,33 @@
 import numpy as np
 import pytest
 import torch
-from sklearn import discriminant_analysis, linear_model, naive_bayes, neural_network, pipeline, preprocessing, svm
+from sklearn import (
+    discriminant_analysis,
+    linear_model,
+    naive_bayes,
+    neural_network,
+    pipeline,
+    preprocessing,
+    svm,
+)
 from sklearn.base import clone
 
 import xai_torch as xt
 from tests.models.libraries import assert_same_as_library
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "error:.*runs on the host")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.ConvergenceWarning", "error:.*runs on the host"
+)
 
 CLASSIFIERS = [
     linear_model.LogisticRegression(),
     linear_model.LogisticRegression(fit_intercept=False),
     linear_model.RidgeClassifier(),
     linear_model.Perceptron(),
-    *(linear_model.SGDClassifier(loss=loss, random_state=0) for loss in ("hinge", "log_loss", "modified_huber")),
+    *(
+        linear_model.SGDClassifier(loss=loss, random_state=0)
+        for loss in ("hinge", "log_loss", "modified_huber")
+    ),
     svm.LinearSVC(),
     discriminant_analysis.LinearDiscriminantAnalysis(),
     naive_bayes.GaussianNB(),
@@ -22,7 +35,10 @@ CLASSIFIERS = [
     naive_bayes.MultinomialNB(),
     naive_bayes.ComplementNB(),
     naive_bayes.CategoricalNB(),
-    *(neural_network.MLPClassifier((5, 4), name, max_iter=20) for name in ("relu", "tanh", "logistic", "identity")),
+    *(
+        neural_network.MLPClassifier((5, 4), name, max_iter=20)
+        for name in ("relu", "tanh", "logistic", "identity")
+    ),
 ]
 REGRESSORS = [
     linear_model.LinearRegression(),
@@ -47,14 +63,18 @@ def counts(seed, rows=150):
 
 
 def seeded(model):
-    return clone(model).set_params(**{name: 0 for name in model.get_params() if name == "random_state"})
+    return clone(model).set_params(
+        **{name: 0 for name in model.get_params() if name == "random_state"}
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("model", CLASSIFIERS, ids=str)
 def test_a_classifier_equals_its_library(model, classes):
     X = counts(classes)
-    model = seeded(model).fit(X, np.array(list("abcd"))[(X[:, 0] + X[:, 1] > 4) + (X[:, 2] > 1) * (classes - 2)])
+    model = seeded(model).fit(
+        X, np.array(list("abcd"))[(X[:, 0] + X[:, 1] > 4) + (X[:, 2] > 1) * (classes - 2)]
+    )
     assert_same_as_library(xt.wrap(model, X), model, counts(9, 1000), 1e-11)
 
 
@@ -65,7 +85,9 @@ def test_a_regressor_equals_its_library(model):
     assert_same_as_library(xt.wrap(model, X), model, counts(9, 1000) + 0.25)
 
 
-@pytest.mark.parametrize("model", [linear_model.Ridge(), neural_network.MLPRegressor(max_iter=3)], ids=str)
+@pytest.mark.parametrize(
+    "model", [linear_model.Ridge(), neural_network.MLPRegressor(max_iter=3)], ids=str
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
 def test_several_targets_in_either_precision(model, dtype, tolerance):
     X = counts(0).astype(dtype)
@@ -81,7 +103,9 @@ def test_a_tiny_variance_far_from_zero_loses_no_digits():
 
 def test_gradients_pass_through_a_scaler():
     X = counts(0) * [1, 10, 100, 1000]
-    model = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge()).fit(X, X.sum(1))
+    model = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.Ridge()).fit(
+        X, X.sum(1)
+    )
     rows = torch.tensor(X[:1], requires_grad=True)
     xt.wrap(model, X)(rows).sum().backward()
     np.testing.assert_allclose(rows.grad[0], model[1].coef_ / model[0].scale_)

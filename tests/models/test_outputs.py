@@ -103,12 +103,16 @@ def test_raw_values_need_no_output_also_from_a_bundle(make, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settling", [{"classes": NAMES}, {"calibration": (X, X.argmax(1))}, {"output": "logit"}], ids=str
+    "settling",
+    [{"classes": NAMES}, {"calibration": (X, X.argmax(1))}, {"output": "logit"}],
+    ids=str,
 )
 def test_class_names_or_one_class_a_row_settle_logits(settling):
     model = logits()
     report = xt.explain(model, X, rows=X[:2], methods=["shapley"], **settling)
-    np.testing.assert_allclose(report.shapley.predictions, model(X[:2]).softmax(1).amax(1), atol=1e-6)
+    np.testing.assert_allclose(
+        report.shapley.predictions, model(X[:2]).softmax(1).amax(1), atol=1e-6
+    )
 
 
 def test_probabilities_that_do_not_sum_to_one_are_no_classes():
@@ -122,8 +126,12 @@ KINDS = [(sigmoids, "multilabel", "probability"), (logits, "multilabel_logit", "
 @pytest.mark.parametrize(("make", "kind", "single"), KINDS)
 def test_every_method_explains_a_label_as_it_does_that_column_alone(method, make, kind, single):
     model = make()
-    result = method.build(xt.wrap(model, X, output=kind, classes=NAMES), X, LABELS, target="cough").explain(X[:3])
-    alone = xt.wrap(lambda rows: model(rows)[:, 1], X, output=single, classes=["not cough", "cough"])
+    result = method.build(
+        xt.wrap(model, X, output=kind, classes=NAMES), X, LABELS, target="cough"
+    ).explain(X[:3])
+    alone = xt.wrap(
+        lambda rows: model(rows)[:, 1], X, output=single, classes=["not cough", "cough"]
+    )
     names = np.where(LABELS[:, 1] == 1, "cough", "not cough")
     assert_same(result, method.build(alone, X, names, target="cough").explain(X[:3]))
 
@@ -133,7 +141,9 @@ def test_every_method_explains_a_label_as_it_does_that_column_alone(method, make
 def test_a_report_gives_a_label_s_own_probability(make, kind, single, target):
     model = make()
     methods = ["screening", "calibration", *LOCAL]
-    report = xt.explain(model, X, rows=X[:3], calibration=(X, LABELS), output=kind, target=target, methods=methods)
+    report = xt.explain(
+        model, X, rows=X[:3], calibration=(X, LABELS), output=kind, target=target, methods=methods
+    )
     expected = model(X[:3])[:, target or 0]
     expected = expected.sigmoid() if single == "logit" else expected
     np.testing.assert_allclose(report.shapley.predictions, expected, atol=1e-6)
@@ -162,16 +172,21 @@ def test_a_multi_label_explainer_comes_back_from_its_bundle(make, kind, single, 
 def test_every_method_explains_a_regressor_s_target_as_it_does_that_column_alone(method):
     model, y = logits(), 3 * X + LABELS
     result = method.build(model, X, y, output="value", target=2).explain(X[:3])
-    expected = method.build(lambda rows: model(rows)[:, 2], X, y[:, 2], output="value").explain(X[:3])
+    expected = method.build(lambda rows: model(rows)[:, 2], X, y[:, 2], output="value").explain(
+        X[:3]
+    )
     # A sample of the background may be stratified in another way.
     error = 0 if method is not METHODS["default shapley"] else 3 * (result.stderr + expected.stderr)
     assert (
-        (getattr(result, method.credit).double() - getattr(expected, method.credit).double()).abs() <= error + 1e-6
+        (getattr(result, method.credit).double() - getattr(expected, method.credit).double()).abs()
+        <= error + 1e-6
     ).all()
     np.testing.assert_allclose(result.predicted_class, expected.predicted_class)
 
 
-@pytest.mark.parametrize("labels", [LABELS[:, 1], LABELS[:, 1:2].bool(), np.where(LABELS[:, 1], "yes", "no")])
+@pytest.mark.parametrize(
+    "labels", [LABELS[:, 1], LABELS[:, 1:2].bool(), np.where(LABELS[:, 1], "yes", "no")]
+)
 def test_labels_of_two_values_do_not_settle_three_outputs(labels):
     with pytest.raises(xt.InputError, match="output='multilabel_logit'"):
         xt.explain(logits(), X, calibration=(X, labels), target=1, methods=["shapley"])
@@ -185,6 +200,8 @@ def test_two_outputs_are_classes_unless_the_labels_follow_one_alone():
 
     with pytest.raises(xt.InputError, match="output='multilabel_logit'"):
         xt.CalibratedExplainer(two, X, LABELS[:, 1], target=1)
-    classes = torch.bernoulli(two(X).softmax(1)[:, 1], generator=torch.Generator().manual_seed(2)).long()
+    classes = torch.bernoulli(
+        two(X).softmax(1)[:, 1], generator=torch.Generator().manual_seed(2)
+    ).long()
     report = xt.explain(two, X, rows=X[:2], calibration=(X, classes), methods=["shapley"])
     np.testing.assert_allclose(report.shapley.predictions, two(X[:2]).softmax(1)[:, 1], atol=1e-6)

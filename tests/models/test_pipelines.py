@@ -35,19 +35,38 @@ pytestmark = pytest.mark.filterwarnings(
 NUMBERS, CATEGORIES = ["huge", "tiny", "steps", "marked"], ["town", "zone"]
 FOR_NUMBERS = [
     [SimpleImputer(), pre.StandardScaler()],
-    [pre.StandardScaler(with_mean=False), SimpleImputer(strategy="median", add_indicator=True), pre.RobustScaler()],
+    [
+        pre.StandardScaler(with_mean=False),
+        SimpleImputer(strategy="median", add_indicator=True),
+        pre.RobustScaler(),
+    ],
     [pre.MinMaxScaler((-2, 1), clip=True), SimpleImputer(strategy="constant", fill_value=-1)],
     [SimpleImputer(), SimpleImputer(missing_values=-999, add_indicator=True), pre.MaxAbsScaler()],
-    [make_union(SimpleImputer(strategy="most_frequent"), MissingIndicator(features="all")), pre.MinMaxScaler()],
-    [SimpleImputer(), SimpleImputer(missing_values=0), pre.StandardScaler(), SelectKBest(f_regression, k=3)],
+    [
+        make_union(SimpleImputer(strategy="most_frequent"), MissingIndicator(features="all")),
+        pre.MinMaxScaler(),
+    ],
+    [
+        SimpleImputer(),
+        SimpleImputer(missing_values=0),
+        pre.StandardScaler(),
+        SelectKBest(f_regression, k=3),
+    ],
     [SimpleImputer(strategy="constant", fill_value=0)],
 ]
 FOR_CATEGORIES = [
     [pre.OneHotEncoder(handle_unknown="ignore")],
     [pre.OneHotEncoder(drop="first", sparse_output=False)],
-    [pre.OneHotEncoder(max_categories=4, handle_unknown="infrequent_if_exist"), pre.StandardScaler(with_mean=False)],
+    [
+        pre.OneHotEncoder(max_categories=4, handle_unknown="infrequent_if_exist"),
+        pre.StandardScaler(with_mean=False),
+    ],
     [SimpleImputer(strategy="most_frequent"), pre.OrdinalEncoder(), pre.StandardScaler()],
-    [pre.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)],
+    [
+        pre.OrdinalEncoder(
+            handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2
+        )
+    ],
     [pre.TargetEncoder()],
 ]
 HEADS = [
@@ -65,10 +84,15 @@ HEADS = [
 
 def random_pipeline(head, seed):
     """The seeds meet every step; some give sparse matrices, some frames."""
-    numbers, categories = (make_pipeline(*map(clone, own[seed % len(own)])) for own in (FOR_NUMBERS, FOR_CATEGORIES))
+    numbers, categories = (
+        make_pipeline(*map(clone, own[seed % len(own)])) for own in (FOR_NUMBERS, FOR_CATEGORIES)
+    )
     needs_dense = isinstance(head, naive_bayes.GaussianNB | ensemble.HistGradientBoostingClassifier)
     steps = make_column_transformer(
-        (categories, CATEGORIES), (numbers, NUMBERS), remainder="passthrough", sparse_threshold=1.0 - needs_dense
+        (categories, CATEGORIES),
+        (numbers, NUMBERS),
+        remainder="passthrough",
+        sparse_threshold=1.0 - needs_dense,
     )
     if seed % len(FOR_CATEGORIES) in (1, 4):
         steps.set_output(transform="pandas")
@@ -95,13 +119,19 @@ def test_a_random_pipeline_equals_its_library(head, seed, dtype):
     rows = edgy_rows(box, frame, 1500)
     if seed % len(FOR_CATEGORIES) not in (1, 3):
         rows.loc[::9, "town"], rows.loc[::11, "zone"] = "elsewhere", 5
-    is_tree = not isinstance(head, linear_model.Ridge | neural_network.MLPClassifier | naive_bayes.GaussianNB)
+    is_tree = not isinstance(
+        head, linear_model.Ridge | neural_network.MLPClassifier | naive_bayes.GaussianNB
+    )
     is_single = isinstance(head, xgb.XGBRegressor) or (dtype is np.float32 and not is_tree)
     # A constant column gives naive Bayes log-likelihoods near -1e9, whose rounding the library itself suffers.
-    assert_same_as_library(box, model, rows, 1e-5 if is_single else 1e-6 if head is HEADS[-1] else 1e-11)
+    assert_same_as_library(
+        box, model, rows, 1e-5 if is_single else 1e-6 if head is HEADS[-1] else 1e-11
+    )
 
 
-@pytest.mark.parametrize("scaler", [pre.StandardScaler(), pre.MinMaxScaler(), pre.RobustScaler()], ids=str)
+@pytest.mark.parametrize(
+    "scaler", [pre.StandardScaler(), pre.MinMaxScaler(), pre.RobustScaler()], ids=str
+)
 @pytest.mark.parametrize("head", [HEADS[0], HEADS[4]], ids=["sklearn", "xgboost"])
 def test_scaled_digits_that_sit_on_thresholds_reach_their_own_leaves(scaler, head):
     X, y = load_digits(return_X_y=True)
@@ -109,12 +139,22 @@ def test_scaled_digits_that_sit_on_thresholds_reach_their_own_leaves(scaler, hea
     assert_same_as_library(xt.wrap(model, X[:300]), model, X, 1e-5)
 
 
-@pytest.mark.parametrize("head", [tree.DecisionTreeClassifier(max_depth=5), xgb.XGBClassifier(n_estimators=1)])
+@pytest.mark.parametrize(
+    "head", [tree.DecisionTreeClassifier(max_depth=5), xgb.XGBClassifier(n_estimators=1)]
+)
 def test_a_tree_behind_steps_has_exact_precision_over_the_original_columns(head):
     random = np.random.default_rng(0)
-    values = {"size": [-2.0, 0.0, 1.0, 3.0, np.nan], "dose": [-1.0, 0.0, 2.0], "town": ["a", "b", "c"]}
+    values = {
+        "size": [-2.0, 0.0, 1.0, 3.0, np.nan],
+        "dose": [-1.0, 0.0, 2.0],
+        "town": ["a", "b", "c"],
+    }
     frame = pd.DataFrame({name: random.choice(own, 300) for name, own in values.items()})
-    y = (frame["size"] == 0) ^ (frame["town"] == "b") ^ (frame["dose"] * frame["size"].fillna(1) > 1)
+    y = (
+        (frame["size"] == 0)
+        ^ (frame["town"] == "b")
+        ^ (frame["dose"] * frame["size"].fillna(1) > 1)
+    )
     steps = make_column_transformer(
         (pre.OneHotEncoder(handle_unknown="ignore"), ["town"]),
         (SimpleImputer(), ["size"]),
@@ -126,19 +166,30 @@ def test_a_tree_behind_steps_has_exact_precision_over_the_original_columns(head)
     assert paxp.explain(rows).exact.all()
 
     points = pd.DataFrame(product(*values.values()), columns=list(values))
-    shares = [points[name].map(frame[name].value_counts(normalize=True, dropna=False)) for name in values]
+    shares = [
+        points[name].map(frame[name].value_counts(normalize=True, dropna=False)) for name in values
+    ]
     for mask in product([False, True], repeat=3):
         fixed = [name for name, kept in zip(values, mask, strict=True) if kept]
-        agree = [model.predict(points.assign(**rows.loc[i, fixed])) == model.predict(rows)[i] for i in range(12)]
-        np.testing.assert_allclose(paxp.precision(rows, list(mask)), np.array(agree) @ np.prod(shares, 0), atol=1e-12)
+        agree = [
+            model.predict(points.assign(**rows.loc[i, fixed])) == model.predict(rows)[i]
+            for i in range(12)
+        ]
+        np.testing.assert_allclose(
+            paxp.precision(rows, list(mask)), np.array(agree) @ np.prod(shares, 0), atol=1e-12
+        )
 
 
 def loan_steps(**options):
     numbers = make_pipeline(SimpleImputer(), pre.StandardScaler())
-    return make_column_transformer((pre.OneHotEncoder(**options), ["housing"]), (numbers, ["age", "income", "debt"]))
+    return make_column_transformer(
+        (pre.OneHotEncoder(**options), ["housing"]), (numbers, ["age", "income", "debt"])
+    )
 
 
-@pytest.mark.parametrize("convert", [pl.from_pandas, lambda frame: pa.Table.from_pandas(frame, preserve_index=False)])
+@pytest.mark.parametrize(
+    "convert", [pl.from_pandas, lambda frame: pa.Table.from_pandas(frame, preserve_index=False)]
+)
 def test_frames_of_other_libraries_give_the_same(convert):
     frame, y = loans()
     model = make_pipeline(loan_steps(), ensemble.RandomForestClassifier(4)).fit(frame, y)
@@ -151,7 +202,9 @@ def test_frames_of_other_libraries_give_the_same(convert):
 def test_an_object_array_with_positional_columns():
     frame, y = loans()
     X = frame.to_numpy()
-    steps = make_column_transformer((pre.OneHotEncoder(), [2]), (SimpleImputer(), slice(0, 2)), remainder="passthrough")
+    steps = make_column_transformer(
+        (pre.OneHotEncoder(), [2]), (SimpleImputer(), slice(0, 2)), remainder="passthrough"
+    )
     model = make_pipeline(steps, HEADS[1]).fit(X, y)
     assert_same_as_library(xt.wrap(model, X), model, X)
 
@@ -162,7 +215,9 @@ def test_any_other_step_runs_on_the_host_with_the_original_dtypes():
     seen = Recorder(lambda table: table)
     # A column that the steps dropped would arrive as missing values.
     steps = loan_steps().set_params(remainder="passthrough")
-    model = make_pipeline(pre.FunctionTransformer(seen), steps, PCA(3), linear_model.LogisticRegression())
+    model = make_pipeline(
+        pre.FunctionTransformer(seen), steps, PCA(3), linear_model.LogisticRegression()
+    )
     box = xt.wrap(model.fit(frame, y), frame)
     assert box.on_host
     assert "runs on the host" in box.notes[-1]
@@ -184,7 +239,9 @@ def test_any_other_step_runs_on_the_host_with_the_original_dtypes():
 def test_the_encoders_say_which_columns_are_categories_and_their_levels(around, on_host):
     frame, y = loans()
     frame["zone"] = np.resize([70, 3, 12], len(frame))
-    steps = make_column_transformer((pre.OneHotEncoder(), ["housing", "zone"]), ("passthrough", ["debt"]))
+    steps = make_column_transformer(
+        (pre.OneHotEncoder(), ["housing", "zone"]), ("passthrough", ["debt"])
+    )
     model = around(make_pipeline(steps, linear_model.LogisticRegression())).fit(frame, y)
     box = xt.wrap(model, frame[:1])
     assert box.on_host == on_host
@@ -204,7 +261,9 @@ def test_a_level_in_the_data_that_the_model_refuses_is_named():
 def test_a_gap_is_refused_only_where_the_model_refuses_it():
     frame, y = loans()
     steps = make_column_transformer(
-        (pre.OneHotEncoder(), ["housing"]), (SimpleImputer(), ["income"]), (pre.StandardScaler(), ["debt"])
+        (pre.OneHotEncoder(), ["housing"]),
+        (SimpleImputer(), ["income"]),
+        (pre.StandardScaler(), ["debt"]),
     )
     model = make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
     box = xt.wrap(model, frame)
@@ -217,7 +276,9 @@ def test_a_gap_is_refused_only_where_the_model_refuses_it():
 def test_a_mark_that_an_imputer_replaces_is_a_level():
     frame, y = loans()
     frame["housing"] = frame["housing"].mask(frame["age"] > 70, "?")
-    text = make_pipeline(SimpleImputer(missing_values="?", strategy="most_frequent"), pre.OneHotEncoder())
+    text = make_pipeline(
+        SimpleImputer(missing_values="?", strategy="most_frequent"), pre.OneHotEncoder()
+    )
     model = make_pipeline(make_column_transformer((text, ["housing"])), HEADS[1]).fit(frame, y)
     assert_same_as_library(xt.wrap(model, frame), model, frame)
 
@@ -231,13 +292,17 @@ def test_columns_that_the_model_never_reads_may_be_absent_or_identifiers():
     assert_same_as_library(box, model, frame)
 
 
-@pytest.mark.parametrize("head", [HEADS[1], linear_model.LogisticRegression(), naive_bayes.BernoulliNB()], ids=str)
+@pytest.mark.parametrize(
+    "head", [HEADS[1], linear_model.LogisticRegression(), naive_bayes.BernoulliNB()], ids=str
+)
 @pytest.mark.parametrize("drop_first", [False, True])
 def test_one_hot_columns_are_one_feature(head, drop_first):
     frame, y = loans()
     spread = pd.get_dummies(frame[["debt", "housing", "married"]], drop_first=drop_first)
     model = clone(head).fit(spread, y)
-    box = xt.wrap(model, spread, one_hot={"housing": [name for name in spread if name.startswith("housing")]})
+    box = xt.wrap(
+        model, spread, one_hot={"housing": [name for name in spread if name.startswith("housing")]}
+    )
     assert box.schema.names == ["debt", "married", "housing"]
     assert_same_as_library(box, model, spread)
     pd.testing.assert_frame_equal(box.schema.decode(box.schema.encode(spread)), spread)
@@ -251,14 +316,20 @@ def test_an_estimator_takes_tensors_as_data():
     np.testing.assert_allclose(box.predict(X), model.predict(X.numpy()))
 
 
-@pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas, pd.DataFrame.convert_dtypes])
+@pytest.mark.parametrize(
+    "convert", [pl.from_pandas, pa.Table.from_pandas, pd.DataFrame.convert_dtypes]
+)
 @pytest.mark.parametrize("last", [[], [PCA(3)]], ids=["lowered", "host"])
 def test_a_pipeline_that_met_pandas_treats_the_nulls_of_other_frames_as_gaps(convert, last):
     frame, y = loans()
     frame["housing"] = frame["housing"].mask(frame["age"] > 60)
-    text = make_pipeline(SimpleImputer(strategy="most_frequent"), pre.OneHotEncoder(handle_unknown="ignore"))
+    text = make_pipeline(
+        SimpleImputer(strategy="most_frequent"), pre.OneHotEncoder(handle_unknown="ignore")
+    )
     numbers = make_pipeline(SimpleImputer(), pre.StandardScaler())
-    steps = make_column_transformer((text, ["housing"]), (numbers, ["income", "age"]), remainder="passthrough")
+    steps = make_column_transformer(
+        (text, ["housing"]), (numbers, ["income", "age"]), remainder="passthrough"
+    )
     model = make_pipeline(steps, *last, linear_model.LogisticRegression()).fit(frame, y)
     box = xt.wrap(model, convert(frame))
     assert box.on_host == bool(last)
@@ -269,9 +340,14 @@ def test_a_pipeline_that_met_polars_keeps_getting_it():
     frame, y = loans()
     frame = pl.from_pandas(frame.assign(housing=frame["housing"].mask(frame["age"] > 60)))
     knows_null = make_column_transformer((pre.OneHotEncoder(), ["housing"]))
-    for step in (knows_null, pre.FunctionTransformer(lambda table: table.select(pl.col("debt") * 2))):
+    for step in (
+        knows_null,
+        pre.FunctionTransformer(lambda table: table.select(pl.col("debt") * 2)),
+    ):
         model = make_pipeline(step, linear_model.LogisticRegression()).fit(frame, y)
-        np.testing.assert_allclose(xt.wrap(model, frame).predict_proba(frame), model.predict_proba(frame))
+        np.testing.assert_allclose(
+            xt.wrap(model, frame).predict_proba(frame), model.predict_proba(frame)
+        )
 
 
 def test_a_column_in_a_spelling_that_the_encoder_ignores_is_named():

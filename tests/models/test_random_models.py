@@ -10,7 +10,9 @@ from sklearn.base import is_classifier
 import xai_torch as xt
 from tests.models.libraries import assert_same_as_library, edgy_rows, mixed_table
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "error:.*runs on the host")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.ConvergenceWarning", "error:.*runs on the host"
+)
 
 
 def family(module, name, random):
@@ -18,15 +20,33 @@ def family(module, name, random):
 
 
 def random_trees(name, random):
-    depth, count, rate = int(random.integers(1, 8)), int(random.integers(1, 9)), random.uniform(0.05, 0.9)
+    depth, count, rate = (
+        int(random.integers(1, 8)),
+        int(random.integers(1, 9)),
+        random.uniform(0.05, 0.9),
+    )
     module, options = {
         "DecisionTree": (tree, {"min_samples_leaf": count}),
         "RandomForest": (ensemble, {"n_estimators": count, "max_features": rate}),
         "ExtraTrees": (ensemble, {"n_estimators": count}),
         "GradientBoosting": (ensemble, {"n_estimators": count, "learning_rate": rate}),
-        "HistGradientBoosting": (ensemble, {"max_iter": count, "max_bins": int(random.integers(8, 255))}),
-        "XGB": (xgb, {"n_estimators": count, "learning_rate": rate, "enable_categorical": True, "n_jobs": 1}),
-        "LGBM": (lgb, {"n_estimators": count, "zero_as_missing": rate > 0.6, "min_data_per_group": 5, "verbose": -1}),
+        "HistGradientBoosting": (
+            ensemble,
+            {"max_iter": count, "max_bins": int(random.integers(8, 255))},
+        ),
+        "XGB": (
+            xgb,
+            {"n_estimators": count, "learning_rate": rate, "enable_categorical": True, "n_jobs": 1},
+        ),
+        "LGBM": (
+            lgb,
+            {
+                "n_estimators": count,
+                "zero_as_missing": rate > 0.6,
+                "min_data_per_group": 5,
+                "verbose": -1,
+            },
+        ),
     }[name]
     return family(module, name, random)(max_depth=depth, random_state=0, **options)
 
@@ -38,7 +58,16 @@ def fitted(model, table, score, random):
 
 @pytest.mark.parametrize("seed", range(1, 7))
 @pytest.mark.parametrize(
-    "name", ["DecisionTree", "RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting", "XGB", "LGBM"]
+    "name",
+    [
+        "DecisionTree",
+        "RandomForest",
+        "ExtraTrees",
+        "GradientBoosting",
+        "HistGradientBoosting",
+        "XGB",
+        "LGBM",
+    ],
 )
 def test_random_trees_equal_their_library_on_thresholds_and_gaps(name, seed):
     random = np.random.default_rng([seed, len(name)])
@@ -54,7 +83,10 @@ def test_random_trees_equal_their_library_on_thresholds_and_gaps(name, seed):
 def test_random_layers_equal_their_library(seed):
     random = np.random.default_rng(seed)
     X, new = random.normal(size=(2, 150, random.integers(1, 9))) * 10.0 ** random.integers(-2, 3)
-    hidden = {"hidden_layer_sizes": random.integers(1, 9, random.integers(1, 4)).tolist(), "max_iter": 10}
+    hidden = {
+        "hidden_layer_sizes": random.integers(1, 9, random.integers(1, 4)).tolist(),
+        "max_iter": 10,
+    }
     model = [
         family(neural_network, "MLP", random)(
             activation=str(random.choice(["relu", "tanh"])), random_state=0, **hidden

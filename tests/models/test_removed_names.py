@@ -12,7 +12,11 @@ from xai_torch.models.lowering import sklearn_layers
 
 
 def sources(package):
-    paths = (path for path in Path(package.__file__).parent.rglob("*.py") if "tests" not in path.parts[-2:])
+    paths = (
+        path
+        for path in Path(package.__file__).parent.rglob("*.py")
+        if "tests" not in path.parts[-2:]
+    )
     return [path.read_text(encoding="utf-8") for path in paths]
 
 
@@ -28,5 +32,10 @@ def test_linear_models_are_converted_without_the_passive_aggressive_ones(monkeyp
     for name in ("PassiveAggressiveRegressor", "PassiveAggressiveClassifier"):
         monkeypatch.delattr(linear_model, name, raising=False)
     family = runpy.run_path(sklearn_layers.__file__)["FAMILY"]
-    kinds = (linear_model.Ridge, linear_model.SGDRegressor, linear_model.Perceptron, linear_model.LogisticRegression)
+    kinds = (
+        linear_model.Ridge,
+        linear_model.SGDRegressor,
+        linear_model.Perceptron,
+        linear_model.LogisticRegression,
+    )
     assert all(issubclass(kind, family) for kind in kinds)

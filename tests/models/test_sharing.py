@@ -50,7 +50,11 @@ MODELS = {
     "tree": lambda: pipeline(tree.DecisionTreeClassifier(max_depth=3, random_state=0)),
     "booster": lambda: pipeline(ensemble.HistGradientBoostingClassifier(max_iter=4)),
     "linear": lambda: pipeline(linear_model.LogisticRegression()),
-    "host": lambda: (discriminant_analysis.QuadraticDiscriminantAnalysis().fit(X.numpy(), Y), X.numpy(), Y),
+    "host": lambda: (
+        discriminant_analysis.QuadraticDiscriminantAnalysis().fit(X.numpy(), Y),
+        X.numpy(),
+        Y,
+    ),
     "module": lambda: (xt.wrap(net(4, 2), X, output="logit"), X, Y),
     "function": lambda: (xt.wrap(score, X, output="logit"), X, Y),
     "concepts": lambda: (xt.wrap(concept_model(), X, output="logit"), X, Y),
@@ -105,7 +109,9 @@ def test_a_screening_its_surrogate_and_a_report_can_be_copied():
     anova = xt.MetaANOVA(model, data, samples=50)
     screening, nim = anova.screen(), anova.fit(steps=3, batch_size=16)
     result = nim.explain(data[:2])
-    report = xt.explain(model, data, rows=data[:1], calibration=(data, RISK), methods=["shapley", "reasons"])
+    report = xt.explain(
+        model, data, rows=data[:1], calibration=(data, RISK), methods=["shapley", "reasons"]
+    )
     for anova_twin, nim_twin, report_twin in copies((anova, nim, report)):
         assert anova_twin.score([("age",)]).equal(anova.score([("age",)]))
         assert anova_twin.screen().terms == screening.terms
@@ -159,7 +165,10 @@ def test_a_thread_that_leaves_first_does_not_put_another_in_train_mode(name, is_
     early, late = Turnstile(), Turnstile()
     module = nn.Sequential(late, early, net(4, 2))
     module[2][3].eval()
-    flags, statistics = [part.training for part in module.modules()], copy.deepcopy(module.state_dict())
+    flags, statistics = (
+        [part.training for part in module.modules()],
+        copy.deepcopy(module.state_dict()),
+    )
     model = xt.ConceptBottleneck(module, nn.Linear(2, 2), ["a", "b"]) if is_encoder else module
     explainer = METHODS[name].build(model, X, Y, output="logit")
     expected = explainer.explain(X[:2])
@@ -179,19 +188,26 @@ def test_a_thread_that_leaves_first_does_not_put_another_in_train_mode(name, is_
 
 def test_threads_get_the_gradients_that_one_thread_does():
     module = net(4, 1)
-    explainer, statistics = xt.LogicSHAP(module, X, background=4), copy.deepcopy(module.state_dict())
+    explainer, statistics = (
+        xt.LogicSHAP(module, X, background=4),
+        copy.deepcopy(module.state_dict()),
+    )
 
     def gradient(i):
         values = explainer.explain(X[i : i + 1], differentiable=True).values
         return torch.autograd.grad(values.square().sum(), module[0].weight)[0]
 
     with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(gradient, range(24))), list(map(gradient, range(24))))
+        torch.testing.assert_close(
+            list(pool.map(gradient, range(24))), list(map(gradient, range(24)))
+        )
     assert all(part.training for part in module.modules())
     torch.testing.assert_close(module.state_dict(), statistics, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("around", [lambda module: lambda rows: module(rows), lambda module: module.forward])
+@pytest.mark.parametrize(
+    "around", [lambda module: lambda rows: module(rows), lambda module: module.forward]
+)
 def test_a_refused_function_leaves_its_module_s_statistics_alone(around):
     module = nn.Sequential(nn.BatchNorm1d(4), nn.Flatten())
     before = copy.deepcopy(module.state_dict())

@@ -38,7 +38,11 @@ def test_lowered_trees_route_as_their_library_does(model, classes):
     y = (X[:, 0] * X[:, 3] + random.normal(size=300) / 4 > 0) + (X[:, 1] > 0) * (classes - 2)
     if get_tags(model).input_tags.allow_nan:
         X[(y == 0) & (random.random(300) < 0.4), 2] = np.nan
-    model = clone(model).set_params(random_state=0).fit(X, y if is_classifier(model) else y + random.random(300))
+    model = (
+        clone(model)
+        .set_params(random_state=0)
+        .fit(X, y if is_classifier(model) else y + random.random(300))
+    )
     box = xt.wrap(model, X)
     assert_same_as_library(box, model, edgy_rows(box, X))
 
@@ -46,19 +50,29 @@ def test_lowered_trees_route_as_their_library_does(model, classes):
 @pytest.mark.parametrize("regress", [False, True])
 def test_a_booster_with_text_categories_gaps_and_unknown_levels(regress):
     frame, y = loans()
-    frame["housing"] = pd.Categorical(frame["housing"].mask(frame["age"] > 75), ["rent", "boat", "own", "free"])
+    frame["housing"] = pd.Categorical(
+        frame["housing"].mask(frame["age"] > 75), ["rent", "boat", "own", "free"]
+    )
     frame["zone"] = np.resize([70, 3, 12, 3, 999], len(frame))
-    booster = ensemble.HistGradientBoostingRegressor if regress else ensemble.HistGradientBoostingClassifier
+    booster = (
+        ensemble.HistGradientBoostingRegressor
+        if regress
+        else ensemble.HistGradientBoostingClassifier
+    )
     labels = (y == "bad") + (frame["zone"] == 12) * 1
     model = booster(max_iter=15, categorical_features=["zone", "housing"]).fit(frame, labels)
     box = xt.wrap(model, frame)
-    mixed = frame.apply(lambda column: column.sample(frac=1, random_state=len(column.name)).reset_index(drop=True))
+    mixed = frame.apply(
+        lambda column: column.sample(frac=1, random_state=len(column.name)).reset_index(drop=True)
+    )
     mixed.loc[::7, "housing"] = "boat"
     assert_same_as_library(box, model, mixed)
 
 
 def test_numeric_splits_on_a_category_follow_its_values_not_its_codes():
-    frame = pd.DataFrame({"grade": pd.Categorical([5, 1, 3, 9] * 5, [9, 1, 5, 3]), "flag": [True, False] * 10})
+    frame = pd.DataFrame(
+        {"grade": pd.Categorical([5, 1, 3, 9] * 5, [9, 1, 5, 3]), "flag": [True, False] * 10}
+    )
     model = tree.DecisionTreeRegressor().fit(frame, [1.0, 2.0, 3.0, 4.0] * 5)
     assert_same_as_library(xt.wrap(model, frame), model, frame)
 
@@ -75,7 +89,11 @@ def test_the_exponential_loss_and_several_targets_are_lowered():
 
 def test_a_tie_breaks_as_in_the_library():
     X, y = np.zeros((4, 1)), ["a", "b", "a", "b"]
-    for model in (ensemble.GradientBoostingClassifier(), ensemble.HistGradientBoostingClassifier(), MODELS[0]):
+    for model in (
+        ensemble.GradientBoostingClassifier(),
+        ensemble.HistGradientBoostingClassifier(),
+        MODELS[0],
+    ):
         fitted = clone(model).fit(X, y)
         assert_same_as_library(xt.wrap(fitted, X), fitted, X)
 
@@ -102,7 +120,9 @@ def test_a_wrong_lowering_is_caught_and_the_original_is_called(monkeypatch):
 
 def test_trees_that_cannot_be_read_run_on_the_host():
     X = np.random.default_rng(0).normal(size=(50, 2))
-    model = ensemble.GradientBoostingRegressor(init=linear_model.Ridge(), n_estimators=3).fit(X, X[:, 0])
+    model = ensemble.GradientBoostingRegressor(init=linear_model.Ridge(), n_estimators=3).fit(
+        X, X[:, 0]
+    )
     with pytest.warns(UserWarning, match="cannot be read"):
         np.testing.assert_array_equal(xt.wrap(model, X).predict(X), model.predict(X))
 

@@ -2,7 +2,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn import cluster, compose, ensemble, impute, linear_model, neighbors, pipeline, preprocessing, svm
+from sklearn import (
+    cluster,
+    compose,
+    ensemble,
+    impute,
+    linear_model,
+    neighbors,
+    pipeline,
+    preprocessing,
+    svm,
+)
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from torch import nn
@@ -37,7 +47,9 @@ def test_any_classifier_answers_as_it_does_itself(model, output, y):
 @pytest.mark.parametrize(
     "model",
     [
-        FixedThresholdClassifier(linear_model.LogisticRegression(), threshold=0.1).fit(X, X[:, 0] > 0),
+        FixedThresholdClassifier(linear_model.LogisticRegression(), threshold=0.1).fit(
+            X, X[:, 0] > 0
+        ),
         neighbors.KNeighborsRegressor().fit(X, X[:, :2]),
         ensemble.IsolationForest(n_estimators=5, random_state=0).fit(X),
         cluster.KMeans(3, random_state=0).fit(X),
@@ -51,7 +63,9 @@ def test_an_estimator_keeps_its_own_decisions(model):
 def test_a_pipeline_takes_the_raw_frame_in_any_column_order():
     frame, y = loans()
     numbers = pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
-    steps = compose.make_column_transformer((preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers)
+    steps = compose.make_column_transformer(
+        (preprocessing.OneHotEncoder(), ["housing"]), remainder=numbers
+    )
     model = pipeline.make_pipeline(steps, linear_model.LogisticRegression()).fit(frame, y)
     box = xt.wrap(model, frame.assign(label=y).iloc[:, ::-1])
     assert not box.on_host
@@ -71,7 +85,9 @@ def test_a_pipeline_takes_the_raw_frame_in_any_column_order():
 def test_the_kind_of_output_is_read_from_the_outputs(function, output):
     box = xt.wrap(function, X)
     assert box.output == output
-    np.testing.assert_allclose(box(box.schema.encode(X)), np.asarray(function(X)).reshape(len(X), -1))
+    np.testing.assert_allclose(
+        box(box.schema.encode(X)), np.asarray(function(X)).reshape(len(X), -1)
+    )
 
 
 def test_one_logit_is_a_classifier_of_two_named_classes():

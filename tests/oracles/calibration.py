@@ -8,7 +8,9 @@ def venn_abers(scores, labels, score, weight=1):
     """Low, point and high."""
     # Ranks, since scikit-learn merges scores that are merely close.
     ranks = np.unique([*scores, score], return_inverse=True)[1].astype(float)
-    fits = (IsotonicRegression().fit(ranks, [*labels, y], [1] * len(scores) + [weight]) for y in (0, 1))
+    fits = (
+        IsotonicRegression().fit(ranks, [*labels, y], [1] * len(scores) + [weight]) for y in (0, 1)
+    )
     low, high = (fit.predict(ranks[-1:])[0] for fit in fits)
     return np.array([low, high / (1 - low + high), high])
 

@@ -10,14 +10,22 @@ class Domain:
     """All combinations of the values in `frame`'s columns, with the model's outcome and their probability."""
 
     def __init__(self, frame, predict, uniform=False):
-        shares = [column.value_counts(normalize=True, dropna=False, sort=False) for _, column in frame.items()]
+        shares = [
+            column.value_counts(normalize=True, dropna=False, sort=False)
+            for _, column in frame.items()
+        ]
         self.values = [share.index for share in shares]
         self.codes = np.array(list(product(*(range(len(share)) for share in shares))))
-        points = {name: values[codes] for name, values, codes in zip(frame, self.values, self.codes.T, strict=True)}
+        points = {
+            name: values[codes]
+            for name, values, codes in zip(frame, self.values, self.codes.T, strict=True)
+        }
         self.points = pd.DataFrame(points).astype(frame.dtypes)
         self.outcomes = predict(self.points)
         weights = [share.index.notna() if uniform else share.to_numpy() for share in shares]
-        self.weights = np.stack([w[codes] for w, codes in zip(weights, self.codes.T, strict=True)], 1).astype(float)
+        self.weights = np.stack(
+            [w[codes] for w, codes in zip(weights, self.codes.T, strict=True)], 1
+        ).astype(float)
 
     def precision(self, row, mask, tolerance=None, possible=True):
         agrees, same = self._compare(row, mask, tolerance)
@@ -49,10 +57,16 @@ class Subsets:
         inside, weights = allowed[:, mask].all(1) & self.possible, self.domain.weights
         has_mass = (weights * allowed).any(0)
         weight = np.where(mask & ~has_mass, 1, weights).prod(1) * inside
-        return weight[self.same].sum() / weight.sum() if weight.any() else 0.0, self.same[inside].all()
+        return weight[self.same].sum() / weight.sum() if weight.any() else 0.0, self.same[
+            inside
+        ].all()
 
     def enough(self, delta):
-        return self.forcing if delta == 1 else {own for own, p in self.precision.items() if p >= delta - 1e-12}
+        return (
+            self.forcing
+            if delta == 1
+            else {own for own, p in self.precision.items() if p >= delta - 1e-12}
+        )
 
     def is_as_claimed(self, reason, minimality, delta, costs):
         enough = self.enough(delta)
@@ -60,7 +74,11 @@ class Subsets:
             "none": [],
             "local": [own for own in enough if own < reason and len(own) == len(reason) - 1],
             "subset": [own for own in enough if own < reason],
-            "minimum": [own for own in enough if own < reason or costs[list(own)].sum() < costs[list(reason)].sum()],
+            "minimum": [
+                own
+                for own in enough
+                if own < reason or costs[list(own)].sum() < costs[list(reason)].sum()
+            ],
         }
         return reason in enough and not rivals[minimality]
 

@@ -6,22 +6,32 @@ import numpy as np
 
 
 def satisfies(coalition, cnf):
-    return all(any((coalition >> (abs(lit) - 1) & 1) == (lit > 0) for lit in clause) for clause in cnf)
+    return all(
+        any((coalition >> (abs(lit) - 1) & 1) == (lit > 0) for lit in clause) for clause in cnf
+    )
 
 
 def under_rules(worth, d, cnf=()):
     """Raw values, values and each feature's status."""
     feasible = {s for s in range(2**d) if satisfies(s, cnf)}
     holders = [frozenset(s for s in feasible if s >> i & 1) for i in range(d)]
-    status = ["always_in" if held == feasible else "ok" if held else "always_out" for held in holders]
-    players = {sum(1 << j for j in range(d) if holders[j] == holders[i]) for i in range(d) if status[i] == "ok"}
+    status = [
+        "always_in" if held == feasible else "ok" if held else "always_out" for held in holders
+    ]
+    players = {
+        sum(1 << j for j in range(d) if holders[j] == holders[i])
+        for i in range(d)
+        if status[i] == "ok"
+    }
     raw = np.zeros(d)
     for player in players:
         gain = mass = 0.0
         for s in feasible:
             if not s & player and s | player in feasible:
                 size = sum(bool(s & other) for other in players)
-                weight = factorial(size) * factorial(len(players) - size - 1) / factorial(len(players))
+                weight = (
+                    factorial(size) * factorial(len(players) - size - 1) / factorial(len(players))
+                )
                 gain, mass = gain + weight * (worth[s | player] - worth[s]), mass + weight
         members = [i for i in range(d) if player >> i & 1]
         for i in members:

@@ -13,7 +13,14 @@ from tests.reasons.cases import FAMILIES, RULES, TREES, random_case
 SEEDS = range(int(os.environ.get("XAI_TORCH_SEEDS", "1")))
 MASKS = np.array(list(product([False, True], repeat=5)))
 EQUAL, COSTS = np.ones(5), np.array([3, 1, 0, 1, 1.5])
-SUMS = ["bernoulli bayes", "gaussian bayes", "categorical bayes", "multinomial bayes", "logistic", "ridge"]
+SUMS = [
+    "bernoulli bayes",
+    "gaussian bayes",
+    "categorical bayes",
+    "multinomial bayes",
+    "logistic",
+    "ridge",
+]
 EXACT = [*product(TREES, ["no rules", "constants"]), *product(SUMS, ["no rules"])]
 ALL = list(product(FAMILIES, RULES))
 
@@ -22,7 +29,9 @@ pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 @pytest.mark.parametrize("distribution", ["marginals", "uniform"])
 @pytest.mark.parametrize(("family", "rules"), EXACT)
-def test_precision_is_exact_on_a_tree_and_a_close_lower_bound_on_a_sum(family, rules, seed, distribution):
+def test_precision_is_exact_on_a_tree_and_a_close_lower_bound_on_a_sum(
+    family, rules, seed, distribution
+):
     case = random_case(family, rules, seed, distribution == "uniform")
     paxp = case.paxp(distribution=distribution)
     for i, truth in enumerate(case.truths):
@@ -41,7 +50,9 @@ def test_probabilistic_reasons_are_as_minimal_as_was_asked(family, rules, seed, 
         reasons = case.paxp(delta=delta, search=search, costs=costs).explain(case.rows)
         for reason, truth in zip(reasons, case.truths, strict=True):
             assert truth.is_as_claimed(members(reason.mask), search, delta, costs)
-            assert delta - 1e-12 <= reason.precision <= truth.precision[members(reason.mask)] + 1e-11
+            assert (
+                delta - 1e-12 <= reason.precision <= truth.precision[members(reason.mask)] + 1e-11
+            )
             assert (reason.minimality, bool(reason.out_of_budget)) == (search, False)
 
 
@@ -53,7 +64,11 @@ def test_sampled_reasons_keep_what_they_claim(family, rules, seed):
     for reason, wide, truth in zip(reasons, paxp.widen(reasons), case.truths, strict=True):
         assert truth.is_as_claimed(members(reason.mask), reason.minimality, 0.8, EQUAL)
         assert 0.8 <= reason.precision <= truth.precision[members(reason.mask)] + 1e-11
-        assert 0.8 <= wide.precision <= truth.within(wide.mask.numpy(), allowed_by(wide, truth))[0] + 1e-11
+        assert (
+            0.8
+            <= wide.precision
+            <= truth.within(wide.mask.numpy(), allowed_by(wide, truth))[0] + 1e-11
+        )
 
 
 @pytest.mark.parametrize(("family", "rules"), ALL)
@@ -74,9 +89,19 @@ def test_enumeration_lists_every_axp_and_cxp(family, rules, seed):
     paxp = case.paxp()
     for i, truth in enumerate(case.truths):
         listed = paxp.enumerate(case.rows[i : i + 1])
-        axps, cxps = ([tuple("abcde"[j] for j in sorted(own)) for own in sets] for sets in (truth.axps, truth.cxps))
-        assert (sorted(listed.axps), sorted(listed.cxps), listed.complete) == (sorted(axps), sorted(cxps), True)
-        assert (set(listed.in_any), set(listed.in_all)) == (set().union(*axps), set("abcde").intersection(*axps))
+        axps, cxps = (
+            [tuple("abcde"[j] for j in sorted(own)) for own in sets]
+            for sets in (truth.axps, truth.cxps)
+        )
+        assert (sorted(listed.axps), sorted(listed.cxps), listed.complete) == (
+            sorted(axps),
+            sorted(cxps),
+            True,
+        )
+        assert (set(listed.in_any), set(listed.in_all)) == (
+            set().union(*axps),
+            set("abcde").intersection(*axps),
+        )
 
 
 @pytest.mark.parametrize(("family", "rules"), ALL)
@@ -89,7 +114,9 @@ def test_a_smallest_contrast_is_found_whenever_there_is_one(family, rules, seed)
             assert (bool(row.found), bool(row.impossible)) == (bool(allowed), not allowed)
             if allowed:
                 witness, points = row.counterfactuals.iloc[0], truth.domain.points
-                (point,) = np.flatnonzero(((points == witness) | (points.isna() & witness.isna())).all(axis=1))
+                (point,) = np.flatnonzero(
+                    ((points == witness) | (points.isna() & witness.isna())).all(axis=1)
+                )
                 assert (truth.possible[point], truth.same[point]) == (True, False)
                 assert members(row.mask) == members(~truth.equal[point])
                 assert members(row.mask) in allowed
@@ -100,7 +127,11 @@ def allowed_by(reason, truth):
     """`[points, features]` from the ranges that a user is given."""
     points, allowed = truth.domain.points, np.ones(truth.equal.shape, bool)
     for name, own in reason.ranges()[0].items():
-        inside = points[name].isin(own["levels"]) if "levels" in own else points[name].between(own["low"], own["high"])
+        inside = (
+            points[name].isin(own["levels"])
+            if "levels" in own
+            else points[name].between(own["low"], own["high"])
+        )
         allowed[:, "abcde".index(name)] = inside | (points[name].isna() & own["missing"])
     return allowed
 
@@ -131,4 +162,7 @@ def test_widened_reasons_hold_and_can_go_no_further(family, rules, seed, delta):
         shares = truth.domain.points[allowed[:, mask].all(1)].merge(case.frame)
         assert float(reason.coverage) == pytest.approx(len(shares) / len(case.frame))
         if delta == 1:
-            assert not any(truth.within(mask, own)[1] for own in one_value_wider(mask, allowed, truth.domain.points))
+            assert not any(
+                truth.within(mask, own)[1]
+                for own in one_value_wider(mask, allowed, truth.domain.points)
+            )

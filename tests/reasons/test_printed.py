@@ -83,7 +83,8 @@ def meets(ranges, values):
         if "levels" in allowed:
             return value in allowed["levels"]
         low, high = (
-            default if allowed[end] is None else allowed[end] for end, default in (("low", -1e99), ("high", 1e99))
+            default if allowed[end] is None else allowed[end]
+            for end, default in (("low", -1e99), ("high", 1e99))
         )
         return low <= value <= high
 
@@ -94,20 +95,31 @@ def meets(ranges, values):
 @pytest.mark.parametrize("kind", ["rare tail", "rare level", "beside a strong feature"])
 def test_no_contrast_in_a_report_meets_its_reason(kind, hidden, tmp_path):
     data = loans()[0]
-    data = data.assign(housing=data.housing.astype(object).mask(np.arange(len(data)) % 97 == 50, "boat"))
+    data = data.assign(
+        housing=data.housing.astype(object).mask(np.arange(len(data)) % 97 == 50, "boat")
+    )
     is_old = data.age >= data.age.max()
-    label = {"rare tail": is_old, "rare level": data.housing == "boat"}.get(kind, is_old | data.married)
+    label = {"rare tail": is_old, "rare level": data.housing == "boat"}.get(
+        kind, is_old | data.married
+    )
     model = on_raw_frame(DecisionTreeClassifier(random_state=0), data, label)
     options = {"output": "probability"} if hidden else {}
     rows = data[~label][:4]
     report = xt.explain(
-        model.predict_proba if hidden else model, data, rows=rows, methods=["reasons"], fixed=["married"], **options
+        model.predict_proba if hidden else model,
+        data,
+        rows=rows,
+        methods=["reasons"],
+        fixed=["married"],
+        **options,
     )
     report.save(tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())
     assert report.contrast.found.all() and "No feature is needed" not in str(report)
     for part in ("reasons", "widened"):
-        for reason, row, contrast in zip(results[part], results["rows"], results["contrast"], strict=True):
+        for reason, row, contrast in zip(
+            results[part], results["rows"], results["contrast"], strict=True
+        ):
             assert meets(reason["ranges"], dict(zip(data, row["values"], strict=True)))
             assert not meets(reason["ranges"], dict(zip(data, contrast["values"], strict=True)))
             assert reason["precision"] >= 0.95
@@ -146,21 +158,31 @@ def test_the_last_value_inside_a_printed_bound_gets_the_decision(model, delta, d
         bounds = re.findall(r"x ([<>]?=?) ([\d.]+)", reason.to_frame().reason[0])
         assert bounds
         for sign, text in bounds:
-            value = dtype(text) if "=" in sign else np.nextafter(dtype(text), dtype(99 if sign == ">" else -99))
+            value = (
+                dtype(text)
+                if "=" in sign
+                else np.nextafter(dtype(text), dtype(99 if sign == ">" else -99))
+            )
             assert model.predict(pd.DataFrame({"x": [value]})) == reason.predicted_class
 
 
 def test_ends_on_a_value_of_the_data_are_short_and_admit_the_same_rows():
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 2)) * [1e4, 1e-3], columns=["a", "b"])
+    table = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(500, 2)) * [1e4, 1e-3], columns=["a", "b"]
+    )
     paxp = xt.PAXp(lambda t: t.a / 1e4 + t.b * 1e3, table, output="value")
     for reason in paxp.widen(paxp.explain(table[:6])):
         bounds = re.findall(r"[\d.]+(?= <)|(?<=[<>]= )-?[\d.]+", reason.to_frame().reason[0])
-        assert bounds and all(len(Decimal(text).normalize().as_tuple().digits) <= 7 for text in bounds)
+        assert bounds and all(
+            len(Decimal(text).normalize().as_tuple().digits) <= 7 for text in bounds
+        )
         assert printed_rule(reason, table).sum() == reason.data_rows
 
 
 def test_the_contrast_is_shut_out_by_the_feature_that_costs_least_coverage():
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(3000, 2)), columns=["common", "rare"])
+    table = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(3000, 2)), columns=["common", "rare"]
+    )
     report = xt.explain(
         lambda t: 1.0 * ((t.common > 0) & (t.rare > 2.5)),
         table,
@@ -182,7 +204,10 @@ def test_a_printed_value_is_the_rows_own():
 def test_a_regressors_printed_interval_holds_the_exact_one(offset, scale):
     paxp = xt.PAXp(LinearRegression().fit(TIED, offset + scale * TIED.a), TIED)
     for reason in paxp.explain(TIED[:10]):
-        centre, width = (Decimal(text.replace(",", "")) for text in re.search(r"(\S+) ± (\S+)", str(reason)).groups())
+        centre, width = (
+            Decimal(text.replace(",", ""))
+            for text in re.search(r"(\S+) ± (\S+)", str(reason)).groups()
+        )
         off_centre = abs(centre - Decimal(repr(float(reason.predicted_class))))
         assert Decimal(repr(reason.tolerance)) + off_centre <= width < 1.03 * reason.tolerance
 

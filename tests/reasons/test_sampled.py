@@ -16,19 +16,26 @@ def test_bounds_are_clopper_pearson():
     for hits, draws in ((0, 9), (9, 9), (180, 192), (1, 2048)):
         expected = binomtest(hits, draws).proportion_ci(0.98)
         np.testing.assert_allclose(
-            torch.cat(bounds(torch.tensor([hits]), torch.tensor([draws]), 0.01)), expected, atol=1e-9
+            torch.cat(bounds(torch.tensor([hits]), torch.tensor([draws]), 0.01)),
+            expected,
+            atol=1e-9,
         )
 
 
 @pytest.mark.parametrize("distribution", ["marginals", "uniform"])
 @pytest.mark.parametrize(
-    ("load", "tree"), [(load_breast_cancer, DecisionTreeClassifier), (load_diabetes, DecisionTreeRegressor)]
+    ("load", "tree"),
+    [(load_breast_cancer, DecisionTreeClassifier), (load_diabetes, DecisionTreeRegressor)],
 )
 def test_sampled_claims_hold_against_the_exact_ones(load, tree, distribution):
     X, y = load(return_X_y=True)
     model, rows = tree(max_depth=5, random_state=0).fit(X, y), X[::8]
     oracle = xt.PAXp(model, X, distribution=distribution)
-    hidden, output = (model.predict_proba, "probability") if hasattr(model, "classes_") else (model.predict, "value")
+    hidden, output = (
+        (model.predict_proba, "probability")
+        if hasattr(model, "classes_")
+        else (model.predict, "value")
+    )
     reasons = xt.PAXp(hidden, X, output=output, distribution=distribution).explain(rows)
     assert not reasons.exact.any()
     assert (reasons.precision >= 0.95).all()

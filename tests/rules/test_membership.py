@@ -29,7 +29,9 @@ def random_formula(random, depth):
 
 
 def build(rules):
-    return xt.LogicSHAP(lambda frame: frame["a"], pd.DataFrame(np.eye(4), columns=NAMES), rules=rules)
+    return xt.LogicSHAP(
+        lambda frame: frame["a"], pd.DataFrame(np.eye(4), columns=NAMES), rules=rules
+    )
 
 
 def test_the_clauses_models_are_those_of_the_truth_table():
@@ -37,13 +39,16 @@ def test_the_clauses_models_are_those_of_the_truth_table():
     for _ in range(200):
         text, holds = random_formula(random, 3)
         truths = {
-            bits: holds({n for n, bit in zip(NAMES, bits, strict=True) if bit}) for bits in product([0, 1], repeat=4)
+            bits: holds({n for n, bit in zip(NAMES, bits, strict=True) if bit})
+            for bits in product([0, 1], repeat=4)
         }
         if not any(truths.values()):
             with pytest.raises(xt.InputError, match="No coalition"):
                 build(text)
         clauses = clauses_of(*xt.Rules.parse(text), NAMES)
-        assert {bits: satisfies(np.dot(bits, [1, 2, 4, 8]), clauses) for bits in truths} == truths, text
+        assert {
+            bits: satisfies(np.dot(bits, [1, 2, 4, 8]), clauses) for bits in truths
+        } == truths, text
 
 
 def test_a_contradiction_names_only_the_rules_in_it():
@@ -58,7 +63,10 @@ def test_a_contradiction_names_only_the_rules_in_it():
     [
         (lambda: xt.Rules.parse("known(a) -> b > 1"), "column 13: a rule is on values or on known"),
         (lambda: xt.Rules.parse("known(z)"), "column 7: there is no feature 'z'"),
-        (lambda: xt.Rules.parse(" or ".join(["(known(a) and known(b))"] * 20)), "more than 20,000 clauses"),
+        (
+            lambda: xt.Rules.parse(" or ".join(["(known(a) and known(b))"] * 20)),
+            "more than 20,000 clauses",
+        ),
         (lambda: xt.Rules.from_cnf([[1, 5]]), "literal 5, but there are 4 features"),
         (lambda: xt.Rules.from_cnf([[0]]), "other than 0"),
     ],

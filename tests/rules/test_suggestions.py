@@ -8,9 +8,13 @@ from tests.samples import loans
 
 def people(count=3000):
     random = np.random.default_rng(1)
-    frame = loans(count)[0].assign(sex=random.choice(["F", "M"], count), cats=random.integers(30, size=count))
+    frame = loans(count)[0].assign(
+        sex=random.choice(["F", "M"], count), cats=random.integers(30, size=count)
+    )
     frame["pregnant"] = (frame["sex"] == "F") & (random.random(count) < 0.2)
-    frame["mortgage"] = (frame["housing"] == "own") * (random.random(count) < 0.6) * random.lognormal(0, 1, count)
+    frame["mortgage"] = (
+        (frame["housing"] == "own") * (random.random(count) < 0.6) * random.lognormal(0, 1, count)
+    )
     frame["worked"] = (frame["age"] * random.random(count)).astype(int)
     frame["dogs"] = random.integers(30, size=count)
     frame["wedding"] = pd.Series(random.normal(size=count)).where(frame["married"])
@@ -47,7 +51,11 @@ def test_independent_columns_give_none(count):
 
 @pytest.mark.parametrize("names", [("not", "it's `x` #1"), ("1st", "größe.a"), ("known", "True")])
 def test_any_name_or_level_is_written_so_that_it_reads_back(names):
-    frame = people()[["sex", "pregnant"]].replace({"sex": {"F": "o'clock #", "M": 'say "m"'}}).set_axis(names, axis=1)
+    frame = (
+        people()[["sex", "pregnant"]]
+        .replace({"sex": {"F": "o'clock #", "M": 'say "m"'}})
+        .set_axis(names, axis=1)
+    )
     suggested = xt.suggest_rules(frame)
     assert len(suggested) == 1
     for rules in (suggested, str(suggested)):
@@ -57,9 +65,11 @@ def test_any_name_or_level_is_written_so_that_it_reads_back(names):
 
 
 def test_dates_are_ordered_and_a_wide_table_is_refused():
-    days = np.sort(np.random.default_rng(0).integers(900, size=(500, 2)), axis=1).astype("datetime64[D]")
-    assert xt.suggest_rules(pd.DataFrame(days, columns=["start", "end"])).to_frame()["rule"].tolist() == [
-        "start <= end"
-    ]
+    days = np.sort(np.random.default_rng(0).integers(900, size=(500, 2)), axis=1).astype(
+        "datetime64[D]"
+    )
+    assert xt.suggest_rules(pd.DataFrame(days, columns=["start", "end"])).to_frame()[
+        "rule"
+    ].tolist() == ["start <= end"]
     with pytest.raises(xt.InputError, match="up to 300 features"):
         xt.suggest_rules(np.zeros((2, 301)))

@@ -58,9 +58,14 @@ def random_rule(random, depth):
     """The same formula in the rule language and in SQL."""
     if not depth:
         a, b = random.permutation(["a", "b", "c"])[:2]
-        atom = random.choice([f"{a} < {b}", f"{a} + 1 != {b}", f"{a} in (0, 2)", f"{a} is missing", f"{a} >= 1"])
+        atom = random.choice(
+            [f"{a} < {b}", f"{a} + 1 != {b}", f"{a} in (0, 2)", f"{a} is missing", f"{a} >= 1"]
+        )
         return atom, atom.replace("missing", "null")
-    (p, sql_p), (q, sql_q) = random_rule(random, depth - 1), random_rule(random, random.integers(depth))
+    (p, sql_p), (q, sql_q) = (
+        random_rule(random, depth - 1),
+        random_rule(random, random.integers(depth)),
+    )
     return [
         (f"not ({p})", f"not ({sql_p})"),
         (f"({p}) and ({q})", f"({sql_p}) and ({sql_q})"),
@@ -73,13 +78,17 @@ def random_rule(random, depth):
 
 
 def test_missing_values_behave_as_in_an_sql_check():
-    frame = pd.MultiIndex.from_product([[0, 1, 2, np.nan]] * 3, names=list("abc")).to_frame(index=False)
+    frame = pd.MultiIndex.from_product([[0, 1, 2, np.nan]] * 3, names=list("abc")).to_frame(
+        index=False
+    )
     database = sqlite3.connect(":memory:")
     frame.to_sql("t", database)
     random = np.random.default_rng(0)
     for _ in range(200):
         rule, sql = random_rule(random, 3)
-        assert obeyed(rule, frame) == [truth != 0 for (truth,) in database.execute(f"select {sql} from t")], rule
+        assert obeyed(rule, frame) == [
+            truth != 0 for (truth,) in database.execute(f"select {sql} from t")
+        ], rule
     database.close()
 
 

@@ -17,13 +17,20 @@ def test_no_call_exceeds_a_chunk_and_every_row_is_counted():
     model = Recorder(lambda x: x.sum(1))
     evaluator = Evaluator(xt.wrap(model, ROWS[:5]))
     assert torch.equal(evaluator.outputs(ROWS)[:, 0], ROWS.sum(1))
-    assert max(map(len, model.tables)) == chunk_rows(evaluator.box) < len(ROWS) == evaluator.evaluations
+    assert (
+        max(map(len, model.tables))
+        == chunk_rows(evaluator.box)
+        < len(ROWS)
+        == evaluator.evaluations
+    )
 
 
 def test_rows_left_out_never_reach_the_model():
     model = Recorder(lambda x: x.sum(1))
     evaluator = Evaluator(xt.wrap(model, ROWS[:5]))
-    outputs = evaluator.outputs(ROWS[:4].reshape(2, 2, 2), torch.tensor([[True, False], [False, True]]))
+    outputs = evaluator.outputs(
+        ROWS[:4].reshape(2, 2, 2), torch.tensor([[True, False], [False, True]])
+    )
     assert outputs[..., 0].tolist() == [[1, 0], [0, 13]]
     assert model.tables[-1].tolist() == [[0, 1], [6, 7]]
 
@@ -67,7 +74,10 @@ def test_a_model_on_the_host_meets_each_hybrid_once():
     assert sum(map(len, model.tables)) <= 1 + 3 * 2**7
     tensors = torch.tensor(data)
     torch.testing.assert_close(
-        found, xt.LogicSHAP(lambda x: (x[:, :4] * x[:, 4:]).nansum(1), tensors).explain(tensors[:1]).values
+        found,
+        xt.LogicSHAP(lambda x: (x[:, :4] * x[:, 4:]).nansum(1), tensors)
+        .explain(tensors[:1])
+        .values,
     )
 
 
@@ -75,7 +85,9 @@ def test_features_that_no_tree_tests_cost_no_evaluation():
     x = np.random.default_rng(0).normal(size=(300, 44))
     y, counts = x[:, 0] * x[:, 1] + x[:, 2] > 0, []
     for width in (4, 44):
-        model = GradientBoostingClassifier(n_estimators=5, random_state=0).fit(x[:, :width] * (np.arange(width) < 4), y)
+        model = GradientBoostingClassifier(n_estimators=5, random_state=0).fit(
+            x[:, :width] * (np.arange(width) < 4), y
+        )
         box, seen = xt.wrap(model, data := x[:, :width]), []
         box.core.register_forward_pre_hook(lambda _, rows, seen=seen: seen.append(len(rows[0])))
         xt.MetaANOVA(box, data).score([(name,) for name in box.schema.names])
@@ -93,6 +105,8 @@ def test_the_results_of_chunks_are_not_kept_apart():
         made.append(weakref.ref(part := 2 * units))
         return part
 
-    assert evaluator.map(step, 50, width=chunk_rows(evaluator.box)).tolist() == list(range(0, 100, 2))
+    assert evaluator.map(step, 50, width=chunk_rows(evaluator.box)).tolist() == list(
+        range(0, 100, 2)
+    )
     assert len(alive) == 50
     assert max(alive) <= 2

@@ -23,7 +23,9 @@ def test_a_comparison_holds_both_sides_and_names_the_rules_that_ordinary_values_
     explainer = xt.LogicSHAP(bumpy(6), DATA, rules=RULES, background=200)
     comparison = explainer.compare(DATA[:3])
     assert_same(comparison.ruled, explainer.explain(DATA[:3]), 1e-12)
-    assert_same(comparison.ordinary, xt.LogicSHAP(bumpy(6), DATA, background=200).explain(DATA[:3]), 1e-12)
+    assert_same(
+        comparison.ordinary, xt.LogicSHAP(bumpy(6), DATA, background=200).explain(DATA[:3]), 1e-12
+    )
     frame = comparison[1].to_frame()
     assert frame["rules"].tolist() == [RULES[0]] * 2 + [RULES[2]] * 2 + [""] * 2
     np.testing.assert_allclose(frame["change"], frame["ruled"] - frame["ordinary"])
@@ -43,7 +45,9 @@ def test_two_stages_refine_the_rows_that_matter_and_leave_the_rest_ordinary():
     assert set(chosen.nonzero()[:, 0].tolist()) == set(
         both.ordinary.values[:, :4].abs().sum(1).topk(3).indices.tolist()
     )
-    torch.testing.assert_close(result.values, torch.where(chosen[:, None], both.ruled.values, both.ordinary.values))
+    torch.testing.assert_close(
+        result.values, torch.where(chosen[:, None], both.ruled.values, both.ordinary.values)
+    )
     assert result.to_frame()["refined"].sum() == 18
 
 
@@ -51,7 +55,9 @@ def test_two_stages_spend_a_sampled_budget_on_the_features_that_matter():
     data = np.random.default_rng(0).normal(size=(8, 13))
     options = {"rules": "known(x2) -> known(x3)", "background": data}
     truth = xt.LogicSHAP(bumpy(13), data, **options, budget=2**13).explain(data)
-    result = xt.LogicSHAP(bumpy(13), data, **options, budget=400).two_stage(data, top_rows=2, top_features=4)
+    result = xt.LogicSHAP(bumpy(13), data, **options, budget=400).two_stage(
+        data, top_rows=2, top_features=4
+    )
     assert (int(result.refined.sum()), int(result.refined[:, 2:4].sum())) == (8, 4)
     found, true = result.raw_values[result.refined], truth.raw_values[result.refined]
     assert (found - true).norm() < 0.05 * true.norm()
@@ -62,13 +68,17 @@ def test_the_check_of_the_ends_catches_a_background_unlike_the_data():
     for background, passes in ((30, True), (DATA[DATA[:, 0] > 1], False)):
         ends = xt.LogicSHAP(lambda x: x[:, 0], DATA, background=background).check_ends(DATA[:2])
         np.testing.assert_allclose(
-            ends[["full", "prediction", "data_mean"]].T, [DATA[:2, 0]] * 2 + [[DATA[:, 0].mean()] * 2]
+            ends[["full", "prediction", "data_mean"]].T,
+            [DATA[:2, 0]] * 2 + [[DATA[:, 0].mean()] * 2],
         )
         assert check_ends(ends, 1e-16).passed == passes
 
 
 def test_robustness_tells_a_smooth_model_from_a_jagged_one():
-    smooth, jagged = (xt.LogicSHAP(lambda x, k=k: np.sin(k * x).sum(1), DATA).robustness(DATA[:8]) for k in (0.01, 500))
+    smooth, jagged = (
+        xt.LogicSHAP(lambda x, k=k: np.sin(k * x).sum(1), DATA).robustness(DATA[:8])
+        for k in (0.01, 500)
+    )
     # A linear model's values move as its standardised row does.
     expected = 0.02 * np.linalg.norm(DATA.std(0)) / np.linalg.norm(DATA[:8] - DATA.mean(0), axis=1)
     assert smooth["relative_change"].mean() == pytest.approx(expected.mean(), rel=0.25)
@@ -78,7 +88,12 @@ def test_robustness_tells_a_smooth_model_from_a_jagged_one():
 
 def test_recovery_by_hand():
     result = xt.LogicSHAP(lambda x: x.sum(1), np.zeros((1, 4))).explain([[4, 3, -2, 1]])
-    expected = {"relative_error": (32 / 54) ** 0.5, "rank_correlation": 0.4, "same_sign": 6 / 7, "same_top_3": 2 / 3}
+    expected = {
+        "relative_error": (32 / 54) ** 0.5,
+        "rank_correlation": 0.4,
+        "same_sign": 6 / 7,
+        "same_top_3": 2 / 3,
+    }
     assert result.recovery([[4, 3, 2, 5]]).iloc[0].to_dict() == pytest.approx(expected)
     with pytest.raises(xt.InputError, match=r"shape \[1, 4\], not \[4\]"):
         result.recovery([1, 2, 3, 4])
@@ -97,10 +112,19 @@ def labels(figure):
 
 def test_every_plot_shows_a_residual_and_only_if_there_is_one(comparison):
     for result, has_one in ((comparison.ruled, True), (comparison.ordinary, False)):
-        for shown, kind in ((result, "bar"), (result, "beeswarm"), (result[0], "bar"), (result[0], "waterfall")):
+        for shown, kind in (
+            (result, "bar"),
+            (result, "beeswarm"),
+            (result[0], "bar"),
+            (result[0], "waterfall"),
+        ):
             assert (RESIDUAL in labels(xt.plot(shown, kind=kind))) == has_one
     assert all(RESIDUAL in labels(xt.plot(shown)) for shown in (comparison, comparison[0]))
-    for shown, kind in ((comparison[:0], None), (comparison.ruled[:0], "bar"), (comparison.ruled[:0], "beeswarm")):
+    for shown, kind in (
+        (comparison[:0], None),
+        (comparison.ruled[:0], "bar"),
+        (comparison.ruled[:0], "beeswarm"),
+    ):
         assert xt.plot(shown, kind=kind).axes[0].texts[0].get_text() == "Nothing to show"
 
 
@@ -110,7 +134,9 @@ def test_plots_draw_the_values(comparison):
     ends = [float(row.base_values), *(step.get_x() + step.get_width() for step in steps)]
     np.testing.assert_allclose([*(step.get_x() for step in steps), float(row.predictions)], ends)
     dots = xt.plot(comparison.ordinary, kind="beeswarm").axes[0].collections[0].get_offsets()
-    np.testing.assert_allclose(np.sort(dots[:, 0]), comparison.ordinary.values.flatten().sort().values)
+    np.testing.assert_allclose(
+        np.sort(dots[:, 0]), comparison.ordinary.values.flatten().sort().values
+    )
     widths = [bar.get_width() for bar in xt.plot(comparison[0]).axes[0].patches]
     assert widths == pytest.approx([float(row.residual), 0, 0, float(row.residual)])
 
@@ -127,7 +153,9 @@ def test_a_kind_that_does_not_fit_is_refused(comparison):
 
 def test_shaps_own_plots_take_the_values(comparison):
     explanation = comparison.ruled.to_shap()
-    np.testing.assert_allclose(explanation.base_values + explanation.values.sum(1), comparison.ruled.predictions)
+    np.testing.assert_allclose(
+        explanation.base_values + explanation.values.sum(1), comparison.ruled.predictions
+    )
     plt.switch_backend("agg")
     for draw, shown in (
         (shap.plots.waterfall, comparison.ruled[0].to_shap()),
@@ -155,7 +183,9 @@ def test_the_report_compares_unless_the_model_refuses_impossible_rows(tmp_path):
 def test_a_change_that_sampling_could_make_is_not_put_down_to_the_rules_alone():
     data = np.random.default_rng(0).normal(size=(6, 14))
     # The rule binds two features that the model ignores, so it changes no true value much.
-    explainer = xt.LogicSHAP(lambda x: bumpy(12)(x[:, :12]), data, rules="known(x12) -> known(x13)", budget=100)
+    explainer = xt.LogicSHAP(
+        lambda x: bumpy(12)(x[:, :12]), data, rules="known(x12) -> known(x13)", budget=100
+    )
     assert "by rules on other features or sampling" in str(explainer.compare(data[:1]))
 
 

@@ -17,7 +17,12 @@ from xai_torch.shapley import leaf_patterns
 def skewed(count, seed=0):
     random = np.random.default_rng(seed)
     mostly_zero = np.where(random.random(count) < 0.08, random.lognormal(1, 1, count), 0)
-    columns = random.lognormal(0, 1.5, count), random.pareto(2.2, count), random.random(count) < 0.01, mostly_zero
+    columns = (
+        random.lognormal(0, 1.5, count),
+        random.pareto(2.2, count),
+        random.random(count) < 0.01,
+        mostly_zero,
+    )
     return np.column_stack([*columns, random.normal(size=count)])
 
 
@@ -32,7 +37,9 @@ def brute_force(predict, rows, data):
     """By the definition, from every coalition and every row of the data."""
     d = data.shape[1]
     coalitions = np.arange(2**d)[:, None] >> np.arange(d) & 1 == 1
-    worth = np.array([[predict(np.where(known, row, data)).mean() for known in coalitions] for row in rows])
+    worth = np.array(
+        [[predict(np.where(known, row, data)).mean() for known in coalitions] for row in rows]
+    )
     others = coalitions.sum(1, keepdims=True) - coalitions
     return worth @ (np.where(coalitions, 1, -1) / d / comb(d - 1, others))
 
@@ -47,7 +54,9 @@ def errors_and_coverage(runs, truth):
     "model",
     [
         xgboost.XGBRegressor(n_estimators=10, n_jobs=1),
-        lightgbm.LGBMRegressor(n_estimators=10, num_leaves=100, min_child_samples=2, verbose=-1, n_jobs=1),
+        lightgbm.LGBMRegressor(
+            n_estimators=10, num_leaves=100, min_child_samples=2, verbose=-1, n_jobs=1
+        ),
     ],
     ids=["xgboost", "lightgbm"],
 )
@@ -57,14 +66,22 @@ def test_a_boosters_values_are_exact_over_all_of_the_data(model, cells, monkeypa
     model.fit(SKEWED, interacting(SKEWED))
     result = xt.LogicSHAP(model, SKEWED).explain(SKEWED[:3])
     assert (result.exact, result.background_rows, bool(result.stderr.any())) == (True, 2000, False)
-    np.testing.assert_allclose(result.values, brute_force(model.predict, SKEWED[:3], SKEWED), atol=1e-4)
+    np.testing.assert_allclose(
+        result.values, brute_force(model.predict, SKEWED[:3], SKEWED), atol=1e-4
+    )
 
 
 def test_a_boosters_probability_is_close_to_that_over_all_of_the_data():
     model = HistGradientBoostingClassifier(max_iter=20).fit(SKEWED, interacting(SKEWED) > 1)
-    truth, box = brute_force(lambda x: model.predict_proba(x)[:, 1], SKEWED[:5], SKEWED), xt.wrap(model, SKEWED)
+    truth, box = (
+        brute_force(lambda x: model.predict_proba(x)[:, 1], SKEWED[:5], SKEWED),
+        xt.wrap(model, SKEWED),
+    )
     options = {"scale": "probability", "target": 1}
-    runs = [xt.LogicSHAP(box, SKEWED, **options, random_state=seed).explain(SKEWED[:5]) for seed in range(20)]
+    runs = [
+        xt.LogicSHAP(box, SKEWED, **options, random_state=seed).explain(SKEWED[:5])
+        for seed in range(20)
+    ]
     error, coverage = errors_and_coverage(runs, truth)
     assert error < 0.05 and 0.9 <= coverage <= 0.99
     np.testing.assert_allclose(runs[0].base_values, model.predict_proba(SKEWED)[:, 1].mean())
@@ -84,7 +101,10 @@ def test_trees_too_large_to_count_take_a_stratified_sample(monkeypatch):
 def test_error_bars_cover_the_truth_on_skewed_columns(background, rules):
     truth, box = brute_force(interacting, SKEWED[:6], SKEWED), xt.wrap(interacting, SKEWED)
     options = {"background": background, "rules": rules}
-    runs = [xt.LogicSHAP(box, SKEWED, **options, random_state=seed).explain(SKEWED[:6]) for seed in range(40)]
+    runs = [
+        xt.LogicSHAP(box, SKEWED, **options, random_state=seed).explain(SKEWED[:6])
+        for seed in range(40)
+    ]
     error, coverage = errors_and_coverage(runs, truth)
     assert 0.9 <= coverage <= 0.99
     assert background or error < 0.05
@@ -93,12 +113,16 @@ def test_error_bars_cover_the_truth_on_skewed_columns(background, rules):
 @pytest.mark.parametrize("rare", [1.0, np.nan, "gold"])
 @pytest.mark.parametrize("features", [2, 8])
 def test_a_rare_value_gets_its_credit(rare, features):
-    data = pd.DataFrame(np.random.default_rng(0).normal(size=(10_000, features - 1))).add_prefix("x")
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(10_000, features - 1))).add_prefix(
+        "x"
+    )
     usual = "plain" if rare == "gold" else 0.0
     data["flag"] = [rare if number % 1000 == 999 else usual for number in range(len(data))]
     box = xt.wrap(lambda table: 1000 * (table["flag"] != usual) + table["x0"] / 10, data)
     for seed in range(5):
-        assert xt.LogicSHAP(box, data, random_state=seed).explain(data[:1]).values[0, -1] == pytest.approx(-1, 0.02)
+        assert xt.LogicSHAP(box, data, random_state=seed).explain(data[:1]).values[
+            0, -1
+        ] == pytest.approx(-1, 0.02)
 
 
 @pytest.mark.parametrize("d", [2, 3, 6, 14, 60])
@@ -123,7 +147,9 @@ def test_each_class_is_measured_from_its_own_mean():
     data = data - data.mean(0)
     result = xt.LogicSHAP(net, data, output="logit", scale="probability").explain(data[:40])
     assert len(set(result.target)) > 1
-    torch.testing.assert_close(result.base_values, net(data).softmax(1).mean(0)[result.target.tolist()].detach())
+    torch.testing.assert_close(
+        result.base_values, net(data).softmax(1).mean(0)[result.target.tolist()].detach()
+    )
 
 
 @pytest.mark.parametrize("power", [-700, 700])
@@ -154,5 +180,8 @@ def test_error_bars_cover_a_rare_flag_that_only_interacts(background):
 
     data, row = flagged(), np.array([[0, 2.0, 1]])
     box, truth = xt.wrap(model, data), brute_force(model, row, data)
-    runs = [xt.LogicSHAP(box, data, background=background, random_state=seed).explain(row) for seed in range(40)]
+    runs = [
+        xt.LogicSHAP(box, data, background=background, random_state=seed).explain(row)
+        for seed in range(40)
+    ]
     assert errors_and_coverage(runs, truth)[1] >= 0.9

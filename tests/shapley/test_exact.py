@@ -18,7 +18,9 @@ def of_game(worth, cnf):
     """A row of ones against a background of zeros turns a lookup table into the game."""
     d = len(worth).bit_length() - 1
     explainer = xt.LogicSHAP(
-        lambda x: np.array(worth)[(x @ 2 ** np.arange(d)).astype(int)], np.zeros((1, d)), rules=xt.Rules.from_cnf(cnf)
+        lambda x: np.array(worth)[(x @ 2 ** np.arange(d)).astype(int)],
+        np.zeros((1, d)),
+        rules=xt.Rules.from_cnf(cnf),
     )
     return explainer.explain(np.ones((1, d)))[0]
 
@@ -29,14 +31,20 @@ def test_golden_membership_rules(case):
     np.testing.assert_allclose(result.values, exact(case["values"]), atol=1e-12, rtol=0)
     np.testing.assert_allclose(result.raw_values, exact(case["raw"]), atol=1e-12, rtol=0)
     np.testing.assert_allclose(result.residual, exact(case["residual"]), atol=1e-12, rtol=0)
-    np.testing.assert_allclose(of_game(exact(case["v"]), []).values, exact(case["shapley"]), atol=1e-12, rtol=0)
+    np.testing.assert_allclose(
+        of_game(exact(case["v"]), []).values, exact(case["shapley"]), atol=1e-12, rtol=0
+    )
     assert (result.status, result.exact) == (case["status"], True)
 
 
 @pytest.mark.parametrize("case", GOLDEN["value_rules"].values(), ids=GOLDEN["value_rules"])
 def test_golden_value_rules(case):
-    model = Recorder(lambda f: f.eval("1 + 2*pregnant + 4*old + 3*pregnant*old + 100*pregnant*male"))
-    background, row = (pd.DataFrame(rows, columns=case["features"]) for rows in (case["background"], [case["x"]]))
+    model = Recorder(
+        lambda f: f.eval("1 + 2*pregnant + 4*old + 3*pregnant*old + 100*pregnant*male")
+    )
+    background, row = (
+        pd.DataFrame(rows, columns=case["features"]) for rows in (case["background"], [case["x"]])
+    )
     ruled = xt.LogicSHAP(model, background, rules="not (pregnant and male)").explain(row)
     np.testing.assert_allclose(ruled.values[0], exact(case["values"]), atol=1e-12, rtol=0)
     assert not any((table["pregnant"] & table["male"]).any() for table in model.tables)
@@ -51,7 +59,9 @@ def test_golden_values_of_truth_tables(case):
 
     points = binary_points(len(case["x"]))
     tree = DecisionTreeRegressor().fit(points, model(points))
-    for own, (value, key) in product((model, tree), (("marginal", "shap"), ("abductive", "waxp_shap"))):
+    for own, (value, key) in product(
+        (model, tree), (("marginal", "shap"), ("abductive", "waxp_shap"))
+    ):
         result = xt.LogicSHAP(own, points, value=value, output="value").explain([case["x"]])
         np.testing.assert_allclose(result.values[0], exact(case[key]), atol=1e-12, rtol=0)
     assert (result.scale, float(result.predictions)) == ("sufficiency", 1)
@@ -62,7 +72,10 @@ def test_random_rules_agree_with_brute_force():
     for _ in range(150):
         d = random.integers(1, 6)
         sizes = random.choice([1, 2, 2, 2, 2, 3], random.integers(7))
-        cnf = [(random.integers(1, d + 1, size) * random.choice([-1, 1], size)).tolist() for size in sizes]
+        cnf = [
+            (random.integers(1, d + 1, size) * random.choice([-1, 1], size)).tolist()
+            for size in sizes
+        ]
         # A clause beside its mirror image ties or opposes two features.
         cnf += [[-literal for literal in clause] for clause in cnf[: random.integers(2)]]
         worth = random.normal(size=2**d).tolist()
@@ -85,9 +98,13 @@ def test_both_kinds_of_rule_together():
 
     data = np.random.default_rng(0).normal(size=(40, 4))
     possible = data[data[:, 0] + 2 > data[:, 1]]
-    result = xt.LogicSHAP(model, data, rules=["x0 + 2 > x1", "known(x2) -> known(x3)"]).explain(possible[:1])
+    result = xt.LogicSHAP(model, data, rules=["x0 + 2 > x1", "known(x2) -> known(x3)"]).explain(
+        possible[:1]
+    )
     worth = oracle.marginal_worth(model, possible[0], possible, lambda row: row[0] + 2 > row[1])
-    np.testing.assert_allclose(result.values[0], oracle.under_rules(worth, 4, [[-3, 4]])[1], atol=1e-12)
+    np.testing.assert_allclose(
+        result.values[0], oracle.under_rules(worth, 4, [[-3, 4]])[1], atol=1e-12
+    )
     assert f"{40 - len(possible)} of 40 rows of the data were left out" in " ".join(result.notes)
 
 
@@ -111,7 +128,9 @@ def test_target_and_scale_choose_the_number_explained():
 
 def test_a_feature_that_can_never_join_alone_is_warned_of():
     with pytest.warns(UserWarning, match="gets 0: x0, x1"):
-        xt.LogicSHAP(lambda x: x.sum(1), binary_points(3), rules="exactly_one(known(x0), known(x1))")
+        xt.LogicSHAP(
+            lambda x: x.sum(1), binary_points(3), rules="exactly_one(known(x0), known(x1))"
+        )
 
 
 def test_values_equal_those_of_shaps_exact_explainer():
@@ -124,7 +143,8 @@ def test_values_equal_those_of_shaps_exact_explainer():
 
 
 @pytest.mark.parametrize(
-    ("rules", "budget"), [(None, 256), (None, 100), ("known(x0) -> known(x1)", 192), ("known(x0) -> known(x1)", 100)]
+    ("rules", "budget"),
+    [(None, 256), (None, 100), ("known(x0) -> known(x1)", 192), ("known(x0) -> known(x1)", 100)],
 )
 def test_a_coalition_is_evaluated_once_a_row(rules, budget):
     model = Recorder(lambda x: x.sum(1))
@@ -146,7 +166,10 @@ def test_a_coalition_is_evaluated_once_a_row(rules, budget):
         ("age > 50\nage < 40", r"Check `age > 50` \(line 1\), `age < 40`"),
         ("known(age) -> known(wage)", r"(?s)no feature 'wage'.*known\(age\) -> known\(wage\)"),
         ("housing != 'boat'", r"(?s)no level 'boat'.*housing != 'boat'"),
-        ("age > 0\nhousing == 'own'", r"Row \d+ breaks the rule `housing == 'own'` \(line 2\): it has housing = "),
+        (
+            "age > 0\nhousing == 'own'",
+            r"Row \d+ breaks the rule `housing == 'own'` \(line 2\): it has housing = ",
+        ),
     ],
 )
 def test_a_message_names_the_rule(rules, message):

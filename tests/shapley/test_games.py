@@ -11,7 +11,9 @@ from tests.oracles import shapley as oracle
 from tests.samples import Recorder, loan_risk, loans
 
 SLOPES = np.array([3.0, 0.0, -2.0, 1.0])
-COVARIANCE = 0.6 ** np.abs(np.subtract.outer(range(4), range(4))) * np.outer([1, 2, 3, 4], [1, 2, 3, 4])
+COVARIANCE = 0.6 ** np.abs(np.subtract.outer(range(4), range(4))) * np.outer(
+    [1, 2, 3, 4], [1, 2, 3, 4]
+)
 NORMAL = np.random.default_rng(0).multivariate_normal([5, -3, 0, 1], COVARIANCE, 20_000)
 
 
@@ -21,23 +23,34 @@ def coalitions(d):
 
 def linear_gaussian(row):
     mean, covariance = NORMAL.mean(0), np.cov(NORMAL.T)
-    worth = [(row - mean)[k] @ np.linalg.solve(covariance[k][:, k], covariance[k] @ SLOPES) for k in coalitions(4)]
+    worth = [
+        (row - mean)[k] @ np.linalg.solve(covariance[k][:, k], covariance[k] @ SLOPES)
+        for k in coalitions(4)
+    ]
     return oracle.under_rules(worth, 4)[1]
 
 
 @pytest.mark.parametrize(
     ("value", "bend", "unbend"),
-    [("gaussian", np.positive, np.positive), ("copula", np.positive, np.positive), ("copula", np.exp, np.log)],
+    [
+        ("gaussian", np.positive, np.positive),
+        ("copula", np.positive, np.positive),
+        ("copula", np.exp, np.log),
+    ],
 )
 def test_normal_games_match_the_closed_form(value, bend, unbend):
-    result = xt.LogicSHAP(lambda x: unbend(x) @ SLOPES, bend(NORMAL), value=value).explain(bend(NORMAL[:10]))
+    result = xt.LogicSHAP(lambda x: unbend(x) @ SLOPES, bend(NORMAL), value=value).explain(
+        bend(NORMAL[:10])
+    )
     truth = np.array([linear_gaussian(row) for row in NORMAL[:10]])
     assert result.recovery(truth)["relative_error"].mean() < (1e-6 if value == "gaussian" else 0.02)
     assert "ignores can get credit" in str(result)
 
 
 def test_the_gaussian_game_has_the_conditional_variance():
-    result = xt.LogicSHAP(lambda x: x[:, 1] ** 2, NORMAL[:, :2], value="gaussian", background=4000).explain([[6, -3]])
+    result = xt.LogicSHAP(
+        lambda x: x[:, 1] ** 2, NORMAL[:, :2], value="gaussian", background=4000
+    ).explain([[6, -3]])
     # Given x0 = 6, x1 has the mean -1.8 and the variance 2.56.
     truth = oracle.under_rules([9 + 4, 1.8**2 + 2.56, 9, 9], 2)[1]
     np.testing.assert_allclose(result.values[0], truth, atol=0.25)
@@ -47,10 +60,19 @@ def naive_neighbours(frame, row, weigh):
     squares = pd.DataFrame(index=frame.index)
     for name, column in frame.items():
         is_number = column.dtype.kind in "if"
-        apart = ((column - row[name]) / column.std(ddof=0)) ** 2 if is_number else 1.0 * (column != row[name])
-        squares[name] = apart.mask(column.isna() | pd.isna(row[name]), 1.0 * (column.isna() != pd.isna(row[name])))
+        apart = (
+            ((column - row[name]) / column.std(ddof=0)) ** 2
+            if is_number
+            else 1.0 * (column != row[name])
+        )
+        squares[name] = apart.mask(
+            column.isna() | pd.isna(row[name]), 1.0 * (column.isna() != pd.isna(row[name]))
+        )
     worth = [
-        np.average(loan_risk(frame), weights=weigh(squares.loc[:, known].sum(axis=1).to_numpy(), known.sum()))
+        np.average(
+            loan_risk(frame),
+            weights=weigh(squares.loc[:, known].sum(axis=1).to_numpy(), known.sum()),
+        )
         for known in coalitions(5)
     ]
     return [*worth[:-1], loan_risk(frame)[row.name]], worth[-1]
@@ -61,7 +83,10 @@ def naive_neighbours(frame, row, weigh):
     [
         ({"value": "knn"}, lambda d, _: d.round(9) <= np.sort(d.round(9))[49]),
         ({"value": "knn", "neighbours": 1}, lambda d, _: d.round(9) <= d.round(9).min()),
-        ({"value": "kernel", "bandwidth": 0.5}, lambda d, size: np.exp(-d / (2 * 0.25 * max(size, 1)))),
+        (
+            {"value": "kernel", "bandwidth": 0.5},
+            lambda d, size: np.exp(-d / (2 * 0.25 * max(size, 1))),
+        ),
     ],
     ids=["knn", "nearest", "kernel"],
 )
@@ -73,7 +98,12 @@ def test_neighbour_games_match_a_naive_loop_with_ties_and_gaps(options, weigh):
     for i, (_, row) in enumerate(rows.iterrows()):
         worth, unpinned = naive_neighbours(frame, row, weigh)
         np.testing.assert_allclose(result.values[i], oracle.under_rules(worth, 5)[1], atol=1e-10)
-        expected = {"empty": worth[0], "data_mean": worth[0], "full": unpinned, "prediction": worth[-1]}
+        expected = {
+            "empty": worth[0],
+            "data_mean": worth[0],
+            "full": unpinned,
+            "prediction": worth[-1],
+        }
         assert ends.loc[i, list(expected)].to_dict() == pytest.approx(expected)
     assert "neighbours missed that by up to" in str(result)
 
@@ -83,7 +113,9 @@ def test_a_users_sampler_is_the_game_and_sees_only_what_is_known():
         """Both features are one number."""
         assert torch.equal(rows.isnan(), ~known)
         shared = rows.nanmean(1)[:, None]
-        return torch.where(shared.isnan(), noise[:, 0] - noise[:, 0].mean(), shared)[..., None].expand(-1, -1, 2)
+        return torch.where(shared.isnan(), noise[:, 0] - noise[:, 0].mean(), shared)[
+            ..., None
+        ].expand(-1, -1, 2)
 
     result = xt.LogicSHAP(lambda x: x[:, 0], NORMAL[:, :2], value=copies).explain([[3.0, 3.0]])
     np.testing.assert_allclose(result.values[0], [1.5, 1.5])
@@ -105,7 +137,9 @@ def anything(rows, known, noise):
     return (noise > 0).double().expand(len(rows), -1, -1)
 
 
-@pytest.mark.parametrize("value", ["marginal", "knn", "kernel", "gaussian", "copula", "abductive", anything])
+@pytest.mark.parametrize(
+    "value", ["marginal", "knn", "kernel", "gaussian", "copula", "abductive", anything]
+)
 def test_no_game_asks_about_an_impossible_row(value):
     data = np.random.default_rng(0).integers(4, size=(200, 3))
     data = data[data[:, 0] >= data[:, 1]]
@@ -118,19 +152,26 @@ def test_no_game_asks_about_an_impossible_row(value):
     # Scaling may at most double a raw value or take it to 0.
     total, size = result.predictions - result.base_values, result.raw_values.abs().sum(1)
     raw_total = result.raw_values.sum(1)
-    torch.testing.assert_close(result.values.sum(1), total.clamp(raw_total - size, raw_total + size))
+    torch.testing.assert_close(
+        result.values.sum(1), total.clamp(raw_total - size, raw_total + size)
+    )
 
 
 @pytest.mark.parametrize("rules", [None, "x0 <= x1 + 1"])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_abductive_game_agrees_with_brute_force(seed, rules):
     points, random = np.array(list(product(range(3), repeat=4))), np.random.default_rng(seed)
-    tree = DecisionTreeClassifier(max_depth=3, random_state=0).fit(points, random.integers(3, size=len(points)))
+    tree = DecisionTreeClassifier(max_depth=3, random_state=0).fit(
+        points, random.integers(3, size=len(points))
+    )
     possible = points[(points[:, 0] <= points[:, 1] + 1) | (rules is None)]
     rows, classes = possible[random.integers(len(possible), size=4)], tree.predict(possible)
     truth = []
     for row, own in zip(rows, tree.predict(rows), strict=True):
-        worth = [1.0 * (classes[(possible == row)[:, known].all(1)] == own).all() for known in coalitions(4)]
+        worth = [
+            1.0 * (classes[(possible == row)[:, known].all(1)] == own).all()
+            for known in coalitions(4)
+        ]
         truth.append(oracle.under_rules(worth, 4)[1])
     for model in (tree, lambda x: tree.predict_proba(x)):
         result = xt.LogicSHAP(model, points, value="abductive", rules=rules).explain(rows)
@@ -141,7 +182,9 @@ def test_the_abductive_game_agrees_with_brute_force(seed, rules):
 def test_the_abductive_game_gives_nothing_to_a_copy_and_refuses_what_it_cannot_decide():
     data = NORMAL[:500, [0, 0, 1]]
     tree = DecisionTreeClassifier(max_depth=1).fit(data * [1, 0, 1], data[:, 0] > 5)
-    np.testing.assert_array_equal(xt.LogicSHAP(tree, data, value="abductive").explain(data[:2]).values, [[1, 0, 0]] * 2)
+    np.testing.assert_array_equal(
+        xt.LogicSHAP(tree, data, value="abductive").explain(data[:2]).values, [[1, 0, 0]] * 2
+    )
     with pytest.raises(xt.InputError, match="'x0' is continuous"):
         xt.LogicSHAP(lambda x: x, data, value="abductive")
 
@@ -149,7 +192,9 @@ def test_the_abductive_game_gives_nothing_to_a_copy_and_refuses_what_it_cannot_d
 @pytest.mark.parametrize("value", ["gaussian", "copula"])
 def test_gaps_in_the_data_do_not_weaken_its_correlations(value):
     holed = np.where(np.random.default_rng(1).random(NORMAL.shape) < 0.3, np.nan, NORMAL)
-    explainer = xt.LogicSHAP(lambda x: np.nan_to_num(x) @ SLOPES, holed, value=value, background=NORMAL[:100])
+    explainer = xt.LogicSHAP(
+        lambda x: np.nan_to_num(x) @ SLOPES, holed, value=value, background=NORMAL[:100]
+    )
     truth = np.array([linear_gaussian(row) for row in NORMAL[:10]])
     assert explainer.explain(NORMAL[:10]).recovery(truth)["relative_error"].mean() < 0.04
 

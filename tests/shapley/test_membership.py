@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:The rules le")
 def explained(d, cnf, rows=3, background=4, **options):
     data = np.random.default_rng(0).normal(size=(rows + background, d))
     rules = xt.Rules.from_cnf(cnf)
-    return xt.LogicSHAP(bumpy(d), data, rules=rules, background=data[rows:], **options).explain(data[:rows])
+    return xt.LogicSHAP(bumpy(d), data, rules=rules, background=data[rows:], **options).explain(
+        data[:rows]
+    )
 
 
 def players_of(d, cnf):
@@ -43,12 +45,16 @@ def test_counts_pass_the_range_of_a_float():
     earlier, count = 1, 2
     for _ in range(1499):
         earlier, count = count, earlier + count
-    diagrams = samplers.compiled([frozenset([-i, -i - 1]) for i in range(1, 1500)], samplers.MAX_NODES)
+    diagrams = samplers.compiled(
+        [frozenset([-i, -i - 1]) for i in range(1, 1500)], samplers.MAX_NODES
+    )
     assert [diagram.count() for diagram in diagrams] == [count]
     assert count > 1e308
 
 
-@pytest.mark.parametrize("sampler", [samplers.Compiled.of, samplers.Compiled.listed, samplers.Chains])
+@pytest.mark.parametrize(
+    "sampler", [samplers.Compiled.of, samplers.Compiled.listed, samplers.Chains]
+)
 @pytest.mark.parametrize("seed", [0, *map(long, (1, 2, 3))])
 def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
     players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
@@ -58,7 +64,8 @@ def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
         pairs = [
             s
             for s in range(2**m)
-            if not s >> owner & 1 and all(oracle.satisfies(t, players.clauses) for t in (s, s | 1 << owner))
+            if not s >> owner & 1
+            and all(oracle.satisfies(t, players.clauses) for t in (s, s | 1 << owner))
         ]
         weights = np.array([beta(s.bit_count() + 1, m - s.bit_count()) for s in pairs])
         counts = np.bincount(own @ 2 ** np.arange(m) & ~(1 << owner), minlength=2**m)[pairs]
@@ -77,13 +84,20 @@ def test_sampled_values_agree_with_enumeration(seed):
 DISCONNECTED = {
     "antichain": [[-i, -j] for i in range(1, 6) for j in range(1, i)] + [[1, 2, 3, 4, 5], [-6, 7]],
     "parity": [[1, 2, 3], [1, -2, -3], [-1, 2, -3], [-1, -2, 3], [-1, 4, 5], [-6, -7, 2]],
-    "two islands": [[-1, j] for j in (2, 3, 4)] + [[1, -j] for j in (2, 3)] + [[-5, -1], [5, 1], [-6, 5], [-7, 1]],
+    "two islands": [[-1, j] for j in (2, 3, 4)]
+    + [[1, -j] for j in (2, 3)]
+    + [[-5, -1], [5, 1], [-6, 5], [-7, 1]],
 }
 
 
 @pytest.mark.parametrize(
     "cnf",
-    [*DISCONNECTED.values(), planted_cnf(14, 10, 2, 10), planted_cnf(14, 20, 3, 20), long(planted_cnf(14, 40, 3, 40))],
+    [
+        *DISCONNECTED.values(),
+        planted_cnf(14, 10, 2, 10),
+        planted_cnf(14, 20, 3, 20),
+        long(planted_cnf(14, 40, 3, 40)),
+    ],
     ids=[*DISCONNECTED, "2-CNF", "3-CNF", "dense 3-CNF"],
 )
 def test_gibbs_comes_close_to_enumeration(cnf):
@@ -95,11 +109,15 @@ def test_gibbs_comes_close_to_enumeration(cnf):
 
 def test_a_hundred_rules_on_a_hundred_features_compile_and_only_feasible_coalitions_are_asked():
     cnf, model = planted_cnf(100, 100, 2), Recorder(lambda x: x @ np.arange(100.0))
-    result = xt.LogicSHAP(model, np.zeros((1, 100)), rules=xt.Rules.from_cnf(cnf)).explain(np.ones((1, 100)))
+    result = xt.LogicSHAP(model, np.zeros((1, 100)), rules=xt.Rules.from_cnf(cnf)).explain(
+        np.ones((1, 100))
+    )
     assert (result.design, result.convergence) == ("flips", None)
     inner = [own for own in np.vstack(model.tables) if 0 < own.sum() < 100]
     assert len(inner) > 1000
-    assert all(oracle.satisfies(sum(1 << j for j in np.flatnonzero(own).tolist()), cnf) for own in inner)
+    assert all(
+        oracle.satisfies(sum(1 << j for j in np.flatnonzero(own).tolist()), cnf) for own in inner
+    )
     plays = np.array(result.status) == "ok"
     np.testing.assert_allclose(result.raw_values[0, plays], np.arange(100.0)[plays], atol=1e-9)
 
@@ -110,7 +128,10 @@ def test_a_dense_cnf_falls_back_to_gibbs_and_says_so():
     shap = xt.LogicSHAP(lambda x: x @ slopes, np.zeros((1, 60)), rules=xt.Rules.from_cnf(cnf))
     result = shap.explain(np.ones((1, 60)))
     assert result.design == "gibbs" and result.convergence <= 1.1
-    assert f"Gibbs chains drew them, not an exact sampler. Their R-hat is {result.convergence:.3f}" in str(result)
+    assert (
+        f"Gibbs chains drew them, not an exact sampler. Their R-hat is {result.convergence:.3f}"
+        in str(result)
+    )
     plays = np.array(result.status) == "ok"
     assert plays.sum() > 50
     np.testing.assert_allclose(result.raw_values[0, plays], slopes[plays])
@@ -128,7 +149,9 @@ def stuck_chains(monkeypatch):
     from xai_torch.shapley import gibbs
 
     monkeypatch.setattr(
-        gibbs, "run_chain", lambda graph, state, owner, weights, moves, _: np.tile(state > 0, (moves, 1))
+        gibbs,
+        "run_chain",
+        lambda graph, state, owner, weights, moves, _: np.tile(state > 0, (moves, 1)),
     )
     monkeypatch.setattr(samplers, "_ALL_MOVES", 0)
     monkeypatch.setattr(samplers, "MAX_NODES", 0)

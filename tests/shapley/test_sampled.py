@@ -11,7 +11,9 @@ def normal(count, d):
     return np.random.default_rng(0).normal(size=(count, d))
 
 
-@pytest.mark.parametrize(("d", "budget"), [(5, 20), (6, 24), (6, 63), (12, 1024), (13, 200), (50, 2048)])
+@pytest.mark.parametrize(
+    ("d", "budget"), [(5, 20), (6, 24), (6, 63), (12, 1024), (13, 200), (50, 2048)]
+)
 def test_coalitions_are_distinct_paired_and_fill_the_budget(d, budget):
     coalitions = paired_design(d, budget, np.random.default_rng(0), torch.zeros(1)).coalitions
     distinct = {tuple(coalition) for coalition in coalitions.tolist()}
@@ -21,7 +23,9 @@ def test_coalitions_are_distinct_paired_and_fill_the_budget(d, budget):
 
 def test_pairs_make_a_game_of_two_way_interactions_exact():
     data, links = normal(6, 40), normal(40, 40)
-    result = xt.LogicSHAP(lambda x: ((x @ links) * x).sum(1), data, background=data[:1] * 0).explain(data)
+    result = xt.LogicSHAP(
+        lambda x: ((x @ links) * x).sum(1), data, background=data[:1] * 0
+    ).explain(data)
     assert not result.exact
     np.testing.assert_allclose(result.values, data * (data @ (links + links.T)) / 2, atol=1e-9)
     assert result.stderr.max() < 1e-9
@@ -29,7 +33,9 @@ def test_pairs_make_a_game_of_two_way_interactions_exact():
 
 def test_sampling_comes_close_to_enumeration():
     data = normal(32, 12)
-    truth, sampled = (xt.LogicSHAP(bumpy(12), data, budget=budget).explain(data[:5]) for budget in (4096, 1024))
+    truth, sampled = (
+        xt.LogicSHAP(bumpy(12), data, budget=budget).explain(data[:5]) for budget in (4096, 1024)
+    )
     assert (truth.exact, sampled.exact) == (True, False)
     assert (sampled.values - truth.values).norm() / truth.values.norm() < 0.02
     torch.testing.assert_close(sampled.base_values + sampled.values.sum(1), sampled.predictions)
@@ -52,7 +58,10 @@ def test_two_standard_errors_cover_the_truth(rules, background, budget):
     truth = xt.LogicSHAP(bumpy(9), data, rules=rules, background=data).explain(data[:3])
     assert truth.stderr.max() == 0
     options = {"rules": rules, "background": background, "budget": budget}
-    runs = [xt.LogicSHAP(bumpy(9), data, **options, random_state=seed).explain(data[:3]) for seed in range(30)]
+    runs = [
+        xt.LogicSHAP(bumpy(9), data, **options, random_state=seed).explain(data[:3])
+        for seed in range(30)
+    ]
     assert runs[0].exact == (budget == 1024)
     covered = torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs])
     assert 0.9 <= covered[..., np.array(truth.status) != "always_in"].double().mean() <= 0.99
@@ -86,8 +95,13 @@ def test_errors_cover_the_truth_where_the_rules_leave_few_hybrids():
     rows = data[[(data[:, 0] == level).argmax() for level in range(3)]]
     options = {"rules": "x0 == x1"}
     truth = xt.LogicSHAP(bumpy(4), data, **options, background=data).explain(rows)
-    runs = [xt.LogicSHAP(bumpy(4), data, **options, random_state=seed).explain(rows) for seed in range(60)]
-    covered = torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs]).double()
+    runs = [
+        xt.LogicSHAP(bumpy(4), data, **options, random_state=seed).explain(rows)
+        for seed in range(60)
+    ]
+    covered = torch.stack(
+        [(run.values - truth.values).abs() <= 2 * run.stderr for run in runs]
+    ).double()
     assert 0.9 <= covered.mean() <= 0.99
     assert covered.mean((0, 2)).min() > 0.85
 
@@ -101,11 +115,18 @@ def test_the_coalitions_errors_cancel_over_the_background_and_the_error_bars_kno
         return np.abs(x @ weights).prod(1) ** 0.5
 
     def explained(background, budget, seed=0):
-        return xt.LogicSHAP(model, data, background=background, budget=budget, random_state=seed).explain(data[:2] + 1)
+        return xt.LogicSHAP(
+            model, data, background=background, budget=budget, random_state=seed
+        ).explain(data[:2] + 1)
 
     truth, runs = explained(data, 4096).values, [explained(25, 200, seed) for seed in range(12)]
     errors = np.array([(run.values - truth).numpy() for run in runs])
-    assert 0.9 < (np.abs(errors) < 2 * np.array([run.stderr.numpy() for run in runs])).mean() < 0.995
+    assert (
+        0.9 < (np.abs(errors) < 2 * np.array([run.stderr.numpy() for run in runs])).mean() < 0.995
+    )
     if not is_sample:
-        alone = [explained(data[i : i + 1], 200).values - explained(data[i : i + 1], 4096).values for i in range(25)]
+        alone = [
+            explained(data[i : i + 1], 200).values - explained(data[i : i + 1], 4096).values
+            for i in range(25)
+        ]
         assert errors.std() < np.std(alone) / 4

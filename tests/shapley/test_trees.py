@@ -45,14 +45,22 @@ FRAME, LABELS = loans(300)
 FRAME["housing"] = FRAME["housing"].astype("category").mask(FRAME.index % 11 == 0)
 THREE = np.digitize(loan_risk(FRAME), [-0.5, 1])
 MIXED = {
-    "two classes": lambda: ensemble.HistGradientBoostingClassifier(max_iter=4, max_depth=4).fit(FRAME, LABELS),
-    "xgboost": lambda: XGBClassifier(n_estimators=3, max_depth=4, enable_categorical=True).fit(FRAME, THREE),
+    "two classes": lambda: ensemble.HistGradientBoostingClassifier(max_iter=4, max_depth=4).fit(
+        FRAME, LABELS
+    ),
+    "xgboost": lambda: XGBClassifier(n_estimators=3, max_depth=4, enable_categorical=True).fit(
+        FRAME, THREE
+    ),
     "two targets": lambda: XGBRegressor(n_estimators=3, enable_categorical=True).fit(
         FRAME, np.c_[THREE, FRAME["debt"]]
     ),
     "lightgbm": lambda: LGBMClassifier(n_estimators=3, num_leaves=6, verbose=-1).fit(FRAME, THREE),
-    "pipeline": lambda: on_raw_frame(ensemble.ExtraTreesClassifier(3, max_depth=6, random_state=0), FRAME, THREE),
-    "deep pipeline": lambda: on_raw_frame(tree.DecisionTreeClassifier(random_state=0), FRAME, LABELS),
+    "pipeline": lambda: on_raw_frame(
+        ensemble.ExtraTreesClassifier(3, max_depth=6, random_state=0), FRAME, THREE
+    ),
+    "deep pipeline": lambda: on_raw_frame(
+        tree.DecisionTreeClassifier(random_state=0), FRAME, LABELS
+    ),
 }
 
 
@@ -62,7 +70,10 @@ def test_categories_gaps_and_targets_agree_with_enumeration(name):
     for target in (None, *([0, 1] if box.classes is None else box.classes[:2])):
         options = {"background": FRAME[-30:], "target": target}
         # Any rule turns the trees' route off.
-        read, listed = (xt.LogicSHAP(box, FRAME, **options, rules=r).explain(FRAME[:25]) for r in (None, "age > 0"))
+        read, listed = (
+            xt.LogicSHAP(box, FRAME, **options, rules=r).explain(FRAME[:25])
+            for r in (None, "age > 0")
+        )
         assert (read.design, listed.design) == ("trees", "enumeration")
         torch.testing.assert_close(
             (read.values, read.base_values), (listed.values, listed.base_values), atol=2e-6, rtol=0
@@ -70,13 +81,20 @@ def test_categories_gaps_and_targets_agree_with_enumeration(name):
 
 
 def test_two_standard_errors_cover_the_choice_of_background():
-    model = ensemble.RandomForestRegressor(5, max_depth=5, random_state=0).fit(X[:, :5], X[:, :5].sum(1))
+    model = ensemble.RandomForestRegressor(5, max_depth=5, random_state=0).fit(
+        X[:, :5], X[:, :5].sum(1)
+    )
     box = xt.wrap(model, X[:, :5])
     truth = xt.LogicSHAP(box, X[:, :5], background=300).explain(X[:4, :5])
-    runs = [xt.LogicSHAP(box, X[:, :5], background=40, random_state=seed).explain(X[:4, :5]) for seed in range(40)]
+    runs = [
+        xt.LogicSHAP(box, X[:, :5], background=40, random_state=seed).explain(X[:4, :5])
+        for seed in range(40)
+    ]
     assert not truth.stderr.any()
     assert (
         0.9
-        <= torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs]).double().mean()
+        <= torch.stack([(run.values - truth.values).abs() <= 2 * run.stderr for run in runs])
+        .double()
+        .mean()
         <= 0.99
     )

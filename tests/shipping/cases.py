@@ -20,7 +20,9 @@ RULES = "age < 19 -> not married\nknown(debt) -> known(housing)"
 
 
 def forest(seed=0):
-    return on_raw_frame(ensemble.RandomForestClassifier(8, max_depth=4, random_state=seed), FRAME, Y)
+    return on_raw_frame(
+        ensemble.RandomForestClassifier(8, max_depth=4, random_state=seed), FRAME, Y
+    )
 
 
 def nearest(k=7):
@@ -28,7 +30,9 @@ def nearest(k=7):
 
 
 def of_polars(frame):
-    return (frame["debt"] * (frame["housing"] == "rent") + frame.get_column("age").cast(pl.Float64) / 50).to_numpy()
+    return (
+        frame["debt"] * (frame["housing"] == "rent") + frame.get_column("age").cast(pl.Float64) / 50
+    ).to_numpy()
 
 
 def two_labels(frame):
@@ -49,7 +53,9 @@ def logistic():
 
 def perceptron():
     return on_raw_frame(
-        neural_network.MLPRegressor(hidden_layer_sizes=[6], solver="lbfgs", tol=0.1, random_state=0),
+        neural_network.MLPRegressor(
+            hidden_layer_sizes=[6], solver="lbfgs", tol=0.1, random_state=0
+        ),
         FRAME,
         loan_risk(FRAME),
     )
@@ -58,11 +64,18 @@ def perceptron():
 def weighted(model):
     weights = {"housing": {"own": 3, "rent": 1}, "income": {np.nan: 1, 20_000.0: 4}}
     return xt.PAXp(
-        model, FRAME, delta=np.float64(0.9), distribution=weights, costs=np.arange(1, 6), rules=RULES.splitlines()[0]
+        model,
+        FRAME,
+        delta=np.float64(0.9),
+        distribution=weights,
+        costs=np.arange(1, 6),
+        rules=RULES.splitlines()[0],
     )
 
 
-POLARS = pl.from_pandas(FRAME).with_columns(pl.col("housing").cast(pl.Enum(["own", "rent", "free"])))
+POLARS = pl.from_pandas(FRAME).with_columns(
+    pl.col("housing").cast(pl.Enum(["own", "rent", "free"]))
+)
 IMAGES = torch.tensor(NUMBERS.to_numpy()).float()
 INSIDE, OUTSIDE = None, {}
 # The model, the explainer of it, what `load` needs, and rows.
@@ -81,10 +94,17 @@ CASES = {
         INSIDE,
         ROWS,
     ),
-    "calibrated": (nearest, lambda m: xt.CalibratedExplainer(m, FRAME, Y, method="factual"), OUTSIDE, ROWS),
+    "calibrated": (
+        nearest,
+        lambda m: xt.CalibratedExplainer(m, FRAME, Y, method="factual"),
+        OUTSIDE,
+        ROWS,
+    ),
     "groups": (
         lambda: loan_risk,
-        lambda m: xt.CalibratedExplainer(m, FRAME, loan_risk(FRAME) + FRAME["debt"], "regression", groups=by_age),
+        lambda m: xt.CalibratedExplainer(
+            m, FRAME, loan_risk(FRAME) + FRAME["debt"], "regression", groups=by_age
+        ),
         {"groups": by_age},
         ROWS,
     ),
@@ -94,10 +114,25 @@ CASES = {
         INSIDE,
         ROWS,
     ),
-    "module": (lambda: net(2, 3), lambda m: xt.LogicSHAP(m, NUMBERS, value="gaussian"), OUTSIDE, NUMBERS[:3]),
-    "polars": (lambda: of_polars, lambda m: xt.LogicSHAP(m, POLARS, background=5), OUTSIDE, POLARS[:3]),
+    "module": (
+        lambda: net(2, 3),
+        lambda m: xt.LogicSHAP(m, NUMBERS, value="gaussian"),
+        OUTSIDE,
+        NUMBERS[:3],
+    ),
+    "polars": (
+        lambda: of_polars,
+        lambda m: xt.LogicSHAP(m, POLARS, background=5),
+        OUTSIDE,
+        POLARS[:3],
+    ),
     "concepts": (bottleneck, lambda m: xt.LogicSHAP(m, IMAGES), OUTSIDE, IMAGES[:3]),
-    "anova": (forest, lambda m: xt.MetaANOVA(m, FRAME, samples=200, max_terms=[4, 2], max_order=3), INSIDE, None),
+    "anova": (
+        forest,
+        lambda m: xt.MetaANOVA(m, FRAME, samples=200, max_terms=[4, 2], max_order=3),
+        INSIDE,
+        None,
+    ),
     "nim": (forest, lambda m: xt.MetaANOVA(m, FRAME, samples=100).fit(steps=20), INSIDE, ROWS),
 }
 
@@ -117,5 +152,10 @@ def reopened(name, folder):
 
 if __name__ == "__main__":
     print(
-        json.dumps({path.name: answers(path.name, reopened(path.name, path)) for path in Path(sys.argv[1]).iterdir()})
+        json.dumps(
+            {
+                path.name: answers(path.name, reopened(path.name, path))
+                for path in Path(sys.argv[1]).iterdir()
+            }
+        )
     )

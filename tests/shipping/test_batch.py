@@ -35,19 +35,27 @@ def batch(flags):
 
 
 def read(path):
-    return pd.read_parquet(path) if path.endswith("parquet") else pd.read_csv(path, float_precision="round_trip")
+    return (
+        pd.read_parquet(path)
+        if path.endswith("parquet")
+        else pd.read_csv(path, float_precision="round_trip")
+    )
 
 
 @pytest.mark.parametrize("name", ["reasons", "weighted reasons", "shapley", "fast", "nim"])
 @pytest.mark.parametrize(("source", "out"), [("in.csv", "out.parquet"), ("in.parquet", "out.csv")])
 def test_every_row_gets_the_explainer_s_own_answer(name, source, out):
     rows = NEW[NEW["age"] > 19][:23].assign(id=[f"00{i}" for i in range(23)])
-    rows.to_csv(source, index=False) if source.endswith("csv") else rows.to_parquet(source, row_group_size=4)
+    rows.to_csv(source, index=False) if source.endswith("csv") else rows.to_parquet(
+        source, row_group_size=4
+    )
     explainer = CASES[name][1](CASES[name][0]())
     xt.save(explainer, "bundle")
     assert batch(f"bundle {source} --out {out} --keep id --chunk-rows 10") == 0
     found, expected, field = read(out), explainer.explain(rows), WEIGHTS[type(explainer).__name__]
-    np.testing.assert_allclose(found.filter(regex=f"^{field}:").to_numpy(float), getattr(expected, field), atol=1e-6)
+    np.testing.assert_allclose(
+        found.filter(regex=f"^{field}:").to_numpy(float), getattr(expected, field), atol=1e-6
+    )
     assert found["row"].tolist() == list(range(23)) and found["error"].isna().all()
     assert found["predicted_class"].tolist() == expected.predicted_class.tolist()
     assert found["id"][22] == ("0022" if out.endswith("parquet") else 22)
@@ -64,9 +72,14 @@ def test_a_bad_row_is_reported_by_number_and_the_others_are_explained(capsys, ou
         "30,inf,own,True,0",
     )
     Path("bad.csv").write_text("\n".join([*lines[:20], "", *lines[20:]]))
-    assert [batch(f"fast {name}.csv --out {name}-{out} --chunk-rows 20") for name in ("new", "bad")] == [0, 2]
+    assert [
+        batch(f"fast {name}.csv --out {name}-{out} --chunk-rows 20") for name in ("new", "bad")
+    ] == [0, 2]
     good, bad, told = read(f"new-{out}"), read(f"bad-{out}"), capsys.readouterr().err
-    assert bad["error"].dropna().index.tolist() == [7, 40, 41, 100] and bad["prediction"].isna().sum() == 4
+    assert (
+        bad["error"].dropna().index.tolist() == [7, 40, 41, 100]
+        and bad["prediction"].isna().sum() == 4
+    )
     for words in (
         "4 rows",
         "'age' in row 7 has 'x'",
@@ -76,15 +89,27 @@ def test_a_bad_row_is_reported_by_number_and_the_others_are_explained(capsys, ou
         "line 103 ",
     ):
         assert words in told
-    pd.testing.assert_frame_equal(*(own.drop(index=[7, 40, 41, 100], columns="error") for own in (good, bad)))
+    pd.testing.assert_frame_equal(
+        *(own.drop(index=[7, 40, 41, 100], columns="error") for own in (good, bad))
+    )
 
 
 def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_output():
-    untidy = NEW[NEW.columns[::-1]].rename(columns=str.upper).assign(HOUSING=" " + NEW["housing"].str.title())
-    text = untidy.to_csv(index=False, sep=";", decimal=",", na_rep="NA", lineterminator="\r\n").replace("True", "TRUE")
+    untidy = (
+        NEW[NEW.columns[::-1]]
+        .rename(columns=str.upper)
+        .assign(HOUSING=" " + NEW["housing"].str.title())
+    )
+    text = untidy.to_csv(
+        index=False, sep=";", decimal=",", na_rep="NA", lineterminator="\r\n"
+    ).replace("True", "TRUE")
     Path("untidy.csv").write_bytes(f"Applications;;;;\r\n{text}Total;;;;9\r\n".encode("utf-8-sig"))
     NEW.to_excel("sheet.xlsx", index=False)
-    for flags in ("new.csv --out a.csv", "untidy.csv --out b.csv --footer 1", "sheet.xlsx --out c.csv"):
+    for flags in (
+        "new.csv --out a.csv",
+        "untidy.csv --out b.csv --footer 1",
+        "sheet.xlsx --out c.csv",
+    ):
         assert batch(f"fast {flags}") == 0
     assert Path("a.csv").read_bytes() == Path("b.csv").read_bytes() == Path("c.csv").read_bytes()
 
@@ -93,16 +118,25 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_output():
 def test_the_report_s_bundles_repeat_its_answers_on_the_same_file(teacher):
     frame, y = loans(200)
     days = pd.date_range("2023-01-01", periods=200, freq="3D").strftime("%d.%m.%Y")
-    frame.assign(day=days, debt=frame["debt"].map("{:.1%}".format), risk=y).to_csv("loans.csv", index=False)
+    frame.assign(day=days, debt=frame["debt"].map("{:.1%}".format), risk=y).to_csv(
+        "loans.csv", index=False
+    )
     flags = f"--label risk --teacher {teacher} --methods calibration --rows 3 150 --bundles bundles"
     assert main(f"explain loans.csv {flags}".split()) == 0
     assert batch("bundles/calibration loans.csv --out out.csv") == 0
-    expected = [own["feature_weights"] for own in json.loads(Path("xai-report/results.json").read_text())["calibrated"]]
+    expected = [
+        own["feature_weights"]
+        for own in json.loads(Path("xai-report/results.json").read_text())["calibrated"]
+    ]
     weights = read("out.csv").filter(like="feature_weights:")
     np.testing.assert_allclose(weights.iloc[[3, 150]], expected, atol=1e-9)
     assert "feature_weights:day (weekday)" in weights
-    rows = frame.assign(day=pd.to_datetime(days, dayfirst=True), debt=frame["debt"].round(3)).iloc[[3, 150]]
-    np.testing.assert_allclose(xt.load("bundles/calibration").explain(rows).feature_weights, expected, atol=1e-9)
+    rows = frame.assign(day=pd.to_datetime(days, dayfirst=True), debt=frame["debt"].round(3)).iloc[
+        [3, 150]
+    ]
+    np.testing.assert_allclose(
+        xt.load("bundles/calibration").explain(rows).feature_weights, expected, atol=1e-9
+    )
 
 
 def test_text_stays_text_in_a_spreadsheet():
@@ -110,13 +144,17 @@ def test_text_stays_text_in_a_spreadsheet():
     NEW[:12].assign(**{"@note": "+cmd|' /C calc'!A0"}).to_csv("in.csv", index=False)
     assert batch("bundle in.csv --out out.csv --keep @note") == 0
     found = pd.read_csv("out.csv", dtype=str)
-    assert set(found["predicted_class"]) == {"'=bad()", "-1"} and found["'@note"][0].startswith("'+cmd")
+    assert set(found["predicted_class"]) == {"'=bad()", "-1"} and found["'@note"][0].startswith(
+        "'+cmd"
+    )
 
 
 def test_a_file_without_rows_gives_a_header():
     NEW[:0].to_csv("none.csv", index=False)
     assert [batch(f"fast none.csv --out out.{kind}") for kind in ("csv", "parquet")] == [0, 0]
-    assert list(read("out.csv")) == list(read("out.parquet")) and "prediction_interval_low" in read("out.csv")
+    assert list(read("out.csv")) == list(read("out.parquet")) and "prediction_interval_low" in read(
+        "out.csv"
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,17 +193,30 @@ def test_a_killed_run_resumes_in_two_processes_that_each_take_their_share(capsys
     flags = "bundle new.csv --model tests.shipping.test_batch:mortal --out"
     assert batch(f"{flags} whole.csv") == 0
     arguments = ["-m", "xai_torch", "batch", *flags.split(), "out.csv"]
-    killed = subprocess.run([sys.executable, *arguments], env=os.environ | {"FATAL_DEBT": str(NEW["debt"][30])})
+    killed = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | {"FATAL_DEBT": str(NEW["debt"][30])}
+    )
     assert killed.returncode == -signal.SIGKILL and not Path("out.csv").exists()
     assert batch(f"{flags} out.csv --keep age") == 2 and "--restart" in capsys.readouterr().err
 
     # Row 5 is done, and would be fatal now.
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+    ]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = os.environ | {"FATAL_DEBT": str(NEW["debt"][5])}
-    done = subprocess.run([*launch, *arguments], capture_output=True, text=True, env=environment, timeout=300)
+    done = subprocess.run(
+        [*launch, *arguments], capture_output=True, text=True, env=environment, timeout=300
+    )
     assert done.returncode == 0, done.stderr
-    assert dict(re.findall(r"Process (\d) of 2 explained (\d+)", done.stdout)) == {"0": "37", "1": "36"}
+    assert dict(re.findall(r"Process (\d) of 2 explained (\d+)", done.stdout)) == {
+        "0": "37",
+        "1": "36",
+    }
     assert "Resumed after 28 rows" in done.stdout
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
 
@@ -189,13 +240,21 @@ def test_a_stop_between_any_two_writes_loses_and_repeats_nothing(monkeypatch, st
 def test_changed_data_is_not_resumed(monkeypatch, capsys):
     explained = Work.explained
     with monkeypatch.context() as patch:
-        patch.setattr(Work, "explained", lambda self, n, chunk: explained(self, n, chunk) if n < 3 else sys.exit(9))
+        patch.setattr(
+            Work,
+            "explained",
+            lambda self, n, chunk: explained(self, n, chunk) if n < 3 else sys.exit(9),
+        )
         with pytest.raises(SystemExit):
             batch("fast new.csv --out out.csv")
     NEW[::-1].to_csv("new.csv", index=False)
-    assert batch("fast new.csv --out out.csv") == 2 and "another data file" in capsys.readouterr().err
+    assert (
+        batch("fast new.csv --out out.csv") == 2 and "another data file" in capsys.readouterr().err
+    )
     assert batch("fast new.csv --out out.csv --restart") == 0
-    np.testing.assert_allclose(read("out.csv")["prediction"], xt.load("fast").explain(NEW[::-1]).prediction)
+    np.testing.assert_allclose(
+        read("out.csv")["prediction"], xt.load("fast").explain(NEW[::-1]).prediction
+    )
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
@@ -248,5 +307,7 @@ def test_levels_that_differ_in_padding_stay_apart(source):
     xt.save(xt.LogicSHAP(length_model(), frame), "bundle")
     frame = frame.assign(sex=["male", "male ", "female"])
     frame.to_csv(source, index=False) if source.endswith("csv") else frame.to_parquet(source)
-    assert batch(f"bundle {source} --out out.csv --model tests.shipping.test_batch:length_model") == 0
+    assert (
+        batch(f"bundle {source} --out out.csv --model tests.shipping.test_batch:length_model") == 0
+    )
     assert read("out.csv")["predictions"].tolist() == [4, 5, 7]

@@ -14,7 +14,18 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import loan_risk, net, on_raw_frame
-from tests.shipping.cases import CASES, FRAME, NUMBERS, ROWS, Y, answers, by_age, forest, nearest, two_labels
+from tests.shipping.cases import (
+    CASES,
+    FRAME,
+    NUMBERS,
+    ROWS,
+    Y,
+    answers,
+    by_age,
+    forest,
+    nearest,
+    two_labels,
+)
 from tests.text.models import Planted, sentences, word_pieces
 from xai_torch.apps.bundles import folder as files
 from xai_torch.views.rows import row_records
@@ -43,7 +54,9 @@ def test_every_explainer_answers_alike_in_a_new_process(tmp_path):
 
 @pytest.mark.filterwarnings("error:This explainer")
 @pytest.mark.parametrize(
-    "folder", sorted(SAVED.glob("bundles-format-*/*/")), ids=lambda path: f"{path.parent.name}/{path.name}"
+    "folder",
+    sorted(SAVED.glob("bundles-format-*/*/")),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
 )
 def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
     expected = json.loads((folder.parent / "answers.json").read_text())[folder.name]
@@ -51,19 +64,30 @@ def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
     found = row_records(explainer.explain(pd.DataFrame(expected["rows"])))
     # Its weights are from before each bin counted by its share of the rows.
     tolerance = 0.02 if folder == FORMAT_1 / "teacher" else 1e-6
-    np.testing.assert_allclose([own[expected["field"]] for own in found], expected["values"], atol=tolerance)
+    np.testing.assert_allclose(
+        [own[expected["field"]] for own in found], expected["values"], atol=tolerance
+    )
 
 
 def test_every_format_has_saved_bundles():
-    versions = {files.read(folder).manifest["format_version"] for folder in SAVED.glob("bundles-format-*/*/")}
+    versions = {
+        files.read(folder).manifest["format_version"]
+        for folder in SAVED.glob("bundles-format-*/*/")
+    }
     assert versions == set(range(1, files.FORMAT + 1))
 
 
 @pytest.mark.parametrize("name", ["trees", "sampled", "teacher"])
-def test_a_change_that_no_correction_explains_still_raises_an_alarm_in_an_earlier_bundle(name, tmp_path):
+def test_a_change_that_no_correction_explains_still_raises_an_alarm_in_an_earlier_bundle(
+    name, tmp_path
+):
     contents = files.read(FORMAT_1 / name)
     contents.tensors["checks"]["answer"][-1] += 0.01
-    files.write(tmp_path, {key: own for key, own in contents.manifest.items() if key != "checksum"}, contents.tensors)
+    files.write(
+        tmp_path,
+        {key: own for key, own in contents.manifest.items() if key != "checksum"},
+        contents.tensors,
+    )
     with pytest.warns(UserWarning, match="answers its stored row differently"):
         xt.load(tmp_path)
 
@@ -85,7 +109,10 @@ def test_levels_that_only_the_explainer_s_data_has_are_kept(tmp_path):
     explainer.explain(ROWS.assign(housing="secret"))
     xt.save(explainer, tmp_path)
     assert "secret" not in (tmp_path / "manifest.json").read_text()
-    assert_same(xt.load(tmp_path, lambda frame: frame["housing"].str.len()).explain(ROWS), explainer.explain(ROWS))
+    assert_same(
+        xt.load(tmp_path, lambda frame: frame["housing"].str.len()).explain(ROWS),
+        explainer.explain(ROWS),
+    )
 
 
 def nudged():
@@ -101,7 +128,11 @@ def memorising(seed):
     ("right", "data", "wrong"),
     [
         (net(2, 3), NUMBERS, [nudged(), net(2, 2), net(3, 3), forest(), "model.pt"]),
-        (nearest(), FRAME, [nearest(8), forest(), loan_risk, on_raw_frame(nearest()[-1], FRAME, Y == "good")]),
+        (
+            nearest(),
+            FRAME,
+            [nearest(8), forest(), loan_risk, on_raw_frame(nearest()[-1], FRAME, Y == "good")],
+        ),
         (memorising(0), FRAME, [memorising(1), xt.wrap(memorising(1), FRAME), net(2, 2)]),
         (loan_risk, FRAME, [lambda frame: loan_risk(frame) + 0.01, lambda frame: frame["x"]]),
     ],
@@ -112,14 +143,20 @@ def test_the_wrong_model_is_refused(tmp_path, right, data, wrong):
     for model in wrong:
         with pytest.raises(xt.InputError, match="not the model"):
             xt.load(tmp_path, model)
-    assert_same(*(xt.load(tmp_path, own).explain(data[:2]) for own in (right, xt.wrap(right, data))))
+    assert_same(
+        *(xt.load(tmp_path, own).explain(data[:2]) for own in (right, xt.wrap(right, data)))
+    )
 
 
 def test_a_model_that_differs_on_one_rare_level_or_extreme_is_refused(tmp_path):
     frame = pd.DataFrame({"country": ["a"] * 2000, "age": np.arange(2000.0) % 50})
     frame.loc[7, "country"], frame.loc[9, "age"], frame.loc[11, "age"] = "b", 99, np.nan
     xt.save(xt.LogicSHAP(lambda own: own["age"].fillna(0), frame), tmp_path)
-    for differs in (lambda own: own["country"] == "b", lambda own: own["age"] > 90, lambda own: own["age"].isna()):
+    for differs in (
+        lambda own: own["country"] == "b",
+        lambda own: own["age"] > 90,
+        lambda own: own["age"].isna(),
+    ):
         with pytest.raises(xt.InputError, match="not the model"):
             xt.load(tmp_path, lambda own, differs=differs: own["age"].fillna(0) + differs(own))
 
@@ -147,7 +184,12 @@ def test_what_no_bundle_can_hold_is_asked_for(tmp_path):
 
     select = {"select": lambda out: out["risk"]}
     y = loan_risk(FRAME) + np.where(by_age(FRAME), 5, 0) * FRAME["debt"]
-    xt.save(xt.CalibratedExplainer(xt.wrap(model, FRAME, **select), FRAME, y, "regression", groups=by_age), tmp_path)
+    xt.save(
+        xt.CalibratedExplainer(
+            xt.wrap(model, FRAME, **select), FRAME, y, "regression", groups=by_age
+        ),
+        tmp_path,
+    )
     for given, message in [
         ({"model": model, **select}, "groups"),
         ({"groups": by_age}, "model="),
@@ -165,14 +207,18 @@ def test_any_damage_is_named(bundle, tmp_path):
     for path in sorted(bundle.iterdir()):
         content = path.read_bytes()
         changed = (
-            content.replace(b"rent", b"tent") if path.suffix == ".json" else content[:-1] + bytes([content[-1] ^ 1])
+            content.replace(b"rent", b"tent")
+            if path.suffix == ".json"
+            else content[:-1] + bytes([content[-1] ^ 1])
         )
         for spoilt in (content[: len(content) // 2], changed, b"", b"[]", None):
             path.unlink() if spoilt is None else path.write_bytes(spoilt)
             with pytest.raises(xt.InputError, match=f"(damaged|no bundle).*{path.name}"):
                 xt.load(bundle)
         path.write_bytes(content)
-    (bundle / "manifest.json").write_bytes((bundle / "manifest.json").read_bytes().replace(b"\n", b"\r\n"))
+    (bundle / "manifest.json").write_bytes(
+        (bundle / "manifest.json").read_bytes().replace(b"\n", b"\r\n")
+    )
     assert xt.load(bundle)
     with pytest.raises(xt.InputError, match=f"These are: {bundle}"):
         xt.load(tmp_path)
@@ -188,14 +234,24 @@ def test_a_newer_format_asks_for_an_upgrade(bundle):
 def test_trees_that_point_outside_themselves_are_refused(bundle, name):
     contents = files.read(bundle)
     contents.tensors["model"][name] += 10**6
-    files.write(bundle, {key: own for key, own in contents.manifest.items() if key != "checksum"}, contents.tensors)
+    files.write(
+        bundle,
+        {key: own for key, own in contents.manifest.items() if key != "checksum"},
+        contents.tensors,
+    )
     with pytest.raises(xt.InputError, match="damaged"):
         xt.load(bundle)
 
 
 @pytest.mark.parametrize("step", range(5))
-def test_a_save_that_stops_at_any_file_leaves_the_earlier_bundle(bundle, tmp_path, monkeypatch, step):
-    before, replace, calls = shutil.copytree(bundle, tmp_path / "before"), Path.replace, iter(range(99))
+def test_a_save_that_stops_at_any_file_leaves_the_earlier_bundle(
+    bundle, tmp_path, monkeypatch, step
+):
+    before, replace, calls = (
+        shutil.copytree(bundle, tmp_path / "before"),
+        Path.replace,
+        iter(range(99)),
+    )
 
     def failing(source, target):
         if next(calls) == step:

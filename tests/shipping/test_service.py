@@ -33,17 +33,23 @@ ROW = records(ROWS)[0]
 
 @contextmanager
 def served(folder, model=None, token=None, **options):
-    with TestClient(app.app_of(open_bundle(folder, model, None, {}), Serving(**options), token)) as client:
+    with TestClient(
+        app.app_of(open_bundle(folder, model, None, {}), Serving(**options), token)
+    ) as client:
         yield client
 
 
 def explain(client, rows):
-    return client.post("/explain", json={"rows": records(rows) if isinstance(rows, pd.DataFrame) else rows})
+    return client.post(
+        "/explain", json={"rows": records(rows) if isinstance(rows, pd.DataFrame) else rows}
+    )
 
 
 def metrics(client):
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+    return {
+        (own.name, *own.labels.values()): own.value for family in families for own in family.samples
+    }
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +59,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def fast(tmp_path_factory, model):
-    return xt.save(xt.FastCalibratedExplainer(model, *loans(1000, 2)), tmp_path_factory.mktemp("fast"))
+    return xt.save(
+        xt.FastCalibratedExplainer(model, *loans(1000, 2)), tmp_path_factory.mktemp("fast")
+    )
 
 
 @pytest.mark.parametrize("name", ["reasons", "shapley", "calibrated", "fast", "nim"])
@@ -63,13 +71,23 @@ def test_each_local_explainer_is_served_with_its_own_answers(tmp_path, name):
     expected, field = explainer.explain(rows), WEIGHTS[type(explainer).__name__]
     with served(xt.save(explainer, tmp_path), None if needs is None else model()) as client:
         answer = explain(client, rows[rows.columns[::-1]].assign(id=1)).json()
-        assert answer["bundle_version"] == json.loads((tmp_path / "manifest.json").read_text())["checksum"][:12]
-        np.testing.assert_allclose([own[field] for own in answer["results"]], getattr(expected, field), atol=1e-6)
-        assert [own["predicted_class"] for own in answer["results"]] == expected.predicted_class.tolist()
-        assert [own["name"] for own in client.get("/schema").json()["features"]] == expected.feature_names
+        assert (
+            answer["bundle_version"]
+            == json.loads((tmp_path / "manifest.json").read_text())["checksum"][:12]
+        )
+        np.testing.assert_allclose(
+            [own[field] for own in answer["results"]], getattr(expected, field), atol=1e-6
+        )
+        assert [
+            own["predicted_class"] for own in answer["results"]
+        ] == expected.predicted_class.tolist()
+        assert [
+            own["name"] for own in client.get("/schema").json()["features"]
+        ] == expected.feature_names
         route = client.get("/openapi.json").json()["paths"]["/explain"]["post"]
         request, response = (
-            own["content"]["application/json"]["schema"] for own in (route["requestBody"], route["responses"]["200"])
+            own["content"]["application/json"]["schema"]
+            for own in (route["requestBody"], route["responses"]["200"])
         )
         assert request["properties"]["rows"]["items"]["required"] == list(FRAME)
         assert response["properties"]["results"]["items"]["required"] == list(answer["results"][0])
@@ -99,11 +117,20 @@ def test_an_error_names_the_row_and_the_column(tmp_path, change, column, words):
 
 
 def test_no_malformed_request_gives_a_500(tmp_path):
-    frame = FRAME.assign(day=pd.date_range("2024-01-01", periods=len(FRAME)), rooms=FRAME["age"] % 3)
-    frame = frame.assign(wait=frame["day"] - frame["day"][0], a=frame["married"] * 1, b=1 - frame["married"])
+    frame = FRAME.assign(
+        day=pd.date_range("2024-01-01", periods=len(FRAME)), rooms=FRAME["age"] % 3
+    )
+    frame = frame.assign(
+        wait=frame["day"] - frame["day"][0], a=frame["married"] * 1, b=1 - frame["married"]
+    )
 
     def model(table):
-        return loan_risk(table) + np.exp(table["debt"]) + table["day"].dt.day.fillna(0) + table["rooms"].fillna(0)
+        return (
+            loan_risk(table)
+            + np.exp(table["debt"])
+            + table["day"].dt.day.fillna(0)
+            + table["rooms"].fillna(0)
+        )
 
     box = xt.wrap(model, frame, categorical=["rooms"], one_hot={"ab": ["a", "b"]})
     good = ROW | {"day": "2024-02-03", "rooms": 1, "wait": "P1D", "a": 0, "b": 1}
@@ -131,8 +158,16 @@ def test_no_malformed_request_gives_a_500(tmp_path):
         '"99999999 days"',
         f'"{"x" * 5000}"',
     ]
-    bodies = [json.dumps({"rows": [good | {name: "@"}]}).replace('"@"', value) for name in good for value in values]
-    bodies += [*values, *(f'{{"rows": {value}}}' for value in values), *(f'{{"rows": [{value}]}}' for value in values)]
+    bodies = [
+        json.dumps({"rows": [good | {name: "@"}]}).replace('"@"', value)
+        for name in good
+        for value in values
+    ]
+    bodies += [
+        *values,
+        *(f'{{"rows": {value}}}' for value in values),
+        *(f'{{"rows": [{value}]}}' for value in values),
+    ]
     bodies += ["", "[" * 100_000, '{"rows": [', b"\xff\xfe\x00"]
     xt.save(xt.LogicSHAP(box, frame, background=2, budget=36), tmp_path)
     with served(tmp_path, model) as client, np.errstate(all="ignore"):
@@ -140,7 +175,9 @@ def test_no_malformed_request_gives_a_500(tmp_path):
         answers = [client.post("/explain", content=body) for body in bodies]
         assert {answer.status_code for answer in answers} == {200, 422}
         assert all(json.loads(answer.text, parse_constant=pytest.fail) for answer in answers)
-        assert [client.get(path).status_code for path in ("/drift", "/metrics", "/explain", "/x")] == [
+        assert [
+            client.get(path).status_code for path in ("/drift", "/metrics", "/explain", "/x")
+        ] == [
             200,
             200,
             405,
@@ -160,15 +197,29 @@ def test_the_cache_serves_repeated_rows_and_stays_within_its_size(fast):
     many = loans(3000, 5)[0]
     with served(fast, cache_mb=1) as client:
         first = explain(client, ROWS).json()["results"]
-        assert explain(client, ROWS.iloc[[2, 0, 0]]).json()["results"] == [first[2], first[0], first[0]]
-        assert [metrics(client)[f"xai_cache_{name}_total",] for name in ("hits", "misses")] == [3, 3]
+        assert explain(client, ROWS.iloc[[2, 0, 0]]).json()["results"] == [
+            first[2],
+            first[0],
+            first[0],
+        ]
+        assert [metrics(client)[f"xai_cache_{name}_total",] for name in ("hits", "misses")] == [
+            3,
+            3,
+        ]
         for start in range(0, 3000, 1000):
             explain(client, many[start : start + 1000])
         explain(client, ROWS)
-        found, weights = metrics(client), xt.load(fast).explain(pd.concat([many[2003:], ROWS])).feature_weights[:, 4]
-        assert found["xai_cache_misses_total",] == 3006 and 2**19 < found["xai_cache_bytes",] <= 2**20
+        found, weights = (
+            metrics(client),
+            xt.load(fast).explain(pd.concat([many[2003:], ROWS])).feature_weights[:, 4],
+        )
+        assert (
+            found["xai_cache_misses_total",] == 3006 and 2**19 < found["xai_cache_bytes",] <= 2**20
+        )
         assert found["xai_feature_weight_mean", "debt"] == pytest.approx(weights.mean().item())
-        assert found["xai_feature_weight_variance", "debt"] == pytest.approx(weights.var(correction=0).item())
+        assert found["xai_feature_weight_variance", "debt"] == pytest.approx(
+            weights.var(correction=0).item()
+        )
         assert found["xai_request_latency_seconds_count", "/explain"] == 6
 
 
@@ -178,7 +229,10 @@ def test_unseen_levels_are_taken_and_forgotten(tmp_path):
 
     bundle = open_bundle(xt.save(xt.LogicSHAP(model, FRAME), tmp_path), model, None, {})
     with TestClient(app.app_of(bundle, Serving(), None)) as client:
-        assert [explain(client, [ROW | {"housing": "x" * n}]).json()["results"][0]["predictions"] for n in (7, 9)] == [
+        assert [
+            explain(client, [ROW | {"housing": "x" * n}]).json()["results"][0]["predictions"]
+            for n in (7, 9)
+        ] == [
             7,
             9,
         ]
@@ -227,11 +281,16 @@ def test_health_answers_while_a_request_is_slow_and_a_full_queue_is_refused(tmp_
 
     free.set()
     monkeypatch.setattr(app, "MAX_WAITING", 1)
-    with served(xt.save(xt.LogicSHAP(model, FRAME), tmp_path), model) as client, ThreadPoolExecutor(1) as pool:
+    with (
+        served(xt.save(xt.LogicSHAP(model, FRAME), tmp_path), model) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
         entered.clear(), free.clear()
         slow = pool.submit(explain, client, ROWS)
         assert entered.wait(60)
-        assert [client.get(path).status_code for path in ("/health", "/metrics", "/drift")] == [200] * 3
+        assert [client.get(path).status_code for path in ("/health", "/metrics", "/drift")] == [
+            200
+        ] * 3
         assert explain(client, ROWS).status_code == 503 and not slow.done()
         free.set()
         assert slow.result().status_code == 200
@@ -246,24 +305,41 @@ def test_the_command_serves_many_clients_on_loopback_behind_a_token(fast, capsys
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client, ThreadPoolExecutor(8) as pool:
+            with (
+                httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+                ThreadPoolExecutor(8) as pool,
+            ):
                 assert client.get("/health").status_code == 200
-                for header in ({}, {"Authorization": "Bearer s3cre"}, {"Authorization": "Bearer é".encode()}):
+                for header in (
+                    {},
+                    {"Authorization": "Bearer s3cre"},
+                    {"Authorization": "Bearer é".encode()},
+                ):
                     assert {
-                        client.get(path, headers=header).status_code for path in ("/schema", "/metrics", "/docs")
+                        client.get(path, headers=header).status_code
+                        for path in ("/schema", "/metrics", "/docs")
                     } == {401}
                 client.headers["Authorization"] = "Bearer s3cret"
-                answers = list(pool.map(lambda row: explain(client, [row]).json()["results"][0], records(rows)))
-                assert sys.platform != "linux" or metrics(client)["process_resident_memory_bytes",] > 0
+                answers = list(
+                    pool.map(lambda row: explain(client, [row]).json()["results"][0], records(rows))
+                )
+                assert (
+                    sys.platform != "linux" or metrics(client)["process_resident_memory_bytes",] > 0
+                )
             assert main(["serve", str(fast), "--port", url.split(":")[-1]]) == 2
         finally:
             server.terminate()
     assert "Cannot listen" in capsys.readouterr().err
-    np.testing.assert_allclose([own["feature_weights"] for own in answers], xt.load(fast).explain(rows).feature_weights)
+    np.testing.assert_allclose(
+        [own["feature_weights"] for own in answers], xt.load(fast).explain(rows).feature_weights
+    )
 
 
 def test_a_bundle_without_rows_and_an_empty_token_are_refused(fast, tmp_path, capsys, monkeypatch):
     assert main(["serve", str(xt.save(xt.MetaANOVA(forest(), FRAME), tmp_path))]) == 2
     monkeypatch.setenv("XAI_TORCH_TOKEN", "")
     assert main(["serve", str(fast)]) == 2
-    assert ["no single row" in (told := capsys.readouterr().err), "not empty" in told] == [True, True]
+    assert ["no single row" in (told := capsys.readouterr().err), "not empty" in told] == [
+        True,
+        True,
+    ]

@@ -28,7 +28,9 @@ STALLS = {
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    folder = xt.save(xt.FastCalibratedExplainer(forest(), FRAME, Y), tmp_path_factory.mktemp("bundle"))
+    folder = xt.save(
+        xt.FastCalibratedExplainer(forest(), FRAME, Y), tmp_path_factory.mktemp("bundle")
+    )
     return open_bundle(folder, None, None, {})
 
 
@@ -49,7 +51,9 @@ def running(bundle):
 
         yield (
             stall,
-            stack.enter_context(httpx.Client(base_url="http://{}:{}".format(*address), trust_env=False, timeout=30)),
+            stack.enter_context(
+                httpx.Client(base_url="http://{}:{}".format(*address), trust_env=False, timeout=30)
+            ),
         )
 
 
@@ -76,7 +80,12 @@ def test_every_kind_of_stall_is_ended(bundle, monkeypatch):
         stalled = {name: stall(start) for name, start in STALLS.items()}
         answers = {name: received(connection)[:12] for name, connection in stalled.items()}
     late = b"HTTP/1.1 408"
-    assert answers == {"silent": b"", "in the headers": b"", "in the body": late, "between chunks": late}
+    assert answers == {
+        "silent": b"",
+        "in the headers": b"",
+        "in the body": late,
+        "between chunks": late,
+    }
 
 
 def test_the_longest_stall_makes_room_for_a_new_client(bundle, monkeypatch):

@@ -57,7 +57,9 @@ def column(cells, separator=","):
         "\n,,,,,,\n,size , count,plan,paid,since,\n, 1.5 ,3, None,True,2024/01/31,\n,,,,,,\n"
         ',#DIV/0!,4,gold ,False,2024/02/01,\n,0.25,1500, "a, b",True,,\n\n',
         "Loans of 2020\n" + CLEAN,
-        "Loans, by plan; all years,,,,\nLabel,paid,,,\n,,,,\n" + CLEAN + "\nSource: our books,,,,\n",
+        "Loans, by plan; all years,,,,\nLabel,paid,,,\n,,,,\n"
+        + CLEAN
+        + "\nSource: our books,,,,\n",
         "# exported 2024-01-01\n" + CLEAN + "(3 rows)\n",
         "".join([*LINES[:2], LINES[0], *LINES[2:]]),
         "".join([LINES[0], "m²,pieces,,,\n", *LINES[1:]]),
@@ -127,7 +129,10 @@ def test_text_that_only_resembles_numbers_or_dates_stays_text(read, cells):
         (["20141013T000000", "20150225T123000"], ["2014-10-13", "2015-02-25 12:30"]),
         (["2020-01", "2020-12"], ["2020-01-01", "2020-12-01"]),
         (["January 5, 2024", "Tue, 6 Feb 2024"], ["2024-01-05", "2024-02-06"]),
-        (["2024-01-01T10:00:00+02:00", "2024-07-01T10:00:00Z"], ["2024-01-01 08:00Z", "2024-07-01 10:00Z"]),
+        (
+            ["2024-01-01T10:00:00+02:00", "2024-07-01T10:00:00Z"],
+            ["2024-01-01 08:00Z", "2024-07-01 10:00Z"],
+        ),
     ],
 )
 def test_spellings_of_dates(read, cells, times):
@@ -135,7 +140,9 @@ def test_spellings_of_dates(read, cells, times):
 
 
 def test_times_in_one_zone_keep_their_clock(read):
-    assert read(column(["2024-01-01 10:00+02:00", "2024-01-02 23:00+02:00"]))["a"].dt.hour.tolist() == [10, 23]
+    assert read(column(["2024-01-01 10:00+02:00", "2024-01-02 23:00+02:00"]))[
+        "a"
+    ].dt.hour.tolist() == [10, 23]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +161,10 @@ def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
 
 
 def test_a_cell_may_span_lines(read):
-    assert read('a,b,paid\n"one, two\nthree",1,x\nfour,2,y\n')["a"].tolist() == ["one, two\nthree", "four"]
+    assert read('a,b,paid\n"one, two\nthree",1,x\nfour,2,y\n')["a"].tolist() == [
+        "one, two\nthree",
+        "four",
+    ]
 
 
 def test_a_spoilt_row_number_is_an_identifier_but_a_spoilt_measurement_is_refused(read):
@@ -181,10 +191,20 @@ TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
 @pytest.mark.parametrize(
     ("text", "message", "options", "first"),
     [
-        (column(["1,234", "12,345"]), r"'1,234' in line 2.*--decimal", {"decimal": "."}, [1234, 12345]),
+        (
+            column(["1,234", "12,345"]),
+            r"'1,234' in line 2.*--decimal",
+            {"decimal": "."},
+            [1234, 12345],
+        ),
         (column(["1,234", "12,345"]), "--decimal", {"decimal": ","}, [1.234, 12.345]),
         (column(["1.234", "5"], ";"), r"'1.234' in line 2.*--decimal", {"decimal": ","}, [1234, 5]),
-        (column(["01/02/2024"]), "line 2.*--day-first", {"day_first": True}, [pd.Timestamp("2024-02-01")]),
+        (
+            column(["01/02/2024"]),
+            "line 2.*--day-first",
+            {"day_first": True},
+            [pd.Timestamp("2024-02-01")],
+        ),
         (
             column([*range(0, 200, 10), "oops"]),
             "'oops' in line 22.*--missing",
@@ -201,18 +221,35 @@ TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
         ("0,1,2\n3,4,5\n", "--header true", {"header": True}, [3]),
         (TOTALS.format("Total"), "Line 5.*totals.*--footer", {"footer": 1}, list("xyz")),
         (TOTALS.format("all"), "Line 5.*sums a, paid", {"footer": 0}, [*"xyz", "all"]),
-        ("a,paid,c\n1,2,3\n4,5\n6,7,8\n", "2 cells in line 3.*--ragged", {"ragged": True}, [1, 4, 6]),
+        (
+            "a,paid,c\n1,2,3\n4,5\n6,7,8\n",
+            "2 cells in line 3.*--ragged",
+            {"ragged": True},
+            [1, 4, 6],
+        ),
         ("a,paid\né,1\n".encode("utf-16"), "not UTF-8.*--encoding", {"encoding": "utf-16"}, ["é"]),
         ("a,paid\né,1\n".encode("cp1252"), "not UTF-8.*--encoding", {"encoding": "cp1252"}, ["é"]),
-        (STRAY_QUOTES, "line 2 .* to line 4.*--quotes", {"quotes": False}, ['"big', "mid", '12"', "end"]),
-        (STRAY_QUOTES.replace('12"', "12"), "to line 5.*--quotes", {"quotes": False}, ['"big', "mid", "12", "end"]),
+        (
+            STRAY_QUOTES,
+            "line 2 .* to line 4.*--quotes",
+            {"quotes": False},
+            ['"big', "mid", '12"', "end"],
+        ),
+        (
+            STRAY_QUOTES.replace('12"', "12"),
+            "to line 5.*--quotes",
+            {"quotes": False},
+            ['"big', "mid", "12", "end"],
+        ),
         ("a paid\n1 2\n", "--separator", {"separator": " "}, [1]),
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, options, first):
     with pytest.raises(xt.InputError, match=message):
         read(text)
-    assert [None if pd.isna(value) else value for value in read(text, **options).iloc[:, 0]] == first
+    assert [
+        None if pd.isna(value) else value for value in read(text, **options).iloc[:, 0]
+    ] == first
 
 
 @pytest.mark.parametrize(
@@ -251,8 +288,12 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
 
 def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):
     frame = pd.DataFrame({"town": list("aabbb"), "shop": list("vwxyz"), "paid": [1, 0, 1, 1, 0]})
-    frame.set_index(["town", "shop"]).to_excel(tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1)
-    pd.testing.assert_frame_equal(open_table(tmp_path / "book.xlsx", Reading()).typed().frame, frame)
+    frame.set_index(["town", "shop"]).to_excel(
+        tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1
+    )
+    pd.testing.assert_frame_equal(
+        open_table(tmp_path / "book.xlsx", Reading()).typed().frame, frame
+    )
 
 
 def test_parquet_gives_what_the_text_file_does(tmp_path):
@@ -261,7 +302,9 @@ def test_parquet_gives_what_the_text_file_does(tmp_path):
         since=[datetime.date(2024, 1, 31), datetime.date(2024, 2, 1), None],
     )
     stored.set_axis([7, 3, 9]).to_parquet(tmp_path / "table.parquet")
-    pd.testing.assert_frame_equal(open_table(tmp_path / "table.parquet", Reading()).typed().frame, EXPECTED)
+    pd.testing.assert_frame_equal(
+        open_table(tmp_path / "table.parquet", Reading()).typed().frame, EXPECTED
+    )
 
 
 @pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])
@@ -273,13 +316,18 @@ def test_a_file_that_is_not_what_its_name_says(tmp_path, name):
         open_table(tmp_path / name, Reading())
 
 
-@pytest.mark.parametrize("name", ["abalone", "adult", "bike_sharing_hourly", "german_credit", "titanic"])
+@pytest.mark.parametrize(
+    "name", ["abalone", "adult", "bike_sharing_hourly", "german_credit", "titanic"]
+)
 def test_public_tables_read_as_in_pandas_however_they_are_saved(public_data, read, name):
     dates = ["dteday"] if name.startswith("bike") else None
     expected = pd.read_csv(public_data / f"{name}.csv", parse_dates=dates)[:1500]
     for title, options in (
         ("", {}),
-        ("\ufeffA title\r\n\r\n", {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y", "lineterminator": "\r\n"}),
+        (
+            "\ufeffA title\r\n\r\n",
+            {"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y", "lineterminator": "\r\n"},
+        ),
         ("", {"sep": "\t", "na_rep": "?", "date_format": "%m/%d/%y", "quoting": 1}),
     ):
         frame = read(title + expected.to_csv(index=False, **options), expected.columns[-1])

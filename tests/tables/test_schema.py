@@ -40,12 +40,16 @@ def test_columns_are_matched_by_name():
     schema = infer_schema(frame)
     shuffled = frame[frame.columns[::-1]].assign(extra=1)
     torch.testing.assert_close(schema.encode(shuffled), schema.encode(frame), equal_nan=True)
-    torch.testing.assert_close(schema.encode(frame.iloc[3]), schema.encode(frame)[3:4], equal_nan=True)
+    torch.testing.assert_close(
+        schema.encode(frame.iloc[3]), schema.encode(frame)[3:4], equal_nan=True
+    )
 
 
 def test_an_integer_column_neither_truncates_nor_hides_a_gap():
     schema = infer_schema(pd.DataFrame({"n": [1, 2]}))
-    np.testing.assert_equal(schema.decode(torch.tensor([[1.5], [torch.nan]]))["n"].to_numpy(), [1.5, np.nan])
+    np.testing.assert_equal(
+        schema.decode(torch.tensor([[1.5], [torch.nan]]))["n"].to_numpy(), [1.5, np.nan]
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,10 @@ def test_a_bad_table_is_refused_with_its_cause(change, message):
     [
         (np.zeros((0, 2)), "0 rows"),
         (np.zeros((1, MAX_FEATURES + 1)), "the limit is 2,000"),
-        (pd.DataFrame({"id": [f"n{i}" for i in range(10_001)]}), "'id' has 10,001 different values"),
+        (
+            pd.DataFrame({"id": [f"n{i}" for i in range(10_001)]}),
+            "'id' has 10,001 different values",
+        ),
         ((torch.zeros(2, 1), torch.zeros(3, 1)), "differ in their rows"),
     ],
 )

@@ -25,14 +25,30 @@ FILLERS = [
     "and",
     "so",
 ]
-VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLERS, "not", "bad", "good", "isn", "t", "cafe"]
+VOCABULARY = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    *FILLERS,
+    "not",
+    "bad",
+    "good",
+    "isn",
+    "t",
+    "cafe",
+]
 VOCABULARY += ["un", "##believ", "##ably", "##s", "好", "不", *".,!'<>$/"]
 ID = {token: number for number, token in enumerate(VOCABULARY)}
 
 
 def word_pieces(limit=32, mask="[MASK]", **options):
     backend = Tokenizer(models.WordPiece(ID, unk_token="[UNK]"))
-    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    backend.normalizer, backend.pre_tokenizer = (
+        normalizers.BertNormalizer(),
+        pre_tokenizers.BertPreTokenizer(),
+    )
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     special = {
         "pad_token": "[PAD]",
@@ -41,20 +57,29 @@ def word_pieces(limit=32, mask="[MASK]", **options):
         "sep_token": "[SEP]",
         "mask_token": mask,
     }
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=limit, **special, **options)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_max_length=limit, **special, **options
+    )
 
 
 def byte_pairs():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator(sentences(50), trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        sentences(50), trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    )
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
 
 def tiny(family="Bert", vocabulary=None, **options):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
     options = {"max_position_embeddings": 32, "initializer_range": 0.5, **sizes, **options}
     config = getattr(hf, f"{family}Config")(vocab_size=vocabulary or len(ID), **options)
     return getattr(hf, f"{family}ForSequenceClassification")(config)
@@ -81,7 +106,9 @@ class Planted(nn.Module):
 
 def sentences(count, seed=0):
     random = np.random.default_rng(seed)
-    extras = ([word for word in ("not", "bad", "good") if random.random() < 0.4] for _ in range(count))
+    extras = (
+        [word for word in ("not", "bad", "good") if random.random() < 0.4] for _ in range(count)
+    )
     return [" ".join([*random.choice(FILLERS, random.integers(2, 6)), *own]) for own in extras]
 
 

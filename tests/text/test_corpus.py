@@ -17,25 +17,44 @@ def test_the_planted_pair_leads_with_its_size_sign_and_support():
     frame = screening.to_frame()
     pairs = frame[frame["order"] == 2]
     support = sum("not bad" in text for text in set(CORPUS))
-    assert pairs.iloc[0][["term", "score", "mean_difference", "support"]].tolist() == [("not", "bad"), 36, 6, support]
+    assert pairs.iloc[0][["term", "score", "mean_difference", "support"]].tolist() == [
+        ("not", "bad"),
+        36,
+        6,
+        support,
+    ]
     assert pairs["score"].iloc[1] == 0
-    assert {word for (word,) in frame.query("order == 1 and score > 0")["term"]} == {"not", "bad", "good"}
+    assert {word for (word,) in frame.query("order == 1 and score > 0")["term"]} == {
+        "not",
+        "bad",
+        "good",
+    }
     assert screening.evaluations == len(model.seen)
-    assert f"not × bad      +6 in {support} sentences".split() in [line.split() for line in str(screening).splitlines()]
+    assert f"not × bad      +6 in {support} sentences".split() in [
+        line.split() for line in str(screening).splitlines()
+    ]
     assert len(xt.plot(screening).subfigs) == 2
 
 
 def test_a_word_is_scored_on_its_shortest_sentences_in_any_case_and_place():
     corpus = ["Bad film bad", "a BAD", "not bad and very good", "good good good"]
-    frame = xt.WordANOVA(Planted(), word_pieces(), corpus, min_count=3, word_sentences=2).screen().to_frame()
-    assert frame[["term", "score", "mean_difference", "support"]].to_numpy().tolist() == [[("bad",), 9, -3, 3]]
+    frame = (
+        xt.WordANOVA(Planted(), word_pieces(), corpus, min_count=3, word_sentences=2)
+        .screen()
+        .to_frame()
+    )
+    assert frame[["term", "score", "mean_difference", "support"]].to_numpy().tolist() == [
+        [("bad",), 9, -3, 3]
+    ]
 
 
 def test_the_surrogate_recovers_the_planted_weights():
     anova, unseen = xt.WordANOVA(Planted(), word_pieces(), sentences(3000)), sentences(200, seed=1)
     copy = anova.fit(pairs=1, held_out=unseen)
     weights = dict(copy.to_frame()[["term", "weight"]].to_numpy()[:4])
-    assert weights == pytest.approx({("not", "bad"): 6, ("bad",): -3, ("good",): 2, ("not",): -1}, rel=0.2)
+    assert weights == pytest.approx(
+        {("not", "bad"): 6, ("bad",): -3, ("good",): 2, ("not",): -1}, rel=0.2
+    )
     np.testing.assert_allclose(copy.predict_proba(unseen)[:, 1], expit(truth(unseen)), atol=0.05)
     assert copy.predict(["NOT bad", "bad", ""]).tolist() == ["yes", "no", "yes"]
     assert anova.fit(pairs=0).fidelity < copy.fidelity == 1

@@ -14,12 +14,22 @@ LONG = " ".join([*FILLERS[:8], "not", *FILLERS[8:], "bad"])
 
 
 def pairs_of(report):
-    return report.screening.to_frame().query("order == 2").sort_values("score", ascending=False).set_index("term")
+    return (
+        report.screening.to_frame()
+        .query("order == 2")
+        .sort_values("score", ascending=False)
+        .set_index("term")
+    )
 
 
 @torch.no_grad()
 def logits_of(model, tokenizer, text):
-    return model.eval()(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0].double().numpy()
+    return (
+        model.eval()(**tokenizer(text, truncation=True, return_tensors="pt"))
+        .logits[0]
+        .double()
+        .numpy()
+    )
 
 
 def test_all_three_results_are_those_of_brute_force_on_rewritten_texts():
@@ -28,23 +38,39 @@ def test_all_three_results_are_those_of_brute_force_on_rewritten_texts():
     assert model.training
     odds = np.zeros((2,) * 4)
     for present in product((0, 1), repeat=4):
-        text = " ".join(w if p else "[MASK]" * len(tokenizer.tokenize(w)) for w, p in zip(words, present, strict=True))
+        text = " ".join(
+            w if p else "[MASK]" * len(tokenizer.tokenize(w))
+            for w, p in zip(words, present, strict=True)
+        )
         odds[present] = np.diff(logits_of(model, tokenizer, text))[0]
 
     def worth(known):
         return odds[tuple(int(j in known) for j in range(4))]
 
     orders = list(permutations(range(4)))
-    gains = [[worth(own[: own.index(j) + 1]) - worth(own[: own.index(j)]) for j in range(4)] for own in orders]
+    gains = [
+        [worth(own[: own.index(j) + 1]) - worth(own[: own.index(j)]) for j in range(4)]
+        for own in orders
+    ]
     np.testing.assert_allclose(report.shapley.values[0], np.mean(gains, 0), atol=1e-5)
     for i, j in combinations(range(4), 2):
-        mixed, line = np.diff(np.diff(odds, axis=i), axis=j), pairs_of(report).loc[[(words[i], words[j])]].iloc[0]
-        expected = [(mixed**2).mean() / 16 / odds.var(), mixed.var() / 16 / odds.var(), mixed.mean()]
+        mixed, line = (
+            np.diff(np.diff(odds, axis=i), axis=j),
+            pairs_of(report).loc[[(words[i], words[j])]].iloc[0],
+        )
+        expected = [
+            (mixed**2).mean() / 16 / odds.var(),
+            mixed.var() / 16 / odds.var(),
+            mixed.mean(),
+        ]
         np.testing.assert_allclose(
             line[["score", "higher_order_score", "mean_difference"]].tolist(), expected, atol=1e-4
         )
     same = (odds > 0) == (odds[1, 1, 1, 1] > 0)
-    precisions = {mask: same[tuple(1 if m else slice(None) for m in mask)].mean() for mask in product((0, 1), repeat=4)}
+    precisions = {
+        mask: same[tuple(1 if m else slice(None) for m in mask)].mean()
+        for mask in product((0, 1), repeat=4)
+    }
     found = tuple(report.reasons.mask[0].long().tolist())
     assert report.reasons.precision == precisions[found] >= 0.8
     assert sum(found) == min(sum(mask) for mask, own in precisions.items() if own >= 0.8)
@@ -59,13 +85,18 @@ def test_a_long_text_is_sampled_and_no_variant_is_run_twice():
     pair = pairs_of(report).iloc[0]
     assert (pair.name, pair["mean_difference"]) == (("not", "bad"), 6)
     assert abs(pair["score"] - 2.25 / 3.25) < 3 * pair["stderr"] < 0.2
-    assert [word for word, kept in zip(values, report.reasons.mask[0], strict=True) if kept] == ["not", "bad"]
+    assert [word for word, kept in zip(values, report.reasons.mask[0], strict=True) if kept] == [
+        "not",
+        "bad",
+    ]
     assert not report.shapley.exact and 0.95 <= report.reasons.precision < 1
     assert len(model.seen) - 1 == len(set(model.seen)) < 8000
 
 
 @pytest.mark.parametrize(("fillers", "seed"), [(15, 1), (15, 2), (45, 0), (45, 1)])
-def test_a_needed_word_with_a_shapley_value_of_zero_is_found_at_the_end_of_a_long_text(fillers, seed):
+def test_a_needed_word_with_a_shapley_value_of_zero_is_found_at_the_end_of_a_long_text(
+    fillers, seed
+):
     text = " ".join(["not", *(FILLERS * 3)[:fillers], "bad"])
     report = xt.explain_text(Planted(), word_pieces(64), text, random_state=seed)
     assert report.reasons.mask[0].nonzero()[:, 0].tolist() == [0, fillers + 1]
@@ -76,13 +107,17 @@ def test_a_needed_word_with_a_shapley_value_of_zero_is_found_at_the_end_of_a_lon
 def test_sampled_results_agree_with_exact_ones(seed):
     model, tokenizer = tiny(), word_pieces()
     text = " ".join(np.random.default_rng(seed).choice(FILLERS, 10, replace=False))
-    exact, rough = (xt.explain_text(model, tokenizer, text, budget=budget, delta=0.8) for budget in (1024, 1000))
+    exact, rough = (
+        xt.explain_text(model, tokenizer, text, budget=budget, delta=0.8) for budget in (1024, 1000)
+    )
     both = exact.screening.to_frame().merge(rough.screening.to_frame(), on="term")
     assert ((both["score_x"] - both["score_y"]).abs() < 3 * both["stderr_y"]).mean() > 0.8
     words, kept = text.split(), rough.reasons.mask[0].tolist()
     texts = [
         " ".join(own)
-        for own in product(*([word] if k else [word, "[MASK]"] for word, k in zip(words, kept, strict=True)))
+        for own in product(
+            *([word] if k else [word, "[MASK]"] for word, k in zip(words, kept, strict=True))
+        )
     ]
     decisions = model.eval()(**tokenizer(texts, return_tensors="pt")).logits.argmax(1)
     assert (decisions == decisions[0]).double().mean() >= rough.reasons.precision >= 0.8
@@ -95,7 +130,9 @@ def test_without_a_mask_token_words_are_deleted():
     both, first, second, none = (
         np.diff(logits_of(model, tokenizer, own))[0] for own in ("not bad", "not", " bad", "<end>")
     )
-    assert pairs_of(report)["mean_difference"].item() == pytest.approx(both - first - second + none, abs=1e-5)
+    assert pairs_of(report)["mean_difference"].item() == pytest.approx(
+        both - first - second + none, abs=1e-5
+    )
     assert "deleted" in report.shapley.notes[0]
 
 
@@ -106,8 +143,16 @@ def test_without_a_mask_token_words_are_deleted():
         ({"num_labels": 3}, None, lambda own: own.max() - own.mean()),
         ({"num_labels": 3}, "LABEL_1", lambda own: own[1] - own.mean()),
         ({"num_labels": 1}, None, lambda own: own[0]),
-        ({"num_labels": 3, "problem_type": "multi_label_classification"}, None, lambda own: own.max()),
-        ({"num_labels": 2, "problem_type": "multi_label_classification"}, "LABEL_0", lambda own: own[0]),
+        (
+            {"num_labels": 3, "problem_type": "multi_label_classification"},
+            None,
+            lambda own: own.max(),
+        ),
+        (
+            {"num_labels": 2, "problem_type": "multi_label_classification"},
+            "LABEL_0",
+            lambda own: own[0],
+        ),
     ],
 )
 def test_each_kind_of_head_is_explained_on_its_own_scale(options, target, expected):
@@ -119,10 +164,16 @@ def test_each_kind_of_head_is_explained_on_its_own_scale(options, target, expect
         assert "Caution" not in str(report) and not report.truncated
 
 
-@pytest.mark.parametrize(("family", "limit", "read"), [("Bert", 12, 10), ("Bert", None, 30), ("Roberta", None, 28)])
+@pytest.mark.parametrize(
+    ("family", "limit", "read"), [("Bert", 12, 10), ("Bert", None, 30), ("Roberta", None, 28)]
+)
 def test_truncation_is_reported_everywhere(tmp_path, family, limit, read):
-    with pytest.warns(UserWarning, match=f"truncated to {read + 2} tokens. Its last {40 - read} words"):
-        report = xt.explain_text(tiny(family), word_pieces(limit or 10**30), "very bad " * 20, budget=64)
+    with pytest.warns(
+        UserWarning, match=f"truncated to {read + 2} tokens. Its last {40 - read} words"
+    ):
+        report = xt.explain_text(
+            tiny(family), word_pieces(limit or 10**30), "very bad " * 20, budget=64
+        )
     assert report.truncated and "truncated" in str(report) and "struck out" in report._repr_html_()
     assert report.shapley.feature_names[-2:] == [f"very ({read // 2})", f"bad ({read // 2})"]
     assert "truncated" in report.save(tmp_path).read_text()
@@ -153,7 +204,9 @@ def test_the_text_stays_text_in_the_page_and_the_plot(tmp_path):
 )
 def test_bad_input_is_refused(change, message):
     with pytest.raises(xt.InputError, match=message):
-        xt.explain_text(**{"model": Planted(), "tokenizer": word_pieces(), "sentence": "bad", **change})
+        xt.explain_text(
+            **{"model": Planted(), "tokenizer": word_pieces(), "sentence": "bad", **change}
+        )
 
 
 def test_a_model_without_a_head_or_with_another_vocabulary_is_named():
@@ -183,5 +236,12 @@ def test_an_end_token_in_the_text_can_be_hidden():
         "encoder_attention_heads": 1,
         "decoder_attention_heads": 1,
     }
-    model = hf.BartForSequenceClassification(hf.BartConfig(vocab_size=len(ID), eos_token_id=3, pad_token_id=0, **sizes))
-    assert xt.explain_text(model, word_pieces(eos_token="[SEP]"), "bad [SEP] film").shapley.feature_names[1] == "[SEP]"
+    model = hf.BartForSequenceClassification(
+        hf.BartConfig(vocab_size=len(ID), eos_token_id=3, pad_token_id=0, **sizes)
+    )
+    assert (
+        xt.explain_text(
+            model, word_pieces(eos_token="[SEP]"), "bad [SEP] film"
+        ).shapley.feature_names[1]
+        == "[SEP]"
+    )

@@ -33,7 +33,14 @@ class Task(pl.LightningModule):
     def __init__(self):
         super().__init__()
         frozen = nn.BatchNorm1d(4).eval()
-        layers = [nn.Linear(4, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), Restless(), nn.Linear(32, 1)]
+        layers = [
+            nn.Linear(4, 32),
+            nn.BatchNorm1d(32),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            Restless(),
+            nn.Linear(32, 1),
+        ]
         self.net = nn.Sequential(frozen, *layers)
 
     def forward(self, x):
@@ -52,10 +59,15 @@ def loader():
 
 def fitted(folder, callbacks, epochs=3, **options):
     pl.seed_everything(0, verbose=False)
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     logger = pl.loggers.TensorBoardLogger(folder, "", "")
     trainer = pl.Trainer(
-        **{"accelerator": "cpu", "logger": logger, "max_epochs": epochs, **quiet, **options}, callbacks=callbacks
+        **{"accelerator": "cpu", "logger": logger, "max_epochs": epochs, **quiet, **options},
+        callbacks=callbacks,
     )
     trainer.fit(task := Task(), loader())
     return {**task.state_dict(), "generator": torch.get_rng_state()}
@@ -70,7 +82,9 @@ def looped(folder, callback, wrapped=lambda task: task, rank=0):
             if callback is not None and rank == 0 and step % 4 == 0:
                 with SummaryWriter(folder) as writer:
                     callback.log(model, writer, step)
-            loss = (model(x)[:, 0] - y).square().mean() + xt.interaction_strength(model, x, [(0, 3)]).sum()
+            loss = (model(x)[:, 0] - y).square().mean() + xt.interaction_strength(
+                model, x, [(0, 3)]
+            ).sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -82,8 +96,12 @@ if __name__ == "__main__":
     for name in ("plain", "explained"):
         callback = xt.ExplainCallback(X) if name == "explained" else None
         two = {"devices": 2, "strategy": "ddp", "precision": "bf16-mixed"}
-        states["lightning", name] = fitted(f"{out}/lightning-{name}", [callback] * bool(callback), 2, **two)
+        states["lightning", name] = fitted(
+            f"{out}/lightning-{name}", [callback] * bool(callback), 2, **two
+        )
         rank = torch.distributed.get_rank()
-        states["loop", name] = looped(f"{out}/loop-{name}", callback, nn.parallel.DistributedDataParallel, rank)
+        states["loop", name] = looped(
+            f"{out}/loop-{name}", callback, nn.parallel.DistributedDataParallel, rank
+        )
     torch.save(states, f"{out}/{rank}.pt")
     torch.distributed.barrier()

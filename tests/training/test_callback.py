@@ -21,14 +21,18 @@ def assert_identical(first, second):
 
 def curves(folder):
     events = EventAccumulator(str(folder)).Reload()
-    scalars = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+    scalars = {
+        tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]
+    }
     return scalars | {tag: [e.step for e in events.Images(tag)] for tag in events.Tags()["images"]}
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
 def test_training_is_bit_identical(tmp_path, precision):
     plain = fitted(tmp_path / "plain", [], precision=precision)
-    assert_identical(fitted(tmp_path / "explained", [xt.ExplainCallback(X)], precision=precision), plain)
+    assert_identical(
+        fitted(tmp_path / "explained", [xt.ExplainCallback(X)], precision=precision), plain
+    )
     assert curves(tmp_path / "explained")["interactions/heat_map"] == [8, 16, 24]
 
 
@@ -38,7 +42,9 @@ def test_a_plain_loop_is_bit_identical_also_inside_autocast(tmp_path):
 
 
 def test_training_in_two_processes_is_bit_identical(tmp_path):
-    done = subprocess.run([sys.executable, "-m", "tests.training.runs", tmp_path], capture_output=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.training.runs", tmp_path], capture_output=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr.decode()
     ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]
     for kind in ("lightning", "loop"):
@@ -85,11 +91,17 @@ def test_the_logged_numbers_are_right_and_a_faded_pair_stays_followed(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"data": X[:, :3]}, xt.ModelError), ({"target": 5}, xt.InputError), ({"rows": X}, xt.InputError)],
+    [
+        ({"data": X[:, :3]}, xt.ModelError),
+        ({"target": 5}, xt.InputError),
+        ({"rows": X}, xt.InputError),
+    ],
 )
 def test_a_mistake_shows_at_the_first_batch(tmp_path, options, error):
     with pytest.raises(error):
-        fitted(tmp_path, [xt.ExplainCallback(**{"data": X, **options}, every_n_epochs=100)], epochs=1)
+        fitted(
+            tmp_path, [xt.ExplainCallback(**{"data": X, **options}, every_n_epochs=100)], epochs=1
+        )
 
 
 def test_a_model_that_fails_later_does_not_end_the_run(tmp_path):
@@ -97,7 +109,9 @@ def test_a_model_that_fails_later_does_not_end_the_run(tmp_path):
         return task if task.global_step < 2 else lambda x: x[:, 0] * torch.nan
 
     with pytest.warns(UserWarning, match="skipped epoch 0. The model returned NaN"):
-        assert_identical(fitted(tmp_path, [xt.ExplainCallback(X, module=pick)], 1), fitted(tmp_path, [], 1))
+        assert_identical(
+            fitted(tmp_path, [xt.ExplainCallback(X, module=pick)], 1), fitted(tmp_path, [], 1)
+        )
 
 
 def test_a_trainer_without_tensorboard_is_told(tmp_path):

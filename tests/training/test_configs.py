@@ -37,12 +37,14 @@ def celeba():
     random, folder = np.random.default_rng(0), Path("data/celeba/images")
     folder.mkdir(parents=True)
     table = pd.DataFrame(
-        random.choice([-1, 1], (200, 3)), [f"{i:06d}.jpg" for i in range(200)], ["Red", "Green", "Blue"]
+        random.choice([-1, 1], (200, 3)),
+        [f"{i:06d}.jpg" for i in range(200)],
+        ["Red", "Green", "Blue"],
     )
     for name, signs in table.iterrows():
-        Image.fromarray((100 + 60 * signs.to_numpy() + random.integers(50, size=(20, 16, 3))).astype(np.uint8)).save(
-            folder / name
-        )
+        Image.fromarray(
+            (100 + 60 * signs.to_numpy() + random.integers(50, size=(20, 16, 3))).astype(np.uint8)
+        ).save(folder / name)
     table.assign(Smiling=table["Red"] * table["Green"]).to_csv("data/celeba/attributes.csv")
     hf.ResNetModel(
         hf.ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic")
@@ -74,13 +76,26 @@ def celeba():
 def sst2():
     texts = sentences(600)
     splits = ["train"] * 500 + ["dev"] * 100
-    pd.DataFrame({"sentence": texts, "label": (truth(texts) > 0).astype(int), "split": splits}).to_csv("data/sst2.csv")
+    pd.DataFrame(
+        {"sentence": texts, "label": (truth(texts) > 0).astype(int), "split": splits}
+    ).to_csv("data/sst2.csv")
     # A narrower net with dropout gets stuck on some seeds.
     wide = {"hidden_size": 48, "intermediate_size": 48, "num_attention_heads": 4}
-    model = tiny(initializer_range=0.1, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **wide)
+    model = tiny(
+        initializer_range=0.1, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **wide
+    )
     for part in (model.bert, word_pieces()):
         part.save_pretrained("bert")
-    return ["--config", str(CONFIGS / "sst2.yaml"), "--model", "bert", "--learning_rate", "0.003", "--steps", "200"]
+    return [
+        "--config",
+        str(CONFIGS / "sst2.yaml"),
+        "--model",
+        "bert",
+        "--learning_rate",
+        "0.003",
+        "--steps",
+        "200",
+    ]
 
 
 def in_one_process(script, flags):
@@ -135,14 +150,24 @@ def test_the_celeba_config_runs_and_resumes(celeba, start):
     )
     torch.testing.assert_close(after.encoder.state_dict(), before.encoder.state_dict())
     assert min(logged["loss/label"]) >= 100 and logged["test_accuracy/label"][200] > 0.9
-    assert ranked_pairs("runs/celeba")[0]["term"] == ["Red", "Green"] and list(Path("runs/celeba").glob("image_*.png"))
+    assert ranked_pairs("runs/celeba")[0]["term"] == ["Red", "Green"] and list(
+        Path("runs/celeba").glob("image_*.png")
+    )
     pretrained = hf.ResNetModel.from_pretrained("resnet").embedder.state_dict()
     torch.testing.assert_close(after.encoder[0][0][0].stages[0].state_dict(), pretrained)
 
 
 def test_a_run_counted_in_epochs_learns_and_is_not_resumed_for_another_label(celeba, capsys):
     concepts.main(
-        [*celeba, "--trainer.max_steps", "-1", "--trainer.max_epochs", "6", "--explain.methods", "[screening]"]
+        [
+            *celeba,
+            "--trainer.max_steps",
+            "-1",
+            "--trainer.max_epochs",
+            "6",
+            "--explain.methods",
+            "[screening]",
+        ]
     )
     assert max(curves("runs/celeba/head/version_0")["test_accuracy/concepts"].values()) > 0.9
     with pytest.raises(SystemExit, match="2"):
@@ -162,7 +187,17 @@ def test_deep_and_transparent_images_keep_their_contents():
 
 def test_joint_training_learns_concepts_and_label_together(celeba):
     concepts.main(
-        [*celeba, "--schedule", "joint", "--encoder", "cnn", "--steps", "150", "--explain.methods", "[screening]"]
+        [
+            *celeba,
+            "--schedule",
+            "joint",
+            "--encoder",
+            "cnn",
+            "--steps",
+            "150",
+            "--explain.methods",
+            "[screening]",
+        ]
     )
     logged = curves("runs/celeba/joint/version_0")
     assert min(logged["test_accuracy/label"][150], logged["test_accuracy/concepts"][150]) > 0.9
@@ -194,7 +229,9 @@ def test_the_sst2_config_runs_and_resumes(sst2, capsys, start):
     capsys.readouterr()
     text.main([*sst2, "--model", "runs/sst2/model", "--steps", "0", "--examples", "[]"])
     assert "beyond the two alone:\n  not × bad" in capsys.readouterr().out
-    assert xt.explain_text(*text.load_classifier("runs/sst2/model"), "bad")[0].decision == "negative"
+    assert (
+        xt.explain_text(*text.load_classifier("runs/sst2/model"), "bad")[0].decision == "negative"
+    )
 
 
 def test_no_config_goes_untested():

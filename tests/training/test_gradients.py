@@ -39,16 +39,22 @@ def test_several_outputs_are_centred_unless_they_are_values():
     options = [{}, {"output": "value"}, {"target": 1}, {"target": 1, "output": "value"}]
     options += [{"output": "multilabel"}, {"output": "multilabel_logit"}]
     found = [xt.interaction_strength(model, batch, [(0, 1), (2,)], **own) for own in options]
-    np.testing.assert_allclose(torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0], [2, 1], [2, 1]], atol=0.08)
+    np.testing.assert_allclose(
+        torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0], [2, 1], [2, 1]], atol=0.08
+    )
 
 
 def test_columns_count_through_several_tensors_which_keep_their_dtypes():
     table, numbers, ids = normal(5, 1)[:, 0], normal(64, 2), torch.arange(64) % 5
     joined = torch.column_stack([numbers, ids])
-    expected = xt.interaction_strength(lambda x: x[:, 1] * table[x[:, 2].long()], joined, [(1, 2), (0, 2)])
+    expected = xt.interaction_strength(
+        lambda x: x[:, 1] * table[x[:, 2].long()], joined, [(1, 2), (0, 2)]
+    )
     for batch in ((numbers, ids), {"ids": ids, "x": numbers}):
         terms = [(1, 2), (0, 2)] if isinstance(batch, tuple) else [(0, 2), (0, 1)]
-        torch.testing.assert_close(xt.interaction_strength(lambda x, ids: x[:, 1] * table[ids], batch, terms), expected)
+        torch.testing.assert_close(
+            xt.interaction_strength(lambda x, ids: x[:, 1] * table[ids], batch, terms), expected
+        )
     assert expected[0] > 0 == expected[1]
 
 
@@ -63,7 +69,9 @@ def test_strengths_have_the_gradients_of_finite_differences():
 
 
 def test_dropout_is_no_interaction_and_training_state_stays():
-    net = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1)).double()
+    net = nn.Sequential(
+        nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1)
+    ).double()
     state, batch = torch.get_rng_state(), normal(32, 3)
     with no_default_device():
         assert xt.interaction_strength(net, batch, [(0, 1)]) < 1e-25
@@ -133,7 +141,9 @@ def test_shapley_gradients_are_those_of_the_definition(chunk, monkeypatch):
         shap = xt.LogicSHAP(net, data)
     both = shap.explain(rows, differentiable=True).values, by_definition(net, rows, data)
     wanted = [rows, net[0].weight, net[2].weight]
-    torch.testing.assert_close(*(torch.autograd.grad((own * normal(3, 4)).square().sum(), wanted) for own in both))
+    torch.testing.assert_close(
+        *(torch.autograd.grad((own * normal(3, 4)).square().sum(), wanted) for own in both)
+    )
 
 
 @pytest.mark.parametrize(
@@ -148,8 +158,13 @@ def test_shapley_gradients_are_those_of_the_definition(chunk, monkeypatch):
     ids=str,
 )
 def test_every_design_has_the_gradients_of_finite_differences(options):
-    shap, rows = xt.LogicSHAP(smooth_net(6), normal(40, 6), background=6, **options), normal(2, 6, seed=1) / 2
-    torch.testing.assert_close(shap.explain(rows, differentiable=True).values, shap.explain(rows).values)
+    shap, rows = (
+        xt.LogicSHAP(smooth_net(6), normal(40, 6), background=6, **options),
+        normal(2, 6, seed=1) / 2,
+    )
+    torch.testing.assert_close(
+        shap.explain(rows, differentiable=True).values, shap.explain(rows).values
+    )
     assert torch.autograd.gradcheck(
         lambda x: shap.explain(x, differentiable=True).values, rows.requires_grad_(), fast_mode=True
     )
@@ -177,7 +192,9 @@ def test_gradients_survive_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         values = xt.LogicSHAP(net, data).explain(data[:2], differentiable=True).values
     exact = xt.LogicSHAP(net, data).explain(data[:2], differentiable=True).values
-    rough, fine = (torch.autograd.grad(own.square().sum(), net[0].weight)[0] for own in (values, exact))
+    rough, fine = (
+        torch.autograd.grad(own.square().sum(), net[0].weight)[0] for own in (values, exact)
+    )
     assert (rough - fine).norm() < 0.1 * fine.norm()
 
 
@@ -187,7 +204,10 @@ def test_a_result_with_gradients_prints_plots_and_converts():
     assert traced.values.requires_grad and not plain.values.requires_grad
     assert (str(traced), str(traced[0])) == (str(plain), str(plain[0]))
     assert traced.to_frame().equals(plain.to_frame())
-    assert traced[0].to_shap().shape == (4,) and traced.recovery(plain.values).relative_error.max() == 0
+    assert (
+        traced[0].to_shap().shape == (4,)
+        and traced.recovery(plain.values).relative_error.max() == 0
+    )
     assert xt.plot(traced, kind="beeswarm").axes
     with torch.no_grad():
         assert not shap.explain(normal(2, 4), differentiable=True).values.requires_grad

@@ -12,7 +12,11 @@ import xai_torch as xt
 from tests.costs import brief_training
 from tests.samples import loan_risk, loans
 
-HOSTILE = {"age": "<script>window.hacked=1</script>", "debt": "$x^2$ & _debt/{0}", "income": "收入" + "long" * 20}
+HOSTILE = {
+    "age": "<script>window.hacked=1</script>",
+    "debt": "$x^2$ & _debt/{0}",
+    "income": "收入" + "long" * 20,
+}
 LEVEL, LABEL = '<img src=x onerror="window.hacked=1">', "<b>bad</b> {}"
 
 
@@ -23,7 +27,11 @@ def saved(tmp_path_factory):
         return frame.rename(columns=HOSTILE).replace({"housing": {"rent": LEVEL}})
 
     def model(frame):
-        return loan_risk(frame.rename(columns={v: k for k, v in HOSTILE.items()}).replace({"housing": {LEVEL: "rent"}}))
+        return loan_risk(
+            frame.rename(columns={v: k for k, v in HOSTILE.items()}).replace(
+                {"housing": {LEVEL: "rent"}}
+            )
+        )
 
     (data, _), (unseen, y) = loans(), loans(seed=1)
     report = xt.explain(
@@ -40,9 +48,15 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("XAI_TORCH_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    path = (
+        os.environ.get("XAI_TORCH_BROWSER")
+        or shutil.which("chromium")
+        or shutil.which("google-chrome")
+    )
     if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH or in XAI_TORCH_BROWSER")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "no Chromium on PATH or in XAI_TORCH_BROWSER"
+        )
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=quiet)
@@ -52,7 +66,12 @@ def browser():
 def page(browser, saved):
     page = browser.new_page()
     problems = []
-    page.on("request", lambda request: request.url.startswith(("data:", saved[1].as_uri())) or problems.append(request))
+    page.on(
+        "request",
+        lambda request: (
+            request.url.startswith(("data:", saved[1].as_uri())) or problems.append(request)
+        ),
+    )
     page.on("console", problems.append)
     page.goto(saved[1].as_uri())
     yield page
@@ -68,11 +87,15 @@ def test_the_page_goes_from_the_model_to_the_rows_to_the_checks(page, saved):
     assert page.locator("#overall svg").count() >= 7
     assert page.locator("article").count() == len(report) == 2
     for i, article in enumerate(page.locator("article").all()):
-        assert f"Decision: {report.reasons.predicted_class[i]}" in article.locator("h3").inner_text()
+        assert (
+            f"Decision: {report.reasons.predicted_class[i]}" in article.locator("h3").inner_text()
+        )
         assert f"{report.calibrated.prediction[i]:.3f}" in article.inner_text()
         assert article.locator(".reason li").count() == len(report.widened.ranges()[i])
         assert article.locator(".contrast li").count() == report.contrast.mask[i].sum() > 0
-        assert f"{report.shapley.values[i].max():+.3f}" in article.locator("svg").first.text_content()
+        assert (
+            f"{report.shapley.values[i].max():+.3f}" in article.locator("svg").first.text_content()
+        )
     assert "steps outside the rules" in page.locator("#checks").inner_text()
     page.get_by_role("link", name="Assumed and checked").click()
     assert page.locator("#checks h2").bounding_box()["y"] < page.viewport_size["height"]
@@ -106,7 +129,9 @@ def test_tensorboard_has_the_same_findings(saved):
     events = EventAccumulator(str(path.parent / "tensorboard")).Reload()
     tags = events.Tags()
     assert events.Scalars("surrogate/fidelity")[0].value == pytest.approx(report.surrogate.fidelity)
-    shares = [events.Scalars(tag)[0].value for tag in tags["scalars"] if tag.startswith("importance/")]
+    shares = [
+        events.Scalars(tag)[0].value for tag in tags["scalars"] if tag.startswith("importance/")
+    ]
     assert shares == pytest.approx(list(report.surrogate.importance().values()), abs=1e-6)
     assert all(tag.count("/") == 1 for tag in tags["scalars"] + tags["images"])
     assert sum(tag.startswith("rows_") for tag in tags["images"]) == 10
@@ -118,13 +143,29 @@ def test_tensorboard_has_the_same_findings(saved):
 
 def test_every_result_can_be_plotted(saved):
     report = saved[0]
-    local = [report.reasons, report.widened, report.contrast, report.shapley, report.comparison, report.calibrated]
+    local = [
+        report.reasons,
+        report.widened,
+        report.contrast,
+        report.shapley,
+        report.comparison,
+        report.calibrated,
+    ]
     local.append(report.surrogate.explain(report.surrogate.schema.decode(report.shapley.rows)))
-    for result in [report, report[0], report.screening, report.surrogate, *local, *(r[0] for r in local)]:
+    for result in [
+        report,
+        report[0],
+        report.screening,
+        report.surrogate,
+        *local,
+        *(r[0] for r in local),
+    ]:
         figure = xt.plot(result)
         figure.canvas.draw()
         assert all(axes.has_data() or axes.texts for axes in figure.axes)
     bars = xt.plot(report.shapley[0]).axes[0].patches
-    assert [bar.get_width() for bar in bars] == sorted(report.shapley.values[0].tolist(), key=lambda v: -abs(v))
+    assert [bar.get_width() for bar in bars] == sorted(
+        report.shapley.values[0].tolist(), key=lambda v: -abs(v)
+    )
     with pytest.raises(xt.InputError, match="not a str"):
         xt.plot("report")

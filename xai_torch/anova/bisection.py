@@ -21,7 +21,9 @@ Block: TypeAlias = tuple[Term, Term]
 """All pairs with one feature from each of two groups."""
 
 
-def likely_pairs(secants: Secants, features: Sequence[int], threshold: float) -> tuple[list[Term], bool]:
+def likely_pairs(
+    secants: Secants, features: Sequence[int], threshold: float
+) -> tuple[list[Term], bool]:
     """The pairs that may score above `threshold`, and whether the search was complete.
 
     No pair scores more than its block, so a block below the threshold is dropped whole, and the others are split.
@@ -36,9 +38,15 @@ def likely_pairs(secants: Secants, features: Sequence[int], threshold: float) ->
             tested = blocks[start : start + _AT_ONCE]
             shares = secants.between(tested)
             bounds = (shares.mean(1) + 2 * shares.std(1) / shares.shape[1] ** 0.5).tolist()
-            alive = [i for i, bound in enumerate(bounds) if bound > max(threshold, secants.rounding)]
+            alive = [
+                i for i, bound in enumerate(bounds) if bound > max(threshold, secants.rounding)
+            ]
             small = [i for i in alive if len(tested[i][0]) * len(tested[i][1]) <= _FEW_PAIRS]
-            pairs += _tried(secants, [tested[i] for i in small], shares[small], threshold) if small else []
+            pairs += (
+                _tried(secants, [tested[i] for i in small], shares[small], threshold)
+                if small
+                else []
+            )
             large |= {tested[i]: bounds[i] for i in alive if i not in small}
         strongest = sorted(large, key=lambda block: -large[block])[: MAX_BLOCKS // 2]
         is_complete &= len(strongest) == len(large)
@@ -55,13 +63,19 @@ def _tried(secants: Secants, blocks: list[Block], shares: Tensor, threshold: flo
     """
     count = max(_FEWEST_TRIED, round(_TRIED_SHARE * shares.shape[1]))
     samples = shares.argsort(dim=1, descending=True, stable=True)[:, :count]
-    pairs = [(number, (a,), (b,)) for number, block in enumerate(blocks) for a, b in product(*block)]
+    pairs = [
+        (number, (a,), (b,)) for number, block in enumerate(blocks) for a, b in product(*block)
+    ]
     found: list[Term] = []
     for start in range(0, len(pairs), _AT_ONCE):
         owners, firsts, seconds = zip(*pairs[start : start + _AT_ONCE], strict=True)
         tested = list(zip(firsts, seconds, strict=True))
         means = secants.between(tested, samples[onto(np.array(owners), samples)]).mean(1).tolist()
-        found += [tuple(sorted(a + b)) for (a, b), mean in zip(tested, means, strict=True) if mean > threshold / 2]
+        found += [
+            tuple(sorted(a + b))
+            for (a, b), mean in zip(tested, means, strict=True)
+            if mean > threshold / 2
+        ]
     return found
 
 

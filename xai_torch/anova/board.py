@@ -23,17 +23,23 @@ def write_importance(nim: "NIM", writer: Any, step: int) -> None:
 
 def write_shapes(nim: "NIM", writer: Any, step: int) -> None:
     """A number as a curve over its percentiles, a category as text, and a pair as an image."""
-    for rank, term in enumerate(islice((term for term in nim.importance() if len(term) <= 2), _TERMS)):
+    for rank, term in enumerate(
+        islice((term for term in nim.importance() if len(term) <= 2), _TERMS)
+    ):
         shape, tag = shape_of(nim, term), board_tag("shapes", rank, term_name(term))
         values, feature = shape.values[..., shape.outputs[0]], shape.features[0]
         if len(term) == 2:
             writer.add_image(tag, _pixels(shape), step)
         elif feature.levels is None:
-            for percentile, value in enumerate(values[shape.quantile_nodes(0, np.linspace(0, 1, 101))]):
+            for percentile, value in enumerate(
+                values[shape.quantile_nodes(0, np.linspace(0, 1, 101))]
+            ):
                 writer.add_scalar(f"{tag}_by_percentile", value, percentile)
         else:
             nodes = zip([*shape.knots[0].tolist(), np.nan], values, shape.mass[0], strict=True)
-            lines = [f"{value:+.4g}  {value_text(feature, code)}" for code, value, mass in nodes if mass]
+            lines = [
+                f"{value:+.4g}  {value_text(feature, code)}" for code, value, mass in nodes if mass
+            ]
             writer.add_text(tag, board_text(lines), step)
 
 

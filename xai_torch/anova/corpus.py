@@ -54,14 +54,23 @@ class CorpusScreening:
 
     @property
     def terms(self) -> list[NamedTerm]:
-        return [term for term, kept in zip(self.candidates, self.kept.tolist(), strict=True) if kept]
+        return [
+            term for term, kept in zip(self.candidates, self.kept.tolist(), strict=True) if kept
+        ]
 
     def to_frame(self) -> pd.DataFrame:
-        numbers = {"score": self.scores, "stderr": self.stderr, "mean_difference": self.mean_differences}
-        columns = {
-            name: own.cpu().numpy() for name, own in {**numbers, "support": self.support, "kept": self.kept}.items()
+        numbers = {
+            "score": self.scores,
+            "stderr": self.stderr,
+            "mean_difference": self.mean_differences,
         }
-        return pd.DataFrame({"term": self.candidates, "order": [len(term) for term in self.candidates], **columns})
+        columns = {
+            name: own.cpu().numpy()
+            for name, own in {**numbers, "support": self.support, "kept": self.kept}.items()
+        }
+        return pd.DataFrame(
+            {"term": self.candidates, "order": [len(term) for term in self.candidates], **columns}
+        )
 
     def __repr__(self) -> str:
         lines = []
@@ -116,7 +125,11 @@ class WordANOVA:
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self._counts = {"min_count": min_count, "word_sentences": word_sentences, "top_words": top_words}
+        self._counts = {
+            "min_count": min_count,
+            "word_sentences": word_sentences,
+            "top_words": top_words,
+        }
         self._counts |= {"min_meetings": min_meetings, "pair_sentences": pair_sentences}
         for name, count in self._counts.items():
             require_count(name, count, 1)
@@ -127,7 +140,9 @@ class WordANOVA:
         self._texts = sorted(distinct, key=lambda own: (len(own.word_of), own.text))
         self._words = [np.array(folded(own), object) for own in self._texts]
         if target is None and self._model.config.problem_type == "multi_label_classification":
-            raise InputError(f"This model's labels are independent. Name one as `target`: {self._model.labels}.")
+            raise InputError(
+                f"This model's labels are independent. Name one as `target`: {self._model.labels}."
+            )
         self._scale = Scale(self._model, target, lambda: torch.empty(0))
         self._readout = Readout(self._scale.outputs, self._scale.target)
         self._holders = _holders([(word,) for word in set(own)] for own in self._words)
@@ -151,7 +166,12 @@ class WordANOVA:
         return self._screening
 
     def fit(
-        self, *, words: int = 500, pairs: int = 20, ridge: float = 1.0, held_out: Iterable[str] | None = None
+        self,
+        *,
+        words: int = 500,
+        pairs: int = 20,
+        ridge: float = 1.0,
+        held_out: Iterable[str] | None = None,
     ) -> WordSurrogate:
         """A logistic model of which words and pairs are present, fitted to the model's probabilities.
 
@@ -164,16 +184,30 @@ class WordANOVA:
         require_count("pairs", pairs, 0)
         require_number("ridge", ridge, "(0, inf)")
         if self._scale.outputs.classes is None:
-            raise InputError("The surrogate is logistic, so it needs a classifier, and this model gives values.")
+            raise InputError(
+                "The surrogate is logistic, so it needs a classifier, and this model gives values."
+            )
         unseen = None if held_out is None else texts_of(self._model, held_out)
         frame = self.screen().to_frame()
-        singles = frame.assign(weight=frame["score"] * frame["support"]).query("order == 1").nlargest(words, "weight")
+        singles = (
+            frame.assign(weight=frame["score"] * frame["support"])
+            .query("order == 1")
+            .nlargest(words, "weight")
+        )
         terms = [*singles["term"], *frame[frame["order"] == 2]["term"].head(pairs)]
-        texts, raw = self._texts, self._outputs([(i, ()) for i in range(len(self._texts))], "Labelling sentences")
+        texts, raw = (
+            self._texts,
+            self._outputs([(i, ()) for i in range(len(self._texts))], "Labelling sentences"),
+        )
         is_held = np.arange(len(texts)) % 5 == 4
         if unseen is not None:
             raw = torch.cat(
-                [raw, self._scale(self._model.logits([(own, np.ones(len(own.spans), bool)) for own in unseen]))]
+                [
+                    raw,
+                    self._scale(
+                        self._model.logits([(own, np.ones(len(own.spans), bool)) for own in unseen])
+                    ),
+                ]
             )
             texts, is_held = texts + unseen, np.arange(len(raw)) >= len(texts)
         return WordSurrogate(self._model, self._scale.outputs, terms, texts, raw, is_held, ridge)
@@ -189,15 +223,21 @@ class WordANOVA:
 
     def _screen(self) -> CorpusScreening:
         counts, before = self._counts, self._model.passes
-        words = {term: own for term, own in sorted(self._holders.items()) if len(own) >= counts["min_count"]}
+        words = {
+            term: own
+            for term, own in sorted(self._holders.items())
+            if len(own) >= counts["min_count"]
+        }
         singles = self._measured(words, counts["word_sentences"], "Scoring words")
         # Punctuation meets every word, so its pairs would cost most and say least.
         ranked = sorted(
-            (t for t in words if not _PUNCTUATION.fullmatch(t[0])), key=lambda t: -singles[t][0] * len(words[t])
+            (t for t in words if not _PUNCTUATION.fullmatch(t[0])),
+            key=lambda t: -singles[t][0] * len(words[t]),
         )
         top = {word for (word,) in ranked[: counts["top_words"]]}
         meetings = _holders(
-            combinations([word for word in dict.fromkeys(sorted(own)) if word in top], 2) for own in self._words
+            combinations([word for word in dict.fromkeys(sorted(own)) if word in top], 2)
+            for own in self._words
         )
         pairs = {
             self._as_read(term, own): own
@@ -206,7 +246,9 @@ class WordANOVA:
         }
         measured = singles | self._measured(pairs, counts["pair_sentences"], "Scoring pairs")
         terms = sorted(measured, key=lambda term: (len(term), -measured[term][0]))
-        numbers = torch.tensor([measured[term] for term in terms], dtype=torch.float64, device=self._model.device)
+        numbers = torch.tensor(
+            [measured[term] for term in terms], dtype=torch.float64, device=self._model.device
+        )
         note = (
             f"A word is scored on its {counts['word_sentences']} shortest sentences and a pair on its "
             f"{counts['pair_sentences']}, by having it {self._model.hiding} while the other words stay."
@@ -220,32 +262,52 @@ class WordANOVA:
             kept=numbers.new_tensor([top.issuperset(term) for term in terms], dtype=torch.bool),
             evaluations=self._model.passes - before,
             quantity=self._readout.quantity.format(
-                "the class that each moves most" if self._readout.index is None else self._readout.target
+                "the class that each moves most"
+                if self._readout.index is None
+                else self._readout.target
             ),
             notes=(note, *self._truncation),
         )
 
     def _as_read(self, pair: NamedTerm, holders: list[int]) -> NamedTerm:
         """The two words in the order that most of their sentences have."""
-        ahead = sum((self._words[i] == pair[0]).argmax() < (self._words[i] == pair[1]).argmax() for i in holders)
+        ahead = sum(
+            (self._words[i] == pair[0]).argmax() < (self._words[i] == pair[1]).argmax()
+            for i in holders
+        )
         return pair if 2 * ahead >= len(holders) else pair[::-1]
 
-    def _measured(self, holders: Mapping[NamedTerm, list[int]], most: int, label: str) -> dict[NamedTerm, list[float]]:
+    def _measured(
+        self, holders: Mapping[NamedTerm, list[int]], most: int, label: str
+    ) -> dict[NamedTerm, list[float]]:
         """Each term's score, its error, its mean difference and its support."""
         tests = [(i, term) for term, own in holders.items() for i in own[:most]]
         if not tests:
             return {}
-        hidden = [part for size in range(len(tests[0][1]) + 1) for part in combinations(range(len(tests[0][1])), size)]
-        raw = self._outputs([(i, tuple(term[j] for j in part)) for i, term in tests for part in hidden], label)
+        hidden = [
+            part
+            for size in range(len(tests[0][1]) + 1)
+            for part in combinations(range(len(tests[0][1])), size)
+        ]
+        raw = self._outputs(
+            [(i, tuple(term[j] for j in part)) for i, term in tests for part in hidden], label
+        )
         columns = self._readout.columns(raw).reshape(len(tests), len(hidden), -1).cpu().numpy()
         differences = np.einsum("h,thk->tk", [(-1.0) ** len(part) for part in hidden], columns)
-        differences = differences if self._readout.index is None else differences[:, [self._readout.index]]
+        differences = (
+            differences if self._readout.index is None else differences[:, [self._readout.index]]
+        )
         ends = np.cumsum([len(own[:most]) for own in holders.values()])
         measured = {}
         for term, own in zip(holders, np.split(differences, ends[:-1]), strict=True):
             squares, means = (own**2).sum(1), own.mean(0)
             error = squares.std(ddof=1) / len(own) ** 0.5 if len(own) > 1 else np.nan
-            measured[term] = [squares.mean(), error, means[np.abs(means).argmax()], len(holders[term])]
+            measured[term] = [
+                squares.mean(),
+                error,
+                means[np.abs(means).argmax()],
+                len(holders[term]),
+            ]
         return measured
 
     def _outputs(self, variants: Sequence[tuple[int, NamedTerm]], label: str) -> Tensor:
@@ -254,9 +316,13 @@ class WordANOVA:
         with progress_bar(label, len(new), self._progress, "model calls") as bar:
             self._model.advance = bar.update
             for block in (new[start : start + _BLOCK] for start in range(0, len(new), _BLOCK)):
-                logits = self._model.logits([(self._texts[i], ~np.isin(self._words[i], hidden)) for i, hidden in block])
+                logits = self._model.logits(
+                    [(self._texts[i], ~np.isin(self._words[i], hidden)) for i, hidden in block]
+                )
                 self._known.update(zip(block, self._scale(logits).tolist(), strict=True))
-        return torch.tensor([self._known[own] for own in variants], dtype=torch.float64, device=self._model.device)
+        return torch.tensor(
+            [self._known[own] for own in variants], dtype=torch.float64, device=self._model.device
+        )
 
 
 def _holders(terms_by_sentence: Iterable[Iterable[NamedTerm]]) -> dict[NamedTerm, list[int]]:

@@ -18,7 +18,10 @@ _ROWS_A_LEVEL = 10
 
 def dependence_notes(schema: Schema, rows: Tensor) -> list[str]:
     strength = _strength(schema, spread_rows(rows, _ROWS).cpu().numpy())
-    strong = sorted(np.argwhere(np.triu(strength, 1) > _STRONG).tolist(), key=lambda pair: -strength[tuple(pair)])
+    strong = sorted(
+        np.argwhere(np.triu(strength, 1) > _STRONG).tolist(),
+        key=lambda pair: -strength[tuple(pair)],
+    )
     pairs = listing((f"{schema.names[i]} with {schema.names[j]}" for i, j in strong), 6)
     note = (
         f"{WARNING} (correlation beyond ±{_STRONG}): {pairs}. Terms are measured with each feature drawn on its own, "
@@ -35,7 +38,8 @@ def _strength(schema: Schema, rows: NDArray[np.float64]) -> NDArray[np.float64]:
     categories = sum(feature.levels is not None for feature in schema.features)
     most = max(1, min(len(rows) // _ROWS_A_LEVEL, _LEVEL_COLUMNS // max(categories, 1)))
     own = [
-        _columns(column, None if f.levels is None else most) for f, column in zip(schema.features, rows.T, strict=True)
+        _columns(column, None if f.levels is None else most)
+        for f, column in zip(schema.features, rows.T, strict=True)
     ]
     starts, columns = np.cumsum([0, *(part.shape[1] for part in own[:-1])]), np.hstack(own)
     centred = columns - columns.mean(0)

@@ -70,16 +70,29 @@ class Lessons:
 
 
 def lessons_from(
-    label: Callable[[Tensor], Tensor], marginals: Marginals, rows: Tensor, held_out: Tensor | None, recipe: Recipe
+    label: Callable[[Tensor], Tensor],
+    marginals: Marginals,
+    rows: Tensor,
+    held_out: Tensor | None,
+    recipe: Recipe,
 ) -> Lessons:
     random = stream(recipe.seed, "distillation")
-    held = min(len(rows) // 5, _HELD_OUT_ROWS) if held_out is None and len(rows) >= MIN_ROWS_FOR_FIDELITY else 0
-    most = min(_POOL_ROWS, _POOL_CELLS // rows.shape[1], max(recipe.steps * recipe.batch_size, 2000))
+    held = (
+        min(len(rows) // 5, _HELD_OUT_ROWS)
+        if held_out is None and len(rows) >= MIN_ROWS_FOR_FIDELITY
+        else 0
+    )
+    most = min(
+        _POOL_ROWS, _POOL_CELLS // rows.shape[1], max(recipe.steps * recipe.batch_size, 2000)
+    )
     data = rows[onto(random.permutation(len(rows))[: held + most], rows)]
     held_out = data[:held] if held_out is None else sample_rows(held_out, _HELD_OUT_ROWS, random)
     # Shuffled rows stop a feature from taking credit for one that it merely resembles.
     pool = torch.cat([data[held:], marginals.draw(most, random)])
-    parts = [Labelled(own, label(own)) for own in (pool, held_out, marginals.draw(min(_HELD_OUT_ROWS, most), random))]
+    parts = [
+        Labelled(own, label(own))
+        for own in (pool, held_out, marginals.draw(min(_HELD_OUT_ROWS, most), random))
+    ]
     return Lessons(parts[0], len(data) - held, data, parts[1], parts[2], recipe)
 
 
@@ -93,9 +106,17 @@ def distil(
     pool = lessons.pool
     needs_probabilities = nim._options.loss == "cross_entropy" and not nim._is_linked
     targets = probabilities(pool.labels) if needs_probabilities else pool.labels
-    share = min(max(1 - lessons.real / 8000, 0.25), 0.75) if recipe.shuffled_share is None else recipe.shuffled_share
+    share = (
+        min(max(1 - lessons.real / 8000, 0.25), 0.75)
+        if recipe.shuffled_share is None
+        else recipe.shuffled_share
+    )
     shuffled = round(recipe.batch_size * share)
-    ranges = np.repeat([[0, lessons.real], [lessons.real, len(targets)]], [recipe.batch_size - shuffled, shuffled], 1)
+    ranges = np.repeat(
+        [[0, lessons.real], [lessons.real, len(targets)]],
+        [recipe.batch_size - shuffled, shuffled],
+        1,
+    )
 
     def batch(*place: int) -> tuple[Tensor, Tensor]:
         chosen = onto(stream(recipe.seed, "batch", *place).integers(*ranges), targets)
@@ -104,17 +125,31 @@ def distil(
     nim.to(targets.device)._adapt(lessons.data, targets)
     nim._lessons = lessons
     if nim.terms and nim.spread > 0:
-        with one_thread() if len(nim._maximal) * recipe.batch_size <= _SMALL_STEP else nullcontext():
-            train(nim, batch, recipe.steps, "Training the glass-box copy", recipe.progress, trainer, ckpt_path)
+        with (
+            one_thread() if len(nim._maximal) * recipe.batch_size <= _SMALL_STEP else nullcontext()
+        ):
+            train(
+                nim,
+                batch,
+                recipe.steps,
+                "Training the glass-box copy",
+                recipe.progress,
+                trainer,
+                ckpt_path,
+            )
         if not nim._has_stepped:
             advice = "To train for longer, pass a Trainer with more epochs."
-            warnings.warn(f"No step was left to run, so the NIM is as it was. {advice}", stacklevel=4)
+            warnings.warn(
+                f"No step was left to run, so the NIM is as it was. {advice}", stacklevel=4
+            )
     measure(nim, lessons)
 
 
 def measure(nim: "NIM", lessons: Lessons) -> None:
     """Compare a NIM with the model on the rows that were held out."""
-    held_out, shuffled = (part.to(nim.centre.device) for part in (lessons.held_out, lessons.shuffled_out))
+    held_out, shuffled = (
+        part.to(nim.centre.device) for part in (lessons.held_out, lessons.shuffled_out)
+    )
     if len(held_out.rows) > 1:
         nim.fidelity = r_squared(nim._predict(held_out.rows), held_out.labels)
     copied = nim._predict(shuffled.rows)

@@ -87,11 +87,15 @@ class MetaANOVA:
         require_choice("selection", selection, ["variance", "relative"])
         require_number("step", step, "(0, inf)")
         require_number("tau", tau, "[0, 1)")
-        require_choice("pair_search", pair_search, ["auto", "direct", *["groups"] * (selection == "variance")])
+        require_choice(
+            "pair_search", pair_search, ["auto", "direct", *["groups"] * (selection == "variance")]
+        )
         require_count("random_state", random_state, 0)
         order = max_order or 2
         if not isinstance(max_terms, Sequence) or len(max_terms) < order - 1:
-            raise InputError(f"max_terms needs a count for each order from 2 to {order}, not {max_terms!r}.")
+            raise InputError(
+                f"max_terms needs a count for each order from 2 to {order}, not {max_terms!r}."
+            )
         for cap in max_terms:
             require_count("Each of max_terms", cap, 0)
         box = box_for(model, data, output)
@@ -100,10 +104,14 @@ class MetaANOVA:
             require_gradients(box)
         self._response = Response(box.outputs, target, scale)
         self._rows = encode(box, data)
-        self._recipe = recipe.Recipe(box, recipe.options_of(MetaANOVA, locals()), {"data": self._rows}, self._rows)
+        self._recipe = recipe.Recipe(
+            box, recipe.options_of(MetaANOVA, locals()), {"data": self._rows}, self._rows
+        )
         self._marginals = Marginals(box.schema, self._rows)
         caps = max_terms[: (max_order or MAX_ORDER) - 1]
-        self._selection = Selection(selection, threshold, tau, caps, pair_search, is_adaptive=max_order is None)
+        self._selection = Selection(
+            selection, threshold, tau, caps, pair_search, is_adaptive=max_order is None
+        )
         self._estimator, self._samples, self._step = estimator, samples, step
         self._seed, self._progress = random_state, progress
         self._screened: Screening | None = None
@@ -139,7 +147,9 @@ class MetaANOVA:
         require_count("runs", runs, 1)
         require_number("subsample", subsample, "(0, 1]")
         if steps is not None and (self._estimator != "central" or not len(steps)):
-            raise InputError('`steps` is a list of steps for estimator="central". The others take no step.')
+            raise InputError(
+                '`steps` is a list of steps for estimator="central". The others take no step.'
+            )
         steps = [self._step, self._step / 2, self._step * 2] if steps is None else steps
         for step in steps:
             require_number("Each of steps", step, "(0, inf)")
@@ -149,8 +159,14 @@ class MetaANOVA:
                 random = stream(self._seed, "stability", run)
                 rows = sample_rows(self._rows, max(2, round(subsample * len(self._rows))), random)
                 marginals, seed = Marginals(self._box.schema, rows), int(random.integers(2**32))
-                search = self._search(Evaluator(self._box), rows, marginals, seed, steps[run % len(steps)])
-                counts.update(named(term, self._box.schema.names) for term in search.measured if term in search.kept)
+                search = self._search(
+                    Evaluator(self._box), rows, marginals, seed, steps[run % len(steps)]
+                )
+                counts.update(
+                    named(term, self._box.schema.names)
+                    for term in search.measured
+                    if term in search.kept
+                )
                 self._warn_if_blind(search.scores)
                 bar.update()
         return {term: count / runs for term, count in counts.most_common()}
@@ -176,7 +192,11 @@ class MetaANOVA:
             ckpt_path: A checkpoint of the same call, to resume from.
             options: `loss`, `hidden` and the other keywords of `NIM`.
         """
-        from xai_torch.anova.distillation import Recipe, distil, lessons_from  # Lightning takes seconds to import
+        from xai_torch.anova.distillation import (
+            Recipe,
+            distil,
+            lessons_from,
+        )  # Lightning takes seconds to import
         from xai_torch.anova.nim import NIM, copyable
 
         box, response = self._box, self._response
@@ -185,11 +205,17 @@ class MetaANOVA:
         chosen = copyable(box.schema, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
-            nim = NIM(box.schema, chosen, len(response.labels), **{"random_state": self._seed, **options})
+            nim = NIM(
+                box.schema, chosen, len(response.labels), **{"random_state": self._seed, **options}
+            )
             nim._stand_for(response)
             with Evaluator(box, "Labelling rows", self._progress) as evaluator:
                 lessons = lessons_from(
-                    lambda rows: response(evaluator.outputs(rows)), self._marginals, self._rows, unseen, training
+                    lambda rows: response(evaluator.outputs(rows)),
+                    self._marginals,
+                    self._rows,
+                    unseen,
+                    training,
                 )
             for note in () if terms is None else response.scale_notes(lessons.shuffled_out.labels):
                 warnings.warn(note, stacklevel=3)
@@ -213,7 +239,9 @@ class MetaANOVA:
         with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
             search = self._search(evaluator, self._rows, self._marginals, self._seed, self._step)
         cautions = dependence_notes(self._box.schema, self._rows)
-        for note in (cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]):
+        for note in (
+            cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]
+        ):
             warnings.warn(note, stacklevel=4)
         numbers = self._rows.new_tensor(list(search.measured.values()))
         return Screening(
@@ -222,7 +250,9 @@ class MetaANOVA:
             stderr=numbers[:, 1],
             higher_order_scores=numbers[:, 2],
             higher_order_stderr=numbers[:, 3],
-            kept=numbers.new_tensor([term in search.kept for term in search.measured], dtype=torch.bool),
+            kept=numbers.new_tensor(
+                [term in search.kept for term in search.measured], dtype=torch.bool
+            ),
             evaluations=evaluator.evaluations,
             estimator=self._estimator,
             samples=len(search.scores.secants.x),
@@ -231,15 +261,20 @@ class MetaANOVA:
             notes=(*self._warn_if_blind(search.scores), *search.notes, *cautions),
         )
 
-    def _search(self, evaluator: Evaluator, rows: Tensor, marginals: Marginals, seed: int, step: float) -> Search:
+    def _search(
+        self, evaluator: Evaluator, rows: Tensor, marginals: Marginals, seed: int, step: float
+    ) -> Search:
         draw = partial(self._secants, evaluator, marginals, seed)
         secants, notes = sufficient_secants(draw, rows, self._samples)
         scores, rough = (
-            self._scores(drawn, marginals, step) for drawn in (secants, draw(max(2, len(secants.x) // 20)))
+            self._scores(drawn, marginals, step)
+            for drawn in (secants, draw(max(2, len(secants.x) // 20)))
         )
         return Search(self._selection, scores, rough, notes=notes).run(rows.shape[1])
 
-    def _secants(self, evaluator: Evaluator, marginals: Marginals, seed: int, samples: int) -> Secants:
+    def _secants(
+        self, evaluator: Evaluator, marginals: Marginals, seed: int, samples: int
+    ) -> Secants:
         x, z = (marginals.draw(samples, stream(seed, "secants", side)) for side in (0, 1))
         return Secants(evaluator, self._response, x, z)
 
@@ -251,7 +286,9 @@ class MetaANOVA:
     def _warn_if_blind(self, scores: Scores) -> list[str]:
         if not scores.blind:
             return []
-        names = listing((term_name(named(term, self._box.schema.names)) for term in sorted(scores.blind)), 6)
+        names = listing(
+            (term_name(named(term, self._box.schema.names)) for term in sorted(scores.blind)), 6
+        )
         message = (
             f"Autograd cannot see these terms, so secant differences measure them instead: {names}. They lie in "
             "kinks or jumps, where derivatives miss them: the second derivatives of a ReLU net are all 0."

@@ -30,12 +30,19 @@ class Grid(nn.Module):
     def __init__(self, schema: Schema, knots: int) -> None:
         super().__init__()
         self._schema, self._most = schema, knots
-        shape = (len(schema.features), 1 + max(knots, *(len(feature.levels or ()) for feature in schema.features)))
-        self.register_buffer("knots", torch.full(shape, torch.inf, dtype=torch.float64, device="cpu"))
+        shape = (
+            len(schema.features),
+            1 + max(knots, *(len(feature.levels or ()) for feature in schema.features)),
+        )
+        self.register_buffer(
+            "knots", torch.full(shape, torch.inf, dtype=torch.float64, device="cpu")
+        )
         self.register_buffer("counts", torch.ones(shape[0], dtype=torch.long, device="cpu"))
         self.register_buffer("mass", torch.zeros(shape, dtype=torch.float64, device="cpu"))
         is_category = [bool(feature.levels) for feature in schema.features]
-        self.register_buffer("is_category", torch.tensor(is_category, device="cpu"), persistent=False)
+        self.register_buffer(
+            "is_category", torch.tensor(is_category, device="cpu"), persistent=False
+        )
 
     @property
     def is_fitted(self) -> bool:
@@ -45,13 +52,17 @@ class Grid(nn.Module):
         marginals = Marginals(self._schema, rows)
         knots = [self._knots_of(marginals, j) for j in range(rows.shape[1])]
         width = self.knots.shape[1]
-        self.knots = torch.stack([torch.cat([own, own.new_full((width - len(own),), torch.inf)]) for own in knots])
+        self.knots = torch.stack(
+            [torch.cat([own, own.new_full((width - len(own),), torch.inf)]) for own in knots]
+        )
         self.counts = torch.tensor([len(own) for own in knots], device=rows.device)
         mass, block = torch.zeros_like(self.knots), max(1, _BLOCK_CELLS // rows.shape[1])
         for start in range(0, len(rows), block):
             positions = self.locate(rows[start : start + block]).T
             lower, fraction = positions.long(), positions % 1
-            mass = mass.scatter_add(1, lower, 1 - fraction).scatter_add(1, lower + (fraction > 0), fraction)
+            mass = mass.scatter_add(1, lower, 1 - fraction).scatter_add(
+                1, lower + (fraction > 0), fraction
+            )
         self.mass = mass / len(rows)
 
     def locate(self, rows: Tensor) -> Tensor:
@@ -83,7 +94,9 @@ class Grid(nn.Module):
         # Even spacing splits a long tail, whose variance would otherwise be put at its two ends.
         even = self._most // 8
         places = torch.arange(1, even + 1, device=device) / (even + 1)
-        by_distance = distinct[torch.searchsorted(distinct, distinct[0] + places * (distinct[-1] - distinct[0]))]
+        by_distance = distinct[
+            torch.searchsorted(distinct, distinct[0] + places * (distinct[-1] - distinct[0]))
+        ]
         half = (self._most - even) // 2
         steps = torch.arange(half, device=device)
         by_row = marginals.ordered[feature][steps * (marginals.present[feature] - 1) // (half - 1)]

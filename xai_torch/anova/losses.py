@@ -18,7 +18,9 @@ def target_columns(targets: Tensor, outputs: int, loss: str) -> Tensor:
         return (columns == columns.new_tensor(range(outputs))).double()
     if columns.shape[1] != outputs:
         hint = ' For class indices, pass loss="cross_entropy".' * (columns.shape[1] == 1)
-        raise InputError(f"This NIM has outputs={outputs}, but a batch's targets are {list(targets.shape)}.{hint}")
+        raise InputError(
+            f"This NIM has outputs={outputs}, but a batch's targets are {list(targets.shape)}.{hint}"
+        )
     return columns
 
 
@@ -41,7 +43,9 @@ def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
     if loss == "squared_error":
         return _mean(targets), _spread(targets)
     # The slack is for models in half precision.
-    if (targets - 0.5).abs().max() > 0.52 or (targets.shape[1] > 1 and (targets.sum(1) - 1).abs().max() > 0.02):
+    if (targets - 0.5).abs().max() > 0.52 or (
+        targets.shape[1] > 1 and (targets.sum(1) - 1).abs().max() > 0.02
+    ):
         raise InputError(
             f"Cross-entropy needs probabilities, or class indices from 0 to {max(targets.shape[1], 2) - 1}. "
             "For more classes, set `outputs` to their number."

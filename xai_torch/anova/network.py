@@ -45,7 +45,9 @@ class Encoder(nn.Module):
         waves = torch.cat([rank, angles.sin(), angles.cos()], 1)
         entry = self.first_entry[:, None] + positions.long().minimum(counts) * is_category
         is_embedded = is_category | (positions >= counts)
-        return torch.where(is_embedded[:, None], nn.functional.embedding(entry, self.embedding).mT, waves)
+        return torch.where(
+            is_embedded[:, None], nn.functional.embedding(entry, self.embedding).mT, waves
+        )
 
 
 class Subnets(nn.Module):
@@ -58,21 +60,33 @@ class Subnets(nn.Module):
     members: Tensor
 
     def __init__(
-        self, terms: Sequence[Term], widths: Sequence[int], features: int, are_logits: bool, random: np.random.Generator
+        self,
+        terms: Sequence[Term],
+        widths: Sequence[int],
+        features: int,
+        are_logits: bool,
+        random: np.random.Generator,
     ) -> None:
         super().__init__()
         # Cross-entropy cannot see what moves all logits alike, so training would leave noise there.
         self._is_centred = are_logits and widths[-1] > 1
         order = max(map(len, terms), default=1)
         # A smaller term is padded with a feature past the last, whose encoding is 0.
-        members = np.array([[*term, *[features] * (order - len(term))] for term in terms], np.int64).reshape(-1, order)
+        members = np.array(
+            [[*term, *[features] * (order - len(term))] for term in terms], np.int64
+        ).reshape(-1, order)
         self.register_buffer("members", torch.from_numpy(members), persistent=False)
         shapes = list(pairwise([order * widths[0], *widths[1:]]))
-        weights = [random.uniform(-1, 1, (len(terms), outputs, inputs)) / np.sqrt(inputs) for inputs, outputs in shapes]
+        weights = [
+            random.uniform(-1, 1, (len(terms), outputs, inputs)) / np.sqrt(inputs)
+            for inputs, outputs in shapes
+        ]
         # Many subnets add up, so each starts small.
         weights[-1] /= max(len(terms), 1) ** 0.5
         self.weights = nn.ParameterList(map(_parameter, weights))
-        self.biases = nn.ParameterList(_parameter(np.zeros((len(terms), outputs, 1))) for _, outputs in shapes)
+        self.biases = nn.ParameterList(
+            _parameter(np.zeros((len(terms), outputs, 1))) for _, outputs in shapes
+        )
 
     def forward(self, encodings: Tensor) -> Tensor:
         """`[subnets, rows, outputs]` from `[features, width, rows]`."""
@@ -85,9 +99,14 @@ class Subnets(nn.Module):
         """`[*nodes, outputs]`: one subnet on all combinations of its features' `[width, nodes]` encodings."""
         first = self.biases[0][subnet]
         for axis, encoding in enumerate(encodings):
-            own = self.weights[0][subnet, :, axis * len(encoding) : (axis + 1) * len(encoding)] @ encoding
+            own = (
+                self.weights[0][subnet, :, axis * len(encoding) : (axis + 1) * len(encoding)]
+                @ encoding
+            )
             first = (first[:, :, None] + own[:, None]).flatten(1)
-        return self._finish(first[None], slice(subnet, subnet + 1)).reshape(*(own.shape[1] for own in encodings), -1)
+        return self._finish(first[None], slice(subnet, subnet + 1)).reshape(
+            *(own.shape[1] for own in encodings), -1
+        )
 
     def _finish(self, hidden: Tensor, subnets: slice) -> Tensor:
         for weight, bias in islice(zip(self.weights, self.biases, strict=True), 1, None):

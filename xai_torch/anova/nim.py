@@ -96,7 +96,9 @@ class NIM(pl.LightningModule):
     ) -> None:
         super().__init__()
         if not isinstance(schema, Schema | Mapping):
-            raise InputError(f"A NIM takes a Schema, not a {type(schema).__name__}. Make one with `xt.Schema.infer`.")
+            raise InputError(
+                f"A NIM takes a Schema, not a {type(schema).__name__}. Make one with `xt.Schema.infer`."
+            )
         require_choice("loss", loss, losses.LOSSES)
         for count in (outputs, *hidden):
             require_count("Each of outputs and hidden", count, 1)
@@ -105,7 +107,9 @@ class NIM(pl.LightningModule):
         require_number("learning_rate", learning_rate, "(0, inf)")
         require_number("weight_decay", weight_decay, "[0, inf)")
         require_count("random_state", random_state, 0)
-        self.schema = schema = schema if isinstance(schema, Schema) else checkpoints.saved_schema(schema)
+        self.schema = schema = (
+            schema if isinstance(schema, Schema) else checkpoints.saved_schema(schema)
+        )
         self._options = _Options(
             loss,
             [*map(int, hidden)],
@@ -124,7 +128,11 @@ class NIM(pl.LightningModule):
                     f"The term {term_name(named(term, schema.names))} has too many levels or knots to purify."
                 )
         are_logits = loss == "cross_entropy"
-        meaning = Outputs("logit", outputs, np.arange(max(outputs, 2))) if are_logits else Outputs("value", outputs)
+        meaning = (
+            Outputs("logit", outputs, np.arange(max(outputs, 2)))
+            if are_logits
+            else Outputs("value", outputs)
+        )
         self._response = Response(meaning, None, "raw")
         # Whether the terms add up to logits, while the model that was copied gives probabilities.
         self._is_linked = False
@@ -138,7 +146,11 @@ class NIM(pl.LightningModule):
         self.grid = Grid(schema, int(knots * _KNOT_SHARES[max(map(len, self._terms), default=1)]))
         self.encoder = Encoder(schema, waves, random)
         self.subnets = Subnets(
-            self._maximal, [1 + 2 * waves, *hidden, outputs], len(schema.features), are_logits, random
+            self._maximal,
+            [1 + 2 * waves, *hidden, outputs],
+            len(schema.features),
+            are_logits,
+            random,
         )
         self.register_buffer("centre", torch.zeros(outputs, dtype=torch.float64, device="cpu"))
         self.register_buffer("spread", torch.ones(1, dtype=torch.float64, device="cpu"))
@@ -146,7 +158,9 @@ class NIM(pl.LightningModule):
     def forward(self, rows: Tensor) -> Tensor:
         """`[n, outputs]` the constant plus all terms, from encoded rows."""
         self._require_encoded(rows)
-        return self.centre + self.spread * self._subnet_values(self.grid.locate(rows.double())).sum(0)
+        return self.centre + self.spread * self._subnet_values(self.grid.locate(rows.double())).sum(
+            0
+        )
 
     def predict(self, table: Table) -> Tensor:
         """`[n, outputs]` on the scale that was copied."""
@@ -175,7 +189,9 @@ class NIM(pl.LightningModule):
         sums = self._sums(rows)
         columns = sums.argmax(1)
         if not response.is_classifier or len(response.labels) <= 2:
-            columns = torch.full_like(columns, len(response.labels) - 1 if response.is_classifier else 0)
+            columns = torch.full_like(
+                columns, len(response.labels) - 1 if response.is_classifier else 0
+            )
         return TermContributions(
             schema=self.schema,
             rows=rows,
@@ -183,7 +199,10 @@ class NIM(pl.LightningModule):
             predicted_class=response.decided(sums),
             notes=self._notes(rows),
             terms=self.terms,
-            values=joined((pick(values, columns[block]) for block, values in self._term_values(rows)), len(rows)),
+            values=joined(
+                (pick(values, columns[block]) for block, values in self._term_values(rows)),
+                len(rows),
+            ),
             base_values=self._purify().mean[columns],
             predictions=pick(sums, columns),
             quantity=response.quantity,
@@ -209,16 +228,33 @@ class NIM(pl.LightningModule):
         require_number("tolerance", tolerance, "[0, 1)")
         require_count("max_terms", 1 if max_terms is None else max_terms, 1)
         self._require_trained()
-        recipe = Recipe(seed=self._options.random_state) if self._lessons is None else self._lessons.recipe
+        recipe = (
+            Recipe(seed=self._options.random_state)
+            if self._lessons is None
+            else self._lessons.recipe
+        )
         recipe = recipe if steps is None else replace(recipe, steps=steps)
         with torch.inference_mode(False):
-            lessons = self._lessons if data is None and self._lessons else self._own_lessons(data, recipe)
+            lessons = (
+                self._lessons if data is None and self._lessons else self._own_lessons(data, recipe)
+            )
             pool = lessons.pool.rows.to(self.centre.device)
-            rows = torch.cat([spread_rows(part, _LASSO_ROWS) for part in (pool[: lessons.real], pool[lessons.real :])])
-            kept = lasso_terms(self._covariance(rows).cpu().numpy(), self._terms, tolerance, max_terms)
+            rows = torch.cat(
+                [
+                    spread_rows(part, _LASSO_ROWS)
+                    for part in (pool[: lessons.real], pool[lessons.real :])
+                ]
+            )
+            kept = lasso_terms(
+                self._covariance(rows).cpu().numpy(), self._terms, tolerance, max_terms
+            )
             names = [named(term, self.schema.names) for term in kept]
             pruned = NIM(self.schema, names, len(self.centre), **asdict(self._options))
-            pruned._response, pruned._is_linked, pruned._copied = self._response, self._is_linked, self._copied
+            pruned._response, pruned._is_linked, pruned._copied = (
+                self._response,
+                self._is_linked,
+                self._copied,
+            )
             distil(pruned, lessons, recipe, trainer)
         return pruned.to(self.centre.device)
 
@@ -226,9 +262,20 @@ class NIM(pl.LightningModule):
         heading = f"NIM with {counted(len(self.terms), 'term')}"
         if not self.grid.is_fitted:
             return f"{heading}, not trained"
-        fidelity = "" if self.fidelity is None else f", R² {self.fidelity:.3f} to the model on held-out rows"
-        cells = [(term_name(term), f"{share:.1%}", "") for term, share in islice(self.importance().items(), 10)]
-        return f"{heading}{fidelity}. Share of the variance:\n{table(cells)}" if cells else f"{heading}{fidelity}."
+        fidelity = (
+            ""
+            if self.fidelity is None
+            else f", R² {self.fidelity:.3f} to the model on held-out rows"
+        )
+        cells = [
+            (term_name(term), f"{share:.1%}", "")
+            for term, share in islice(self.importance().items(), 10)
+        ]
+        return (
+            f"{heading}{fidelity}. Share of the variance:\n{table(cells)}"
+            if cells
+            else f"{heading}{fidelity}."
+        )
 
     def on_train_start(self) -> None:
         if not isinstance(loader := self.trainer.train_dataloader, Batches):
@@ -237,7 +284,9 @@ class NIM(pl.LightningModule):
             batches = list(islice(loader or (), _ADAPT_BATCHES))
             rows, targets = (torch.cat([batch[i] for batch in batches]).cpu() for i in (0, 1))
             # Under DDP every process must place its knots alike.
-            rows, targets = (self.trainer.strategy.broadcast(t).to(self.device).double() for t in (rows, targets))
+            rows, targets = (
+                self.trainer.strategy.broadcast(t).to(self.device).double() for t in (rows, targets)
+            )
             self._adapt(rows, losses.target_columns(targets, len(self.centre), self._options.loss))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -262,7 +311,10 @@ class NIM(pl.LightningModule):
     def on_train_epoch_end(self) -> None:
         if self._lessons is not None and not self.trainer.barebones:
             measure(self, self._lessons)
-            measured = {"nim/fidelity": self.fidelity, "nim/shuffled_fidelity": self.shuffled_fidelity}
+            measured = {
+                "nim/fidelity": self.fidelity,
+                "nim/shuffled_fidelity": self.shuffled_fidelity,
+            }
             shown = {name: value for name, value in measured.items() if value is not None}
             self.log_dict(shown, logger=self.logger is not None, sync_dist=True)
 
@@ -291,7 +343,13 @@ class NIM(pl.LightningModule):
         targets = losses.target_columns(batch[1], len(self.centre), self._options.loss)
         loss = losses.loss_of(self(batch[0]), targets, self.spread, self._options.loss)
         if self._trainer is not None and not self.trainer.barebones:
-            self.log(name, loss, logger=self.logger is not None, batch_size=len(targets), sync_dist=not self.training)
+            self.log(
+                name,
+                loss,
+                logger=self.logger is not None,
+                batch_size=len(targets),
+                sync_dist=not self.training,
+            )
         return loss
 
     def _forget_measurements(self) -> None:
@@ -312,20 +370,34 @@ class NIM(pl.LightningModule):
         self.grid.fit(rows)
 
     def _own_lessons(self, data: Table | None, recipe: Recipe) -> Lessons:
-        rows = self.grid.draw(4 * _LASSO_ROWS, stream(recipe.seed, "nodes")) if data is None else self._encode(data)
+        rows = (
+            self.grid.draw(4 * _LASSO_ROWS, stream(recipe.seed, "nodes"))
+            if data is None
+            else self._encode(data)
+        )
         return lessons_from(self._predict, Marginals(self.schema, rows), rows, None, recipe)
 
     def _notes(self, rows: Tensor) -> tuple[str, ...]:
         def names(flags: Tensor) -> str:
-            return listing(name for name, flag in zip(self.schema.names, flags.any(0).tolist(), strict=True) if flag)
+            return listing(
+                name
+                for name, flag in zip(self.schema.names, flags.any(0).tolist(), strict=True)
+                if flag
+            )
 
         grid = self.grid
         notes = (
-            [] if self.fidelity is None else [f"The copy's R² to the model on held-out rows is {self.fidelity:.3f}."]
+            []
+            if self.fidelity is None
+            else [f"The copy's R² to the model on held-out rows is {self.fidelity:.3f}."]
         )
-        is_outside = (rows < grid.knots[:, 0]) | (rows > grid.knots.gather(1, grid.counts[:, None] - 1)[:, 0])
+        is_outside = (rows < grid.knots[:, 0]) | (
+            rows > grid.knots.gather(1, grid.counts[:, None] - 1)[:, 0]
+        )
         if unseen := names(is_outside & grid.is_category):
-            notes.append(f"The copy has learnt nothing of the unseen levels in {unseen}, and reads them as gaps.")
+            notes.append(
+                f"The copy has learnt nothing of the unseen levels in {unseen}, and reads them as gaps."
+            )
         if beyond := names(is_outside & ~grid.is_category):
             notes.append(f"The copy is flat beyond the data's range, which is left in {beyond}.")
         return tuple(notes)
@@ -337,18 +409,24 @@ class NIM(pl.LightningModule):
     def _require_encoded(self, rows: Tensor) -> None:
         if rows.ndim != 2 or rows.shape[1] != len(self.schema.features):
             shape = f"[rows, {len(self.schema.features)}]"
-            raise InputError(f"This NIM takes {shape}, not {list(rows.shape)}. Make the rows with `schema.encode`.")
+            raise InputError(
+                f"This NIM takes {shape}, not {list(rows.shape)}. Make the rows with `schema.encode`."
+            )
 
     def _require_trained(self) -> None:
         if not self.grid.is_fitted:
-            raise InputError("This NIM is not trained. Fit it with a Trainer, or get one from `MetaANOVA.fit`.")
+            raise InputError(
+                "This NIM is not trained. Fit it with a Trainer, or get one from `MetaANOVA.fit`."
+            )
 
     def _subnet_values(self, positions: Tensor) -> Tensor:
         values: Tensor = self.subnets(self.encoder(positions, self.grid.counts))
         return values
 
     def _blocks(self, count: int, factor: int = 1) -> list[slice]:
-        size = max(64, factor * _PREDICT_CELLS // max(len(self._maximal), len(self.schema.features)))
+        size = max(
+            64, factor * _PREDICT_CELLS // max(len(self._maximal), len(self.schema.features))
+        )
         return list(blocks_of(count, size))
 
     @torch.no_grad()
@@ -372,7 +450,10 @@ class NIM(pl.LightningModule):
         """`[terms, terms]` on the rows, summed over the outputs."""
         products, sums = rows.new_zeros(()), rows.new_zeros(())
         for _, values in self._term_values(rows):
-            products, sums = products + torch.einsum("rak,rbk->ab", values, values), sums + values.sum(0)
+            products, sums = (
+                products + torch.einsum("rak,rbk->ab", values, values),
+                sums + values.sum(0),
+            )
         return (products - sums @ sums.T / len(rows)) / len(rows)
 
     @torch.no_grad()
@@ -385,7 +466,10 @@ class NIM(pl.LightningModule):
             nodes = torch.arange(max(sizes), device=self.centre.device).double()
             encodings = self.encoder(nodes[:, None].expand(-1, len(sizes)), self.grid.counts)
             mass = [self.grid.mass[j, :size] for j, size in enumerate(sizes)]
-            self._purified = (state, Purified(self._maximal, _OnGrid(self, encodings, sizes), mass, self.centre))
+            self._purified = (
+                state,
+                Purified(self._maximal, _OnGrid(self, encodings, sizes), mass, self.centre),
+            )
         return self._purified[1]
 
 
@@ -398,17 +482,25 @@ class _OnGrid:
 
     @torch.no_grad()
     def __call__(self, subnet: int) -> Tensor:
-        return self._spread * self._subnets.on_grid(subnet, [self._encodings[j] for j in self._terms[subnet]])
+        return self._spread * self._subnets.on_grid(
+            subnet, [self._encodings[j] for j in self._terms[subnet]]
+        )
 
 
 def copyable(schema: Schema, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
     """The screened terms that a NIM can hold, with a warning about the others."""
     if too_large := [term_name(term) for term in terms if not _fits_grid(schema, term)]:
-        warnings.warn(f"The copy leaves out terms that have too many levels: {listing(too_large)}.", stacklevel=4)
+        warnings.warn(
+            f"The copy leaves out terms that have too many levels: {listing(too_large)}.",
+            stacklevel=4,
+        )
     return [term for term in terms if _fits_grid(schema, term)]
 
 
 def _fits_grid(schema: Schema, term: NamedTerm, knots: int = 128) -> bool:
     """Whether a term has few enough combinations of levels to be purified."""
     features = [schema.features[schema.names.index(name)] for name in term]
-    return math.prod(len(f.levels or ()) or knots * _KNOT_SHARES[len(term)] for f in features) <= MAX_GRID_CELLS
+    return (
+        math.prod(len(f.levels or ()) or knots * _KNOT_SHARES[len(term)] for f in features)
+        <= MAX_GRID_CELLS
+    )

@@ -10,10 +10,23 @@ from torch import Tensor, nn
 
 from xai_torch.anova.terms import MAX_ORDER, Term, closure, subsets
 from xai_torch.errors import InputError, ModelError, require_choice, require_count
-from xai_torch.models.callables import PinnedStatistics, Select, eval_mode, tensor_calls, uncompiled, undistributed
+from xai_torch.models.callables import (
+    PinnedStatistics,
+    Select,
+    eval_mode,
+    tensor_calls,
+    uncompiled,
+    undistributed,
+)
 from xai_torch.models.concepts import ConceptBottleneck
 from xai_torch.models.outputs import KINDS
-from xai_torch.tables.layouts import Table, TensorLayout, require_equal_rows, require_two_axes, tensor_parts
+from xai_torch.tables.layouts import (
+    Table,
+    TensorLayout,
+    require_equal_rows,
+    require_two_axes,
+    tensor_parts,
+)
 
 
 def interaction_strength(
@@ -42,9 +55,13 @@ def interaction_strength(
     if isinstance(plain := uncompiled(model), ConceptBottleneck):
         model, batch = plain.head, plain._read(batch)
     if (parts := tensor_parts(batch)) is None:
-        raise InputError(f"`batch` is the tensor, or the tensors, that the model takes, not a {type(batch).__name__}.")
+        raise InputError(
+            f"`batch` is the tensor, or the tensors, that the model takes, not a {type(batch).__name__}."
+        )
     if not callable(model):
-        raise InputError(f"A {type(model).__name__} has no gradients. Pass a torch module or a function of tensors.")
+        raise InputError(
+            f"A {type(model).__name__} has no gradients. Pass a torch module or a function of tensors."
+        )
     if isinstance(batch, Tensor) and batch.ndim < 2:
         require_two_axes(batch.shape)
     require_equal_rows(parts)
@@ -52,20 +69,35 @@ def interaction_strength(
     layout, model = TensorLayout.of(batch, parts), undistributed(model)
     wanted = _checked(terms, layout.width)
     sets = [(), *closure(wanted)]
-    with eval_mode(model) if isinstance(model, nn.Module) else nullcontext(), PinnedStatistics(model):
+    with (
+        eval_mode(model) if isinstance(model, nn.Module) else nullcontext(),
+        PinnedStatistics(model),
+    ):
         raw = tensor_calls(model, layout, select)[0](model, _hybrids(batch, parts, sets))
     if raw.ndim not in (1, 2) or len(raw) != len(sets) * len(parts[0]):
-        raise ModelError(f"The model gave the shape {list(raw.shape)}. It must give [rows] or [rows, outputs].")
+        raise ModelError(
+            f"The model gave the shape {list(raw.shape)}. It must give [rows] or [rows, outputs]."
+        )
     # Differences of half-precision numbers would be rounded again.
-    raw = raw.to(torch.promote_types(raw.dtype, torch.float32)).reshape(len(sets), len(parts[0]), -1)
+    raw = raw.to(torch.promote_types(raw.dtype, torch.float32)).reshape(
+        len(sets), len(parts[0]), -1
+    )
     if raw.shape[2] > 1 and output in (None, "logit", "probability"):
         raw = raw - raw.mean(2, keepdim=True)
     if target is not None:
         require_count("target, an output's index,", target, 0, raw.shape[2] - 1)
         raw = raw[..., target, None]
     outputs = {features: raw[number] for number, features in enumerate(sets)}
-    mixed = (torch.stack([(-1) ** len(part) * outputs[part] for part in subsets(term)]).sum(0) for term in wanted)
-    return torch.stack([own.square().sum(1).mean() / 2 ** len(term) for term, own in zip(wanted, mixed, strict=True)])
+    mixed = (
+        torch.stack([(-1) ** len(part) * outputs[part] for part in subsets(term)]).sum(0)
+        for term in wanted
+    )
+    return torch.stack(
+        [
+            own.square().sum(1).mean() / 2 ** len(term)
+            for term, own in zip(wanted, mixed, strict=True)
+        ]
+    )
 
 
 def _hybrids(batch: Table, parts: list[Tensor], sets: list[Term]) -> Table:
@@ -85,8 +117,14 @@ def _hybrids(batch: Table, parts: list[Tensor], sets: list[Term]) -> Table:
 
 
 def _checked(terms: Any, width: int) -> list[Term]:
-    if not isinstance(terms, Sequence) or not terms or not all(isinstance(term, tuple | list) for term in terms):
-        raise InputError(f"`terms` is a list of tuples of column indices, such as [(0, 1)], not {terms!r}.")
+    if (
+        not isinstance(terms, Sequence)
+        or not terms
+        or not all(isinstance(term, tuple | list) for term in terms)
+    ):
+        raise InputError(
+            f"`terms` is a list of tuples of column indices, such as [(0, 1)], not {terms!r}."
+        )
     for term in terms:
         if not all(isinstance(j, Integral) and 0 <= int(j) < width for j in term):
             raise InputError(f"The term {term!r} must hold column indices from 0 to {width - 1}.")

@@ -22,7 +22,11 @@ class Purified:
     """
 
     def __init__(
-        self, subnets: Sequence[Term], on_grid: Callable[[int], Tensor], mass: Sequence[Tensor], mean: Tensor
+        self,
+        subnets: Sequence[Term],
+        on_grid: Callable[[int], Tensor],
+        mass: Sequence[Tensor],
+        mean: Tensor,
     ) -> None:
         self._subnets, self._on_grid, self._mass = subnets, on_grid, mass
         # A subnet's own term is what remains of it, so only the smaller parts are stored.
@@ -36,7 +40,9 @@ class Purified:
             for term, table in parts.items():
                 self._tables[term] = self._tables.get(term, 0) + table
         self.mean = self._tables.pop(())
-        self.variances |= {term: self._variance(table, term) for term, table in self._tables.items()}
+        self.variances |= {
+            term: self._variance(table, term) for term, table in self._tables.items()
+        }
 
     def table(self, term: Term) -> Tensor:
         """`[*nodes, outputs]` a term on the grid."""
@@ -46,9 +52,13 @@ class Purified:
 
     def values(self, positions: Tensor, subnet_values: Tensor) -> dict[Term, Tensor]:
         """Each term's `[rows, outputs]`. With `mean` they add up to the subnets' `[subnets, rows, outputs]`."""
-        values = {term: _interpolate(table, positions, term) for term, table in self._tables.items()}
+        values = {
+            term: _interpolate(table, positions, term) for term, table in self._tables.items()
+        }
         for number, (features, parts) in enumerate(zip(self._subnets, self._parts, strict=True)):
-            values[features] = subnet_values[number] - sum(_interpolate(t, positions, u) for u, t in parts.items())
+            values[features] = subnet_values[number] - sum(
+                _interpolate(t, positions, u) for u, t in parts.items()
+            )
         return values
 
     def _split(self, values: Tensor, features: Term) -> dict[Term, Tensor]:

@@ -38,7 +38,14 @@ class TermContributions(LocalResult):
     def _frame(self) -> pd.DataFrame:
         rows = np.repeat(np.arange(len(self)), len(self.terms))
         values = self.values.cpu().numpy().ravel()
-        return pd.DataFrame({"row": rows, "term": self.terms * len(self), "target": self.target[rows], "value": values})
+        return pd.DataFrame(
+            {
+                "row": rows,
+                "term": self.terms * len(self),
+                "target": self.target[rows],
+                "value": values,
+            }
+        )
 
 
 def largest_terms(row: TermContributions, most: int) -> list[tuple[str, float, float]]:

@@ -16,7 +16,9 @@ _ROUGH_SAMPLES = 100
 _DATA_ROWS, _LEAST_GROWTH, _MOST_GROWTH, _MOST_CELLS = 200, 8, 500, 2**22
 
 
-def sufficient_secants(draw: Callable[[int], Secants], data: Tensor, samples: int) -> tuple[Secants, list[str]]:
+def sufficient_secants(
+    draw: Callable[[int], Secants], data: Tensor, samples: int
+) -> tuple[Secants, list[str]]:
     """Secants of at least `samples` draws, and of more until the model's variance rests on enough of them.
 
     Args:
@@ -30,7 +32,9 @@ def sufficient_secants(draw: Callable[[int], Secants], data: Tensor, samples: in
     if samples < _ROUGH_SAMPLES:
         return secants, []
     evaluator, rows = secants.evaluator, spread_rows(data, _DATA_ROWS * samples)
-    on_data = _kurtosis(evaluator.map(lambda units: secants.response(evaluator.outputs(rows[units])), len(rows)))
+    on_data = _kurtosis(
+        evaluator.map(lambda units: secants.response(evaluator.outputs(rows[units])), len(rows))
+    )
     wanted = min(_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * samples)
     cells = data.shape[1] * len(secants.response.labels)
     most = min(_MOST_GROWTH * samples, max(_LEAST_GROWTH * samples, _MOST_CELLS // cells))

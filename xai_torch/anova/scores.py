@@ -26,10 +26,13 @@ class Scores:
     def higher_order(self, terms: Sequence[Term]) -> Tensor:
         """`E Var(D f | the term's features)`: 0 exactly when no term strictly contains this one."""
         return self._mean_square(
-            lambda block: (self._differences(block, 0) - self._differences(block, 1)) / 2**0.5, terms
+            lambda block: (self._differences(block, 0) - self._differences(block, 1)) / 2**0.5,
+            terms,
         )
 
-    def _mean_square(self, values_of: Callable[[Sequence[Term]], Tensor], terms: Sequence[Term]) -> Tensor:
+    def _mean_square(
+        self, values_of: Callable[[Sequence[Term]], Tensor], terms: Sequence[Term]
+    ) -> Tensor:
         secants, samples = self.secants, len(self.secants.spread)
         size = max(1, _BLOCK_CELLS // (samples * len(secants.response.labels)))
         scores = secants.spread.new_empty(len(terms), 2)

@@ -17,8 +17,15 @@ _LEAST_SHARE = 1e-8
 class _Hybrids:
     """Outputs on `rows` with a set of features taken from `donors`, each set evaluated once."""
 
-    def __init__(self, evaluator: Evaluator, response: Response, rows: Tensor, donors: Tensor) -> None:
-        self._evaluator, self._response, self._rows, self._donors = evaluator, response, rows, donors
+    def __init__(
+        self, evaluator: Evaluator, response: Response, rows: Tensor, donors: Tensor
+    ) -> None:
+        self._evaluator, self._response, self._rows, self._donors = (
+            evaluator,
+            response,
+            rows,
+            donors,
+        )
         self.cache: dict[Term, Tensor] = {}
         self.remember([()])
 
@@ -28,13 +35,22 @@ class _Hybrids:
         return torch.stack([self._difference(term, ()) / 2 ** (len(term) / 2) for term in terms])
 
     def remember(self, sets: Iterable[Term]) -> None:
-        if not (new := [features for features in dict.fromkeys(sets) if features not in self.cache]):
+        if not (
+            new := [features for features in dict.fromkeys(sets) if features not in self.cache]
+        ):
             return
         used = self._evaluator.box.core.used_features
-        same = {features: features if used is None else tuple(filter(used.__contains__, features)) for features in new}
-        needed = [features for features in dict.fromkeys(same.values()) if features not in self.cache]
+        same = {
+            features: features if used is None else tuple(filter(used.__contains__, features))
+            for features in new
+        }
+        needed = [
+            features for features in dict.fromkeys(same.values()) if features not in self.cache
+        ]
         outputs = self.outputs(needed)
-        found = self.cache | {features: outputs[number].clone() for number, features in enumerate(needed)}
+        found = self.cache | {
+            features: outputs[number].clone() for number, features in enumerate(needed)
+        }
         self.cache |= {features: found[own] for features, own in same.items()}
 
     def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
@@ -49,7 +65,9 @@ class _Hybrids:
             mixed = torch.where(masks[units, None], self._donors[chosen], self._rows[chosen])
             return self._response(self._evaluator.outputs(mixed))
 
-        return self._evaluator.map(step, len(sets), len(self._rows) if samples is None else samples.shape[1])
+        return self._evaluator.map(
+            step, len(sets), len(self._rows) if samples is None else samples.shape[1]
+        )
 
     def _difference(self, term: Term, swapped: Term) -> Tensor:
         # Nested differences are exactly 0 for a feature that the model ignores.
@@ -73,8 +91,12 @@ class Secants:
         outputs = torch.stack([context.cache[()] for context in self._contexts])
         # Measured from one output, a constant model has a variance of exactly 0.
         shifted, count = outputs - outputs[0, 0], 2 * len(x)
-        self.spread = (shifted - shifted.mean((0, 1))).square().sum(-1).mean(0) * count / (count - 1)
-        self.last_digit = float(self.share((evaluator.box.outputs.epsilon * outputs).square().sum(-1).mean()))
+        self.spread = (
+            (shifted - shifted.mean((0, 1))).square().sum(-1).mean(0) * count / (count - 1)
+        )
+        self.last_digit = float(
+            self.share((evaluator.box.outputs.epsilon * outputs).square().sum(-1).mean())
+        )
         self.rounding = max(_LEAST_SHARE, 16 * self.last_digit)
 
     def __call__(self, terms: Sequence[Term], context: int) -> Tensor:
@@ -91,11 +113,15 @@ class Secants:
         """
         hybrids = self._contexts[0]
         hybrids.remember(group for block in blocks for group in block)
-        first, second = (torch.stack([hybrids.cache[block[side]] for block in blocks]) for side in (0, 1))
+        first, second = (
+            torch.stack([hybrids.cache[block[side]] for block in blocks]) for side in (0, 1)
+        )
         additive = first + (second - hybrids.cache[()])
         if samples is not None:
             additive = additive.gather(1, samples[..., None].expand(-1, -1, additive.shape[2]))
-        return self.share((hybrids.outputs([a + b for a, b in blocks], samples) - additive).square().sum(-1) / 4)
+        return self.share(
+            (hybrids.outputs([a + b for a, b in blocks], samples) - additive).square().sum(-1) / 4
+        )
 
     @property
     def outputs(self) -> Tensor:

@@ -66,14 +66,18 @@ class Search:
         passed.sort(key=lambda term: -self.measured[term][0])
         if len(passed) > cap:
             order = len(passed[0])
-            self.notes.append(f"{len(passed):,} terms of order {order} passed, and the {cap:,} strongest were kept.")
+            self.notes.append(
+                f"{len(passed):,} terms of order {order} passed, and the {cap:,} strongest were kept."
+            )
         self.kept.update(passed[:cap])
         return passed[:cap]
 
     def _passes(self, term: Term, score: float) -> bool:
         if self.selection.is_adaptive and len(term) > 2:
             return score > self._adaptive_threshold(term)
-        return score > self.selection.threshold or (self.selection.rule == "relative" and len(term) > 1)
+        return score > self.selection.threshold or (
+            self.selection.rule == "relative" and len(term) > 1
+        )
 
     def _adaptive_threshold(self, term: Term) -> float:
         weakest = min(self.measured[part][0] for part in combinations(term, len(term) - 1))
@@ -82,7 +86,9 @@ class Search:
     def _is_called_for(self, term: Term) -> bool:
         """No term can score more than the higher-order score of any of its parts."""
         parts = (self.measured[part] for part in combinations(term, len(term) - 1))
-        return min(higher + 2 * error for _, _, higher, error in parts) > self._adaptive_threshold(term)
+        return min(higher + 2 * error for _, _, higher, error in parts) > self._adaptive_threshold(
+            term
+        )
 
     def _measure(self, terms: list[Term]) -> Tensor:
         total = self.scores.total(terms)
@@ -100,7 +106,10 @@ class Search:
         selection, order = self.selection, len(kept[0]) + 1
         if selection.rule == "relative":
             # In an additive model even the largest is rounding error.
-            least = max(selection.tau * max(self.measured[term][2] for term in kept), self.scores.secants.rounding)
+            least = max(
+                selection.tau * max(self.measured[term][2] for term in kept),
+                self.scores.secants.rounding,
+            )
             candidates = extensions([term for term in kept if self.measured[term][2] > least])
         elif order == 2 and self._uses_groups(len(kept)):
             candidates = self._pairs_among(kept)
@@ -113,7 +122,11 @@ class Search:
                 f"Only the {MAX_CANDIDATES:,} likeliest of {len(candidates):,} terms of order {order} were tested."
             )
             # No term can score more than the higher-order score of any of its parts.
-            candidates.sort(key=lambda term: -min(self.measured[part][2] for part in combinations(term, order - 1)))
+            candidates.sort(
+                key=lambda term: (
+                    -min(self.measured[part][2] for part in combinations(term, order - 1))
+                )
+            )
         return sorted(candidates[:MAX_CANDIDATES])
 
     def _uses_groups(self, features: int) -> bool:
@@ -124,12 +137,20 @@ class Search:
         threshold = self.selection.threshold
         bounds = {term: self.measured[term][2] + 2 * self.measured[term][3] for term in kept}
         # In this order the strong pairs share a few blocks, and the others drop out early.
-        interacting = sorted((term for term in kept if bounds[term] > threshold), key=lambda term: -bounds[term])
+        interacting = sorted(
+            (term for term in kept if bounds[term] > threshold), key=lambda term: -bounds[term]
+        )
         if self._uses_groups(len(interacting)):
-            pairs, is_complete = likely_pairs(self.scores.secants, [j for (j,) in interacting], threshold)
+            pairs, is_complete = likely_pairs(
+                self.scores.secants, [j for (j,) in interacting], threshold
+            )
         else:
             pairs, is_complete = extensions(interacting), True
-        self.notes.append(f"Group tests left {len(pairs):,} of {comb(len(kept), 2):,} pairs to be tested one by one.")
+        self.notes.append(
+            f"Group tests left {len(pairs):,} of {comb(len(kept), 2):,} pairs to be tested one by one."
+        )
         if not is_complete:
-            self.notes.append(f"They followed only the {MAX_BLOCKS:,} likeliest blocks, so weak pairs may be missing.")
+            self.notes.append(
+                f"They followed only the {MAX_BLOCKS:,} likeliest blocks, so weak pairs may be missing."
+            )
         return pairs

@@ -48,12 +48,17 @@ def screen_words(
     else:
         words, paired = sorted(order[:_WORDS].tolist()), min(d, _PAIRED_WORDS)
         each = 1 + len(words) + comb(paired, 2)
-        counts = max(_LEAST_CONTEXTS, (budget - budget // _VARIANCE_SHARE) // each), max(64, budget // _VARIANCE_SHARE)
+        counts = (
+            max(_LEAST_CONTEXTS, (budget - budget // _VARIANCE_SHARE) // each),
+            max(64, budget // _VARIANCE_SHARE),
+        )
         contexts, others = (onto(random.random((count, d)) < 0.5, order) for count in counts)
     terms: list[Term] = [(j,) for j in words]
     singles = _differences(score, contexts, terms)
     # A word whose effect is the same in every context is in no pair.
-    likeliest = sorted(words[i] for i in singles.var(1).argsort(descending=True, stable=True)[:paired].tolist())
+    likeliest = sorted(
+        words[i] for i in singles.var(1).argsort(descending=True, stable=True)[:paired].tolist()
+    )
     terms += combinations(likeliest, 2)
     differences = torch.cat([singles, _differences(score, contexts, terms[len(words) :])])
     halves = differences / differences.new_tensor([2 ** len(term) for term in terms])[:, None]
@@ -102,7 +107,9 @@ def _differences(score: Score, contexts: Tensor, terms: Sequence[Term]) -> Tenso
 def _squared_deviations(values: Tensor, is_exact: bool) -> Tensor:
     """Their mean over the last axis is the variance."""
     shifted, count = values - values[..., :1], values.shape[-1]
-    return (shifted - shifted.mean(-1, keepdim=True)) ** 2 * (1 if is_exact else count / (count - 1))
+    return (shifted - shifted.mean(-1, keepdim=True)) ** 2 * (
+        1 if is_exact else count / (count - 1)
+    )
 
 
 def _shares(squares: Tensor, spread: Tensor, is_exact: bool) -> tuple[Tensor, Tensor]:

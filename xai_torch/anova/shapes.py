@@ -39,14 +39,20 @@ class Shape:
     def quantile_nodes(self, axis: int, shares: NDArray[np.float64]) -> NDArray[np.intp]:
         """The knots below which these shares of a feature's present values lie."""
         mass = self.mass[axis][:-1]
-        return np.asarray(np.searchsorted(np.cumsum(mass), shares * mass.sum()).clip(max=len(mass) - 1))
+        return np.asarray(
+            np.searchsorted(np.cumsum(mass), shares * mass.sum()).clip(max=len(mass) - 1)
+        )
 
     def smoothed(self, width: float) -> "Shape":
         """Numbers get a local linear fit, under a Gaussian whose deviation is the share `width` of the data."""
         values = self.values
-        for axis, (feature, knots, mass) in enumerate(zip(self.features, self.knots, self.mass, strict=True)):
+        for axis, (feature, knots, mass) in enumerate(
+            zip(self.features, self.knots, self.mass, strict=True)
+        ):
             if width and feature.levels is None and len(knots) > _FEW_KNOTS:
-                values = np.moveaxis(np.tensordot(_smoother(knots, mass[:-1], width), values, (1, axis)), 0, axis)
+                values = np.moveaxis(
+                    np.tensordot(_smoother(knots, mass[:-1], width), values, (1, axis)), 0, axis
+                )
         return replace(self, values=values)
 
 
@@ -69,16 +75,22 @@ def shape_of(nim: "NIM", name: NamedTerm, target: Any = None) -> Shape:
     )
 
 
-def _smoother(knots: NDArray[np.float64], mass: NDArray[np.float64], width: float) -> NDArray[np.float64]:
+def _smoother(
+    knots: NDArray[np.float64], mass: NDArray[np.float64], width: float
+) -> NDArray[np.float64]:
     """`[nodes, nodes]` weights that keep a straight line as it is, and the gap's node too."""
     rank = (np.cumsum(mass) - mass / 2) / mass.sum()
     # Where one value holds most rows, the others share a sliver of the ranks, and a step among them would be lost.
-    distance = np.maximum(*(np.abs(own[:, None] - own) for own in (rank, np.linspace(0, 1, len(knots)))))
+    distance = np.maximum(
+        *(np.abs(own[:, None] - own) for own in (rank, np.linspace(0, 1, len(knots))))
+    )
     weights = mass * np.exp(-0.5 * (distance / width) ** 2)
     weights /= weights.sum(1, keepdims=True)
     offsets = knots - knots[:, None]
     mean = (weights * offsets).sum(1, keepdims=True)
     variance = (weights * (offsets - mean) ** 2).sum(1, keepdims=True)
     smoother = np.eye(len(knots) + 1)
-    smoother[:-1, :-1] = weights - weights * (offsets - mean) * mean / np.where(variance > 0, variance, np.inf)
+    smoother[:-1, :-1] = weights - weights * (offsets - mean) * mean / np.where(
+        variance > 0, variance, np.inf
+    )
     return smoother

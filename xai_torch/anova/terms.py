@@ -41,7 +41,9 @@ def subsets(term: Term) -> list[Term]:
 
 def closure(terms: Iterable[Term]) -> list[Term]:
     """The terms with all their parts, by order."""
-    return sorted({part for term in terms for part in subsets(term)[1:]}, key=lambda term: (len(term), term))
+    return sorted(
+        {part for term in terms for part in subsets(term)[1:]}, key=lambda term: (len(term), term)
+    )
 
 
 def maximal(terms: Sequence[Term]) -> list[Term]:

@@ -42,12 +42,19 @@ class WordSurrogate:
         from sklearn.linear_model import LogisticRegression  # It takes a second to import
 
         assert outputs.classes is not None
-        self._model, self._outputs, self.terms, self.classes = model, outputs, terms, outputs.classes
+        self._model, self._outputs, self.terms, self.classes = (
+            model,
+            outputs,
+            terms,
+            outputs.classes,
+        )
         present, targets = self._present(texts), outputs.probabilities(raw).cpu().numpy()[~is_held]
         # Each sentence once for each class, weighted by its probability, is the cross-entropy to those probabilities.
         copies = sparse.vstack([present[~is_held]] * len(self.classes))
         labels = np.repeat(np.arange(len(self.classes)), len(targets))
-        fitted = LogisticRegression(C=1 / ridge, max_iter=1000).fit(copies, labels, sample_weight=targets.T.ravel())
+        fitted = LogisticRegression(C=1 / ridge, max_iter=1000).fit(
+            copies, labels, sample_weight=targets.T.ravel()
+        )
         self.weights, self.bias = raw.new_tensor(fitted.coef_.T), raw.new_tensor(fitted.intercept_)
         self._support = present.sum(0).astype(np.int64)
         agrees = (outputs.top_class(self._logits(present)) == outputs.top_class(raw)).cpu().numpy()
@@ -67,8 +74,12 @@ class WordSurrogate:
             "term": [term for term in self.terms for _ in range(k)],
             "target": np.tile(self.classes[-k:], len(self.terms)),
         }
-        frame = pd.DataFrame(columns).assign(weight=self.weights.cpu().numpy().ravel(), support=self._support.repeat(k))
-        return frame.sort_values("weight", key=lambda own: -own.abs(), kind="stable", ignore_index=True)
+        frame = pd.DataFrame(columns).assign(
+            weight=self.weights.cpu().numpy().ravel(), support=self._support.repeat(k)
+        )
+        return frame.sort_values(
+            "weight", key=lambda own: -own.abs(), kind="stable", ignore_index=True
+        )
 
     def __repr__(self) -> str:
         fidelity = (
@@ -77,21 +88,32 @@ class WordSurrogate:
             else f" It gives the model's class on {self.fidelity:.1%} of held-out sentences."
         )
         lines = self.to_frame().head(_PRINTED_TERMS).to_numpy()
-        cells = [(term_name(term), number(weight, signed=True), f"for {target}") for term, target, weight, _ in lines]
-        return (
-            f"A logistic copy with {counted(len(self.terms), 'term')}.{fidelity} Its largest weights:\n{table(cells)}"
-        )
+        cells = [
+            (term_name(term), number(weight, signed=True), f"for {target}")
+            for term, target, weight, _ in lines
+        ]
+        return f"A logistic copy with {counted(len(self.terms), 'term')}.{fidelity} Its largest weights:\n{table(cells)}"
 
     def _logits(self, present: Any) -> Tensor:
         return self.bias + self.bias.new_tensor(present @ self.weights.cpu().numpy())
 
     def _present(self, texts: Sequence[Words]) -> Any:
         """`[texts, terms]`, sparse."""
-        place = {word: j for j, word in enumerate(dict.fromkeys(word for term in self.terms for word in term))}
+        place = {
+            word: j
+            for j, word in enumerate(dict.fromkeys(word for term in self.terms for word in term))
+        }
         cells = np.array(
-            [(i, place[word]) for i, own in enumerate(texts) for word in {*folded(own)} & place.keys()], int
+            [
+                (i, place[word])
+                for i, own in enumerate(texts)
+                for word in {*folded(own)} & place.keys()
+            ],
+            int,
         )
-        words = sparse.csc_array((np.ones(len(cells)), cells.reshape(-1, 2).T), (len(texts), len(place)))
+        words = sparse.csc_array(
+            (np.ones(len(cells)), cells.reshape(-1, 2).T), (len(texts), len(place))
+        )
         first, last = ([place[term[side]] for term in self.terms] for side in (0, -1))
         return (words[:, first] * words[:, last]).tocsr()
 
@@ -101,8 +123,12 @@ def folded(words: Words) -> list[str]:
 
 
 def texts_of(model: TextModel, sentences: Iterable[str]) -> list[Words]:
-    if isinstance(sentences, str | bytes | pd.DataFrame | dict) or not isinstance(sentences, Iterable):
-        raise InputError(f"Pass the sentences as a list or a column of strings, not as a {type(sentences).__name__}.")
+    if isinstance(sentences, str | bytes | pd.DataFrame | dict) or not isinstance(
+        sentences, Iterable
+    ):
+        raise InputError(
+            f"Pass the sentences as a list or a column of strings, not as a {type(sentences).__name__}."
+        )
     texts = []
     for row, sentence in enumerate(sentences):
         try:

@@ -16,7 +16,13 @@ def assumptions(
     order: int | None,
     local: dict[str, LocalResult],
 ) -> dict[str, list[str]]:
-    sentences = {"Model and data": ["Every finding describes the model, not causes in the world.", *box.notes, *notes]}
+    sentences = {
+        "Model and data": [
+            "Every finding describes the model, not causes in the world.",
+            *box.notes,
+            *notes,
+        ]
+    }
     if screening is not None:
         sentences["Terms and the glass-box copy"] = [
             f"Terms decompose {screening.quantity}, with each feature drawn on its own from the data. A term is kept "

@@ -60,11 +60,17 @@ class ExplainCallback(pl.Callback):
     ) -> None:
         require_count("every_n_epochs", every_n_epochs, 1)
         if not (module is None or callable(module)):
-            raise InputError("`module` is a function of the trained module, such as `lambda task: task.net`.")
+            raise InputError(
+                "`module` is a function of the trained module, such as `lambda task: task.net`."
+            )
         self._data, self._every, self._rows, self._module = data, every_n_epochs, rows, module
         self._wrapping: dict[str, Any] = {"output": output, "classes": classes, "select": select}
         self._wrapping |= {"categorical": categorical, "one_hot": one_hot}
-        self._shared: dict[str, Any] = {"target": target, "random_state": random_state, "progress": False}
+        self._shared: dict[str, Any] = {
+            "target": target,
+            "random_state": random_state,
+            "progress": False,
+        }
         self._samples, self._background, self._budget = samples, background, budget
         self._followed: set[NamedTerm] = set()
         self._is_checked = False
@@ -72,7 +78,9 @@ class ExplainCallback(pl.Callback):
     def log(self, model: Any, writer: Any, step: int) -> None:
         """Write one point of each curve to a `SummaryWriter`. Of several processes, one calls this."""
         if not hasattr(writer, "add_image"):
-            raise InputError(f"`writer` is a TensorBoard SummaryWriter, not a {type(writer).__name__}.")
+            raise InputError(
+                f"`writer` is a TensorBoard SummaryWriter, not a {type(writer).__name__}."
+            )
         with _no_trace_left(model):
             anova, shap, rows = self._explainers(model)
             screening, attribution = anova.screen(), shap.explain(rows)
@@ -81,7 +89,9 @@ class ExplainCallback(pl.Callback):
             scores = dict(zip(screening.candidates, screening.scores.tolist(), strict=True))
             if untested := sorted(self._followed - scores.keys()):
                 scores |= zip(untested, anova.score(untested).tolist(), strict=True)
-        training.write_step(writer, step, screening, {term: scores[term] for term in self._followed}, attribution)
+        training.write_step(
+            writer, step, screening, {term: scores[term] for term in self._followed}, attribution
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning gives every callback its module's `log`, which would hide the one above.
@@ -90,11 +100,18 @@ class ExplainCallback(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
-            raise InputError("ExplainCallback needs the whole model in one process. Use it with DDP, not with shards.")
+            raise InputError(
+                "ExplainCallback needs the whole model in one process. Use it with DDP, not with shards."
+            )
         if stage == "fit" and trainer.is_global_zero and not _boards(trainer):
-            warnings.warn("ExplainCallback logs nothing, as the Trainer has no TensorBoardLogger.", stacklevel=2)
+            warnings.warn(
+                "ExplainCallback logs nothing, as the Trainer has no TensorBoardLogger.",
+                stacklevel=2,
+            )
 
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
+    ) -> None:
         # A mistake should show now, not after hours. Before a first batch, lazy layers have no weights.
         if not self._is_checked:
             with _no_trace_left(pl_module):
@@ -102,11 +119,17 @@ class ExplainCallback(pl.Callback):
             self._is_checked = True
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero and (trainer.current_epoch + 1) % self._every == 0 and (boards := _boards(trainer)):
+        if (
+            trainer.is_global_zero
+            and (trainer.current_epoch + 1) % self._every == 0
+            and (boards := _boards(trainer))
+        ):
             try:
                 self.log(pl_module, boards[0].experiment, trainer.global_step)
             except (ModelError, torch.OutOfMemoryError) as error:
-                warnings.warn(f"ExplainCallback skipped epoch {trainer.current_epoch}. {error}", stacklevel=2)
+                warnings.warn(
+                    f"ExplainCallback skipped epoch {trainer.current_epoch}. {error}", stacklevel=2
+                )
 
     def _explainers(self, trained: Any) -> tuple[MetaANOVA, LogicSHAP, Table]:
         model = uncompiled((self._module or _explained_part)(uncompiled(trained)))
@@ -116,7 +139,11 @@ class ExplainCallback(pl.Callback):
         rows = take_rows(data, first) if self._rows is None else in_concepts(model, self._rows)
         require_count("The number of `rows`", len(encode(box, rows)), 0, MAX_ROWS)
         anova = MetaANOVA(box, data, samples=self._samples, **self._shared)
-        return anova, LogicSHAP(box, data, background=self._background, budget=self._budget, **self._shared), rows
+        return (
+            anova,
+            LogicSHAP(box, data, background=self._background, budget=self._budget, **self._shared),
+            rows,
+        )
 
 
 def _boards(trainer: pl.Trainer) -> list[TensorBoardLogger]:
@@ -134,7 +161,11 @@ def _explained_part(trained: Any) -> Any:
 def _no_trace_left(model: Any) -> Iterator[None]:
     """Undoes what even a pass in eval mode can change: generators, and buffers such as a quantiser's ranges."""
     module = model if isinstance(model, nn.Module) else nn.Module()
-    state = [(part, name, own) for part in module.modules() for name, own in part.named_buffers("", False)]
+    state = [
+        (part, name, own)
+        for part in module.modules()
+        for name, own in part.named_buffers("", False)
+    ]
     # An Embedding with `max_norm` rescales its own weights.
     state += [
         (part, "weight", part.get_parameter("weight"))

@@ -25,13 +25,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A console may lack the letters of a column's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parsed = parser_of_commands().parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        parsed = parser_of_commands().parse_args(
+            (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+        )
         with warnings.catch_warnings(record=True) as caught:
             flags = parsed[parsed.command]
             if parsed.command == "serve":
                 _serve(flags, caught)
             else:
-                print(printable_lines(_batch(flags) if parsed.command == "batch" else _explain(parsed.command, flags)))
+                print(
+                    printable_lines(
+                        _batch(flags)
+                        if parsed.command == "batch"
+                        else _explain(parsed.command, flags)
+                    )
+                )
     except (InputError, ModelError) as error:
         print(f"xai-torch: {error}", file=sys.stderr)
         return _MISTAKE
@@ -65,17 +73,24 @@ def _explain(command: str, flags: Any) -> str:
     if bundles is not None:
         require_collection_folder(bundles, options.chosen_methods, flags.overwrite)
     done = (
-        commands.demo(options) if command == "demo" else commands.explain_file(Path(flags.data), flags.label, options)
+        commands.demo(options)
+        if command == "demo"
+        else commands.explain_file(Path(flags.data), flags.label, options)
     )
     with status("Writing the report", options.progress):
         page = done.report.save(folder, overwrite=flags.overwrite)
-        lines = [str(done.report), "", f"Wrote {printable(page)}, with results.json and tensorboard/ beside it."]
+        lines = [
+            str(done.report),
+            "",
+            f"Wrote {printable(page)}, with results.json and tensorboard/ beside it.",
+        ]
         if bundles is not None:
             save_collection(bundles, done.report._explainers, done.unseen, flags.overwrite)
             lines.append(f"Wrote bundles to {printable(bundles)}. {BUNDLES_HOLD}")
     if any(folder.glob("bundles/*/manifest.json")):
         warnings.warn(
-            f"{folder / 'bundles'} holds rows of a table. Move it away before you pass the report on.", stacklevel=1
+            f"{folder / 'bundles'} holds rows of a table. Move it away before you pass the report on.",
+            stacklevel=1,
         )
     return "\n".join(lines)
 
@@ -91,8 +106,12 @@ def _batch(flags: Any) -> str:
 
 def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
     opening, options = Opening(**_given(flags, Opening)), Serving(**_given(flags, Serving))
-    if absent := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
-        raise InputError(f"The service needs {absent[0]}. In a clone, install it with `pip install '.[serve]'`.")
+    if absent := [
+        name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None
+    ]:
+        raise InputError(
+            f"The service needs {absent[0]}. In a clone, install it with `pip install '.[serve]'`."
+        )
     from xai_torch.apps.bundles.opening import opened
     from xai_torch.apps.service.server import serve
 
@@ -103,5 +122,9 @@ def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
     serve(bundle, options)
 
 
-def _given(flags: Any, kind: type[Options | Reading | Opening | Serving | Batching]) -> dict[str, Any]:
-    return {field.name: value for field in fields(kind) if (value := flags.get(field.name)) is not None}
+def _given(
+    flags: Any, kind: type[Options | Reading | Opening | Serving | Batching]
+) -> dict[str, Any]:
+    return {
+        field.name: value for field in fields(kind) if (value := flags.get(field.name)) is not None
+    }

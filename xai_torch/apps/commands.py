@@ -39,7 +39,9 @@ from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
 _SUSPICIOUS_SCORE = 0.998
-_LEAK = "The model is almost never wrong. If a column gives the label away, leave it out with --drop."
+_LEAK = (
+    "The model is almost never wrong. If a column gives the label away, leave it out with --drop."
+)
 _TRAINED_OR_LEAK = (
     "The model is almost never wrong. Unless the task is that easy, it was trained on these rows, "
     "or a column gives the label away."
@@ -74,7 +76,9 @@ def explain_file(path: Path, label: str, options: Options) -> Explained:
     rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
     count = len(dataset.features)
     if outside := [row for row in options.rows if not 0 <= row < count]:
-        raise InputError(f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}.")
+        raise InputError(
+            f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}."
+        )
     if model is None:
         ready, used = _with_teacher(dataset, categorical, options), list(table.frame.columns)
     else:
@@ -95,7 +99,11 @@ def demo(options: Options) -> Explained:
 
 def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> Explained:
     count, label = len(ready.dataset.features), str(ready.dataset.labels.name)
-    box, features, labels = _with_subject(ready.box, label), ready.dataset.features, ready.dataset.labels
+    box, features, labels = (
+        _with_subject(ready.box, label),
+        ready.dataset.features,
+        ready.dataset.labels,
+    )
     if options.model is not None and options.check_labels:
         with status("Checking the model against the labels", options.progress):
             require_honest_labels(box, features.loc[labels.index], labels, rules)
@@ -104,12 +112,18 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
-    chosen = list(options.rows) or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
+    chosen = (
+        list(options.rows) or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
+    )
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encode(box, unseen)).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
     commonest = labels.loc[scored].value_counts(normalize=True).max()
-    baseline = "" if box.classes is None else f"; always guessing the commonest class gives {commonest:.3f}"
+    baseline = (
+        ""
+        if box.classes is None
+        else f"; always guessing the commonest class gives {commonest:.3f}"
+    )
     kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
     notes = [*box.notes, *ready.dataset.notes]
     if score > _SUSPICIOUS_SCORE:
@@ -127,10 +141,16 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             "label": label,
             "teacher": options.teacher_kind,
             "source": options.model,
-            "test_score": {"measure": "r2" if box.classes is None else "accuracy", "value": score, "rows": len(scored)},
+            "test_score": {
+                "measure": "r2" if box.classes is None else "accuracy",
+                "value": score,
+                "rows": len(scored),
+            },
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[check_quality(measure, score, 0.0 if box.classes is None else commonest, len(scored))],
+        checks=[
+            check_quality(measure, score, 0.0 if box.classes is None else commonest, len(scored))
+        ],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
@@ -140,29 +160,49 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     )
     calibration = features.loc[ready.calibration], labels.loc[ready.calibration]
     data, rows = features.loc[ready.data], features.loc[chosen]
-    report = job.run(box, data, rows, calibration, rules, target, options.methods or None, options.seed, setting)
+    report = job.run(
+        box, data, rows, calibration, rules, target, options.methods or None, options.seed, setting
+    )
     return Explained(report, unseen)
 
 
 def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
-    has_classes, read, dataset = dataset.has_classes(options.task), dataset.features, dataset.for_training()
+    has_classes, read, dataset = (
+        dataset.has_classes(options.task),
+        dataset.features,
+        dataset.for_training(),
+    )
     # Before the split, so that a rare level is known wherever it falls.
-    schema = infer_schema(dataset.features, Hints([name for name in categorical if name in dataset.features]))
-    schema = replace(schema, features=tuple(replace(own, is_date_part=own.name not in read) for own in schema.features))
+    schema = infer_schema(
+        dataset.features, Hints([name for name in categorical if name in dataset.features])
+    )
+    schema = replace(
+        schema,
+        features=tuple(replace(own, is_date_part=own.name not in read) for own in schema.features),
+    )
     train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
     rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
     y = dataset.labels.loc[train].to_numpy()
-    box = train_teacher(options.teacher_kind or "", schema, rows, y, has_classes, options.seed, options.progress)
+    box = train_teacher(
+        options.teacher_kind or "", schema, rows, y, has_classes, options.seed, options.progress
+    )
     origin = f"{box.name}, trained for this report"
     return _Prepared(box, dataset, train, calibration, test, origin, "that it was not trained on")
 
 
 def _wrapped(
-    model: Any, dataset: Dataset, categorical: Sequence[str], rules: Rules, options: Options, table: TypedTable
+    model: Any,
+    dataset: Dataset,
+    categorical: Sequence[str],
+    rules: Rules,
+    options: Options,
+    table: TypedTable,
 ) -> BlackBox:
     try:
         hints = Hints(categorical, is_for_report=True)
-        return box_under_rules(model, dataset.features, rules, options.output, None, hints, options.device)
+        return box_under_rules(
+            model, dataset.features, rules, options.output, None, hints, options.device
+        )
     except (InputError, ModelError):
         # A column that had to stay text is the likelier cause.
         table.require_typed(dataset.features.columns)
@@ -172,12 +212,16 @@ def _wrapped(
 def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -> _Prepared:
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
-            raise InputError("The model gives one number a row. Say what it is: --output logit, probability or value.")
+            raise InputError(
+                "The model gives one number a row. Say what it is: --output logit, probability or value."
+            )
         box = box_for(box, dataset.features, "value")
     if box.outputs.is_multilabel:
         box = _one_label(box, str(dataset.labels.name), options.target)
     else:
-        box = box_for_target(box, options.target, dataset.features.loc[dataset.labels.index], dataset.labels)
+        box = box_for_target(
+            box, options.target, dataset.features.loc[dataset.labels.index], dataset.labels
+        )
         if not options.classes:
             # The file's labels must not settle it by becoming the names of classes.
             box.outputs.require_settled()
@@ -185,11 +229,15 @@ def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -
         dataset.has_classes("regression")
     else:
         box, dataset = _matched_classes(box, dataset, model, options.classes)
-    if isinstance(model, nn.Module) or (hasattr(model, "predict") and not stored_names(estimator_of(model))):
+    if isinstance(model, nn.Module) or (
+        hasattr(model, "predict") and not stored_names(estimator_of(model))
+    ):
         note = f"The model stores no column names, so it gets the file's in their order: {listing(box.schema.names)}."
         dataset = replace(dataset, notes=[*dataset.notes, note])
     data, calibration = dataset.split([0.6, 0.4], box.classes is not None, options.seed)
-    return _Prepared(box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file")
+    return _Prepared(
+        box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file"
+    )
 
 
 def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
@@ -201,9 +249,14 @@ def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
     return box.with_outputs(replace(box.outputs.of_label(target), classes=np.arange(2)))
 
 
-def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequence[str]) -> tuple[BlackBox, Dataset]:
+def _matched_classes(
+    box: BlackBox, dataset: Dataset, model: Any, order: Sequence[str]
+) -> tuple[BlackBox, Dataset]:
     """A module, function or booster numbers its classes, and the file may name them."""
-    known, found = [] if box.classes is None else box.classes.tolist(), np.unique(dataset.labels).tolist()
+    known, found = (
+        [] if box.classes is None else box.classes.tolist(),
+        np.unique(dataset.labels).tolist(),
+    )
     if order:
         spelled = {str(value).casefold(): value for value in found}
         classes = [spelled.get(name.casefold(), name) for name in order]
@@ -219,16 +272,18 @@ def _matched_classes(box: BlackBox, dataset: Dataset, model: Any, order: Sequenc
             f"{dataset.labels.name!r} has the values {_shown_labels(dataset)}, "
             f"but the model's classes are {listing(known)}. Name them in that order with --classes."
         )
-    note = (
-        f"The model's classes have no names, and are taken in sorted order: {listing(found)}. If not, pass --classes."
+    note = f"The model's classes have no names, and are taken in sorted order: {listing(found)}. If not, pass --classes."
+    return box_for(box, dataset.features, classes=found), replace(
+        dataset, notes=[*dataset.notes, note]
     )
-    return box_for(box, dataset.features, classes=found), replace(dataset, notes=[*dataset.notes, note])
 
 
 def _shown_labels(dataset: Dataset) -> str:
     """A column that was named as the label by mistake may hold people's names."""
     counts = dataset.labels.value_counts().sort_index().to_dict()
-    return level_listing(list(map(str, common_levels(str(dataset.labels.name), counts))), len(counts))
+    return level_listing(
+        list(map(str, common_levels(str(dataset.labels.name), counts))), len(counts)
+    )
 
 
 def _with_subject(box: BlackBox, label: str) -> BlackBox:
@@ -265,7 +320,9 @@ def _split_notes(ready: _Prepared, options: Options) -> list[str]:
 
 def _remark(row: int, ready: _Prepared, options: Options) -> str:
     labels = ready.dataset.labels
-    remark = printable(f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}.")
+    remark = printable(
+        f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}."
+    )
     has_interval = not options.methods or "calibrated" in parts_of(options.methods)
     if row in ready.calibration and has_interval:
         return f"{remark} This row helped to calibrate, so its interval is no test."

@@ -42,7 +42,9 @@ class Dataset:
                 f"Only {counted(len(labels), 'row')} have a value of {label!r}. At least {MIN_ROWS} are needed."
             )
         if labels.nunique() < 2:
-            raise InputError(f"{label!r} is {labels.tolist()[0]!r} in every row, so there is nothing to predict.")
+            raise InputError(
+                f"{label!r} is {labels.tolist()[0]!r} in every row, so there is nothing to predict."
+            )
         if labels.dtype.kind == "f" and not np.isfinite(labels).all():
             raise InputError(f"{label!r} is infinite in row {np.isinf(labels).idxmax()}.")
         # A gap makes whole numbers floats, and a class should still read 1, not 1.0.
@@ -61,7 +63,9 @@ class Dataset:
         few = count == 2 or (labels.dtype.kind in "iu" and count <= _FEW_WHOLE_VALUES)
         has_classes = task == "classification" if task else not is_number or few
         if has_classes and count > MAX_CLASSES:
-            raise InputError(f"{labels.name!r} has {count:,} different values, and the limit is {MAX_CLASSES} classes.")
+            raise InputError(
+                f"{labels.name!r} has {count:,} different values, and the limit is {MAX_CLASSES} classes."
+            )
         return has_classes
 
     def for_training(self) -> "Dataset":
@@ -72,8 +76,12 @@ class Dataset:
         """Row numbers for each share. Every class is spread over them, and has a row in the first."""
         shuffled = self.labels.iloc[stream(seed, "split").permutation(len(self.labels))]
         groups = shuffled.groupby(shuffled if by_class else np.zeros(len(shuffled)))
-        part = np.searchsorted(np.cumsum(shares), groups.cumcount() / groups.transform("size") + 1e-9)
+        part = np.searchsorted(
+            np.cumsum(shares), groups.cumcount() / groups.transform("size") + 1e-9
+        )
         parts = [shuffled.index[part == number].sort_values() for number in range(len(shares))]
         if min(map(len, parts)) < 2:
-            raise InputError(f"The classes of {self.labels.name!r} have too few rows each to set some aside.")
+            raise InputError(
+                f"The classes of {self.labels.name!r} have too few rows each to set some aside."
+            )
         return parts

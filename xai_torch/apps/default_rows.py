@@ -31,7 +31,10 @@ def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> 
     table_scores = evaluator.map(scored, len(candidates))
     scores, decisions = table_scores[:, 0], table_scores[:, 1].long()
     order = (scores + 2 * decisions if readout.index is None else scores).argsort(stable=True)
-    ranks = [int(share * len(order)) for share in torch.linspace(0.03, 0.97, VARIED_ROWS, device="cpu").tolist()]
+    ranks = [
+        int(share * len(order))
+        for share in torch.linspace(0.03, 0.97, VARIED_ROWS, device="cpu").tolist()
+    ]
     if box.classes is not None:
         ranks = _with_rare_classes(ranks, decisions[order].tolist(), readout.index)
     return candidates[order[sorted(set(ranks))]].tolist()
@@ -57,6 +60,8 @@ def _with_rare_classes(ranks: list[int], classes: list[int], target: int | None)
             continue
         members = [rank for rank, other in enumerate(classes) if other == label]
         median = members[len(members) // 2]
-        spare = [i for i in places if shown[classes[ranks[i]]] > 1 or classes[ranks[i]] not in wanted]
+        spare = [
+            i for i in places if shown[classes[ranks[i]]] > 1 or classes[ranks[i]] not in wanted
+        ]
         ranks[min((abs(ranks[i] - median), i) for i in spare)[1]] = median
     return ranks

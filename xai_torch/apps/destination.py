@@ -105,7 +105,9 @@ def sole_writer(path: Path) -> Iterator[None]:
     # Locking would empty the file, or the one that a link names.
     with suppress(FileNotFoundError):
         if lock_file.lstat().st_size:
-            raise InputError(f"{lock_file} is in the way of a lock. Move it, or choose another place.")
+            raise InputError(
+                f"{lock_file} is in the way of a lock. Move it, or choose another place."
+            )
     lock = FileLock(lock_file, timeout=0)
     try:
         lock.acquire()

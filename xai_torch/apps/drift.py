@@ -20,7 +20,9 @@ _QUANTILES = 101
 Numbers = NDArray[np.float64]
 
 
-def reference_of(schema: Schema, rows: Tensor, scores: Tensor, is_unseen: bool) -> dict[str, Tensor]:
+def reference_of(
+    schema: Schema, rows: Tensor, scores: Tensor, is_unseen: bool
+) -> dict[str, Tensor]:
     """For each feature and then the score, the `edges` of bins and the `counts` of reference rows in them."""
     cells = torch.column_stack([rows, scores]).cpu().numpy()
     repeats = np.unique([row.tobytes() for row in cells[:, :-1]], return_counts=True)[1]
@@ -30,14 +32,21 @@ def reference_of(schema: Schema, rows: Tensor, scores: Tensor, is_unseen: bool) 
         "is_unseen": np.array(is_unseen),
     }
     for j, column in enumerate(cells.T):
-        levels, present = schema.features[j].levels if j < rows.shape[1] else None, column[~np.isnan(column)]
+        levels, present = (
+            schema.features[j].levels if j < rows.shape[1] else None,
+            column[~np.isnan(column)],
+        )
         if levels is not None:
             edges = np.arange(len(levels), dtype=np.float64)
         elif len(present):
-            quantiles = np.unique(np.quantile(present, np.linspace(0, 1, _QUANTILES), method="nearest"))
+            quantiles = np.unique(
+                np.quantile(present, np.linspace(0, 1, _QUANTILES), method="nearest")
+            )
             # Many rows may share one value, and float32 or another batch must not carry them over an edge.
             slack = np.minimum(1e-6 * np.abs(quantiles), np.diff(quantiles, append=np.inf) / 4)
-            edges = np.concatenate([quantiles[:1] - slack[:1].clip(min=np.finfo(float).tiny), quantiles + slack])
+            edges = np.concatenate(
+                [quantiles[:1] - slack[:1].clip(min=np.finfo(float).tiny), quantiles + slack]
+            )
         else:
             edges = present
         tensors |= {f"edges.{j}": edges, f"counts.{j}": _counts(column, edges)}
@@ -47,7 +56,9 @@ def reference_of(schema: Schema, rows: Tensor, scores: Tensor, is_unseen: bool) 
 class Window:
     """The last `size` explained rows. Threads may add to it and read it at once."""
 
-    def __init__(self, schema: Schema, reference: Mapping[str, Tensor], weights: Sequence[str], size: int) -> None:
+    def __init__(
+        self, schema: Schema, reference: Mapping[str, Tensor], weights: Sequence[str], size: int
+    ) -> None:
         self._schema, self._weights, self.size = schema, weights, size
         self._reference = {name: own.numpy() for name, own in reference.items()}
         self._lines, self._added = np.zeros((size, len(schema.features) + 1 + len(weights))), 0
@@ -63,7 +74,11 @@ class Window:
         """Each weight's mean and variance."""
         own = self._recent()[:, len(self._schema.features) + 1 :]
         with np.errstate(all="ignore"):
-            return dict(zip(self._weights, zip(own.mean(0), own.var(0), strict=True), strict=True)) if len(own) else {}
+            return (
+                dict(zip(self._weights, zip(own.mean(0), own.var(0), strict=True), strict=True))
+                if len(own)
+                else {}
+            )
 
     def drift(self) -> dict[str, Any]:
         names, reference = self._schema.names, self._reference
@@ -74,14 +89,21 @@ class Window:
             is_category = j < len(names) and self._schema.features[j].levels is not None
             counts = _counts(column, reference[f"edges.{j}"], weights)
             distance, p = (
-                _compared(counts, reference[f"counts.{j}"], is_category) if evidence >= LEAST_ROWS else (None, 1.0)
+                _compared(counts, reference[f"counts.{j}"], is_category)
+                if evidence >= LEAST_ROWS
+                else (None, 1.0)
             )
             corrected = min(1.0, p * cells.shape[1])
-            tests.append({"drift": corrected < FALSE_ALARM, "distance": distance, "p_value": corrected})
+            tests.append(
+                {"drift": corrected < FALSE_ALARM, "distance": distance, "p_value": corrected}
+            )
         columns = dict(zip(names, tests, strict=False))
         drifted = [name for name, test in columns.items() if test["drift"]]
         # A model is surer of the rows that it was trained on, so against those any traffic's scores differ.
-        score = {**tests[-1], "drift": bool(tests[-1]["drift"] and (drifted or reference["is_unseen"]))}
+        score = {
+            **tests[-1],
+            "drift": bool(tests[-1]["drift"] and (drifted or reference["is_unseen"])),
+        }
         sizes = {
             "tested": evidence >= LEAST_ROWS,
             "rows": len(cells),
@@ -108,7 +130,9 @@ class Window:
         reference, size = self._reference, self._reference["counts.0"].sum()
         if not len(rows) or 2 * reference["distinct"] < size:
             return np.ones(len(rows)), len(rows)
-        _, places, repeats = np.unique([row.tobytes() for row in rows], return_inverse=True, return_counts=True)
+        _, places, repeats = np.unique(
+            [row.tobytes() for row in rows], return_inverse=True, return_counts=True
+        )
         believed = np.minimum(repeats, 1 + 2 * len(rows) * (reference["most_repeats"] - 1) // size)
         worth = float(believed.sum() ** 2 / (believed**2).sum())
         return (believed / repeats * worth / believed.sum())[places], worth

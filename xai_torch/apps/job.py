@@ -104,15 +104,25 @@ def explain(
     """
     for name, pair in {"calibration": calibration, "test": test}.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
-            raise InputError(f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their labels.")
+            raise InputError(
+                f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their labels."
+            )
     if test and not calibration:
         raise InputError("`test` judges the calibration, so it needs calibration=(X, y) too.")
     # Once, or every method would run the encoder again.
     data, rows = in_concepts(model, data), in_concepts(model, rows)
-    calibration, test = (pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test))
+    calibration, test = (
+        pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test)
+    )
     others = [rows, calibration and calibration[0], test and test[0]]
-    box = box_under_rules(model, data, rules, output, classes, Hints(others=others, is_for_report=True))
-    if calibration is not None and check_labels and (methods is None or "calibrated" in parts_of(methods)):
+    box = box_under_rules(
+        model, data, rules, output, classes, Hints(others=others, is_for_report=True)
+    )
+    if (
+        calibration is not None
+        and check_labels
+        and (methods is None or "calibrated" in parts_of(methods))
+    ):
         settled = box_for_target(box, target, *calibration)
         settled.outputs.require_known_kind()
         require_honest_labels(settled, *calibration, rules)
@@ -135,10 +145,13 @@ def run(
     box = box_for_target(box, target, *calibration or ())
     box.outputs.require_known_kind()
     wanted = parts_of(list(METHODS) if methods is None else methods)
-    skipped = {part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted}
+    skipped = {
+        part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted
+    }
     if calibration is None:
         skipped.setdefault(
-            "calibrated", "It needs labelled rows that the model was not trained on: calibration=(X, y)."
+            "calibrated",
+            "It needs labelled rows that the model was not trained on: calibration=(X, y).",
         )
     on_values, on_membership = split_rules(rules)
     value_rules = ValueRules(on_values, box.schema)
@@ -146,7 +159,9 @@ def run(
         clauses_of(rule, box.schema.names)
     positions_of("fixed", setting.fixed, box.schema.names)
     readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
-    shapley_readout = readout if setting.scale is None else Readout(box.outputs, target, setting.scale)
+    shapley_readout = (
+        readout if setting.scale is None else Readout(box.outputs, target, setting.scale)
+    )
 
     whole = Encoded(encode(box, data))
     positions = varied_rows(box, whole, value_rules, target) if rows is None else None
@@ -163,16 +178,24 @@ def run(
     if "reasons" not in skipped:
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
     if "shapley" not in skipped:
-        explainers["shapley"] = LogicSHAP(box, whole, rules=rules, scale=shapley_readout.scale, **shared)
+        explainers["shapley"] = LogicSHAP(
+            box, whole, rules=rules, scale=shapley_readout.scale, **shared
+        )
     reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
-        calibrated = explainers["calibration"] = CalibratedExplainer(box, *calibration, rules=on_values, **shared)
+        calibrated = explainers["calibration"] = CalibratedExplainer(
+            box, *calibration, rules=on_values, **shared
+        )
         if setting.test or can_cross(calibrated._task):
             reliability = calibrated.reliability(*setting.test or ())
-    local, notes = _local_results(explainers, Encoded(encoded), setting.fixed, bool(on_values or on_membership))
+    local, notes = _local_results(
+        explainers, Encoded(encoded), setting.fixed, bool(on_values or on_membership)
+    )
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
-        shared["target"] = None if box.output == "logit" and box.outputs.width > 1 else readout.target
+        shared["target"] = (
+            None if box.output == "logit" and box.outputs.width > 1 else readout.target
+        )
         build = partial(MetaANOVA, box, whole, max_order=setting.max_order, **shared)
         anova, screening, surrogate, failures = _overall_results(
             build, "surrogate" not in skipped, calibration and calibration[0], bool(on_values)
@@ -192,9 +215,13 @@ def run(
     if "reasons" in explainers and len(encoded):
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         checks.append(check_reasons(explainers["reasons"], local["widened"]))
-        checks.append(check_real_rows(explainers["reasons"], local["widened"], whole.rows, others, names))
+        checks.append(
+            check_real_rows(explainers["reasons"], local["widened"], whole.rows, others, names)
+        )
     if "shapley" in explainers and len(encoded):
-        checks += _shapley_checks(explainers["shapley"], local["shapley"], shapley_totals, box.outputs.epsilon)
+        checks += _shapley_checks(
+            explainers["shapley"], local["shapley"], shapley_totals, box.outputs.epsilon
+        )
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={**_facts(box, len(whole.rows)), **setting.facts},
@@ -205,30 +232,49 @@ def run(
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=_row_findings(box.schema, readout, names, encoded, decisions, predictions, local, setting.remarks),
+        rows=_row_findings(
+            box.schema, readout, names, encoded, decisions, predictions, local, setting.remarks
+        ),
         local_parts=list(local),
         checks=checks,
-        assumptions=assumptions(box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local),
+        assumptions=assumptions(
+            box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local
+        ),
         skipped=skipped,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
-    return Report(screening, surrogate, **parts, reliability=reliability, _findings=findings, _explainers=explainers)
+    return Report(
+        screening,
+        surrogate,
+        **parts,
+        reliability=reliability,
+        _findings=findings,
+        _explainers=explainers,
+    )
 
 
 def _local_results(
     explainers: Mapping[str, Any], rows: Encoded, fixed: Sequence[str], has_rules: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Each part's result, and notes on any that could not be made."""
-    local = {METHODS[method][0]: explainer.explain(rows) for method, explainer in explainers.items()}
+    local = {
+        METHODS[method][0]: explainer.explain(rows) for method, explainer in explainers.items()
+    }
     if paxp := explainers.get("reasons"):
         contrast = paxp.contrast(rows, fixed)
         reasons = shutting_out(paxp, local["reasons"], contrast)
-        local |= {"reasons": reasons, "widened": paxp.widen(reasons, contrast), "contrast": contrast}
+        local |= {
+            "reasons": reasons,
+            "widened": paxp.widen(reasons, contrast),
+            "contrast": contrast,
+        }
     if (shap := explainers.get("shapley")) and has_rules:
         try:
             local["comparison"] = comparison_with(shap, local["shapley"])
         except ModelError as error:
-            return local, [f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}"]
+            return local, [
+                f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}"
+            ]
     return local, []
 
 
@@ -247,7 +293,12 @@ def _overall_results(
             return anova, screening, None, {}
         from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
 
-        return anova, screening, anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out), {}
+        return (
+            anova,
+            screening,
+            anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out),
+            {},
+        )
     except ModelError as error:
         if not has_rules:
             raise
@@ -257,7 +308,9 @@ def _overall_results(
         return anova, screening, None, dict.fromkeys(failed, why)
 
 
-def _shapley_checks(shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float) -> list[Check]:
+def _shapley_checks(
+    shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float
+) -> list[Check]:
     some = values[:_RECHECKED_ROWS]
     return [
         check_ends(ends_of(shap, values.rows), epsilon),
@@ -278,7 +331,10 @@ def _row_findings(
 ) -> list[RowFindings]:
     outputs = readout.outputs
     cautions = cautions_of(schema, rows)
-    labels, targets = outputs.labels(decisions).tolist(), outputs.labels(readout.targets(decisions)).tolist()
+    labels, targets = (
+        outputs.labels(decisions).tolist(),
+        outputs.labels(readout.targets(decisions)).tolist(),
+    )
     return [
         RowFindings(
             name,

@@ -43,27 +43,41 @@ def read_dataset(path: Path, label: str, options: Options, model: Any) -> Loaded
         frame = _in_spelling_of(model, frame, label, file)
     elif isinstance(model, nn.Module):
         frame = frame.assign(
-            **{name: cells for name, cells in file.categories.items() if name in frame and name != label}
+            **{
+                name: cells
+                for name, cells in file.categories.items()
+                if name in frame and name != label
+            }
         )
     features = set(frame.columns) - {label}
-    kept = [name for name in (file.column(name, "--keep") for name in options.keep) if name in features]
-    return Loaded(Dataset.of(frame, label, kept), [name for name in categorical if name in features], table)
+    kept = [
+        name for name in (file.column(name, "--keep") for name in options.keep) if name in features
+    ]
+    return Loaded(
+        Dataset.of(frame, label, kept), [name for name in categorical if name in features], table
+    )
 
 
 def _in_spelling_of(model: Any, frame: pd.DataFrame, label: str, file: TableFile) -> pd.DataFrame:
     """A model's encoders may know "?", " Private" or "007" as they stood in the file, and its classes likewise."""
     known, done = {label: list(getattr(model, "classes_", ()))}, set[str]()
     # A step that fails on the present spelling hides the steps after it, so this is repeated.
-    while (known := known | Estimator(model, frame.drop(columns=label), Hints()).known_levels()).keys() - done:
+    while (
+        known := known | Estimator(model, frame.drop(columns=label), Hints()).known_levels()
+    ).keys() - done:
         for name in known.keys() - done:
             if name in file.grid.columns and any(isinstance(level, str) for level in known[name]):
                 texts = pd.Series(file.grid.columns[name].astype(object))
                 spellings = Spellings(known[name])
                 matches = {text: spellings.matches(text) for text in texts.unique()}
                 # An ambiguous spelling stays, and is refused when it is encoded.
-                levels = texts.map({text: found[0] for text, found in matches.items() if len(found) == 1})
+                levels = texts.map(
+                    {text: found[0] for text, found in matches.items() if len(found) == 1}
+                )
                 # pandas reads "None" as a gap, so a model that does not know the word met it as one.
                 unknown = texts.mask(frame[name].isna() | (texts == "None"))
-                frame = frame.assign(**{name: levels.astype(object).fillna(unknown).infer_objects()})
+                frame = frame.assign(
+                    **{name: levels.astype(object).fillna(unknown).infer_objects()}
+                )
         done |= known.keys()
     return frame

@@ -35,13 +35,15 @@ class _Training(pl.LightningModule):
         return one_cycle_adam(self, 1e-2 if steps > 500 else 3e-3, 1e-2)
 
 
-def train_mlp(schema: Schema, rows: Tensor, targets: Tensor, seed: int, progress: bool | None) -> TableNet:
+def train_mlp(
+    schema: Schema, rows: Tensor, targets: Tensor, seed: int, progress: bool | None
+) -> TableNet:
     classes = 0 if targets.is_floating_point() else int(targets.max()) + 1
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        net = TableNet([len(own.levels or ()) for own in schema.features], classes if classes > 2 else 1).to(
-            rows.device
-        )
+        net = TableNet(
+            [len(own.levels or ()) for own in schema.features], classes if classes > 2 else 1
+        ).to(rows.device)
     net.adapt(rows, targets)
 
     def batch(*place: int) -> tuple[Tensor, Tensor]:

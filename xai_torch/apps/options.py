@@ -19,7 +19,12 @@ BUNDLES_HOLD = (
     "Guard them as you guard the data."
 )
 # A report's own part names select too.
-_SELECTORS = {**METHODS, "screening": ("screening",), "surrogate": METHODS["anova"], "calibrated": ("calibrated",)}
+_SELECTORS = {
+    **METHODS,
+    "screening": ("screening",),
+    "surrogate": METHODS["anova"],
+    "calibrated": ("calibrated",),
+}
 
 
 def parts_of(methods: Sequence[str]) -> set[str]:
@@ -60,7 +65,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.model is not None and self.teacher is not None:
-            raise InputError("Pass --model to explain your own model or --teacher to train one, not both.")
+            raise InputError(
+                "Pass --model to explain your own model or --teacher to train one, not both."
+            )
         if self.model is None and (self.trust or self.output or self.classes):
             raise InputError("--trust, --output and --classes go with --model.")
         require_count("--seed", self.seed, 0, 2**32 - 1)
@@ -127,4 +134,6 @@ class Batching:
     def __post_init__(self) -> None:
         require_count("--chunk-rows", 1 if self.chunk_rows is None else self.chunk_rows, 1)
         if Path(self.out).suffix.lower() not in (".csv", ".parquet", ".pq"):
-            raise InputError(f"--out {self.out} must end in .csv or .parquet, which says its format.")
+            raise InputError(
+                f"--out {self.out} must end in .csv or .parquet, which says its format."
+            )

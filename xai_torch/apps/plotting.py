@@ -38,7 +38,9 @@ def plot(
         image: A picture to show beside one row's explanation: a tensor, an array or a PIL image.
     """
     if image is not None and isinstance(result, LocalResult | Report) and len(result) != 1:
-        raise InputError(f"An image goes with one row, not {len(result):,}. Pick one, as in `result[0]`.")
+        raise InputError(
+            f"An image goes with one row, not {len(result):,}. Pick one, as in `result[0]`."
+        )
     result = result._detached() if isinstance(result, LocalResult) else result
     width = _USUAL_SMOOTHING * smooth if isinstance(smooth, bool) else smooth
     require_number("smooth", width, "[0, 1]")
@@ -47,13 +49,21 @@ def plot(
     elif kind is not None:
         require_choice("kind", kind, list(KINDS))
         if not isinstance(result, Attribution):
-            raise InputError(f"`kind` is for Shapley values, such as `report.shapley`, not a {type(result).__name__}.")
+            raise InputError(
+                f"`kind` is for Shapley values, such as `report.shapley`, not a {type(result).__name__}."
+            )
         charts = [KINDS[kind](result)]
     elif isinstance(result, Report) and result._findings.words is not None:
         own = overall_charts(result._findings)
         charts = [*own["text"], *charts_of(result.shapley), *own["interactions"]]
     elif isinstance(result, Report):
-        local = result.widened, result.contrast, result.shapley, result.comparison, result.calibrated
+        local = (
+            result.widened,
+            result.contrast,
+            result.shapley,
+            result.comparison,
+            result.calibrated,
+        )
         parts = [result.screening, result.surrogate, *local, result.reliability]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:

@@ -66,8 +66,13 @@ class Report:
             ],
             list(map(printable, overview(findings))),
             *([f"Row {printable(row.name)}", str(row)] for row in findings.rows[:_PRINTED_ROWS]),
-            [f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}"] * (len(self) > _PRINTED_ROWS),
-            [f"Caution: {printable(check.finding)}" for check in findings.checks if not check.passed],
+            [f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}"]
+            * (len(self) > _PRINTED_ROWS),
+            [
+                f"Caution: {printable(check.finding)}"
+                for check in findings.checks
+                if not check.passed
+            ],
             [f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()],
         ]
         return printable_lines("\n\n".join("\n".join(block) for block in blocks if block))
@@ -82,7 +87,11 @@ class Report:
             folder: Is made if need be.
             overwrite: Replace a `report.html` or `results.json` that is no report's or was edited, instead of refusing.
         """
-        from xai_torch.views import board, page, record  # matplotlib and TensorBoard are slow to import
+        from xai_torch.views import (
+            board,
+            page,
+            record,
+        )  # matplotlib and TensorBoard are slow to import
 
         folder = require_report_folder(folder, overwrite)
         files = sealed_files(page.render(self._findings), record.to_json(self._findings))

@@ -4,11 +4,26 @@ import json
 from os import PathLike
 from pathlib import Path
 
-from xai_torch.apps.destination import is_ours, keep_permissions, require_folder, require_replaceable
+from xai_torch.apps.destination import (
+    is_ours,
+    keep_permissions,
+    require_folder,
+    require_replaceable,
+)
 from xai_torch.apps.seals import BLANK_SEAL, has_broken_seal, sealed
 
 PAGE, RESULTS, RUNS = "report.html", "results.json", "tensorboard"
-_RESULT_KEYS = {"version", "features", "n_rows", "model", "rules", "rows", "checks", "assumptions", "skipped"}
+_RESULT_KEYS = {
+    "version",
+    "features",
+    "n_rows",
+    "model",
+    "rules",
+    "rows",
+    "checks",
+    "assumptions",
+    "skipped",
+}
 _FOOTER = b"<footer>Made with xai_torch "
 _EVENT_HEADER_BYTES = 64
 
@@ -34,7 +49,11 @@ def sealed_files(page: str, results: str) -> dict[str, bytes]:
 
 def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
     """Move a page, its results and TensorBoard's event files from `aside` in place of an earlier report's."""
-    earlier = [path for path in (folder / RUNS).glob(f"events.out.tfevents.*{event_suffix}") if is_ours(path, _is_run)]
+    earlier = [
+        path
+        for path in (folder / RUNS).glob(f"events.out.tfevents.*{event_suffix}")
+        if is_ours(path, _is_run)
+    ]
     moves = {path: folder / RUNS / path.name for path in aside.glob(f"*{event_suffix}")}
     for source in moves:
         if earlier:
@@ -54,7 +73,9 @@ def _is_page(path: Path) -> bool:
 
 def _is_results(path: Path) -> bool:
     record = json.loads(content := path.read_bytes())
-    return isinstance(record, dict) and record.keys() >= _RESULT_KEYS and not has_broken_seal(content)
+    return (
+        isinstance(record, dict) and record.keys() >= _RESULT_KEYS and not has_broken_seal(content)
+    )
 
 
 def _is_run(path: Path) -> bool:

@@ -29,10 +29,18 @@ _DESCRIPTIONS = {
 
 
 def train_teacher(
-    kind: str, schema: Schema, rows: Tensor, y: NDArray[Any], is_classifier: bool, seed: int, progress: bool | None
+    kind: str,
+    schema: Schema,
+    rows: Tensor,
+    y: NDArray[Any],
+    is_classifier: bool,
+    seed: int,
+    progress: bool | None,
 ) -> BlackBox:
     """A model of encoded `rows`, on their device. It is trained on codes, and boxed in the user's words."""
-    classes, targets = np.unique(y, return_inverse=True) if is_classifier else (None, y.astype(np.float64))
+    classes, targets = (
+        np.unique(y, return_inverse=True) if is_classifier else (None, y.astype(np.float64))
+    )
     codes = rows.cpu().numpy()
     if kind == "mlp":
         from xai_torch.apps.mlp import train_mlp  # Lightning takes seconds to import
@@ -40,16 +48,24 @@ def train_teacher(
         net = train_mlp(schema, rows, torch.from_numpy(targets).to(rows.device), seed, progress)
         inner = box_for(net, rows, "logit" if is_classifier else "value")
     else:
-        estimator = _estimator(kind, schema, len(rows), 0 if classes is None else len(classes), seed)
+        estimator = _estimator(
+            kind, schema, len(rows), 0 if classes is None else len(classes), seed
+        )
         with status("Training the teacher", progress):
             estimator.fit(codes, targets)
-        inner = Estimator(estimator, codes, Hints()).box(coded(schema), probes.spread_rows(rows).cpu()).to(rows.device)
+        inner = (
+            Estimator(estimator, codes, Hints())
+            .box(coded(schema), probes.spread_rows(rows).cpu())
+            .to(rows.device)
+        )
     outputs = (
         inner.outputs
         if classes is None
         else replace(inner.outputs, classes=class_array(classes.tolist(), len(classes)))
     )
-    return BlackBox(schema, inner.core, outputs, _DESCRIPTIONS[kind], rows.device, inner.verified, inner.notes)
+    return BlackBox(
+        schema, inner.core, outputs, _DESCRIPTIONS[kind], rows.device, inner.verified, inner.notes
+    )
 
 
 def _estimator(kind: str, schema: Schema, count: int, classes: int, seed: int) -> Any:
@@ -58,10 +74,18 @@ def _estimator(kind: str, schema: Schema, count: int, classes: int, seed: int) -
         single = tree.DecisionTreeClassifier if is_classifier else tree.DecisionTreeRegressor
         return single(max_depth=8, min_samples_leaf=max(2, min(20, count // 40)), random_state=seed)
     if kind == "forest":
-        forest = ensemble.RandomForestClassifier if is_classifier else ensemble.RandomForestRegressor
+        forest = (
+            ensemble.RandomForestClassifier if is_classifier else ensemble.RandomForestRegressor
+        )
         share = "sqrt" if is_classifier else 0.5
-        return forest(100, max_features=share, max_leaf_nodes=1000, min_samples_leaf=2, random_state=seed)
-    booster = ensemble.HistGradientBoostingClassifier if is_classifier else ensemble.HistGradientBoostingRegressor
+        return forest(
+            100, max_features=share, max_leaf_nodes=1000, min_samples_leaf=2, random_state=seed
+        )
+    booster = (
+        ensemble.HistGradientBoostingClassifier
+        if is_classifier
+        else ensemble.HistGradientBoostingRegressor
+    )
     return booster(
         # A small table supports only small trees.
         max_depth=3 if count < 2000 else 6,

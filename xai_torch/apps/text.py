@@ -97,8 +97,14 @@ def explain_text(
             return readout.columns(evaluator.outputs(present.double()))[..., column]
 
         def shapley_values(label: Any) -> Any:
-            options: dict[str, Any] = {"budget": max(budget, 4 * d), "random_state": random_state, "progress": False}
-            return LogicSHAP(box, ends, background=ends[:1], target=label, **options).explain(ends[1:])
+            options: dict[str, Any] = {
+                "budget": max(budget, 4 * d),
+                "random_state": random_state,
+                "progress": False,
+            }
+            return LogicSHAP(box, ends, background=ends[:1], target=label, **options).explain(
+                ends[1:]
+            )
 
         shapley = shapley_values(scale.target)
         start = f"The values start from the text with every word {reader.hiding}."
@@ -109,7 +115,9 @@ def explain_text(
         order = _weightiest(shapley.values[0].abs(), losses[:, column].abs())
         screening = screen_words(score, box.schema.names, order, budget, random_state, quantity)
         if box.classes is None:
-            halves = onto(stream(random_state, "tolerance").random((_TOLERANCE_DRAWS, d)) < 0.5, raw)
+            halves = onto(
+                stream(random_state, "tolerance").random((_TOLERANCE_DRAWS, d)) < 0.5, raw
+            )
             goal = Goal(box, column, float(score(halves).std(correction=0)) / 4)
         else:
             # The same variants again, so this costs no call of the model.
@@ -120,7 +128,9 @@ def explain_text(
         checks = [
             *(Check(False, note) for note in _truncation(reader, words)),
             check_draws(*search.recheck(reasons)),
-            check_shapley(shapley, readout.columns(scale(logits))[:, column], reader.epsilon, "The start"),
+            check_shapley(
+                shapley, readout.columns(scale(logits))[:, column], reader.epsilon, "The start"
+            ),
         ]
 
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS) | {"reasons": reasons, "shapley": shapley}
@@ -144,7 +154,12 @@ def explain_text(
             "Model": box.name,
             "Text": f"{counted(d, 'word')}, explained with {counted(reader.passes, 'model call')}",
         },
-        model={"name": box.name, "classes": box.classes, "device": str(box.device), "random_state": random_state},
+        model={
+            "name": box.name,
+            "classes": box.classes,
+            "device": str(box.device),
+            "random_state": random_state,
+        },
         schema=box.schema,
         n_rows=1,
         rules=[],
@@ -158,7 +173,11 @@ def explain_text(
             "Model and text": [f"A hidden word is {reader.hiding}, with all its pieces.", *centred],
             **{
                 PART_NAMES[part]: list(own.notes)
-                for part, own in (("screening", screening), ("reasons", reasons), ("shapley", shapley))
+                for part, own in (
+                    ("screening", screening),
+                    ("reasons", reasons),
+                    ("shapley", shapley),
+                )
             },
         },
         skipped=_SKIPPED,

@@ -34,14 +34,16 @@ class Alternatives(CalibratedPrediction):
             return f"{headline(self)}\nNo feature can be changed on its own."
         size = 0.1 if self.confidence is None else max(abs(point) for _, point, _, _ in lines) / 10
         cells = [
-            (text, aligned(p, size), f"[{aligned(low, size)}, {aligned(high, size)}]") for text, p, low, high in lines
+            (text, aligned(p, size), f"[{aligned(low, size)}, {aligned(high, size)}]")
+            for text, p, low, high in lines
         ]
         return f"{headline(self)}\nWith one change, it would be:\n{table(cells)}"
 
     def _frame(self) -> pd.DataFrame:
         row, rule = self.applies.cpu().numpy().nonzero()
         points, intervals = (
-            part.cpu().numpy()[row, rule] for part in (self.alternative_predictions, self.alternative_intervals)
+            part.cpu().numpy()[row, rule]
+            for part in (self.alternative_predictions, self.alternative_intervals)
         )
         columns = {
             "row": row,
@@ -58,5 +60,11 @@ class Alternatives(CalibratedPrediction):
 
 def furthest(row: Alternatives, most: int) -> list[tuple[str, float, float, float]]:
     """One row's (condition, prediction, low, high) that move its prediction most."""
-    frame = row.to_frame().sort_values("change", key=lambda change: -change.abs(), kind="stable")[:most]
-    return list(frame[["condition", "prediction", "prediction_low", "prediction_high"]].itertuples(False, None))
+    frame = row.to_frame().sort_values("change", key=lambda change: -change.abs(), kind="stable")[
+        :most
+    ]
+    return list(
+        frame[["condition", "prediction", "prediction_low", "prediction_high"]].itertuples(
+            False, None
+        )
+    )

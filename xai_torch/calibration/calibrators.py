@@ -31,7 +31,9 @@ class ClassCalibrator(nn.Module):
 
         def fitted(version: Tensor) -> Steps:
             raw, copies = version.flatten(0, 1), len(version)
-            return fitted_steps(self._scores(raw)[:, 0], labels.repeat(copies) == self._event_class(raw), copies)
+            return fitted_steps(
+                self._scores(raw)[:, 0], labels.repeat(copies) == self._event_class(raw), copies
+            )
 
         self.tables = StepTables(map(fitted, versions))
 
@@ -84,7 +86,11 @@ class ClassCalibrator(nn.Module):
 
     def _is_saturated(self, probabilities: Tensor) -> Tensor:
         """Near 1, float32 has few values left, but the other classes' probabilities still have all their digits."""
-        has_others = self.outputs.kind == "probability" and self.outputs.width > 1 and is_coarse(self.outputs)
+        has_others = (
+            self.outputs.kind == "probability"
+            and self.outputs.width > 1
+            and is_coarse(self.outputs)
+        )
         return (probabilities > _SATURATED) & has_others
 
     def _scores(self, raw: Tensor) -> Tensor:
@@ -93,11 +99,17 @@ class ClassCalibrator(nn.Module):
             return raw
         if self.outputs.kind == "probability":
             is_saturated = self._is_saturated(raw)
-            scores = torch.where(is_saturated, 1 - raw.masked_fill(is_saturated, 0.0).sum(1, keepdim=True), raw)
-            return scores[:, 1:] if self.is_binary else scores.gather(1, raw.argmax(1, keepdim=True))
+            scores = torch.where(
+                is_saturated, 1 - raw.masked_fill(is_saturated, 0.0).sum(1, keepdim=True), raw
+            )
+            return (
+                scores[:, 1:] if self.is_binary else scores.gather(1, raw.argmax(1, keepdim=True))
+            )
         if self.is_binary:
             return raw[:, 1:] - raw[:, :1]
-        return raw.amax(1, keepdim=True) - raw.masked_fill(_is_top(raw), -torch.inf).logsumexp(1, keepdim=True)
+        return raw.amax(1, keepdim=True) - raw.masked_fill(_is_top(raw), -torch.inf).logsumexp(
+            1, keepdim=True
+        )
 
 
 def _is_top(raw: Tensor) -> Tensor:
@@ -115,7 +127,10 @@ class ValueCalibrator(nn.Module):
         self.register_buffer("offsets", residuals.offsets(confidence)[:, None])
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
-        return pick(raw, targets)[:, None, None] + context.difficulty[:, None, None] * self.offsets[context.group]
+        return (
+            pick(raw, targets)[:, None, None]
+            + context.difficulty[:, None, None] * self.offsets[context.group]
+        )
 
 
 class ThresholdCalibrator(nn.Module):
@@ -140,7 +155,10 @@ class ThresholdCalibrator(nn.Module):
         second = context.at(~first)
 
         def fitted(predictions: Tensor) -> Steps:
-            copies, residuals = len(predictions), Residuals((y - predictions)[:, first], context.at(first), groups)
+            copies, residuals = (
+                len(predictions),
+                Residuals((y - predictions)[:, first], context.at(first), groups),
+            )
             bounds = self._bounds(predictions[:, ~first], second).flatten()
             scores = residuals(bounds, second.group.repeat(copies))
             steps = fitted_steps(scores, (y[~first] <= threshold).repeat(copies), copies)
@@ -165,7 +183,9 @@ class ThresholdCalibrator(nn.Module):
 def _on_bounds(steps: Steps, residuals: Residuals) -> Steps:
     """The same steps over the bound instead of its score, so that the residuals need not be kept."""
     ordered, copies = residuals.ordered, residuals.copies
-    by_count = torch.cat([ordered.new_full((1,), -torch.inf), ordered, ordered.new_full((1,), torch.inf)])
+    by_count = torch.cat(
+        [ordered.new_full((1,), -torch.inf), ordered, ordered.new_full((1,), torch.inf)]
+    )
     low, high = ((edges * (len(ordered) + copies)).round().long() - copies for edges in steps[::2])
     just_below = by_count[high + 1].nextafter(by_count[:1])
     return steps._replace(low_edges=by_count[low], high_edges=just_below)

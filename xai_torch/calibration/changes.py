@@ -50,7 +50,13 @@ class Changes:
             for change in (
                 _typical(j, feature, cells[:, j])
                 if kind == "local"
-                else _others(j, feature, cells[:, j], outcomes, _ALTERNATIVE_DEPTH if kind == "alternatives" else 1)
+                else _others(
+                    j,
+                    feature,
+                    cells[:, j],
+                    outcomes,
+                    _ALTERNATIVE_DEPTH if kind == "alternatives" else 1,
+                )
             )
         ]
         settings = [
@@ -68,7 +74,9 @@ class Changes:
     def apply_to(self, rows: Tensor) -> Tensor:
         """`[rows, changes]`."""
         x = rows[:, self._features]
-        return torch.where(x.isnan(), self._for_gaps, (x > self._above) & (x <= self._up_to) & (x != self._unless))
+        return torch.where(
+            x.isnan(), self._for_gaps, (x > self._above) & (x <= self._up_to) & (x != self._unless)
+        )
 
 
 def _typical(position: int, feature: Feature, cells: Numbers) -> list[Change]:
@@ -80,11 +88,15 @@ def _typical(position: int, feature: Feature, cells: Numbers) -> list[Change]:
     means, shares = bin_means(feature, values)
     changes = [Change(position, means, shares * len(values))]
     if len(values) < len(cells):
-        changes.append(Change(position, np.array([math.nan]), np.array([float(len(cells) - len(values))])))
+        changes.append(
+            Change(position, np.array([math.nan]), np.array([float(len(cells) - len(values))]))
+        )
     return changes
 
 
-def _others(position: int, feature: Feature, cells: Numbers, outcomes: NDArray[np.generic], depth: int) -> list[Change]:
+def _others(
+    position: int, feature: Feature, cells: Numbers, outcomes: NDArray[np.generic], depth: int
+) -> list[Change]:
     """Each other level by frequency; or the values below a number's bin, and those above it."""
     values = cells[is_present := ~np.isnan(cells)]
     if feature.levels is not None or (values == values[:1]).all():
@@ -104,15 +116,31 @@ def _others(position: int, feature: Feature, cells: Numbers, outcomes: NDArray[n
         ):
             points, shares = quartiles_or_bins(feature, side)
             changes.append(
-                Change(position, points, shares * len(side), text, opposite, above, up_to, for_gaps=cut == root)
+                Change(
+                    position,
+                    points,
+                    shares * len(side),
+                    text,
+                    opposite,
+                    above,
+                    up_to,
+                    for_gaps=cut == root,
+                )
             )
     if depth > 1 and not is_present.all():
-        changes.append(_to_one_value(position, math.nan, len(cells) - len(values), describe(feature, math.nan)))
+        changes.append(
+            _to_one_value(position, math.nan, len(cells) - len(values), describe(feature, math.nan))
+        )
     return changes
 
 
 def _to_one_value(position: int, code: float, count: int, text: str) -> Change:
     """For the rows that have any other."""
     return Change(
-        position, np.array([code]), np.array([float(count)]), text, unless=code, for_gaps=not math.isnan(code)
+        position,
+        np.array([code]),
+        np.array([float(count)]),
+        text,
+        unless=code,
+        for_gaps=not math.isnan(code),
     )

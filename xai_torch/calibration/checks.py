@@ -20,13 +20,22 @@ _LEAST_FOR_THRESHOLD = 4
 def finite(name: str, values: Any) -> Tensor:
     """A tensor, array, frame or list as float64, on the device where it is."""
     try:
-        numbers = values.double() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64))
+        numbers = (
+            values.double()
+            if isinstance(values, Tensor)
+            else torch.from_numpy(np.array(values, np.float64))
+        )
     except (TypeError, ValueError) as error:
         raise InputError(f"`{name}` must be numbers: {error}.") from error
     if numbers.ndim == 0:
-        raise InputError(f"`{name}` needs an entry for each row, not the single number {float(numbers):g}.")
+        raise InputError(
+            f"`{name}` needs an entry for each row, not the single number {float(numbers):g}."
+        )
     if (is_wrong := ~numbers.isfinite()).any():
-        row, found = int(is_wrong.nonzero()[0, 0]), str(float(numbers[is_wrong][0])).replace("nan", "NaN")
+        row, found = (
+            int(is_wrong.nonzero()[0, 0]),
+            str(float(numbers[is_wrong][0])).replace("nan", "NaN"),
+        )
         raise InputError(f"`{name}` has {found} in row {row}. Calibration needs finite numbers.")
     return numbers
 
@@ -47,23 +56,33 @@ def positive(name: str, values: Any, count: int) -> Tensor:
 
 def require_one_each(name: str, shape: Sequence[int], count: int) -> None:
     if list(shape) not in ([count], [count, 1]):
-        raise InputError(f"`{name}` needs one entry for each of {counted(count, 'row')}. Its shape is {list(shape)}.")
+        raise InputError(
+            f"`{name}` needs one entry for each of {counted(count, 'row')}. Its shape is {list(shape)}."
+        )
 
 
 def require_both_outcomes(name: str, y: Tensor, threshold: float | None) -> None:
     if len(y) < (least := 2 if threshold is None else _LEAST_FOR_THRESHOLD):
-        raise InputError(f"Calibration needs at least {least} rows, and far more to be of use. There are {len(y)}.")
+        raise InputError(
+            f"Calibration needs at least {least} rows, and far more to be of use. There are {len(y)}."
+        )
     events = y if threshold is None else y <= threshold
     if (events == events[0]).all():
-        cause = "is of one class" if threshold is None else f"lies on one side of threshold={threshold}"
-        raise InputError(f"All of {name} {cause}, so nothing can be calibrated. Add rows of another kind.")
+        cause = (
+            "is of one class" if threshold is None else f"lies on one side of threshold={threshold}"
+        )
+        raise InputError(
+            f"All of {name} {cause}, so nothing can be calibrated. Add rows of another kind."
+        )
 
 
 def on_probabilities(y: Tensor, classes: Sequence[Any] = ()) -> list[str]:
     """Cautions about the labels that a probability is calibrated on."""
     cautions = []
     if len(y) < FEW_ROWS:
-        cautions.append(f"With only {len(y)} calibration rows, every probability is pulled far toward even odds.")
+        cautions.append(
+            f"With only {len(y)} calibration rows, every probability is pulled far toward even odds."
+        )
     seen = set(y.tolist()) if len(classes) else set()
     if absent := [repr(label) for number, label in enumerate(classes) if number not in seen]:
         cautions.append(
@@ -73,7 +92,9 @@ def on_probabilities(y: Tensor, classes: Sequence[Any] = ()) -> list[str]:
     return cautions
 
 
-def on_intervals(sizes: Sequence[int], groups: Sequence[Any] | None, confidence: float) -> list[str]:
+def on_intervals(
+    sizes: Sequence[int], groups: Sequence[Any] | None, confidence: float
+) -> list[str]:
     """Cautions about the number of residuals in each group."""
     needed = rows_needed(confidence)
     if min(sizes) >= needed:
@@ -81,7 +102,9 @@ def on_intervals(sizes: Sequence[int], groups: Sequence[Any] | None, confidence:
     lack = f"A {confidence * 100:g}% interval needs {needed} calibration rows"
     if groups is None:
         return [f"{lack}. With {sizes[0]} it is infinite."]
-    small = (f"{group!r} ({size})" for group, size in zip(groups, sizes, strict=True) if size < needed)
+    small = (
+        f"{group!r} ({size})" for group, size in zip(groups, sizes, strict=True) if size < needed
+    )
     return [f"{lack} in a group. It is infinite in these: {listing(small)}."]
 
 
@@ -91,4 +114,6 @@ def label_array(values: Any) -> NDArray[Any]:
 
 def require_no_gap(name: str, labels: NDArray[Any]) -> None:
     if (gaps := pd.isna(labels)).any():
-        raise InputError(f"{name} is missing in row {int(gaps.argmax())}. Leave out the rows without a label.")
+        raise InputError(
+            f"{name} is missing in row {int(gaps.argmax())}. Leave out the rows without a label."
+        )

@@ -36,7 +36,10 @@ class Context(NamedTuple):
 
     @classmethod
     def plain(cls, like: Tensor) -> "Context":
-        return cls(like.new_ones(len(like), dtype=torch.float64), like.new_zeros(len(like), dtype=torch.long))
+        return cls(
+            like.new_ones(len(like), dtype=torch.float64),
+            like.new_zeros(len(like), dtype=torch.long),
+        )
 
     def at(self, index: Tensor) -> "Context":
         return Context(self.difficulty[index], self.group[index])
@@ -55,7 +58,9 @@ class Residuals(nn.Module):
         self.copies = len(residuals)
         self.register_buffer("ordered", ordered)
         # One table for all groups: a key is a residual's group, then its rank among them all.
-        keys = context.group.repeat(self.copies)[order] * self._stride + torch.arange(len(order), device=order.device)
+        keys = context.group.repeat(self.copies)[order] * self._stride + torch.arange(
+            len(order), device=order.device
+        )
         self.register_buffer("keys", keys.sort().values)
         firsts = torch.arange(groups + 1, device=order.device) * self._stride
         self.register_buffer("starts", torch.searchsorted(self.keys, firsts))
@@ -67,7 +72,10 @@ class Residuals(nn.Module):
     def offsets(self, confidence: float) -> Tensor:
         """`[groups, 3]` low, median and high."""
         sizes = self.starts.diff()[:, None] // self.copies
-        ranks = [(*interval_ranks(n, confidence), (n + 1) // 2, (n + 2) // 2) for n in sizes[:, 0].tolist()]
+        ranks = [
+            (*interval_ranks(n, confidence), (n + 1) // 2, (n + 2) // 2)
+            for n in sizes[:, 0].tolist()
+        ]
         rank = onto(np.array(ranks), sizes)
         places = self.starts[:-1, None] + (rank - 1) * self.copies + (self.copies - 1) // 2
         found = self.ordered[self.keys[places.clamp(0, len(self.keys) - 1)] % self._stride]

@@ -64,12 +64,16 @@ class FastCalibratedExplainer:
         progress: bool | None = None,
     ) -> None:
         noise = Noise(perturbation_factor, noise_type, severity, random_state)
-        self._task = job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
+        self._task = job = Task(
+            model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state
+        )
         self._recipe = job.recipe(options_of(FastCalibratedExplainer, locals()))
         self._progress, self._notes = progress, (_LIMIT, *_constant_notes(job))
         # Noise only widens a regressor's residuals, alike for every row, so its calibrators could tell no rows apart.
         self._changes = Changes(job, "local") if job.is_plain_regression else None
-        self._fitted = Fitted(job, Kinds()) if job.is_plain_regression else noise.fitted(job, progress)
+        self._fitted = (
+            Fitted(job, Kinds()) if job.is_plain_regression else noise.fitted(job, progress)
+        )
         for caution in self._fitted.cautions:
             warnings.warn(caution, stacklevel=3)
 
@@ -93,13 +97,30 @@ class FastCalibratedExplainer:
         progress: bool | None = None,
     ) -> Self:
         """The explainer whose noise, of those given, is most stable over seeds and agrees best with `"factual"`."""
-        job = Task(model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state)
-        grid: Any = {"perturbation_factor": perturbation_factor, "noise_type": noise_type, "severity": severity}
-        copies, types, severities = (list(own) if is_list_like(own) else [own] for own in grid.values())
+        job = Task(
+            model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state
+        )
+        grid: Any = {
+            "perturbation_factor": perturbation_factor,
+            "noise_type": noise_type,
+            "severity": severity,
+        }
+        copies, types, severities = (
+            list(own) if is_list_like(own) else [own] for own in grid.values()
+        )
         table = tuning.searched(job, copies, types, severities, progress)
         best: Any = table[list(grid)].to_dict("records")[0]
         shared: Any = {"target": target, "random_state": random_state, "progress": progress}
-        explainer = cls(job.box, X_cal, y_cal, task, threshold=threshold, confidence=confidence, **best, **shared)
+        explainer = cls(
+            job.box,
+            X_cal,
+            y_cal,
+            task,
+            threshold=threshold,
+            confidence=confidence,
+            **best,
+            **shared,
+        )
         explainer.tuning = table
         return explainer
 
@@ -129,10 +150,18 @@ class FastCalibratedExplainer:
         if not len(encoded := encode(self._task.box, rows)):
             raise InputError("`agreement` needs at least one row.")
         weights = self.explain(Encoded(encoded)).feature_weights.cpu().numpy()
-        return tuning.agreement(weights, tuning.weights_by("factual", self._task, encoded, self._progress))
+        return tuning.agreement(
+            weights, tuning.weights_by("factual", self._task, encoded, self._progress)
+        )
 
 
 def _constant_notes(task: Task) -> list[str]:
     is_constant = (task.rows == task.rows[:1]).all(0) | task.rows.isnan().all(0)
-    names = [name for name, constant in zip(task.box.schema.names, is_constant.tolist(), strict=True) if constant]
-    return [f"These never vary in the calibration rows, so they weigh 0 for any value: {listing(names)}."] * bool(names)
+    names = [
+        name
+        for name, constant in zip(task.box.schema.names, is_constant.tolist(), strict=True)
+        if constant
+    ]
+    return [
+        f"These never vary in the calibration rows, so they weigh 0 for any value: {listing(names)}."
+    ] * bool(names)

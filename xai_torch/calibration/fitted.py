@@ -38,13 +38,17 @@ class Kinds:
 
     def require_fit(self, task: Task) -> None:
         if task.is_classifier and not (self.difficulty is None and self.groups is None):
-            raise InputError("`difficulty` and `groups` are for regression, with or without a threshold.")
+            raise InputError(
+                "`difficulty` and `groups` are for regression, with or without a threshold."
+            )
         names = task.box.schema.names
         for name, value, words, wanted in (
             ("difficulty", self.difficulty, ["forest"], '"forest"'),
             ("groups", self.groups, names, f"a feature's name ({listing(names)})"),
         ):
-            if not (value is None or callable(value) or (isinstance(value, str) and value in words)):
+            if not (
+                value is None or callable(value) or (isinstance(value, str) and value in words)
+            ):
                 found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
                 raise InputError(
                     f"`{name}` is needed for new rows too, so it takes a function of a table, or {wanted}, not {found}."
@@ -55,7 +59,11 @@ class Fitted:
     """`perturbed` makes further versions from the plain outputs, and each then stands `copies` times."""
 
     def __init__(
-        self, task: Task, kinds: Kinds, copies: int = 1, perturbed: Callable[[Tensor], Iterable[Tensor]] | None = None
+        self,
+        task: Task,
+        kinds: Kinds,
+        copies: int = 1,
+        perturbed: Callable[[Tensor], Iterable[Tensor]] | None = None,
     ) -> None:
         raw = Evaluator(task.box).outputs(task.rows)
         self.spread, self._kinds = raw.std(0, correction=0), kinds
@@ -67,7 +75,9 @@ class Fitted:
             self._learnt = _LearntErrors(task.part(is_reference), raw[is_reference])
             task, raw = task.part(~is_reference), raw[~is_reference]
         self.task = task
-        self._groups = None if kinds.groups is None else Groups(self._group_labels(task.rows), len(raw))
+        self._groups = (
+            None if kinds.groups is None else Groups(self._group_labels(task.rows), len(raw))
+        )
         self._context, self._raw = self.context(task.rows), raw
         self.group_count = 1 if self._groups is None else len(self._groups.names)
         versions = chain([raw.expand(copies, -1, -1)], perturbed(raw) if perturbed else ())
@@ -77,9 +87,13 @@ class Fitted:
     def cautions(self) -> list[str]:
         task = self.task
         if not task.is_plain_regression:
-            return checks.on_probabilities(task.y, [] if task.box.classes is None else task.box.classes.tolist())
+            return checks.on_probabilities(
+                task.y, [] if task.box.classes is None else task.box.classes.tolist()
+            )
         sizes = np.bincount(self._context.group.cpu().numpy()).tolist()
-        return checks.on_intervals(sizes, None if self._groups is None else self._groups.names, task.confidence)
+        return checks.on_intervals(
+            sizes, None if self._groups is None else self._groups.names, task.confidence
+        )
 
     @cached_property
     def notes(self) -> list[str]:
@@ -112,7 +126,9 @@ class Fitted:
         if self._learnt is not None:
             difficulty = self._learnt(rows)
         elif callable(own):
-            difficulty = checks.positive("difficulty", self._called(own, rows), len(rows)).to(rows.device)
+            difficulty = checks.positive("difficulty", self._called(own, rows), len(rows)).to(
+                rows.device
+            )
         if self._groups is not None:
             group = onto(self._groups.numbers(self._group_labels(rows), len(rows), strict), rows)
         return Context(difficulty, group)
@@ -123,7 +139,9 @@ class Fitted:
             return self._called(groups, rows)
         position = schema.names.index(str(groups))
         codes, places = np.unique(rows[:, position].cpu().numpy(), return_inverse=True)
-        return np.array([schema.features[position].decode(code) for code in codes.tolist()], object)[places]
+        return np.array(
+            [schema.features[position].decode(code) for code in codes.tolist()], object
+        )[places]
 
     @torch.no_grad()
     def _called(self, function: Callable[[Any], Any], rows: Tensor) -> Any:
@@ -137,7 +155,9 @@ class _LearntErrors:
         from sklearn.ensemble import RandomForestRegressor  # It takes a second to import
 
         if not len(raw):
-            raise InputError('difficulty="forest" sets half of the calibration rows aside, and there is only one.')
+            raise InputError(
+                'difficulty="forest" sets half of the calibration rows aside, and there is only one.'
+            )
         errors, rows = (task.y - raw[:, task.output]).abs(), task.rows.cpu().numpy()
         forest = RandomForestRegressor(_TREES, min_samples_leaf=_LEAF_ROWS, random_state=0)
         forest.fit(rows, (errors / errors.mean()).nan_to_num(1.0).cpu().numpy())

@@ -23,7 +23,11 @@ def encoded_labels(y: Any, count: int, outputs: Outputs, output: int, name: str)
             f"There are {count:,} rows, so {name} needs a label for each. Its shape is {list(labels.shape)}."
         )
     require_no_gap(name, labels)
-    return _numbers(labels, name) if outputs.classes is None else _class_indices(labels, outputs.classes.tolist(), name)
+    return (
+        _numbers(labels, name)
+        if outputs.classes is None
+        else _class_indices(labels, outputs.classes.tolist(), name)
+    )
 
 
 def _class_indices(labels: NDArray[Any], classes: list[Any], name: str) -> NDArray[np.int64]:

@@ -28,7 +28,9 @@ _SETTINGS = {
     "local": "the values that it takes in the calibration rows, by frequency",
     "factual": "values on the other side of the condition, or to the other levels by frequency",
 }
-_UNDER_RULES = "Settings that break a rule do not count, and a feature that the rules leave no setting gets 0."
+_UNDER_RULES = (
+    "Settings that break a rule do not count, and a feature that the rules leave no setting gets 0."
+)
 _WHAT_IF = (
     "An alternative is the mean calibrated prediction with that one feature spread over its new range, or at "
     "its new level. It says what the model would answer, not what a change would cause."
@@ -72,7 +74,17 @@ class CalibratedExplainer:
             raise InputError("The fast method has a class of its own, FastCalibratedExplainer.")
         require_choice("method", method, list(_SETTINGS))
         self._task = job = Task(
-            model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state, rules
+            model,
+            X_cal,
+            y_cal,
+            task,
+            threshold,
+            confidence,
+            output,
+            target,
+            scale,
+            random_state,
+            rules,
         )
         self._recipe = job.recipe(options_of(CalibratedExplainer, locals()))
         self._progress = progress
@@ -92,7 +104,11 @@ class CalibratedExplainer:
         triples = found.means[..., :3].masked_fill(~found.is_set[..., None], torch.nan)
         return Alternatives(
             **shared_fields(self._task, encoded, found.raw, found.decisions, found.own),
-            notes=(_WHAT_IF, *["Changes that break a rule do not count."] * bool(self._task.rules), *fitted.notes),
+            notes=(
+                _WHAT_IF,
+                *["Changes that break a rule do not count."] * bool(self._task.rules),
+                *fitted.notes,
+            ),
             conditions=[change.text for change in changes.all],
             features=[self._task.box.schema.names[change.feature] for change in changes.all],
             applies=found.is_set,
@@ -107,8 +123,12 @@ class CalibratedExplainer:
         if X is None:
             return reliability_of(self._task, crossed_trials(self._task, self._kinds), True)
         rows, labels, _ = self._task.labelled(X, y, "y", "held-out set")
-        if rows.shape == self._task.rows.shape and rows.allclose(self._task.rows, 0, 0, equal_nan=True):
-            raise InputError("These are the calibration rows. Pass others, or none to have each left out in turn.")
+        if rows.shape == self._task.rows.shape and rows.allclose(
+            self._task.rows, 0, 0, equal_nan=True
+        ):
+            raise InputError(
+                "These are the calibration rows. Pass others, or none to have each left out in turn."
+            )
         return reliability_of(self._task, [Trial(self._fitted, rows, labels)], False)
 
     @cached_property
@@ -121,7 +141,9 @@ class CalibratedExplainer:
         return rows
 
 
-def weighed_rows(fitted: Fitted, changes: Changes, rows: Tensor, progress: bool | None) -> CalibratedExplanation:
+def weighed_rows(
+    fitted: Fitted, changes: Changes, rows: Tensor, progress: bool | None
+) -> CalibratedExplanation:
     """The `"local"` or `"factual"` explanation of encoded rows."""
     task, method = fitted.task, changes.kind
     found = shifts_of(fitted, changes, rows, False, progress)

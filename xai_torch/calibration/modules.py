@@ -41,7 +41,12 @@ class VennAbers(TableModule):
     """
 
     def __init__(
-        self, scores: Any, labels: Any, *, classes: Sequence[Any] | None = None, logits: bool | None = None
+        self,
+        scores: Any,
+        labels: Any,
+        *,
+        classes: Sequence[Any] | None = None,
+        logits: bool | None = None,
     ) -> None:
         super().__init__()
         raw = _score_columns(checks.finite("scores", scores).detach())
@@ -53,16 +58,23 @@ class VennAbers(TableModule):
         checks.require_both_outcomes("`labels`", y, None)
         _warn(checks.on_probabilities(y, names.tolist()))
         self.calibrator = ClassCalibrator([raw[None]], y, outputs)
-        self._epsilon, self._are_shares = _epsilon(scores), width > 1 and logits is None and not are_logits
+        self._epsilon, self._are_shares = (
+            _epsilon(scores),
+            width > 1 and logits is None and not are_logits,
+        )
 
     def forward(self, scores: Any) -> Estimate:
         """Each part has the shape of `scores`."""
         given = checks.finite("scores", scores).to(self.calibrator.tables.low_edges.device)
         raw, width = _score_columns(given), self.calibrator.outputs.width
         if raw.shape[1] != width:
-            raise InputError(f"`scores` has {raw.shape[1]} columns, but those of the calibration rows had {width}.")
+            raise InputError(
+                f"`scores` has {raw.shape[1]} columns, but those of the calibration rows had {width}."
+            )
         if self._are_shares and ((raw < 0) | (raw > 1)).any():
-            raise InputError("`scores` leaves [0, 1], but the calibration rows had probabilities. Are these logits?")
+            raise InputError(
+                "`scores` leaves [0, 1], but the calibration rows had probabilities. Are these logits?"
+            )
         # The float32 0.7 is not the float64 one.
         tie = max(self._epsilon, _epsilon(scores)) / 2 * (self._epsilon != _epsilon(scores))
         triples = self.calibrator.every_class(raw, tie)[..., -width:]
@@ -70,11 +82,17 @@ class VennAbers(TableModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         outputs = self.calibrator.outputs
-        return {"scores": f"{outputs.kind} columns: {outputs.width}", "epsilon": self._epsilon, "top_label": True}
+        return {
+            "scores": f"{outputs.kind} columns: {outputs.width}",
+            "epsilon": self._epsilon,
+            "top_label": True,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state["scores"] != (own := self.get_extra_state()["scores"]):
-            raise InputError(f"This state is for other scores ({state['scores']}) than the module ({own}).")
+            raise InputError(
+                f"This state is for other scores ({state['scores']}) than the module ({own})."
+            )
         if not (self.calibrator.is_binary or state.get("top_label")):
             warnings.warn(
                 "This state calibrates each class on its own few rows, which pulls good probabilities down. "
@@ -112,20 +130,31 @@ class ConformalPredictiveSystem(TableModule):
         require_count("random_state", random_state, 0)
         errors = checks.column("residuals", residuals).detach()
         if not len(errors):
-            raise InputError("`residuals` is empty. Calibration needs rows that the model was not trained on.")
+            raise InputError(
+                "`residuals` is empty. Calibration needs rows that the model was not trained on."
+            )
         # A label is made again from its residual, which is no finer than it came.
         self._slack = max(_ROUNDING, 4 * _epsilon(residuals))
         self._groups = None if groups is None else Groups(groups, len(errors))
         self._is_normalised, self._seed = difficulty is not None, random_state
         self._by_threshold: dict[tuple[float, torch.device], ThresholdCalibrator] = {}
         context = self._context(errors, difficulty, groups)
-        own = None if predictions is None else checks.column("predictions", predictions, len(errors)).to(errors)
+        own = (
+            None
+            if predictions is None
+            else checks.column("predictions", predictions, len(errors)).to(errors)
+        )
         for name, tensor in {"errors": errors, "predictions": own, **context._asdict()}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone())
         self.residuals = Residuals(errors[None], Context(self.difficulty, self.group), self._count)
 
     def forward(
-        self, predictions: Any, confidence: float = 0.9, *, difficulty: Any = None, groups: Any = None
+        self,
+        predictions: Any,
+        confidence: float = 0.9,
+        *,
+        difficulty: Any = None,
+        groups: Any = None,
     ) -> Estimate:
         require_number("confidence", confidence, "(0, 1)")
         own, context = self._asked(predictions, difficulty, groups)
@@ -134,7 +163,9 @@ class ConformalPredictiveSystem(TableModule):
         offsets = self.residuals.offsets(confidence)[context.group]
         return Estimate(*(own + context.difficulty * offsets[:, part] for part in range(3)))
 
-    def cdf(self, predictions: Any, threshold: Any, *, difficulty: Any = None, groups: Any = None) -> Tensor:
+    def cdf(
+        self, predictions: Any, threshold: Any, *, difficulty: Any = None, groups: Any = None
+    ) -> Tensor:
         """`[n]` the system's own `P(y <= threshold)`, for one threshold or one a row."""
         own, context = self._asked(predictions, difficulty, groups)
         each = [_plain(threshold)] * len(own) if np.ndim(threshold) == 0 else threshold
@@ -158,11 +189,22 @@ class ConformalPredictiveSystem(TableModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         names = None if self._groups is None else self._groups.names
-        return {"groups": names, "normalised": self._is_normalised, "seed": self._seed, "slack": self._slack}
+        return {
+            "groups": names,
+            "normalised": self._is_normalised,
+            "seed": self._seed,
+            "slack": self._slack,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._groups = None if state["groups"] is None else Groups(state["groups"], len(state["groups"]))
-        self._is_normalised, self._seed, self._slack = state["normalised"], state["seed"], state["slack"]
+        self._groups = (
+            None if state["groups"] is None else Groups(state["groups"], len(state["groups"]))
+        )
+        self._is_normalised, self._seed, self._slack = (
+            state["normalised"],
+            state["seed"],
+            state["slack"],
+        )
         self._by_threshold.clear()
 
     @property
@@ -175,33 +217,53 @@ class ConformalPredictiveSystem(TableModule):
                 "`probability` needs the calibration rows' own predictions. Pass predictions= at the start."
             )
         y = self.predictions + self.errors
-        y = y.masked_fill((y - threshold).abs() <= self._slack * (self.predictions.abs() + abs(threshold)), threshold)
+        y = y.masked_fill(
+            (y - threshold).abs() <= self._slack * (self.predictions.abs() + abs(threshold)),
+            threshold,
+        )
         checks.require_both_outcomes("the labels", y, threshold)
         _warn(checks.on_probabilities(y))
         first = halves(self.group, self._seed)
         context = Context(self.difficulty, self.group)
-        return ThresholdCalibrator([self.predictions[None]], y, threshold, first, context, self._count, _ROUNDING)
+        return ThresholdCalibrator(
+            [self.predictions[None]], y, threshold, first, context, self._count, _ROUNDING
+        )
 
     def _asked(self, predictions: Any, difficulty: Any, groups: Any) -> tuple[Tensor, Context]:
         own = checks.column("predictions", predictions).to(self.errors.device)
         return own, self._context(own, difficulty, groups)
 
     def _context(self, like: Tensor, difficulty: Any, groups: Any) -> Context:
-        needs = {"difficulty": (difficulty, self._is_normalised), "groups": (groups, self._groups is not None)}
+        needs = {
+            "difficulty": (difficulty, self._is_normalised),
+            "groups": (groups, self._groups is not None),
+        }
         for name, (given, is_needed) in needs.items():
             if (given is not None) != is_needed:
-                raise InputError(f"`{name}` must be given for both the calibration rows and new rows, or for neither.")
+                raise InputError(
+                    f"`{name}` must be given for both the calibration rows and new rows, or for neither."
+                )
         plain = Context.plain(like)
         return Context(
-            plain.difficulty if difficulty is None else checks.positive("difficulty", difficulty, len(like)).to(like),
-            plain.group if self._groups is None else onto(self._groups.numbers(groups, len(like)), like),
+            plain.difficulty
+            if difficulty is None
+            else checks.positive("difficulty", difficulty, len(like)).to(like),
+            plain.group
+            if self._groups is None
+            else onto(self._groups.numbers(groups, len(like)), like),
         )
 
 
 def _epsilon(values: Any) -> float:
     """That of the floats in which they were given."""
-    dtype = values.dtype if isinstance(values, Tensor) else getattr(torch, np.asarray(values).dtype.name, None)
-    return torch.finfo(dtype if isinstance(dtype, torch.dtype) and dtype.is_floating_point else torch.float64).eps
+    dtype = (
+        values.dtype
+        if isinstance(values, Tensor)
+        else getattr(torch, np.asarray(values).dtype.name, None)
+    )
+    return torch.finfo(
+        dtype if isinstance(dtype, torch.dtype) and dtype.is_floating_point else torch.float64
+    ).eps
 
 
 def _plain(threshold: Any) -> Any:

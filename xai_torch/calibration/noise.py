@@ -37,10 +37,15 @@ class Noise:
         with Evaluator(task.box, "Calibrating each feature", progress, calls) as evaluator:
 
             def versions(plain: Tensor) -> Iterator[Tensor]:
-                spread, unmoved = plain.std(0, correction=0), plain.expand(self.perturbation_factor, -1, -1)
+                spread, unmoved = (
+                    plain.std(0, correction=0),
+                    plain.expand(self.perturbation_factor, -1, -1),
+                )
                 for feature, counts in enumerate(is_used(task.box).tolist()):
                     yield (
-                        settled(task.box.outputs, self._outputs(task, evaluator, feature), plain, spread)
+                        settled(
+                            task.box.outputs, self._outputs(task, evaluator, feature), plain, spread
+                        )
                         if counts
                         else unmoved
                     )
@@ -53,7 +58,9 @@ class Noise:
         column = torch.arange(rows.shape[1], device=rows.device) == feature
         try:
             outputs = evaluator.map(
-                lambda units: evaluator.outputs(torch.where(column, values[units, None], rows[units % len(rows)])),
+                lambda units: evaluator.outputs(
+                    torch.where(column, values[units, None], rows[units % len(rows)])
+                ),
                 len(values),
             )
         except ModelError as error:
@@ -69,19 +76,32 @@ class Noise:
         present, values = column[~column.isnan()], column.repeat(self.perturbation_factor)
         random = stream(self.seed, "noise", position)
         # Noise that is sized by the range or the deviation would swamp an irregular column, or never move a flag.
-        if feature.levels is not None or feature.seen_only or not len(present) or is_irregular(present.cpu().numpy()):
+        if (
+            feature.levels is not None
+            or feature.seen_only
+            or not len(present)
+            or is_irregular(present.cpu().numpy())
+        ):
             return values[onto(random.permutation(len(values)), values)]
         if len(present) < len(column):
             # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
             filled = torch.where(
-                values.isnan(), present[onto(random.integers(len(present), size=len(values)), values)], values
+                values.isnan(),
+                present[onto(random.integers(len(present), size=len(values)), values)],
+                values,
             )
-            values = filled.masked_fill(values.isnan()[onto(random.permutation(len(values)), values)], torch.nan)
+            values = filled.masked_fill(
+                values.isnan()[onto(random.permutation(len(values)), values)], torch.nan
+            )
         if self.noise_type == "gaussian":
             noise = onto(random.normal(size=len(values)), values) * present.std(correction=0)
         else:
-            noise = onto(random.uniform(-1, 1, len(values)), values) * (present.max() - present.min())
-        return values + ((self.severity * noise).round() if feature.whole else self.severity * noise)
+            noise = onto(random.uniform(-1, 1, len(values)), values) * (
+                present.max() - present.min()
+            )
+        return values + (
+            (self.severity * noise).round() if feature.whole else self.severity * noise
+        )
 
 
 def looked_up(fitted: Fitted, rows: Tensor, progress: bool | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,5 +110,7 @@ def looked_up(fitted: Fitted, rows: Tensor, progress: bool | None) -> tuple[Tens
         raw, decisions = evaluator.predictions(rows)
         targets, context = fitted.task.readout.targets(decisions), fitted.context(rows)
         lookups = (1 + rows.shape[1] + raw.shape[1]) // 8
-        triples = evaluator.map(lambda at: fitted.calibrator(raw[at], targets[at], context.at(at)), len(raw), lookups)
+        triples = evaluator.map(
+            lambda at: fitted.calibrator(raw[at], targets[at], context.at(at)), len(raw), lookups
+        )
     return raw, decisions, triples

@@ -31,14 +31,21 @@ def bin_means(feature: Feature, values: Numbers) -> tuple[Numbers, Numbers]:
 
     def mean(numbers: Numbers, part: slice) -> float:
         # Measured from its first value, a bin of one value has exactly that mean.
-        return float(numbers[part.start] + np.average(numbers[part] - numbers[part.start], weights=masses[part]))
+        return float(
+            numbers[part.start]
+            + np.average(numbers[part] - numbers[part.start], weights=masses[part])
+        )
 
     def sum_of_squares(part: slice) -> float:
         return float(masses[part] @ (scaled[part] - mean(scaled, part)) ** 2)
 
     while len(bins) < min(BINS, len(distinct)):
         widest = max((part for part in bins if part.stop - part.start > 1), key=sum_of_squares)
-        middle = int(np.clip(np.searchsorted(distinct, mean(distinct, widest)), widest.start + 1, widest.stop - 1))
+        middle = int(
+            np.clip(
+                np.searchsorted(distinct, mean(distinct, widest)), widest.start + 1, widest.stop - 1
+            )
+        )
         place = bins.index(widest)
         bins[place : place + 1] = slice(widest.start, middle), slice(middle, widest.stop)
     means = np.array([mean(distinct, part) for part in bins])
@@ -51,7 +58,9 @@ def quartiles_or_bins(feature: Feature, values: Numbers) -> tuple[Numbers, Numbe
     """The three quartiles with equal shares if they stand for the values, and else `bin_means`."""
     if is_irregular(values):
         return bin_means(feature, values)
-    return np.quantile(values, [0.25, 0.5, 0.75], method="nearest" if feature.whole else "linear"), np.full(3, 1 / 3)
+    return np.quantile(
+        values, [0.25, 0.5, 0.75], method="nearest" if feature.whole else "linear"
+    ), np.full(3, 1 / 3)
 
 
 def is_irregular(values: Numbers) -> bool:
@@ -59,5 +68,8 @@ def is_irregular(values: Numbers) -> bool:
     quartiles = np.quantile(values, [0.25, 0.5, 0.75], method="nearest")
     spread = quartiles[2] - quartiles[0]
     has_atom = (np.diff(quartiles) == 0).any()
-    has_tail = abs(values.mean() - quartiles.mean()) > _MOST_PULL * spread or np.ptp(values) > _MOST_RANGE * spread
+    has_tail = (
+        abs(values.mean() - quartiles.mean()) > _MOST_PULL * spread
+        or np.ptp(values) > _MOST_RANGE * spread
+    )
     return bool(has_atom or has_tail)

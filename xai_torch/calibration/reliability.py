@@ -101,7 +101,9 @@ def can_cross(task: Task) -> bool:
 
 def crossed_trials(task: Task, kinds: Kinds) -> Iterator[Trial]:
     if not can_cross(task):
-        raise InputError(f"Leaving rows out in turn needs {2 * FOLDS} of them, not {len(task.y)}. Pass other rows.")
+        raise InputError(
+            f"Leaving rows out in turn needs {2 * FOLDS} of them, not {len(task.y)}. Pass other rows."
+        )
     task = task.thinned(_MOST_CROSSED_ROWS)
     fold = dealt(torch.zeros_like(task.y), FOLDS, stream(task.seed, "folds"))
     for is_out in (fold == turn for turn in range(FOLDS)):
@@ -115,7 +117,11 @@ def reliability_of(task: Task, trials: Iterable[Trial], crossed: bool) -> Reliab
     frame = pd.concat([_judged(trial, levels) for trial in trials])
     target = task.readout.target
     quantity = task.quantity.format("the predicted class" if target is None else target)
-    figures = _coverages(frame, levels, task.confidence) if task.is_plain_regression else _calibration_errors(frame)
+    figures = (
+        _coverages(frame, levels, task.confidence)
+        if task.is_plain_regression
+        else _calibration_errors(frame)
+    )
     return Reliability(quantity, len(frame), crossed, **figures)
 
 
@@ -132,9 +138,18 @@ def _coverages(frame: pd.DataFrame, levels: list[float], confidence: float) -> d
     rows_per_table = calibration_rows / float(frame["groups"].max())
     stated = np.array(levels)
     # Ranks are rounded outward, and labels that tie with an end are inside, so a sound interval may hold more.
-    highest = stated + 2 / (rows_per_table + 1) + frame[[f"on an end {level}" for level in levels]].mean().to_numpy()
-    points = pd.DataFrame({"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n})
-    points["least"], points["most"] = _moved(stated, -_Z_LEVELS * noise), _moved(highest, _Z_LEVELS * noise)
+    highest = (
+        stated
+        + 2 / (rows_per_table + 1)
+        + frame[[f"on an end {level}" for level in levels]].mean().to_numpy()
+    )
+    points = pd.DataFrame(
+        {"stage": "after", "stated": levels, "observed": frame[levels].mean().tolist(), "rows": n}
+    )
+    points["least"], points["most"] = (
+        _moved(stated, -_Z_LEVELS * noise),
+        _moved(highest, _Z_LEVELS * noise),
+    )
     return {
         "chance": math.sqrt(confidence * (1 - confidence)) * noise,
         "_points": points,
@@ -154,7 +169,10 @@ def _moved(shares: NDArray[np.float64], by: float) -> NDArray[np.float64]:
 def _calibration_errors(frame: pd.DataFrame) -> dict[str, Any]:
     n, calibration_rows = len(frame), float(frame["calibration_rows"].mean())
     stages = {stage: _binned(frame, stage) for stage in ("before", "after") if stage in frame}
-    errors = {stage: float((bins.stated - bins.observed).abs() @ bins.rows / n) for stage, bins in stages.items()}
+    errors = {
+        stage: float((bins.stated - bins.observed).abs() @ bins.rows / n)
+        for stage, bins in stages.items()
+    }
     bins = stages["after"]
     figures = {
         "chance": float(np.sqrt(2 / np.pi * bins.stated * (1 - bins.stated) * bins.rows).sum() / n),
@@ -190,7 +208,10 @@ def _error_limit(bins: pd.DataFrame, calibration_rows: float) -> float:
 
 
 def _losses(
-    before: "pd.Series[float]", after: "pd.Series[float]", calibration_rows: float, cost: float = 0.0
+    before: "pd.Series[float]",
+    after: "pd.Series[float]",
+    calibration_rows: float,
+    cost: float = 0.0,
 ) -> dict[str, float]:
     """From each row's loss. `cost` is what a sound calibrator is expected to add where the model needed none."""
     loss = float(before.mean())
@@ -206,11 +227,17 @@ def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
     task, context, evaluator = fitted.task, fitted.context(rows), Evaluator(fitted.task.box)
     raw, decisions = evaluator.predictions(rows)
     targets = task.readout.targets(decisions)
-    own = evaluator.map(lambda units: fitted.calibrator(raw[units], targets[units], context.at(units))[:, 0], len(raw))
+    own = evaluator.map(
+        lambda units: fitted.calibrator(raw[units], targets[units], context.at(units))[:, 0],
+        len(raw),
+    )
     columns: dict[str | float, Tensor] = {"after": own[:, 1], "width": own[:, 2] - own[:, 0]}
     calibration_rows = len(task.y)
     if task.is_classifier:
-        columns |= {"before": pick(task.box.outputs.probabilities(raw), targets), "event": y == targets}
+        columns |= {
+            "before": pick(task.box.outputs.probabilities(raw), targets),
+            "event": y == targets,
+        }
     elif task.threshold is not None:
         columns["event"] = y <= task.threshold
         # The other half gives the scores.
@@ -219,7 +246,10 @@ def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
         # A label on an end, as whole ones often are, must not fall out by rounding.
         slack = rounding(task.box.outputs) * (y.abs() + fitted.spread[task.output])
         errors = {"error before": y - pick(raw, targets), "error after": y - own[:, 1]}
-        columns |= {name: error.abs().masked_fill(error.abs() <= slack, 0.0) for name, error in errors.items()}
+        columns |= {
+            name: error.abs().masked_fill(error.abs() <= slack, 0.0)
+            for name, error in errors.items()
+        }
         for level in levels:
             ends = fitted.at_confidence(level)(raw, targets, context)[:, 0, ::2]
             columns[level] = (ends[:, 0] - slack <= y) & (y <= ends[:, 1] + slack)

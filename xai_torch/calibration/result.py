@@ -55,7 +55,11 @@ class CalibratedExplanation(CalibratedPrediction):
         lines = largest_weights(self, 6)
         largest = max(abs(weight) for _, weight, _, _ in lines)
         cells = [
-            (name, aligned(weight, largest, signed=True), f"[{aligned(low, largest)}, {aligned(high, largest)}]")
+            (
+                name,
+                aligned(weight, largest, signed=True),
+                f"[{aligned(low, largest)}, {aligned(high, largest)}]",
+            )
             for name, weight, low, high in lines
         ]
         return f"{headline(self)}\nWeights:\n{table(cells)}"
@@ -72,7 +76,9 @@ class CalibratedExplanation(CalibratedPrediction):
         return frame if self.conditions is None else frame.assign(condition=self.conditions.ravel())
 
 
-def shared_fields(task: Task, rows: Tensor, raw: Tensor, decisions: Tensor, own: Tensor) -> dict[str, Any]:
+def shared_fields(
+    task: Task, rows: Tensor, raw: Tensor, decisions: Tensor, own: Tensor
+) -> dict[str, Any]:
     """Those of a `CalibratedPrediction` but its notes, from each row's `own` low, point and high."""
     targets = task.readout.targets(decisions)
     return {
@@ -103,9 +109,7 @@ def estimate(row: CalibratedPrediction) -> str:
     low, high = row.prediction_interval.tolist()
     if row.confidence is None:
         return f"{float(row.prediction):.3f} [{low:.3f}, {high:.3f}]"
-    return (
-        f"{number(float(row.prediction), 4)}, {row.confidence * 100:g}% interval {number(low, 4)} to {number(high, 4)}"
-    )
+    return f"{number(float(row.prediction), 4)}, {row.confidence * 100:g}% interval {number(low, 4)} to {number(high, 4)}"
 
 
 def largest_weights(row: CalibratedExplanation, most: int) -> list[tuple[str, float, float, float]]:
@@ -113,5 +117,7 @@ def largest_weights(row: CalibratedExplanation, most: int) -> list[tuple[str, fl
     weights, intervals = row.feature_weights.tolist(), row.feature_intervals.tolist()
     tie_breaks = weights if row.uncalibrated_weights is None else row.uncalibrated_weights.tolist()
     order = sorted(range(len(weights)), key=lambda j: (-abs(weights[j]), -abs(tie_breaks[j])))
-    conditions = describe_row(row.schema, row.rows) if row.conditions is None else row.conditions.tolist()
+    conditions = (
+        describe_row(row.schema, row.rows) if row.conditions is None else row.conditions.tolist()
+    )
     return [(conditions[j], weights[j], intervals[j][0], intervals[j][1]) for j in order[:most]]

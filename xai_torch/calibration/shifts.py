@@ -32,10 +32,14 @@ class Shifts(NamedTuple):
     is_set: Tensor
 
 
-def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, progress: bool | None) -> Shifts:
+def shifts_of(
+    fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, progress: bool | None
+) -> Shifts:
     """The owners are the features, and a row keeps its difficulty and group; or `by_change`, the changes."""
     task, context, settings = fitted.task, fitted.context(rows), len(changes.change)
-    owner, owners = (changes.change, len(changes.all)) if by_change else (changes.feature, rows.shape[1])
+    owner, owners = (
+        (changes.change, len(changes.all)) if by_change else (changes.feature, rows.shape[1])
+    )
     columns = torch.arange(rows.shape[1], device=rows.device)
 
     def calibrated(outputs: Tensor, at: Tensor, own_context: Context) -> Tensor:
@@ -44,7 +48,9 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
 
     def weighed(row: Tensor, setting: Tensor) -> Tensor:
         """`[pairs, 5]` the four shifts times their share, and that share."""
-        mixed = torch.where(changes.feature[setting, None] == columns, changes.value[setting, None], rows[row])
+        mixed = torch.where(
+            changes.feature[setting, None] == columns, changes.value[setting, None], rows[row]
+        )
         possible = task.rules.obeyed(mixed)
         mixed = torch.where(possible[:, None], mixed, rows[row])
         around = fitted.context(mixed, strict=False) if by_change else context.at(row)
@@ -52,9 +58,15 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         found = calibrated(outputs, row, around)
         # An infinite end of an interval stays where it is.
         shift = torch.cat(
-            [found if by_change else (found - own[row]).nan_to_num(0.0), torch.ones_like(found[:, :1])], 1
+            [
+                found if by_change else (found - own[row]).nan_to_num(0.0),
+                torch.ones_like(found[:, :1]),
+            ],
+            1,
         )
-        return torch.where((possible & (around.group >= 0))[:, None], shift * changes.share[setting, None], 0.0)
+        return torch.where(
+            (possible & (around.group >= 0))[:, None], shift * changes.share[setting, None], 0.0
+        )
 
     def averaged(block: slice) -> tuple[Tensor, Tensor]:
         start, count = block.start, len(rows[block])
@@ -66,10 +78,16 @@ def shifts_of(fitted: Fitted, changes: Changes, rows: Tensor, by_change: bool, p
         return torch.where(sums[..., 4:] > 0, sums[..., :4] / sums[..., 4:], 0.0), sums[..., 4] > 0
 
     counts = is_used(task.box)[changes.feature] | by_change
-    calls = len(rows) + int((changes.apply_to(rows[:1])[:, changes.change] & counts).sum()) * len(rows)
+    calls = len(rows) + int((changes.apply_to(rows[:1])[:, changes.change] & counts).sum()) * len(
+        rows
+    )
     with Evaluator(task.box, "Calibrated explanations", progress, calls) as evaluator:
         raw, decisions = evaluator.predictions(rows)
-        targets, n, step = task.readout.targets(decisions), len(rows), max(1, _BLOCK_SETTINGS // settings)
+        targets, n, step = (
+            task.readout.targets(decisions),
+            len(rows),
+            max(1, _BLOCK_SETTINGS // settings),
+        )
         own = calibrated(raw, torch.arange(n, device=rows.device), context)
         means, is_set = own.new_empty(n, owners, 4), own.new_empty(n, owners, dtype=torch.bool)
         for block in blocks_of(n, step):

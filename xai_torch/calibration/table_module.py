@@ -16,7 +16,9 @@ class TableModule(nn.Module):
         super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any
+    ) -> None:
         # First, since it may refuse the state.
         if (extra := state_dict.get(f"{prefix}_extra_state")) is not None:
             self.set_extra_state(extra)

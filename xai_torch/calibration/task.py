@@ -80,12 +80,16 @@ class Task:
         """What a split of the rows must spread evenly."""
         return torch.zeros_like(self.y) if self.is_plain_regression else self.outcomes
 
-    def labelled(self, X: Table, y: Any, name: str, role: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+    def labelled(
+        self, X: Table, y: Any, name: str, role: str
+    ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
         """The possible rows, their labels, and a note on any others."""
         return self._possible(*self._encoded(X, y, name), role)
 
     def recipe(self, options: dict[str, Any]) -> Recipe:
-        return Recipe(self.box, options, dict(zip(("X_cal", "y_cal"), self._given, strict=True)), self.rows)
+        return Recipe(
+            self.box, options, dict(zip(("X_cal", "y_cal"), self._given, strict=True)), self.rows
+        )
 
     def part(self, chosen: Tensor) -> Self:
         other = copy(self)
@@ -94,9 +98,13 @@ class Task:
 
     def thinned(self, most: int) -> Self:
         """About `most` of the rows or fewer, with each outcome in proportion."""
-        return self.part(dealt(self.strata, -(-len(self.y) // most), stream(self.seed, "thinning")) == 0)
+        return self.part(
+            dealt(self.strata, -(-len(self.y) // most), stream(self.seed, "thinning")) == 0
+        )
 
-    def calibrator(self, versions: Iterable[Tensor], context: Context, groups: int = 1) -> nn.Module:
+    def calibrator(
+        self, versions: Iterable[Tensor], context: Context, groups: int = 1
+    ) -> nn.Module:
         """Fitted on versions `[copies, rows, outputs]` of the model's outputs on the calibration rows."""
         if self.is_classifier:
             return ClassCalibrator(versions, self.y, self.box.outputs)
@@ -105,18 +113,24 @@ class Task:
             (plain,) = predictions
             return ValueCalibrator(Residuals(self.y - plain, context, groups), self.confidence)
         first, slack = halves(context.group, self.seed), rounding(self.box.outputs)
-        return ThresholdCalibrator(predictions, self.y, self.threshold, first, context, groups, slack)
+        return ThresholdCalibrator(
+            predictions, self.y, self.threshold, first, context, groups, slack
+        )
 
     def _encoded(self, X: Table, y: Any, name: str) -> tuple[Tensor, Tensor]:
         rows = encode(self.box, X)
         return rows, onto(encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows)
 
-    def _possible(self, rows: Tensor, labels: Tensor, role: str) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+    def _possible(
+        self, rows: Tensor, labels: Tensor, role: str
+    ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
         possible, dropped = self.rules.possible_rows(rows, role)
         return possible, labels[self.rules.obeyed(rows)], dropped
 
 
-def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float | None) -> BlackBox:
+def _box_for_task(
+    box: BlackBox, data: Table, task: str | None, threshold: float | None
+) -> BlackBox:
     if threshold is not None:
         require_number("threshold", threshold, "(-inf, inf)")
         if task == "classification":
@@ -124,7 +138,9 @@ def _box_for_task(box: BlackBox, data: Table, task: str | None, threshold: float
         task = "regression"
     if task is None:
         if box.outputs.guessed and box.outputs.width == 1:
-            raise InputError("The model gives one number a row. Pass task='classification' or task='regression'.")
+            raise InputError(
+                "The model gives one number a row. Pass task='classification' or task='regression'."
+            )
         box.outputs.require_known_kind()
         return box
     require_choice("task", task, ("classification", "regression"))

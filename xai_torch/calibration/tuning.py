@@ -32,7 +32,12 @@ def _fast_weights(noise: Noise, task: Task, rows: Tensor) -> Weights:
 
 def weights_by(method: str, task: Task, rows: Tensor, progress: bool | None = False) -> Weights:
     """Those of `"local"` or `"factual"`."""
-    return -shifts_of(Fitted(task, Kinds()), Changes(task, method), rows, False, progress).means[..., 1].cpu().numpy()
+    return (
+        -shifts_of(Fitted(task, Kinds()), Changes(task, method), rows, False, progress)
+        .means[..., 1]
+        .cpu()
+        .numpy()
+    )
 
 
 def agreement(one: Weights, other: Weights) -> dict[str, float]:
@@ -46,10 +51,17 @@ def agreement(one: Weights, other: Weights) -> dict[str, float]:
 
 
 def searched(
-    task: Task, copies: Sequence[int], types: Sequence[str], severities: Sequence[float], progress: bool | None
+    task: Task,
+    copies: Sequence[int],
+    types: Sequence[str],
+    severities: Sequence[float],
+    progress: bool | None,
 ) -> pd.DataFrame:
     """A line for each noise, the best first. It is fitted on three quarters of the rows and judged on the rest."""
-    grid = [[Noise(*own, task.seed + seed) for seed in range(_SEEDS)] for own in product(copies, types, severities)]
+    grid = [
+        [Noise(*own, task.seed + seed) for seed in range(_SEEDS)]
+        for own in product(copies, types, severities)
+    ]
     if not grid or len(task.y) < _LEAST_ROWS:
         raise InputError(
             f"Tuning needs a value of each option, and {_LEAST_ROWS} calibration rows. There are {len(task.y)}."
@@ -62,11 +74,23 @@ def searched(
     local = weights_by("local", task, rows) if task.is_plain_regression else None
     with progress_bar("Tuning", len(grid), progress, "settings") as bar:
         for noises in grid:
-            runs = [_fast_weights(noise, task, rows) if local is None else local for noise in noises]
+            runs = [
+                _fast_weights(noise, task, rows) if local is None else local for noise in noises
+            ]
             stability = np.mean([agreement(*pair)["per_row"] for pair in combinations(runs, 2)])
             agreed = pd.DataFrame([agreement(run, factual) for run in runs]).mean()
-            options = {name: getattr(noises[0], name) for name in ("perturbation_factor", "noise_type", "severity")}
-            lines.append({**options, "stability": stability, **agreed, "score": (stability + agreed.mean()) / 2})
+            options = {
+                name: getattr(noises[0], name)
+                for name in ("perturbation_factor", "noise_type", "severity")
+            }
+            lines.append(
+                {
+                    **options,
+                    "stability": stability,
+                    **agreed,
+                    "score": (stability + agreed.mean()) / 2,
+                }
+            )
             bar.update()
     frame = pd.DataFrame(lines).sort_values("score", ascending=False, kind="stable")
     cost = frame["perturbation_factor"].where(frame["score"] >= frame["score"].max() - _AS_GOOD)

@@ -43,13 +43,20 @@ class StepTables(nn.Module):
 def fitted_steps(scores: Tensor, labels: Tensor, weight: int) -> Steps:
     """The new point counts for `weight` calibration points."""
     ordered, order = scores.sort()
-    ends = torch.cat([ordered[1:] != ordered[:-1], labels.new_ones(1, dtype=torch.bool)]).nonzero()[:, 0]
+    ends = torch.cat([ordered[1:] != ordered[:-1], labels.new_ones(1, dtype=torch.bool)]).nonzero()[
+        :, 0
+    ]
     zero = ends.new_zeros(1)
-    counts, ones = torch.cat([zero, ends + 1]), torch.cat([zero, labels[order].long().cumsum(0)[ends]])
+    counts, ones = (
+        torch.cat([zero, ends + 1]),
+        torch.cat([zero, labels[order].long().cumsum(0)[ends]]),
+    )
     rise, run = _tangents(counts, ones, weight)
     p1 = (rise.double() / run).cummax(0).values
     # p0 is p1 seen in a mirror: the order reversed and the labels swapped.
-    rise, run = _tangents(counts[-1] - counts.flip(0), (counts - ones)[-1] - (counts - ones).flip(0), weight)
+    rise, run = _tangents(
+        counts[-1] - counts.flip(0), (counts - ones)[-1] - (counts - ones).flip(0), weight
+    )
     p0 = ((run - rise).double() / run).cummin(0).values.flip(0)
     return Steps(*_steps(ordered[ends], p0), *_steps(ordered[ends], p1))
 
@@ -58,19 +65,28 @@ def _tangents(counts: Tensor, ones: Tensor, weight: int) -> tuple[Tensor, Tensor
     """For each border, the least slope (rise, run) to a later hull vertex, with a positive test point added."""
     hull = _lower_hull(counts, ones)
     starts = range(0, len(counts), _BLOCK_BORDERS)
-    blocks = (torch.arange(start, min(len(counts), start + _BLOCK_BORDERS), device=hull.device) for start in starts)
-    rises, runs = zip(*(_bisected(counts, ones, weight, hull, borders) for borders in blocks), strict=True)
+    blocks = (
+        torch.arange(start, min(len(counts), start + _BLOCK_BORDERS), device=hull.device)
+        for start in starts
+    )
+    rises, runs = zip(
+        *(_bisected(counts, ones, weight, hull, borders) for borders in blocks), strict=True
+    )
     return torch.cat(rises), torch.cat(runs)
 
 
-def _bisected(counts: Tensor, ones: Tensor, weight: int, hull: Tensor, borders: Tensor) -> tuple[Tensor, Tensor]:
+def _bisected(
+    counts: Tensor, ones: Tensor, weight: int, hull: Tensor, borders: Tensor
+) -> tuple[Tensor, Tensor]:
     x, y = counts[borders] - weight, ones[borders] - weight
     low = torch.searchsorted(hull, borders)
     high = torch.full_like(low, len(hull) - 1)
     for _ in range(len(hull).bit_length()):
         middle = (low + high) // 2
         here, following = hull[middle], hull[(middle + 1).clamp(max=len(hull) - 1)]
-        falls = (ones[following] - y) * (counts[here] - x) < (ones[here] - y) * (counts[following] - x)
+        falls = (ones[following] - y) * (counts[here] - x) < (ones[here] - y) * (
+            counts[following] - x
+        )
         low, high = torch.where(falls, middle + 1, low), torch.where(falls, high, middle)
     return ones[hull[low]] - y, counts[hull[low]] - x
 
@@ -94,4 +110,6 @@ def _steps(edges: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def _side_by_side(tables: Sequence[Tensor]) -> Tensor:
     width = 1 + max(len(table) for table in tables)
-    return torch.stack([torch.cat([table, table.new_full((width - len(table),), torch.inf)]) for table in tables])
+    return torch.stack(
+        [torch.cat([table, table.new_full((width - len(table),), torch.inf)]) for table in tables]
+    )

@@ -37,9 +37,18 @@ class Additive:
             if isinstance(share, Numbers):
                 self._add_numbers(share)
             elif isinstance(share, Levels):
-                places = zip(share.features.tolist(), share.starts.tolist(), share.counts.tolist(), strict=True)
-                self._tables |= {j: share.table[start : start + count + 2] for j, start, count in places}
-        self.features = sorted([*self._chains, *(j for j, table in self._tables.items() if table.any())])
+                places = zip(
+                    share.features.tolist(),
+                    share.starts.tolist(),
+                    share.counts.tolist(),
+                    strict=True,
+                )
+                self._tables |= {
+                    j: share.table[start : start + count + 2] for j, start, count in places
+                }
+        self.features = sorted(
+            [*self._chains, *(j for j, table in self._tables.items() if table.any())]
+        )
 
     def term(self, feature: int, x: Tensor) -> Tensor:
         """`[values, outputs]` from one feature's `[values]`."""
@@ -48,7 +57,9 @@ class Additive:
         total = x.new_zeros(len(x), len(self.bias))
         for share, own in self._chains.get(feature, ()):
             total = (
-                total + apply(share.kinds, share.constants[:, own], x[:, None].expand(-1, len(own))) @ share.weight[own]
+                total
+                + apply(share.kinds, share.constants[:, own], x[:, None].expand(-1, len(own)))
+                @ share.weight[own]
             )
         return total
 

@@ -47,7 +47,11 @@ def alike(chains: Sequence[Chain]) -> Iterator[tuple[tuple[str, ...], Tensor, li
         groups[tuple(kind for kind, _ in chain)].append(position)
     for kinds, positions in groups.items():
         constants = [[constant for _, constant in chains[position]] for position in positions]
-        yield kinds, torch.tensor(constants, dtype=torch.float64, device="cpu").T.contiguous(), positions
+        yield (
+            kinds,
+            torch.tensor(constants, dtype=torch.float64, device="cpu").T.contiguous(),
+            positions,
+        )
 
 
 def apply_each(chains: Sequence[Chain], x: Tensor) -> Tensor:
@@ -59,7 +63,10 @@ def apply_each(chains: Sequence[Chain], x: Tensor) -> Tensor:
 
 
 def last_input(
-    kinds: Sequence[str], constants: Tensor, compare: Callable[[Tensor, Tensor], Tensor], bound: Tensor
+    kinds: Sequence[str],
+    constants: Tensor,
+    compare: Callable[[Tensor, Tensor], Tensor],
+    bound: Tensor,
 ) -> Tensor:
     """`[chains]` the greatest number that steps which keep the order turn into one below `bound`."""
     ordered = [step for step, kind in enumerate(kinds) if kind != "blank"]

@@ -27,7 +27,9 @@ def library_of(model: Any) -> str | None:
 
 
 def is_bare(model: Any) -> bool:
-    return (library := library_of(model)) is not None and isinstance(model, sys.modules[library].Booster)
+    return (library := library_of(model)) is not None and isinstance(
+        model, sys.modules[library].Booster
+    )
 
 
 def has_library_rule(estimator: Any) -> bool:
@@ -66,7 +68,9 @@ def category_positions(booster: Any) -> list[int]:
     if library_of(booster) == "xgboost":
         return [j for j, kind in enumerate(booster.feature_types or ()) if kind == "c"]
     # A number has its range, "[0:9]", where a category has its codes, and a constant has "none".
-    infos = re.findall(r"^feature_infos=(.*)", booster.model_to_string(num_iteration=1), re.MULTILINE)[0]
+    infos = re.findall(
+        r"^feature_infos=(.*)", booster.model_to_string(num_iteration=1), re.MULTILINE
+    )[0]
     return [j for j, info in enumerate(infos.split()) if info[0] not in "[n"]
 
 
@@ -118,10 +122,17 @@ class CategoryCodes:
         if not is_named(table):
             return cls({})
         booster, columns = booster_of(estimator), [column for _, column in as_frame(table).items()]
-        listed = {j: c.cat.categories.tolist() for j, c in enumerate(columns) if c.dtype == "category"}
+        listed = {
+            j: c.cat.categories.tolist() for j, c in enumerate(columns) if c.dtype == "category"
+        }
         if library_of(booster) == "xgboost":
             stored = _xgboost_levels(booster, listed) if category_positions(booster) else {}
-            return cls({j: Vocabulary(tuple(levels), closed=True) for j, levels in {**listed, **stored}.items()})
+            return cls(
+                {
+                    j: Vocabulary(tuple(levels), closed=True)
+                    for j, levels in {**listed, **stored}.items()
+                }
+            )
         lists = booster.pandas_categorical or []
         positions = list(listed)
         if len(positions) != len(lists):
@@ -132,7 +143,9 @@ class CategoryCodes:
         columns = []
         for j, (_, column) in enumerate(as_frame(table).items()):
             if j in self.vocabularies:
-                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(column.to_numpy(object))
+                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(
+                    column.to_numpy(object)
+                )
                 columns.append(np.where(codes < 0, np.nan, codes))
             else:
                 columns.append(column.to_numpy(np.float64, na_value=np.nan))
@@ -147,10 +160,21 @@ def _lightgbm_positions(booster: Any, columns: list["pd.Series[Any]"]) -> list[i
     if len(sure) >= len(lists):
         return sorted(sure)
     # An ordered or unused category is stored like a number, so only its values show it.
-    values = {j: set(column.dropna().unique().tolist()) for j, column in enumerate(columns) if j not in sure}
+    values = {
+        j: set(column.dropna().unique().tolist())
+        for j, column in enumerate(columns)
+        if j not in sure
+    }
     possible = [j for j, own in values.items() if any(own <= levels for levels in lists)]
-    choices = (sorted([*sure, *more]) for more in islice(combinations(possible, len(lists) - len(sure)), _MOST_CHOICES))
-    fits = [own for own in choices if all(j in sure or values[j] <= of for j, of in zip(own, lists, strict=True))]
+    choices = (
+        sorted([*sure, *more])
+        for more in islice(combinations(possible, len(lists) - len(sure)), _MOST_CHOICES)
+    )
+    fits = [
+        own
+        for own in choices
+        if all(j in sure or values[j] <= of for j, of in zip(own, lists, strict=True))
+    ]
     if len(fits) != 1:
         raise InputError(
             f"The model was fitted on {len(lists)} categorical columns, and the table does not show which they are. "
@@ -172,5 +196,7 @@ def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, 
             text = bytes(value % 256 for value in entry["values"])
             # Text beyond ASCII is cut at the wrong places, so there the frame's own list stands in.
             if text.isascii() or j not in listed:
-                stored[j] = [text[a:b].decode(errors="replace") for a, b in pairwise(entry["offsets"])]
+                stored[j] = [
+                    text[a:b].decode(errors="replace") for a, b in pairwise(entry["offsets"])
+                ]
     return stored

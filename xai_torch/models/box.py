@@ -91,13 +91,17 @@ class BlackBox(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         width = len(self.schema.features)
         if not isinstance(rows, Tensor) or rows.ndim != 2 or rows.shape[1] != width:
-            raise InputError(f"A BlackBox takes a [rows, {width}] tensor. Make one with `box.schema.encode`.")
+            raise InputError(
+                f"A BlackBox takes a [rows, {width}] tensor. Make one with `box.schema.encode`."
+            )
         rows = rows.to(self.device, torch.float64)
         if not len(rows):
             return rows.new_zeros(0, self.outputs.width)
         raw = call_core(self.core, rows).double()
         if raw.shape[1] != self.outputs.model_width:
-            raise ModelError(f"The model gave {self.outputs.model_width} outputs a row at first, then {raw.shape[1]}.")
+            raise ModelError(
+                f"The model gave {self.outputs.model_width} outputs a row at first, then {raw.shape[1]}."
+            )
         return raw if self.outputs.label is None else raw[:, self.outputs.label[0], None]
 
     def predict(self, table: Table) -> NDArray[Any]:
@@ -114,15 +118,28 @@ class BlackBox(nn.Module):
         """`[n, classes]` probabilities. Those of a multi-label model need not sum to 1."""
         self.outputs.require_settled()
         if self.classes is None:
-            raise InputError("The model gives values. If it is a classifier, say so with `output=`.")
+            raise InputError(
+                "The model gives values. If it is a classifier, say so with `output=`."
+            )
         return self.outputs.probabilities(self._checked_outputs(encode(self, table))).cpu().numpy()
 
     def with_outputs(self, outputs: Outputs) -> "BlackBox":
         """The same model, whose outputs are read in another way."""
-        return BlackBox(self.schema, self.core, outputs, self.name, self.device, self.verified, self.notes, self.source)
+        return BlackBox(
+            self.schema,
+            self.core,
+            outputs,
+            self.name,
+            self.device,
+            self.verified,
+            self.notes,
+            self.source,
+        )
 
     def extra_repr(self) -> str:
-        return f"{printable(self.name)}, features={len(self.schema.features)}, output={self.output!r}"
+        return (
+            f"{printable(self.name)}, features={len(self.schema.features)}, output={self.output!r}"
+        )
 
     @torch.no_grad()
     def _checked_outputs(self, rows: Tensor) -> Tensor:
@@ -137,7 +154,9 @@ def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     if (refusing := list(box.core.refuses_gaps)) and (gaps := rows.isnan()[:, refusing]).any():
         row, column = gaps.nonzero()[0].tolist()
         name = box.schema.names[refusing[column]]
-        message = f"Column {name!r} is missing in row {ROW}, and {box.name} takes no missing value there."
+        message = (
+            f"Column {name!r} is missing in row {ROW}, and {box.name} takes no missing value there."
+        )
         raise cell_error(message, row, name)
     if any(feature.unseen for feature in box.schema.features):
         _require_levels_taken(box, rows)
@@ -169,7 +188,9 @@ def call_core(core: Core, rows: Tensor) -> Tensor:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ModelError(f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {cause}") from error
+        raise ModelError(
+            f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {cause}"
+        ) from error
     # `squeeze()` drops the axis of a single row.
     raw = raw[None] if len(rows) == 1 and raw.ndim < 2 else raw
     if raw.ndim not in (1, 2) or len(raw) != len(rows) or not raw.numel():
@@ -190,11 +211,15 @@ def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
             return False
 
     features = box.schema.features
-    is_unseen = rows >= rows.new_tensor([torch.inf if f.levels is None else len(f.levels) for f in features])
+    is_unseen = rows >= rows.new_tensor(
+        [torch.inf if f.levels is None else len(f.levels) for f in features]
+    )
     for j in is_unseen.any(0).nonzero()[:, 0].tolist():
         known = torch.where(is_unseen[is_unseen[:, j]][:1], 0.0, rows[is_unseen[:, j]][:1])
         codes = rows[is_unseen[:, j], j].unique()
-        tried = torch.where(torch.arange(len(features), device=rows.device) == j, codes[:, None], known)
+        tried = torch.where(
+            torch.arange(len(features), device=rows.device) == j, codes[:, None], known
+        )
         # If the row fails with a known level too, the cause is another.
         if not answers(tried) and answers(known):
             culprit = next((i for i in range(len(codes)) if not answers(tried[i : i + 1])), 0)
@@ -204,7 +229,9 @@ def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
 def _shown_cell(feature: Feature, code: float) -> str:
     """The row may hold another row's cells, so a level that could identify someone is left out."""
     value = feature.decode(code)
-    is_hidden = feature.levels is not None and value is not None and value not in feature.listed_levels
+    is_hidden = (
+        feature.levels is not None and value is not None and value not in feature.listed_levels
+    )
     return f"{feature.name}={'...' if is_hidden else repr(value)}"
 
 

@@ -79,7 +79,9 @@ class ModuleCall(Core):
     def answer(self, rows: Tensor) -> Any:
         first = next(state_of(self.module), rows)
         dtype = float_dtype(self.module) if self.call.casts else None
-        inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, first.device)
+        inputs = as_tensors(
+            self.schema, rows, torch.int64 if self.call.as_ids else dtype, first.device
+        )
         with eval_mode(self.module):
             return self.call.answer(self.module, inputs)
 
@@ -119,12 +121,16 @@ class FunctionCall(Core):
         return self.function
 
 
-def likely_calls(model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None) -> list[Call]:
+def likely_calls(
+    model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None
+) -> list[Call]:
     """The ways to call a model on encoded `rows` that its author may have meant, the likeliest first."""
     layout = schema.layout
     if isinstance(layout, TensorLayout):
         calls = tensor_calls(model, layout, select)
-        return calls + [replace(call, casts=False) for call in calls if isinstance(model, nn.Module)]
+        return calls + [
+            replace(call, casts=False) for call in calls if isinstance(model, nn.Module)
+        ]
     if not (isinstance(model, nn.Module) and has_embedding(model)):
         return [Call(select)]
     is_id = [column.seen_only or column.levels is not None for column in schema.columns]
@@ -147,7 +153,9 @@ def float_dtype(module: nn.Module) -> torch.dtype | None:
     return next((tensor.dtype for tensor in state_of(module) if tensor.is_floating_point()), None)
 
 
-def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select | None) -> list[Call]:
+def tensor_calls(
+    model: Callable[..., Any], layout: TensorLayout, select: Select | None
+) -> list[Call]:
     if layout.single:
         return [Call(select)]
     spreads = True
@@ -155,7 +163,9 @@ def tensor_calls(model: Callable[..., Any], layout: TensorLayout, select: Select
     with suppress(ValueError):
         signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
         try:
-            signature.bind(*layout.shapes) if layout.keys is None else signature.bind(**dict.fromkeys(layout.keys))
+            signature.bind(*layout.shapes) if layout.keys is None else signature.bind(
+                **dict.fromkeys(layout.keys)
+            )
         except TypeError:
             spreads = False
     return [Call(select, spreads), Call(select, not spreads)]
@@ -175,11 +185,17 @@ def declared_output(core: ModuleCall | FunctionCall, rows: Tensor, raw: Tensor) 
     if raw.min() < 0 or raw.max() > 1 or (raw.sum(1) - 1).abs().max() < _SUM_SLACK:
         return None
     # A compiled model would be compiled again. If the compiler, which is slow to import, is not there, nothing is.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    eager = (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
     sigmoids = _Sigmoids()
     with eager, sigmoids:
         outputs = as_tensor(core.answer(rows))
-    is_last = sigmoids.last is not None and sigmoids.last.to(outputs).flatten().equal(outputs.flatten())
+    is_last = sigmoids.last is not None and sigmoids.last.to(outputs).flatten().equal(
+        outputs.flatten()
+    )
     return "multilabel" if is_last else None
 
 
@@ -242,7 +258,12 @@ def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
             torch.float64,
             torch.int64,
         )
-        if is_plain and tensor.is_cpu and tensor.layout == torch.strided and tensor.nbytes <= CHECKSUM_BYTES:
+        if (
+            is_plain
+            and tensor.is_cpu
+            and tensor.layout == torch.strided
+            and tensor.nbytes <= CHECKSUM_BYTES
+        ):
             checksums.append(zlib.crc32(tensor.numpy(force=True).tobytes()))
         else:
             large.append(tensor)
@@ -263,7 +284,9 @@ def as_tensor(answer: Any) -> Tensor:
     if isinstance(answer, Tensor):
         return answer
     if (fields := _fields(answer)) is not None:
-        tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor | np.ndarray)}
+        tensors = {
+            name: value for name, value in fields.items() if isinstance(value, Tensor | np.ndarray)
+        }
         if len(tensors) == 1 or "logits" in tensors:
             return as_tensor(tensors.get("logits", next(iter(tensors.values()))))
         raise ModelError(
@@ -281,9 +304,15 @@ def as_tensor(answer: Any) -> Tensor:
 def _fields(answer: Any) -> Mapping[Any, Any] | None:
     if isinstance(answer, Mapping):
         return answer
-    if isinstance(answer, tuple) or (isinstance(answer, list) and answer and getattr(answer[0], "ndim", 0) > 1):
+    if isinstance(answer, tuple) or (
+        isinstance(answer, list) and answer and getattr(answer[0], "ndim", 0) > 1
+    ):
         return dict(zip(getattr(answer, "_fields", range(len(answer))), answer, strict=True))
-    return vars(answer) if isinstance(answer, SimpleNamespace) or hasattr(answer, "__dataclass_fields__") else None
+    return (
+        vars(answer)
+        if isinstance(answer, SimpleNamespace) or hasattr(answer, "__dataclass_fields__")
+        else None
+    )
 
 
 @contextmanager

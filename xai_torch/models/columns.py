@@ -63,7 +63,11 @@ class Matched:
 def stored_names(estimator: Any) -> list[str]:
     steps, last = parts_of(estimator)
     is_booster = not steps and boosters.library_of(last)
-    return boosters.stored_names(last) if is_booster else list(getattr(estimator, "feature_names_in_", ()))
+    return (
+        boosters.stored_names(last)
+        if is_booster
+        else list(getattr(estimator, "feature_names_in_", ()))
+    )
 
 
 def match_columns(estimator: Any, data: Table) -> Matched:
@@ -77,7 +81,11 @@ def match_columns(estimator: Any, data: Table) -> Matched:
         # An array of numbers is read by position, and so are its results: it keeps every column.
         has_text = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "O"
         return _by_position(estimator, data) if has_text else Matched(data)
-    matched = _by_name(estimator, data, names, library == "lightgbm") if names else _by_position(estimator, data)
+    matched = (
+        _by_name(estimator, data, names, library == "lightgbm")
+        if names
+        else _by_position(estimator, data)
+    )
     return replace(matched, data=_with_categories(last, matched.data)) if library else matched
 
 
@@ -106,16 +114,25 @@ def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: boo
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
     labels |= {str(label): label for label in frame.columns}
     # A model that was fitted on a padded file knows " age".
-    bare = {name: name.strip("_" if has_underscores else None) for name in names if name not in labels}
+    bare = {
+        name: name.strip("_" if has_underscores else None) for name in names if name not in labels
+    }
     padded = {name: labels[own] for name, own in bare.items() if own in labels and own not in names}
     labels |= padded
     unread = _unread(estimator, frame[[labels[name] for name in names if name in labels]], names)
     if absent := [repr(name) for name in names if name not in labels and name not in unread]:
-        raise InputError(f"The model was fitted on columns that the table lacks: {listing(absent)}.")
+        raise InputError(
+            f"The model was fitted on columns that the table lacks: {listing(absent)}."
+        )
     kept = [labels[name] for name in names if name not in unread]
     if unread or (padded and not has_underscores):
         positions = tuple(j for j, name in enumerate(names) if name in unread)
-        return Matched(with_columns(data, kept), names, positions, tuple(labels.get(name, name) for name in names))
+        return Matched(
+            with_columns(data, kept),
+            names,
+            positions,
+            tuple(labels.get(name, name) for name in names),
+        )
     return Matched(data if kept == list(frame.columns) else with_columns(data, kept))
 
 
@@ -127,12 +144,18 @@ def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
         return dropped
     table = as_fitted(frame, names)
     kept = {j for j, name in enumerate(names) if name not in dropped}
-    later = _unread_later(estimator, partial(scores_of, estimator), table, table.iloc[:_SAMPLE_ROWS].copy(), kept)
+    later = _unread_later(
+        estimator, partial(scores_of, estimator), table, table.iloc[:_SAMPLE_ROWS].copy(), kept
+    )
     return dropped | {names[j] for j in later}
 
 
 def _unread_later(
-    estimator: Any, answer: Callable[[Table], Tensor], frame: pd.DataFrame, sample: Any, kept: set[int]
+    estimator: Any,
+    answer: Callable[[Table], Tensor],
+    frame: pd.DataFrame,
+    sample: Any,
+    kept: set[int],
 ) -> set[int]:
     """Of the columns that the first step has `kept`, those that the estimator does not read after all."""
     reach, labels = reach_of(estimator, sample), list(frame.columns)
@@ -145,13 +168,19 @@ def _unread_later(
 
 def scores_of(estimator: Any, rows: Any) -> Tensor:
     methods = ("predict_proba", "decision_function", "predict")
-    return as_tensor(getattr(estimator, next(name for name in methods if hasattr(estimator, name)))(rows))
+    return as_tensor(
+        getattr(estimator, next(name for name in methods if hasattr(estimator, name)))(rows)
+    )
 
 
 def doubtful_columns(estimators: list[Any], frame: pd.DataFrame) -> list[Any]:
     """The columns that a function's estimator may not read. The function itself still may."""
     for estimator in estimators:
-        if hasattr(estimator, "predict") and (names := stored_names(estimator)) and set(names) <= set(frame.columns):
+        if (
+            hasattr(estimator, "predict")
+            and (names := stored_names(estimator))
+            and set(names) <= set(frame.columns)
+        ):
             reach = reach_of(estimator, frame[names].iloc[:_SAMPLE_ROWS].copy())
             read = {names[j] for j in reach.read}
             return [label for label in frame if label not in read]
@@ -164,7 +193,9 @@ def dropped_columns(function: Any, labels: list[Any]) -> list[Any]:
     is_its_own = getattr(function, "__module__", "").startswith("sklearn.")
     if not is_its_own or (read := _read_positions(estimator)) is None:
         return []
-    return [name for j, name in enumerate(stored_names(estimator)) if j not in read and name in labels]
+    return [
+        name for j, name in enumerate(stored_names(estimator)) if j not in read and name in labels
+    ]
 
 
 def _read_positions(estimator: Any) -> set[int] | None:
@@ -174,7 +205,11 @@ def _read_positions(estimator: Any) -> set[int] | None:
         steps = [step for _, step in estimator.steps if not (step is None or isinstance(step, str))]
         return _read_positions(steps[0]) if steps else None
     if isinstance(estimator, ColumnTransformer):
-        kept = [name for name, branch, _ in estimator.transformers_ if not isinstance(branch, str) or branch != "drop"]
+        kept = [
+            name
+            for name, branch, _ in estimator.transformers_
+            if not isinstance(branch, str) or branch != "drop"
+        ]
         return {j for name in kept for j in estimator._transformer_to_input_indices[name]}
     if isinstance(estimator, FeatureUnion):
         members = [branch for _, branch in estimator.transformer_list if branch != "drop"]

@@ -36,8 +36,14 @@ class ConceptBottleneck(nn.Module):
         for role, part in {"encoder": encoder, "head": head}.items():
             if not isinstance(part, nn.Module):
                 raise InputError(f"The {role} must be a torch module, not a {type(part).__name__}.")
-        if isinstance(concepts, str) or not isinstance(concepts, Iterable) or not (names := list(map(str, concepts))):
-            raise InputError(f"`concepts` is a list with a name for each output of the encoder, not {concepts!r}.")
+        if (
+            isinstance(concepts, str)
+            or not isinstance(concepts, Iterable)
+            or not (names := list(map(str, concepts)))
+        ):
+            raise InputError(
+                f"`concepts` is a list with a name for each output of the encoder, not {concepts!r}."
+            )
         require_distinct(names)
         self.encoder, self.head, self.concepts = encoder, head, names
 
@@ -55,7 +61,9 @@ class ConceptBottleneck(nn.Module):
         elif isinstance(images, torch.utils.data.DataLoader):
             batches = (batch[0] if isinstance(batch, tuple | list) else batch for batch in images)
         else:
-            raise InputError(f"Pass images as one tensor, one array or a DataLoader, not as a {type(images).__name__}.")
+            raise InputError(
+                f"Pass images as one tensor, one array or a DataLoader, not as a {type(images).__name__}."
+            )
         # One growing buffer, for the reason in `joined`: a loader may not know its length.
         cells, dtype = array("d"), torch.float32
         with torch.no_grad():
@@ -74,17 +82,26 @@ class ConceptBottleneck(nn.Module):
         images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
         if not len(images):
             return images.new_zeros(0, len(self.concepts), dtype=torch.float32)
-        like = next((tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images)
+        like = next(
+            (tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images
+        )
         dtype = like.dtype if images.is_floating_point() else images.dtype
         size = max(1, _CHUNK_CELLS // max(images[0].numel(), 1))
-        with eval_mode(self.encoder), PinnedStatistics(self.encoder if torch.is_grad_enabled() else None):
+        with (
+            eval_mode(self.encoder),
+            PinnedStatistics(self.encoder if torch.is_grad_enabled() else None),
+        ):
             # Copies, since an encoder may write into its input.
             values = in_blocks(
-                lambda at: self._encoded(images[at].to(like.device, dtype, copy=True)), len(images), size
+                lambda at: self._encoded(images[at].to(like.device, dtype, copy=True)),
+                len(images),
+                size,
             )
         if not (finite := values.isfinite()).all():
             row, column = (~finite).nonzero()[0].tolist()
-            raise ModelError(f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}.")
+            raise ModelError(
+                f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}."
+            )
         return values
 
     def _encoded(self, chunk: Tensor) -> Tensor:
@@ -92,7 +109,9 @@ class ConceptBottleneck(nn.Module):
             answer = self.encoder(chunk)
         except (RuntimeError, ValueError, IndexError) as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise ModelError(f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}") from error
+            raise ModelError(
+                f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}"
+            ) from error
         return self._checked(answer, len(chunk))
 
     def _checked(self, answer: Any, rows: int) -> Tensor:
@@ -106,11 +125,17 @@ class ConceptBottleneck(nn.Module):
 
 def in_concepts(model: Any, table: Table) -> Table:
     """What is explained of a table: for a concept bottleneck, a frame of its concepts."""
-    if not isinstance(model := uncompiled(model), ConceptBottleneck) or table is None or is_named(table):
+    if (
+        not isinstance(model := uncompiled(model), ConceptBottleneck)
+        or table is None
+        or is_named(table)
+    ):
         return table
     if not _holds_concepts(model, table):
         return model.concept_table(table)
-    return pd.DataFrame(torch.as_tensor(table).detach().cpu().double().numpy(), columns=model.concepts)
+    return pd.DataFrame(
+        torch.as_tensor(table).detach().cpu().double().numpy(), columns=model.concepts
+    )
 
 
 @dataclass(frozen=True, repr=False)

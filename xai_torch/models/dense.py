@@ -24,14 +24,23 @@ class Numbers(nn.Module):
     constants: Tensor
     weight: Tensor
 
-    def __init__(self, features: Tensor, kinds: Sequence[str], constants: Tensor, weight: Tensor) -> None:
+    def __init__(
+        self, features: Tensor, kinds: Sequence[str], constants: Tensor, weight: Tensor
+    ) -> None:
         super().__init__()
         self.kinds = kinds
-        for name, buffer in {"features": features, "constants": constants, "weight": weight}.items():
+        for name, buffer in {
+            "features": features,
+            "constants": constants,
+            "weight": weight,
+        }.items():
             self.register_buffer(name, buffer)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return arithmetic.apply(self.kinds, self.constants, rows.index_select(1, self.features)) @ self.weight
+        return (
+            arithmetic.apply(self.kinds, self.constants, rows.index_select(1, self.features))
+            @ self.weight
+        )
 
 
 class Levels(nn.Module):
@@ -45,7 +54,12 @@ class Levels(nn.Module):
     def __init__(self, features: Tensor, counts: Tensor, table: Tensor) -> None:
         super().__init__()
         starts = (counts + 2).cumsum(0) - (counts + 2)
-        for name, buffer in {"features": features, "counts": counts, "starts": starts, "table": table}.items():
+        for name, buffer in {
+            "features": features,
+            "counts": counts,
+            "starts": starts,
+            "table": table,
+        }.items():
             self.register_buffer(name, buffer)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -72,7 +86,12 @@ class Dense(Core):
     bias: Tensor
 
     def __init__(
-        self, shares: Sequence[Numbers | Levels], bias: Tensor, layers: Sequence[Affine], activation: str, link: str
+        self,
+        shares: Sequence[Numbers | Levels],
+        bias: Tensor,
+        layers: Sequence[Affine],
+        activation: str,
+        link: str,
     ) -> None:
         super().__init__()
         self.shares, self.layers = nn.ModuleList(shares), nn.ModuleList(layers)

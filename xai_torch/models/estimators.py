@@ -39,7 +39,9 @@ class Estimator:
             try:
                 check_is_fitted(model)
             except NotFittedError as error:
-                raise InputError(f"This {type(model).__name__} is not fitted. Call its `fit` first.") from error
+                raise InputError(
+                    f"This {type(model).__name__} is not fitted. Call its `fit` first."
+                ) from error
         self._model = estimator_of(model)
         self._name = _name_of(model)
         if not is_named(data):
@@ -65,13 +67,17 @@ class Estimator:
             return Plan(self._model, taken(rows), positions).arrivals
 
         def settled() -> list[int]:
-            return [j for j, vocabularies in known.items() if any(own.levels for own in vocabularies)]
+            return [
+                j for j, vocabularies in known.items() if any(own.levels for own in vocabularies)
+            ]
 
         frame = as_frame(self.data)
         if self._plan.arrivals:
             known.update(levels_behind_steps(arrivals_of, frame, settled()))
         data = frame if is_array else self.data
-        known.update(levels_by_trial(lambda rows: scores_of(self._model, taken(rows)), data, settled()))
+        known.update(
+            levels_by_trial(lambda rows: scores_of(self._model, taken(rows)), data, settled())
+        )
 
     @property
     def data(self) -> Table:
@@ -81,14 +87,24 @@ class Estimator:
     def known_levels(self) -> dict[str, list[Any]]:
         """The levels that the model's encoders know, for a frame's columns."""
         names, known = list(as_frame(self.data).columns), self._plan.known
-        return {names[j]: [level for own in known[j] for level in own.levels] for j in known if j < len(names)}
+        return {
+            names[j]: [level for own in known[j] for level in own.levels]
+            for j in known
+            if j < len(names)
+        }
 
     def schema(self) -> Schema:
         known = self._plan.known
-        closed = [column for column, vocabularies in known.items() if any(own.closed for own in vocabularies)]
+        closed = [
+            column
+            for column, vocabularies in known.items()
+            if any(own.closed for own in vocabularies)
+        ]
         unread = [(position, None) for position in self._matched.unread]
         # Whatever is lowered makes floats of all the numbers that no encoder reads.
-        schema = infer_schema(self.data, self.hints, known, takes_integers=not self._plan.may_lower, unread=unread)
+        schema = infer_schema(
+            self.data, self.hints, known, takes_integers=not self._plan.may_lower, unread=unread
+        )
         return opened(schema, closed)
 
     def require_same_data(self, schema: Schema, rows: Tensor) -> None:
@@ -108,12 +124,22 @@ class Estimator:
             note = f"{name} runs on the host, which is slower, because {cause}."
             if isinstance(cause, Unfaithful):
                 warnings.warn(note, stacklevel=4)
-            return BlackBox(schema, host.core, host.outputs, name, rows.device, (verified,), (*notes, note))
+            return BlackBox(
+                schema, host.core, host.outputs, name, rows.device, (verified,), (*notes, note)
+            )
         claim = f"The tensor copy of {name} matches it on {lowered.probes:,} probe rows"
         if isinstance(lowered.core, TreeEnsemble):
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
-        return BlackBox(lowered.schema, lowered.core, lowered.outputs, name, rows.device, checks, notes + lowered.notes)
+        return BlackBox(
+            lowered.schema,
+            lowered.core,
+            lowered.outputs,
+            name,
+            rows.device,
+            checks,
+            notes + lowered.notes,
+        )
 
     def _stranger_notes(self, schema: Schema, rows: Tensor) -> list[str]:
         """An encoder that ignores unknown levels hides a column that is spelt or coded in another way."""
@@ -121,7 +147,10 @@ class Estimator:
         for j, vocabularies in self._plan.known.items():
             column = schema.columns[j]
             known = [level for own in vocabularies if not own.partial for level in own.levels]
-            values, is_known = [column.decode(code) for code in cells[:, j].tolist()], {*known, None}
+            values, is_known = (
+                [column.decode(code) for code in cells[:, j].tolist()],
+                {*known, None},
+            )
             strangers = [value for value in values if value not in is_known]
             if known and (share := len(strangers) / len(values)) >= _SOME_ROWS:
                 levels = replace(column, levels=tuple(known)).level_listing(repr)

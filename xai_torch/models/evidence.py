@@ -26,7 +26,11 @@ def labels_show_classes(box: BlackBox, rows: Table, labels: Any) -> bool:
         return False
     codes, values = pd.factorize(given.ravel(), sort=True)
     # A file may number the classes otherwise, such as from 1.
-    if given.dtype.kind in "fiub" and len(values) != len(classes) and not np.isin(given, classes).all():
+    if (
+        given.dtype.kind in "fiub"
+        and len(values) != len(classes)
+        and not np.isin(given, classes).all()
+    ):
         return False
     if len(classes) > 2:
         return len(values) > 2
@@ -54,7 +58,9 @@ def _follows_one_output(box: BlackBox, rows: Table, codes: Tensor) -> bool:
     base = binary_cross_entropy_with_logits(truth.mean().logit().expand_as(truth), truth)
     # Swapped classes are another fault, with its own message.
     margin = raw[:, 1] - raw[:, 0]
-    softmax = max(_wins(margin, is_second), _wins(-margin, is_second), key=lambda wins: float(wins.mean()))
+    softmax = max(
+        _wins(margin, is_second), _wins(-margin, is_second), key=lambda wins: float(wins.mean())
+    )
     for logits in raw.T:
         gains = _wins(logits, is_second) - softmax
         # DeLong's standard error of a difference of two areas under the ROC curve.

@@ -22,7 +22,9 @@ _MOST_ROWS = 512
 
 
 @torch.no_grad()
-def require_same_data(core: Core, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor) -> None:
+def require_same_data(
+    core: Core, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor
+) -> None:
     """Refuse a model that answers otherwise on decoded rows than on the table itself.
 
     Args:
@@ -56,7 +58,9 @@ def _spelt_as_known(schema: Schema, data: Table, positions: list[int]) -> list[i
     if tensor_parts(data) is not None:
         return positions
     is_kept = np.ones(len(positions), bool)
-    for column, (_, cells) in zip(schema.columns, as_frame(take_rows(data, positions)).items(), strict=True):
+    for column, (_, cells) in zip(
+        schema.columns, as_frame(take_rows(data, positions)).items(), strict=True
+    ):
         if column.levels is not None:
             levels = set(column.all_levels)
             is_kept &= [not isinstance(cell, str) or cell in levels for cell in cells.tolist()]
@@ -79,7 +83,9 @@ def _cause(schema: Schema, table: Table, rows: Tensor) -> str:
             f"The values or their types change in {listing(repr(schema.columns[j].name) for j in changed)}. Give such "
             "a column a plain dtype, round times to microseconds, and spell all its missing values alike."
         )
-    return "It seems to read more than a row's cells, such as the table's index. Make that a column."
+    return (
+        "It seems to read more than a row's cells, such as the table's index. Make that a column."
+    )
 
 
 def _texts(cells: "pd.Series[Any]") -> list[str]:

@@ -46,7 +46,9 @@ def _load_file(path: Path, trust: bool) -> Any:
     # joblib also reads what it has compressed, such as model.joblib.gz.
     if suffix in _RUN_CODE or (suffix in _PACKED and Path(path.stem).suffix.lower() in _RUN_CODE):
         if not trust:
-            raise InputError(f"Loading {path} can run any code that it holds. If you trust its source, add --trust.")
+            raise InputError(
+                f"Loading {path} can run any code that it holds. If you trust its source, add --trust."
+            )
         return _exported(path) if suffix == ".pt2" else importlib.import_module("joblib").load(path)
     if suffix == ".skops":
         skops = _library("skops.io", path)
@@ -61,7 +63,9 @@ def _load_file(path: Path, trust: bool) -> Any:
     if start.startswith((b"tree\n", b"tree\r\n")):
         return _library("lightgbm", path).Booster(model_str=path.read_text(encoding="utf-8"))
     if b'"tree"' in start:
-        raise InputError(f"{path} is a dump, from which LightGBM loads no model. Save it with `save_model`.")
+        raise InputError(
+            f"{path} is a dump, from which LightGBM loads no model. Save it with `save_model`."
+        )
     if start.lstrip().startswith(b"{"):
         return _xgboost(path)
     raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
@@ -90,7 +94,11 @@ def _exported(path: Path) -> torch.nn.Module:
     with path.open("rb") as file:
         program = torch.export.load(file)
     names = program.graph_signature.user_inputs
-    if any(isinstance(node.meta["val"].shape[0], int) for node in program.graph.nodes if node.name in names):
+    if any(
+        isinstance(node.meta["val"].shape[0], int)
+        for node in program.graph.nodes
+        if node.name in names
+    ):
         raise InputError(
             f"{path} takes a fixed number of rows. Export it with a dynamic batch dimension: "
             'torch.export.export(model.eval(), (x,), dynamic_shapes=({0: torch.export.Dim("rows")},)).'
@@ -103,4 +111,6 @@ def _library(name: str, path: Path) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"Loading {path} needs {package}. Install it with `pip install {package}`.") from error
+        raise InputError(
+            f"Loading {path} needs {package}. Install it with `pip install {package}`."
+        ) from error

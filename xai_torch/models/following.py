@@ -74,7 +74,9 @@ def _recording(cls: type[Any]) -> Callable[..., None]:
         if isinstance(schema := recipe.box.schema, ConceptSchema):
             recipe.encoder = Watch(schema.model.encoder)
             tables = {name: given[name] for name in recipe.tables if name != LABELS}
-            recipe.images = {name: table for name, table in tables.items() if holds_images(schema.model, table)}
+            recipe.images = {
+                name: table for name, table in tables.items() if holds_images(schema.model, table)
+            }
 
     return recording
 
@@ -100,7 +102,11 @@ def _recoded(table: Encoded, old: BlackBox, new: BlackBox) -> Encoded:
 
 def _require_same_encoder(recipe: Recipe) -> None:
     schema, watch = recipe.box.schema, recipe.encoder
-    if watch and isinstance(schema, ConceptSchema) and (watch.model is not schema.model.encoder or watch.has_changed()):
+    if (
+        watch
+        and isinstance(schema, ConceptSchema)
+        and (watch.model is not schema.model.encoder or watch.has_changed())
+    ):
         raise InputError(
             "The encoder has changed, and this explainer holds only a table of its old concepts. "
             "Build a new explainer. One that is given the images follows the encoder by itself."

@@ -70,7 +70,9 @@ class EstimatorCall(Core):
         matches = predicted == self.labels
         if not (is_known := matches.any(1)).all():
             stray = predicted[~is_known].tolist()[0][0]
-            raise ModelError(f"The model predicted {stray!r}, which is none of its classes: {listing(self.labels)}.")
+            raise ModelError(
+                f"The model predicted {stray!r}, which is none of its classes: {listing(self.labels)}."
+            )
         return torch.from_numpy(matches.argmax(1)).to(rows.device)
 
     def table(self, rows: Tensor) -> Any:
@@ -79,7 +81,9 @@ class EstimatorCall(Core):
 
     def direct(self, table: Table) -> Tensor:
         """The outputs on a table of the user's own, with the schema's columns."""
-        answer = self._call_on(self.method, self._as_taken(with_unread(self.schema.unread, table)), **self.options)
+        answer = self._call_on(
+            self.method, self._as_taken(with_unread(self.schema.unread, table)), **self.options
+        )
         if self.method == "predict" and self.labels is not None and not self.options:
             answer = np.asarray(answer).reshape(-1, 1) == self.labels
         return as_tensor(answer)
@@ -89,7 +93,9 @@ class EstimatorCall(Core):
             return tensor_array(parts)
         return table if self.columns is None else as_fitted(table, self.columns)
 
-    def using(self, schema: Schema, method: str, options: Mapping[str, bool] | None = None) -> "EstimatorCall":
+    def using(
+        self, schema: Schema, method: str, options: Mapping[str, bool] | None = None
+    ) -> "EstimatorCall":
         return EstimatorCall(self.estimator, schema, self.columns, method, options)
 
     def _call(self, method: str, rows: Tensor, **options: bool) -> Any:
@@ -119,16 +125,26 @@ def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
     if labels is None:
         return Host(predict, Outputs("value", answers.shape[1], epsilon=probes.epsilon(answers)))
     if len(labels) < 2:
-        raise InputError(f"The model knows only the class {labels.tolist()[0]!r}, so it decides nothing.")
+        raise InputError(
+            f"The model knows only the class {labels.tolist()[0]!r}, so it decides nothing."
+        )
     as_probabilities = Outputs("probability", len(labels), class_array(labels, len(labels)))
     proba = predict.using(schema, "predict_proba") if hasattr(estimator, "predict_proba") else None
     stated = None if proba is None else call_core(proba, rows)
 
-    margin = predict.using(schema, "decision_function") if hasattr(estimator, "decision_function") else None
-    if boosters.library_of(last := parts_of(estimator)[1]) and (last is estimator or isinstance(estimator, Pipeline)):
+    margin = (
+        predict.using(schema, "decision_function")
+        if hasattr(estimator, "decision_function")
+        else None
+    )
+    if boosters.library_of(last := parts_of(estimator)[1]) and (
+        last is estimator or isinstance(estimator, Pipeline)
+    ):
         margin = predict.using(schema, "predict", boosters.margin_options(last))
     if margin is not None and max((scores := call_core(margin, rows)).shape[1], 2) == len(labels):
-        as_logits = replace(as_probabilities, kind="logit", width=scores.shape[1], epsilon=probes.epsilon(scores))
+        as_logits = replace(
+            as_probabilities, kind="logit", width=scores.shape[1], epsilon=probes.epsilon(scores)
+        )
         if stated is None:
             note = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
             return Host(margin, as_logits, (note,))
@@ -138,7 +154,11 @@ def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
         if torch.allclose(as_logits.probabilities(scores.double()), stated.double(), 1e-4, 1e-6):
             return Host(margin, as_logits)
     if proba is None or stated is None:
-        return Host(predict, as_probabilities, ("The model gives labels alone, so each P(...) of its own is 0 or 1.",))
+        return Host(
+            predict,
+            as_probabilities,
+            ("The model gives labels alone, so each P(...) of its own is 0 or 1.",),
+        )
     return Host(proba, replace(as_probabilities, epsilon=probes.epsilon(stated)))
 
 
@@ -146,7 +166,9 @@ def unwrapped(estimator: Any) -> Any:
     """The model inside a search or a `FrozenEstimator`."""
     if isinstance(estimator, FrozenEstimator):
         return unwrapped(estimator.estimator)
-    return unwrapped(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
+    return (
+        unwrapped(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
+    )
 
 
 def parts_of(estimator: Any) -> tuple[list[Any], Any]:
@@ -164,18 +186,30 @@ def members_of(estimator: Any) -> list[Any]:
     """The fitted models inside a meta-estimator that are handed its whole table."""
     if hasattr(estimator, "estimators_features_"):
         return []
-    members = [calibrated.estimator for calibrated in getattr(estimator, "calibrated_classifiers_", ())]
-    members += [getattr(estimator, name) for name in ("estimator_", "regressor_") if hasattr(estimator, name)]
+    members = [
+        calibrated.estimator for calibrated in getattr(estimator, "calibrated_classifiers_", ())
+    ]
+    members += [
+        getattr(estimator, name)
+        for name in ("estimator_", "regressor_")
+        if hasattr(estimator, name)
+    ]
     return [*members, *getattr(estimator, "estimators_", ())]
 
 
 def as_fitted(frame: Any, columns: Sequence[str]) -> Any:
     """A frame with the padding that the estimator's names have, and gaps in the columns that it never reads."""
     labels = labels_of(frame)
-    padded = {name.strip(): name for name in columns if name not in labels and name.strip() not in columns}
+    padded = {
+        name.strip(): name for name in columns if name not in labels and name.strip() not in columns
+    }
     if padded := {bare: name for bare, name in padded.items() if bare in labels}:
         is_pandas = isinstance(frame, pd.DataFrame)
-        frame = frame.rename(columns=padded) if is_pandas else nw.from_native(frame).rename(padded).to_native()
+        frame = (
+            frame.rename(columns=padded)
+            if is_pandas
+            else nw.from_native(frame).rename(padded).to_native()
+        )
     return with_columns(frame, columns)
 
 

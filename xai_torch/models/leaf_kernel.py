@@ -12,16 +12,30 @@ Array = NDArray[Any]
 
 @compiled
 def admitted(
-    columns: Array, feature: Array, low: Array, high: Array, gap: Array, counts: Array, levels: Array
+    columns: Array,
+    feature: Array,
+    low: Array,
+    high: Array,
+    gap: Array,
+    counts: Array,
+    levels: Array,
 ) -> Array:
     """`[sides, rows]` from `[features, rows]`."""
     inside = np.empty((len(feature), columns.shape[1]), np.bool_)
     for side in range(len(feature)):
-        j, above, up_to, takes_gap, count = feature[side], low[side], high[side], gap[side], counts[side]
+        j, above, up_to, takes_gap, count = (
+            feature[side],
+            low[side],
+            high[side],
+            gap[side],
+            counts[side],
+        )
         if count:
             for r in range(columns.shape[1]):
                 x = columns[j, r]
-                inside[side, r] = takes_gap if np.isnan(x) else levels[side, int(min(max(x, 0), count))]
+                inside[side, r] = (
+                    takes_gap if np.isnan(x) else levels[side, int(min(max(x, 0), count))]
+                )
         else:
             for r in range(columns.shape[1]):
                 x = columns[j, r]

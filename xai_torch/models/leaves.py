@@ -57,11 +57,23 @@ class Leaves:
         if devices.is_host(rows.device):
             from xai_torch.models.leaf_kernel import admitted
 
-            parts = rows.T, self.feature, self.low, self.high, self.admits_gap, self.level_count, self.admits_level
+            parts = (
+                rows.T,
+                self.feature,
+                self.low,
+                self.high,
+                self.admits_gap,
+                self.level_count,
+                self.admits_level,
+            )
             return torch.from_numpy(admitted(*devices.arrays(*parts))).T
         x = rows[:, self.feature]
         codes = x.nan_to_num(0.0).clamp(min=0).minimum(self.level_count).long()
-        inside = torch.where(self.is_category, self.admits_level.T.gather(0, codes), (self.low < x) & (x <= self.high))
+        inside = torch.where(
+            self.is_category,
+            self.admits_level.T.gather(0, codes),
+            (self.low < x) & (x <= self.high),
+        )
         return torch.where(x.isnan(), self.admits_gap, inside)
 
 
@@ -89,19 +101,35 @@ def leaves_of(trees: TreeEnsemble, most: float = np.inf) -> Leaves | None:
     for (_, (*_, levels)), number in numbers.items():
         if levels:
             admits_level[number, : len(levels)] = np.frombuffer(levels, bool)
-    columns = zip(*((feature, *side[:3], len(side[3] or b" ") - 1) for feature, side in numbers), strict=True)
+    columns = zip(
+        *((feature, *side[:3], len(side[3] or b" ") - 1) for feature, side in numbers), strict=True
+    )
     table = np.array(steps)
-    arrays = [*np.array(ends).T, sides, *map(np.array, columns), admits_level, table[:, :2], *table[:, 2:].T]
-    return Leaves(*(torch.from_numpy(np.ascontiguousarray(array)).to(trees.value.device) for array in arrays))
+    arrays = [
+        *np.array(ends).T,
+        sides,
+        *map(np.array, columns),
+        admits_level,
+        table[:, :2],
+        *table[:, 2:].T,
+    ]
+    return Leaves(
+        *(torch.from_numpy(np.ascontiguousarray(array)).to(trees.value.device) for array in arrays)
+    )
 
 
 def _steps(tree: TreeEnsemble) -> Iterator[tuple[int, tuple[int, int], int, dict[int, _Side], int]]:
     """Each step that a row can take: its tree, its parent and direction, its feature, all sides, and its leaf or -1."""
-    children, feature, threshold = tree.branches.tolist(), tree.feature.tolist(), tree.threshold.tolist()
+    children, feature, threshold = (
+        tree.branches.tolist(),
+        tree.feature.tolist(),
+        tree.threshold.tolist(),
+    )
     missing_right, level_start = tree.missing_right.tolist(), tree.level_start.tolist()
     level_right, level_counts = tree.level_right.cpu().numpy(), tree.level_counts.tolist()
     stack: list[tuple[int, tuple[int, int], int, dict[int, _Side], int]] = [
-        (number, (-1, 0), 0, {}, root) for number, root in reversed(list(enumerate(tree.roots.tolist())))
+        (number, (-1, 0), 0, {}, root)
+        for number, root in reversed(list(enumerate(tree.roots.tolist())))
     ]
     step = -1
     while stack:
@@ -119,7 +147,11 @@ def _steps(tree: TreeEnsemble) -> Iterator[tuple[int, tuple[int, int], int, dict
                 kept = goes[:-1] if levels is None else goes[:-1] & np.frombuffer(levels, bool)
                 side = (low, high, gap and bool(goes[-1]), kept.tobytes())
             else:
-                bounds = (max(low, threshold[node]), high) if right else (low, min(high, threshold[node]))
+                bounds = (
+                    (max(low, threshold[node]), high)
+                    if right
+                    else (low, min(high, threshold[node]))
+                )
                 side = (bounds[0], bounds[1], gap and missing_right[node] == right, None)
             if side[2] or (side[0] < side[1] if side[3] is None else any(side[3])):
                 stack.append((number, (step, right), j, {**path, j: side}, child))

@@ -51,13 +51,19 @@ class Outputs:
     @property
     def class_slot(self) -> str:
         """A template that names a class."""
-        return self.subject.replace("{", "{{").replace("}", "}}") + " = {}" if self.subject else "{}"
+        return (
+            self.subject.replace("{", "{{").replace("}", "}}") + " = {}" if self.subject else "{}"
+        )
 
     def probabilities(self, raw: Tensor) -> Tensor:
         """`[..., classes]` from `[..., width]`."""
         if self.is_probability:
             return self.per_class(raw)
-        return self.per_class(raw).sigmoid() if self.width == 1 or self.is_multilabel else raw.softmax(-1)
+        return (
+            self.per_class(raw).sigmoid()
+            if self.width == 1 or self.is_multilabel
+            else raw.softmax(-1)
+        )
 
     def per_class(self, raw: Tensor) -> Tensor:
         """Raw outputs with a column for each class, also where the model gives one for two."""
@@ -83,17 +89,25 @@ class Outputs:
         # The command line can only spell a label as text.
         texts = [str(label) for label in labels]
         folded = [text.strip().casefold() for text in texts]
-        for wanted, known in ((target, labels), (str(target), texts), (str(target).strip().casefold(), folded)):
+        for wanted, known in (
+            (target, labels),
+            (str(target), texts),
+            (str(target).strip().casefold(), folded),
+        ):
             if known.count(wanted) == 1:
                 return int(known.index(wanted))
-        raise InputError(f"target={target!r} is not a class of the model. Classes: {listing(labels)}.")
+        raise InputError(
+            f"target={target!r} is not a class of the model. Classes: {listing(labels)}."
+        )
 
     def of_label(self, target: Any) -> "Outputs":
         """One label of a multi-label model, by default the first, as two classes: "not <label>" and the label."""
         column = 0 if target is None else self.index_of(target)
         name = self.labels(torch.tensor([column], device="cpu")).tolist()[0]
         classes = class_array([f"not {name}", name], 2)
-        return Outputs(_LABEL_KINDS[self.kind], 1, classes, epsilon=self.epsilon, label=(column, self.width))
+        return Outputs(
+            _LABEL_KINDS[self.kind], 1, classes, epsilon=self.epsilon, label=(column, self.width)
+        )
 
     def as_classes(self, labels: NDArray[Any]) -> NDArray[Any]:
         """For one label of a multi-label model, 0s and 1s (`[n]` or `[n, labels]`) as its two classes."""
@@ -132,7 +146,11 @@ class Outputs:
 
 
 def infer_outputs(
-    raw: Tensor, output: str | None, classes: Sequence[Any] | None, epsilon: float, declared: str | None = None
+    raw: Tensor,
+    output: str | None,
+    classes: Sequence[Any] | None,
+    epsilon: float,
+    declared: str | None = None,
 ) -> Outputs:
     """Read the meaning of a module's or function's outputs `[rows, width]` from the arguments, else from them.
 
@@ -170,12 +188,16 @@ def infer_outputs(
             f"output={output!r} does not fit: the outputs run from {float(raw.min()):g} to {float(raw.max()):g}. "
             "Are they logits?"
         )
-    outputs = Outputs(kind, width, guessed=output is None, epsilon=epsilon, is_unsettled=is_unsettled)
+    outputs = Outputs(
+        kind, width, guessed=output is None, epsilon=epsilon, is_unsettled=is_unsettled
+    )
     if kind != "value":
         return replace(outputs, classes=class_array(classes, max(width, 2)))
     if classes is not None:
         outputs.require_settled()
-        raise InputError("`classes` needs a classifier: pass output='logit' or output='probability'.")
+        raise InputError(
+            "`classes` needs a classifier: pass output='logit' or output='probability'."
+        )
     return outputs
 
 
@@ -184,7 +206,9 @@ def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
         return np.arange(count)
     labels = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else list(classes)
     if len(labels) != count or len(set(labels)) != count:
-        raise InputError(f"The model has {count} classes, so `classes` needs {count} different labels: {labels}.")
+        raise InputError(
+            f"The model has {count} classes, so `classes` needs {count} different labels: {labels}."
+        )
     mixed = len({type(label) for label in labels}) > 1
     return np.array(labels, dtype=object if mixed or isinstance(labels[0], str) else None)
 
@@ -197,7 +221,9 @@ class Readout:
         if scale == "probability":
             outputs.require_settled()
         if scale == "probability" and outputs.classes is None:
-            raise InputError("scale='probability' needs a classifier. If the model is one, say so with `output=`.")
+            raise InputError(
+                "scale='probability' needs a classifier. If the model is one, say so with `output=`."
+            )
         self.outputs, self.scale = outputs, scale
         self.index: int | None = None
         if target is not None:
@@ -234,12 +260,20 @@ class Readout:
         return self.outputs.labels(decisions)
 
     def columns(self, raw: Tensor) -> Tensor:
-        return self.outputs.probabilities(raw) if self.scale == "probability" else self.outputs.per_class(raw)
+        return (
+            self.outputs.probabilities(raw)
+            if self.scale == "probability"
+            else self.outputs.per_class(raw)
+        )
 
     def read(self, raw: Tensor, targets: Tensor) -> Tensor:
         """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""
         if self.outputs.width == 1 and self.index == int(self.outputs.classes is not None):
-            return raw[..., 0].sigmoid() if (self.scale, self.outputs.kind) == ("probability", "logit") else raw[..., 0]
+            return (
+                raw[..., 0].sigmoid()
+                if (self.scale, self.outputs.kind) == ("probability", "logit")
+                else raw[..., 0]
+            )
         return pick(self.columns(raw), targets)
 
 

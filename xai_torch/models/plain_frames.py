@@ -15,11 +15,15 @@ from xai_torch.tables.layouts import Table
 
 def for_estimator(estimator: Any, data: Table) -> Table:
     """A frame as it is if that is plain already, or if the estimator may depend on its own kind."""
-    if isinstance(data, pd.DataFrame | pd.Series) and not any(map(_is_nullable, as_frame(data).dtypes)):
+    if isinstance(data, pd.DataFrame | pd.Series) and not any(
+        map(_is_nullable, as_frame(data).dtypes)
+    ):
         return data
     if any(map(_may_need_original, _parts(estimator))):
         return data
-    columns = {name: c if c.dtype == "category" else plain_column(c) for name, c in as_frame(data).items()}
+    columns = {
+        name: c if c.dtype == "category" else plain_column(c) for name, c in as_frame(data).items()
+    }
     return pd.DataFrame(columns, copy=False)
 
 
@@ -39,6 +43,11 @@ def _parts(estimator: Any) -> Iterator[Any]:
 
 def _may_need_original(part: Any) -> bool:
     """Whether it runs the user's code, or has learnt another spelling of a gap."""
-    is_users = not (library_of(part) or type(part).__module__.startswith("sklearn.")) or getattr(part, "func", None)
-    marks = [getattr(part, "missing_values", 0), *(level for own in getattr(part, "categories_", ()) for level in own)]
+    is_users = not (library_of(part) or type(part).__module__.startswith("sklearn.")) or getattr(
+        part, "func", None
+    )
+    marks = [
+        getattr(part, "missing_values", 0),
+        *(level for own in getattr(part, "categories_", ()) for level in own),
+    ]
     return bool(is_users) or any(mark is None or mark is pd.NA for mark in marks)

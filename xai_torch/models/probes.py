@@ -29,7 +29,9 @@ def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
         if feature.levels is not None:
             positions.update(np.flatnonzero(~pd.Index(cells).duplicated()).tolist())
         else:
-            positions.update(int(is_odd.argmax()) for is_odd in (np.isnan(cells), np.floor(cells) < cells))
+            positions.update(
+                int(is_odd.argmax()) for is_odd in (np.isnan(cells), np.floor(cells) < cells)
+            )
     return sorted(positions)
 
 
@@ -49,7 +51,10 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
             "BatchNorm in train mode, or a random draw. Call `.eval()`, or pass the module itself. "
             "If it reads a row's index or the other rows, make what it needs a column."
         )
-    return (first, f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.")
+    return (
+        first,
+        f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.",
+    )
 
 
 def disagreement(first: Tensor, second: Tensor, scale: Tensor | None = None) -> float:

@@ -9,7 +9,11 @@ from sklearn.feature_selection import SelectorMixin
 from xai_torch.models.host import members_of, parts_of
 from xai_torch.models.lowering.steps import Lane, Tracer
 
-_COLUMN_BY_COLUMN = (preprocessing.PowerTransformer, preprocessing.QuantileTransformer, preprocessing.Binarizer)
+_COLUMN_BY_COLUMN = (
+    preprocessing.PowerTransformer,
+    preprocessing.QuantileTransformer,
+    preprocessing.Binarizer,
+)
 
 
 class Reach(NamedTuple):
@@ -38,7 +42,9 @@ def reach_of(estimator: Any, sample: Any) -> Reach:
 
 def hands_table_on(estimator: Any) -> list[Any]:
     """scikit-learn's ensembles hand the table to their members, and only a stack with `passthrough` reads it too."""
-    is_plain = type(estimator).__module__.startswith("sklearn.") and not getattr(estimator, "passthrough", False)
+    is_plain = type(estimator).__module__.startswith("sklearn.") and not getattr(
+        estimator, "passthrough", False
+    )
     return members_of(estimator) if is_plain else []
 
 
@@ -56,7 +62,9 @@ class _Follower(Tracer):
         for member in members:
             self.run(member, lanes, sample)
         if not members:
-            is_library = type(last).__module__.startswith(("sklearn.", "xgboost", "lightgbm", "xai_torch."))
+            is_library = type(last).__module__.startswith(
+                ("sklearn.", "xgboost", "lightgbm", "xai_torch.")
+            )
             (self.read if is_library else self.unknown).update(lane.column for lane in lanes)
 
     def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:

@@ -66,7 +66,9 @@ class Recipe:
 
 def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, Any]:
     """A recipe's tables as a constructor takes them."""
-    arguments: dict[str, Any] = {name: Encoded(table.to(box.device)) for name, table in tables.items()}
+    arguments: dict[str, Any] = {
+        name: Encoded(table.to(box.device)) for name, table in tables.items()
+    }
     if LABELS in tables:
         labels = tables[LABELS].cpu().numpy()
         arguments[LABELS] = labels if box.classes is None else box.classes[labels]
@@ -75,6 +77,10 @@ def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, An
 
 def options_of(explainer: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A constructor's `locals()` that have a default, safe from what the caller does to them later."""
-    names = [name for name, own in inspect.signature(explainer).parameters.items() if own.default is not own.empty]
+    names = [
+        name
+        for name, own in inspect.signature(explainer).parameters.items()
+        if own.default is not own.empty
+    ]
     given = {name: arguments[name] for name in names if name not in _NOT_OPTIONS}
     return {name: value if callable(value) else deepcopy(value) for name, value in given.items()}

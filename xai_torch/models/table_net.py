@@ -20,12 +20,21 @@ class TableNet(nn.Module):
     def __init__(self, levels: Sequence[int], outputs: int) -> None:
         super().__init__()
         # Each feature has an entry for each level, or one for "is a number", and a last one for a gap.
-        self.entries = nn.EmbeddingBag(sum(max(count, 1) + 1 for count in levels), _HIDDEN, mode="sum")
+        self.entries = nn.EmbeddingBag(
+            sum(max(count, 1) + 1 for count in levels), _HIDDEN, mode="sum"
+        )
         nn.init.normal_(self.entries.weight, std=0.05)
         self.numbers = nn.Linear(len(levels), _HIDDEN)
-        self.head = nn.Sequential(nn.SiLU(), nn.Linear(_HIDDEN, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, outputs))
+        self.head = nn.Sequential(
+            nn.SiLU(), nn.Linear(_HIDDEN, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, outputs)
+        )
         self.register_buffer("level_counts", torch.tensor(levels))
-        for name, shape in {"mean": [len(levels)], "scale": [len(levels)], "y_mean": [], "y_scale": []}.items():
+        for name, shape in {
+            "mean": [len(levels)],
+            "scale": [len(levels)],
+            "y_mean": [],
+            "y_scale": [],
+        }.items():
             self.register_buffer(name, torch.zeros(shape))
         # Float64 throughout, as a column of timestamps or of prices would lose digits before it is scaled.
         self.double()
@@ -33,8 +42,15 @@ class TableNet(nn.Module):
     def adapt(self, rows: Tensor, targets: Tensor) -> None:
         """Whole `targets` are class indices, and the outputs then logits."""
         self.mean = rows.nanmean(0).nan_to_num(0.0)
-        scale, y = (rows - self.mean).square().nanmean(0).sqrt(), targets.double() * targets.is_floating_point()
-        self.scale, self.y_mean, self.y_scale = scale.where(scale > 0, 1.0), y.mean(), y.std().where(y.std() > 0, 1.0)
+        scale, y = (
+            (rows - self.mean).square().nanmean(0).sqrt(),
+            targets.double() * targets.is_floating_point(),
+        )
+        self.scale, self.y_mean, self.y_scale = (
+            scale.where(scale > 0, 1.0),
+            y.mean(),
+            y.std().where(y.std() > 0, 1.0),
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
         is_category, sizes = self.level_counts > 0, self.level_counts.clamp(min=1)

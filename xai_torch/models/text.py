@@ -36,12 +36,19 @@ class TextModel:
                 "Of a pipeline, pass its `.model` and `.tokenizer`."
             )
         if not hasattr(tokenizer, "model_max_length"):
-            raise InputError(f"The tokenizer must be one from Hugging Face, not a {type(tokenizer).__name__}.")
+            raise InputError(
+                f"The tokenizer must be one from Hugging Face, not a {type(tokenizer).__name__}."
+            )
         config: Any = self.module.config
-        self.config, self.labels = config, [str(config.id2label[i]) for i in range(config.num_labels)]
+        self.config, self.labels = (
+            config,
+            [str(config.id2label[i]) for i in range(config.num_labels)],
+        )
         self.limit = self._own_limit()
         if max_length is not None:
-            require_count("max_length", max_length, tokenizer.num_special_tokens_to_add() + 1, self.limit)
+            require_count(
+                "max_length", max_length, tokenizer.num_special_tokens_to_add() + 1, self.limit
+            )
             self.limit = max_length
         self.passes, self.epsilon = 0, torch.finfo(torch.float32).eps
         self.advance: Callable[[int], Any] = lambda count: None
@@ -71,14 +78,20 @@ class TextModel:
             tokens = tokens if tokens.size else self._empty_text()
             # BART and T5 refuse a batch whose texts differ in their number of end tokens.
             by_length[tokens.shape[1], np.count_nonzero(tokens[0] == end)].append((number, tokens))
-        logits = torch.zeros(len(variants), len(self.labels), dtype=torch.float64, device=self.device)
+        logits = torch.zeros(
+            len(variants), len(self.labels), dtype=torch.float64, device=self.device
+        )
         for (length, _), group in by_length.items():
             size = max(1, (_CPU_TOKENS if self._home.type == "cpu" else _GPU_TOKENS) // length)
             # Without a padding token, a decoder's classifier refuses a batch.
-            size = 1 if getattr(self.config.get_text_config(), "pad_token_id", None) is None else size
+            size = (
+                1 if getattr(self.config.get_text_config(), "pad_token_id", None) is None else size
+            )
             for start in range(0, len(group), size):
                 numbers, rows = zip(*group[start : start + size], strict=True)
-                logits[list(numbers)] = self._halving(torch.from_numpy(np.stack(rows)).to(self._home))
+                logits[list(numbers)] = self._halving(
+                    torch.from_numpy(np.stack(rows)).to(self._home)
+                )
                 self.passes += len(numbers)
                 self.advance(len(numbers))
         if not (finite := logits.isfinite().all(1)).all():
@@ -104,19 +117,25 @@ class TextModel:
         except torch.OutOfMemoryError:
             if len(tokens) == 1:
                 raise
-        return torch.cat([self._halving(tokens[: len(tokens) // 2]), self._halving(tokens[len(tokens) // 2 :])])
+        return torch.cat(
+            [self._halving(tokens[: len(tokens) // 2]), self._halving(tokens[len(tokens) // 2 :])]
+        )
 
     def _call(self, tokens: Tensor) -> Tensor:
         ids, segments = tokens[:, 0].contiguous(), tokens[:, 1].contiguous()
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         try:
             with eval_mode(self.module):
-                answer = self.module(**inputs, **({"token_type_ids": segments} if segments.any() else {}))
+                answer = self.module(
+                    **inputs, **({"token_type_ids": segments} if segments.any() else {})
+                )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise ModelError(f"The model failed on {ids.shape[1]} tokens. Is the tokenizer its own? {cause}") from error
+            raise ModelError(
+                f"The model failed on {ids.shape[1]} tokens. Is the tokenizer its own? {cause}"
+            ) from error
         logits = answer[0] if isinstance(answer, tuple) else getattr(answer, "logits", answer)
         if not isinstance(logits, Tensor) or logits.shape != (len(ids), len(self.labels)):
             raise ModelError(
@@ -127,16 +146,31 @@ class TextModel:
 
     def _empty_text(self) -> NDArray[np.int64]:
         """No model takes no token."""
-        ids = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id, 0
+        ids = (
+            self.tokenizer.bos_token_id,
+            self.tokenizer.eos_token_id,
+            self.tokenizer.unk_token_id,
+            0,
+        )
         return np.array([[next(own for own in ids if own is not None)], [0]])
 
     def _own_limit(self) -> int | None:
-        limits = [self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", None)]
+        limits = [
+            self.tokenizer.model_max_length,
+            getattr(self.config, "max_position_embeddings", None),
+        ]
         for name, part in self.module.named_modules():
             # RoBERTa's positions start after its padding index.
-            if name.endswith("position_embeddings") and isinstance(part, nn.Embedding) and part.padding_idx is not None:
+            if (
+                name.endswith("position_embeddings")
+                and isinstance(part, nn.Embedding)
+                and part.padding_idx is not None
+            ):
                 limits.append(part.num_embeddings - part.padding_idx - 1)
-        return min((int(limit) for limit in limits if limit is not None and 0 < limit < _NO_LIMIT), default=None)
+        return min(
+            (int(limit) for limit in limits if limit is not None and 0 < limit < _NO_LIMIT),
+            default=None,
+        )
 
 
 class Scale:
@@ -151,7 +185,9 @@ class Scale:
         names = class_array(labels if len(set(labels)) == len(labels) else None, len(labels))
         if problem == "multi_label_classification":
             named = Outputs("logit", len(labels), names)
-            self._column = int(logits().mean(0).argmax()) if target is None else named.index_of(target)
+            self._column = (
+                int(logits().mean(0).argmax()) if target is None else named.index_of(target)
+            )
             label, target = names[self._column], None
             self.outputs = Outputs("logit", 1, class_array([f"not {label}", str(label)], 2))
         elif problem == "regression" or len(labels) == 1:
@@ -176,7 +212,9 @@ class WordsCore(Core):
         super().__init__()
         self._model, self._scale, self._words = model, scale, words
         self._places: dict[bytes, int] = {}
-        self._outputs = torch.zeros(0, scale.outputs.width, dtype=torch.float64, device=model.device)
+        self._outputs = torch.zeros(
+            0, scale.outputs.width, dtype=torch.float64, device=model.device
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
         present = rows.cpu().numpy() > 0

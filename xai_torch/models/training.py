@@ -28,10 +28,14 @@ class _OneCycle(torch.optim.lr_scheduler.OneCycleLR):
         return {"last_epoch": self.last_epoch}
 
 
-def one_cycle_adam(module: pl.LightningModule, peak: float, weight_decay: float) -> OptimizerLRSchedulerConfig:
+def one_cycle_adam(
+    module: pl.LightningModule, peak: float, weight_decay: float
+) -> OptimizerLRSchedulerConfig:
     steps = module.trainer.estimated_stepping_batches
     if not 0 < steps < float("inf"):
-        raise InputError("The learning rate follows one cycle, so the Trainer needs `max_steps` or `max_epochs`.")
+        raise InputError(
+            "The learning rate follows one cycle, so the Trainer needs `max_steps` or `max_epochs`."
+        )
     optimizer = torch.optim.AdamW(module.parameters(), peak, weight_decay=weight_decay, fused=True)
     # A shorter cycle would have a phase of no length.
     schedule = _OneCycle(optimizer, peak, total_steps=max(int(steps), 11))
@@ -53,13 +57,21 @@ def train(
         batch: Makes a batch from its number and the process's rank, so a resumed run meets the same ones.
     """
     if trainer is not None and trainer.global_step and not ckpt_path:
-        raise InputError("This Trainer has already run, and Lightning would count those steps as done. Make a new one.")
+        raise InputError(
+            "This Trainer has already run, and Lightning would count those steps as done. Make a new one."
+        )
     if trainer is not None and trainer.max_epochs is None and trainer.max_steps == -1:
         # Lightning would assume 1,000.
         trainer.fit_loop.max_epochs = 1
     device = next(module.parameters()).device
     # Lightning and Adam assume gradients and the CPU as the default device, whatever the caller has set.
-    with torch.inference_mode(False), torch.enable_grad(), _cpu_default(), _callers_state(), _quiet(trainer is None):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _cpu_default(),
+        _callers_state(),
+        _quiet(trainer is None),
+    ):
         try:
             with progress_bar(label, steps, progress if trainer is None else False, "steps") as bar:
                 runner = trainer or _plain_trainer(device)
@@ -91,7 +103,10 @@ class Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for _ in range(self.steps):
-            yield self.batch(self.trainer.fit_loop.epoch_loop.batch_progress.total.completed, self.trainer.global_rank)
+            yield self.batch(
+                self.trainer.fit_loop.epoch_loop.batch_progress.total.completed,
+                self.trainer.global_rank,
+            )
             self.advance()
 
 

@@ -49,10 +49,14 @@ class Walk(NamedTuple):
 def laid_out(ensemble: Mapping[str, Array]) -> Walk:
     """From the buffers of a `TreeEnsemble`."""
     feature, starts, counts = ensemble["feature"], ensemble["level_start"], ensemble["level_counts"]
-    kinds = np.where(starts == 0, _NUMBER, np.where(counts[feature] + 2 <= _FLAG_BITS, _FLAGS, _TABLE))
+    kinds = np.where(
+        starts == 0, _NUMBER, np.where(counts[feature] + 2 <= _FLAG_BITS, _FLAGS, _TABLE)
+    )
     costs = np.array([1, _FLAGS_COST, _TABLE_COST])[kinds]
     for most in (_LEVEL_COST, 0):
-        split, state, states, first, levels = _swept(ensemble["branches"], ensemble["roots"], costs, most)
+        split, state, states, first, levels = _swept(
+            ensemble["branches"], ensemble["roots"], costs, most
+        )
         used, column = np.unique(feature[split], return_inverse=True)
         cuts = [np.unique(ensemble["threshold"][split[column == j]]) for j in range(len(used))]
         if max(map(len, cuts), default=0) < _MOST_BINS:
@@ -63,10 +67,19 @@ def laid_out(ensemble: Mapping[str, Array]) -> Walk:
         steps = np.flatnonzero((column == j) & (kinds[split] == _NUMBER))
         bound[steps] = np.searchsorted(own, ensemble["threshold"][split[steps]]) + 1 - shift[steps]
     flagged, bits = kinds[split] == _FLAGS, np.arange(_FLAG_BITS)
-    bound[flagged] = ensemble["level_right"].take(bound[flagged, None] + bits, mode="clip") @ (1 << bits)
-    trees = [ensemble["roots"], ensemble["depths"], ensemble["depths"] - levels, ensemble["first_output"]]
+    bound[flagged] = ensemble["level_right"].take(bound[flagged, None] + bits, mode="clip") @ (
+        1 << bits
+    )
+    trees = [
+        ensemble["roots"],
+        ensemble["depths"],
+        ensemble["depths"] - levels,
+        ensemble["first_output"],
+    ]
     return Walk(
-        np.column_stack([ensemble["branches"], 2 * feature + ensemble["missing_right"], starts]).astype(u32),
+        np.column_stack(
+            [ensemble["branches"], 2 * feature + ensemble["missing_right"], starts]
+        ).astype(u32),
         ensemble["threshold"],
         ensemble["level_right"],
         counts,
@@ -99,7 +112,11 @@ def _swept(children: Array, roots: Array, costs: Array, most: int) -> tuple[Arra
         step = taken[tree] + np.arange(len(tree)) - np.searchsorted(tree, tree)
         found.append(np.stack([tree, node, state]))
         taken, levels = taken + np.bincount(tree, minlength=len(roots)), levels + goes_on
-        tree, node, state = tree.repeat(2), children[node].ravel(), (2 * step[:, None] + [1, 2]).ravel()
+        tree, node, state = (
+            tree.repeat(2),
+            children[node].ravel(),
+            (2 * step[:, None] + [1, 2]).ravel(),
+        )
     steps, first = np.hstack(found), np.cumsum([0, *taken])
     _, node, state = steps[:, steps[0].argsort(kind="stable")]
     return node, state, np.insert(children[node].ravel(), 2 * first[:-1], roots), first, levels
@@ -125,7 +142,9 @@ def _sum(
     # Whole vectors that begin on a cache line. The lanes past the last row keep what they held, and are not read.
     lanes = -(-width // _LANES) * _LANES
     memory = np.zeros(lanes * len(columns) + _LANES, u16)
-    bins = memory[-np.int64(memory.ctypes.data) % 64 // 2 :][: lanes * len(columns)].reshape(len(columns), lanes)
+    bins = memory[-np.int64(memory.ctypes.data) % 64 // 2 :][: lanes * len(columns)].reshape(
+        len(columns), lanes
+    )
     state = bins[-1]
     nodes, numbers, sums = np.empty(width, u32), np.empty(width), np.empty((len(base), width))
     for start in range(0, len(rows), _BLOCK):
@@ -160,7 +179,9 @@ def _slot(x: float, count: int) -> np.uint64:
 
 
 @compiled
-def _bin(block: Array, feature: int, levels: int, cuts: Array, numbers: Array, places: Array, bins: Array) -> None:
+def _bin(
+    block: Array, feature: int, levels: int, cuts: Array, numbers: Array, places: Array, bins: Array
+) -> None:
     """A category's slot; for a number, 1 more than the cuts below it. All rows bisect in step, without a branch."""
     size, left = len(block), len(cuts)
     for r in range(size):
@@ -175,7 +196,9 @@ def _bin(block: Array, feature: int, levels: int, cuts: Array, numbers: Array, p
             places[r] += half * u32(cuts[u32(places[r] + half - u32(1))] < numbers[r])
         left -= left // 2
     for r in range(size):
-        bins[r] = (places[r] + u32(cuts[places[r]] < numbers[r]) + u32(1)) * u32(numbers[r] == numbers[r])
+        bins[r] = (places[r] + u32(cuts[places[r]] < numbers[r]) + u32(1)) * u32(
+            numbers[r] == numbers[r]
+        )
 
 
 @compiled
@@ -183,8 +206,18 @@ def _sweep(state: Array, bins: Array, steps: Array, level_right: Array) -> None:
     """A child's state is greater than its parent's, so a maximum moves the rows that are at a split, and no others."""
     state[:] = 0
     for step in range(len(steps)):
-        here, column, kind, constant = u16(steps[step, 0]), steps[step, 1], steps[step, 2], steps[step, 4]
-        left, right, shift, bound = u16(2 * step + 1), u16(2 * step + 2), u16(steps[step, 3]), u16(constant)
+        here, column, kind, constant = (
+            u16(steps[step, 0]),
+            steps[step, 1],
+            steps[step, 2],
+            steps[step, 4],
+        )
+        left, right, shift, bound = (
+            u16(2 * step + 1),
+            u16(2 * step + 2),
+            u16(steps[step, 3]),
+            u16(constant),
+        )
         if kind == _NUMBER:
             for r in range(len(state)):
                 child = right if u16(bins[column, r] - shift) > bound else left
@@ -201,7 +234,13 @@ def _sweep(state: Array, bins: Array, steps: Array, level_right: Array) -> None:
 
 @compiled
 def _walk(
-    block: Array, nodes: Array, depth: int, links: Array, threshold: Array, level_right: Array, counts: Array
+    block: Array,
+    nodes: Array,
+    depth: int,
+    links: Array,
+    threshold: Array,
+    level_right: Array,
+    counts: Array,
 ) -> None:
     """Some rows step down together, so that the processor overlaps their loads."""
     for start in range(0, len(block), _WALKED_TOGETHER):
@@ -209,14 +248,18 @@ def _walk(
             moved = u32(0)
             for r in range(u64(start), u64(min(len(block), start + _WALKED_TOGETHER))):
                 node = nodes[r]
-                nodes[r] = child_of(node, block[r, u32(links[node, 2] >> 1)], links, threshold, level_right, counts)
+                nodes[r] = child_of(
+                    node, block[r, u32(links[node, 2] >> 1)], links, threshold, level_right, counts
+                )
                 moved = u32(moved | (nodes[r] ^ node))
             if not moved:
                 break
 
 
 @inlined
-def child_of(node: Any, x: float, links: Array, threshold: Array, level_right: Array, counts: Array) -> Any:
+def child_of(
+    node: Any, x: float, links: Array, threshold: Array, level_right: Array, counts: Array
+) -> Any:
     right = u64(x > threshold[node]) | (u64(x != x) & u64(links[node, 2]))
     if len(level_right) > 1:
         slot = _slot(x, counts[u32(links[node, 2] >> 1)])

@@ -85,7 +85,9 @@ class TreeEnsemble(Core):
         arrays = {
             "feature": nodes.feature,
             # The walk reads a gap as ±inf, which must still pass a split on missingness alone.
-            "threshold": np.where(is_numeric, np.minimum(nodes.threshold, np.finfo(np.float64).max), np.inf),
+            "threshold": np.where(
+                is_numeric, np.minimum(nodes.threshold, np.finfo(np.float64).max), np.inf
+            ),
             "missing_right": nodes.missing_right & is_numeric,
             "branches": nodes.children,
             "level_start": level_start,
@@ -110,13 +112,35 @@ class TreeEnsemble(Core):
         for name in cls.__annotations__:
             core.register_buffer(name, buffers[name])
         nodes, trees = len(core.feature), len(core.roots)
-        sizes = [core.threshold, core.missing_right, core.level_start, core.value, core.branches[:, 1]]
-        last_slots = core.level_start + (core.level_counts[core.feature] + 1) * (core.level_start > 0)
-        limits = [(core.feature, len(core.level_counts)), (core.branches, nodes), (core.roots, nodes)]
+        sizes = [
+            core.threshold,
+            core.missing_right,
+            core.level_start,
+            core.value,
+            core.branches[:, 1],
+        ]
+        last_slots = core.level_start + (core.level_counts[core.feature] + 1) * (
+            core.level_start > 0
+        )
+        limits = [
+            (core.feature, len(core.level_counts)),
+            (core.branches, nodes),
+            (core.roots, nodes),
+        ]
         limits += [(own, len(core.level_right)) for own in (core.level_start, last_slots)]
-        limits += [(core.first_output, len(core.base) - core.value.shape[1] + 1), (core.depths, nodes)]
-        fits = {len(own) for own in sizes} == {nodes} and len(core.depths) == len(core.first_output) == trees
-        if not (fits and all(own.dtype == torch.int64 and ((own >= 0) & (own < end)).all() for own, end in limits)):
+        limits += [
+            (core.first_output, len(core.base) - core.value.shape[1] + 1),
+            (core.depths, nodes),
+        ]
+        fits = {len(own) for own in sizes} == {nodes} and len(core.depths) == len(
+            core.first_output
+        ) == trees
+        if not (
+            fits
+            and all(
+                own.dtype == torch.int64 and ((own >= 0) & (own < end)).all() for own, end in limits
+            )
+        ):
             raise ValueError("the trees' indices do not fit their nodes")
         return core
 
@@ -130,7 +154,9 @@ class TreeEnsemble(Core):
 
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, self.why_no_gradients)
-        return self.link(self.compiled_sum(rows) if devices.is_host(rows.device) else self.tensor_sum(rows))
+        return self.link(
+            self.compiled_sum(rows) if devices.is_host(rows.device) else self.tensor_sum(rows)
+        )
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         for name in ("layout", "used_features"):
@@ -157,7 +183,9 @@ class TreeEnsemble(Core):
         # A matmul, since `index_add` sums in no fixed order on a GPU.
         spread = (outputs[:, None] == torch.arange(len(self.base), device=rows.device)).double()
         step = max(1, _TENSOR_WALK_CELLS // len(outputs))
-        return self.base + in_blocks(lambda at: self.value[self.walk(rows[at])].flatten(1) @ spread, len(rows), step)
+        return self.base + in_blocks(
+            lambda at: self.value[self.walk(rows[at])].flatten(1) @ spread, len(rows), step
+        )
 
     def walk(self, rows: Tensor, steps: int | None = None, roots: Tensor | None = None) -> Tensor:
         """`[rows, trees]` nodes that the rows reach after `steps` splits; by default their leaves.
@@ -176,6 +204,9 @@ class TreeEnsemble(Core):
         if len(self.level_right) > 1:
             start = self.level_start[nodes]
             right = (
-                right | self.level_right[start + level_slots(x, self.level_counts[self.feature[nodes]]) * (start > 0)]
+                right
+                | self.level_right[
+                    start + level_slots(x, self.level_counts[self.feature[nodes]]) * (start > 0)
+                ]
             )
         return self.branches.flatten()[2 * nodes + right]

@@ -44,14 +44,20 @@ class _Tripwire:
 
 def identifying_columns(frame: pd.DataFrame) -> list[Any]:
     """The columns that look like names, free text or account numbers."""
-    return [label for label, column in frame.items() if is_identifier_name(str(label)) or _looks_identifying(column)]
+    return [
+        label
+        for label, column in frame.items()
+        if is_identifier_name(str(label)) or _looks_identifying(column)
+    ]
 
 
 def _looks_identifying(column: "pd.Series[Any]") -> bool:
     if column.dtype.kind in "fbmM":
         return False
     if column.dtype.kind in "iu":
-        return bool(column.count() and column.min() >= _LONG_NUMBER and column.nunique() > _FEW_LEVELS)
+        return bool(
+            column.count() and column.min() >= _LONG_NUMBER and column.nunique() > _FEW_LEVELS
+        )
     try:
         count = column.nunique()
     except TypeError:
@@ -65,12 +71,16 @@ def text_columns(frame: pd.DataFrame) -> list[Any]:
     return [
         label
         for label, column in frame.items()
-        if column.dtype == "category" or pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer")
+        if column.dtype == "category"
+        or pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer")
     ]
 
 
 def unread_by_trial(
-    answer: Callable[[Table], Tensor], frame: Table, suspects: Sequence[Any], discarded: Sequence[Any] = ()
+    answer: Callable[[Table], Tensor],
+    frame: Table,
+    suspects: Sequence[Any],
+    discarded: Sequence[Any] = (),
 ) -> list[Any]:
     """Those of a frame's `suspects` whose cells a model never touches, and that it answers the same without.
 
@@ -139,14 +149,22 @@ def _without_plain_effect(
     other, changed = (own + len(rows) // 2) % len(rows), dict[Any, Any]()
     turns = {label: j for j, label in enumerate(suspects)}
     for label, column in rows.items():
-        changed[label] = column.iloc[np.where(owner == turns.get(label, -1), other, own)].reset_index(drop=True)
-    if (answers := try_on(answer, pd.DataFrame(changed))) is None or len(answers) != len(own) or not usual.ndim:
+        changed[label] = column.iloc[
+            np.where(owner == turns.get(label, -1), other, own)
+        ].reset_index(drop=True)
+    if (
+        (answers := try_on(answer, pd.DataFrame(changed))) is None
+        or len(answers) != len(own)
+        or not usual.ndim
+    ):
         return suspects
     pairs = zip(suspects, usual[own].split(_ROWS_EACH), answers.split(_ROWS_EACH), strict=True)
     return [label for label, before, after in pairs if not disagreement(before, after, usual)]
 
 
-def takes_other_names(answer: Callable[[Table], Tensor], whole: Table, cut: Table, unread: Sequence[int]) -> bool:
+def takes_other_names(
+    answer: Callable[[Table], Tensor], whole: Table, cut: Table, unread: Sequence[int]
+) -> bool:
     """Whether a model does without the names of its `unread` columns too, so that no bundle need hold them."""
     positions = list(range(0, len(whole), -(-len(whole) // _TRIED_ROWS)))
     nameless = with_unread([(j, None) for j in unread], take_rows_as_they_are(cut, positions))
@@ -157,7 +175,11 @@ def takes_other_names(answer: Callable[[Table], Tensor], whole: Table, cut: Tabl
 def try_on(answer: Callable[[Table], Tensor], rows: Table) -> Tensor | None:
     """None if the model fails."""
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return answer(rows)
     except Exception:
         # Whatever the model raises, it needs what was changed.

@@ -26,7 +26,9 @@ _LONGEST_CODE = 2
 
 
 def levels_behind_steps(
-    arrivals_of: Callable[[pd.DataFrame], Sequence["Arrival"]], frame: pd.DataFrame, settled: Collection[int]
+    arrivals_of: Callable[[pd.DataFrame], Sequence["Arrival"]],
+    frame: pd.DataFrame,
+    settled: Collection[int],
 ) -> dict[int, list[Vocabulary]]:
     """By position, the levels that encoders know behind steps that cannot be followed, such as the user's own.
 
@@ -54,7 +56,11 @@ def levels_behind_steps(
     known = {}
     for j in blocks:
         cells, is_own = probe.iloc[:, j].to_numpy(object), owner == j
-        copies = [own for own in arrivals if pd.Series(own.cells, dtype=object).equals(pd.Series(cells, dtype=object))]
+        copies = [
+            own
+            for own in arrivals
+            if pd.Series(own.cells, dtype=object).equals(pd.Series(cells, dtype=object))
+        ]
         readers = copies or [own for own in arrivals if _follows_alone(own.cells, is_own)]
         if levels := [level for own in readers for level in _levels_of(own, cells, is_own)]:
             known[j] = [Vocabulary(tuple(dict.fromkeys(levels)))]
@@ -80,7 +86,9 @@ def _levels_of(arrival: "Arrival", cells: NDArray[Any], is_own: NDArray[np.bool_
             alike.append(value)
     levels = [value for alike in spellings.values() for value in alike]
     if any(not pd.isna(level) and value == level for value, level in pairs):
-        levels += [level for level in arrival.levels if not pd.isna(level) and level not in spellings]
+        levels += [
+            level for level in arrival.levels if not pd.isna(level) and level not in spellings
+        ]
     return levels
 
 
@@ -96,14 +104,24 @@ def levels_by_trial(
     for j, (label, column) in enumerate(frame.items()):
         if label not in texts or j in settled or len(values := _distinct(column)) > MAX_LEVELS:
             continue
-        groups = [group for group in Spellings(values).groups() if len(group[0].strip()) > _LONGEST_CODE]
+        groups = [
+            group for group in Spellings(values).groups() if len(group[0].strip()) > _LONGEST_CODE
+        ]
         if not groups:
             continue
-        rows = take_rows_as_they_are(data, list(range(0, len(frame), -(-len(frame) // _TRIED_ROWS))))
-        stranger = try_on(answer, _filled(rows, label, "?" * (1 + max(len(str(value)) for value in values))))
+        rows = take_rows_as_they_are(
+            data, list(range(0, len(frame), -(-len(frame) // _TRIED_ROWS)))
+        )
+        stranger = try_on(
+            answer, _filled(rows, label, "?" * (1 + max(len(str(value)) for value in values)))
+        )
         misspelt = set[str]()
         for group in groups[:_MOST_TRIED]:
-            unknown = [text for text in group if _is_same(try_on(answer, _filled(rows, label, text)), stranger)]
+            unknown = [
+                text
+                for text in group
+                if _is_same(try_on(answer, _filled(rows, label, text)), stranger)
+            ]
             if len(unknown) == len(group) - 1:
                 misspelt.update(unknown)
         if misspelt:
@@ -113,7 +131,9 @@ def levels_by_trial(
 
 def _distinct(column: "pd.Series[Any]") -> list[Any]:
     try:
-        return list(column.cat.categories if column.dtype == "category" else column.dropna().unique())
+        return list(
+            column.cat.categories if column.dtype == "category" else column.dropna().unique()
+        )
     except TypeError:
         # Lists and records, which are refused later.
         return []

@@ -23,7 +23,18 @@ _MOST_OPENED = 16
 _MOST_COMPARED = 4096
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
-_LIBRARIES = {"lightgbm", "narwhals", "numpy", "pandas", "polars", "scipy", "sklearn", "torch", "xai_torch", "xgboost"}
+_LIBRARIES = {
+    "lightgbm",
+    "narwhals",
+    "numpy",
+    "pandas",
+    "polars",
+    "scipy",
+    "sklearn",
+    "torch",
+    "xai_torch",
+    "xgboost",
+}
 
 
 class _Members(NamedTuple):
@@ -36,11 +47,17 @@ class _Members(NamedTuple):
 
     def is_same(self) -> bool:
         members = _members_of(self.holder)
-        return len(members) == self.length and all(map(operator.is_, self._now(members), self.values))
+        return len(members) == self.length and all(
+            map(operator.is_, self._now(members), self.values)
+        )
 
     def changed_keys(self) -> list[Any]:
         now = self._now(_members_of(self.holder))
-        return [key for key, new, old in zip(self.keys, now, self.values, strict=False) if new is not old]
+        return [
+            key
+            for key, new, old in zip(self.keys, now, self.values, strict=False)
+            if new is not old
+        ]
 
     def _now(self, members: Any) -> Any:
         return members if isinstance(members, list) else map(members.get, self.keys)
@@ -80,8 +97,12 @@ class Watch:
         """Ignore what has changed while the model only predicted, such as a counter of its calls."""
         if not self.has_changed():
             return
-        ignored: set[Hashable] = {id(part) for digest, part, before in self._digests if digest(part) != before}
-        ignored -= {id(part) for _, part, _ in self._digests if isinstance(part, nn.Module | nn.Parameter)}
+        ignored: set[Hashable] = {
+            id(part) for digest, part, before in self._digests if digest(part) != before
+        }
+        ignored -= {
+            id(part) for _, part, _ in self._digests if isinstance(part, nn.Module | nn.Parameter)
+        }
         for members in self._members:
             if isinstance(members.holder, list | dict) and not members.is_same():
                 ignored.add(id(members.holder))
@@ -96,7 +117,9 @@ class Watch:
         self.model, self._was_changed = state
         try:
             self._record(())
-            self._was_changed |= _has_attributes(self.model) and _is_model(self.model) and not vars(self.model)
+            self._was_changed |= (
+                _has_attributes(self.model) and _is_model(self.model) and not vars(self.model)
+            )
         except AttributeError:
             # A model that holds its own explainer is not whole yet.
             self._was_changed = True
@@ -120,7 +143,11 @@ class Watch:
                 waiting += referred
             elif isinstance(part, tuple):
                 waiting += part[:_MOST_COMPARED]
-            elif isinstance(part, list | dict) or (id(part) in holders and _has_attributes(part)) or _is_model(part):
+            elif (
+                isinstance(part, list | dict)
+                or (id(part) in holders and _has_attributes(part))
+                or _is_model(part)
+            ):
                 waiting += self._record_members(part, ignored)
 
     def _record_members(self, holder: Any, ignored: Collection[Hashable]) -> list[Any]:
@@ -131,11 +158,19 @@ class Watch:
         keys: list[Any] = []
         if len(members) <= _MOST_COMPARED:
             keys = list(range(len(members)) if isinstance(members, list) else members)
-        keys = [key for key in keys if (id(holder), key) not in ignored and id(members[key]) not in ignored]
+        keys = [
+            key
+            for key in keys
+            if (id(holder), key) not in ignored and id(members[key]) not in ignored
+        ]
         values = [members[key] for key in keys]
         self._members.append(_Members(holder, len(members), keys, values))
         # The steps of a pipeline are tuples, however many there are.
-        is_ensemble = isinstance(holder, list) and len(holder) > _MOST_OPENED and not isinstance(holder[0], tuple)
+        is_ensemble = (
+            isinstance(holder, list)
+            and len(holder) > _MOST_OPENED
+            and not isinstance(holder[0], tuple)
+        )
         return [] if is_ensemble else values
 
 
@@ -152,7 +187,11 @@ def _has_attributes(part: Any) -> bool:
 def _is_model(part: Any) -> bool:
     methods = ("fit", "predict", "transform")
     is_table = hasattr(type(part), "__array__") or hasattr(type(part), "columns")
-    is_estimator = _has_attributes(part) and not is_table and any(hasattr(type(part), name) for name in methods)
+    is_estimator = (
+        _has_attributes(part)
+        and not is_table
+        and any(hasattr(type(part), name) for name in methods)
+    )
     return is_estimator or isinstance(part, nn.Module)
 
 
@@ -164,14 +203,22 @@ def _referred(function: FunctionType | MethodType | partial[Any]) -> dict[Any, A
         return {**dict(enumerate(function.args)), **function.keywords, ("function",): function.func}
     if _is_from_library(function):
         return {}
-    referred: dict[Any, Any] = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+    referred: dict[Any, Any] = {
+        name: function.__globals__.get(name) for name in _global_names(function.__code__)
+    }
     referred |= {("default", i): value for i, value in enumerate(function.__defaults__ or ())}
-    referred |= {("default", name): value for name, value in (function.__kwdefaults__ or {}).items()}
+    referred |= {
+        ("default", name): value for name, value in (function.__kwdefaults__ or {}).items()
+    }
     for i, cell in enumerate(function.__closure__ or ()):
         # The variable may have no value yet.
         with suppress(ValueError):
             referred[i] = cell.cell_contents
-    return {name: value for name, value in referred.items() if not (value is None or isinstance(value, ModuleType))}
+    return {
+        name: value
+        for name, value in referred.items()
+        if not (value is None or isinstance(value, ModuleType))
+    }
 
 
 @lru_cache(256)
@@ -191,7 +238,9 @@ def _is_from_library(part: Any) -> bool:
 
 def _is_users_object(part: Any) -> bool:
     """Such as a service that holds a model."""
-    return isinstance(part, SimpleNamespace) or (_has_attributes(part) and not _is_from_library(type(part)))
+    return isinstance(part, SimpleNamespace) or (
+        _has_attributes(part) and not _is_from_library(type(part))
+    )
 
 
 def _digest_for(part: Any) -> Callable[[Any], Any] | None:
@@ -220,7 +269,10 @@ def _array_digest(array: NDArray[Any]) -> int:
 
 
 def _tree_digest(tree: Any) -> list[int]:
-    return [_array_digest(array) for array in (tree.value, tree.threshold, tree.children_left, tree.feature)]
+    return [
+        _array_digest(array)
+        for array in (tree.value, tree.threshold, tree.children_left, tree.feature)
+    ]
 
 
 def _xgboost_digest(booster: Any) -> tuple[Any, ...]:

@@ -59,14 +59,22 @@ class Words:
 def words_of(text: Any, tokenizer: Any, limit: int | None) -> Words:
     """The text is tokenised and cut to `limit` tokens exactly as the tokenizer itself would do it."""
     if not isinstance(text, str):
-        raise InputError(f"A sentence is one string, not {f'{text!r}' if np.isscalar(text) else type(text).__name__}.")
+        raise InputError(
+            f"A sentence is one string, not {f'{text!r}' if np.isscalar(text) else type(text).__name__}."
+        )
     if len(text) > _MOST_CHARACTERS:
-        raise InputError(f"The text has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}.")
+        raise InputError(
+            f"The text has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}."
+        )
     if broken := regex.search(r"\p{Cs}", text):
-        raise InputError(f"The text has half a character at place {broken.start()}. Was it decoded rightly?")
+        raise InputError(
+            f"The text has half a character at place {broken.start()}. Was it decoded rightly?"
+        )
     segments = _segments(text)
     offsets = _offsets(text, segments, tokenizer)
-    encoded = tokenizer(text, truncation=limit is not None, max_length=limit, return_special_tokens_mask=True)
+    encoded = tokenizer(
+        text, truncation=limit is not None, max_length=limit, return_special_tokens_mask=True
+    )
     is_content = np.array(encoded["special_tokens_mask"], np.int64) == 0
     spans, word_of = _grouped(segments, offsets)
     cut = len(offsets) - int(is_content.sum())
@@ -78,14 +86,22 @@ def words_of(text: Any, tokenizer: Any, limit: int | None) -> Words:
     kept = np.unique(read[read >= 0])
     owners = np.full(len(is_content), -1)
     owners[is_content] = np.where(read >= 0, np.searchsorted(kept, read), -1)
-    tokens = np.array([encoded["input_ids"], encoded.get("token_type_ids", [0] * len(owners))], np.int64)
-    return Words(text, [spans[word] for word in kept], tokens, owners, len(np.unique(lost[lost >= 0])))
+    tokens = np.array(
+        [encoded["input_ids"], encoded.get("token_type_ids", [0] * len(owners))], np.int64
+    )
+    return Words(
+        text, [spans[word] for word in kept], tokens, owners, len(np.unique(lost[lost >= 0]))
+    )
 
 
 def _segments(text: str) -> list[Span]:
     """Words and punctuation. A run of one sign, such as `...`, is one segment."""
     ends = sorted({0, len(text), *(found.start() for found in _BOUNDARY.finditer(text))})
-    ends = [end for end in ends if not (0 < end < len(text) and text[end - 1] == text[end] and not text[end].isalnum())]
+    ends = [
+        end
+        for end in ends
+        if not (0 < end < len(text) and text[end - 1] == text[end] and not text[end].isalnum())
+    ]
     return [(start, stop) for start, stop in pairwise(ends) if not text[start:stop].isspace()]
 
 
@@ -100,9 +116,13 @@ def _offsets(text: str, segments: list[Span], tokenizer: Any) -> list[Span]:
         start = first if start is None else start
         if (head := tokenizer(text[:stop], **plain)["input_ids"]) == ids[: len(head)]:
             spaces = tokenizer(text[:start], **plain)["input_ids"]
-            offsets += [(start, start)] * (len(spaces) - len(offsets)) * (spaces == ids[: len(spaces)])
+            offsets += (
+                [(start, start)] * (len(spaces) - len(offsets)) * (spaces == ids[: len(spaces)])
+            )
             offsets, start = offsets + [(start, stop)] * (len(head) - len(offsets)), None
-    return offsets + [(len(text) if start is None else start, len(text))] * (len(ids) - len(offsets))
+    return offsets + [(len(text) if start is None else start, len(text))] * (
+        len(ids) - len(offsets)
+    )
 
 
 def _grouped(segments: list[Span], offsets: list[Span]) -> tuple[list[Span], NDArray[np.int64]]:

@@ -32,7 +32,13 @@ from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_conce
 from xai_torch.models.evidence import labels_show_classes
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
-from xai_torch.models.unread import identifying_columns, takes_other_names, text_columns, unread_by_trial, unread_note
+from xai_torch.models.unread import (
+    identifying_columns,
+    takes_other_names,
+    text_columns,
+    unread_by_trial,
+    unread_note,
+)
 from xai_torch.models.vocabularies import levels_by_trial
 from xai_torch.models.watch import Watch
 from xai_torch.tables.conversion import as_table, with_unread
@@ -103,10 +109,22 @@ class FollowingBox(BlackBox):
 
     def _take(self, box: BlackBox) -> None:
         # With its core and buffers shared, `to` and `state_dict` act on the plain box.
-        shared = {name: getattr(box, name) for name in ("_modules", "_buffers", "_non_persistent_buffers_set")}
+        shared = {
+            name: getattr(box, name)
+            for name in ("_modules", "_buffers", "_non_persistent_buffers_set")
+        }
         # Explainers call the plain box, and a hook on this one must see that.
-        vars(box).update({name: hooks for name, hooks in vars(self).items() if name.startswith("_forward_")})
-        vars(self).update(shared, _box=box, name=box.name, verified=box.verified, notes=box.notes, source=box.source)
+        vars(box).update(
+            {name: hooks for name, hooks in vars(self).items() if name.startswith("_forward_")}
+        )
+        vars(self).update(
+            shared,
+            _box=box,
+            name=box.name,
+            verified=box.verified,
+            notes=box.notes,
+            source=box.source,
+        )
 
 
 def wrap(
@@ -161,7 +179,9 @@ def current_box(box: BlackBox) -> BlackBox:
         ) from error
 
 
-def box_for_target(box: BlackBox, target: Any, rows: Table | None = None, labels: Any = None) -> BlackBox:
+def box_for_target(
+    box: BlackBox, target: Any, rows: Table | None = None, labels: Any = None
+) -> BlackBox:
     """The box for a method that needs one decision or one probability a row.
 
     A multi-label model becomes the two-class model of the label `target`, by default its first.
@@ -188,7 +208,9 @@ def box_for(
 ) -> BlackBox:
     hints, target = hints or Hints(), None if device is None else usable_device(device)
     if not (select is None or callable(select)):
-        raise InputError(f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`.")
+        raise InputError(
+            f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`."
+        )
     if isinstance(plain := uncompiled(model := undistributed(model)), ConceptBottleneck):
         return _concept_box(plain, data, output, classes, hints, select, target)
     if isinstance(model, BlackBox):
@@ -205,7 +227,9 @@ def box_for(
         from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
 
         if select:
-            raise InputError("`select` is for modules and functions. An estimator's outputs are known.")
+            raise InputError(
+                "`select` is for modules and functions. An estimator's outputs are known."
+            )
         watch = Watch(model)
         estimator = Estimator(model, data, hints)
         rows = (schema := estimator.schema()).encode(estimator.data)
@@ -215,10 +239,14 @@ def box_for(
         box.source = _source(watch, schema, rows, estimator.hints)
         return _relabelled(box, estimator.data, output, classes)
     if not callable(model):
-        raise InputError(f"A model is a torch module, an estimator or a function, not a {type(model).__name__}.")
+        raise InputError(
+            f"A model is a torch module, an estimator or a function, not a {type(model).__name__}."
+        )
     # A function runs its modules as they are, and in train mode the probes that refuse it would move their statistics.
     inside = [] if isinstance(model, nn.Module) else Watch(model).modules
-    with PinnedStatistics(nn.ModuleList(own for own in inside if any(part.training for part in own.modules()))):
+    with PinnedStatistics(
+        nn.ModuleList(own for own in inside if any(part.training for part in own.modules()))
+    ):
         return _callable_box(model, data, output, classes, hints, select, target)
 
 
@@ -243,12 +271,18 @@ def _callable_box(
     everything = everything.to(float64_device(device or everything.device))
     rows = probes.spread_rows(everything)
     core, raw, verified = _first_working(live, schema, data, everything, select)
-    declared = declared_output(core, rows, raw.double()) if output is None and raw.shape[1] > 1 else None
+    declared = (
+        declared_output(core, rows, raw.double()) if output is None and raw.shape[1] > 1 else None
+    )
     outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw), declared)
     name = getattr(model, "__name__", type(model).__name__)
     if core.on_host:
         notes += (f"{name} is a function of host tables, so it runs on the host.",)
-    source = None if core.live_model is model else _source(Watch(model), schema, everything, hints, select)
+    source = (
+        None
+        if core.live_model is model
+        else _source(Watch(model), schema, everything, hints, select)
+    )
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
 
 
@@ -258,7 +292,11 @@ def _first_working(
     """The first way to call a model that passes the probes. If none does, the first one's error is raised."""
     errors: list[Exception] = []
     for call in likely_calls(model, schema, rows, select):
-        core = ModuleCall(model, schema, call) if isinstance(model, nn.Module) else FunctionCall(model, schema, call)
+        core = (
+            ModuleCall(model, schema, call)
+            if isinstance(model, nn.Module)
+            else FunctionCall(model, schema, call)
+        )
         try:
             raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
             # A module takes no frame or array as it is.
@@ -271,9 +309,13 @@ def _first_working(
     raise errors[0]
 
 
-def _source(watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None) -> Source:
+def _source(
+    watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None
+) -> Source:
     sample = rows[probes.telling_positions(schema, rows)]
-    return Source(watch, sample, Hints(copy.copy(hints.categorical), copy.deepcopy(hints.one_hot)), select)
+    return Source(
+        watch, sample, Hints(copy.copy(hints.categorical), copy.deepcopy(hints.one_hot)), select
+    )
 
 
 def _concept_box(
@@ -287,16 +329,29 @@ def _concept_box(
 ) -> BlackBox:
     frame = as_frame(in_concepts(model, data)).rename(columns=str)
     if absent := [repr(name) for name in model.concepts if name not in frame]:
-        raise InputError(f"The table lacks these concepts: {listing(absent)}. Pass images, or their `concept_table`.")
+        raise InputError(
+            f"The table lacks these concepts: {listing(absent)}. Pass images, or their `concept_table`."
+        )
     device = device or next((tensor.device for tensor in state_of(model)), None)
     box = box_for(model.head, frame[model.concepts], output, classes, hints, select, device)
     schema = ConceptSchema(box.schema.features, box.schema.layout, box.schema.one_hot, model=model)
     note = "The features are the encoder's concepts. Only the head is explained, not how well the encoder finds them."
     source = _source(Watch(model), schema, schema.encode(frame), hints, select)
-    return BlackBox(schema, box.core, box.outputs, type(model).__name__, box.device, box.verified, (note,), source)
+    return BlackBox(
+        schema,
+        box.core,
+        box.outputs,
+        type(model).__name__,
+        box.device,
+        box.verified,
+        (note,),
+        source,
+    )
 
 
-def _function_schema(function: Any, data: Table, hints: Hints, select: Select | None) -> tuple[Table, Schema]:
+def _function_schema(
+    function: Any, data: Table, hints: Hints, select: Select | None
+) -> tuple[Table, Schema]:
     """Also the table without the columns that the function is found never to read."""
     unread: list[tuple[int, Any]] = []
     answer, known = partial(Call(select), function), {}
@@ -313,12 +368,19 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
         if estimators or hints.is_for_report:
             doubtful.update(text_columns(frame))
         doubtful.difference_update(dropped)
-        suspects = [label for j, label in enumerate(labels) if label in doubtful and not hints.needs(j, label)]
+        suspects = [
+            label
+            for j, label in enumerate(labels)
+            if label in doubtful and not hints.needs(j, label)
+        ]
         tried = unread_by_trial(answer, data, suspects)
         found = [label for label in labels if label in dropped or label in tried]
         if 0 < len(found) < len(labels):
             unread = [(labels.index(label), label) for label in found]
-            whole, data = data, with_columns(data, [label for label in labels if label not in found])
+            whole, data = (
+                data,
+                with_columns(data, [label for label in labels if label not in found]),
+            )
             if takes_other_names(answer, whole, data, [j for j, _ in unread]):
                 unread = [(j, None) for j, _ in unread]
             hints = without_hints_on(hints, labels, [j for j, _ in unread])
@@ -328,9 +390,15 @@ def _function_schema(function: Any, data: Table, hints: Hints, select: Select | 
 
 def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
     # Of a frame, only a module with an Embedding may get integers.
-    schema = infer_schema(data, hints, takes_integers=tensor_parts(data) is not None or has_embedding(module))
+    schema = infer_schema(
+        data, hints, takes_integers=tensor_parts(data) is not None or has_embedding(module)
+    )
     if isinstance(layout := schema.layout, FrameLayout):
-        texts = [j for j, column in enumerate(schema.columns) if column.levels and column.level_numbers is None]
+        texts = [
+            j
+            for j, column in enumerate(schema.columns)
+            if column.levels and column.level_numbers is None
+        ]
         if loose := [repr(schema.columns[j].name) for j in texts if not layout.lists_levels(j)]:
             raise InputError(
                 f"A module gets a text level as its code, and nothing fixes the codes of {listing(loose)}: they would "
@@ -345,7 +413,9 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
         )
         schema = replace(schema, features=tuple(features))
     # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
-    return opened(schema, [j for j, column in enumerate(schema.columns) if column.level_numbers is None])
+    return opened(
+        schema, [j for j, column in enumerate(schema.columns) if column.level_numbers is None]
+    )
 
 
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:
@@ -358,11 +428,15 @@ def usable_device(device: str | torch.device) -> torch.device:
     try:
         return float64_device(torch.zeros(1, device=device).device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device={device!r} cannot be used here: {str(error).splitlines()[0]}") from error
+        raise InputError(
+            f"device={device!r} cannot be used here: {str(error).splitlines()[0]}"
+        ) from error
 
 
 @torch.no_grad()
-def _relabelled(box: BlackBox, data: Table, output: str | None, classes: Sequence[Any] | None) -> BlackBox:
+def _relabelled(
+    box: BlackBox, data: Table, output: str | None, classes: Sequence[Any] | None
+) -> BlackBox:
     """The same model, with what `output` and `classes` add to what the box knows."""
     outputs = box.outputs
     if output is not None and outputs.guessed:
@@ -370,7 +444,9 @@ def _relabelled(box: BlackBox, data: Table, output: str | None, classes: Sequenc
         known = None if outputs.classes is None or output == "value" else outputs.classes.tolist()
         outputs = infer_outputs(raw, output, known, outputs.epsilon)
     elif output not in (None, outputs.kind):
-        raise InputError(f"output={output!r} does not fit: {box.name} is known to give output={outputs.kind!r}.")
+        raise InputError(
+            f"output={output!r} does not fit: {box.name} is known to give output={outputs.kind!r}."
+        )
     if classes is not None:
         if outputs.classes is None:
             outputs.require_settled()

@@ -51,7 +51,10 @@ def search(
     tree, gains, sides, trees = _reachable(boxes, whole, leaves, gain)
     loss, is_touched = np.zeros(64 * len(whole), np.int64), np.zeros(features, np.bool_)
     point = np.zeros(features, np.uint32)
-    stack, nodes = [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))], 0
+    stack, nodes = (
+        [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))],
+        0,
+    )
     while stack:
         if nodes >= budget:
             return UNDECIDED, nodes, 0
@@ -127,7 +130,9 @@ def _holds(boxes: Boxes, side: int, cell: int) -> bool:
 
 
 @compiled
-def _reachable(boxes: Boxes, region: Words, leaves: Integers, gain: Integers) -> tuple[Indices, Integers, Indices, int]:
+def _reachable(
+    boxes: Boxes, region: Words, leaves: Integers, gain: Integers
+) -> tuple[Indices, Integers, Indices, int]:
     """Of the leaves that the region reaches: their trees, their gains, the sides that cut it, and how many trees."""
     tree, gains, count, trees = np.empty(len(leaves), np.uint32), np.empty_like(leaves), 0, 0
     sides = np.empty((len(leaves), boxes.sides.shape[1] + 1), np.uint32)
@@ -270,7 +275,9 @@ def _drop_hopeless(
 
 
 @compiled
-def _leaves_at(boxes: Boxes, point: Indices, alive: Indices, sides: Indices, tree: Indices) -> Indices:
+def _leaves_at(
+    boxes: Boxes, point: Indices, alive: Indices, sides: Indices, tree: Indices
+) -> Indices:
     reached, count = np.empty_like(alive), 0
     for leaf in alive:
         if count and tree[reached[count - 1]] == tree[leaf]:
@@ -312,7 +319,10 @@ def _best_side(
             for word in range(low, high):
                 cells = region[word] & _bits(boxes, side, word - low, True)
                 while cells:
-                    inside, cells = min(inside, loss[64 * word + lowest_bit(cells)]), cells & (cells - _ONE)
+                    inside, cells = (
+                        min(inside, loss[64 * word + lowest_bit(cells)]),
+                        cells & (cells - _ONE),
+                    )
             score = (inside + floor) * (loss[point[feature]] + floor)
             if score > best_score:
                 best, best_score = side, score

@@ -65,7 +65,9 @@ def domain_of(data: Marginals) -> Region:
         Condition(gap=gap, levels=frozenset(range(count)))
         if count or math.isnan(low)
         else Condition(low, high, gap, whole=whole)
-        for low, high, gap, count, whole in zip(*(column.tolist() for column in columns), strict=True)
+        for low, high, gap, count, whole in zip(
+            *(column.tolist() for column in columns), strict=True
+        )
     )
 
 
@@ -77,9 +79,13 @@ def widened(domain: Region, row: Point, schema: Schema) -> Region:
             return own._replace(gap=True)
         if not is_number:
             return own if code in own.levels else own._replace(levels=own.levels | {int(code)})
-        return own._replace(low=min(own.low, code), high=max(own.high, code), whole=own.whole and code.is_integer())
+        return own._replace(
+            low=min(own.low, code), high=max(own.high, code), whole=own.whole and code.is_integer()
+        )
 
-    return tuple(map(with_value, domain, row, (feature.levels is None for feature in schema.features)))
+    return tuple(
+        map(with_value, domain, row, (feature.levels is None for feature in schema.features))
+    )
 
 
 class Prover:
@@ -91,9 +97,22 @@ class Prover:
         self._domain = domain_of(data)
 
     def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list["Case"]:
-        each = zip(rows.tolist(), outcomes.tolist(), self.goal.threats(outcomes, self.solver.link), strict=True)
+        each = zip(
+            rows.tolist(),
+            outcomes.tolist(),
+            self.goal.threats(outcomes, self.solver.link),
+            strict=True,
+        )
         return [
-            Case(self, row, widened(self._domain, row, self.rules.schema), self.point(row), own, threats, budget)
+            Case(
+                self,
+                row,
+                widened(self._domain, row, self.rules.schema),
+                self.point(row),
+                own,
+                threats,
+                budget,
+            )
             for row, own, threats in each
         ]
 
@@ -137,7 +156,9 @@ class Case:
         self.left -= attempt.nodes
         return attempt
 
-    def _explore(self, whole: Region, floor: float, attempt: Callable[[Region], Attempt] | None) -> Answer:
+    def _explore(
+        self, whole: Region, floor: float, attempt: Callable[[Region], Attempt] | None
+    ) -> Answer:
         """Split a region until each part is safe or impossible. With no `attempt`, all of it changes the outcome."""
         prover, waiting, is_sure = self.prover, [(whole, 0)], True
         while waiting:
@@ -155,25 +176,41 @@ class Case:
             if (broken := self._broken(prover.point(point)) if prover.rules else None) is None:
                 if is_certain or self._changes_outcome(point):
                     return Answer(point, True)
-                parts = [] if prover.solver.is_worst else list(regions.without(region, box, prover.features))
-            elif (test := regions.open_tests(broken, region)[0]).is_plain or not attempt or prover.solver.is_worst:
+                parts = (
+                    []
+                    if prover.solver.is_worst
+                    else list(regions.without(region, box, prover.features))
+                )
+            elif (
+                (test := regions.open_tests(broken, region)[0]).is_plain
+                or not attempt
+                or prover.solver.is_worst
+            ):
                 parts = regions.split(test, region, depth)
             else:
                 # Halving would never line up with the trees' thresholds, so the box is settled on its own.
                 answer = self._explore(box, max(floor, self.left - _LOCAL_STEPS), None)
-                if answer.witness is not None and (is_certain or self._changes_outcome(answer.witness)):
+                if answer.witness is not None and (
+                    is_certain or self._changes_outcome(answer.witness)
+                ):
                     return answer
                 is_sure &= answer.is_sure
-                settled = sorted(prover.rules.features) if answer.witness is None else prover.features
+                settled = (
+                    sorted(prover.rules.features) if answer.witness is None else prover.features
+                )
                 parts = list(regions.without(region, box, settled))
             waiting += [(part, depth + 1) for part in reversed(parts)]
         return Answer(None, is_sure)
 
     def _broken(self, region: Region) -> Formula | None:
         """The first rule that every row of a region breaks."""
-        return next((f for f in self.prover.rules.formulas if regions.truth_range(f, region)[1] == 0), None)
+        return next(
+            (f for f in self.prover.rules.formulas if regions.truth_range(f, region)[1] == 0), None
+        )
 
     def _changes_outcome(self, point: Point) -> bool:
         goal = self.prover.goal
-        found = goal.outcomes(Evaluator(goal.box), torch.tensor([point], dtype=torch.float64, device=goal.box.device))
+        found = goal.outcomes(
+            Evaluator(goal.box), torch.tensor([point], dtype=torch.float64, device=goal.box.device)
+        )
         return not goal.agree(found, found.new_tensor([self.outcome]))[0]

@@ -42,7 +42,9 @@ class Goal:
         return self.box.outputs.top_class(raw) if self.tolerance is None else raw[..., self.output]
 
     def agree(self, outcomes: Tensor, own: Tensor) -> Tensor:
-        return outcomes == own if self.tolerance is None else (outcomes - own).abs() <= self.tolerance
+        return (
+            outcomes == own if self.tolerance is None else (outcomes - own).abs() <= self.tolerance
+        )
 
     def closeness(self, raw: Tensor, own: Tensor) -> Tensor:
         """`[rows, draws]` how firmly raw outputs keep each row's outcome. It only guides a search."""
@@ -51,7 +53,9 @@ class Goal:
         return -(raw[..., self.output] - own[:, None]).abs()
 
     def labels(self, outcomes: Tensor) -> NDArray[Any]:
-        return self.box.outputs.labels(outcomes) if self.tolerance is None else outcomes.cpu().numpy()
+        return (
+            self.box.outputs.labels(outcomes) if self.tolerance is None else outcomes.cpu().numpy()
+        )
 
     @property
     def has_one_sum(self) -> bool:
@@ -77,11 +81,18 @@ class Goal:
         if not self.has_one_sum:
             # Of equal scores, the first class wins.
             ways = {
-                own: [Threat(tuple(axes[k] - axes[own]), 0.0, k < own) for k in range(len(axes)) if k != own]
+                own: [
+                    Threat(tuple(axes[k] - axes[own]), 0.0, k < own)
+                    for k in range(len(axes))
+                    if k != own
+                ]
                 for own in set(outcomes.tolist())
             }
             return [ways[own] for own in outcomes.tolist()]
         axis = axes[self.output if self.tolerance is not None else 0]
         ends = zip(*(end.tolist() for end in self.window(outcomes, link)), strict=True)
-        both = ([Threat(tuple(-axis), -below, True), Threat(tuple(axis), above, False)] for below, above in ends)
+        both = (
+            [Threat(tuple(-axis), -below, True), Threat(tuple(axis), above, False)]
+            for below, above in ends
+        )
         return [[threat for threat in own if threat.limit < np.inf] for own in both]

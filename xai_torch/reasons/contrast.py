@@ -62,9 +62,22 @@ class Contrast(LocalResult):
 def contrast_wording(row: Contrast) -> tuple[list[str], str]:
     """One row's changes, and the words before them."""
     if not row.found:
-        other = "moves the prediction beyond the tolerance" if row.is_regression else "gives another decision"
-        return [], f"No allowed change {other} (proved)" if row.impossible else f"No change was found that {other}"
-    cells = zip(map(describe_exactly, row.schema.features, row.witnesses.tolist()), row.mask.tolist(), strict=True)
+        other = (
+            "moves the prediction beyond the tolerance"
+            if row.is_regression
+            else "gives another decision"
+        )
+        return (
+            [],
+            f"No allowed change {other} (proved)"
+            if row.impossible
+            else f"No change was found that {other}",
+        )
+    cells = zip(
+        map(describe_exactly, row.schema.features, row.witnesses.tolist()),
+        row.mask.tolist(),
+        strict=True,
+    )
     outcome = f'"{printable(row.counterfactual_class)}"'
     if row.is_regression:
         # With the digits that show the move, however large the prediction is.

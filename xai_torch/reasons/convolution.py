@@ -48,7 +48,9 @@ class Convolution:
         window = torch.stack(self._goal.window(outcomes, self._model.link), 1).to(rows.device)
         return partial(self._bounds, own, window - self._model.bias[self._column], delta)
 
-    def _bounds(self, own: Tensor, window: Tensor, delta: float | None, test: Test) -> tuple[Tensor, Tensor]:
+    def _bounds(
+        self, own: Tensor, window: Tensor, delta: float | None, test: Test
+    ) -> tuple[Tensor, Tensor]:
         is_free, own = ~test.masks[:, self._model.features], own[test.rows]
         room = window[test.rows] - torch.where(is_free, self._least, own).sum(1, keepdim=True)
         # The model's own rounding may decide a sum that lies this near a limit.
@@ -59,15 +61,26 @@ class Convolution:
             chosen, step = is_open.nonzero()[:, 0], max(1, _GRID_CELLS // 8 // size)
             for block in (chosen[start : start + step] for start in range(0, len(chosen), step)):
                 bounds = self._on_grid(size, is_free[block], room[block], blur[block])
-                low, high = low.index_copy(0, block, bounds[0]), high.index_copy(0, block, bounds[1])
-            is_open = high - low > _CLOSE_ENOUGH if delta is None else (low < bar(delta)) & (high >= bar(delta))
+                low, high = (
+                    low.index_copy(0, block, bounds[0]),
+                    high.index_copy(0, block, bounds[1]),
+                )
+            is_open = (
+                high - low > _CLOSE_ENOUGH
+                if delta is None
+                else (low < bar(delta)) & (high >= bar(delta))
+            )
         return low, high
 
-    def _on_grid(self, size: int, is_free: Tensor, room: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
+    def _on_grid(
+        self, size: int, is_free: Tensor, room: Tensor, blur: Tensor
+    ) -> tuple[Tensor, Tensor]:
         # Rounding up adds at most one step a term, so the sum never wraps around.
         step = float(self._spans.sum()) / (size - len(self._terms) - 2) or 1.0
         if size not in self._spectra:
-            self._spectra[size] = torch.stack([self._spectrum(i, step, size) for i in range(len(self._terms))])
+            self._spectra[size] = torch.stack(
+                [self._spectrum(i, step, size) for i in range(len(self._terms))]
+            )
         spectra = self._spectra[size]
         product = spectra.new_ones(len(is_free), *spectra.shape[1:])
         for i in is_free.any(0).nonzero()[:, 0].tolist():
@@ -80,13 +93,17 @@ class Convolution:
 
         low = at_most(room[:, 1] - blur, True) - at_most(room[:, 0] + blur, False)
         high = at_most(room[:, 1] + blur, False) - at_most(room[:, 0] - blur, True)
-        return low.round(decimals=DECIMALS - 1).clamp(0, 1), high.round(decimals=DECIMALS - 1).clamp(0, 1)
+        return low.round(decimals=DECIMALS - 1).clamp(0, 1), high.round(
+            decimals=DECIMALS - 1
+        ).clamp(0, 1)
 
     def _spectrum(self, number: int, step: float, size: int) -> Tensor:
         term = self._terms[number]
         places = (term.ends - self._least[number]) / step
         places = torch.stack([places[0].floor(), places[1].ceil()]).long()
-        spectrum: Tensor = torch.fft.rfft(term.mass.new_zeros(2, size).scatter_add(1, places, term.mass.expand(2, -1)))
+        spectrum: Tensor = torch.fft.rfft(
+            term.mass.new_zeros(2, size).scatter_add(1, places, term.mass.expand(2, -1))
+        )
         return spectrum
 
     def _term(self, feature: int, values: Tensor) -> Tensor:
@@ -100,8 +117,13 @@ class Convolution:
         else:
             edges = self._edges(j, distribution)
             mass = distribution.share_between(j, edges[:-1], edges[1:])
-            values = torch.stack([after(edges[:-1]), after(edges[:-1]) / 2 + edges[1:] / 2, edges[1:]])
-        mass, values = torch.cat([mass, gap]), torch.cat([values, gap.new_full((3, 1), torch.nan)], 1)
+            values = torch.stack(
+                [after(edges[:-1]), after(edges[:-1]) / 2 + edges[1:] / 2, edges[1:]]
+            )
+        mass, values = (
+            torch.cat([mass, gap]),
+            torch.cat([values, gap.new_full((3, 1), torch.nan)], 1),
+        )
         kept = (mass > 0).nonzero()[:, 0]
         terms = self._term(j, values[:, kept].flatten()).reshape(3, -1)
         # Between three points, a parabola leaves them by at most this.
@@ -110,11 +132,20 @@ class Convolution:
 
     def _edges(self, j: int, distribution: Marginals) -> Tensor:
         """They give each common value a slice of its own, and leave no kink inside one."""
-        shares = torch.linspace(0, 1, _SLICES + 1, dtype=torch.float64, device=distribution.ordered.device)
-        common = distribution.number_at(j, shares * (1 - distribution.gap_share[j]) * (1 - 1e-15)).nan_to_num(0.0)
-        least, greatest = common.min().fmin(distribution.least[j]), common.max().fmax(distribution.greatest[j])
+        shares = torch.linspace(
+            0, 1, _SLICES + 1, dtype=torch.float64, device=distribution.ordered.device
+        )
+        common = distribution.number_at(
+            j, shares * (1 - distribution.gap_share[j]) * (1 - 1e-15)
+        ).nan_to_num(0.0)
+        least, greatest = (
+            common.min().fmin(distribution.least[j]),
+            common.max().fmax(distribution.greatest[j]),
+        )
         distinct = distribution.distinct(j)
         atoms = torch.cat([common, distinct if len(distinct) <= _SLICES else distinct[[0, -1]]])
         kinks = shares.new_tensor(sorted(self._model.kinks[j])).clamp(least, greatest)
-        edges: Tensor = torch.cat([atoms, before(atoms), least + shares * (greatest - least), kinks]).unique()
+        edges: Tensor = torch.cat(
+            [atoms, before(atoms), least + shares * (greatest - least), kinks]
+        ).unique()
         return edges

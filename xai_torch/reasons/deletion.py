@@ -29,10 +29,14 @@ def delete(judge: Judge, mask: Tensor, order: Tensor, delta: float, risk: float)
             chosen = (searching & doomed.any(1)).nonzero()[:, 0]
             if not len(chosen):
                 continue
-            low, high = judge(Test(chosen, (mask & ~doomed)[chosen], None, share, (0, sweep, position)))
+            low, high = judge(
+                Test(chosen, (mask & ~doomed)[chosen], None, share, (0, sweep, position))
+            )
             passed = chosen[low >= bar(delta)]
             mask = mask.index_copy(0, passed, (mask & ~doomed)[passed])
             precision = precision.index_copy(0, passed, low[low >= bar(delta)])
-            refuted = refuted.index_copy(0, chosen, refuted[chosen] & ((high < bar(delta)) | (low >= bar(delta))))
+            refuted = refuted.index_copy(
+                0, chosen, refuted[chosen] & ((high < bar(delta)) | (low >= bar(delta)))
+            )
         searching = (mask != before).any(1)
     return Found(mask, precision, refuted * (SUBSET if delta == 1 else LOCAL))

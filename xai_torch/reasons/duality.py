@@ -31,7 +31,10 @@ def grown_release(
     for j in features:
         if j not in free:
             answer = case.release(free | {j}, most)
-            free, is_maximal = free | {j} if answer.is_proof else free, is_maximal and answer.is_sure
+            free, is_maximal = (
+                free | {j} if answer.is_proof else free,
+                is_maximal and answer.is_sure,
+            )
     return free, is_maximal
 
 
@@ -72,10 +75,14 @@ def enumerated(case: Case, limit: int) -> tuple[list[Features], list[Features], 
     is_complete = True
     # A variable says that its feature is released. The clauses shut out what is known to hold or to fail.
     with Solver("minisat22") as unexplored:
-        while interruptible(partial(unexplored.solve_limited, expect_interrupt=True), unexplored.interrupt):
+        while interruptible(
+            partial(unexplored.solve_limited, expect_interrupt=True), unexplored.interrupt
+        ):
             if len(axps) + len(cxps) >= limit or case.left <= 0:
                 return axps, cxps, False
-            free = frozenset(literal - 1 for literal in unexplored.get_model() if literal > 0) & frozenset(features)
+            free = frozenset(
+                literal - 1 for literal in unexplored.get_model() if literal > 0
+            ) & frozenset(features)
             answer = case.release(free)
             if answer.witness is not None:
                 witness, is_minimal = shrunk_contrast(case, answer.witness)
@@ -90,7 +97,9 @@ def enumerated(case: Case, limit: int) -> tuple[list[Features], list[Features], 
                 unexplored.add_clause([-j - 1 if j in free else j + 1 for j in features])
             is_complete &= is_minimal
             # Starting from everything and from nothing in turn finds both kinds early.
-            unexplored.set_phases([(j + 1) * (1 if len(axps) > len(cxps) else -1) for j in features])
+            unexplored.set_phases(
+                [(j + 1) * (1 if len(axps) > len(cxps) else -1) for j in features]
+            )
     return axps, cxps, is_complete
 
 
@@ -102,7 +111,9 @@ class _HittingSets:
         from pysat.formula import WCNF
 
         features, formula = case.prover.features, WCNF()
-        steps = [round(_COST_STEPS * cost / (max(costs) or 1)) * (len(set(costs)) > 1) for cost in costs]
+        steps = [
+            round(_COST_STEPS * cost / (max(costs) or 1)) * (len(set(costs)) > 1) for cost in costs
+        ]
         self._weights = {j: steps[j] * (len(features) + 1) + 1 for j in features}
         for j in features:
             formula.append([-j - 1], weight=self._weights[j])
@@ -128,5 +139,7 @@ class _HittingSets:
             return frozenset()
         if self._case.left <= 0:
             return None
-        model = interruptible(partial(self._solver.compute, expect_interrupt=True), self._solver.interrupt)
+        model = interruptible(
+            partial(self._solver.compute, expect_interrupt=True), self._solver.interrupt
+        )
         return frozenset(literal - 1 for literal in model if literal > 0)

@@ -52,7 +52,13 @@ class RealRows:
         return in_blocks(of_block, len(mask), max(1, _BLOCK_CELLS // max(len(self.rows), 1)))
 
     def separating(
-        self, ranges: Ranges, mask: Tensor, rows: Tensor, outcomes: Tensor, weights: Tensor, delta: float
+        self,
+        ranges: Ranges,
+        mask: Tensor,
+        rows: Tensor,
+        outcomes: Tensor,
+        weights: Tensor,
+        delta: float,
     ) -> Tensor:
         """`[n, d]` features that tell the hits from the misses among the rows that meet each reason.
 
@@ -64,14 +70,18 @@ class RealRows:
         """
         shuffled = onto(stream(0, "separating").permutation(len(self.rows)), rows)
         features = torch.arange(rows.shape[1], device=rows.device)
-        is_category = mask.new_tensor([feature.levels is not None for feature in ranges.schema.features])
+        is_category = mask.new_tensor(
+            [feature.levels is not None for feature in ranges.schema.features]
+        )
 
         def of_block(block: slice) -> Tensor:
             met = ranges.of(block).are_met(mask[block], self._columns.T)[:, shuffled]
             places = (~met).byte().argsort(dim=1, stable=True)[:, :_SCORED_ROWS]
             is_left, sample = met.gather(1, places), shuffled[places]
             is_hit = self.goal.agree(self.outcomes[sample], outcomes[block, None])
-            distances, order = _distances(self.rows[sample], rows[block, None], is_category).sort(dim=1, stable=True)
+            distances, order = _distances(self.rows[sample], rows[block, None], is_category).sort(
+                dim=1, stable=True
+            )
             # A cut keeps the rows up to some distance, so it lies at the end of a run of equal ones.
             is_last = distances != torch.cat([distances[:, 1:], distances[:, -1:]], 1)
             chosen = torch.zeros_like(mask[block])
@@ -82,7 +92,9 @@ class RealRows:
                     for flags in (is_left & is_hit, is_left)
                 )
                 gains = hits * (hits / kept / (counts[:, 0] / counts[:, 1])[:, None, None]).log()
-                gain, place = (gains.nan_to_num(0.0) * is_last * weights.repeat(2)).round(decimals=9).max(1)
+                gain, place = (
+                    (gains.nan_to_num(0.0) * is_last * weights.repeat(2)).round(decimals=9).max(1)
+                )
                 side = gain.argmax(1, keepdim=True)
                 is_cut = (gain.gather(1, side) > 0) & ~keeps_delta(counts, delta)[:, None]
                 if not is_cut.any():
@@ -106,5 +118,7 @@ def _distances(points: Tensor, rows: Tensor, is_category: Tensor) -> Tensor:
     is_other = differs(points, rows)
     is_unordered = is_category | points.isnan() | rows.isnan()
     far = torch.zeros_like(points).masked_fill(is_other, torch.inf)
-    sides = [torch.where(is_unordered, far, (sign * (points - rows)).clamp(min=0)) for sign in (1, -1)]
+    sides = [
+        torch.where(is_unordered, far, (sign * (points - rows)).clamp(min=0)) for sign in (1, -1)
+    ]
     return torch.cat(sides, -1)

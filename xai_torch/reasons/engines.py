@@ -103,10 +103,19 @@ class Engines:
         """A digest of all that a reason's claim rests on. Equal explainers have the same."""
         box, data, digest = self.goal.box, self.distribution, hashlib.sha256()
         rules = sorted(rule.text.strip() for rule in self.rules.rules)
-        digest.update(repr((box.schema.names, rules, self.delta, self.goal.output, self.goal.tolerance)).encode())
+        digest.update(
+            repr(
+                (box.schema.names, rules, self.delta, self.goal.output, self.goal.tolerance)
+            ).encode()
+        )
         is_lowered = isinstance(box.core, TreeEnsemble | Dense)
         model = box.core.buffers() if is_lowered else [Evaluator(box).outputs(self.examples)]
-        for part in (*model, data.least, data.greatest, data.draw(len(self.examples), stream(0, "origin"))):
+        for part in (
+            *model,
+            data.least,
+            data.greatest,
+            data.draw(len(self.examples), stream(0, "origin")),
+        ):
             digest.update(part.cpu().numpy().tobytes())
         return digest.hexdigest()
 
@@ -118,11 +127,17 @@ class Engines:
     def block_rows(self) -> int:
         if self.tree is not None:
             return self.tree.block
-        return _PROOF_BLOCK if self.delta == 1 and self.additive is None else max(1, _BLOCK_CELLS // len(self.costs))
+        return (
+            _PROOF_BLOCK
+            if self.delta == 1 and self.additive is None
+            else max(1, _BLOCK_CELLS // len(self.costs))
+        )
 
     def trials(self, evaluator: Evaluator, rows: Tensor, outcomes: Tensor) -> sampled.Trials:
         delta = self.delta if self.delta < 1 else _SAMPLED_DELTA
-        return sampled.Trials(evaluator, self.distribution, self.rules, self.goal, delta, self.seed, rows, outcomes)
+        return sampled.Trials(
+            evaluator, self.distribution, self.rules, self.goal, delta, self.seed, rows, outcomes
+        )
 
     def cases(self, rows: Tensor, outcomes: Tensor, usual: int = NODES) -> list[Case]:
         assert self.prover is not None
@@ -139,12 +154,18 @@ class Engines:
         if isinstance(judge, TreeJudge):
             found = judge.search(self.delta, self.costs)
         else:
-            found = delete(judge, everything, deletion_order(trials.support(), self.costs), self.delta, risk)
+            found = delete(
+                judge, everything, deletion_order(trials.support(), self.costs), self.delta, risk
+            )
         left = [self.budget or (SAMPLED_SETS if self.samples else SETS)] * len(rows)
         for useful in [None, self._useful_features()][:passes]:
-            found = exhaustive.improve(judge, found, useful, self.costs.tolist(), self.delta, risk, left)
+            found = exhaustive.improve(
+                judge, found, useful, self.costs.tolist(), self.delta, risk, left
+            )
         is_short = found.proved < SUBSET + passes - 1
-        return found, is_short & everything.new_tensor([passes > 0 and count <= 0 for count in left])
+        return found, is_short & everything.new_tensor(
+            [passes > 0 and count <= 0 for count in left]
+        )
 
     def precision(self, trials: sampled.Trials, masks: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds that are as close as one test makes them."""
@@ -168,7 +189,9 @@ class Engines:
         thresholds = None if leaves is None else thresholds_of(leaves, len(self.costs))
         starts = Ranges.at(self.goal.box.schema, self.examples[:0]).starts
         at_quantiles = heeds_data or thresholds is None
-        return widening.moves_of(self.distribution, self.rules, starts, thresholds, is_certain, at_quantiles)
+        return widening.moves_of(
+            self.distribution, self.rules, starts, thresholds, is_certain, at_quantiles
+        )
 
     def range_judge(self, trials: sampled.Trials) -> Judge:
         """For tests with ranges."""
@@ -178,13 +201,23 @@ class Engines:
 
     def judge(self, trials: sampled.Trials) -> Judge:
         if self.tree is not None:
-            return self.tree.judge(trials.rows, trials.outcomes, rule_tables(self.rules, self.costs) or [], False)
-        return trials if self.convolution is None else self.convolution.judge(trials.rows, trials.outcomes, self.delta)
+            return self.tree.judge(
+                trials.rows, trials.outcomes, rule_tables(self.rules, self.costs) or [], False
+            )
+        return (
+            trials
+            if self.convolution is None
+            else self.convolution.judge(trials.rows, trials.outcomes, self.delta)
+        )
 
     def _useful_features(self) -> list[int]:
         if self.tree is not None:
             return sorted({*self.tree.leaves.feature[1:].tolist(), *self.rules.features})
-        return list(range(len(self.costs))) if self.additive is None or self.rules else self.additive.features
+        return (
+            list(range(len(self.costs)))
+            if self.additive is None or self.rules
+            else self.additive.features
+        )
 
     def _proofs(self, evaluator: Evaluator, rows: Tensor, outcomes: Tensor) -> tuple[Found, Tensor]:
         trials = self.trials(evaluator, rows, outcomes)
@@ -200,7 +233,11 @@ class Engines:
                 worst = WorstJudge(solver, self.goal, cases, rows, outcomes)
                 found = delete(worst, start, deletion_order(worst.losses, self.costs), 1.0, 0.0)
                 # With one threat and equal costs, dropping the smallest losses first drops the most.
-                if self.search == "minimum" and self.goal.box.outputs.width == 1 and self._is_sorted_enough():
+                if (
+                    self.search == "minimum"
+                    and self.goal.box.outputs.width == 1
+                    and self._is_sorted_enough()
+                ):
                     found = found._replace(proved=torch.full_like(found.proved, MINIMUM))
                     return found, found.proved < MINIMUM
             else:
@@ -210,10 +247,17 @@ class Engines:
             return found, found.proved < SUBSET
         masks, proved, costs = found.mask.tolist(), found.proved.tolist(), self.costs.tolist()
         for i, case in enumerate(cases):
-            best, is_minimum = duality.cheapest_reason(case, frozenset(j for j, m in enumerate(masks[i]) if m), costs)
-            masks[i], proved[i] = [j in best for j in range(len(costs))], MINIMUM if is_minimum else proved[i]
+            best, is_minimum = duality.cheapest_reason(
+                case, frozenset(j for j, m in enumerate(masks[i]) if m), costs
+            )
+            masks[i], proved[i] = (
+                [j in best for j in range(len(costs))],
+                MINIMUM if is_minimum else proved[i],
+            )
         found = Found(
-            found.mask.new_tensor(masks).reshape(rows.shape), found.precision, found.proved.new_tensor(proved)
+            found.mask.new_tensor(masks).reshape(rows.shape),
+            found.precision,
+            found.proved.new_tensor(proved),
         )
         return found, found.proved < MINIMUM
 

@@ -29,8 +29,14 @@ def improve(
     """
     masks, precision, proved = (part.cpu().numpy().copy() for part in found)
     own = [np.flatnonzero(mask).tolist() for mask in masks]
-    waiting = {i: _cheaper(own[i] if useful is None else useful, own[i], costs) for i in range(len(masks))}
-    level, is_clear, share = SUBSET if useful is None else MINIMUM, [True] * len(masks), risk / (2 * max([1, *left]))
+    waiting = {
+        i: _cheaper(own[i] if useful is None else useful, own[i], costs) for i in range(len(masks))
+    }
+    level, is_clear, share = (
+        SUBSET if useful is None else MINIMUM,
+        [True] * len(masks),
+        risk / (2 * max([1, *left])),
+    )
     for number in count():
         size = min(_FIRST_ROUND << number, _LARGEST_ROUND)
         sets = {i: list(islice(source, min(size, left[i]))) for i, source in waiting.items()}
@@ -40,7 +46,11 @@ def improve(
             first = next(iter(np.flatnonzero(low >= bar(delta))), len(tried))
             is_clear[i] &= bool((high[:first] < bar(delta)).all())
             if first < len(tried):
-                masks[i], precision[i], proved[i] = np.isin(np.arange(masks.shape[1]), tried[first]), low[first], 0
+                masks[i], precision[i], proved[i] = (
+                    np.isin(np.arange(masks.shape[1]), tried[first]),
+                    low[first],
+                    0,
+                )
             elif len(tried) == size and left[i]:
                 continue
             elif next(waiting[i], None) is not None:
@@ -53,19 +63,34 @@ def improve(
 
 
 def _judged(
-    judge: Judge, sets: dict[int, list[tuple[int, ...]]], like: Tensor, risk: float, steps: tuple[int, ...]
+    judge: Judge,
+    sets: dict[int, list[tuple[int, ...]]],
+    like: Tensor,
+    risk: float,
+    steps: tuple[int, ...],
 ) -> list[dict[int, np.ndarray]]:
     """The lower and the upper bounds of each row's sets."""
     sizes = [len(own) for own in sets.values()]
     flat = [members for own in sets.values() for members in own]
     masks = np.zeros((len(flat), like.shape[1]), bool)
-    masks[np.repeat(np.arange(len(flat)), list(map(len, flat))), [j for members in flat for j in members]] = True
-    test = Test(onto(np.repeat(np.array(list(sets), int), sizes), like), onto(masks, like), None, risk, steps)
+    masks[
+        np.repeat(np.arange(len(flat)), list(map(len, flat))),
+        [j for members in flat for j in members],
+    ] = True
+    test = Test(
+        onto(np.repeat(np.array(list(sets), int), sizes), like),
+        onto(masks, like),
+        None,
+        risk,
+        steps,
+    )
     bounds = [bound.cpu().numpy() for bound in judge(test)] if flat else [np.zeros(0)] * 2
     return [dict(zip(sets, np.split(bound, np.cumsum(sizes)), strict=False)) for bound in bounds]
 
 
-def _cheaper(features: Sequence[int], best: Sequence[int], costs: list[float]) -> Iterator[tuple[int, ...]]:
+def _cheaper(
+    features: Sequence[int], best: Sequence[int], costs: list[float]
+) -> Iterator[tuple[int, ...]]:
     """The sets of `features` that cost less than `best`, or as much with fewer members; cheapest first."""
     order = sorted(features, key=lambda j: costs[j])
 

@@ -90,7 +90,9 @@ class PAXp:
             box.outputs.require_known_kind()
         elif box.classes is not None:
             box.outputs.require_settled()
-            raise InputError("`tolerance` is for regressors. A classifier's reason keeps its class.")
+            raise InputError(
+                "`tolerance` is for regressors. A classifier's reason keeps its class."
+            )
         else:
             require_number("tolerance", tolerance, "[0, inf)")
         column = Readout(box.outputs, target, scale).index or 0
@@ -98,7 +100,9 @@ class PAXp:
         self._rules = ValueRules(value_rules_only(rules, "PAXp"), box.schema)
         self._data = encode(box, data)
         self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
-        self._marginals = draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
+        self._marginals = (
+            draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
+        )
         possible = self._rules.possible_rows(self._data, "data")[0]
         typical = spread_rows(possible, _TOLERANCE_ROWS)
         self._recipe = Recipe(box, options_of(PAXp, locals()), {"data": self._data}, typical)
@@ -106,13 +110,19 @@ class PAXp:
         prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
         goal = Goal(box, column, tolerance)
         if box.classes is None and tolerance is None:
-            goal = Goal(box, column, float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4)
+            goal = Goal(
+                box, column, float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4
+            )
         options = float(delta), 1 - confidence, search, budget, random_state, examples, possible
         self._engines = Engines(goal, draws, self._rules, prices, *options)
         if delta == 1 and self._engines.tree is None:
-            self._require_proofs("Sampling cannot prove delta=1", f" Use a delta of at most {MAX_SAMPLED_DELTA}.")
+            self._require_proofs(
+                "Sampling cannot prove delta=1", f" Use a delta of at most {MAX_SAMPLED_DELTA}."
+            )
         if MAX_SAMPLED_DELTA < delta < 1 and self._engines.samples:
-            raise InputError(f"Sampling cannot prove delta={delta}. Use a delta of at most {MAX_SAMPLED_DELTA}.")
+            raise InputError(
+                f"Sampling cannot prove delta={delta}. Use a delta of at most {MAX_SAMPLED_DELTA}."
+            )
 
     def explain(self, rows: Table) -> Reasons:
         engines, encoded = self._engines, self._encode(rows)
@@ -149,7 +159,10 @@ class PAXp:
         engines, encoded = self._engines, self._encode(rows)
         masks = arguments.masks_of(mask, encoded)
         return self._in_blocks(
-            lambda block, trials: engines.precision(trials, masks[block])[:1], encoded, "Precision", engines.samples
+            lambda block, trials: engines.precision(trials, masks[block])[:1],
+            encoded,
+            "Precision",
+            engines.samples,
         )[0]
 
     def widen(self, reasons: Reasons, contrast: Contrast | None = None) -> Reasons:
@@ -174,7 +187,9 @@ class PAXp:
         engines, batch = self._engines, self._own(reasons)
         if batch.coverage is not None:
             if contrast is not None:
-                raise InputError("These reasons are widened already. Pass what `explain` returned with the contrast.")
+                raise InputError(
+                    "These reasons are widened already. Pass what `explain` returned with the contrast."
+                )
             return reasons
         witnesses = batch.rows
         # No counterfactual can meet a proof.
@@ -185,7 +200,9 @@ class PAXp:
         is_sampled = engines.delta < 1 and engines.tree is None
 
         def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
-            found = generalisation.widened(engines, trials, batch.mask[block], batch.precision[block], witnesses[block])
+            found = generalisation.widened(
+                engines, trials, batch.mask[block], batch.precision[block], witnesses[block]
+            )
             return trials.outcomes, *found
 
         outcomes, mask, precision, is_settled, low, high, gaps, levels = self._in_blocks(
@@ -227,10 +244,14 @@ class PAXp:
         """A one-row table's AXps and CXps, whatever `delta` is; at most `limit` of both together."""
         require_count("limit", limit, 1)
         if len(encoded := self._encode(row)) != 1:
-            raise InputError(f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`.")
+            raise InputError(
+                f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`."
+            )
         self._require_proofs("Sampling cannot list a row's proofs", "")
         engines, names = self._engines, self._box.schema.names
-        (case,) = engines.cases(encoded, engines.goal.outcomes(Evaluator(self._box), encoded), _ENUMERATION_NODES)
+        (case,) = engines.cases(
+            encoded, engines.goal.outcomes(Evaluator(self._box), encoded), _ENUMERATION_NODES
+        )
         # A feature is in every reason exactly if it is a contrast by itself, so that needs no full list.
         in_all = {j for j in case.prover.features if case.release([j]).witness is not None}
         axps, cxps, is_complete = duality.enumerated(case, limit)
@@ -238,16 +259,27 @@ class PAXp:
         def named(features: Any) -> tuple[str, ...]:
             return tuple(names[j] for j in sorted(features))
 
-        lists = ([named(own) for own in sorted(sets, key=lambda own: (len(own), sorted(own)))] for sets in (axps, cxps))
-        return Enumeration(next(lists), next(lists), is_complete, named(in_all.union(*axps, *cxps)), named(in_all))
+        lists = (
+            [named(own) for own in sorted(sets, key=lambda own: (len(own), sorted(own)))]
+            for sets in (axps, cxps)
+        )
+        return Enumeration(
+            next(lists), next(lists), is_complete, named(in_all.union(*axps, *cxps)), named(in_all)
+        )
 
-    def summary(self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()) -> pd.DataFrame:
+    def summary(
+        self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()
+    ) -> pd.DataFrame:
         """A line to judge each reason by: its claim against fresh draws, its size, coverage and smallest contrast."""
         require_count("draws", draws, 1)
         batch = self._own(reasons)
         rechecked, refuted = recheck(self, batch, draws)
         contrast = self._contrast(batch.rows, fixed)
-        coverage = batch._ranges().coverage(batch.mask, self._data) if batch.coverage is None else batch.coverage
+        coverage = (
+            batch._ranges().coverage(batch.mask, self._data)
+            if batch.coverage is None
+            else batch.coverage
+        )
         columns = {
             "precision": batch.precision,
             "rechecked": rechecked,
@@ -259,7 +291,9 @@ class PAXp:
             "contrast_size": contrast.mask.sum(1).double().where(contrast.found, torch.nan),
         }
         frame = pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
-        return frame.assign(contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality)
+        return frame.assign(
+            contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality
+        )
 
     def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
         engines, schema = self._engines, self._box.schema
@@ -268,7 +302,13 @@ class PAXp:
 
         def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
             search = Witnesses(
-                trials.evaluator, self._marginals, self._rules, engines.goal, trials.rows, trials.outcomes, flags
+                trials.evaluator,
+                self._marginals,
+                self._rules,
+                engines.goal,
+                trials.rows,
+                trials.outcomes,
+                flags,
             )
             points = search.search(engines.examples, engines.seed)
             proved, impossible = flags.new_zeros(len(points)).long(), flags.new_zeros(len(points))
@@ -277,26 +317,41 @@ class PAXp:
                     engines.cases(trials.rows, trials.outcomes, _CONTRAST_NODES),
                     movable & {*engines.prover.features},
                 )
-                results = [proved_contrast(*own, frozenset(useful)) for own in zip(cases, points.tolist(), strict=True)]
+                results = [
+                    proved_contrast(*own, frozenset(useful))
+                    for own in zip(cases, points.tolist(), strict=True)
+                ]
                 columns = zip((points, proved, impossible), zip(*results, strict=True), strict=True)
                 points, proved, impossible = (like.new_tensor(values) for like, values in columns)
             # As the user will get them, in the table's own dtypes.
             points = schema.encode(schema.decode(search.tidied(points))).to(rows.device)
             found = search.overturns(torch.arange(len(points), device=rows.device), points)
-            return torch.where(found[:, None], points, trials.rows), found, proved * found, impossible, trials.outcomes
+            return (
+                torch.where(found[:, None], points, trials.rows),
+                found,
+                proved * found,
+                impossible,
+                trials.outcomes,
+            )
 
         size = max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
-        witnesses, found, proved, impossible, outcomes = self._in_blocks(of_block, rows, "Contrasts", False, size)
+        witnesses, found, proved, impossible, outcomes = self._in_blocks(
+            of_block, rows, "Contrasts", False, size
+        )
         mask = differs(witnesses, rows)
         return Contrast(
             **self._described(rows, outcomes),
-            notes=notes.on_contrasts([name for j, name in enumerate(schema.names) if j not in movable]),
+            notes=notes.on_contrasts(
+                [name for j, name in enumerate(schema.names) if j not in movable]
+            ),
             mask=mask,
             found=found,
             impossible=impossible,
             minimality=_minimality(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
             witnesses=witnesses,
-            counterfactual_class=engines.goal.labels(engines.goal.outcomes(Evaluator(self._box), witnesses)),
+            counterfactual_class=engines.goal.labels(
+                engines.goal.outcomes(Evaluator(self._box), witnesses)
+            ),
             is_regression=self._box.classes is None,
         )
 
@@ -312,11 +367,17 @@ class PAXp:
         engines = self._engines
         shown = (self._progress, False) if counts_calls else (False, self._progress)
         size = size or engines.block_rows
-        with Evaluator(self._box, label, shown[0]) as evaluator, progress_bar(label, len(rows), shown[1]) as bar:
+        with (
+            Evaluator(self._box, label, shown[0]) as evaluator,
+            progress_bar(label, len(rows), shown[1]) as bar,
+        ):
 
             def of_block(block: slice) -> Sequence[Tensor]:
                 found = work(
-                    block, engines.trials(evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block]))
+                    block,
+                    engines.trials(
+                        evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block])
+                    ),
                 )
                 bar.update(len(rows[block]))
                 return found
@@ -342,7 +403,12 @@ class PAXp:
         goal = self._engines.goal
         predicted = goal.labels(outcomes)
         target = predicted if goal.tolerance is None else np.full(len(rows), goal.output)
-        return {"schema": self._box.schema, "rows": rows, "target": target, "predicted_class": predicted}
+        return {
+            "schema": self._box.schema,
+            "rows": rows,
+            "target": target,
+            "predicted_class": predicted,
+        }
 
     def _require_proofs(self, cause: str, way_out: str) -> None:
         if self._engines.prover is None:
@@ -354,7 +420,9 @@ def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
 
     def of_block(block: slice, trials: sampled.Trials) -> list[Tensor]:
         ranges = None if reasons.coverage is None else reasons._ranges().of(block)
-        test = Test(torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges)
+        test = Test(
+            torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges
+        )
         return [trials.count(test, draws, "recheck")]
 
     (counts,) = paxp._in_blocks(of_block, reasons.rows, "Rechecking reasons", True)
@@ -365,16 +433,22 @@ def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:
     """`[n, 2]` of the possible `rows`, how many meet each reason as it is printed and get its outcome, and meet it."""
     goal = paxp._engines.goal
     outcomes = goal.outcomes(Evaluator(goal.box), reasons.rows)
-    return RealRows.of(goal, rows[paxp._rules.obeyed(rows)]).counts(reasons._ranges(), reasons._stated, outcomes)
+    return RealRows.of(goal, rows[paxp._rules.obeyed(rows)]).counts(
+        reasons._ranges(), reasons._stated, outcomes
+    )
 
 
 def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
     """The reasons, with features added where a counterfactual would meet one. Below `delta=1` that can happen."""
     if not isinstance(contrast, Contrast):
-        raise InputError(f"`contrast` takes what `PAXp.contrast` returns, not a {type(contrast).__name__}.")
+        raise InputError(
+            f"`contrast` takes what `PAXp.contrast` returns, not a {type(contrast).__name__}."
+        )
     engines, contrast = paxp._engines, contrast._as_batch()
     if contrast.rows.shape != reasons.rows.shape or differs(contrast.rows, reasons.rows).any():
-        raise InputError("The contrast is for other rows than the reasons. Give both methods the same rows.")
+        raise InputError(
+            "The contrast is for other rows than the reasons. Give both methods the same rows."
+        )
 
     def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, Tensor]:
         start = reasons.mask[block], reasons.precision[block]
@@ -389,7 +463,12 @@ def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
 def _with_mask(reasons: Reasons, mask: Tensor, precision: Tensor) -> Reasons:
     """A reason that has taken on features is no longer minimal."""
     has_grown = (mask != reasons.mask).any(1).cpu().numpy()
-    return replace(reasons, mask=mask, precision=precision, minimality=np.where(has_grown, "none", reasons.minimality))
+    return replace(
+        reasons,
+        mask=mask,
+        precision=precision,
+        minimality=np.where(has_grown, "none", reasons.minimality),
+    )
 
 
 def _minimality(proved: Tensor) -> Any:

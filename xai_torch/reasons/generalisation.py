@@ -55,18 +55,29 @@ def shutting_out(
     if not len(chosen):
         return mask, precision
     trials = _of(trials, chosen)
-    widest_first = deletion_order(_share_left(engines, trials.rows, witnesses[chosen]), engines.costs).flip(1)
-    added, order = _with_next(mask[chosen], widest_first, changes[chosen]), _addition_order(engines, trials)
-    added, certified = _certified(engines, trials, added, order, engines.judge(trials), _ADDING_FOR_CONTRAST)
+    widest_first = deletion_order(
+        _share_left(engines, trials.rows, witnesses[chosen]), engines.costs
+    ).flip(1)
+    added, order = (
+        _with_next(mask[chosen], widest_first, changes[chosen]),
+        _addition_order(engines, trials),
+    )
+    added, certified = _certified(
+        engines, trials, added, order, engines.judge(trials), _ADDING_FOR_CONTRAST
+    )
     return mask.index_copy(0, chosen, added), precision.index_copy(0, chosen, certified)
 
 
-def widened(engines: Engines, trials: Trials, mask: Tensor, precision: Tensor, witnesses: Tensor) -> Widened:
+def widened(
+    engines: Engines, trials: Trials, mask: Tensor, precision: Tensor, witnesses: Tensor
+) -> Widened:
     """Widen on draws alone. Where that falls short on the data, add features and start again, held to the data too.
 
     The wide reason is met by many rows, so it shows which features are missing. A single row's values would not.
     """
-    first = _widened(engines, trials, mask, precision, [partial(_shuts_out, trials.rows, witnesses)], _WIDENING)
+    first = _widened(
+        engines, trials, mask, precision, [partial(_shuts_out, trials.rows, witnesses)], _WIDENING
+    )
     if engines.delta == 1:
         return first
     ranges = Ranges(engines.goal.box.schema, *first[3:])
@@ -86,17 +97,31 @@ def widened(engines: Engines, trials: Trials, mask: Tensor, precision: Tensor, w
     mask, precision = _certified(engines, trials, mask, order, judge, _ADDING_FOR_DATA)
     constraints: list[Constraint] = [partial(_shuts_out, trials.rows, witnesses[chosen]), on_data]
     second = _widened(engines, trials, mask, precision, constraints, _WIDENING_AGAIN)
-    return Widened(*(old.index_copy(0, chosen, new) for old, new in zip(first, second, strict=True)))
+    return Widened(
+        *(old.index_copy(0, chosen, new) for old, new in zip(first, second, strict=True))
+    )
 
 
 def _widened(
-    engines: Engines, trials: Trials, mask: Tensor, precision: Tensor, constraints: list[Constraint], stage: Stage
+    engines: Engines,
+    trials: Trials,
+    mask: Tensor,
+    precision: Tensor,
+    constraints: list[Constraint],
+    stage: Stage,
 ) -> Widened:
     start, judge = Ranges.at(engines.goal.box.schema, trials.rows), engines.range_judge(trials)
     risk = engines.risk * stage.share if judge is trials else 0.0
     moves = engines.moves(heeds_data=stage == _WIDENING_AGAIN)
     ranges, precision, is_settled = widen(
-        _constrained(judge, constraints), start, mask, precision, moves, engines.delta, risk, stage.key
+        _constrained(judge, constraints),
+        start,
+        mask,
+        precision,
+        moves,
+        engines.delta,
+        risk,
+        stage.key,
     )
     return Widened(mask, precision, is_settled, *ranges.parts)
 
@@ -125,7 +150,9 @@ def _certified(
 def _share_left(engines: Engines, rows: Tensor, witnesses: Tensor) -> Tensor:
     """`[rows, features]` about how much of the data a condition can admit, if it must shut out the witness's value."""
     features = engines.goal.box.schema.features
-    is_category = witnesses.new_tensor([feature.levels is not None for feature in features], dtype=torch.bool)
+    is_category = witnesses.new_tensor(
+        [feature.levels is not None for feature in features], dtype=torch.bool
+    )
     direction = (witnesses - rows).sign().nan_to_num(0.0).masked_fill(is_category, 0.0)
     examples = engines.examples[:, None]
 
@@ -152,12 +179,16 @@ def _constrained(judge: Judge, constraints: list[Constraint]) -> Judge:
     """A judge that gives 0 where a constraint is broken, without asking the model."""
 
     def constrained(test: Test) -> tuple[Tensor, Tensor]:
-        chosen = torch.stack([constraint(test) for constraint in constraints]).all(0).nonzero()[:, 0]
+        chosen = (
+            torch.stack([constraint(test) for constraint in constraints]).all(0).nonzero()[:, 0]
+        )
         zeros = test.masks.new_zeros(len(test.rows), dtype=torch.float64)
         if not len(chosen):
             return zeros, zeros
         ranges = test.ranges and test.ranges.of(chosen)
-        low, high = judge(Test(test.rows[chosen], test.masks[chosen], ranges, test.risk, test.steps))
+        low, high = judge(
+            Test(test.rows[chosen], test.masks[chosen], ranges, test.risk, test.steps)
+        )
         return zeros.index_copy(0, chosen, low), zeros.index_copy(0, chosen, high)
 
     return constrained
@@ -172,7 +203,9 @@ def _shuts_out(rows: Tensor, witnesses: Tensor, test: Test) -> Tensor:
 
 def _holds_on_data(engines: Engines, trials: Trials, test: Test) -> Tensor:
     ranges = test.ranges or Ranges.at(engines.goal.box.schema, trials.rows[test.rows])
-    return keeps_delta(engines.real_rows.counts(ranges, test.masks, trials.outcomes[test.rows]), engines.delta)
+    return keeps_delta(
+        engines.real_rows.counts(ranges, test.masks, trials.outcomes[test.rows]), engines.delta
+    )
 
 
 def _of(trials: Trials, chosen: Tensor) -> Trials:

@@ -25,7 +25,9 @@ def describe_range(
     name, or_missing = printable(feature.name), " or missing" * condition.gap
     if condition.levels:
         others = [code for code in range(len(feature.levels or ())) if code not in condition.levels]
-        if len(others) + 1 < len(condition.levels) and max(condition.levels) < len(feature.levels or ()):
+        if len(others) + 1 < len(condition.levels) and max(condition.levels) < len(
+            feature.levels or ()
+        ):
             but = f" but {' or '.join(quoted(feature, code) for code in others)}" * bool(others)
             return f"{name} is any level{but}{',' * (condition.gap and bool(but))}{or_missing}"
         if len(condition.levels) > 1:
@@ -59,7 +61,9 @@ def near(value: float, distance: float) -> Decimal:
     return Decimal(f"{value:z.{-exponent}f}")
 
 
-def _bound(feature: Feature, end: float, side: int, inside: float, least_digits: int) -> tuple[str, str]:
+def _bound(
+    feature: Feature, end: float, side: int, inside: float, least_digits: int
+) -> tuple[str, str]:
     """An `=` if the range includes its end as that is written, and the text. It lies from `end` to `inside`."""
     if end.is_integer() and (feature.whole or feature.clock is not None):
         return "=", value_text(feature, end)

@@ -48,7 +48,13 @@ class Ranges:
     def at(cls, schema: Schema, rows: Tensor) -> "Ranges":
         """Each row's own values alone."""
         count = sum(len(feature.levels or ()) for feature in schema.features)
-        return cls(schema, rows.clone(), rows.clone(), rows.isnan(), rows.new_zeros(len(rows), count, dtype=torch.bool))
+        return cls(
+            schema,
+            rows.clone(),
+            rows.clone(),
+            rows.isnan(),
+            rows.new_zeros(len(rows), count, dtype=torch.bool),
+        )
 
     @property
     def parts(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -63,9 +69,15 @@ class Ranges:
 
     def changed_from(self, other: "Ranges") -> list[int]:
         """The features whose range differs in any row."""
-        low, high, gaps, levels = (differs(*pair).any(0).tolist() for pair in zip(self.parts, other.parts, strict=True))
+        low, high, gaps, levels = (
+            differs(*pair).any(0).tolist() for pair in zip(self.parts, other.parts, strict=True)
+        )
         spans = enumerate(pairwise(self.starts))
-        return [j for j, (start, stop) in spans if low[j] or high[j] or gaps[j] or any(levels[start:stop])]
+        return [
+            j
+            for j, (start, stop) in spans
+            if low[j] or high[j] or gaps[j] or any(levels[start:stop])
+        ]
 
     def codes(self, feature: int) -> Tensor:
         """`[rows, all levels]` which codes of a category are allowed, unseen ones included."""
@@ -77,7 +89,9 @@ class Ranges:
     def admit(self, feature: int, values: Tensor) -> Tensor:
         """`[rows, values]`."""
         if self.schema.features[feature].levels is None:
-            inside = (self.low[:, feature, None] <= values) & (values <= self.high[:, feature, None])
+            inside = (self.low[:, feature, None] <= values) & (
+                values <= self.high[:, feature, None]
+            )
         else:
             inside = self.codes(feature)[:, values.nan_to_num(0.0).long()]
         return torch.where(values.isnan(), self.gaps[:, feature, None], inside)
@@ -88,7 +102,9 @@ class Ranges:
         if self.levels.shape[1]:
             starts = torch.tensor(self.starts, device=points.device)
             places = starts[:-1] + points.nan_to_num(0.0).clamp(0, self.starts[-1]).long()
-            inside = inside | ((places < starts[1:]) & self.levels.gather(1, places.clamp(max=self.starts[-1] - 1)))
+            inside = inside | (
+                (places < starts[1:]) & self.levels.gather(1, places.clamp(max=self.starts[-1] - 1))
+            )
         return torch.where(points.isnan(), self.gaps, inside)
 
     def are_met(self, mask: Tensor, data: Tensor) -> Tensor:
@@ -111,7 +127,9 @@ class Ranges:
         ordered = data.ordered
         first = torch.searchsorted(ordered, self.low.T.nan_to_num(0.0).contiguous())
         stop = torch.searchsorted(ordered, self.high.T.nan_to_num(0.0).contiguous(), right=True)
-        least = ordered.gather(1, first.clamp(max=data.count - 1)).masked_fill(first == data.count, torch.inf)
+        least = ordered.gather(1, first.clamp(max=data.count - 1)).masked_fill(
+            first == data.count, torch.inf
+        )
         greatest = ordered.gather(1, (stop - 1).clamp(min=0)).masked_fill(stop == 0, -torch.inf)
         return torch.stack([least.T.minimum(rows), greatest.T.maximum(rows)], -1)
 
@@ -120,16 +138,23 @@ class Ranges:
         is_whole = (self.low == -torch.inf) & (self.high == torch.inf)
         for j, feature in enumerate(self.schema.features):
             if feature.levels is not None:
-                is_whole[:, j] = (self.codes(j) | (code_shares(distribution, j, len(feature.all_levels)) == 0)).all(1)
+                is_whole[:, j] = (
+                    self.codes(j) | (code_shares(distribution, j, len(feature.all_levels)) == 0)
+                ).all(1)
         return is_whole & (self.gaps | (distribution.gap_share == 0))
 
     def draw(self, feature: int, distribution: Marginals, unit: Tensor, own: Tensor) -> Tensor:
         """`[rows, draws]` from the distribution within each range, or the row's `own` value where that has no mass."""
         gap = (distribution.gap_share[feature] * self.gaps[:, feature])[:, None]
         if self.schema.features[feature].levels is None:
-            low, high = (end[:, feature, None].nan_to_num(-torch.inf, torch.inf, -torch.inf) for end in self.parts[:2])
+            low, high = (
+                end[:, feature, None].nan_to_num(-torch.inf, torch.inf, -torch.inf)
+                for end in self.parts[:2]
+            )
             mass = distribution.share_between(feature, before(low), high)
-            below = distribution.share_between(feature, torch.full_like(low, -torch.inf), before(low))
+            below = distribution.share_between(
+                feature, torch.full_like(low, -torch.inf), before(low)
+            )
             values = distribution.number_at(feature, below + unit * (mass + gap)).clamp(low, high)
         else:
             allowed = self.codes(feature)
@@ -144,8 +169,16 @@ class Ranges:
         found = []
         for j, feature in enumerate(self.schema.features):
             own = Condition.only(feature, low[j])
-            listed = {code for code, is_in in enumerate(levels[self.starts[j] : self.starts[j + 1]]) if is_in}
-            found.append(Condition(own.low, high[j] if own.has_numbers else own.high, gaps[j], own.levels | listed))
+            listed = {
+                code
+                for code, is_in in enumerate(levels[self.starts[j] : self.starts[j + 1]])
+                if is_in
+            }
+            found.append(
+                Condition(
+                    own.low, high[j] if own.has_numbers else own.high, gaps[j], own.levels | listed
+                )
+            )
         return found
 
 

@@ -74,12 +74,17 @@ class Reasons(LocalResult):
         """For each row and kept feature, `missing` and either `levels`, or `low` and `high`, which are included."""
         found = []
         for row in self:
-            cells = zip(self.schema.features, row._ranges().conditions(0), row._stated.tolist(), strict=True)
+            cells = zip(
+                self.schema.features, row._ranges().conditions(0), row._stated.tolist(), strict=True
+            )
             found.append(
                 {
                     feature.name: {"low": own.low, "high": own.high, "missing": own.gap}
                     if own.has_numbers
-                    else {"levels": list(map(feature.decode, sorted(own.levels))), "missing": own.gap}
+                    else {
+                        "levels": list(map(feature.decode, sorted(own.levels))),
+                        "missing": own.gap,
+                    }
                     for feature, own, kept in cells
                     if kept
                 }
@@ -101,7 +106,9 @@ class Reasons(LocalResult):
         lines = (
             [f"Enough on its own: {', '.join(conditions)}", claim]
             if conditions
-            else [f"No {'word' if self.distribution == 'words' else 'feature'} is needed: the model {claim}"]
+            else [
+                f"No {'word' if self.distribution == 'words' else 'feature'} is needed: the model {claim}"
+            ]
         )
         return "\n  ".join([*lines, *_remarks(self)])
 
@@ -118,7 +125,11 @@ class Reasons(LocalResult):
                 "row": range(len(self)),
                 "predicted_class": self.predicted_class,
                 "reason": [", ".join(wording(row)[0]) for row in self],
-                **{name: column.cpu().numpy() for name, column in numbers.items() if column is not None},
+                **{
+                    name: column.cpu().numpy()
+                    for name, column in numbers.items()
+                    if column is not None
+                },
                 "minimality": self.minimality,
             }
         )
@@ -134,16 +145,26 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
         digits = 9 if reason.distribution != "marginals" and reason.delta < 1 else 4
         ranges = list(map(describe_range, reason.schema.features, *columns, repeat(digits)))
         texts, is_whole_row = ranges, is_whole_row and ranges == texts
-    conditions = [text for text, kept in zip(texts, reason._stated.tolist(), strict=True) if kept and text]
+    conditions = [
+        text for text, kept in zip(texts, reason._stated.tolist(), strict=True) if kept and text
+    ]
     outcome = f'"{printable(reason.predicted_class)}"'
     if reason.tolerance is not None:
         outcome = describe_interval(float(reason.predicted_class), reason.tolerance)
     if reason.delta == 1:
-        return conditions, f"gives {outcome} whatever values in the data's range the other features take (proved)"
+        return (
+            conditions,
+            f"gives {outcome} whatever values in the data's range the other features take (proved)",
+        )
     if is_whole_row:
         whole = "text" if reason.distribution == "words" else "row"
-        return conditions, f"gives {outcome}; this is the whole {whole}, as no shorter reason was shown to be enough"
-    share = "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
+        return (
+            conditions,
+            f"gives {outcome}; this is the whole {whole}, as no shorter reason was shown to be enough",
+        )
+    share = (
+        "100%" if reason.precision == 1 else f"at least {percent_at_least(float(reason.precision))}"
+    )
     basis = (
         "exact"
         if reason.exact
@@ -152,12 +173,19 @@ def wording(reason: Reasons) -> tuple[list[str], str]:
         else f"{reason.confidence * 100:.12g}% confidence"
     )
     drawn = _DRAWN[reason.distribution]
-    return conditions, f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})"
+    return (
+        conditions,
+        f"gives {outcome} for {share} of {drawn}{'' if conditions else ' anyway'} ({basis})",
+    )
 
 
 def coverage_wording(reason: Reasons) -> str:
     """What one widened reason does on the data, to follow "It"."""
-    assert reason.coverage is not None and reason.data_precision is not None and reason.data_rows is not None
+    assert (
+        reason.coverage is not None
+        and reason.data_precision is not None
+        and reason.data_rows is not None
+    )
     share, count = float(reason.coverage), int(reason.data_rows)
     if not count:
         return f"applies to no {'possible ' if share else ''}row of the data, so it was tested on draws alone"
@@ -197,7 +225,9 @@ class Enumeration:
     in_all: tuple[str, ...]
 
     def to_frame(self) -> pd.DataFrame:
-        sets = [("axp", own, len(own)) for own in self.axps] + [("cxp", own, len(own)) for own in self.cxps]
+        sets = [("axp", own, len(own)) for own in self.axps] + [
+            ("cxp", own, len(own)) for own in self.cxps
+        ]
         return pd.DataFrame(sets, columns=["kind", "features", "size"])
 
     def __repr__(self) -> str:

@@ -20,12 +20,19 @@ def rounded_outward(ranges: Ranges, data: Marginals, rows: Tensor, witnesses: Te
     """
     low, high, ordered = ranges.low, ranges.high, data.ordered
     # The other kinds of number are short already.
-    is_float64 = [f.levels is None and f.clock is None and not (f.whole or f.float32) for f in ranges.schema.features]
+    is_float64 = [
+        f.levels is None and f.clock is None and not (f.whole or f.float32)
+        for f in ranges.schema.features
+    ]
     is_span = ranges.gaps.new_tensor(is_float64) & (low < high)
     before = torch.searchsorted(ordered, low.nan_to_num(0.0).T.contiguous()) - 1
     after = torch.searchsorted(ordered, high.nan_to_num(0.0).T.contiguous(), right=True)
     below = ordered.gather(1, before.clamp(min=0)).masked_fill(before < 0, -torch.inf).T
-    above = ordered.gather(1, after.clamp(max=data.count - 1)).masked_fill(after == data.count, torch.inf).T
+    above = (
+        ordered.gather(1, after.clamp(max=data.count - 1))
+        .masked_fill(after == data.count, torch.inf)
+        .T
+    )
     below = torch.where(witnesses < low, below.maximum(witnesses), below)
     above = torch.where(witnesses > high, above.minimum(witnesses), above)
     innermost = ranges.innermost(data, rows)

@@ -59,16 +59,26 @@ def _cells(rules: ValueRules, feature: int, like: Tensor) -> tuple[Tensor, Tenso
     """Also a value in each of them, and then a gap."""
     if (own := rules.schema.features[feature]).levels is None:
         constants = like.new_tensor(rules.constants(feature))
-        ends = torch.cat([torch.stack([before(constants), constants], 1).flatten(), like.new_full((1,), torch.inf)])
+        ends = torch.cat(
+            [
+                torch.stack([before(constants), constants], 1).flatten(),
+                like.new_full((1,), torch.inf),
+            ]
+        )
         values, is_level = ends.nan_to_num(), False
     else:
         values, is_level = torch.arange(len(own.all_levels), device=like.device).double(), True
     rows = values[:, None].expand(-1, feature + 1)
-    tests = (test for formula in rules.formulas for test in formula.tests() if test.features == {feature})
+    tests = (
+        test for formula in rules.formulas for test in formula.tests() if test.features == {feature}
+    )
     marks = list(map(tuple, torch.stack([test(rows) for test in tests], 1).tolist()))
     if is_level:
         firsts = {mark: marks.index(mark) for mark in dict.fromkeys(marks)}
-        cells, kept = like.new_tensor([list(firsts).index(mark) for mark in marks]), list(firsts.values())
+        cells, kept = (
+            like.new_tensor([list(firsts).index(mark) for mark in marks]),
+            list(firsts.values()),
+        )
     else:
         kept = [i for i, mark in enumerate(marks) if marks[i + 1 : i + 2] != [mark]]
         cells = ends[kept]

@@ -61,8 +61,13 @@ class Trials:
         undecided, drawn = torch.arange(len(counts), device=counts.device), 0
         for look, draws in enumerate(looks(self.delta)[: self.most_looks]):
             ranges = test.ranges and test.ranges.of(undecided)
-            own = Test(test.rows[undecided], test.masks[undecided], ranges, steps=(*test.steps, look))
-            counts, drawn = counts.index_add(0, undecided, self.count(own, draws - drawn, "test")), draws
+            own = Test(
+                test.rows[undecided], test.masks[undecided], ranges, steps=(*test.steps, look)
+            )
+            counts, drawn = (
+                counts.index_add(0, undecided, self.count(own, draws - drawn, "test")),
+                draws,
+            )
             low, high = bounds(counts[:, 0], counts[:, 1], test.risk / len(_LOOKS_AT_95))
             undecided = ((low < self.delta) & (high >= self.delta)).nonzero()[:, 0]
             if not len(undecided):
@@ -83,28 +88,36 @@ class Trials:
     def may_matter(self) -> Tensor:
         """`[features]` False where neither the model nor a rule looks."""
         flags = is_used(self.goal.box)
-        return flags.index_fill(0, flags.new_tensor(sorted(self.rules.features), dtype=torch.long), True)
+        return flags.index_fill(
+            0, flags.new_tensor(sorted(self.rules.features), dtype=torch.long), True
+        )
 
     def support(self) -> Tensor:
         """`[rows, features]` how much fixing each feature pulls toward the outcome. It only orders the search."""
         (n, width), used = self.rows.shape, self.may_matter.nonzero()[:, 0]
         random = stream(self.seed, "ordering")
         donors = self.distribution.draw(_ORDERING_DRAWS, random)
-        contexts = onto(random.random((_ORDERING_DRAWS, width)) < random.random((_ORDERING_DRAWS, 1)), donors)
+        contexts = onto(
+            random.random((_ORDERING_DRAWS, width)) < random.random((_ORDERING_DRAWS, 1)), donors
+        )
         features, d = torch.arange(width, device=donors.device), len(used)
         flips = torch.cat([used, used.new_full((1,), width)])
 
         def closeness(units: Tensor) -> Tensor:
             # Unit d of each row flips nothing.
             row, flipped = units // (d + 1), flips[units % (d + 1)]
-            mixed = torch.where(contexts ^ (flipped[:, None, None] == features), self.rows[row, None], donors)
+            mixed = torch.where(
+                contexts ^ (flipped[:, None, None] == features), self.rows[row, None], donors
+            )
             possible = self._possible(mixed)
             score = self.goal.closeness(self.evaluator.outputs(mixed, possible), self.outcomes[row])
             return score if possible is None else score.masked_fill(~possible, torch.nan)
 
         def of_rows(rows: Tensor) -> Tensor:
             first = rows[:1] * (d + 1)
-            scores = self.evaluator.map(lambda units: closeness(units + first), len(rows) * (d + 1), len(donors))
+            scores = self.evaluator.map(
+                lambda units: closeness(units + first), len(rows) * (d + 1), len(donors)
+            )
             scores = scores.reshape(len(rows), d + 1, len(donors))
             gains = (scores[:, :d] - scores[:, d:]) * (1 - 2 * contexts.T[used].double())
             return gains.nanmean(-1).nan_to_num(0.0)
@@ -128,7 +141,9 @@ class Trials:
 
         return self.evaluator.map(step, len(test.rows), len(donors))
 
-    def _spread(self, mixed: Tensor, masks: Tensor, rows: Tensor, ranges: Ranges, unit: Tensor) -> None:
+    def _spread(
+        self, mixed: Tensor, masks: Tensor, rows: Tensor, ranges: Ranges, unit: Tensor
+    ) -> None:
         """Draw the masked features of hybrids within their ranges."""
         for j in masks.any(0).nonzero()[:, 0].tolist():
             inside = ranges.draw(j, self.distribution, unit[:, j], rows[:, j])

@@ -26,11 +26,25 @@ class WordSearch:
 
     def __init__(self, goal: Goal, delta: float, budget: int, seed: int) -> None:
         box, evaluator = goal.box, Evaluator(goal.box)
-        ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(-1, len(box.schema.names))
-        halves, rules, whole = Marginals(box.schema, ends), ValueRules(Rules(), box.schema), ends[1:].clone()
+        ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(
+            -1, len(box.schema.names)
+        )
+        halves, rules, whole = (
+            Marginals(box.schema, ends),
+            ValueRules(Rules(), box.schema),
+            ends[1:].clone(),
+        )
         looks = 3 + (budget >= _PATIENT_BUDGET)
         self._trials = sampled.Trials(
-            evaluator, halves, rules, goal, delta, seed, whole, goal.outcomes(evaluator, whole), looks
+            evaluator,
+            halves,
+            rules,
+            goal,
+            delta,
+            seed,
+            whole,
+            goal.outcomes(evaluator, whole),
+            looks,
         )
         self._is_exact = 2 ** whole.shape[1] <= budget
 
@@ -67,7 +81,9 @@ class WordSearch:
     def _smallest(self) -> Found:
         trials, d = self._trials, self._trials.rows.shape[1]
         masks = onto(all_subsets(d), trials.rows)
-        precision = trials.goal.agree(trials.goal.outcomes(trials.evaluator, masks.double()), trials.outcomes).double()
+        precision = trials.goal.agree(
+            trials.goal.outcomes(trials.evaluator, masks.double()), trials.outcomes
+        ).double()
         for word in range(d):
             # From "this word is absent" to "this word is free".
             both = precision.reshape(-1, 2, 1 << word)
@@ -83,7 +99,11 @@ class WordSearch:
         failed, enough, precision, step = -1, d, trials.rows.new_ones(1), 0
         while enough - failed > 1:
             size = min(max(2 * failed, failed + 1), (failed + enough) // 2)
-            low, _ = trials(Test(order.new_zeros(1), ranks < size, None, risk / (2 * math.log2(d) + 4), (1, step)))
+            low, _ = trials(
+                Test(
+                    order.new_zeros(1), ranks < size, None, risk / (2 * math.log2(d) + 4), (1, step)
+                )
+            )
             if low >= bar(trials.delta):
                 enough, precision = size, low
             else:

@@ -14,7 +14,9 @@ def side_masses(leaves: Leaves, distribution: Marginals) -> Tensor:
     mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
     for feature in set(leaves.feature[~leaves.is_category].tolist()):
         is_own = (leaves.feature == feature) & ~leaves.is_category
-        mass = torch.where(is_own, distribution.share_between(feature, leaves.low, leaves.high), mass)
+        mass = torch.where(
+            is_own, distribution.share_between(feature, leaves.low, leaves.high), mass
+        )
     mass = mass + leaves.admits_gap * distribution.gap_share[leaves.feature]
     return torch.cat([mass.new_ones(1), mass[1:]])
 
@@ -35,7 +37,10 @@ def sides_in_domain(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
 
 def _sides_in_widened(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
     feature = leaves.feature
-    least, greatest = torch.fmin(data.least, rows)[:, feature], torch.fmax(data.greatest, rows)[:, feature]
+    least, greatest = (
+        torch.fmin(data.least, rows)[:, feature],
+        torch.fmax(data.greatest, rows)[:, feature],
+    )
     whole = (data.whole & (rows.nan_to_num(0.0) % 1 == 0))[:, feature]
     first = torch.where(whole, leaves.low.floor() + 1, after(leaves.low))
     number = first.maximum(least) <= leaves.high.minimum(greatest)
@@ -51,7 +56,9 @@ def sides_of(leaves: Leaves, feature: int) -> Tensor:
     return ((leaves.feature == feature) | (numbers == 0)).nonzero()[:, 0]
 
 
-def cell_weights(leaves: Leaves, distribution: Marginals, feature: int, ranges: Ranges, cells: Tensor) -> Tensor:
+def cell_weights(
+    leaves: Leaves, distribution: Marginals, feature: int, ranges: Ranges, cells: Tensor
+) -> Tensor:
     """`[rows, sides_of, cells + 1]` how each row's range is shared among a feature's cells, and last its gap.
 
     A range without mass, such as one value, has weight 1 wherever it reaches.
@@ -61,7 +68,10 @@ def cell_weights(leaves: Leaves, distribution: Marginals, feature: int, ranges: 
     """
     sides, gaps = sides_of(leaves, feature), ranges.gaps[:, feature, None]
     if ranges.schema.features[feature].levels is None:
-        ends = (end[:, feature, None, None].nan_to_num(-torch.inf, torch.inf, -torch.inf) for end in ranges.parts[:2])
+        ends = (
+            end[:, feature, None, None].nan_to_num(-torch.inf, torch.inf, -torch.inf)
+            for end in ranges.parts[:2]
+        )
         starts = torch.cat([cells.new_full((1,), -torch.inf), cells[:-1]])
         low = leaves.low[sides, None].maximum(starts).maximum(before(next(ends)))
         high = leaves.high[sides, None].minimum(cells).minimum(next(ends))
@@ -69,11 +79,19 @@ def cell_weights(leaves: Leaves, distribution: Marginals, feature: int, ranges: 
     else:
         allowed = ranges.codes(feature).double()
         admitted = (leaves.admit_codes(len(cells))[sides] | (sides == 0)[:, None]).double()
-        members = (cells[:, None] == torch.arange(int(cells.max()) + 1, device=cells.device)).double()
+        members = (
+            cells[:, None] == torch.arange(int(cells.max()) + 1, device=cells.device)
+        ).double()
         shares = code_shares(distribution, feature, len(cells))
-        mass, reach = (torch.einsum("rl,sl,lc->rsc", own, admitted, members) for own in (allowed * shares, allowed))
+        mass, reach = (
+            torch.einsum("rl,sl,lc->rsc", own, admitted, members)
+            for own in (allowed * shares, allowed)
+        )
     gap = (gaps & leaves.admits_gap[sides]).double()[..., None]
-    mass, reach = torch.cat([mass, gap * distribution.gap_share[feature]], -1), torch.cat([reach, gap], -1)
+    mass, reach = (
+        torch.cat([mass, gap * distribution.gap_share[feature]], -1),
+        torch.cat([reach, gap], -1),
+    )
     total = mass[:, :1].sum(-1, keepdim=True)
     return torch.where(total > 0, mass / total, reach)
 
@@ -91,7 +109,11 @@ class RangeWeights:
         for j in ranges.changed_from(self._last.of(rows)):
             count = len(ranges.schema.features[j].all_levels)
             cells = shares.new_zeros(count) if count else shares.new_full((1,), torch.inf)
-            weights = cell_weights(self._leaves, self._distribution, j, ranges, cells).sum(-1).clamp(max=1)
+            weights = (
+                cell_weights(self._leaves, self._distribution, j, ranges, cells)
+                .sum(-1)
+                .clamp(max=1)
+            )
             shares = shares.index_copy(1, sides_of(self._leaves, j), weights)
         parts = zip(self._last.parts, ranges.parts, strict=True)
         self._last = Ranges(ranges.schema, *(old.index_copy(0, rows, new) for old, new in parts))

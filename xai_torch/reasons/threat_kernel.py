@@ -66,14 +66,20 @@ def weigh(
                 for slot in range(sizes[leaf]):
                     side = sides[leaf, slot]
                     weights[slot, 0], weights[slot, 1] = free[line, side], held[row, side]
-                    before[slot + 1] = before[slot] * weights[slot, u64(masks[test, features[leaf, slot]])]
+                    before[slot + 1] = (
+                        before[slot] * weights[slot, u64(masks[test, features[leaf, slot]])]
+                    )
                 totals[test, 0] += before[sizes[leaf]]
                 if flips:
                     _add_flips(totals, test, masks, features, leaf, sizes[leaf], weights, before)
             for j in range(masks.shape[1] if flips == REMOVING else 0):
                 bits = wrong[row, word] & shut[row, j, word] & ~twice[word] & -u64(masks[test, j])
                 while bits:
-                    leaf, bits, weight = u64(64 * word + lowest_bit(bits)), bits & (bits - u64(1)), 1.0
+                    leaf, bits, weight = (
+                        u64(64 * word + lowest_bit(bits)),
+                        bits & (bits - u64(1)),
+                        1.0,
+                    )
                     for slot in range(sizes[leaf]):
                         side, own = sides[leaf, slot], features[leaf, slot]
                         weights[0, 0], weights[0, 1] = free[line, side], held[row, side]
@@ -83,7 +89,14 @@ def weigh(
 
 @inlined
 def _add_flips(
-    totals: Array, test: int, masks: Array, features: Array, leaf: Any, size: int, weights: Array, before: Array
+    totals: Array,
+    test: int,
+    masks: Array,
+    features: Array,
+    leaf: Any,
+    size: int,
+    weights: Array,
+    before: Array,
 ) -> None:
     """Products from both ends leave out one factor without dividing by a zero."""
     after = 1.0
@@ -91,5 +104,7 @@ def _add_flips(
         slot = u64(size - 1 - step)
         j = features[leaf, slot]
         is_held = u64(masks[test, j])
-        totals[test, 1 + j] += (weights[slot, is_held ^ u64(1)] - weights[slot, is_held]) * before[slot] * after
+        totals[test, 1 + j] += (
+            (weights[slot, is_held ^ u64(1)] - weights[slot, is_held]) * before[slot] * after
+        )
         after *= weights[slot, is_held]

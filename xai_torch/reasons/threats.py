@@ -71,7 +71,9 @@ class Threats:
         """The total, and `[tests, features]` that with one feature added to the mask or, if `removing`, taken out."""
         if self._is_compiled:
             found = self._compiled(rows, masks, removing)
-            return found[:, 0].round(decimals=DECIMALS), (found[:, :1] + found[:, 1:]).round(decimals=DECIMALS)
+            return found[:, 0].round(decimals=DECIMALS), (found[:, :1] + found[:, 1:]).round(
+                decimals=DECIMALS
+            )
         total = rows.new_zeros(len(rows), dtype=torch.float64)
         changes = total.new_zeros(masks.numel())
         for tests, cells, factors, flipped in self._pairs(rows, masks, removing):
@@ -85,7 +87,9 @@ class Threats:
         totals = self._conditioned(total[:, None] + changes.reshape(masks.shape), rows, masks)
         features = torch.arange(masks.shape[1], device=masks.device)
         for j in (j for group in self.groups for j in group.table.features):
-            totals = torch.where(features == j, self.total(rows, masks ^ (features == j))[:, None], totals)
+            totals = torch.where(
+                features == j, self.total(rows, masks ^ (features == j))[:, None], totals
+            )
         return self._conditioned(total[:, None], rows, masks)[:, 0], totals
 
     @property
@@ -102,14 +106,20 @@ class Threats:
     def _arrays(self) -> list[Any]:
         from xai_torch.reasons.threat_kernel import shut_leaves
 
-        rows, leaves = (torch.arange(len(own), device=own.device) for own in (self.held, self.sides))
+        rows, leaves = (
+            torch.arange(len(own), device=own.device) for own in (self.held, self.sides)
+        )
         lines = self.free[:1] if self.free.stride(0) == 0 else self.free
         wrong, shuts, held, free = devices.arrays(
             self.is_wrong(rows[:, None], leaves), self.held.T == 0, self.held, lines
         )
         sides, features = (own.numpy().astype(np.uint32) for own in (self.sides, self._tested[1]))
-        shut = np.ascontiguousarray(shut_leaves(shuts, sides, features, len(self._tested[0])).transpose(2, 0, 1))
-        words = np.packbits(np.pad(wrong, ((0, 0), (0, -len(leaves) % 64))), 1, "little").view("<u8")
+        shut = np.ascontiguousarray(
+            shut_leaves(shuts, sides, features, len(self._tested[0])).transpose(2, 0, 1)
+        )
+        words = np.packbits(np.pad(wrong, ((0, 0), (0, -len(leaves) % 64))), 1, "little").view(
+            "<u8"
+        )
         return [words, shut, held, free, sides, features, np.count_nonzero(sides, 1)]
 
     def _compiled(self, rows: Tensor, masks: Tensor, removing: bool | None) -> Tensor:
@@ -118,7 +128,9 @@ class Threats:
         from xai_torch.reasons import threat_kernel as kernel
 
         tested, shared = self._tested[0], self._arrays
-        flips = kernel.NO_FLIP if removing is None else kernel.REMOVING if removing else kernel.ADDING
+        flips = (
+            kernel.NO_FLIP if removing is None else kernel.REMOVING if removing else kernel.ADDING
+        )
         own = [*devices.arrays(rows, masks[:, tested]), np.zeros((len(rows), 1 + len(tested)))]
         shared_out(
             lambda part: kernel.weigh(own[0][part], own[1][part], own[2][part], flips, *shared),
@@ -137,7 +149,9 @@ class Threats:
             totals = torch.where(possible > 0, totals / possible, torch.inf)
         return totals.round(decimals=DECIMALS)
 
-    def _pairs(self, rows: Tensor, masks: Tensor, spare: bool) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    def _pairs(
+        self, rows: Tensor, masks: Tensor, spare: bool
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Blocks of a test with a wrong leaf: the test, each side's cell in `masks`, and the factors of its weight.
 
         The first factor is that of the ruled features. Last come the sides' factors if their feature is flipped.
@@ -149,7 +163,10 @@ class Threats:
             own, sides = rows[tests], self.sides[leaves]
             cells = tests[:, None] * masks.shape[1] + self.leaves.feature[sides]
             is_held = masks.flatten()[cells]
-            held, free = self.held[own[:, None], sides].double(), self.free[own[:, None], sides].double()
+            held, free = (
+                self.held[own[:, None], sides].double(),
+                self.free[own[:, None], sides].double(),
+            )
             ruled = held.new_ones(len(tests))
             for group in self.groups:
                 ruled = ruled * group.weigh(own, masks[:, group.table.features][tests], leaves)
@@ -170,8 +187,12 @@ class Threats:
             following = leaves.forks[steps]
             sides = leaves.step_side[following]
             feature = leaves.feature[sides]
-            is_shut = flat[tests[:, None] * width + feature] & (self.held[rows[tests, None], sides] == 0)
-            goes_on = (following >= 0) & (~is_shut | (spared[:, None] < 0) | (spared[:, None] == feature))
+            is_shut = flat[tests[:, None] * width + feature] & (
+                self.held[rows[tests, None], sides] == 0
+            )
+            goes_on = (following >= 0) & (
+                ~is_shut | (spared[:, None] < 0) | (spared[:, None] == feature)
+            )
             kept = goes_on.flatten().nonzero()[:, 0]
             spared = torch.where(is_shut, feature, spared[:, None]).flatten()[kept]
             tests, steps = tests[kept >> 1], following.flatten()[kept]

@@ -13,7 +13,13 @@ from xai_torch.proofs.goal import Goal
 from xai_torch.reasons.judges import DECIMALS, LOCAL, SUBSET, Found, Test, bar
 from xai_torch.reasons.ranges import Ranges
 from xai_torch.reasons.rule_tables import RuleTable
-from xai_torch.reasons.sides import RangeWeights, cell_weights, side_masses, sides_in_domain, sides_of
+from xai_torch.reasons.sides import (
+    RangeWeights,
+    cell_weights,
+    side_masses,
+    sides_in_domain,
+    sides_of,
+)
 from xai_torch.reasons.threats import RuledFeatures, Threats
 from xai_torch.sampling.marginals import Marginals
 
@@ -25,47 +31,76 @@ _MOST_LEAVES_TO_GROW = 2000
 class Tree:
     """One tree under a distribution, and under rules if they have `tables`."""
 
-    def __init__(self, core: TreeEnsemble, leaves: Leaves, distribution: Marginals, goal: Goal) -> None:
+    def __init__(
+        self, core: TreeEnsemble, leaves: Leaves, distribution: Marginals, goal: Goal
+    ) -> None:
         self.leaves, self.distribution, self.goal = leaves, distribution, goal
         self.outcomes = goal.outcomes_of(core.link(core.base + core.value[leaves.node]))
         self.mass = side_masses(leaves, distribution)
         self.block = max(1, _BLOCK_CELLS // len(leaves.forks))
 
-    def judge(self, rows: Tensor, outcomes: Tensor, tables: list[RuleTable], certain: bool) -> "TreeJudge":
+    def judge(
+        self, rows: Tensor, outcomes: Tensor, tables: list[RuleTable], certain: bool
+    ) -> "TreeJudge":
         """With `certain`, leaves are counted if they can be reached, which no rounding can blur."""
         leaves, inside = self.leaves, self.leaves.admit(rows)
-        free = inside | sides_in_domain(leaves, self.distribution, rows) if certain else self.mass.expand(len(rows), -1)
+        free = (
+            inside | sides_in_domain(leaves, self.distribution, rows)
+            if certain
+            else self.mass.expand(len(rows), -1)
+        )
         at_rows = Ranges.at(self.goal.box.schema, rows)
         groups = [self._ruled(table, at_rows) for table in tables]
-        is_ruled = torch.isin(leaves.feature, leaves.feature.new_tensor([j for t in tables for j in t.features]))
+        is_ruled = torch.isin(
+            leaves.feature, leaves.feature.new_tensor([j for t in tables for j in t.features])
+        )
 
         def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
             return ~self.goal.agree(self.outcomes[leaf], outcomes[row])
 
-        threats = Threats(leaves, is_wrong, inside, free, leaves.sides * ~is_ruled[leaves.sides], groups)
+        threats = Threats(
+            leaves, is_wrong, inside, free, leaves.sides * ~is_ruled[leaves.sides], groups
+        )
         return TreeJudge(self, threats, rows, certain)
 
     def within(self, threats: Threats, test: Test, ranges: Ranges, held: Tensor) -> Threats:
         """The threats to a test's own rows, whose masked features are drawn within `ranges`."""
-        groups = [replace(group, held=self._cell_weights(group.table, ranges)) for group in threats.groups]
+        groups = [
+            replace(group, held=self._cell_weights(group.table, ranges)) for group in threats.groups
+        ]
 
         def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
             return threats.is_wrong(test.rows[row], leaf)
 
-        return replace(threats, is_wrong=is_wrong, held=held, free=self.mass.expand(len(held), -1), groups=groups)
+        return replace(
+            threats,
+            is_wrong=is_wrong,
+            held=held,
+            free=self.mass.expand(len(held), -1),
+            groups=groups,
+        )
 
     def _ruled(self, table: RuleTable, at_rows: Ranges) -> RuledFeatures:
         leaves, ones = self.leaves, at_rows.low.new_ones(1, at_rows.low.shape[1])
         every_level = at_rows.levels.new_ones(1, at_rows.levels.shape[1])
-        anything = Ranges(at_rows.schema, -torch.inf * ones, torch.inf * ones, ones > 0, every_level, unseen=True)
-        own_sides = [(leaves.sides * (leaves.feature[leaves.sides] == j)).amax(1) for j in table.features]
-        slots = [torch.searchsorted(sides_of(leaves, j), own) for j, own in zip(table.features, own_sides, strict=True)]
+        anything = Ranges(
+            at_rows.schema, -torch.inf * ones, torch.inf * ones, ones > 0, every_level, unseen=True
+        )
+        own_sides = [
+            (leaves.sides * (leaves.feature[leaves.sides] == j)).amax(1) for j in table.features
+        ]
+        slots = [
+            torch.searchsorted(sides_of(leaves, j), own)
+            for j, own in zip(table.features, own_sides, strict=True)
+        ]
         free = [weights[0] for weights in self._cell_weights(table, anything)]
         return RuledFeatures(table, slots, self._cell_weights(table, at_rows), free)
 
     def _cell_weights(self, table: RuleTable, ranges: Ranges) -> list[Tensor]:
         pairs = zip(table.features, table.cells, strict=True)
-        return [cell_weights(self.leaves, self.distribution, j, ranges, cells) for j, cells in pairs]
+        return [
+            cell_weights(self.leaves, self.distribution, j, ranges, cells) for j, cells in pairs
+        ]
 
 
 @dataclass(frozen=True)
@@ -83,7 +118,9 @@ class TreeJudge:
                 self.tree.within(threats, test, test.ranges, held),
                 torch.arange(len(rows), device=rows.device),
             )
-        error = in_blocks(lambda block: threats.total(rows[block], test.masks[block]), len(rows), self.tree.block)
+        error = in_blocks(
+            lambda block: threats.total(rows[block], test.masks[block]), len(rows), self.tree.block
+        )
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
         return precision, precision
 
@@ -100,12 +137,19 @@ class TreeJudge:
         if len(leaves.sides) <= _MOST_LEAVES_TO_GROW:
             starts.insert(0, _grown(threats, tested, allowance, costs))
         found = [_shrunk(threats, start, allowance, costs) for start in starts]
-        masks, errors = torch.stack(found), torch.stack([threats.total(everyone, mask) for mask in found])
+        masks, errors = (
+            torch.stack(found),
+            torch.stack([threats.total(everyone, mask) for mask in found]),
+        )
         prices = (masks * costs).sum(-1)
         ranks = masks.sum(-1) + errors.round(decimals=DECIMALS - 3)
         best = ranks.masked_fill(prices > prices.amin(0), torch.inf).argmin(0)
         precision = (1 - errors[best, everyone]).round(decimals=DECIMALS)
-        return Found(masks[best, everyone], precision, torch.full_like(best, SUBSET if self.certain else LOCAL))
+        return Found(
+            masks[best, everyone],
+            precision,
+            torch.full_like(best, SUBSET if self.certain else LOCAL),
+        )
 
     @cached_property
     def _range_weights(self) -> RangeWeights:

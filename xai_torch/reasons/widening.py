@@ -32,8 +32,14 @@ class Move:
         if self.stops is None:
             return torch.ones_like(now)
         sign = 1 if self.part == _HIGH else -1
-        places = torch.searchsorted(self.stops, sign * now.nan_to_num(0.0, torch.inf, -torch.inf), right=True)
-        return torch.where(now.isnan(), now, sign * self.stops[(places + strides - 1).clamp(max=len(self.stops) - 1)])
+        places = torch.searchsorted(
+            self.stops, sign * now.nan_to_num(0.0, torch.inf, -torch.inf), right=True
+        )
+        return torch.where(
+            now.isnan(),
+            now,
+            sign * self.stops[(places + strides - 1).clamp(max=len(self.stops) - 1)],
+        )
 
 
 def moves_of(
@@ -46,7 +52,9 @@ def moves_of(
 ) -> list[Move]:
     """Ends stop at the model's `thresholds`, and `at_quantiles` if asked. A proof may let in levels of no mass."""
     moves = []
-    has_gaps = (distribution.present < distribution.count if certain else distribution.gap_share > 0).tolist()
+    has_gaps = (
+        distribution.present < distribution.count if certain else distribution.gap_share > 0
+    ).tolist()
     for j, feature in enumerate(distribution.schema.features):
         if feature.levels is None:
             end = distribution.ordered.new_full((1,), torch.inf)
@@ -56,11 +64,17 @@ def moves_of(
             if at_quantiles:
                 stops.append(_quantile_stops(distribution, j))
             # The low end's stops are negated, so that both rise to infinity.
-            lows, highs = (-torch.cat([low for low, _ in stops])).unique(), torch.cat([h for _, h in stops]).unique()
+            lows, highs = (
+                (-torch.cat([low for low, _ in stops])).unique(),
+                torch.cat([h for _, h in stops]).unique(),
+            )
             moves += [Move(j, _LOW, j, lows), Move(j, _HIGH, j, highs)]
         else:
             shares = code_shares(distribution, j, len(feature.levels)).tolist()
-            commonest = sorted((code for code, s in enumerate(shares) if s or certain), key=lambda code: -shares[code])
+            commonest = sorted(
+                (code for code, s in enumerate(shares) if s or certain),
+                key=lambda code: -shares[code],
+            )
             most = _QUANTILES if thresholds is None else _MOST_LEVELS
             moves += [Move(j, _LEVELS, starts[j] + code) for code in commonest[:most]]
         moves += [Move(j, _GAPS, j)] * has_gaps[j]
@@ -86,7 +100,8 @@ def widen(
     parts, is_settled = [part.clone() for part in ranges.parts], mask.new_ones(len(mask))
     kept = mask[:, [move.feature for move in moves]].T
     first = kept.new_tensor(
-        [1 + (0 if m.stops is None else len(m.stops)) // _FIRST_STRIDES for m in moves], dtype=torch.long
+        [1 + (0 if m.stops is None else len(m.stops)) // _FIRST_STRIDES for m in moves],
+        dtype=torch.long,
     )
     strides, is_rising, has_moved = kept * first.reshape(-1, 1), kept.clone(), ~is_settled
     for turn in count(1):
@@ -94,8 +109,13 @@ def widen(
             move, stride = moves[number], strides[number]
             now = parts[move.part][:, move.column]
             tried = move.applied(now, stride)
-            is_own = move.part == _LEVELS and parts[_LOW][:, move.feature] == move.column - ranges.starts[move.feature]
-            chosen = ((stride > 0) & (tried != now) & (tried == tried) & (is_own == 0)).nonzero()[:, 0]
+            is_own = (
+                move.part == _LEVELS
+                and parts[_LOW][:, move.feature] == move.column - ranges.starts[move.feature]
+            )
+            chosen = ((stride > 0) & (tried != now) & (tried == tried) & (is_own == 0)).nonzero()[
+                :, 0
+            ]
             passed = torch.zeros_like(is_settled)
             if len(chosen):
                 trial = Ranges(ranges.schema, *(part[chosen] for part in parts))
@@ -108,12 +128,18 @@ def widen(
                 is_settled = is_settled.index_copy(0, chosen, is_settled[chosen] & ~is_open)
                 parts[move.part][:, move.column] = torch.where(passed, tried, now)
             is_rising[number] &= passed
-            following = torch.where(is_rising[number], 2 * stride, (stride // 2).maximum(passed.long()))
+            following = torch.where(
+                is_rising[number], 2 * stride, (stride // 2).maximum(passed.long())
+            )
             strides[number], has_moved = following, has_moved | passed
         # A proof only gets harder as the ranges grow, and a sampled test costs risk.
         if risk == 0 and delta < 1:
             again = has_moved & ~strides.any(0)
-            strides, is_rising, has_moved = strides + (kept & again), is_rising | (kept & again), has_moved & ~again
+            strides, is_rising, has_moved = (
+                strides + (kept & again),
+                is_rising | (kept & again),
+                has_moved & ~again,
+            )
         if not strides.any():
             break
     return Ranges(ranges.schema, *parts), precision, is_settled
@@ -127,7 +153,9 @@ def _quantile_stops(data: Marginals, j: int) -> tuple[Tensor, Tensor]:
     return values[values > data.least[j]], values[values < data.greatest[j]]
 
 
-def _threshold_stops(data: Marginals, j: int, constants: list[float], thresholds: list[float]) -> tuple[Tensor, Tensor]:
+def _threshold_stops(
+    data: Marginals, j: int, constants: list[float], thresholds: list[float]
+) -> tuple[Tensor, Tensor]:
     ruled = data.ordered.new_tensor(constants)
     highs = torch.cat([ruled.new_tensor(thresholds), ruled, before(ruled)])
     highs = highs[highs.abs() < torch.finfo(highs.dtype).max]

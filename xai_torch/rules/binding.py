@@ -28,27 +28,39 @@ class _Binder:
         if kind == "compare":
             return self._compare(children[0], str(children[1]), children[2])
         if kind in ("member", "not_member"):
-            test = Formula("any", tuple(self._compare(children[0], "==", option) for option in children[1].children))
+            test = Formula(
+                "any",
+                tuple(self._compare(children[0], "==", option) for option in children[1].children),
+            )
             return test if kind == "member" else Formula("negate", (test,))
         if kind in ("missing", "present"):
-            value = self._code(children[0]) if children[0].data == "column" else self.number(children[0])
+            value = (
+                self._code(children[0])
+                if children[0].data == "column"
+                else self.number(children[0])
+            )
             test = Formula("missing", (value,))
             return test if kind == "missing" else Formula("negate", (test,))
         if kind in ("column", "true", "false"):
             feature = self._feature(node)
             if feature and not (feature.whole or set(feature.level_numbers or [2]) <= {0, 1}):
-                raise self.rule.error(node, f"{feature.name!r} is not true or false. Compare it with a value")
+                raise self.rule.error(
+                    node, f"{feature.name!r} is not true or false. Compare it with a value"
+                )
             return Formula("!=", (self.number(node), _constant(0.0)))
         raise self.rule.error(node, "expected a condition here, such as `age >= 18`")
 
     def number(self, node: Node, beside: Feature | None = None) -> Formula:
         if (constant := self._literal(node)) is not None and not isinstance(constant, str):
             # In a float32 column the cell written 0.1 is not the float64 0.1.
-            return _constant(float(np.float32(constant)) if beside and beside.float32 else float(constant))
+            return _constant(
+                float(np.float32(constant)) if beside and beside.float32 else float(constant)
+            )
         if isinstance(constant, str) and beside and beside.clock:
             if np.isnan(time := float(beside.clock.numbers(pd.Series([constant]))[0])):
                 raise self.rule.error(
-                    node, f"{constant!r} is not a time. Write it as '2024-01-31' or '2024-01-31 18:00'"
+                    node,
+                    f"{constant!r} is not a time. Write it as '2024-01-31' or '2024-01-31 18:00'",
                 )
             return _constant(time)
         if feature := self._feature(node):
@@ -67,7 +79,9 @@ class _Binder:
             is_level_test = sign in ("==", "!=") and feature and feature.levels is not None
             if feature and is_level_test and (code := self._code_among(feature, other)):
                 return Formula(sign, (self._code(one), code))
-        return Formula(sign, (self.number(left, self._feature(right)), self.number(right, self._feature(left))))
+        return Formula(
+            sign, (self.number(left, self._feature(right)), self.number(right, self._feature(left)))
+        )
 
     def _code_among(self, feature: Feature, node: Node) -> Formula | None:
         """A literal or another category, as a code among `feature`'s levels."""
@@ -90,7 +104,11 @@ class _Binder:
 
     def _feature(self, node: Node) -> Feature | None:
         is_column = node.data == "column"
-        return self.schema.features[feature_position(self.rule, node, self.schema.names)] if is_column else None
+        return (
+            self.schema.features[feature_position(self.rule, node, self.schema.names)]
+            if is_column
+            else None
+        )
 
     def _code(self, column: Node) -> Formula:
         return Formula("code", value=feature_position(self.rule, column, self.schema.names))

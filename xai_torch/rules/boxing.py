@@ -29,8 +29,14 @@ def box_under_rules(
     """
     # A function keeps a column that it ignores if a rule names it.
     every = [rule for kind in split_rules(rules) for rule in kind]
-    positions = [own for rule in every for own in rule.tree.scan_values(lambda value: isinstance(value, int))]
-    hints = replace(hints or Hints(), rules=[rule.statement for rule in every], numbered=max(positions, default=-1) + 1)
+    positions = [
+        own for rule in every for own in rule.tree.scan_values(lambda value: isinstance(value, int))
+    ]
+    hints = replace(
+        hints or Hints(),
+        rules=[rule.statement for rule in every],
+        numbered=max(positions, default=-1) + 1,
+    )
     try:
         return box_for(model, data, output, classes, hints, device=device)
     except ModelError:

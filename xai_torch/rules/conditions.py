@@ -35,7 +35,9 @@ class Condition(NamedTuple):
         return not (self.has_numbers or self.gap or self.levels)
 
     def holds(self, code: float) -> bool:
-        return self.gap if math.isnan(code) else self.low <= code <= self.high or code in self.levels
+        return (
+            self.gap if math.isnan(code) else self.low <= code <= self.high or code in self.levels
+        )
 
     def between(self, low: float, high: float) -> "Condition":
         """Its numbers in a range, and nothing else."""
@@ -47,8 +49,13 @@ class Condition(NamedTuple):
     def outside(self, part: "Condition") -> list["Condition"]:
         """What is left without a part, in pieces that share no value."""
         rest = Condition(gap=self.gap and not part.gap, levels=self.levels - part.levels)
-        ends = [(-math.inf, math.nextafter(part.low, -math.inf)), (math.nextafter(part.high, math.inf), math.inf)]
-        numbers = [self.between(*end) for end in (ends if part.has_numbers else [(-math.inf, math.inf)])]
+        ends = [
+            (-math.inf, math.nextafter(part.low, -math.inf)),
+            (math.nextafter(part.high, math.inf), math.inf),
+        ]
+        numbers = [
+            self.between(*end) for end in (ends if part.has_numbers else [(-math.inf, math.inf)])
+        ]
         return [piece for piece in (*numbers, rest) if not piece.is_empty]
 
     def nearest(self, code: float) -> float:
@@ -84,7 +91,9 @@ def describe_exactly(feature: Feature, code: float) -> str:
 
 
 def describe_row(schema: Schema, row: Tensor) -> list[str]:
-    return [describe(feature, code) for feature, code in zip(schema.features, row.tolist(), strict=True)]
+    return [
+        describe(feature, code) for feature, code in zip(schema.features, row.tolist(), strict=True)
+    ]
 
 
 def quoted(feature: Feature, code: float) -> str:

@@ -16,7 +16,12 @@ COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
+ARITHMETIC = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ class Formula:
         if kind in CONNECTIVES:
             return CONNECTIVES[kind](torch.stack(parts))
         if kind in COMPARISONS:
-            return torch.where(parts[0].isnan() | parts[1].isnan(), 0.5, COMPARISONS[kind](*parts).float())
+            return torch.where(
+                parts[0].isnan() | parts[1].isnan(), 0.5, COMPARISONS[kind](*parts).float()
+            )
         if kind in ARITHMETIC:
             # A division by zero is unknown.
             return torch.nan_to_num(ARITHMETIC[kind](*parts), torch.nan, torch.nan, torch.nan)
@@ -53,7 +60,11 @@ class Formula:
 
     @property
     def features(self) -> set[int]:
-        return {self.value} if self.kind == "code" else {j for part in self.parts for j in part.features}
+        return (
+            {self.value}
+            if self.kind == "code"
+            else {j for part in self.parts for j in part.features}
+        )
 
     def tests(self) -> Iterator["Formula"]:
         """The comparisons and tests for a gap that a truth is made of."""
@@ -66,7 +77,10 @@ class Formula:
     @property
     def is_plain(self) -> bool:
         """Whether a test holds no arithmetic, and at most one feature."""
-        return all(part.kind in ("code", "lookup", "constant") for part in self.parts) and len(self.features) <= 1
+        return (
+            all(part.kind in ("code", "lookup", "constant") for part in self.parts)
+            and len(self.features) <= 1
+        )
 
     @property
     def constants(self) -> list[float]:

@@ -90,7 +90,11 @@ class Rules:
 
     @classmethod
     def parse(cls, text: str) -> "Rules":
-        lines = [(n, line) for n, line in enumerate(text.splitlines(), 1) if line.strip()[:1] not in ("", "#")]
+        lines = [
+            (n, line)
+            for n, line in enumerate(text.splitlines(), 1)
+            if line.strip()[:1] not in ("", "#")
+        ]
         _require_few(len(lines))
         return cls([_parse_line(line, n) for n, line in lines])
 
@@ -124,7 +128,9 @@ def split_rules(rules: RulesLike) -> tuple[Rules, Rules]:
         rules = Rules.parse(rules or "")
     if not isinstance(rules, Rules):
         raise InputError(f"`rules` takes text, a list of lines or `Rules`, not {rules!r}.")
-    return Rules([r for r in rules if not r.on_membership]), Rules([r for r in rules if r.on_membership])
+    return Rules([r for r in rules if not r.on_membership]), Rules(
+        [r for r in rules if r.on_membership]
+    )
 
 
 def value_rules_only(rules: RulesLike, method: str) -> Rules:
@@ -137,14 +143,21 @@ def value_rules_only(rules: RulesLike, method: str) -> Rules:
 
 
 def rules_record(rules: RulesLike) -> list[dict[str, Any]]:
-    every = sorted((rule for kind in split_rules(rules) for rule in kind), key=lambda rule: rule.line)
+    every = sorted(
+        (rule for kind in split_rules(rules) for rule in kind), key=lambda rule: rule.line
+    )
     return [{"line": rule.line, "text": rule.text} for rule in every]
 
 
 def rules_from(record: Sequence[dict[str, Any]]) -> Rules:
     """No rule begins with a bracket but a clause from `from_cnf`."""
     lines = ((own["text"], own["line"]) for own in record)
-    return Rules([_clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n) for text, n in lines])
+    return Rules(
+        [
+            _clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n)
+            for text, n in lines
+        ]
+    )
 
 
 def unquoted(token: str) -> str:
@@ -169,7 +182,9 @@ def feature_position(rule: Rule, column: Node, names: Sequence[str]) -> int:
     name = unquoted(str(column.children[0]))
     if name not in names:
         hint = "Put text in 'quotes', and a name with spaces in `backticks`"
-        raise rule.error(column, f"there is no feature {name!r}. {hint}. Features: {listing(names)}")
+        raise rule.error(
+            column, f"there is no feature {name!r}. {hint}. Features: {listing(names)}"
+        )
     return names.index(name)
 
 
@@ -180,15 +195,21 @@ def _parser() -> Lark:
 
 def _parse_line(text: str, line: int) -> Rule:
     if len(text) > MAX_LENGTH:
-        raise InputError(f"The rule on line {line} has {len(text):,} characters, and the limit is {MAX_LENGTH:,}.")
+        raise InputError(
+            f"The rule on line {line} has {len(text):,} characters, and the limit is {MAX_LENGTH:,}."
+        )
     try:
         tree = _parser().parse(text)
     except UnexpectedCharacters as error:
         hint = {"=": ". Compare with ==", **dict.fromkeys("'\"`", ". Its closing quote is missing")}
-        raise _error(text, line, error.column, f"unexpected {error.char!r}{hint.get(error.char, '')}") from None
+        raise _error(
+            text, line, error.column, f"unexpected {error.char!r}{hint.get(error.char, '')}"
+        ) from None
     except UnexpectedToken as error:
         if error.token.type == "$END":
-            raise _error(text, line, error.token.end_column or 1, "the rule ends too early") from None
+            raise _error(
+                text, line, error.token.end_column or 1, "the rule ends too early"
+            ) from None
         raise _error(text, line, error.column, f"unexpected {str(error.token)!r}") from None
     rule = Rule(text, line, tree)
     level = [tree]
@@ -201,7 +222,9 @@ def _parse_line(text: str, line: int) -> Rule:
 
 def _clause_rule(clause: Sequence[int], line: int) -> Rule:
     if not all(isinstance(literal, Integral) and literal != 0 for literal in clause):
-        raise InputError(f"Clause {line} is {list(clause)}, but a literal is a whole number other than 0.")
+        raise InputError(
+            f"Clause {line} is {list(clause)}, but a literal is a whole number other than 0."
+        )
     if not len(clause):
         raise InputError(f"Clause {line} is empty, so no coalition satisfies it.")
     nodes: list[Node | Token] = []

@@ -37,7 +37,10 @@ def clauses_of(rule: Rule, names: Sequence[str]) -> Clauses:
         parts = [convert(child, wanted) for child in node.children]
         is_conjunction = (node.data == "all") == wanted
         if (sum if is_conjunction else prod)([len(part) for part in parts]) > MAX_CLAUSES:
-            raise rule.error(node, f"this expands to more than {MAX_CLAUSES:,} clauses. Split it into simpler rules")
+            raise rule.error(
+                node,
+                f"this expands to more than {MAX_CLAUSES:,} clauses. Split it into simpler rules",
+            )
         if is_conjunction:
             return list(dict.fromkeys(clause for part in parts for clause in part))
         merged = (frozenset[int]().union(*choice) for choice in product(*parts))
@@ -55,7 +58,9 @@ def _position(rule: Rule, known: Node, names: Sequence[str]) -> int:
     if isinstance(feature, Tree):
         return feature_position(rule, feature, names)
     if feature >= len(names):
-        raise InputError(f"The clause {rule} has the literal {feature + 1}, but there are {len(names)} features.")
+        raise InputError(
+            f"The clause {rule} has the literal {feature + 1}, but there are {len(names)} features."
+        )
     return int(feature)
 
 
@@ -66,11 +71,21 @@ def _simplified(rule: Rule, node: Node) -> Node:
     if node.data == "implies":
         return Tree("any", [negated[0], parts[1]], node.meta)
     if node.data == "iff":
-        return Tree("all", [Tree("implies", parts, node.meta), Tree("implies", parts[::-1], node.meta)], node.meta)
+        return Tree(
+            "all",
+            [Tree("implies", parts, node.meta), Tree("implies", parts[::-1], node.meta)],
+            node.meta,
+        )
     if node.data == "at_most_one":
         if len(parts) * (len(parts) - 1) > 2 * MAX_CLAUSES:
             raise rule.error(node, f"this expands to more than {MAX_CLAUSES:,} clauses")
-        return Tree("all", [Tree("any", list(pair), node.meta) for pair in combinations(negated, 2)], node.meta)
+        return Tree(
+            "all",
+            [Tree("any", list(pair), node.meta) for pair in combinations(negated, 2)],
+            node.meta,
+        )
     if node.data == "exactly_one":
-        return Tree("all", [Tree("at_most_one", parts, node.meta), Tree("any", parts, node.meta)], node.meta)
+        return Tree(
+            "all", [Tree("at_most_one", parts, node.meta), Tree("any", parts, node.meta)], node.meta
+        )
     raise rule.error(node, "a rule is on values or on known(...), never both")

@@ -46,8 +46,15 @@ class Column:
         if self.is_gap.any():
             yield f"{self.name} is missing", self.is_gap
         if self.has_few:
-            yield from ((f"{self.name} == {self.literal(code)}", self.cells == code) for code in self.distinct)
-        elif self.is_number and not self.feature.clock and self.counts[0] >= _COMMON * len(self.cells):
+            yield from (
+                (f"{self.name} == {self.literal(code)}", self.cells == code)
+                for code in self.distinct
+            )
+        elif (
+            self.is_number
+            and not self.feature.clock
+            and self.counts[0] >= _COMMON * len(self.cells)
+        ):
             # An amount that is often none at all.
             least = self.distinct[0]
             yield f"{self.name} == {self.literal(least)}", self.cells == least
@@ -61,7 +68,9 @@ class Column:
         if not len(cells):
             yield Pattern(f"{self.name} is missing", int(chosen.sum()), gaps)
         elif not self.feature.clock:
-            yield from (Pattern(text, len(cells), chance) for text, chance in self._limits(cells, surprise))
+            yield from (
+                Pattern(text, len(cells), chance) for text, chance in self._limits(cells, surprise)
+            )
 
     def _limits(self, cells: Cells, surprise: float) -> Iterator[tuple[str, float]]:
         least, greatest, shares = cells.min(), cells.max(), self.counts / len(self.ordered)
@@ -69,13 +78,20 @@ class Column:
             yield f"{self.name} == {self.literal(least)}", shares[self.distinct == least].sum()
         elif self.is_number:
             yield f"{self.name} >= {self.literal(least)}", shares[self.distinct >= least].sum()
-            yield f"{self.name} <= {self.literal(greatest)}", shares[self.distinct <= greatest].sum()
+            yield (
+                f"{self.name} <= {self.literal(greatest)}",
+                shares[self.distinct <= greatest].sum(),
+            )
         elif self.has_few:
             is_out = ~np.isin(self.distinct, cells) & (-len(cells) * np.log1p(-shares) > surprise)
             lists_out = 2 * is_out.sum() <= len(is_out)
             if 0 < len(codes := self.distinct[is_out == lists_out]) <= _MOST_LISTED:
                 levels = ", ".join(map(self.literal, codes))
-                test = f"!= {levels}" if len(codes) == 1 else f"{'not ' * bool(lists_out)}in ({levels})"
+                test = (
+                    f"!= {levels}"
+                    if len(codes) == 1
+                    else f"{'not ' * bool(lists_out)}in ({levels})"
+                )
                 yield f"{self.name} {test}", shares[~is_out].sum()
 
 
@@ -97,7 +113,8 @@ def _implications(columns: list[Column], surprise: float) -> Iterator[Pattern]:
         for premise, chosen in column.premises():
             for other in (other for other in columns if other is not column):
                 yield from (
-                    own._replace(text=f"{premise} -> {own.text}") for own in other.conclusions(chosen, surprise)
+                    own._replace(text=f"{premise} -> {own.text}")
+                    for own in other.conclusions(chosen, surprise)
                 )
 
 
@@ -107,8 +124,13 @@ def _orders(columns: list[Column]) -> Iterator[Pattern]:
         for high in numbers[:place] + numbers[place + 1 :]:
             if low.feature.clock != high.feature.clock or (low.cells > high.cells).any():
                 continue
-            below, up_to = (np.searchsorted(low.ordered, high.ordered, side) for side in ("left", "right"))
-            support, pairs = int((low.cells <= high.cells).sum()), len(low.ordered) * len(high.ordered)
+            below, up_to = (
+                np.searchsorted(low.ordered, high.ordered, side) for side in ("left", "right")
+            )
+            support, pairs = (
+                int((low.cells <= high.cells).sum()),
+                len(low.ordered) * len(high.ordered),
+            )
             if (low.cells < high.cells).any():
                 yield Pattern(f"{low.name} <= {high.name}", support, up_to.sum() / pairs)
             elif numbers.index(high) > place:
@@ -127,8 +149,12 @@ def _sums(columns: list[Column]) -> Iterator[Pattern]:
     weights = random.integers(2**63, size=len(whole[0].cells) if whole else 0)
     hashes = [int(own.cells.astype(np.int64) @ weights) % 2**64 for own in whole]
     by_hash = dict(zip(hashes, whole, strict=True))
-    for (one, first), (other, second) in combinations_with_replacement(zip(whole, hashes, strict=True), 2):
+    for (one, first), (other, second) in combinations_with_replacement(
+        zip(whole, hashes, strict=True), 2
+    ):
         total = by_hash.get((first + second) % 2**64)
         if total and (one.cells + other.cells == total.cells).all():
-            chance = (one.cells + random.permutation(other.cells) == random.permutation(total.cells)).mean()
+            chance = (
+                one.cells + random.permutation(other.cells) == random.permutation(total.cells)
+            ).mean()
             yield Pattern(f"{one.name} + {other.name} == {total.name}", len(weights), chance)

@@ -29,13 +29,16 @@ def truth_range(formula: Formula, region: Region) -> tuple[float, float]:
 def open_tests(formula: Formula, region: Region) -> list[Formula]:
     """The tests that a region leaves open, plain ones first."""
     return sorted(
-        (test for test in formula.tests() if len(_test_truths(test, region)) > 1), key=lambda t: not t.is_plain
+        (test for test in formula.tests() if len(_test_truths(test, region)) > 1),
+        key=lambda t: not t.is_plain,
     )
 
 
 def split(test: Formula, region: Region, depth: int) -> list[Region]:
     """Parts of a region that come closer to settling a test. Its features take turns by `depth`."""
-    choices = [(j, pieces) for j in sorted(test.features) if len(pieces := _pieces(test, region, j)) > 1]
+    choices = [
+        (j, pieces) for j in sorted(test.features) if len(pieces := _pieces(test, region, j)) > 1
+    ]
     feature, pieces = choices[depth % len(choices)]
     return [replaced(region, feature, piece) for piece in pieces]
 
@@ -59,15 +62,25 @@ def _pieces(test: Formula, region: Region, feature: int) -> list[Condition]:
     if own.levels:
         levels = sorted(own.levels)
         if test.is_plain:
-            truths = [_test_truths(test, replaced(region, feature, Condition(levels=frozenset([c])))) for c in levels]
-            part = Condition(levels=frozenset(c for c, truth in zip(levels, truths, strict=True) if truth == truths[0]))
+            truths = [
+                _test_truths(test, replaced(region, feature, Condition(levels=frozenset([c]))))
+                for c in levels
+            ]
+            part = Condition(
+                levels=frozenset(
+                    c for c, truth in zip(levels, truths, strict=True) if truth == truths[0]
+                )
+            )
         else:
             part = Condition(levels=frozenset(levels[: (len(levels) + 1) // 2]))
     elif test.is_plain and test.constants and own.holds(test.constants[0]):
         part = own.between(test.constants[0], test.constants[0])
         part = own.between(own.low, test.constants[0]) if part.is_empty else part
     else:
-        part = own.between(own.low, max(own.low, min(own.low / 2 + own.high / 2, math.nextafter(own.high, -math.inf))))
+        part = own.between(
+            own.low,
+            max(own.low, min(own.low / 2 + own.high / 2, math.nextafter(own.high, -math.inf))),
+        )
     return [part, *own.outside(part)]
 
 
@@ -86,7 +99,9 @@ def _joined(kind: str, same: Sequence[float], opposite: Sequence[float]) -> floa
 def _test_truths(test: Formula, region: Region) -> set[float]:
     parts = [_numbers(part, region) for part in test.parts]
     if test.kind == "missing":
-        return {truth for truth, may in ((0.0, parts[0].ranges), (1.0, parts[0].may_be_missing)) if may}
+        return {
+            truth for truth, may in ((0.0, parts[0].ranges), (1.0, parts[0].may_be_missing)) if may
+        }
     truths = {0.5} if parts[0].may_be_missing or parts[1].may_be_missing else set()
     for (a, b), (c, d) in product(parts[0].ranges, parts[1].ranges):
         signs = [sign for sign, may in ((-1, a < d), (0, a <= d and c <= b), (1, b > c)) if may]
@@ -99,11 +114,16 @@ def _numbers(formula: Formula, region: Region) -> _Numbers:
         return _Numbers([(formula.value, formula.value)], False)
     if formula.kind == "code":
         own = region[formula.value]
-        return _Numbers([(own.low, own.high)] if own.has_numbers else [(code, code) for code in own.levels], own.gap)
+        return _Numbers(
+            [(own.low, own.high)] if own.has_numbers else [(code, code) for code in own.levels],
+            own.gap,
+        )
     first, *rest = (_numbers(part, region) for part in formula.parts)
     if formula.kind == "lookup":
         values = formula.value()
-        return _Numbers([(values[int(code)],) * 2 for code, _ in first.ranges], first.may_be_missing)
+        return _Numbers(
+            [(values[int(code)],) * 2 for code, _ in first.ranges], first.may_be_missing
+        )
     if formula.kind == "minus":
         return _Numbers([(-high, -low) for low, high in first.ranges], first.may_be_missing)
     may_be_missing = first.may_be_missing or rest[0].may_be_missing
@@ -111,7 +131,11 @@ def _numbers(formula: Formula, region: Region) -> _Numbers:
     if not (left and right) or (formula.kind == "divide" and not any(right)):
         return _Numbers([], True)
     if not (formula.kind == "divide" and min(right) <= 0 <= max(right)):
-        ends = [ARITHMETIC[formula.kind](a, b) for a in (min(left), max(left)) for b in (min(right), max(right))]
+        ends = [
+            ARITHMETIC[formula.kind](a, b)
+            for a in (min(left), max(left))
+            for b in (min(right), max(right))
+        ]
         if all(map(math.isfinite, ends)):
             return _Numbers([(min(ends), max(ends))], may_be_missing)
         if len(set(left)) == len(set(right)) == 1:

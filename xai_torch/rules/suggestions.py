@@ -37,14 +37,19 @@ class Suggestions(Rules):
         return pd.DataFrame(self._found, columns=list(_Suggestion._fields))
 
     def __str__(self) -> str:
-        lines = (f"{own.rule}  # support {own.support:,}, excludes {own.excludes:.2%}" for own in self._found)
+        lines = (
+            f"{own.rule}  # support {own.support:,}, excludes {own.excludes:.2%}"
+            for own in self._found
+        )
         return "\n".join(map(printable, lines)) or "# No rule holds by more than luck."
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def suggest_rules(data: Table, *, most: int = 20, categorical: Sequence[str | int] = ()) -> Suggestions:
+def suggest_rules(
+    data: Table, *, most: int = 20, categorical: Sequence[str | int] = ()
+) -> Suggestions:
     """Rules on values that every row of `data` obeys, and not by luck. Those that exclude the most come first.
 
     They describe this table, not the world, so read them before you pass any as `rules=`.
@@ -58,10 +63,14 @@ def suggest_rules(data: Table, *, most: int = 20, categorical: Sequence[str | in
             f"suggest_rules takes up to {MAX_FEATURES} features, and {MAX_WORK:,} for rows times features squared. "
             f"This table has {n:,} rows and {d:,} features. Pass fewer columns, or a sample."
         )
-    mixed = rows.gather(0, torch.from_numpy(np.random.default_rng(0).integers(n, size=(_MIXED_ROWS, d))))
+    mixed = rows.gather(
+        0, torch.from_numpy(np.random.default_rng(0).integers(n, size=(_MIXED_ROWS, d)))
+    )
     found: list[_Suggestion] = []
     excluded: list[tuple[set[int], torch.Tensor]] = []
-    for pattern in sorted(patterns(schema.features, rows.numpy(), _LUCK), key=lambda p: -p.support * (1 - p.chance)):
+    for pattern in sorted(
+        patterns(schema.features, rows.numpy(), _LUCK), key=lambda p: -p.support * (1 - p.chance)
+    ):
         try:
             rule = ValueRules(Rules.parse(pattern.text), schema)
         except InputError:

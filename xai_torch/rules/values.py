@@ -30,7 +30,12 @@ class ValueRules:
 
     def constants(self, feature: int) -> list[float]:
         """What a feature is directly compared with."""
-        tests = (test for formula in self.formulas for test in formula.tests() if test.features == {feature})
+        tests = (
+            test
+            for formula in self.formulas
+            for test in formula.tests()
+            if test.features == {feature}
+        )
         return sorted({constant for test in tests if test.is_plain for constant in test.constants})
 
     def broken(self, rows: Tensor) -> Tensor:
@@ -47,8 +52,12 @@ class ValueRules:
         if self and not self.obeyed(rows).all():
             row, rule = self.broken(rows).nonzero()[0].tolist()
             codes = rows[row].tolist()
-            cells = listing(describe(self.schema.features[j], codes[j]) for j in sorted(self._features[rule]))
-            message = f"Row {ROW} breaks the rule {self.rules[rule]}: it has {cells or 'any values'}."
+            cells = listing(
+                describe(self.schema.features[j], codes[j]) for j in sorted(self._features[rule])
+            )
+            message = (
+                f"Row {ROW} breaks the rule {self.rules[rule]}: it has {cells or 'any values'}."
+            )
             columns = ", ".join(self.schema.names[j] for j in sorted(self._features[rule]))
             raise cell_error(message, row if names is None else names[row], columns or None)
 
@@ -57,7 +66,11 @@ class ValueRules:
         obeyed = self.obeyed(rows)
         if not (dropped := int((~obeyed).sum())):
             return rows, ()
-        culprits = listing(rule for rule, hit in zip(self.rules, self.broken(rows).any(0).tolist(), strict=True) if hit)
+        culprits = listing(
+            rule
+            for rule, hit in zip(self.rules, self.broken(rows).any(0).tolist(), strict=True)
+            if hit
+        )
         if dropped == len(rows):
             raise InputError(f"Every row of the {role} breaks a rule. Check {culprits}.")
         note = f"{dropped:,} of {len(rows):,} rows of the {role} were left out for breaking {culprits}."
@@ -68,12 +81,18 @@ class ValueRules:
         restores = np.zeros((len(self.rules), hybrids.shape[-1]), np.float32)
         for rule, group in enumerate(self.groups):
             restores[rule, list(group)] = 1
-        return torch.where(self.broken(hybrids).float() @ torch.from_numpy(restores).to(rows.device) > 0, rows, hybrids)
+        return torch.where(
+            self.broken(hybrids).float() @ torch.from_numpy(restores).to(rows.device) > 0,
+            rows,
+            hybrids,
+        )
 
 
 def _connected(features: list[set[int]]) -> list[set[int]]:
     """For each rule, the features of all rules that are linked to it through shared ones."""
     groups: list[set[int]] = []
     for used in features:
-        groups = [g for g in groups if not g & used] + [used.union(*(g for g in groups if g & used))]
+        groups = [g for g in groups if not g & used] + [
+            used.union(*(g for g in groups if g & used))
+        ]
     return [next((group for group in groups if group & used), used) for used in features]

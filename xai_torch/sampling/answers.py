@@ -28,7 +28,9 @@ class Answers(NamedTuple):
     device: str
 
     @classmethod
-    def of(cls, box: BlackBox, data: Tensor, allowed: Callable[[Tensor], Tensor] | None = None) -> "Answers":
+    def of(
+        cls, box: BlackBox, data: Tensor, allowed: Callable[[Tensor], Tensor] | None = None
+    ) -> "Answers":
         """On rows of the data and on mixtures of them, since models that overfit agree on their training rows."""
         real = spread_rows(data, _ROWS)
         order = np.random.default_rng(0).random(real.shape).argsort(0)
@@ -45,7 +47,11 @@ class Answers(NamedTuple):
         if outputs.shape != own.shape:
             return "it gives another number of outputs"
         rounding = min(_LAST_DIGITS * self.epsilon, _MOST_ROUNDING) * own.abs().amax(0)
-        allowed = _SPREAD_SHARE * own.std(0, correction=0) * (1 if device.type == self.device else _OTHER_DEVICE)
+        allowed = (
+            _SPREAD_SHARE
+            * own.std(0, correction=0)
+            * (1 if device.type == self.device else _OTHER_DEVICE)
+        )
         gaps = (outputs - own).abs()
         if not (count := int((gaps > allowed + rounding).any(1).sum())):
             return None
@@ -61,7 +67,14 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
             places.update(np.unique(cells, return_index=True)[1].tolist())
         else:
             places.update(
-                map(int, (np.isnan(cells).argmax(), np.fmin(cells, np.inf).argmin(), np.fmax(cells, -np.inf).argmax()))
+                map(
+                    int,
+                    (
+                        np.isnan(cells).argmax(),
+                        np.fmin(cells, np.inf).argmin(),
+                        np.fmax(cells, -np.inf).argmax(),
+                    ),
+                )
             )
     return spread_rows(data[sorted(places)], _MOST_RARE_ROWS)
 

@@ -27,7 +27,10 @@ def chunk_rows(box: BlackBox) -> int:
         return max(_FEWEST, min(_HOST_ROWS, 2**23 // width))
     if box.device.type == "cpu":
         return max(_FEWEST, min(_CACHED_ROWS, 2**20 // width))
-    return max(_FEWEST, min(_DEVICE_ROWS, free_bytes(box.device) // 2 // (_BYTES_A_FEATURE * width + _BYTES_A_ROW)))
+    return max(
+        _FEWEST,
+        min(_DEVICE_ROWS, free_bytes(box.device) // 2 // (_BYTES_A_FEATURE * width + _BYTES_A_ROW)),
+    )
 
 
 def with_room(work: Callable[[int], Tensor], device: torch.device) -> Tensor:
@@ -55,7 +58,9 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return _UNKNOWN_FREE_BYTES
     return int(
-        torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        torch.cuda.mem_get_info(device)[0]
+        + torch.cuda.memory_reserved(device)
+        - torch.cuda.memory_allocated(device)
     )
 
 
@@ -67,7 +72,9 @@ def without_repeats(rows: Tensor) -> tuple[Tensor, Tensor] | None:
     bits = rows.detach().cpu().contiguous().numpy().view(np.uint64)
     odd = np.arange(1, bits.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     # A small whole number has all its bits at the top, where a product would lose them.
-    places, keys = pd.factorize((bits ^ (bits >> np.uint64(32))) @ (odd ^ (odd >> np.uint64(29)) | np.uint64(1)))
+    places, keys = pd.factorize(
+        (bits ^ (bits >> np.uint64(32))) @ (odd ^ (odd >> np.uint64(29)) | np.uint64(1))
+    )
     if len(keys) >= (1 - _WORTH_SAVING) * len(rows):
         return None
     first = np.empty(len(keys), np.int64)

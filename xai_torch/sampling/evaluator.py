@@ -47,13 +47,17 @@ class Evaluator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self._bar.close()
 
     def map(self, step: Callable[[Tensor], Tensor], count: int, width: int = 1) -> Tensor:
         """Join `step(units)` over the units `0 .. count - 1`, each of which takes `width` model rows."""
         return self._in_chunks(
-            lambda start, stop: step(torch.arange(start, stop, device=self.box.device)), count, width
+            lambda start, stop: step(torch.arange(start, stop, device=self.box.device)),
+            count,
+            width,
         )
 
     def outputs(self, rows: Tensor, where: Tensor | None = None) -> Tensor:
@@ -74,17 +78,25 @@ class Evaluator:
         """Outputs `[n, outputs]` and class indices `[n]`, which are 0 for a regressor."""
         if self.box.classes is None:
             return self.outputs(rows), rows.new_zeros(len(rows), dtype=torch.long)
-        both = self._evaluate(lambda chunk, raw: torch.cat([raw, decide(self.box, chunk, raw)[:, None]], 1), rows, None)
+        both = self._evaluate(
+            lambda chunk, raw: torch.cat([raw, decide(self.box, chunk, raw)[:, None]], 1),
+            rows,
+            None,
+        )
         return both[:, :-1], both[:, -1].detach().long()
 
-    def _evaluate(self, read: Callable[[Tensor, Tensor], Tensor], rows: Tensor, where: Tensor | None) -> Tensor:
+    def _evaluate(
+        self, read: Callable[[Tensor, Tensor], Tensor], rows: Tensor, where: Tensor | None
+    ) -> Tensor:
         flat = rows.flatten(0, -2)
         chosen = None if where is None else where.flatten().nonzero()[:, 0]
         sent = flat if chosen is None else flat[chosen]
 
         def call(start: int, stop: int) -> Tensor:
             chunk = sent[start:stop]
-            if not (self.box.on_host and len(chunk) > _FEW_ROWS and (distinct := without_repeats(chunk))):
+            if not (
+                self.box.on_host and len(chunk) > _FEW_ROWS and (distinct := without_repeats(chunk))
+            ):
                 return read(chunk, self._call(chunk))
             self._bar.update(len(chunk) - len(distinct[0]))
             return read(distinct[0], self._call(distinct[0]))[distinct[1]]
@@ -92,7 +104,9 @@ class Evaluator:
         answers = self._in_chunks(call, len(sent), 1)
         if chosen is not None:
             self._bar.update(len(flat) - len(sent))
-            answers = answers.new_zeros(len(flat), *answers.shape[1:]).index_copy(0, chosen, answers)
+            answers = answers.new_zeros(len(flat), *answers.shape[1:]).index_copy(
+                0, chosen, answers
+            )
         return answers.reshape(*rows.shape[:-1], *answers.shape[1:])
 
     def _call(self, rows: Tensor) -> Tensor:
@@ -104,9 +118,14 @@ class Evaluator:
             require_finite(raw, rows, self.box.schema)
             return raw
         first = (~raw.isfinite()).any(1).long().argmax()[None]
-        found, before = torch.cat([own.detach().index_select(0, first) for own in (rows, raw)], 1), self._culprit
+        found, before = (
+            torch.cat([own.detach().index_select(0, first) for own in (rows, raw)], 1),
+            self._culprit,
+        )
         self._culprit = (
-            found if before is None else torch.where(before[:, rows.shape[1] :].isfinite().all(), found, before)
+            found
+            if before is None
+            else torch.where(before[:, rows.shape[1] :].isfinite().all(), found, before)
         )
         return raw.nan_to_num(0.0, 0.0, 0.0)
 
@@ -124,7 +143,9 @@ class Evaluator:
         self._require_no_culprit()
         return whole
 
-    def _parts(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Iterator[Tensor]:
+    def _parts(
+        self, work: Callable[[int, int], Tensor], count: int, width: int
+    ) -> Iterator[Tensor]:
         start, is_done = 0, False
         # One empty range when there is no work, so that the result still has its shape.
         while not is_done:
@@ -133,7 +154,9 @@ class Evaluator:
                 with torch.set_grad_enabled(self.traces):
                     if self.traces and stop - start < count:
                         # The backward pass redoes each chunk, so that memory stays bounded.
-                        part = checkpoint(work, start, stop, use_reentrant=False, preserve_rng_state=False)
+                        part = checkpoint(
+                            work, start, stop, use_reentrant=False, preserve_rng_state=False
+                        )
                     else:
                         part = work(start, stop)
             except torch.OutOfMemoryError:

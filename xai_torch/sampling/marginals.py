@@ -20,11 +20,17 @@ class Marginals:
         self.ordered = rows.new_empty(rows.shape[::-1])
         step = max(1, _SORTED_CELLS // max(len(rows), 1))
         for j in range(0, rows.shape[1], step):
-            self.ordered[j : j + step] = rows[:, j : j + step].T.nan_to_num(torch.inf).sort(1).values
-        self.present = torch.searchsorted(self.ordered, rows.new_full((rows.shape[1], 1), torch.inf))[:, 0]
+            self.ordered[j : j + step] = (
+                rows[:, j : j + step].T.nan_to_num(torch.inf).sort(1).values
+            )
+        self.present = torch.searchsorted(
+            self.ordered, rows.new_full((rows.shape[1], 1), torch.inf)
+        )[:, 0]
         listed = onto(np.array([len(feature.levels or ()) for feature in schema.features]), rows)
         # The rows may hold unseen levels, whose codes follow the listed ones.
-        self.level_counts = listed.maximum((self.greatest.nan_to_num(0.0) * (listed > 0)).long() + 1) * (listed > 0)
+        self.level_counts = listed.maximum(
+            (self.greatest.nan_to_num(0.0) * (listed > 0)).long() + 1
+        ) * (listed > 0)
         self.whole = onto(np.array([feature.whole for feature in schema.features]), rows)
         self.seen_only = onto(np.array([feature.seen_only for feature in schema.features]), rows)
 
@@ -43,25 +49,34 @@ class Marginals:
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, features]`, each cell drawn on its own."""
-        return self._at(onto(random.integers(self.count, size=(count, len(self.ordered))), self.ordered))
+        return self._at(
+            onto(random.integers(self.count, size=(count, len(self.ordered))), self.ordered)
+        )
 
     def level_shares(self) -> Tensor:
         """`[features, levels]`; 0 past a feature's last level, and for numbers."""
         codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
         edges = codes.double().expand(len(self.ordered), -1).contiguous()
-        counts = torch.searchsorted(self.ordered, edges, right=True) - torch.searchsorted(self.ordered, edges)
+        counts = torch.searchsorted(self.ordered, edges, right=True) - torch.searchsorted(
+            self.ordered, edges
+        )
         return counts.double() / self.count * (codes < self.level_counts[:, None])
 
     def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
         """The probability of `low < x <= high` for one number, for each pair of bounds."""
         values = self.ordered[feature]
-        ranks = [torch.searchsorted(values, bound, right=True).minimum(self.present[feature]) for bound in (low, high)]
+        ranks = [
+            torch.searchsorted(values, bound, right=True).minimum(self.present[feature])
+            for bound in (low, high)
+        ]
         return (ranks[1] - ranks[0]).clamp(min=0).double() / self.count
 
     def number_at(self, feature: int, shares: Tensor) -> Tensor:
         """The number above each of these shares of all draws. It undoes `share_between`."""
         last = (self.present[feature] - 1).clamp(min=0)
-        return self.ordered[feature][(shares * self.count).long().minimum(last)].nan_to_num(posinf=torch.nan)
+        return self.ordered[feature][(shares * self.count).long().minimum(last)].nan_to_num(
+            posinf=torch.nan
+        )
 
     def distinct(self, feature: int) -> Tensor:
         """The values that a column holds, in order."""
@@ -92,13 +107,17 @@ class Uniform(Marginals):
 
     def level_shares(self) -> Tensor:
         codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
-        return (codes < self.level_counts[:, None]).double() / self.level_counts.clamp(min=1)[:, None]
+        return (codes < self.level_counts[:, None]).double() / self.level_counts.clamp(min=1)[
+            :, None
+        ]
 
     def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
         least, greatest = self.least[feature], self.greatest[feature]
         if self.seen_only[feature] or not least < greatest:
             values = self.distinct(feature)
-            inside = torch.searchsorted(values, high, right=True) - torch.searchsorted(values, low, right=True)
+            inside = torch.searchsorted(values, high, right=True) - torch.searchsorted(
+                values, low, right=True
+            )
             return inside.clamp(min=0).double() / max(len(values), 1)
         if self.whole[feature]:
             low, high, least = low.floor(), high.floor(), least - 1

@@ -22,13 +22,19 @@ class Weighted(Marginals):
             gap, or lists one for each level or each distinct number of the data, in order.
     """
 
-    def __init__(self, schema: Schema, rows: Tensor, weights: Mapping[str, Any] | Sequence[Any]) -> None:
+    def __init__(
+        self, schema: Schema, rows: Tensor, weights: Mapping[str, Any] | Sequence[Any]
+    ) -> None:
         super().__init__(schema, rows)
         if not isinstance(weights, Mapping) and len(weights) != len(schema.names):
             raise InputError(
                 f"distribution lists weights for {len(weights)} features, not for all {len(schema.names)}."
             )
-        named = weights if isinstance(weights, Mapping) else dict(zip(schema.names, weights, strict=True))
+        named = (
+            weights
+            if isinstance(weights, Mapping)
+            else dict(zip(schema.names, weights, strict=True))
+        )
         # Each feature's values in order with a gap as +inf, and the weight below each and below none.
         self._atoms: dict[int, tuple[Tensor, Tensor]] = {}
         for name, own in named.items():
@@ -36,10 +42,14 @@ class Weighted(Marginals):
                 raise InputError(
                     f"distribution names {name!r}, which is no feature. Features: {listing(schema.names)}."
                 )
-            self._atoms[schema.names.index(str(name))] = self._read(schema.names.index(str(name)), own)
+            self._atoms[schema.names.index(str(name))] = self._read(
+                schema.names.index(str(name)), own
+            )
         for j, (values, _) in self._atoms.items():
             if schema.features[j].levels:
-                self.level_counts[j] = self.level_counts[j].maximum(values.nan_to_num(posinf=0.0).max().long() + 1)
+                self.level_counts[j] = self.level_counts[j].maximum(
+                    values.nan_to_num(posinf=0.0).max().long() + 1
+                )
 
     @property
     def gap_share(self) -> Tensor:
@@ -65,11 +75,17 @@ class Weighted(Marginals):
         if feature not in self._atoms:
             return super().share_between(feature, low, high)
         values, below = self._atoms[feature]
-        ends = [below[torch.searchsorted(values, end.nan_to_num(), right=True)] for end in (low, high)]
+        ends = [
+            below[torch.searchsorted(values, end.nan_to_num(), right=True)] for end in (low, high)
+        ]
         return (ends[1] - ends[0]).clamp(min=0)
 
     def number_at(self, feature: int, shares: Tensor) -> Tensor:
-        return self._value_at(feature, shares) if feature in self._atoms else super().number_at(feature, shares)
+        return (
+            self._value_at(feature, shares)
+            if feature in self._atoms
+            else super().number_at(feature, shares)
+        )
 
     def _value_at(self, feature: int, shares: Tensor) -> Tensor:
         values, below = self._atoms[feature]
@@ -80,15 +96,21 @@ class Weighted(Marginals):
         feature = self.schema.features[position]
         if isinstance(weights, Mapping | pd.Series):
             values, weights = zip(*weights.items(), strict=True) if len(weights) else ((), ())
-            if unknown := [v for v in values if feature.levels and not (pd.isna(v) or v in feature.all_levels)]:
+            if unknown := [
+                v for v in values if feature.levels and not (pd.isna(v) or v in feature.all_levels)
+            ]:
                 raise feature.refusal(unknown[0])
             codes = feature.encode(pd.Series(values, dtype=object).infer_objects())
         else:
             codes = (
-                np.arange(len(feature.levels), dtype=float) if feature.levels else self.distinct(position).cpu().numpy()
+                np.arange(len(feature.levels), dtype=float)
+                if feature.levels
+                else self.distinct(position).cpu().numpy()
             )
         try:
-            sizes = np.array(weights.tolist() if isinstance(weights, Tensor) else weights, np.float64)
+            sizes = np.array(
+                weights.tolist() if isinstance(weights, Tensor) else weights, np.float64
+            )
         except (TypeError, ValueError):
             sizes = np.array(np.nan)
         if sizes.shape != codes.shape or not ((sizes >= 0).all() and 0 < sizes.sum() < np.inf):
@@ -98,4 +120,6 @@ class Weighted(Marginals):
             )
         order = [i for i in np.argsort(codes) if sizes[i] > 0]
         below = np.cumsum([0, *sizes[order]])
-        return onto(np.nan_to_num(codes[order], nan=np.inf), self.ordered), onto(below / below[-1], self.ordered)
+        return onto(np.nan_to_num(codes[order], nan=np.inf), self.ordered), onto(
+            below / below[-1], self.ordered
+        )

@@ -33,10 +33,14 @@ class Background:
     share: float = 0.0
 
     @classmethod
-    def drawn(cls, table: Tensor, size: int, random: np.random.Generator, most_groups: int = GROUPS) -> "Background":
+    def drawn(
+        cls, table: Tensor, size: int, random: np.random.Generator, most_groups: int = GROUPS
+    ) -> "Background":
         """A simple random sample, or the whole table if that has no more rows."""
         is_whole = size >= len(table)
-        positions = np.arange(len(table)) if is_whole else random.choice(len(table), size, replace=False)
+        positions = (
+            np.arange(len(table)) if is_whole else random.choice(len(table), size, replace=False)
+        )
         rows = table if is_whole else table[onto(positions, table)]
         weights = rows.new_full((len(rows),), 1 / len(rows))
         groups = grouping(len(rows), len(table), rows, most_groups)
@@ -58,11 +62,17 @@ class Background:
         return means.reshape(*values.shape[:-1], means.shape[1])
 
 
-def grouping(size: int, population: float, like: Tensor, most: int = GROUPS, together: int = 1) -> Tensor:
+def grouping(
+    size: int, population: float, like: Tensor, most: int = GROUPS, together: int = 1
+) -> Tensor:
     """`Background.groups` of a simple random sample, in which runs of `together` draws depend on each other."""
     groups = min(size // together, most) if together < size < population else 0
     flags = np.arange(size)[:, None] // together % max(groups, 1) == np.arange(groups)
-    factor = student_factor(groups - 1) * (groups / (groups - 1) * (1 - size / population)) ** 0.5 if groups else 1.0
+    factor = (
+        student_factor(groups - 1) * (groups / (groups - 1) * (1 - size / population)) ** 0.5
+        if groups
+        else 1.0
+    )
     return onto(flags * factor, like)
 
 

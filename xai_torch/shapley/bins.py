@@ -44,7 +44,9 @@ class Bins:
         nearest_first = np.lexsort((np.abs(distinct - means[bin_of]), bin_of))
         typical = nearest_first[np.searchsorted(bin_of[nearest_first], np.arange(len(sizes)))]
         numbers = None if is_category else column
-        return cls(bin_of[places].astype(np.uint16), sizes / len(column), distinct[typical], numbers)
+        return cls(
+            bin_of[places].astype(np.uint16), sizes / len(column), distinct[typical], numbers
+        )
 
     def interpolated(self, curve: NDArray[np.float64]) -> NDArray[np.float64]:
         """`[rows]` from a curve over the `[bins]`, which is straight between two numbers."""

@@ -61,28 +61,42 @@ class Comparison(LocalResult):
             for j in order
         ]
         if residual := float(self.ruled.residual):
-            cells.append((RESIDUAL, aligned(0, largest), f"to {aligned(residual, largest, signed=True)}"))
+            cells.append(
+                (RESIDUAL, aligned(0, largest), f"to {aligned(residual, largest, signed=True)}")
+            )
         heading = f"Contributions to {self.ruled.quantity.format(self.target)}, without the rules and with them"
         body = [f"{printable(heading)}:", table(cells)] if cells else [NO_CHANGE]
         return "\n".join([*body, *filter(None, [impossible_wording(self)])])
 
     def _frame(self) -> pd.DataFrame:
-        frame = self._long_frame(ordinary=self.ordinary.values, ruled=self.ruled.values, change=self.change)
+        frame = self._long_frame(
+            ordinary=self.ordinary.values, ruled=self.ruled.values, change=self.change
+        )
         return frame.assign(
-            rules=["; ".join(rules_behind(row, j)) for row in self for j in range(len(self.feature_names))]
+            rules=[
+                "; ".join(rules_behind(row, j))
+                for row in self
+                for j in range(len(self.feature_names))
+            ]
         )
 
 
 def largest_changes(row: Comparison, most: int) -> list[int]:
     """Features whose value moves by enough to show in print."""
     sizes, least = row.change.abs().tolist(), float(row.ordinary.values.abs().max()) / 500
-    return sorted((j for j, size in enumerate(sizes) if size > least), key=lambda j: -sizes[j])[:most]
+    return sorted((j for j, size in enumerate(sizes) if size > least), key=lambda j: -sizes[j])[
+        :most
+    ]
 
 
 def rules_behind(row: Comparison, feature: int | None) -> tuple[str, ...]:
     """The rules that name a feature, or all rules, if ordinary SHAP breaks them; the most often broken first."""
     shares, name = row.broken.tolist(), None if feature is None else row.feature_names[feature]
-    named = (i for i, names in enumerate(row.rule_features) if shares[i] and (name is None or name in names))
+    named = (
+        i
+        for i, names in enumerate(row.rule_features)
+        if shares[i] and (name is None or name in names)
+    )
     return tuple(row.rules[i] for i in sorted(named, key=lambda i: -shares[i]))
 
 
@@ -92,15 +106,23 @@ def cause(row: Comparison, feature: int) -> str:
         return f"by {'; '.join(direct[:_NAMED_RULES])}{rest}"
     noise = 2 * torch.hypot(row.ordinary.stderr, row.ruled.stderr)[feature]
     # Both sides have the same background rows, so only sampled coalitions add noise to their difference.
-    may_be_noise = not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise
-    causes = ["rules on other features"] * bool(rules_behind(row, None)) + ["sampling"] * bool(may_be_noise)
+    may_be_noise = (
+        not (row.ordinary.exact and row.ruled.exact) and row.change[feature].abs() <= noise
+    )
+    causes = ["rules on other features"] * bool(rules_behind(row, None)) + ["sampling"] * bool(
+        may_be_noise
+    )
     return f"by {' or '.join(causes)}" if causes else ""
 
 
 def impossible_wording(row: Comparison) -> str:
     share = float(row.impossible)
     amount = f"About {share:.0%}" if share >= 0.01 else "Under 1%"
-    return f"{amount} of the rows that ordinary SHAP asks the model about are impossible." if share else ""
+    return (
+        f"{amount} of the rows that ordinary SHAP asks the model about are impossible."
+        if share
+        else ""
+    )
 
 
 def typical_coalitions(like: Tensor, seed: int) -> Tensor:
@@ -117,7 +139,9 @@ def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:
     return float(1 - is_feasible.mean())
 
 
-def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor) -> Tensor:
+def broken_shares(
+    evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor
+) -> Tensor:
     """`[rows, rules + 1]` the share of hybrids that break each rule, and any. Only a `DrawnGame` makes hybrids."""
     if not (rules and len(rows) and isinstance(game, DrawnGame)):
         return rows.new_zeros(len(rows), len(rules.rules) + 1)
@@ -125,8 +149,14 @@ def broken_shares(evaluator: Evaluator, game: object, rules: ValueRules, rows: T
     def of_row(row: Tensor) -> Tensor:
         def step(units: Tensor) -> Tensor:
             broken = rules.broken(game.hybrids(row.expand(len(units), -1), coalitions[units]))
-            return game.weights @ torch.cat([broken, broken.any(-1, keepdim=True)], -1).double() / game.weights.sum()
+            return (
+                game.weights
+                @ torch.cat([broken, broken.any(-1, keepdim=True)], -1).double()
+                / game.weights.sum()
+            )
 
-        return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(0, keepdim=True)
+        return evaluator.map(step, len(coalitions), max(game.size, game.width)).mean(
+            0, keepdim=True
+        )
 
     return in_blocks(lambda block: of_row(rows[block]), len(rows), 1)

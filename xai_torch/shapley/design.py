@@ -27,7 +27,9 @@ class Estimate(NamedTuple):
 class Estimator(Protocol):
     """One route to the Shapley values of one game."""
 
-    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate: ...
+    def __call__(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+    ) -> Estimate: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Design:
 def distinct(masks: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
     """The different rows in the order of their first appearance, and each row's place among those."""
     numbers: dict[bytes, int] = {}
-    places = np.array([numbers.setdefault(key.tobytes(), len(numbers)) for key in np.packbits(masks, 1)])
+    places = np.array(
+        [numbers.setdefault(key.tobytes(), len(numbers)) for key in np.packbits(masks, 1)]
+    )
     return masks[np.unique(places, return_index=True)[1]], places
 
 

@@ -31,7 +31,9 @@ class Diagram:
         layers, nodes = [], np.ones(len(models), np.int64)
         for sides in models.T.astype(np.int64):
             layer = np.zeros((nodes.max() + 1, 2), np.int64)
-            layer[nodes, sides] = children = 1 + np.unique(2 * nodes + sides, return_inverse=True)[1]
+            layer[nodes, sides] = children = (
+                1 + np.unique(2 * nodes + sides, return_inverse=True)[1]
+            )
             layers.append(layer)
             nodes = children
         layers[-1] = layers[-1].clip(max=1)
@@ -76,7 +78,10 @@ class Diagram:
         """`[owners, rounds, players]` models, each under the `t` at its place."""
         nodes, known, chance = np.ones_like(places), [], t[places]
         for layer, table in zip(self.layers, tables, strict=True):
-            out, into = ((chance if side else 1 - chance) * table[layer[nodes, side], places] for side in (0, 1))
+            out, into = (
+                (chance if side else 1 - chance) * table[layer[nodes, side], places]
+                for side in (0, 1)
+            )
             known.append(rounds.coins(into / (into + out)))
             nodes = layer[nodes, known[-1].astype(np.int64)]
         return np.stack(known, -1)
@@ -97,7 +102,9 @@ def compiled(clauses: Clauses, most_nodes: int) -> list[Diagram] | None:
         position = {player: place for place, player in enumerate(order)}
         own = (clause for clause in clauses if abs(next(iter(clause))) - 1 in position)
         layers = _layers(
-            [tuple(sorted((position[abs(lit) - 1], lit > 0) for lit in c)) for c in own], len(order), most_nodes
+            [tuple(sorted((position[abs(lit) - 1], lit > 0) for lit in c)) for c in own],
+            len(order),
+            most_nodes,
         )
         if layers is None:
             return None
@@ -120,9 +127,13 @@ def _orders(neighbours: dict[int, set[int]]) -> Iterator[list[int]]:
         yield order
 
 
-def _layers(clauses: list[tuple[tuple[int, bool], ...]], depth: int, most_nodes: int) -> list[Nodes] | None:
+def _layers(
+    clauses: list[tuple[tuple[int, bool], ...]], depth: int, most_nodes: int
+) -> list[Nodes] | None:
     """From the top down. A node is the set of clause endings still to be satisfied, as the bits of an integer."""
-    endings = dict.fromkeys(clause[start:] for clause in clauses for start in range(len(clause) + 1))
+    endings = dict.fromkeys(
+        clause[start:] for clause in clauses for start in range(len(clause) + 1)
+    )
     bit = {ending: 1 << number for number, ending in enumerate(endings)}
     beginning_at = defaultdict(list)
     for ending in filter(None, endings):
@@ -136,9 +147,16 @@ def _layers(clauses: list[tuple[tuple[int, bool], ...]], depth: int, most_nodes:
         children = [0, 0]
         for state in states:
             if (key := state & due | new) not in outcomes:
-                outcomes[key] = [sum({bit[e[1:]] for e in own if key & bit[e] and e[0][1] != side}) for side in (0, 1)]
+                outcomes[key] = [
+                    sum({bit[e[1:]] for e in own if key & bit[e] and e[0][1] != side})
+                    for side in (0, 1)
+                ]
             for rest in outcomes[key]:
-                children.append(0 if rest & bit[()] else following.setdefault(state & ~due | rest, len(following) + 1))
+                children.append(
+                    0
+                    if rest & bit[()]
+                    else following.setdefault(state & ~due | rest, len(following) + 1)
+                )
         layers.append(np.array(children).reshape(-1, 2))
         states, most_nodes = following, most_nodes - len(following)
         if most_nodes < 0:

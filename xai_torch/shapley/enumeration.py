@@ -16,12 +16,16 @@ def enumerated_design(patterns: Mask, free: int, like: Tensor) -> Design:
     """
     keys = [int.from_bytes(key.tobytes(), "little") for key in np.packbits(patterns, 1, "little")]
     feasible, bound = set(keys), patterns.shape[1]
-    can_flip = np.array([[key ^ (1 << player) in feasible for player in range(bound)] for key in keys], bool)
+    can_flip = np.array(
+        [[key ^ (1 << player) in feasible for player in range(bound)] for key in keys], bool
+    )
     subsets = all_subsets(free)
     known = np.hstack([patterns.repeat(len(subsets), 0), np.tile(subsets, (len(patterns), 1))])
     paired = np.hstack([can_flip.repeat(len(subsets), 0), np.ones((len(known), free), bool)])
     others = known.sum(1, keepdims=True) - known
     # In logarithms, since s! (m - s - 1)! / m! underflows for many players.
     log_weight = betaln(others + 1, bound + free - others)
-    weight = softmax(np.where(paired, log_weight, -1e300), axis=0) * paired if known.size else log_weight
+    weight = (
+        softmax(np.where(paired, log_weight, -1e300), axis=0) * paired if known.size else log_weight
+    )
     return Design(onto(known, like), onto(2 * weight * (2 * known - 1), like))

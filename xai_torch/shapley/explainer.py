@@ -12,7 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.errors import InputError, printable_lines, require_choice, require_count, require_number
+from xai_torch.errors import (
+    InputError,
+    printable_lines,
+    require_choice,
+    require_count,
+    require_number,
+)
 from xai_torch.models.box import encode
 from xai_torch.models.following import follows_model
 from xai_torch.models.outputs import Readout
@@ -26,7 +32,12 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.sampling.draws import onto, stream
 from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import measures
-from xai_torch.shapley.comparison import Comparison, broken_shares, infeasible_share, typical_coalitions
+from xai_torch.shapley.comparison import (
+    Comparison,
+    broken_shares,
+    infeasible_share,
+    typical_coalitions,
+)
 from xai_torch.shapley.design import EMPTY, FULL
 from xai_torch.shapley.games.choice import DRAWS, GAMES, Setup
 from xai_torch.shapley.plan import DESIGNS, default_budget, plan_warnings
@@ -37,7 +48,9 @@ from xai_torch.tables.layouts import Table
 
 _CHEAP_BUDGET = 256
 _MEAN_ROWS = 2**17
-_OUTSIDE = "The ordinary values step outside the rules, so the model was also asked about impossible rows."
+_OUTSIDE = (
+    "The ordinary values step outside the rules, so the model was also asked about impossible rows."
+)
 
 
 @follows_model
@@ -89,7 +102,10 @@ class LogicSHAP:
             box = box_for_target(box, target)
         self._box, self._budget, self._design, self._progress = box, budget, design, progress
         self._rules = split_rules(rules)
-        value_rules, is_table = ValueRules(self._rules[0], box.schema), not isinstance(background, Number | None)
+        value_rules, is_table = (
+            ValueRules(self._rules[0], box.schema),
+            not isinstance(background, Number | None),
+        )
         everything = encode(box, data)
         possible, dropped = value_rules.possible_rows(everything, "data")
         tables, options = {"data": everything}, options_of(LogicSHAP, locals())
@@ -109,7 +125,9 @@ class LogicSHAP:
         readout = Readout(box.outputs, target, scale)
         # As for reasons, the domain is that of all the data.
         fitted = everything if value == "abductive" else possible
-        self._setup = Setup(box, readout, value, fitted, pool, count, neighbours, bandwidth, random_state)
+        self._setup = Setup(
+            box, readout, value, fitted, pool, count, neighbours, bandwidth, random_state
+        )
         self._solver = solver = Solver(self._setup, *self._rules, budget, design)
         plan = solver.route.plan
         cautions = [] if plan is None else plan_warnings(plan, solver.players, box.schema.names)
@@ -134,7 +152,9 @@ class LogicSHAP:
                 f'value={self._setup.value!r}. Use "marginal", "gaussian" or "copula".'
             )
         traces = differentiable and torch.is_grad_enabled()
-        return self._solver.attribution(self._encode(rows, traces), self._progress, self._notes, traces)
+        return self._solver.attribution(
+            self._encode(rows, traces), self._progress, self._notes, traces
+        )
 
     def compare(self, rows: Table) -> Comparison:
         """The values without the rules beside those with them, and the rules behind each change."""
@@ -151,14 +171,26 @@ class LogicSHAP:
         require_count("top_features", top_features, 1)
         encoded, names = self._encode(rows), self._box.schema.names
         budget = min(self._budget or default_budget(len(names)), max(_CHEAP_BUDGET, 4 * len(names)))
-        first = Solver(self._setup, Rules(), Rules(), budget, "auto").attribution(encoded, self._progress)
-        is_named = onto(np.isin(np.arange(len(names)), [j for own in self._rule_features for j in own]), encoded)
+        first = Solver(self._setup, Rules(), Rules(), budget, "auto").attribution(
+            encoded, self._progress
+        )
+        is_named = onto(
+            np.isin(np.arange(len(names)), [j for own in self._rule_features for j in own]), encoded
+        )
         sizes = first.values.abs()
-        chosen = (sizes * (is_named | ~is_named.any())).sum(1).argsort(descending=True, stable=True)[:top_rows]
+        chosen = (
+            (sizes * (is_named | ~is_named.any()))
+            .sum(1)
+            .argsort(descending=True, stable=True)[:top_rows]
+        )
         order = sizes[chosen].sum(0).argsort(descending=True, stable=True)
-        wanted = order[is_named[order].long().argsort(descending=True, stable=True)][:top_features].tolist()
+        wanted = order[is_named[order].long().argsort(descending=True, stable=True)][
+            :top_features
+        ].tolist()
         solver = Solver(self._setup, *self._rules, self._budget, self._design, wanted)
-        second = solver.attribution(encoded[chosen], self._progress, [*self._notes, *[_OUTSIDE] * bool(solver.rules)])
+        second = solver.attribution(
+            encoded[chosen], self._progress, [*self._notes, *[_OUTSIDE] * bool(solver.rules)]
+        )
         return merged(first, second, chosen, wanted, solver)
 
     def check_ends(self, rows: Table) -> pd.DataFrame:
@@ -173,12 +205,19 @@ class LogicSHAP:
         own = self._explained(encoded)
         for repeat in range(repeats):
             random = stream(setup.seed, "robustness", repeat)
-            near = self._explained(measures.nudged(encoded, setup.data, self._solver.rules, noise, random))
+            near = self._explained(
+                measures.nudged(encoded, setup.data, self._solver.rules, noise, random)
+            )
             moved = (near.predictions - own.predictions).abs().cpu().numpy()
             frame = measures.agreement(near.values, own.values).assign(prediction_change=moved)
             # Values for another class are not the same numbers moved.
             frames.append(frame.mask(pd.Series(near.target != own.target), axis=0))
-        return pd.concat(frames).groupby(level=0).mean().rename(columns={"relative_error": "relative_change"})
+        return (
+            pd.concat(frames)
+            .groupby(level=0)
+            .mean()
+            .rename(columns={"relative_error": "relative_change"})
+        )
 
     @cached_property
     def _ordinary(self) -> Solver:
@@ -208,7 +247,9 @@ class LogicSHAP:
 def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
     rows, names, rules = ruled.rows, ruled.feature_names, shap._solver.rules
     # A stratified sample stands for the data whichever target it was drawn for.
-    game = shap._ordinary.game(shap._setup.readout.index or 0 if shap._solver.route.is_stratified else None)
+    game = shap._ordinary.game(
+        shap._setup.readout.index or 0 if shap._solver.route.is_stratified else None
+    )
     coalitions = typical_coalitions(rows, shap._setup.seed)
     on_values = broken_shares(Evaluator(shap._box), game, rules, rows, coalitions)
     known = coalitions.cpu().numpy()
@@ -226,7 +267,9 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         ruled=ruled,
         rules=[rule.statement for kind in shap._rules for rule in kind],
         rule_features=[[names[j] for j in sorted(own)] for own in shap._rule_features],
-        broken=torch.cat([on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1),
+        broken=torch.cat(
+            [on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1
+        ),
         impossible=on_values[:, -1],
     )
 
@@ -234,7 +277,9 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
 def second_estimate(shap: LogicSHAP, rows: Tensor) -> Attribution:
     """The same game from another seed, and with no exact algorithm for trees."""
     setup = replace(shap._setup, seed=shap._setup.seed + 1)
-    return Solver(setup, *shap._rules, shap._budget, shap._design, reads_trees=False).attribution(rows, False)
+    return Solver(setup, *shap._rules, shap._budget, shap._design, reads_trees=False).attribution(
+        rows, False
+    )
 
 
 def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
@@ -246,7 +291,8 @@ def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
     columns = {
         "empty": ends[:, EMPTY, 0],
         "data_mean": scores.mean(0)[targets],
-        "sampling_error": scores.std(0, correction=0)[targets] / min(shap._solver.size, _MEAN_ROWS) ** 0.5,
+        "sampling_error": scores.std(0, correction=0)[targets]
+        / min(shap._solver.size, _MEAN_ROWS) ** 0.5,
         "full": ends[:, FULL, 0],
         "prediction": readout.read(outputs, targets),
     }

@@ -36,7 +36,9 @@ def flip_design(
     if not (wanted := [player for player in wanted if players.has_pair[player]]):
         return Design(like.new_zeros(1, players.count).bool(), like.new_zeros(1, players.count))
     # The free players all draw from one distribution, so they share each coalition and cost one more apiece.
-    owners, slots = np.unique([player if player < players.bound else -1 for player in wanted], return_inverse=True)
+    owners, slots = np.unique(
+        [player if player < players.bound else -1 for player in wanted], return_inverse=True
+    )
 
     # Fewer groups balance better, but an error bar needs some, and so does a test of convergence.
     groups = 1 + (_FREEDOM if isinstance(sampler, Chains) else -(-_FREEDOM // len(owners)))
@@ -44,7 +46,9 @@ def flip_design(
     def drawn(count: int) -> tuple[Rounds, Mask, NDArray[np.int64]]:
         rounds = Rounds(count, min(count, groups), random)
         bound, t = sampler.draw(owners.tolist(), rounds)
-        known = np.dstack([bound, *(rounds.coins(t) for _ in range(players.free))])[slots][:, :, None].repeat(2, 2)
+        known = np.dstack([bound, *(rounds.coins(t) for _ in range(players.free))])[slots][
+            :, :, None
+        ].repeat(2, 2)
         known[np.arange(len(wanted)), :, :, wanted] = [False, True]
         coalitions, places = distinct(known.reshape(-1, players.count))
         return rounds, coalitions, places.reshape(len(wanted), rounds.count, 2)
@@ -54,18 +58,34 @@ def flip_design(
         # A coalition that is drawn twice is paid for once.
         if len(coalitions) < _ENOUGH_OF_THE_BUDGET * budget:
             more = drawn(int(rounds.count * min(0.95 * budget / len(coalitions), 4)))
-            rounds, coalitions, places = more if len(more[1]) <= budget else (rounds, coalitions, places)
+            rounds, coalitions, places = (
+                more if len(more[1]) <= budget else (rounds, coalitions, places)
+            )
     weights = np.zeros((len(coalitions), players.count))
-    np.add.at(weights, (places, np.array(wanted)[:, None, None]), np.outer(1 / rounds.size / rounds.groups, [-1, 1]))
-    ends, columns, spread = onto(places, like), onto(np.array(wanted), like), _Spread(rounds, slots, like)
+    np.add.at(
+        weights,
+        (places, np.array(wanted)[:, None, None]),
+        np.outer(1 / rounds.size / rounds.groups, [-1, 1]),
+    )
+    ends, columns, spread = (
+        onto(places, like),
+        onto(np.array(wanted), like),
+        _Spread(rounds, slots, like),
+    )
     return Design(
-        onto(coalitions, like), onto(weights, like), partial(_deviations, ends, columns, spread, players.count)
+        onto(coalitions, like),
+        onto(weights, like),
+        partial(_deviations, ends, columns, spread, players.count),
     )
 
 
-def _deviations(ends: Tensor, columns: Tensor, spread: "_Spread", count: int, worth: Tensor) -> Tensor:
+def _deviations(
+    ends: Tensor, columns: Tensor, spread: "_Spread", count: int, worth: Tensor
+) -> Tensor:
     of_wanted = spread(worth[:, ends[..., 1]] - worth[:, ends[..., 0]])
-    return of_wanted.new_zeros(len(worth), of_wanted.shape[2], count).index_copy(2, columns, of_wanted.mT)
+    return of_wanted.new_zeros(len(worth), of_wanted.shape[2], count).index_copy(
+        2, columns, of_wanted.mT
+    )
 
 
 class _Spread:
@@ -78,7 +98,9 @@ class _Spread:
     def __init__(self, rounds: Rounds, slots: NDArray[np.int64], like: Tensor) -> None:
         groups, owners = rounds.groups, int(slots.max()) + 1
         in_group = (rounds.group[:, None] == np.arange(groups)) / rounds.size[:, None]
-        self._centred = onto((in_group - in_group.mean(1, keepdims=True)) / np.sqrt(groups * (groups - 1)), like)
+        self._centred = onto(
+            (in_group - in_group.mean(1, keepdims=True)) / np.sqrt(groups * (groups - 1)), like
+        )
         self._by_owner = onto(1.0 * (slots[:, None] == np.arange(owners)), like)
         self._factor = student_factor(min((groups - 1) * owners, rounds.count - 1))
 
@@ -86,7 +108,8 @@ class _Spread:
         """`[rows, players, rounds - 1]` deviations from `[rows, players, rounds]`."""
         steps = gains[..., 1:] - gains[..., :-1]
         noise, left = (
-            part.square().sum(-1) @ self._by_owner for part in (steps, (gains - gains[..., :1]) @ self._centred)
+            part.square().sum(-1) @ self._by_owner
+            for part in (steps, (gains - gains[..., :1]) @ self._centred)
         )
         # An owner whose gains differ by rounding alone says nothing about the others.
         is_noisy = noise > _ROUNDING * noise.amax(1, keepdim=True)

@@ -34,7 +34,12 @@ class Graph(NamedTuple):
 
 @compiled
 def run_chain(
-    graph: Graph, state: Indices, owner: int, log_weight: NDArray[np.float64], moves: int, random: np.random.Generator
+    graph: Graph,
+    state: Indices,
+    owner: int,
+    log_weight: NDArray[np.float64],
+    moves: int,
+    random: np.random.Generator,
 ) -> NDArray[np.bool_]:
     """`[moves, players]` states from a feasible one. An `owner` other than -1 stays out, and free to join."""
     # For each clause, its literals that are not false.
@@ -49,7 +54,14 @@ def run_chain(
             check_signals()
         for turn in range(1 + _SMALL_MOVES):
             size = _SMALL_BLOCK if turn else int(2 * (0.75 * len(state)) ** random.random())
-            _redraw(graph, alive, state, _block(graph, len(state), size, owner, random), log_weight, random)
+            _redraw(
+                graph,
+                alive,
+                state,
+                _block(graph, len(state), size, owner, random),
+                log_weight,
+                random,
+            )
         for player in range(len(state)):
             trace[move, player] = state[player]
     return trace
@@ -59,14 +71,18 @@ def run_chain(
 def _assign(graph: Graph, alive: Indices, player: int, side: int, change: int) -> bool:
     """Whether the clauses that it touches can still hold. A `change` of 1 undoes one of -1."""
     holds = True
-    for place in range(graph.hurt_starts[2 * player + side], graph.hurt_starts[2 * player + side + 1]):
+    for place in range(
+        graph.hurt_starts[2 * player + side], graph.hurt_starts[2 * player + side + 1]
+    ):
         alive[graph.hurt[place]] += change
         holds &= alive[graph.hurt[place]] > 0
     return holds
 
 
 @compiled
-def _block(graph: Graph, players: int, size: int, owner: int, random: np.random.Generator) -> Indices:
+def _block(
+    graph: Graph, players: int, size: int, owner: int, random: np.random.Generator
+) -> Indices:
     """Connected players as far as possible. They must not depend on the state."""
     size = min(players - (owner >= 0), size)
     waiting, is_met, end = np.empty(players, np.int64), np.arange(players) == owner, 0
@@ -77,7 +93,9 @@ def _block(graph: Graph, players: int, size: int, owner: int, random: np.random.
                 waiting[end], is_met[player], end = player, True, end + 1
         pick = done + int(random.random() * (end - done))
         waiting[done], waiting[pick] = waiting[pick], waiting[done]
-        for place in range(graph.neighbour_starts[waiting[done]], graph.neighbour_starts[waiting[done] + 1]):
+        for place in range(
+            graph.neighbour_starts[waiting[done]], graph.neighbour_starts[waiting[done] + 1]
+        ):
             other = graph.neighbours[place]
             if not is_met[other]:
                 waiting[end], is_met[other], end = other, True, end + 1

@@ -75,9 +75,13 @@ class LeafMasks:
             samples[: len(ends) + 1, feature] = [*ends, np.inf]
         masks = np.full((len(values), first_bins[-1]), ~np.uint64(0))
         admitted = leaves.admit(torch.from_numpy(samples)).T
-        clear_leaves(masks, places, first_bins, *devices.arrays(leaves.sides, leaves.feature, admitted))
+        clear_leaves(
+            masks, places, first_bins, *devices.arrays(leaves.sides, leaves.feature, admitted)
+        )
         # Bits past a tree's last leaf stay set. They come last, and their value is 0.
-        masks = np.ascontiguousarray(masks.reshape(len(outputs), BLOCK_WORDS, -1).transpose(0, 2, 1))
+        masks = np.ascontiguousarray(
+            masks.reshape(len(outputs), BLOCK_WORDS, -1).transpose(0, 2, 1)
+        )
         in_blocks = values.reshape(len(outputs), BLOCK_WORDS, -1)
         return cls(core, cuts, first_bins[:-1], masks, in_blocks, np.array(outputs))
 
@@ -90,19 +94,25 @@ class LeafMasks:
         ]
         return torch.from_numpy(np.column_stack(places) + self.first_bins)
 
-    def steps(self, rows: Tensor, row: Tensor, others: Tensor, orders: Tensor) -> tuple[Tensor, Tensor]:
+    def steps(
+        self, rows: Tensor, row: Tensor, others: Tensor, orders: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """As `Permutations._steps`, from each unit's `row`, its background row's bins, and its permutation."""
         from xai_torch.kernels import shared_out
         from xai_torch.shapley.mask_kernels import sum_steps
 
         first = int(row[0]) if len(row) else 0
-        explained = self.bins(rows[first : first + len(row.unique())])[row - first].gather(1, orders)
+        explained = self.bins(rows[first : first + len(row.unique())])[row - first].gather(
+            1, orders
+        )
         others = others.gather(1, orders)
         sums = np.zeros((len(row), 2, orders.shape[1] - 1, len(self.core.base)))
         bins = devices.arrays(explained, others)
 
         def work(part: slice) -> None:
-            sum_steps(sums[part], bins[0][part], bins[1][part], self.masks, self.values, self.outputs)
+            sum_steps(
+                sums[part], bins[0][part], bins[1][part], self.masks, self.values, self.outputs
+            )
 
         shared_out(work, len(row), 2 * orders.shape[1] * self.values[..., 0].size)
         return self.core.link(torch.from_numpy(sums) + self.core.base), explained != others

@@ -39,7 +39,9 @@ class LeafPatterns:
     shares: Tensor
 
     @classmethod
-    def counted(cls, leaves: Leaves, background: Tensor, weights: Tensor, shares: Tensor) -> "LeafPatterns | None":
+    def counted(
+        cls, leaves: Leaves, background: Tensor, weights: Tensor, shares: Tensor
+    ) -> "LeafPatterns | None":
         """Count on the host, whatever the device. None if that would take too much time or memory."""
         from xai_torch.shapley.pattern_kernels import count_patterns
 
@@ -50,14 +52,22 @@ class LeafPatterns:
         room = min(_MOST_COUNTS // parts, int(np.minimum(2 ** (sides > 0).sum(1), size).sum()))
         found = np.zeros(count + 1, np.int64), np.zeros(0, np.uint32), np.zeros((0, parts))
         for block in blocks_of(size, max(1, _COUNTED_CELLS // len(leaves.feature))):
-            admitted, masses = devices.arrays(leaves.admit(background[block]).T.cpu(), weights[block].cpu())
-            starts, patterns, sums = np.zeros(count + 1, np.int64), np.empty(room, np.uint32), np.empty((room, parts))
+            admitted, masses = devices.arrays(
+                leaves.admit(background[block]).T.cpu(), weights[block].cpu()
+            )
+            starts, patterns, sums = (
+                np.zeros(count + 1, np.int64),
+                np.empty(room, np.uint32),
+                np.empty((room, parts)),
+            )
             if not count_patterns(sides, admitted, masses, *found, starts, patterns, sums):
                 return None
             found = starts, patterns[: starts[-1]], sums[: starts[-1]]
         starts, patterns, sums = found
         place = partial(onto, like=background)
-        return cls(leaves, place(starts), place(patterns.astype(np.int64)), place(sums.copy()), shares)
+        return cls(
+            leaves, place(starts), place(patterns.astype(np.int64)), place(sums.copy()), shares
+        )
 
     def values(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         """`[rows, parts, features]` over the `[trees]` that are counted, from the `worth` of each node."""
@@ -73,7 +83,13 @@ class LeafPatterns:
         leaves, parts = self.leaves, self.weights.shape[1]
         chosen = worth.nonzero()[:, 0]
         tables = devices.arrays(
-            leaves.sides, leaves.feature, worth, self.starts, self.patterns, self.weights, self.shares
+            leaves.sides,
+            leaves.feature,
+            worth,
+            self.starts,
+            self.patterns,
+            self.weights,
+            self.shares,
         )
         admitted, order = devices.arrays(leaves.admit(rows).T, chosen)
         sums: dict[int, Tensor] = {}
@@ -84,7 +100,9 @@ class LeafPatterns:
             meet_patterns(values, admitted, order[part], *tables)
             sums[part.start] = torch.from_numpy(values)
 
-        shared_out(work, len(order), 10 * parts * (len(rows) + len(self.patterns) / len(leaves.node)))
+        shared_out(
+            work, len(order), 10 * parts * (len(rows) + len(self.patterns) / len(leaves.node))
+        )
         return torch.stack([sums[start] for start in sorted(sums)]).sum(0).permute(2, 1, 0)
 
     def _on_tensors(self, rows: Tensor, worth: Tensor, room: int) -> Tensor:
@@ -94,15 +112,21 @@ class LeafPatterns:
         entries = worth[leaf_of].nonzero()[:, 0]
         misses, bits = ~leaves.admit(rows).T, onto(1 << np.arange(slots), rows)
         values = rows.new_zeros(rows.shape[1], len(rows), parts)
-        for block in blocks_of(len(entries), max(1, room * _BLOCK_CELLS // (len(rows) * slots * parts))):
+        for block in blocks_of(
+            len(entries), max(1, room * _BLOCK_CELLS // (len(rows) * slots * parts))
+        ):
             entry = entries[block]
             sides = leaves.sides[leaf_of[entry]]
             # `[entries, slots, rows]` the features that lead to the leaf only with the row's value, or only without.
             gaining, losing = (self.patterns[entry, None] & bits != 0)[..., None], misses[sides]
-            shares = self.shares[gaining.sum(1), losing.sum(1)] * ~(gaining & losing).any(1)[..., None]
+            shares = (
+                self.shares[gaining.sum(1), losing.sum(1)] * ~(gaining & losing).any(1)[..., None]
+            )
             credit = shares[:, None, :, 0] * gaining - shares[:, None, :, 1] * losing
             weights = self.weights[entry] * worth[leaf_of[entry], None]
             values.index_add_(
-                0, leaves.feature[sides].flatten(), (credit[..., None] * weights[:, None, None]).flatten(0, 1)
+                0,
+                leaves.feature[sides].flatten(),
+                (credit[..., None] * weights[:, None, None]).flatten(0, 1),
             )
         return values.permute(1, 2, 0)

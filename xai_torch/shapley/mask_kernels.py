@@ -18,7 +18,9 @@ BLOCK_WORDS = 32
 
 
 @compiled
-def clear_leaves(masks: Array, places: Array, first_bins: Array, sides: Array, feature: Array, admitted: Array) -> None:
+def clear_leaves(
+    masks: Array, places: Array, first_bins: Array, sides: Array, feature: Array, admitted: Array
+) -> None:
     """In `masks [words, bins]`, clear each leaf's bit for the bins that one of its sides does not admit."""
     for leaf in range(len(sides)):
         word, kept = places[leaf] // 64, ~(u64(1) << u64(places[leaf] % 64))
@@ -30,7 +32,9 @@ def clear_leaves(masks: Array, places: Array, first_bins: Array, sides: Array, f
 
 
 @compiled
-def sum_steps(sums: Array, explained: Array, others: Array, masks: Array, values: Array, outputs: Array) -> None:
+def sum_steps(
+    sums: Array, explained: Array, others: Array, masks: Array, values: Array, outputs: Array
+) -> None:
     """Add to `sums [units, 2, players - 1, outputs]`, from the two rows' bins `[units, players]` in their order."""
     players = explained.shape[1]
     changes = np.empty(players, np.int64)
@@ -57,7 +61,9 @@ def sum_steps(sums: Array, explained: Array, others: Array, masks: Array, values
                 _intersect(before, 0, before, 0, lines, explained[unit, changes[k]])
                 _intersect(before, 1, before, 1, lines, others[unit, changes[k]])
                 for direction in range(2):
-                    reached = _sum_of_leaves(worth, before, u64(direction), after, u64(2 * k + 2 + direction))
+                    reached = _sum_of_leaves(
+                        worth, before, u64(direction), after, u64(2 * k + 2 + direction)
+                    )
                     sums[unit, direction, changes[k], output] += reached
 
 
@@ -75,8 +81,12 @@ def _intersection(typing: Any, result: Any, i: Any, first: Any, j: Any, second: 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         block, lines = ir.VectorType(ir.IntType(64), BLOCK_WORDS), []
         for place in (0, 2, 4):
-            start = context.make_array(signature.args[place])(context, builder, arguments[place]).data
-            lines.append(builder.gep(builder.bitcast(start, block.as_pointer()), [arguments[place + 1]]))
+            start = context.make_array(signature.args[place])(
+                context, builder, arguments[place]
+            ).data
+            lines.append(
+                builder.gep(builder.bitcast(start, block.as_pointer()), [arguments[place + 1]])
+            )
         both = builder.and_(builder.load(lines[1], align=8), builder.load(lines[2], align=8))
         builder.store(both, lines[0], align=8)
 

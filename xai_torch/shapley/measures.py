@@ -21,7 +21,9 @@ def agreement(values: Tensor, reference: Tensor) -> pd.DataFrame:
         distance = np.linalg.norm(own - theirs, axis=1)
         return pd.DataFrame(
             {
-                "relative_error": np.where(distance > 0, distance / np.linalg.norm(theirs, axis=1), 0.0),
+                "relative_error": np.where(
+                    distance > 0, distance / np.linalg.norm(theirs, axis=1), 0.0
+                ),
                 "rank_correlation": rank_correlation(own, theirs),
                 "same_sign": (np.abs(theirs) * (own * theirs > 0)).sum(1) / np.abs(theirs).sum(1),
                 "same_top_3": (leaders[0][..., None] == leaders[1][:, None]).any(2).mean(1),
@@ -29,13 +31,17 @@ def agreement(values: Tensor, reference: Tensor) -> pd.DataFrame:
         )
 
 
-def nudged(rows: Tensor, data: Tensor, rules: ValueRules, noise: float, random: np.random.Generator) -> Tensor:
+def nudged(
+    rows: Tensor, data: Tensor, rules: ValueRules, noise: float, random: np.random.Generator
+) -> Tensor:
     """Each row with noise on its numbers, within the data's range and the rules; itself if that keeps failing."""
     features = rules.schema.features
     scale = noise * (data - data.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
     scale = scale * onto(np.array([f.levels is None and not f.seen_only for f in features]), rows)
     moved = rows[:, None] + scale * onto(random.standard_normal((_TRIES, len(features))), rows)
-    moved = torch.where(onto(np.array([f.whole for f in features]), rows) & (scale > 0), moved.round(), moved)
+    moved = torch.where(
+        onto(np.array([f.whole for f in features]), rows) & (scale > 0), moved.round(), moved
+    )
     least, greatest = (
         data.nan_to_num(torch.inf).amin(0).minimum(rows),
         data.nan_to_num(-torch.inf).amax(0).maximum(rows),

@@ -20,10 +20,18 @@ def paired_design(d: int, budget: int, random: np.random.Generator, like: Tensor
     counts = _allocate(available, (budget - 2) // 2)
     kernel = [(0.5 if 2 * size == d else 1) / (size * (d - size)) for size in sizes]
     weight = onto(np.repeat(np.divide(kernel, counts), counts), like)
-    unsampled = onto(np.repeat([1 - count / most for count, most in zip(counts, available, strict=True)], counts), like)
+    unsampled = onto(
+        np.repeat(
+            [1 - count / most for count, most in zip(counts, available, strict=True)], counts
+        ),
+        like,
+    )
     while True:
         masks = onto(
-            np.vstack([_distinct(d, *plan, random) for plan in zip(sizes, counts, available, strict=True)]), like
+            np.vstack(
+                [_distinct(d, *plan, random) for plan in zip(sizes, counts, available, strict=True)]
+            ),
+            like,
         )
         share = masks.double().mean(1)
         centred = masks.double() - share[:, None]
@@ -41,7 +49,9 @@ def paired_design(d: int, budget: int, random: np.random.Generator, like: Tensor
     widening = (unsampled / (1 - leverage).clamp(min=1e-9)).sqrt()
     errors = _Errors(share, centred, solver, widening)
     nothing = torch.zeros_like(masks[:1])
-    return Design(torch.cat([nothing, ~nothing, masks, ~masks]), weights, errors.deviations, errors.variance)
+    return Design(
+        torch.cat([nothing, ~nothing, masks, ~masks]), weights, errors.deviations, errors.variance
+    )
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,9 @@ def _allocate(available: list[int], pairs: int) -> list[int]:
     return counts
 
 
-def _distinct(d: int, size: int, count: int, available: int, random: np.random.Generator) -> NDArray[np.bool_]:
+def _distinct(
+    d: int, size: int, count: int, available: int, random: np.random.Generator
+) -> NDArray[np.bool_]:
     """`[count, d]` coalitions of one size. Of two complements of equal size, the one with feature 0 stands for both."""
     if available <= 4 * count:
         members = np.array(list(combinations(range(d), size)))[:available]
@@ -84,5 +96,7 @@ def _distinct(d: int, size: int, count: int, available: int, random: np.random.G
     found: dict[bytes, NDArray[np.bool_]] = {}
     while len(found) < count:
         drawn = random.permuted(np.tile(np.arange(d) < size, (count - len(found), 1)), axis=1)
-        found |= {mask.tobytes(): mask for mask in (drawn == drawn[:, :1] if 2 * size == d else drawn)}
+        found |= {
+            mask.tobytes(): mask for mask in (drawn == drawn[:, :1] if 2 * size == d else drawn)
+        }
     return np.array(list(found.values()))

@@ -31,7 +31,11 @@ def count_patterns(
     most = rows + np.diff(earlier_starts).max()
     table, places = _hash_table(most), np.empty(most, u32)
     keys, joint, distinct = np.empty(most, u32), np.empty(most, u32), np.empty(most, u32)
-    joint_sums, bit_of, shared = np.empty((most, parts)), np.full(len(admitted), -1), np.empty(_KEY_BITS, np.int64)
+    joint_sums, bit_of, shared = (
+        np.empty((most, parts)),
+        np.full(len(admitted), -1),
+        np.empty(_KEY_BITS, np.int64),
+    )
     first = 0
     while first < len(sides):
         check_signals()
@@ -79,8 +83,16 @@ def meet_patterns(
 ) -> None:
     """Add these leaves' credit to `values [features, parts, rows]`. Rows with the same pattern share the work."""
     parts, rows = values.shape[1:]
-    table, places, keys, distinct = _hash_table(rows), np.empty(rows, u32), np.empty(rows, u32), np.empty(rows, u32)
-    credit, reaching = np.empty((parts, sides.shape[1], rows)), np.empty(np.diff(starts).max() + 1, u32)
+    table, places, keys, distinct = (
+        _hash_table(rows),
+        np.empty(rows, u32),
+        np.empty(rows, u32),
+        np.empty(rows, u32),
+    )
+    credit, reaching = (
+        np.empty((parts, sides.shape[1], rows)),
+        np.empty(np.diff(starts).max() + 1, u32),
+    )
     for leaf in leaves:
         slots = _slots(sides, leaf)
         _misses(admitted, sides[leaf, :slots], keys)

@@ -38,7 +38,9 @@ class Permutations:
         self._orders, self._ranks = onto(orders, background.rows), onto(ranks, background.rows)
         self._bins = None if masks is None else masks.bins(background.rows)
 
-    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+    def __call__(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+    ) -> Estimate:
         background = self._background
         size, d = background.rows.shape
         starts = self._readout.columns(evaluator.outputs(background.rows)).T[targets]
@@ -53,11 +55,15 @@ class Permutations:
 
         steps = self._orders.shape[1] - 1
         width = 2 * steps if self._masks is None else -(-steps * evaluator.box.outputs.width // d)
-        means = background.mean(evaluator.map(step, len(rows) * size, width).reshape(len(rows), size, d).mT)
+        means = background.mean(
+            evaluator.map(step, len(rows) * size, width).reshape(len(rows), size, d).mT
+        )
         values, stderr = means[..., 0], means[..., 1:].detach().norm(dim=-1)
         return Estimate(values, values, stderr, background.mean(starts)[:, 0], predictions)
 
-    def _steps(self, evaluator: Evaluator, rows: Tensor, row: Tensor, donor: Tensor) -> tuple[Tensor, Tensor]:
+    def _steps(
+        self, evaluator: Evaluator, rows: Tensor, row: Tensor, donor: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The outputs along each unit's permutation.
 
         Returns:
@@ -67,7 +73,10 @@ class Permutations:
         if self._masks is not None and self._bins is not None:
             return self._masks.steps(rows, row, self._bins[donor], self._orders[donor])
         explained, other, order = rows[row], self._background.rows[donor], self._orders[donor]
-        is_known = self._ranks[donor][:, None] <= torch.arange(order.shape[1] - 1, device=rows.device)[:, None]
+        is_known = (
+            self._ranks[donor][:, None]
+            <= torch.arange(order.shape[1] - 1, device=rows.device)[:, None]
+        )
         both = torch.stack([explained, other], 1)[:, :, None]
         inputs = torch.where(is_known[:, None], both, both.flip(1))
         # An equal value still has a gradient, and a device would have to wait to skip it.
@@ -75,7 +84,9 @@ class Permutations:
             return evaluator.outputs(inputs), torch.ones_like(order, dtype=torch.bool)
         is_new = ((explained != other) & ~(explained.isnan() & other.isnan())).gather(1, order)
         is_needed = (is_new & ~_is_complete(is_new))[:, None, :-1]
-        return evaluator.outputs(inputs, None if is_needed.all() else is_needed.expand(-1, 2, -1)), is_new
+        return evaluator.outputs(
+            inputs, None if is_needed.all() else is_needed.expand(-1, 2, -1)
+        ), is_new
 
 
 def _is_complete(is_new: Tensor) -> Tensor:

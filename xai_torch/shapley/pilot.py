@@ -40,30 +40,48 @@ class Pilot:
     """
 
     def __init__(
-        self, box: BlackBox, readout: Readout, table: Tensor, features: Collection[int], rules: ValueRules, seed: int
+        self,
+        box: BlackBox,
+        readout: Readout,
+        table: Tensor,
+        features: Collection[int],
+        rules: ValueRules,
+        seed: int,
     ) -> None:
         self._box, self._readout, self._rules = box, readout, rules
         self.table, self.features, self.seed = table, sorted(features), seed
         columns = table.cpu().numpy()
-        self.bins = [Bins.of(columns[:, j], is_category(box.schema.features[j])) for j in self.features]
+        self.bins = [
+            Bins.of(columns[:, j], is_category(box.schema.features[j])) for j in self.features
+        ]
         self.effects: list[Array] = []
         self.squares: list[Array] = []
         # For each feature, its curves' rows and `[curves, targets]` their parts in the variance of its interactions.
         self._interactions: list[tuple[NDArray[np.int64], Array]] = []
         evaluator = Evaluator(box)
-        self._unit = unit_of(readout.columns(evaluator.outputs(spread_rows(table, _CURVES))).cpu().numpy())
+        self._unit = unit_of(
+            readout.columns(evaluator.outputs(spread_rows(table, _CURVES))).cpu().numpy()
+        )
         # A feature may matter only beside another's rare value, so curves start from rare rows more often.
         chances = (1 + _RARITY_WEIGHT * self.rarity) / ((1 + _RARITY_WEIGHT) * len(table))
-        order, count = np.argsort(chances, kind="stable"), _CURVES if len(self.features) <= _WIDE else _CURVES // 2
+        order, count = (
+            np.argsort(chances, kind="stable"),
+            _CURVES if len(self.features) <= _WIDE else _CURVES // 2,
+        )
         ends = chances[order].cumsum()
         for feature, bins in zip(self.features, self.bins, strict=True):
             places = (np.arange(count) + stream(seed, "curves", feature).random(count)) / count
             starts = order[np.searchsorted(ends, places).clip(max=len(order) - 1)]
-            curves = self._curves(evaluator, table[onto(starts, table)], feature, bins).cpu().numpy() / self._unit
+            curves = (
+                self._curves(evaluator, table[onto(starts, table)], feature, bins).cpu().numpy()
+                / self._unit
+            )
             weights = 1 / chances[starts] / (1 / chances[starts]).sum()
             self.effects.append(np.average(curves, 0, weights))
             self.squares.append(np.average(np.square(curves), 0, weights))
-            self._interactions.append((starts, weights[:, None] * (bins.shares @ np.square(curves - self.effects[-1]))))
+            self._interactions.append(
+                (starts, weights[:, None] * (bins.shares @ np.square(curves - self.effects[-1])))
+            )
 
     def scores(self, target: int) -> Array:
         """`[rows]` the explained output. In a very large table the sum of the effects stands in for it."""
@@ -88,7 +106,9 @@ class Pilot:
         missed = np.zeros((targets, d))
         # The share of its spread that the sample's own error bar states, with Student's factor.
         stated = float(sample.groups.square().sum()) / size / (1 - sample.share)
-        for feature, bins, effects, squares in zip(self.features, self.bins, self.effects, self.squares, strict=True):
+        for feature, bins, effects, squares in zip(
+            self.features, self.bins, self.effects, self.squares, strict=True
+        ):
             drawn = bins.of_row[sample.positions]
             seen = stated * (squares[drawn].mean(0) - np.square(effects[drawn].mean(0)))
             missed[:, feature] = (bins.shares @ squares - seen).clip(min=0)
@@ -98,12 +118,19 @@ class Pilot:
 
     def _missed_interactions(self, sample: Background, targets: int) -> Array:
         """`[targets, features]` the variance of interactions with a level that the sample lacks, for both partners."""
-        missed, has_absent_level = np.zeros((targets, len(self.features))), np.zeros(len(self.table), bool)
+        missed, has_absent_level = (
+            np.zeros((targets, len(self.features))),
+            np.zeros(len(self.table), bool),
+        )
         for j, bins in enumerate(self.bins):
             if bins.numbers is None:
-                is_absent = np.bincount(bins.of_row[sample.positions], minlength=len(bins.shares)) == 0
+                is_absent = (
+                    np.bincount(bins.of_row[sample.positions], minlength=len(bins.shares)) == 0
+                )
                 has_absent_level |= is_absent[bins.of_row]
-                missed[:, j] = (bins.shares * is_absent) @ (self.squares[j] - np.square(self.effects[j])).clip(min=0)
+                missed[:, j] = (bins.shares * is_absent) @ (
+                    self.squares[j] - np.square(self.effects[j])
+                ).clip(min=0)
         for j, (starts, variances) in enumerate(self._interactions):
             missed[:, j] += has_absent_level[starts] @ variances
         return missed

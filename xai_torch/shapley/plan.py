@@ -40,9 +40,13 @@ def default_budget(d: int) -> int:
 def require_budget(players: Players, budget: int, is_sampled: bool) -> None:
     d = len(players.player_of)
     if min(budget, 2**players.count) * d > MAX_DESIGN_CELLS:
-        raise InputError(f"budget={budget:,} is too large. With {d} features the limit is {MAX_DESIGN_CELLS // d:,}.")
+        raise InputError(
+            f"budget={budget:,} is too large. With {d} features the limit is {MAX_DESIGN_CELLS // d:,}."
+        )
     if is_sampled and budget < 4 * d:
-        raise InputError(f"budget={budget} is too small to sample {d} features. Use at least {4 * d:,}.")
+        raise InputError(
+            f"budget={budget} is too small to sample {d} features. Use at least {4 * d:,}."
+        )
 
 
 def plan(
@@ -72,7 +76,11 @@ def plan(
         # Where the rules force a feature, the game's two ends are coalitions of their own.
         ends = 2 * bool((~players.idle & (players.player_of < 0)).any())
         design = paired_design(players.count, budget - ends, random, like)
-        return Plan(design if players.count == d else players.on_features(design), "paired", 2**players.count)
+        return Plan(
+            design if players.count == d else players.on_features(design),
+            "paired",
+            2**players.count,
+        )
     wanted, r_hat = range(players.count) if wanted is None else wanted, ""
     for sampler in _samplers(players, is_forced):
         try:
@@ -101,7 +109,13 @@ def plan_notes(made: Plan, has_rules: bool) -> list[str]:
     kind, count = "feasible coalitions" if has_rules else "coalitions", made.feasible or 0
     if made.kind == "enumeration":
         return [f"All {count:,} {kind} of the features that can matter were evaluated."]
-    among = f" of {count:,}" if 0 < count < 10**9 else f" of over 10^{len(str(count)) - 1}" if count else ""
+    among = (
+        f" of {count:,}"
+        if 0 < count < 10**9
+        else f" of over 10^{len(str(count)) - 1}"
+        if count
+        else ""
+    )
     notes = [f"{len(made.design.coalitions):,}{among} {kind} were sampled."]
     if made.convergence is not None:
         notes.append(
@@ -113,10 +127,14 @@ def plan_notes(made: Plan, has_rules: bool) -> list[str]:
 
 def plan_warnings(made: Plan, players: Players, names: Sequence[str]) -> list[str]:
     messages = []
-    if unpaired := [name for name, status in zip(names, players.status, strict=True) if status == "no_pair"]:
+    if unpaired := [
+        name for name, status in zip(names, players.status, strict=True) if status == "no_pair"
+    ]:
         messages.append(
             f"The rules let none of these join a coalition on its own, so each gets 0: {listing(unpaired)}."
         )
     elif made.feasible and 2 < players.count >= made.feasible - 1:
-        messages.append(f"The rules leave only {made.feasible} coalitions for {players.count} players.")
+        messages.append(
+            f"The rules leave only {made.feasible} coalitions for {players.count} players."
+        )
     return messages

@@ -39,12 +39,23 @@ class Players:
         forced = {j: twin for j, twin in twins.items() if isinstance(twin, bool)}
         idle = np.array([j not in useful and j not in twins for j in range(len(names))])
         leader = {j: twins.get(j, j) for j in range(len(names)) if j not in forced and not idle[j]}
-        is_open = (c for c in clauses if not any(forced.get(abs(lit) - 1) == (lit > 0) for lit in c))
-        merged = ({(leader[abs(lit) - 1], lit > 0) for lit in c if abs(lit) - 1 in leader} for c in is_open)
+        is_open = (
+            c for c in clauses if not any(forced.get(abs(lit) - 1) == (lit > 0) for lit in c)
+        )
+        merged = (
+            {(leader[abs(lit) - 1], lit > 0) for lit in c if abs(lit) - 1 in leader}
+            for c in is_open
+        )
         remaining = [c for c in merged if len(c) == len(dict(c))]
         bound = {j for clause in remaining for j, _ in clause}
-        number = {j: i for i, j in enumerate(sorted(set(leader.values()), key=lambda j: (j not in bound, j)))}
-        own = [frozenset((number[j] + 1) * (2 * sign - 1) for j, sign in clause) for clause in remaining]
+        number = {
+            j: i
+            for i, j in enumerate(sorted(set(leader.values()), key=lambda j: (j not in bound, j)))
+        }
+        own = [
+            frozenset((number[j] + 1) * (2 * sign - 1) for j, sign in clause)
+            for clause in remaining
+        ]
         own, has_pair = list(dict.fromkeys(own)), np.ones(len(number), bool)
         if bound:
             with Sat(len(bound), own) as sat:
@@ -53,7 +64,12 @@ class Players:
                 ]
         player_of = np.array([number[leader[j]] if j in leader else -1 for j in range(len(names))])
         return cls(
-            own, len(bound), has_pair, player_of, np.array([forced.get(j, False) for j in range(len(names))]), idle
+            own,
+            len(bound),
+            has_pair,
+            player_of,
+            np.array([forced.get(j, False) for j in range(len(names))]),
+            idle,
         )
 
     @property
@@ -68,7 +84,9 @@ class Players:
     def status(self) -> list[str]:
         has_pair = np.append(self.has_pair, True)[self.player_of]
         cases = [self.idle, self.always_in, self.player_of < 0, ~has_pair, self._sharing > 1]
-        return list(np.select(cases, ["ok", "always_in", "always_out", "no_pair", "tied"], "ok").tolist())
+        return list(
+            np.select(cases, ["ok", "always_in", "always_out", "no_pair", "tied"], "ok").tolist()
+        )
 
     @property
     def _sharing(self) -> NDArray[np.int64]:
@@ -92,10 +110,19 @@ class Players:
         )
         ends = np.array([[False], [True]]).repeat(len(self.player_of), 1)
         coalitions, places = distinct(np.vstack([ends, masks]))
-        shared = _Shared(design, onto(places[2:], like), onto(self.player_of, like), onto(self._sharing, like))
-        weights = shared.by_feature(like.new_zeros(len(coalitions), self.count).index_add_(0, shared.places, like))
+        shared = _Shared(
+            design, onto(places[2:], like), onto(self.player_of, like), onto(self._sharing, like)
+        )
+        weights = shared.by_feature(
+            like.new_zeros(len(coalitions), self.count).index_add_(0, shared.places, like)
+        )
         deviations = None if design.deviations is None else shared.deviations
-        return Design(onto(coalitions, like), weights, deviations, None if design.variance is None else shared.variance)
+        return Design(
+            onto(coalitions, like),
+            weights,
+            deviations,
+            None if design.variance is None else shared.variance,
+        )
 
 
 @dataclass(frozen=True)
@@ -132,7 +159,9 @@ def _preprocessed(rules: Rules, names: Sequence[str]) -> tuple[Clauses, dict[int
         return [], {}
     with Sat(len(names), clauses) as sat:
         if (first := sat.solve()) is not None:
-            return clauses, sat.twins(sorted({abs(literal) - 1 for clause in clauses for literal in clause}), first)
+            return clauses, sat.twins(
+                sorted({abs(literal) - 1 for clause in clauses for literal in clause}), first
+            )
     with Sat(len(names), []) as sat:
         switches = {sat.switch(own): rule for rule, own in by_rule}
         culprits = listing(switches[switch] for switch in sat.conflict(list(switches)))

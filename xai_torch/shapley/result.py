@@ -56,11 +56,17 @@ class Attribution(LocalResult):
         try:
             import shap
         except ImportError as error:
-            raise ImportError("to_shap() needs the package shap. Install it with `pip install shap`.") from error
+            raise ImportError(
+                "to_shap() needs the package shap. Install it with `pip install shap`."
+            ) from error
 
         batch, features = self._detached()._as_batch(), self.schema.features
-        data, values, errors = (part.cpu().numpy() for part in (batch.rows, batch.values, batch.stderr))
-        texts = np.array([list(map(value_text, features, row)) for row in data.tolist()], object).reshape(data.shape)
+        data, values, errors = (
+            part.cpu().numpy() for part in (batch.rows, batch.values, batch.stderr)
+        )
+        texts = np.array(
+            [list(map(value_text, features, row)) for row in data.tolist()], object
+        ).reshape(data.shape)
         names = self.feature_names
         if batch.residual.any():
             values, names = np.c_[values, batch.residual.cpu().numpy()], [*names, RESIDUAL]
@@ -69,17 +75,25 @@ class Attribution(LocalResult):
                 for part, blank in ((data, np.nan), (errors, 0), (texts, ""))
             )
         base = batch.base_values.cpu().numpy()
-        explanation = shap.Explanation(values, base, data, texts, feature_names=names, error_std=errors)
+        explanation = shap.Explanation(
+            values, base, data, texts, feature_names=names, error_std=errors
+        )
         return explanation if self.rows.ndim == 2 else explanation[0]
 
     def recovery(self, truth: Any) -> pd.DataFrame:
         """A line a row: how the values agree with known true contributions of the same shape."""
         try:
-            known = truth if isinstance(truth, Tensor) else torch.from_numpy(np.array(truth, np.float64))
+            known = (
+                truth
+                if isinstance(truth, Tensor)
+                else torch.from_numpy(np.array(truth, np.float64))
+            )
         except (TypeError, ValueError) as error:
             raise InputError(f"truth must be numbers, one for each value: {error}.") from error
         if known.shape != self.values.shape:
-            raise InputError(f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}.")
+            raise InputError(
+                f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}."
+            )
         return agreement(torch.atleast_2d(self.values.detach()), torch.atleast_2d(known.detach()))
 
     def _describe(self) -> str:
@@ -87,7 +101,11 @@ class Attribution(LocalResult):
         base, prediction = float(self.base_values), float(self.predictions)
         largest = max(abs(value) for _, value, _ in lines)
         cells = [
-            (name, aligned(value, largest, signed=True), f"± {aligned(error, largest)}" if error else "")
+            (
+                name,
+                aligned(value, largest, signed=True),
+                f"± {aligned(error, largest)}" if error else "",
+            )
             for name, value, error in lines
         ]
         ends = [aligned(end, largest or prediction) for end in (base, prediction)]
@@ -97,10 +115,16 @@ class Attribution(LocalResult):
     def _frame(self) -> pd.DataFrame:
         frame = self._long_frame(value=self.values, raw_value=self.raw_values, stderr=self.stderr)
         frame = frame.assign(status=self.status * len(self))
-        return frame if self.refined is None else frame.assign(refined=self.refined.flatten().cpu().numpy())
+        return (
+            frame
+            if self.refined is None
+            else frame.assign(refined=self.refined.flatten().cpu().numpy())
+        )
 
 
 def contributions(row: Attribution, most: int) -> list[tuple[str, float, float]]:
     """One row's largest (condition, value, standard error), then the others' sum and any residual."""
-    lines = ranked(describe_row(row.schema, row.rows), row.values.tolist(), row.stderr.tolist(), most)
+    lines = ranked(
+        describe_row(row.schema, row.rows), row.values.tolist(), row.stderr.tolist(), most
+    )
     return lines + ([(RESIDUAL, float(row.residual), 0.0)] if row.residual else [])

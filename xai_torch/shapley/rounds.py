@@ -37,7 +37,10 @@ class Rounds:
         A gain depends on the other players mostly through their sum, so this removes most of its noise.
         """
         order = np.lexsort((self.random.random(self.count), self.group))
-        own, offsets = chances[:, order], self.random.random((len(chances), self.groups))[:, self.group[order]]
+        own, offsets = (
+            chances[:, order],
+            self.random.random((len(chances), self.groups))[:, self.group[order]],
+        )
         heads = np.empty(chances.shape, bool)
         heads[:, order] = (own.cumsum(1) + offsets) % 1 < own
         return heads

@@ -48,7 +48,12 @@ def tree_route(setup: Setup, has_patterns: bool) -> Route:
 
 
 def sampled_route(
-    setup: Setup, players: Players, has_rules: bool, budget: int | None, design: str, wanted: Sequence[int] | None
+    setup: Setup,
+    players: Players,
+    has_rules: bool,
+    budget: int | None,
+    design: str,
+    wanted: Sequence[int] | None,
 ) -> Route:
     """By default a row costs no more calls than `DRAWS` background rows with all of the budget's coalitions."""
     usual = default_budget(len(players.player_of))

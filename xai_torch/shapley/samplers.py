@@ -53,14 +53,20 @@ class Compiled:
 
     @classmethod
     def _if_quick(cls, players: Players, diagrams: list[Diagram]) -> "Compiled | None":
-        work = sum(diagram.nodes * len(diagram.players) for diagram in diagrams) * _quadrature_nodes(players)
+        work = sum(
+            diagram.nodes * len(diagram.players) for diagram in diagrams
+        ) * _quadrature_nodes(players)
         return cls(players, diagrams) if work <= _MOST_WORK else None
 
     def draw(self, owners: Sequence[int], rounds: Rounds) -> tuple[Mask, Numbers]:
         t, known = self._t, np.zeros((len(owners), rounds.count, self._bound), bool)
         chances = [diagram.chances(t) for diagram in self._diagrams]
         log_mass = self._log_weights + sum(log_chance for log_chance, _ in chances)
-        home = {player: number for number, diagram in enumerate(self._diagrams) for player in diagram.players}
+        home = {
+            player: number
+            for number, diagram in enumerate(self._diagrams)
+            for player in diagram.players
+        }
         places = np.zeros((len(owners), rounds.count), np.int64)
         for slot, owner in enumerate(owners):
             if owner < 0:
@@ -95,7 +101,9 @@ class Chains:
             for literal in clause:
                 hurt[2 * (abs(literal) - 1) + (literal < 0)].append(number)
         neighbours = [sorted(own) for _, own in sorted(neighbours_of(players.clauses).items())]
-        self._graph = gibbs.Graph(*_joined(hurt), *_joined(neighbours), np.array([len(c) for c in players.clauses]))
+        self._graph = gibbs.Graph(
+            *_joined(hurt), *_joined(neighbours), np.array([len(c) for c in players.clauses])
+        )
 
     def draw(self, owners: Sequence[int], rounds: Rounds) -> tuple[Mask, Numbers]:
         bound, clauses, random = self._players.bound, self._players.clauses, rounds.random
@@ -104,12 +112,23 @@ class Chains:
         with Sat(bound, clauses) as sat:
             for slot, owner in enumerate(owners):
                 switch = sat.switch(without(clauses, owner) if owner >= 0 else [])
-                starts = [sat.solve([switch], random.random(bound) < random.random()) for _ in range(rounds.groups)]
+                starts = [
+                    sat.solve([switch], random.random(bound) < random.random())
+                    for _ in range(rounds.groups)
+                ]
                 states, sizes = np.array(starts, np.int64), np.arange(others[slot] + 1)
-                log_weight, moves = betaln(sizes + 1, sizes[::-1] + 1), max(_LEAST_MOVES, 2 * int(rounds.size.max()))
+                log_weight, moves = (
+                    betaln(sizes + 1, sizes[::-1] + 1),
+                    max(_LEAST_MOVES, 2 * int(rounds.size.max())),
+                )
                 # Each run goes on from the last, which warms it up.
                 for run in count():
-                    traces = np.array([self._run(self._graph, own, owner, log_weight, moves, random) for own in states])
+                    traces = np.array(
+                        [
+                            self._run(self._graph, own, owner, log_weight, moves, random)
+                            for own in states
+                        ]
+                    )
                     enough = _SETTLED if 4 * moves <= most else GOOD_CONVERGENCE
                     if run and (_r_hat(traces) < enough or 4 * moves > _PATIENCE * most):
                         break
@@ -118,7 +137,9 @@ class Chains:
                 if self.convergence > GOOD_CONVERGENCE:
                     raise ChainsDisagree(f"{self.convergence:.2f}")
                 for group, trace in enumerate(traces):
-                    known[slot, rounds.group == group] = _by_size(trace, int(rounds.size[group]), random)
+                    known[slot, rounds.group == group] = _by_size(
+                        trace, int(rounds.size[group]), random
+                    )
         size = known.sum(-1)
         return known, random.beta(size + 1, others[:, None] - size + 1)
 
@@ -140,7 +161,9 @@ def _joined(lists: list[list[int]]) -> tuple[Nodes, Nodes]:
 def _by_size(trace: Mask, count: int, random: np.random.Generator) -> Mask:
     """Evenly spaced states of a chain, once those are sorted so that neighbours are alike."""
     order = np.lexsort((*trace.T[random.permutation(trace.shape[1])], trace.sum(1)))
-    return trace[order[((np.arange(count) + random.random()) * len(trace) / count).astype(np.int64)]]
+    return trace[
+        order[((np.arange(count) + random.random()) * len(trace) / count).astype(np.int64)]
+    ]
 
 
 def _r_hat(traces: Mask) -> float:
@@ -148,5 +171,7 @@ def _r_hat(traces: Mask) -> float:
     worst = 1.0
     for values in (traces, traces.sum(-1, keepdims=True)):
         within, between = values.var(1).mean(0).sum(), values.mean(1).var(0, ddof=1).sum()
-        worst = max(worst, math.sqrt(1 + between / within) if within else math.inf if between else 1.0)
+        worst = max(
+            worst, math.sqrt(1 + between / within) if within else math.inf if between else 1.0
+        )
     return worst

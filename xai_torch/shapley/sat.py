@@ -44,7 +44,9 @@ class Sat:
             if is_satisfiable is not None:
                 break
         else:
-            raise InputError("The rules with known(...) are too hard for a SAT solver. Use fewer or simpler ones.")
+            raise InputError(
+                "The rules with known(...) are too hard for a SAT solver. Use fewer or simpler ones."
+            )
         if not is_satisfiable:
             return None
         model = np.array(self._solver.get_model()[: self.variables], np.int64) > 0
@@ -86,7 +88,11 @@ class Sat:
                 twins[v] = bool(first[v])
                 continue
             leaders = (
-                u for u, twin in twins.items() if twin == u and not isinstance(twin, bool) and seen[u] == seen[v]
+                u
+                for u, twin in twins.items()
+                if twin == u and not isinstance(twin, bool) and seen[u] == seen[v]
             )
-            twins[v] = next((u for u in leaders if not (differs(u + 1, -v - 1) or differs(-u - 1, v + 1))), v)
+            twins[v] = next(
+                (u for u in leaders if not (differs(u + 1, -v - 1) or differs(-u - 1, v + 1))), v
+            )
         return twins

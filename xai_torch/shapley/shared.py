@@ -21,14 +21,23 @@ class SharedDesign:
     design: Design
     closes_gap: bool
 
-    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+    def __call__(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+    ) -> Estimate:
         design = self.design
         worth = self.game.worth(evaluator, rows, targets, design.coalitions)
         gains = (worth - worth[:, EMPTY, None]).transpose(1, 2)
         solved, totals = gains @ design.weights, gains[..., FULL]
-        raw, total, deviations, total_deviations = solved[:, :1], totals[:, :1], solved[:, 1:], totals[:, 1:]
+        raw, total, deviations, total_deviations = (
+            solved[:, :1],
+            totals[:, :1],
+            solved[:, 1:],
+            totals[:, 1:],
+        )
         if design.variance is not None and not self.closes_gap:
-            deviations = torch.cat([deviations, design.variance(gains[:, 0].detach()).sqrt()[:, None]], 1)
+            deviations = torch.cat(
+                [deviations, design.variance(gains[:, 0].detach()).sqrt()[:, None]], 1
+            )
         elif design.deviations is not None:
             sampling = design.deviations(gains[:, 0])
             deviations = torch.cat([deviations, sampling], 1)
@@ -37,7 +46,9 @@ class SharedDesign:
         if self.closes_gap:
             values = close_gap(raw, total)
             deviations = close_gap(raw + deviations, total + total_deviations) - values
-        return Estimate(raw[:, 0], values[:, 0], deviations.norm(dim=1), worth[:, EMPTY, 0], worth[:, FULL, 0])
+        return Estimate(
+            raw[:, 0], values[:, 0], deviations.norm(dim=1), worth[:, EMPTY, 0], worth[:, FULL, 0]
+        )
 
 
 def close_gap(raw: Tensor, total: Tensor) -> Tensor:
@@ -51,5 +62,7 @@ def close_gap(raw: Tensor, total: Tensor) -> Tensor:
 def residual_of(values: Tensor, base: Tensor, prediction: Tensor) -> Tensor:
     residual = prediction - base - values.sum(1)
     return torch.where(
-        residual.abs() > _ROUNDING * (prediction.abs() + base.abs() + values.abs().sum(1)), residual, 0.0
+        residual.abs() > _ROUNDING * (prediction.abs() + base.abs() + values.abs().sum(1)),
+        residual,
+        0.0,
     )

@@ -36,7 +36,9 @@ class Shuffled:
         orders[:, is_movable] = random.permuted(orders[:, is_movable], axis=1)
         self._orders = onto(orders, background.rows)
 
-    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+    def __call__(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+    ) -> Estimate:
         design, background = self._design, self._background
         size, d = background.rows.shape
 
@@ -45,17 +47,27 @@ class Shuffled:
             row, donor = units // size, units % size
             order = self._orders[donor]
             # Along coalitions, one feature at a time, `where` is five times faster on a CPU than along a row.
-            known = self._columns.index_select(0, order.T.flatten()).reshape(d, len(units), len(design.coalitions))
-            own, other = (cells.T.contiguous()[..., None] for cells in (rows[row], background.rows[donor]))
+            known = self._columns.index_select(0, order.T.flatten()).reshape(
+                d, len(units), len(design.coalitions)
+            )
+            own, other = (
+                cells.T.contiguous()[..., None] for cells in (rows[row], background.rows[donor])
+            )
             mixed = torch.where(known, own, other).permute(1, 2, 0)
             worth = self._readout.read(evaluator.outputs(mixed), targets[row])
             gains = worth - worth[:, EMPTY, None]
             parts = gains @ design.weights, design.variance(gains.detach())
             return torch.cat([*(part.gather(1, order) for part in parts), worth[:, : FULL + 1]], 1)
 
-        found = evaluator.map(step, len(rows) * size, len(design.coalitions)).reshape(len(rows), size, 2 * d + 2)
+        found = evaluator.map(step, len(rows) * size, len(design.coalitions)).reshape(
+            len(rows), size, 2 * d + 2
+        )
         means = background.mean(found.mT)
         values, ends = means[:, :d, 0], means[:, 2 * d :, 0]
         # The values' spread over the background holds the coalitions' error too, but for the share that was drawn.
-        variance = means[:, :d, 1:].square().sum(-1) + background.share * means[:, d : 2 * d, 0] / size
-        return Estimate(values, values, variance.detach().clamp(min=0).sqrt(), ends[:, EMPTY], ends[:, FULL])
+        variance = (
+            means[:, :d, 1:].square().sum(-1) + background.share * means[:, d : 2 * d, 0] / size
+        )
+        return Estimate(
+            values, values, variance.detach().clamp(min=0).sqrt(), ends[:, EMPTY], ends[:, FULL]
+        )

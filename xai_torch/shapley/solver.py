@@ -62,17 +62,32 @@ class Solver:
         self._has_rules = has_rules = bool(on_values or on_membership)
         self._estimators: dict[int | None, Estimator] = {}
         self._game = None if setup.value == "marginal" else setup.game(self.rules)
-        features = {*setup.used, *self.rules.features} if self._game is None else self._game.features
+        features = (
+            {*setup.used, *self.rules.features} if self._game is None else self._game.features
+        )
         self.players = players = Players.of(on_membership, box.schema.names, features)
 
         # A background that is settled already needs no route of its own to choose one.
-        settled = setup if beside is None or self._game is not None else replace(setup, count=beside.route.size)
-        if reads_trees and self._game is None and not has_rules and is_sum_of_trees(box, setup.readout):
+        settled = (
+            setup
+            if beside is None or self._game is not None
+            else replace(setup, count=beside.route.size)
+        )
+        if (
+            reads_trees
+            and self._game is None
+            and not has_rules
+            and is_sum_of_trees(box, setup.readout)
+        ):
             self.route = tree_route(settled, settled.count is None and self._counts_all_rows())
         else:
             # Least squares would smear credit over features that are in no reason.
             design = "flips" if (setup.value, design) == ("abductive", "auto") else design
-            chosen = None if wanted is None else sorted({*players.player_of[list(wanted)].tolist()} - {-1})
+            chosen = (
+                None
+                if wanted is None
+                else sorted({*players.player_of[list(wanted)].tolist()} - {-1})
+            )
             self.route = sampled_route(settled, players, has_rules, budget, design, chosen)
         self._marginal: MarginalGames | None = None
         if beside is not None:
@@ -80,7 +95,9 @@ class Solver:
             self._marginal = beside._marginal
         elif self._game is None:
             route = self.route
-            self._marginal = MarginalGames(setup, self.rules, features, route.size, route.is_stratified, route.groups)
+            self._marginal = MarginalGames(
+                setup, self.rules, features, route.size, route.is_stratified, route.groups
+            )
 
         may_have_gap = bool(on_membership) or self.route.kind == "flips"
         self.closes_gap = may_have_gap and set(players.status) <= {"ok", "tied"}
@@ -104,7 +121,11 @@ class Solver:
 
             def parts(target: int | None, *columns: Tensor) -> Iterator[Estimate]:
                 for block in blocks_of(len(columns[0]), size):
-                    yield (found := self._estimator(target)(evaluator, *(column[block] for column in columns)))
+                    yield (
+                        found := self._estimator(target)(
+                            evaluator, *(column[block] for column in columns)
+                        )
+                    )
                     bar.update(len(found.values))
 
             def solve(target: int | None, *columns: Tensor) -> list[Tensor]:
@@ -117,7 +138,9 @@ class Solver:
         return Attribution(
             schema=box.schema,
             rows=rows.detach(),
-            target=box.outputs.labels(decisions if is_abductive and box.classes is not None else targets),
+            target=box.outputs.labels(
+                decisions if is_abductive and box.classes is not None else targets
+            ),
             predicted_class=readout.decided(outputs.detach(), decisions),
             notes=(*self.notes, *self._on_pinning(rows, targets, predictions), *notes),
             values=solved.values,
@@ -150,13 +173,17 @@ class Solver:
     def ends(self, rows: Tensor, targets: Tensor) -> Tensor:
         """`[rows, 2, 1 + groups]` the worth of the empty and the full coalition, before any pinning."""
         if self.setup.value == "abductive":
-            raise InputError("The abductive game's ends are 0 and 1 by definition, so there is nothing to check.")
+            raise InputError(
+                "The abductive game's ends are 0 and 1 by definition, so there is nothing to check."
+            )
         both = (torch.arange(2, device=rows.device) == FULL)[:, None].expand(-1, rows.shape[1])
         if isinstance(self._game, NeighbourGame):
             return self._game.unpinned(rows, targets, both)
         return self._by_target(partial(self._worth, both), rows, targets)[0]
 
-    def _worth(self, coalitions: Tensor, target: int | None, rows: Tensor, targets: Tensor) -> list[Tensor]:
+    def _worth(
+        self, coalitions: Tensor, target: int | None, rows: Tensor, targets: Tensor
+    ) -> list[Tensor]:
         return [self.game(target).worth(Evaluator(self.setup.box), rows, targets, coalitions)]
 
     def _by_target(
@@ -170,7 +197,10 @@ class Solver:
         on_host = targets.cpu().numpy()
         places = [np.flatnonzero(on_host == target) for target in np.unique(on_host)]
         parts = [
-            work(int(on_host[chosen[0]]), *(column[onto(chosen, rows)] for column in (rows, targets, *more)))
+            work(
+                int(on_host[chosen[0]]),
+                *(column[onto(chosen, rows)] for column in (rows, targets, *more)),
+            )
             for chosen in places
         ]
         back = onto(np.concatenate(places).argsort(), rows)
@@ -190,13 +220,19 @@ class Solver:
         assert self._marginal is not None
         background, random = self._marginal.background(target), stream(setup.seed, "orders")
         if plan is not None:
-            return shuffled.Shuffled(plan.design, ~self.players.idle, background, setup.readout, random)
+            return shuffled.Shuffled(
+                plan.design, ~self.players.idle, background, setup.readout, random
+            )
         if self.route.kind == "trees":
             return TreeValues(setup.box, setup.readout, background)
-        return Permutations(np.flatnonzero(~self.players.idle), background, setup.readout, random, self._masks)
+        return Permutations(
+            np.flatnonzero(~self.players.idle), background, setup.readout, random, self._masks
+        )
 
     def _counts_all_rows(self) -> bool:
-        whole = TreeValues(self.setup.box, self.setup.readout, self.setup.background(len(self.setup.pool)))
+        whole = TreeValues(
+            self.setup.box, self.setup.readout, self.setup.background(len(self.setup.pool))
+        )
         if whole.patterns is not None:
             self._estimators[None] = whole
         return whole.patterns is not None
@@ -224,7 +260,11 @@ class Solver:
         return 2 * self.size * (d + 1) if self._shuffles else coalitions * max(d, GROUPS), calls
 
     def _widened(self, stderr: Tensor, targets: Tensor) -> Tensor:
-        if self._marginal is None or not len(stderr) or (missed := self._marginal.missed_variance()) is None:
+        if (
+            self._marginal is None
+            or not len(stderr)
+            or (missed := self._marginal.missed_variance()) is None
+        ):
             return stderr
         plays = onto(np.isin(self.players.status, ["ok", "tied"]), stderr)
         return (stderr.square() + missed[targets] * plays).sqrt()
@@ -233,7 +273,9 @@ class Solver:
         on_design = self.route.notes(has_membership)
         if self._shuffles:
             on_design.append("Each background row has them with the features in another order.")
-        on_game = self.game(None).notes if self._marginal is None else self._marginal.notes(self.rules)
+        on_game = (
+            self.game(None).notes if self._marginal is None else self._marginal.notes(self.rules)
+        )
         notes = [*on_game, f"{' '.join(on_design)} ± is one standard error."]
         if has_membership:
             notes.append(

@@ -13,10 +13,16 @@ from xai_torch.shapley.solver import Solver
 from xai_torch.wording import counted
 
 
-def merged(first: Attribution, second: Attribution, rows: Tensor, wanted: list[int], solver: Solver) -> Attribution:
+def merged(
+    first: Attribution, second: Attribution, rows: Tensor, wanted: list[int], solver: Solver
+) -> Attribution:
     """`second` is of these `rows`. Where it was sampled, it has values for the `wanted` features alone."""
     player_of = solver.players.player_of
-    is_settled = np.isin(player_of, [-1, *player_of[wanted]]) | np.isin(second.status, ["no_pair"]) | second.exact
+    is_settled = (
+        np.isin(player_of, [-1, *player_of[wanted]])
+        | np.isin(second.status, ["no_pair"])
+        | second.exact
+    )
     is_new = onto(is_settled, rows)
     raw = torch.where(is_new, second.raw_values, first.values[rows])
     values = close_gap(raw, second.predictions - second.base_values) if solver.closes_gap else raw
@@ -31,7 +37,9 @@ def merged(first: Attribution, second: Attribution, rows: Tensor, wanted: list[i
     note = (
         f"The rules were applied to {counted(int(is_settled.sum()), 'feature')} of {counted(len(rows), 'row')}, as "
         "`refined` says, and `status` is about those. All other values are ordinary ones from a small budget."
-    ) + " On those rows, all values were then scaled to add up." * (solver.closes_gap and not is_settled.all())
+    ) + " On those rows, all values were then scaled to add up." * (
+        solver.closes_gap and not is_settled.all()
+    )
     return replace(
         first,
         **{name: getattr(first, name).index_copy(0, rows, part) for name, part in new.items()},
@@ -40,5 +48,7 @@ def merged(first: Attribution, second: Attribution, rows: Tensor, wanted: list[i
         exact=first.exact and second.exact,
         design=second.design,
         convergence=second.convergence,
-        refined=torch.zeros_like(first.rows, dtype=torch.bool).index_copy(0, rows, is_new.expand(len(rows), -1)),
+        refined=torch.zeros_like(first.rows, dtype=torch.bool).index_copy(
+            0, rows, is_new.expand(len(rows), -1)
+        ),
     )

@@ -32,7 +32,11 @@ _DOUBT = 0.08
 
 def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) -> Background:
     """An even number of rows, at most `size`. A row may come several times."""
-    random, count, strata = stream(pilot.seed, "strata", target), len(pilot.table), max(1, size // 2)
+    random, count, strata = (
+        stream(pilot.seed, "strata", target),
+        len(pilot.table),
+        max(1, size // 2),
+    )
     scores = _standardised(pilot.scores(target))
     chances = _chances(pilot, target, scores)
     order = np.lexsort((random.random(count), np.round(scores * _SCORE_STEPS)))
@@ -47,7 +51,9 @@ def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) ->
     return Background(table[onto(drawn, table)], drawn, onto(raked, table), onto(groups, table))
 
 
-def sample_of_levels(schema: Schema, table: Tensor, size: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+def sample_of_levels(
+    schema: Schema, table: Tensor, size: int, random: np.random.Generator
+) -> tuple[Tensor, Tensor]:
     """An even number of rows that hold the rare levels and missing values, and their weights. No model is asked."""
     bins = []
     for feature, column in zip(schema.features, table.cpu().numpy().T, strict=True):
@@ -61,10 +67,14 @@ def sample_of_levels(schema: Schema, table: Tensor, size: int, random: np.random
     return table[onto(drawn, table)], onto(1 / chances[drawn], table)
 
 
-def _drawn(order: NDArray[np.int64], chances: Array, strata: int, random: np.random.Generator) -> NDArray[np.int64]:
+def _drawn(
+    order: NDArray[np.int64], chances: Array, strata: int, random: np.random.Generator
+) -> NDArray[np.int64]:
     """Two independent draws from each stratum. The strata follow the `order`, and have equal chances."""
     places = (np.arange(2 * strata) // 2 + random.random(2 * strata)) / strata
-    return np.asarray(order[np.searchsorted(chances[order].cumsum(), places).clip(max=len(order) - 1)])
+    return np.asarray(
+        order[np.searchsorted(chances[order].cumsum(), places).clip(max=len(order) - 1)]
+    )
 
 
 def _standardised(values: Array) -> Array:
@@ -79,16 +89,26 @@ def _chances(pilot: Pilot, target: int, scores: Array) -> Array:
     variance = np.square(scores) + squares / (squares.mean() or 1.0)
     distance = np.sqrt(1 + variance)
     chances: Array = (1 - _BY_RARITY - _BY_VARIANCE) * distance / distance.sum()
-    chances += _BY_RARITY * pilot.rarity / len(scores) + _BY_VARIANCE * variance / (variance.sum() or 1.0)
+    chances += _BY_RARITY * pilot.rarity / len(scores) + _BY_VARIANCE * variance / (
+        variance.sum() or 1.0
+    )
     return chances / float(chances.sum())
 
 
 def _controls(pilot: Pilot, target: int, scores: Array, drawn: NDArray[np.int64]) -> Array:
     """`[drawn, controls]` standardised numbers whose mean over the data is 0, the weightiest first."""
     effects = [table[:, target] for table in pilot.effects]
-    sizes = np.array([bins.shares @ np.square(effect) for bins, effect in zip(pilot.bins, effects, strict=True)])
-    leading = np.argsort(-sizes, kind="stable")[: min(len(drawn) // _ROWS_A_CONTROL, _MOST_CONTROLS)]
-    columns = [_standardised(pilot.bins[j].interpolated(effects[j]))[drawn] for j in leading if sizes[j] > 0]
+    sizes = np.array(
+        [bins.shares @ np.square(effect) for bins, effect in zip(pilot.bins, effects, strict=True)]
+    )
+    leading = np.argsort(-sizes, kind="stable")[
+        : min(len(drawn) // _ROWS_A_CONTROL, _MOST_CONTROLS)
+    ]
+    columns = [
+        _standardised(pilot.bins[j].interpolated(effects[j]))[drawn]
+        for j in leading
+        if sizes[j] > 0
+    ]
     return np.column_stack([scores[drawn], *columns])
 
 
@@ -100,7 +120,9 @@ def _raked(weights: Array, controls: Array) -> Array | None:
         if np.abs(means).max(initial=0) < _RAKED:
             return raked if np.abs(np.log(raked / weights)).max() < np.log(_MOST_RAKING) else None
         centred = controls - means
-        step = centred @ np.linalg.lstsq(centred.T @ (raked[:, None] * centred), means, rcond=1e-10)[0]
+        step = (
+            centred @ np.linalg.lstsq(centred.T @ (raked[:, None] * centred), means, rcond=1e-10)[0]
+        )
         raked = raked * np.exp(-step.clip(-1, 1))
         raked /= raked.sum()
     return None
@@ -110,7 +132,10 @@ def _groups(weights: Array, controls: Array, count: int) -> Array:
     """`Background.groups`: the difference within each stratum, of what the controls do not explain."""
     size = len(weights)
     basis = np.column_stack([np.ones(size), controls])
-    solver = np.linalg.pinv(basis.T @ (weights[:, None] * basis), rcond=1e-10) @ (weights[:, None] * basis).T
+    solver = (
+        np.linalg.pinv(basis.T @ (weights[:, None] * basis), rcond=1e-10)
+        @ (weights[:, None] * basis).T
+    )
     # A fit shrinks each residual by its leverage.
     leverage = (basis * solver.T).sum(1).clip(max=_MOST_LEVERAGE)
     signs = np.where(np.arange(size) % 2, -1.0, 1.0) * student_factor(count) / np.sqrt(1 - leverage)

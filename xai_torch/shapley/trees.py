@@ -74,23 +74,34 @@ class TreeValues:
         self._bits = onto(1 << np.arange(_WORD), self._background)
         self._shares = onto(np.stack([gains, gains.T], -1), self._background)
 
-    def __call__(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor) -> Estimate:
+    def __call__(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+    ) -> Estimate:
         core, found = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
         width = core.value.shape[1]
         for target in sorted(set(targets.tolist())):
             chosen = (targets == target).nonzero()[:, 0]
             column, sign = (0, 2 * target - 1) if self._is_mirrored else (target, 1)
-            is_counted, worth = core.first_output == column // width * width, core.value[:, column % width]
+            is_counted, worth = (
+                core.first_output == column // width * width,
+                core.value[:, column % width],
+            )
             if is_counted.any():
                 sums = self._sums(rows[chosen], is_counted, worth)
                 found = found.index_add(0, chosen, sums * (sign / core.divisor))
-        return Estimate(found[:, 0], found[:, 0], found[:, 1:].norm(dim=1), self._base[targets], predictions)
+        return Estimate(
+            found[:, 0], found[:, 0], found[:, 1:].norm(dim=1), self._base[targets], predictions
+        )
 
     @cached_property
     def patterns(self) -> LeafPatterns | None:
         """None if the trees are too large for them."""
         leaves = leaves_of(self._core, max(_LEAVES_IN_ALL, _LEAVES_A_TREE * len(self._core.roots)))
-        return None if leaves is None else LeafPatterns.counted(leaves, self._background, self._weights, self._shares)
+        return (
+            None
+            if leaves is None
+            else LeafPatterns.counted(leaves, self._background, self._weights, self._shares)
+        )
 
     @cached_property
     def _base(self) -> Tensor:
@@ -99,7 +110,10 @@ class TreeValues:
 
     def _sums(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         """`[rows, 1 + groups, features]` over some trees: the values, then their deviations."""
-        is_host, nodes = devices.is_host(rows.device), len(self._core.feature) / len(self._core.roots)
+        is_host, nodes = (
+            devices.is_host(rows.device),
+            len(self._core.feature) / len(self._core.roots),
+        )
         # As tensor operations, walks are always the slower.
         is_small_job = is_host and len(rows) * len(self._background) < _PAIRS_A_NODE * nodes
         if not is_small_job and self.patterns is not None:
@@ -120,10 +134,16 @@ class TreeValues:
 
         def of_block(block: Tensor) -> Tensor:
             (own,), values = devices.arrays(block), np.zeros((len(block), *background.shape))
-            shared_out(lambda part: by_walks(values[part], own[part], *shared), len(own), 200 * trees * len(background))
+            shared_out(
+                lambda part: by_walks(values[part], own[part], *shared),
+                len(own),
+                200 * trees * len(background),
+            )
             return self._weights.T @ torch.from_numpy(values)
 
-        return in_blocks(lambda own: of_block(rows[own]), len(rows), max(1, _BLOCK_CELLS // background.size))
+        return in_blocks(
+            lambda own: of_block(rows[own]), len(rows), max(1, _BLOCK_CELLS // background.size)
+        )
 
     def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
         roots, (size, d) = self._core.roots[is_counted], self._background.shape
@@ -134,20 +154,29 @@ class TreeValues:
             values, count = rows.new_zeros(len(block) * size * d), len(block) * size * len(roots)
             for start in range(0, count, most):
                 units = torch.arange(start, min(count, start + most), device=rows.device)
-                nothing = units.new_zeros(len(units), 2 * (d // _WORD + 1)), units.new_zeros(len(units), 2)
+                nothing = (
+                    units.new_zeros(len(units), 2 * (d // _WORD + 1)),
+                    units.new_zeros(len(units), 2),
+                )
                 frontier = _Frontier(roots[units % len(roots)], units // len(roots), *nothing)
                 self._descend(frontier, block, worth, values, most)
             return self._weights.T @ values.reshape(len(block), size, d)
 
         return in_blocks(lambda own: of_block(rows[own]), len(rows), step)
 
-    def _descend(self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int) -> Tensor:
+    def _descend(
+        self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int
+    ) -> Tensor:
         """Add to `values`, and give `[nodes, 2]` what the leaves below each node owe a feature of either kind."""
         if (count := len(frontier.node)) > most:
             halves = slice(count // 2), slice(count // 2, None)
-            return torch.cat([self._descend(frontier.at(half), rows, worth, values, most) for half in halves])
+            return torch.cat(
+                [self._descend(frontier.at(half), rows, worth, values, most) for half in halves]
+            )
         core, (size, d) = self._core, self._background.shape
-        owed = worth[frontier.node, None] * self._shares[frontier.counts[:, 0], frontier.counts[:, 1]]
+        owed = (
+            worth[frontier.node, None] * self._shares[frontier.counts[:, 0], frontier.counts[:, 1]]
+        )
         if not len(splits := (core.branches[frontier.node, 0] != frontier.node).nonzero()[:, 0]):
             return owed
         node, pair, taken, counts = frontier.at(splits)

@@ -38,7 +38,9 @@ def by_walks(
                     while links[node, 0] != node:
                         j = np.uint32(links[node, 2] >> 1)
                         own = child_of(node, rows[r, j], links, threshold, level_right, counts)
-                        theirs = child_of(node, background[b, j], links, threshold, level_right, counts)
+                        theirs = child_of(
+                            node, background[b, j], links, threshold, level_right, counts
+                        )
                         if own != theirs and source[j] == _FREE:
                             source[j], forks[depth, 0], forks[depth, 1] = _ROW, j, theirs
                             depth, taken = depth + 1, taken + 1
@@ -55,4 +57,8 @@ def by_walks(
                     goes_on = depth > 0
                     if goes_on:
                         owed[depth - 1, 0], owed[depth - 1, 1] = gain, loss
-                        source[forks[depth - 1, 0]], node, taken = _BACKGROUND, forks[depth - 1, 1], taken - 1
+                        source[forks[depth - 1, 0]], node, taken = (
+                            _BACKGROUND,
+                            forks[depth - 1, 1],
+                            taken - 1,
+                        )

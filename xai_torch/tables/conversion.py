@@ -11,7 +11,14 @@ from torch import Tensor
 
 from xai_torch.tables.frames import as_frame, is_named, labels_of, with_columns
 from xai_torch.tables.identifiers import exact_ids, holds_large_ids
-from xai_torch.tables.layouts import Table, TensorLayout, integer_column, map_tensors, private_copy, tensor_parts
+from xai_torch.tables.layouts import (
+    Table,
+    TensorLayout,
+    integer_column,
+    map_tensors,
+    private_copy,
+    tensor_parts,
+)
 from xai_torch.tables.schema import Schema
 
 
@@ -31,7 +38,9 @@ def as_table(schema: Schema, rows: Tensor) -> Table:
     """The same kind of table that the schema was inferred from."""
     if isinstance(schema.layout, TensorLayout):
         return as_tensors(schema, rows, None, rows.device)
-    table = schema.layout.build(schema.columns, schema.spread(rows).detach().cpu().contiguous().numpy())
+    table = schema.layout.build(
+        schema.columns, schema.spread(rows).detach().cpu().contiguous().numpy()
+    )
     return with_unread(schema.unread, table)
 
 
@@ -40,14 +49,18 @@ def with_unread(unread: Sequence[tuple[int, Any]], table: Table) -> Table:
     if not unread:
         return table
     if isinstance(table, np.ndarray):
-        return np.insert(table.astype(object), [at - i for i, (at, _) in enumerate(unread)], np.nan, 1)
+        return np.insert(
+            table.astype(object), [at - i for i, (at, _) in enumerate(unread)], np.nan, 1
+        )
     labels = labels_of(table)
     for position, label in unread:
         labels.insert(position, f"(unread {position})" if label is None else label)
     return with_columns(table, labels)
 
 
-def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device) -> Table:
+def as_tensors(
+    schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device
+) -> Table:
     """What a module of `dtype` on `device` takes: the user's tensors, or one tensor for a frame or array."""
     numbers = as_numbers(schema, rows)
     if isinstance(schema.layout, TensorLayout):
@@ -56,7 +69,10 @@ def as_tensors(schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: 
         table = private_copy(numbers, dtype or torch.float64).to(device)
     for j, feature in enumerate(schema.columns):
         # The column is a view, as the tensors are contiguous.
-        if holds_large_ids(feature) and (column := integer_column(tensor_parts(table) or (), j)) is not None:
+        if (
+            holds_large_ids(feature)
+            and (column := integer_column(tensor_parts(table) or (), j)) is not None
+        ):
             column.copy_(exact_ids(feature, schema.spread(rows)[:, j], column.dtype))
     return table
 
@@ -65,7 +81,11 @@ def take_rows_as_they_are(table: Table, positions: list[int]) -> Table:
     """A copy of some rows, in the table's own library."""
     if isinstance(table, pd.DataFrame):
         return table.iloc[positions].copy()
-    return nw.from_native(table)[positions].to_native() if is_named(table) else take_rows(table, positions)
+    return (
+        nw.from_native(table)[positions].to_native()
+        if is_named(table)
+        else take_rows(table, positions)
+    )
 
 
 def take_rows(table: Table, positions: list[int]) -> Table:

@@ -135,7 +135,9 @@ class Feature:
         """The code of a level that `levels` lacks."""
         levels = self.levels or ()
         # The text "3" in a column of numbers is a mistake, not a new level.
-        is_foreign = levels and all(isinstance(level, str) != isinstance(value, str) for level in levels)
+        is_foreign = levels and all(
+            isinstance(level, str) != isinstance(value, str) for level in levels
+        )
         if self.unseen is None or is_foreign:
             raise self.refusal(value)
         with _ADMITTING:
@@ -151,7 +153,10 @@ class Feature:
 
     @cached_property
     def _unknown_codes(self) -> NDArray[np.float64]:
-        return np.array([self._codes[level] for level in self.unknown_levels if level in self._codes], np.float64)
+        return np.array(
+            [self._codes[level] for level in self.unknown_levels if level in self._codes],
+            np.float64,
+        )
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         if (
@@ -168,7 +173,11 @@ class Feature:
         else:
             numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
         # Arrow keeps a NaN apart from a null, and both are gaps here.
-        unusable = np.isinf(numbers) if column.dtype.kind == "f" and not self.clock else ~np.isfinite(numbers)
+        unusable = (
+            np.isinf(numbers)
+            if column.dtype.kind == "f" and not self.clock
+            else ~np.isfinite(numbers)
+        )
         if (unusable := unusable & column.notna().to_numpy()).any():
             row = int(unusable.argmax())
             kind, remedy = ("times", "a time") if self.clock else ("numbers", "a finite number")
@@ -194,7 +203,12 @@ def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabular
     clock = Clock.of(column, contents.startswith("timedelta")) if is_time else None
     numbers = Feature(name, clock=clock).encode(column)
     whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
-    return Feature(name, whole=whole, float32=str(column.dtype).lower() in ("float32", "float[pyarrow]"), clock=clock)
+    return Feature(
+        name,
+        whole=whole,
+        float32=str(column.dtype).lower() in ("float32", "float[pyarrow]"),
+        clock=clock,
+    )
 
 
 def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> Feature:
@@ -202,13 +216,19 @@ def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) 
     try:
         positions, seen = pd.factorize(column)
     except TypeError as error:
-        raise InputError(f"Column {name!r} holds values that are neither numbers nor text: {error}.") from error
+        raise InputError(
+            f"Column {name!r} holds values that are neither numbers nor text: {error}."
+        ) from error
     distinct = column.cat.categories if is_listed else seen
     _require_few(name, len(distinct))
-    values = [False, True] if types.is_bool_dtype(column.dtype) and not is_listed else distinct.tolist()
+    values = (
+        [False, True] if types.is_bool_dtype(column.dtype) and not is_listed else distinct.tolist()
+    )
 
     # Only an encoder that lists all its levels can say that a value is not among them.
-    encoded = dict.fromkeys(level for vocabulary in known if not vocabulary.partial for level in vocabulary.levels)
+    encoded = dict.fromkeys(
+        level for vocabulary in known if not vocabulary.partial for level in vocabulary.levels
+    )
     spellings, level_of = Spellings(encoded), {}
     for value in values:
         matches = spellings.matches(value)
@@ -218,15 +238,21 @@ def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) 
     levels = _levels(name, list(level_of.values()), known, is_listed)
 
     counts = Counter[Any]()
-    for value, count in zip(seen.tolist(), np.bincount(positions[positions >= 0]).tolist(), strict=True):
+    for value, count in zip(
+        seen.tolist(), np.bincount(positions[positions >= 0]).tolist(), strict=True
+    ):
         counts[level_of[value]] += count
     unknown = tuple(level for level in levels if level not in encoded) if encoded else ()
     common = common_levels(name, {level: counts[level] for level in levels})
     return Feature(name, levels, unknown_levels=unknown, common_levels=common)
 
 
-def _levels(name: str, values: list[Any], known: Sequence[Vocabulary], is_listed: bool) -> tuple[Any, ...]:
-    levels = list(dict.fromkeys([*values, *(level for vocabulary in known for level in vocabulary.levels)]))
+def _levels(
+    name: str, values: list[Any], known: Sequence[Vocabulary], is_listed: bool
+) -> tuple[Any, ...]:
+    levels = list(
+        dict.fromkeys([*values, *(level for vocabulary in known for level in vocabulary.levels)])
+    )
     for allowed in (set(vocabulary.levels) for vocabulary in known if vocabulary.closed):
         levels = [level for level in levels if level in allowed]
     _require_few(name, len(levels))

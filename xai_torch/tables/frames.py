@@ -30,11 +30,15 @@ def as_frame(table: Table) -> pd.DataFrame:
         frame = table
     elif is_named(table):
         require_distinct(getattr(table, "column_names", ()))
-        frame = pd.DataFrame({c.name: _from_native(c) for c in nw.from_native(table).iter_columns()}, copy=False)
+        frame = pd.DataFrame(
+            {c.name: _from_native(c) for c in nw.from_native(table).iter_columns()}, copy=False
+        )
     elif isinstance(table, np.ndarray | list):
         array = np.asarray(table, dtype=object if isinstance(table, list) else None)
         require_two_axes(array.shape)
-        frame = pd.DataFrame(array, columns=[f"x{j}" for j in range(array.shape[1])], copy=False).infer_objects()
+        frame = pd.DataFrame(
+            array, columns=[f"x{j}" for j in range(array.shape[1])], copy=False
+        ).infer_objects()
     elif isinstance(table, tuple | dict):
         raise InputError(
             f"A {type(table).__name__} is a table only if all its parts are tensors. Use `torch.as_tensor`."
@@ -57,7 +61,9 @@ def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
     if isinstance(frame, pd.DataFrame | pd.Series):
         return as_frame(frame).reindex(columns=list(labels))
     native = nw.from_native(frame)
-    blanks = [nw.lit(None, nw.Float64()).alias(label) for label in labels if label not in native.columns]
+    blanks = [
+        nw.lit(None, nw.Float64()).alias(label) for label in labels if label not in native.columns
+    ]
     return (native.with_columns(blanks) if blanks else native).select(list(labels)).to_native()
 
 
@@ -92,14 +98,21 @@ class FrameLayout:
 
     @classmethod
     def of(cls, table: Table, frame: pd.DataFrame) -> "FrameLayout":
-        gaps = tuple(next(iter(c[c.isna()]), np.nan) if c.dtype == object else np.nan for _, c in frame.items())
+        gaps = tuple(
+            next(iter(c[c.isna()]), np.nan) if c.dtype == object else np.nan
+            for _, c in frame.items()
+        )
         columns = tuple(frame.columns), tuple(frame.dtypes), gaps
         if not is_named(table):
-            return cls(*columns, array_dtype=getattr(table, "dtype", None) or frame.to_numpy().dtype)
+            return cls(
+                *columns, array_dtype=getattr(table, "dtype", None) or frame.to_numpy().dtype
+            )
         if isinstance(table, pd.DataFrame | pd.Series):
             return cls(*columns)
         native = nw.from_native(table)
-        return cls(*columns, backend=native.implementation, native_dtypes=tuple(native.schema.dtypes()))
+        return cls(
+            *columns, backend=native.implementation, native_dtypes=tuple(native.schema.dtypes())
+        )
 
     def lists_levels(self, position: int) -> bool:
         """Whether a column's dtype fixes its levels and their order, whatever rows the table has."""
@@ -109,7 +122,11 @@ class FrameLayout:
 
     def frame(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
         dtype = self.dtypes[0]
-        is_one_block = isinstance(dtype, np.dtype) and dtype.kind == "f" and all(own == dtype for own in self.dtypes)
+        is_one_block = (
+            isinstance(dtype, np.dtype)
+            and dtype.kind == "f"
+            and all(own == dtype for own in self.dtypes)
+        )
         if is_one_block and _are_numbers(features):
             # Going column by column would take far longer than a small model.
             return pd.DataFrame(codes.astype(dtype), columns=list(self.labels), copy=False)
@@ -124,15 +141,23 @@ class FrameLayout:
             if (frame.dtypes == self.array_dtype).all() or self.array_dtype.kind == "O":
                 return frame.to_numpy(self.array_dtype, copy=True)
             array = frame.to_numpy()
-            return _cast(array.astype(float), self.array_dtype) if self.array_dtype.kind in "fiub" else array
+            return (
+                _cast(array.astype(float), self.array_dtype)
+                if self.array_dtype.kind in "fiub"
+                else array
+            )
         frame = self.frame(features, codes)
         if self.backend is None:
             return frame
         columns = zip(frame.items(), self.native_dtypes, strict=True)
-        return nw.from_dict({str(n): _to_native(c, dtype, self.backend) for (n, c), dtype in columns}).to_native()
+        return nw.from_dict(
+            {str(n): _to_native(c, dtype, self.backend) for (n, c), dtype in columns}
+        ).to_native()
 
 
-def column_of(feature: Feature, codes: NDArray[np.float64], dtype: Any = None, gap: Any = np.nan) -> "pd.Series[Any]":
+def column_of(
+    feature: Feature, codes: NDArray[np.float64], dtype: Any = None, gap: Any = np.nan
+) -> "pd.Series[Any]":
     """Codes as the user's values, in the user's dtype wherever that can hold them."""
     if feature.clock is not None:
         times = feature.clock.times(codes)
@@ -149,8 +174,12 @@ def column_of(feature: Feature, codes: NDArray[np.float64], dtype: Any = None, g
     positions, used = pd.factorize(codes, use_na_sentinel=False)
     levels = feature.all_levels
     if isinstance(dtype, pd.CategoricalDtype):
-        return _categorical([None if math.isnan(code) else levels[int(code)] for code in used], positions, dtype)
-    values = pd.Series([gap if math.isnan(code) else levels[int(code)] for code in used], dtype=object)
+        return _categorical(
+            [None if math.isnan(code) else levels[int(code)] for code in used], positions, dtype
+        )
+    values = pd.Series(
+        [gap if math.isnan(code) else levels[int(code)] for code in used], dtype=object
+    )
     cast = _in_dtype(values, dtype)
     return pd.Series(cast.array.take(positions), dtype=cast.dtype, copy=False)
 
@@ -159,27 +188,37 @@ def _are_numbers(features: Sequence[Feature]) -> bool:
     return all(feature.levels is None and feature.clock is None for feature in features)
 
 
-def _categorical(values: list[Any], positions: NDArray[np.intp], dtype: pd.CategoricalDtype) -> "pd.Series[Any]":
+def _categorical(
+    values: list[Any], positions: NDArray[np.intp], dtype: pd.CategoricalDtype
+) -> "pd.Series[Any]":
     """`values[positions]`, where None is missing. A value that the dtype lacks becomes its last category."""
     code_of = {level: code for code, level in enumerate(dtype.categories.tolist())}
     if new := [value for value in values if value is not None and value not in code_of]:
         dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered)
         code_of |= {value: len(code_of) + i for i, value in enumerate(new)}
     codes = np.array([code_of.get(value, -1) for value in values], np.int64)
-    return pd.Series(pd.Categorical.from_codes(codes[positions], dtype=dtype, validate=False), copy=False)
+    return pd.Series(
+        pd.Categorical.from_codes(codes[positions], dtype=dtype, validate=False), copy=False
+    )
 
 
 def _in_dtype(values: "pd.Series[Any]", dtype: Any) -> "pd.Series[Any]":
     if isinstance(dtype, pd.StringDtype) and types.infer_dtype(values, skipna=True) == "string":
         return values.astype(dtype)
-    if values.hasnans and has_large_integers(values) and not isinstance(dtype, pd.api.extensions.ExtensionDtype):
+    if (
+        values.hasnans
+        and has_large_integers(values)
+        and not isinstance(dtype, pd.api.extensions.ExtensionDtype)
+    ):
         # Beside a missing value, pandas would make floats of them.
         return values
     try:
         cast: pd.Series[Any] = values.astype(dtype) if dtype is not None else values.infer_objects()
     except (TypeError, ValueError, OverflowError):
         return values.infer_objects()
-    is_faithful = cast.isna().equals(values.isna()) and cast.dropna().tolist() == values.dropna().tolist()
+    is_faithful = (
+        cast.isna().equals(values.isna()) and cast.dropna().tolist() == values.dropna().tolist()
+    )
     return cast if is_faithful else values.infer_objects()
 
 
@@ -194,8 +233,14 @@ def _from_native(column: "nw.Series[Any]") -> "pd.Series[Any]":
     dtype = column.dtype
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = column.cast(nw.String).to_numpy()
-        return pd.Series(pd.Categorical(text, dtype.categories if isinstance(dtype, nw.Enum) else None))
-    if dtype.is_integer() and column.null_count() and max(column.max() or 0, -(column.min() or 0)) >= LARGE:
+        return pd.Series(
+            pd.Categorical(text, dtype.categories if isinstance(dtype, nw.Enum) else None)
+        )
+    if (
+        dtype.is_integer()
+        and column.null_count()
+        and max(column.max() or 0, -(column.min() or 0)) >= LARGE
+    ):
         # Beside a null, NumPy would make floats of them.
         return pd.Series(column.to_list(), dtype=object)
     cells: pd.Series[Any] = pd.Series(column.to_numpy(), copy=False)
@@ -209,7 +254,11 @@ def _to_native(cells: "pd.Series[Any]", dtype: Any, backend: Any) -> "nw.Series[
         numbers = cells.to_numpy()
         column = nw.new_series("", numbers, backend=backend)
         column = column.fill_nan(None) if cells.hasnans else column
-        return column if dtype.is_integer() and np.nan_to_num(numbers % 1).any() else column.cast(dtype)
+        return (
+            column
+            if dtype.is_integer() and np.nan_to_num(numbers % 1).any()
+            else column.cast(dtype)
+        )
     values = cells.astype(object).where(cells.notna(), None).tolist()
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = nw.new_series("", values, nw.String(), backend=backend)

@@ -14,14 +14,20 @@ LARGE = 2**53
 
 
 def has_large_integers(column: "pd.Series[Any]") -> bool:
-    if types.infer_dtype(column, skipna=True) not in ("integer", "integer-na") or not len(known := column.dropna()):
+    if types.infer_dtype(column, skipna=True) not in ("integer", "integer-na") or not len(
+        known := column.dropna()
+    ):
         return False
     return max(int(known.max()), -int(known.min())) >= LARGE
 
 
 def holds_large_ids(feature: Feature) -> bool:
     levels = feature.all_levels
-    return bool(levels) and all(type(level) is int for level in levels) and max(map(abs, levels)) >= LARGE
+    return (
+        bool(levels)
+        and all(type(level) is int for level in levels)
+        and max(map(abs, levels)) >= LARGE
+    )
 
 
 def exact_ids(feature: Feature, codes: Tensor, dtype: torch.dtype) -> Tensor:

@@ -93,8 +93,13 @@ def infer_schema(
     names = [str(label) for label in frame.columns]
     require_distinct(names)
     if not isinstance(hints.one_hot, Mapping | None):
-        raise InputError('one_hot maps names to columns, as in {"colour": ["red", "green", "blue"]}.')
-    groups = {name: _positions("one_hot", members, names) for name, members in (hints.one_hot or {}).items()}
+        raise InputError(
+            'one_hot maps names to columns, as in {"colour": ["red", "green", "blue"]}.'
+        )
+    groups = {
+        name: _positions("one_hot", members, names)
+        for name, members in (hints.one_hot or {}).items()
+    }
     members = {j for group in groups.values() for j in group}
     chosen = _positions("categorical", hints.categorical, names)
     others = [as_frame(table) for table in hints.others if is_named(table)]
@@ -109,7 +114,12 @@ def infer_schema(
         vocabularies = list(known.get(j, ()))
         if j in chosen:
             # No encoder vouches for these numbers, so only the tables can list them.
-            more = [v for other in others if label in other for v in other[label].dropna().unique().tolist()]
+            more = [
+                v
+                for other in others
+                if label in other
+                for v in other[label].dropna().unique().tolist()
+            ]
             vocabularies.append(Vocabulary(tuple(more), partial=True))
         is_integer = j in integer_tensors or types.infer_dtype(cells) in ("integer", "integer-na")
         if takes_integers and is_integer and not vocabularies:
@@ -119,10 +129,15 @@ def infer_schema(
                 vocabularies.append(Vocabulary(partial=True))
         columns.append(infer_feature(names[j], cells, vocabularies))
     if isinstance(layout, TensorLayout):
-        columns = [_of_dtype(column, dtype) for column, (_, dtype) in zip(columns, layout.columns(), strict=True)]
+        columns = [
+            _of_dtype(column, dtype)
+            for column, (_, dtype) in zip(columns, layout.columns(), strict=True)
+        ]
     if not groups:
         return Schema(tuple(columns), layout, None, tuple(unread), tuple(exact))
-    flags = {j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members}
+    flags = {
+        j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members
+    }
     features, one_hot = grouped(columns, groups, flags)
     require_distinct([feature.name for feature in features])
     _require_size(len(frame), len(features), MAX_FEATURES)
@@ -153,7 +168,9 @@ def require_size(data: Table, hints: Hints) -> None:
     if (parts := tensor_parts(data)) is not None:
         shape = (len(parts[0]) if parts[0].ndim else 1, TensorLayout.of(data, parts).width)
     else:
-        has_shape = not isinstance(data, pd.Series) and (is_named(data) or getattr(data, "ndim", 0) == 2)
+        has_shape = not isinstance(data, pd.Series) and (
+            is_named(data) or getattr(data, "ndim", 0) == 2
+        )
         shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
     _require_size(*shape, MAX_COLUMNS if hints.one_hot else MAX_FEATURES)
 
@@ -174,7 +191,10 @@ def _frame_and_layout(
     cells = join_tensors(parts).cpu().numpy()
     frame = pd.DataFrame(cells, columns=names, copy=False)
     for j in layout.integer_columns():
-        if np.abs(cells[:, j]).max() >= LARGE and (integers := integer_column(parts, j)) is not None:
+        if (
+            np.abs(cells[:, j]).max() >= LARGE
+            and (integers := integer_column(parts, j)) is not None
+        ):
             frame.isetitem(j, integers.cpu().numpy())
     return frame, layout
 
@@ -184,7 +204,9 @@ def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:
         return Feature(feature.name, (False, True))
     if dtype.is_floating_point:
         return replace(feature, float32=dtype == torch.float32)
-    return replace(feature, seen_only=True, levels=feature.levels and tuple(map(int, feature.levels)))
+    return replace(
+        feature, seen_only=True, levels=feature.levels and tuple(map(int, feature.levels))
+    )
 
 
 def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:
@@ -195,12 +217,16 @@ def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:
         elif isinstance(column, int | np.integer) and 0 <= column < len(names):
             positions.append(int(column))
         else:
-            raise InputError(f"{argument} names {column!r}, which is no column. Columns: {listing(names)}.")
+            raise InputError(
+                f"{argument} names {column!r}, which is no column. Columns: {listing(names)}."
+            )
     return positions
 
 
 def _require_size(rows: int, columns: int, most: int) -> None:
     if not rows or not columns:
-        raise InputError(f"`data` has {rows} rows and {columns} columns. It needs at least one of each.")
+        raise InputError(
+            f"`data` has {rows} rows and {columns} columns. It needs at least one of each."
+        )
     if columns > most:
         raise InputError(f"`data` has {columns:,} columns, and the limit is {most:,}.")

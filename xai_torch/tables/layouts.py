@@ -27,7 +27,11 @@ def tensor_parts(table: Table) -> list[Tensor] | None:
     if isinstance(table, Tensor):
         return [table]
     parts = list(table.values()) if isinstance(table, Mapping) else table
-    if isinstance(parts, tuple | list) and parts and all(isinstance(part, Tensor) for part in parts):
+    if (
+        isinstance(parts, tuple | list)
+        and parts
+        and all(isinstance(part, Tensor) for part in parts)
+    ):
         return list(parts)
     return None
 
@@ -49,22 +53,33 @@ def require_two_axes(shape: Sequence[int]) -> None:
 def require_distinct(names: Sequence[str]) -> None:
     repeated = [repr(name) for name, count in Counter(names).items() if count > 1]
     if repeated:
-        raise InputError(f"These column names occur more than once: {listing(repeated)}. Rename them.")
+        raise InputError(
+            f"These column names occur more than once: {listing(repeated)}. Rename them."
+        )
 
 
 def require_equal_rows(parts: Sequence[Tensor]) -> None:
     if any(part.ndim == 0 or len(part) != len(parts[0]) for part in parts):
-        raise InputError(f"The tensors differ in their rows: {listing(list(part.shape) for part in parts)}.")
+        raise InputError(
+            f"The tensors differ in their rows: {listing(list(part.shape) for part in parts)}."
+        )
 
 
 def join_tensors(parts: Sequence[Tensor], traced: bool = False) -> Tensor:
     """`[rows, columns]` in float64, never sharing memory with the user's tensors."""
     require_equal_rows(parts)
     device = float64_device(parts[0].device)
-    flat = [(part if traced else part.detach()).reshape(len(part), math.prod(part.shape[1:])) for part in parts]
+    flat = [
+        (part if traced else part.detach()).reshape(len(part), math.prod(part.shape[1:]))
+        for part in parts
+    ]
     # Joining with an empty float64 tensor casts each part as it is copied.
     return torch.cat(
-        [torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device), *(p.to(device) for p in flat)], 1
+        [
+            torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device),
+            *(p.to(device) for p in flat),
+        ],
+        1,
     )
 
 
@@ -103,7 +118,9 @@ class TensorLayout:
 
     def integer_columns(self) -> list[int]:
         columns = enumerate(self.columns())
-        return [j for j, (_, dtype) in columns if not (dtype.is_floating_point or dtype == torch.bool)]
+        return [
+            j for j, (_, dtype) in columns if not (dtype.is_floating_point or dtype == torch.bool)
+        ]
 
     def columns(self) -> list[tuple[str, torch.dtype]]:
         """The name and dtype of each feature."""
@@ -113,16 +130,23 @@ class TensorLayout:
             if self.keys is None:
                 names = [f"x{len(columns) + j}" for j in range(width)]
             else:
-                names = [f"{self.keys[part]}_{j}" if width > 1 else str(self.keys[part]) for j in range(width)]
+                names = [
+                    f"{self.keys[part]}_{j}" if width > 1 else str(self.keys[part])
+                    for j in range(width)
+                ]
             columns += [(name, dtype) for name in names]
         return columns
 
-    def build(self, numbers: Tensor, float_dtype: torch.dtype | None, device: torch.device) -> Table:
+    def build(
+        self, numbers: Tensor, float_dtype: torch.dtype | None, device: torch.device
+    ) -> Table:
         parts, start = [], 0
         for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
             stop = start + math.prod(shape)
             cast = (float_dtype or dtype) if dtype.is_floating_point else dtype
-            parts.append(private_copy(numbers[:, start:stop], cast).to(device).reshape(len(numbers), *shape))
+            parts.append(
+                private_copy(numbers[:, start:stop], cast).to(device).reshape(len(numbers), *shape)
+            )
             start = stop
         if self.keys is not None:
             return dict(zip(self.keys, parts, strict=True))

@@ -49,7 +49,9 @@ def grouped(
     """The features and their link to `columns`, given the encoded `cells` of each group's members."""
     group_of = {column: name for name, members in groups.items() for column in members}
     if len(group_of) < sum(map(len, groups.values())) or not all(groups.values()):
-        raise InputError("Each group in one_hot needs columns, and a column can stand in it only once.")
+        raise InputError(
+            "Each group in one_hot needs columns, and a column can stand in it only once."
+        )
     features: dict[tuple[bool, Any], Feature] = {}
     keys = [(True, group_of[j]) if j in group_of else (False, j) for j in range(len(columns))]
     for is_group, key in dict.fromkeys(keys):
@@ -62,8 +64,12 @@ def grouped(
             str(key), (*(columns[j].name for j in groups[key]), *[NO_COLUMN] * has_blanks)
         )
     position = {key: number for number, key in enumerate(features)}
-    codes = tuple(list(groups[group_of[j]]).index(j) if j in group_of else -1 for j in range(len(columns)))
-    return tuple(features.values()), OneHot(tuple(columns), tuple(position[key] for key in keys), codes)
+    codes = tuple(
+        list(groups[group_of[j]]).index(j) if j in group_of else -1 for j in range(len(columns))
+    )
+    return tuple(features.values()), OneHot(
+        tuple(columns), tuple(position[key] for key in keys), codes
+    )
 
 
 def _codes(feature: Feature, cells: Tensor) -> Tensor:
@@ -72,7 +78,11 @@ def _codes(feature: Feature, cells: Tensor) -> Tensor:
     is_valid = ((cells == 0) | (cells == 1)).all(1) & (ones <= 1) & (ones >= (len(levels) == width))
     if not (is_valid | is_gap).all():
         row = int((~(is_valid | is_gap)).nonzero()[0])
-        found = listing(f"{name}={value:g}" for name, value in zip(levels, cells[row].tolist(), strict=False))
-        message = f"The one-hot group {feature.name!r} needs one 1 among 0s, but row {ROW} has {found}."
+        found = listing(
+            f"{name}={value:g}" for name, value in zip(levels, cells[row].tolist(), strict=False)
+        )
+        message = (
+            f"The one-hot group {feature.name!r} needs one 1 among 0s, but row {ROW} has {found}."
+        )
         raise cell_error(message, row, feature.name)
     return torch.where(is_gap, torch.nan, torch.where(ones > 0, cells.argmax(1), width).double())

@@ -44,7 +44,9 @@ def schema_record(schema: Schema) -> Record:
     }
     features = [_feature_record(feature) for feature in schema.features]
     record = {"features": features, "layout": _layout_record(schema.layout), "one_hot": one_hot}
-    return record | {name: value_record(getattr(schema, name)) for name in _OPTIONAL if getattr(schema, name)}
+    return record | {
+        name: value_record(getattr(schema, name)) for name in _OPTIONAL if getattr(schema, name)
+    }
 
 
 def schema_from(record: Record) -> Schema:
@@ -52,7 +54,12 @@ def schema_from(record: Record) -> Schema:
         columns = tuple(map(_feature_from, one_hot["columns"]))
         one_hot = OneHot(columns, tuple(one_hot["feature_of"]), tuple(one_hot["code_of"]))
     optional = {name: value_from(record[name]) for name in _OPTIONAL if name in record}
-    return Schema(tuple(map(_feature_from, record["features"])), _layout_from(record["layout"]), one_hot, **optional)
+    return Schema(
+        tuple(map(_feature_from, record["features"])),
+        _layout_from(record["layout"]),
+        one_hot,
+        **optional,
+    )
 
 
 def value_record(value: Any) -> Any:
@@ -73,14 +80,20 @@ def value_record(value: Any) -> Any:
     for kind, (own_type, _) in _SPELLED.items():
         if isinstance(value, own_type):
             return [kind, str(value)]
-    raise InputError(f"{value!r} cannot be saved, as it is a {type(value).__name__}. Turn such levels into text.")
+    raise InputError(
+        f"{value!r} cannot be saved, as it is a {type(value).__name__}. Turn such levels into text."
+    )
 
 
 def value_from(record: Any) -> Any:
     if not isinstance(record, list):
         return record
     kind, parts = record[0], [value_from(part) for part in record[1:]]
-    makers: dict[str, Any] = {"tuple": lambda *items: items, "interval": pd.Interval, "period": pd.Period}
+    makers: dict[str, Any] = {
+        "tuple": lambda *items: items,
+        "interval": pd.Interval,
+        "period": pd.Period,
+    }
     makers |= {"dict": lambda *pairs: dict(pairs), "float": float}
     return (makers.get(kind) or _SPELLED[kind][1])(*parts)
 
@@ -98,17 +111,33 @@ def _feature_record(feature: Feature) -> Record:
         "common_levels": value_record(feature.common_levels),
         "takes_unseen": feature.unseen is not None,
         "clock": clock
-        and {"in_days": clock.in_days, "zone": clock.zone and str(clock.zone), "is_duration": clock.is_duration},
+        and {
+            "in_days": clock.in_days,
+            "zone": clock.zone and str(clock.zone),
+            "is_duration": clock.is_duration,
+        },
     }
 
 
 def _feature_from(record: Record) -> Feature:
     if (clock := record["clock"]) is not None:
-        clock = Clock(clock["in_days"], pd.Timestamp(0, tz=clock["zone"]).tzinfo, clock["is_duration"])
+        clock = Clock(
+            clock["in_days"], pd.Timestamp(0, tz=clock["zone"]).tzinfo, clock["is_duration"]
+        )
     levels = None if record["levels"] is None else tuple(map(value_from, record["levels"]))
-    flags = {name: record[name] for name in ("whole", "float32", "seen_only", "is_date_part") if name in record}
-    flags |= {name: value_from(record[name]) for name in ("unknown_levels", "common_levels") if name in record}
-    return Feature(record["name"], levels, clock=clock, unseen={} if record["takes_unseen"] else None, **flags)
+    flags = {
+        name: record[name]
+        for name in ("whole", "float32", "seen_only", "is_date_part")
+        if name in record
+    }
+    flags |= {
+        name: value_from(record[name])
+        for name in ("unknown_levels", "common_levels")
+        if name in record
+    }
+    return Feature(
+        record["name"], levels, clock=clock, unseen={} if record["takes_unseen"] else None, **flags
+    )
 
 
 def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
@@ -122,14 +151,19 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
     return {
         "labels": value_record(layout.labels),
         "dtypes": [
-            [value_record(tuple(dtype.categories)), dtype.ordered] if dtype == "category" else str(dtype)
+            [value_record(tuple(dtype.categories)), dtype.ordered]
+            if dtype == "category"
+            else str(dtype)
             for dtype in layout.dtypes
         ],
         "gap_is_none": [gap is None for gap in layout.gaps],
         "array_dtype": None if layout.array_dtype is None else str(layout.array_dtype),
         "backend": layout.backend and str(layout.backend),
         "native_dtypes": [
-            [type(dtype).__name__, *(value_record(getattr(dtype, name)) for name in _NATIVE if hasattr(dtype, name))]
+            [
+                type(dtype).__name__,
+                *(value_record(getattr(dtype, name)) for name in _NATIVE if hasattr(dtype, name)),
+            ]
             for dtype in layout.native_dtypes
         ],
     }
@@ -137,7 +171,10 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
 
 def _layout_from(record: Record) -> FrameLayout | TensorLayout:
     if "shapes" in record:
-        shapes, dtypes = tuple(map(tuple, record["shapes"])), tuple(getattr(torch, name) for name in record["dtypes"])
+        shapes, dtypes = (
+            tuple(map(tuple, record["shapes"])),
+            tuple(getattr(torch, name) for name in record["dtypes"]),
+        )
         return TensorLayout(shapes, dtypes, value_from(record["keys"]), record["single"])
     dtypes = tuple(
         pd.api.types.pandas_dtype(dtype)
@@ -147,12 +184,24 @@ def _layout_from(record: Record) -> FrameLayout | TensorLayout:
     )
     gaps = tuple(None if is_none else np.nan for is_none in record["gap_is_none"])
     native = tuple(_native_dtype(*own) for own in record.get("native_dtypes", ()))
-    array_dtype, backend = record["array_dtype"] and np.dtype(record["array_dtype"]), record.get("backend")
+    array_dtype, backend = (
+        record["array_dtype"] and np.dtype(record["array_dtype"]),
+        record.get("backend"),
+    )
     return FrameLayout(
-        value_from(record["labels"]), dtypes, gaps, array_dtype, backend and nw.Implementation(backend), native
+        value_from(record["labels"]),
+        dtypes,
+        gaps,
+        array_dtype,
+        backend and nw.Implementation(backend),
+        native,
     )
 
 
 def _native_dtype(name: str, *arguments: Any) -> Any:
-    kinds = {own.__name__: own for own in vars(nw).values() if isinstance(own, type) and issubclass(own, DType)}
+    kinds = {
+        own.__name__: own
+        for own in vars(nw).values()
+        if isinstance(own, type) and issubclass(own, DType)
+    }
     return kinds[name](*map(value_from, arguments))

@@ -52,7 +52,11 @@ class Schema:
         one_hot: Mapping[str, Sequence[str | int]] | None = None,
     ) -> "Schema":
         """The schema of a table that has no model yet. The arguments are those of `wrap`."""
-        from xai_torch.tables.inference import Hints, infer_schema, opened  # It builds on this module
+        from xai_torch.tables.inference import (
+            Hints,
+            infer_schema,
+            opened,
+        )  # It builds on this module
 
         return opened(infer_schema(data, Hints(categorical, one_hot)))
 
@@ -65,8 +69,12 @@ class Schema:
         """The table's own columns, of which a one-hot group has several."""
         if self.one_hot is None:
             return self.features
-        links = zip(self.one_hot.columns, self.one_hot.feature_of, self.one_hot.code_of, strict=True)
-        return tuple(self.features[feature] if code < 0 else column for column, feature, code in links)
+        links = zip(
+            self.one_hot.columns, self.one_hot.feature_of, self.one_hot.code_of, strict=True
+        )
+        return tuple(
+            self.features[feature] if code < 0 else column for column, feature, code in links
+        )
 
     def encode(self, table: Table) -> Tensor:
         """`[rows, features]` in float64. Frames and dicts are matched by name, the rest by position."""
@@ -77,12 +85,18 @@ class Schema:
         if isinstance(table, Encoded):
             return table.rows
         parts = tensor_parts(table)
-        return self._gather(self._encode_frame(table) if parts is None else self._encode_tensors(table, parts, traced))
+        return self._gather(
+            self._encode_frame(table)
+            if parts is None
+            else self._encode_tensors(table, parts, traced)
+        )
 
     def _gather(self, cells: Tensor) -> Tensor:
         """`[rows, features]` from the codes of the table's own columns."""
         if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
-            self._refuse(cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap")
+            self._refuse(
+                cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap"
+            )
         if exact := list(self.exact_columns):
             cause = "would be rounded, unless `data` has such a value too: it has a whole number above 2^53"
             self._refuse(cells[:, exact].abs() >= LARGE, exact, cause)
@@ -124,7 +138,11 @@ class Schema:
             return None
         if isinstance(table, pd.DataFrame) and table.columns.tolist() == labels:
             table = table.to_numpy()
-        if type(table) is not np.ndarray or table.dtype.kind not in "fiub" or table.shape[1:] != (len(labels),):
+        if (
+            type(table) is not np.ndarray
+            or table.dtype.kind not in "fiub"
+            or table.shape[1:] != (len(labels),)
+        ):
             return None
         numbers = table.astype(np.float64, order="C")
         return None if np.isinf(numbers).any() else numbers
@@ -186,7 +204,9 @@ class Schema:
                     # A tensor cannot hold text, so it holds a text level's code.
                     column = replace(column, levels=tuple(range(len(column.levels))), unseen=None)
                 integers = integer_column(parts, positions[j])
-                values = cells[:, j] if integers is None or integers.dtype == torch.bool else integers
+                values = (
+                    cells[:, j] if integers is None or integers.dtype == torch.bool else integers
+                )
                 codes = column.encode(pd.Series(values.detach().cpu().numpy()))
                 cells[:, j] = torch.from_numpy(codes).to(cells.device)
         return cells
@@ -201,14 +221,21 @@ class Schema:
 def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
     """The same schema, in which just these categories take levels that it does not list, and have met none yet."""
     chosen = set(positions)
-    features = (replace(feature, unseen={} if j in chosen else None) for j, feature in enumerate(schema.features))
+    features = (
+        replace(feature, unseen={} if j in chosen else None)
+        for j, feature in enumerate(schema.features)
+    )
     return replace(schema, features=tuple(features))
 
 
 @contextmanager
 def forgetting(schema: Schema) -> Iterator[None]:
     """The unseen levels that are met inside are forgotten, so that a long job's memory does not grow."""
-    before = [(feature.unseen, len(feature.unseen)) for feature in schema.features if feature.unseen is not None]
+    before = [
+        (feature.unseen, len(feature.unseen))
+        for feature in schema.features
+        if feature.unseen is not None
+    ]
     try:
         yield
     finally:
@@ -220,11 +247,17 @@ def forgetting(schema: Schema) -> Iterator[None]:
 def coded(schema: Schema) -> Schema:
     """The schema of a float array of `schema`'s encoded rows, for a model that is trained on codes."""
     features = tuple(
-        Feature(feature.name, None if feature.levels is None else tuple(range(len(feature.levels))), feature.whole)
+        Feature(
+            feature.name,
+            None if feature.levels is None else tuple(range(len(feature.levels))),
+            feature.whole,
+        )
         for feature in schema.features
     )
     floats, width = np.dtype(np.float64), len(features)
-    return Schema(features, FrameLayout(tuple(schema.names), (floats,) * width, (np.nan,) * width, floats))
+    return Schema(
+        features, FrameLayout(tuple(schema.names), (floats,) * width, (np.nan,) * width, floats)
+    )
 
 
 def _require_width(width: int, expected: int) -> None:

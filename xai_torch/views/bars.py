@@ -42,7 +42,9 @@ def bar_chart(
         axes.axvline(0, color=INK, linewidth=0.7)
 
     largest = max(map(abs, values), default=0)
-    texts = [f"{value:.1%}" if percent else aligned(value, largest, signed=signed) for value in values]
+    texts = [
+        f"{value:.1%}" if percent else aligned(value, largest, signed=signed) for value in values
+    ]
     return lined_chart(title, axis_label, names, texts, draw, percent)
 
 
@@ -66,13 +68,17 @@ def lined_chart(
             return
         draw_marks(axes)
         for place, text in enumerate(texts):
-            axes.text(1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
+            axes.text(
+                1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9
+            )
         axes.set_yticks(range(len(labels)), labels, fontsize=9, linespacing=1.0)
         axes.set_ylim(len(labels) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)
         axes.xaxis.set_major_locator(MaxNLocator(3))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x * 100:g}%" if percent else tick_text(x)))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda x, _: f"{x * 100:g}%" if percent else tick_text(x))
+        )
         axes.set_xlabel(wrapped(axis_label, 32))
 
     return Chart(title, draw, 0.9 + row_height * max(len(labels), 2))
@@ -81,7 +87,9 @@ def lined_chart(
 def draw_ranges(axes: Axes, places: Iterable[float], ranges: Sequence[tuple[float, float]]) -> None:
     for place, (low, high) in zip(places, ranges, strict=True):
         if np.isfinite([low, high]).all() and low < high:
-            axes.plot([low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4)
+            axes.plot(
+                [low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4
+            )
 
 
 def screening_chart(screening: Screening, least_order: int = 1) -> Chart:
@@ -102,7 +110,9 @@ def terms_chart(result: TermContributions) -> Chart:
     row = result[0]
     lines, quantity = largest_terms(row, BARS), row.quantity.format(row.target)
     names, values = [line[0] for line in lines], [line[1] for line in lines]
-    return bar_chart(f"The copy's terms for {quantity}", f"Change in {quantity}", names, values, signed=True)
+    return bar_chart(
+        f"The copy's terms for {quantity}", f"Change in {quantity}", names, values, signed=True
+    )
 
 
 def mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
@@ -110,7 +120,11 @@ def mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
     return column_means(f"{label}, over {counted(len(values), 'row')}", label, names, values.abs())
 
 
-def column_means(title: str, label: str, names: Sequence[str], values: Tensor, percent: bool = False) -> Chart:
+def column_means(
+    title: str, label: str, names: Sequence[str], values: Tensor, percent: bool = False
+) -> Chart:
     sizes = values.double().mean(0).tolist() if len(values) else []
     order = sorted(range(len(sizes)), key=lambda j: -sizes[j])[:OVERALL_BARS]
-    return bar_chart(title, label, [names[j] for j in order], [sizes[j] for j in order], percent=percent)
+    return bar_chart(
+        title, label, [names[j] for j in order], [sizes[j] for j in order], percent=percent
+    )

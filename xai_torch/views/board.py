@@ -26,32 +26,55 @@ def write_board(findings: Findings, folder: Path) -> None:
             for step, loss in findings.surrogate._curve:
                 writer.add_scalar("nim/loss", loss, step)
         groups = {f"overall_{name}": charts for name, charts in overall_charts(findings).items()}
-        groups |= {_row_tag(i, row.name): charts_of(row) for i, row in enumerate(findings.rows[:PLOTTED_ROWS])}
+        groups |= {
+            _row_tag(i, row.name): charts_of(row)
+            for i, row in enumerate(findings.rows[:PLOTTED_ROWS])
+        }
         for group, charts in groups.items():
             for rank, chart in enumerate(charts):
-                writer.add_image(board_tag(group, rank, chart.title), pixels_of(chart), 0, dataformats="HWC")
+                writer.add_image(
+                    board_tag(group, rank, chart.title), pixels_of(chart), 0, dataformats="HWC"
+                )
 
 
 def _texts(findings: Findings) -> dict[str, list[str]]:
     texts = {
-        "overall/summary": [findings.title, *(f"{k}: {v}" for k, v in findings.facts.items()), *overview(findings)],
-        "overall/checked": [f"{'Passed' if check.passed else 'Caution'}: {check.finding}" for check in findings.checks],
+        "overall/summary": [
+            findings.title,
+            *(f"{k}: {v}" for k, v in findings.facts.items()),
+            *overview(findings),
+        ],
+        "overall/checked": [
+            f"{'Passed' if check.passed else 'Caution'}: {check.finding}"
+            for check in findings.checks
+        ],
         "overall/assumed": [
             *(f"Rule: {rule}" for rule in findings.rules),
-            *(f"{part}: {sentence}" for part, sentences in findings.assumptions.items() for sentence in sentences),
+            *(
+                f"{part}: {sentence}"
+                for part, sentences in findings.assumptions.items()
+                for sentence in sentences
+            ),
             *(f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()),
         ],
     }
-    return texts | {f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in enumerate(findings.rows)}
+    return texts | {
+        f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in enumerate(findings.rows)
+    }
 
 
 def _scalars(findings: Findings) -> dict[str, float]:
     scalars: dict[str, float] = {}
     if findings.screening is not None:
         lines = strongest(findings.screening, _TERMS)
-        scalars |= {board_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)}
+        scalars |= {
+            board_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)
+        }
     if (nim := findings.surrogate) is not None:
-        measured = {"surrogate/fidelity": nim.fidelity, "surrogate/shuffled_fidelity": nim.shuffled_fidelity}
+        measured = {
+            "surrogate/fidelity": nim.fidelity,
+            "surrogate/shuffled_fidelity": nim.shuffled_fidelity,
+        }
         scalars |= {tag: value for tag, value in measured.items() if value is not None}
     for name in ("error_before", "error_after", "coverage"):
         if (value := getattr(findings.reliability, name, None)) is not None:

@@ -10,8 +10,20 @@ from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_trans
 
 from xai_torch.calibration.alternatives import Alternatives, furthest
 from xai_torch.calibration.reliability import Reliability
-from xai_torch.calibration.result import CalibratedExplanation, CalibratedPrediction, headline, largest_weights
-from xai_torch.views.bars import BARS, bar_chart, draw_ranges, lined_chart, mean_size_chart, tick_text
+from xai_torch.calibration.result import (
+    CalibratedExplanation,
+    CalibratedPrediction,
+    headline,
+    largest_weights,
+)
+from xai_torch.views.bars import (
+    BARS,
+    bar_chart,
+    draw_ranges,
+    lined_chart,
+    mean_size_chart,
+    tick_text,
+)
 from xai_torch.views.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned
 
@@ -25,13 +37,19 @@ def weights(result: CalibratedExplanation) -> Chart:
     row = result[0]
     names, values, lows, highs = zip(*largest_weights(row, BARS + 1), strict=True)
     label = f"Weight in {row.quantity.format(row.target)}{_on_infinity(lows)}"
-    bars = bar_chart(headline(row), label, names, values, list(zip(lows, highs, strict=True)), signed=True)
+    bars = bar_chart(
+        headline(row), label, names, values, list(zip(lows, highs, strict=True)), signed=True
+    )
 
     def draw(axes: Axes) -> None:
         bars.draw(axes)
         # Its height is in inches above the bars, or the layout would leave a short chart too little room for it.
-        inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, cast(Affine2DBase, axes.transAxes))
-        strip = axes.inset_axes((0, 0.35, 1, 0.2), transform=blended_transform_factory(axes.transAxes, inches_above))
+        inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(
+            0, 1, cast(Affine2DBase, axes.transAxes)
+        )
+        strip = axes.inset_axes(
+            (0, 0.35, 1, 0.2), transform=blended_transform_factory(axes.transAxes, inches_above)
+        )
         _draw_prediction(strip, row)
 
     return Chart(bars.title, draw, bars.height + _STRIP)
@@ -54,12 +72,19 @@ def _draw_prediction(strip: Axes, row: CalibratedPrediction) -> None:
     strip.xaxis.set_major_locator(MaxNLocator(3 if row.confidence else 2))
     strip.xaxis.set_major_formatter(FuncFormatter(tick_text))
     text = aligned(point, 0.1 if row.confidence is None else point)
-    strip.text(1.03, 0.5, text, transform=strip.transAxes, va="center", fontsize=9, fontweight="bold")
+    strip.text(
+        1.03, 0.5, text, transform=strip.transAxes, va="center", fontsize=9, fontweight="bold"
+    )
 
 
 def alternatives(result: Alternatives) -> Chart:
     if len(result) != 1:
-        sizes = (result.alternative_predictions - result.prediction[:, None]).abs().nanmean(0).nan_to_num(0.0)
+        sizes = (
+            (result.alternative_predictions - result.prediction[:, None])
+            .abs()
+            .nanmean(0)
+            .nan_to_num(0.0)
+        )
         return mean_size_chart("change", result.conditions, sizes.expand(len(result), -1))
     row = result[0]
     own = float(row.prediction)
@@ -77,7 +102,11 @@ def alternatives(result: Alternatives) -> Chart:
     size = 0.1 if row.confidence is None else max(map(abs, points))
     quantity, texts = row.quantity.format(row.target), [aligned(point, size) for point in points]
     return lined_chart(
-        f"With one change, {quantity} would be", f"Calibrated, {quantity}{_on_infinity(lows)}", names, texts, draw
+        f"With one change, {quantity} would be",
+        f"Calibrated, {quantity}{_on_infinity(lows)}",
+        names,
+        texts,
+        draw,
     )
 
 
@@ -101,9 +130,17 @@ def reliability(result: Reliability) -> Chart:
             axes.scatter(own["stated"], own["observed"], areas, colour, linewidths=0, zorder=3)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
-        axes.set_xlabel("Stated coverage" if is_coverage else wrapped(f"Stated {result.quantity}", 44))
+        axes.set_xlabel(
+            "Stated coverage" if is_coverage else wrapped(f"Stated {result.quantity}", 44)
+        )
         axes.set_ylabel("True values inside" if is_coverage else "How often it came true")
         if not is_coverage:
-            axes.legend(loc="lower left", bbox_to_anchor=(-0.15, 1), ncols=2, frameon=False, fontsize=8.5)
+            axes.legend(
+                loc="lower left", bbox_to_anchor=(-0.15, 1), ncols=2, frameon=False, fontsize=8.5
+            )
 
-    return Chart(f"{'Coverage' if is_coverage else 'Reliability'} on {result.n_rows:,} held-out rows", draw, 3.4)
+    return Chart(
+        f"{'Coverage' if is_coverage else 'Reliability'} on {result.n_rows:,} held-out rows",
+        draw,
+        3.4,
+    )

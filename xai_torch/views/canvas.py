@@ -42,7 +42,9 @@ class Chart:
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
     # A control character stands in for the spaces around "=", so that no line breaks there.
-    text = re.sub(r"[\x00-\x1f]", " ", text).replace(" = ", "\0=\0" if len(text) > 2 * width or "(" in text else " = ")
+    text = re.sub(r"[\x00-\x1f]", " ", text).replace(
+        " = ", "\0=\0" if len(text) > 2 * width or "(" in text else " = "
+    )
     parts = textwrap.wrap(text, width, break_on_hyphens=False)
     return "\n".join(parts[:lines]).replace("\0", " ") + ("…" if len(parts) > lines else "")
 
@@ -58,7 +60,9 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for number, chart in enumerate(charts):
             # A subfigure each, so that one chart's long labels do not squeeze its neighbours.
-            panel = figure.add_subfigure(grid[divmod(number, columns)]) if len(charts) > 1 else figure
+            panel = (
+                figure.add_subfigure(grid[divmod(number, columns)]) if len(charts) > 1 else figure
+            )
             chart.draw(panel.add_subplot())
             if titled:
                 panel.suptitle(wrapped(chart.title, 48), fontsize=10.5)
@@ -70,7 +74,9 @@ def svg_of(chart: Chart, prefix: str) -> str:
     stream = io.StringIO()
     with _styled(), mpl.rc_context({"svg.hashsalt": prefix}):
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure_of([chart], titled=False).savefig(stream, format="svg", dpi=150, metadata=no_metadata)
+        figure_of([chart], titled=False).savefig(
+            stream, format="svg", dpi=150, metadata=no_metadata
+        )
     svg = stream.getvalue()
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 

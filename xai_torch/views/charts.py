@@ -58,7 +58,9 @@ def charts_of(result: object) -> list[Chart]:
     return nim_charts(result, None, 0.0, None)
 
 
-def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float, target: Any) -> list[Chart]:
+def nim_charts(
+    nim: object, terms: Sequence[Sequence[str]] | None, smooth: float, target: Any
+) -> list[Chart]:
     from xai_torch.anova.nim import NIM  # Only now, since it loads Lightning
     from xai_torch.views import surrogate
 
@@ -70,10 +72,15 @@ def nim_charts(nim: object, terms: Sequence[Sequence[str]] | None, smooth: float
         )
     if terms is None:
         leaders = surrogate.leading_terms(nim, (3, 2, 1, 1))
-        return [surrogate.importance_chart(nim), *surrogate.shape_charts(nim, leaders, smooth, target)]
+        return [
+            surrogate.importance_chart(nim),
+            *surrogate.shape_charts(nim, leaders, smooth, target),
+        ]
     chosen = [named(term, nim.schema.names) for term in positions_of(terms, nim.schema.names)]
     if absent := [term_name(term) for term in chosen if term not in nim.terms]:
-        raise InputError(f"This NIM has no term {listing(absent)}. Its terms: {listing(map(term_name, nim.terms))}.")
+        raise InputError(
+            f"This NIM has no term {listing(absent)}. Its terms: {listing(map(term_name, nim.terms))}."
+        )
     if len(chosen) > PLOTTED_TERMS:
         raise InputError(f"A figure holds up to {PLOTTED_TERMS} terms, not {len(chosen)}.")
     return surrogate.shape_charts(nim, chosen, smooth, target)
@@ -87,7 +94,10 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
     charts = {}
     screening, nim = findings.screening, findings.surrogate
     if findings.words is not None and screening is not None:
-        return {"text": [text.highlight_chart(findings)], "interactions": [text.pairs_chart(screening)]}
+        return {
+            "text": [text.highlight_chart(findings)],
+            "interactions": [text.pairs_chart(screening)],
+        }
     if nim is not None:
         from xai_torch.views import surrogate
 

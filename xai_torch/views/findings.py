@@ -85,7 +85,11 @@ class RowFindings:
         if self.shapley is None:
             return ""
         quantity = self.shapley.quantity.format(self.shapley.target)
-        return "" if quantity == self.quantity else f"{quantity} is {number(float(self.shapley.predictions))}"
+        return (
+            ""
+            if quantity == self.quantity
+            else f"{quantity} is {number(float(self.shapley.predictions))}"
+        )
 
     @property
     def headline(self) -> str:
@@ -103,7 +107,9 @@ class RowFindings:
         if self.shapley is None and self.calibrated is not None:
             parts.append(self.calibrated._describe())
         caution = self.caution and f"Caution: {self.caution}"
-        return printable_lines("\n".join(filter(None, [self.headline, caution, *parts, self.remark])))
+        return printable_lines(
+            "\n".join(filter(None, [self.headline, caution, *parts, self.remark]))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +150,9 @@ def overview(findings: Findings) -> list[str]:
         named = [first, *(term for term in next_two if round(shares[term], 2) > 0)]
         leaders = ", ".join(f"{term_name(term)} ({shares[term]:.0%})" for term in named)
         alone = sum(share for term, share in shares.items() if len(term) == 1)
-        sentences.append(f"In a glass-box copy of the model, the terms that matter most are {leaders}.")
+        sentences.append(
+            f"In a glass-box copy of the model, the terms that matter most are {leaders}."
+        )
         together = max(sum(shares.values()) - alone, 0)
         sentences.append(
             f"Its single features carry {alone:.0%} of the model's variance, and its interactions {together:.0%}."
@@ -158,7 +166,9 @@ def overview(findings: Findings) -> list[str]:
                 f"Screening kept {kept}; the strongest is {pairs[0][0]} ({pairs[0][1]:.1%} of the model's variance)."
             )
         else:
-            sentences.append(f"No interaction reached {screening.threshold:.1%} of the model's variance.")
+            sentences.append(
+                f"No interaction reached {screening.threshold:.1%} of the model's variance."
+            )
     if nim is not None and nim.fidelity is not None:
         sentences.append(f"The copy matches the model with R² {nim.fidelity:.3f} on held-out rows.")
     return sentences

@@ -47,15 +47,27 @@ def pieces(findings: Findings) -> list[Piece]:
     before, after = text[: spans[0][0]].lstrip(), text[spans[-1][1] :].rstrip()
     before = "…" * (len(before) > _UNREAD_CHARACTERS) + before[-_UNREAD_CHARACTERS:]
     after = after[:_UNREAD_CHARACTERS] + "…" * (len(after) > _UNREAD_CHARACTERS)
-    return [piece for piece in (Piece(before, is_unread=True), *found, Piece(after, is_unread=True)) if piece.text]
+    return [
+        piece
+        for piece in (Piece(before, is_unread=True), *found, Piece(after, is_unread=True))
+        if piece.text
+    ]
 
 
-def strongest_pairs(screening: Screening | None, most: int = _PAIRS) -> list[tuple[str, float, float, float]]:
+def strongest_pairs(
+    screening: Screening | None, most: int = _PAIRS
+) -> list[tuple[str, float, float, float]]:
     """(name, score, standard error, mean difference) of the kept pairs."""
     assert isinstance(screening, WordScreening)
     lines = screening.to_frame().query("kept and order == 2").nlargest(most, "score")
     return list(
-        zip(map(term_name, lines["term"]), lines["score"], lines["stderr"], lines["mean_difference"], strict=True)
+        zip(
+            map(term_name, lines["term"]),
+            lines["score"],
+            lines["stderr"],
+            lines["mean_difference"],
+            strict=True,
+        )
     )
 
 
@@ -69,7 +81,11 @@ def values_heading(shapley: Attribution) -> str:
 def summary(findings: Findings) -> str:
     """The sufficient words stand in brackets."""
     shapley, reasons = parts_of(findings)
-    marked = "".join(f"[{own.text}]" if own.suffices else own.text for own in pieces(findings) if not own.is_unread)
+    marked = "".join(
+        f"[{own.text}]" if own.suffices else own.text
+        for own in pieces(findings)
+        if not own.is_unread
+    )
     lines = contributions(shapley, _VALUES)
     largest = max(abs(value) for _, value, _ in lines)
     values = [
@@ -77,7 +93,11 @@ def summary(findings: Findings) -> str:
         for name, value, error in lines
     ]
     pairs = [
-        (name, f"{score:.1%}", f"{f'± {error:.1%}  ' * bool(error)}adds {number(mean, signed=True)}")
+        (
+            name,
+            f"{score:.1%}",
+            f"{f'± {error:.1%}  ' * bool(error)}adds {number(mean, signed=True)}",
+        )
         for name, score, error, mean in strongest_pairs(findings.screening)
     ]
     text = "\n".join(

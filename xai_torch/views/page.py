@@ -12,7 +12,13 @@ from xai_torch.calibration.result import estimate
 from xai_torch.reasons.contrast import contrast_wording
 from xai_torch.reasons.result import coverage_wording, wording
 from xai_torch.rules.conditions import value_text
-from xai_torch.shapley.comparison import NO_CHANGE, Comparison, cause, impossible_wording, largest_changes
+from xai_torch.shapley.comparison import (
+    NO_CHANGE,
+    Comparison,
+    cause,
+    impossible_wording,
+    largest_changes,
+)
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.views import calibration, highlights, shapley
 from xai_torch.views.canvas import svg_of
@@ -39,12 +45,18 @@ def render(findings: Findings) -> str:
     if findings.words is not None:
         return _environment().get_template("text.html").render(**shared, **_text(findings))
     rows = [_row(findings, row) for row in findings.rows[:PLOTTED_ROWS]]
-    return _environment().get_template("report.html").render(**shared, overview=overview(findings), rows=rows)
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(**shared, overview=overview(findings), rows=rows)
+    )
 
 
 def render_highlights(findings: Findings) -> str:
     """The highlighted text alone, for a notebook."""
-    return _environment().get_template("highlights.html").render(findings=findings, **_text(findings))
+    return (
+        _environment().get_template("highlights.html").render(findings=findings, **_text(findings))
+    )
 
 
 def _environment() -> Environment:
@@ -82,11 +94,16 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
     view: dict[str, Any] = {
         "findings": row,
         "cells": [(feature.name, value_text(feature, code)) for feature, code in cells],
-        "prediction": number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}",
+        "prediction": number(row.prediction, 4)
+        if row.decision is None
+        else f"{row.prediction:.3f}",
     }
     if row.widened is not None:
         view["conditions"], view["claim"] = wording(row.widened)
-        view["coverage"], view["minimality"] = coverage_wording(row.widened), _MINIMALITY[str(row.widened.minimality)]
+        view["coverage"], view["minimality"] = (
+            coverage_wording(row.widened),
+            _MINIMALITY[str(row.widened.minimality)],
+        )
     if row.contrast is not None:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
         view["were"] = [value for _, value in compress(view["cells"], row.contrast.mask.tolist())]
@@ -98,7 +115,10 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
             shapley.side_by_side(row.comparison),
         )
     if row.calibrated is not None:
-        view["estimate"], view["calibrated_chart"] = (estimate(row.calibrated), calibration.weights(row.calibrated))
+        view["estimate"], view["calibrated_chart"] = (
+            estimate(row.calibrated),
+            calibration.weights(row.calibrated),
+        )
     return view
 
 
@@ -116,6 +136,9 @@ def _story(row: Attribution) -> str:
 
 
 def _rules_story(row: Comparison) -> str:
-    changes = [" ".join(filter(None, [row.feature_names[j], cause(row, j)])) for j in largest_changes(row, 2)]
+    changes = [
+        " ".join(filter(None, [row.feature_names[j], cause(row, j)]))
+        for j in largest_changes(row, 2)
+    ]
     story = f"Changed most: {', and then '.join(changes)}." if changes else NO_CHANGE
     return f"{story} {impossible_wording(row)}".strip()

@@ -13,7 +13,9 @@ from torch import Tensor
 from xai_torch.errors import InputError
 from xai_torch.views.canvas import RAISES, Chart, wrapped
 
-_HEAT = LinearSegmentedColormap.from_list("heat", ["#fbf7f2", RAISES, "#5c1f0a"]).with_extremes(bad="#e4e8ec")
+_HEAT = LinearSegmentedColormap.from_list("heat", ["#fbf7f2", RAISES, "#5c1f0a"]).with_extremes(
+    bad="#e4e8ec"
+)
 # Without a floor, an additive model's rounding error would fill the colour scale.
 _LEAST_HEAT = 0.01
 
@@ -34,7 +36,9 @@ def pair_map(title: str, names: Sequence[str], shares: NDArray[np.float64]) -> C
 
     def draw(axes: Axes) -> None:
         cells = axes.imshow(shares, cmap=_HEAT, vmin=0, vmax=np.nanmax(shares, initial=_LEAST_HEAT))
-        axes.set_xticks(range(len(labels)), labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor")
+        axes.set_xticks(
+            range(len(labels)), labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor"
+        )
         axes.set_yticks(range(len(labels)), labels, fontsize=8)
         axes.spines[:].set_visible(False)
         scale = axes.figure.colorbar(cells, ax=axes, shrink=0.7, format=PercentFormatter(1))
@@ -46,9 +50,15 @@ def pair_map(title: str, names: Sequence[str], shares: NDArray[np.float64]) -> C
 
 def _pixels(image: Any) -> NDArray[np.float64]:
     """`[height, width]` or `[height, width, colours]`, from 0 to 1."""
-    array = image.detach().cpu().double().numpy() if isinstance(image, Tensor) else np.asarray(image)
+    array = (
+        image.detach().cpu().double().numpy() if isinstance(image, Tensor) else np.asarray(image)
+    )
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
-    if array.ndim == 3 and len(array) in (1, 3, 4) and (isinstance(image, Tensor) or array.shape[2] not in (1, 3, 4)):
+    if (
+        array.ndim == 3
+        and len(array) in (1, 3, 4)
+        and (isinstance(image, Tensor) or array.shape[2] not in (1, 3, 4))
+    ):
         array = array.transpose(1, 2, 0)
     is_picture = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
     if not (is_picture and array.size and array.dtype.kind in "fiub" and np.isfinite(array).all()):
@@ -58,4 +68,8 @@ def _pixels(image: Any) -> NDArray[np.float64]:
         )
     pixels = array.astype(np.float64)
     # Images are often standardised for the encoder.
-    return pixels if 0 <= pixels.min() <= pixels.max() <= 1 else (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+    return (
+        pixels
+        if 0 <= pixels.min() <= pixels.max() <= 1
+        else (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+    )

@@ -18,7 +18,9 @@ def reasons_chart(result: Reasons) -> Chart:
         return _shares_chart("Reasons that hold the feature", result)
     conditions, claim = wording(row := result[0])
     coverage = f". It {coverage_wording(row)}" if row.coverage is not None else ""
-    return _conditions_chart(f"This alone {claim}{coverage}", conditions or ["No feature is needed"])
+    return _conditions_chart(
+        f"This alone {claim}{coverage}", conditions or ["No feature is needed"]
+    )
 
 
 def contrast_chart(result: Contrast) -> Chart:
@@ -36,12 +38,20 @@ def enumeration_chart(result: Enumeration) -> Chart:
 
 
 def _shares_chart(label: str, result: Reasons | Contrast) -> Chart:
-    return column_means(f"{label}, over {counted(len(result), 'row')}", label, result.feature_names, result.mask, True)
+    return column_means(
+        f"{label}, over {counted(len(result), 'row')}",
+        label,
+        result.feature_names,
+        result.mask,
+        True,
+    )
 
 
 def _conditions_chart(title: str, conditions: list[str]) -> Chart:
     rest = len(conditions) - _CONDITIONS
-    shown = [wrapped(text, 56, 3) for text in conditions[:_CONDITIONS]] + [f"and {rest:,} more"] * (rest > 0)
+    shown = [wrapped(text, 56, 3) for text in conditions[:_CONDITIONS]] + [f"and {rest:,} more"] * (
+        rest > 0
+    )
     lines = max(text.count("\n") for text in shown)
 
     def draw(axes: Axes) -> None:

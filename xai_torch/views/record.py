@@ -19,7 +19,9 @@ from xai_torch.views.rows import plain, row_records
 def to_json(findings: Findings) -> str:
     record = {
         "version": __version__,
-        "features": [{"name": feature.name, "kind": feature.kind} for feature in findings.schema.features],
+        "features": [
+            {"name": feature.name, "kind": feature.kind} for feature in findings.schema.features
+        ],
         "n_rows": findings.n_rows,
         "model": findings.model,
         "rules": findings.rules,
@@ -28,7 +30,9 @@ def to_json(findings: Findings) -> str:
         "surrogate": _surrogate(findings),
         "reliability": _reliability(findings),
         **{
-            part: [_local(row, part) for row in findings.rows] if part in findings.local_parts else None
+            part: [_local(row, part) for row in findings.rows]
+            if part in findings.local_parts
+            else None
             for part in LOCAL_PARTS
         },
         **({} if findings.words is None else {"text": _text(findings.words)}),
@@ -44,28 +48,47 @@ def _text(words: Words) -> dict[str, Any]:
 
 
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
-    described = {name: getattr(row, name) for name in ("decision", "quantity", "prediction", "remark")}
-    return {"row": row.name, "values": _values(findings.schema, row.row), **described, "caution": row.caution or None}
+    described = {
+        name: getattr(row, name) for name in ("decision", "quantity", "prediction", "remark")
+    }
+    return {
+        "row": row.name,
+        "values": _values(findings.schema, row.row),
+        **described,
+        "caution": row.caution or None,
+    }
 
 
 def _values(schema: Schema, row: Tensor) -> list[Any]:
-    return [feature.decode(code) for feature, code in zip(schema.features, row.tolist(), strict=True)]
+    return [
+        feature.decode(code) for feature, code in zip(schema.features, row.tolist(), strict=True)
+    ]
 
 
 def _local(row: RowFindings, part: str) -> dict[str, Any]:
     result: LocalResult = getattr(row, part)
     (record,) = row_records(result)
     if isinstance(result, Contrast):
-        record |= {"changes": contrast_wording(result)[0], "values": _values(result.schema, result.witnesses)}
+        record |= {
+            "changes": contrast_wording(result)[0],
+            "values": _values(result.schema, result.witnesses),
+        }
     if isinstance(result, Comparison):
-        record |= {"ordinary": result.ordinary.values, "ruled": result.ruled.values, "change": result.change}
+        record |= {
+            "ordinary": result.ordinary.values,
+            "ruled": result.ruled.values,
+            "change": result.change,
+        }
     return {"row": row.name, **record}
 
 
 def _screening(findings: Findings) -> dict[str, Any] | None:
     if (screening := findings.screening) is None:
         return None
-    settings = {name: getattr(screening, name) for name in ("quantity", "samples", "threshold", "evaluations", "terms")}
+    settings = {
+        name: getattr(screening, name)
+        for name in ("quantity", "samples", "threshold", "evaluations", "terms")
+    }
     return {**settings, "candidates": screening.to_frame().to_dict("records")}
 
 
@@ -73,11 +96,19 @@ def _surrogate(findings: Findings) -> dict[str, Any] | None:
     if (nim := findings.surrogate) is None:
         return None
     importance = [{"term": term, "share": share} for term, share in nim.importance().items()]
-    return {"fidelity": nim.fidelity, "shuffled_fidelity": nim.shuffled_fidelity, "importance": importance}
+    return {
+        "fidelity": nim.fidelity,
+        "shuffled_fidelity": nim.shuffled_fidelity,
+        "importance": importance,
+    }
 
 
 def _reliability(findings: Findings) -> dict[str, Any] | None:
     if (result := findings.reliability) is None:
         return None
-    figures = {field.name: getattr(result, field.name) for field in fields(result) if field.name != "_points"}
+    figures = {
+        field.name: getattr(result, field.name)
+        for field in fields(result)
+        if field.name != "_points"
+    }
     return {**figures, "points": result.to_frame().to_dict("records")}

@@ -27,7 +27,9 @@ _LEFT_OUT = (
 
 
 def shown_fields(result: LocalResult) -> dict[str, Any]:
-    return {own.name: getattr(result, own.name) for own in fields(result) if own.name not in _LEFT_OUT}
+    return {
+        own.name: getattr(result, own.name) for own in fields(result) if own.name not in _LEFT_OUT
+    }
 
 
 def row_records(result: LocalResult) -> list[dict[str, Any]]:
@@ -42,7 +44,10 @@ def row_records(result: LocalResult) -> list[dict[str, Any]]:
     if "quantity" in columns:
         columns["quantity"] = list(map(str.format, columns["quantity"], columns["target"]))
     if isinstance(batch, Reasons):
-        columns |= {"conditions": [wording(row)[0] for row in batch], "ranges": plain(batch.ranges())}
+        columns |= {
+            "conditions": [wording(row)[0] for row in batch],
+            "ranges": plain(batch.ranges()),
+        }
     columns["caution"] = [text or None for text in batch.caution]
     return [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
 
@@ -52,7 +57,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = value.detach().cpu().numpy()
     if isinstance(value, np.ndarray | np.generic):
-        is_plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())
+        is_plain = value.dtype.kind in "biuU" or (
+            value.dtype.kind == "f" and np.isfinite(value).all()
+        )
         return value.tolist() if is_plain else plain(value.tolist())
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}

@@ -35,7 +35,10 @@ class _Axis:
         feature, mass = shape.features[position], shape.mass[position]
         nodes, label = np.flatnonzero(mass > 0), feature.name
         if feature.levels is not None and len(nodes) > _LEVELS:
-            nodes, label = (np.sort(np.argsort(-mass, kind="stable")[:_LEVELS]), f"{label}, {_LEVELS} commonest")
+            nodes, label = (
+                np.sort(np.argsort(-mass, kind="stable")[:_LEVELS]),
+                f"{label}, {_LEVELS} commonest",
+            )
         elif len(nodes) > _LEVELS and mass[-1] > 0:
             # Among many ranks, a gap's one line would be too thin to see.
             nodes = np.append(nodes, [nodes[-1]] * (len(nodes) // 8))
@@ -46,7 +49,11 @@ class _Axis:
 def _tick_name(feature: Feature, value: float) -> str:
     if feature.levels is not None or np.isnan(value):
         return value_text(feature, value)
-    return tick_text(float(f"{value:.4g}")) if feature.clock is None else value_text(feature, float(round(value)))
+    return (
+        tick_text(float(f"{value:.4g}"))
+        if feature.clock is None
+        else value_text(feature, float(round(value)))
+    )
 
 
 def charts_of_shape(shape: Shape, title: str) -> list[Chart]:
@@ -56,8 +63,20 @@ def charts_of_shape(shape: Shape, title: str) -> list[Chart]:
         return _heat_maps(shape, title, effect)
     if shape.features[0].levels is not None:
         axis = _Axis.of(shape, 0)
-        title = title if axis.label == shape.features[0].name else f"{title}, {_LEVELS} commonest levels"
-        return [bar_chart(title, effect, axis.names, shape.values[axis.nodes, outputs[0]].tolist(), signed=True)]
+        title = (
+            title
+            if axis.label == shape.features[0].name
+            else f"{title}, {_LEVELS} commonest levels"
+        )
+        return [
+            bar_chart(
+                title,
+                effect,
+                axis.names,
+                shape.values[axis.nodes, outputs[0]].tolist(),
+                signed=True,
+            )
+        ]
     several = f"Effect on {shape.quantity.format('a class')}"
     return [_curves(shape, outputs, title, effect if len(outputs) == 1 else several)]
 
@@ -70,13 +89,31 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
     def draw(axes: Axes) -> None:
         axes.axhline(0, color=INK, linewidth=0.5)
         for number, output in enumerate(outputs):
-            colour, label = (f"C{number}", f"for {shape.labels[output]}") if len(outputs) > 1 else (NEUTRAL, None)
+            colour, label = (
+                (f"C{number}", f"for {shape.labels[output]}")
+                if len(outputs) > 1
+                else (NEUTRAL, None)
+            )
             marker = "o" if len(knots) <= _LEVELS else None
-            axes.plot(knots[shown], shape.values[:-1, output][shown], color=colour, marker=marker, label=label)
+            axes.plot(
+                knots[shown],
+                shape.values[:-1, output][shown],
+                color=colour,
+                marker=marker,
+                label=label,
+            )
             if mass[-1] > 0:
                 gap = None if number else "when missing"
                 axes.axhline(shape.values[-1, output], color=colour, linestyle=":", label=gap)
-        axes.vlines(knots[rug], 0, 0.04, transform=axes.get_xaxis_transform(), color=INK, alpha=0.3, linewidth=0.8)
+        axes.vlines(
+            knots[rug],
+            0,
+            0.04,
+            transform=axes.get_xaxis_transform(),
+            color=INK,
+            alpha=0.3,
+            linewidth=0.8,
+        )
         label_axes(axes, shape.features[0].name, effect, whole=shape.features[0].whole)
         if (feature := shape.features[0]).clock is not None:
             ends = np.linspace(knots[shown][0], knots[shown][-1], 3).tolist()
@@ -97,7 +134,9 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
 
 def _heat_maps(shape: Shape, title: str, effect: str) -> list[Chart]:
     """The two features with the most nodes, at a few values of any others, all on one colour scale."""
-    by_nodes = sorted(range(len(shape.features)), key=lambda axis: np.count_nonzero(shape.mass[axis]))
+    by_nodes = sorted(
+        range(len(shape.features)), key=lambda axis: np.count_nonzero(shape.mass[axis])
+    )
     held, shown = sorted(by_nodes[:-2]), sorted(by_nodes[-2:])
     sides = [_Axis.of(shape, axis) for axis in shown]
     values = shape.values[..., shape.outputs[0]].transpose(*held, *shown)
@@ -111,32 +150,54 @@ def _heat_maps(shape: Shape, title: str, effect: str) -> list[Chart]:
         feature = shape.features[axis]
         return f"{feature.name} = {_tick_name(feature, float(np.append(shape.knots[axis], np.nan)[node]))}"
 
-    titles = [f"{title} at {', '.join(map(condition, held, nodes))}" if held else title for nodes in slices]
-    return [_heat_map(sides, own, limit, name, effect) for name, own in zip(titles, slices.values(), strict=True)]
+    titles = [
+        f"{title} at {', '.join(map(condition, held, nodes))}" if held else title
+        for nodes in slices
+    ]
+    return [
+        _heat_map(sides, own, limit, name, effect)
+        for name, own in zip(titles, slices.values(), strict=True)
+    ]
 
 
 def _held_nodes(shape: Shape, axis: int) -> list[int]:
     mass = shape.mass[axis]
     if shape.features[axis].levels is None and np.count_nonzero(mass) > len(_SLICES):
         return list(dict.fromkeys(shape.quantile_nodes(axis, _SLICES).tolist()))
-    return sorted(node for node in np.argsort(-mass, kind="stable")[: len(_SLICES)].tolist() if mass[node])
+    return sorted(
+        node for node in np.argsort(-mass, kind="stable")[: len(_SLICES)].tolist() if mass[node]
+    )
 
 
-def _heat_map(sides: list[_Axis], values: NDArray[np.float64], limit: float, title: str, effect: str) -> Chart:
+def _heat_map(
+    sides: list[_Axis], values: NDArray[np.float64], limit: float, title: str, effect: str
+) -> Chart:
     # Long level names fit best on the vertical axis.
     if max(map(len, sides[0].names)) < max(map(len, sides[1].names)):
         sides, values = sides[::-1], values.T
 
     def draw(axes: Axes) -> None:
         image = axes.imshow(
-            values, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto", origin="lower", interpolation="nearest"
+            values,
+            "RdBu_r",
+            vmin=-limit,
+            vmax=limit,
+            aspect="auto",
+            origin="lower",
+            interpolation="nearest",
         )
         for side, axis in zip(sides, (axes.yaxis, axes.xaxis), strict=True):
             count = len(side.names)
-            places = np.arange(count) if count <= _LEVELS else np.linspace(0, count - 1, 6).round().astype(int)
+            places = (
+                np.arange(count)
+                if count <= _LEVELS
+                else np.linspace(0, count - 1, 6).round().astype(int)
+            )
             names = [wrapped(side.names[place], 18, 2 if count < 8 else 1) for place in places]
             tilted = axis is axes.xaxis and sum(map(len, names)) > 16
-            tilt: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if tilted else {}
+            tilt: dict[str, Any] = (
+                {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if tilted else {}
+            )
             axis.set_ticks(places, names, fontsize=8, **tilt)
             axis.set_label_text(wrapped(side.label, 34, 2))
         bar = axes.figure.colorbar(image, ax=axes, format=FuncFormatter(tick_text), aspect=25)

@@ -18,7 +18,9 @@ from xai_torch.wording import aligned, counted
 
 Numbers = NDArray[np.float64]
 _PALE = "#b9c2cb"
-_LOW_TO_HIGH = LinearSegmentedColormap.from_list("low to high", [LOWERS, "#9a7aa8", RAISES]).with_extremes(bad=_PALE)
+_LOW_TO_HIGH = LinearSegmentedColormap.from_list(
+    "low to high", [LOWERS, "#9a7aa8", RAISES]
+).with_extremes(bad=_PALE)
 _SWARM_BINS, _VECTOR_DOTS = 60, 300
 
 
@@ -31,15 +33,28 @@ def bars(result: Attribution) -> Chart:
         return bar_chart(title, label, [names[j] for j in shown], sizes[shown].tolist())
     names, values, errors = map(list, zip(*contributions(result[0], BARS), strict=True))
     ranges, quantity = _ranges(np.array(values), np.array(errors)), _quantity(result)
-    return bar_chart(f"Shapley values for {quantity}", f"Change in {quantity}", names, values, ranges, signed=True)
+    return bar_chart(
+        f"Shapley values for {quantity}",
+        f"Change in {quantity}",
+        names,
+        values,
+        ranges,
+        signed=True,
+    )
 
 
 def waterfall(result: Attribution) -> Chart:
     if len(result) != 1:
-        raise InputError(f"A waterfall shows one row, not {len(result):,}. Pick one, as in `result[0]`.")
+        raise InputError(
+            f"A waterfall shows one row, not {len(result):,}. Pick one, as in `result[0]`."
+        )
     row = result[0]
     names, values, errors = zip(*contributions(row, BARS), strict=True)
-    base, prediction, largest = float(row.base_values), float(row.predictions), max(map(abs, values))
+    base, prediction, largest = (
+        float(row.base_values),
+        float(row.predictions),
+        max(map(abs, values)),
+    )
     levels, places = base + np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     colours = [RAISES if value > 0 else LOWERS for value in values]
     colours[-1] = _PALE if row.residual else colours[-1]
@@ -47,14 +62,23 @@ def waterfall(result: Attribution) -> Chart:
     def draw(axes: Axes) -> None:
         axes.use_sticky_edges = False
         axes.barh(places, values, 0.66, levels[:-1], color=colours)
-        axes.vlines(levels, np.arange(len(levels)), np.arange(len(levels)) + 1, _PALE, linewidth=0.8, zorder=0)
+        axes.vlines(
+            levels,
+            np.arange(len(levels)),
+            np.arange(len(levels)) + 1,
+            _PALE,
+            linewidth=0.8,
+            zorder=0,
+        )
         axes.plot([base, prediction], [0, len(levels)], "D", color=INK, markersize=4)
         draw_ranges(axes, places, _ranges(levels[1:], np.array(errors)))
 
     ends = [aligned(end, largest or prediction) for end in (base, prediction)]
     texts = [ends[0], *(aligned(value, largest, signed=True) for value in values), ends[1]]
     quantity = _quantity(row)
-    return lined_chart(f"Shapley values for {quantity}", quantity, ["average", *names, "this row"], texts, draw)
+    return lined_chart(
+        f"Shapley values for {quantity}", quantity, ["average", *names, "this row"], texts, draw
+    )
 
 
 def beeswarm(result: Attribution) -> Chart:
@@ -62,8 +86,13 @@ def beeswarm(result: Attribution) -> Chart:
     values, cells = _with_residual(batch), batch.rows.cpu().numpy()
     shown = _leaders(np.abs(values).sum(0), batch)
     # Levels have no order, so they and gaps are grey.
-    is_ordered = [own.levels is None or own.level_numbers is not None for own in batch.schema.features]
-    numbers = [_numbers(own.level_numbers, column) for own, column in zip(batch.schema.features, cells.T, strict=True)]
+    is_ordered = [
+        own.levels is None or own.level_numbers is not None for own in batch.schema.features
+    ]
+    numbers = [
+        _numbers(own.level_numbers, column)
+        for own, column in zip(batch.schema.features, cells.T, strict=True)
+    ]
     ranks = pd.DataFrame(np.where(is_ordered, np.array(numbers).T, np.nan)).rank()
     heat = np.c_[(ranks - ranks.min()) / (ranks.max() - ranks.min()), np.full(len(cells), np.nan)]
 
@@ -88,11 +117,20 @@ def beeswarm(result: Attribution) -> Chart:
         scale.set_label("Value (grey: text or none)", fontsize=8, labelpad=-14)
         scale.outline.set_visible(False)
 
-    names, title = [*batch.feature_names, RESIDUAL], f"Shapley values of {counted(len(batch), 'row')}"
-    return lined_chart(title, f"Change in {_quantity(batch)}", [names[j] for j in shown], [], draw, least_lines=2)
+    names, title = (
+        [*batch.feature_names, RESIDUAL],
+        f"Shapley values of {counted(len(batch), 'row')}",
+    )
+    return lined_chart(
+        title, f"Change in {_quantity(batch)}", [names[j] for j in shown], [], draw, least_lines=2
+    )
 
 
-KINDS: dict[str, Callable[[Attribution], Chart]] = {"bar": bars, "waterfall": waterfall, "beeswarm": beeswarm}
+KINDS: dict[str, Callable[[Attribution], Chart]] = {
+    "bar": bars,
+    "waterfall": waterfall,
+    "beeswarm": beeswarm,
+}
 
 
 def side_by_side(result: Comparison) -> Chart:
@@ -101,26 +139,55 @@ def side_by_side(result: Comparison) -> Chart:
     sides = np.stack([_with_residual(side) for side in (batch.ordinary, batch.ruled)])
     if is_one:
         shown = largest_changes(batch[0], BARS) or _leaders(np.abs(sides[1, 0]), batch.ruled)[:BARS]
-        shown += [len(batch.feature_names)] * bool(sides[1, 0, -1] and len(batch.feature_names) not in shown)
-        names, label = [*describe_row(batch.schema, batch.rows[0]), RESIDUAL], f"Change in {_quantity(batch.ruled)}"
+        shown += [len(batch.feature_names)] * bool(
+            sides[1, 0, -1] and len(batch.feature_names) not in shown
+        )
+        names, label = (
+            [*describe_row(batch.schema, batch.rows[0]), RESIDUAL],
+            f"Change in {_quantity(batch.ruled)}",
+        )
     else:
         shown = _leaders(np.abs(sides[1] - sides[0]).sum(0), batch.ruled)
-        names, label = [*batch.feature_names, RESIDUAL], f"Mean size, over {counted(len(batch), 'row')}"
+        names, label = (
+            [*batch.feature_names, RESIDUAL],
+            f"Mean size, over {counted(len(batch), 'row')}",
+        )
     values = (sides[:, 0] if is_one else np.abs(sides).sum(1) / max(len(batch), 1))[:, shown]
     largest = float(np.abs(values).max(initial=0))
 
     def draw(axes: Axes) -> None:
-        styles = (-0.19, _PALE, "ordinary", batch.ordinary), (0.19, NEUTRAL, "with rules", batch.ruled)
+        styles = (
+            (-0.19, _PALE, "ordinary", batch.ordinary),
+            (0.19, NEUTRAL, "with rules", batch.ruled),
+        )
         for own, (shift, colour, name, side) in zip(values, styles, strict=True):
             axes.barh(places := np.arange(len(shown)) + shift, own, 0.38, color=colour, label=name)
             if is_one:
-                draw_ranges(axes, places, _ranges(own, np.append(side.stderr[0].cpu().numpy(), 0)[shown]))
+                draw_ranges(
+                    axes, places, _ranges(own, np.append(side.stderr[0].cpu().numpy(), 0)[shown])
+                )
         axes.axvline(0, color=INK, linewidth=0.7)
-        axes.legend(loc="lower right", bbox_to_anchor=(1.2, 1), ncols=2, frameon=False, fontsize=8.5, borderaxespad=0)
+        axes.legend(
+            loc="lower right",
+            bbox_to_anchor=(1.2, 1),
+            ncols=2,
+            frameon=False,
+            fontsize=8.5,
+            borderaxespad=0,
+        )
 
-    texts = ["\n".join(aligned(value, largest, signed=is_one) for value in pair) for pair in values.T.tolist()]
+    texts = [
+        "\n".join(aligned(value, largest, signed=is_one) for value in pair)
+        for pair in values.T.tolist()
+    ]
     chart = lined_chart(
-        "Shapley values without and with the rules", label, [names[j] for j in shown], texts, draw, False, 2
+        "Shapley values without and with the rules",
+        label,
+        [names[j] for j in shown],
+        texts,
+        draw,
+        False,
+        2,
     )
     return Chart(chart.title, chart.draw, chart.height + 0.3)
 
@@ -145,7 +212,11 @@ def _ranges(centres: Numbers, errors: Numbers) -> list[tuple[float, float]]:
 
 
 def _numbers(levels: list[float] | None, codes: Numbers) -> Numbers:
-    return codes if levels is None else np.append(levels, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+    return (
+        codes
+        if levels is None
+        else np.append(levels, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+    )
 
 
 def _swarm(values: Numbers, width: float) -> Numbers:

@@ -22,18 +22,29 @@ _LEAST_SHARE = 1e-3
 def importance_chart(nim: NIM) -> Chart:
     shares = dict(islice(nim.importance().items(), OVERALL_BARS))
     names, label = [term_name(term) for term in shares], "Share of the model's variance"
-    return bar_chart(f"Terms of {nim._response.name}", label, names, list(shares.values()), percent=True)
+    return bar_chart(
+        f"Terms of {nim._response.name}", label, names, list(shares.values()), percent=True
+    )
 
 
 def leading_terms(nim: NIM, counts: Sequence[int]) -> list[NamedTerm]:
     """The most important terms of each order, as many as `counts` says."""
     terms = [term for term, share in nim.importance().items() if share >= _LEAST_SHARE]
-    return [t for order, most in enumerate(counts, 1) for t in [t for t in terms if len(t) == order][:most]]
+    return [
+        t
+        for order, most in enumerate(counts, 1)
+        for t in [t for t in terms if len(t) == order][:most]
+    ]
 
 
-def shape_charts(nim: NIM, terms: Sequence[NamedTerm], smooth: float = 0.0, target: Any = None) -> list[Chart]:
+def shape_charts(
+    nim: NIM, terms: Sequence[NamedTerm], smooth: float = 0.0, target: Any = None
+) -> list[Chart]:
     shares = nim.importance()
-    shapes = {f"{term_name(t)} ({shares[t]:.1%})": shape_of(nim, t, target).smoothed(smooth) for t in terms}
+    shapes = {
+        f"{term_name(t)} ({shares[t]:.1%})": shape_of(nim, t, target).smoothed(smooth)
+        for t in terms
+    }
     return [chart for title, shape in shapes.items() for chart in charts_of_shape(shape, title)]
 
 

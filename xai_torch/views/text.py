@@ -26,16 +26,27 @@ def highlight_chart(findings: Findings) -> Chart:
     placed, line, column = [], 0, 0
     for piece in pieces(findings):
         for part in re.findall(rf"\s+|\S{{1,{_LINE}}}", piece.text):
-            width = 1 if part.isspace() else sum(1 + (unicodedata.east_asian_width(own) in "WF") for own in part)
-            line, column = (line + 1, 0) if column + width > _LINE and not part.isspace() else (line, column)
-            placed += [(piece, wrapped(part, _LINE), line, column, width)] * (not part.isspace() and line < _MOST_LINES)
+            width = (
+                1
+                if part.isspace()
+                else sum(1 + (unicodedata.east_asian_width(own) in "WF") for own in part)
+            )
+            line, column = (
+                (line + 1, 0) if column + width > _LINE and not part.isspace() else (line, column)
+            )
+            placed += [(piece, wrapped(part, _LINE), line, column, width)] * (
+                not part.isspace() and line < _MOST_LINES
+            )
             column += width
     lines = min(line + 1, _MOST_LINES)
 
     def draw(axes: Axes) -> None:
         for piece, text, line, column, width in placed:
             axes.barh(line, width, 0.8, column, color=colour_of(piece), linewidth=0)
-            style = {"color": "#8b949e" if piece.is_unread else INK, "weight": "bold" if piece.suffices else "normal"}
+            style = {
+                "color": "#8b949e" if piece.is_unread else INK,
+                "weight": "bold" if piece.suffices else "normal",
+            }
             axes.text(
                 column + width / 2,
                 line,
@@ -48,7 +59,13 @@ def highlight_chart(findings: Findings) -> Chart:
                 in_layout=False,
             )
             if piece.suffices:
-                axes.plot([column, column + width], [line + 0.4] * 2, color=INK, linewidth=1.4, solid_capstyle="butt")
+                axes.plot(
+                    [column, column + width],
+                    [line + 0.4] * 2,
+                    color=INK,
+                    linewidth=1.4,
+                    solid_capstyle="butt",
+                )
         # As many inches a line as the chart's height allows for, however tall its neighbours are.
         axes.set(xlim=(-1, _LINE + 1), ylim=(lines - 0.4, -0.6), aspect=2.7, anchor="N")
         axes.set_axis_off()
@@ -76,7 +93,10 @@ def corpus_charts(screening: CorpusScreening) -> list[Chart]:
     charts = []
     for order, kind in enumerate(("words", "pairs"), 1):
         lines = leaders(screening, order, OVERALL_BARS)
-        names, means = [f"{name}, in {support.split()[0]}" for name, _, support in lines], [line[1] for line in lines]
+        names, means = (
+            [f"{name}, in {support.split()[0]}" for name, _, support in lines],
+            [line[1] for line in lines],
+        )
         title = f"Strongest {kind}, and in how many sentences"
         charts.append(
             bar_chart(
@@ -96,8 +116,16 @@ def surrogate_chart(surrogate: WordSurrogate) -> Chart:
         term_name(term) + f" ({target})" * (not is_binary)
         for term, target in zip(lines["term"], lines["target"], strict=True)
     ]
-    label = f"Weight in the log-odds of {surrogate.classes[1]}" if is_binary else "Weight in the logit of its class"
+    label = (
+        f"Weight in the log-odds of {surrogate.classes[1]}"
+        if is_binary
+        else "Weight in the logit of its class"
+    )
     fidelity = "" if surrogate.fidelity is None else f" (fidelity {surrogate.fidelity:.0%})"
     return bar_chart(
-        f"The logistic copy's largest weights{fidelity}", label, names, lines["weight"].tolist(), signed=True
+        f"The logistic copy's largest weights{fidelity}",
+        label,
+        names,
+        lines["weight"].tolist(),
+        signed=True,
     )

@@ -18,13 +18,20 @@ _FEATURES, _PAIRS, _A_ROW, _MAPPED = 30, 15, 5, 16
 
 def leading_terms(screening: Screening, attribution: Attribution) -> set[NamedTerm]:
     """The strongest features and pairs, and the features that move each row most."""
-    names, largest = attribution.feature_names, attribution.values.abs().argsort(dim=1, descending=True)[:, :_A_ROW]
+    names, largest = (
+        attribution.feature_names,
+        attribution.values.abs().argsort(dim=1, descending=True)[:, :_A_ROW],
+    )
     own = [(names[j],) for j in largest.flatten().tolist()]
     return {*_ranked(screening, 1)[:_FEATURES], *_ranked(screening, 2)[:_PAIRS], *own}
 
 
 def write_step(
-    writer: Any, step: int, screening: Screening, scores: Mapping[NamedTerm, float], attribution: Attribution
+    writer: Any,
+    step: int,
+    screening: Screening,
+    scores: Mapping[NamedTerm, float],
+    attribution: Attribution,
 ) -> None:
     position = {name: j for j, name in enumerate(attribution.feature_names)}
     for term, score in scores.items():
@@ -37,13 +44,18 @@ def write_step(
         for name, value in zip(position, row.values.tolist(), strict=True):
             if (name,) in scores:
                 writer.add_scalar(board_tag(group, position[name], name), value, step)
-    writer.add_image("interactions/heat_map", pixels_of(_heat_map(screening, position)), step, dataformats="HWC")
+    writer.add_image(
+        "interactions/heat_map", pixels_of(_heat_map(screening, position)), step, dataformats="HWC"
+    )
     writer.add_text("interactions/screening", board_text([str(screening)]), step)
     writer.flush()
 
 
 def _ranked(screening: Screening, order: int) -> list[NamedTerm]:
-    terms = (screening.candidates[i] for i in screening.scores.argsort(descending=True, stable=True).tolist())
+    terms = (
+        screening.candidates[i]
+        for i in screening.scores.argsort(descending=True, stable=True).tolist()
+    )
     return [term for term in terms if len(term) == order]
 
 
@@ -52,5 +64,7 @@ def _heat_map(screening: Screening, position: Mapping[str, int]) -> Chart:
     names = sorted(leaders[:_MAPPED], key=position.__getitem__)
     scores = dict(zip(map(frozenset, screening.candidates), screening.scores.tolist(), strict=True))
     # A pair that was not tested is below the threshold.
-    shares = [[np.nan if a == b else scores.get(frozenset((a, b)), 0.0) for b in names] for a in names]
+    shares = [
+        [np.nan if a == b else scores.get(frozenset((a, b)), 0.0) for b in names] for a in names
+    ]
     return pair_map(f"Interactions in {screening.quantity}", names, np.array(shares))

@@ -22,7 +22,11 @@ def run(bundle_on: Callable[[str], Bundle], device: str, options: Batching) -> s
     """A line on what this process did. Rows that could not be explained are raised once all others are written."""
     out = Path(options.out).expanduser()
     with joined() as team, ExitStack() as stack:
-        progress, works, journals = options.progress if team.rank == 0 else False, list[Work](), list[Journal]()
+        progress, works, journals = (
+            options.progress if team.rank == 0 else False,
+            list[Work](),
+            list[Journal](),
+        )
 
         def prepare() -> dict[str, str]:
             works.append(Work(Intake(bundle_on(team.device(device))), options))
@@ -41,33 +45,49 @@ def run(bundle_on: Callable[[str], Bundle], device: str, options: Batching) -> s
         team.first(lambda: _require_same(identities))
         (work,), done = works, team.first(begin)
         own = _explain(team, work, done, journals, out, progress)
-        share = f"Process {team.rank} of {team.size} explained {counted(own, 'row')}." * (team.size > 1)
+        share = f"Process {team.rank} of {team.size} explained {counted(own, 'row')}." * (
+            team.size > 1
+        )
         team.first(lambda: _finish(work, journals[0], out, options))
     if team.rank:
         return share
     resumed = f"Resumed after {counted(min(done * work.size, work.count), 'row')}." * bool(done)
-    journal, lines = journals[0], [*work.notes, resumed, share, f"Wrote {counted(work.count, 'row')} to {out}."]
+    journal, lines = (
+        journals[0],
+        [*work.notes, resumed, share, f"Wrote {counted(work.count, 'row')} to {out}."],
+    )
     if journal.cautioned:
         rows = counted(journal.cautioned, "row")
-        lines.append(f"{rows} had a level that the model does not know, or no value. See the column `caution`.")
+        lines.append(
+            f"{rows} had a level that the model does not know, or no value. See the column `caution`."
+        )
     summary = "\n".join(printable(line) for line in lines if line)
     if journal.bad:
         print(summary)
         faults = "".join(f"\n  {fault}" for fault in journal.faults)
-        raise InputError(f"{counted(journal.bad, 'row')} could not be explained. The column `error` says why:{faults}")
+        raise InputError(
+            f"{counted(journal.bad, 'row')} could not be explained. The column `error` says why:{faults}"
+        )
     return summary
 
 
-def _explain(team: Team, work: Work, done: int, journals: list[Journal], out: Path, progress: bool | None) -> int:
+def _explain(
+    team: Team, work: Work, done: int, journals: list[Journal], out: Path, progress: bool | None
+) -> int:
     """How many rows this process took."""
     chunks, total, own = enumerate(work.chunks()), -(-work.count // work.size), 0
     next(islice(chunks, done, done), None)
-    with progress_bar("Explaining", work.count, progress, initial=min(done * work.size, work.count)) as bar:
+    with progress_bar(
+        "Explaining", work.count, progress, initial=min(done * work.size, work.count)
+    ) as bar:
         for start in range(done, total, team.size):
             part = None
             for number, chunk in islice(chunks, team.size):
                 if number == start + team.rank:
-                    part, own = work.explained(number, chunk()), own + min(work.size, work.count - number * work.size)
+                    part, own = (
+                        work.explained(number, chunk()),
+                        own + min(work.size, work.count - number * work.size),
+                    )
             for found in filter(None, team.collected(part)):
                 with _writing(out):
                     journals[0].add(*found)
@@ -86,7 +106,9 @@ def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
     # A file may have appeared there while the job ran. The chunks stay, so nothing is lost by stopping.
     _require_out(out, options)
     if journal.done != -(-work.count // work.size):
-        raise InputError("The data file changed while it was read. Run the job again with --restart.")
+        raise InputError(
+            "The data file changed while it was read. Run the job again with --restart."
+        )
     with _writing(out):
         with write_whole(out) as file:
             work.format.join(work.nothing, journal.parts(), file)
@@ -98,7 +120,9 @@ def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
 def _require_same(identities: list[dict[str, str]]) -> None:
     for rank, identity in enumerate(identities):
         if changed := [name for name, own in identity.items() if own != identities[0][name]]:
-            raise InputError(f"Process {rank} has another {changed[0]} than process 0. Every machine needs the same.")
+            raise InputError(
+                f"Process {rank} has another {changed[0]} than process 0. Every machine needs the same."
+            )
 
 
 @contextmanager

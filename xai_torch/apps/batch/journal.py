@@ -44,7 +44,11 @@ class Journal:
     def add(self, content: bytes, faults: list[str], cautioned: int) -> None:
         with write_whole(self._part(self.done)) as file:
             file.write(content)
-        self.done, self.bad, self.cautioned = self.done + 1, self.bad + len(faults), self.cautioned + cautioned
+        self.done, self.bad, self.cautioned = (
+            self.done + 1,
+            self.bad + len(faults),
+            self.cautioned + cautioned,
+        )
         self.faults = [*self.faults, *faults][:_SHOWN_FAULTS]
         self._record()
 
@@ -72,7 +76,9 @@ class Journal:
         job, self.done, self.bad, self.faults = (state[key] for key in _STATE_KEYS)
         self.cautioned = state.get("cautioned", 0)
         if changed := [name for name, own in self._job.items() if job.get(name) != own]:
-            raise InputError(f"{self.folder} holds an unfinished job with another {changed[0]}. {way_out}")
+            raise InputError(
+                f"{self.folder} holds an unfinished job with another {changed[0]}. {way_out}"
+            )
         if not all(part.is_file() for part in self.parts()):
             raise InputError(f"{self.folder} has lost some of its files. {way_out}")
 

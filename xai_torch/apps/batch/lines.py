@@ -26,9 +26,17 @@ def lines_of(result: LocalResult) -> pd.DataFrame:
     each, names = result._per_row(), weight_names(result)
     for field in (name for name in shown_fields(result) if name in each):
         values = each[field].cpu().numpy() if isinstance(each[field], Tensor) else each[field]
-        ends = {"_low": values[..., 0], "_high": values[..., 1]} if "interval" in field else {"": values}
+        ends = (
+            {"_low": values[..., 0], "_high": values[..., 1]}
+            if "interval" in field
+            else {"": values}
+        )
         for end, own in ends.items():
-            named = {f":{name}": own[:, j] for j, name in enumerate(names)} if own.ndim == 2 else {"": own}
+            named = (
+                {f":{name}": own[:, j] for j, name in enumerate(names)}
+                if own.ndim == 2
+                else {"": own}
+            )
             columns |= {f"{field}{end}{name}": _nullable(column) for name, column in named.items()}
     if isinstance(result, Reasons):
         columns["reason"] = pd.array([", ".join(wording(row)[0]) for row in result], "string")
@@ -48,10 +56,14 @@ def _nullable(values: Any) -> Any:
 
 class Csv:
     def encoded(self, lines: pd.DataFrame, header: bool = False) -> bytes:
-        texts = {name: own.map(_inert, "ignore") for name, own in lines.items() if own.dtype.kind in "OU"}
+        texts = {
+            name: own.map(_inert, "ignore") for name, own in lines.items() if own.dtype.kind in "OU"
+        }
         names: Any = header and [_inert(name) for name in lines.columns]
         # With this line end, a cell that holds either of its characters is quoted.
-        return lines.assign(**texts).to_csv(index=False, header=names, lineterminator="\r\n").encode()  # type: ignore[arg-type]
+        return (
+            lines.assign(**texts).to_csv(index=False, header=names, lineterminator="\r\n").encode()
+        )  # type: ignore[arg-type]
 
     def join(self, nothing: pd.DataFrame, parts: Iterable[Path], file: BinaryIO) -> None:
         file.write(self.encoded(nothing, header=True))
@@ -72,7 +84,10 @@ class Parquet:
             waiting: Sequence[Any] = []
             for part in parts:
                 waiting = [*waiting, parquet.ParquetFile(part).read().cast(schema)]
-                if sum(len(own) for own in waiting) >= _GROUP_ROWS or sum(own.nbytes for own in waiting) >= 2**26:
+                if (
+                    sum(len(own) for own in waiting) >= _GROUP_ROWS
+                    or sum(own.nbytes for own in waiting) >= 2**26
+                ):
                     writer.write_table(pa.concat_tables(waiting))
                     waiting = []
             if waiting:

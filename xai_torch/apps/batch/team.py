@@ -21,7 +21,9 @@ class Team:
 
     def device(self, name: str) -> str:
         """Each process of a machine takes its own GPU, unless one is named."""
-        return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" and self.size > 1 else name
+        return (
+            f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" and self.size > 1 else name
+        )
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every process's answer. A mistake in any one ends all, so that none is left waiting."""

@@ -47,11 +47,14 @@ class Work:
             max(len(stream.names), len(self._no_lines.columns)),
         )
         most = min(
-            _SLOW_ROWS if intake.is_slow else _CHUNK_CELLS, _CHUNK_CELLS // width, -(-self.count // _LEAST_CHUNKS)
+            _SLOW_ROWS if intake.is_slow else _CHUNK_CELLS,
+            _CHUNK_CELLS // width,
+            -(-self.count // _LEAST_CHUNKS),
         )
         self.size = options.chunk_rows or max(1, most)
         head = next(
-            stream.chunks(self._names, max(1, _HEAD_CELLS // len(stream.names))), lambda: stream.chunk(self._names)
+            stream.chunks(self._names, max(1, _HEAD_CELLS // len(stream.names))),
+            lambda: stream.chunk(self._names),
         )()
         columns = {name: head.columns[source] for name, source in self._sources.items()}
         self._caster = Caster(intake.columns, columns, options.reading, stream.separator)
@@ -80,39 +83,66 @@ class Work:
 
     def explained(self, number: int, chunk: Chunk) -> tuple[bytes, list[str], int]:
         """The chunk's part of the output, a message for each bad row, and the number of rows with a caution."""
-        faults, cells, start = {row: Fault(None, text) for row, text in chunk.broken.items()}, [], number * self.size
+        faults, cells, start = (
+            {row: Fault(None, text) for row, text in chunk.broken.items()},
+            [],
+            number * self.size,
+        )
         for column in self._intake.columns:
             values, wrong = self._caster.cast(column, chunk.columns[self._sources[column.name]])
             cells.append(values)
             for row, found in wrong.items():
-                faults.setdefault(row, Fault(column.name, f"Column {column.name!r} in row {ROW} has {found}."))
+                faults.setdefault(
+                    row, Fault(column.name, f"Column {column.name!r} in row {ROW} has {found}.")
+                )
         with forgetting(self._intake.schema):
-            parts = [lines_of(result).set_axis(rows) for rows, result in self._intake.explained(cells, faults)]
-        places = {row: f" (line {chunk.lines[row]} of the file)" if chunk.lines else "" for row in sorted(faults)}
-        messages = {row: f"{faults[row].message(start + row).rstrip('.')}{place}." for row, place in places.items()}
+            parts = [
+                lines_of(result).set_axis(rows)
+                for rows, result in self._intake.explained(cells, faults)
+            ]
+        places = {
+            row: f" (line {chunk.lines[row]} of the file)" if chunk.lines else ""
+            for row in sorted(faults)
+        }
+        messages = {
+            row: f"{faults[row].message(start + row).rstrip('.')}{place}."
+            for row, place in places.items()
+        }
         lines = self._lines(start, chunk, parts, messages)
         return self.format.encoded(lines), list(messages.values()), int(lines["caution"].count())
 
-    def _lines(self, start: int, chunk: Chunk, parts: list[pd.DataFrame], messages: dict[int, str]) -> pd.DataFrame:
+    def _lines(
+        self, start: int, chunk: Chunk, parts: list[pd.DataFrame], messages: dict[int, str]
+    ) -> pd.DataFrame:
         count = len(chunk.columns[self._names[0]])
         kept = {
-            name: own if isinstance(own := chunk.columns[name], pd.Series) else pd.array(own, "string")
+            name: own
+            if isinstance(own := chunk.columns[name], pd.Series)
+            else pd.array(own, "string")
             for name in self._options.keep
         }
         before = pd.DataFrame({"row": np.arange(start, start + count), **kept})
         results = pd.concat(parts or [self._no_lines]).reindex(range(count))
-        errors = pd.DataFrame({"error": pd.array([messages.get(row) for row in range(count)], "string")})
+        errors = pd.DataFrame(
+            {"error": pd.array([messages.get(row) for row in range(count)], "string")}
+        )
         return pd.concat([before, results, errors], axis=1)
 
     def _matched(self) -> dict[str, str]:
         """The file's name for each of the bundle's columns."""
         wanted, names = [column.name for column in self._intake.columns], self._stream.names
         folded = [name.casefold() for name in names]
-        alike = {name: names[folded.index(key)] for name in wanted if folded.count(key := name.strip().casefold()) == 1}
+        alike = {
+            name: names[folded.index(key)]
+            for name in wanted
+            if folded.count(key := name.strip().casefold()) == 1
+        }
         found = alike | {name: name for name in wanted if name in names}
         has_no_names = wanted == [f"x{j}" for j in range(len(wanted))]
         if has_no_names and not found and len(names) == len(wanted):
             return dict(zip(wanted, names, strict=True))
         if absent := [repr(name) for name in wanted if name not in found]:
-            raise InputError(f"{self._path} lacks these columns: {listing(absent)}. It has: {listing(names)}.")
+            raise InputError(
+                f"{self._path} lacks these columns: {listing(absent)}. It has: {listing(names)}."
+            )
         return found

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from xai_torch.apps.bundles.folder import Tensors
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox, Core, encode
-from xai_torch.models.callables import Call, FunctionCall, ModuleCall, Select, state_of, undistributed
+from xai_torch.models.callables import (
+    Call,
+    FunctionCall,
+    ModuleCall,
+    Select,
+    state_of,
+    undistributed,
+)
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema
 from xai_torch.models.dense import Affine, Dense, Levels, Numbers
 from xai_torch.models.outputs import Outputs, class_array
@@ -36,7 +43,11 @@ def box_record(box: BlackBox) -> tuple[Record, Tensors]:
     classes = None if box.classes is None else value_record(box.classes)
     outputs = {**asdict(box.outputs), "classes": classes}
     # Most models need neither, and their bundles are then the same as before these fields.
-    outputs = {name: value for name, value in outputs.items() if value or name not in ("is_unsettled", "label")}
+    outputs = {
+        name: value
+        for name, value in outputs.items()
+        if value or name not in ("is_unsettled", "label")
+    }
     record = {"name": box.name, **_core_record(box.core), "outputs": outputs}
     record |= {"refuses_gaps": box.core.refuses_gaps, "verified": box.verified, "notes": box.notes}
     inside = box.core.module if isinstance(box.core, ModuleCall) else box.core
@@ -62,8 +73,18 @@ def box_from(
         core, schema = _outer_core(record, schema, undistributed(model), select, device)
     core.refuses_gaps = tuple(record["refuses_gaps"])
     classes = value_from(record["outputs"]["classes"])
-    outputs = Outputs(**{**record["outputs"], "classes": classes and class_array(classes, len(classes))})
-    box = BlackBox(schema, core, outputs, record["name"], device, tuple(record["verified"]), tuple(record["notes"]))
+    outputs = Outputs(
+        **{**record["outputs"], "classes": classes and class_array(classes, len(classes))}
+    )
+    box = BlackBox(
+        schema,
+        core,
+        outputs,
+        record["name"],
+        device,
+        tuple(record["verified"]),
+        tuple(record["notes"]),
+    )
     require_same_model(box, answers, schema)
     if record["kind"] == "estimator":
         box.source = Source(Watch(core.estimator), answers.rows, Hints())
@@ -75,7 +96,11 @@ def box_from(
 
 
 def require_same_model(
-    model: Any, answers: Answers, schema: Schema, select: Select | None = None, label: Sequence[int] | None = None
+    model: Any,
+    answers: Answers,
+    schema: Schema,
+    select: Select | None = None,
+    label: Sequence[int] | None = None,
 ) -> None:
     """`label` is as in `Outputs`, where the answers are those for one label of a multi-label model."""
     try:
@@ -93,7 +118,9 @@ def require_same_model(
         # Whether a model states its decisions depends on whether it was lowered.
         is_alike = box is model or abs(outputs.shape[1] - answers.outputs.shape[1]) != 1
         width = None if is_alike else box.outputs.width
-        cause = answers._replace(outputs=answers.outputs[:, :width]).difference(outputs[:, :width], box.device)
+        cause = answers._replace(outputs=answers.outputs[:, :width]).difference(
+            outputs[:, :width], box.device
+        )
     except (InputError, ModelError) as error:
         cause = f"it fails on the stored rows. {error}".rstrip(".")
     if cause:
@@ -104,8 +131,12 @@ def _with_listed_levels(schema: Schema, rows: Tensor) -> pd.DataFrame:
     """Decoded rows whose dtypes fix each text level's code to the saved one, as a module needs."""
     frame = schema.decode(rows)
     columns = zip(frame.columns, schema.columns, strict=True)
-    texts = {label: column for label, column in columns if column.levels and column.level_numbers is None}
-    return frame.astype({label: pd.CategoricalDtype(list(column.all_levels)) for label, column in texts.items()})
+    texts = {
+        label: column for label, column in columns if column.levels and column.level_numbers is None
+    }
+    return frame.astype(
+        {label: pd.CategoricalDtype(list(column.all_levels)) for label, column in texts.items()}
+    )
 
 
 def home_of(model: Any) -> torch.device:
@@ -129,7 +160,11 @@ def _core_record(core: Core) -> Record:
     if isinstance(core, ModuleCall) and isinstance(core.module, TableNet):
         return {"kind": "teacher"}
     if isinstance(core, ModuleCall | FunctionCall):
-        call = {"spreads": core.call.spreads, "as_ids": core.call.as_ids, "selects": core.call.select is not None}
+        call = {
+            "spreads": core.call.spreads,
+            "as_ids": core.call.as_ids,
+            "selects": core.call.select is not None,
+        }
         call["casts"] = core.call.casts
         return {"kind": "module" if isinstance(core, ModuleCall) else "function", **call}
     from xai_torch.models.host import EstimatorCall  # scikit-learn takes a second to import
@@ -137,7 +172,9 @@ def _core_record(core: Core) -> Record:
     assert isinstance(core, EstimatorCall)
     # The estimator itself will say what the columns that it never reads are called.
     unread = {position for position, _ in core.schema.unread}
-    columns = core.columns and [None if j in unread else name for j, name in enumerate(core.columns)]
+    columns = core.columns and [
+        None if j in unread else name for j, name in enumerate(core.columns)
+    ]
     return {
         "kind": "estimator",
         "columns": value_record(columns),
@@ -159,7 +196,11 @@ def _inner_core(record: Record, tensors: Tensors, schema: Schema) -> Core:
         shares = [
             Levels(*parts(f"shares.{i}", "features", "counts", "table"))
             if steps is None
-            else Numbers(tensors[f"shares.{i}.features"], tuple(steps), *parts(f"shares.{i}", "constants", "weight"))
+            else Numbers(
+                tensors[f"shares.{i}.features"],
+                tuple(steps),
+                *parts(f"shares.{i}", "constants", "weight"),
+            )
             for i, steps in enumerate(record["steps"])
         ]
         layers = [Affine(*parts(f"layers.{i}", "weight", "bias")) for i in range(record["layers"])]
@@ -168,7 +209,9 @@ def _inner_core(record: Record, tensors: Tensors, schema: Schema) -> Core:
         net = TableNet(tensors["level_counts"].tolist(), record["outputs"]["width"])
     net.load_state_dict(tensors)
     codes = tuple(replace(feature, levels=None) for feature in schema.features)
-    return ModuleCall(net, Schema(codes, TensorLayout(((len(codes),),), (torch.float64,), None, True)), Call(None))
+    return ModuleCall(
+        net, Schema(codes, TensorLayout(((len(codes),),), (torch.float64,), None, True)), Call(None)
+    )
 
 
 def _outer_core(
@@ -181,9 +224,20 @@ def _outer_core(
         model = concepts or next((part for part in parts if part is not None), None)
     if isinstance(model, ConceptBottleneck):
         if model.concepts != [column.name for column in schema.columns]:
-            raise InputError("This is not the model that the bundle was saved with: it has other concepts.")
-        model, schema = model.head, ConceptSchema(schema.features, schema.layout, schema.one_hot, model=model)
-    kind = "module" if isinstance(model, nn.Module) else "estimator" if hasattr(model, "predict") else "function"
+            raise InputError(
+                "This is not the model that the bundle was saved with: it has other concepts."
+            )
+        model, schema = (
+            model.head,
+            ConceptSchema(schema.features, schema.layout, schema.one_hot, model=model),
+        )
+    kind = (
+        "module"
+        if isinstance(model, nn.Module)
+        else "estimator"
+        if hasattr(model, "predict")
+        else "function"
+    )
     if kind != record["kind"] or not (kind == "estimator" or callable(model)):
         raise InputError(
             f"This is not the model that the bundle was saved with, which is the {record['kind']} {record['name']}."
@@ -195,13 +249,23 @@ def _outer_core(
 
         estimator, columns = estimator_of(model), value_from(record["columns"])
         names = dict(enumerate(stored_names(estimator)))
-        columns = columns and [names.get(j) if name is None else name for j, name in enumerate(columns)]
+        columns = columns and [
+            names.get(j) if name is None else name for j, name in enumerate(columns)
+        ]
         own = EstimatorCall(estimator, schema, columns, record["method"], record["options"])
         if json.dumps(value_record(own.labels)) != json.dumps(record["labels"]):
-            raise InputError("This is not the model that the bundle was saved with: it has other classes.")
+            raise InputError(
+                "This is not the model that the bundle was saved with: it has other classes."
+            )
         return own, schema
     if record["selects"] and select is None:
-        raise InputError("The model was wrapped with `select`, a function that no bundle can hold. Pass it to `load`.")
+        raise InputError(
+            "The model was wrapped with `select`, a function that no bundle can hold. Pass it to `load`."
+        )
     call = Call(select, record["spreads"], record["as_ids"], record.get("casts", True))
-    core = ModuleCall(on_device(model, device), schema, call) if kind == "module" else FunctionCall(model, schema, call)
+    core = (
+        ModuleCall(on_device(model, device), schema, call)
+        if kind == "module"
+        else FunctionCall(model, schema, call)
+    )
     return core, schema

@@ -35,19 +35,26 @@ def require_collection_folder(folder: Path, methods: Iterable[str], overwrite: b
     require_replaceable(folder / NOTICE, _is_notice, "notice", overwrite)
 
 
-def save_collection(folder: Path, explainers: Mapping[str, Any], reference: Table, overwrite: bool) -> None:
+def save_collection(
+    folder: Path, explainers: Mapping[str, Any], reference: Table, overwrite: bool
+) -> None:
     require_collection_folder(folder, explainers, overwrite)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with write_whole(folder / NOTICE) as file:
             file.write(_TEXT.encode())
     except OSError as error:
-        raise InputError(f"Cannot write the bundles to {folder}: {error.strerror or error}.") from error
+        raise InputError(
+            f"Cannot write the bundles to {folder}: {error.strerror or error}."
+        ) from error
     for method in METHODS:
         if method in explainers:
             save(explainers[method], folder / method, reference=reference, overwrite=overwrite)
         elif (folder / method / MANIFEST).exists():
-            warnings.warn(f"{folder / method} is from an earlier run, so it may be of another model.", stacklevel=1)
+            warnings.warn(
+                f"{folder / method} is from an earlier run, so it may be of another model.",
+                stacklevel=1,
+            )
 
 
 def _is_notice(path: Path) -> bool:

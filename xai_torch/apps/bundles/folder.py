@@ -17,7 +17,13 @@ import safetensors.torch
 from torch import Tensor
 
 from xai_torch import __version__
-from xai_torch.apps.destination import is_ours, require_folder, require_replaceable, sole_writer, write_whole
+from xai_torch.apps.destination import (
+    is_ours,
+    require_folder,
+    require_replaceable,
+    sole_writer,
+    write_whole,
+)
 from xai_torch.errors import InputError
 
 FORMAT = 2
@@ -47,30 +53,42 @@ def require_bundle_folder(folder: Path, overwrite: bool) -> None:
     require_replaceable(folder / MANIFEST, _is_manifest, "bundle's manifest", overwrite)
 
 
-def write(folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors], overwrite: bool = False) -> None:
+def write(
+    folder: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensors], overwrite: bool = False
+) -> None:
     """A tensor file is named for its contents and the manifest comes last, so a reader never meets half a bundle."""
     files = {}
     for role, own in tensors.items():
-        content = safetensors.torch.save({name: part.detach().cpu().contiguous().clone() for name, part in own.items()})
+        content = safetensors.torch.save(
+            {name: part.detach().cpu().contiguous().clone() for name, part in own.items()}
+        )
         files[f"{role}-{_digest(content)[:12]}.safetensors"] = content
     libraries = {"xai-torch": __version__, "python": sys.version.split()[0]}
     libraries |= {name: metadata.version(name) for name in _LIBRARIES}
     manifest = {"format_version": FORMAT, **record, "libraries": libraries}
     manifest |= {"files": {name: _digest(content) for name, content in files.items()}}
-    text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1, allow_nan=False) + "\n"
+    text = (
+        json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1, allow_nan=False) + "\n"
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with sole_writer(folder / MANIFEST):
             require_bundle_folder(folder, overwrite)
             _replace(folder, files, text.encode(), overwrite)
     except OSError as error:
-        raise InputError(f"Cannot write the bundle to {folder}: {error.strerror or error}.") from error
+        raise InputError(
+            f"Cannot write the bundle to {folder}: {error.strerror or error}."
+        ) from error
 
 
 def read(folder: str | PathLike[str]) -> Contents:
     folder = Path(folder).expanduser()
     if not (folder / MANIFEST).is_file():
-        inner = sorted(str(path.parent) for depth in ("*", "*/*") for path in folder.glob(f"{depth}/{MANIFEST}"))
+        inner = sorted(
+            str(path.parent)
+            for depth in ("*", "*/*")
+            for path in folder.glob(f"{depth}/{MANIFEST}")
+        )
         hint = f" These are: {', '.join(inner[:6])}." if inner else ""
         raise InputError(f"{folder} is no bundle, which is a folder with a {MANIFEST}.{hint}")
     try:
@@ -84,7 +102,9 @@ def read(folder: str | PathLike[str]) -> Contents:
             f"The bundle {folder} has format version {version}, which is newer than this xai_torch {__version__} "
             f"reads ({FORMAT}). Upgrade xai_torch."
         )
-    if manifest.get("checksum") != _checksum({key: own for key, own in manifest.items() if key != "checksum"}):
+    if manifest.get("checksum") != _checksum(
+        {key: own for key, own in manifest.items() if key != "checksum"}
+    ):
         raise damaged(folder, f"{MANIFEST} does not match its checksum")
     tensors = {}
     for name, digest in manifest["files"].items():
@@ -106,13 +126,17 @@ def _replace(folder: Path, files: Mapping[str, bytes], manifest: bytes, overwrit
     for name, content in files.items():
         if name not in earlier:
             # A save that was killed may have left this very file.
-            require_replaceable(folder / name, partial(_has_digest, _digest(content)), "bundle's file", overwrite)
+            require_replaceable(
+                folder / name, partial(_has_digest, _digest(content)), "bundle's file", overwrite
+            )
     added = [name for name in files if not os.path.lexists(folder / name)]
     by_role = {name.partition("-")[0]: folder / name for name in earlier}
     try:
         for name, content in {**files, MANIFEST: manifest}.items():
             # A file of a kind that the earlier bundle lacked is as private as that bundle was.
-            with write_whole(folder / name, by_role.get(name.partition("-")[0], folder / MANIFEST)) as file:
+            with write_whole(
+                folder / name, by_role.get(name.partition("-")[0], folder / MANIFEST)
+            ) as file:
                 file.write(content)
     except OSError:
         for name in added:
@@ -137,9 +161,15 @@ def _listed_files(folder: Path) -> dict[str, str]:
 
 def _is_manifest(path: Path) -> bool:
     manifest = json.loads(path.read_bytes())
-    if not isinstance(manifest, dict) or not all(isinstance(manifest.get(key), dict) for key in ("files", "libraries")):
+    if not isinstance(manifest, dict) or not all(
+        isinstance(manifest.get(key), dict) for key in ("files", "libraries")
+    ):
         return False
-    return {"format_version", "explainer", "checksum"} <= manifest.keys() and "xai-torch" in manifest["libraries"]
+    return {
+        "format_version",
+        "explainer",
+        "checksum",
+    } <= manifest.keys() and "xai-torch" in manifest["libraries"]
 
 
 def _has_digest(digest: str, path: Path) -> bool:

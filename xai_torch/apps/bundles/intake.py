@@ -36,7 +36,11 @@ class Fault(NamedTuple):
         return cls(getattr(error, "_column", None), template, isinstance(error, ModelError))
 
     def message(self, row: int) -> str:
-        return self.template.replace(ROW, str(row)) if ROW in self.template else f"Row {row}: {self.template}"
+        return (
+            self.template.replace(ROW, str(row))
+            if ROW in self.template
+            else f"Row {row}: {self.template}"
+        )
 
 
 class Intake:
@@ -54,23 +58,35 @@ class Intake:
                 f"This bundle holds a {self.kind}, which explains no single row. Save its NIM, or a local explainer."
             )
         self.explainer = explainer = bundle.explainer
-        self._device = explainer.centre.device if self.kind == "NIM" else explainer._recipe.box.device
-        self.sample: LocalResult = explainer.explain(Encoded(bundle.contents.tensors["checks"]["row"].to(self._device)))
+        self._device = (
+            explainer.centre.device if self.kind == "NIM" else explainer._recipe.box.device
+        )
+        self.sample: LocalResult = explainer.explain(
+            Encoded(bundle.contents.tensors["checks"]["row"].to(self._device))
+        )
         self.schema = self.sample.schema
         self.columns = [column for column in self.schema.columns if not column.is_date_part]
         self.is_slow = self.kind in ("PAXp", "LogicSHAP")
 
-    def explained(self, cells: Sequence[Column], faults: dict[int, Fault]) -> Iterator[tuple[list[int], LocalResult]]:
+    def explained(
+        self, cells: Sequence[Column], faults: dict[int, Fault]
+    ) -> Iterator[tuple[list[int], LocalResult]]:
         """Row numbers with their result, for the rows that have no fault. Further faults are added."""
-        given: dict[str, Any] = {column.name: own for column, own in zip(self.columns, cells, strict=True)}
+        given: dict[str, Any] = {
+            column.name: own for column, own in zip(self.columns, cells, strict=True)
+        }
         for part in (own for own in self.schema.columns if own.is_date_part):
             values = self.schema._date_part(part.name, given[source_of(part.name)[0]])
-            given[part.name] = values if part.levels is None else [None if pd.isna(own) else own for own in values]
+            given[part.name] = (
+                values if part.levels is None else [None if pd.isna(own) else own for own in values]
+            )
         codes = np.empty((len(cells[0]), len(given)))
         for j, column in enumerate(self.schema.columns):
             own = given[column.name]
             codes[:, j] = (
-                own if column.levels is None else [_code(column, level, row, faults) for row, level in enumerate(own)]
+                own
+                if column.levels is None
+                else [_code(column, level, row, faults) for row, level in enumerate(own)]
             )
         waiting = [[row for row in range(len(codes)) if row not in faults]]
         while waiting:

@@ -27,9 +27,13 @@ _SAMPLE = 8
 
 def kind_of(explainer: Any) -> str:
     """By name, so that no class is imported for nothing."""
-    ours = (own.__name__ for own in type(explainer).__mro__ if own.__module__.startswith("xai_torch."))
+    ours = (
+        own.__name__ for own in type(explainer).__mro__ if own.__module__.startswith("xai_torch.")
+    )
     if (kind := next((name for name in ours if name in KINDS), None)) is None:
-        raise InputError(f"A bundle holds one of {listing(KINDS)}, not a {type(explainer).__name__}.")
+        raise InputError(
+            f"A bundle holds one of {listing(KINDS)}, not a {type(explainer).__name__}."
+        )
     return kind
 
 
@@ -45,14 +49,22 @@ def sample_answer(explainer: Any, row: Tensor) -> Tensor:
     result = explainer.explain(Encoded(row))
     names = [
         WEIGHTS[kind],
-        *(name for name in ("precision", "base_values", "prediction_interval") if hasattr(result, name)),
+        *(
+            name
+            for name in ("precision", "base_values", "prediction_interval")
+            if hasattr(result, name)
+        ),
     ]
-    return torch.cat([getattr(result, name).flatten().double() for name in names]).nan_to_num(0.0, 0.0, 0.0)
+    return torch.cat([getattr(result, name).flatten().double() for name in names]).nan_to_num(
+        0.0, 0.0, 0.0
+    )
 
 
 def corpus_sample(anova: Any) -> Tensor:
     """A text model's logits on the corpus's shortest sentences."""
-    logits: Tensor = anova._model.logits([(own, np.ones(len(own.spans), bool)) for own in anova._texts[:_SAMPLE]])
+    logits: Tensor = anova._model.logits(
+        [(own, np.ones(len(own.spans), bool)) for own in anova._texts[:_SAMPLE]]
+    )
     return logits
 
 
@@ -60,7 +72,11 @@ def scores_of(explainer: Any, rows: Tensor) -> Tensor:
     """`[rows]` a regressor's first output, the probability of the second of two classes, or the largest of more."""
     if kind_of(explainer) == "NIM":
         outputs: Tensor = explainer._predict(rows)
-        return outputs.amax(1) if outputs.shape[1] > 2 and explainer._response.is_classifier else outputs[:, -1]
+        return (
+            outputs.amax(1)
+            if outputs.shape[1] > 2 and explainer._response.is_classifier
+            else outputs[:, -1]
+        )
     box = explainer._recipe.box
     readout = Readout(box.outputs.settled(), None, "raw" if box.classes is None else "probability")
     columns = readout.columns(Evaluator(box).outputs(rows))

@@ -31,7 +31,12 @@ class Bundle:
     contents: files.Contents
 
 
-def load(folder: str | PathLike[str], model: Any = None, device: Device = None, **functions: Callable[..., Any]) -> Any:
+def load(
+    folder: str | PathLike[str],
+    model: Any = None,
+    device: Device = None,
+    **functions: Callable[..., Any],
+) -> Any:
     """The explainer or NIM that `save` wrote. No code in the bundle is run.
 
     Args:
@@ -44,7 +49,11 @@ def load(folder: str | PathLike[str], model: Any = None, device: Device = None, 
 
 
 def open_bundle(
-    folder: str | PathLike[str], model: Any, device: Device, functions: Mapping[str, Any], progress: bool | None = None
+    folder: str | PathLike[str],
+    model: Any,
+    device: Device,
+    functions: Mapping[str, Any],
+    progress: bool | None = None,
 ) -> Bundle:
     try:
         contents = files.read(folder)
@@ -53,30 +62,46 @@ def open_bundle(
         raise
     except (LookupError, TypeError, ValueError, AttributeError, SafetensorError) as error:
         # The checksums held, so the bundle was not written by `save`.
-        raise files.damaged(folder, f"its parts do not fit together ({type(error).__name__}: {error})") from error
+        raise files.damaged(
+            folder, f"its parts do not fit together ({type(error).__name__}: {error})"
+        ) from error
 
 
 @torch.inference_mode(False)
 def _explainer(
-    contents: files.Contents, model: Any, device: Device, functions: dict[str, Any], progress: bool | None
+    contents: files.Contents,
+    model: Any,
+    device: Device,
+    functions: dict[str, Any],
+    progress: bool | None,
 ) -> Any:
     contents = upgraded(contents)
     manifest, checks = contents.manifest, contents.tensors["checks"]
     kind, saved = KINDS[KINDS.index(manifest["explainer"])], manifest["options"]
-    needed = [name for name, own in saved.items() if own == ["function"]] + ["tokenizer"] * (kind == "WordANOVA")
+    needed = [name for name, own in saved.items() if own == ["function"]] + ["tokenizer"] * (
+        kind == "WordANOVA"
+    )
     if absent := [name for name in needed if name not in functions]:
-        raise InputError(f"No bundle can hold a function, so pass this one's again to `xt.load`: {listing(absent)}.")
+        raise InputError(
+            f"No bundle can hold a function, so pass this one's again to `xt.load`: {listing(absent)}."
+        )
     if unknown := functions.keys() - {*needed, "select"}:
         raise InputError(f"This bundle's explainer was not made with a function {min(unknown)!r}.")
     place = usable_device(home_of(model) if device is None else device)
     if kind == "NIM":
         explainer = _nim(contents, model, functions.get("select")).to(place)
     else:
-        options = {name: functions[name] if name in needed else value_from(own) for name, own in saved.items()}
+        options = {
+            name: functions[name] if name in needed else value_from(own)
+            for name, own in saved.items()
+        }
         options["progress"] = progress
         if kind == "WordANOVA":
             return _word_anova(
-                contents, model if device is None else on_device(model, place), functions["tokenizer"], options
+                contents,
+                model if device is None else on_device(model, place),
+                functions["tokenizer"],
+                options,
             )
         schema = _with_levels_met(schema_from(manifest["schema"]), manifest)
         parts = manifest["model"], contents.tensors.get("model", {}), schema, _answers(contents)
@@ -86,7 +111,9 @@ def _explainer(
         explainer = getattr(xt, kind)(box, **tables, **options)
         if "tuning" in manifest:
             explainer.tuning = pd.DataFrame(value_from(manifest["tuning"]))
-    if not gives_stored_answer(explainer, checks["row"].to(place), checks["answer"], manifest["revision"]):
+    if not gives_stored_answer(
+        explainer, checks["row"].to(place), checks["answer"], manifest["revision"]
+    ):
         libraries = listing(f"{name} {version}" for name, version in manifest["libraries"].items())
         warnings.warn(
             f"This explainer answers its stored row differently than when it was saved, with {libraries}. "
@@ -109,17 +136,28 @@ def _nim(contents: files.Contents, model: Any, select: Any) -> Any:
     return nim.eval()
 
 
-def _word_anova(contents: files.Contents, model: Any, tokenizer: Any, options: Mapping[str, Any]) -> Any:
-    anova, saved = xt.WordANOVA(model, tokenizer, contents.manifest["sentences"], **options), contents.tensors["checks"]
+def _word_anova(
+    contents: files.Contents, model: Any, tokenizer: Any, options: Mapping[str, Any]
+) -> Any:
+    anova, saved = (
+        xt.WordANOVA(model, tokenizer, contents.manifest["sentences"], **options),
+        contents.tensors["checks"],
+    )
     logits = corpus_sample(anova)
-    if cause := Answers(saved["outputs"], saved["outputs"], anova._model.epsilon, "").difference(logits, logits.device):
-        raise InputError(f"This is not the model and tokenizer that the bundle was saved with: {cause}.")
+    if cause := Answers(saved["outputs"], saved["outputs"], anova._model.epsilon, "").difference(
+        logits, logits.device
+    ):
+        raise InputError(
+            f"This is not the model and tokenizer that the bundle was saved with: {cause}."
+        )
     return anova
 
 
 def _answers(contents: files.Contents) -> Answers:
     checks, model = contents.tensors["checks"], contents.manifest["model"]
-    return Answers(checks["rows"], checks["outputs"], model["outputs"]["epsilon"], model["checked_on"])
+    return Answers(
+        checks["rows"], checks["outputs"], model["outputs"]["epsilon"], model["checked_on"]
+    )
 
 
 def _with_levels_met(schema: Schema, manifest: Mapping[str, Any]) -> Schema:

@@ -11,5 +11,7 @@ def opened(options: Opening, device: str) -> Bundle:
     bundle = open_bundle(options.bundle, model, device, {}, progress=False)
     saved = bundle.contents.manifest.get("model", {}).get("outputs", {}).get("kind", options.output)
     if options.output not in (None, saved):
-        raise InputError(f"--output {options.output} does not fit: the bundle was saved with {saved}.")
+        raise InputError(
+            f"--output {options.output} does not fit: the bundle was saved with {saved}."
+        )
     return bundle

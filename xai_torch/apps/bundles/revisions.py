@@ -25,7 +25,11 @@ def gives_stored_answer(explainer: Any, row: Tensor, stored: Tensor, revision: i
     answer = sample_answer(explainer, row).cpu()
     if answer.shape != stored.shape:
         return False
-    part = slice(None) if revision == REVISIONS[kind_of(explainer)] else _uncorrected(explainer, row.shape[1])
+    part = (
+        slice(None)
+        if revision == REVISIONS[kind_of(explainer)]
+        else _uncorrected(explainer, row.shape[1])
+    )
     return bool(((answer - stored).abs()[part] <= _ROUNDING * stored.abs().max()).all())
 
 
@@ -35,7 +39,11 @@ def _uncorrected(explainer: Any, features: int) -> slice:
     if kind == "LogicSHAP":
         # A bundle states its background, so only the Gibbs chains, which rules on membership may need, have changed.
         options = explainer._recipe.options
-        return nothing if options["design"] == "gibbs" or split_rules(options["rules"])[1] else slice(None)
+        return (
+            nothing
+            if options["design"] == "gibbs" or split_rules(options["rules"])[1]
+            else slice(None)
+        )
     if kind in ("CalibratedExplainer", "FastCalibratedExplainer"):
         classes = explainer._recipe.box.classes
         # The weights, which come first, were corrected, and so was the interval of several classes.

@@ -30,7 +30,11 @@ Parts = tuple[dict[str, Any], dict[str, files.Tensors], Tensor]
 
 
 def save(
-    explainer: Any, folder: str | PathLike[str], *, reference: Table | None = None, overwrite: bool = False
+    explainer: Any,
+    folder: str | PathLike[str],
+    *,
+    reference: Table | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Write an explainer or a NIM as a bundle, which `load` opens. An earlier bundle there is replaced at once.
 
@@ -50,17 +54,28 @@ def save(
     if kind == "WordANOVA":
         sentences = [own.text for own in explainer._texts]
         record = {"options": _options_record(explainer._options), "sentences": sentences}
-        files.write(folder, {"explainer": kind, **record}, {"checks": {"outputs": corpus_sample(explainer)}}, overwrite)
+        files.write(
+            folder,
+            {"explainer": kind, **record},
+            {"checks": {"outputs": corpus_sample(explainer)}},
+            overwrite,
+        )
         return folder
-    record, tensors, rows = _nim_parts(explainer, reference) if kind == "NIM" else _recipe_parts(explainer, reference)
+    record, tensors, rows = (
+        _nim_parts(explainer, reference) if kind == "NIM" else _recipe_parts(explainer, reference)
+    )
     checks = tensors.setdefault("checks", {})
     checks["row"] = rows[:1]
     checks["answer"] = sample_answer(explainer, rows[:1])
     if kind != "MetaANOVA":
         schema = explainer.schema if kind == "NIM" else explainer._recipe.box.schema
         is_unseen = reference is not None or "Calibrated" in kind
-        tensors["reference"] = drift.reference_of(schema, rows, scores_of(explainer, rows), is_unseen)
-    files.write(folder, {"explainer": kind, "revision": REVISIONS[kind], **record}, tensors, overwrite)
+        tensors["reference"] = drift.reference_of(
+            schema, rows, scores_of(explainer, rows), is_unseen
+        )
+    files.write(
+        folder, {"explainer": kind, "revision": REVISIONS[kind], **record}, tensors, overwrite
+    )
     return folder
 
 
@@ -70,10 +85,16 @@ def _recipe_parts(explainer: Any, reference: Table | None) -> Parts:
     box, options = recipe.box, dict(recipe.options)
     rules = options.pop("rules", None)
     on_values = ValueRules(split_rules(rules)[0], box.schema)
-    rows = recipe.possible if reference is None else _reference_rows(encode(box, reference), on_values)
+    rows = (
+        recipe.possible if reference is None else _reference_rows(encode(box, reference), on_values)
+    )
     answers = Answers.of(box, recipe.possible, on_values.obeyed)
     model, weights = box_record(box)
-    unseen = recipe.unseen if reference is None else [list(feature.unseen or ()) for feature in box.schema.features]
+    unseen = (
+        recipe.unseen
+        if reference is None
+        else [list(feature.unseen or ()) for feature in box.schema.features]
+    )
     record = {
         "schema": {**schema_record(box.schema), "unseen": list(map(value_record, unseen))},
         "model": {**model, "checked_on": answers.device},
@@ -83,7 +104,11 @@ def _recipe_parts(explainer: Any, reference: Table | None) -> Parts:
     if (tuning := getattr(explainer, "tuning", None)) is not None:
         record["tuning"] = value_record(tuning.to_dict("list"))
     tensors = {"data": recipe.tables, "checks": {"rows": answers.rows, "outputs": answers.outputs}}
-    return record, tensors | ({"model": weights} if weights else {}), spread_rows(rows, _REFERENCE_ROWS)
+    return (
+        record,
+        tensors | ({"model": weights} if weights else {}),
+        spread_rows(rows, _REFERENCE_ROWS),
+    )
 
 
 def _nim_parts(nim: Any, reference: Table | None) -> Parts:
@@ -92,9 +117,16 @@ def _nim_parts(nim: Any, reference: Table | None) -> Parts:
     if reference is not None:
         rows = _reference_rows(nim._encode(reference), None)
     else:
-        rows = nim.grid.draw(_DRAWN_ROWS, stream(0, "reference")) if nim._lessons is None else nim._lessons.data
+        rows = (
+            nim.grid.draw(_DRAWN_ROWS, stream(0, "reference"))
+            if nim._lessons is None
+            else nim._lessons.data
+        )
     options = checkpoint["hyper_parameters"]
-    schema = {**options.pop("schema"), "unseen": [value_record(list(own.unseen or ())) for own in nim.schema.features]}
+    schema = {
+        **options.pop("schema"),
+        "unseen": [value_record(list(own.unseen or ())) for own in nim.schema.features],
+    }
     record, tensors = (
         {"schema": schema, "options": options, "nim": checkpoint["xai_torch"]},
         {"model": nim.state_dict()},
@@ -112,4 +144,7 @@ def _reference_rows(rows: Tensor, rules: ValueRules | None) -> Tensor:
 
 
 def _options_record(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: ["function"] if callable(value) else value_record(value) for name, value in options.items()}
+    return {
+        name: ["function"] if callable(value) else value_record(value)
+        for name, value in options.items()
+    }

@@ -19,7 +19,9 @@ def upgraded(contents: Contents) -> Contents:
     for j, feature in enumerate(manifest["schema"]["features"] if "schema" in manifest else ()):
         if feature["levels"] is not None:
             levels = list(map(value_from, feature["levels"]))
-            counts = dict(zip(levels, _level_counts(contents, j, len(levels)).tolist(), strict=False))
+            counts = dict(
+                zip(levels, _level_counts(contents, j, len(levels)).tolist(), strict=False)
+            )
             feature["common_levels"] = value_record(common_levels(feature["name"], counts))
     return replace(contents, manifest=manifest)
 

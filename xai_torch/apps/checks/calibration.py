@@ -13,7 +13,9 @@ _LARGE_RISE = 0.075
 def check_reliability(result: Reliability) -> Check:
     """Fails if calibration leaves an error, or does harm, beyond what chance explains."""
     if result.width == math.inf:
-        return Check(False, "There were too few calibration rows to test a finite interval on others.")
+        return Check(
+            False, "There were too few calibration rows to test a finite interval on others."
+        )
     fault = _remaining_error(result) or _raised_error(result) or _harm(result)
     if fault is None:
         return Check(True, str(result))
@@ -36,7 +38,12 @@ def _remaining_error(result: Reliability) -> str | None:
 
 def _raised_error(result: Reliability) -> str | None:
     before, after, limit = result.error_before, result.error_after, result.rise_limit
-    if before is None or after is None or limit is None or after - before <= max(limit, _LARGE_RISE):
+    if (
+        before is None
+        or after is None
+        or limit is None
+        or after - before <= max(limit, _LARGE_RISE)
+    ):
         return None
     return f"Calibration raises the error by {after - before:.3f}, and needs more rows"
 
@@ -45,5 +52,9 @@ def _harm(result: Reliability) -> str | None:
     before, after, limit = result.loss_before, result.loss_after, result.loss_limit
     if before is None or after is None or limit is None or after <= limit:
         return None
-    loss = "mean squared error of the probability (Brier score)" if result.coverage is None else "mean absolute error"
+    loss = (
+        "mean squared error of the probability (Brier score)"
+        if result.coverage is None
+        else "mean absolute error"
+    )
     return f"Calibration raises the {loss} from {number(before)} to {number(after)}, which is more than chance explains"

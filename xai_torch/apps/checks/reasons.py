@@ -22,12 +22,19 @@ def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
 def check_draws(observed: Tensor, refuted: Tensor, draws: int) -> Check:
     tried = f"Each sufficient reason was tried on {draws:,} fresh draws"
     if refuted.any():
-        return Check(False, f"{tried}, and {int(refuted.sum())} of {len(refuted)} fell short of what they claim.")
+        return Check(
+            False,
+            f"{tried}, and {int(refuted.sum())} of {len(refuted)} fell short of what they claim.",
+        )
     least = percent_at_least(float(observed.nan_to_num(1.0).min()))
-    return Check(True, f"{tried}, and none was refuted. The weakest kept the outcome in {least} of them.")
+    return Check(
+        True, f"{tried}, and none was refuted. The weakest kept the outcome in {least} of them."
+    )
 
 
-def check_real_rows(paxp: PAXp, reasons: Reasons, data: Tensor, others: list[Tensor], names: list[object]) -> Check:
+def check_real_rows(
+    paxp: PAXp, reasons: Reasons, data: Tensor, others: list[Tensor], names: list[object]
+) -> Check:
     """On the `others`, which are encoded tables. One that only repeats rows of `data` is not held out."""
     held_out = [table for table in others if not _hashes(table).isin(_hashes(data)).all()]
     if not held_out:
@@ -46,18 +53,29 @@ def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[obje
     """Whether widened reasons keep `delta` on real `rows` that they were not fitted to."""
     counts = recount(paxp, reasons, rows)
     hits, met = counts[:, 0], counts[:, 1]
-    tried, delta = f"Each reason was tried on those of {counted(len(rows), 'held-out row')} that meet it", reasons.delta
+    tried, delta = (
+        f"Each reason was tried on those of {counted(len(rows), 'held-out row')} that meet it",
+        reasons.delta,
+    )
     if not met.any():
-        return Check(True, f"None of {counted(len(rows), 'held-out row')} meets a reason, so they could test none.")
+        return Check(
+            True,
+            f"None of {counted(len(rows), 'held-out row')} meets a reason, so they could test none.",
+        )
     upper = bounds(hits, met, _FALSE_ALARM / len(met))[1]
     short = int((upper < delta).sum())
     worst = int((upper if short else (hits / met).nan_to_num(2.0)).argmin())
     weakest = f"The weakest, for row {names[worst]}, held for {int(hits[worst]):,} of {int(met[worst]):,}."
     if short:
-        return Check(False, f"{tried}. Of {len(met)}, {short} fell short of {delta:.0%} beyond chance. {weakest}")
+        return Check(
+            False,
+            f"{tried}. Of {len(met)}, {short} fell short of {delta:.0%} beyond chance. {weakest}",
+        )
     untested = int((met == 0).sum())
     rest = f" No such row meets {untested} of the {len(met)} reasons." if untested else ""
-    return Check(True, f"{tried}, and none fell short of {delta:.0%} beyond chance. {weakest}{rest}")
+    return Check(
+        True, f"{tried}, and none fell short of {delta:.0%} beyond chance. {weakest}{rest}"
+    )
 
 
 def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
@@ -65,10 +83,14 @@ def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
     assert reasons.data_precision is not None
     counts = recount(paxp, reasons, data)
     shares = counts[:, 0] / counts[:, 1]
-    is_wrong = (shares < reasons.delta) | ~shares.isclose(reasons.data_precision, atol=1e-3, equal_nan=True)
+    is_wrong = (shares < reasons.delta) | ~shares.isclose(
+        reasons.data_precision, atol=1e-3, equal_nan=True
+    )
     tried = "Each reason was counted again on the rows of the data that meet it"
     if is_wrong.any():
-        return Check(False, f"{tried}, and {int(is_wrong.sum())} of {len(shares)} did not hold as stated.")
+        return Check(
+            False, f"{tried}, and {int(is_wrong.sum())} of {len(shares)} did not hold as stated."
+        )
     return Check(
         True,
         f"{tried}, and held as stated. The reasons were fitted to those rows; with calibration rows they are tried "

@@ -14,7 +14,11 @@ _STANDARD_ERRORS, _SHARE = 3, 0.05
 
 
 def check_shapley(
-    shapley: Attribution, predictions: Tensor, epsilon: float, base: str = "The average", has_membership: bool = False
+    shapley: Attribution,
+    predictions: Tensor,
+    epsilon: float,
+    base: str = "The average",
+    has_membership: bool = False,
 ) -> Check:
     """Whether the values add up to `predictions`, which are from a separate call of the model.
 
@@ -25,15 +29,22 @@ def check_shapley(
     left = torch.zeros_like(total)
     if has_membership:
         is_scaled = set(shapley.status) <= {"ok", "tied"}
-        left = total - (close_gap(shapley.raw_values, total) if is_scaled else shapley.raw_values).sum(1)
+        left = total - (
+            close_gap(shapley.raw_values, total) if is_scaled else shapley.raw_values
+        ).sum(1)
     gaps = (total - left - shapley.values.sum(1)).abs()
-    allowed = _rounding(epsilon) * (predictions.abs() + shapley.base_values.abs() + shapley.values.abs().sum(1)).max()
+    allowed = (
+        _rounding(epsilon)
+        * (predictions.abs() + shapley.base_values.abs() + shapley.values.abs().sum(1)).max()
+    )
     finding = (
         f"{base} plus each row's Shapley values differs from a fresh call of the model by at most "
         f"{number(float(gaps.max()), 2)}"
     )
     if left.abs().max() > allowed:
-        finding += f", beside up to {number(float(left.abs().max()), 2)} that the rules give to no feature"
+        finding += (
+            f", beside up to {number(float(left.abs().max()), 2)} that the rules give to no feature"
+        )
     return Check(bool(gaps.max() <= allowed), f"{finding}.")
 
 
@@ -41,7 +52,9 @@ def check_second_estimate(first: Attribution, second: Attribution, epsilon: floa
     """Whether each feature got its share. `second` is of the same rows, from other draws and calls of the model."""
     distance = (first.values - second.values).norm(dim=1)
     size = second.values.norm(dim=1)
-    allowed = _STANDARD_ERRORS * torch.hypot(first.stderr, second.stderr).norm(dim=1) + _SHARE * size
+    allowed = (
+        _STANDARD_ERRORS * torch.hypot(first.stderr, second.stderr).norm(dim=1) + _SHARE * size
+    )
     passed = bool((distance <= allowed + _rounding(epsilon) * second.predictions.abs()).all())
     share = float(distance.sum() / (size.sum() or 1.0))
     finding = (

@@ -42,7 +42,13 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
         _require_order(box.classes, predicted, truth.argmax(1))
     is_category = np.array([feature.levels is not None for feature in box.schema.features])
     is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
-    subject = Subject(predict, is_category, box.classes is not None, is_fitted, partial(fits_leaves, box, cells, truth))
+    subject = Subject(
+        predict,
+        is_category,
+        box.classes is not None,
+        is_fitted,
+        partial(fits_leaves, box, cells, truth),
+    )
     if (found := memorisation(subject, cells, truth, predicted)) is not None:
         measure = "mean squared error" if box.classes is None else "Brier score"
         raise InputError(

@@ -30,18 +30,30 @@ def _unexplained_share(box: BlackBox, rows: Numbers, truth: Numbers) -> float | 
     None for any model but a booster of the log loss or the squared error, and where there is too little to go by.
     """
     core = box.core
-    if not isinstance(core, TreeEnsemble) or core.divisor != 1 or core.value.shape[1] > 1 or not core.depth:
+    if (
+        not isinstance(core, TreeEnsemble)
+        or core.divisor != 1
+        or core.value.shape[1] > 1
+        or not core.depth
+    ):
         return None
     if core.link_name != "identity" or box.outputs.is_probability or box.outputs.label is not None:
         return None
     cells, values = torch.from_numpy(rows).to(box.device), core.value[:, 0].cpu().numpy()
-    sums, count = np.tile(core.base.cpu().numpy(), (len(rows), 1)), max(1, _MAX_CELLS // len(rows) // core.depth)
+    sums, count = (
+        np.tile(core.base.cpu().numpy(), (len(rows), 1)),
+        max(1, _MAX_CELLS // len(rows) // core.depth),
+    )
     lines: list[Numbers] = []
     for tree, output in enumerate(core.first_output[:count].tolist()):
         # The trees of one round share their residuals.
         if output == 0 or not lines:
             residuals, curvatures = _derivatives(box, sums, truth)
-        reached = core.walk(cells, int(core.depths[tree]), core.roots[tree].expand(len(rows), 1))[:, 0].cpu().numpy()
+        reached = (
+            core.walk(cells, int(core.depths[tree]), core.roots[tree].expand(len(rows), 1))[:, 0]
+            .cpu()
+            .numpy()
+        )
         lines.append(_by_leaf(reached, values, residuals[:, output], curvatures[:, output]))
         sums[:, output] += values[reached]
     # The first trees find what is there in any rows.
@@ -62,11 +74,17 @@ def _derivatives(box: BlackBox, sums: Numbers, truth: Numbers) -> tuple[Numbers,
     return truth[:, -outputs:] - probabilities, probabilities * (1 - probabilities)
 
 
-def _by_leaf(reached: NDArray[np.int64], values: Numbers, residuals: Numbers, curvatures: Numbers) -> Numbers:
+def _by_leaf(
+    reached: NDArray[np.int64], values: Numbers, residuals: Numbers, curvatures: Numbers
+) -> Numbers:
     """For each leaf of two rows or more: its summed residuals, two numbers that predict them, and their variance."""
     leaves, places, counts = np.unique(reached, return_inverse=True, return_counts=True)
     totals = np.bincount(places, residuals)
-    variances = np.bincount(places, np.square(residuals - (totals / counts)[places])) * counts / (counts - 1).clip(1)
+    variances = (
+        np.bincount(places, np.square(residuals - (totals / counts)[places]))
+        * counts
+        / (counts - 1).clip(1)
+    )
     # The second predictor stands for an L2 penalty on the leaves.
     columns = totals, values[leaves] * np.bincount(places, curvatures), values[leaves], variances
     return np.column_stack(columns)[counts > 1]

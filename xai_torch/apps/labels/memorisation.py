@@ -13,7 +13,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xai_torch.apps.labels.students import HALVES, Examples, Numbers, cross_validated, mixtures, scored, squared_errors
+from xai_torch.apps.labels.students import (
+    HALVES,
+    Examples,
+    Numbers,
+    cross_validated,
+    mixtures,
+    scored,
+    squared_errors,
+)
 from xai_torch.errors import InputError, ModelError
 from xai_torch.sampling.draws import stream
 
@@ -51,7 +59,9 @@ class Evidence(NamedTuple):
     reference: float
 
 
-def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbers) -> Evidence | None:
+def memorisation(
+    model: Subject, rows: Numbers, truth: Numbers, predicted: Numbers
+) -> Evidence | None:
     """Evidence that the model was trained on the rows, or None.
 
     Args:
@@ -60,13 +70,17 @@ def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbe
     """
     random = stream(0, "memorisation")
     # Copies of a row would be on both sides of a split.
-    distinct = np.unique(np.nan_to_num(np.column_stack([rows, truth]), nan=-np.inf), axis=0, return_index=True)[1]
+    distinct = np.unique(
+        np.nan_to_num(np.column_stack([rows, truth]), nan=-np.inf), axis=0, return_index=True
+    )[1]
     chosen = random.permutation(distinct)[:_MAX_ROWS]
     rows, truth, predicted = rows[chosen], truth[chosen], predicted[chosen]
     if len(rows) < max(_MIN_ROWS, _MIN_CLASS_ROWS * truth.shape[1]):
         return None
     least = _MIN_NOISE * truth.var(0).sum()
-    untaught = cross_validated(rows, truth, model.has_classes, [(rows[half], truth[half]) for half in HALVES]).losses
+    untaught = cross_validated(
+        rows, truth, model.has_classes, [(rows[half], truth[half]) for half in HALVES]
+    ).losses
     losses = scored([(predicted, predicted)], truth, model.has_classes).losses
     if untaught.mean() <= least or not _is_below(losses, untaught, 1):
         return None
@@ -76,7 +90,9 @@ def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbe
         return None
 
     try:
-        examples = [model.predict(mixtures(rows[half], model.is_category, random)) for half in HALVES]
+        examples = [
+            model.predict(mixtures(rows[half], model.is_category, random)) for half in HALVES
+        ]
     except (InputError, ModelError):
         # The explainers say what is wrong with a model that fails on mixtures.
         return None
@@ -88,14 +104,18 @@ def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbe
 
     # What the student fails to copy of the model may be true knowledge. The rest of its loss is noise.
     answers = np.concatenate([outputs[-_COMPARED_ROWS:] for _, outputs in examples])
-    copy_error = squared_errors(copied, scored([(predicted, answers)], truth, model.has_classes).answers).mean()
+    copy_error = squared_errors(
+        copied, scored([(predicted, answers)], truth, model.has_classes).answers
+    ).mean()
     share = _NOISE_SHARE * (1 - _COPY_MARGIN * copy_error / reference.mean())
     if model.is_fitted:
         # Where a teacher and more rows help little, most of the loss is noise too.
         # A step is four times the rows, so the model may have had 64 times as many.
         gain = reference.mean() / untaught.mean()
         step = min(1.0, untaught.mean() / _loss_from_a_quarter(rows, truth, model.has_classes))
-        share = max(share, _MAX_SHARE * gain * step**3, _MIN_CLASSIFIER_SHARE if model.has_classes else 0)
+        share = max(
+            share, _MAX_SHARE * gain * step**3, _MIN_CLASSIFIER_SHARE if model.has_classes else 0
+        )
     if not _is_below(losses, reference, share):
         return None
     return Evidence(float(squared_errors(predicted, truth).mean()), float(reference.mean()))
@@ -103,8 +123,14 @@ def memorisation(model: Subject, rows: Numbers, truth: Numbers, predicted: Numbe
 
 def _loss_from_a_quarter(rows: Numbers, truth: Numbers, has_classes: bool) -> float:
     """The cross-validated loss of students that have a quarter of the labelled rows to learn from."""
-    quarters = ([(rows[half][start::4], truth[half][start::4]) for half in HALVES] for start in range(4))
-    return float(np.mean([cross_validated(rows, truth, has_classes, examples).losses for examples in quarters]))
+    quarters = (
+        [(rows[half][start::4], truth[half][start::4]) for half in HALVES] for start in range(4)
+    )
+    return float(
+        np.mean(
+            [cross_validated(rows, truth, has_classes, examples).losses for examples in quarters]
+        )
+    )
 
 
 def _is_below(losses: Numbers, reference: Numbers, share: float) -> bool:

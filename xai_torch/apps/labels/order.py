@@ -23,7 +23,9 @@ def true_order(probabilities: NDArray[np.float64], labels: NDArray[np.intp]) -> 
     count = probabilities.shape[1]
     members = [probabilities[labels == label] for label in range(count)]
     # A class without rows keeps its output if no other class needs it.
-    means = np.array([rows.mean(0) if len(rows) else 1e-9 * np.eye(count)[i] for i, rows in enumerate(members)])
+    means = np.array(
+        [rows.mean(0) if len(rows) else 1e-9 * np.eye(count)[i] for i, rows in enumerate(members)]
+    )
     _, matched = optimize.linear_sum_assignment(means.T, maximize=True)
     links = sparse.coo_array((np.ones(count), (np.arange(count), matched)))
     cycles = sparse.csgraph.connected_components(links, directed=False)[1]
@@ -34,11 +36,15 @@ def true_order(probabilities: NDArray[np.float64], labels: NDArray[np.intp]) -> 
     return order
 
 
-def _is_reversed(members: list[NDArray[np.float64]], cycle: NDArray[np.intp], matched: NDArray[np.intp]) -> bool:
+def _is_reversed(
+    members: list[NDArray[np.float64]], cycle: NDArray[np.intp], matched: NDArray[np.intp]
+) -> bool:
     """Mann-Whitney tests that the model ranks each class of a cycle below the one whose output it would get."""
     areas, scores = [], []
     for first, second in {tuple(sorted((output, matched[output]))) for output in cycle}:
-        margins = [members[label][:, first] - members[label][:, second] for label in (first, second)]
+        margins = [
+            members[label][:, first] - members[label][:, second] for label in (first, second)
+        ]
         n, m = map(len, margins)
         if n and m:
             ranks = stats.rankdata(np.concatenate(margins))
@@ -50,4 +56,6 @@ def _is_reversed(members: list[NDArray[np.float64]], cycle: NDArray[np.intp], ma
         return False
     # The cycle was picked from all of its length.
     log_choices = math.log(math.perm(len(members), len(cycle)) // len(cycle))
-    return bool(special.log_ndtr(sum(scores) / math.sqrt(len(scores))) + log_choices < math.log(FALSE_ALARM))
+    return bool(
+        special.log_ndtr(sum(scores) / math.sqrt(len(scores))) + log_choices < math.log(FALSE_ALARM)
+    )

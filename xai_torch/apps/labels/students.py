@@ -24,7 +24,9 @@ class Scored(NamedTuple):
     answers: Numbers
 
 
-def scored(candidates: Sequence[tuple[Numbers, Numbers]], truth: Numbers, has_classes: bool) -> Scored:
+def scored(
+    candidates: Sequence[tuple[Numbers, Numbers]], truth: Numbers, has_classes: bool
+) -> Scored:
     """The best of several pairs of predictions, for the labelled rows and for further ones.
 
     Probabilities may be sharpened first, so that a forest's caution neither hides nor feigns what it knows.
@@ -35,7 +37,9 @@ def scored(candidates: Sequence[tuple[Numbers, Numbers]], truth: Numbers, has_cl
             for predicted, answers in candidates
             for power in _INVERSE_TEMPERATURES
         ]
-    options = [Scored(squared_errors(predicted, truth), answers) for predicted, answers in candidates]
+    options = [
+        Scored(squared_errors(predicted, truth), answers) for predicted, answers in candidates
+    ]
     return min(options, key=lambda option: option.losses.mean())
 
 
@@ -45,7 +49,11 @@ def squared_errors(predicted: Numbers, truth: Numbers) -> Numbers:
 
 
 def cross_validated(
-    rows: Numbers, truth: Numbers, has_classes: bool, examples: Sequence[Examples], further: Sequence[Numbers] = ()
+    rows: Numbers,
+    truth: Numbers,
+    has_classes: bool,
+    examples: Sequence[Examples],
+    further: Sequence[Numbers] = (),
 ) -> Scored:
     """The better of a forest and a linear model.
 
@@ -57,15 +65,24 @@ def cross_validated(
     from sklearn.ensemble import ExtraTreesRegressor
     from sklearn.linear_model import Ridge
 
-    features, outputs, scaled = min(rows.shape[1], _MAX_SPLIT_FEATURES), truth.shape[1], _scaler(rows)
+    features, outputs, scaled = (
+        min(rows.shape[1], _MAX_SPLIT_FEATURES),
+        truth.shape[1],
+        _scaler(rows),
+    )
     candidates = []
-    for student in (ExtraTreesRegressor(_TREES, min_samples_leaf=2, max_features=features, random_state=0), Ridge()):
+    for student in (
+        ExtraTreesRegressor(_TREES, min_samples_leaf=2, max_features=features, random_state=0),
+        Ridge(),
+    ):
         predicted, answers = np.empty(truth.shape), []
         for number, half in enumerate(HALVES):
             inputs, targets = examples[1 - number]
             student.fit(scaled(inputs), targets[:, 0] if outputs == 1 else targets)
             asked = np.concatenate([rows[half], *further[number : number + 1]])
-            predicted[half], rest = np.split(student.predict(scaled(asked)).reshape(-1, outputs), [len(rows[half])])
+            predicted[half], rest = np.split(
+                student.predict(scaled(asked)).reshape(-1, outputs), [len(rows[half])]
+            )
             answers.append(rest)
         candidates.append((predicted, np.concatenate(answers)))
     return scored(candidates, truth, has_classes)
@@ -79,7 +96,9 @@ def mixtures(rows: Numbers, is_category: NDArray[np.bool_], random: Any) -> Numb
     neighbours = spatial.KDTree(ranks).query(ranks, _NEIGHBOURS + 1)[1][:, 1:]
     first = random.integers(len(rows), size=_MIXTURES)
     near = neighbours[first, random.integers(_NEIGHBOURS, size=_MIXTURES)]
-    second = np.where(random.random(_MIXTURES) < 0.5, near, random.integers(len(rows), size=_MIXTURES))
+    second = np.where(
+        random.random(_MIXTURES) < 0.5, near, random.integers(len(rows), size=_MIXTURES)
+    )
     mixed = np.where(random.random((_MIXTURES, rows.shape[1])) < 0.5, rows[first], rows[second])
     return np.concatenate([rows, mixed])
 

@@ -37,7 +37,10 @@ class Service:
         self.requests, self._options = Requests(intake.columns, options.max_rows), options
         self._worker, self._cache = Worker(intake, self.requests), Cache(options.cache_mb * 2**20)
         self._window = Window(
-            intake.schema, bundle.contents.tensors["reference"], weight_names(intake.sample), options.window
+            intake.schema,
+            bundle.contents.tensors["reference"],
+            weight_names(intake.sample),
+            options.window,
         )
         self.metrics, self._waiting = Metrics(intake.version, self._window, self._cache), 0
 
@@ -54,8 +57,14 @@ class Service:
             return refused(Refusal(499, "The client has left."))
         for answer in answers:
             self._window.add(answer.line)
-        results, version = b",".join(answer.text for answer in answers), to_json(self.intake.version)
-        return Response(b'{"bundle_version":%b,"results":[%b]}' % (version, results), media_type="application/json")
+        results, version = (
+            b",".join(answer.text for answer in answers),
+            to_json(self.intake.version),
+        )
+        return Response(
+            b'{"bundle_version":%b,"results":[%b]}' % (version, results),
+            media_type="application/json",
+        )
 
     async def health(self) -> dict[str, str]:
         """It answers while rows are being explained."""
@@ -93,7 +102,9 @@ class Service:
 
     async def _body(self, request: Request) -> bytes:
         most, body = self._options.max_bytes, bytearray()
-        too_long = Refusal(413, f"A request may have {most:,} bytes. Send fewer rows, or use `xai-torch batch`.")
+        too_long = Refusal(
+            413, f"A request may have {most:,} bytes. Send fewer rows, or use `xai-torch batch`."
+        )
         if (stated := request.headers.get("content-length", "")).isdecimal() and int(stated) > most:
             raise too_long
         try:
@@ -103,21 +114,36 @@ class Service:
                     if len(body) > most:
                         raise too_long
         except TimeoutError:
-            raise Refusal(408, f"The request's body did not arrive within {BODY_SECONDS:g} seconds.") from None
+            raise Refusal(
+                408, f"The request's body did not arrive within {BODY_SECONDS:g} seconds."
+            ) from None
         return bytes(body)
 
     async def _answers(self, rows: list[Row], request: Request) -> list[Answer]:
-        keys = [hashlib.blake2b(to_json([self.intake.version, row]), digest_size=16).digest() for row in rows]
+        keys = [
+            hashlib.blake2b(to_json([self.intake.version, row]), digest_size=16).digest()
+            for row in rows
+        ]
         known = {key: answer for key in keys if (answer := self._cache.get(key)) is not None}
         # Of equal rows, the first is explained.
-        new = sorted({keys[i]: i for i in reversed(range(len(keys))) if keys[i] not in known}.values())
+        new = sorted(
+            {keys[i]: i for i in reversed(range(len(keys))) if keys[i] not in known}.values()
+        )
         self.metrics.hits.inc(len(rows) - len(new))
         self.metrics.misses.inc(len(new))
         for block in blocks_of(len(new), self._worker.turn_rows) if new else ():
             if block.start and await request.is_disconnected():
                 raise ClientDisconnect
-            outcomes = dict(zip(new[block], await self._worker.explain([rows[i] for i in new[block]]), strict=True))
-            if faults := {number: own for number, own in outcomes.items() if isinstance(own, Fault)}:
+            outcomes = dict(
+                zip(
+                    new[block],
+                    await self._worker.explain([rows[i] for i in new[block]]),
+                    strict=True,
+                )
+            )
+            if faults := {
+                number: own for number, own in outcomes.items() if isinstance(own, Fault)
+            }:
                 raise refusal_of(faults)
             for number, outcome in outcomes.items():
                 assert isinstance(outcome, Answer)
@@ -130,7 +156,9 @@ def app_of(bundle: Bundle, options: Serving, token: str | None) -> FastAPI:
     service = Service(bundle, options)
     description = f"{service.intake.kind}, from the bundle {service.intake.version}."
     app = FastAPI(title="xai-torch", version=__version__, description=description, redoc_url=None)
-    app.post("/explain", **openapi.explain_route(service.requests, service.intake.sample))(service.explain)
+    app.post("/explain", **openapi.explain_route(service.requests, service.intake.sample))(
+        service.explain
+    )
     routes = {"/health": service.health, "/schema": service.schema, "/drift": service.drift}
     for path, endpoint in routes.items():
         app.get(path)(endpoint)

@@ -39,7 +39,12 @@ def guarded_protocol() -> type[asyncio.Protocol]:
         def _waits_for_client(self) -> bool:
             """For a request's headers or body, or for room to write an answer."""
             cycle = self.cycle
-            return bool(cycle is None or cycle.response_complete or cycle.more_body or self.flow.write_paused)
+            return bool(
+                cycle is None
+                or cycle.response_complete
+                or cycle.more_body
+                or self.flow.write_paused
+            )
 
         def _start_timer(self) -> None:
             self._stop_timer()

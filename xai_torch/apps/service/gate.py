@@ -10,7 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from xai_torch.apps.service.metrics import Metrics
 from xai_torch.apps.service.requests import Refusal
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
 
 
 def refused(refusal: Refusal) -> JSONResponse:
@@ -20,7 +24,9 @@ def refused(refusal: Refusal) -> JSONResponse:
 class Gate:
     """`/health` needs no token, as a load balancer has none."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, token: str | None, routes: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, token: str | None, routes: Collection[str]
+    ) -> None:
         self._app, self._metrics, self._token, self._routes = app, metrics, token, routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,10 +42,14 @@ class Gate:
             await send(message)
 
         try:
-            if route == "/health" or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
+            if route == "/health" or self._admits(
+                dict(scope["headers"]).get(b"authorization", b"")
+            ):
                 await self._app(scope, receive, noting)
             else:
-                await refused(Refusal(401, "Send the token as `Authorization: Bearer TOKEN`."))(scope, receive, noting)
+                await refused(Refusal(401, "Send the token as `Authorization: Bearer TOKEN`."))(
+                    scope, receive, noting
+                )
         finally:
             self._metrics.latency.labels(route).observe(time.perf_counter() - start)
             if status >= 400:

@@ -16,9 +16,15 @@ class Metrics:
         self._version, self._window, self._cache = version, window, cache
         self.registry = own = CollectorRegistry()
         self.latency = Histogram(
-            "xai_request_latency_seconds", "Time to answer.", ["route"], buckets=_SECONDS, registry=own
+            "xai_request_latency_seconds",
+            "Time to answer.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=own,
         )
-        self.errors = Counter("xai_errors", "Answers with a status of 400 or more.", ["route", "status"], registry=own)
+        self.errors = Counter(
+            "xai_errors", "Answers with a status of 400 or more.", ["route", "status"], registry=own
+        )
         self.hits = Counter("xai_cache_hits", "Rows answered from the cache.", registry=own)
         self.misses = Counter("xai_cache_misses", "Rows sent to the explainer.", registry=own)
         # A series that begins with the first error would hide that error from a rate.
@@ -29,9 +35,15 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         drift, weights = self._window.drift(), self._window.weights()
-        yield _gauges("xai_bundle_info", "The bundle that is served.", "version", {self._version: 1})
-        yield GaugeMetricFamily("xai_cache_bytes", "Memory of the cached answers.", self._cache.size)
-        yield GaugeMetricFamily("xai_window_rows", "Recent rows behind drift and weights.", drift["rows"])
+        yield _gauges(
+            "xai_bundle_info", "The bundle that is served.", "version", {self._version: 1}
+        )
+        yield GaugeMetricFamily(
+            "xai_cache_bytes", "Memory of the cached answers.", self._cache.size
+        )
+        yield GaugeMetricFamily(
+            "xai_window_rows", "Recent rows behind drift and weights.", drift["rows"]
+        )
         for key, name, text in (
             ("drift", "drift", "1 if it has drifted."),
             ("distance", "drift_distance", "The largest gap in a share."),
@@ -42,7 +54,10 @@ class Metrics:
         for place, moment in enumerate(("mean", "variance")):
             values = {feature: own[place] for feature, own in weights.items()}
             yield _gauges(
-                f"xai_feature_weight_{moment}", f"The {moment} of its weight in recent rows.", "feature", values
+                f"xai_feature_weight_{moment}",
+                f"The {moment} of its weight in recent rows.",
+                "feature",
+                values,
             )
 
 

@@ -20,17 +20,23 @@ _REFUSALS = {
 def explain_route(requests: Requests, sample: LocalResult) -> dict[str, Any]:
     types = {name: _type_of(value) for name, value in row_records(sample)[0].items()}
     result = _object(types | {"caution": {"type": ["string", "null"]}})
-    answer = _object({"bundle_version": {"type": "string"}, "results": {"type": "array", "items": result}})
+    answer = _object(
+        {"bundle_version": {"type": "string"}, "results": {"type": "array", "items": result}}
+    )
     refusal = _object({"detail": TypeAdapter(list[Problem]).json_schema()})
     detail = refusal["properties"]["detail"]
     detail["items"] = detail.pop("$defs")["Problem"]
-    responses = {status: {"description": text, **_json(refusal)} for status, text in _REFUSALS.items()}
+    responses = {
+        status: {"description": text, **_json(refusal)} for status, text in _REFUSALS.items()
+    }
     body = {"requestBody": {"required": True, **_json(requests.json_schema)}}
     return {"openapi_extra": body, "responses": {200: _json(answer), **responses}}
 
 
 def require_bearer(document: dict[str, Any]) -> None:
-    document.setdefault("components", {})["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+    document.setdefault("components", {})["securitySchemes"] = {
+        "bearer": {"type": "http", "scheme": "bearer"}
+    }
     document["security"] = [{"bearer": []}]
     document["paths"]["/health"]["get"]["security"] = []
 
@@ -42,7 +48,9 @@ def _type_of(value: Any) -> dict[str, Any]:
     return (
         {}
         if value is None
-        else {"type": [_TYPES[type(value)], "null"] if type(value) is float else _TYPES[type(value)]}
+        else {
+            "type": [_TYPES[type(value)], "null"] if type(value) is float else _TYPES[type(value)]
+        }
     )
 
 

@@ -31,12 +31,20 @@ class Problem(TypedDict):
 class Refusal(Exception):
     def __init__(self, status: int, problems: str | Sequence[Problem]) -> None:
         self.status = status
-        self.problems = [Problem(message=problems)] if isinstance(problems, str) else list(problems[:_SHOWN_PROBLEMS])
+        self.problems = (
+            [Problem(message=problems)]
+            if isinstance(problems, str)
+            else list(problems[:_SHOWN_PROBLEMS])
+        )
 
 
 def refusal_of(faults: dict[int, Fault]) -> Refusal:
     return Refusal(
-        422, [Problem(row=row, column=own.column, message=own.message(row)) for row, own in sorted(faults.items())]
+        422,
+        [
+            Problem(row=row, column=own.column, message=own.message(row))
+            for row, own in sorted(faults.items())
+        ],
     )
 
 
@@ -47,10 +55,14 @@ class Requests:
         self._columns, self._max_rows = {column.name: column for column in columns}, max_rows
         # JSON spells any other kind of level as text.
         self._levels = {
-            own.name: {plain(level): level for level in own.levels} for own in columns if own.levels is not None
+            own.name: {plain(level): level for level in own.levels}
+            for own in columns
+            if own.levels is not None
         }
         typed_dict: Any = TypedDict
-        row = typed_dict("Row", {name: self._type_of(column) for name, column in self._columns.items()})
+        row = typed_dict(
+            "Row", {name: self._type_of(column) for name, column in self._columns.items()}
+        )
         rows = Annotated[list[row], Field(max_length=max_rows)]  # type: ignore[valid-type]
         self._adapter: TypeAdapter[Any] = TypeAdapter(typed_dict("Request", {"rows": rows}))
 
@@ -67,20 +79,29 @@ class Requests:
             found = error.errors(include_url=False)
             if any(own["type"] == "too_long" and own["loc"] == ("rows",) for own in found):
                 raise Refusal(
-                    413, f"A request may have {self._max_rows:,} rows. Send fewer, or use `xai-torch batch`."
+                    413,
+                    f"A request may have {self._max_rows:,} rows. Send fewer, or use `xai-torch batch`.",
                 ) from None
             # A union reports each of its members.
             distinct = {own["loc"][:3]: own for own in found}
-            raise Refusal(422, [self._problem(own) for own in list(distinct.values())[:_SHOWN_PROBLEMS]]) from None
+            raise Refusal(
+                422, [self._problem(own) for own in list(distinct.values())[:_SHOWN_PROBLEMS]]
+            ) from None
         return [tuple(row[name] for name in self._columns) for row in rows]
 
     def cells(self, rows: Sequence[Row], faults: dict[int, Fault]) -> list[Column]:
-        return [self._cells(*own, faults) for own in zip(self._columns.values(), zip(*rows, strict=True), strict=True)]
+        return [
+            self._cells(*own, faults)
+            for own in zip(self._columns.values(), zip(*rows, strict=True), strict=True)
+        ]
 
     def _cells(self, column: Feature, values: Sequence[Any], faults: dict[int, Fault]) -> Column:
         if column.levels is not None:
             levels = self._levels[column.name]
-            return [levels.get(own, int(own) if isinstance(own, float) and own.is_integer() else own) for own in values]
+            return [
+                levels.get(own, int(own) if isinstance(own, float) and own.is_integer() else own)
+                for own in values
+            ]
         if column.clock is None:
             return np.array(values, np.float64)
         # One at a time, since each may be in another zone.
@@ -106,15 +127,22 @@ class Requests:
         if error["type"] == "json_invalid":
             return Problem(message=f"The body is not JSON: {error['ctx']['error']}.")
         if len(place) < 2:
-            return Problem(message='The body must be an object such as {"rows": [{"column": value, ...}]}.')
+            return Problem(
+                message='The body must be an object such as {"rows": [{"column": value, ...}]}.'
+            )
         if len(place) == 2:
-            return Problem(row=place[1], message=f"Row {place[1]} must be an object with a value for each column.")
+            return Problem(
+                row=place[1],
+                message=f"Row {place[1]} must be an object with a value for each column.",
+            )
         row, name = place[1:3]
         lacking = f"Row {row} lacks the column {name!r}. Send null for a missing value."
         return Problem(
             row=row,
             column=name,
-            message=lacking if error["type"] == "missing" else self._wanted(name, error["input"], row),
+            message=lacking
+            if error["type"] == "missing"
+            else self._wanted(name, error["input"], row),
         )
 
     def _wanted(self, name: str, value: Any, row: object) -> str:

@@ -28,7 +28,9 @@ def serve(bundle: Bundle, options: Serving) -> None:
         family, *_ = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server((options.host, options.port), family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot listen on {options.host}, port {options.port}: {error}.") from error
+        raise InputError(
+            f"Cannot listen on {options.host}, port {options.port}: {error}."
+        ) from error
     # Connections inherit this. Without it, an answer's second packet waits 40 ms for the first one's receipt.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address, port = listener.getsockname()[:2]
@@ -63,7 +65,9 @@ def _token(options: Serving) -> str | None:
         if options.token_file is not None
         else os.environ.get(TOKEN_VARIABLE)
     )
-    if token is not None and not (token.strip() and token.isascii() and token.strip().isprintable()):
+    if token is not None and not (
+        token.strip() and token.isascii() and token.strip().isprintable()
+    ):
         raise InputError(
             f"The token in {options.token_file or TOKEN_VARIABLE} must be one line of ASCII text, and not empty."
         )

@@ -45,7 +45,11 @@ class Worker:
         while self._waiting:
             turn = [self._waiting.popleft()]
             # A slow explainer gains little from company, and the first row would wait for the last.
-            while self._waiting and not self._intake.is_slow and sum(len(rows) for rows, _ in turn) < self.turn_rows:
+            while (
+                self._waiting
+                and not self._intake.is_slow
+                and sum(len(rows) for rows, _ in turn) < self.turn_rows
+            ):
                 turn.append(self._waiting.popleft())
             work = self._thread.submit(self._outcomes, [row for rows, _ in turn for row in rows])
             await asyncio.wait([done := asyncio.wrap_future(work)])
@@ -61,7 +65,11 @@ class Worker:
         intake, faults, answers = self._intake, dict[int, Fault](), {}
         with forgetting(intake.schema):
             for numbers, result in intake.explained(self._requests.cells(rows, faults), faults):
-                parts = result.rows, scores_of(intake.explainer, result.rows), getattr(result, WEIGHTS[intake.kind])
+                parts = (
+                    result.rows,
+                    scores_of(intake.explainer, result.rows),
+                    getattr(result, WEIGHTS[intake.kind]),
+                )
                 lines = np.column_stack([part.cpu().numpy() for part in parts])
                 for number, record, line in zip(numbers, row_records(result), lines, strict=True):
                     answers[number] = Answer(to_json(record), line.copy())
@@ -72,4 +80,7 @@ def _for_client(fault: Fault) -> Fault:
     if not fault.is_private:
         return fault
     _LOG.warning("xai-torch: a row was refused. %s", printable(fault.template))
-    return Fault(fault.column, "The model fails on this row or on a variant of it. The service's log has the cause.")
+    return Fault(
+        fault.column,
+        "The model fails on this row or on a variant of it. The service's log has the cause.",
+    )

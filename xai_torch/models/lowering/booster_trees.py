@@ -18,7 +18,9 @@ _LIGHTGBM_ZERO = float(np.float32(1e-35))
 # Bits 2 and 3 of a LightGBM decision type say what counts as missing.
 _MISSING_BITS, _ZERO_IS_MISSING, _NAN_IS_MISSING = 12, 4, 8
 _UBJ_LENGTH_4 = b"L" + (4).to_bytes(8, "big")
-_RAW_LOGIT = "XGBoost gives margins for binary:logitraw. Each P(...) is a logistic function of them."
+_RAW_LOGIT = (
+    "XGBoost gives margins for binary:logitraw. Each P(...) is a logistic function of them."
+)
 
 
 def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
@@ -54,12 +56,16 @@ def read_lightgbm(estimator: Any) -> Head:
         path = Path(folder, "model.txt")
         path.write_text(rewritten, encoding="utf-8")
         model = treelite.frontend.load_lightgbm_model(path)
-    forest = read_forest(model, scale=float(model.get_header_accessor().get_field("sigmoid_alpha")[0]))
+    forest = read_forest(
+        model, scale=float(model.get_header_accessor().get_field("sigmoid_alpha")[0])
+    )
 
     categories = listed_levels(forest, boosters.category_positions(booster))
     number: Chain = (("snap", _LIGHTGBM_ZERO), *[("blank", 0.0)] * (rewritten != text))
     inputs = [(j, () if j in categories else number) for j in range(model.num_feature)]
-    return Head(forest, inputs, *meaning(model, hasattr(estimator, "classes_")), 0.0, True, categories)
+    return Head(
+        forest, inputs, *meaning(model, hasattr(estimator, "classes_")), 0.0, True, categories
+    )
 
 
 def _with_nan_as_missing(line: re.Match[str]) -> str:

@@ -29,8 +29,12 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
     random, data = np.random.default_rng(0), rows.numpy()
     # Beside float32 columns, a fraction or a gap in a column of integers changes the precision of the steps.
     has_float32 = any(feature.float32 for feature in schema.features)
-    stays_whole = np.array([f.seen_only or (has_float32 and f.whole and not f.float32) for f in schema.features])
-    holds_gaps = ~stays_whole & np.array([feature.levels != (False, True) for feature in schema.features])
+    stays_whole = np.array(
+        [f.seen_only or (has_float32 and f.whole and not f.float32) for f in schema.features]
+    )
+    holds_gaps = ~stays_whole & np.array(
+        [feature.levels != (False, True) for feature in schema.features]
+    )
     holds_gaps[list(core.refuses_gaps)] = False
 
     mixed = random.permuted(np.resize(data, (max(len(data), 64), data.shape[1])), axis=0)
@@ -53,7 +57,10 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
     tolerance = _TREE_TOLERANCE if isinstance(core, TreeEnsemble) else _LAYER_TOLERANCE
     tolerance = _FLOAT32_TOLERANCE if is_float32 or theirs.dtype == torch.float32 else tolerance
     ours, theirs = raw, theirs.double()
-    if outputs.classes is not None and (outputs.kind, outputs.width) != (host.outputs.kind, host.outputs.width):
+    if outputs.classes is not None and (outputs.kind, outputs.width) != (
+        host.outputs.kind,
+        host.outputs.width,
+    ):
         ours, theirs = outputs.probabilities(ours), host.outputs.probabilities(theirs)
     if ours.shape != theirs.shape:
         return f"its tensor copy has {ours.shape[1]} outputs, not {theirs.shape[1]}"
@@ -71,14 +78,20 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
         return "" if (own == decided).all() else _OWN_RULE
     # Rounding may settle a tie either way.
     slack = 2 * tolerance * max(float(raw.abs().max()), 1.0)
-    nudge = torch.nn.functional.one_hot(decided, outputs.width) if outputs.width > 1 else 2 * decided[:, None] - 1
+    nudge = (
+        torch.nn.functional.one_hot(decided, outputs.width)
+        if outputs.width > 1
+        else 2 * decided[:, None] - 1
+    )
     return "" if (outputs.top_class(raw + slack * nudge) == decided).all() else _OWN_RULE
 
 
 def _around(scores: Tensor, border: float) -> Tensor:
     """The positions of the closest scores on each side of a border, and of both extremes."""
     order, below = scores.argsort(), int((scores <= border).sum())
-    return torch.cat([order[:1], order[max(below - _CLOSEST_ROWS, 0) : below + _CLOSEST_ROWS], order[-1:]])
+    return torch.cat(
+        [order[:1], order[max(below - _CLOSEST_ROWS, 0) : below + _CLOSEST_ROWS], order[-1:]]
+    )
 
 
 def _near_thresholds(
@@ -91,7 +104,9 @@ def _near_thresholds(
     """Copies of rows that sit on and next to a threshold on their own path, or miss a value there."""
     everyone, tried = np.arange(len(rows)), []
     for steps in np.unique(np.linspace(0, max(trees.depth - 1, 0), 4).astype(int)):
-        roots = trees.roots[torch.from_numpy(random.integers(len(trees.roots), size=(len(rows), 1)))]
+        roots = trees.roots[
+            torch.from_numpy(random.integers(len(trees.roots), size=(len(rows), 1)))
+        ]
         nodes = trees.walk(torch.from_numpy(rows), steps, roots).numpy()[:, 0]
         feature, threshold = trees.feature.numpy()[nodes], trees.threshold.numpy()[nodes]
         is_cut = np.abs(threshold) < 1e30

@@ -46,7 +46,9 @@ class Inputs:
 
 def with_stranger(schema: Schema, positions: Collection[int]) -> Schema:
     """A schema in which these categories have met one unseen level, if one of their kind can be made up."""
-    strangers = {j: value for j in positions if (value := _stranger(schema.features[j])) is not None}
+    strangers = {
+        j: value for j in positions if (value := _stranger(schema.features[j])) is not None
+    }
     trial = with_unseen(schema, list(strangers))
     for j, value in strangers.items():
         trial.features[j].admit(value)
@@ -67,12 +69,18 @@ def tabulate(
     row = torch.where(counts > 0, 0.0, row)
     codes = torch.arange(int(counts.max()), device=row.device)[:, None]
     blocks = [
-        _matrix(transform(torch.where(counts > 0, codes[start : start + _BLOCK].minimum(counts - 1), row)))
+        _matrix(
+            transform(
+                torch.where(counts > 0, codes[start : start + _BLOCK].minimum(counts - 1), row)
+            )
+        )
         for start in range(0, len(codes), _BLOCK)
     ]
     unseen = [j for j, feature in enumerate(schema.features) if feature.unseen]
     other, takes_unseen = _as_many_as_work(transform, row, counts, unseen)
-    gap, takes_gaps = _as_many_as_work(transform, row, counts * torch.nan, [j for j in may_be_missing if counts[j]])
+    gap, takes_gaps = _as_many_as_work(
+        transform, row, counts * torch.nan, [j for j in may_be_missing if counts[j]]
+    )
     return sparse.vstack([*blocks, other, gap], "csc"), takes_unseen, takes_gaps
 
 
@@ -100,7 +108,9 @@ def _as_many_as_work(
 def _matrix(block: Any) -> Any:
     if isinstance(block, pd.DataFrame):
         block = block.to_numpy(np.float64, na_value=np.nan)
-    return sparse.csr_array(block if sparse.issparse(block) else np.asarray(block, np.float64), dtype=np.float64)
+    return sparse.csr_array(
+        block if sparse.issparse(block) else np.asarray(block, np.float64), dtype=np.float64
+    )
 
 
 def _stranger(feature: Feature) -> Any:

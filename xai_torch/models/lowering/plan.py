@@ -54,7 +54,9 @@ class Plan:
         self._failure: NoTensorForm | None = None
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._steps, self._lanes, self._head = self._read(estimator, [Lane(j) for j in columns], sample)
+                self._steps, self._lanes, self._head = self._read(
+                    estimator, [Lane(j) for j in columns], sample
+                )
         except NoTensorForm as failure:
             self._failure = failure
         except Exception as error:
@@ -77,7 +79,9 @@ class Plan:
         except Exception as error:
             raise Unfaithful(f"its tensor copy could not be checked ({_cause(error)})") from error
 
-    def _read(self, estimator: Any, lanes: list[Lane], sample: Any) -> tuple[list[Any], list[Lane], Head]:
+    def _read(
+        self, estimator: Any, lanes: list[Lane], sample: Any
+    ) -> tuple[list[Any], list[Lane], Head]:
         steps, last = parts_of(estimator)
         lanes, sample = self._tracer.follow(steps, lanes, sample)
         for member in _members(last):
@@ -89,7 +93,9 @@ class Plan:
         head = _head(last, sparse.issparse(sample))
         lanes = self._tracer.encode(lanes, head.categories)
         if self._tracer.obstacles:
-            raise NoTensorForm(f"these steps have no tensor form: {listing(dict.fromkeys(self._tracer.obstacles))}")
+            raise NoTensorForm(
+                f"these steps have no tensor form: {listing(dict.fromkeys(self._tracer.obstacles))}"
+            )
         if not head.takes_gaps:
             self._tracer.refuse_gaps(lanes)
         return [*steps, *own_steps], lanes, head
@@ -106,7 +112,8 @@ class Plan:
         outputs = Outputs(head.kind, core(rows).shape[1], host.outputs.classes, border=head.border)
         probes = comparison.probe_rows(core, schema, rows)
         is_float32 = not isinstance(head.body, Forest) and (
-            any(SINGLE in chain for chain in inputs.chains) or any(feature.float32 for feature in schema.features)
+            any(SINGLE in chain for chain in inputs.chains)
+            or any(feature.float32 for feature in schema.features)
         )
         if cause := comparison.difference(core, outputs, host.over(schema), probes, is_float32):
             raise Unfaithful(cause)
@@ -123,7 +130,9 @@ class Plan:
         source = feature_of[[lane.column for lane in lanes]]
         # Only behind an encoder does one stranger stand for all.
         unencoded = set(source[[not lane.is_encoded for lane in lanes]].tolist())
-        trial = with_stranger(schema, {j for j, f in enumerate(schema.features) if f.unseen is not None} - unencoded)
+        trial = with_stranger(
+            schema, {j for j, f in enumerate(schema.features) if f.unseen is not None} - unencoded
+        )
         refusing = {int(feature_of[column]) for column in self._tracer.refuses_gaps}
 
         def transform(encoded: Tensor) -> Any:
@@ -132,14 +141,18 @@ class Plan:
                 table = step.transform(table)
             return table
 
-        outputs, takes_unseen, takes_gaps = tabulate(transform, trial, rows[:1], set(range(len(counts))) - refusing)
+        outputs, takes_unseen, takes_gaps = tabulate(
+            transform, trial, rows[:1], set(range(len(counts))) - refusing
+        )
         refusing |= set(np.flatnonzero(counts).tolist()) - set(takes_gaps)
         if not self._head.takes_gaps:
             is_nan = np.isnan(outputs[-2:].toarray()) & (counts[source] > 0)
             takes_unseen = [j for j in takes_unseen if j not in source[is_nan[0]]]
             refusing |= set(source[is_nan[1]].tolist())
         read = np.array([j for j, _ in self._head.inputs])
-        chains = [own if counts[source[j]] else (*lanes[j].chain, *own) for j, own in self._head.inputs]
+        chains = [
+            own if counts[source[j]] else (*lanes[j].chain, *own) for j, own in self._head.inputs
+        ]
         return (
             Inputs(source[read], chains, counts, outputs, read),
             with_stranger(schema, takes_unseen),
@@ -155,7 +168,9 @@ def _head(estimator: Any, is_sparse: bool) -> Head:
     if library := boosters.library_of(estimator):
         is_xgboost = library == "xgboost"
         return (
-            booster_trees.read_xgboost(estimator, is_sparse) if is_xgboost else booster_trees.read_lightgbm(estimator)
+            booster_trees.read_xgboost(estimator, is_sparse)
+            if is_xgboost
+            else booster_trees.read_lightgbm(estimator)
         )
     raise NoTensorForm(f"{type(estimator).__name__} has no tensor form")
 
@@ -165,14 +180,18 @@ def _own_steps(estimator: Any, sample: Any) -> list[Any]:
     if boosters.library_of(estimator):
         codes = boosters.CategoryCodes.of(estimator, sample)
         return [codes] if codes.vocabularies else []
-    has_encoder = isinstance(estimator, sklearn_trees.HISTOGRAM) and estimator._preprocessor is not None
+    has_encoder = (
+        isinstance(estimator, sklearn_trees.HISTOGRAM) and estimator._preprocessor is not None
+    )
     return [estimator._preprocessor] if has_encoder else []
 
 
 def _members(estimator: Any) -> Iterator[Any]:
     """The members of a meta-estimator that may hold encoders."""
     for member in members_of(estimator):
-        if isinstance(member, (Pipeline, FrozenEstimator, *sklearn_trees.HISTOGRAM)) or boosters.library_of(member):
+        if isinstance(
+            member, (Pipeline, FrozenEstimator, *sklearn_trees.HISTOGRAM)
+        ) or boosters.library_of(member):
             yield member
 
 

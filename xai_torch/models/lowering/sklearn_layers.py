@@ -13,17 +13,32 @@ from xai_torch.models.arithmetic import Chain
 from xai_torch.models.lowering.heads import Head, Layers
 from xai_torch.tables.features import Vocabulary
 
-_GENERALISED = (linear_model.PoissonRegressor, linear_model.GammaRegressor, linear_model.TweedieRegressor)
+_GENERALISED = (
+    linear_model.PoissonRegressor,
+    linear_model.GammaRegressor,
+    linear_model.TweedieRegressor,
+)
 _NETS = (neural_network.MLPClassifier, neural_network.MLPRegressor)
 _COUNTING = (naive_bayes.MultinomialNB, naive_bayes.ComplementNB, naive_bayes.BernoulliNB)
 # Private bases are found through public classes. If one is renamed, its models run on the host and the rest still work.
 _LINEAR = tuple(
     base
-    for kind in (linear_model.LinearRegression, linear_model.LogisticRegression, linear_model.SGDRegressor)
+    for kind in (
+        linear_model.LinearRegression,
+        linear_model.LogisticRegression,
+        linear_model.SGDRegressor,
+    )
     for base in kind.__mro__
     if base.__name__ in ("LinearModel", "LinearClassifierMixin", "BaseSGDRegressor")
 )
-FAMILY = (*_LINEAR, *_GENERALISED, *_NETS, *_COUNTING, naive_bayes.GaussianNB, naive_bayes.CategoricalNB)
+FAMILY = (
+    *_LINEAR,
+    *_GENERALISED,
+    *_NETS,
+    *_COUNTING,
+    naive_bayes.GaussianNB,
+    naive_bayes.CategoricalNB,
+)
 
 
 def read(estimator: Any) -> Head:
@@ -37,8 +52,12 @@ def read(estimator: Any) -> Head:
     kind = "logit" if is_classifier(estimator) else "value"
     if isinstance(estimator, _NETS):
         layers = Layers(estimator.coefs_, estimator.intercepts_, estimator.activation)
-        return Head(layers, inputs, kind, "exp" if estimator.out_activation_ == "exp" else "identity")
-    weight = np.atleast_2d(estimator.coef_.toarray() if sparse.issparse(estimator.coef_) else estimator.coef_).T
+        return Head(
+            layers, inputs, kind, "exp" if estimator.out_activation_ == "exp" else "identity"
+        )
+    weight = np.atleast_2d(
+        estimator.coef_.toarray() if sparse.issparse(estimator.coef_) else estimator.coef_
+    ).T
     layers = Layers([weight], [np.zeros(weight.shape[1]) + estimator.intercept_])
     link = _linear_link(estimator, weight.shape[1])
     return Head(layers, inputs, "probability" if link.endswith("shares") else kind, link)
@@ -52,7 +71,8 @@ def _linear_link(estimator: Any, outputs: int) -> str:
     if getattr(estimator, "loss", None) == "modified_huber":
         return "huber_shares"
     fits_each_class = isinstance(estimator, linear_model.SGDClassifier) or (
-        getattr(estimator, "solver", None) == "liblinear" or getattr(estimator, "multi_class", None) == "ovr"
+        getattr(estimator, "solver", None) == "liblinear"
+        or getattr(estimator, "multi_class", None) == "ovr"
     )
     return "sigmoid_shares" if fits_each_class and outputs > 1 else "identity"
 
@@ -60,21 +80,36 @@ def _linear_link(estimator: Any, outputs: int) -> str:
 def _gaussian(model: Any) -> Head:
     # Each class has its own squared distances: expanding them would cancel badly where a variance is tiny.
     means, variances = model.theta_.astype(np.float64), model.var_.astype(np.float64)
-    inputs = [(j, (("add", -mean), ("square", 0.0))) for own in means.tolist() for j, mean in enumerate(own)]
+    inputs = [
+        (j, (("add", -mean), ("square", 0.0)))
+        for own in means.tolist()
+        for j, mean in enumerate(own)
+    ]
     weight = np.repeat(np.eye(len(means)), means.shape[1], 0) * (-0.5 / variances).reshape(-1, 1)
-    return _bayes(inputs, weight, np.log(model.class_prior_) - np.log(2 * np.pi * variances).sum(1) / 2)
+    return _bayes(
+        inputs, weight, np.log(model.class_prior_) - np.log(2 * np.pi * variances).sum(1) / 2
+    )
 
 
 def _categorical(model: Any) -> Head:
     sizes = model.n_categories_.tolist()
-    inputs = [(j, (("equals", float(level)),)) for j, size in enumerate(sizes) for level in range(size)]
+    inputs = [
+        (j, (("equals", float(level)),)) for j, size in enumerate(sizes) for level in range(size)
+    ]
     head = _bayes(inputs, np.hstack(model.feature_log_prob_).T, model.class_log_prior_)
-    return replace(head, categories={j: Vocabulary(tuple(range(size)), closed=True) for j, size in enumerate(sizes)})
+    return replace(
+        head,
+        categories={j: Vocabulary(tuple(range(size)), closed=True) for j, size in enumerate(sizes)},
+    )
 
 
 def _counting(model: Any) -> Head:
     weight, chain = model.feature_log_prob_, list[tuple[str, float]]()
-    bias = np.zeros(len(weight)) if isinstance(model, naive_bayes.ComplementNB) else model.class_log_prior_
+    bias = (
+        np.zeros(len(weight))
+        if isinstance(model, naive_bayes.ComplementNB)
+        else model.class_log_prior_
+    )
     if isinstance(model, naive_bayes.BernoulliNB):
         absent = np.log1p(-np.exp(weight))
         weight, bias = weight - absent, bias + absent.sum(1)

@@ -28,11 +28,16 @@ FAMILY = (*_SINGLE_TREES, *_FORESTS, *_BOOSTERS, *HISTOGRAM)
 def read(estimator: Any) -> Head:
     model = treelite.sklearn.import_model(_importable(estimator))
     # This loss predicts half the log-odds.
-    forest = read_forest(model, scale=2.0 if getattr(estimator, "loss", None) == "exponential" else 1.0)
+    forest = read_forest(
+        model, scale=2.0 if getattr(estimator, "loss", None) == "exponential" else 1.0
+    )
     kind, link = meaning(model, is_classifier(estimator))
     if kind == "logit" and not isinstance(estimator, (*_BOOSTERS, *HISTOGRAM)):
         kind = "probability"
-    inputs = [(j, () if isinstance(estimator, HISTOGRAM) else (SINGLE,)) for j in range(estimator.n_features_in_)]
+    inputs = [
+        (j, () if isinstance(estimator, HISTOGRAM) else (SINGLE,))
+        for j in range(estimator.n_features_in_)
+    ]
     # This booster alone gives a logit of exactly 0 to the second class.
     border = -math.ulp(0.0) if isinstance(estimator, _BOOSTERS) else 0.0
     return Head(forest, inputs, kind, link, border, get_tags(estimator).input_tags.allow_nan)
@@ -41,7 +46,11 @@ def read(estimator: Any) -> Head:
 def _importable(estimator: Any) -> Any:
     """The model in a form that treelite reads rightly."""
     if isinstance(estimator, _SINGLE_TREES):
-        forest = (ensemble.RandomForestClassifier if is_classifier(estimator) else ensemble.RandomForestRegressor)(1)
+        forest = (
+            ensemble.RandomForestClassifier
+            if is_classifier(estimator)
+            else ensemble.RandomForestRegressor
+        )(1)
         fitted = {name: value for name, value in vars(estimator).items() if name.endswith("_")}
         vars(forest).update(fitted, estimators_=[estimator])
         return forest

@@ -70,7 +70,9 @@ class Tracer:
         self.obstacles: list[str] = []
         self.arrivals: list[Arrival] = []
 
-    def follow(self, steps: Iterable[Any], lanes: list[Lane], sample: Any) -> tuple[list[Lane], Any]:
+    def follow(
+        self, steps: Iterable[Any], lanes: list[Lane], sample: Any
+    ) -> tuple[list[Lane], Any]:
         """The lanes after the steps, and what the steps make of a few rows."""
         for step in steps:
             if isinstance(step, pipeline.Pipeline):
@@ -85,8 +87,12 @@ class Tracer:
         for j, (lane, vocabulary) in ((j, (lanes[j], own)) for j, own in vocabularies.items()):
             levels = (*(level for level in vocabulary.levels if not pd.isna(level)), *lane.marks)
             if lane.column >= 0:
-                self.known[lane.column].append(Vocabulary() if lane.is_changed else replace(vocabulary, levels=levels))
-            lanes[j] = replace(lane, is_changed=True, is_encoded=lane.is_encoded or not lane.is_changed)
+                self.known[lane.column].append(
+                    Vocabulary() if lane.is_changed else replace(vocabulary, levels=levels)
+                )
+            lanes[j] = replace(
+                lane, is_changed=True, is_encoded=lane.is_encoded or not lane.is_changed
+            )
         return lanes
 
     def refuse_gaps(self, lanes: Iterable[Lane]) -> None:
@@ -99,14 +105,20 @@ class Tracer:
             self._note_arrivals(dict(enumerate(step.categories_)), lanes, sample)
             return self._encoded(step, lanes)
         if isinstance(step, CategoryCodes):
-            self._note_arrivals({j: own.levels for j, own in step.vocabularies.items()}, lanes, sample)
+            self._note_arrivals(
+                {j: own.levels for j, own in step.vocabularies.items()}, lanes, sample
+            )
             return self.encode(lanes, step.vocabularies)
         if isinstance(step, _SCALERS):
             return _scaled(step, lanes, sample)
         if isinstance(step, impute.SimpleImputer | impute.MissingIndicator):
             if not pd.isna(step.missing_values):
                 self.refuse_gaps(lanes)
-            return _imputed(step, lanes, sample) if isinstance(step, impute.SimpleImputer) else _flags(step, lanes)
+            return (
+                _imputed(step, lanes, sample)
+                if isinstance(step, impute.SimpleImputer)
+                else _flags(step, lanes)
+            )
         if isinstance(step, SelectorMixin):
             if not get_tags(step).input_tags.allow_nan:
                 self.refuse_gaps(lanes)
@@ -123,29 +135,42 @@ class Tracer:
         if (lost := [j for j in levels if lanes[j].column < 0]) and not sparse.issparse(sample):
             frame = as_frame(sample)
             self.arrivals += [
-                Arrival(tuple(np.array(levels[j], object)), frame.iloc[:, j].to_numpy(object)) for j in lost
+                Arrival(tuple(np.array(levels[j], object)), frame.iloc[:, j].to_numpy(object))
+                for j in lost
             ]
 
     def _branched(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         joined = []
         is_union = isinstance(step, pipeline.FeatureUnion)
         for name, branch, *columns in step.transformer_list if is_union else step.transformers_:
-            positions = list(range(len(lanes))) if is_union else list(step._transformer_to_input_indices[name])
+            positions = (
+                list(range(len(lanes)))
+                if is_union
+                else list(step._transformer_to_input_indices[name])
+            )
             if (isinstance(branch, str) and branch == "drop") or not positions:
                 continue
             part = sample if is_union else _safe_indexing(sample, columns[0], axis=1)
             own, part = self.follow([branch], [lanes[j] for j in positions], part)
             if (weight := (step.transformer_weights or {}).get(name, 1)) <= 0:
                 self.obstacles.append("transformer_weights")
-            joined += own if weight == 1 else _changed(own, [("multiply", weight)], _is_single(part))
+            joined += (
+                own if weight == 1 else _changed(own, [("multiply", weight)], _is_single(part))
+            )
         return joined
 
     def _encoded(self, step: Any, lanes: list[Lane]) -> list[Lane]:
         is_closed = getattr(step, "handle_unknown", None) == "error"
         known = [Vocabulary(tuple(levels.tolist()), is_closed) for levels in step.categories_]
         if is_closed:
-            self.refuse_gaps(lane for lane, own in zip(lanes, step.categories_, strict=True) if not pd.isna(own).any())
-        widths = [len(step.classes_) if getattr(step, "target_type_", "") == "multiclass" else 1] * len(lanes)
+            self.refuse_gaps(
+                lane
+                for lane, own in zip(lanes, step.categories_, strict=True)
+                if not pd.isna(own).any()
+            )
+        widths = [
+            len(step.classes_) if getattr(step, "target_type_", "") == "multiclass" else 1
+        ] * len(lanes)
         if isinstance(step, preprocessing.OneHotEncoder):
             widths = step._n_features_outs
         encoded = zip(self.encode(lanes, dict(enumerate(known))), widths, strict=True)
@@ -160,12 +185,18 @@ def _scaled(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         ops = [("multiply", step.scale_), ("add", step.min_)]
     else:
         centre = step.mean_ if getattr(step, "with_mean", False) else getattr(step, "center_", None)
-        dtype = np.float32 if is_single and isinstance(step, preprocessing.StandardScaler) else np.float64
+        dtype = (
+            np.float32
+            if is_single and isinstance(step, preprocessing.StandardScaler)
+            else np.float64
+        )
         if centre is not None:
             ops.append(("add", -centre.astype(dtype)))
         if step.scale_ is not None:
             ops.append(
-                ("multiply", 1 / step.scale_) if sparse.issparse(sample) else ("divide", step.scale_.astype(dtype))
+                ("multiply", 1 / step.scale_)
+                if sparse.issparse(sample)
+                else ("divide", step.scale_.astype(dtype))
             )
     if getattr(step, "clip", False):
         ops += zip(("at_least", "at_most"), getattr(step, "feature_range", (-1, 1)), strict=True)
@@ -176,7 +207,10 @@ def _changed(lanes: list[Lane], ops: Sequence[tuple[str, Any]], is_single: bool)
     """Each of `ops` has one constant for all lanes, or one for each."""
     rounding = [SINGLE] * is_single
     constants = [(kind, np.broadcast_to(own, len(lanes)).tolist()) for kind, own in ops]
-    chains = ([op for kind, own in constants for op in ((kind, own[j]), *rounding)] for j in range(len(lanes)))
+    chains = (
+        [op for kind, own in constants for op in ((kind, own[j]), *rounding)]
+        for j in range(len(lanes))
+    )
     return [
         replace(lane, chain=(*lane.chain, *rounding, *chain), is_changed=True)
         for lane, chain in zip(lanes, chains, strict=True)

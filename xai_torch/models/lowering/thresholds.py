@@ -45,7 +45,10 @@ def _number_splits(
     forest: Forest, nodes: NDArray[np.int64], kinds: Sequence[str], constants: Tensor
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], list[_Band]]:
     """The thresholds and the ways of a gap for nodes whose inputs have these steps, and the exceptions."""
-    cut, gap_right = torch.from_numpy(forest.threshold[nodes]), torch.from_numpy(forest.missing_right[nodes])
+    cut, gap_right = (
+        torch.from_numpy(forest.threshold[nodes]),
+        torch.from_numpy(forest.missing_right[nodes]),
+    )
     inputs, width = forest.input[nodes], forest.input.max() + 1
     is_left = operator.lt if forest.is_strict else operator.le
 
@@ -53,9 +56,13 @@ def _number_splits(
         value = apply(kinds, constants, x)
         return torch.where(value.isnan(), gap_right, ~is_left(value, cut))
 
-    def last_below(bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int) -> Tensor:
+    def last_below(
+        bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int
+    ) -> Tensor:
         # A booster has few different cuts in each input, and uses each many times.
-        places, distinct = pd.factorize(pd.factorize(bound.numpy(), use_na_sentinel=False)[0] * width + inputs)
+        places, distinct = pd.factorize(
+            pd.factorize(bound.numpy(), use_na_sentinel=False)[0] * width + inputs
+        )
         chosen = np.empty(len(distinct), np.int64)
         chosen[places] = np.arange(len(places))
         return last_input(kinds[:steps], constants[:, chosen], compare, bound[chosen])[places]
@@ -64,16 +71,29 @@ def _number_splits(
     bands = []
     # A value that counts as missing, such as 0 or -999, goes its own way whatever the threshold.
     for step in (step for step, kind in enumerate(kinds) if kind == "blank"):
-        low, high = (last_below(constants[step], compare, step) for compare in (operator.lt, operator.le))
+        low, high = (
+            last_below(constants[step], compare, step) for compare in (operator.lt, operator.le)
+        )
         right = goes_right(high)
         odd = (low < high) & torch.where(right, threshold > low, threshold < high)
         own = nodes[odd.numpy()]
-        bands.append((own, low[odd].numpy(), high[odd].numpy(), forest.children[own, right[odd].long().numpy()]))
+        bands.append(
+            (
+                own,
+                low[odd].numpy(),
+                high[odd].numpy(),
+                forest.children[own, right[odd].long().numpy()],
+            )
+        )
     return threshold.numpy(), goes_right(torch.full_like(cut, torch.nan)).numpy(), bands
 
 
 def _with_band(
-    tree: Nodes, nodes: NDArray[np.int64], low: NDArray[np.float64], high: NDArray[np.float64], child: NDArray[np.int64]
+    tree: Nodes,
+    nodes: NDArray[np.int64],
+    low: NDArray[np.float64],
+    high: NDArray[np.float64],
+    child: NDArray[np.int64],
 ) -> Nodes:
     """Put two tests for `low < x <= high` before each of the splits `nodes`, which moves to a new node."""
     moved = len(tree.feature) + np.arange(len(nodes))
@@ -92,7 +112,9 @@ def _level_tables(
     table = np.full(len(forest.input), -1)
     numbers: dict[bytes, int] = {}
     nodes = nodes[np.argsort(forest.input[nodes], kind="stable")]
-    for own in np.split(nodes, np.flatnonzero(np.diff(forest.input[nodes])) + 1) if len(nodes) else ():
+    for own in (
+        np.split(nodes, np.flatnonzero(np.diff(forest.input[nodes])) + 1) if len(nodes) else ()
+    ):
         values = inputs.slot_values([forest.input[own[0]]])[:, 0].numpy()
         is_gap = np.isnan(values)
         codes, code_of_slot = np.unique(np.trunc(values), return_inverse=True)
@@ -101,10 +123,16 @@ def _level_tables(
             if node in forest.sets:
                 members, members_go_right = forest.sets[node]
                 goes_right = np.full(len(codes), not members_go_right)
-                goes_right[[place_of[member] for member in members if member in place_of]] = members_go_right
+                goes_right[[place_of[member] for member in members if member in place_of]] = (
+                    members_go_right
+                )
                 right = goes_right[code_of_slot]
             else:
-                right = values >= forest.threshold[node] if forest.is_strict else values > forest.threshold[node]
+                right = (
+                    values >= forest.threshold[node]
+                    if forest.is_strict
+                    else values > forest.threshold[node]
+                )
             right[is_gap] = forest.missing_right[node]
             table[node] = numbers.setdefault(right.tobytes(), len(numbers))
     return table, [np.frombuffer(right, bool) for right in numbers]

@@ -42,7 +42,9 @@ def read_forest(model: Any, is_strict: bool = False, scale: float = 1.0) -> Fore
     children[is_leaf] = np.flatnonzero(is_leaf)[:, None]
     column = np.where(is_leaf, 0, joined("split_index")).astype(np.int64)
     if len(trees[0]("leaf_vector")):
-        value = np.concatenate([_leaf_vectors(field, left < 0) for field, left in zip(trees, lefts, strict=True)])
+        value = np.concatenate(
+            [_leaf_vectors(field, left < 0) for field, left in zip(trees, lefts, strict=True)]
+        )
     else:
         value = joined("leaf_value")[:, None]
     value = np.where(is_leaf[:, None], value.astype(np.float64), 0.0)
@@ -50,7 +52,13 @@ def read_forest(model: Any, is_strict: bool = False, scale: float = 1.0) -> Fore
     first_output = (header("class_id").clip(0) + header("target_id").clip(0)).astype(np.int64)
     base = np.array(header("base_scores"), np.float64)[: first_output.max() + value.shape[1]]
     divisor = int((first_output == 0).sum()) if header("average_tree_output")[0] else 1
-    nodes = column, joined("threshold").astype(np.float64), joined("default_left") == 0, children, scale * value
+    nodes = (
+        column,
+        joined("threshold").astype(np.float64),
+        joined("default_left") == 0,
+        children,
+        scale * value,
+    )
     return Forest(*nodes, sets, is_strict, roots, first_output, scale * base, divisor)
 
 
@@ -87,7 +95,9 @@ def _sets(
     tree_of = np.searchsorted(roots, nodes, "right") - 1
     for tree in np.unique(tree_of).tolist():
         parts = ("", "_begin", "_end", "_right_child")
-        listed, begin, end, go_right = (trees[tree](f"category_list{part}").tolist() for part in parts)
+        listed, begin, end, go_right = (
+            trees[tree](f"category_list{part}").tolist() for part in parts
+        )
         root = int(roots[tree])
         for node in (nodes[tree_of == tree] - root).tolist():
             sets[root + node] = (tuple(listed[begin[node] : end[node]]), bool(go_right[node]))

@@ -33,7 +33,11 @@ class AbductiveGame:
         self._rules, self._data, self._domain = rules, data, domain_of(data)
         self._goal, self._prover = Goal(box, column, 0.0 if box.classes is None else None), None
         self.features = list(range(len(self._domain)))
-        if isinstance(core := box.core, TreeEnsemble) and len(core.roots) == 1 and (leaves := leaves_of(core)):
+        if (
+            isinstance(core := box.core, TreeEnsemble)
+            and len(core.roots) == 1
+            and (leaves := leaves_of(core))
+        ):
             self._prover = Prover(Ensemble(core, leaves), self._goal, rules, data)
             self.features = self._prover.features
         else:
@@ -43,22 +47,32 @@ class AbductiveGame:
             "each category's levels and each number's range in the data, with gaps where the data has them."
         ]
 
-    def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+    def worth(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
+    ) -> Tensor:
         if self._prover is None:
-            forced = [self._by_points(evaluator, rows[i : i + 1], coalitions) for i in range(len(rows))]
+            forced = [
+                self._by_points(evaluator, rows[i : i + 1], coalitions) for i in range(len(rows))
+            ]
         else:
             cases = self._prover.cases(rows, self._goal.outcomes(evaluator, rows), _NODES)
             forced = [onto(_by_proofs(case, coalitions.cpu().numpy()), rows) for case in cases]
-        return torch.cat([rows.new_zeros(0, len(coalitions)), *(own.double()[None] for own in forced)])[..., None]
+        return torch.cat(
+            [rows.new_zeros(0, len(coalitions)), *(own.double()[None] for own in forced)]
+        )[..., None]
 
     def _by_points(self, evaluator: Evaluator, row: Tensor, coalitions: Tensor) -> Tensor:
         cells = row[0].tolist()
         values = self._values(cells, widened(self._domain, cells, self._data.schema))
         varying = [j for j, own in enumerate(values) if len(own) > 1]
-        codes = np.indices([len(values[j]) for j in varying]).reshape(len(varying), math.prod(map(len, values))).T
-        cells_of = np.array([np.array(values[j])[own] for j, own in zip(varying, codes.T, strict=True)]).reshape(
-            codes.T.shape
+        codes = (
+            np.indices([len(values[j]) for j in varying])
+            .reshape(len(varying), math.prod(map(len, values)))
+            .T
         )
+        cells_of = np.array(
+            [np.array(values[j])[own] for j, own in zip(varying, codes.T, strict=True)]
+        ).reshape(codes.T.shape)
         changes, columns = onto(cells_of.T, row), onto(np.array(varying, np.int64), row)
         own = self._goal.outcomes(evaluator, row)
 
@@ -67,7 +81,11 @@ class AbductiveGame:
             possible = self._rules.obeyed(points)
             found = self._goal.outcomes(evaluator, points, possible)
             # A model may round differently in another batch.
-            rounding = 0 if self._goal.tolerance is None else 8 * self._goal.box.outputs.epsilon * own.abs()
+            rounding = (
+                0
+                if self._goal.tolerance is None
+                else 8 * self._goal.box.outputs.epsilon * own.abs()
+            )
             return possible & ((found - own).abs() > rounding)
 
         # Each feature's first value is the row's own.
@@ -87,15 +105,32 @@ class AbductiveGame:
         for j, (feature, own) in enumerate(zip(self._data.schema.features, domain, strict=True)):
             listed = self._data.distinct(j).tolist() if feature.seen_only else sorted(own.levels)
             is_span = own.has_numbers and not feature.seen_only
-            span = (own.high - own.low + 1 if own.whole or own.low == own.high else math.inf) if is_span else 0
+            span = (
+                (own.high - own.low + 1 if own.whole or own.low == own.high else math.inf)
+                if is_span
+                else 0
+            )
             if (points := points * (len(listed) + span + own.gap)) > MAX_POINTS:
-                cause = f"{feature.name!r} is continuous" if span == math.inf else f"it has over {MAX_POINTS:,} points"
+                cause = (
+                    f"{feature.name!r} is continuous"
+                    if span == math.inf
+                    else f"it has over {MAX_POINTS:,} points"
+                )
                 raise InputError(
                     f'value="abductive" needs one tree or a small discrete domain, but {self._goal.box.name} is not '
                     f"one tree, and {cause}. Judging by the data's rows would credit unused features."
                 )
             listed += [own.low + step for step in range(int(span))] + [math.nan] * own.gap
-            values.append([row[j], *(x for x in listed if x != row[j] and not (math.isnan(x) and math.isnan(row[j])))])
+            values.append(
+                [
+                    row[j],
+                    *(
+                        x
+                        for x in listed
+                        if x != row[j] and not (math.isnan(x) and math.isnan(row[j]))
+                    ),
+                ]
+            )
         return values
 
 

@@ -26,5 +26,7 @@ class Game(Protocol):
     def features(self) -> Collection[int]:
         """Those that can change a coalition's worth."""
 
-    def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+    def worth(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
+    ) -> Tensor:
         """`[rows, coalitions, 1 + groups]`: `v(S)`, then deviations whose squares sum to its variance."""

@@ -62,20 +62,28 @@ class Setup:
         box, pool, d = self.box, self.pool, self.pool.shape[1]
         random, size = stream(self.seed, "game"), self.count or DRAWS
         if self.value == "abductive":
-            return AbductiveGame(box, self.readout.index or 0, rules, Marginals(box.schema, self.data))
+            return AbductiveGame(
+                box, self.readout.index or 0, rules, Marginals(box.schema, self.data)
+            )
         if self.value in ("knn", "kernel"):
             rows, count = (
                 sample_rows(pool, neighbours.MAX_ROWS, random),
                 self.neighbours if self.value == "knn" else None,
             )
-            return neighbours.NeighbourGame(box, self.readout, rows, len(pool), count, self.bandwidth)
+            return neighbours.NeighbourGame(
+                box, self.readout, rows, len(pool), count, self.bandwidth
+            )
         if callable(self.value):
             fill = Sampler(self.value, box.schema, onto(random.standard_normal((size, d)), pool))
             note = f"Unknown features take {counted(size, 'draw')} from the given sampler. {IMPLIED_CREDIT}"
             groups = grouping(size, math.inf, pool)
-            return DrawnGame(self.readout, rules, fill, pool.new_ones(size), groups, range(d), [note])
+            return DrawnGame(
+                self.readout, rules, fill, pool.new_ones(size), groups, range(d), [note]
+            )
         if (draws := size // 2 * 2) < 4:
-            raise InputError(f"value={self.value!r} needs a background of at least 4, for its number of draws.")
+            raise InputError(
+                f"value={self.value!r} needs a background of at least 4, for its number of draws."
+            )
         donors, weights = self._donors(draws)
         normal = ConditionalNormal(box.schema, self.data, donors, self.value == "copula", random)
         law = "a Gaussian copula" if self.value == "copula" else "a normal distribution"
@@ -89,6 +97,8 @@ class Setup:
     def _donors(self, draws: int) -> tuple[Tensor, Tensor]:
         """The rows that give a normal game its categories and missing values, and their weights."""
         if self.count is None:
-            return sample_of_levels(self.box.schema, self.pool, draws, stream(self.seed, "background"))
+            return sample_of_levels(
+                self.box.schema, self.pool, draws, stream(self.seed, "background")
+            )
         rows = self.background(self.count).rows
         return rows[torch.arange(draws, device=rows.device) % len(rows)], rows.new_ones(draws)

@@ -50,7 +50,9 @@ class DrawnGame:
     def calls(self) -> int:
         return self.size
 
-    def worth(self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
+    def worth(
+        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
+    ) -> Tensor:
         def step(units: Tensor) -> Tensor:
             row = units // len(coalitions)
             own, target = rows.index_select(0, row), targets.index_select(0, row)
@@ -58,7 +60,11 @@ class DrawnGame:
             if self.rules:
                 return self._under_rules(evaluator, mixed, own, target)
             scores = self.readout.read(evaluator.outputs(mixed), target)
-            return scores if self.size == 1 else weighted_mean(scores, self.weights.expand_as(scores), self.groups)
+            return (
+                scores
+                if self.size == 1
+                else weighted_mean(scores, self.weights.expand_as(scores), self.groups)
+            )
 
         worth = evaluator.map(step, len(rows) * len(coalitions), max(self.size, self.width))
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
@@ -66,7 +72,9 @@ class DrawnGame:
     def hybrids(self, rows: Tensor, known: Tensor) -> Tensor:
         return hybrids(known, rows, self.fill(rows, known))
 
-    def _under_rules(self, evaluator: Evaluator, mixed: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def _under_rules(
+        self, evaluator: Evaluator, mixed: Tensor, rows: Tensor, targets: Tensor
+    ) -> Tensor:
         """The mean of the hybrids that obey the rules. Where a coalition has none, that of all of them repaired."""
         possible = self.rules.obeyed(mixed)
         count = possible.sum(1, keepdim=True)
@@ -80,7 +88,9 @@ class DrawnGame:
         groups = self.groups if self.unbalanced_groups is None else self.unbalanced_groups
         shares = self.weights / self.weights.sum()
         spread = (shares.sqrt() * (scores - (shares * scores).sum(1, keepdim=True))) @ groups
-        factor = torch.where(count == 0, 1.0, weights.norm(dim=1, keepdim=True) / weights.sum(1, keepdim=True))
+        factor = torch.where(
+            count == 0, 1.0, weights.norm(dim=1, keepdim=True) / weights.sum(1, keepdim=True)
+        )
         return torch.cat([worth[:, :1], torch.where(is_sparse, spread * factor, worth[:, 1:])], 1)
 
 
@@ -106,10 +116,14 @@ class Sampler:
         shape = [len(rows), *self.noise.shape]
         if not len(rows):
             return rows.new_zeros(shape)
-        drawn = self.function(rows.masked_fill(~known, torch.nan), known.clone(), self.noise.clone())
+        drawn = self.function(
+            rows.masked_fill(~known, torch.nan), known.clone(), self.noise.clone()
+        )
         if not isinstance(drawn, Tensor | np.ndarray) or list(drawn.shape) != shape:
             found = list(drawn.shape) if hasattr(drawn, "shape") else f"a {type(drawn).__name__}"
-            raise InputError(f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}.")
+            raise InputError(
+                f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}."
+            )
         drawn = hybrids(known, rows, torch.as_tensor(drawn, device=rows.device).double())
         levels = onto(np.array([len(feature.all_levels) for feature in self.schema.features]), rows)
         is_code = drawn.isnan() | ((drawn % 1 == 0) & (drawn >= 0) & (drawn < levels))

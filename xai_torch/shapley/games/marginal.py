@@ -30,7 +30,13 @@ class MarginalGames:
     """
 
     def __init__(
-        self, setup: Setup, rules: ValueRules, features: Collection[int], size: int, is_stratified: bool, groups: int
+        self,
+        setup: Setup,
+        rules: ValueRules,
+        features: Collection[int],
+        size: int,
+        is_stratified: bool,
+        groups: int,
     ) -> None:
         self._setup, self._rules, self._features, self._groups = setup, rules, features, groups
         self._is_stratified = is_stratified
@@ -45,13 +51,23 @@ class MarginalGames:
             if target is None:
                 self._backgrounds[target] = self._setup.background(self.size, self._groups)
             else:
-                self._backgrounds[target] = stratified_sample(self._pilot, target, self.size, self._groups)
+                self._backgrounds[target] = stratified_sample(
+                    self._pilot, target, self.size, self._groups
+                )
         return self._backgrounds[target]
 
     def game(self, target: int | None, rules: ValueRules) -> DrawnGame:
         background = self.background(target)
         fill, notes = Donors(background.rows), self.notes(rules)
-        game = DrawnGame(self._setup.readout, rules, fill, background.weights, background.groups, self._features, notes)
+        game = DrawnGame(
+            self._setup.readout,
+            rules,
+            fill,
+            background.weights,
+            background.groups,
+            self._features,
+            notes,
+        )
         if not (self._is_stratified and rules):
             return game
         groups = grouping(len(background), math.inf, background.rows, background.groups.shape[1])

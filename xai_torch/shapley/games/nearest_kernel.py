@@ -12,7 +12,9 @@ _FEW = 256
 
 
 @compiled
-def nearest_means(distances: Array, scores: Array, means: Array, count: int, tied: float, groups: Array) -> None:
+def nearest_means(
+    distances: Array, scores: Array, means: Array, count: int, tied: float, groups: Array
+) -> None:
     """Fill `means [coalitions, 1 + groups]`, from `distances [coalitions, data]` and `scores [data]`."""
     size = distances.shape[1]
     lanes = min(size, 2 * count + 28)
@@ -40,7 +42,9 @@ def nearest_means(distances: Array, scores: Array, means: Array, count: int, tie
         means[coalition, 0] = mean = origin + total / members
         for i in range(found if groups.shape[1] else 0):
             for group in range(groups.shape[1] if near[i] <= reach else 0):
-                means[coalition, 1 + group] += (scores[places[i]] - mean) / members * groups[places[i], group]
+                means[coalition, 1 + group] += (
+                    (scores[places[i]] - mean) / members * groups[places[i], group]
+                )
 
 
 @compiled

@@ -20,21 +20,41 @@ class ConditionalNormal:
     """
 
     def __init__(
-        self, schema: Schema, data: Tensor, donors: Tensor, on_scores: bool, random: np.random.Generator
+        self,
+        schema: Schema,
+        data: Tensor,
+        donors: Tensor,
+        on_scores: bool,
+        random: np.random.Generator,
     ) -> None:
         marginals, self._donors, self._on_scores = Marginals(schema, data), donors, on_scores
-        is_number = (marginals.level_counts == 0) & ~marginals.seen_only & (marginals.least < marginals.greatest)
+        is_number = (
+            (marginals.level_counts == 0)
+            & ~marginals.seen_only
+            & (marginals.least < marginals.greatest)
+        )
         if not len(columns := is_number.nonzero()[:, 0]):
-            raise InputError('The Gaussian and copula games need a number that varies in `data`. Use value="knn".')
-        self._columns, self._ordered, self._present = columns, marginals.ordered[columns], marginals.present[columns]
-        self._whole, self._range = marginals.whole[columns], (marginals.least[columns], marginals.greatest[columns])
+            raise InputError(
+                'The Gaussian and copula games need a number that varies in `data`. Use value="knn".'
+            )
+        self._columns, self._ordered, self._present = (
+            columns,
+            marginals.ordered[columns],
+            marginals.present[columns],
+        )
+        self._whole, self._range = (
+            marginals.whole[columns],
+            (marginals.least[columns], marginals.greatest[columns]),
+        )
         scores = self._scores(data[:, columns])
         self._mean = scores.nanmean(0)
         self._scale = (scores - self._mean).square().nanmean(0).sqrt()
         self._identity = torch.eye(len(columns), dtype=data.dtype, device=data.device)
         self._correlation = _correlation(scores - self._mean) + _RIDGE * self._identity
         noise = random.standard_normal((len(donors) // 2, 1, len(columns))) * [[1], [-1]]
-        self._draws = onto(noise.reshape(len(donors), -1), data) @ torch.linalg.cholesky(self._correlation).T
+        self._draws = (
+            onto(noise.reshape(len(donors), -1), data) @ torch.linalg.cholesky(self._correlation).T
+        )
 
     def __call__(self, rows: Tensor, known: Tensor) -> Tensor:
         given = (self._scores(rows[:, self._columns]) - self._mean) / self._scale
@@ -44,15 +64,21 @@ class ConditionalNormal:
             torch.where(is_given[:, None] & is_given[..., None], self._correlation, self._identity)
         )
         miss = torch.where(is_given[:, None], given[:, None] - self._draws, 0.0)
-        scores = self._mean + self._scale * (self._draws + torch.cholesky_solve(miss.mT, factor).mT @ self._correlation)
-        numbers = self._numbers(scores).masked_fill(self._donors[:, self._columns].isnan(), torch.nan)
+        scores = self._mean + self._scale * (
+            self._draws + torch.cholesky_solve(miss.mT, factor).mT @ self._correlation
+        )
+        numbers = self._numbers(scores).masked_fill(
+            self._donors[:, self._columns].isnan(), torch.nan
+        )
         return self._donors.expand(len(rows), -1, -1).index_copy(2, self._columns, numbers)
 
     def _scores(self, numbers: Tensor) -> Tensor:
         if not self._on_scores:
             return numbers
         cells = numbers.T.contiguous()
-        ranks = torch.searchsorted(self._ordered, cells) + torch.searchsorted(self._ordered, cells, right=True)
+        ranks = torch.searchsorted(self._ordered, cells) + torch.searchsorted(
+            self._ordered, cells, right=True
+        )
         # Equal values share their middle rank, and one beyond the data counts as the outermost.
         shares = ranks.T.clamp(min=1).minimum(2 * self._present - 1).double() / (2 * self._present)
         scores: Tensor = torch.special.ndtri(shares).masked_fill(numbers.isnan(), torch.nan)

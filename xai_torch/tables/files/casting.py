@@ -21,12 +21,23 @@ _SAMPLED_VALUES, _FIRM_CELLS = 300, 3
 class Caster:
     """Decimal marks and the order of day and month are settled once, from the `head` of the file."""
 
-    def __init__(self, features: Sequence[Feature], head: Mapping[str, Any], reading: Reading, separator: str) -> None:
+    def __init__(
+        self, features: Sequence[Feature], head: Mapping[str, Any], reading: Reading, separator: str
+    ) -> None:
         self._gaps, self._missing = GAPS | set(reading.missing), set(reading.missing)
-        texts = {own.name: self._figures(head[own.name]) for own in features if own.levels is None or own.level_numbers}
+        texts = {
+            own.name: self._figures(head[own.name])
+            for own in features
+            if own.levels is None or own.level_numbers
+        }
         dates = {own.name: texts.pop(own.name) for own in features if own.clock}
-        self._marks, self._day_first = _marks(texts, reading.decimal, separator), _day_orders(dates, reading.day_first)
-        self._spellings = {own.name: _spellings(own, bool(separator)) for own in features if own.levels is not None}
+        self._marks, self._day_first = (
+            _marks(texts, reading.decimal, separator),
+            _day_orders(dates, reading.day_first),
+        )
+        self._spellings = {
+            own.name: _spellings(own, bool(separator)) for own in features if own.levels is not None
+        }
 
     def cast(self, feature: Feature, cells: Any) -> tuple[Any, dict[int, str]]:
         """Numbers, or levels with None for a gap; and for each row that has neither, what it has instead."""
@@ -48,17 +59,24 @@ class Caster:
         )
         figures = [text for text, counts in zip(texts, is_figure, strict=False) if counts]
         numbers[is_figure] = (
-            self._times(feature, figures) if feature.clock else numbers_under(self._marks[feature.name], figures)
+            self._times(feature, figures)
+            if feature.clock
+            else numbers_under(self._marks[feature.name], figures)
         )
         wrong = np.flatnonzero((is_figure & ~np.isfinite(numbers))[positions]).tolist()
-        return numbers[positions], {row: self._instead(feature, texts[positions[row]]) for row in wrong}
+        return numbers[positions], {
+            row: self._instead(feature, texts[positions[row]]) for row in wrong
+        }
 
-    def _stored_numbers(self, feature: Feature, cells: "pd.Series[Any]") -> tuple[Any, dict[int, str]]:
+    def _stored_numbers(
+        self, feature: Feature, cells: "pd.Series[Any]"
+    ) -> tuple[Any, dict[int, str]]:
         if feature.clock:
             return feature.clock.numbers(pd.Series(_objects(cells))), {}
         numbers = cells.to_numpy(np.float64, na_value=np.nan)
         return numbers, {
-            row: self._instead(feature, str(numbers[row])) for row in np.flatnonzero(np.isinf(numbers)).tolist()
+            row: self._instead(feature, str(numbers[row]))
+            for row in np.flatnonzero(np.isinf(numbers)).tolist()
         }
 
     def _is_gap(self, text: str) -> bool:
@@ -89,7 +107,9 @@ class Caster:
                 return number
             # A level that is a float was rounded, and one that is an integer has all its digits.
             whole = whole_number(mark, text)
-            return int(number) if whole is None or isinstance(feature.all_levels[0], float) else whole
+            return (
+                int(number) if whole is None or isinstance(feature.all_levels[0], float) else whole
+            )
         # `Feature.code` reads any other spelling.
         return text
 
@@ -97,14 +117,19 @@ class Caster:
         assert feature.clock is not None
         order, numbers = self._day_first[feature.name], np.full(len(texts), np.nan)
         is_clear = [
-            not times.has_short_year(text) and (order is not None or len(times.day_orders([text])) < 2)
+            not times.has_short_year(text)
+            and (order is not None or len(times.day_orders([text])) < 2)
             for text in texts
         ]
-        for group in times.alike([text if clear else "" for text, clear in zip(texts, is_clear, strict=True)]):
+        for group in times.alike(
+            [text if clear else "" for text, clear in zip(texts, is_clear, strict=True)]
+        ):
             own = [texts[i] for i in group]
             read = times.read_times(own, True in times.day_orders(own) if order is None else order)
             numbers[group] = (
-                feature.clock.numbers(read) if (read.dtype.kind == "m") == feature.clock.is_duration else np.nan
+                feature.clock.numbers(read)
+                if (read.dtype.kind == "m") == feature.clock.is_duration
+                else np.nan
             )
         return numbers
 
@@ -125,7 +150,9 @@ def _objects(cells: Any) -> NDArray[Any]:
     if not isinstance(cells, pd.Series):
         return np.asarray(cells)
     values = cells.array.__arrow_array__().to_pylist()  # type: ignore[attr-defined]
-    return np.fromiter((str(own) if isinstance(own, list | dict) else own for own in values), object)
+    return np.fromiter(
+        (str(own) if isinstance(own, list | dict) else own for own in values), object
+    )
 
 
 def _spellings(feature: Feature, is_text_file: bool) -> dict[str, Any]:
@@ -137,7 +164,9 @@ def _spellings(feature: Feature, is_text_file: bool) -> dict[str, Any]:
             f"Some levels of {feature.name!r} differ only in leading spaces, which a text file loses. Use Parquet."
         )
     counts = Counter(map(str.strip, exact))
-    return {text.strip(): level for text, level in exact.items() if counts[text.strip()] == 1} | exact
+    return {
+        text.strip(): level for text, level in exact.items() if counts[text.strip()] == 1
+    } | exact
 
 
 def _marks(columns: Mapping[str, list[str]], given: str | None, separator: str) -> dict[str, str]:
@@ -148,11 +177,18 @@ def _marks(columns: Mapping[str, list[str]], given: str | None, separator: str) 
     for name, texts in columns.items():
         values = [read_numbers([text]).values for text in texts]
         votes = [
-            mark for own in values for mark, other in (".,", ",.") if np.isfinite(own[mark]) and np.isnan(own[other])
+            mark
+            for own in values
+            for mark, other in (".,", ",.")
+            if np.isfinite(own[mark]) and np.isnan(own[other])
         ]
-        doubtful = [text for text, own in zip(texts, values, strict=True) if abs(own["."] - own[","]) > 0]
+        doubtful = [
+            text for text, own in zip(texts, values, strict=True) if abs(own["."] - own[","]) > 0
+        ]
         mark = max(".,", key=votes.count)
-        if votes.count(mark) >= (1 if mark == "." and not doubtful else max(_FIRM_CELLS, len(doubtful) / 10)):
+        if votes.count(mark) >= (
+            1 if mark == "." and not doubtful else max(_FIRM_CELLS, len(doubtful) / 10)
+        ):
             shown[name] = mark
         elif doubtful:
             doubts[name] = next((text for text in doubtful if "," in text), doubtful[0])
@@ -173,7 +209,11 @@ def _day_orders(columns: Mapping[str, list[str]], given: bool | None) -> dict[st
     orders = {name: times.day_orders(texts) for name, texts in columns.items()}
     known = {order for own in orders.values() if len(own) == 1 for order in own}
     usual = next(iter(known)) if len(known) == 1 else None
-    if given is None and usual is None and (doubtful := [name for name, own in orders.items() if len(own) == 2]):
+    if (
+        given is None
+        and usual is None
+        and (doubtful := [name for name, own in orders.items() if len(own) == 2])
+    ):
         raise InputError(
             f"In column {doubtful[0]!r} the day or the month may come first. Say which with --day-first true or false."
         )

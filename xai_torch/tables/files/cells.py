@@ -21,9 +21,14 @@ from xai_torch.tables.identifiers import LARGE
 from xai_torch.wording import counted
 
 # "None" is left out on purpose: it is a common category.
-GAPS = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"])
+GAPS = frozenset(
+    ["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"]
+)
 # These are gaps only among numbers or times.
-PLACEHOLDER = re.compile(r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE)  # noqa: RUF001
+PLACEHOLDER = re.compile(
+    r"[-.–—]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown",
+    re.IGNORECASE,  # noqa: RUF001
+)
 _CODE = re.compile(r"[A-Z]{2}")
 _MOSTLY = 0.9
 _FEW_VALUES = 10
@@ -94,7 +99,9 @@ class Typist:
     _marks_by_comma: set[str] = field(default_factory=set)
     _day_orders: set[bool] = field(default_factory=set)
 
-    def typed(self, columns: Mapping[str, NDArray[Any]], categorical: Collection[str]) -> dict[str, "pd.Series[Any]"]:
+    def typed(
+        self, columns: Mapping[str, NDArray[Any]], categorical: Collection[str]
+    ) -> dict[str, "pd.Series[Any]"]:
         typed: dict[str, pd.Series[Any] | None] = dict.fromkeys(columns)
         for is_last_try in (False, True):
             for name in [name for name, column in typed.items() if column is None]:
@@ -108,18 +115,27 @@ class Typist:
     def _column(self, name: str, cells: NDArray[Any]) -> _Column:
         column = _Column.of(name, cells, (GAPS - {"NA"}) | set(self.reading.missing))
         # Among regions or countries, NA is North America or Namibia.
-        is_code = len(column.values) > 2 and all(map(_CODE.fullmatch, column.values)) and not self.keeps_spellings
+        is_code = (
+            len(column.values) > 2
+            and all(map(_CODE.fullmatch, column.values))
+            and not self.keeps_spellings
+        )
         if is_code and "NA" in column.values:
             self.notes[name].append(
                 f"In column {name!r}, NA is read as a code like the others. If not, pass --missing NA."
             )
         return column.without([value == "NA" and not is_code for value in column.values])
 
-    def _typed(self, column: _Column, is_categorical: bool, is_last_try: bool) -> "pd.Series[Any] | None":
+    def _typed(
+        self, column: _Column, is_categorical: bool, is_last_try: bool
+    ) -> "pd.Series[Any] | None":
         """None if the spelling is open and other columns may still settle it."""
         if not column.values:
             return column.spread(np.zeros(0))
-        if len(column.values) <= _FEW_VALUES and {value.lower() for value in column.values} <= {"true", "false"}:
+        if len(column.values) <= _FEW_VALUES and {value.lower() for value in column.values} <= {
+            "true",
+            "false",
+        }:
             return column.spread([value.lower() == "true" for value in column.values])
         figures = column.figures
         present = figures.codes[figures.codes >= 0]
@@ -127,9 +143,18 @@ class Typist:
         if np.isfinite(np.fmax(*read_numbers(sample).values.values())).mean() > 0.5:
             readings = read_numbers(figures.values)
             is_code = is_categorical and any(re.match(r"0\d", value) for value in figures.values)
-            if self.keeps_spellings and not is_code and (ids := _long_integers(figures, readings)) is not None:
+            if (
+                self.keeps_spellings
+                and not is_code
+                and (ids := _long_integers(figures, readings)) is not None
+            ):
                 return ids
-            if readings.marks and len(readings.units) <= 1 and not is_code and not _lose_digits(figures, readings):
+            if (
+                readings.marks
+                and len(readings.units) <= 1
+                and not is_code
+                and not _lose_digits(figures, readings)
+            ):
                 return self._numbers(figures, readings, is_last_try)
             if not (is_categorical or (readings.marks and len(readings.units) <= 1)):
                 self._refuse_spoilt_numbers(figures, readings)
@@ -144,27 +169,41 @@ class Typist:
         rare_first = np.bincount(column.codes[column.codes >= 0]).argsort(kind="stable").tolist()
         commonest = {keys[code]: column.values[code] for code in rare_first}
         levels = [commonest[key] for key in keys]
-        changes = {value: level for value, level in zip(column.values, levels, strict=True) if value != level}
+        changes = {
+            value: level
+            for value, level in zip(column.values, levels, strict=True)
+            if value != level
+        }
         if changes:
             common = common_levels(column.name, column.spread(levels).value_counts().to_dict())
-            shown = [f"{value!r} as {level!r}" for value, level in changes.items() if level in common]
+            shown = [
+                f"{value!r} as {level!r}" for value, level in changes.items() if level in common
+            ]
             if len(shown) < len(changes):
                 shown.append(f"{counted(len(changes) - len(shown), 'spelling')} as a commoner one")
-            self.notes[column.name].append(f"Column {column.name!r} is read with {listing(shown, 3)}.")
+            self.notes[column.name].append(
+                f"Column {column.name!r} is read with {listing(shown, 3)}."
+            )
         return levels
 
-    def _numbers(self, column: _Column, readings: Readings, is_last_try: bool) -> "pd.Series[Any] | None":
+    def _numbers(
+        self, column: _Column, readings: Readings, is_last_try: bool
+    ) -> "pd.Series[Any] | None":
         marks = readings.marks
         if len(marks) == 1:
             self._marks |= set(marks)
-            self._marks_by_comma |= set(marks) if any("," in value for value in column.values) else set()
+            self._marks_by_comma |= (
+                set(marks) if any("," in value for value in column.values) else set()
+            )
         elif readings.doubtful.any():
             if not is_last_try:
                 return None
             marks = [self._settled_mark(column, int(readings.doubtful.argmax()))]
         values = readings.values[marks[0]]
         if readings.units == {"%"}:
-            self.notes[column.name].append(f"Column {column.name!r} is read as fractions: 12% is 0.12.")
+            self.notes[column.name].append(
+                f"Column {column.name!r} is read as fractions: 12% is 0.12."
+            )
         is_whole = bool((np.abs(values) < LARGE).all() and (values % 1 == 0).all())
         return column.spread(values.astype(np.int64) if is_whole else values)
 
@@ -184,20 +223,28 @@ class Typist:
         if column.share(is_number := np.isfinite(np.fmax(*readings.values.values()))) < _MOSTLY:
             if _FEW_VALUES < len(column.values) <= len(column.codes) / 2:
                 self._note_text(
-                    column, int(is_number.argmin()), "so it is read as a category, although most of it is numbers"
+                    column,
+                    int(is_number.argmin()),
+                    "so it is read as a category, although most of it is numbers",
                 )
             return
-        is_read = max((np.isfinite(values) for values in readings.values.values()), key=column.share)
+        is_read = max(
+            (np.isfinite(values) for values in readings.values.values()), key=column.share
+        )
         if is_read.all():
             cause = f"Column {column.name!r} mixes the units {listing(sorted(readings.units))}"
         else:
             spoilt = int(is_read.argmin())
             cause = f"{self._cell(column, spoilt)}, but looks like numbers otherwise"
             if len(column.values) <= _FEW_VALUES:
-                self._note_text(column, spoilt, "so it is read as a category, although most of it is numbers")
+                self._note_text(
+                    column, spoilt, "so it is read as a category, although most of it is numbers"
+                )
                 return
             if len(column.values) == len(column.codes) and is_serial(readings.values["."][is_read]):
-                self._note_text(column, spoilt, "but otherwise numbers the rows, so it is read as an identifier")
+                self._note_text(
+                    column, spoilt, "but otherwise numbers the rows, so it is read as an identifier"
+                )
                 return
         raise InputError(f"{cause}. {self._ways_out(column)}")
 
@@ -225,7 +272,9 @@ class Typist:
 
     def _note_text(self, column: _Column, value: int, consequence: str) -> None:
         line = self._line(column, value)
-        self.notes[column.name].append(f"Column {column.name!r} has text in line {line}, {consequence}.")
+        self.notes[column.name].append(
+            f"Column {column.name!r} has text in line {line}, {consequence}."
+        )
 
     def _cell(self, column: _Column, value: int) -> str:
         return f"Column {column.name!r} has {column.values[value][:60]!r} in line {self._line(column, value)}"
@@ -245,7 +294,11 @@ def _spelling_key(value: str) -> str:
 
 def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | None":
     """Whole numbers with more digits than a float has, exactly; None for any other column."""
-    if not readings.marks or readings.doubtful.any() or not (np.abs(readings.values[readings.marks[0]]) >= LARGE).any():
+    if (
+        not readings.marks
+        or readings.doubtful.any()
+        or not (np.abs(readings.values[readings.marks[0]]) >= LARGE).any()
+    ):
         return None
     numbers = [whole_number(readings.marks[0], value) for value in column.values]
     # With an exponent, it is a measurement.
@@ -259,4 +312,8 @@ def _long_integers(column: _Column, readings: Readings) -> "pd.Series[Any] | Non
 def _lose_digits(column: _Column, readings: Readings) -> bool:
     """Whether these are long codes, some of which would become the same float."""
     values = readings.values["."]
-    return bool(values.max() >= LARGE and len(np.unique(values)) < len(values) and all(map(str.isdigit, column.values)))
+    return bool(
+        values.max() >= LARGE
+        and len(np.unique(values)) < len(values)
+        and all(map(str.isdigit, column.values))
+    )

@@ -41,9 +41,15 @@ class Start(NamedTuple):
     notes: list[str]
 
 
-def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str, keeps_gaps: bool = False) -> Start:
+def find_start(
+    source: Iterator[Line], path: Path, reading: Reading, label: str, keeps_gaps: bool = False
+) -> Start:
     """With `keeps_gaps`, a line of separators alone is a row."""
-    lines = (line for line in dropwhile(is_blank, source) if not is_blank(line) or (keeps_gaps and len(line[1]) > 1))
+    lines = (
+        line
+        for line in dropwhile(is_blank, source)
+        if not is_blank(line) or (keeps_gaps and len(line[1]) > 1)
+    )
     padded = list(islice(lines, HEAD_LINES))
     head = [(number, [cell.strip() for cell in cells]) for number, cells in padded]
     if not head:
@@ -55,14 +61,22 @@ def find_start(source: Iterator[Line], path: Path, reading: Reading, label: str,
     has_header = reading.header is not False
     if reading.header is None:
         _require_header(head[start:], label, path)
-    if has_header and first[-1] and {len(cells) for _, cells in head[start + 1 :] if cells[-1]} == {len(first) + 1}:
+    if (
+        has_header
+        and first[-1]
+        and {len(cells) for _, cells in head[start + 1 :] if cells[-1]} == {len(first) + 1}
+    ):
         raise InputError(
             f"The rows of {path} have one cell more than its header. If the first holds row names, as R's write.table "
             "saves them, begin the header with a separator. Otherwise add the name that it lacks."
         )
     # No note quotes the file: a report is passed on, and these lines may name someone.
     notes = (
-        [f"{counted(start, 'line')} left out above the table, which starts in line {head[start][0]}."] if start else []
+        [
+            f"{counted(start, 'line')} left out above the table, which starts in line {head[start][0]}."
+        ]
+        if start
+        else []
     )
     return Start(head[start], chain(padded[start + has_header :], lines), notes)
 
@@ -78,12 +92,17 @@ def column_name(cell: str, position: int) -> str:
 
 def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) -> Grid:
     (number, first), rest, notes = find_start(source, path, reading, label)
-    has_header, (cells, numbers, lengths) = reading.header is not False, _cells(rest, (number, first), path)
+    has_header, (cells, numbers, lengths) = (
+        reading.header is not False,
+        _cells(rest, (number, first), path),
+    )
 
     is_row = np.arange(len(cells)) < _end(cells, reading.footer)
     if not is_row.all():
         below = numbers[~is_row]
-        notes.append(f"{counted(len(below), 'line')} left out below the table, from line {below[0]} on.")
+        notes.append(
+            f"{counted(len(below), 'line')} left out below the table, from line {below[0]} on."
+        )
     if has_header and (repeats := is_row & (cells == np.array(first, _TEXT)).all(1)).any():
         notes.append(f"{counted(int(repeats.sum()), 'line')} that repeat the header left out.")
         is_row &= ~repeats
@@ -100,10 +119,14 @@ def find_grid(source: Iterator[Line], path: Path, reading: Reading, label: str) 
         )
 
     rows = slice(None) if is_row.all() else is_row
-    used = [j for j in range(len(first)) if (has_header and first[j]) or (cells[rows, j] != "").any()]
+    used = [
+        j for j in range(len(first)) if (has_header and first[j]) or (cells[rows, j] != "").any()
+    ]
     names = [column_name(first[j], j) if has_header else f"x{i}" for i, j in enumerate(used)]
     require_distinct(names)
-    grid = Grid({name: cells[rows, j] for name, j in zip(names, used, strict=True)}, numbers[rows], notes)
+    grid = Grid(
+        {name: cells[rows, j] for name, j in zip(names, used, strict=True)}, numbers[rows], notes
+    )
     if reading.footer is None:
         _refuse_named_total(grid, path)
     return grid
@@ -131,9 +154,12 @@ def _require_header(head: list[Line], label: str, path: Path) -> None:
     like_data = [
         cell
         for j, cell in enumerate(first)
-        if _NUMBER.fullmatch(cell) or (cell and any(cells[j : j + 1] == [cell] for cells in below if cells != first))
+        if _NUMBER.fullmatch(cell)
+        or (cell and any(cells[j : j + 1] == [cell] for cells in below if cells != first))
     ]
-    names_label = label.strip().casefold() in (cell.casefold() for cell in first if cell not in like_data)
+    names_label = label.strip().casefold() in (
+        cell.casefold() for cell in first if cell not in like_data
+    )
     if not names_label and 2 * len(like_data) >= sum(map(bool, first)):
         raise InputError(
             f"{path} seems to have no header: line {number} reads {_shown(first)}. Pass --header false to name the "
@@ -141,7 +167,9 @@ def _require_header(head: list[Line], label: str, path: Path) -> None:
         )
 
 
-def _cells(lines: Iterator[Line], first: Line, path: Path) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64]]:
+def _cells(
+    lines: Iterator[Line], first: Line, path: Path
+) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64]]:
     """`[rows, columns]` of text, and each row's line and own length. Only a block is ever held as Python strings."""
     width = len(first[1])
     blocks, places = [np.empty((0, width), _TEXT)], [np.empty((0, 2), np.int64)]
@@ -152,7 +180,11 @@ def _cells(lines: Iterator[Line], first: Line, path: Path) -> tuple[NDArray[Any]
                     f"{path} has {len(cells)} cells in line {number}, but {width} in line {first[0]}, its header: "
                     f"{_shown(first[1])}. Quote cells that hold the separator, or set --separator or --skip."
                 )
-        blocks.append(np.strings.strip(np.array([(cells + [""] * width)[:width] for _, cells in block], _TEXT)))
+        blocks.append(
+            np.strings.strip(
+                np.array([(cells + [""] * width)[:width] for _, cells in block], _TEXT)
+            )
+        )
         places.append(np.array([(number, len(cells)) for number, cells in block]))
     numbers, lengths = np.concatenate(places).T
     return np.concatenate(blocks), numbers, lengths
@@ -161,7 +193,11 @@ def _cells(lines: Iterator[Line], first: Line, path: Path) -> tuple[NDArray[Any]
 def _starts_with_units(cells: NDArray[Any]) -> bool:
     """Whether the first row has words, and no number, above the columns of numbers."""
     columns = [column for column in cells[:HEAD_LINES].T.tolist() if any(column[1:])]
-    units = [own[0] for own in columns if all(_NUMBER.fullmatch(cell) or cell in GAPS for cell in own[1:])]
+    units = [
+        own[0]
+        for own in columns
+        if all(_NUMBER.fullmatch(cell) or cell in GAPS for cell in own[1:])
+    ]
     return (
         len(units) > 1
         and not GAPS.issuperset(units)

@@ -101,7 +101,10 @@ def _plain_texts(cell: str) -> tuple[dict[str, str], str]:
     text = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES).lstrip("'=").strip('"')
     if not (match := _SPELLING.fullmatch(text)):
         return texts, ""
-    signs, unit = match["sign"] + match["inner"] + match["end"], (match["before"] or "") + (match["after"] or "")
+    signs, unit = (
+        match["sign"] + match["inner"] + match["end"],
+        (match["before"] or "") + (match["after"] or ""),
+    )
     if signs not in ("", "+", "-", "()"):
         return texts, ""
     power = int((match["power"] or "e0")[1:]) - 2 * (unit == "%")

@@ -42,7 +42,10 @@ class TypedTable:
 
     def notes_on(self, columns: Iterable[str]) -> list[str]:
         """Those on the file as a whole, and those on these columns."""
-        return [*self.notes, *(note for name in columns for note in self.column_notes.get(name, ()))]
+        return [
+            *self.notes,
+            *(note for name in columns for note in self.column_notes.get(name, ())),
+        ]
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,12 @@ class TableFile:
         alike = [name for name in self.names if name.casefold() == wanted.strip().casefold()]
         if wanted in self.names or len(alike) == 1:
             return wanted if wanted in self.names else alike[0]
-        guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, self.names, 1))
-        raise InputError(f"{flag} {wanted!r} is not a column.{guess} Columns: {listing(self.names, 60)}.")
+        guess = "".join(
+            f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, self.names, 1)
+        )
+        raise InputError(
+            f"{flag} {wanted!r} is not a column.{guess} Columns: {listing(self.names, 60)}."
+        )
 
     def with_names(self, wanted: Sequence[str]) -> "TableFile":
         """With a model's own name for each column that the file has only in another letter case."""
@@ -78,7 +85,9 @@ class TableFile:
             alike = [other for other in self.names if other.casefold() == name.casefold()]
             if len(alike) == 1 and alike[0] not in wanted:
                 names[alike[0]] = name
-        grid = replace(self.grid, columns={names[name]: cells for name, cells in self.grid.columns.items()})
+        grid = replace(
+            self.grid, columns={names[name]: cells for name, cells in self.grid.columns.items()}
+        )
         stored = {names[name]: cells for name, cells in self.stored.items()}
         return replace(self, names=list(names.values()), grid=grid, stored=stored)
 
@@ -90,16 +99,28 @@ class TableFile:
         Args:
             has_model: The columns are for a model that exists, which most likely met its text as `read_csv` gives it.
         """
-        typist = Typist(self.reading, self.grid.lines, self.separator, has_model and bool(self.separator), has_model)
+        typist = Typist(
+            self.reading,
+            self.grid.lines,
+            self.separator,
+            has_model and bool(self.separator),
+            has_model,
+        )
         texts = {name: cells for name, cells in self.grid.columns.items() if name not in dropped}
         columns = {**typist.typed(texts, categorical), **self.stored}
-        frame = pd.DataFrame({name: columns[name] for name in self.names if name not in dropped}, copy=False)
+        frame = pd.DataFrame(
+            {name: columns[name] for name in self.names if name not in dropped}, copy=False
+        )
         if self.reading.footer is None:
             self._refuse_totals(frame)
         return TypedTable(frame, self.grid.notes, typist.notes, typist.faults)
 
     def _refuse_totals(self, frame: pd.DataFrame) -> None:
-        numbers = {name: c.to_numpy(float) for name, c in frame.items() if c.dtype.kind in "fi" and len(c) > 3}
+        numbers = {
+            name: c.to_numpy(float)
+            for name, c in frame.items()
+            if c.dtype.kind in "fi" and len(c) > 3
+        }
         filled = {name: values for name, values in numbers.items() if np.isfinite(values[-1])}
         sums = [name for name, values in filled.items() if _ends_in_its_sum(values)]
         if sums and 2 * len(sums) >= len(filled):
@@ -121,17 +142,27 @@ def _parquet(path: Path, reading: Reading) -> TableFile:
         # Integers with a missing value come as floats, which round long ones.
         floats = frame.select_dtypes("float")
         if len(long := floats.columns[floats.abs().max() >= LARGE]):
-            frame[long] = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")[long]
-    frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: max(0, len(frame) - (reading.footer or 0))]
+            frame[long] = pd.read_parquet(file, engine="pyarrow", dtype_backend="numpy_nullable")[
+                long
+            ]
+    frame = frame.reset_index(drop=not any(frame.index.names)).iloc[
+        : max(0, len(frame) - (reading.footer or 0))
+    ]
     names = [str(label).strip() for label in frame.columns]
     require_distinct(names)
-    columns = {name: plain_column(column) for name, (_, column) in zip(names, frame.items(), strict=True)}
+    columns = {
+        name: plain_column(column) for name, (_, column) in zip(names, frame.items(), strict=True)
+    }
     texts = {name: texts_of(column) for name, column in columns.items() if column.dtype.kind == "O"}
     stored = {name: column for name, column in columns.items() if name not in texts}
     categories = {
-        name: column for name, (_, column) in zip(names, frame.items(), strict=True) if column.dtype == "category"
+        name: column
+        for name, (_, column) in zip(names, frame.items(), strict=True)
+        if column.dtype == "category"
     }
-    return TableFile(path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored, "", categories)
+    return TableFile(
+        path, reading, names, Grid(texts, np.arange(1, len(frame) + 1), []), stored, "", categories
+    )
 
 
 def texts_of(column: "pd.Series[Any]") -> NDArray[Any]:
@@ -141,4 +172,6 @@ def texts_of(column: "pd.Series[Any]") -> NDArray[Any]:
 
 def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
     above = np.nan_to_num(values[:-1])
-    return bool(np.isclose(values[-1], above.sum(), 1e-4, 0) and 2 * np.abs(above).max() < abs(values[-1]))
+    return bool(
+        np.isclose(values[-1], above.sum(), 1e-4, 0) and 2 * np.abs(above).max() < abs(values[-1])
+    )

@@ -31,7 +31,9 @@ def reading_of(path: Path, role: str, remedy: str = "") -> Iterator[None]:
         raise InputError(f"Cannot read the {role} {path}: {error.strerror or error}.") from error
     except UnicodeError as error:
         encoding = str(getattr(error, "encoding", "valid")).upper()
-        raise InputError(f"The {role} {path} is not {encoding} text. Save it as UTF-8{remedy}.") from error
+        raise InputError(
+            f"The {role} {path} is not {encoding} text. Save it as UTF-8{remedy}."
+        ) from error
 
 
 def read_text(path: Path, role: str) -> str:
@@ -53,14 +55,20 @@ def parquet_file(path: Path) -> Iterator[BinaryIO]:
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{path} is not a Parquet file that can be read: {str(error).splitlines()[0]}") from error
+        raise InputError(
+            f"{path} is not a Parquet file that can be read: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def lines_of(path: Path, reading: Reading, label: str) -> tuple[Iterator[Line], str]:
     """Also the separator, which is empty for a workbook."""
     if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst"):
         raise InputError(f"{path} is compressed. Unpack it first.")
-    return (sheet_lines(path, reading, label), "") if path.suffix.lower() in WORKBOOKS else text_lines(path, reading)
+    return (
+        (sheet_lines(path, reading, label), "")
+        if path.suffix.lower() in WORKBOOKS
+        else text_lines(path, reading)
+    )
 
 
 def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:
@@ -70,18 +78,28 @@ def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:
     head = list(islice(lines, HEAD_LINES))
     sample = "".join(head)[:_SAMPLE_CHARACTERS]
     if "\0" in sample:
-        raise InputError(f"{path} holds NUL bytes, so it is not plain text. If it is UTF-16, pass --encoding utf-16.")
+        raise InputError(
+            f"{path} holds NUL bytes, so it is not plain text. If it is UTF-16, pass --encoding utf-16."
+        )
     if not sample.strip():
         raise InputError(f"{path} is empty.")
-    separator = reading.delimiter or getattr(clevercsv.Detector().detect(sample, list(",;\t|")), "delimiter", "")
+    separator = reading.delimiter or getattr(
+        clevercsv.Detector().detect(sample, list(",;\t|")), "delimiter", ""
+    )
     if not separator:
-        raise InputError(f"Cannot tell what separates the columns of {path}. Say it with --separator.")
+        raise InputError(
+            f"Cannot tell what separates the columns of {path}. Say it with --separator."
+        )
     return _records(chain(head, lines), separator, reading.quotes, skipped, path), separator
 
 
 def sheet_lines(path: Path, reading: Reading, label: str) -> Iterator[Line]:
     try:
-        with reading_of(path, "table"), path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with (
+            reading_of(path, "table"),
+            path.open("rb") as file,
+            CalamineWorkbook.from_filelike(file) as book,
+        ):
             sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
@@ -90,16 +108,25 @@ def sheet_lines(path: Path, reading: Reading, label: str) -> Iterator[Line]:
         names = [name for name in sheets if name.casefold() == reading.sheet.casefold()]
     elif len(names) > 1:
         heads = {name: chain(*sheets[name].to_python(nrows=HEAD_LINES)) for name in names}
-        names = [name for name in names if label.casefold() in (str(cell).strip().casefold() for cell in heads[name])]
+        names = [
+            name
+            for name in names
+            if label.casefold() in (str(cell).strip().casefold() for cell in heads[name])
+        ]
     if len(names) != 1:
-        raise InputError(f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}.")
+        raise InputError(
+            f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}."
+        )
     sheet = sheets[names[0]]
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged down a column holds for each of its rows.
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
             row[left] = rows[top][left]
-    return ((number, list(map(_cell_text, row))) for number, row in islice(enumerate(rows, 1), reading.skip, None))
+    return (
+        (number, list(map(_cell_text, row)))
+        for number, row in islice(enumerate(rows, 1), reading.skip, None)
+    )
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
@@ -111,14 +138,23 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
         raise InputError(f"--encoding {encoding!r} is not a known text encoding.") from error
 
 
-def _records(lines: Iterator[str], separator: str, quotes: bool | None, skipped: int, path: Path) -> Iterator[Line]:
+def _records(
+    lines: Iterator[str], separator: str, quotes: bool | None, skipped: int, path: Path
+) -> Iterator[Line]:
     quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting), skipped + 1
+    reader, start = (
+        csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting),
+        skipped + 1,
+    )
     width = 0
     try:
         for record in reader:
             end = skipped + reader.line_num
-            if end > start and quotes is None and _holds_rows(record, separator, max(width, len(record))):
+            if (
+                end > start
+                and quotes is None
+                and _holds_rows(record, separator, max(width, len(record)))
+            ):
                 raise InputError(
                     f"A quote in line {start} of {path} runs to line {end}, over what look like rows. Pass --quotes "
                     "false if quotes are ordinary characters there, or --quotes true if this is one cell."
@@ -134,7 +170,10 @@ def _records(lines: Iterator[str], separator: str, quotes: bool | None, skipped:
 def _holds_rows(record: list[str], separator: str, width: int) -> bool:
     """Whether a cell has, for each of its line ends, as many separators as a row, and those that its own row lacks."""
     lacking = width - len(record)
-    return any(cell.count(separator) == cell.rstrip("\n").count("\n") * (width - 1) + lacking > 2 for cell in record)
+    return any(
+        cell.count(separator) == cell.rstrip("\n").count("\n") * (width - 1) + lacking > 2
+        for cell in record
+    )
 
 
 def _cell_text(cell: Any) -> str:

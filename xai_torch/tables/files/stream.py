@@ -46,7 +46,8 @@ class TextStream:
         lines, self.separator = sources.lines_of(path, reading, label)
         (_, self._first), _, self.notes = find_start(lines, path, reading, label)
         self.names = [
-            column_name(cell, j) if reading.header is not False else f"x{j}" for j, cell in enumerate(self._first)
+            column_name(cell, j) if reading.header is not False else f"x{j}"
+            for j, cell in enumerate(self._first)
         ]
         require_distinct(self.names)
 
@@ -61,14 +62,21 @@ class TextStream:
 
     def chunk(self, names: Sequence[str], block: Sequence[Line] = ()) -> Chunk:
         width, broken = len(self._first), {}
-        least = 0 if self._reading.ragged else max(j + 1 for j, cell in enumerate(self._first) if cell)
+        least = (
+            0 if self._reading.ragged else max(j + 1 for j, cell in enumerate(self._first) if cell)
+        )
         for row, (_, cells) in enumerate(block):
             if len(cells) < least or "".join(cells[width:]).strip():
                 broken[row] = f"It has {len(cells)} cells, but the header has {width}."
         places = {name: self.names.index(name) for name in names}
-        columns = {name: [cells[j] if j < len(cells) else "" for _, cells in block] for name, j in places.items()}
+        columns = {
+            name: [cells[j] if j < len(cells) else "" for _, cells in block]
+            for name, j in places.items()
+        }
         return Chunk(
-            {name: np.array(own, object) for name, own in columns.items()}, broken, [number for number, _ in block]
+            {name: np.array(own, object) for name, own in columns.items()},
+            broken,
+            [number for number, _ in block],
         )
 
     def _rows(self) -> Iterator[Line]:
@@ -89,7 +97,11 @@ class TextStream:
             yield from ((number, [""] * len(self._first)) for number in empty)
             yield line
             del empty[:]
-        if empty and (note := f"{counted(len(empty), 'empty row')} at the end left out.") not in self.notes:
+        if (
+            empty
+            and (note := f"{counted(len(empty), 'empty row')} at the end left out.")
+            not in self.notes
+        ):
             self.notes.append(note)
 
 
@@ -100,7 +112,10 @@ class ParquetStream:
         self._path, self.notes = path, list[str]()
         with sources.parquet_file(path) as file:
             parquet = _opened(file)
-            self._schema, self._count = parquet.schema_arrow, max(0, parquet.metadata.num_rows - (reading.footer or 0))
+            self._schema, self._count = (
+                parquet.schema_arrow,
+                max(0, parquet.metadata.num_rows - (reading.footer or 0)),
+            )
         self.names = [name.strip() for name in self._schema.names]
         require_distinct(self.names)
 
@@ -116,7 +131,9 @@ class ParquetStream:
             # A batch may end early, with its row group.
             for batch in chain(_opened(file).iter_batches(size, columns=stored), [None]):
                 table = (
-                    table if batch is None else pa.concat_tables([table, pa.Table.from_batches([batch]).select(stored)])
+                    table
+                    if batch is None
+                    else pa.concat_tables([table, pa.Table.from_batches([batch]).select(stored)])
                 )
                 while left and len(table) >= min(size, left):
                     yield partial(self.chunk, names, table.slice(0, min(size, left)))
@@ -125,13 +142,22 @@ class ParquetStream:
     def chunk(self, names: Sequence[str], table: Any = None) -> Chunk:
         table = self._schema.empty_table() if table is None else table
         stored = {name: table[self._schema.names[self.names.index(name)]] for name in names}
-        return Chunk({name: pd.Series(pd.arrays.ArrowExtensionArray(own)) for name, own in stored.items()}, {})
+        return Chunk(
+            {name: pd.Series(pd.arrays.ArrowExtensionArray(own)) for name, own in stored.items()},
+            {},
+        )
 
 
 def open_stream(path: Path, reading: Reading, label: str) -> TextStream | ParquetStream:
     if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a file. It is read more than once, so a pipe or a folder will not do.")
-    return ParquetStream(path, reading) if path.suffix.lower() in sources.PARQUET else TextStream(path, reading, label)
+        raise InputError(
+            f"{path} is not a file. It is read more than once, so a pipe or a folder will not do."
+        )
+    return (
+        ParquetStream(path, reading)
+        if path.suffix.lower() in sources.PARQUET
+        else TextStream(path, reading, label)
+    )
 
 
 def _opened(file: Any) -> Any:

@@ -19,14 +19,18 @@ _NAMED = re.compile(
     re.IGNORECASE,
 )
 # A version such as 1.2.10 is no date.
-_YEAR_LAST = re.compile(rf"(?!\d\.\d+\.\d\d$|\d+\.\d\.\d\d$)(\d{{1,2}})([-/.])(\d{{1,2}})\2{_YEAR}{_TIME}")
+_YEAR_LAST = re.compile(
+    rf"(?!\d\.\d+\.\d\d$|\d+\.\d\.\d\d$)(\d{{1,2}})([-/.])(\d{{1,2}})\2{_YEAR}{_TIME}"
+)
 _DURATION = re.compile(r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?")
 _LAST_SHORT_YEAR = 49
 
 
 def share_of_times(cells: Sequence[str]) -> float:
     # 2010-11 and 2011-12 are seasons.
-    if all(cell[:4].isdecimal() and cell[4:] == f"-{(int(cell[:4]) + 1) % 100:02}" for cell in cells):
+    if all(
+        cell[:4].isdecimal() and cell[4:] == f"-{(int(cell[:4]) + 1) % 100:02}" for cell in cells
+    ):
         return 0.0
     return sum(bool(_date_match(cell) or _DURATION.fullmatch(cell)) for cell in cells) / len(cells)
 
@@ -46,7 +50,9 @@ def read_times(cells: Sequence[str], day_first: bool) -> "pd.Series[Any]":
         return pd.Series(pd.to_timedelta([cell + ":00" * (cell.count(":") == 1) for cell in cells]))
     matches = list(map(_date_match, cells))
     years = _full_years(_short_years(matches))
-    texts = pd.Series([match and _unambiguous(match, day_first, years) for match in matches], dtype=object)
+    texts = pd.Series(
+        [match and _unambiguous(match, day_first, years) for match in matches], dtype=object
+    )
     with warnings.catch_warnings(action="ignore"):
         return pd.to_datetime(texts, errors="coerce", format="mixed", utc=len(_zones(matches)) > 1)
 
@@ -70,12 +76,19 @@ def assumptions(cells: Sequence[str], times: "pd.Series[Any]") -> list[str]:
     """What `read_times` had to choose."""
     matches, remarks = list(map(_date_match, cells)), []
     if _short_years(matches):
-        remarks.append(f"has two-digit years, and is read as running from {times.min().year} to {times.max().year}")
+        remarks.append(
+            f"has two-digit years, and is read as running from {times.min().year} to {times.max().year}"
+        )
     return remarks + ["has times in several zones, and is read in UTC"] * (len(_zones(matches)) > 1)
 
 
 def _date_match(cell: str) -> re.Match[str] | None:
-    return next(filter(None, (form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _NAMED, _SHORT_ISO))), None)
+    return next(
+        filter(
+            None, (form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _NAMED, _SHORT_ISO))
+        ),
+        None,
+    )
 
 
 def _zones(matches: Sequence[re.Match[str] | None]) -> set[str | None]:
@@ -83,14 +96,18 @@ def _zones(matches: Sequence[re.Match[str] | None]) -> set[str | None]:
 
 
 def _short_years(matches: Sequence[re.Match[str] | None]) -> list[int]:
-    return sorted({int(year) for match in matches if match and (year := match.groupdict().get("short_year"))})
+    return sorted(
+        {int(year) for match in matches if match and (year := match.groupdict().get("short_year"))}
+    )
 
 
 def _full_years(short: list[int]) -> dict[int, int]:
     """The years as close together as they can be, so that birth years from 45 to 99 lie in one century."""
     if not short:
         return {}
-    latest = max(zip(short, [*short[1:], short[0] + 100], strict=True), key=lambda pair: pair[1] - pair[0])[0]
+    latest = max(
+        zip(short, [*short[1:], short[0] + 100], strict=True), key=lambda pair: pair[1] - pair[0]
+    )[0]
     end = latest + (2000 if latest <= _LAST_SHORT_YEAR else 1900)
     return {year: end - (latest - year) % 100 for year in short}
 
