@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import xai_torch as xt
-from xai_torch.reasons.explainer import recheck
-from xai_torch.results import LocalResult
-from xai_torch.tables.schema import Schema
+from xai_torch.abductive.explainer import recheck
+from xai_torch.core.explanation import Explanation
+from xai_torch.data.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _assert_equal(found, wanted, tolerance, name, apart_from):
         np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=name)
     elif isinstance(wanted, np.ndarray):
         np.testing.assert_array_equal(found, wanted, err_msg=name)
-    elif isinstance(wanted, LocalResult):
+    elif isinstance(wanted, Explanation):
         assert_same(found, wanted, tolerance, apart_from)
     elif isinstance(wanted, Schema):
         assert found.names == wanted.names, name

@@ -15,7 +15,7 @@ from torch import nn
 import xai_torch as xt
 from tests.explainers import METHODS, assert_same, tensors_of
 from tests.samples import loans, net, on_raw_frame
-from xai_torch.sampling import evaluator
+from xai_torch.core import evaluator
 
 pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
 

@@ -16,7 +16,7 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
-from xai_torch.sampling import chunks, evaluator
+from xai_torch.core import chunks, evaluator
 from xai_torch.shapley.games.neighbours import NeighbourGame
 from xai_torch.shapley.leaf_masks import LeafMasks
 from xai_torch.shapley.leaf_patterns import LeafPatterns

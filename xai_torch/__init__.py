@@ -7,12 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from xai_torch.abductive.explainer import PAXp as PAXp
     from xai_torch.anova.corpus import WordANOVA as WordANOVA
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.nim import NIM as NIM
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
-    from xai_torch.apps.bundles.loading import load as load
-    from xai_torch.apps.bundles.saving import save as save
     from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
     from xai_torch.apps.plotting import plot as plot
@@ -22,16 +21,17 @@ if TYPE_CHECKING:
     from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
     from xai_torch.calibration.modules import ConformalPredictiveSystem as ConformalPredictiveSystem
     from xai_torch.calibration.modules import VennAbers as VennAbers
+    from xai_torch.data.schema import Schema as Schema
     from xai_torch.errors import InputError as InputError
     from xai_torch.errors import ModelError as ModelError
+    from xai_torch.io.bundles.loading import load as load
+    from xai_torch.io.bundles.saving import save as save
     from xai_torch.models.box import BlackBox as BlackBox
     from xai_torch.models.concepts import ConceptBottleneck as ConceptBottleneck
     from xai_torch.models.wrapping import wrap as wrap
-    from xai_torch.reasons.explainer import PAXp as PAXp
     from xai_torch.rules.language import Rules as Rules
     from xai_torch.rules.suggestions import suggest_rules as suggest_rules
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
-    from xai_torch.tables.schema import Schema as Schema
 
 __version__ = "0.1.0"
 
@@ -47,18 +47,18 @@ _HOMES = {
     "MetaANOVA": "anova.explainer",
     "ModelError": "errors",
     "NIM": "anova.nim",
-    "PAXp": "reasons.explainer",
+    "PAXp": "abductive.explainer",
     "Report": "apps.report",
     "Rules": "rules.language",
-    "Schema": "tables.schema",
+    "Schema": "data.schema",
     "VennAbers": "calibration.modules",
     "WordANOVA": "anova.corpus",
     "explain": "apps.job",
     "explain_text": "apps.text",
     "interaction_strength": "anova.penalty",
-    "load": "apps.bundles.loading",
+    "load": "io.bundles.loading",
     "plot": "apps.plotting",
-    "save": "apps.bundles.saving",
+    "save": "io.bundles.saving",
     "suggest_rules": "rules.suggestions",
     "wrap": "models.wrapping",
 }

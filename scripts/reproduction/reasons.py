@@ -10,7 +10,7 @@ from sklearn import datasets, ensemble, tree
 
 import xai_torch as xt
 from scripts.reproduction.teachers import Lines
-from xai_torch.reasons.result import Reasons
+from xai_torch.abductive.result import Reasons
 
 _ROWS = 200
 _WIDENED_ROWS = 60

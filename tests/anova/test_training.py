@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, uniform
-from xai_torch.tables.records import schema_from, schema_record
+from xai_torch.data.records import schema_from, schema_record
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

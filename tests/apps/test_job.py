@@ -9,7 +9,7 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.costs import long
 from tests.samples import loan_risk, loans, net
-from xai_torch.views import board
+from xai_torch.viz import board
 
 LOCAL = ["reasons", "shapley", "calibration"]
 DATA, UNSEEN = loans()[0], loans(seed=1)

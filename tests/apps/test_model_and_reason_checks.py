@@ -11,10 +11,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.costs import brief_training
+from xai_torch.abductive import generalisation
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.cli import main
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.reasons import generalisation
 
 RANDOM = np.random.default_rng(0)
 

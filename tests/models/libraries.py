@@ -51,7 +51,7 @@ def edgy_rows(box, table, count=3000):
             columns[name] = columns[name].where(
                 random.random(count) < 0.3, edges.astype(column.dtype)
             )
-        if j not in box.core.refuses_gaps and column.dtype.kind not in "bi":
+        if j not in box.core.refuses_missing and column.dtype.kind not in "bi":
             columns[name] = columns[name].mask(random.random(count) < 0.05)
     edgy = pd.concat([frame, pd.DataFrame(columns)], ignore_index=True)
     return edgy if isinstance(table, pd.DataFrame) else edgy.to_numpy()

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
+from xai_torch.data.inference import infer_schema
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables.inference import infer_schema
 
 PEOPLE = pd.DataFrame(
     {

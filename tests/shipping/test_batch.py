@@ -15,8 +15,8 @@ import xai_torch as xt
 from tests.samples import loan_risk, loans
 from tests.shipping.cases import CASES, FRAME, Y, forest
 from xai_torch.apps.batch.work import Work
-from xai_torch.apps.bundles.kinds import WEIGHTS
 from xai_torch.apps.cli import main
+from xai_torch.io.bundles.kinds import WEIGHTS
 
 NEW = loans(101, 4)[0]
 ROOT = Path(__file__).parents[2]

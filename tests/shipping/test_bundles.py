@@ -27,8 +27,8 @@ from tests.shipping.cases import (
     two_labels,
 )
 from tests.text.models import Planted, sentences, word_pieces
-from xai_torch.apps.bundles import folder as files
-from xai_torch.views.rows import row_records
+from xai_torch.io.bundles import folder as files
+from xai_torch.viz.rows import row_records
 
 SAVED = Path(__file__).parents[1] / "saved"
 FORMAT_1 = SAVED / "bundles-format-1"

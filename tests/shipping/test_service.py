@@ -17,11 +17,11 @@ from sklearn.ensemble import RandomForestClassifier
 import xai_torch as xt
 from tests.samples import loan_risk, loans, on_raw_frame
 from tests.shipping.cases import CASES, FRAME, ROWS, forest
-from xai_torch.apps.bundles.kinds import WEIGHTS
-from xai_torch.apps.bundles.loading import open_bundle
 from xai_torch.apps.cli import main
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service import app
+from xai_torch.io.bundles.kinds import WEIGHTS
+from xai_torch.io.bundles.loading import open_bundle
 
 
 def records(frame):

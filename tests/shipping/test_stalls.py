@@ -11,10 +11,10 @@ import pytest
 import xai_torch as xt
 from tests.shipping.cases import FRAME, Y, forest
 from tests.shipping.test_service import ROW
-from xai_torch.apps.bundles.loading import open_bundle
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service import app, connections
 from xai_torch.apps.service.server import server_of
+from xai_torch.io.bundles.loading import open_bundle
 
 BODY = json.dumps({"rows": [ROW]}).encode()
 HEAD = b"POST /explain HTTP/1.1\r\nHost: test\r\n"

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
-from xai_torch.tables.files.options import Reading
-from xai_torch.tables.files.reader import open_table
+from xai_torch.io.tables.options import Reading
+from xai_torch.io.tables.reader import open_table
 
 CLEAN = """size,count,plan,paid,since
 1.5,3,None,True,2024-01-31

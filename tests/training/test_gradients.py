@@ -10,7 +10,7 @@ from torch import nn
 
 import xai_torch as xt
 from tests.test_devices import no_default_device
-from xai_torch.sampling import evaluator
+from xai_torch.core import evaluator
 
 
 def normal(*shape, seed=0):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xai_torch.anova.secants import Secants
 from xai_torch.anova.terms import Term
-from xai_torch.sampling.draws import onto
+from xai_torch.distributions.draws import to_device
 
 MAX_BLOCKS = 5000
 _AT_ONCE = 128
@@ -70,7 +70,9 @@ def _tried(secants: Secants, blocks: list[Block], shares: Tensor, threshold: flo
     for start in range(0, len(pairs), _AT_ONCE):
         owners, firsts, seconds = zip(*pairs[start : start + _AT_ONCE], strict=True)
         tested = list(zip(firsts, seconds, strict=True))
-        means = secants.between(tested, samples[onto(np.array(owners), samples)]).mean(1).tolist()
+        means = (
+            secants.between(tested, samples[to_device(np.array(owners), samples)]).mean(1).tolist()
+        )
         found += [
             tuple(sorted(a + b))
             for (a, b), mean in zip(tested, means, strict=True)

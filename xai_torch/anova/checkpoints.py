@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xai_torch.anova.response import Response
+from xai_torch.data.records import schema_from, schema_record, value_from, value_record
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.tables.records import schema_from, schema_record, value_from, value_record
-from xai_torch.tables.schema import Schema
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM

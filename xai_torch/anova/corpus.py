@@ -18,7 +18,7 @@ from xai_torch.anova.terms import NamedTerm
 from xai_torch.anova.word_surrogate import WordSurrogate, folded, texts_of
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.callables import fingerprint
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.recipe import options_of
 from xai_torch.models.text import Scale, TextModel
 from xai_torch.progress import progress_bar
@@ -144,7 +144,7 @@ class WordANOVA:
                 f"This model's labels are independent. Name one as `target`: {self._model.labels}."
             )
         self._scale = Scale(self._model, target, lambda: torch.empty(0))
-        self._readout = Readout(self._scale.outputs, self._scale.target)
+        self._readout = Target(self._scale.outputs, self._scale.target)
         self._holders = _holders([(word,) for word in set(own)] for own in self._words)
         if not any(len(own) >= min_count for own in self._holders.values()):
             raise InputError(

@@ -5,9 +5,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.schema import Schema
 from xai_torch.errors import listing
 from xai_torch.models.probes import spread_rows
-from xai_torch.tables.schema import Schema
 
 WARNING = "These columns move together"
 _STRONG = 0.8

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from xai_torch.anova.secants import Secants
 from xai_torch.anova.terms import Term
+from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.marginals import Marginals
 
 _WAY_OUT = 'Use estimator="secant" or "central"'
 # By Poincaré's inequality, a smooth term's secant score is at most a few times its derivative score.
@@ -91,7 +91,7 @@ class Derivatives:
     def _of_alike(self, terms: list[Term], smooth: int, context: int) -> Tensor:
         """Terms of one order, `smooth` of whose features are differentiated."""
         x, others = self._secants.x, self._secants.z if context else self._secants.x
-        members = onto(
+        members = to_device(
             np.array([sorted(term, key=self._is_smooth.__getitem__) for term in terms]), x
         )
         features = torch.arange(x.shape[1], device=x.device)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from xai_torch.anova.losses import probabilities
+from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import require_count, require_number
 from xai_torch.models.training import one_thread, train
-from xai_torch.sampling.draws import onto, sample_rows, stream
-from xai_torch.sampling.marginals import Marginals
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
@@ -85,7 +85,7 @@ def lessons_from(
     most = min(
         _POOL_ROWS, _POOL_CELLS // rows.shape[1], max(recipe.steps * recipe.batch_size, 2000)
     )
-    data = rows[onto(random.permutation(len(rows))[: held + most], rows)]
+    data = rows[to_device(random.permutation(len(rows))[: held + most], rows)]
     held_out = data[:held] if held_out is None else sample_rows(held_out, _HELD_OUT_ROWS, random)
     # Shuffled rows stop a feature from taking credit for one that it merely resembles.
     pool = torch.cat([data[held:], marginals.draw(most, random)])
@@ -119,7 +119,7 @@ def distil(
     )
 
     def batch(*place: int) -> tuple[Tensor, Tensor]:
-        chosen = onto(stream(recipe.seed, "batch", *place).integers(*ranges), targets)
+        chosen = to_device(stream(recipe.seed, "batch", *place).integers(*ranges), targets)
         return pool.rows[chosen], targets[chosen]
 
     nim.to(targets.device)._adapt(lessons.data, targets)

@@ -19,17 +19,17 @@ from xai_torch.anova.screening import Screening
 from xai_torch.anova.secants import Secants
 from xai_torch.anova.selection import Search, Selection
 from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
+from xai_torch.core.answers import Answers
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.layouts import Table
+from xai_torch.distributions.draws import sample_rows, stream
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models import recipe
 from xai_torch.models.box import encode
 from xai_torch.models.following import follows_model
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.progress import progress_bar
-from xai_torch.sampling.answers import Answers
-from xai_torch.sampling.draws import sample_rows, stream
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.sampling.marginals import Marginals
-from xai_torch.tables.layouts import Table
 from xai_torch.wording import term_name
 
 if TYPE_CHECKING:

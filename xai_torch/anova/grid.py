@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.marginals import Marginals
-from xai_torch.tables.schema import Schema
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.marginals import Marginals
 
 _BLOCK_CELLS = 2**20
 
@@ -79,7 +79,7 @@ class Grid(nn.Module):
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, features]`, each cell a node drawn by its mass."""
-        unit = onto(random.random((len(self.mass), count)), self.mass)
+        unit = to_device(random.random((len(self.mass), count)), self.mass)
         nodes = torch.searchsorted(self.mass.cumsum(1), unit).minimum(self.counts[:, None])
         return self.knots.gather(1, nodes).nan_to_num(posinf=torch.nan).T
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.anova.terms import Term
-from xai_torch.tables.schema import Schema
+from xai_torch.data.schema import Schema
 
 _FREQUENCY_SPREAD = 12.0
 

@@ -9,6 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.anova.terms import MAX_ORDER, Term, closure, subsets
+from xai_torch.data.layouts import (
+    Table,
+    TensorLayout,
+    require_equal_rows,
+    require_two_axes,
+    tensor_parts,
+)
 from xai_torch.errors import InputError, ModelError, require_choice, require_count
 from xai_torch.models.callables import (
     PinnedStatistics,
@@ -20,13 +27,6 @@ from xai_torch.models.callables import (
 )
 from xai_torch.models.concepts import ConceptBottleneck
 from xai_torch.models.outputs import KINDS
-from xai_torch.tables.layouts import (
-    Table,
-    TensorLayout,
-    require_equal_rows,
-    require_two_axes,
-    tensor_parts,
-)
 
 
 def interaction_strength(

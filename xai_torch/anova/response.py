@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.errors import InputError, listing
-from xai_torch.models.outputs import Outputs, Readout
+from xai_torch.models.outputs import Outputs, Target
 
 _DWARFED = 0.01
 
@@ -17,7 +17,7 @@ class Response:
     """One target's output, or else all outputs, whose variances are then summed."""
 
     def __init__(self, outputs: Outputs, target: Any, scale: str) -> None:
-        self._readout = Readout(outputs, target, scale)
+        self._readout = Target(outputs, target, scale)
         self.outputs, self.target, self.scale = (
             outputs,
             None if target is None else self._readout.target,

@@ -7,13 +7,13 @@ import pandas as pd
 from torch import Tensor
 
 from xai_torch.anova.terms import NamedTerm
-from xai_torch.results import LocalResult
+from xai_torch.core.explanation import Explanation
 from xai_torch.rules.conditions import describe_row
 from xai_torch.wording import aligned, ranked, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TermContributions(LocalResult):
+class TermContributions(Explanation):
     """The NIM's prediction as a sum. It is exact for the NIM, and as true of the model as `fidelity` says.
 
     Attributes:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from xai_torch.anova.response import Response
 from xai_torch.anova.terms import Term, subsets
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
 
 _LEAST_SHARE = 1e-8
 
@@ -58,7 +58,7 @@ class _Hybrids:
         swaps = np.zeros((len(sets), self._rows.shape[1]), bool)
         for number, features in enumerate(sets):
             swaps[number, list(features)] = True
-        masks = onto(swaps, self._rows)
+        masks = to_device(swaps, self._rows)
 
         def step(units: Tensor) -> Tensor:
             chosen = slice(None) if samples is None else samples[units]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.terms import Term, named, subsets
-from xai_torch.sampling.draws import all_subsets, onto, stream
+from xai_torch.distributions.draws import all_subsets, stream, to_device
 from xai_torch.wording import counted
 
 _WORDS, _PAIRED_WORDS, _LEAST_CONTEXTS, _VARIANCE_SHARE = 32, 10, 8, 8
@@ -44,7 +44,7 @@ def screen_words(
     d, random = len(names), stream(seed, "word contexts")
     if is_exact := 2**d <= budget:
         words, paired = list(range(d)), d
-        contexts = others = onto(all_subsets(d), order)
+        contexts = others = to_device(all_subsets(d), order)
     else:
         words, paired = sorted(order[:_WORDS].tolist()), min(d, _PAIRED_WORDS)
         each = 1 + len(words) + comb(paired, 2)
@@ -52,7 +52,7 @@ def screen_words(
             max(_LEAST_CONTEXTS, (budget - budget // _VARIANCE_SHARE) // each),
             max(64, budget // _VARIANCE_SHARE),
         )
-        contexts, others = (onto(random.random((count, d)) < 0.5, order) for count in counts)
+        contexts, others = (to_device(random.random((count, d)) < 0.5, order) for count in counts)
     terms: list[Term] = [(j,) for j in words]
     singles = _differences(score, contexts, terms)
     # A word whose effect is the same in every context is in no pair.
@@ -98,7 +98,7 @@ def _differences(score: Score, contexts: Tensor, terms: Sequence[Term]) -> Tenso
     for number, term in enumerate(terms):
         for place, part in enumerate(subsets(term)):
             members[number, place, list(part)] = True
-    shown = onto(members, contexts)
+    shown = to_device(members, contexts)
     outputs = score(torch.where(shown[:, -1:, None], shown[:, :, None], contexts))
     signs = outputs.new_tensor([(-1) ** (len(terms[0]) - len(part)) for part in subsets(terms[0])])
     return (signs[:, None] * outputs).sum(1)

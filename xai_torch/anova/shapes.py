@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xai_torch.anova.terms import NamedTerm
+from xai_torch.data.features import Feature
 from xai_torch.errors import require_choice
-from xai_torch.tables.features import Feature
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM

@@ -2,9 +2,9 @@
 
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.selection import LARGE_SHARE
+from xai_torch.core.explanation import Explanation
 from xai_torch.models.box import BlackBox
-from xai_torch.results import LocalResult
-from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES
+from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES
 from xai_torch.wording import counted
 
 
@@ -14,7 +14,7 @@ def assumptions(
     has_rules: bool,
     screening: Screening | None,
     order: int | None,
-    local: dict[str, LocalResult],
+    local: dict[str, Explanation],
 ) -> dict[str, list[str]]:
     sentences = {
         "Model and data": [

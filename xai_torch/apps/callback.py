@@ -16,15 +16,15 @@ from torch.nn.parameter import is_lazy
 
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.terms import NamedTerm
+from xai_torch.data.conversion import take_rows
+from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import encode
 from xai_torch.models.callables import Select, state_of, uncompiled
 from xai_torch.models.concepts import ConceptBottleneck, in_concepts
 from xai_torch.models.wrapping import wrap
 from xai_torch.shapley.explainer import LogicSHAP
-from xai_torch.tables.conversion import take_rows
-from xai_torch.tables.layouts import Table
-from xai_torch.views import training
+from xai_torch.viz import training
 
 MAX_ROWS = 32
 _ROWS = 4

@@ -14,8 +14,8 @@ from xai_torch.apps.flags import parser_of_commands
 from xai_torch.apps.options import BUNDLES_HOLD, Batching, Opening, Options, Serving
 from xai_torch.apps.report_folder import require_report_folder
 from xai_torch.errors import InputError, ModelError, printable, printable_lines
+from xai_torch.io.tables.options import Reading
 from xai_torch.progress import status
-from xai_torch.tables.files.options import Reading
 
 _MISTAKE, _INTERRUPTED = 2, 130
 
@@ -67,7 +67,7 @@ def _explain(command: str, flags: Any) -> str:
     with status("Starting", options.progress):
         # Only now, since they load torch
         from xai_torch.apps import commands
-        from xai_torch.apps.bundles.collection import require_collection_folder, save_collection
+        from xai_torch.io.bundles.collection import require_collection_folder, save_collection
 
     bundles = None if flags.bundles is None else Path(flags.bundles).expanduser()
     if bundles is not None:
@@ -99,7 +99,7 @@ def _batch(flags: Any) -> str:
     opening = Opening(**_given(flags, Opening))
     options = Batching(**_given(flags, Batching), reading=Reading(**_given(flags, Reading)))
     from xai_torch.apps.batch import job
-    from xai_torch.apps.bundles.opening import opened
+    from xai_torch.io.bundles.opening import opened
 
     return job.run(partial(opened, opening), opening.device, options)
 
@@ -112,8 +112,8 @@ def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
         raise InputError(
             f"The service needs {absent[0]}. In a clone, install it with `pip install '.[serve]'`."
         )
-    from xai_torch.apps.bundles.opening import opened
     from xai_torch.apps.service.server import serve
+    from xai_torch.io.bundles.opening import opened
 
     bundle = opened(opening, opening.device)
     # A service has no end to hold them back for.

@@ -21,20 +21,20 @@ from xai_torch.apps.loading import read_dataset
 from xai_torch.apps.options import Options, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
+from xai_torch.data.disclosure import common_levels, level_listing
+from xai_torch.data.inference import Hints, infer_schema
 from xai_torch.errors import InputError, ModelError, listing, printable
+from xai_torch.io.models import load_model
+from xai_torch.io.tables.reader import TypedTable
+from xai_torch.io.tables.sources import read_text
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
-from xai_torch.models.files import load_model
 from xai_torch.models.wrapping import box_for, box_for_target, usable_device
 from xai_torch.progress import status
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables.disclosure import common_levels, level_listing
-from xai_torch.tables.files.reader import TypedTable
-from xai_torch.tables.files.sources import read_text
-from xai_torch.tables.inference import Hints, infer_schema
 from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)

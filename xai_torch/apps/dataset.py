@@ -9,8 +9,8 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from xai_torch.apps.features import for_training
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError
-from xai_torch.sampling.draws import stream
 from xai_torch.wording import counted
 
 MIN_ROWS = 20

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.layouts import Table
 from xai_torch.models.box import BlackBox, encode
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.tables.layouts import Table
 
 VARIED_ROWS = 5
 
@@ -20,7 +20,7 @@ def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> 
     rows = encode(box, table)
     rules.possible_rows(rows, "data")
     candidates = rules.obeyed(rows).nonzero()[:, 0]
-    readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
+    readout = Target(box.outputs, target, "raw" if box.classes is None else "probability")
     evaluator = Evaluator(box)
 
     def scored(units: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import special, stats
 from torch import Tensor
 
-from xai_torch.tables.schema import Schema
+from xai_torch.data.schema import Schema
 
 # The chance of any false flag in one window. It is small, since a service is asked about many windows.
 FALSE_ALARM = 0.001

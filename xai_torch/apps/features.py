@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
+from xai_torch.data.dates import PARTS, date_part, part_name
 from xai_torch.errors import InputError, listing
-from xai_torch.tables.dates import PARTS, date_part, part_name
-from xai_torch.tables.files.numbers import is_serial
+from xai_torch.io.tables.numbers import is_serial
 
 _FEW_LEVELS = 20
 _ID_NAME = re.compile(

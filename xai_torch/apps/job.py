@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
+from xai_torch.abductive.arguments import positions_of
+from xai_torch.abductive.explainer import PAXp, shutting_out
 from xai_torch.anova import dependence
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import Screening
@@ -23,25 +25,23 @@ from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.explanation import cautions_of
+from xai_torch.data.inference import Hints
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.wrapping import box_for_target
-from xai_torch.reasons.arguments import positions_of
-from xai_torch.reasons.explainer import PAXp, shutting_out
-from xai_torch.results import cautions_of
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of, second_estimate
 from xai_torch.shapley.result import Attribution
-from xai_torch.tables.inference import Hints
-from xai_torch.tables.layouts import Encoded, Table
-from xai_torch.tables.schema import Schema
-from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
+from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
@@ -158,9 +158,9 @@ def run(
     for rule in on_membership:
         clauses_of(rule, box.schema.names)
     positions_of("fixed", setting.fixed, box.schema.names)
-    readout = Readout(box.outputs, target, "raw" if box.classes is None else "probability")
+    readout = Target(box.outputs, target, "raw" if box.classes is None else "probability")
     shapley_readout = (
-        readout if setting.scale is None else Readout(box.outputs, target, setting.scale)
+        readout if setting.scale is None else Target(box.outputs, target, setting.scale)
     )
 
     whole = Encoded(encode(box, data))
@@ -321,7 +321,7 @@ def _shapley_checks(
 
 def _row_findings(
     schema: Schema,
-    readout: Readout,
+    readout: Target,
     names: list[Any],
     rows: Tensor,
     decisions: Tensor,

@@ -8,12 +8,12 @@ from torch import nn
 
 from xai_torch.apps.dataset import Dataset
 from xai_torch.apps.options import Options
+from xai_torch.data.inference import Hints
+from xai_torch.data.spelling import Spellings
 from xai_torch.errors import InputError
+from xai_torch.io.tables.reader import TableFile, TypedTable, open_table
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import Estimator, estimator_of
-from xai_torch.tables.files.reader import TableFile, TypedTable, open_table
-from xai_torch.tables.inference import Hints
-from xai_torch.tables.spelling import Spellings
 
 
 class Loaded(NamedTuple):

@@ -6,10 +6,10 @@ from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 from torch.nn import functional
 
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.models.table_net import TableNet
 from xai_torch.models.training import one_cycle_adam, train
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.tables.schema import Schema
 
 _BATCH = 128
 _EPOCHS = 25
@@ -47,7 +47,7 @@ def train_mlp(
     net.adapt(rows, targets)
 
     def batch(*place: int) -> tuple[Tensor, Tensor]:
-        chosen = onto(stream(seed, "teacher", *place).integers(len(rows), size=_BATCH), rows)
+        chosen = to_device(stream(seed, "teacher", *place).integers(len(rows), size=_BATCH), rows)
         return rows[chosen], targets[chosen]
 
     train(

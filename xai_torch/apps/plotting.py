@@ -6,13 +6,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from xai_torch.apps.report import Report
+from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, require_choice, require_number
-from xai_torch.results import LocalResult
 from xai_torch.shapley.result import Attribution
-from xai_torch.views.canvas import figure_of
-from xai_torch.views.charts import charts_of, nim_charts, overall_charts
-from xai_torch.views.pictures import image_chart
-from xai_torch.views.shapley import KINDS
+from xai_torch.viz.canvas import figure_of
+from xai_torch.viz.charts import charts_of, nim_charts, overall_charts
+from xai_torch.viz.pictures import image_chart
+from xai_torch.viz.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
 
@@ -37,11 +37,11 @@ def plot(
         target: The class or output to draw; by default those that each term moves most.
         image: A picture to show beside one row's explanation: a tensor, an array or a PIL image.
     """
-    if image is not None and isinstance(result, LocalResult | Report) and len(result) != 1:
+    if image is not None and isinstance(result, Explanation | Report) and len(result) != 1:
         raise InputError(
             f"An image goes with one row, not {len(result):,}. Pick one, as in `result[0]`."
         )
-    result = result._detached() if isinstance(result, LocalResult) else result
+    result = result._detached() if isinstance(result, Explanation) else result
     width = _USUAL_SMOOTHING * smooth if isinstance(smooth, bool) else smooth
     require_number("smooth", width, "[0, 1]")
     if terms is not None or width or target is not None:

@@ -7,16 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xai_torch.abductive.contrast import Contrast
+from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening
 from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_folder, sealed_files
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
 from xai_torch.errors import InputError, printable, printable_lines
-from xai_torch.reasons.contrast import Contrast
-from xai_torch.reasons.result import Reasons
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
-from xai_torch.views.findings import PART_NAMES, Findings, RowFindings, overview
+from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Report:
             folder: Is made if need be.
             overwrite: Replace a `report.html` or `results.json` that is no report's or was edited, instead of refusing.
         """
-        from xai_torch.views import (
+        from xai_torch.viz import (
             board,
             page,
             record,

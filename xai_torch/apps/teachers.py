@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from sklearn import ensemble, tree
 from torch import Tensor
 
+from xai_torch.data.inference import Hints
+from xai_torch.data.schema import Schema, coded
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox
 from xai_torch.models.estimators import Estimator
 from xai_torch.models.outputs import class_array
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import status
-from xai_torch.tables.inference import Hints
-from xai_torch.tables.schema import Schema, coded
 
 MAX_TEACHER_LEVELS = 255
 _MOST_TREES = 1200

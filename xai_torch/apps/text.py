@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xai_torch.abductive.explainer import MAX_SAMPLED_DELTA
+from xai_torch.abductive.judges import rounded_weights
+from xai_torch.abductive.sentence import WordSearch
 from xai_torch.anova.sentence import screen_words
 from xai_torch.apps.checks.reasons import check_draws
 from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.apps.report import Report
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.inference import MAX_FEATURES
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, require_count, require_number
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.text import Scale, TextModel, text_box
 from xai_torch.models.words import Words
 from xai_torch.progress import progress_bar
-from xai_torch.proofs.goal import Goal
-from xai_torch.reasons.explainer import MAX_SAMPLED_DELTA
-from xai_torch.reasons.judges import rounded_weights
-from xai_torch.reasons.sentence import WordSearch
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.explainer import LogicSHAP
-from xai_torch.tables.inference import MAX_FEATURES
-from xai_torch.views import highlights
-from xai_torch.views.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
+from xai_torch.verification.goal import Goal
+from xai_torch.viz import highlights
+from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 MAX_BUDGET = 2**16
@@ -49,7 +49,7 @@ class TextReport(Report):
         return highlights.summary(self._findings)
 
     def _repr_html_(self) -> str:
-        from xai_torch.views.page import render_highlights  # matplotlib is slow to import
+        from xai_torch.viz.page import render_highlights  # matplotlib is slow to import
 
         return render_highlights(self._findings)
 
@@ -84,7 +84,7 @@ def explain_text(
     logits = reader.plain_logits(sentence)
     scale = Scale(reader, target, lambda: logits)
     box, d = text_box(reader, scale, words), len(words.spans)
-    readout, evaluator = Readout(box.outputs, scale.target), Evaluator(box)
+    readout, evaluator = Target(box.outputs, scale.target), Evaluator(box)
     budget = budget or min(max(_TOKEN_BUDGET // len(words.word_of), _LEAST_BUDGET), _USUAL_BUDGET)
     ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(-1, d)
 
@@ -115,7 +115,7 @@ def explain_text(
         order = _weightiest(shapley.values[0].abs(), losses[:, column].abs())
         screening = screen_words(score, box.schema.names, order, budget, random_state, quantity)
         if box.classes is None:
-            halves = onto(
+            halves = to_device(
                 stream(random_state, "tolerance").random((_TOLERANCE_DRAWS, d)) < 0.5, raw
             )
             goal = Goal(box, column, float(score(halves).std(correction=0)) / 4)
@@ -134,7 +134,7 @@ def explain_text(
         ]
 
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS) | {"reasons": reasons, "shapley": shapley}
-    shown = Readout(box.outputs, scale.target, "raw" if box.classes is None else "probability")
+    shown = Target(box.outputs, scale.target, "raw" if box.classes is None else "probability")
     row = RowFindings(
         0,
         ends[1],

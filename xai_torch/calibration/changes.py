@@ -11,9 +11,9 @@ from torch import Tensor
 from xai_torch.calibration.cuts import Numbers, cut_text, cuts_of
 from xai_torch.calibration.quadrature import bin_means, quartiles_or_bins
 from xai_torch.calibration.task import Task
+from xai_torch.data.features import Feature
+from xai_torch.distributions.draws import to_device
 from xai_torch.rules.conditions import describe, describe_exactly
-from xai_torch.sampling.draws import onto
-from xai_torch.tables.features import Feature
 
 _ALTERNATIVE_DEPTH = 3
 
@@ -64,10 +64,10 @@ class Changes:
             for number, change in enumerate(every)
             for value, mass in zip(change.values, change.masses, strict=True)
         ]
-        columns = [onto(np.array(column), like) for column in zip(*settings, strict=True)]
+        columns = [to_device(np.array(column), like) for column in zip(*settings, strict=True)]
         self.change, self.feature, self.value, self.share = columns
         self._features, self._above, self._up_to, self._unless, self._for_gaps = (
-            onto(np.array([getattr(change, name) for change in every]), like)
+            to_device(np.array([getattr(change, name) for change in every]), like)
             for name in ("feature", "above", "up_to", "unless", "for_gaps")
         )
 

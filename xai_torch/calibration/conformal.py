@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError
-from xai_torch.sampling.draws import onto, stream
 
 
 def interval_ranks(count: int, confidence: float) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class Residuals(nn.Module):
             (*interval_ranks(n, confidence), (n + 1) // 2, (n + 2) // 2)
             for n in sizes[:, 0].tolist()
         ]
-        rank = onto(np.array(ranks), sizes)
+        rank = to_device(np.array(ranks), sizes)
         places = self.starts[:-1, None] + (rank - 1) * self.copies + (self.copies - 1) // 2
         found = self.ordered[self.keys[places.clamp(0, len(self.keys) - 1)] % self._stride]
         found = found.masked_fill(rank < 1, -torch.inf).masked_fill(rank > sizes, torch.inf)
@@ -94,7 +94,7 @@ def dealt(strata: Tensor, hands: int, random: np.random.Generator) -> Tensor:
     own = strata.cpu().numpy()
     order = np.lexsort((random.random(len(own)), own))
     turns = np.arange(len(own)) - np.searchsorted(own[order], own[order])
-    return onto((turns % hands)[order.argsort()], strata)
+    return to_device((turns % hands)[order.argsort()], strata)
 
 
 def halves(group: Tensor, seed: int) -> Tensor:

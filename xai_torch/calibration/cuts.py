@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
+from xai_torch.data.features import Feature
 from xai_torch.rules.conditions import value_text
-from xai_torch.tables.features import Feature
 
 Numbers = NDArray[np.float64]
 _LEEWAY = 0.01

@@ -14,11 +14,11 @@ from xai_torch.calibration.local import weighed_rows
 from xai_torch.calibration.noise import NOISE_TYPES, Noise, looked_up
 from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.task import Task
+from xai_torch.data.layouts import Encoded, Table
 from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
 from xai_torch.models.following import follows_model
 from xai_torch.models.recipe import options_of
-from xai_torch.tables.layouts import Encoded, Table
 
 _LIMIT = (
     "Fast weights depend on a row only through the model's score. They rank features over many rows; "

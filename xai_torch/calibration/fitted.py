@@ -15,11 +15,11 @@ from xai_torch.calibration.calibrators import ValueCalibrator
 from xai_torch.calibration.conformal import Context, Residuals
 from xai_torch.calibration.labels import Groups
 from xai_torch.calibration.task import Task
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.conversion import as_table
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, listing
 from xai_torch.models.wrapping import box_for
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.tables.conversion import as_table
 
 OfRows: TypeAlias = str | Callable[[Any], Any] | None
 _TREES, _LEAF_ROWS, _MOST_REFERENCES, _FLOOR = 40, 25, 10_000, 0.05
@@ -71,7 +71,9 @@ class Fitted:
         if kinds.difficulty == "forest":
             # Rows that set the difficulty cannot also give residuals, or the coverage would be lost.
             count = min(len(raw) // 2, _MOST_REFERENCES)
-            is_reference = onto(stream(task.seed, "difficulty").permutation(len(raw)) < count, raw)
+            is_reference = to_device(
+                stream(task.seed, "difficulty").permutation(len(raw)) < count, raw
+            )
             self._learnt = _LearntErrors(task.part(is_reference), raw[is_reference])
             task, raw = task.part(~is_reference), raw[~is_reference]
         self.task = task
@@ -130,7 +132,9 @@ class Fitted:
                 rows.device
             )
         if self._groups is not None:
-            group = onto(self._groups.numbers(self._group_labels(rows), len(rows), strict), rows)
+            group = to_device(
+                self._groups.numbers(self._group_labels(rows), len(rows), strict), rows
+            )
         return Context(difficulty, group)
 
     def _group_labels(self, rows: Tensor) -> Any:

@@ -16,13 +16,13 @@ from xai_torch.calibration.reliability import Reliability, Trial, crossed_trials
 from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.shifts import shifts_of
 from xai_torch.calibration.task import Task
+from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, require_choice
 from xai_torch.models.box import encode
 from xai_torch.models.following import follows_model
 from xai_torch.models.recipe import options_of
 from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import RulesLike
-from xai_torch.tables.layouts import Table
 
 _SETTINGS = {
     "local": "the values that it takes in the calibration rows, by frequency",

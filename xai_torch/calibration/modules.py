@@ -13,9 +13,9 @@ from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrat
 from xai_torch.calibration.conformal import Context, Residuals, halves
 from xai_torch.calibration.labels import Groups, encoded_labels
 from xai_torch.calibration.table_module import TableModule
+from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.sampling.draws import onto
 
 _CACHED_THRESHOLDS = 64
 _ROUNDING = 8 * float(np.finfo(np.float64).eps)
@@ -54,7 +54,7 @@ class VennAbers(TableModule):
         are_logits = width > 1 and bool(((raw < 0) | (raw > 1)).any() if logits is None else logits)
         names = class_array(classes, max(width, 2))
         outputs = Outputs("logit" if are_logits else "probability", width, names, epsilon=0.0)
-        y = onto(encoded_labels(labels, len(raw), outputs, 0, "`labels`"), raw)
+        y = to_device(encoded_labels(labels, len(raw), outputs, 0, "`labels`"), raw)
         checks.require_both_outcomes("`labels`", y, None)
         _warn(checks.on_probabilities(y, names.tolist()))
         self.calibrator = ClassCalibrator([raw[None]], y, outputs)
@@ -250,7 +250,7 @@ class ConformalPredictiveSystem(TableModule):
             else checks.positive("difficulty", difficulty, len(like)).to(like),
             plain.group
             if self._groups is None
-            else onto(self._groups.numbers(groups, len(like)), like),
+            else to_device(self._groups.numbers(groups, len(like)), like),
         )
 
 

@@ -10,10 +10,10 @@ from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.quadrature import is_irregular
 from xai_torch.calibration.rounding import settled
 from xai_torch.calibration.task import Task
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import ModelError, require_choice, require_count, require_number
 from xai_torch.models.box import is_used
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 
 MAX_COPIES = 100
 NOISE_TYPES = ("uniform", "gaussian")
@@ -82,21 +82,21 @@ class Noise:
             or not len(present)
             or is_irregular(present.cpu().numpy())
         ):
-            return values[onto(random.permutation(len(values)), values)]
+            return values[to_device(random.permutation(len(values)), values)]
         if len(present) < len(column):
             # Noise cannot move a gap, so the gaps change rows, as a category's levels do.
             filled = torch.where(
                 values.isnan(),
-                present[onto(random.integers(len(present), size=len(values)), values)],
+                present[to_device(random.integers(len(present), size=len(values)), values)],
                 values,
             )
             values = filled.masked_fill(
-                values.isnan()[onto(random.permutation(len(values)), values)], torch.nan
+                values.isnan()[to_device(random.permutation(len(values)), values)], torch.nan
             )
         if self.noise_type == "gaussian":
-            noise = onto(random.normal(size=len(values)), values) * present.std(correction=0)
+            noise = to_device(random.normal(size=len(values)), values) * present.std(correction=0)
         else:
-            noise = onto(random.uniform(-1, 1, len(values)), values) * (
+            noise = to_device(random.uniform(-1, 1, len(values)), values) * (
                 present.max() - present.min()
             )
         return values + (

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from xai_torch.calibration.cuts import Numbers
-from xai_torch.tables.features import Feature
+from xai_torch.data.features import Feature
 
 BINS = 12
 # Narrower toward the ends, where a model's thresholds are often passed by few rows.

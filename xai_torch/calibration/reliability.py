@@ -15,10 +15,10 @@ from xai_torch.calibration.conformal import dealt
 from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.rounding import rounding
 from xai_torch.calibration.task import Task
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, printable
 from xai_torch.models.outputs import pick
-from xai_torch.sampling.draws import stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.wording import counted, number
 
 FOLDS = 5

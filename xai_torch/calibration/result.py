@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.task import Task
+from xai_torch.core.explanation import Explanation
 from xai_torch.errors import printable
-from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.wording import aligned, number, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CalibratedPrediction(LocalResult):
+class CalibratedPrediction(Explanation):
     """What weights and alternatives both start from.
 
     Attributes:

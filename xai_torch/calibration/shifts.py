@@ -10,8 +10,8 @@ from xai_torch.calibration.changes import Changes
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
 from xai_torch.calibration.rounding import settled
+from xai_torch.core.evaluator import Evaluator
 from xai_torch.models.box import is_used
-from xai_torch.sampling.evaluator import Evaluator
 
 _BLOCK_SETTINGS = 2**18
 

@@ -12,18 +12,18 @@ from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrat
 from xai_torch.calibration.conformal import Context, Residuals, dealt, halves
 from xai_torch.calibration.labels import encoded_labels
 from xai_torch.calibration.rounding import rounding
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.layouts import Table
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.tables.layouts import Table
 
 
 class Task:
@@ -52,7 +52,7 @@ class Task:
         self.is_plain_regression = not self.is_classifier and threshold is None
         require_choice("scale", scale, ("raw", "probability"))
         # Calibration turns any classifier's scores into probabilities, whatever the scale.
-        self.readout = Readout(box.outputs, target, "probability" if self.is_classifier else "raw")
+        self.readout = Target(box.outputs, target, "probability" if self.is_classifier else "raw")
         self.rules = ValueRules(value_rules_only(rules, "CalibratedExplainer"), box.schema)
         self._given = self._encoded(X_cal, y_cal, "y_cal")
         self.rows, self.y, self.dropped = self._possible(*self._given, "calibration set")
@@ -119,7 +119,9 @@ class Task:
 
     def _encoded(self, X: Table, y: Any, name: str) -> tuple[Tensor, Tensor]:
         rows = encode(self.box, X)
-        return rows, onto(encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows)
+        return rows, to_device(
+            encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows
+        )
 
     def _possible(
         self, rows: Tensor, labels: Tensor, role: str

@@ -14,10 +14,10 @@ from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.noise import Noise, looked_up
 from xai_torch.calibration.shifts import shifts_of
 from xai_torch.calibration.task import Task
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
 from xai_torch.ranks import rank_correlation
-from xai_torch.sampling.draws import stream
 
 Weights = NDArray[np.float64]
 _SEEDS, _LEAST_ROWS, _MOST_ROWS = 3, 40, 2000

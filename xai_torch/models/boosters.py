@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from xai_torch.data.features import Vocabulary
+from xai_torch.data.frames import as_frame, is_named
 from xai_torch.errors import InputError
-from xai_torch.tables.features import Vocabulary
-from xai_torch.tables.frames import as_frame, is_named
 
 _MOST_CHOICES = 10_000
 

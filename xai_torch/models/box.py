@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xai_torch.blocks import in_blocks
+from xai_torch.data.features import Feature
+from xai_torch.data.layouts import Table
+from xai_torch.data.schema import Schema
 from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing, printable
 from xai_torch.models.outputs import Outputs
-from xai_torch.tables.features import Feature
-from xai_torch.tables.layouts import Table
-from xai_torch.tables.schema import Schema
 
 if TYPE_CHECKING:
     from xai_torch.models.wrapping import Source
@@ -26,7 +26,7 @@ class Core(nn.Module):
 
     on_host = False
     # The features in which the model is known to take no missing value.
-    refuses_gaps: tuple[int, ...] = ()
+    refuses_missing: tuple[int, ...] = ()
     # The only features that can change an output, where those are known.
     used_features: frozenset[int] | None = None
 
@@ -151,7 +151,7 @@ class BlackBox(nn.Module):
 def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     """A table as rows on the box's device, if the model can take them."""
     rows = box.schema._encode(table, traced).to(box.device)
-    if (refusing := list(box.core.refuses_gaps)) and (gaps := rows.isnan()[:, refusing]).any():
+    if (refusing := list(box.core.refuses_missing)) and (gaps := rows.isnan()[:, refusing]).any():
         row, column = gaps.nonzero()[0].tolist()
         name = box.schema.names[refusing[column]]
         message = (

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from xai_torch.data.conversion import as_numbers, as_table, as_tensors, with_unread
+from xai_torch.data.identifiers import holds_large_ids
+from xai_torch.data.layouts import Table, TensorLayout, map_tensors
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
-from xai_torch.tables.conversion import as_numbers, as_table, as_tensors, with_unread
-from xai_torch.tables.identifiers import holds_large_ids
-from xai_torch.tables.layouts import Table, TensorLayout, map_tensors
-from xai_torch.tables.schema import Schema
 
 Select = Callable[[Any], Any]
 

@@ -11,6 +11,9 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from torch import Tensor
 
+from xai_torch.data.conversion import with_unread
+from xai_torch.data.frames import as_frame, is_named, with_columns
+from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters
 from xai_torch.models.callables import as_tensor
@@ -18,9 +21,6 @@ from xai_torch.models.host import as_fitted, parts_of, tensor_array, unwrapped
 from xai_torch.models.plain_frames import for_estimator
 from xai_torch.models.reach import hands_table_on, reach_of
 from xai_torch.models.unread import unread_by_trial
-from xai_torch.tables.conversion import with_unread
-from xai_torch.tables.frames import as_frame, is_named, with_columns
-from xai_torch.tables.layouts import Table, tensor_parts
 
 _SAMPLE_ROWS = 8
 

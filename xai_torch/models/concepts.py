@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.blocks import in_blocks
+from xai_torch.data.frames import is_named
+from xai_torch.data.layouts import Encoded, Table, require_distinct
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
-from xai_torch.tables.frames import is_named
-from xai_torch.tables.layouts import Encoded, Table, require_distinct
-from xai_torch.tables.schema import Schema
 
 # The encoder's memory grows with its input, so a chunk is counted in pixels.
 _CHUNK_CELLS = 2**22

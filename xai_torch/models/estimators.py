@@ -11,6 +11,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from xai_torch.data.frames import as_frame, is_named
+from xai_torch.data.inference import Hints, infer_schema, opened, require_size, without_hints_on
+from xai_torch.data.layouts import Table
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
@@ -23,10 +27,6 @@ from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.unread import unread_note
 from xai_torch.models.vocabularies import levels_behind_steps, levels_by_trial
-from xai_torch.tables.frames import as_frame, is_named
-from xai_torch.tables.inference import Hints, infer_schema, opened, require_size, without_hints_on
-from xai_torch.tables.layouts import Table
-from xai_torch.tables.schema import Schema
 
 _SOME_ROWS = 0.05
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox, call_core, encode
 from xai_torch.models.probes import spread_rows
-from xai_torch.tables.layouts import Table
 
 _MOST_ROWS = 2000
 _STANDARD_ERRORS = 2.5

@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.data.conversion import take_rows, take_rows_as_they_are
+from xai_torch.data.frames import as_frame
+from xai_torch.data.identifiers import has_large_integers
+from xai_torch.data.layouts import Table, tensor_parts
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing
 from xai_torch.models import probes
 from xai_torch.models.box import Core, call_core
-from xai_torch.tables.conversion import take_rows, take_rows_as_they_are
-from xai_torch.tables.frames import as_frame
-from xai_torch.tables.identifiers import has_large_integers
-from xai_torch.tables.layouts import Table, tensor_parts
-from xai_torch.tables.schema import Schema
 
 _MOST_ROWS = 512
 

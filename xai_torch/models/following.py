@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from xai_torch.data.conversion import as_table
+from xai_torch.data.layouts import Encoded
 from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import ConceptSchema, holds_images
 from xai_torch.models.recipe import LABELS, Recipe, table_arguments
 from xai_torch.models.watch import Watch
 from xai_torch.models.wrapping import current_box
-from xai_torch.tables.conversion import as_table
-from xai_torch.tables.layouts import Encoded
 
 Explainer = TypeVar("Explainer")
 _REBUILDING = threading.RLock()

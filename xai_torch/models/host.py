@@ -14,15 +14,15 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from torch import Tensor
 
+from xai_torch.data.conversion import as_table, with_unread
+from xai_torch.data.frames import labels_of, with_columns
+from xai_torch.data.layouts import Table, join_tensors, tensor_parts
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import Core, call_core
 from xai_torch.models.callables import as_tensor, refuse_gradients
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.tables.conversion import as_table, with_unread
-from xai_torch.tables.frames import labels_of, with_columns
-from xai_torch.tables.layouts import Table, join_tensors, tensor_parts
-from xai_torch.tables.schema import Schema
 
 _SEVERAL_LABELS = (
     "This classifier predicts several labels a row. Wrap a function that scores one, or one that gives "

@@ -213,7 +213,7 @@ def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
     return np.array(labels, dtype=object if mixed or isinstance(labels[0], str) else None)
 
 
-class Readout:
+class Target:
     """The one number that a method explains for each row: a class or an output, on a scale."""
 
     def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:

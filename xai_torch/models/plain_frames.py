@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from xai_torch.data.frames import as_frame, plain_column
+from xai_torch.data.layouts import Table
 from xai_torch.models.boosters import library_of
-from xai_torch.tables.frames import as_frame, plain_column
-from xai_torch.tables.layouts import Table
 
 
 def for_estimator(estimator: Any, data: Table) -> Table:

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.data.schema import Schema
 from xai_torch.errors import ModelError
 from xai_torch.models.box import Core, call_core, require_finite
-from xai_torch.tables.schema import Schema
 
 _PROBE_ROWS = 256
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xai_torch.data.layouts import Encoded, Table
 from xai_torch.models.box import BlackBox
 from xai_torch.models.watch import Watch
-from xai_torch.tables.layouts import Encoded, Table
 
 # The box holds the first, and the others are no part of an answer or are tables.
 _NOT_OPTIONS = ("output", "progress", "background")

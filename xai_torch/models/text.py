@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from xai_torch.data.features import Word
+from xai_torch.data.frames import FrameLayout
+from xai_torch.data.layouts import float64_device
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, Core
 from xai_torch.models.callables import eval_mode, state_of, undistributed
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.words import Words, words_of
-from xai_torch.tables.features import Word
-from xai_torch.tables.frames import FrameLayout
-from xai_torch.tables.layouts import float64_device
-from xai_torch.tables.schema import Schema
 
 Variant = tuple[Words, NDArray[np.bool_]]
 _CPU_TOKENS, _GPU_TOKENS = 2**11, 2**15

@@ -11,11 +11,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.data.conversion import take_rows_as_they_are, with_unread
+from xai_torch.data.disclosure import is_identifier_name
+from xai_torch.data.frames import labels_of, with_columns
+from xai_torch.data.layouts import Table
 from xai_torch.models.probes import disagreement
-from xai_torch.tables.conversion import take_rows_as_they_are, with_unread
-from xai_torch.tables.disclosure import is_identifier_name
-from xai_torch.tables.frames import labels_of, with_columns
-from xai_torch.tables.layouts import Table
 
 _TRIED_ROWS, _COMPARED_ROWS = 256, 20_000
 _TRIED_APART, _ROWS_EACH = 8, 4

@@ -9,13 +9,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.conversion import take_rows_as_they_are
+from xai_torch.data.features import MAX_LEVELS, Vocabulary
+from xai_torch.data.frames import as_frame
+from xai_torch.data.layouts import Table
+from xai_torch.data.spelling import Spellings
 from xai_torch.models.probes import disagreement
 from xai_torch.models.unread import text_columns, try_on
-from xai_torch.tables.conversion import take_rows_as_they_are
-from xai_torch.tables.features import MAX_LEVELS, Vocabulary
-from xai_torch.tables.frames import as_frame
-from xai_torch.tables.layouts import Table
-from xai_torch.tables.spelling import Spellings
 
 if TYPE_CHECKING:
     from xai_torch.models.lowering.steps import Arrival

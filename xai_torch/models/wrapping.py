@@ -12,6 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from xai_torch.data.conversion import as_table, with_unread
+from xai_torch.data.frames import FrameLayout, as_frame, is_named, with_columns
+from xai_torch.data.inference import Hints, infer_schema, opened, without_hints_on
+from xai_torch.data.layouts import Table, TensorLayout, float64_device, tensor_parts
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox, call_core, encode
@@ -41,11 +46,6 @@ from xai_torch.models.unread import (
 )
 from xai_torch.models.vocabularies import levels_by_trial
 from xai_torch.models.watch import Watch
-from xai_torch.tables.conversion import as_table, with_unread
-from xai_torch.tables.frames import FrameLayout, as_frame, is_named, with_columns
-from xai_torch.tables.inference import Hints, infer_schema, opened, without_hints_on
-from xai_torch.tables.layouts import Table, TensorLayout, float64_device, tensor_parts
-from xai_torch.tables.schema import Schema
 
 Device = str | torch.device | None
 

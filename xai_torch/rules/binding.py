@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from xai_torch.data.features import Feature
+from xai_torch.data.schema import Schema
 from xai_torch.rules.formulas import ARITHMETIC, CONNECTIVES, Formula
 from xai_torch.rules.language import Node, Rule, feature_position, unquoted
-from xai_torch.tables.features import Feature
-from xai_torch.tables.schema import Schema
 
 
 def bind(rule: Rule, schema: Schema) -> Formula:

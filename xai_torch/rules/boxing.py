@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from xai_torch.data.conversion import as_table
+from xai_torch.data.inference import Hints, infer_schema
+from xai_torch.data.layouts import Table
 from xai_torch.errors import ModelError
 from xai_torch.models.box import BlackBox
 from xai_torch.models.wrapping import Device, box_for
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables.conversion import as_table
-from xai_torch.tables.inference import Hints, infer_schema
-from xai_torch.tables.layouts import Table
 
 
 def box_under_rules(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from xai_torch.data.features import Feature, Word
+from xai_torch.data.schema import Schema
 from xai_torch.errors import printable
-from xai_torch.tables.features import Feature, Word
-from xai_torch.tables.schema import Schema
 
 
 class Condition(NamedTuple):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xai_torch.data.features import Feature
 from xai_torch.rules.language import name_text, value_literal
-from xai_torch.tables.features import Feature
 
 _MOST_LEVELS, _FEW_NUMBERS, _MOST_LISTED = 100, 12, 8
 _COMMON = 0.05

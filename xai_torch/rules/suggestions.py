@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from xai_torch.data.layouts import Table
+from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, printable, require_count
 from xai_torch.rules.language import MAX_RULES, Rules
 from xai_torch.rules.patterns import patterns
 from xai_torch.rules.values import ValueRules
-from xai_torch.tables.layouts import Table
-from xai_torch.tables.schema import Schema
 
 MAX_FEATURES, MAX_WORK = 300, 2 * 10**9
 _LUCK = 0.01

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.data.schema import Schema
 from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.rules.binding import bind
 from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import Rules
-from xai_torch.tables.schema import Schema
 
 
 class ValueRules:

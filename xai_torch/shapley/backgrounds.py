@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto
+from xai_torch.distributions.draws import to_device
 from xai_torch.shapley.design import student_factor
 
 GROUPS = 32
@@ -41,7 +41,7 @@ class Background:
         positions = (
             np.arange(len(table)) if is_whole else random.choice(len(table), size, replace=False)
         )
-        rows = table if is_whole else table[onto(positions, table)]
+        rows = table if is_whole else table[to_device(positions, table)]
         weights = rows.new_full((len(rows),), 1 / len(rows))
         groups = grouping(len(rows), len(table), rows, most_groups)
         return cls(rows, positions, weights, groups, len(rows) / len(table))
@@ -73,7 +73,7 @@ def grouping(
         if groups
         else 1.0
     )
-    return onto(flags * factor, like)
+    return to_device(flags * factor, like)
 
 
 def weighted_mean(scores: Tensor, weights: Tensor, groups: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xai_torch.tables.features import Feature
+from xai_torch.data.features import Feature
 
 _BODY_BINS = 8
 # Each bin of a tail holds this many times fewer rows than the one before it, down to a single row.

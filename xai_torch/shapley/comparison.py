@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import in_blocks
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.explanation import Explanation
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import printable
-from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row
 from xai_torch.rules.membership import Clauses
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.games.drawn import DrawnGame
 from xai_torch.shapley.result import RESIDUAL, Attribution
 from xai_torch.shapley.sat import Mask
@@ -26,7 +26,7 @@ NO_CHANGE = "The rules change no value by a visible amount."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(LocalResult):
+class Comparison(Explanation):
     """The same game, background and budget, without the rules and with them.
 
     Attributes:
@@ -129,7 +129,7 @@ def typical_coalitions(like: Tensor, seed: int) -> Tensor:
     """`[coalitions, d]` with sizes spread evenly, as Shapley's weights spread them."""
     random = stream(seed, "comparison")
     chances = (torch.arange(_COALITIONS, device=like.device)[:, None] + 0.5) / _COALITIONS
-    return onto(random.random((_COALITIONS, like.shape[1])), like) < chances
+    return to_device(random.random((_COALITIONS, like.shape[1])), like) < chances
 
 
 def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import betaln, softmax
 from torch import Tensor
 
-from xai_torch.sampling.draws import all_subsets, onto
+from xai_torch.distributions.draws import all_subsets, to_device
 from xai_torch.shapley.design import Design
 from xai_torch.shapley.sat import Mask
 
@@ -28,4 +28,4 @@ def enumerated_design(patterns: Mask, free: int, like: Tensor) -> Design:
     weight = (
         softmax(np.where(paired, log_weight, -1e300), axis=0) * paired if known.size else log_weight
     )
-    return Design(onto(known, like), onto(2 * weight * (2 * known - 1), like))
+    return Design(to_device(known, like), to_device(2 * weight * (2 * known - 1), like))

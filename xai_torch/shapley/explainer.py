@@ -12,6 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.layouts import Table
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import (
     InputError,
     printable_lines,
@@ -21,7 +24,7 @@ from xai_torch.errors import (
 )
 from xai_torch.models.box import encode
 from xai_torch.models.following import follows_model
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.recipe import Recipe, options_of
 from xai_torch.models.wrapping import box_for_target
@@ -29,8 +32,6 @@ from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of, features_of
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import measures
 from xai_torch.shapley.comparison import (
     Comparison,
@@ -44,7 +45,6 @@ from xai_torch.shapley.plan import DESIGNS, default_budget, plan_warnings
 from xai_torch.shapley.result import Attribution
 from xai_torch.shapley.solver import Solver
 from xai_torch.shapley.stages import merged
-from xai_torch.tables.layouts import Table
 
 _CHEAP_BUDGET = 256
 _MEAN_ROWS = 2**17
@@ -122,7 +122,7 @@ class LogicSHAP:
             count = DRAWS if background is None and len(pool) <= DRAWS else background
         keeps_outputs = value in ("knn", "kernel") or (value == "marginal" and count is None)
         self._recipe = Recipe(box, options, tables, possible, keeps_outputs)
-        readout = Readout(box.outputs, target, scale)
+        readout = Target(box.outputs, target, scale)
         # As for reasons, the domain is that of all the data.
         fitted = everything if value == "abductive" else possible
         self._setup = Setup(
@@ -174,7 +174,7 @@ class LogicSHAP:
         first = Solver(self._setup, Rules(), Rules(), budget, "auto").attribution(
             encoded, self._progress
         )
-        is_named = onto(
+        is_named = to_device(
             np.isin(np.arange(len(names)), [j for own in self._rule_features for j in own]), encoded
         )
         sizes = first.values.abs()
@@ -268,7 +268,11 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         rules=[rule.statement for kind in shap._rules for rule in kind],
         rule_features=[[names[j] for j in sorted(own)] for own in shap._rule_features],
         broken=torch.cat(
-            [on_values[:, :-1], onto(np.array(on_membership, float), rows).expand(len(rows), -1)], 1
+            [
+                on_values[:, :-1],
+                to_device(np.array(on_membership, float), rows).expand(len(rows), -1),
+            ],
+            1,
         ),
         impossible=on_values[:, -1],
     )

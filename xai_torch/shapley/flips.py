@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto
+from xai_torch.distributions.draws import to_device
 from xai_torch.shapley.design import Design, distinct, student_factor
 from xai_torch.shapley.players import Players
 from xai_torch.shapley.rounds import Rounds
@@ -68,13 +68,13 @@ def flip_design(
         np.outer(1 / rounds.size / rounds.groups, [-1, 1]),
     )
     ends, columns, spread = (
-        onto(places, like),
-        onto(np.array(wanted), like),
+        to_device(places, like),
+        to_device(np.array(wanted), like),
         _Spread(rounds, slots, like),
     )
     return Design(
-        onto(coalitions, like),
-        onto(weights, like),
+        to_device(coalitions, like),
+        to_device(weights, like),
         partial(_deviations, ends, columns, spread, players.count),
     )
 
@@ -98,10 +98,10 @@ class _Spread:
     def __init__(self, rounds: Rounds, slots: NDArray[np.int64], like: Tensor) -> None:
         groups, owners = rounds.groups, int(slots.max()) + 1
         in_group = (rounds.group[:, None] == np.arange(groups)) / rounds.size[:, None]
-        self._centred = onto(
+        self._centred = to_device(
             (in_group - in_group.mean(1, keepdims=True)) / np.sqrt(groups * (groups - 1)), like
         )
-        self._by_owner = onto(1.0 * (slots[:, None] == np.arange(owners)), like)
+        self._by_owner = to_device(1.0 * (slots[:, None] == np.arange(owners)), like)
         self._factor = student_factor(min((groups - 1) * owners, rounds.count - 1))
 
     def __call__(self, gains: Tensor) -> Tensor:

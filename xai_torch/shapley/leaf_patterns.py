@@ -13,9 +13,9 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import blocks_of
+from xai_torch.core.chunks import with_room
+from xai_torch.distributions.draws import to_device
 from xai_torch.models.leaves import Leaves
-from xai_torch.sampling.chunks import with_room
-from xai_torch.sampling.draws import onto
 
 _MOST_SLOTS, _MOST_COUNTS, _MOST_LEAVES_BY_ROWS = 32, 2**24, 2**34
 _COUNTED_CELLS, _BLOCK_CELLS = 2**26, 2**21
@@ -64,7 +64,7 @@ class LeafPatterns:
                 return None
             found = starts, patterns[: starts[-1]], sums[: starts[-1]]
         starts, patterns, sums = found
-        place = partial(onto, like=background)
+        place = partial(to_device, like=background)
         return cls(
             leaves, place(starts), place(patterns.astype(np.int64)), place(sums.copy()), shares
         )
@@ -110,7 +110,7 @@ class LeafPatterns:
         entries = torch.arange(len(self.patterns), device=rows.device)
         leaf_of = torch.searchsorted(self.starts, entries, right=True) - 1
         entries = worth[leaf_of].nonzero()[:, 0]
-        misses, bits = ~leaves.admit(rows).T, onto(1 << np.arange(slots), rows)
+        misses, bits = ~leaves.admit(rows).T, to_device(1 << np.arange(slots), rows)
         values = rows.new_zeros(rows.shape[1], len(rows), parts)
         for block in blocks_of(
             len(entries), max(1, room * _BLOCK_CELLS // (len(rows) * slots * parts))

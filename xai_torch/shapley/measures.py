@@ -5,9 +5,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.distributions.draws import to_device
 from xai_torch.ranks import rank_correlation
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto
 
 _LEADERS = 3
 _TRIES = 8
@@ -37,10 +37,12 @@ def nudged(
     """Each row with noise on its numbers, within the data's range and the rules; itself if that keeps failing."""
     features = rules.schema.features
     scale = noise * (data - data.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
-    scale = scale * onto(np.array([f.levels is None and not f.seen_only for f in features]), rows)
-    moved = rows[:, None] + scale * onto(random.standard_normal((_TRIES, len(features))), rows)
+    scale = scale * to_device(
+        np.array([f.levels is None and not f.seen_only for f in features]), rows
+    )
+    moved = rows[:, None] + scale * to_device(random.standard_normal((_TRIES, len(features))), rows)
     moved = torch.where(
-        onto(np.array([f.whole for f in features]), rows) & (scale > 0), moved.round(), moved
+        to_device(np.array([f.whole for f in features]), rows) & (scale > 0), moved.round(), moved
     )
     least, greatest = (
         data.nan_to_num(torch.inf).amin(0).minimum(rows),

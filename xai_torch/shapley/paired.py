@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto
+from xai_torch.distributions.draws import to_device
 from xai_torch.shapley.design import EMPTY, FULL, Design
 
 
@@ -19,15 +19,15 @@ def paired_design(d: int, budget: int, random: np.random.Generator, like: Tensor
     available = [comb(d, size) // (2 if 2 * size == d else 1) for size in sizes]
     counts = _allocate(available, (budget - 2) // 2)
     kernel = [(0.5 if 2 * size == d else 1) / (size * (d - size)) for size in sizes]
-    weight = onto(np.repeat(np.divide(kernel, counts), counts), like)
-    unsampled = onto(
+    weight = to_device(np.repeat(np.divide(kernel, counts), counts), like)
+    unsampled = to_device(
         np.repeat(
             [1 - count / most for count, most in zip(counts, available, strict=True)], counts
         ),
         like,
     )
     while True:
-        masks = onto(
+        masks = to_device(
             np.vstack(
                 [_distinct(d, *plan, random) for plan in zip(sizes, counts, available, strict=True)]
             ),

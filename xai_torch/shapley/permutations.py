@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.models.outputs import Readout
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
+from xai_torch.models.outputs import Target
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import Estimate
 from xai_torch.shapley.leaf_masks import LeafMasks
@@ -25,7 +25,7 @@ class Permutations:
         self,
         players: NDArray[np.int64],
         background: Background,
-        readout: Readout,
+        readout: Target,
         random: np.random.Generator,
         masks: LeafMasks | None,
     ) -> None:
@@ -35,7 +35,10 @@ class Permutations:
         # Any other feature comes after the last step.
         ranks = np.full((size, d), len(players))
         np.put_along_axis(ranks, orders, np.arange(len(players)), 1)
-        self._orders, self._ranks = onto(orders, background.rows), onto(ranks, background.rows)
+        self._orders, self._ranks = (
+            to_device(orders, background.rows),
+            to_device(ranks, background.rows),
+        )
         self._bins = None if masks is None else masks.bins(background.rows)
 
     def __call__(

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.bins import Bins, is_category, rarity
 
@@ -42,7 +42,7 @@ class Pilot:
     def __init__(
         self,
         box: BlackBox,
-        readout: Readout,
+        readout: Target,
         table: Tensor,
         features: Collection[int],
         rules: ValueRules,
@@ -73,7 +73,9 @@ class Pilot:
             places = (np.arange(count) + stream(seed, "curves", feature).random(count)) / count
             starts = order[np.searchsorted(ends, places).clip(max=len(order) - 1)]
             curves = (
-                self._curves(evaluator, table[onto(starts, table)], feature, bins).cpu().numpy()
+                self._curves(evaluator, table[to_device(starts, table)], feature, bins)
+                .cpu()
+                .numpy()
                 / self._unit
             )
             weights = 1 / chances[starts] / (1 / chances[starts]).sum()
@@ -114,7 +116,7 @@ class Pilot:
             missed[:, feature] = (bins.shares @ squares - seen).clip(min=0)
         # Twice, as the explained row may be one for which the interaction is stronger than usual.
         missed[:, self.features] += 2 * self._missed_interactions(sample, targets)
-        return onto(missed * self._unit * self._unit * (1 - sample.share) / size, self.table)
+        return to_device(missed * self._unit * self._unit * (1 - sample.share) / size, self.table)
 
     def _missed_interactions(self, sample: Background, targets: int) -> Array:
         """`[targets, features]` the variance of interactions with a level that the sample lacks, for both partners."""
@@ -146,10 +148,10 @@ class Pilot:
     def _curves(self, evaluator: Evaluator, starts: Tensor, feature: int, bins: Bins) -> Tensor:
         """`[starts, bins, targets]`. Where a rule forbids the value, a curve stays at the row's own output."""
         is_moved = torch.arange(starts.shape[1], device=starts.device) == feature
-        moved = torch.where(is_moved, onto(bins.values, starts)[:, None], starts[:, None])
+        moved = torch.where(is_moved, to_device(bins.values, starts)[:, None], starts[:, None])
         if self._rules:
             moved = torch.where(self._rules.obeyed(moved)[..., None], moved, starts[:, None])
         scores = self._readout.columns(evaluator.outputs(moved))
         # Measured from the first bin, the curve of an ignored feature is exactly 0.
         scores = scores - scores[:, :1]
-        return scores - (onto(bins.shares, starts)[:, None] * scores).sum(1, keepdim=True)
+        return scores - (to_device(bins.shares, starts)[:, None] * scores).sum(1, keepdim=True)

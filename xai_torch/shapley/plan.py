@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, listing
-from xai_torch.sampling.draws import stream
 from xai_torch.shapley.design import Design
 from xai_torch.shapley.enumeration import enumerated_design
 from xai_torch.shapley.flips import flip_design

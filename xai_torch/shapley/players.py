@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, listing
 from xai_torch.rules.language import Rules
 from xai_torch.rules.membership import Clauses, clauses_of
-from xai_torch.sampling.draws import onto
 from xai_torch.shapley.design import Design, distinct
 from xai_torch.shapley.sat import Mask, Sat
 
@@ -111,14 +111,17 @@ class Players:
         ends = np.array([[False], [True]]).repeat(len(self.player_of), 1)
         coalitions, places = distinct(np.vstack([ends, masks]))
         shared = _Shared(
-            design, onto(places[2:], like), onto(self.player_of, like), onto(self._sharing, like)
+            design,
+            to_device(places[2:], like),
+            to_device(self.player_of, like),
+            to_device(self._sharing, like),
         )
         weights = shared.by_feature(
             like.new_zeros(len(coalitions), self.count).index_add_(0, shared.places, like)
         )
         deviations = None if design.deviations is None else shared.deviations
         return Design(
-            onto(coalitions, like),
+            to_device(coalitions, like),
             weights,
             deviations,
             None if design.variance is None else shared.variance,

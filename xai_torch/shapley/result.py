@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, printable
-from xai_torch.results import LocalResult
 from xai_torch.rules.conditions import describe_row, value_text
 from xai_torch.shapley.measures import agreement
 from xai_torch.wording import aligned, ranked, table
@@ -18,7 +18,7 @@ RESIDUAL = "left unassigned by the rules"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Attribution(LocalResult):
+class Attribution(Explanation):
     """Shapley values. `base_values + values.sum(1) + residual == predictions`.
 
     Attributes:

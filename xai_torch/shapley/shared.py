@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.core.evaluator import Evaluator
 from xai_torch.shapley.design import EMPTY, FULL, Design, Estimate
 from xai_torch.shapley.games.base import Game
 

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.models.outputs import Readout
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
+from xai_torch.models.outputs import Target
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import EMPTY, FULL, Design, Estimate
 
@@ -27,14 +27,14 @@ class Shuffled:
         design: Design,
         is_movable: NDArray[np.bool_],
         background: Background,
-        readout: Readout,
+        readout: Target,
         random: np.random.Generator,
     ) -> None:
         self._design, self._background, self._readout = design, background, readout
         self._columns = design.coalitions.T.contiguous()
         orders = np.tile(np.arange(len(is_movable)), (len(background), 1))
         orders[:, is_movable] = random.permuted(orders[:, is_movable], axis=1)
-        self._orders = onto(orders, background.rows)
+        self._orders = to_device(orders, background.rows)
 
     def __call__(
         self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor

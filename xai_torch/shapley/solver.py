@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import blocks_of, joined_each
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
 from xai_torch.rules.language import Rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley import shuffled
 from xai_torch.shapley.backgrounds import GROUPS
 from xai_torch.shapley.design import FULL, Estimate, Estimator
@@ -199,11 +199,11 @@ class Solver:
         parts = [
             work(
                 int(on_host[chosen[0]]),
-                *(column[onto(chosen, rows)] for column in (rows, targets, *more)),
+                *(column[to_device(chosen, rows)] for column in (rows, targets, *more)),
             )
             for chosen in places
         ]
-        back = onto(np.concatenate(places).argsort(), rows)
+        back = to_device(np.concatenate(places).argsort(), rows)
         return [torch.cat(pieces)[back] for pieces in zip(*parts, strict=True)]
 
     # What is made in inference mode could never take part in a gradient.
@@ -266,7 +266,7 @@ class Solver:
             or (missed := self._marginal.missed_variance()) is None
         ):
             return stderr
-        plays = onto(np.isin(self.players.status, ["ok", "tied"]), stderr)
+        plays = to_device(np.isin(self.players.status, ["ok", "tied"]), stderr)
         return (stderr.square() + missed[targets] * plays).sqrt()
 
     def _notes(self, has_membership: bool) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto
+from xai_torch.distributions.draws import to_device
 from xai_torch.shapley.result import Attribution
 from xai_torch.shapley.shared import close_gap, residual_of
 from xai_torch.shapley.solver import Solver
@@ -23,7 +23,7 @@ def merged(
         | np.isin(second.status, ["no_pair"])
         | second.exact
     )
-    is_new = onto(is_settled, rows)
+    is_new = to_device(is_settled, rows)
     raw = torch.where(is_new, second.raw_values, first.values[rows])
     values = close_gap(raw, second.predictions - second.base_values) if solver.closes_gap else raw
     new = {

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.sampling.draws import onto, stream
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.bins import Bins, is_category, rarity
 from xai_torch.shapley.design import student_factor
 from xai_torch.shapley.pilot import Array, Pilot, unit_of
-from xai_torch.tables.schema import Schema
 
 # The share of the draws that go by rarity alone, for a value whose effect the pilot has missed.
 _BY_RARITY = 0.55
@@ -48,7 +48,9 @@ def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) ->
     while (raked := _raked(weights / weights.sum(), controls)) is None:
         controls = controls[:, : controls.shape[1] // 2]
     table, groups = pilot.table, _groups(raked, controls, min(strata, most_groups))
-    return Background(table[onto(drawn, table)], drawn, onto(raked, table), onto(groups, table))
+    return Background(
+        table[to_device(drawn, table)], drawn, to_device(raked, table), to_device(groups, table)
+    )
 
 
 def sample_of_levels(
@@ -64,7 +66,7 @@ def sample_of_levels(
     chances = (1 + rarity(bins, len(table))) / (2 * len(table))
     # The two rows of a stratum weigh nearly the same, as the two halves of a mirrored draw must.
     drawn = _drawn(np.lexsort((random.random(len(table)), chances)), chances, size // 2, random)
-    return table[onto(drawn, table)], onto(1 / chances[drawn], table)
+    return table[to_device(drawn, table)], to_device(1 / chances[drawn], table)
 
 
 def _drawn(

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
+from xai_torch.core.chunks import with_room
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import leaves_of
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.sampling.chunks import with_room
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import Estimate
 from xai_torch.shapley.leaf_patterns import LeafPatterns
@@ -36,7 +36,7 @@ _BLOCK_CELLS, _FRONTIER = 2**21, 2**16
 _WORD = 62
 
 
-def is_sum_of_trees(box: BlackBox, readout: Readout) -> bool:
+def is_sum_of_trees(box: BlackBox, readout: Target) -> bool:
     core, is_linear = box.core, readout.scale == "raw" or box.outputs.is_probability
     if not isinstance(core, TreeEnsemble) or box.outputs.label is not None:
         return False
@@ -64,15 +64,15 @@ class _Frontier(NamedTuple):
 class TreeValues:
     """From the background's patterns at each leaf, or else by walking each row and background row together."""
 
-    def __init__(self, box: BlackBox, readout: Readout, background: Background) -> None:
+    def __init__(self, box: BlackBox, readout: Target, background: Background) -> None:
         assert isinstance(box.core, TreeEnsemble)
         self._box, self._core, self._readout, self.background = box, box.core, readout, background
         self._background, self._weights = background.rows, background.mean_and_deviations
         self._is_mirrored = box.classes is not None and box.outputs.width == 1
         p, n = np.indices((self._core.depth + 2,) * 2)
         gains = np.where(p > 0, beta(p.clip(min=1), n + 1), 0.0)
-        self._bits = onto(1 << np.arange(_WORD), self._background)
-        self._shares = onto(np.stack([gains, gains.T], -1), self._background)
+        self._bits = to_device(1 << np.arange(_WORD), self._background)
+        self._shares = to_device(np.stack([gains, gains.T], -1), self._background)
 
     def __call__(
         self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor

@@ -8,12 +8,12 @@ from pathlib import Path
 from xai_torch.apps.batch.journal import Journal
 from xai_torch.apps.batch.team import Team, joined
 from xai_torch.apps.batch.work import Work
-from xai_torch.apps.bundles.intake import Intake
-from xai_torch.apps.bundles.loading import Bundle
 from xai_torch.apps.destination import aside_of, require_replaceable, sole_writer, write_whole
 from xai_torch.apps.options import Batching
 from xai_torch.apps.seals import is_sealed_file, seal_file
 from xai_torch.errors import InputError, printable
+from xai_torch.io.bundles.intake import Intake
+from xai_torch.io.bundles.loading import Bundle
 from xai_torch.progress import progress_bar, status
 from xai_torch.wording import counted
 

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 import pandas as pd
 from torch import Tensor
 
-from xai_torch.apps.bundles.kinds import weight_names
-from xai_torch.reasons.result import Reasons, wording
-from xai_torch.results import LocalResult
-from xai_torch.views.rows import plain, shown_fields
+from xai_torch.abductive.result import Reasons, wording
+from xai_torch.core.explanation import Explanation
+from xai_torch.io.bundles.kinds import weight_names
+from xai_torch.viz.rows import plain, shown_fields
 
 _NULLABLE = {"b": "boolean", "i": "Int64", "u": "Int64", "f": "Float64"}
 _FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _GROUP_ROWS = 2**15
 
 
-def lines_of(result: LocalResult) -> pd.DataFrame:
+def lines_of(result: Explanation) -> pd.DataFrame:
     """A field with a value for each feature has a column for each, such as `values:age`. All can hold gaps."""
     columns: dict[str, Any] = {}
     each, names = result._per_row(), weight_names(result)

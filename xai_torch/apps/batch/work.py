@@ -11,13 +11,13 @@ import pandas as pd
 
 from xai_torch import __version__
 from xai_torch.apps.batch.lines import Parquet, format_of, lines_of
-from xai_torch.apps.bundles.intake import Fault, Intake
 from xai_torch.apps.options import Batching
+from xai_torch.data.schema import forgetting
 from xai_torch.errors import ROW, InputError, listing
-from xai_torch.tables.files import sources
-from xai_torch.tables.files.casting import Caster
-from xai_torch.tables.files.stream import Chunk, open_stream
-from xai_torch.tables.schema import forgetting
+from xai_torch.io.bundles.intake import Fault, Intake
+from xai_torch.io.tables import sources
+from xai_torch.io.tables.casting import Caster
+from xai_torch.io.tables.stream import Chunk, open_stream
 
 _HEAD_CELLS, _CHUNK_CELLS, _SLOW_ROWS, _LEAST_CHUNKS = 2**18, 2**17, 256, 32
 

@@ -3,7 +3,7 @@
 import math
 
 from xai_torch.calibration.reliability import Reliability, missed_levels
-from xai_torch.views.findings import Check
+from xai_torch.viz.findings import Check
 from xai_torch.wording import number
 
 # A calibrator that adds this much error is of no use, even if unlucky calibration rows explain it.

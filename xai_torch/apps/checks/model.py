@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from xai_torch.views.findings import Check
+from xai_torch.viz.findings import Check
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:

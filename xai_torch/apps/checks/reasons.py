@@ -4,10 +4,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.reasons.explainer import PAXp, recheck, recount
-from xai_torch.reasons.result import Reasons
-from xai_torch.reasons.sampled import bounds
-from xai_torch.views.findings import Check
+from xai_torch.abductive.explainer import PAXp, recheck, recount
+from xai_torch.abductive.result import Reasons
+from xai_torch.abductive.sampled import bounds
+from xai_torch.viz.findings import Check
 from xai_torch.wording import counted, percent_at_least
 
 _FRESH_DRAWS = 4000

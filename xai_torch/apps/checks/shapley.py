@@ -6,7 +6,7 @@ from torch import Tensor
 
 from xai_torch.shapley.result import Attribution
 from xai_torch.shapley.shared import close_gap
-from xai_torch.views.findings import Check
+from xai_torch.viz.findings import Check
 from xai_torch.wording import counted, number
 
 # Two estimates may be apart by so many of their standard errors, and this share of their size.

@@ -13,13 +13,13 @@ from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
 from xai_torch.apps.labels.students import Examples, Numbers
 from xai_torch.calibration.checks import label_array
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, listing, printable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.callables import FunctionCall, ModuleCall
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.tables.layouts import Table
 
 _WAY_OUT = "If you know better, pass --check-labels false (`check_labels=False` in Python)."
 

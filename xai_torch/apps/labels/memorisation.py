@@ -22,8 +22,8 @@ from xai_torch.apps.labels.students import (
     scored,
     squared_errors,
 )
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, ModelError
-from xai_torch.sampling.draws import stream
 
 _MIN_ROWS, _MIN_CLASS_ROWS, _MAX_ROWS, _COMPARED_ROWS = 50, 10, 2000, 1000
 # Of the labels' variance. A task that a student solves this well is easy, or has a column that gives the label away.

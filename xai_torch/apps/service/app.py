@@ -12,9 +12,6 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from xai_torch import __version__
-from xai_torch.apps.bundles.intake import Fault, Intake
-from xai_torch.apps.bundles.kinds import weight_names
-from xai_torch.apps.bundles.loading import Bundle
 from xai_torch.apps.drift import Window
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service import openapi
@@ -24,8 +21,11 @@ from xai_torch.apps.service.metrics import Metrics
 from xai_torch.apps.service.requests import Refusal, Requests, Row, refusal_of
 from xai_torch.apps.service.worker import Worker
 from xai_torch.blocks import blocks_of
-from xai_torch.tables.features import Feature
-from xai_torch.views.rows import plain
+from xai_torch.data.features import Feature
+from xai_torch.io.bundles.intake import Fault, Intake
+from xai_torch.io.bundles.kinds import weight_names
+from xai_torch.io.bundles.loading import Bundle
+from xai_torch.viz.rows import plain
 
 MAX_WAITING = 256
 BODY_SECONDS = 20.0

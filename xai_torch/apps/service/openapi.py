@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from xai_torch.apps.service.requests import Problem, Requests
-from xai_torch.results import LocalResult
-from xai_torch.views.rows import row_records
+from xai_torch.core.explanation import Explanation
+from xai_torch.viz.rows import row_records
 
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", dict: "object"}
 _REFUSALS = {
@@ -17,7 +17,7 @@ _REFUSALS = {
 }
 
 
-def explain_route(requests: Requests, sample: LocalResult) -> dict[str, Any]:
+def explain_route(requests: Requests, sample: Explanation) -> dict[str, Any]:
     types = {name: _type_of(value) for name, value in row_records(sample)[0].items()}
     result = _object(types | {"caution": {"type": ["string", "null"]}})
     answer = _object(

@@ -8,10 +8,10 @@ import pandas as pd
 from pydantic import Field, StrictBool, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from xai_torch.apps.bundles.intake import Column, Fault
+from xai_torch.data.features import Feature
 from xai_torch.errors import ROW
-from xai_torch.tables.features import Feature
-from xai_torch.views.rows import plain
+from xai_torch.io.bundles.intake import Column, Fault
+from xai_torch.viz.rows import plain
 
 Row = tuple[Any, ...]
 _MOST_CHARACTERS, _SHOWN_PROBLEMS, _SHOWN_CHARACTERS = 1000, 20, 60

@@ -10,12 +10,12 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
-from xai_torch.apps.bundles.loading import Bundle
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service.app import app_of
 from xai_torch.apps.service.connections import guarded_protocol
 from xai_torch.errors import InputError
-from xai_torch.tables.files.sources import read_text
+from xai_torch.io.bundles.loading import Bundle
+from xai_torch.io.tables.sources import read_text
 
 TOKEN_VARIABLE = "XAI_TORCH_TOKEN"
 _SHUTDOWN_SECONDS = 20

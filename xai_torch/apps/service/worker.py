@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from pydantic_core import to_json
 
-from xai_torch.apps.bundles.intake import Fault, Intake
-from xai_torch.apps.bundles.kinds import WEIGHTS, scores_of
 from xai_torch.apps.service.cache import Answer
 from xai_torch.apps.service.requests import Requests, Row
+from xai_torch.data.schema import forgetting
 from xai_torch.errors import printable
-from xai_torch.tables.schema import forgetting
-from xai_torch.views.rows import row_records
+from xai_torch.io.bundles.intake import Fault, Intake
+from xai_torch.io.bundles.kinds import WEIGHTS, scores_of
+from xai_torch.viz.rows import row_records
 
 _SLOW_ROWS, _FAST_ROWS = 8, 256
 _LOG = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.conversion import as_table
+from xai_torch.data.schema import Schema
 from xai_torch.models import boosters
 from xai_torch.models.box import Core, call_core
 from xai_torch.models.host import Host, parts_of
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.tables.conversion import as_table
-from xai_torch.tables.schema import Schema
 
 _MOST_LEVELS = 512
 # The steps may make thousands of columns of one, so only a model without any gets all probes at once.
@@ -35,7 +35,7 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
     holds_gaps = ~stays_whole & np.array(
         [feature.levels != (False, True) for feature in schema.features]
     )
-    holds_gaps[list(core.refuses_gaps)] = False
+    holds_gaps[list(core.refuses_missing)] = False
 
     mixed = random.permuted(np.resize(data, (max(len(data), 64), data.shape[1])), axis=0)
     tried = [data, mixed, np.where(holds_gaps & (random.random(mixed.shape) < 0.2), np.nan, mixed)]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from xai_torch.data.features import Vocabulary
 from xai_torch.models.arithmetic import Chain
-from xai_torch.tables.features import Vocabulary
 
 
 class NoTensorForm(Exception):

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
+from xai_torch.data.features import Feature
+from xai_torch.data.schema import Schema, with_unseen
 from xai_torch.models.arithmetic import Chain, apply_each
-from xai_torch.tables.features import Feature
-from xai_torch.tables.schema import Schema, with_unseen
 
 _BLOCK = 512
 

@@ -12,6 +12,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from torch import Tensor
 
+from xai_torch.data.schema import Schema, with_unseen
 from xai_torch.errors import listing
 from xai_torch.models import boosters
 from xai_torch.models.arithmetic import SINGLE
@@ -24,7 +25,6 @@ from xai_torch.models.lowering.levels import Inputs, tabulate, with_stranger
 from xai_torch.models.lowering.steps import Lane, Tracer
 from xai_torch.models.lowering.thresholds import tree_ensemble
 from xai_torch.models.outputs import Outputs
-from xai_torch.tables.schema import Schema, with_unseen
 
 
 class Unfaithful(NoTensorForm):
@@ -102,13 +102,13 @@ class Plan:
 
     def _lower(self, host: Host, rows: Tensor) -> Lowered:
         head = self._head
-        inputs, schema, refuses_gaps = self._inputs(host, rows)
+        inputs, schema, refuses_missing = self._inputs(host, rows)
         core: Core
         if isinstance(head.body, Forest):
             core = tree_ensemble(head.body, inputs, head.link)
         else:
             core = dense_model(head.body, inputs, head.link)
-        core.refuses_gaps = refuses_gaps
+        core.refuses_missing = refuses_missing
         outputs = Outputs(head.kind, core(rows).shape[1], host.outputs.classes, border=head.border)
         probes = comparison.probe_rows(core, schema, rows)
         is_float32 = not isinstance(head.body, Forest) and (
@@ -133,7 +133,7 @@ class Plan:
         trial = with_stranger(
             schema, {j for j, f in enumerate(schema.features) if f.unseen is not None} - unencoded
         )
-        refusing = {int(feature_of[column]) for column in self._tracer.refuses_gaps}
+        refusing = {int(feature_of[column]) for column in self._tracer.refuses_missing}
 
         def transform(encoded: Tensor) -> Any:
             table = host.over(trial).core.table(encoded)

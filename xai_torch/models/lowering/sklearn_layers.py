@@ -9,9 +9,9 @@ from scipy import sparse
 from sklearn import linear_model, naive_bayes, neural_network
 from sklearn.base import is_classifier
 
+from xai_torch.data.features import Vocabulary
 from xai_torch.models.arithmetic import Chain
 from xai_torch.models.lowering.heads import Head, Layers
-from xai_torch.tables.features import Vocabulary
 
 _GENERALISED = (
     linear_model.PoissonRegressor,

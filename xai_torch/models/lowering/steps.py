@@ -14,10 +14,10 @@ from sklearn import compose, impute, pipeline, preprocessing
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import _safe_indexing, check_array, get_tags
 
+from xai_torch.data.features import Vocabulary
+from xai_torch.data.frames import as_frame
 from xai_torch.models.arithmetic import SINGLE, Chain, Op
 from xai_torch.models.boosters import CategoryCodes
-from xai_torch.tables.features import Vocabulary
-from xai_torch.tables.frames import as_frame
 
 _SCALERS = (
     preprocessing.StandardScaler,
@@ -59,14 +59,14 @@ class Tracer:
 
     Attributes:
         known: What each encoder knows of the column that it reads.
-        refuses_gaps: Columns whose gaps reach a step that takes none.
+        refuses_missing: Columns whose gaps reach a step that takes none.
         obstacles: Steps that have no tensor form.
         arrivals: For each column that an encoder reads behind such a step, its levels and what it got of the sample.
     """
 
     def __init__(self) -> None:
         self.known: dict[int, list[Vocabulary]] = defaultdict(list)
-        self.refuses_gaps: set[int] = set()
+        self.refuses_missing: set[int] = set()
         self.obstacles: list[str] = []
         self.arrivals: list[Arrival] = []
 
@@ -96,7 +96,7 @@ class Tracer:
         return lanes
 
     def refuse_gaps(self, lanes: Iterable[Lane]) -> None:
-        self.refuses_gaps |= {lane.column for lane in lanes if lane.has_gaps}
+        self.refuses_missing |= {lane.column for lane in lanes if lane.has_gaps}
 
     def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         if isinstance(step, compose.ColumnTransformer | pipeline.FeatureUnion):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xai_torch.data.features import Vocabulary
 from xai_torch.models.lowering.heads import Forest, NoTensorForm
-from xai_torch.tables.features import Vocabulary
 
 _SET_SPLIT = 2
 _LINKS = {

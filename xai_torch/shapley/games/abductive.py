@@ -7,18 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import leaves_of
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.proofs.cases import Case, Prover, domain_of, widened
-from xai_torch.proofs.ensemble import Ensemble
-from xai_torch.proofs.goal import Goal
 from xai_torch.rules.conditions import Condition
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
-from xai_torch.sampling.marginals import Marginals
+from xai_torch.verification.cases import Case, Prover, domain_of, widened
+from xai_torch.verification.ensemble import Ensemble
+from xai_torch.verification.goal import Goal
 
 MAX_POINTS = 2**18
 _NODES = 100_000
@@ -56,7 +56,7 @@ class AbductiveGame:
             ]
         else:
             cases = self._prover.cases(rows, self._goal.outcomes(evaluator, rows), _NODES)
-            forced = [onto(_by_proofs(case, coalitions.cpu().numpy()), rows) for case in cases]
+            forced = [to_device(_by_proofs(case, coalitions.cpu().numpy()), rows) for case in cases]
         return torch.cat(
             [rows.new_zeros(0, len(coalitions)), *(own.double()[None] for own in forced)]
         )[..., None]
@@ -73,7 +73,7 @@ class AbductiveGame:
         cells_of = np.array(
             [np.array(values[j])[own] for j, own in zip(varying, codes.T, strict=True)]
         ).reshape(codes.T.shape)
-        changes, columns = onto(cells_of.T, row), onto(np.array(varying, np.int64), row)
+        changes, columns = to_device(cells_of.T, row), to_device(np.array(varying, np.int64), row)
         own = self._goal.outcomes(evaluator, row)
 
         def overturns(units: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class AbductiveGame:
             # Releasing more features can change whatever releasing fewer can.
             halves = can_change.reshape(-1, 2, bit)
             halves[:, 1] |= halves[:, 0]
-        return onto(~can_change[~coalitions.cpu().numpy()[:, varying] @ bits], row)
+        return to_device(~can_change[~coalitions.cpu().numpy()[:, varying] @ bits], row)
 
     def _values(self, row: list[float], domain: tuple[Condition, ...]) -> list[list[float]]:
         """Each feature's values, the row's first."""

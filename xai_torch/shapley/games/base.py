@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.core.evaluator import Evaluator
 
 IMPLIED_CREDIT = "A feature that the model ignores can get credit for what it implies about others."
 

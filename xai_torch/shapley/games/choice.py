@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, sample_rows, stream
-from xai_torch.sampling.marginals import Marginals
 from xai_torch.shapley.backgrounds import GROUPS, Background, grouping
 from xai_torch.shapley.games import neighbours
 from xai_torch.shapley.games.abductive import AbductiveGame
@@ -38,7 +38,7 @@ class Setup:
     """
 
     box: BlackBox
-    readout: Readout
+    readout: Target
     value: str | Callable[..., Any]
     data: Tensor
     pool: Tensor
@@ -74,7 +74,9 @@ class Setup:
                 box, self.readout, rows, len(pool), count, self.bandwidth
             )
         if callable(self.value):
-            fill = Sampler(self.value, box.schema, onto(random.standard_normal((size, d)), pool))
+            fill = Sampler(
+                self.value, box.schema, to_device(random.standard_normal((size, d)), pool)
+            )
             note = f"Unknown features take {counted(size, 'draw')} from the given sampler. {IMPLIED_CREDIT}"
             groups = grouping(size, math.inf, pool)
             return DrawnGame(

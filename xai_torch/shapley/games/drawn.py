@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.core.evaluator import Evaluator, hybrids
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError
-from xai_torch.models.outputs import Readout
+from xai_torch.models.outputs import Target
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator, hybrids
 from xai_torch.shapley.backgrounds import weighted_mean
-from xai_torch.tables.schema import Schema
 
 _FEW_SURVIVORS = 12
 
@@ -32,7 +32,7 @@ class DrawnGame:
         unbalanced_groups: For a stratified sample, groups that take no credit for its balance.
     """
 
-    readout: Readout
+    readout: Target
     rules: ValueRules
     fill: Fill
     weights: Tensor
@@ -125,7 +125,9 @@ class Sampler:
                 f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}."
             )
         drawn = hybrids(known, rows, torch.as_tensor(drawn, device=rows.device).double())
-        levels = onto(np.array([len(feature.all_levels) for feature in self.schema.features]), rows)
+        levels = to_device(
+            np.array([len(feature.all_levels) for feature in self.schema.features]), rows
+        )
         is_code = drawn.isnan() | ((drawn % 1 == 0) & (drawn >= 0) & (drawn < levels))
         if (wrong := drawn.isinf() | ((levels > 0) & ~is_code)).any():
             name = self.schema.names[int(wrong.nonzero()[0, 2])]

@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.models.watch import Watch
 from xai_torch.rules.values import ValueRules
-from xai_torch.sampling.draws import onto, stream
 from xai_torch.shapley.backgrounds import Background, grouping
 from xai_torch.shapley.games.base import IMPLIED_CREDIT
 from xai_torch.shapley.games.choice import Setup
@@ -71,7 +71,9 @@ class MarginalGames:
         if not (self._is_stratified and rules):
             return game
         groups = grouping(len(background), math.inf, background.rows, background.groups.shape[1])
-        shuffled = onto(stream(self._setup.seed, "groups").permutation(len(background)), groups)
+        shuffled = to_device(
+            stream(self._setup.seed, "groups").permutation(len(background)), groups
+        )
         return replace(game, unbalanced_groups=groups[shuffled])
 
     def missed_variance(self) -> Tensor | None:

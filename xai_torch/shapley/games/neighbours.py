@@ -8,11 +8,11 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import blocks_of, in_blocks
+from xai_torch.core.chunks import with_room
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.distributions.draws import to_device
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Readout
-from xai_torch.sampling.chunks import with_room
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.evaluator import Evaluator
+from xai_torch.models.outputs import Target
 from xai_torch.shapley.backgrounds import grouping, weighted_mean
 from xai_torch.shapley.games.base import IMPLIED_CREDIT
 from xai_torch.wording import counted
@@ -32,7 +32,7 @@ class NeighbourGame:
     def __init__(
         self,
         box: BlackBox,
-        readout: Readout,
+        readout: Target,
         data: Tensor,
         population: int,
         count: int | None,
@@ -45,7 +45,7 @@ class NeighbourGame:
             grouping(len(data), population, data),
         )
         self._outputs = readout.columns(Evaluator(box).outputs(data)).T
-        self._is_category = onto(
+        self._is_category = to_device(
             np.array([f.levels is not None or f.seen_only for f in box.schema.features]), data
         )
         shifted = data - data.nan_to_num(-torch.inf).amax(0)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
-from xai_torch.sampling.draws import onto
-from xai_torch.sampling.marginals import Marginals
-from xai_torch.tables.schema import Schema
 
 # It keeps the correlations invertible where columns repeat each other, and moves a conditional mean by about as little.
 _RIDGE = 1e-9
@@ -53,7 +53,8 @@ class ConditionalNormal:
         self._correlation = _correlation(scores - self._mean) + _RIDGE * self._identity
         noise = random.standard_normal((len(donors) // 2, 1, len(columns))) * [[1], [-1]]
         self._draws = (
-            onto(noise.reshape(len(donors), -1), data) @ torch.linalg.cholesky(self._correlation).T
+            to_device(noise.reshape(len(donors), -1), data)
+            @ torch.linalg.cholesky(self._correlation).T
         )
 
     def __call__(self, rows: Tensor, known: Tensor) -> Tensor:
@@ -103,4 +104,4 @@ def _correlation(centred: Tensor) -> Tensor:
     # Pairs from different rows can contradict each other. A variance is raised as far as it fell below 0.
     variances, axes = np.linalg.eigh(pairwise.cpu().numpy())
     mended = (axes * np.maximum(variances, -variances.min())) @ axes.T
-    return onto(mended / np.sqrt(np.outer(mended.diagonal(), mended.diagonal())), centred)
+    return to_device(mended / np.sqrt(np.outer(mended.diagonal(), mended.diagonal())), centred)

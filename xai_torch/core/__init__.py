@@ -1,0 +1,1 @@
+"""The game that every method plays, and the bases of explainers and their results."""

@@ -1,0 +1,89 @@
+"""A model's answers on some rows, by which it is known again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.core.evaluator import Evaluator
+from xai_torch.errors import InputError, ModelError
+from xai_torch.models.box import BlackBox
+from xai_torch.models.probes import spread_rows
+
+_ROWS, _MOST_RARE_ROWS = 128, 4096
+_SPREAD_SHARE, _LAST_DIGITS, _MOST_ROUNDING = 1e-4, 16, 0.02
+# A GPU may multiply float32 with the digits of float16.
+_OTHER_DEVICE = 50
+
+
+class Answers(NamedTuple):
+    """`outputs` has a last column with the decision, where the model has its own way to decide."""
+
+    rows: Tensor
+    outputs: Tensor
+    epsilon: float
+    device: str
+
+    @classmethod
+    def of(
+        cls, box: BlackBox, data: Tensor, allowed: Callable[[Tensor], Tensor] | None = None
+    ) -> "Answers":
+        """On rows of the data and on mixtures of them, since models that overfit agree on their training rows."""
+        real = spread_rows(data, _ROWS)
+        order = np.random.default_rng(0).random(real.shape).argsort(0)
+        mixed = real.gather(0, torch.from_numpy(order).to(real.device))
+        real = torch.cat([real, _rare_rows(box, data)])
+        with suppress(InputError, ModelError):
+            rows = torch.cat([real, mixed if allowed is None else mixed[allowed(mixed)]])
+            return cls(rows, outputs_on(box, rows), box.outputs.epsilon, box.device.type)
+        return cls(real, outputs_on(box, real), box.outputs.epsilon, box.device.type)
+
+    def difference(self, outputs: Tensor, device: torch.device) -> str | None:
+        """How another model's `outputs_on` the rows differ by more than rounding."""
+        own, outputs = self.outputs.cpu(), outputs.cpu()
+        if outputs.shape != own.shape:
+            return "it gives another number of outputs"
+        rounding = min(_LAST_DIGITS * self.epsilon, _MOST_ROUNDING) * own.abs().amax(0)
+        allowed = (
+            _SPREAD_SHARE
+            * own.std(0, correction=0)
+            * (1 if device.type == self.device else _OTHER_DEVICE)
+        )
+        gaps = (outputs - own).abs()
+        if not (count := int((gaps > allowed + rounding).any(1).sum())):
+            return None
+        return f"its outputs differ on {count} of {len(own)} stored rows, by up to {float(gaps.max()):.3g}"
+
+
+def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
+    """A row with each level, with each gap, and with each number's least and greatest value."""
+    places: set[int] = set()
+    for j, feature in enumerate(box.schema.features):
+        cells = data[:, j].cpu().numpy()
+        if feature.levels is not None or feature.seen_only:
+            places.update(np.unique(cells, return_index=True)[1].tolist())
+        else:
+            places.update(
+                map(
+                    int,
+                    (
+                        np.isnan(cells).argmax(),
+                        np.fmin(cells, np.inf).argmin(),
+                        np.fmax(cells, -np.inf).argmax(),
+                    ),
+                )
+            )
+    return spread_rows(data[sorted(places)], _MOST_RARE_ROWS)
+
+
+def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
+    evaluator, rows = Evaluator(box), rows.to(box.device)
+
+    def step(units: Tensor) -> Tensor:
+        raw, decisions = evaluator.outputs(rows[units]), box.core.decisions(rows[units])
+        return raw if decisions is None else torch.column_stack([raw, decisions])
+
+    return evaluator.map(step, len(rows))

@@ -1,0 +1,97 @@
+"""Encoded rows in the form that the user's model takes, and rows picked from a table of any kind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.data.frames import as_frame, is_named, labels_of, with_columns
+from xai_torch.data.identifiers import exact_ids, holds_large_ids
+from xai_torch.data.layouts import (
+    Table,
+    TensorLayout,
+    integer_column,
+    map_tensors,
+    private_copy,
+    tensor_parts,
+)
+from xai_torch.data.schema import Schema
+
+
+def as_numbers(schema: Schema, rows: Tensor) -> Tensor:
+    """`[rows, columns]` with a category of numbers back at its values. Text levels stay codes."""
+    numbers = rows = schema.spread(rows)
+    for j, feature in enumerate(schema.columns):
+        values = feature.level_numbers
+        if values and values != list(range(len(values))):
+            numbers = rows.clone() if numbers is rows else numbers
+            lookup = rows.new_tensor([*values, torch.nan])
+            numbers[:, j] = lookup[rows[:, j].nan_to_num(len(values)).long()]
+    return numbers
+
+
+def as_table(schema: Schema, rows: Tensor) -> Table:
+    """The same kind of table that the schema was inferred from."""
+    if isinstance(schema.layout, TensorLayout):
+        return as_tensors(schema, rows, None, rows.device)
+    table = schema.layout.build(
+        schema.columns, schema.spread(rows).detach().cpu().contiguous().numpy()
+    )
+    return with_unread(schema.unread, table)
+
+
+def with_unread(unread: Sequence[tuple[int, Any]], table: Table) -> Table:
+    """A frame or an array with missing values put in for the columns that the model never reads."""
+    if not unread:
+        return table
+    if isinstance(table, np.ndarray):
+        return np.insert(
+            table.astype(object), [at - i for i, (at, _) in enumerate(unread)], np.nan, 1
+        )
+    labels = labels_of(table)
+    for position, label in unread:
+        labels.insert(position, f"(unread {position})" if label is None else label)
+    return with_columns(table, labels)
+
+
+def as_tensors(
+    schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device
+) -> Table:
+    """What a module of `dtype` on `device` takes: the user's tensors, or one tensor for a frame or array."""
+    numbers = as_numbers(schema, rows)
+    if isinstance(schema.layout, TensorLayout):
+        table = schema.layout.build(numbers, dtype, device)
+    else:
+        table = private_copy(numbers, dtype or torch.float64).to(device)
+    for j, feature in enumerate(schema.columns):
+        # The column is a view, as the tensors are contiguous.
+        if (
+            holds_large_ids(feature)
+            and (column := integer_column(tensor_parts(table) or (), j)) is not None
+        ):
+            column.copy_(exact_ids(feature, schema.spread(rows)[:, j], column.dtype))
+    return table
+
+
+def take_rows_as_they_are(table: Table, positions: list[int]) -> Table:
+    """A copy of some rows, in the table's own library."""
+    if isinstance(table, pd.DataFrame):
+        return table.iloc[positions].copy()
+    return (
+        nw.from_native(table)[positions].to_native()
+        if is_named(table)
+        else take_rows(table, positions)
+    )
+
+
+def take_rows(table: Table, positions: list[int]) -> Table:
+    """Some rows of any table. A pandas frame keeps their index labels."""
+    if isinstance(table, np.ndarray):
+        return table[positions]
+    if tensor_parts(table) is not None:
+        return map_tensors(lambda part: part[positions], table)
+    return as_frame(table).iloc[positions]

@@ -1,0 +1,279 @@
+"""One column as the user would name it, and its values as float64 codes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api import types
+
+from xai_torch.data.clocks import Clock
+from xai_torch.data.disclosure import common_levels, level_listing
+from xai_torch.data.spelling import Spellings
+from xai_torch.errors import InputError, cell_error, listing
+
+MAX_LEVELS = 10_000
+_NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_ADMITTING = Lock()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The levels that a model's encoder knows of a column, and whether it refuses all others.
+
+    They are `partial` if they were read from a tree's splits, which need not name every level.
+    """
+
+    levels: tuple[Any, ...] = ()
+    closed: bool = False
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number, or a category whose code is the position of its level.
+
+    Attributes:
+        seen_only: The column may feed an Embedding, so no value may be made up for it.
+        clock: Makes numbers of a column of times.
+        is_date_part: A table may lack it, as it follows from the column that its name holds.
+        unseen: The codes of the further levels met so far, which follow those of `levels`. None if the
+            model takes no others.
+        unknown_levels: Those of `levels` that the data has, but that the model never met.
+        common_levels: Those of `levels` that identify nobody. None where the levels are not from the data's cells.
+    """
+
+    name: str
+    levels: tuple[Any, ...] | None = None
+    whole: bool = False
+    float32: bool = False
+    seen_only: bool = False
+    clock: Clock | None = None
+    is_date_part: bool = False
+    unseen: dict[Any, int] | None = field(default=None, compare=False)
+    unknown_levels: tuple[Any, ...] = field(default=(), compare=False)
+    common_levels: tuple[Any, ...] | None = field(default=None, compare=False)
+
+    @property
+    def kind(self) -> str:
+        return "numeric" if self.levels is None else "categorical"
+
+    @property
+    def all_levels(self) -> tuple[Any, ...]:
+        """The level of each code, unseen ones included."""
+        return (*(self.levels or ()), *list(self.unseen or ()))
+
+    @property
+    def level_numbers(self) -> list[float] | None:
+        """`all_levels` of a category of numbers or booleans; None for text, and for a numeric feature."""
+        if self.levels is None or not all(isinstance(level, Real) for level in self.all_levels):
+            return None
+        return [float(level) for level in self.all_levels]
+
+    @property
+    def listed_levels(self) -> list[Any]:
+        """The levels that a message or a service may name."""
+        levels = self.levels or ()
+        if self.common_levels is None:
+            return list(levels)
+        return [level for level in levels if isinstance(level, bool) or level in self.common_levels]
+
+    def level_listing(self, spell: Callable[[Any], str] = str) -> str:
+        """`listed_levels` for a message, with a count of the others."""
+        return level_listing(list(map(spell, self.listed_levels)), len(self.levels or ()))
+
+    def encode(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        if self.levels is None:
+            return self._numbers(column)
+        positions, seen = pd.factorize(column)
+        return np.array([*map(self.code, seen.tolist()), np.nan])[positions]
+
+    def code(self, level: Any) -> int:
+        """A level's code, also in another spelling."""
+        known = self.known_code(level)
+        return self.admit(level) if known is None else known
+
+    def known_code(self, value: Any) -> int | None:
+        """The code of the one of `levels` that a value is, in any case, spacing or Unicode form; else None."""
+        if value in self._codes:
+            return self._codes[value]
+        matches = self._spellings.matches(value)
+        if len(matches) > 1:
+            raise _ambiguity(self.name, value, matches)
+        return self._codes[matches[0]] if matches else None
+
+    def is_unknown(self, codes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Which codes stand for a level that the model never met."""
+        if self.levels is None:
+            return np.zeros(codes.shape, bool)
+        return (codes >= len(self.levels)) | np.isin(codes, self._unknown_codes)
+
+    def decode(self, code: float) -> Any:
+        """One value as the user wrote it; None if it is missing."""
+        if np.isnan(code):
+            return None
+        if self.levels is not None:
+            return self.all_levels[int(code)]
+        if self.clock is not None:
+            return self.clock.value(code)
+        return int(code) if self.whole and code.is_integer() else code
+
+    def refusal(self, value: Any) -> InputError:
+        return cell_error(
+            f"Column {self.name!r} has the value {value!r}, which the model is not known to take. Known values: "
+            f"{self.level_listing()}. If it does take it, give `data` a row or a category for it.",
+            column=self.name,
+        )
+
+    def admit(self, value: Any) -> int:
+        """The code of a level that `levels` lacks."""
+        levels = self.levels or ()
+        # The text "3" in a column of numbers is a mistake, not a new level.
+        is_foreign = levels and all(
+            isinstance(level, str) != isinstance(value, str) for level in levels
+        )
+        if self.unseen is None or is_foreign:
+            raise self.refusal(value)
+        with _ADMITTING:
+            return self.unseen.setdefault(value, len(levels) + len(self.unseen))
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {level: code for code, level in enumerate(self.levels or ())}
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.levels or ())
+
+    @cached_property
+    def _unknown_codes(self) -> NDArray[np.float64]:
+        return np.array(
+            [self._codes[level] for level in self.unknown_levels if level in self._codes],
+            np.float64,
+        )
+
+    def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        if (
+            not self.clock
+            and isinstance(column.dtype, np.dtype)
+            and column.dtype.kind in "fiub"
+            and not np.isinf(cells := column.to_numpy(np.float64)).any()
+        ):
+            return cells
+        if column.dtype.kind in ("fiub" if self.clock else "mM"):
+            numbers = np.full(len(column), np.nan)
+        elif self.clock:
+            numbers = self.clock.numbers(column)
+        else:
+            numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+        # Arrow keeps a NaN apart from a null, and both are gaps here.
+        unusable = (
+            np.isinf(numbers)
+            if column.dtype.kind == "f" and not self.clock
+            else ~np.isfinite(numbers)
+        )
+        if (unusable := unusable & column.notna().to_numpy()).any():
+            row = int(unusable.argmax())
+            kind, remedy = ("times", "a time") if self.clock else ("numbers", "a finite number")
+            raise InputError(
+                f"Column {self.name!r} holds {kind}, but row {row} has {column.iloc[row : row + 1].tolist()[0]!r}. "
+                f"Use {remedy}, or NaN for a missing value."
+            )
+        return numbers
+
+
+class Word(Feature):
+    """A word of a text, with the levels False and True for absent and present."""
+
+
+def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary] = ()) -> Feature:
+    """Text, bool and categorical columns are categories, and so is any column of which levels are `known`."""
+    contents = types.infer_dtype(column, skipna=True)
+    if contents == "complex":
+        raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
+    is_time = contents.startswith(("date", "timedelta"))
+    if known or not (is_time or contents in _NUMBER_KINDS):
+        return _category(name, column, known)
+    clock = Clock.of(column, contents.startswith("timedelta")) if is_time else None
+    numbers = Feature(name, clock=clock).encode(column)
+    whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
+    return Feature(
+        name,
+        whole=whole,
+        float32=str(column.dtype).lower() in ("float32", "float[pyarrow]"),
+        clock=clock,
+    )
+
+
+def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> Feature:
+    is_listed = isinstance(column.dtype, pd.CategoricalDtype)
+    try:
+        positions, seen = pd.factorize(column)
+    except TypeError as error:
+        raise InputError(
+            f"Column {name!r} holds values that are neither numbers nor text: {error}."
+        ) from error
+    distinct = column.cat.categories if is_listed else seen
+    _require_few(name, len(distinct))
+    values = (
+        [False, True] if types.is_bool_dtype(column.dtype) and not is_listed else distinct.tolist()
+    )
+
+    # Only an encoder that lists all its levels can say that a value is not among them.
+    encoded = dict.fromkeys(
+        level for vocabulary in known if not vocabulary.partial for level in vocabulary.levels
+    )
+    spellings, level_of = Spellings(encoded), {}
+    for value in values:
+        matches = spellings.matches(value)
+        if len(matches) > 1:
+            raise _ambiguity(name, value, matches)
+        level_of[value] = matches[0] if matches else value
+    levels = _levels(name, list(level_of.values()), known, is_listed)
+
+    counts = Counter[Any]()
+    for value, count in zip(
+        seen.tolist(), np.bincount(positions[positions >= 0]).tolist(), strict=True
+    ):
+        counts[level_of[value]] += count
+    unknown = tuple(level for level in levels if level not in encoded) if encoded else ()
+    common = common_levels(name, {level: counts[level] for level in levels})
+    return Feature(name, levels, unknown_levels=unknown, common_levels=common)
+
+
+def _levels(
+    name: str, values: list[Any], known: Sequence[Vocabulary], is_listed: bool
+) -> tuple[Any, ...]:
+    levels = list(
+        dict.fromkeys([*values, *(level for vocabulary in known for level in vocabulary.levels)])
+    )
+    for allowed in (set(vocabulary.levels) for vocabulary in known if vocabulary.closed):
+        levels = [level for level in levels if level in allowed]
+    _require_few(name, len(levels))
+    if is_listed:
+        return tuple(levels)
+    # pandas sorts them, unless their types cannot be compared.
+    order = pd.Categorical(pd.Series(levels, dtype=object)).codes.argsort()
+    return tuple(levels[position] for position in order)
+
+
+def _ambiguity(name: str, value: Any, matches: Sequence[str]) -> InputError:
+    return cell_error(
+        f"Column {name!r} has the value {value!r}, which could be any of the known values "
+        f"{listing(map(repr, matches))}. Spell it exactly as one of them.",
+        column=name,
+    )
+
+
+def _require_few(name: str, count: int) -> None:
+    if count > MAX_LEVELS:
+        raise InputError(
+            f"Column {name!r} has {count:,} different values, and a category may have {MAX_LEVELS:,}. "
+            "Leave out identifiers and free text, or group the rare values."
+        )

@@ -1,0 +1,232 @@
+"""The schema of a table, from its contents and from what the user and the model know of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api import types
+
+from xai_torch.data.features import MAX_LEVELS, Feature, Vocabulary, infer_feature
+from xai_torch.data.frames import FrameLayout, as_frame, is_named
+from xai_torch.data.identifiers import LARGE, has_large_integers, holds_large_ids
+from xai_torch.data.layouts import (
+    Table,
+    TensorLayout,
+    integer_column,
+    join_tensors,
+    require_distinct,
+    require_two_axes,
+    tensor_parts,
+)
+from xai_torch.data.one_hot import grouped
+from xai_torch.data.schema import Schema, with_unseen
+from xai_torch.errors import InputError, listing
+
+MAX_FEATURES = 2000
+MAX_COLUMNS = 20_000
+
+Columns = Sequence[str | int]
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of a table.
+
+    Attributes:
+        others: Frames that will be explained too.
+        rules: The texts of the rules.
+        numbered: How many columns, from the first, rules count on that name features by position.
+        is_for_report: A report shows the rows' cells, so it does without any text that a function ignores. Elsewhere
+            such a column stays unless it looks identifying, as callers read results by position.
+    """
+
+    categorical: Columns = ()
+    one_hot: Mapping[str, Columns] | None = None
+    others: Sequence[Table] = ()
+    rules: Sequence[str] = ()
+    numbered: int = 0
+    is_for_report: bool = False
+
+    def needs(self, position: int, label: Any) -> bool:
+        """Whether the rules need a column."""
+        name = rf"(?<!\w){re.escape(str(label))}(?!\w)"
+        return position < self.numbered or any(re.search(name, rule) for rule in self.rules)
+
+
+def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
+    """Hints for a table with the columns `names`, restated for one without those at the positions `unread`."""
+    if not unread:
+        return hints
+    texts = [str(name) for name in names]
+
+    def read_names(argument: str, columns: Columns) -> list[str]:
+        return [texts[j] for j in _positions(argument, columns, texts) if j not in unread]
+
+    one_hot = hints.one_hot
+    if isinstance(one_hot, Mapping):
+        groups = {name: read_names("one_hot", members) for name, members in one_hot.items()}
+        one_hot = {name: members for name, members in groups.items() if members}
+    return replace(hints, categorical=read_names("categorical", hints.categorical), one_hot=one_hot)
+
+
+def infer_schema(
+    data: Table,
+    hints: Hints | None = None,
+    known: Mapping[int, Sequence[Vocabulary]] | None = None,
+    *,
+    takes_integers: bool = False,
+    unread: Sequence[tuple[int, Any]] = (),
+) -> Schema:
+    """The schema of a table, as a model reads it.
+
+    Args:
+        known: By position, what the model's encoders know of the columns that they read.
+        takes_integers: The model may compute with integers, so a column with some above 2^53 becomes a category.
+        unread: The model's further columns, as in `Schema`, which `data` leaves out.
+    """
+    hints, known = hints or Hints(), known or {}
+    frame, layout = _frame_and_layout(data, hints, unread)
+    names = [str(label) for label in frame.columns]
+    require_distinct(names)
+    if not isinstance(hints.one_hot, Mapping | None):
+        raise InputError(
+            'one_hot maps names to columns, as in {"colour": ["red", "green", "blue"]}.'
+        )
+    groups = {
+        name: _positions("one_hot", members, names)
+        for name, members in (hints.one_hot or {}).items()
+    }
+    members = {j for group in groups.values() for j in group}
+    chosen = _positions("categorical", hints.categorical, names)
+    others = [as_frame(table) for table in hints.others if is_named(table)]
+
+    columns, exact = [], []
+    integer_tensors = set(layout.integer_columns() if isinstance(layout, TensorLayout) else ())
+    for j, (label, cells) in enumerate(frame.items()):
+        if j in members:
+            is_flag = types.infer_dtype(cells, skipna=True) == "boolean"
+            columns.append(Feature(names[j], (False, True) if is_flag else None, whole=not is_flag))
+            continue
+        vocabularies = list(known.get(j, ()))
+        if j in chosen:
+            # No encoder vouches for these numbers, so only the tables can list them.
+            more = [
+                v
+                for other in others
+                if label in other
+                for v in other[label].dropna().unique().tolist()
+            ]
+            vocabularies.append(Vocabulary(tuple(more), partial=True))
+        is_integer = j in integer_tensors or types.infer_dtype(cells) in ("integer", "integer-na")
+        if takes_integers and is_integer and not vocabularies:
+            if not has_large_integers(cells):
+                exact.append(j)
+            elif cells.nunique() <= MAX_LEVELS or j in integer_tensors:
+                vocabularies.append(Vocabulary(partial=True))
+        columns.append(infer_feature(names[j], cells, vocabularies))
+    if isinstance(layout, TensorLayout):
+        columns = [
+            _of_dtype(column, dtype)
+            for column, (_, dtype) in zip(columns, layout.columns(), strict=True)
+        ]
+    if not groups:
+        return Schema(tuple(columns), layout, None, tuple(unread), tuple(exact))
+    flags = {
+        j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members
+    }
+    features, one_hot = grouped(columns, groups, flags)
+    require_distinct([feature.name for feature in features])
+    _require_size(len(frame), len(features), MAX_FEATURES)
+    return Schema(features, layout, one_hot, tuple(unread), tuple(exact))
+
+
+def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
+    """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
+    refusing = {schema.columns[j].name for j in closed}
+    groups = set(schema.names) - {column.name for column in schema.columns}
+    return with_unseen(
+        schema,
+        [
+            j
+            for j, feature in enumerate(schema.features)
+            if feature.levels is not None
+            and feature.name not in refusing | groups
+            and (not feature.seen_only or holds_large_ids(feature))
+            and not any(isinstance(level, bool) for level in feature.levels)
+        ],
+    )
+
+
+def require_size(data: Table, hints: Hints) -> None:
+    """Refuse what is no table, or an empty or too wide one, before anything is copied."""
+    if isinstance(data, torch.Tensor) and data.ndim < 2:
+        require_two_axes(data.shape)
+    if (parts := tensor_parts(data)) is not None:
+        shape = (len(parts[0]) if parts[0].ndim else 1, TensorLayout.of(data, parts).width)
+    else:
+        has_shape = not isinstance(data, pd.Series) and (
+            is_named(data) or getattr(data, "ndim", 0) == 2
+        )
+        shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
+    _require_size(*shape, MAX_COLUMNS if hints.one_hot else MAX_FEATURES)
+
+
+def _frame_and_layout(
+    data: Table, hints: Hints, unread: Sequence[tuple[int, Any]]
+) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
+    require_size(data, hints)
+    if (parts := tensor_parts(data)) is None:
+        frame = as_frame(data)
+        if unread and not is_named(data):
+            # An array's columns keep their numbers.
+            kept = set(range(frame.shape[1] + len(unread))) - {position for position, _ in unread}
+            frame.columns = pd.Index([f"x{j}" for j in sorted(kept)])
+        return frame, FrameLayout.of(data, frame)
+    layout = TensorLayout.of(data, parts)
+    names = [name for name, _ in layout.columns()]
+    cells = join_tensors(parts).cpu().numpy()
+    frame = pd.DataFrame(cells, columns=names, copy=False)
+    for j in layout.integer_columns():
+        if (
+            np.abs(cells[:, j]).max() >= LARGE
+            and (integers := integer_column(parts, j)) is not None
+        ):
+            frame.isetitem(j, integers.cpu().numpy())
+    return frame, layout
+
+
+def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:
+    if dtype == torch.bool:
+        return Feature(feature.name, (False, True))
+    if dtype.is_floating_point:
+        return replace(feature, float32=dtype == torch.float32)
+    return replace(
+        feature, seen_only=True, levels=feature.levels and tuple(map(int, feature.levels))
+    )
+
+
+def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:
+    positions = []
+    for column in [chosen] if isinstance(chosen, str | int) else chosen:
+        if str(column) in names:
+            positions.append(names.index(str(column)))
+        elif isinstance(column, int | np.integer) and 0 <= column < len(names):
+            positions.append(int(column))
+        else:
+            raise InputError(
+                f"{argument} names {column!r}, which is no column. Columns: {listing(names)}."
+            )
+    return positions
+
+
+def _require_size(rows: int, columns: int, most: int) -> None:
+    if not rows or not columns:
+        raise InputError(
+            f"`data` has {rows} rows and {columns} columns. It needs at least one of each."
+        )
+    if columns > most:
+        raise InputError(f"`data` has {columns:,} columns, and the limit is {most:,}.")

@@ -1,0 +1,265 @@
+"""A table as one tensor line per row, with one column per feature that the user would name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.data.dates import date_part, source_of
+from xai_torch.data.features import Feature
+from xai_torch.data.frames import FrameLayout, as_frame, column_of, is_named
+from xai_torch.data.identifiers import LARGE
+from xai_torch.data.layouts import (
+    Encoded,
+    Table,
+    TensorLayout,
+    integer_column,
+    join_tensors,
+    require_two_axes,
+    tensor_parts,
+)
+from xai_torch.data.one_hot import OneHot
+from xai_torch.errors import ROW, InputError, cell_error, listing
+
+
+@dataclass(frozen=True, repr=False)
+class Schema:
+    """Turns tables into `[rows, features]` and back. A category is its level's code, and a gap is NaN.
+
+    Get one from `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode` and `decode`.
+    """
+
+    features: tuple[Feature, ...]
+    layout: FrameLayout | TensorLayout
+    one_hot: OneHot | None = None
+    # The model's columns that it never reads: their positions, and their labels if it cannot be called without.
+    unread: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
+    # The integer columns that are numbers here, though the model could tell apart what float64 cannot.
+    exact_columns: tuple[int, ...] = field(default=(), compare=False)
+
+    @staticmethod
+    def infer(
+        data: Table,
+        *,
+        categorical: Sequence[str | int] = (),
+        one_hot: Mapping[str, Sequence[str | int]] | None = None,
+    ) -> "Schema":
+        """The schema of a table that has no model yet. The arguments are those of `wrap`."""
+        from xai_torch.data.inference import (
+            Hints,
+            infer_schema,
+            opened,
+        )  # It builds on this module
+
+        return opened(infer_schema(data, Hints(categorical, one_hot)))
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @property
+    def columns(self) -> tuple[Feature, ...]:
+        """The table's own columns, of which a one-hot group has several."""
+        if self.one_hot is None:
+            return self.features
+        links = zip(
+            self.one_hot.columns, self.one_hot.feature_of, self.one_hot.code_of, strict=True
+        )
+        return tuple(
+            self.features[feature] if code < 0 else column for column, feature, code in links
+        )
+
+    def encode(self, table: Table) -> Tensor:
+        """`[rows, features]` in float64. Frames and dicts are matched by name, the rest by position."""
+        return self._encode(table, traced=False)
+
+    def _encode(self, table: Table, traced: bool) -> Tensor:
+        """If `traced`, gradients reach the numbers in the table's tensors."""
+        if isinstance(table, Encoded):
+            return table.rows
+        parts = tensor_parts(table)
+        return self._gather(
+            self._encode_frame(table)
+            if parts is None
+            else self._encode_tensors(table, parts, traced)
+        )
+
+    def _gather(self, cells: Tensor) -> Tensor:
+        """`[rows, features]` from the codes of the table's own columns."""
+        if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
+            self._refuse(
+                cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap"
+            )
+        if exact := list(self.exact_columns):
+            cause = "would be rounded, unless `data` has such a value too: it has a whole number above 2^53"
+            self._refuse(cells[:, exact].abs() >= LARGE, exact, cause)
+        return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
+
+    def decode(self, rows: Tensor) -> pd.DataFrame:
+        """Encoded rows as a frame of the user's own columns and values."""
+        require_two_axes(rows.shape)
+        _require_width(rows.shape[1], len(self.features))
+        codes = self.spread(rows.detach().cpu().double()).numpy()
+        if isinstance(self.layout, FrameLayout):
+            return self.layout.frame(self.columns, codes)
+        return pd.DataFrame(
+            {
+                column.name: column_of(column, cells, np.int64 if column.seen_only else None)
+                for column, cells in zip(self.columns, codes.T, strict=True)
+            }
+        )
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """`[rows, columns]` from `[rows, features]`."""
+        return rows if self.one_hot is None else self.one_hot.spread(rows)
+
+    def __repr__(self) -> str:
+        return f"Schema({listing(self.names)})"
+
+    @cached_property
+    def _number_labels(self) -> list[str] | None:
+        """The columns' names, if all are plain numbers."""
+        return (
+            None
+            if any(own.levels is not None or own.clock for own in self.columns)
+            else [own.name for own in self.columns]
+        )
+
+    def _plain_numbers(self, table: Table) -> NDArray[np.float64] | None:
+        """A table that needs nothing but a cast. Going column by column would take far longer than a small model."""
+        if (labels := self._number_labels) is None:
+            return None
+        if isinstance(table, pd.DataFrame) and table.columns.tolist() == labels:
+            table = table.to_numpy()
+        if (
+            type(table) is not np.ndarray
+            or table.dtype.kind not in "fiub"
+            or table.shape[1:] != (len(labels),)
+        ):
+            return None
+        numbers = table.astype(np.float64, order="C")
+        return None if np.isinf(numbers).any() else numbers
+
+    def _encode_frame(self, table: Table) -> Tensor:
+        if (numbers := self._plain_numbers(table)) is not None:
+            return torch.from_numpy(numbers)
+        frame, columns = as_frame(table), self.columns
+        given = {str(label): cells for label, cells in frame.items()}
+        for name in (own.name for own in columns if own.is_date_part and own.name not in given):
+            if (source := source_of(name)[0]) in given:
+                given[name] = self._date_part(
+                    name, columns[[own.name for own in columns].index(source)].encode(given[source])
+                )
+        absent = [column.name for column in columns if column.name not in given]
+        had_names = isinstance(self.layout, FrameLayout) and self.layout.array_dtype is None
+        matched: list[pd.Series[Any]] = list(given.values())
+        if is_named(table) and not absent:
+            matched = [given[column.name] for column in columns]
+        elif is_named(table) and (had_names or len(absent) < len(columns)):
+            raise InputError(f"The table lacks these columns: {listing(map(repr, absent))}.")
+        matched = [matched[j] for j in self._read_positions(len(matched))]
+        codes = np.empty((len(frame), len(columns)))
+        for j, (column, cells) in enumerate(zip(columns, matched, strict=True)):
+            codes[:, j] = column.encode(cells)
+        return torch.from_numpy(codes)
+
+    def _read_positions(self, width: int) -> list[int]:
+        """Where the columns are in a table of this width, which may also have those that the model never reads."""
+        if width == len(self.columns) + len(self.unread):
+            return sorted(set(range(width)) - {position for position, _ in self.unread})
+        _require_width(width, len(self.columns))
+        return list(range(width))
+
+    def _date_part(self, name: str, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
+        """From the encoded column of times that it is a part of."""
+        source, part = source_of(name)
+        clock = self.features[self.names.index(source)].clock
+        assert clock is not None
+        return date_part(clock.times(numbers), part)
+
+    def _encode_tensors(self, table: Table, parts: list[Tensor], traced: bool) -> Tensor:
+        columns = self.columns
+        if isinstance(table, Tensor) and table.ndim < 2:
+            require_two_axes(table.shape)
+        if isinstance(table, Mapping):
+            keys = self.layout.keys if isinstance(self.layout, TensorLayout) else None
+            keys = keys or tuple(column.name for column in columns)
+            if absent := [repr(key) for key in keys if key not in table]:
+                raise InputError(f"The dict lacks these keys: {listing(absent)}.")
+            parts = [table[key] for key in keys]
+        cells = join_tensors(parts, traced)
+        positions = self._read_positions(cells.shape[1])
+        cells = cells[:, positions] if len(positions) < cells.shape[1] else cells
+        self._refuse(cells.isinf(), range(len(columns)), "has an infinite value")
+        for j, column in enumerate(columns):
+            if column.levels is not None:
+                if column.level_numbers is None:
+                    # A tensor cannot hold text, so it holds a text level's code.
+                    column = replace(column, levels=tuple(range(len(column.levels))), unseen=None)
+                integers = integer_column(parts, positions[j])
+                values = (
+                    cells[:, j] if integers is None or integers.dtype == torch.bool else integers
+                )
+                codes = column.encode(pd.Series(values.detach().cpu().numpy()))
+                cells[:, j] = torch.from_numpy(codes).to(cells.device)
+        return cells
+
+    def _refuse(self, wrong: Tensor, columns: Sequence[int], cause: str) -> None:
+        if wrong.any():
+            row, column = wrong.nonzero()[0].tolist()
+            name = self.columns[columns[column]].name
+            raise cell_error(f"Column {name!r} {cause} in row {ROW}.", row, name)
+
+
+def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
+    """The same schema, in which just these categories take levels that it does not list, and have met none yet."""
+    chosen = set(positions)
+    features = (
+        replace(feature, unseen={} if j in chosen else None)
+        for j, feature in enumerate(schema.features)
+    )
+    return replace(schema, features=tuple(features))
+
+
+@contextmanager
+def forgetting(schema: Schema) -> Iterator[None]:
+    """The unseen levels that are met inside are forgotten, so that a long job's memory does not grow."""
+    before = [
+        (feature.unseen, len(feature.unseen))
+        for feature in schema.features
+        if feature.unseen is not None
+    ]
+    try:
+        yield
+    finally:
+        for unseen, count in before:
+            while len(unseen) > count:
+                unseen.popitem()
+
+
+def coded(schema: Schema) -> Schema:
+    """The schema of a float array of `schema`'s encoded rows, for a model that is trained on codes."""
+    features = tuple(
+        Feature(
+            feature.name,
+            None if feature.levels is None else tuple(range(len(feature.levels))),
+            feature.whole,
+        )
+        for feature in schema.features
+    )
+    floats, width = np.dtype(np.float64), len(features)
+    return Schema(
+        features, FrameLayout(tuple(schema.names), (floats,) * width, (np.nan,) * width, floats)
+    )
+
+
+def _require_width(width: int, expected: int) -> None:
+    if width != expected:
+        raise InputError(f"The table has {width} columns, but the model has {expected}.")

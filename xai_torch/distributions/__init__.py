@@ -1,0 +1,1 @@
+"""What an absent player becomes."""

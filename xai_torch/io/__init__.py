@@ -1,0 +1,1 @@
+"""Files: bundles, model files and table files. Only this package knows a saved format."""

@@ -1,1 +1,0 @@
-"""Hybrid rows and the distributions that their donors come from."""

@@ -1,0 +1,174 @@
+"""What a page, a TensorBoard run or a JSON file shows: the methods' results, and the facts around them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from xai_torch.abductive.contrast import Contrast
+from xai_torch.abductive.result import Reasons
+from xai_torch.anova.screening import Screening, strongest
+from xai_torch.calibration.reliability import Reliability
+from xai_torch.calibration.result import CalibratedExplanation, estimate
+from xai_torch.data.schema import Schema
+from xai_torch.errors import printable, printable_lines
+from xai_torch.shapley.comparison import Comparison
+from xai_torch.shapley.result import Attribution
+from xai_torch.wording import counted, number, term_name
+
+if TYPE_CHECKING:
+    from xai_torch.anova.nim import NIM
+    from xai_torch.models.words import Words
+
+PART_NAMES = {
+    "screening": "Screening",
+    "surrogate": "Glass-box copy",
+    "reasons": "Sufficient reasons",
+    "shapley": "Shapley values",
+    "calibrated": "Calibration",
+}
+# Each local result, and the part that it belongs to.
+LOCAL_PARTS = {
+    "reasons": "reasons",
+    "widened": "reasons",
+    "contrast": "reasons",
+    "shapley": "shapley",
+    "comparison": "shapley",
+    "calibrated": "calibrated",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that was tested for this report, and whether it held."""
+
+    passed: bool
+    finding: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowFindings:
+    """One explained row.
+
+    Attributes:
+        name: The row's index label or number.
+        decision: The predicted label; None for a regressor.
+        class_slot: A template that names it.
+        prediction: The model's own value of `quantity`.
+        caution: Why the row's result may not be trusted, such as an unknown level.
+    """
+
+    name: Any
+    row: Tensor
+    decision: Any
+    class_slot: str
+    quantity: str
+    prediction: float
+    remark: str
+    reasons: Reasons | None
+    widened: Reasons | None
+    contrast: Contrast | None
+    shapley: Attribution | None
+    comparison: Comparison | None
+    calibrated: CalibratedExplanation | None
+    caution: str = ""
+
+    @property
+    def verdict(self) -> str:
+        if self.decision is None:
+            return f"Prediction: {number(self.prediction, 4)}"
+        return f"Decision: {printable(self.class_slot.format(self.decision))}"
+
+    @property
+    def raw_score(self) -> str:
+        """What the Shapley values add up to, where that is not `quantity`: `the log-odds of good is 1.66`."""
+        if self.shapley is None:
+            return ""
+        quantity = self.shapley.quantity.format(self.shapley.target)
+        return (
+            ""
+            if quantity == self.quantity
+            else f"{quantity} is {number(float(self.shapley.predictions))}"
+        )
+
+    @property
+    def headline(self) -> str:
+        calibrated = "" if self.calibrated is None else f"calibrated {estimate(self.calibrated)}"
+        if self.decision is None:
+            return ", ".join(filter(None, [self.verdict, calibrated]))
+        model = f"Model {self.quantity} {self.prediction:.3f}"
+        if self.raw_score:
+            model += f" ({self.raw_score})"
+        return printable(", ".join(filter(None, [f"{self.verdict}.  {model}", calibrated])))
+
+    def __repr__(self) -> str:
+        shown = self.widened or self.reasons, self.contrast, self.shapley, self.comparison
+        parts = [part._describe() for part in shown if part is not None]
+        if self.shapley is None and self.calibrated is not None:
+            parts.append(self.calibrated._describe())
+        caution = self.caution and f"Caution: {self.caution}"
+        return printable_lines(
+            "\n".join(filter(None, [self.headline, caution, *parts, self.remark]))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """A whole report.
+
+    Attributes:
+        facts: What was explained, as headings and sentences.
+        model: The same about the model, for programs.
+        local_parts: Those of `LOCAL_PARTS` that the rows have.
+        assumptions: Sentences under the name of the part that they qualify.
+        skipped: Why each absent part is absent.
+        words: Those of the one text, if that is what was explained.
+    """
+
+    title: str
+    facts: dict[str, str]
+    model: dict[str, Any]
+    schema: Schema
+    n_rows: int
+    rules: list[str]
+    screening: Screening | None
+    surrogate: "NIM | None"
+    reliability: Reliability | None
+    rows: list[RowFindings]
+    local_parts: list[str]
+    checks: list[Check]
+    assumptions: dict[str, list[str]]
+    skipped: dict[str, str]
+    words: "Words | None" = None
+
+
+def overview(findings: Findings) -> list[str]:
+    """What the model does overall, in a few sentences."""
+    sentences = []
+    if (nim := findings.surrogate) is not None and any((shares := nim.importance()).values()):
+        first, *next_two = list(shares)[:3]
+        named = [first, *(term for term in next_two if round(shares[term], 2) > 0)]
+        leaders = ", ".join(f"{term_name(term)} ({shares[term]:.0%})" for term in named)
+        alone = sum(share for term, share in shares.items() if len(term) == 1)
+        sentences.append(
+            f"In a glass-box copy of the model, the terms that matter most are {leaders}."
+        )
+        together = max(sum(shares.values()) - alone, 0)
+        sentences.append(
+            f"Its single features carry {alone:.0%} of the model's variance, and its interactions {together:.0%}."
+        )
+    if (screening := findings.screening) is not None:
+        if not screening.terms:
+            sentences.append("No feature changed the model's output enough to be kept.")
+        elif pairs := strongest(screening, len(screening.terms), 2):
+            kept = counted(len(pairs), "interaction")
+            sentences.append(
+                f"Screening kept {kept}; the strongest is {pairs[0][0]} ({pairs[0][1]:.1%} of the model's variance)."
+            )
+        else:
+            sentences.append(
+                f"No interaction reached {screening.threshold:.1%} of the model's variance."
+            )
+    if nim is not None and nim.fidelity is not None:
+        sentences.append(f"The copy matches the model with R² {nim.fidelity:.3f} on held-out rows.")
+    return sentences

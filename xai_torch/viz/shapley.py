@@ -1,0 +1,226 @@
+"""Charts of Shapley values. Each shows the residual where there is one."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from numpy.typing import NDArray
+
+from xai_torch.errors import InputError
+from xai_torch.rules.conditions import describe_row
+from xai_torch.shapley.comparison import Comparison, largest_changes
+from xai_torch.shapley.result import RESIDUAL, Attribution, contributions
+from xai_torch.viz.bars import BARS, OVERALL_BARS, bar_chart, draw_ranges, lined_chart
+from xai_torch.viz.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart
+from xai_torch.wording import aligned, counted
+
+Numbers = NDArray[np.float64]
+_PALE = "#b9c2cb"
+_LOW_TO_HIGH = LinearSegmentedColormap.from_list(
+    "low to high", [LOWERS, "#9a7aa8", RAISES]
+).with_extremes(bad=_PALE)
+_SWARM_BINS, _VECTOR_DOTS = 60, 300
+
+
+def bars(result: Attribution) -> Chart:
+    if len(result) != 1:
+        sizes = np.abs(_with_residual(result)).sum(0) / max(len(result), 1)
+        shown = _leaders(sizes, result)
+        label, names = "Mean size of the Shapley value", [*result.feature_names, RESIDUAL]
+        title = f"{label}, over {counted(len(result), 'row')}"
+        return bar_chart(title, label, [names[j] for j in shown], sizes[shown].tolist())
+    names, values, errors = map(list, zip(*contributions(result[0], BARS), strict=True))
+    ranges, quantity = _ranges(np.array(values), np.array(errors)), _quantity(result)
+    return bar_chart(
+        f"Shapley values for {quantity}",
+        f"Change in {quantity}",
+        names,
+        values,
+        ranges,
+        signed=True,
+    )
+
+
+def waterfall(result: Attribution) -> Chart:
+    if len(result) != 1:
+        raise InputError(
+            f"A waterfall shows one row, not {len(result):,}. Pick one, as in `result[0]`."
+        )
+    row = result[0]
+    names, values, errors = zip(*contributions(row, BARS), strict=True)
+    base, prediction, largest = (
+        float(row.base_values),
+        float(row.predictions),
+        max(map(abs, values)),
+    )
+    levels, places = base + np.cumsum([0, *values]), np.arange(1, len(values) + 1)
+    colours = [RAISES if value > 0 else LOWERS for value in values]
+    colours[-1] = _PALE if row.residual else colours[-1]
+
+    def draw(axes: Axes) -> None:
+        axes.use_sticky_edges = False
+        axes.barh(places, values, 0.66, levels[:-1], color=colours)
+        axes.vlines(
+            levels,
+            np.arange(len(levels)),
+            np.arange(len(levels)) + 1,
+            _PALE,
+            linewidth=0.8,
+            zorder=0,
+        )
+        axes.plot([base, prediction], [0, len(levels)], "D", color=INK, markersize=4)
+        draw_ranges(axes, places, _ranges(levels[1:], np.array(errors)))
+
+    ends = [aligned(end, largest or prediction) for end in (base, prediction)]
+    texts = [ends[0], *(aligned(value, largest, signed=True) for value in values), ends[1]]
+    quantity = _quantity(row)
+    return lined_chart(
+        f"Shapley values for {quantity}", quantity, ["average", *names, "this row"], texts, draw
+    )
+
+
+def beeswarm(result: Attribution) -> Chart:
+    batch = result[:]
+    values, cells = _with_residual(batch), batch.rows.cpu().numpy()
+    shown = _leaders(np.abs(values).sum(0), batch)
+    # Levels have no order, so they and gaps are grey.
+    is_ordered = [
+        own.levels is None or own.level_numbers is not None for own in batch.schema.features
+    ]
+    numbers = [
+        _numbers(own.level_numbers, column)
+        for own, column in zip(batch.schema.features, cells.T, strict=True)
+    ]
+    ranks = pd.DataFrame(np.where(is_ordered, np.array(numbers).T, np.nan)).rank()
+    heat = np.c_[(ranks - ranks.min()) / (ranks.max() - ranks.min()), np.full(len(cells), np.nan)]
+
+    def draw(axes: Axes) -> None:
+        width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
+        heights = np.array([place + _swarm(values[:, j], width) for place, j in enumerate(shown)])
+        dots = axes.scatter(
+            values[:, shown].T.ravel(),
+            heights.ravel(),
+            9,
+            heat[:, shown].T.ravel(),
+            cmap=_LOW_TO_HIGH,
+            vmin=0,
+            vmax=1,
+            linewidths=0,
+            plotnonfinite=True,
+            rasterized=len(values) > _VECTOR_DOTS,
+        )
+        axes.axvline(0, color=INK, linewidth=0.7, zorder=0)
+        scale = axes.figure.colorbar(dots, ax=axes, aspect=40, pad=0.03)
+        scale.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
+        scale.set_label("Value (grey: text or none)", fontsize=8, labelpad=-14)
+        scale.outline.set_visible(False)
+
+    names, title = (
+        [*batch.feature_names, RESIDUAL],
+        f"Shapley values of {counted(len(batch), 'row')}",
+    )
+    return lined_chart(
+        title, f"Change in {_quantity(batch)}", [names[j] for j in shown], [], draw, least_lines=2
+    )
+
+
+KINDS: dict[str, Callable[[Attribution], Chart]] = {
+    "bar": bars,
+    "waterfall": waterfall,
+    "beeswarm": beeswarm,
+}
+
+
+def side_by_side(result: Comparison) -> Chart:
+    """One row's largest changes, or over several the mean sizes of the values that change most."""
+    batch, is_one = result[:], len(result) == 1
+    sides = np.stack([_with_residual(side) for side in (batch.ordinary, batch.ruled)])
+    if is_one:
+        shown = largest_changes(batch[0], BARS) or _leaders(np.abs(sides[1, 0]), batch.ruled)[:BARS]
+        shown += [len(batch.feature_names)] * bool(
+            sides[1, 0, -1] and len(batch.feature_names) not in shown
+        )
+        names, label = (
+            [*describe_row(batch.schema, batch.rows[0]), RESIDUAL],
+            f"Change in {_quantity(batch.ruled)}",
+        )
+    else:
+        shown = _leaders(np.abs(sides[1] - sides[0]).sum(0), batch.ruled)
+        names, label = (
+            [*batch.feature_names, RESIDUAL],
+            f"Mean size, over {counted(len(batch), 'row')}",
+        )
+    values = (sides[:, 0] if is_one else np.abs(sides).sum(1) / max(len(batch), 1))[:, shown]
+    largest = float(np.abs(values).max(initial=0))
+
+    def draw(axes: Axes) -> None:
+        styles = (
+            (-0.19, _PALE, "ordinary", batch.ordinary),
+            (0.19, NEUTRAL, "with rules", batch.ruled),
+        )
+        for own, (shift, colour, name, side) in zip(values, styles, strict=True):
+            axes.barh(places := np.arange(len(shown)) + shift, own, 0.38, color=colour, label=name)
+            if is_one:
+                draw_ranges(
+                    axes, places, _ranges(own, np.append(side.stderr[0].cpu().numpy(), 0)[shown])
+                )
+        axes.axvline(0, color=INK, linewidth=0.7)
+        axes.legend(
+            loc="lower right",
+            bbox_to_anchor=(1.2, 1),
+            ncols=2,
+            frameon=False,
+            fontsize=8.5,
+            borderaxespad=0,
+        )
+
+    texts = [
+        "\n".join(aligned(value, largest, signed=is_one) for value in pair)
+        for pair in values.T.tolist()
+    ]
+    chart = lined_chart(
+        "Shapley values without and with the rules",
+        label,
+        [names[j] for j in shown],
+        texts,
+        draw,
+        False,
+        2,
+    )
+    return Chart(chart.title, chart.draw, chart.height + 0.3)
+
+
+def _with_residual(batch: Attribution) -> Numbers:
+    return np.column_stack([batch.values.cpu().numpy(), batch.residual.cpu().numpy()])
+
+
+def _leaders(sizes: Numbers, batch: Attribution) -> list[int]:
+    """The largest features, then the residual's place."""
+    order = np.argsort(-sizes[:-1], kind="stable")[: OVERALL_BARS * bool(len(batch))]
+    return [*order.tolist(), *[len(sizes) - 1] * bool(batch.residual.any())]
+
+
+def _quantity(result: Attribution) -> str:
+    targets = set(result[:].target.tolist())
+    return result.quantity.format(targets.pop() if len(targets) == 1 else "the predicted class")
+
+
+def _ranges(centres: Numbers, errors: Numbers) -> list[tuple[float, float]]:
+    return list(zip(centres - errors, centres + errors, strict=True))
+
+
+def _numbers(levels: list[float] | None, codes: Numbers) -> Numbers:
+    return (
+        codes
+        if levels is None
+        else np.append(levels, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+    )
+
+
+def _swarm(values: Numbers, width: float) -> Numbers:
+    """Offsets that stack the dots of each bin on both sides of their line."""
+    turns = pd.Series(values).groupby(np.round(values / width)).cumcount().to_numpy()
+    steps = (turns + 1) // 2 * (-1.0) ** turns
+    return np.asarray(steps * 0.38 / max(np.abs(steps).max(), 4))
