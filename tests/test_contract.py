@@ -15,7 +15,6 @@ from torch import nn
 import xai_torch as xt
 from tests.explainers import METHODS, assert_same, tensors_of
 from tests.samples import loans, net, on_raw_frame
-from xai_torch.core import evaluator
 
 pytestmark = pytest.mark.filterwarnings("ignore:For plain regression")
 
@@ -80,14 +79,15 @@ def test_no_rows_give_an_empty_result(method, job):
     assert str(result).startswith("No rows")
 
 
-def test_a_rows_answer_depends_on_the_row_and_the_seed_alone(method, job, monkeypatch):
+def test_a_rows_answer_depends_on_the_row_and_the_seed_alone(method, job):
     box, data, y = job
     explainer = method.build(box, data, y)
     together = explainer.explain(data[:6])
     assert_same(explainer.explain(data[4:5]), together[4:5])
     assert_same(explainer.explain(data[5::-1])[2:3], together[3:4])
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
-    assert_same(method.build(box, data, y).explain(data[:6]), together, 1e-4)
+    assert_same(
+        method.build(xt.wrap(box, data, batch_size=97), data, y).explain(data[:6]), together, 1e-4
+    )
 
 
 def test_a_rows_ranges_and_contrast_depend_on_the_row_and_the_seed_alone(job):
@@ -99,11 +99,12 @@ def test_a_rows_ranges_and_contrast_depend_on_the_row_and_the_seed_alone(job):
 
 
 @pytest.mark.parametrize("value", ["knn", "kernel", "gaussian", "copula"])
-def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, value, monkeypatch):
+def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, value):
     box, data, _ = job
     shap = xt.LogicSHAP(box, data, value=value, background=20, neighbours=5)
     together = shap.explain(data[:6])
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 97)
+    small = xt.wrap(box, data, batch_size=97)
+    shap = xt.LogicSHAP(small, data, value=value, background=20, neighbours=5)
     # A note of the neighbour games is about the call's worst row.
     assert_same(
         shap.explain(data[4:5]),
@@ -231,11 +232,11 @@ def test_ids_are_only_replaced_by_ids_that_were_seen_and_get_credit(method, devi
     assert getattr(result, method.credit).double().abs().mean(0).argmax() == 0
 
 
-def test_memory_is_bounded_by_the_chunk(method, monkeypatch):
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 64)
+def test_memory_is_bounded_by_the_batch_size(method):
     sizes = []
-    box = xt.wrap(lambda x: sizes.append(len(x)) or x[:, 0] * x[:, 1], X, output="logit")
-    sizes.clear()
+    box = xt.wrap(
+        lambda x: sizes.append(len(x)) or x[:, 0] * x[:, 1], X, output="logit", batch_size=64
+    )
     method.build(box, X, Y > 0).explain(X[:70])
     assert max(sizes) <= 64
 
@@ -246,17 +247,19 @@ def test_a_bar_appears_when_asked_for(method, capfd):
 
 
 @pytest.mark.parametrize("as_module", [False, True])
-def test_a_model_gets_rows_that_it_can_view(as_module, monkeypatch):
+def test_a_model_gets_rows_that_it_can_view(as_module):
     class Viewing(nn.Module):
         def forward(self, x):
             assert x.is_contiguous()
             return x.view(-1).view(len(x), -1).prod(1)
 
-    # A chunk of one unit is a view of the hybrids as they were built.
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 8)
+    # A batch of one unit is a view of the masked inputs as they were built.
     data = torch.from_numpy(X)
     found = xt.LogicSHAP(
-        Viewing() if as_module else Viewing().forward, data, background=3, budget=20
+        xt.wrap(Viewing() if as_module else Viewing().forward, data, batch_size=8),
+        data,
+        background=3,
+        budget=20,
     ).explain(data[:2])
     assert found.design == "paired"
     assert torch.allclose(found.base_values + found.values.sum(1), data[:2].prod(1))

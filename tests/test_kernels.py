@@ -16,7 +16,6 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
-from xai_torch.core import chunks, evaluator
 from xai_torch.shapley.games.neighbours import NeighbourGame
 from xai_torch.shapley.leaf_masks import LeafMasks
 from xai_torch.shapley.leaf_patterns import LeafPatterns
@@ -207,13 +206,9 @@ def test_the_count_sees_a_read():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(
-    method, model, on_tensors, monkeypatch
-):
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 2**20)
-
+def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, on_tensors):
     def counts():
-        explainer = method.build(MODELS[model], ROWS, LABELS)
+        explainer = method.build(xt.wrap(MODELS[model], ROWS, batch_size=2**20), ROWS, LABELS)
         explainer.explain(ROWS[:4])
         return [
             counted(lambda own=own: explainer.explain(ROWS[:4].repeat(own, 1))) for own in (1, 10)
@@ -225,10 +220,14 @@ def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("job", ["enumeration", "sampling", "screening"])
-def test_nothing_is_read_inside_a_chunk(model, job, on_tensors, monkeypatch):
+def test_nothing_is_read_inside_a_chunk(model, job, on_tensors):
     def counts(chunk):
-        monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
-        box, chunks = xt.wrap(MODELS[model], ROWS, output="logit" if model == "net" else None), []
+        box, chunks = (
+            xt.wrap(
+                MODELS[model], ROWS, output="logit" if model == "net" else None, batch_size=chunk
+            ),
+            [],
+        )
         if job == "screening":
             work = xt.MetaANOVA(box, ROWS, samples=64).screen
         else:
@@ -263,7 +262,7 @@ def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
 ):
     monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", -1 if job == "walks" else 32)
     shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
-    monkeypatch.setattr(chunks, "free_bytes", lambda device: 2**36)
+    monkeypatch.setattr("xai_torch.devices.free_bytes", lambda device: 2**36)
     expected = shap.explain(rows)
     on_tensors(partial(shap.explain, rows))
     few, many = (
@@ -295,9 +294,8 @@ def test_a_booster_of_uneven_trees_matches_enumeration():
     torch.testing.assert_close(shap.explain(data[:100]).values[:2], expected.values)
 
 
-def test_an_output_that_is_not_finite_is_still_named(on_tensors, monkeypatch):
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: 8)
+def test_an_output_that_is_not_finite_is_still_named(on_tensors):
     data = torch.tensor([[1.0, 2.0], [3.0, 4.0]] * 20)
-    shap = xt.LogicSHAP(lambda x: 1 / (x[:, 0] + x[:, 1] - 5), data)
+    shap = xt.LogicSHAP(xt.wrap(lambda x: 1 / (x[:, 0] + x[:, 1] - 5), data, batch_size=8), data)
     with pytest.raises(xt.ModelError, match="returned inf for this row: x0=1, x1=4"):
         on_tensors(lambda: shap.explain(data[:1]))

@@ -7,21 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from xai_torch.abductive.contrast import Contrast as Contrast
     from xai_torch.abductive.explainer import PAXp as PAXp
+    from xai_torch.abductive.result import Enumeration as Enumeration
+    from xai_torch.abductive.result import Reasons as Reasons
     from xai_torch.anova.corpus import WordANOVA as WordANOVA
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.nim import NIM as NIM
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
+    from xai_torch.anova.result import TermContributions as TermContributions
+    from xai_torch.anova.screening import Screening as Screening
     from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
     from xai_torch.apps.plotting import plot as plot
     from xai_torch.apps.report import Report as Report
     from xai_torch.apps.text import explain_text as explain_text
+    from xai_torch.calibration.alternatives import Alternatives as Alternatives
     from xai_torch.calibration.fast import FastCalibratedExplainer as FastCalibratedExplainer
     from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
     from xai_torch.calibration.modules import ConformalPredictiveSystem as ConformalPredictiveSystem
     from xai_torch.calibration.modules import VennAbers as VennAbers
+    from xai_torch.calibration.reliability import Reliability as Reliability
+    from xai_torch.calibration.result import CalibratedExplanation as CalibratedExplanation
+    from xai_torch.core.explanation import Explanation as Explanation
+    from xai_torch.core.game import Game as Game
+    from xai_torch.core.players import Players as Players
     from xai_torch.data.schema import Schema as Schema
+    from xai_torch.distributions.base import Distribution as Distribution
     from xai_torch.errors import InputError as InputError
     from xai_torch.errors import ModelError as ModelError
     from xai_torch.io.bundles.loading import load as load
@@ -31,26 +43,42 @@ if TYPE_CHECKING:
     from xai_torch.models.wrapping import wrap as wrap
     from xai_torch.rules.language import Rules as Rules
     from xai_torch.rules.suggestions import suggest_rules as suggest_rules
+    from xai_torch.shapley.comparison import Comparison as Comparison
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
+    from xai_torch.shapley.result import Attribution as Attribution
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Alternatives": "calibration.alternatives",
+    "Attribution": "shapley.result",
     "BlackBox": "models.box",
     "CalibratedExplainer": "calibration.local",
+    "CalibratedExplanation": "calibration.result",
+    "Comparison": "shapley.comparison",
     "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",
+    "Contrast": "abductive.contrast",
+    "Distribution": "distributions.base",
+    "Enumeration": "abductive.result",
     "ExplainCallback": "apps.callback",
+    "Explanation": "core.explanation",
     "FastCalibratedExplainer": "calibration.fast",
+    "Game": "core.game",
     "InputError": "errors",
     "LogicSHAP": "shapley.explainer",
     "MetaANOVA": "anova.explainer",
     "ModelError": "errors",
     "NIM": "anova.nim",
     "PAXp": "abductive.explainer",
+    "Players": "core.players",
+    "Reasons": "abductive.result",
+    "Reliability": "calibration.reliability",
     "Report": "apps.report",
     "Rules": "rules.language",
     "Schema": "data.schema",
+    "Screening": "anova.screening",
+    "TermContributions": "anova.result",
     "VennAbers": "calibration.modules",
     "WordANOVA": "anova.corpus",
     "explain": "apps.job",

@@ -14,3 +14,11 @@ def is_host(device: torch.device) -> bool:
 def arrays(*tensors: torch.Tensor) -> list[NDArray[Any]]:
     """For a kernel. They are contiguous, as each other layout would be compiled anew."""
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch has reserved but does not use is free too. Off CUDA it is a guess."""
+    if device.type != "cuda":
+        return 2**31
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + unused)

@@ -10,7 +10,6 @@ from torch import nn
 
 import xai_torch as xt
 from tests.test_devices import no_default_device
-from xai_torch.core import evaluator
 
 
 def normal(*shape, seed=0):
@@ -133,12 +132,11 @@ def by_definition(net, rows, background):
     return torch.stack([value(j) for j in range(d)], 1)
 
 
-@pytest.mark.parametrize("chunk", [8192, 20])
-def test_shapley_gradients_are_those_of_the_definition(chunk, monkeypatch):
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
+@pytest.mark.parametrize("batch_size", [8192, 20])
+def test_shapley_gradients_are_those_of_the_definition(batch_size):
     net, data, rows = smooth_net(), normal(7, 4), normal(3, 4, seed=1).requires_grad_()
     with torch.inference_mode():
-        shap = xt.LogicSHAP(net, data)
+        shap = xt.LogicSHAP(xt.wrap(net, data, batch_size=batch_size), data)
     both = shap.explain(rows, differentiable=True).values, by_definition(net, rows, data)
     wanted = [rows, net[0].weight, net[2].weight]
     torch.testing.assert_close(
@@ -225,16 +223,17 @@ def test_models_and_games_without_gradients_are_refused():
             shap.explain(x[:1], differentiable=True)
 
 
-@pytest.mark.parametrize("chunk", [8192, 20])
-def test_a_training_pass_before_the_backward_one_changes_no_gradient(chunk, monkeypatch):
-    monkeypatch.setattr(evaluator, "chunk_rows", lambda box: chunk)
+@pytest.mark.parametrize("batch_size", [8192, 20])
+def test_a_training_pass_before_the_backward_one_changes_no_gradient(batch_size):
     gradients, x = [], normal(16, 4)
     for is_between in (False, True):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).double()
         losses = (
             xt.interaction_strength(net, x, [(0, 1)]),
-            xt.LogicSHAP(net, x).explain(x[:2], differentiable=True).values,
+            xt.LogicSHAP(xt.wrap(net, x, batch_size=batch_size), x)
+            .explain(x[:2], differentiable=True)
+            .values,
         )
         if is_between:
             net(100 * x)

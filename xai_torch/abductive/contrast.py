@@ -29,6 +29,8 @@ class Contrast(Explanation):
         counterfactual_class: `[n]` the model's decision on those.
     """
 
+    _weights = "mask"
+
     mask: Tensor
     found: Tensor
     impossible: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from xai_torch.abductive.ranges import Ranges, differs
 from xai_torch.abductive.sampled import bounds
 from xai_torch.blocks import in_blocks
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.verification.goal import Goal
 
@@ -39,7 +39,7 @@ class RealRows:
 
     @classmethod
     def of(cls, goal: Goal, rows: Tensor) -> "RealRows":
-        return cls(goal, rows, goal.outcomes(Evaluator(goal.box), rows))
+        return cls(goal, rows, goal.outcomes(Game(goal.box), rows))
 
     def counts(self, ranges: Ranges, mask: Tensor, outcomes: Tensor) -> Tensor:
         """`[n, 2]` how many rows meet each reason and have its outcome, and how many meet it."""

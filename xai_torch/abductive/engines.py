@@ -16,7 +16,7 @@ from xai_torch.abductive.proving import WorstJudge, proof_judge
 from xai_torch.abductive.ranges import Ranges
 from xai_torch.abductive.rule_tables import rule_tables
 from xai_torch.abductive.tree import Tree, TreeJudge
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.additive import Additive, is_additive
@@ -109,7 +109,7 @@ class Engines:
             ).encode()
         )
         is_lowered = isinstance(box.core, TreeEnsemble | Dense)
-        model = box.core.buffers() if is_lowered else [Evaluator(box).outputs(self.examples)]
+        model = box.core.buffers() if is_lowered else [Game(box).evaluate(self.examples)]
         for part in (
             *model,
             data.least,
@@ -133,7 +133,7 @@ class Engines:
             else max(1, _BLOCK_CELLS // len(self.costs))
         )
 
-    def trials(self, evaluator: Evaluator, rows: Tensor, outcomes: Tensor) -> sampled.Trials:
+    def trials(self, evaluator: Game, rows: Tensor, outcomes: Tensor) -> sampled.Trials:
         delta = self.delta if self.delta < 1 else _SAMPLED_DELTA
         return sampled.Trials(
             evaluator, self.distribution, self.rules, self.goal, delta, self.seed, rows, outcomes
@@ -143,7 +143,7 @@ class Engines:
         assert self.prover is not None
         return self.prover.cases(rows, outcomes, usual if self.budget is None else self.budget)
 
-    def reasons(self, evaluator: Evaluator, rows: Tensor, outcomes: Tensor) -> tuple[Found, Tensor]:
+    def reasons(self, evaluator: Game, rows: Tensor, outcomes: Tensor) -> tuple[Found, Tensor]:
         """Also whether the budget ran out."""
         if self.delta == 1:
             return self._proofs(evaluator, rows, outcomes)
@@ -219,7 +219,7 @@ class Engines:
             else self.additive.features
         )
 
-    def _proofs(self, evaluator: Evaluator, rows: Tensor, outcomes: Tensor) -> tuple[Found, Tensor]:
+    def _proofs(self, evaluator: Game, rows: Tensor, outcomes: Tensor) -> tuple[Found, Tensor]:
         trials = self.trials(evaluator, rows, outcomes)
         if self.tree is not None and not self.rules:
             found = self.tree.judge(rows, outcomes, [], certain=True).search(1.0, self.costs)

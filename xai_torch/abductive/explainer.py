@@ -19,15 +19,14 @@ from xai_torch.abductive.result import Enumeration, Reasons
 from xai_torch.abductive.rounding import rounded_outward
 from xai_torch.abductive.witnesses import DONORS, Witnesses
 from xai_torch.blocks import blocks_of, joined_each
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.explainer import Explainer
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
-from xai_torch.models.following import follows_model
-from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.recipe import Recipe, options_of
+from xai_torch.models.targets import Target
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.rules.boxing import box_under_rules
@@ -41,8 +40,7 @@ _CONTRAST_NODES, _ENUMERATION_NODES = 10_000, 1_000_000
 _CONTRAST_BLOCK_CELLS = 2**14
 
 
-@follows_model
-class PAXp:
+class PAXp(Explainer):
     """Finds a few features whose values alone give the model's decision with probability `delta`.
 
     On one tree the probability is exact, and on a linear model or naive Bayes it is bracketed. On any other model
@@ -105,13 +103,13 @@ class PAXp:
         )
         possible = self._rules.possible_rows(self._data, "data")[0]
         typical = spread_rows(possible, _TOLERANCE_ROWS)
-        self._recipe = Recipe(box, options_of(PAXp, locals()), {"data": self._data}, typical)
+        super().__init__(Game(box, rules=self._rules), {"data": self._data}, typical)
         examples = spread_rows(typical, DONORS)
         prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
         goal = Goal(box, column, tolerance)
         if box.classes is None and tolerance is None:
             goal = Goal(
-                box, column, float(Evaluator(box).outputs(typical)[:, column].std(correction=0)) / 4
+                box, column, float(Game(box).evaluate(typical)[:, column].std(correction=0)) / 4
             )
         options = float(delta), 1 - confidence, search, budget, random_state, examples, possible
         self._engines = Engines(goal, draws, self._rules, prices, *options)
@@ -180,7 +178,7 @@ class PAXp:
             `Reasons` with `ranges()`, and with `coverage`, `data_precision` and `data_rows`, each `[n]`.
 
         Example:
-            >>> paxp = PAXp(model, X)
+            >>> paxp = xt.PAXp(model, X)
             >>> paxp.widen(paxp.explain(X[:2])).data_precision.shape
             torch.Size([2])
         """
@@ -250,7 +248,7 @@ class PAXp:
         self._require_proofs("Sampling cannot list a row's proofs", "")
         engines, names = self._engines, self._box.schema.names
         (case,) = engines.cases(
-            encoded, engines.goal.outcomes(Evaluator(self._box), encoded), _ENUMERATION_NODES
+            encoded, engines.goal.outcomes(Game(self._box), encoded), _ENUMERATION_NODES
         )
         # A feature is in every reason exactly if it is a contrast by itself, so that needs no full list.
         in_all = {j for j in case.prover.features if case.release([j]).witness is not None}
@@ -350,7 +348,7 @@ class PAXp:
             minimality=_minimality(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
             witnesses=witnesses,
             counterfactual_class=engines.goal.labels(
-                engines.goal.outcomes(Evaluator(self._box), witnesses)
+                engines.goal.outcomes(Game(self._box), witnesses)
             ),
             is_regression=self._box.classes is None,
         )
@@ -368,7 +366,7 @@ class PAXp:
         shown = (self._progress, False) if counts_calls else (False, self._progress)
         size = size or engines.block_rows
         with (
-            Evaluator(self._box, label, shown[0]) as evaluator,
+            Game(self._box).job(label, shown[0]) as evaluator,
             progress_bar(label, len(rows), shown[1]) as bar,
         ):
 
@@ -383,11 +381,6 @@ class PAXp:
                 return found
 
             return joined_each(map(of_block, blocks_of(len(rows), size)), len(rows))
-
-    def _encode(self, table: Table) -> Tensor:
-        rows = encode(self._box, table)
-        self._rules.require(rows)
-        return rows
 
     def _own(self, reasons: Reasons) -> Reasons:
         engines = self._engines
@@ -432,7 +425,7 @@ def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
 def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:
     """`[n, 2]` of the possible `rows`, how many meet each reason as it is printed and get its outcome, and meet it."""
     goal = paxp._engines.goal
-    outcomes = goal.outcomes(Evaluator(goal.box), reasons.rows)
+    outcomes = goal.outcomes(Game(goal.box), reasons.rows)
     return RealRows.of(goal, rows[paxp._rules.obeyed(rows)]).counts(
         reasons._ranges(), reasons._stated, outcomes
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.judges import Test
-from xai_torch.core.evaluator import Evaluator, hybrids
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 from xai_torch.rules.conditions import Condition
 from xai_torch.verification.cases import Case
@@ -81,12 +81,12 @@ class WorstJudge:
         self.losses = (to_device(losses, rows) - own).amax(1)
 
     def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
-        evaluator = Evaluator(self._goal.box)
+        evaluator = Game(self._goal.box)
 
         def step(units: Tensor) -> Tensor:
             own = test.rows[units]
             outcomes = self._goal.outcomes(
-                evaluator, hybrids(test.masks[units], self._rows[own], self._points[own])
+                evaluator, evaluator.masked(self._rows[own], test.masks[units], self._points[own])
             )
             return self._goal.agree(outcomes, self._outcomes[own, None]).all(1).double()
 

@@ -50,6 +50,8 @@ class Reasons(Explanation):
         data_rows: `[n]` from `widen`, how many such rows there are.
     """
 
+    _weights = "mask"
+
     mask: Tensor
     precision: Tensor
     exact: Tensor

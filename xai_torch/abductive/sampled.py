@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.abductive.judges import Test, rounded_weights
 from xai_torch.abductive.ranges import Ranges
-from xai_torch.core.evaluator import Evaluator, hybrids
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.box import is_used
@@ -45,7 +45,7 @@ def verdicts(counts: Tensor, claimed: Tensor) -> tuple[Tensor, Tensor]:
 class Trials:
     """Asks whether hybrids of `rows` keep their `outcomes`. It is a `Judge`."""
 
-    evaluator: Evaluator
+    evaluator: Game
     distribution: Marginals
     rules: ValueRules
     goal: Goal
@@ -110,7 +110,9 @@ class Trials:
                 contexts ^ (flipped[:, None, None] == features), self.rows[row, None], donors
             )
             possible = self._possible(mixed)
-            score = self.goal.closeness(self.evaluator.outputs(mixed, possible), self.outcomes[row])
+            score = self.goal.closeness(
+                self.evaluator.evaluate(mixed, possible), self.outcomes[row]
+            )
             return score if possible is None else score.masked_fill(~possible, torch.nan)
 
         def of_rows(rows: Tensor) -> Tensor:
@@ -130,7 +132,7 @@ class Trials:
     def _count_among(self, test: Test, donors: Tensor, unit: Tensor | None) -> Tensor:
         def step(units: Tensor) -> Tensor:
             masks, rows = test.masks[units], self.rows[test.rows[units]]
-            mixed = hybrids(masks, rows, donors)
+            mixed = self.evaluator.masked(rows, masks, donors)
             if test.ranges is not None and unit is not None:
                 self._spread(mixed, masks, rows, test.ranges.of(units), unit)
             possible = self._possible(mixed)

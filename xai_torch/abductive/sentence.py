@@ -10,7 +10,7 @@ from xai_torch.abductive import sampled
 from xai_torch.abductive.deletion import delete
 from xai_torch.abductive.judges import MINIMALITY, MINIMUM, NOTHING, Found, Test, bar
 from xai_torch.abductive.result import Reasons
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import all_subsets, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.rules.language import Rules
@@ -25,7 +25,7 @@ class WordSearch:
     """Each word outside a reason is absent with chance 1/2."""
 
     def __init__(self, goal: Goal, delta: float, budget: int, seed: int) -> None:
-        box, evaluator = goal.box, Evaluator(goal.box)
+        box, evaluator = goal.box, Game(goal.box)
         ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(
             -1, len(box.schema.names)
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.ranges import differs
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.rules.values import ValueRules
@@ -27,7 +27,7 @@ _DIGITS, _FINAL_DIGITS = (2, 3, 4, 6, 9, 12), (7, 9, 12)
 class Witnesses:
     """Searches for all `rows` at once. Only `movable` features change."""
 
-    evaluator: Evaluator
+    evaluator: Game
     data: Marginals
     rules: ValueRules
     goal: Goal
@@ -107,7 +107,7 @@ class Witnesses:
             owners = active[units]
             mixed = torch.where(changes, values[:, None], points[owners, None])
             possible, own = self.rules.obeyed(mixed), self.outcomes[owners]
-            raw = self.evaluator.outputs(mixed, possible if self.rules else None)
+            raw = self.evaluator.evaluate(mixed, possible if self.rules else None)
             is_done = possible & ~self.goal.agree(self.goal.outcomes_of(raw), own[:, None])
             scores = (
                 self.goal.closeness(raw, own).float().double().masked_fill(~possible, torch.inf)

@@ -18,8 +18,7 @@ from xai_torch.anova.terms import NamedTerm
 from xai_torch.anova.word_surrogate import WordSurrogate, folded, texts_of
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.callables import fingerprint
-from xai_torch.models.outputs import Target
-from xai_torch.models.recipe import options_of
+from xai_torch.models.targets import Target
 from xai_torch.models.text import Scale, TextModel
 from xai_torch.progress import progress_bar
 from xai_torch.wording import counted, number, table, term_name
@@ -133,7 +132,7 @@ class WordANOVA:
         self._counts |= {"min_meetings": min_meetings, "pair_sentences": pair_sentences}
         for name, count in self._counts.items():
             require_count(name, count, 1)
-        self._options = options_of(WordANOVA, locals())
+        self._options = {**self._counts, "target": target, "max_length": max_length}
         self._model, self._progress = TextModel(model, tokenizer, max_length), progress
         # Shortest first, and a sentence that is repeated is no further evidence.
         distinct = {own.text: own for own in texts_of(self._model, sentences)}.values()

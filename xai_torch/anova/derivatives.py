@@ -146,4 +146,4 @@ class Derivatives:
             ) from error
 
     def _outputs(self, rows: Tensor) -> Tensor:
-        return self._secants.response(self._secants.evaluator.outputs(rows))
+        return self._secants.response(self._secants.evaluator.evaluate(rows))

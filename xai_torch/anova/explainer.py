@@ -19,17 +19,16 @@ from xai_torch.anova.screening import Screening
 from xai_torch.anova.secants import Secants
 from xai_torch.anova.selection import Search, Selection
 from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
-from xai_torch.core.answers import Answers
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.explainer import Explainer
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.distributions.draws import sample_rows, stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
-from xai_torch.models import recipe
 from xai_torch.models.box import encode
-from xai_torch.models.following import follows_model
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.progress import progress_bar
+from xai_torch.verification.answers import Answers
 from xai_torch.wording import term_name
 
 if TYPE_CHECKING:
@@ -40,8 +39,7 @@ if TYPE_CHECKING:
 Terms = Sequence[Sequence[str]]
 
 
-@follows_model
-class MetaANOVA:
+class MetaANOVA(Explainer):
     """Screens the feature sets in the model's functional ANOVA, and fits one small network to each.
 
     Args:
@@ -104,9 +102,7 @@ class MetaANOVA:
             require_gradients(box)
         self._response = Response(box.outputs, target, scale)
         self._rows = encode(box, data)
-        self._recipe = recipe.Recipe(
-            box, recipe.options_of(MetaANOVA, locals()), {"data": self._rows}, self._rows
-        )
+        super().__init__(Game(box), {"data": self._rows}, self._rows)
         self._marginals = Marginals(box.schema, self._rows)
         caps = max_terms[: (max_order or MAX_ORDER) - 1]
         self._selection = Selection(
@@ -160,7 +156,7 @@ class MetaANOVA:
                 rows = sample_rows(self._rows, max(2, round(subsample * len(self._rows))), random)
                 marginals, seed = Marginals(self._box.schema, rows), int(random.integers(2**32))
                 search = self._search(
-                    Evaluator(self._box), rows, marginals, seed, steps[run % len(steps)]
+                    Game(self._box), rows, marginals, seed, steps[run % len(steps)]
                 )
                 counts.update(
                     named(term, self._box.schema.names)
@@ -209,9 +205,9 @@ class MetaANOVA:
                 box.schema, chosen, len(response.labels), **{"random_state": self._seed, **options}
             )
             nim._stand_for(response)
-            with Evaluator(box, "Labelling rows", self._progress) as evaluator:
+            with Game(box).job("Labelling rows", self._progress) as evaluator:
                 lessons = lessons_from(
-                    lambda rows: response(evaluator.outputs(rows)),
+                    lambda rows: response(evaluator.evaluate(rows)),
                     self._marginals,
                     self._rows,
                     unseen,
@@ -225,7 +221,7 @@ class MetaANOVA:
 
     def _measured(self, terms: Terms, higher_order: bool) -> Tensor:
         positions = positions_of(terms, self._box.schema.names)
-        with Evaluator(self._box, "Scoring terms", self._progress) as evaluator:
+        with Game(self._box).job("Scoring terms", self._progress) as evaluator:
             draw = partial(self._secants, evaluator, self._marginals, self._seed)
             secants, notes = sufficient_secants(draw, self._rows, self._samples)
             scores = self._scores(secants, self._marginals, self._step)
@@ -236,7 +232,7 @@ class MetaANOVA:
         return measured
 
     def _screen(self) -> Screening:
-        with Evaluator(self._box, "Screening terms", self._progress) as evaluator:
+        with Game(self._box).job("Screening terms", self._progress) as evaluator:
             search = self._search(evaluator, self._rows, self._marginals, self._seed, self._step)
         cautions = dependence_notes(self._box.schema, self._rows)
         for note in (
@@ -262,7 +258,7 @@ class MetaANOVA:
         )
 
     def _search(
-        self, evaluator: Evaluator, rows: Tensor, marginals: Marginals, seed: int, step: float
+        self, evaluator: Game, rows: Tensor, marginals: Marginals, seed: int, step: float
     ) -> Search:
         draw = partial(self._secants, evaluator, marginals, seed)
         secants, notes = sufficient_secants(draw, rows, self._samples)
@@ -272,9 +268,7 @@ class MetaANOVA:
         )
         return Search(self._selection, scores, rough, notes=notes).run(rows.shape[1])
 
-    def _secants(
-        self, evaluator: Evaluator, marginals: Marginals, seed: int, samples: int
-    ) -> Secants:
+    def _secants(self, evaluator: Game, marginals: Marginals, seed: int, samples: int) -> Secants:
         x, z = (marginals.draw(samples, stream(seed, "secants", side)) for side in (0, 1))
         return Secants(evaluator, self._response, x, z)
 

@@ -24,16 +24,17 @@ from xai_torch.anova.response import Response
 from xai_torch.anova.result import TermContributions
 from xai_torch.anova.terms import NamedTerm, closure, maximal, named, positions_of
 from xai_torch.blocks import blocks_of, joined
-from xai_torch.core.answers import Answers
 from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.callables import fingerprint
-from xai_torch.models.outputs import Outputs, pick
+from xai_torch.models.outputs import Outputs
 from xai_torch.models.probes import spread_rows
+from xai_torch.models.targets import pick
 from xai_torch.models.training import Batches, one_cycle_adam
+from xai_torch.verification.answers import Answers
 from xai_torch.wording import counted, table, term_name
 
 MAX_GRID_CELLS = 2**22

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.errors import InputError, listing
-from xai_torch.models.outputs import Outputs, Target
+from xai_torch.models.outputs import Outputs
+from xai_torch.models.targets import Target
 
 _DWARFED = 0.01
 

@@ -33,7 +33,7 @@ def sufficient_secants(
         return secants, []
     evaluator, rows = secants.evaluator, spread_rows(data, _DATA_ROWS * samples)
     on_data = _kurtosis(
-        evaluator.map(lambda units: secants.response(evaluator.outputs(rows[units])), len(rows))
+        evaluator.map(lambda units: secants.response(evaluator.evaluate(rows[units])), len(rows))
     )
     wanted = min(_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * samples)
     cells = data.shape[1] * len(secants.response.labels)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xai_torch.anova.response import Response
 from xai_torch.anova.terms import Term, subsets
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 
 _LEAST_SHARE = 1e-8
@@ -17,9 +17,7 @@ _LEAST_SHARE = 1e-8
 class _Hybrids:
     """Outputs on `rows` with a set of features taken from `donors`, each set evaluated once."""
 
-    def __init__(
-        self, evaluator: Evaluator, response: Response, rows: Tensor, donors: Tensor
-    ) -> None:
+    def __init__(self, evaluator: Game, response: Response, rows: Tensor, donors: Tensor) -> None:
         self._evaluator, self._response, self._rows, self._donors = (
             evaluator,
             response,
@@ -63,7 +61,7 @@ class _Hybrids:
         def step(units: Tensor) -> Tensor:
             chosen = slice(None) if samples is None else samples[units]
             mixed = torch.where(masks[units, None], self._donors[chosen], self._rows[chosen])
-            return self._response(self._evaluator.outputs(mixed))
+            return self._response(self._evaluator.evaluate(mixed))
 
         return self._evaluator.map(
             step, len(sets), len(self._rows) if samples is None else samples.shape[1]
@@ -85,7 +83,7 @@ class Secants:
         rounding: A share below this may be rounding error.
     """
 
-    def __init__(self, evaluator: Evaluator, response: Response, x: Tensor, z: Tensor) -> None:
+    def __init__(self, evaluator: Game, response: Response, x: Tensor, z: Tensor) -> None:
         self.evaluator, self.response, self.x, self.z = evaluator, response, x, z
         self._contexts = _Hybrids(evaluator, response, x, z), _Hybrids(evaluator, response, z, x)
         outputs = torch.stack([context.cache[()] for context in self._contexts])

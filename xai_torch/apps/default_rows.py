@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.models.box import BlackBox, encode
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.rules.values import ValueRules
 
 VARIED_ROWS = 5
@@ -21,7 +21,7 @@ def varied_rows(box: BlackBox, table: Table, rules: ValueRules, target: Any) -> 
     rules.possible_rows(rows, "data")
     candidates = rules.obeyed(rows).nonzero()[:, 0]
     readout = Target(box.outputs, target, "raw" if box.classes is None else "probability")
-    evaluator = Evaluator(box)
+    evaluator = Game(box)
 
     def scored(units: Tensor) -> Tensor:
         raw, decisions = evaluator.predictions(rows[candidates[units]])

@@ -25,15 +25,15 @@ from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross
-from xai_torch.core.evaluator import Evaluator
-from xai_torch.core.explanation import cautions_of
+from xai_torch.core.game import Game
+from xai_torch.data.cautions import cautions_of
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
@@ -204,7 +204,7 @@ def run(
         if screening is not None:
             explainers["anova"] = surrogate or anova
 
-    raw, decisions = Evaluator(box).predictions(encoded)
+    raw, decisions = Game(box).predictions(encoded)
     predictions = readout.read(raw, readout.targets(decisions))
     shapley_totals = shapley_readout.read(raw, readout.targets(decisions))
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]

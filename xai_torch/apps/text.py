@@ -14,11 +14,11 @@ from xai_torch.anova.sentence import screen_words
 from xai_torch.apps.checks.reasons import check_draws
 from xai_torch.apps.checks.shapley import check_shapley
 from xai_torch.apps.report import Report
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.inference import MAX_FEATURES
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, require_count, require_number
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.models.text import Scale, TextModel, text_box
 from xai_torch.models.words import Words
 from xai_torch.progress import progress_bar
@@ -84,7 +84,7 @@ def explain_text(
     logits = reader.plain_logits(sentence)
     scale = Scale(reader, target, lambda: logits)
     box, d = text_box(reader, scale, words), len(words.spans)
-    readout, evaluator = Target(box.outputs, scale.target), Evaluator(box)
+    readout, evaluator = Target(box.outputs, scale.target), Game(box)
     budget = budget or min(max(_TOKEN_BUDGET // len(words.word_of), _LEAST_BUDGET), _USUAL_BUDGET)
     ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(-1, d)
 
@@ -94,7 +94,7 @@ def explain_text(
         column, decided = int(readout.targets(decisions)), readout.decided(raw, decisions)
 
         def score(present: Tensor) -> Tensor:
-            return readout.columns(evaluator.outputs(present.double()))[..., column]
+            return readout.columns(evaluator.evaluate(present.double()))[..., column]
 
         def shapley_values(label: Any) -> Any:
             options: dict[str, Any] = {
@@ -110,7 +110,7 @@ def explain_text(
         start = f"The values start from the text with every word {reader.hiding}."
         shapley = replace(shapley, notes=(start, *shapley.notes[1:]))
         # A word that turns another round can have a Shapley value of 0, but the whole text misses it.
-        losses = readout.columns(raw) - readout.columns(evaluator.outputs(1 - ends[1].diag()))
+        losses = readout.columns(raw) - readout.columns(evaluator.evaluate(1 - ends[1].diag()))
         quantity = shapley.quantity.format(shapley.target[0])
         order = _weightiest(shapley.values[0].abs(), losses[:, column].abs())
         screening = screen_words(score, box.schema.names, order, budget, random_state, quantity)

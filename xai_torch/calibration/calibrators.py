@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from xai_torch.calibration.conformal import Context, Residuals
 from xai_torch.calibration.rounding import is_coarse, logit_size, rounding
 from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
-from xai_torch.models.outputs import Outputs, pick
+from xai_torch.models.outputs import Outputs
+from xai_torch.models.targets import pick
 
 _SATURATED = 0.999
 

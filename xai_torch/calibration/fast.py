@@ -14,11 +14,10 @@ from xai_torch.calibration.local import weighed_rows
 from xai_torch.calibration.noise import NOISE_TYPES, Noise, looked_up
 from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.task import Task
+from xai_torch.core.explainer import Explainer
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.errors import InputError, listing
 from xai_torch.models.box import encode
-from xai_torch.models.following import follows_model
-from xai_torch.models.recipe import options_of
 
 _LIMIT = (
     "Fast weights depend on a row only through the model's score. They rank features over many rows; "
@@ -26,8 +25,7 @@ _LIMIT = (
 )
 
 
-@follows_model
-class FastCalibratedExplainer:
+class FastCalibratedExplainer(Explainer):
     """Weighs a feature by how calibration changes when that feature is noise in the calibration rows.
 
     That needs a probability. A regressor without a `threshold` gets the `"local"` weights of `CalibratedExplainer`,
@@ -67,7 +65,7 @@ class FastCalibratedExplainer:
         self._task = job = Task(
             model, X_cal, y_cal, task, threshold, confidence, output, target, scale, random_state
         )
-        self._recipe = job.recipe(options_of(FastCalibratedExplainer, locals()))
+        super().__init__(job.game, job.tables, job.rows)
         self._progress, self._notes = progress, (_LIMIT, *_constant_notes(job))
         # Noise only widens a regressor's residuals, alike for every row, so its calibrators could tell no rows apart.
         self._changes = Changes(job, "local") if job.is_plain_regression else None

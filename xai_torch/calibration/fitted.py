@@ -15,7 +15,7 @@ from xai_torch.calibration.calibrators import ValueCalibrator
 from xai_torch.calibration.conformal import Context, Residuals
 from xai_torch.calibration.labels import Groups
 from xai_torch.calibration.task import Task
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.conversion import as_table
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, listing
@@ -65,7 +65,7 @@ class Fitted:
         copies: int = 1,
         perturbed: Callable[[Tensor], Iterable[Tensor]] | None = None,
     ) -> None:
-        raw = Evaluator(task.box).outputs(task.rows)
+        raw = Game(task.box).evaluate(task.rows)
         self.spread, self._kinds = raw.std(0, correction=0), kinds
         self._learnt: _LearntErrors | None = None
         if kinds.difficulty == "forest":
@@ -168,4 +168,4 @@ class _LearntErrors:
         self._box = box_for(forest, rows, device=raw.device)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return Evaluator(self._box).outputs(rows)[:, 0] + _FLOOR
+        return Game(self._box).evaluate(rows)[:, 0] + _FLOOR

@@ -16,11 +16,9 @@ from xai_torch.calibration.reliability import Reliability, Trial, crossed_trials
 from xai_torch.calibration.result import CalibratedExplanation, shared_fields, weight_fields
 from xai_torch.calibration.shifts import shifts_of
 from xai_torch.calibration.task import Task
+from xai_torch.core.explainer import Explainer
 from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, require_choice
-from xai_torch.models.box import encode
-from xai_torch.models.following import follows_model
-from xai_torch.models.recipe import options_of
 from xai_torch.rules.conditions import describe
 from xai_torch.rules.language import RulesLike
 
@@ -37,8 +35,7 @@ _WHAT_IF = (
 )
 
 
-@follows_model
-class CalibratedExplainer:
+class CalibratedExplainer(Explainer):
     """Calibrates a model on rows that it was not trained on, and weighs each feature with an interval.
 
     Args:
@@ -86,7 +83,7 @@ class CalibratedExplainer:
             random_state,
             rules,
         )
-        self._recipe = job.recipe(options_of(CalibratedExplainer, locals()))
+        super().__init__(job.game, job.tables, job.rows)
         self._progress = progress
         self._kinds = kinds = Kinds(difficulty, groups)
         kinds.require_fit(job)
@@ -134,11 +131,6 @@ class CalibratedExplainer:
     @cached_property
     def _what_ifs(self) -> Changes:
         return Changes(self._task, "alternatives")
-
-    def _encode(self, table: Table) -> Tensor:
-        rows = encode(self._task.box, table)
-        self._task.rules.require(rows)
-        return rows
 
 
 def weighed_rows(

@@ -10,7 +10,7 @@ from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.quadrature import is_irregular
 from xai_torch.calibration.rounding import settled
 from xai_torch.calibration.task import Task
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import ModelError, require_choice, require_count, require_number
 from xai_torch.models.box import is_used
@@ -34,7 +34,7 @@ class Noise:
     def fitted(self, task: Task, progress: bool | None) -> Fitted:
         """Version 0 is of the rows as they are, and version `1 + j` of those with noise in feature `j`."""
         calls = len(task.rows) * int(is_used(task.box).sum()) * self.perturbation_factor
-        with Evaluator(task.box, "Calibrating each feature", progress, calls) as evaluator:
+        with Game(task.box).job("Calibrating each feature", progress, calls) as evaluator:
 
             def versions(plain: Tensor) -> Iterator[Tensor]:
                 spread, unmoved = (
@@ -52,13 +52,13 @@ class Noise:
 
             return Fitted(task, Kinds(), self.perturbation_factor, versions)
 
-    def _outputs(self, task: Task, evaluator: Evaluator, feature: int) -> Tensor:
+    def _outputs(self, task: Task, evaluator: Game, feature: int) -> Tensor:
         """`[copies, rows, outputs]`."""
         rows, values = task.rows, self._column(task, feature)
         column = torch.arange(rows.shape[1], device=rows.device) == feature
         try:
             outputs = evaluator.map(
-                lambda units: evaluator.outputs(
+                lambda units: evaluator.evaluate(
                     torch.where(column, values[units, None], rows[units % len(rows)])
                 ),
                 len(values),
@@ -106,7 +106,7 @@ class Noise:
 
 def looked_up(fitted: Fitted, rows: Tensor, progress: bool | None) -> tuple[Tensor, Tensor, Tensor]:
     """Raw outputs, decisions, and `[n, 1 + d, 3]` every calibrator's answer to them."""
-    with Evaluator(fitted.task.box, "Calibrated weights", progress, len(rows)) as evaluator:
+    with Game(fitted.task.box).job("Calibrated weights", progress, len(rows)) as evaluator:
         raw, decisions = evaluator.predictions(rows)
         targets, context = fitted.task.readout.targets(decisions), fitted.context(rows)
         lookups = (1 + rows.shape[1] + raw.shape[1]) // 8

@@ -15,10 +15,10 @@ from xai_torch.calibration.conformal import dealt
 from xai_torch.calibration.fitted import Fitted, Kinds
 from xai_torch.calibration.rounding import rounding
 from xai_torch.calibration.task import Task
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, printable
-from xai_torch.models.outputs import pick
+from xai_torch.models.targets import pick
 from xai_torch.wording import counted, number
 
 FOLDS = 5
@@ -224,7 +224,7 @@ def _losses(
 
 def _judged(trial: Trial, levels: list[float]) -> pd.DataFrame:
     fitted, rows, y = trial
-    task, context, evaluator = fitted.task, fitted.context(rows), Evaluator(fitted.task.box)
+    task, context, evaluator = fitted.task, fitted.context(rows), Game(fitted.task.box)
     raw, decisions = evaluator.predictions(rows)
     targets = task.readout.targets(decisions)
     own = evaluator.map(

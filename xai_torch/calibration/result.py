@@ -45,6 +45,8 @@ class CalibratedExplanation(CalibratedPrediction):
         conditions: `[n, d]` from `"factual"`, what each weight is for, such as `age > 50`.
     """
 
+    _weights = "feature_weights"
+
     feature_weights: Tensor
     feature_intervals: Tensor
     uncalibrated_weights: Tensor | None

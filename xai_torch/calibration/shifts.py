@@ -10,7 +10,7 @@ from xai_torch.calibration.changes import Changes
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.fitted import Fitted
 from xai_torch.calibration.rounding import settled
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.models.box import is_used
 
 _BLOCK_SETTINGS = 2**18
@@ -54,7 +54,7 @@ def shifts_of(
         possible = task.rules.obeyed(mixed)
         mixed = torch.where(possible[:, None], mixed, rows[row])
         around = fitted.context(mixed, strict=False) if by_change else context.at(row)
-        outputs = settled(task.box.outputs, evaluator.outputs(mixed), raw[row], fitted.spread)
+        outputs = settled(task.box.outputs, evaluator.evaluate(mixed), raw[row], fitted.spread)
         found = calibrated(outputs, row, around)
         # An infinite end of an interval stays where it is.
         shift = torch.cat(
@@ -81,7 +81,7 @@ def shifts_of(
     calls = len(rows) + int((changes.apply_to(rows[:1])[:, changes.change] & counts).sum()) * len(
         rows
     )
-    with Evaluator(task.box, "Calibrated explanations", progress, calls) as evaluator:
+    with Game(task.box).job("Calibrated explanations", progress, calls) as evaluator:
         raw, decisions = evaluator.predictions(rows)
         targets, n, step = (
             task.readout.targets(decisions),

@@ -12,14 +12,13 @@ from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrat
 from xai_torch.calibration.conformal import Context, Residuals, dealt, halves
 from xai_torch.calibration.labels import encoded_labels
 from xai_torch.calibration.rounding import rounding
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
-from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.recipe import Recipe
+from xai_torch.models.targets import Target
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
@@ -55,6 +54,8 @@ class Task:
         self.readout = Target(box.outputs, target, "probability" if self.is_classifier else "raw")
         self.rules = ValueRules(value_rules_only(rules, "CalibratedExplainer"), box.schema)
         self._given = self._encoded(X_cal, y_cal, "y_cal")
+        self.game = Game(box, target=self.readout, rules=self.rules)
+        self.tables = dict(zip(("X_cal", "y_cal"), self._given, strict=True))
         self.rows, self.y, self.dropped = self._possible(*self._given, "calibration set")
         if not self.is_plain_regression:
             checks.require_both_outcomes("y_cal", self.y, threshold)
@@ -85,11 +86,6 @@ class Task:
     ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
         """The possible rows, their labels, and a note on any others."""
         return self._possible(*self._encoded(X, y, name), role)
-
-    def recipe(self, options: dict[str, Any]) -> Recipe:
-        return Recipe(
-            self.box, options, dict(zip(("X_cal", "y_cal"), self._given, strict=True)), self.rows
-        )
 
     def part(self, chosen: Tensor) -> Self:
         other = copy(self)
@@ -154,5 +150,5 @@ def _box_for_task(
     if task == "regression":
         return box_for(box, data, "value")
     box.outputs.require_settled()
-    raw = Evaluator(box).outputs(spread_rows(encode(box, data), 10_000))
+    raw = Game(box).evaluate(spread_rows(encode(box, data), 10_000))
     return box_for(box, data, "probability" if ((raw >= 0) & (raw <= 1)).all() else "logit")

@@ -1,9 +1,9 @@
 """What the results of all local methods share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,42 +11,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.data.frames import column_of
+from xai_torch.data.cautions import cautions_of
+from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.errors import listing, printable, printable_lines
+from xai_torch.errors import InputError, listing, printable, printable_lines
+from xai_torch.rules.conditions import describe_players, player_values
 from xai_torch.wording import counted
 
-_PRINTED_ROWS, _SHOWN_CHARACTERS = 5, 60
-_EMPTY_ROW = "Every value of this row is missing, so its result says nothing about it."
-
-
-def cautions_of(schema: Schema, rows: Tensor) -> list[str]:
-    """For each of the encoded `[n, d]` rows, why its result may not be trusted. Empty for an ordinary row."""
-    cells = rows.detach().cpu().numpy()
-    sentences: list[list[str]] = [[] for _ in cells]
-    is_blank = np.isnan(cells)
-    for j, feature in enumerate(schema.features):
-        if feature.levels is None:
-            continue
-        for i in np.flatnonzero(feature.is_unknown(cells[:, j])):
-            level = feature.decode(cells[i, j])
-            is_blank[i, j] = isinstance(level, str) and not level.strip()
-            shown = repr(level[:_SHOWN_CHARACTERS] if isinstance(level, str) else level)
-            sentences[i].append(
-                f"Column {feature.name!r} has the value {shown}, which is unknown to the model."
-            )
-    return [
-        _EMPTY_ROW if is_empty else " ".join(row)
-        for row, is_empty in zip(sentences, is_blank.all(1), strict=True)
-    ]
+_PRINTED_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation(ABC):
-    """Every tensor and array has the rows on its first axis, and `result[i]` drops that axis.
+    """What every local method returns. Each tensor and array has the rows on its first axis.
+
+    `result[i]` drops that axis. A slice, a list of positions or a mask of the rows keeps it.
 
     Attributes:
-        rows: `[n, d]` the explained rows, encoded.
+        rows: `[n, features]` the explained rows, encoded.
         target: `[n]` the class, or a regressor's output index, that was explained.
         predicted_class: `[n]` the model's decision; for a regressor, its prediction.
         notes: What a reader must know to read the numbers rightly.
@@ -57,25 +39,51 @@ class Explanation(ABC):
     target: NDArray[Any]
     predicted_class: NDArray[Any]
     notes: tuple[str, ...]
+    players: Partition = field(kw_only=True, default=None)  # type: ignore[assignment]
+    # The field that has a number for each player.
+    _weights: ClassVar[str | None] = None
+
+    def __post_init__(self) -> None:
+        if self.players is None:
+            object.__setattr__(self, "players", self.schema.partition)
 
     @property
     def feature_names(self) -> list[str]:
-        return self.schema.names
+        """The players' names: those of the columns, unless `players=` was given."""
+        return list(self.players.names)
 
     @property
     def caution(self) -> list[str] | str:
-        """`[n]` a sentence for each row that has an unknown level or no value at all, and `""` for any other."""
+        """`[n]` a sentence for each row with an unknown level or no value at all, else `""`."""
         cautions = cautions_of(self.schema, torch.atleast_2d(self.rows))
         return cautions if self.rows.ndim == 2 else cautions[0]
+
+    def player_labels(self) -> list[str]:
+        """Describe each player of a single row, as `result[i]` is.
+
+        Returns:
+            Texts such as `age = 31`, or for a group `income (wage = 3, bonus = 4)`.
+        """
+        return describe_players(self.schema, self.players, self.rows)
+
+    def to_input(self) -> Tensor:
+        """Spread the result over the input, as for a heat map.
+
+        Returns:
+            `[n, ...]` in the shape of the explained inputs: each element has its player's value.
+        """
+        if self._weights is None:
+            raise InputError(f"{type(self).__name__} has no value for each player.")
+        values = self.players.expand(getattr(self, self._weights))
+        return values.reshape(*values.shape[:-1], *self.schema.shape)
 
     def __len__(self) -> int:
         return 1 if self.rows.ndim == 1 else len(self.rows)
 
-    def __getitem__(self, index: int | slice) -> Self:
+    def __getitem__(self, index: Any) -> Self:
         batch = self._as_batch()
-        if not isinstance(index, slice) and not -len(batch) <= index < len(batch):
-            raise IndexError(f"Row {index} is not among the {len(batch)} explained rows.")
-        return replace(batch, **{name: value[index] for name, value in batch._per_row().items()})
+        chosen = index if isinstance(index, slice) else _positions(index, len(batch))
+        return replace(batch, **{name: value[chosen] for name, value in batch._per_row().items()})
 
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
@@ -102,7 +110,11 @@ class Explanation(ABC):
         return f"<{type(self).__name__} of {counted(len(self), 'row')}>\n{self}"
 
     def to_frame(self) -> pd.DataFrame:
-        """The result as a frame. It has the column `caution` if any row has one."""
+        """Tabulate the result.
+
+        Returns:
+            A frame in long form. It has the column `caution` if any row has one.
+        """
         batch = self._detached()._as_batch()
         frame, cautions = batch._frame(), batch.caution
         if not any(cautions):
@@ -148,20 +160,55 @@ class Explanation(ABC):
         return replace(self, **{name: lifted(value) for name, value in self._per_row().items()})
 
     def _long_frame(self, **columns: Tensor) -> pd.DataFrame:
-        """A line for each row and feature. A column `[n]` repeats over a row's features."""
-        n, d = self.rows.shape
-        codes = zip(self.schema.features, self.rows.cpu().numpy().T, strict=True)
-        values = [
-            column_of(feature, own, np.int64 if feature.whole else None) for feature, own in codes
-        ]
-        cells = np.stack([column.to_numpy(object) for column in values], 1).ravel()
-        index = {
-            "row": np.repeat(np.arange(n), d),
+        """A line for each row and player. A column `[n]` repeats over a row's players."""
+        n, p = len(self.rows), len(self.players)
+        frame = {
+            "row": np.repeat(np.arange(n), p),
             "feature": self.feature_names * n,
-            "feature_value": cells,
+            "feature_value": player_values(self.schema, self.players, self.rows).ravel(),
+            "target": np.repeat(self.target, p),
         }
-        numbers = {
-            name: (c if c.ndim == 2 else c[:, None].expand(n, d)) for name, c in columns.items()
-        }
-        flat = {name: torch.flatten(column).cpu().numpy() for name, column in numbers.items()}
-        return pd.DataFrame({**index, "target": np.repeat(self.target, d), **flat})
+        for name, column in columns.items():
+            cells = column if column.ndim == 2 else column[:, None].expand(n, p)
+            frame[name] = cells.flatten().cpu().numpy()
+        return pd.DataFrame(frame)
+
+
+Result = TypeVar("Result", bound=Explanation)
+
+
+def concatenated(parts: Sequence[Result]) -> Result:
+    """The rows of several results, with the notes of all. Their other fields must agree."""
+    first = parts[0]
+    changes: dict[str, Any] = {}
+    for name in (one.name for one in fields(first)):
+        values = [getattr(part, name) for part in parts]
+        if name == "notes":
+            changes[name] = tuple(dict.fromkeys(note for notes in values for note in notes))
+        elif isinstance(values[0], Explanation):
+            changes[name] = concatenated(values)
+        elif isinstance(values[0], Tensor):
+            changes[name] = torch.cat(values)
+        elif isinstance(values[0], np.ndarray):
+            changes[name] = np.concatenate(values)
+        elif any(value != values[0] for value in values):
+            raise InputError(
+                f"These targets differ in their {name.strip('_')}, so one result cannot hold "
+                "them. Explain each target's rows in a call of their own."
+            )
+    return replace(first, **changes)
+
+
+def _positions(index: Any, count: int) -> Any:
+    """One position, or a list of them from a mask or from positions."""
+    chosen = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
+    if chosen.ndim > 1 or (chosen.dtype.kind not in "biu" and chosen.size):
+        raise IndexError("Index a result by a row, a slice, a list of rows or a mask of the rows.")
+    if chosen.dtype.kind == "b":
+        if chosen.shape != (count,):
+            raise IndexError(f"A mask needs an entry for each of the {count} explained rows.")
+        chosen = np.flatnonzero(chosen)
+    outside = chosen[(chosen < -count) | (chosen >= count)]
+    if outside.size:
+        raise IndexError(f"Row {outside[0]} is not among the {count} explained rows.")
+    return chosen.tolist()

@@ -62,6 +62,9 @@ def as_tensors(
     schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device
 ) -> Table:
     """What a module of `dtype` on `device` takes: the user's tensors, or one tensor for a frame or array."""
+    if schema.is_float_tensor:
+        inputs = private_copy(rows, dtype or schema.dtype).to(device)
+        return inputs.reshape(len(rows), *schema.shape)
     numbers = as_numbers(schema, rows)
     if isinstance(schema.layout, TensorLayout):
         table = schema.layout.build(numbers, dtype, device)

@@ -30,6 +30,7 @@ MAX_FEATURES = 2000
 MAX_COLUMNS = 20_000
 
 Columns = Sequence[str | int]
+FeatureNames = Sequence[str] | Sequence[Sequence[str]] | Mapping[Any, Sequence[str]] | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Hints:
     rules: Sequence[str] = ()
     numbered: int = 0
     is_for_report: bool = False
+    feature_names: FeatureNames = None
+    batch_size: int | None = None
 
     def needs(self, position: int, label: Any) -> bool:
         """Whether the rules need a column."""

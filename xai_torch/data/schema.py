@@ -1,6 +1,6 @@
 """A table as one tensor line per row, with one column per feature that the user would name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,6 +26,7 @@ from xai_torch.data.layouts import (
     tensor_parts,
 )
 from xai_torch.data.one_hot import OneHot
+from xai_torch.data.partition import Partition
 from xai_torch.errors import ROW, InputError, cell_error, listing
 
 
@@ -63,6 +64,67 @@ class Schema:
     @property
     def names(self) -> list[str]:
         return [feature.name for feature in self.features]
+
+    @cached_property
+    def partition(self) -> Partition:
+        """Each feature as a player of its own."""
+        return Partition(self.names)
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        """Of one input. That of a table, or of several tensors, is `[features]`."""
+        layout = self.layout
+        if isinstance(layout, TensorLayout) and layout.single and self.one_hot is None:
+            return torch.Size(layout.shapes[0])
+        return torch.Size([len(self.features)])
+
+    @cached_property
+    def is_float_tensor(self) -> bool:
+        """Whether an input is an image or a sequence of plain numbers, and needs no encoding."""
+        layout = self.layout
+        return (
+            isinstance(layout, TensorLayout)
+            and len(self.shape) > 1
+            and layout.dtypes[0].is_floating_point
+            and not any(one.levels is not None or one.seen_only for one in self.features)
+        )
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """In which inputs are masked: an image's or a sequence's own, and else float64."""
+        if self.is_float_tensor and isinstance(self.layout, TensorLayout):
+            return self.layout.dtypes[0]
+        return torch.float64
+
+    @cached_property
+    def is_integer(self) -> NDArray[np.bool_]:
+        """`[features]` whether each is an element of an integer tensor."""
+        flags = np.zeros(len(self.features), bool)
+        if isinstance(self.layout, TensorLayout):
+            flags[[self._feature_of(j) for j in self.layout.integer_columns()]] = True
+        return flags
+
+    def features_named(self, argument: str, columns: Iterable[Any]) -> list[int]:
+        """The features behind names or positions of the user's columns, but for unread ones."""
+        width = len(self.columns) + len(self.unread)
+        known: dict[Any, int | None] = dict.fromkeys(range(width))
+        known |= {str(label): None for _, label in self.unread if label is not None}
+        for j, position in enumerate(self._read_positions(width)):
+            known[position] = known[self.columns[j].name] = self._feature_of(j)
+        known |= {name: j for j, name in enumerate(self.names)}
+        positions = []
+        for column in columns.tolist() if hasattr(columns, "tolist") else columns:
+            key = column if isinstance(column, int) and str(column) not in known else str(column)
+            if key not in known:
+                raise InputError(
+                    f"{argument} names {column!r}, which is no column that the model reads. "
+                    f"Columns: {listing(self.names)}."
+                )
+            positions.append(known[key])
+        return [j for j in positions if j is not None]
+
+    def _feature_of(self, column: int) -> int:
+        return column if self.one_hot is None else self.one_hot.feature_of[column]
 
     @property
     def columns(self) -> tuple[Feature, ...]:

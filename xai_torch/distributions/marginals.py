@@ -5,14 +5,17 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.schema import Schema
+from xai_torch.distributions.base import Unconditional
 from xai_torch.distributions.draws import to_device
 
 # Sorting takes several times its input's memory, so a long table is sorted a few columns at a time.
 _SORTED_CELLS = 2**22
 
 
-class Marginals:
+class Marginals(Unconditional):
     """Every feature as it is in the data, independent of the others."""
+
+    description = "values from the data, each from a row of its own"
 
     def __init__(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self.count = schema, len(rows)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from xai_torch import devices
 from xai_torch.blocks import in_blocks
 from xai_torch.data.features import Feature
 from xai_torch.data.layouts import Table
@@ -16,6 +17,7 @@ from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing, p
 from xai_torch.models.outputs import Outputs
 
 if TYPE_CHECKING:
+    from xai_torch.models.watch import OutputCache
     from xai_torch.models.wrapping import Source
 
 _PREDICT_ROWS = 8192
@@ -25,6 +27,8 @@ class Core(nn.Module):
     """A model of one family, from `[rows, features]` in float64 to `[rows, outputs]`."""
 
     on_host = False
+    # The user's limit on the inputs in one call.
+    batch_size: int | None = None
     # The features in which the model is known to take no missing value.
     refuses_missing: tuple[int, ...] = ()
     # The only features that can change an output, where those are known.
@@ -52,6 +56,8 @@ class BlackBox(nn.Module):
     """
 
     _anchor: Tensor
+    # Set where several explainers score the same table.
+    output_cache: "OutputCache | None" = None
 
     def __init__(
         self,
@@ -94,9 +100,12 @@ class BlackBox(nn.Module):
             raise InputError(
                 f"A BlackBox takes a [rows, {width}] tensor. Make one with `box.schema.encode`."
             )
-        rows = rows.to(self.device, torch.float64)
+        # An image that was masked in its own dtype stays in it.
+        rows = rows.to(
+            self.device, rows.dtype if rows.dtype == self.schema.dtype else torch.float64
+        )
         if not len(rows):
-            return rows.new_zeros(0, self.outputs.width)
+            return rows.new_zeros(0, self.outputs.width, dtype=torch.float64)
         raw = call_core(self.core, rows).double()
         if raw.shape[1] != self.outputs.model_width:
             raise ModelError(
@@ -182,6 +191,8 @@ def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
 
 def call_core(core: Core, rows: Tensor) -> Tensor:
     """`[rows, outputs]` in the model's own dtype. Whatever the model raises becomes a `ModelError`."""
+    if core.batch_size is not None and len(rows) > core.batch_size:
+        return in_blocks(lambda block: call_core(core, rows[block]), len(rows), core.batch_size)
     try:
         raw: Tensor = core(rows)
     except (InputError, ModelError, torch.OutOfMemoryError):
@@ -245,3 +256,41 @@ def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
             f"The model returned {value} for this row: {shown}. Explanations also mix the values of "
             "different rows, so the model must give a finite number for each such mixture."
         )
+
+
+class FiniteCheck:
+    """Refuses outputs that are not finite.
+
+    Off the host a look at them would stall the device. So the first such row is noted there, and
+    read when the outermost `with` ends.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._depth = 0
+        self._first: Tensor | None = None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        self._depth -= 1
+        if self._depth or self._first is None:
+            return
+        first, self._first = self._first, None
+        if error is None:
+            d = len(self._schema.features)
+            require_finite(first[:, d:], first[:, :d], self._schema)
+
+    def checked(self, raw: Tensor, rows: Tensor) -> Tensor:
+        """The outputs, with 0 for any that will be refused later."""
+        if devices.is_host(raw.device) or not len(rows):
+            require_finite(raw, rows, self._schema)
+            return raw
+        position = (~raw.isfinite()).any(1).long().argmax()[None]
+        found = torch.cat([part.detach().index_select(0, position) for part in (rows, raw)], 1)
+        if self._first is not None:
+            was_finite = self._first[:, rows.shape[1] :].isfinite().all()
+            found = torch.where(was_finite, found, self._first)
+        self._first = found
+        return raw.nan_to_num(0.0, 0.0, 0.0)

@@ -1,7 +1,7 @@
 """Models that decide through named concepts."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ from xai_torch.data.layouts import Encoded, Table, require_distinct
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
+from xai_torch.models.watch import Watch
 
 # The encoder's memory grows with its input, so a chunk is counted in pixels.
 _CHUNK_CELLS = 2**22
@@ -149,6 +150,32 @@ class ConceptSchema(Schema):
             with torch.set_grad_enabled(traced):
                 table = self.model._read(table)
         return super()._encode(table, traced)
+
+
+class EncodedImages:
+    """Those of an explainer's tables that were given as images, and the encoder that read them."""
+
+    def __init__(self, schema: Schema, tables: Mapping[str, Table]) -> None:
+        self._model = schema.model if isinstance(schema, ConceptSchema) else None
+        if self._model is not None:
+            self._watch = Watch(self._model.encoder)
+            self._images = {
+                name: table for name, table in tables.items() if holds_images(self._model, table)
+            }
+
+    def behind(self, name: str) -> Table | None:
+        """The images to encode anew for a table, or None if its stored rows still hold."""
+        if self._model is None:
+            return None
+        if name in self._images:
+            return self._images[name]
+        if self._watch.model is not self._model.encoder or self._watch.has_changed():
+            raise InputError(
+                "The encoder has changed, and this explainer holds only a table of its old "
+                "concepts. Build a new explainer. One that is given the images follows the "
+                "encoder by itself."
+            )
+        return None
 
 
 def holds_images(model: ConceptBottleneck, table: Table) -> bool:

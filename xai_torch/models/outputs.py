@@ -34,6 +34,8 @@ class Outputs:
     is_unsettled: bool = False
     # For one label of a multi-label model: its column, and the number of the model's columns.
     label: tuple[int, int] | None = None
+    # And how all of them are read, unless this comes from a file.
+    all_labels: "Outputs | None" = None
 
     @property
     def is_multilabel(self) -> bool:
@@ -106,7 +108,12 @@ class Outputs:
         name = self.labels(torch.tensor([column], device="cpu")).tolist()[0]
         classes = class_array([f"not {name}", name], 2)
         return Outputs(
-            _LABEL_KINDS[self.kind], 1, classes, epsilon=self.epsilon, label=(column, self.width)
+            _LABEL_KINDS[self.kind],
+            1,
+            classes,
+            epsilon=self.epsilon,
+            label=(column, self.width),
+            all_labels=self,
         )
 
     def as_classes(self, labels: NDArray[Any]) -> NDArray[Any]:
@@ -211,73 +218,3 @@ def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
         )
     mixed = len({type(label) for label in labels}) > 1
     return np.array(labels, dtype=object if mixed or isinstance(labels[0], str) else None)
-
-
-class Target:
-    """The one number that a method explains for each row: a class or an output, on a scale."""
-
-    def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
-        require_choice("scale", scale, ("raw", "probability"))
-        if scale == "probability":
-            outputs.require_settled()
-        if scale == "probability" and outputs.classes is None:
-            raise InputError(
-                "scale='probability' needs a classifier. If the model is one, say so with `output=`."
-            )
-        self.outputs, self.scale = outputs, scale
-        self.index: int | None = None
-        if target is not None:
-            self.index = outputs.index_of(target)
-        elif outputs.classes is None or (len(outputs.classes) == 2 and not outputs.is_multilabel):
-            self.index = int(outputs.classes is not None)
-
-    @property
-    def target(self) -> Any:
-        """The label or output index that all rows share; None where each has its predicted class."""
-        classes = self.outputs.classes
-        return self.index if classes is None or self.index is None else classes[self.index]
-
-    @property
-    def quantity(self) -> str:
-        """The number's name, with `{}` for the target."""
-        if self.outputs.classes is None:
-            return "the prediction" if self.outputs.width == 1 else "output {}"
-        if self.scale == "probability" or self.outputs.is_probability:
-            return f"P({self.outputs.class_slot})"
-        if self.outputs.is_unsettled:
-            return "output {}"
-        is_log_odds = self.outputs.width == 1 or self.outputs.is_multilabel
-        return f"the {'log-odds' if is_log_odds else 'logit'} of {self.outputs.class_slot}"
-
-    def targets(self, decisions: Tensor) -> Tensor:
-        """`[rows]` columns to explain, given the class that the model gave to each row."""
-        return decisions if self.index is None else torch.full_like(decisions, self.index)
-
-    def decided(self, raw: Tensor, decisions: Tensor) -> NDArray[Any]:
-        """Each row's predicted label; for a regressor, its prediction."""
-        if self.outputs.classes is None:
-            return raw[:, self.index].cpu().numpy()
-        return self.outputs.labels(decisions)
-
-    def columns(self, raw: Tensor) -> Tensor:
-        return (
-            self.outputs.probabilities(raw)
-            if self.scale == "probability"
-            else self.outputs.per_class(raw)
-        )
-
-    def read(self, raw: Tensor, targets: Tensor) -> Tensor:
-        """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""
-        if self.outputs.width == 1 and self.index == int(self.outputs.classes is not None):
-            return (
-                raw[..., 0].sigmoid()
-                if (self.scale, self.outputs.kind) == ("probability", "logit")
-                else raw[..., 0]
-            )
-        return pick(self.columns(raw), targets)
-
-
-def pick(columns: Tensor, targets: Tensor) -> Tensor:
-    """Each row's own column: `[rows, ..., k]` and `[rows]` give `[rows, ...]`."""
-    index = targets.reshape(len(targets), *[1] * (columns.ndim - 1)).expand(*columns.shape[:-1], 1)
-    return columns.gather(-1, index)[..., 0]

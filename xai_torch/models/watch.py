@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from xai_torch.models.callables import CHECKSUM_BYTES, fingerprint, tensors_fing
 _MOST_OPENED = 16
 # Of a longer list or dict, such as a vocabulary, only the length is compared.
 _MOST_COMPARED = 4096
+_CACHED_TABLES = 3
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
 _LIBRARIES = {
@@ -172,6 +174,28 @@ class Watch:
             and not isinstance(holder[0], tuple)
         )
         return [] if is_ensemble else values
+
+
+class OutputCache:
+    """A model's outputs on the last few whole tables, kept until the model changes."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Watch, Tensor, tuple[Tensor, Tensor]]] = []
+
+    def get(
+        self, model: Any, rows: Tensor, compute: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        """`compute(rows)`. `model` is what could change it, if anything."""
+        for watch, known, outputs in self._entries:
+            is_alike = known.shape == rows.shape and known.device == rows.device
+            is_same = known is rows or (is_alike and known.allclose(rows, 0, 0, equal_nan=True))
+            if is_same and not watch.has_changed():
+                return outputs
+        # What is made in inference mode could never take part in a gradient.
+        with torch.inference_mode(False):
+            outputs = compute(rows)
+        self._entries = [(Watch(model), rows, outputs), *self._entries[: _CACHED_TABLES - 1]]
+        return outputs
 
 
 def _members_of(holder: Any) -> Any:

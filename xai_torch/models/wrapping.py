@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from xai_torch.data.conversion import as_table, with_unread
 from xai_torch.data.frames import FrameLayout, as_frame, is_named, with_columns
-from xai_torch.data.inference import Hints, infer_schema, opened, without_hints_on
+from xai_torch.data.inference import FeatureNames, Hints, infer_schema, opened, without_hints_on
 from xai_torch.data.layouts import Table, TensorLayout, float64_device, tensor_parts
 from xai_torch.data.schema import Schema
-from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.errors import InputError, ModelError, listing, require_count
 from xai_torch.models import probes
 from xai_torch.models.box import BlackBox, call_core, encode
 from xai_torch.models.callables import (
@@ -133,9 +133,11 @@ def wrap(
     *,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
+    feature_names: FeatureNames = None,
     categorical: Sequence[str | int] = (),
     one_hot: Mapping[str, Sequence[str | int]] | None = None,
     select: Select | None = None,
+    batch_size: int | None = None,
     device: Device = None,
 ) -> BlackBox:
     """Make a `BlackBox` of a torch module, an estimator or Pipeline, an XGBoost or LightGBM model, or a function.
@@ -153,8 +155,20 @@ def wrap(
         select: Picks the tensor out of a record that has several and no `logits`.
         device: Where explanations run; by default, where the model is.
     """
-    box = box_for(model, data, output, classes, Hints(categorical, one_hot), select, device)
+    if batch_size is not None:
+        require_count("batch_size", batch_size, 1)
+    hints = Hints(categorical, one_hot, feature_names=feature_names, batch_size=batch_size)
+    box = box_for(model, data, output, classes, hints, select, device)
     return box if box.source is None else FollowingBox(box)
+
+
+def plain_box(model: Any, data: Table | None) -> BlackBox:
+    """The box that methods call, from a wrapped model or from any model with its data."""
+    if isinstance(model, BlackBox):
+        return model.plain() if isinstance(model, FollowingBox) else model
+    if data is None:
+        raise InputError("Pass `data`, or a model that `xt.wrap` has wrapped.")
+    return box_for(model, data)
 
 
 def current_box(box: BlackBox) -> BlackBox:
@@ -214,14 +228,17 @@ def box_for(
     if isinstance(plain := uncompiled(model := undistributed(model)), ConceptBottleneck):
         return _concept_box(plain, data, output, classes, hints, select, target)
     if isinstance(model, BlackBox):
-        if len(hints.categorical) or hints.one_hot or select:
+        if len(hints.categorical) or hints.one_hot or select or hints.feature_names is not None:
             raise InputError(
-                "This model is wrapped already. Pass `categorical`, `one_hot` and `select` to that `wrap`."
+                "This model is wrapped already. Pass `categorical`, `one_hot`, "
+                "`feature_names` and `select` to that `wrap`."
             )
         box = model.plain() if isinstance(model, FollowingBox) else current_box(model)
         if target not in (None, box.device):
             # The copy follows the same model.
             box = copy.deepcopy(box, {id(box.source): box.source}).to(target)
+        if hints.batch_size is not None:
+            box = _with_batch_size(box, hints.batch_size)
         return _relabelled(box, data, output, classes)
     if not isinstance(model, nn.Module) and hasattr(model, "predict"):
         from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
@@ -234,6 +251,7 @@ def box_for(
         estimator = Estimator(model, data, hints)
         rows = (schema := estimator.schema()).encode(estimator.data)
         box = estimator.box(schema, probes.spread_rows(rows).cpu()).to(target or rows.device)
+        box.core.batch_size = hints.batch_size
         estimator.require_same_data(schema, rows.cpu())
         watch.settle()
         box.source = _source(watch, schema, rows, estimator.hints)
@@ -248,6 +266,17 @@ def box_for(
         nn.ModuleList(own for own in inside if any(part.training for part in own.modules()))
     ):
         return _callable_box(model, data, output, classes, hints, select, target)
+
+
+def _with_batch_size(box: BlackBox, batch_size: int) -> BlackBox:
+    """The same model in another box, so that the user's first one keeps its limit."""
+    core = copy.copy(box.core)
+    core.batch_size = batch_size
+    box = box.with_outputs(box.outputs)
+    box.core = core
+    if box.source is not None:
+        box.source = replace(box.source, hints=replace(box.source.hints, batch_size=batch_size))
+    return box
 
 
 def _callable_box(
@@ -270,7 +299,7 @@ def _callable_box(
     everything = schema.encode(data)
     everything = everything.to(float64_device(device or everything.device))
     rows = probes.spread_rows(everything)
-    core, raw, verified = _first_working(live, schema, data, everything, select)
+    core, raw, verified = _first_working(live, schema, data, everything, select, hints.batch_size)
     declared = (
         declared_output(core, rows, raw.double()) if output is None and raw.shape[1] > 1 else None
     )
@@ -287,7 +316,12 @@ def _callable_box(
 
 
 def _first_working(
-    model: Any, schema: Schema, data: Table, rows: Tensor, select: Select | None
+    model: Any,
+    schema: Schema,
+    data: Table,
+    rows: Tensor,
+    select: Select | None,
+    batch_size: int | None,
 ) -> tuple[ModuleCall | FunctionCall, Tensor, str]:
     """The first way to call a model that passes the probes. If none does, the first one's error is raised."""
     errors: list[Exception] = []
@@ -297,6 +331,7 @@ def _first_working(
             if isinstance(model, nn.Module)
             else FunctionCall(model, schema, call)
         )
+        core.batch_size = batch_size
         try:
             raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
             # A module takes no frame or array as it is.
@@ -313,9 +348,13 @@ def _source(
     watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None
 ) -> Source:
     sample = rows[probes.telling_positions(schema, rows)]
-    return Source(
-        watch, sample, Hints(copy.copy(hints.categorical), copy.deepcopy(hints.one_hot)), select
+    kept = Hints(
+        copy.copy(hints.categorical),
+        copy.deepcopy(hints.one_hot),
+        feature_names=copy.deepcopy(hints.feature_names),
+        batch_size=hints.batch_size,
     )
+    return Source(watch, sample, kept, select)
 
 
 def _concept_box(

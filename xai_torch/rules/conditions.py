@@ -1,14 +1,19 @@
 """A condition on one feature, and its words."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.data.features import Feature, Word
+from xai_torch.data.frames import column_of
+from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable
+
+_SHOWN_MEMBERS = 4
 
 
 class Condition(NamedTuple):
@@ -94,6 +99,42 @@ def describe_row(schema: Schema, row: Tensor) -> list[str]:
     return [
         describe(feature, code) for feature, code in zip(schema.features, row.tolist(), strict=True)
     ]
+
+
+def describe_players(schema: Schema, players: Partition, row: Tensor) -> list[str]:
+    """`age = 31`, `income (wage = 3, bonus = 4)`, or only the name of a larger player."""
+    codes = row.tolist()
+    labels = []
+    for name, features in zip(players.names, players.features, strict=True):
+        if len(features) == 1 and schema.features[features[0]].name == name:
+            labels.append(describe(schema.features[features[0]], codes[features[0]]))
+        elif _shows_values(schema, features):
+            values = ", ".join(describe(schema.features[j], codes[j]) for j in features)
+            labels.append(f"{printable(name)} ({values})")
+        else:
+            labels.append(printable(name))
+    return labels
+
+
+def player_values(schema: Schema, players: Partition, rows: Tensor) -> NDArray[Any]:
+    """`[n, p]` a column's value, a small group's values as text, and None for a larger player."""
+    codes = rows.detach().cpu().numpy()
+    values = np.full((len(codes), len(players)), None)
+    for player, features in enumerate(players.features):
+        if len(features) == 1:
+            feature = schema.features[features[0]]
+            column = column_of(feature, codes[:, features[0]], np.int64 if feature.whole else None)
+            values[:, player] = column.to_numpy(object)
+        elif _shows_values(schema, features):
+            members = [schema.features[j] for j in features]
+            values[:, player] = [
+                ", ".join(map(describe, members, row)) for row in codes[:, features].tolist()
+            ]
+    return values
+
+
+def _shows_values(schema: Schema, features: list[int]) -> bool:
+    return len(schema.shape) == 1 and len(features) <= _SHOWN_MEMBERS
 
 
 def quoted(feature: Feature, code: float) -> str:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import in_blocks
-from xai_torch.core.evaluator import Evaluator
 from xai_torch.core.explanation import Explanation
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import printable
 from xai_torch.rules.conditions import describe_row
@@ -140,7 +140,7 @@ def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:
 
 
 def broken_shares(
-    evaluator: Evaluator, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor
+    evaluator: Game, game: object, rules: ValueRules, rows: Tensor, coalitions: Tensor
 ) -> Tensor:
     """`[rows, rules + 1]` the share of hybrids that break each rule, and any. Only a `DrawnGame` makes hybrids."""
     if not (rules and len(rows) and isinstance(game, DrawnGame)):

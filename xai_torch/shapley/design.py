@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 
 EMPTY, FULL = 0, 1
 
@@ -28,7 +28,7 @@ class Estimator(Protocol):
     """One route to the Shapley values of one game."""
 
     def __call__(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
     ) -> Estimate: ...
 
 

@@ -12,7 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.explainer import Explainer
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import (
@@ -23,10 +24,8 @@ from xai_torch.errors import (
     require_number,
 )
 from xai_torch.models.box import encode
-from xai_torch.models.following import follows_model
-from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.recipe import Recipe, options_of
+from xai_torch.models.targets import Target
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, RulesLike, split_rules
@@ -53,8 +52,7 @@ _OUTSIDE = (
 )
 
 
-@follows_model
-class LogicSHAP:
+class LogicSHAP(Explainer):
     """Splits the gap between a row's prediction and the average among the row's features.
 
     Args:
@@ -108,7 +106,7 @@ class LogicSHAP:
         )
         everything = encode(box, data)
         possible, dropped = value_rules.possible_rows(everything, "data")
-        tables, options = {"data": everything}, options_of(LogicSHAP, locals())
+        tables = {"data": everything}
         count: Any = background
         if is_table:
             tables["background"] = encode(box, background)
@@ -117,12 +115,13 @@ class LogicSHAP:
             count = len(pool)
         else:
             require_count("background", 1 if background is None else background, 1)
-            pool, options["background"] = possible, background
+            pool = possible
             # So few rows are their own best sample.
             count = DRAWS if background is None and len(pool) <= DRAWS else background
         keeps_outputs = value in ("knn", "kernel") or (value == "marginal" and count is None)
-        self._recipe = Recipe(box, options, tables, possible, keeps_outputs)
         readout = Target(box.outputs, target, scale)
+        game = Game(box, target=readout, rules=value_rules)
+        super().__init__(game, tables, possible, keeps_outputs)
         # As for reasons, the domain is that of all the data.
         fitted = everything if value == "abductive" else possible
         self._setup = Setup(
@@ -235,11 +234,6 @@ class LogicSHAP:
         on_values = [formula.features for formula in self._solver.rules.formulas]
         return on_values + [features_of(rule, self._box.schema.names) for rule in self._rules[1]]
 
-    def _encode(self, table: Table, traced: bool = False) -> Tensor:
-        rows = encode(self._box, table, traced)
-        self._solver.rules.require(rows)
-        return rows
-
     def _explained(self, rows: Tensor) -> Attribution:
         return self._solver.attribution(rows, self._progress, self._notes)
 
@@ -251,7 +245,7 @@ def comparison_with(shap: LogicSHAP, ruled: Attribution) -> Comparison:
         shap._setup.readout.index or 0 if shap._solver.route.is_stratified else None
     )
     coalitions = typical_coalitions(rows, shap._setup.seed)
-    on_values = broken_shares(Evaluator(shap._box), game, rules, rows, coalitions)
+    on_values = broken_shares(Game(shap._box), game, rules, rows, coalitions)
     known = coalitions.cpu().numpy()
     on_membership = [infeasible_share(clauses_of(rule, names), known) for rule in shap._rules[1]]
     return Comparison(
@@ -287,11 +281,11 @@ def second_estimate(shap: LogicSHAP, rows: Tensor) -> Attribution:
 
 
 def ends_of(shap: LogicSHAP, rows: Tensor) -> pd.DataFrame:
-    evaluator, readout = Evaluator(shap._box), shap._setup.readout
+    evaluator, readout = Game(shap._box), shap._setup.readout
     outputs, decisions = evaluator.predictions(rows)
     targets = readout.targets(decisions)
     ends = shap._solver.ends(rows, targets)
-    scores = readout.columns(evaluator.outputs(spread_rows(shap._setup.data, _MEAN_ROWS)))
+    scores = readout.columns(evaluator.evaluate(spread_rows(shap._setup.data, _MEAN_ROWS)))
     columns = {
         "empty": ends[:, EMPTY, 0],
         "data_mean": scores.mean(0)[targets],

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import blocks_of
-from xai_torch.core.chunks import with_room
+from xai_torch.core.batching import retry_on_oom
 from xai_torch.distributions.draws import to_device
 from xai_torch.models.leaves import Leaves
 
@@ -74,7 +74,7 @@ class LeafPatterns:
         worth = worth[self.leaves.node] * is_counted[self.leaves.tree]
         if devices.is_host(rows.device):
             return self._compiled(rows, worth)
-        return with_room(partial(self._on_tensors, rows, worth), rows.device)
+        return retry_on_oom(partial(self._on_tensors, rows, worth), rows.device)
 
     def _compiled(self, rows: Tensor, worth: Tensor) -> Tensor:
         from xai_torch.kernels import shared_out

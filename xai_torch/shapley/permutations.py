@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import Estimate
 from xai_torch.shapley.leaf_masks import LeafMasks
@@ -42,11 +42,11 @@ class Permutations:
         self._bins = None if masks is None else masks.bins(background.rows)
 
     def __call__(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
     ) -> Estimate:
         background = self._background
         size, d = background.rows.shape
-        starts = self._readout.columns(evaluator.outputs(background.rows)).T[targets]
+        starts = self._readout.columns(evaluator.evaluate(background.rows)).T[targets]
         totals = (predictions[:, None] - starts).flatten()
 
         def step(units: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class Permutations:
         return Estimate(values, values, stderr, background.mean(starts)[:, 0], predictions)
 
     def _steps(
-        self, evaluator: Evaluator, rows: Tensor, row: Tensor, donor: Tensor
+        self, evaluator: Game, rows: Tensor, row: Tensor, donor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The outputs along each unit's permutation.
 
@@ -84,10 +84,10 @@ class Permutations:
         inputs = torch.where(is_known[:, None], both, both.flip(1))
         # An equal value still has a gradient, and a device would have to wait to skip it.
         if evaluator.traces or not devices.is_host(rows.device):
-            return evaluator.outputs(inputs), torch.ones_like(order, dtype=torch.bool)
+            return evaluator.evaluate(inputs), torch.ones_like(order, dtype=torch.bool)
         is_new = ((explained != other) & ~(explained.isnan() & other.isnan())).gather(1, order)
         is_needed = (is_new & ~_is_complete(is_new))[:, None, :-1]
-        return evaluator.outputs(
+        return evaluator.evaluate(
             inputs, None if is_needed.all() else is_needed.expand(-1, 2, -1)
         ), is_new
 

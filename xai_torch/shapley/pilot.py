@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Target
 from xai_torch.models.probes import spread_rows
+from xai_torch.models.targets import Target
 from xai_torch.rules.values import ValueRules
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.bins import Bins, is_category, rarity
@@ -58,9 +58,9 @@ class Pilot:
         self.squares: list[Array] = []
         # For each feature, its curves' rows and `[curves, targets]` their parts in the variance of its interactions.
         self._interactions: list[tuple[NDArray[np.int64], Array]] = []
-        evaluator = Evaluator(box)
+        evaluator = Game(box)
         self._unit = unit_of(
-            readout.columns(evaluator.outputs(spread_rows(table, _CURVES))).cpu().numpy()
+            readout.columns(evaluator.evaluate(spread_rows(table, _CURVES))).cpu().numpy()
         )
         # A feature may matter only beside another's rare value, so curves start from rare rows more often.
         chances = (1 + _RARITY_WEIGHT * self.rarity) / ((1 + _RARITY_WEIGHT) * len(table))
@@ -143,15 +143,15 @@ class Pilot:
 
     @cached_property
     def _scores(self) -> Array:
-        return self._readout.columns(Evaluator(self._box).outputs(self.table)).cpu().numpy()
+        return self._readout.columns(Game(self._box).evaluate(self.table)).cpu().numpy()
 
-    def _curves(self, evaluator: Evaluator, starts: Tensor, feature: int, bins: Bins) -> Tensor:
+    def _curves(self, evaluator: Game, starts: Tensor, feature: int, bins: Bins) -> Tensor:
         """`[starts, bins, targets]`. Where a rule forbids the value, a curve stays at the row's own output."""
         is_moved = torch.arange(starts.shape[1], device=starts.device) == feature
         moved = torch.where(is_moved, to_device(bins.values, starts)[:, None], starts[:, None])
         if self._rules:
             moved = torch.where(self._rules.obeyed(moved)[..., None], moved, starts[:, None])
-        scores = self._readout.columns(evaluator.outputs(moved))
+        scores = self._readout.columns(evaluator.evaluate(moved))
         # Measured from the first bin, the curve of an ignored feature is exactly 0.
         scores = scores - scores[:, :1]
         return scores - (to_device(bins.shares, starts)[:, None] * scores).sum(1, keepdim=True)

@@ -36,6 +36,8 @@ class Attribution(Explanation):
         refined: `[n, d]` from `two_stage`, which values are rule-aware.
     """
 
+    _weights = "values"
+
     values: Tensor
     raw_values: Tensor
     stderr: Tensor

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.shapley.design import EMPTY, FULL, Design, Estimate
-from xai_torch.shapley.games.base import Game
+from xai_torch.shapley.games.base import ValueFunction
 
 # Less of the gap than this is rounding, not a residual.
 _ROUNDING = 1e-12
@@ -17,12 +17,12 @@ _ROUNDING = 1e-12
 class SharedDesign:
     """If it `closes_gap`, the raw values are scaled to add up."""
 
-    game: Game
+    game: ValueFunction
     design: Design
     closes_gap: bool
 
     def __call__(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
     ) -> Estimate:
         design = self.design
         worth = self.game.worth(evaluator, rows, targets, design.coalitions)

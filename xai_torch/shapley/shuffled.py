@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import EMPTY, FULL, Design, Estimate
 
@@ -37,7 +37,7 @@ class Shuffled:
         self._orders = to_device(orders, background.rows)
 
     def __call__(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
     ) -> Estimate:
         design, background = self._design, self._background
         size, d = background.rows.shape
@@ -54,7 +54,7 @@ class Shuffled:
                 cells.T.contiguous()[..., None] for cells in (rows[row], background.rows[donor])
             )
             mixed = torch.where(known, own, other).permute(1, 2, 0)
-            worth = self._readout.read(evaluator.outputs(mixed), targets[row])
+            worth = self._readout.read(evaluator.evaluate(mixed), targets[row])
             gains = worth - worth[:, EMPTY, None]
             parts = gains @ design.weights, design.variance(gains.detach())
             return torch.cat([*(part.gather(1, order) for part in parts), worth[:, : FULL + 1]], 1)

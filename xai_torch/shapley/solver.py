@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import blocks_of, joined_each
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
@@ -18,7 +18,7 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.shapley import shuffled
 from xai_torch.shapley.backgrounds import GROUPS
 from xai_torch.shapley.design import FULL, Estimate, Estimator
-from xai_torch.shapley.games.base import Game
+from xai_torch.shapley.games.base import ValueFunction
 from xai_torch.shapley.games.choice import Setup
 from xai_torch.shapley.games.marginal import MarginalGames
 from xai_torch.shapley.games.neighbours import NeighbourGame
@@ -112,7 +112,7 @@ class Solver:
         size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(cells, 1)))
         shown, label = (progress, False) if calls else (False, progress), "Shapley values"
         with (
-            Evaluator(box, label, shown[0], len(rows) * (1 + calls), traces) as evaluator,
+            Game(box).job(label, shown[0], len(rows) * (1 + calls), traces) as evaluator,
             progress_bar(label, len(rows), shown[1]) as bar,
         ):
             outputs, decisions = evaluator.predictions(rows)
@@ -163,7 +163,7 @@ class Solver:
         """How many rows or draws a coalition's worth averages."""
         return self.game(None).size if self._marginal is None else self._marginal.size
 
-    def game(self, target: int | None) -> Game:
+    def game(self, target: int | None) -> ValueFunction:
         """A stratified background is drawn for one target. Any other game is the same for all."""
         if self._marginal is not None:
             return self._marginal.game(target, self.rules)
@@ -184,7 +184,7 @@ class Solver:
     def _worth(
         self, coalitions: Tensor, target: int | None, rows: Tensor, targets: Tensor
     ) -> list[Tensor]:
-        return [self.game(target).worth(Evaluator(self.setup.box), rows, targets, coalitions)]
+        return [self.game(target).worth(Game(self.setup.box), rows, targets, coalitions)]
 
     def _by_target(
         self, work: Callable[..., list[Tensor]], rows: Tensor, targets: Tensor, *more: Tensor

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
-from xai_torch.core.chunks import with_room
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.batching import retry_on_oom
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import leaves_of
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.backgrounds import Background
 from xai_torch.shapley.design import Estimate
@@ -75,7 +75,7 @@ class TreeValues:
         self._shares = to_device(np.stack([gains, gains.T], -1), self._background)
 
     def __call__(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, predictions: Tensor
+        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
     ) -> Estimate:
         core, found = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
         width = core.value.shape[1]
@@ -105,7 +105,7 @@ class TreeValues:
 
     @cached_property
     def _base(self) -> Tensor:
-        scores = self._readout.columns(Evaluator(self._box).outputs(self._background))
+        scores = self._readout.columns(Game(self._box).evaluate(self._background))
         return self.background.mean(scores.T)[:, 0]
 
     def _sums(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class TreeValues:
             return self.patterns.values(rows, is_counted, worth)
         if is_host:
             return self._by_compiled_walks(rows, is_counted, worth)
-        return with_room(partial(self._by_walks, rows, is_counted, worth), rows.device)
+        return retry_on_oom(partial(self._by_walks, rows, is_counted, worth), rows.device)
 
     def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
         from xai_torch.kernels import shared_out

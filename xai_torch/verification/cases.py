@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.rules import regions
@@ -211,6 +211,6 @@ class Case:
     def _changes_outcome(self, point: Point) -> bool:
         goal = self.prover.goal
         found = goal.outcomes(
-            Evaluator(goal.box), torch.tensor([point], dtype=torch.float64, device=goal.box.device)
+            Game(goal.box), torch.tensor([point], dtype=torch.float64, device=goal.box.device)
         )
         return not goal.agree(found, found.new_tensor([self.outcome]))[0]

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.models.arithmetic import last_true
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import pick
+from xai_torch.models.targets import pick
 
 Link = Callable[[Tensor], Tensor]
 
@@ -33,10 +33,10 @@ class Goal:
     output: int
     tolerance: float | None
 
-    def outcomes(self, evaluator: Evaluator, rows: Tensor, where: Tensor | None = None) -> Tensor:
+    def outcomes(self, evaluator: Game, rows: Tensor, where: Tensor | None = None) -> Tensor:
         if self.tolerance is None:
             return evaluator.decisions(rows, where)
-        return evaluator.outputs(rows, where)[..., self.output]
+        return evaluator.evaluate(rows, where)[..., self.output]
 
     def outcomes_of(self, raw: Tensor) -> Tensor:
         return self.box.outputs.top_class(raw) if self.tolerance is None else raw[..., self.output]

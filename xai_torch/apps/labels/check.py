@@ -13,7 +13,7 @@ from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
 from xai_torch.apps.labels.students import Examples, Numbers
 from xai_torch.calibration.checks import label_array
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, listing, printable
 from xai_torch.models.box import BlackBox, encode
@@ -86,7 +86,7 @@ def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
 
 
 def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples]:
-    evaluator = Evaluator(box)
+    evaluator = Game(box)
 
     def predict(cells: Numbers) -> Examples:
         rows = torch.from_numpy(cells).to(box.device)

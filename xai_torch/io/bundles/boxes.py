@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from xai_torch.core.answers import Answers, outputs_on
 from xai_torch.data.conversion import as_table
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.inference import Hints
@@ -34,6 +33,7 @@ from xai_torch.models.table_net import TableNet
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.watch import Watch
 from xai_torch.models.wrapping import Source, box_for, on_device
+from xai_torch.verification.answers import Answers, outputs_on
 
 Record = Mapping[str, Any]
 _INSIDE = ("trees", "dense", "teacher")
@@ -41,7 +41,8 @@ _INSIDE = ("trees", "dense", "teacher")
 
 def box_record(box: BlackBox) -> tuple[Record, Tensors]:
     classes = None if box.classes is None else value_record(box.classes)
-    outputs = {**asdict(box.outputs), "classes": classes}
+    outputs = {**vars(box.outputs), "classes": classes}
+    del outputs["all_labels"]
     # Most models need neither, and their bundles are then the same as before these fields.
     outputs = {
         name: value

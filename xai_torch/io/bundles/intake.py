@@ -58,9 +58,7 @@ class Intake:
                 f"This bundle holds a {self.kind}, which explains no single row. Save its NIM, or a local explainer."
             )
         self.explainer = explainer = bundle.explainer
-        self._device = (
-            explainer.centre.device if self.kind == "NIM" else explainer._recipe.box.device
-        )
+        self._device = explainer.centre.device if self.kind == "NIM" else explainer._box.device
         self.sample: Explanation = explainer.explain(
             Encoded(bundle.contents.tensors["checks"]["row"].to(self._device))
         )

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
 from xai_torch.core.explanation import Explanation
+from xai_torch.core.game import Game
 from xai_torch.data.layouts import Encoded
 from xai_torch.errors import InputError, listing
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.wording import term_name
 
 # Each local explainer, and the field of its result that weighs the features.
@@ -77,7 +77,7 @@ def scores_of(explainer: Any, rows: Tensor) -> Tensor:
             if outputs.shape[1] > 2 and explainer._response.is_classifier
             else outputs[:, -1]
         )
-    box = explainer._recipe.box
+    box = explainer._box
     readout = Target(box.outputs.settled(), None, "raw" if box.classes is None else "probability")
-    columns = readout.columns(Evaluator(box).outputs(rows))
+    columns = readout.columns(Game(box).evaluate(rows))
     return columns.amax(1) if readout.index is None else columns[:, readout.index]

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 import xai_torch as xt
-from xai_torch.core.answers import Answers
+from xai_torch.core.explainer import table_arguments
 from xai_torch.data.records import schema_from, value_from
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing
@@ -20,9 +20,9 @@ from xai_torch.io.bundles.boxes import box_from, home_of, require_same_model
 from xai_torch.io.bundles.kinds import KINDS, corpus_sample
 from xai_torch.io.bundles.revisions import gives_stored_answer
 from xai_torch.io.bundles.upgrades import upgraded
-from xai_torch.models.recipe import table_arguments
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
+from xai_torch.verification.answers import Answers
 
 
 @dataclass(frozen=True)

@@ -38,14 +38,14 @@ def _uncorrected(explainer: Any, features: int) -> slice:
     kind, nothing = kind_of(explainer), slice(0)
     if kind == "LogicSHAP":
         # A bundle states its background, so only the Gibbs chains, which rules on membership may need, have changed.
-        options = explainer._recipe.options
+        options = explainer._options
         return (
             nothing
             if options["design"] == "gibbs" or split_rules(options["rules"])[1]
             else slice(None)
         )
     if kind in ("CalibratedExplainer", "FastCalibratedExplainer"):
-        classes = explainer._recipe.box.classes
+        classes = explainer._box.classes
         # The weights, which come first, were corrected, and so was the interval of several classes.
         return slice(features, None) if classes is None or len(classes) == 2 else nothing
     return nothing

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from xai_torch.apps import drift
-from xai_torch.core.answers import Answers
 from xai_torch.data.layouts import Table
 from xai_torch.data.records import schema_record, value_record
 from xai_torch.distributions.draws import stream
@@ -18,10 +17,10 @@ from xai_torch.io.bundles.boxes import box_record
 from xai_torch.io.bundles.kinds import corpus_sample, kind_of, sample_answer, scores_of
 from xai_torch.io.bundles.revisions import REVISIONS
 from xai_torch.models.box import encode
-from xai_torch.models.following import follow
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.language import rules_record, split_rules
 from xai_torch.rules.values import ValueRules
+from xai_torch.verification.answers import Answers
 
 _REFERENCE_ROWS, _DRAWN_ROWS = 20_000, 1000
 
@@ -68,7 +67,7 @@ def save(
     checks["row"] = rows[:1]
     checks["answer"] = sample_answer(explainer, rows[:1])
     if kind != "MetaANOVA":
-        schema = explainer.schema if kind == "NIM" else explainer._recipe.box.schema
+        schema = explainer.schema if kind == "NIM" else explainer._box.schema
         is_unseen = reference is not None or "Calibrated" in kind
         tensors["reference"] = drift.reference_of(
             schema, rows, scores_of(explainer, rows), is_unseen
@@ -80,18 +79,19 @@ def save(
 
 
 def _recipe_parts(explainer: Any, reference: Table | None) -> Parts:
-    follow(explainer)
-    recipe = explainer._recipe
-    box, options = recipe.box, dict(recipe.options)
+    explainer._follow()
+    box, options = explainer._box, dict(explainer._options)
     rules = options.pop("rules", None)
     on_values = ValueRules(split_rules(rules)[0], box.schema)
     rows = (
-        recipe.possible if reference is None else _reference_rows(encode(box, reference), on_values)
+        explainer._possible
+        if reference is None
+        else _reference_rows(encode(box, reference), on_values)
     )
-    answers = Answers.of(box, recipe.possible, on_values.obeyed)
+    answers = Answers.of(box, explainer._possible, on_values.obeyed)
     model, weights = box_record(box)
     unseen = (
-        recipe.unseen
+        explainer._unseen
         if reference is None
         else [list(feature.unseen or ()) for feature in box.schema.features]
     )
@@ -103,7 +103,10 @@ def _recipe_parts(explainer: Any, reference: Table | None) -> Parts:
     }
     if (tuning := getattr(explainer, "tuning", None)) is not None:
         record["tuning"] = value_record(tuning.to_dict("list"))
-    tensors = {"data": recipe.tables, "checks": {"rows": answers.rows, "outputs": answers.outputs}}
+    tensors = {
+        "data": explainer._tables,
+        "checks": {"rows": answers.rows, "outputs": answers.outputs},
+    }
     return (
         record,
         tensors | ({"model": weights} if weights else {}),

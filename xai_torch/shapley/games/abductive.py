@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
@@ -47,9 +47,7 @@ class AbductiveGame:
             "each category's levels and each number's range in the data, with gaps where the data has them."
         ]
 
-    def worth(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
-    ) -> Tensor:
+    def worth(self, evaluator: Game, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         if self._prover is None:
             forced = [
                 self._by_points(evaluator, rows[i : i + 1], coalitions) for i in range(len(rows))
@@ -61,7 +59,7 @@ class AbductiveGame:
             [rows.new_zeros(0, len(coalitions)), *(own.double()[None] for own in forced)]
         )[..., None]
 
-    def _by_points(self, evaluator: Evaluator, row: Tensor, coalitions: Tensor) -> Tensor:
+    def _by_points(self, evaluator: Game, row: Tensor, coalitions: Tensor) -> Tensor:
         cells = row[0].tolist()
         values = self._values(cells, widened(self._domain, cells, self._data.schema))
         varying = [j for j, own in enumerate(values) if len(own) > 1]

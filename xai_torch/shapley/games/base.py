@@ -5,12 +5,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 
 IMPLIED_CREDIT = "A feature that the model ignores can get credit for what it implies about others."
 
 
-class Game(Protocol):
+class ValueFunction(Protocol):
     @property
     def size(self) -> int:
         """How many rows `v(∅)` averages."""
@@ -26,7 +26,5 @@ class Game(Protocol):
     def features(self) -> Collection[int]:
         """Those that can change a coalition's worth."""
 
-    def worth(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
-    ) -> Tensor:
+    def worth(self, evaluator: Game, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         """`[rows, coalitions, 1 + groups]`: `v(S)`, then deviations whose squares sum to its variance."""

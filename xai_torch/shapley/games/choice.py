@@ -12,12 +12,12 @@ from xai_torch.distributions.draws import sample_rows, stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.rules.values import ValueRules
 from xai_torch.shapley.backgrounds import GROUPS, Background, grouping
 from xai_torch.shapley.games import neighbours
 from xai_torch.shapley.games.abductive import AbductiveGame
-from xai_torch.shapley.games.base import IMPLIED_CREDIT, Game
+from xai_torch.shapley.games.base import IMPLIED_CREDIT, ValueFunction
 from xai_torch.shapley.games.drawn import DrawnGame, Sampler
 from xai_torch.shapley.games.normal import ConditionalNormal
 from xai_torch.shapley.stratified import sample_of_levels
@@ -57,7 +57,7 @@ class Setup:
         """A simple random sample of the pool."""
         return Background.drawn(self.pool, size, stream(self.seed, "background"), groups)
 
-    def game(self, rules: ValueRules) -> Game:
+    def game(self, rules: ValueRules) -> ValueFunction:
         """Any but the marginal game, whose background depends on how it is solved."""
         box, pool, d = self.box, self.pool, self.pool.shape[1]
         random, size = stream(self.seed, "game"), self.count or DRAWS

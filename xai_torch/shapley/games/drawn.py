@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator, hybrids
+from xai_torch.core.game import Game
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.rules.values import ValueRules
 from xai_torch.shapley.backgrounds import weighted_mean
 
@@ -50,16 +50,14 @@ class DrawnGame:
     def calls(self) -> int:
         return self.size
 
-    def worth(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
-    ) -> Tensor:
+    def worth(self, evaluator: Game, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         def step(units: Tensor) -> Tensor:
             row = units // len(coalitions)
             own, target = rows.index_select(0, row), targets.index_select(0, row)
             mixed = self.hybrids(own, coalitions.index_select(0, units - row * len(coalitions)))
             if self.rules:
                 return self._under_rules(evaluator, mixed, own, target)
-            scores = self.readout.read(evaluator.outputs(mixed), target)
+            scores = self.readout.read(evaluator.evaluate(mixed), target)
             return (
                 scores
                 if self.size == 1
@@ -70,18 +68,16 @@ class DrawnGame:
         return worth.reshape(len(rows), len(coalitions), 1 + self.groups.shape[1])
 
     def hybrids(self, rows: Tensor, known: Tensor) -> Tensor:
-        return hybrids(known, rows, self.fill(rows, known))
+        return torch.where(known[:, None], rows[:, None], self.fill(rows, known))
 
-    def _under_rules(
-        self, evaluator: Evaluator, mixed: Tensor, rows: Tensor, targets: Tensor
-    ) -> Tensor:
+    def _under_rules(self, evaluator: Game, mixed: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         """The mean of the hybrids that obey the rules. Where a coalition has none, that of all of them repaired."""
         possible = self.rules.obeyed(mixed)
         count = possible.sum(1, keepdim=True)
         # A few survivors of a sample cannot show their own spread, so that of the repaired ones stands in.
         is_sparse = count < (min(_FEW_SURVIVORS, self.size / 2) if self.groups.shape[1] else 1)
         repaired = torch.where(is_sparse[..., None], self.rules.repair(mixed, rows[:, None]), mixed)
-        scores = self.readout.read(evaluator.outputs(repaired, possible | is_sparse), targets)
+        scores = self.readout.read(evaluator.evaluate(repaired, possible | is_sparse), targets)
         weights = (possible | (count == 0)) * self.weights
         worth = weighted_mean(scores, weights, self.groups)
         # The survivors are not balanced as the whole sample is.
@@ -124,7 +120,9 @@ class Sampler:
             raise InputError(
                 f"The sampler in `value` must return [rows, draws, features] = {shape}, not {found}."
             )
-        drawn = hybrids(known, rows, torch.as_tensor(drawn, device=rows.device).double())
+        drawn = torch.where(
+            known[:, None], rows[:, None], torch.as_tensor(drawn, device=rows.device).double()
+        )
         levels = to_device(
             np.array([len(feature.all_levels) for feature in self.schema.features]), rows
         )

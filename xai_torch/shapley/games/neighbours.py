@@ -8,11 +8,11 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import blocks_of, in_blocks
-from xai_torch.core.chunks import with_room
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.batching import retry_on_oom
+from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 from xai_torch.models.box import BlackBox
-from xai_torch.models.outputs import Target
+from xai_torch.models.targets import Target
 from xai_torch.shapley.backgrounds import grouping, weighted_mean
 from xai_torch.shapley.games.base import IMPLIED_CREDIT
 from xai_torch.wording import counted
@@ -44,7 +44,7 @@ class NeighbourGame:
             range(data.shape[1]),
             grouping(len(data), population, data),
         )
-        self._outputs = readout.columns(Evaluator(box).outputs(data)).T
+        self._outputs = readout.columns(Game(box).evaluate(data)).T
         self._is_category = to_device(
             np.array([f.levels is not None or f.seen_only for f in box.schema.features]), data
         )
@@ -63,18 +63,18 @@ class NeighbourGame:
             f"A coalition is worth the mean output of {near} {counted(len(data), 'real row')}. {IMPLIED_CREDIT}"
         ]
 
-    def worth(
-        self, evaluator: Evaluator, rows: Tensor, targets: Tensor, coalitions: Tensor
-    ) -> Tensor:
+    def worth(self, evaluator: Game, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
         """The full coalition is pinned to the prediction, so that the values add up to it."""
-        own = self._readout.read(evaluator.outputs(rows), targets)
+        own = self._readout.read(evaluator.evaluate(rows), targets)
         pinned = torch.nn.functional.pad(own[:, None, None], (0, self._groups.shape[1]))
         return torch.where(
             coalitions.all(1)[:, None], pinned, self.unpinned(rows, targets, coalitions)
         )
 
     def unpinned(self, rows: Tensor, targets: Tensor, coalitions: Tensor) -> Tensor:
-        return with_room(partial(self._in_blocks, rows, targets, coalitions.double()), rows.device)
+        return retry_on_oom(
+            partial(self._in_blocks, rows, targets, coalitions.double()), rows.device
+        )
 
     def _in_blocks(self, rows: Tensor, targets: Tensor, masks: Tensor, room: int) -> Tensor:
         outputs, (size, d), cells = self._outputs, self._data.shape, room * _BLOCK_CELLS

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.core.evaluator import Evaluator
+from xai_torch.core.game import Game
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox
 from xai_torch.models.probes import spread_rows
@@ -80,10 +80,10 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
 
 
 def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
-    evaluator, rows = Evaluator(box), rows.to(box.device)
+    evaluator, rows = Game(box), rows.to(box.device)
 
     def step(units: Tensor) -> Tensor:
-        raw, decisions = evaluator.outputs(rows[units]), box.core.decisions(rows[units])
+        raw, decisions = evaluator.evaluate(rows[units]), box.core.decisions(rows[units])
         return raw if decisions is None else torch.column_stack([raw, decisions])
 
     return evaluator.map(step, len(rows))

@@ -7,30 +7,22 @@ from sklearn.ensemble import GradientBoostingClassifier
 
 import xai_torch as xt
 from tests.samples import Recorder
-from xai_torch.core import chunks
-from xai_torch.core.evaluator import Evaluator, chunk_rows
+from xai_torch.core.batching import batch_size_of
 
 ROWS = torch.arange(60_000, dtype=torch.float64).reshape(-1, 2)
 
 
-def test_no_call_exceeds_a_chunk_and_every_row_is_counted():
+def test_no_call_exceeds_a_batch_and_every_row_is_counted():
     model = Recorder(lambda x: x.sum(1))
-    evaluator = Evaluator(xt.wrap(model, ROWS[:5]))
-    assert torch.equal(evaluator.outputs(ROWS)[:, 0], ROWS.sum(1))
-    assert (
-        max(map(len, model.tables))
-        == chunk_rows(evaluator.box)
-        < len(ROWS)
-        == evaluator.evaluations
-    )
+    game = xt.Game(xt.wrap(model, ROWS[:5]))
+    assert torch.equal(game.evaluate(ROWS)[:, 0], ROWS.sum(1))
+    assert max(map(len, model.tables)) == batch_size_of(game.box) < len(ROWS) == game.evaluations
 
 
 def test_rows_left_out_never_reach_the_model():
     model = Recorder(lambda x: x.sum(1))
-    evaluator = Evaluator(xt.wrap(model, ROWS[:5]))
-    outputs = evaluator.outputs(
-        ROWS[:4].reshape(2, 2, 2), torch.tensor([[True, False], [False, True]])
-    )
+    game = xt.Game(xt.wrap(model, ROWS[:5]))
+    outputs = game.evaluate(ROWS[:4].reshape(2, 2, 2), torch.tensor([[True, False], [False, True]]))
     assert outputs[..., 0].tolist() == [[1, 0], [0, 13]]
     assert model.tables[-1].tolist() == [[0, 1], [6, 7]]
 
@@ -44,7 +36,7 @@ def limited(most):
     return model
 
 
-def test_running_out_of_memory_shrinks_the_chunk_and_changes_no_answer():
+def test_running_out_of_memory_shrinks_the_batch_and_changes_no_answer():
     data, most = np.random.default_rng(0).normal(size=(50, 4)), [10**9]
     explainer = xt.LogicSHAP(limited(most), data)
     expected = explainer.explain(data).values
@@ -55,16 +47,16 @@ def test_running_out_of_memory_shrinks_the_chunk_and_changes_no_answer():
         explainer.explain(data)
 
 
-def test_a_gpu_s_chunk_follows_its_free_memory(monkeypatch):
+def test_a_gpu_s_batch_follows_its_free_memory(monkeypatch):
     box = xt.wrap(lambda x: x.sum(1), ROWS[:5]).to("meta")
     sizes = []
     for free in (0, 2**30, 2**32, 2**50):
-        monkeypatch.setattr(chunks, "free_bytes", lambda device, free=free: free)
-        sizes.append(chunk_rows(box))
+        monkeypatch.setattr("xai_torch.devices.free_bytes", lambda device, free=free: free)
+        sizes.append(batch_size_of(box))
     assert sizes[0] > 0 and sizes[2] == pytest.approx(4 * sizes[1], rel=0.01) and sizes[3] <= 2**21
 
 
-def test_a_model_on_the_host_meets_each_hybrid_once():
+def test_a_model_on_the_host_meets_each_masked_input_once():
     data = np.random.default_rng(0).integers(2, size=(100, 8)).astype(float)
     data[::7, 3] = np.nan
     model = Recorder(lambda x: np.nansum(x[:, :4] * x[:, 4:], 1))
@@ -97,16 +89,14 @@ def test_features_that_no_tree_tests_cost_no_evaluation():
     assert counts[0] == counts[1]
 
 
-def test_the_results_of_chunks_are_not_kept_apart():
-    evaluator, made, alive = Evaluator(xt.wrap(lambda x: x.sum(1), ROWS[:5])), [], []
+def test_the_results_of_batches_are_not_kept_apart():
+    game, made, alive = xt.Game(xt.wrap(lambda x: x.sum(1), ROWS[:5])), [], []
 
     def step(units):
         alive.append(sum(part() is not None for part in made))
         made.append(weakref.ref(part := 2 * units))
         return part
 
-    assert evaluator.map(step, 50, width=chunk_rows(evaluator.box)).tolist() == list(
-        range(0, 100, 2)
-    )
+    assert game.map(step, 50, width=batch_size_of(game.box)).tolist() == list(range(0, 100, 2))
     assert len(alive) == 50
     assert max(alive) <= 2

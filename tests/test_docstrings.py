@@ -1,0 +1,60 @@
+"""What `help()` shows: every public member is documented, and its example runs."""
+
+import doctest
+import inspect
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
+
+import xai_torch as xt
+from tests.costs import brief_training
+
+
+def members_of(name):
+    """A public name, and the public methods and properties that the package gives it."""
+    found = {name: getattr(xt, name)}
+    for base in reversed(getattr(found[name], "__mro__", ())):
+        if base.__module__.startswith("xai_torch."):
+            for key, member in vars(base).items():
+                member = getattr(member, "__func__", getattr(member, "func", member))
+                is_public = key == "__call__" or not key.startswith("_")
+                if is_public and (inspect.isfunction(member) or isinstance(member, property)):
+                    found[f"{name}.{key}"] = member
+    return found
+
+
+MEMBERS = {key: member for name in xt.__all__ for key, member in members_of(name).items()}
+EXAMPLES = {
+    member.__doc__: key for key, member in MEMBERS.items() if ">>>" in (member.__doc__ or "")
+}
+
+
+@pytest.fixture(scope="module")
+def names():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {
+            "age": random.integers(18, 70, 200),
+            "income": random.uniform(10, 90, 200).round(1),
+            "debt": random.uniform(0, 40, 200).round(1),
+            "housing": pd.Categorical(random.choice(["own", "rent", "free"], 200)),
+        }
+    )
+    y = (X["income"] - X["debt"] + random.normal(0, 10, 200) > 30).astype(int)
+    encoder = make_column_transformer((OneHotEncoder(), ["housing"]), remainder="passthrough")
+    model = make_pipeline(encoder, DecisionTreeClassifier(max_depth=4, random_state=0)).fit(X, y)
+    return {"xt": xt, "torch": torch, "np": np, "pd": pd, "X": X, "y": y, "model": model}
+
+
+@pytest.mark.parametrize("text", EXAMPLES, ids=EXAMPLES.values())
+def test_an_example_prints_what_it_shows(text, names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    test = doctest.DocTestParser().get_doctest(text, dict(names), EXAMPLES[text], None, None)
+    with brief_training():
+        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed

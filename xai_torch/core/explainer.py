@@ -1,0 +1,179 @@
+"""What all explainers share: a game, their constructor's arguments, and following their model."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from xai_torch.core.explanation import concatenated
+from xai_torch.core.game import Game
+from xai_torch.core.players import MAX_PLAYERS
+from xai_torch.data.conversion import as_table
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.distributions.base import Distribution
+from xai_torch.errors import InputError
+from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.concepts import EncodedImages
+from xai_torch.models.targets import row_targets
+from xai_torch.models.watch import Watch
+from xai_torch.models.wrapping import current_box
+
+# The one table that holds no rows.
+LABELS = "y_cal"
+_REBUILDING = threading.RLock()
+
+
+class Explainer:
+    """The same box, tables and options give the same explainer, so a bundle holds nothing else.
+
+    Before each public method of a subclass, it is built again from them if the model has changed.
+
+    Args:
+        tables: The subclass's arguments that are tables, encoded, by their names.
+        possible: Rows of the first table that obey the rules.
+        keeps_outputs: Whether it holds anything that was computed from the model's outputs. If
+            not, a training step of a module needs no rebuild.
+    """
+
+    _class: type[Any]
+    _options: dict[str, Any]
+    _progress: bool | None
+    _images: EncodedImages
+
+    def __init__(
+        self, game: Game, tables: dict[str, Tensor], possible: Tensor, keeps_outputs: bool = True
+    ) -> None:
+        if len(game.players) > MAX_PLAYERS:
+            raise InputError(
+                f"An input has {len(game.players):,} players, and the limit is {MAX_PLAYERS:,}. "
+                "Join them into fewer with `players=`, such as xt.Players.mask(ids)."
+            )
+        self._game = game
+        self._box = box = game.box
+        self._tables = tables
+        self._possible = possible
+        self._unseen = [list(feature.unseen or ()) for feature in box.schema.features]
+        self._siblings: dict[Any, Self] = {}
+        if box.source is not None:
+            self._watch = box.source.watch
+        else:
+            self._watch = Watch(box.core.live_model if keeps_outputs else None)
+
+    def __init_subclass__(cls) -> None:
+        # A user's subclass of an explainer inherits the methods as they are.
+        if Explainer in cls.__bases__:
+            for name, method in list(vars(cls).items()):
+                if inspect.isfunction(method) and not name.startswith("_"):
+                    setattr(cls, name, _following(method))
+            cls.__init__ = _recording(cls)  # type: ignore[method-assign]
+
+    def _encode(self, table: Table, traced: bool = False) -> Tensor:
+        rows = encode(self._box, table, traced)
+        self._game.rules.require(rows)
+        return rows
+
+    def _follow(self) -> None:
+        """Build the explainer again, in place, if its model has changed."""
+        if not self._watch.has_changed():
+            return
+        with _REBUILDING:
+            # Another thread may have done it meanwhile.
+            if self._watch.has_changed():
+                fresh = self._rebuilt(current_box(self._box))
+                # What the user or a subclass has set stays. What the old model gave goes.
+                kept = {
+                    name: value
+                    for name, value in vars(self).items()
+                    if not isinstance(getattr(type(self), name, None), functools.cached_property)
+                }
+                self.__dict__ = kept | vars(fresh)
+
+    # What is made in inference mode could never take part in a gradient.
+    @torch.inference_mode(False)
+    def _rebuilt(self, box: BlackBox, **changes: Any) -> Any:
+        old = self._box
+        tables = table_arguments(self._tables, old)
+        for name in tables.keys() - {LABELS}:
+            images = self._images.behind(name)
+            if images is not None:
+                tables[name] = images
+            elif box.schema is not old.schema:
+                # A refitted encoder may know other levels, which moves their codes.
+                tables[name] = Encoded(encode(box, as_table(old.schema, tables[name].rows)))
+        return self._class(box, **tables, **self._options | changes, progress=self._progress)
+
+    def _explain_by_target(self, rows: Table, target: Any, **options: Any) -> Any:
+        """Explain each row with an explainer that is this one but for its `target`."""
+        encoded = encode(self._box, rows, options.get("differentiable", False))
+        positions: dict[Any, list[int]] = {}
+        for row, label in enumerate(row_targets(target, len(encoded))):
+            positions.setdefault(label, []).append(row)
+        self._game.rules.require(encoded)
+        parts = []
+        for label, chosen in (positions or {self._options["target"]: []}).items():
+            if label not in self._siblings:
+                box = self._box.with_outputs(self._box.outputs.all_labels or self._box.outputs)
+                self._siblings[label] = self._rebuilt(box, target=label)
+            sibling: Any = self._siblings[label]
+            parts.append(sibling.explain(Encoded(encoded[chosen]), **options))
+        order = [row for chosen in positions.values() for row in chosen]
+        return concatenated(parts)[sorted(range(len(order)), key=order.__getitem__)]
+
+
+def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, Any]:
+    """An explainer's tables as its constructor takes them."""
+    arguments: dict[str, Any] = {
+        name: Encoded(table.to(box.device)) for name, table in tables.items()
+    }
+    if LABELS in tables:
+        labels = tables[LABELS].cpu().numpy()
+        arguments[LABELS] = labels if box.classes is None else box.classes[labels]
+    return arguments
+
+
+def _following(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def following(self: Explainer, *arguments: Any, **options: Any) -> Any:
+        self._follow()
+        return method(self, *arguments, **options)
+
+    return following
+
+
+def _recording(cls: type[Explainer]) -> Callable[..., None]:
+    """The constructor, which also notes its arguments."""
+    construct = cls.__init__
+    signature = inspect.signature(construct)
+    optional = [name for name, one in signature.parameters.items() if one.default is not one.empty]
+
+    @functools.wraps(construct)
+    def recording(self: Explainer, *arguments: Any, **options: Any) -> None:
+        bound = signature.bind(self, *arguments, **options)
+        bound.apply_defaults()
+        given = bound.arguments
+        self._class, self._progress = cls, given["progress"]
+        construct(self, *arguments, **options)
+        # The box holds `output`, and `progress` is no part of an answer.
+        skipped = {"output", "progress", *self._tables}
+        self._options = {name: _snapshot(given[name]) for name in optional if name not in skipped}
+        tables = {name: given[name] for name in self._tables if name != LABELS}
+        self._images = EncodedImages(self._box.schema, tables)
+        # What a mere call changes, such as a log of the calls, is no part of the model.
+        if self._box.source is None and self._watch.has_members:
+            if not self._watch.has_changed():
+                self._game.using().evaluate(self._possible[:2])
+            self._watch.settle()
+
+    return recording
+
+
+def _snapshot(option: Any) -> Any:
+    """Safe from what the caller does to it later, unless it is code."""
+    if callable(option) or isinstance(option, Distribution):
+        return option
+    return deepcopy(option.detach() if isinstance(option, Tensor) else option)

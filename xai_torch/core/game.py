@@ -1,0 +1,285 @@
+"""The one place where an input is masked and the model is called."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from copy import copy
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from xai_torch.core.batching import Batcher, batch_size_of, without_repeats
+from xai_torch.core.players import PlayersLike, partition_of
+from xai_torch.data.layouts import Table
+from xai_torch.distributions.base import Background, Distribution
+from xai_torch.distributions.baseline import chosen_distribution
+from xai_torch.distributions.draws import sample_rows, stream
+from xai_torch.errors import InputError, require_count
+from xai_torch.models.box import FiniteCheck, decide, encode, is_used
+from xai_torch.models.callables import PinnedStatistics
+from xai_torch.models.targets import Target
+from xai_torch.models.watch import OutputCache
+from xai_torch.models.wrapping import current_box, plain_box
+from xai_torch.progress import progress_bar
+from xai_torch.rules.language import RulesLike, value_rules_only
+from xai_torch.rules.values import ValueRules
+
+
+class Game:
+    """What a model says when some players keep their values and the others are absent.
+
+    Every method is a question to a game. Build one yourself to ask another.
+
+    Args:
+        model: What `wrap` returns; or with `data`, any model.
+        players: Groups of columns or an `xt.Players`. By default each column or element is one.
+        distribution: What absent players become: an `xt.Distribution`, or a table of
+            background rows, by default `data`.
+        target: The class or output to read, as in the explainers.
+        rules: Rules on values. A masked input that breaks one never reaches the model.
+        data: Rows like those that the model was trained on.
+        baseline: A fixed value for absent players, in place of `distribution`.
+        scale: `"raw"` or `"probability"`.
+        draws: The most background samples for each mask. All rows and masks share them.
+        random_state: The seed of those.
+
+    Example:
+        >>> game = xt.Game(xt.wrap(model, X), {"money": ["income", "debt"]}, X)
+        >>> game.players.names
+        ['age', 'money', 'housing']
+        >>> game(X[:2], torch.eye(3, dtype=torch.bool)).shape
+        torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        players: PlayersLike = None,
+        distribution: Distribution | Table | None = None,
+        target: Any = None,
+        rules: RulesLike | ValueRules = None,
+        *,
+        data: Table | None = None,
+        baseline: Any = None,
+        scale: str = "raw",
+        draws: int = 100,
+        random_state: int = 0,
+    ) -> None:
+        require_count("draws", draws, 1)
+        require_count("random_state", random_state, 0)
+        self._settings = {"data": data, "baseline": baseline, "scale": scale, "draws": draws}
+        self._settings["random_state"] = random_state
+        self._parts = players, distribution, target, rules
+        self.box = box = plain_box(model, data)
+        self.players = partition_of(players, box.schema)
+        self.target = target if isinstance(target, Target) else Target(box.outputs, target, scale)
+        if not isinstance(rules, ValueRules):
+            rules = ValueRules(value_rules_only(rules, "Game"), box.schema)
+        self.rules = rules
+        self.distribution = chosen_distribution(distribution, baseline, box, data)
+        if self.distribution is not None and not isinstance(distribution, Distribution | None):
+            raise InputError("Pass a table as `distribution`, or `baseline`, not both.")
+        self._cache = box.output_cache or OutputCache()
+        self._start("", False, None, False)
+
+    def __call__(self, x: Table, masks: Any, target: Any = None) -> Tensor:
+        """Average the target over the background samples.
+
+        Args:
+            x: `n` inputs, as an explainer takes them.
+            masks: `[masks, players]` or `[n, masks, players]`, True where a player is present.
+            target: A class or output for this call: one, or one for each input.
+
+        Returns:
+            `[n, masks]` in float64. NaN where every masked input breaks a rule.
+        """
+        rows = self._current_rows(x)
+        targets = self.target.targets(self.using().predictions(rows)[1], target)
+        return self._over_masks(
+            rows, masks, lambda raw, row: self.target.read(raw, targets[row]).nanmean(1)
+        )
+
+    def outputs(self, x: Table, masks: Any) -> Tensor:
+        """Run the model on every masked input.
+
+        Args:
+            x, masks: As for a call of the game.
+
+        Returns:
+            Raw outputs `[n, masks, draws, outputs]`. NaN where a masked input breaks a rule.
+        """
+        return self._over_masks(self._current_rows(x), masks, lambda raw, row: raw)
+
+    # What follows is for the methods, whose rows are encoded as `[n, d]`.
+
+    def using(self, **parts: Any) -> Self:
+        """A copy with another `players`, `distribution`, `target` or `rules`, each ready made."""
+        game = copy(self)
+        vars(game).update(parts)
+        game._start("", False, None, False)
+        return game
+
+    @contextmanager
+    def job(
+        self,
+        label: str = "",
+        progress: bool | None = False,
+        total: int | None = None,
+        traces: bool = False,
+    ) -> Iterator[Self]:
+        """A copy with its own progress bar and count. If it `traces`, results have gradients."""
+        game = copy(self)
+        game._start(label, progress, total, traces)
+        try:
+            yield game
+        finally:
+            game._bar.close()
+
+    @property
+    def used(self) -> Tensor:
+        """`[p]` False where a player is known never to change an output."""
+        return self.players.any(is_used(self.box))
+
+    def draw(self, count: int, random: Any) -> Background:
+        """`count` samples of the distribution, from the same random numbers for any row and mask."""
+        assert self.distribution is not None
+        return self.distribution.background(self.box.schema, count, random, self.box.device)
+
+    def masked(self, rows: Tensor, masks: Tensor, background: Background) -> Tensor:
+        """`[u, draws, d]`: the `rows` where a player is present, and the background elsewhere.
+
+        Args:
+            rows: `[u, d]`.
+            masks: `[u, p]`, or with a tensor as background also `[u, draws, p]`.
+        """
+        present = self.players.expand(masks)
+        samples = background if isinstance(background, Tensor) else background(rows, present)
+        present = present if present.ndim == 3 else present[:, None]
+        dtype = self.box.schema.dtype
+        return torch.where(present, rows[:, None].to(dtype), samples.to(dtype))
+
+    def possible(self, inputs: Tensor) -> Tensor | None:
+        """`[...]` whether each input obeys the rules; None if there are none."""
+        return self.rules.obeyed(inputs) if self.rules else None
+
+    def map(self, step: Callable[[Tensor], Tensor], count: int, width: int = 1) -> Tensor:
+        """Join `step(units)` over the units `0 .. count - 1`, each of `width` model inputs."""
+        arange = partial(torch.arange, device=self.box.device)
+        with self._finite:
+            return self._batcher.run(lambda start, stop: step(arange(start, stop)), count, width)
+
+    def evaluate(self, inputs: Tensor, where: Tensor | None = None) -> Tensor:
+        """Raw `[..., outputs]`. Inputs outside `where` never reach the model, and get 0."""
+        return self._evaluate(lambda batch, raw: raw, inputs, where)
+
+    def decisions(self, inputs: Tensor, where: Tensor | None = None) -> Tensor:
+        """`[...]` class indices, likewise."""
+        return self._evaluate(partial(decide, self.box), inputs, where)
+
+    def predictions(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Raw outputs `[n, outputs]` and class indices `[n]`, which are 0 for a regressor."""
+        if self.box.classes is None:
+            return self.evaluate(rows), rows.new_zeros(len(rows), dtype=torch.long)
+
+        def with_decision(batch: Tensor, raw: Tensor) -> Tensor:
+            return torch.cat([raw, decide(self.box, batch, raw)[:, None]], 1)
+
+        both = self._evaluate(with_decision, rows, None)
+        return both[:, :-1], both[:, -1].detach().long()
+
+    def table_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """`predictions` of a whole table, kept until the model changes. Do not write to them."""
+        return self._cache.get(self.box.core.live_model, rows, self.using().predictions)
+
+    def traced(self, inputs: Tensor) -> Tensor:
+        """`evaluate` in one call that autograd can follow. The caller keeps it small."""
+        with self._finite:
+            raw = self._call(inputs.flatten(0, -2))
+        return raw.reshape(*inputs.shape[:-1], self.box.outputs.width)
+
+    def _start(self, label: str, progress: bool | None, total: int | None, traces: bool) -> None:
+        self.evaluations = 0
+        self.traces = traces
+        self._batcher = Batcher(batch_size_of(self.box), traces)
+        self._bar = progress_bar(label, total, progress, "model calls")
+        self._finite = FiniteCheck(self.box.schema)
+        self._statistics = PinnedStatistics(self.box) if traces else nullcontext()
+
+    def _evaluate(
+        self, read: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, where: Tensor | None
+    ) -> Tensor:
+        flat = inputs.flatten(0, -2)
+        chosen = None if where is None else where.flatten().nonzero()[:, 0]
+        sent = flat if chosen is None else flat[chosen]
+
+        def call(start: int, stop: int) -> Tensor:
+            batch = sent[start:stop]
+            found = without_repeats(batch) if self.box.on_host else None
+            if found is None:
+                return read(batch, self._call(batch))
+            distinct, places = found
+            self._bar.update(len(batch) - len(distinct))
+            return read(distinct, self._call(distinct))[places]
+
+        with self._finite:
+            answers = self._batcher.run(call, len(sent), 1)
+        if chosen is not None:
+            self._bar.update(len(flat) - len(sent))
+            zeros = answers.new_zeros(len(flat), *answers.shape[1:])
+            answers = zeros.index_copy(0, chosen, answers)
+        return answers.reshape(*inputs.shape[:-1], *answers.shape[1:])
+
+    def _call(self, batch: Tensor) -> Tensor:
+        with self._statistics:
+            raw: Tensor = self.box(batch)
+        self.evaluations += len(batch)
+        self._bar.update(len(batch))
+        return self._finite.checked(raw, batch)
+
+    def _current_rows(self, x: Table) -> Tensor:
+        box = current_box(self.box)
+        if box is not self.box:
+            vars(self).update(vars(Game(box, *self._parts, **self._settings)))
+        rows = encode(self.box, x)
+        self.rules.require(rows)
+        return rows
+
+    def _background(self) -> tuple[Background, int]:
+        draws = self._settings["draws"]
+        random = stream(self._settings["random_state"], "game")
+        if self.distribution is not None:
+            draws = 1 if self.distribution.is_constant else draws
+            return self.draw(draws, random), draws
+        table: Table = self._settings["data"] if self._parts[1] is None else self._parts[1]
+        if table is None or not len(table):
+            raise InputError("Say what absent players become, with `distribution` or `baseline`.")
+        possible, _ = self.rules.possible_rows(encode(self.box, table), "background")
+        return sample_rows(possible, draws, random), min(draws, len(possible))
+
+    def _over_masks(
+        self, rows: Tensor, masks: Any, read: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        masks = torch.as_tensor(masks, device=rows.device)
+        n, p = len(rows), len(self.players)
+        has_shape = masks.ndim > 1 and masks.shape[:-2] in ((), (n,)) and masks.shape[-1] == p
+        if not has_shape or (masks != masks.bool()).any():
+            raise InputError(
+                f"`masks` must be True or False, in the shape [masks, {p}] or [{n}, masks, {p}], "
+                f"not {masks.dtype} in the shape {list(masks.shape)}."
+            )
+        masks = masks.bool().expand(n, -1, -1)
+        count, game = masks.shape[1], self.using()
+        background, draws = self._background()
+
+        def step(units: Tensor) -> Tensor:
+            row = units // count
+            inputs = game.masked(rows[row], masks[row, units % count], background)
+            possible = game.possible(inputs)
+            raw = game.evaluate(inputs, possible)
+            if possible is not None:
+                raw = raw.masked_fill(~possible[..., None], torch.nan)
+            return read(raw, row)
+
+        values = game.map(step, n * count, draws)
+        return values.reshape(n, count, *values.shape[1:])

@@ -1,0 +1,189 @@
+"""What an absent player becomes, and the distributions that are made of real rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.data.partition import Partition
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.draws import to_device
+from xai_torch.errors import InputError
+
+Background: TypeAlias = Tensor | Callable[[Tensor, Tensor], Tensor]
+"""Values for absent features: `[draws, d]` or `[u, draws, d]`, or a function that gives the
+latter from `[u, d]` rows and which of their features are present."""
+
+
+class Distribution:
+    """What an absent player becomes. Subclass it, define `sample`, and pass it as `distribution=`.
+
+    Each row and mask gets a call of its own, in which `x` is that row, once for each draw. The
+    generator starts alike in all of them, so a row's answer depends on no other row.
+
+    Attributes:
+        is_conditional: Set it to False if `sample` reads neither the values of `x` nor `mask`.
+            One call then serves all rows and masks, which is much faster.
+
+    Example:
+        >>> class Noise(xt.Distribution):
+        ...     def sample(self, x, mask, generator):
+        ...         return torch.randn(x.shape, generator=generator, device=x.device)
+        >>> data = torch.randn(50, 3)
+        >>> shap = xt.LogicSHAP(lambda x: x.prod(1), data, distribution=Noise())
+        >>> shap.explain(data[:2]).values.shape
+        torch.Size([2, 3])
+    """
+
+    is_conditional = True
+    # One draw is all of it.
+    is_constant = False
+
+    @property
+    def description(self) -> str:
+        """What completes "Absent players take ..." in a result's notes."""
+        return f"draws from {type(self).__name__}"
+
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        """Draw values for the absent elements of each input.
+
+        Args:
+            x: `[n, ...]` inputs in their own shape. A table is encoded, as by `Schema.encode`:
+                float64, with a category as the code of its level and NaN for a missing value.
+            mask: In the same shape, True where an element is present.
+            generator: The only source of randomness to use, on the device of `x`.
+
+        Returns:
+            One draw for each input, in the shape of `x`. Present elements are ignored.
+        """
+        raise InputError(
+            f"{type(self).__name__} needs a method `sample(self, x, mask, generator)`."
+        )
+
+    def background(
+        self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
+    ) -> Background:
+        """Fix the random numbers of `count` draws. Override it to draw for many masks at once.
+
+        Args:
+            schema: Of the model's inputs, which are `d` encoded features here.
+            count: The number of draws.
+            random: The seeded source of those numbers.
+            device: The model's.
+
+        Returns:
+            `[count, d]` draws, or a function that gives `[u, count, d]` from `[u, d]` rows and
+            which of their features are present.
+        """
+        seed = int(random.integers(2**63))
+        if self.is_conditional:
+            return partial(self._each_in_turn, schema, count, seed)
+        rows = torch.zeros(count, len(schema.features), dtype=torch.float64, device=device)
+        return completed(self, schema, rows, rows.bool(), seed)
+
+    def _each_in_turn(
+        self, schema: Schema, count: int, seed: int, rows: Tensor, present: Tensor
+    ) -> Tensor:
+        # In one call for all, a draw would depend on its place in the batch.
+        samples = rows.new_empty(len(rows), count, rows.shape[1], dtype=schema.dtype)
+        inputs = rows.to(schema.dtype).reshape(len(rows), 1, *schema.shape)
+        masks = present.reshape(inputs.shape)
+        shape = (count, *schema.shape)
+        for unit in range(len(rows)):
+            x, mask = inputs[unit].expand(shape), masks[unit].expand(shape)
+            samples[unit] = _sampled(self, x, mask, seed)
+        require_valid(type(self).__name__, schema, samples, present[:, None])
+        return samples
+
+
+def completed(
+    distribution: Distribution, schema: Schema, rows: Tensor, present: Tensor, seed: int
+) -> Tensor:
+    """`[n, d]` one independent draw for each row, from one call of `sample`."""
+    x = rows.to(schema.dtype).reshape(len(rows), *schema.shape)
+    samples = _sampled(distribution, x, present.reshape(x.shape), seed).double()
+    require_valid(type(distribution).__name__, schema, samples, present)
+    return samples
+
+
+def _sampled(distribution: Distribution, x: Tensor, mask: Tensor, seed: int) -> Tensor:
+    generator = torch.Generator(x.device if x.is_cuda else "cpu").manual_seed(seed)
+    # The user's code may write into its arguments.
+    layout = torch.contiguous_format
+    samples = distribution.sample(
+        x.clone(memory_format=layout), mask.clone(memory_format=layout), generator
+    )
+    if not isinstance(samples, Tensor | np.ndarray) or samples.shape != x.shape:
+        found = list(samples.shape) if hasattr(samples, "shape") else type(samples).__name__
+        raise InputError(
+            f"{type(distribution).__name__}.sample must return a tensor in the shape of `x`, "
+            f"{list(x.shape)}, not {found}."
+        )
+    return torch.as_tensor(samples, device=x.device).flatten(1)
+
+
+def require_valid(source: str, schema: Schema, samples: Tensor, present: Tensor) -> None:
+    """Refuse an absent feature's value that no input can have."""
+    is_wrong = samples.isinf()
+    if schema.dtype == torch.float64:
+        levels = to_device(np.array([len(one.all_levels) for one in schema.features]), samples)
+        is_code = (samples % 1 == 0) & (samples >= 0) & (samples < levels)
+        is_wrong |= (levels > 0) & ~is_code & ~samples.isnan()
+        is_integer = to_device(schema.is_integer, samples)
+        is_wrong |= is_integer & (samples % 1 != 0)
+    is_wrong &= ~present
+    if is_wrong.any():
+        name = schema.features[int(is_wrong.nonzero()[0, -1])].name
+        raise InputError(
+            f"{source} gave {float(samples.expand_as(is_wrong)[is_wrong][0]):g} for {name!r}. A "
+            "number must be finite, that of an integer tensor whole, and a category the code of a "
+            "level, as `schema.encode` gives it."
+        )
+
+
+class Unconditional(Distribution):
+    """A distribution whose draws depend on neither the row nor the mask."""
+
+    is_conditional = False
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        """`[count, d]` independent draws."""
+        raise NotImplementedError
+
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+        return self.draw(len(x), np.random.default_rng(int(seed))).reshape(x.shape)
+
+    def background(
+        self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
+    ) -> Tensor:
+        return self.draw(count, random)
+
+
+class Rows(Unconditional):
+    """All absent players come together from one real row."""
+
+    description = "their values together from one real input"
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        return self.rows[to_device(random.integers(len(self.rows), size=count), self.rows)]
+
+
+class PlayerMarginals(Unconditional):
+    """Each player comes from a real row of its own: the product of the players' marginals."""
+
+    description = "values from the data, each from a row of its own"
+
+    def __init__(self, rows: Tensor, players: Partition) -> None:
+        self.rows = rows
+        self.players = players
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        chosen = random.integers(len(self.rows), size=(count, len(self.players)))
+        return self.rows.gather(0, self.players.expand(to_device(chosen, self.rows)))

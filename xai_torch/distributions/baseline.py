@@ -1,0 +1,182 @@
+"""`baseline=`: one fixed value for each absent element."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.data.frames import is_named
+from xai_torch.data.layouts import Table, TensorLayout, tensor_parts
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.base import Background, Distribution
+from xai_torch.errors import InputError, require_choice
+from xai_torch.models.box import BlackBox, encode
+
+# The blur's standard deviation, as a share of an axis, and at least one element.
+_BLUR_SHARE = 0.05
+_MAX_CHANNELS = 4
+
+
+class Baseline(Distribution):
+    """Absent players take their values from one encoded row `[d]`."""
+
+    is_conditional = False
+    is_constant = True
+
+    def __init__(self, row: Tensor, description: str) -> None:
+        self.row = row
+        self._description = description
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    def values(self, rows: Tensor) -> Tensor:
+        """`[n, d]` the baseline of each row."""
+        return self.row.expand_as(rows)
+
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        return self.values(x.flatten(1)).reshape(x.shape)
+
+    def background(
+        self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
+    ) -> Background:
+        return self.row.expand(count, -1)
+
+
+class Blur(Baseline):
+    """Absent players take their values from a blurred copy of the same input."""
+
+    is_conditional = True
+
+    def __init__(self, schema: Schema) -> None:
+        self._shape = shape = schema.shape
+        if len(shape) == 1 or not schema.is_float_tensor:
+            raise InputError(
+                'baseline="blur" is for float tensors of images or sequences. For any other input '
+                'use "mean", or give the values.'
+            )
+        if len(shape) == 2:
+            # A square is an image, and anything else `[time, channels]`.
+            self._axes = [0, 1] if shape[0] == shape[1] else [0]
+        elif shape[-1] <= _MAX_CHANNELS < shape[0]:
+            self._axes = list(range(len(shape) - 1))
+        else:
+            self._axes = list(range(1, len(shape)))
+        axes = " and ".join(str(axis + 1) for axis in self._axes)
+        word = "axis" if len(self._axes) == 1 else "axes"
+        self._description = f"the values of the same input, blurred along {word} {axes}"
+
+    def values(self, rows: Tensor) -> Tensor:
+        inputs = rows.reshape(len(rows), *self._shape)
+        for axis in self._axes:
+            size = self._shape[axis]
+            places = torch.arange(size, dtype=rows.dtype, device=rows.device)
+            distances = (places[:, None] - places) / max(1.0, _BLUR_SHARE * size)
+            # Each column sums to 1, so the edges keep their brightness.
+            weights = (-distances.square() / 2).softmax(0)
+            inputs = (inputs.movedim(axis + 1, -1) @ weights).movedim(-1, axis + 1)
+        return inputs.reshape(rows.shape)
+
+    def background(
+        self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
+    ) -> Background:
+        return lambda rows, present: self.values(rows)[:, None].expand(-1, count, -1)
+
+
+def chosen_distribution(
+    given: Any, baseline: Any, box: BlackBox, data: Table | None
+) -> Distribution | None:
+    """The user's own `Distribution` or their baseline. None if they chose neither.
+
+    Args:
+        given: What they passed as `distribution`.
+        data: What `"mean"` is the mean of. Rows that are encoded already go in an `Encoded`.
+    """
+    if isinstance(given, type) and issubclass(given, Distribution):
+        raise InputError(f"Pass an instance of the distribution, as in `{given.__name__}()`.")
+    if not isinstance(given, Distribution):
+        return None if baseline is None else _baseline_of(baseline, box, data)
+    if baseline is not None:
+        raise InputError("`baseline` and a distribution both say what is absent. Pass only one.")
+    return given
+
+
+def _baseline_of(baseline: Any, box: BlackBox, data: Table | None) -> Baseline:
+    if isinstance(baseline, str):
+        require_choice("baseline", baseline, ("mean", "blur"))
+        if baseline == "blur":
+            return Blur(box.schema)
+        if data is None:
+            raise InputError('baseline="mean" needs `data`.')
+        return _mean(box.schema, encode(box, data))
+    try:
+        rows = encode(box, _as_table(baseline, box.schema))
+    except InputError as error:
+        raise InputError(f"`baseline` cannot be used. {error}") from error
+    if len(rows) != 1:
+        raise InputError(f"`baseline` is one input, not {len(rows):,}.")
+    is_number = isinstance(baseline, Real)
+    return Baseline(rows[0], f"the value {baseline:g}" if is_number else "the baseline's values")
+
+
+def _as_table(baseline: Any, schema: Schema) -> Table:
+    """A table of one row, with the user's own values and not their codes."""
+    if not isinstance(baseline, Tensor) and tensor_parts(baseline) is not None:
+        return _one_of_each(baseline, schema)
+    if isinstance(baseline, Mapping | pd.Series):
+        return pd.DataFrame([dict(baseline)])
+    if is_named(baseline):
+        return baseline
+    texts = [one.name for one in schema.columns if one.levels and one.level_numbers is None]
+    cells = np.asarray(
+        baseline.detach().cpu().double() if isinstance(baseline, Tensor) else baseline
+    )
+    if texts or cells.dtype.kind not in "fiub":
+        raise InputError(
+            f"{f'Column {texts[0]!r} holds text' if texts else 'It is not numbers'}. "
+            'Pass a table of one row, or "mean".'
+        )
+    shapes = [schema.shape if schema.one_hot is None else (len(schema.columns),)]
+    if schema.unread and cells.shape[-1:] == (len(schema.columns) + len(schema.unread),):
+        shapes = [cells.shape[-1:]]
+    return _broadcast(torch.from_numpy(cells.astype(np.float64)), shapes[0])
+
+
+def _one_of_each(baseline: Any, schema: Schema) -> Table:
+    """For a model of several tensors, a baseline for each."""
+    layout = schema.layout
+    if not isinstance(layout, TensorLayout) or len(baseline) != len(layout.shapes):
+        raise InputError("It needs as many tensors as the model takes.")
+    if isinstance(baseline, Mapping):
+        shapes = dict(zip(layout.keys or (), layout.shapes, strict=False))
+        return {key: _broadcast(part, shapes.get(key, ())) for key, part in baseline.items()}
+    return tuple(map(_broadcast, baseline, layout.shapes))
+
+
+def _broadcast(cells: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return cells.broadcast_to(1, *shape)
+    except RuntimeError:
+        raise InputError(
+            f"Its shape {list(cells.shape)} does not broadcast to one input's, {list(shape)}."
+        ) from None
+
+
+def _mean(schema: Schema, rows: Tensor) -> Baseline:
+    """A category or an id has no mean, so it takes its most frequent value."""
+    row = rows.nanmean(0)
+    description = "their mean in the data"
+    if schema.is_float_tensor:
+        return Baseline(row, description)
+    for j, feature in enumerate(schema.features):
+        is_present = ~rows[:, j].isnan()
+        if (feature.levels is not None or feature.seen_only) and is_present.any():
+            values, counts = rows[is_present, j].unique(return_counts=True)
+            row[j] = values[counts.argmax()]
+            description = "their mean in the data, or a category its most frequent level"
+    return Baseline(row, description)

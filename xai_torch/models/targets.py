@@ -1,0 +1,110 @@
+"""Which number a method explains."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from pandas.api.types import is_list_like
+from torch import Tensor
+
+from xai_torch.errors import InputError, require_choice
+from xai_torch.models.outputs import Outputs
+
+
+class Target:
+    """The one number that a method explains for each row: a class or an output, on a scale."""
+
+    def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
+        require_choice("scale", scale, ("raw", "probability"))
+        if scale == "probability":
+            outputs.require_settled()
+        if scale == "probability" and outputs.classes is None:
+            raise InputError(
+                "scale='probability' needs a classifier. If the model is one, say so with "
+                "`output=`."
+            )
+        self.outputs = outputs
+        self.scale = scale
+        self.index: int | None = None
+        if target is not None:
+            self.index = outputs.index_of(target)
+        elif outputs.classes is None or (len(outputs.classes) == 2 and not outputs.is_multilabel):
+            self.index = int(outputs.classes is not None)
+
+    @property
+    def target(self) -> Any:
+        """The label or output index that all rows share; None where each has its predicted class."""
+        classes = self.outputs.classes
+        return self.index if classes is None or self.index is None else classes[self.index]
+
+    @property
+    def quantity(self) -> str:
+        """The number's name, with `{}` for the target."""
+        if self.outputs.classes is None:
+            return "the prediction" if self.outputs.width == 1 else "output {}"
+        if self.scale == "probability" or self.outputs.is_probability:
+            return f"P({self.outputs.class_slot})"
+        if self.outputs.is_unsettled:
+            return "output {}"
+        is_log_odds = self.outputs.width == 1 or self.outputs.is_multilabel
+        return f"the {'log-odds' if is_log_odds else 'logit'} of {self.outputs.class_slot}"
+
+    def targets(self, decisions: Tensor, target: Any = None) -> Tensor:
+        """`[rows]` columns to explain, given the class that the model gave to each row.
+
+        Args:
+            target: The user's for this call: one class or output, or one for each row.
+        """
+        if target is None:
+            return decisions if self.index is None else torch.full_like(decisions, self.index)
+        labels = row_targets(target, len(decisions))
+        index_of = {label: self.outputs.index_of(label) for label in dict.fromkeys(labels)}
+        return decisions.new_tensor([index_of[label] for label in labels])
+
+    def decided(
+        self, raw: Tensor, decisions: Tensor, targets: Tensor | None = None
+    ) -> NDArray[Any]:
+        """Each row's predicted label; for a regressor, its prediction of the target."""
+        if self.outputs.classes is not None:
+            return self.outputs.labels(decisions)
+        return (raw[:, self.index] if targets is None else pick(raw, targets)).cpu().numpy()
+
+    def columns(self, raw: Tensor) -> Tensor:
+        """`[..., classes or outputs]` on the target's scale."""
+        if self.scale == "probability":
+            return self.outputs.probabilities(raw)
+        return self.outputs.per_class(raw)
+
+    def read(self, raw: Tensor, targets: Tensor) -> Tensor:
+        """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""
+        if self.outputs.width > 1:
+            return pick(self.columns(raw), targets)
+        scores = raw[..., 0]
+        if self.outputs.classes is None:
+            return scores
+        # The one output is the second class's. This spares a column for the first.
+        is_first = 1 - targets.reshape(-1, *[1] * (scores.ndim - 1)).to(scores.dtype)
+        if self.outputs.is_probability:
+            return torch.addcmul(is_first, scores, 1 - 2 * is_first)
+        logits = scores * (1 - 2 * is_first)
+        return logits.sigmoid() if self.scale == "probability" else logits
+
+
+def row_targets(target: Any, count: int) -> list[Any]:
+    """The user's `target` as a label or output index for each of `count` rows."""
+    labels = target.tolist() if hasattr(target, "tolist") else target
+    if not is_list_like(labels):
+        return [labels] * count
+    labels = list(labels)
+    if len(labels) != count or any(label is None or is_list_like(label) for label in labels):
+        raise InputError(
+            f"`target` is one class or output, or a flat list with one for each of the {count:,} "
+            f"rows. This one has {len(labels):,} entries, such as {labels[:3]}."
+        )
+    return labels
+
+
+def pick(columns: Tensor, targets: Tensor) -> Tensor:
+    """Each row's own column: `[rows, ..., k]` and `[rows]` give `[rows, ...]`."""
+    index = targets.reshape(len(targets), *[1] * (columns.ndim - 1)).expand(*columns.shape[:-1], 1)
+    return columns.gather(-1, index)[..., 0]
