@@ -107,8 +107,15 @@ class Explainer:
                 tables[name] = Encoded(encode(box, as_table(old.schema, tables[name].rows)))
         return self._class(box, **tables, **self._options | changes, progress=self._progress)
 
+    def _sibling(self, target: Any) -> Self:
+        """The explainer that is this one but for its `target`."""
+        if target not in self._siblings:
+            box = self._box.with_outputs(self._box.outputs.all_labels or self._box.outputs)
+            self._siblings[target] = self._rebuilt(box, target=target)
+        return self._siblings[target]
+
     def _explain_by_target(self, rows: Table, target: Any, **options: Any) -> Any:
-        """Explain each row with an explainer that is this one but for its `target`."""
+        """Explain each row with the sibling for its target."""
         encoded = encode(self._box, rows, options.get("differentiable", False))
         positions: dict[Any, list[int]] = {}
         for row, label in enumerate(row_targets(target, len(encoded))):
@@ -116,10 +123,7 @@ class Explainer:
         self._game.rules.require(encoded)
         parts = []
         for label, chosen in (positions or {self._options["target"]: []}).items():
-            if label not in self._siblings:
-                box = self._box.with_outputs(self._box.outputs.all_labels or self._box.outputs)
-                self._siblings[label] = self._rebuilt(box, target=label)
-            sibling: Any = self._siblings[label]
+            sibling: Any = self._sibling(label)
             parts.append(sibling.explain(Encoded(encoded[chosen]), **options))
         order = [row for chosen in positions.values() for row in chosen]
         return concatenated(parts)[sorted(range(len(order)), key=order.__getitem__)]

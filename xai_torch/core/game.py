@@ -95,10 +95,12 @@ class Game:
             `[n, masks]` in float64. NaN where every masked input breaks a rule.
         """
         rows = self._current_rows(x)
-        targets = self.target.targets(self.using().predictions(rows)[1], target)
-        return self._over_masks(
-            rows, masks, lambda raw, row: self.target.read(raw, targets[row]).nanmean(1)
-        )
+        references = self.target.references(*self.using().predictions(rows), target)
+
+        def mean(raw: Tensor, row: Tensor) -> Tensor:
+            return self.target.read(raw, references[row]).nanmean(1)
+
+        return self._over_masks(rows, masks, mean, self.target.reads_decisions)
 
     def outputs(self, x: Table, masks: Any) -> Tensor:
         """Run the model on every masked input.
@@ -258,7 +260,11 @@ class Game:
         return sample_rows(possible, draws, random), min(draws, len(possible))
 
     def _over_masks(
-        self, rows: Tensor, masks: Any, read: Callable[[Tensor, Tensor], Tensor]
+        self,
+        rows: Tensor,
+        masks: Any,
+        read: Callable[[Tensor, Tensor], Tensor],
+        decides: bool = False,
     ) -> Tensor:
         masks = torch.as_tensor(masks, device=rows.device)
         n, p = len(rows), len(self.players)
@@ -276,7 +282,10 @@ class Game:
             row = units // count
             inputs = game.masked(rows[row], masks[row, units % count], background)
             possible = game.possible(inputs)
-            raw = game.evaluate(inputs, possible)
+            if decides:
+                raw = game.decisions(inputs, possible)[..., None].double()
+            else:
+                raw = game.evaluate(inputs, possible)
             if possible is not None:
                 raw = raw.masked_fill(~possible[..., None], torch.nan)
             return read(raw, row)

@@ -14,6 +14,9 @@ from xai_torch.models.outputs import Outputs
 class Target:
     """The one number that a method explains for each row: a class or an output, on a scale."""
 
+    # Whether a game gives `read` the model's decisions `[..., 1]` in place of its raw outputs.
+    reads_decisions = False
+
     def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
         require_choice("scale", scale, ("raw", "probability"))
         if scale == "probability":
@@ -60,6 +63,10 @@ class Target:
         labels = row_targets(target, len(decisions))
         index_of = {label: self.outputs.index_of(label) for label in dict.fromkeys(labels)}
         return decisions.new_tensor([index_of[label] for label in labels])
+
+    def references(self, raw: Tensor, decisions: Tensor, target: Any = None) -> Tensor:
+        """What `read` needs of each explained row, from the model's predictions on those rows."""
+        return self.targets(decisions, target)
 
     def decided(
         self, raw: Tensor, decisions: Tensor, targets: Tensor | None = None
