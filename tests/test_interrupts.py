@@ -15,7 +15,7 @@ from pysat.examples.genhard import PHP
 
 from xai_torch import kernels
 from xai_torch.abductive import duality
-from xai_torch.shapley.sat import Sat
+from xai_torch.shapley.membership import Sat
 from xai_torch.verification import branching
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")

@@ -16,9 +16,9 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
-from xai_torch.shapley.games.neighbours import NeighbourGame
 from xai_torch.shapley.leaf_masks import LeafMasks
 from xai_torch.shapley.leaf_patterns import LeafPatterns
+from xai_torch.shapley.neighbours import NeighbourValue
 from xai_torch.shapley.trees import TreeValues
 
 
@@ -144,7 +144,7 @@ def test_reasons_and_ranges_on_one_tree(threads, on_tensors, delta):
 def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(
     on_tensors, monkeypatch, neighbours, most
 ):
-    monkeypatch.setattr("xai_torch.shapley.games.neighbours.MAX_ROWS", most)
+    monkeypatch.setattr("xai_torch.shapley.neighbours.MAX_ROWS", most)
     data = X[["x0", "x1", "whole", "few", "constant"]]
     shap = xt.LogicSHAP(
         lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours
@@ -270,7 +270,7 @@ def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
     )
     assert many == few
 
-    owners = {"knn": (NeighbourGame, "_in_blocks"), "walks": (TreeValues, "_by_walks")}
+    owners = {"knn": (NeighbourValue, "_in_blocks"), "walks": (TreeValues, "_by_walks")}
     owner, name = owners.get(job, (LeafPatterns, "_on_tensors"))
     work, tried = getattr(owner, name), []
 

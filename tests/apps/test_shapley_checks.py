@@ -7,9 +7,9 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import xai_torch as xt
-from xai_torch.shapley.games.marginal import MarginalGames
-from xai_torch.shapley.shared import residual_of
+from xai_torch.shapley.result import residual_of
 from xai_torch.shapley.trees import TreeValues
+from xai_torch.shapley.value_functions import MarginalValue
 
 DATA = np.random.default_rng(0).normal(size=(600, 4))
 RULES = [None, "x0 < x1 + 9", "known(x0) -> known(x1)", "known(x3)"]
@@ -69,11 +69,11 @@ def test_a_fault_in_the_exact_algorithm_for_trees_fails(monkeypatch):
 
 
 def test_a_background_unlike_the_data_fails(monkeypatch):
-    background = MarginalGames.background
+    background = MarginalValue.sample
 
     def shifted(games, target):
         sample = background(games, target)
         return replace(sample, rows=sample.rows + 1)
 
-    monkeypatch.setattr(MarginalGames, "background", shifted)
+    monkeypatch.setattr(MarginalValue, "sample", shifted)
     assert "not within four sampling errors" in cautions()

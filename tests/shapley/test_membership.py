@@ -10,9 +10,10 @@ from scripts.reproduction.shapley import planted_cnf
 from tests.costs import long
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder, bumpy
+from xai_torch.rules.membership import clauses_of
 from xai_torch.shapley import samplers
-from xai_torch.shapley.players import Players
-from xai_torch.shapley.rounds import Rounds
+from xai_torch.shapley.diagrams import Rounds
+from xai_torch.shapley.membership import ReducedGame
 
 pytestmark = pytest.mark.filterwarnings("ignore:The rules le")
 
@@ -26,7 +27,9 @@ def explained(d, cnf, rows=3, background=4, **options):
 
 
 def players_of(d, cnf):
-    return Players.of(xt.Rules.from_cnf(cnf), [f"x{j}" for j in range(d)], range(d))
+    names = [f"x{j}" for j in range(d)]
+    rules = [(rule, clauses_of(rule, names)) for rule in xt.Rules.from_cnf(cnf)]
+    return ReducedGame.of(rules, np.ones(d, bool))
 
 
 def error(result, truth):

@@ -4,7 +4,7 @@ import torch
 
 import xai_torch as xt
 from tests.samples import bumpy
-from xai_torch.shapley.paired import paired_design
+from xai_torch.shapley.coalitions import paired_sampling
 
 
 def normal(count, d):
@@ -15,7 +15,7 @@ def normal(count, d):
     ("d", "budget"), [(5, 20), (6, 24), (6, 63), (12, 1024), (13, 200), (50, 2048)]
 )
 def test_coalitions_are_distinct_paired_and_fill_the_budget(d, budget):
-    coalitions = paired_design(d, budget, np.random.default_rng(0), torch.zeros(1)).coalitions
+    coalitions = paired_sampling(d, budget, np.random.default_rng(0), torch.zeros(1)).coalitions
     distinct = {tuple(coalition) for coalition in coalitions.tolist()}
     assert budget - 1 <= len(distinct) == len(coalitions) <= budget
     assert distinct == {tuple(coalition) for coalition in (~coalitions).tolist()}

@@ -18,7 +18,7 @@ from xai_torch.apps.assumptions import assumptions
 from xai_torch.apps.checks.calibration import check_reliability
 from xai_torch.apps.checks.model import check_surrogate
 from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
-from xai_torch.apps.checks.shapley import check_ends, check_second_estimate, check_shapley
+from xai_torch.apps.checks.shapley import shapley_checks
 from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
@@ -39,15 +39,12 @@ from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.membership import clauses_of
 from xai_torch.rules.values import ValueRules
-from xai_torch.shapley.explainer import LogicSHAP, comparison_with, ends_of, second_estimate
-from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
     from xai_torch.anova.nim import NIM
-
-_RECHECKED_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -219,7 +216,7 @@ def run(
             check_real_rows(explainers["reasons"], local["widened"], whole.rows, others, names)
         )
     if "shapley" in explainers and len(encoded):
-        checks += _shapley_checks(
+        checks += shapley_checks(
             explainers["shapley"], local["shapley"], shapley_totals, box.outputs.epsilon
         )
     findings = Findings(
@@ -270,7 +267,7 @@ def _local_results(
         }
     if (shap := explainers.get("shapley")) and has_rules:
         try:
-            local["comparison"] = comparison_with(shap, local["shapley"])
+            local["comparison"] = shap._comparison(local["shapley"])
         except ModelError as error:
             return local, [
                 f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}"
@@ -306,17 +303,6 @@ def _overall_results(
         why = f"It draws each feature on its own, also where the rules forbid, and the model failed on a draw. {error}"
         failed = ["screening", "surrogate"] if screening is None else ["surrogate"]
         return anova, screening, None, dict.fromkeys(failed, why)
-
-
-def _shapley_checks(
-    shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float
-) -> list[Check]:
-    some = values[:_RECHECKED_ROWS]
-    return [
-        check_ends(ends_of(shap, values.rows), epsilon),
-        check_shapley(values, predictions, epsilon, has_membership=bool(shap._rules[1])),
-        check_second_estimate(some, second_estimate(shap, some.rows), epsilon),
-    ]
 
 
 def _row_findings(

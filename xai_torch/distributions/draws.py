@@ -18,11 +18,16 @@ def to_device(array: NDArray[np.generic], like: Tensor) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(array)).to(like.device)
 
 
+def sample_positions(total: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """`count` different positions, or all `total` in order if there are no more."""
+    return np.arange(total) if count >= total else random.choice(total, count, replace=False)
+
+
 def sample_rows(rows: Tensor, count: int, random: np.random.Generator) -> Tensor:
     """`count` different rows, or all of them if there are no more."""
     if count >= len(rows):
         return rows
-    return rows[to_device(random.choice(len(rows), count, replace=False), rows)]
+    return rows[to_device(sample_positions(len(rows), count, random), rows)]
 
 
 def all_subsets(count: int) -> NDArray[np.bool_]:

@@ -57,7 +57,7 @@ class BlackBox(nn.Module):
 
     _anchor: Tensor
     # Set where several explainers score the same table.
-    output_cache: "OutputCache | None" = None
+    output_cache: "OutputCache[tuple[Tensor, Tensor]] | None" = None
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ _MOST_OPENED = 16
 # Of a longer list or dict, such as a vocabulary, only the length is compared.
 _MOST_COMPARED = 4096
 _CACHED_TABLES = 3
+Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
 _LIBRARIES = {
@@ -176,15 +177,13 @@ class Watch:
         return [] if is_ensemble else values
 
 
-class OutputCache:
-    """A model's outputs on the last few whole tables, kept until the model changes."""
+class OutputCache(Generic[Found]):
+    """What a model gave on the last few whole tables, kept until the model changes."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Watch, Tensor, tuple[Tensor, Tensor]]] = []
+        self._entries: list[tuple[Watch, Tensor, Found]] = []
 
-    def get(
-        self, model: Any, rows: Tensor, compute: Callable[[Tensor], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
+    def get(self, model: Any, rows: Tensor, compute: Callable[[Tensor], Found]) -> Found:
         """`compute(rows)`. `model` is what could change it, if anything."""
         for watch, known, outputs in self._entries:
             is_alike = known.shape == rows.shape and known.device == rows.device

@@ -1,28 +1,28 @@
-"""The rows that stand in for absent features, with their weights and the error of a mean over them."""
+"""The rows that stand in for absent players, their weights, and the error of a mean over them."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import ndtr, stdtrit
 from torch import Tensor
 
-from xai_torch.distributions.draws import to_device
-from xai_torch.shapley.design import student_factor
+from xai_torch.distributions.draws import sample_positions, to_device
 
 GROUPS = 32
 
 
 @dataclass(frozen=True)
-class Background:
-    """A table, or a weighted sample of one.
+class Sample:
+    """A background table, or a weighted sample of one.
 
     Attributes:
         rows: `[size, d]`.
         positions: `[size]` in the table.
         weights: `[size]`, which sum to 1.
-        groups: `[size, groups]` turns a mean's terms, less their share of it, into deviations whose squares sum to
-            its variance. There are no groups if the rows are the whole table.
+        groups: `[size, groups]` turns a mean's terms, less their share of it, into deviations whose
+            squares sum to its variance. There are no groups if the rows are the whole table.
         share: Of the table, if the rows were drawn without replacement, and else 0.
     """
 
@@ -33,15 +33,12 @@ class Background:
     share: float = 0.0
 
     @classmethod
-    def drawn(
+    def simple(
         cls, table: Tensor, size: int, random: np.random.Generator, most_groups: int = GROUPS
-    ) -> "Background":
+    ) -> "Sample":
         """A simple random sample, or the whole table if that has no more rows."""
-        is_whole = size >= len(table)
-        positions = (
-            np.arange(len(table)) if is_whole else random.choice(len(table), size, replace=False)
-        )
-        rows = table if is_whole else table[to_device(positions, table)]
+        positions = sample_positions(len(table), size, random)
+        rows = table if size >= len(table) else table[to_device(positions, table)]
         weights = rows.new_full((len(rows),), 1 / len(rows))
         groups = grouping(len(rows), len(table), rows, most_groups)
         return cls(rows, positions, weights, groups, len(rows) / len(table))
@@ -65,14 +62,13 @@ class Background:
 def grouping(
     size: int, population: float, like: Tensor, most: int = GROUPS, together: int = 1
 ) -> Tensor:
-    """`Background.groups` of a simple random sample, in which runs of `together` draws depend on each other."""
+    """`Sample.groups` of a simple random sample, in which runs of `together` draws are linked."""
     groups = min(size // together, most) if together < size < population else 0
     flags = np.arange(size)[:, None] // together % max(groups, 1) == np.arange(groups)
-    factor = (
-        student_factor(groups - 1) * (groups / (groups - 1) * (1 - size / population)) ** 0.5
-        if groups
-        else 1.0
-    )
+    factor = 1.0
+    if groups:
+        unbiased = groups / (groups - 1) * (1 - size / population)
+        factor = student_factor(groups - 1) * unbiased**0.5
     return to_device(flags * factor, like)
 
 
@@ -83,3 +79,16 @@ def weighted_mean(scores: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
     origin = scores.gather(1, weights.argmax(1, keepdim=True))
     mean = origin + (weights * (scores - origin)).sum(1, keepdim=True)
     return torch.cat([mean, (weights * (scores - mean)) @ groups], 1)
+
+
+def student_factor(freedom: int) -> float:
+    """Widens an error from few samples. Two plain standard errors from five cover only 88%."""
+    return float(stdtrit(freedom, ndtr(2)) / 2)
+
+
+def systematic_draws(
+    order: NDArray[np.int64], chances: NDArray[np.float64], places: NDArray[np.float64]
+) -> NDArray[np.int64]:
+    """The rows at these `places` in [0, 1), when each takes up its chance, laid out in `order`."""
+    found = np.searchsorted(chances[order].cumsum(), places)
+    return np.asarray(order[found.clip(max=len(order) - 1)])

@@ -1,4 +1,4 @@
-"""A connected set of clauses as a layered decision diagram, which counts and draws its models exactly."""
+"""Clauses as layered decision diagrams, which count and draw their models exactly."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,11 +8,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xai_torch.rules.membership import Clauses
-from xai_torch.shapley.rounds import Numbers, Rounds
-from xai_torch.shapley.sat import Mask
+from xai_torch.shapley.coalitions import Mask
 
 Nodes = NDArray[np.int64]
+Numbers = NDArray[np.float64]
 _TINY = np.finfo(np.float64).tiny
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """`count` draws for each owner, each exactly random, which balance each other within a group.
+
+    Groups are independent, so their spread gives the error.
+    """
+
+    count: int
+    groups: int
+    random: np.random.Generator
+
+    @property
+    def group(self) -> NDArray[np.int64]:
+        return np.arange(self.count) % self.groups
+
+    @property
+    def size(self) -> NDArray[np.int64]:
+        """`[count]` of each draw's group."""
+        return np.bincount(self.group)[self.group]
+
+    def strata(self) -> Numbers:
+        """`[count]` numbers in [0, 1), with one of each group in each equal slice."""
+        return (np.arange(self.count) // self.groups + self.random.random(self.count)) / self.size
+
+    def coins(self, chances: Numbers) -> Mask:
+        """`[owners, count]` with these chances. A group has its expected heads, within one.
+
+        A gain depends on the other players mostly through their sum, so this removes most noise.
+        """
+        order = np.lexsort((self.random.random(self.count), self.group))
+        ordered = chances[:, order]
+        offsets = self.random.random((len(chances), self.groups))[:, self.group[order]]
+        heads = np.empty(chances.shape, bool)
+        heads[:, order] = (ordered.cumsum(1) + offsets) % 1 < ordered
+        return heads
 
 
 @dataclass(frozen=True)
@@ -31,9 +68,8 @@ class Diagram:
         layers, nodes = [], np.ones(len(models), np.int64)
         for sides in models.T.astype(np.int64):
             layer = np.zeros((nodes.max() + 1, 2), np.int64)
-            layer[nodes, sides] = children = (
-                1 + np.unique(2 * nodes + sides, return_inverse=True)[1]
-            )
+            children = 1 + np.unique(2 * nodes + sides, return_inverse=True)[1]
+            layer[nodes, sides] = children
             layers.append(layer)
             nodes = children
         layers[-1] = layers[-1].clip(max=1)
@@ -51,7 +87,7 @@ class Diagram:
         return int(counts[1])
 
     def paired(self, player: int) -> "Diagram":
-        """The models that stay models whether or not a player is in. It follows both branches until they meet."""
+        """The models that stay so with or without a player. It follows both until they meet."""
         position = self.players.index(player)
         layers, ends = self.layers[:position], self.layers[position][:, None].repeat(2, 1)
         for depth in range(position + 1, len(self.layers)):
@@ -65,7 +101,7 @@ class Diagram:
         return Diagram(self.players, [*layers, ends.min(-1)])
 
     def chances(self, t: Numbers) -> tuple[Numbers, list[Numbers]]:
-        """If each player is in with chance `t`: the log chance of a model, and that from each node, up to a factor."""
+        """With each player in by chance `t`: the log chance of a model, and each node's, scaled."""
         tables, log_chance = [np.array([[0.0], [1.0]]).repeat(len(t), 1)], np.zeros(len(t))
         for layer in reversed(self.layers):
             table = (tables[-1] * (1 - t))[layer[:, 0]] + (tables[-1] * t)[layer[:, 1]]
@@ -76,12 +112,11 @@ class Diagram:
 
     def draw(self, tables: list[Numbers], t: Numbers, places: Nodes, rounds: Rounds) -> Mask:
         """`[owners, rounds, players]` models, each under the `t` at its place."""
-        nodes, known, chance = np.ones_like(places), [], t[places]
+        nodes, chance = np.ones_like(places), t[places]
+        known = []
         for layer, table in zip(self.layers, tables, strict=True):
-            out, into = (
-                (chance if side else 1 - chance) * table[layer[nodes, side], places]
-                for side in (0, 1)
-            )
+            out = (1 - chance) * table[layer[nodes, 0], places]
+            into = chance * table[layer[nodes, 1], places]
             known.append(rounds.coins(into / (into + out)))
             nodes = layer[nodes, known[-1].astype(np.int64)]
         return np.stack(known, -1)
@@ -90,7 +125,8 @@ class Diagram:
 def neighbours_of(clauses: Clauses) -> dict[int, set[int]]:
     neighbours: dict[int, set[int]] = defaultdict(set)
     for clause in clauses:
-        for player in (players := {abs(literal) - 1 for literal in clause}):
+        players = {abs(literal) - 1 for literal in clause}
+        for player in players:
             neighbours[player] |= players - {player}
     return neighbours
 
@@ -100,12 +136,12 @@ def compiled(clauses: Clauses, most_nodes: int) -> list[Diagram] | None:
     diagrams = []
     for order in _orders(neighbours_of(clauses)):
         position = {player: place for place, player in enumerate(order)}
-        own = (clause for clause in clauses if abs(next(iter(clause))) - 1 in position)
-        layers = _layers(
-            [tuple(sorted((position[abs(lit) - 1], lit > 0) for lit in c)) for c in own],
-            len(order),
-            most_nodes,
-        )
+        component = [
+            tuple(sorted((position[abs(literal) - 1], literal > 0) for literal in clause))
+            for clause in clauses
+            if abs(next(iter(clause))) - 1 in position
+        ]
+        layers = _layers(component, len(order), most_nodes)
         if layers is None:
             return None
         diagrams.append(Diagram(order, _reduced(layers)))
@@ -113,13 +149,14 @@ def compiled(clauses: Clauses, most_nodes: int) -> list[Diagram] | None:
 
 
 def _orders(neighbours: dict[int, set[int]]) -> Iterator[list[int]]:
-    """Each component's players, in an order that leaves few of them next to those already placed."""
+    """Each component's players, in an order that leaves few next to those already placed."""
     left = set(neighbours)
     while left:
-        order, border = [], {min(left, key=lambda player: (len(neighbours[player]), player)): 0}
+        order = []
+        border = {min(left, key=lambda player: (len(neighbours[player]), player)): 0}
         while border:
             fresh = {player: (neighbours[player] & left).difference(border) for player in border}
-            player = min(border, key=lambda own: (len(fresh[own]), -border[own], own))
+            player = min(border, key=lambda other: (len(fresh[other]), -border[other], other))
             order.append(player)
             left.remove(player)
             del border[player]
@@ -130,7 +167,7 @@ def _orders(neighbours: dict[int, set[int]]) -> Iterator[list[int]]:
 def _layers(
     clauses: list[tuple[tuple[int, bool], ...]], depth: int, most_nodes: int
 ) -> list[Nodes] | None:
-    """From the top down. A node is the set of clause endings still to be satisfied, as the bits of an integer."""
+    """From the top down. A node is the set of clause endings still to be satisfied, as bits."""
     endings = dict.fromkeys(
         clause[start:] for clause in clauses for start in range(len(clause) + 1)
     )
@@ -138,34 +175,37 @@ def _layers(
     beginning_at = defaultdict(list)
     for ending in filter(None, endings):
         beginning_at[ending[0][0]].append(ending)
-    layers, states, whole = [], {0: 1}, set(clauses)
+    layers = []
+    states, whole = {0: 1}, set(clauses)
     for position in range(depth):
-        own = beginning_at[position]
-        due, new = sum(bit[e] for e in own), sum(bit[e] for e in own if e in whole)
+        here = beginning_at[position]
+        due = sum(bit[ending] for ending in here)
+        new = sum(bit[ending] for ending in here if ending in whole)
         outcomes: dict[int, list[int]] = {}
         following: dict[int, int] = {}
         children = [0, 0]
         for state in states:
-            if (key := state & due | new) not in outcomes:
+            key = state & due | new
+            if key not in outcomes:
                 outcomes[key] = [
-                    sum({bit[e[1:]] for e in own if key & bit[e] and e[0][1] != side})
+                    sum({bit[e[1:]] for e in here if key & bit[e] and e[0][1] != side})
                     for side in (0, 1)
                 ]
             for rest in outcomes[key]:
-                children.append(
-                    0
-                    if rest & bit[()]
-                    else following.setdefault(state & ~due | rest, len(following) + 1)
-                )
+                if rest & bit[()]:
+                    children.append(0)
+                else:
+                    children.append(following.setdefault(state & ~due | rest, len(following) + 1))
         layers.append(np.array(children).reshape(-1, 2))
-        states, most_nodes = following, most_nodes - len(following)
+        states = following
+        most_nodes -= len(following)
         if most_nodes < 0:
             return None
     return layers
 
 
 def _reduced(layers: list[Nodes]) -> list[Nodes]:
-    """From the bottom up, merge the nodes that have the same models. Those with none become node 0."""
+    """From the bottom up, merge nodes that have the same models. Those with none become node 0."""
     renamed, reduced = np.arange(2), []
     for layer in reversed(layers):
         width = int(renamed.max()) + 1

@@ -1,7 +1,7 @@
 """Coalitions by block Gibbs sampling, for clauses that are too entangled to compile.
 
-A move redraws a block of neighbouring players from all of its feasible settings. Tight clauses leave few, so blocks
-can grow until they jump between coalitions that no small change connects.
+A move redraws a block of neighbouring players from all of its feasible settings. Tight clauses
+leave few, so blocks can grow until they jump between coalitions that no small change connects.
 """
 
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def run_chain(
     moves: int,
     random: np.random.Generator,
 ) -> NDArray[np.bool_]:
-    """`[moves, players]` states from a feasible one. An `owner` other than -1 stays out, and free to join."""
+    """`[moves, players]` states from a feasible one. The `owner` stays out, and free to join."""
     # For each clause, its literals that are not false.
     alive, trace = graph.lengths.copy(), np.empty((moves, len(state)), np.bool_)
     if owner >= 0:
@@ -54,14 +54,8 @@ def run_chain(
             check_signals()
         for turn in range(1 + _SMALL_MOVES):
             size = _SMALL_BLOCK if turn else int(2 * (0.75 * len(state)) ** random.random())
-            _redraw(
-                graph,
-                alive,
-                state,
-                _block(graph, len(state), size, owner, random),
-                log_weight,
-                random,
-            )
+            block = _block(graph, len(state), size, owner, random)
+            _redraw(graph, alive, state, block, log_weight, random)
         for player in range(len(state)):
             trace[move, player] = state[player]
     return trace
@@ -85,12 +79,14 @@ def _block(
 ) -> Indices:
     """Connected players as far as possible. They must not depend on the state."""
     size = min(players - (owner >= 0), size)
-    waiting, is_met, end = np.empty(players, np.int64), np.arange(players) == owner, 0
+    waiting, end = np.empty(players, np.int64), 0
+    is_met = np.arange(players) == owner
     for done in range(size):
         while done == end:
             player = int(random.random() * players)
             if not is_met[player]:
-                waiting[end], is_met[player], end = player, True, end + 1
+                waiting[end], is_met[player] = player, True
+                end += 1
         pick = done + int(random.random() * (end - done))
         waiting[done], waiting[pick] = waiting[pick], waiting[done]
         for place in range(
@@ -98,7 +94,8 @@ def _block(
         ):
             other = graph.neighbours[place]
             if not is_met[other]:
-                waiting[end], is_met[other], end = other, True, end + 1
+                waiting[end], is_met[other] = other, True
+                end += 1
     return waiting[:size]
 
 
@@ -111,9 +108,11 @@ def _redraw(
     log_weight: NDArray[np.float64],
     random: np.random.Generator,
 ) -> None:
-    """Too large a search changes nothing. That is fair, as it would be so from any of the block's settings."""
-    size, chosen, sides = state.sum(), state[block], np.full(len(block), -1)
-    reference, total, depth, nodes = log_weight[size], 0.0, 0, 0
+    """Too large a search changes nothing. That is fair: it would be so from any setting."""
+    size, chosen = state.sum(), state[block]
+    sides = np.full(len(block), -1)
+    reference, total = log_weight[size], 0.0
+    depth = nodes = 0
     for player in block:
         _assign(graph, alive, player, state[player], 1)
         size -= state[player]

@@ -1,7 +1,8 @@
 """A booster's outputs along permutations, from bit masks of its leaves (as in QuickScorer).
 
-Each value of a feature has a mask of the leaves that admit it, and an input reaches the leaves that all its masks
-keep. Along a permutation the inputs share their beginnings and their ends, so a step costs a tree a few operations.
+Each value of a feature has a mask of the leaves that admit it, and an input reaches the leaves that
+all its masks keep. Along a permutation the inputs share their beginnings and their ends, so a step
+costs a tree a few operations.
 """
 
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class LeafMasks:
     """A tree takes one word for every 64 leaves.
 
     Attributes:
-        cuts: For each feature, the upper ends of its bins. A last bin holds the rest, and one more a missing value.
+        cuts: Each feature's upper ends of bins. One more holds the rest, and one a missing value.
         first_bins: `[features]`.
         masks: `[blocks, bins, words]`.
         values: `[blocks, words, 65]` of each bit's leaf, and 0 for a word without one.
@@ -50,9 +51,10 @@ class LeafMasks:
             return None
         if core.value.shape[1] > 1 or box.outputs.label is not None:
             return None
-        if (leaves := leaves_of(core, _MOST_WORDS_A_TREE * _WORD * len(core.roots))) is None:
+        leaves = leaves_of(core, _MOST_WORDS_A_TREE * _WORD * len(core.roots))
+        if leaves is None:
             return None
-        from xai_torch.shapley.mask_kernels import BLOCK_WORDS, clear_leaves
+        from xai_torch.shapley.tree_kernels import BLOCK_WORDS, clear_leaves
 
         tree, output = leaves.tree.numpy(), core.first_output.numpy()
         words = -(-np.bincount(tree) // _WORD)
@@ -97,15 +99,13 @@ class LeafMasks:
     def steps(
         self, rows: Tensor, row: Tensor, others: Tensor, orders: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """As `Permutations._steps`, from each unit's `row`, its background row's bins, and its permutation."""
+        """As `Permutations._steps`, from each unit's `row`, background row's bins and order."""
         from xai_torch.kernels import shared_out
-        from xai_torch.shapley.mask_kernels import sum_steps
+        from xai_torch.shapley.tree_kernels import sum_steps
 
         first = int(row[0]) if len(row) else 0
-        explained = self.bins(rows[first : first + len(row.unique())])[row - first].gather(
-            1, orders
-        )
-        others = others.gather(1, orders)
+        explained = self.bins(rows[first : first + len(row.unique())])[row - first]
+        explained, others = explained.gather(1, orders), others.gather(1, orders)
         sums = np.zeros((len(row), 2, orders.shape[1] - 1, len(self.core.base)))
         bins = devices.arrays(explained, others)
 

@@ -6,15 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, printable
-from xai_torch.rules.conditions import describe_row, value_text
-from xai_torch.shapley.measures import agreement
+from xai_torch.ranks import rank_correlation
+from xai_torch.rules.conditions import player_values, value_text
 from xai_torch.wording import aligned, ranked, table
 
 RESIDUAL = "left unassigned by the rules"
+_LEADERS = 3
+# Less of the gap than this is rounding, not a residual.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,18 +26,24 @@ class Attribution(Explanation):
     """Shapley values. `base_values + values.sum(1) + residual == predictions`.
 
     Attributes:
-        values: `[n, d]`.
-        raw_values: `[n, d]` before the gap that membership rules open is shared out.
-        stderr: `[n, d]` from the sampling of coalitions and of the background.
+        values: `[n, p]`, for `n` rows and `p` players.
+        raw_values: `[n, p]` before the gap that membership rules open is shared out.
+        stderr: `[n, p]` from the sampling of coalitions and of the background.
         base_values, predictions, residual: `[n]`.
-        status: For each feature `"ok"`, `"tied"`, `"no_pair"`, `"always_in"` or `"always_out"`.
+        status: For each player `"ok"`, `"tied"`, `"no_pair"`, `"always_in"` or `"always_out"`.
         exact: Whether every feasible coalition was evaluated.
-        design: `"trees"`, `"permutations"`, `"enumeration"`, `"paired"`, `"flips"` or `"gibbs"`.
+        design: The estimator: `"trees"`, `"permutations"`, `"enumeration"`, `"paired"`, `"flips"`
+            or `"gibbs"`.
         convergence: The R-hat of Gibbs chains, which is near 1 if they agree; otherwise None.
         background_rows: How many rows or draws `base_values` is the average of.
         scale: `"raw"`, `"probability"` or `"sufficiency"`.
         quantity: What the values add up to, with `{}` for the target.
-        refined: `[n, d]` from `two_stage`, which values are rule-aware.
+        refined: `[n, p]` from `two_stage`, which values are rule-aware.
+
+    Example:
+        >>> result = xt.LogicSHAP(model, X, background=10).explain(X[:3])
+        >>> torch.allclose(result.base_values + result.values.sum(1), result.predictions)
+        True
     """
 
     _weights = "values"
@@ -52,9 +62,16 @@ class Attribution(Explanation):
     scale: str
     quantity: str
     refined: Tensor | None = None
+    # What `base_values` is called in words.
+    _start: str = "average"
 
     def to_shap(self) -> Any:
-        """A `shap.Explanation` for shap's own plots. Those add the values up, so any residual is one more column."""
+        """Convert the values for shap's own plots. It needs the extra `shap`.
+
+        Returns:
+            A `shap.Explanation` with a column for each player. A group's `data` is NaN. Those
+            plots add the values up, so any residual is one more column.
+        """
         try:
             import shap
         except ImportError as error:
@@ -63,19 +80,21 @@ class Attribution(Explanation):
             ) from error
 
         batch, features = self._detached()._as_batch(), self.schema.features
-        data, values, errors = (
-            part.cpu().numpy() for part in (batch.rows, batch.values, batch.stderr)
-        )
-        texts = np.array(
-            [list(map(value_text, features, row)) for row in data.tolist()], object
-        ).reshape(data.shape)
+        values, errors = batch.values.cpu().numpy(), batch.stderr.cpu().numpy()
+        data = player_cells(batch)
+        texts = player_values(self.schema, self.players, batch.rows)
+        for player, (first, *others) in enumerate(self.players.features):
+            if not others:
+                codes = data[:, player].tolist()
+                texts[:, player] = [value_text(features[first], code) for code in codes]
+        texts[pd.isna(texts)] = ""
         names = self.feature_names
         if batch.residual.any():
-            values, names = np.c_[values, batch.residual.cpu().numpy()], [*names, RESIDUAL]
-            data, errors, texts = (
-                np.c_[part, np.full(len(data), blank, part.dtype)]
-                for part, blank in ((data, np.nan), (errors, 0), (texts, ""))
-            )
+            names = [*names, RESIDUAL]
+            values = np.c_[values, batch.residual.cpu().numpy()]
+            data = np.c_[data, np.full(len(data), np.nan)]
+            errors = np.c_[errors, np.zeros(len(data))]
+            texts = np.c_[texts, np.full(len(data), "", object)]
         base = batch.base_values.cpu().numpy()
         explanation = shap.Explanation(
             values, base, data, texts, feature_names=names, error_std=errors
@@ -83,18 +102,23 @@ class Attribution(Explanation):
         return explanation if self.rows.ndim == 2 else explanation[0]
 
     def recovery(self, truth: Any) -> pd.DataFrame:
-        """A line a row: how the values agree with known true contributions of the same shape."""
+        """Measure how the values agree with known true contributions.
+
+        Args:
+            truth: Numbers in the shape of `values`.
+
+        Returns:
+            A line for each row, with `relative_error`, `rank_correlation`, `same_sign` (the share
+            of the truth's size that has it) and `same_top_3`.
+        """
         try:
-            known = (
-                truth
-                if isinstance(truth, Tensor)
-                else torch.from_numpy(np.array(truth, np.float64))
-            )
+            known = truth if isinstance(truth, Tensor) else torch.tensor(np.array(truth, float))
         except (TypeError, ValueError) as error:
             raise InputError(f"truth must be numbers, one for each value: {error}.") from error
         if known.shape != self.values.shape:
             raise InputError(
-                f"truth must have the values' shape {list(self.values.shape)}, not {list(known.shape)}."
+                f"truth must have the values' shape {list(self.values.shape)}, "
+                f"not {list(known.shape)}."
             )
         return agreement(torch.atleast_2d(self.values.detach()), torch.atleast_2d(known.detach()))
 
@@ -102,31 +126,68 @@ class Attribution(Explanation):
         lines = contributions(self, 6)
         base, prediction = float(self.base_values), float(self.predictions)
         largest = max(abs(value) for _, value, _ in lines)
-        cells = [
-            (
-                name,
-                aligned(value, largest, signed=True),
-                f"± {aligned(error, largest)}" if error else "",
-            )
-            for name, value, error in lines
-        ]
-        ends = [aligned(end, largest or prediction) for end in (base, prediction)]
-        heading = f"Contributions to {self.quantity.format(self.target)}, from the average {ends[0]} to {ends[1]}:"
+        cells = []
+        for name, value, error in lines:
+            remark = f"± {aligned(error, largest)}" if error else ""
+            cells.append((name, aligned(value, largest, signed=True), remark))
+        start, end = (
+            aligned(base, largest or prediction),
+            aligned(prediction, largest or prediction),
+        )
+        quantity = self.quantity.format(self.target)
+        heading = f"Contributions to {quantity}, from the {self._start} {start} to {end}:"
         return f"{printable(heading)}\n{table(cells)}"
 
     def _frame(self) -> pd.DataFrame:
         frame = self._long_frame(value=self.values, raw_value=self.raw_values, stderr=self.stderr)
         frame = frame.assign(status=self.status * len(self))
-        return (
-            frame
-            if self.refined is None
-            else frame.assign(refined=self.refined.flatten().cpu().numpy())
-        )
+        if self.refined is None:
+            return frame
+        return frame.assign(refined=self.refined.flatten().cpu().numpy())
 
 
 def contributions(row: Attribution, most: int) -> list[tuple[str, float, float]]:
-    """One row's largest (condition, value, standard error), then the others' sum and any residual."""
-    lines = ranked(
-        describe_row(row.schema, row.rows), row.values.tolist(), row.stderr.tolist(), most
-    )
-    return lines + ([(RESIDUAL, float(row.residual), 0.0)] if row.residual else [])
+    """One row's largest (label, value, standard error), then the others' sum and any residual."""
+    lines = ranked(row.player_labels(), row.values.tolist(), row.stderr.tolist(), most)
+    if row.residual:
+        lines.append((RESIDUAL, float(row.residual), 0.0))
+    return lines
+
+
+def player_cells(batch: Explanation) -> NDArray[np.float64]:
+    """`[n, p]` each player's encoded value, and NaN for a player of several features."""
+    members = batch.players.features
+    cells = batch.rows[:, [features[0] for features in members]].cpu().numpy()
+    return np.where([len(features) == 1 for features in members], cells, np.nan)
+
+
+def close_gap(raw: Tensor, total: Tensor) -> Tensor:
+    """Share out what `raw [..., p]` lacks of `total [...]`, in proportion to each value's size."""
+    size = raw.abs()
+    factor = (total - raw.sum(-1)) / size.sum(-1).where(size.sum(-1) > 0, 1.0)
+    # Beyond ±1 a value would change its sign. What remains is the residual.
+    return raw + factor.clamp(-1, 1)[..., None] * size
+
+
+def residual_of(values: Tensor, base: Tensor, prediction: Tensor) -> Tensor:
+    residual = prediction - base - values.sum(1)
+    size = prediction.abs() + base.abs() + values.abs().sum(1)
+    return torch.where(residual.abs() > _ROUNDING * size, residual, 0.0)
+
+
+def agreement(values: Tensor, reference: Tensor) -> pd.DataFrame:
+    """A line for each row of two `[n, p]`."""
+    ours, theirs = values.cpu().numpy(), reference.cpu().numpy()
+    leaders = [np.argsort(-np.abs(part), kind="stable")[:, :_LEADERS] for part in (ours, theirs)]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        distance = np.linalg.norm(ours - theirs, axis=1)
+        return pd.DataFrame(
+            {
+                "relative_error": np.where(
+                    distance > 0, distance / np.linalg.norm(theirs, axis=1), 0.0
+                ),
+                "rank_correlation": rank_correlation(ours, theirs),
+                "same_sign": (np.abs(theirs) * (ours * theirs > 0)).sum(1) / np.abs(theirs).sum(1),
+                "same_top_3": (leaders[0][..., None] == leaders[1][:, None]).any(2).mean(1),
+            }
+        )

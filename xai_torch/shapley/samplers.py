@@ -1,21 +1,21 @@
 """Draws a player's feasible coalitions with their Shapley weights.
 
-The weight of a coalition of `s` among `m` is `∫ t^s (1 - t)^(m - s - 1) dt`. So given `t` the players are coins, tied
-only by the clauses. Each sampler gives the bound players' `[owners, rounds, bound]` and `t` as `[owners, rounds]`. An
-owner is the player who must be free to join, or -1 for any that no clause names.
+The weight of a coalition of `s` among `m` is `∫ t^s (1 - t)^(m - s - 1) dt`. So given `t` the
+players are coins, tied only by the clauses. Each sampler gives the bound players as
+`[owners, rounds, bound]` and `t` as `[owners, rounds]`. An owner is the player who must be free to
+join, or -1 for any that no clause names.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import chain, count
+from itertools import chain
 
 import numpy as np
 from scipy.special import betaln, roots_legendre, softmax
 
-from xai_torch.shapley.diagrams import Diagram, Nodes, compiled, neighbours_of
-from xai_torch.shapley.players import Players, without
-from xai_torch.shapley.rounds import Numbers, Rounds
-from xai_torch.shapley.sat import Mask, Sat
+from xai_torch.shapley.coalitions import Mask
+from xai_torch.shapley.diagrams import Diagram, Nodes, Numbers, Rounds, compiled, neighbours_of
+from xai_torch.shapley.membership import ReducedGame, Sat, without
 
 MAX_NODES = 400_000
 _MOST_WORK, _MOST_LISTED = 2**31, 50_000
@@ -30,33 +30,31 @@ class ChainsDisagree(Exception):
 
 
 class Compiled:
-    """Exact draws. Gaussian quadrature turns the integral into a sum, since its integrand is a polynomial."""
+    """Exact draws. Gaussian quadrature turns the integral, of a polynomial, into a sum."""
 
     convergence = None
 
-    def __init__(self, players: Players, diagrams: list[Diagram]) -> None:
+    def __init__(self, players: ReducedGame, diagrams: list[Diagram]) -> None:
         self._bound, self._diagrams = players.bound, diagrams
         roots, weights = roots_legendre(_quadrature_nodes(players))
         self._t, self._log_weights = (roots + 1) / 2, np.log(weights)
         self.feasible = math.prod(diagram.count() for diagram in diagrams) << players.free
 
     @classmethod
-    def of(cls, players: Players) -> "Compiled | None":
+    def of(cls, players: ReducedGame) -> "Compiled | None":
         diagrams = compiled(players.clauses, MAX_NODES)
         return None if diagrams is None else cls._if_quick(players, diagrams)
 
     @classmethod
-    def listed(cls, players: Players) -> "Compiled | None":
-        """From a SAT solver's list of the feasible coalitions, which is short where they are scattered."""
+    def listed(cls, players: ReducedGame) -> "Compiled | None":
+        """From a SAT solver's list of feasible coalitions, which is short if they are scattered."""
         patterns = players.patterns(_MOST_LISTED)
         return None if patterns is None else cls._if_quick(players, [Diagram.of_models(patterns)])
 
     @classmethod
-    def _if_quick(cls, players: Players, diagrams: list[Diagram]) -> "Compiled | None":
-        work = sum(
-            diagram.nodes * len(diagram.players) for diagram in diagrams
-        ) * _quadrature_nodes(players)
-        return cls(players, diagrams) if work <= _MOST_WORK else None
+    def _if_quick(cls, players: ReducedGame, diagrams: list[Diagram]) -> "Compiled | None":
+        work = sum(diagram.nodes * len(diagram.players) for diagram in diagrams)
+        return cls(players, diagrams) if work * _quadrature_nodes(players) <= _MOST_WORK else None
 
     def draw(self, owners: Sequence[int], rounds: Rounds) -> tuple[Mask, Numbers]:
         t, known = self._t, np.zeros((len(owners), rounds.count, self._bound), bool)
@@ -87,28 +85,32 @@ class Chains:
     """A Gibbs chain for each owner and group, from a start of its own that SAT finds.
 
     Attributes:
-        convergence: Gelman and Rubin's R-hat of the last draw, for the owner whose chains differ most.
+        convergence: Gelman and Rubin's R-hat of the last draw, for the worst owner.
     """
 
     feasible = None
 
-    def __init__(self, players: Players) -> None:
+    def __init__(self, players: ReducedGame) -> None:
         from xai_torch.shapley import gibbs  # numba takes a second to import
 
-        self._players, self._run, self.convergence = players, gibbs.run_chain, 1.0
+        self._players, self._run = players, gibbs.run_chain
+        self.convergence = 1.0
         hurt: list[list[int]] = [[] for _ in range(2 * players.bound)]
         for number, clause in enumerate(players.clauses):
             for literal in clause:
                 hurt[2 * (abs(literal) - 1) + (literal < 0)].append(number)
-        neighbours = [sorted(own) for _, own in sorted(neighbours_of(players.clauses).items())]
+        neighbours = [sorted(near) for _, near in sorted(neighbours_of(players.clauses).items())]
         self._graph = gibbs.Graph(
             *_joined(hurt), *_joined(neighbours), np.array([len(c) for c in players.clauses])
         )
 
     def draw(self, owners: Sequence[int], rounds: Rounds) -> tuple[Mask, Numbers]:
-        bound, clauses, random = self._players.bound, self._players.clauses, rounds.random
-        known, self.convergence = np.zeros((len(owners), rounds.count, bound), bool), 1.0
-        others, most = bound - (np.array(owners) >= 0), _ALL_MOVES // (len(owners) * rounds.groups)
+        bound, clauses = self._players.bound, self._players.clauses
+        random = rounds.random
+        known = np.zeros((len(owners), rounds.count, bound), bool)
+        others = bound - (np.array(owners) >= 0)
+        allowed_moves = _ALL_MOVES // (len(owners) * rounds.groups)
+        self.convergence = 1.0
         with Sat(bound, clauses) as sat:
             for slot, owner in enumerate(owners):
                 switch = sat.switch(without(clauses, owner) if owner >= 0 else [])
@@ -116,35 +118,37 @@ class Chains:
                     sat.solve([switch], random.random(bound) < random.random())
                     for _ in range(rounds.groups)
                 ]
-                states, sizes = np.array(starts, np.int64), np.arange(others[slot] + 1)
-                log_weight, moves = (
-                    betaln(sizes + 1, sizes[::-1] + 1),
-                    max(_LEAST_MOVES, 2 * int(rounds.size.max())),
-                )
-                # Each run goes on from the last, which warms it up.
-                for run in count():
-                    traces = np.array(
-                        [
-                            self._run(self._graph, own, owner, log_weight, moves, random)
-                            for own in states
-                        ]
-                    )
-                    enough = _SETTLED if 4 * moves <= most else GOOD_CONVERGENCE
-                    if run and (_r_hat(traces) < enough or 4 * moves > _PATIENCE * most):
-                        break
-                    moves *= 2
+                traces = self._mixed(np.array(starts, np.int64), owner, rounds, allowed_moves)
                 self.convergence = max(self.convergence, _r_hat(traces))
                 if self.convergence > GOOD_CONVERGENCE:
                     raise ChainsDisagree(f"{self.convergence:.2f}")
                 for group, trace in enumerate(traces):
-                    known[slot, rounds.group == group] = _by_size(
-                        trace, int(rounds.size[group]), random
-                    )
-        size = known.sum(-1)
-        return known, random.beta(size + 1, others[:, None] - size + 1)
+                    size = int(rounds.size[group])
+                    known[slot, rounds.group == group] = _by_size(trace, size, random)
+        sizes = known.sum(-1)
+        return known, random.beta(sizes + 1, others[:, None] - sizes + 1)
+
+    def _mixed(self, states: Nodes, owner: int, rounds: Rounds, allowed_moves: int) -> Mask:
+        """`[chains, moves, bound]` of the first run in which the chains agree, or of the last."""
+        sizes = np.arange(self._players.bound - (owner >= 0) + 1)
+        log_weight = betaln(sizes + 1, sizes[::-1] + 1)
+
+        def run(moves: int) -> Mask:
+            arguments = owner, log_weight, moves, rounds.random
+            return np.array([self._run(self._graph, state, *arguments) for state in states])
+
+        # Each run goes on from the last, which warms it up.
+        moves = max(_LEAST_MOVES, 2 * int(rounds.size.max()))
+        run(moves)
+        while True:
+            moves *= 2
+            traces = run(moves)
+            enough = _SETTLED if 4 * moves <= allowed_moves else GOOD_CONVERGENCE
+            if _r_hat(traces) < enough or 4 * moves > _PATIENCE * allowed_moves:
+                return traces
 
 
-def _quadrature_nodes(players: Players) -> int:
+def _quadrature_nodes(players: ReducedGame) -> int:
     # Past 64 players fewer nodes are no longer exact, but their error is below float64's.
     return min(players.count // 2 + 1, math.ceil(4.1 * players.count**0.5))
 
@@ -167,11 +171,11 @@ def _by_size(trace: Mask, count: int, random: np.random.Generator) -> Mask:
 
 
 def _r_hat(traces: Mask) -> float:
-    """From `[chains, moves, players]`: the worse of that for the size, and for all memberships together."""
+    """From `[chains, moves, players]`: the worse of the size's and that of all memberships."""
     worst = 1.0
     for values in (traces, traces.sum(-1, keepdims=True)):
-        within, between = values.var(1).mean(0).sum(), values.mean(1).var(0, ddof=1).sum()
-        worst = max(
-            worst, math.sqrt(1 + between / within) if within else math.inf if between else 1.0
-        )
+        within = values.var(1).mean(0).sum()
+        between = values.mean(1).var(0, ddof=1).sum()
+        if between:
+            worst = max(worst, math.sqrt(1 + between / within) if within else math.inf)
     return worst

@@ -1,8 +1,8 @@
-"""One game and one set of players, solved for any rows."""
+"""From `LogicSHAP`'s arguments to a value function and an estimator, and from rows to values."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,283 +10,297 @@ from torch import Tensor
 
 from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.core.game import Game
+from xai_torch.distributions.conditional import ConditionalNormal, Sampler
 from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
-from xai_torch.rules.language import Rules
-from xai_torch.rules.values import ValueRules
-from xai_torch.shapley import shuffled
-from xai_torch.shapley.backgrounds import GROUPS
-from xai_torch.shapley.design import FULL, Estimate, Estimator
-from xai_torch.shapley.games.base import ValueFunction
-from xai_torch.shapley.games.choice import Setup
-from xai_torch.shapley.games.marginal import MarginalGames
-from xai_torch.shapley.games.neighbours import NeighbourGame
+from xai_torch.rules.language import Rule
+from xai_torch.rules.membership import Clauses
+from xai_torch.shapley import trees
+from xai_torch.shapley.abductive import AbductiveValue
+from xai_torch.shapley.backgrounds import GROUPS, Sample
+from xai_torch.shapley.estimators import (
+    Estimate,
+    Estimator,
+    LeafMaskPermutations,
+    Permutations,
+    SharedCoalitions,
+    ShuffledCoalitions,
+)
 from xai_torch.shapley.leaf_masks import LeafMasks
-from xai_torch.shapley.permutations import Permutations
-from xai_torch.shapley.players import Players
-from xai_torch.shapley.result import Attribution
-from xai_torch.shapley.routes import Route, sampled_route, tree_route
-from xai_torch.shapley.shared import SharedDesign, residual_of
-from xai_torch.shapley.trees import TreeValues, is_sum_of_trees
-from xai_torch.wording import number
+from xai_torch.shapley.membership import ReducedGame
+from xai_torch.shapley.neighbours import NeighbourValue
+from xai_torch.shapley.plan import Plan, default_budget, plan, require_budget
+from xai_torch.shapley.result import Attribution, residual_of
+from xai_torch.shapley.stratified import sample_of_levels
+from xai_torch.shapley.value_functions import (
+    Batch,
+    DrawnValue,
+    MarginalValue,
+    ValueFunction,
+    used_players,
+)
 
-_BLOCK_CELLS = 2**22
-_MOST_BLOCK_ROWS = 2048
+# Of a distribution, by default. As many background rows with the whole budget are a row's cost.
+DRAWS = 100
+# So many draws leave about 3% of error on real tables.
+_STRATIFIED_ROWS = 768
+# Under rules, this many sampled coalitions leave less error than the background rows that the rest
+# of the budget buys.
+_COALITIONS, _COALITIONS_A_PLAYER = 512, 32
+_BLOCK_CELLS, _MOST_BLOCK_ROWS = 2**22, 2048
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The arguments that hold with and without the rules.
+
+    Attributes:
+        value: The value function's name, or a sampler. `"distribution"` stands for the game's.
+        data, pool: The possible rows of the data, and those that a background is taken from.
+        count: The background's size. None asks for all of the pool, or a sample that stands for it.
+    """
+
+    value: str | Callable[..., Any]
+    data: Tensor
+    pool: Tensor
+    count: int | None
+    neighbours: int
+    bandwidth: float
+    seed: int
+
+    def value_function(self, game: Game) -> ValueFunction:
+        """Any but the marginal one, whose background depends on the estimator."""
+        schema, pool = game.box.schema, self.pool
+        random, size = stream(self.seed, "game"), self.count or DRAWS
+        if self.value == "abductive":
+            return AbductiveValue(game, Marginals(schema, self.data))
+        if self.value in ("knn", "kernel"):
+            count = self.neighbours if self.value == "knn" else None
+            return NeighbourValue(game, pool, count, self.bandwidth, random)
+        if callable(self.value):
+            game = game.using(distribution=Sampler(self.value))
+        if self.value not in ("gaussian", "copula"):
+            return DrawnValue(game, pool.new_ones(size), random)
+
+        if size < 4:
+            raise InputError(
+                f"value={self.value!r} needs a background of at least 4, for its number of draws."
+            )
+        draws, of_rows = size // 2 * 2, stream(self.seed, "background")
+        if self.count is None:
+            rows, weights = sample_of_levels(schema, pool, draws, of_rows)
+        else:
+            rows, weights = Sample.simple(pool, size, of_rows).rows, pool.new_ones(draws)
+        normal = ConditionalNormal(schema, self.data, rows, is_copula=self.value == "copula")
+        game = game.using(distribution=normal)
+        return DrawnValue(game, weights, random, together=2, width=pool.shape[1])
 
 
 class Solver:
-    """Joins a game to an estimator.
+    """Joins a value function to the estimator that suits it.
 
     Args:
-        wanted: A sampled design spends its budget on these features alone.
+        membership: The rules on membership, from `clauses_by_rule`.
+        wanted: A sampled estimator spends its budget on these players alone.
         beside: Another solver of the same setup, whose background rows this one takes.
         reads_trees: If not, trees are treated like any other model.
     """
 
-    route: Route
-
     def __init__(
         self,
+        game: Game,
         setup: Setup,
-        on_values: Rules,
-        on_membership: Rules,
+        membership: Sequence[tuple[Rule, Clauses]],
         budget: int | None,
         design: str,
         wanted: Sequence[int] | None = None,
         beside: "Solver | None" = None,
         reads_trees: bool = True,
     ) -> None:
-        box, self.setup = setup.box, setup
-        self.rules = ValueRules(on_values, box.schema)
-        self._has_rules = has_rules = bool(on_values or on_membership)
-        self._estimators: dict[int | None, Estimator] = {}
-        self._game = None if setup.value == "marginal" else setup.game(self.rules)
-        features = (
-            {*setup.used, *self.rules.features} if self._game is None else self._game.features
-        )
-        self.players = players = Players.of(on_membership, box.schema.names, features)
+        self.game, self._setup = game, setup
+        self._has_membership = bool(membership)
+        self._has_rules = bool(game.rules or membership)
+        value = None if setup.value == "marginal" else setup.value_function(game)
+        used = used_players(game) if value is None else value.used
+        self.reduced = ReducedGame.of(membership, used)
+        self._wanted = None
+        if wanted is not None:
+            self._wanted = sorted({*self.reduced.index[list(wanted)].tolist()} - {-1})
+        self._budget = budget
+        # Least squares would smear credit over players that are in no reason.
+        self._design = "flips" if (setup.value, design) == ("abductive", "auto") else design
 
-        # A background that is settled already needs no route of its own to choose one.
-        settled = (
-            setup
-            if beside is None or self._game is not None
-            else replace(setup, count=beside.route.size)
-        )
-        if (
-            reads_trees
-            and self._game is None
-            and not has_rules
-            and is_sum_of_trees(box, setup.readout)
-        ):
-            self.route = tree_route(settled, settled.count is None and self._counts_all_rows())
-        else:
-            # Least squares would smear credit over features that are in no reason.
-            design = "flips" if (setup.value, design) == ("abductive", "auto") else design
-            chosen = (
-                None
-                if wanted is None
-                else sorted({*players.player_of[list(wanted)].tolist()} - {-1})
-            )
-            self.route = sampled_route(settled, players, has_rules, budget, design, chosen)
-        self._marginal: MarginalGames | None = None
-        if beside is not None:
-            self.route = replace(self.route, is_stratified=beside.route.is_stratified)
-            self._marginal = beside._marginal
-        elif self._game is None:
-            route = self.route
-            self._marginal = MarginalGames(
-                setup, self.rules, features, route.size, route.is_stratified, route.groups
-            )
-
-        may_have_gap = bool(on_membership) or self.route.kind == "flips"
-        self.closes_gap = may_have_gap and set(players.status) <= {"ok", "tied"}
-        self._is_whole = wanted is None or self.route.kind == "enumeration"
-        self.notes = self._notes(bool(on_membership))
+        if value is None and beside is not None:
+            value = beside.value
+        elif value is None and setup.count is not None:
+            is_exact = reads_trees and not self._has_rules and trees.is_sum_of_trees(game)
+            value = self._marginal(setup.count, groups=trees.GROUPS if is_exact else GROUPS)
+        self.estimator = self._estimator(value, reads_trees)
+        self.value = self.estimator.value
 
     def attribution(
-        self, rows: Tensor, progress: bool | None, notes: Sequence[str] = (), traces: bool = False
+        self,
+        rows: Tensor,
+        progress: bool | None,
+        notes: Sequence[str] = (),
+        traces: bool = False,
+        target: Any = None,
     ) -> Attribution:
-        box, readout, route = self.setup.box, self.setup.readout, self.route
-        cells, calls = self._costs_of_a_row()
-        size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(cells, 1)))
-        shown, label = (progress, False) if calls else (False, progress), "Shapley values"
+        estimator, box = self.estimator, self.game.box
+        size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(estimator.cells, 1)))
+        label, total = "Shapley values", len(rows) * (1 + estimator.calls)
+        # An estimator that does not call the model counts rows instead.
+        by_calls, by_rows = (progress, False) if estimator.calls else (False, progress)
         with (
-            Game(box).job(label, shown[0], len(rows) * (1 + calls), traces) as evaluator,
-            progress_bar(label, len(rows), shown[1]) as bar,
+            self.game.job(label, by_calls, total, traces) as game,
+            progress_bar(label, len(rows), by_rows) as bar,
         ):
-            outputs, decisions = evaluator.predictions(rows)
-            targets = readout.targets(decisions)
-            predictions = readout.read(outputs, targets)
+            outputs, decisions = game.predictions(rows)
+            targets = game.target.targets(decisions, target)
+            batch = Batch(rows, targets, game.target.read(outputs, targets))
 
-            def parts(target: int | None, *columns: Tensor) -> Iterator[Estimate]:
-                for block in blocks_of(len(columns[0]), size):
-                    yield (
-                        found := self._estimator(target)(
-                            evaluator, *(column[block] for column in columns)
-                        )
-                    )
-                    bar.update(len(found.values))
+            def parts(batch: Batch) -> Iterator[Estimate]:
+                for block in blocks_of(len(batch.rows), size):
+                    part = estimator(game, batch.at(block, batch.shared_target))
+                    bar.update(len(part.values))
+                    yield part
 
-            def solve(target: int | None, *columns: Tensor) -> list[Tensor]:
-                return joined_each(parts(target, *columns), len(columns[0]))
+            def solve(batch: Batch) -> list[Tensor]:
+                return joined_each(parts(batch), len(batch.rows))
 
-            solved = Estimate(*self._by_target(solve, rows, targets, predictions))
-        is_abductive = self.setup.value == "abductive"
-        # A loss does not pay for a look at the whole table in every step.
-        stderr = solved.stderr.detach() if traces else self._widened(solved.stderr, targets)
+            found = Estimate(*self._by_target(solve, batch, is_default=target is None))
+
+        is_abductive = self._setup.value == "abductive"
+        is_baseline = game.distribution is not None and game.distribution.is_constant
         return Attribution(
             schema=box.schema,
+            players=game.players,
             rows=rows.detach(),
             target=box.outputs.labels(
                 decisions if is_abductive and box.classes is not None else targets
             ),
-            predicted_class=readout.decided(outputs.detach(), decisions),
-            notes=(*self.notes, *self._on_pinning(rows, targets, predictions), *notes),
-            values=solved.values,
-            raw_values=solved.raw,
-            stderr=stderr,
-            base_values=solved.base,
-            predictions=solved.prediction,
-            residual=residual_of(solved.values, solved.base, solved.prediction),
-            status=self.players.status,
-            exact=route.kind in ("trees", "enumeration"),
-            design=route.kind,
-            convergence=None if route.plan is None else route.plan.convergence,
-            background_rows=len(self.setup.pool) if route.is_stratified else self.size,
-            scale="sufficiency" if is_abductive else readout.scale,
-            quantity="the sufficiency for the prediction" if is_abductive else readout.quantity,
+            predicted_class=game.target.decided(outputs.detach(), decisions, targets),
+            notes=(*self._notes(batch), *notes),
+            values=found.values,
+            raw_values=found.raw,
+            # A loss does not pay for a look at the whole table in every step.
+            stderr=found.stderr.detach() if traces else self._widened(found.stderr, targets),
+            base_values=found.base,
+            predictions=found.prediction,
+            residual=residual_of(found.values, found.base, found.prediction),
+            status=self.reduced.status,
+            exact=estimator.kind in ("trees", "enumeration"),
+            design=estimator.kind,
+            convergence=None if estimator.plan is None else estimator.plan.convergence,
+            background_rows=len(self._setup.pool) if self.value.is_stratified else self.value.size,
+            scale="sufficiency" if is_abductive else game.target.scale,
+            quantity="the sufficiency for the prediction" if is_abductive else game.target.quantity,
+            _start="baseline" if is_baseline else "average",
         )
 
-    @property
-    def size(self) -> int:
-        """How many rows or draws a coalition's worth averages."""
-        return self.game(None).size if self._marginal is None else self._marginal.size
+    def ends(self, batch: Batch) -> Tensor:
+        """`[rows, 2]` the value of the empty and the full coalition, before any pinning."""
+        with self.game.job() as game:
+            return self._by_target(lambda part: [self.value.ends(game, part)], batch)[0]
 
-    def game(self, target: int | None) -> ValueFunction:
-        """A stratified background is drawn for one target. Any other game is the same for all."""
-        if self._marginal is not None:
-            return self._marginal.game(target, self.rules)
-        assert self._game is not None
-        return self._game
+    def closes_gap(self, kind: str) -> bool:
+        """Whether the raw values of an estimator of this kind are scaled to add up."""
+        may_have_gap = self._has_membership or kind == "flips"
+        return may_have_gap and set(self.reduced.status) <= {"ok", "tied"}
 
-    def ends(self, rows: Tensor, targets: Tensor) -> Tensor:
-        """`[rows, 2, 1 + groups]` the worth of the empty and the full coalition, before any pinning."""
-        if self.setup.value == "abductive":
-            raise InputError(
-                "The abductive game's ends are 0 and 1 by definition, so there is nothing to check."
-            )
-        both = (torch.arange(2, device=rows.device) == FULL)[:, None].expand(-1, rows.shape[1])
-        if isinstance(self._game, NeighbourGame):
-            return self._game.unpinned(rows, targets, both)
-        return self._by_target(partial(self._worth, both), rows, targets)[0]
+    def _estimator(self, value: ValueFunction | None, reads_trees: bool) -> Estimator:
+        """Without a `value`, the marginal one over all of the pool."""
+        game, pool = self.game, self._setup.pool
+        is_marginal = value is None or isinstance(value, MarginalValue)
+        if is_marginal and reads_trees and not self._has_rules and trees.is_sum_of_trees(game):
+            if isinstance(value, MarginalValue):
+                return trees.TreeSHAP(game, value)
+            whole = trees.TreeSHAP(game, self._marginal(len(pool)))
+            if whole.against(None).patterns is not None:
+                return whole
+            return trees.TreeSHAP(game, self._marginal(DRAWS, True, trees.GROUPS))
+        return self._over_all_rows() if value is None else self._planned(value, self._plan())
 
-    def _worth(
-        self, coalitions: Tensor, target: int | None, rows: Tensor, targets: Tensor
-    ) -> list[Tensor]:
-        return [self.game(target).worth(Game(self.setup.box), rows, targets, coalitions)]
+    def _over_all_rows(self) -> Estimator:
+        """A row costs no more calls than `DRAWS` background rows with the whole budget."""
+        game, budget = self.game, self._budget
+        p, count = len(game.players), self.reduced.count
+        usual = default_budget(p)
+        allowed = budget or usual
+        enough = max(DRAWS, _STRATIFIED_ROWS * allowed // usual)
+        # A budget that was chosen to hold every coalition asks for them all.
+        is_listed = count < 3 or (budget is not None and 2**count <= budget)
+        fits = 2 * count * len(game.players.ids) <= Permutations.MOST_CELLS
+        if fits and self._design == "auto" and not (self._has_rules or is_listed):
+            require_budget(self.reduced, allowed, is_sampled=budget is not None)
+            calls = DRAWS * min(allowed, 2**count)
+            value = self._marginal(min(enough, calls // (2 * count - 2)) // 2 * 2, True)
+            random, masks = stream(self._setup.seed, "orders"), LeafMasks.of(game.box)
+            if masks is None:
+                return Permutations(game, value, random)
+            return LeafMaskPermutations(game, value, random, masks)
+
+        made = self._plan(budget or min(usual, max(_COALITIONS, _COALITIONS_A_PLAYER * p)))
+        if made.kind == "enumeration" and budget is None:
+            size = DRAWS
+        else:
+            size = min(enough, DRAWS * allowed // len(made)) // 2 * 2
+        return self._planned(self._marginal(size, size < len(self._setup.pool)), made)
+
+    def _plan(self, sample_size: int | None = None) -> Plan:
+        seed, like = self._setup.seed, self._setup.pool
+        budget = self._budget or default_budget(len(self.game.players))
+        return plan(self.reduced, budget, self._design, seed, like, self._wanted, sample_size)
+
+    def _planned(self, value: ValueFunction, made: Plan) -> Estimator:
+        if isinstance(value, MarginalValue) and made.kind == "paired" and not self._has_rules:
+            cells = len(made) * len(self.game.players.ids)
+            if value.size > 1 and cells <= ShuffledCoalitions.MOST_CELLS:
+                random = stream(self._setup.seed, "orders")
+                return ShuffledCoalitions(value, made, ~self.reduced.is_null, random)
+        has_all_values = self._wanted is None or made.kind == "enumeration"
+        closes_gap = has_all_values and self.closes_gap(made.kind)
+        return SharedCoalitions(value, made, self._has_membership, closes_gap)
+
+    def _marginal(
+        self, size: int, is_stratified: bool = False, groups: int = GROUPS
+    ) -> MarginalValue:
+        setup = self._setup
+        return MarginalValue(self.game, setup.pool, setup.seed, size, is_stratified, groups)
 
     def _by_target(
-        self, work: Callable[..., list[Tensor]], rows: Tensor, targets: Tensor, *more: Tensor
+        self, work: Callable[[Batch], list[Tensor]], batch: Batch, is_default: bool = True
     ) -> list[Tensor]:
-        """`work(target, rows, targets, *more)`, apart for each target that has a background of its own."""
-        if not self.route.is_stratified:
-            return work(None, rows, targets, *more)
-        if (index := self.setup.readout.index) is not None or not len(rows):
-            return work(index or 0, rows, targets, *more)
-        on_host = targets.cpu().numpy()
-        places = [np.flatnonzero(on_host == target) for target in np.unique(on_host)]
+        """The work's results, done apart for each target that has a background of its own."""
+        if not self.value.is_stratified:
+            return work(batch)
+        index = self.game.target.index
+        if (is_default and index is not None) or not len(batch.rows):
+            return work(batch._replace(shared_target=index or 0))
+        targets = batch.targets.cpu().numpy()
+        places = {int(target): np.flatnonzero(targets == target) for target in np.unique(targets)}
         parts = [
-            work(
-                int(on_host[chosen[0]]),
-                *(column[to_device(chosen, rows)] for column in (rows, targets, *more)),
-            )
-            for chosen in places
+            work(batch.at(to_device(chosen, batch.rows), target))
+            for target, chosen in places.items()
         ]
-        back = to_device(np.concatenate(places).argsort(), rows)
+        back = to_device(np.concatenate(list(places.values())).argsort(), batch.rows)
         return [torch.cat(pieces)[back] for pieces in zip(*parts, strict=True)]
 
-    # What is made in inference mode could never take part in a gradient.
-    @torch.inference_mode(False)
-    def _estimator(self, target: int | None) -> Estimator:
-        if target not in self._estimators:
-            self._estimators[target] = self._new_estimator(target)
-        return self._estimators[target]
-
-    def _new_estimator(self, target: int | None) -> Estimator:
-        setup, plan = self.setup, self.route.plan
-        if plan is not None and not self._shuffles:
-            return SharedDesign(self.game(target), plan.design, self.closes_gap and self._is_whole)
-        assert self._marginal is not None
-        background, random = self._marginal.background(target), stream(setup.seed, "orders")
-        if plan is not None:
-            return shuffled.Shuffled(
-                plan.design, ~self.players.idle, background, setup.readout, random
-            )
-        if self.route.kind == "trees":
-            return TreeValues(setup.box, setup.readout, background)
-        return Permutations(
-            np.flatnonzero(~self.players.idle), background, setup.readout, random, self._masks
-        )
-
-    def _counts_all_rows(self) -> bool:
-        whole = TreeValues(
-            self.setup.box, self.setup.readout, self.setup.background(len(self.setup.pool))
-        )
-        if whole.patterns is not None:
-            self._estimators[None] = whole
-        return whole.patterns is not None
-
-    @cached_property
-    def _masks(self) -> LeafMasks | None:
-        return LeafMasks.of(self.setup.box)
-
-    @property
-    def _shuffles(self) -> bool:
-        plan = self.route.plan
-        if plan is None or plan.kind != "paired" or self._has_rules or self._marginal is None:
-            return False
-        return self.size > 1 and plan.design.coalitions.numel() <= shuffled.MOST_CELLS
-
-    def _costs_of_a_row(self) -> tuple[int, int]:
-        """The numbers that are kept of a row until its block is done, and its calls of the model."""
-        d, plan = len(self.players.player_of), self.route.plan
-        if self.route.kind == "permutations":
-            return self.size * d, 0 if self._masks else 2 * (self.players.count - 1) * self.size
-        if plan is None:
-            return d * (1 + self.route.groups), 0
-        coalitions = len(plan.design.coalitions)
-        calls = coalitions * (self.size if self._game is None else self._game.calls)
-        return 2 * self.size * (d + 1) if self._shuffles else coalitions * max(d, GROUPS), calls
-
     def _widened(self, stderr: Tensor, targets: Tensor) -> Tensor:
-        if (
-            self._marginal is None
-            or not len(stderr)
-            or (missed := self._marginal.missed_variance()) is None
-        ):
+        missed = self.value.missed_variance() if len(stderr) else None
+        if missed is None:
             return stderr
-        plays = to_device(np.isin(self.players.status, ["ok", "tied"]), stderr)
+        plays = to_device(np.isin(self.reduced.status, ["ok", "tied"]), stderr)
         return (stderr.square() + missed[targets] * plays).sqrt()
 
-    def _notes(self, has_membership: bool) -> list[str]:
-        on_design = self.route.notes(has_membership)
-        if self._shuffles:
-            on_design.append("Each background row has them with the features in another order.")
-        on_game = (
-            self.game(None).notes if self._marginal is None else self._marginal.notes(self.rules)
-        )
-        notes = [*on_game, f"{' '.join(on_design)} ± is one standard error."]
-        if has_membership:
+    def _notes(self, batch: Batch) -> list[str]:
+        notes = self.value.notes(self.game, batch)
+        notes.append(f"{' '.join(self.estimator.notes)} ± is one standard error.")
+        if self._has_membership:
             notes.append(
-                "Rules with known(...) choose the coalitions. They do not keep impossible rows from the model."
+                "Rules with known(...) choose the coalitions. They do not keep impossible rows "
+                "from the model."
             )
         return notes
-
-    def _on_pinning(self, rows: Tensor, targets: Tensor, predictions: Tensor) -> list[str]:
-        if not isinstance(self._game, NeighbourGame) or not len(rows):
-            return []
-        gap = number(float((self.ends(rows, targets)[:, FULL, 0] - predictions).abs().max()))
-        return [
-            f"With every feature known the game is pinned to the prediction. Its neighbours missed that by up to {gap}."
-        ]

@@ -1,8 +1,8 @@
 """A small weighted sample that stands for all of the data, by the usual means of a survey.
 
-Rows that move the output, or that have a rare value, are drawn more often and weigh less. The rows are sorted by the
-output and cut into strata, with two draws from each. The weights are then raked, so that the sample has the data's
-own mean of the output and of each leading feature's effect.
+Rows that move the output, or that have a rare value, are drawn more often and weigh less. The rows
+are sorted by the output and cut into strata, with two draws from each. The weights are then raked,
+so that the sample has the data's own mean of the output and of each leading player's effect.
 """
 
 import numpy as np
@@ -11,44 +11,40 @@ from torch import Tensor
 
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.draws import stream, to_device
-from xai_torch.shapley.backgrounds import Background
-from xai_torch.shapley.bins import Bins, is_category, rarity
-from xai_torch.shapley.design import student_factor
-from xai_torch.shapley.pilot import Array, Pilot, unit_of
+from xai_torch.shapley.backgrounds import Sample, student_factor, systematic_draws
+from xai_torch.shapley.pilot import Array, Bins, Pilot, is_category, rarity, unit_of
 
 # The share of the draws that go by rarity alone, for a value whose effect the pilot has missed.
 _BY_RARITY = 0.55
-# The share that go by the output's variance. If a row that holds much of it were missed, raking would blame others.
+# The share that go by the output's variance. If a row that holds much of it were missed, raking
+# would blame others.
 _BY_VARIANCE = 0.15
-# Outputs that differ by less than a standard deviation over this are tied, so that rounding does not order them.
+# Outputs closer than a standard deviation over this are tied, so that rounding does not order them.
 _SCORE_STEPS = 64
 _ROWS_A_CONTROL, _MOST_CONTROLS = 10, 48
 _RAKING_STEPS, _RAKED, _MOST_RAKING = 12, 1e-13, 8.0
 _MOST_LEVERAGE = 0.9
-# What the controls leave of a skewed column lies in a few rows, which most samples miss. So error bars keep this share
-# of the spread that the controls seem to explain.
+# What the controls leave of a skewed column lies in a few rows, which most samples miss. So error
+# bars keep this share of the spread that the controls seem to explain.
 _DOUBT = 0.08
 
 
-def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) -> Background:
+def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) -> Sample:
     """An even number of rows, at most `size`. A row may come several times."""
-    random, count, strata = (
-        stream(pilot.seed, "strata", target),
-        len(pilot.table),
-        max(1, size // 2),
-    )
+    random, table = stream(pilot.seed, "strata", target), pilot.table
+    strata = max(1, size // 2)
     scores = _standardised(pilot.scores(target))
     chances = _chances(pilot, target, scores)
-    order = np.lexsort((random.random(count), np.round(scores * _SCORE_STEPS)))
-    drawn = _drawn(order, chances, strata, random)
+    order = np.lexsort((random.random(len(table)), np.round(scores * _SCORE_STEPS)))
+    drawn = _two_a_stratum(order, chances, strata, random)
     weights = 1 / chances[drawn]
 
     controls = _controls(pilot, target, scores, drawn)
-    # A sample may not reach the mean of a control that few rows have. The leading ones are then enough.
+    # A sample may not reach the mean of a control that few rows have. The leading ones then do.
     while (raked := _raked(weights / weights.sum(), controls)) is None:
         controls = controls[:, : controls.shape[1] // 2]
-    table, groups = pilot.table, _groups(raked, controls, min(strata, most_groups))
-    return Background(
+    groups = _groups(raked, controls, min(strata, most_groups))
+    return Sample(
         table[to_device(drawn, table)], drawn, to_device(raked, table), to_device(groups, table)
     )
 
@@ -56,7 +52,7 @@ def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) ->
 def sample_of_levels(
     schema: Schema, table: Tensor, size: int, random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """An even number of rows that hold the rare levels and missing values, and their weights. No model is asked."""
+    """An even number of rows that hold the rare levels and missing values, and their weights."""
     bins = []
     for feature, column in zip(schema.features, table.cpu().numpy().T, strict=True):
         if is_category(feature):
@@ -65,18 +61,18 @@ def sample_of_levels(
             bins.append(Bins.of(1.0 * np.isnan(column), is_category=True))
     chances = (1 + rarity(bins, len(table))) / (2 * len(table))
     # The two rows of a stratum weigh nearly the same, as the two halves of a mirrored draw must.
-    drawn = _drawn(np.lexsort((random.random(len(table)), chances)), chances, size // 2, random)
+    drawn = _two_a_stratum(
+        np.lexsort((random.random(len(table)), chances)), chances, size // 2, random
+    )
     return table[to_device(drawn, table)], to_device(1 / chances[drawn], table)
 
 
-def _drawn(
+def _two_a_stratum(
     order: NDArray[np.int64], chances: Array, strata: int, random: np.random.Generator
 ) -> NDArray[np.int64]:
-    """Two independent draws from each stratum. The strata follow the `order`, and have equal chances."""
+    """Two independent draws from each stratum. Strata follow the `order`, with equal chances."""
     places = (np.arange(2 * strata) // 2 + random.random(2 * strata)) / strata
-    return np.asarray(
-        order[np.searchsorted(chances[order].cumsum(), places).clip(max=len(order) - 1)]
-    )
+    return systematic_draws(order, chances, places)
 
 
 def _standardised(values: Array) -> Array:
@@ -86,26 +82,24 @@ def _standardised(values: Array) -> Array:
 
 
 def _chances(pilot: Pilot, target: int, scores: Array) -> Array:
-    """`[rows]` of each draw. Neyman's allocation: in proportion to how far a row's values lie from the mean's."""
+    """`[rows]` of each draw. Neyman's allocation: by how far a row's values lie from the mean's."""
     squares = pilot.by_row(pilot.squares, target)
     variance = np.square(scores) + squares / (squares.mean() or 1.0)
     distance = np.sqrt(1 + variance)
     chances: Array = (1 - _BY_RARITY - _BY_VARIANCE) * distance / distance.sum()
-    chances += _BY_RARITY * pilot.rarity / len(scores) + _BY_VARIANCE * variance / (
-        variance.sum() or 1.0
-    )
+    by_variance = _BY_VARIANCE * variance / (variance.sum() or 1.0)
+    chances += _BY_RARITY * pilot.rarity / len(scores) + by_variance
     return chances / float(chances.sum())
 
 
 def _controls(pilot: Pilot, target: int, scores: Array, drawn: NDArray[np.int64]) -> Array:
-    """`[drawn, controls]` standardised numbers whose mean over the data is 0, the weightiest first."""
+    """`[drawn, controls]` standardised numbers with a mean of 0 in the data, the largest first."""
     effects = [table[:, target] for table in pilot.effects]
     sizes = np.array(
         [bins.shares @ np.square(effect) for bins, effect in zip(pilot.bins, effects, strict=True)]
     )
-    leading = np.argsort(-sizes, kind="stable")[
-        : min(len(drawn) // _ROWS_A_CONTROL, _MOST_CONTROLS)
-    ]
+    most = min(len(drawn) // _ROWS_A_CONTROL, _MOST_CONTROLS)
+    leading = np.argsort(-sizes, kind="stable")[:most]
     columns = [
         _standardised(pilot.bins[j].interpolated(effects[j]))[drawn]
         for j in leading
@@ -115,7 +109,7 @@ def _controls(pilot: Pilot, target: int, scores: Array, drawn: NDArray[np.int64]
 
 
 def _raked(weights: Array, controls: Array) -> Array | None:
-    """The nearest positive weights under which each control has a mean of 0, or None if they are far off."""
+    """The nearest positive weights that give each control a mean of 0; None if they are far off."""
     raked = weights
     for _ in range(_RAKING_STEPS):
         means = raked @ controls
@@ -131,7 +125,7 @@ def _raked(weights: Array, controls: Array) -> Array | None:
 
 
 def _groups(weights: Array, controls: Array, count: int) -> Array:
-    """`Background.groups`: the difference within each stratum, of what the controls do not explain."""
+    """`Sample.groups`: the difference within each stratum, of what the controls do not explain."""
     size = len(weights)
     basis = np.column_stack([np.ones(size), controls])
     solver = (

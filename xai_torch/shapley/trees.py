@@ -1,8 +1,8 @@
 """Exact Shapley values of a sum of trees in the marginal game, without listing coalitions.
 
-Take a row, a background row and a leaf. If `p` of the leaf's features lead there only with the row's value, `n` only
-with the background's, and none with neither, then each of the `p` gains the leaf's value times
-`(p - 1)! n! / (p + n)!`, and each of the `n` loses it times `p! (n - 1)! / (p + n)!`.
+Take a row, a background row and a leaf. If `p` of the leaf's players lead there only with the row's
+values, `n` only with the background's, and none with neither, then each of the `p` gains the leaf's
+value times `(p - 1)! n! / (p + n)!`, and each of the `n` loses it times `p! (n - 1)! / (p + n)!`.
 """
 
 from functools import cached_property, partial
@@ -18,37 +18,59 @@ from xai_torch.blocks import in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
-from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import leaves_of
-from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.shapley.backgrounds import Background
-from xai_torch.shapley.design import Estimate
-from xai_torch.shapley.leaf_patterns import LeafPatterns
+from xai_torch.shapley.backgrounds import Sample
+from xai_torch.shapley.estimators import Estimate, Estimator
+from xai_torch.shapley.leaf_patterns import LeafPatterns, PlayerLeaves
+from xai_torch.shapley.value_functions import Batch, MarginalValue
 
 # Each group of a sampled background costs as much as the values themselves.
 GROUPS = 8
 _MOST_DEPTH = 400
 _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
-# Listing the leaves is repaid by this many pairs of a row and a background row, for each node of a tree.
+# Listing the leaves is repaid by this many pairs of a row and a background row for a tree's node.
 _PAIRS_A_NODE = 8
 _BLOCK_CELLS, _FRONTIER = 2**21, 2**16
 _WORD = 62
 
 
-def is_sum_of_trees(box: BlackBox, readout: Target) -> bool:
-    core, is_linear = box.core, readout.scale == "raw" or box.outputs.is_probability
-    if not isinstance(core, TreeEnsemble) or box.outputs.label is not None:
+def is_sum_of_trees(game: Game) -> bool:
+    core, outputs = game.box.core, game.box.outputs
+    if not isinstance(core, TreeEnsemble) or outputs.label is not None:
         return False
+    is_linear = game.target.scale == "raw" or outputs.is_probability
     return core.link_name == "identity" and is_linear and core.depth <= _MOST_DEPTH
 
 
+class TreeSHAP(Estimator):
+    """Interventional TreeSHAP, against each target's background."""
+
+    kind = "trees"
+    calls = 0
+    value: MarginalValue
+
+    def __init__(self, game: Game, value: MarginalValue) -> None:
+        self._game, self.value = game, value
+        self.cells = len(game.players) * (1 + GROUPS)
+        self.notes = ["The values are exact for this background, read from the trees."]
+        self._by_target: dict[int | None, TreeValues] = {}
+
+    def against(self, target: int | None) -> "TreeValues":
+        if target not in self._by_target:
+            self._by_target[target] = TreeValues(self._game, self.value.sample(target))
+        return self._by_target[target]
+
+    def __call__(self, game: Game, batch: Batch) -> Estimate:
+        return self.against(batch.shared_target)(batch)
+
+
 class _Frontier(NamedTuple):
-    """Nodes that some hybrid of a row and a background row reaches.
+    """Nodes that some masked input of a row and a background row reaches.
 
     Attributes:
         pair: `row * backgrounds + background`.
-        taken: `[nodes, 2 * words]` as bits, the features taken from the row, and those from the background.
+        taken: `[nodes, 2 * words]` as bits, the players taken from the row, and from the other.
         counts: `[nodes, 2]` how many of each.
     """
 
@@ -62,140 +84,139 @@ class _Frontier(NamedTuple):
 
 
 class TreeValues:
-    """From the background's patterns at each leaf, or else by walking each row and background row together."""
+    """From the background's patterns at each leaf, or else by walking pairs of rows together."""
 
-    def __init__(self, box: BlackBox, readout: Target, background: Background) -> None:
+    def __init__(self, game: Game, sample: Sample) -> None:
+        box = game.box
         assert isinstance(box.core, TreeEnsemble)
-        self._box, self._core, self._readout, self.background = box, box.core, readout, background
-        self._background, self._weights = background.rows, background.mean_and_deviations
+        self._game, self._core = game, box.core
+        self._sample = sample
+        self._background, self._weights = sample.rows, sample.mean_and_deviations
         self._is_mirrored = box.classes is not None and box.outputs.width == 1
+        self._player_of = to_device(game.players.ids, sample.rows)
+        self._bits = to_device(1 << np.arange(_WORD), sample.rows)
         p, n = np.indices((self._core.depth + 2,) * 2)
         gains = np.where(p > 0, beta(p.clip(min=1), n + 1), 0.0)
-        self._bits = to_device(1 << np.arange(_WORD), self._background)
-        self._shares = to_device(np.stack([gains, gains.T], -1), self._background)
+        self._shares = to_device(np.stack([gains, gains.T], -1), sample.rows)
 
-    def __call__(
-        self, evaluator: Game, rows: Tensor, targets: Tensor, predictions: Tensor
-    ) -> Estimate:
-        core, found = self._core, rows.new_zeros(len(rows), self._weights.shape[1], rows.shape[1])
-        width = core.value.shape[1]
+    def __call__(self, batch: Batch) -> Estimate:
+        rows, targets = batch.rows, batch.targets
+        core, width = self._core, self._core.value.shape[1]
+        found = rows.new_zeros(len(rows), self._weights.shape[1], len(self._game.players))
         for target in sorted(set(targets.tolist())):
             chosen = (targets == target).nonzero()[:, 0]
             column, sign = (0, 2 * target - 1) if self._is_mirrored else (target, 1)
-            is_counted, worth = (
-                core.first_output == column // width * width,
-                core.value[:, column % width],
-            )
+            is_counted = core.first_output == column // width * width
             if is_counted.any():
-                sums = self._sums(rows[chosen], is_counted, worth)
+                sums = self._sums(rows[chosen], is_counted, core.value[:, column % width])
                 found = found.index_add(0, chosen, sums * (sign / core.divisor))
-        return Estimate(
-            found[:, 0], found[:, 0], found[:, 1:].norm(dim=1), self._base[targets], predictions
-        )
+        values, stderr = found[:, 0], found[:, 1:].norm(dim=1)
+        return Estimate(values, values, stderr, self._base[targets], batch.predictions)
 
     @cached_property
     def patterns(self) -> LeafPatterns | None:
         """None if the trees are too large for them."""
         leaves = leaves_of(self._core, max(_LEAVES_IN_ALL, _LEAVES_A_TREE * len(self._core.roots)))
-        return (
-            None
-            if leaves is None
-            else LeafPatterns.counted(leaves, self._background, self._weights, self._shares)
-        )
+        if leaves is None:
+            return None
+        by_player = PlayerLeaves.of(leaves, self._game.players)
+        return LeafPatterns.counted(by_player, self._background, self._weights, self._shares)
 
     @cached_property
     def _base(self) -> Tensor:
-        scores = self._readout.columns(Game(self._box).evaluate(self._background))
-        return self.background.mean(scores.T)[:, 0]
+        with self._game.job() as game:
+            rows = self._background
+            raw = game.table_outputs(rows)[0] if self._sample.share == 1 else game.evaluate(rows)
+        return self._sample.mean(game.target.columns(raw).T)[:, 0]
 
-    def _sums(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
-        """`[rows, 1 + groups, features]` over some trees: the values, then their deviations."""
-        is_host, nodes = (
-            devices.is_host(rows.device),
-            len(self._core.feature) / len(self._core.roots),
-        )
+    def _sums(self, rows: Tensor, is_counted: Tensor, payoff: Tensor) -> Tensor:
+        """`[rows, 1 + groups, players]` over some trees: the values, then their deviations."""
+        is_host = devices.is_host(rows.device)
+        nodes = len(self._core.feature) / len(self._core.roots)
         # As tensor operations, walks are always the slower.
         is_small_job = is_host and len(rows) * len(self._background) < _PAIRS_A_NODE * nodes
         if not is_small_job and self.patterns is not None:
-            return self.patterns.values(rows, is_counted, worth)
+            return self.patterns.values(rows, is_counted, payoff)
         if is_host:
-            return self._by_compiled_walks(rows, is_counted, worth)
-        return retry_on_oom(partial(self._by_walks, rows, is_counted, worth), rows.device)
+            return self._by_compiled_walks(rows, is_counted, payoff)
+        return retry_on_oom(partial(self._by_walks, rows, is_counted, payoff), rows.device)
 
-    def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor) -> Tensor:
+    def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, payoff: Tensor) -> Tensor:
         from xai_torch.kernels import shared_out
-        from xai_torch.shapley.walk_kernel import by_walks
+        from xai_torch.shapley.tree_kernels import by_walks
 
-        shared = [
-            *devices.arrays(self._background, self._core.roots[is_counted], worth, self._shares),
-            *self._core.layout[:4],
-        ]
-        background, trees = shared[0], len(shared[1])
+        roots = self._core.roots[is_counted]
+        size, players = len(self._background), len(self._game.players)
+        tables = devices.arrays(self._background, self._player_of, roots, payoff, self._shares)
+        tables += self._core.layout[:4]
 
-        def of_block(block: Tensor) -> Tensor:
-            (own,), values = devices.arrays(block), np.zeros((len(block), *background.shape))
+        def of_block(block: slice) -> Tensor:
+            (cells,) = devices.arrays(rows[block])
+            values = np.zeros((len(cells), size, players))
             shared_out(
-                lambda part: by_walks(values[part], own[part], *shared),
-                len(own),
-                200 * trees * len(background),
+                lambda part: by_walks(values[part], cells[part], *tables),
+                len(cells),
+                200 * len(roots) * size,
             )
             return self._weights.T @ torch.from_numpy(values)
 
-        return in_blocks(
-            lambda own: of_block(rows[own]), len(rows), max(1, _BLOCK_CELLS // background.size)
-        )
+        return in_blocks(of_block, len(rows), max(1, _BLOCK_CELLS // (size * players)))
 
-    def _by_walks(self, rows: Tensor, is_counted: Tensor, worth: Tensor, room: int) -> Tensor:
-        roots, (size, d) = self._core.roots[is_counted], self._background.shape
-        most = room * _FRONTIER
-        step = max(1, min(room * _BLOCK_CELLS // (size * d), most // (size * len(roots))))
+    def _by_walks(self, rows: Tensor, is_counted: Tensor, payoff: Tensor, factor: int) -> Tensor:
+        roots = self._core.roots[is_counted]
+        size, players = len(self._background), len(self._game.players)
+        most = factor * _FRONTIER
+        step = max(1, min(factor * _BLOCK_CELLS // (size * players), most // (size * len(roots))))
 
         def of_block(block: Tensor) -> Tensor:
-            values, count = rows.new_zeros(len(block) * size * d), len(block) * size * len(roots)
+            values = rows.new_zeros(len(block) * size * players)
+            count = len(block) * size * len(roots)
             for start in range(0, count, most):
                 units = torch.arange(start, min(count, start + most), device=rows.device)
-                nothing = (
-                    units.new_zeros(len(units), 2 * (d // _WORD + 1)),
-                    units.new_zeros(len(units), 2),
-                )
-                frontier = _Frontier(roots[units % len(roots)], units // len(roots), *nothing)
-                self._descend(frontier, block, worth, values, most)
-            return self._weights.T @ values.reshape(len(block), size, d)
+                taken = units.new_zeros(len(units), 2 * (players // _WORD + 1))
+                counts = units.new_zeros(len(units), 2)
+                frontier = _Frontier(roots[units % len(roots)], units // len(roots), taken, counts)
+                self._descend(frontier, block, payoff, values, most)
+            return self._weights.T @ values.reshape(len(block), size, players)
 
-        return in_blocks(lambda own: of_block(rows[own]), len(rows), step)
+        return in_blocks(lambda block: of_block(rows[block]), len(rows), step)
 
     def _descend(
-        self, frontier: _Frontier, rows: Tensor, worth: Tensor, values: Tensor, most: int
+        self, frontier: _Frontier, rows: Tensor, payoff: Tensor, values: Tensor, most: int
     ) -> Tensor:
-        """Add to `values`, and give `[nodes, 2]` what the leaves below each node owe a feature of either kind."""
-        if (count := len(frontier.node)) > most:
+        """Add to `values`. Gives `[nodes, 2]` what the leaves below owe a player of either kind."""
+        count = len(frontier.node)
+        if count > most:
             halves = slice(count // 2), slice(count // 2, None)
             return torch.cat(
-                [self._descend(frontier.at(half), rows, worth, values, most) for half in halves]
+                [self._descend(frontier.at(half), rows, payoff, values, most) for half in halves]
             )
-        core, (size, d) = self._core, self._background.shape
+        core = self._core
+        size, players = len(self._background), len(self._game.players)
         owed = (
-            worth[frontier.node, None] * self._shares[frontier.counts[:, 0], frontier.counts[:, 1]]
+            payoff[frontier.node, None] * self._shares[frontier.counts[:, 0], frontier.counts[:, 1]]
         )
-        if not len(splits := (core.branches[frontier.node, 0] != frontier.node).nonzero()[:, 0]):
+        splits = (core.branches[frontier.node, 0] != frontier.node).nonzero()[:, 0]
+        if not len(splits):
             return owed
         node, pair, taken, counts = frontier.at(splits)
         feature = core.feature[node]
-        own, theirs = (
-            core.child(node, rows[pair // size, feature]),
-            core.child(node, self._background[pair % size, feature]),
-        )
-        words = 2 * (feature // _WORD)[:, None] + torch.arange(2, device=node.device)
-        bit = self._bits[feature % _WORD]
+        mine = core.child(node, rows[pair // size, feature])
+        theirs = core.child(node, self._background[pair % size, feature])
+        player = self._player_of[feature]
+        words = 2 * (player // _WORD)[:, None] + torch.arange(2, device=node.device)
+        bit = self._bits[player % _WORD]
         is_taken = taken.gather(1, words) & bit[:, None] != 0
-        forks = ((own != theirs) & ~is_taken.any(1)).nonzero()[:, 0]
+        forks = ((mine != theirs) & ~is_taken.any(1)).nonzero()[:, 0]
         # A fork goes on in place with the row's value, and at the end with the background's.
         copies = torch.arange(len(node), len(node) + len(forks), device=node.device)
-        node = torch.cat([torch.where(is_taken[:, 1], theirs, own), theirs[forks]])
+        node = torch.cat([torch.where(is_taken[:, 1], theirs, mine), theirs[forks]])
         pair, taken, counts = (torch.cat([part, part[forks]]) for part in (pair, taken, counts))
         for side, places in enumerate((forks, copies)):
             taken[places, words[forks, side]] += bit[forks]
             counts[places, side] += 1
-        below = self._descend(_Frontier(node, pair, taken, counts), rows, worth, values, most)
-        values.index_add_(0, pair[forks] * d + feature[forks], below[forks, 0] - below[copies, 1])
+        below = self._descend(_Frontier(node, pair, taken, counts), rows, payoff, values, most)
+        values.index_add_(
+            0, pair[forks] * players + player[forks], below[forks, 0] - below[copies, 1]
+        )
         return owed.index_copy(0, splits, below[: len(splits)].index_add(0, forks, below[copies]))

@@ -15,26 +15,28 @@ _FEW = 256
 def nearest_means(
     distances: Array, scores: Array, means: Array, count: int, tied: float, groups: Array
 ) -> None:
-    """Fill `means [coalitions, 1 + groups]`, from `distances [coalitions, data]` and `scores [data]`."""
+    """Fill `means [coalitions, 1 + groups]` from `distances [coalitions, data]` and `scores`."""
     size = distances.shape[1]
     lanes = min(size, 2 * count + 28)
-    least, near, places = np.empty(lanes), np.empty(size + 1), np.empty(size + 1, np.int64)
+    least = np.empty(lanes)
+    near, places = np.empty(size + 1), np.empty(size + 1, np.int64)
     for coalition in range(len(distances)):
-        own = distances[coalition]
-        # Each lane's least distance is some row's, so the count-th of them shuts out most rows cheaply.
+        apart = distances[coalition]
+        # Each lane's least distance is some row's, so the count-th shuts out most rows cheaply.
         for lane in range(lanes):
-            least[lane] = own[lane]
+            least[lane] = apart[lane]
         for start in range(lanes, size - lanes + 1, lanes):
             for lane in range(lanes):
-                least[lane] = min(least[lane], own[np.uint64(start + lane)])
+                least[lane] = min(least[lane], apart[np.uint64(start + lane)])
         bound, found = _ranked(least, count) * (1 + tied), np.uint64(0)
         for i in range(size):
             places[found] = i
-            found += np.uint64(own[i] <= bound)
+            found += np.uint64(apart[i] <= bound)
         for i in range(found):
-            near[i] = own[places[i]]
+            near[i] = apart[places[i]]
         reach = _ranked(near[:found], count) * (1 + tied)
-        origin, total, members = scores[places[0]], 0.0, 0
+        origin = scores[places[0]]
+        total, members = 0.0, 0
         for i in range(found):
             if near[i] <= reach:
                 origin = origin if members else scores[places[i]]

@@ -1,0 +1,271 @@
+"""The estimators that ask the model, each with what a row costs it."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch import devices
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import differs
+from xai_torch.distributions.draws import to_device
+from xai_torch.shapley.backgrounds import GROUPS
+from xai_torch.shapley.coalitions import EMPTY, FULL, Mask
+from xai_torch.shapley.leaf_masks import LeafMasks
+from xai_torch.shapley.plan import Plan
+from xai_torch.shapley.result import close_gap
+from xai_torch.shapley.value_functions import Batch, MarginalValue, ValueFunction
+
+
+class Estimate(NamedTuple):
+    """`raw`, `values` and `stderr` are `[rows, p]`, and the others `[rows]`."""
+
+    raw: Tensor
+    values: Tensor
+    stderr: Tensor
+    base: Tensor
+    prediction: Tensor
+
+
+class Estimator(ABC):
+    """One route to the Shapley values of one value function.
+
+    Attributes:
+        kind: Its name in `Attribution.design`.
+        calls: Model inputs for each row.
+        cells: The numbers that are kept of a row until its block is done.
+        plan: The coalitions, if all rows have the same.
+    """
+
+    value: ValueFunction
+    kind: str
+    calls: int
+    cells: int
+    notes: list[str]
+    plan: Plan | None = None
+
+    @abstractmethod
+    def __call__(self, game: Game, batch: Batch) -> Estimate: ...
+
+
+class SharedCoalitions(Estimator):
+    """All background samples share the coalitions, which suits every value function and rule.
+
+    Args:
+        closes_gap: Whether the raw values are scaled to add up.
+    """
+
+    plan: Plan
+
+    def __init__(
+        self, value: ValueFunction, plan: Plan, has_membership: bool, closes_gap: bool
+    ) -> None:
+        self.value, self.plan = value, plan
+        self.kind = plan.kind
+        self.calls = len(plan) * value.calls
+        self.cells = len(plan) * max(len(value.used), GROUPS)
+        self.notes = plan.notes(has_membership)
+        self._closes_gap = closes_gap
+
+    def __call__(self, game: Game, batch: Batch) -> Estimate:
+        linear = self.plan.estimator
+        v = self.value(game, batch, linear.coalitions)
+        # Along the middle axis, the estimate is followed by its deviations.
+        gains = (v - v[:, EMPTY, None]).transpose(1, 2)
+        solved, totals = gains @ linear.weights, gains[..., FULL]
+        raw, deviations = solved[:, :1], solved[:, 1:]
+        total, total_deviations = totals[:, :1], totals[:, 1:]
+        if linear.variance is not None and not self._closes_gap:
+            sampling = linear.variance(gains[:, 0].detach()).sqrt()[:, None]
+            deviations = torch.cat([deviations, sampling], 1)
+        elif linear.deviations is not None:
+            sampling = linear.deviations(gains[:, 0])
+            deviations = torch.cat([deviations, sampling], 1)
+            total_deviations = torch.cat([total_deviations, torch.zeros_like(sampling[..., 0])], 1)
+        values = raw
+        if self._closes_gap:
+            values = close_gap(raw, total)
+            deviations = close_gap(raw + deviations, total + total_deviations) - values
+        stderr = deviations.norm(dim=1)
+        return Estimate(raw[:, 0], values[:, 0], stderr, v[:, EMPTY, 0], v[:, FULL, 0])
+
+
+class ShuffledCoalitions(Estimator):
+    """Paired sampling, with the players in another order for each background row.
+
+    The marginal game is a mean of one game for each background row. If all used the same
+    coalitions, their sampling errors would be alike and would add up. In different orders they are
+    unrelated, so they cancel, at no further cost.
+
+    Args:
+        is_movable: `[p]` the players that the plan treats alike.
+    """
+
+    # All masked inputs of a row and a background row are built at once.
+    MOST_CELLS = 2**22
+    value: MarginalValue
+    plan: Plan
+
+    def __init__(
+        self, value: MarginalValue, plan: Plan, is_movable: Mask, random: np.random.Generator
+    ) -> None:
+        self.value, self.plan = value, plan
+        self.kind = plan.kind
+        self.calls = len(plan) * value.size
+        self.cells = 2 * value.size * (len(value.used) + 1)
+        self.notes = [
+            *plan.notes(has_rules=False),
+            "Each background row has them with the features in another order.",
+        ]
+        self._columns = plan.estimator.coalitions.T.contiguous()
+        orders = np.tile(np.arange(len(value.used)), (value.size, 1))
+        orders[:, is_movable] = random.permuted(orders[:, is_movable], axis=1)
+        self._orders = to_device(orders, self._columns)
+
+    def __call__(self, game: Game, batch: Batch) -> Estimate:
+        linear, sample = self.plan.estimator, self.value.sample(batch.shared_target)
+        size, p = self._orders.shape
+
+        def step(units: Tensor) -> Tensor:
+            assert linear.variance is not None
+            row, draw = units // size, units % size
+            order = self._orders[draw]
+            # With the coalitions innermost in memory, masking is five times faster on a CPU.
+            masks = self._columns.index_select(0, order.T.flatten())
+            masks = masks.reshape(p, len(units), len(self.plan)).permute(1, 2, 0)
+            inputs = game.masked(batch.rows[row], masks, sample.rows[draw, None])
+            v = game.target.read(game.evaluate(inputs), batch.targets[row])
+            gains = v - v[:, EMPTY, None]
+            values = (gains @ linear.weights).gather(1, order)
+            variance = linear.variance(gains.detach()).gather(1, order)
+            return torch.cat([values, variance, v[:, : FULL + 1]], 1)
+
+        found = game.map(step, len(batch.rows) * size, len(self.plan))
+        means = sample.mean(found.reshape(len(batch.rows), size, 2 * p + 2).mT)
+        values, ends = means[:, :p, 0], means[:, 2 * p :, 0]
+        # The spread over the background holds the coalitions' error too, but for the share drawn.
+        variance = means[:, :p, 1:].square().sum(-1) + sample.share * means[:, p : 2 * p, 0] / size
+        stderr = variance.detach().clamp(min=0).sqrt()
+        return Estimate(values, values, stderr, ends[:, EMPTY], ends[:, FULL])
+
+
+class Permutations(Estimator):
+    """One permutation of the players, and its reverse, for each background row.
+
+    Most of a sampled value's error comes from the choice of background rows, not of coalitions. So
+    the calls go to many rows, each with the fewest coalitions that give every player a value.
+    Opposite permutations make pairwise interactions exact.
+    """
+
+    # All masked inputs along a permutation are built at once.
+    MOST_CELLS = 2**24
+    kind = "permutations"
+    value: MarginalValue
+
+    def __init__(self, game: Game, value: MarginalValue, random: np.random.Generator) -> None:
+        players, p = np.flatnonzero(value.used), len(value.used)
+        self.value = value
+        self.calls = 2 * (len(players) - 1) * value.size
+        self.cells = value.size * p
+        self.notes = ["With each, the features join in a random order and in its reverse."]
+        orders = random.permuted(np.tile(players, (value.size, 1)), axis=1)
+        # Any other player comes after the last step.
+        ranks = np.full((value.size, p), len(players))
+        np.put_along_axis(ranks, orders, np.arange(len(players)), 1)
+        self._width = 2 * (len(players) - 1)
+        self._orders = torch.from_numpy(orders).to(game.box.device)
+        self._ranks = to_device(ranks, self._orders)
+
+    def __call__(self, game: Game, batch: Batch) -> Estimate:
+        sample = self.value.sample(batch.shared_target)
+        n, size = len(batch.rows), len(sample)
+        starts = game.target.columns(game.evaluate(sample.rows)).T[batch.targets]
+        totals = (batch.predictions[:, None] - starts).flatten()
+
+        def step(units: Tensor) -> Tensor:
+            row, draw = units // size, units % size
+            outputs, is_new = self._steps(game, batch, row, draw)
+            scores = game.target.read(outputs, batch.targets[row])
+            gains = _gains(scores[:, 0] - scores[:, 1], is_new, totals[units])
+            return self._by_player(gains, draw)
+
+        gains = game.map(step, n * size, self._width).reshape(n, size, len(game.players))
+        means = sample.mean(gains.mT)
+        values, stderr = means[..., 0], means[..., 1:].detach().norm(dim=-1)
+        return Estimate(values, values, stderr, sample.mean(starts)[:, 0], batch.predictions)
+
+    def _steps(self, game: Game, batch: Batch, row: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs along each unit's permutation.
+
+        Returns:
+            `[units, 2, steps - 1, outputs]` with the players so far present, and with all others;
+            and `[units, steps]` whether a step changes the input. Only such a step has outputs.
+        """
+        rows, others = batch.rows[row], self.value.sample(batch.shared_target).rows[draw]
+        order = self._orders[draw]
+        steps = torch.arange(order.shape[1] - 1, device=rows.device)
+        so_far = self._ranks[draw, None] <= steps[:, None]
+        inputs = game.masked(rows, torch.cat([so_far, ~so_far], 1), others[:, None])
+        inputs = inputs.unflatten(1, (2, len(steps)))
+        # An equal value still has a gradient, and a device would have to wait to skip it.
+        if game.traces or not devices.is_host(rows.device):
+            return game.evaluate(inputs), torch.ones_like(order, dtype=torch.bool)
+        is_new = game.players.any(differs(rows, others)).gather(1, order)
+        is_needed = (is_new & ~_is_complete(is_new))[:, None, :-1]
+        where = None if is_needed.all() else is_needed.expand(-1, 2, -1)
+        return game.evaluate(inputs, where), is_new
+
+    def _by_player(self, gains: Tensor, draw: Tensor) -> Tensor:
+        return gains.gather(1, self._ranks[draw])
+
+
+class LeafMaskPermutations(Permutations):
+    """The same, with a booster's outputs read from bit masks of its leaves.
+
+    A step is one feature. Those of a group join one after another, so their gains sum to its own.
+    """
+
+    def __init__(
+        self, game: Game, value: MarginalValue, random: np.random.Generator, masks: LeafMasks
+    ) -> None:
+        super().__init__(game, value, random)
+        self._masks, self._players = masks, game.players
+        self._bins: dict[int | None, Tensor] = {}
+        if not game.players.is_identity:
+            steps = int(value.used[game.players.ids].sum())
+            order = game.players.expand(self._ranks).argsort(dim=1, stable=True)
+            self._orders, self._ranks = order[:, :steps], order.argsort(1).clamp(max=steps)
+        outputs = (self._orders.shape[1] - 1) * game.box.outputs.width
+        self._width = -(-outputs // len(game.players.ids))
+        self.calls = 0
+
+    def _steps(self, game: Game, batch: Batch, row: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
+        target = batch.shared_target
+        if target not in self._bins:
+            self._bins[target] = self._masks.bins(self.value.sample(target).rows)
+        return self._masks.steps(batch.rows, row, self._bins[target][draw], self._orders[draw])
+
+    def _by_player(self, gains: Tensor, draw: Tensor) -> Tensor:
+        return self._players.sum(super()._by_player(gains, draw))
+
+
+def _is_complete(is_new: Tensor) -> Tensor:
+    """`[units, steps]` whether no later step changes the input."""
+    return is_new.cumsum(1) == is_new.sum(1, keepdim=True)
+
+
+def _gains(leads: Tensor, is_new: Tensor, totals: Tensor) -> Tensor:
+    """`[units, steps + 1]` each step's mean marginal contribution in both directions, and then 0.
+
+    Args:
+        leads: `[units, steps - 1]` the value of the players so far, less that of the others.
+        totals: `[units]` the value of all, less that of none.
+    """
+    count = is_new.shape[1]
+    leads = torch.cat([-totals[:, None], leads, totals[:, None]], 1)
+    last_change = (is_new * torch.arange(1, count + 1, device=leads.device)).cummax(1).values
+    reached = leads.gather(1, torch.where(_is_complete(is_new), count, last_change))
+    gains = torch.cat([leads[:, :1], reached], 1).diff() * is_new / 2
+    return torch.nn.functional.pad(gains, (0, 1))

@@ -1,1 +1,0 @@
-"""What a coalition is worth."""

@@ -1,0 +1,301 @@
+"""The value `v(S)` of a coalition, as the model's mean output over background samples."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.blocks import in_blocks
+from xai_torch.core.game import Game
+from xai_torch.distributions.base import Background
+from xai_torch.distributions.draws import stream, to_device
+from xai_torch.models.watch import OutputCache
+from xai_torch.shapley.backgrounds import GROUPS, Sample, grouping, weighted_mean
+from xai_torch.shapley.coalitions import Mask
+from xai_torch.shapley.pilot import Pilot
+from xai_torch.shapley.stratified import stratified_sample
+from xai_torch.wording import counted
+
+IMPLIED_CREDIT = "A feature that the model ignores can get credit for what it implies about others."
+_FEW_POSSIBLE = 12
+
+
+class Batch(NamedTuple):
+    """Rows to explain.
+
+    Attributes:
+        rows: `[n, d]`.
+        targets, predictions: `[n]` the column that is explained, and the model's output there.
+        shared_target: That of all rows, if each target has a background of its own; else None.
+    """
+
+    rows: Tensor
+    targets: Tensor
+    predictions: Tensor
+    shared_target: int | None = None
+
+    def at(self, index: Tensor | slice, shared_target: int | None) -> "Batch":
+        return Batch(self.rows[index], self.targets[index], self.predictions[index], shared_target)
+
+
+class ValueFunction(ABC):
+    """What an estimator needs of a game.
+
+    Attributes:
+        used: `[p]` whether each player can change a coalition's value.
+        size: How many rows or draws `v(∅)` averages.
+        calls: Model inputs for each coalition.
+        is_stratified: Whether each target has a weighted sample that stands for all of the data.
+    """
+
+    used: Mask
+    size: int
+    calls = 0
+    is_stratified = False
+
+    @abstractmethod
+    def __call__(self, game: Game, batch: Batch, coalitions: Tensor) -> Tensor:
+        """`[rows, coalitions, 1 + groups]`: `v(S)`, then deviations of it, as in a `Sample`."""
+
+    @abstractmethod
+    def notes(self, game: Game, batch: Batch) -> list[str]:
+        """What an absent player meant."""
+
+    def ends(self, game: Game, batch: Batch) -> Tensor:
+        """`[rows, 2]` the empty and the full coalition, before any pinning."""
+        return self(game, batch, both_ends(game))[..., 0]
+
+    def broken_shares(self, game: Game, rows: Tensor, coalitions: Tensor) -> Tensor:
+        """`[rows, rules + 1]` the share of the masked inputs that break each rule, and any."""
+        return rows.new_zeros(len(rows), len(game.rules.rules) + 1)
+
+    def missed_variance(self) -> Tensor | None:
+        """`[targets, p]` the error of the values that the background's own spread cannot show."""
+        return None
+
+
+def both_ends(game: Game) -> Tensor:
+    """`[2, p]` the empty and the full coalition."""
+    return (torch.arange(2, device=game.box.device) > 0)[:, None].expand(-1, len(game.players))
+
+
+def used_players(game: Game) -> Mask:
+    """`[p]` those that the model may read, or that a rule on values names."""
+    used: Mask = game.used.cpu().numpy().copy()
+    used[game.players.owning(game.rules.features)] = True
+    return used
+
+
+class Draws(NamedTuple):
+    """Background samples, with `weights` and `groups` as in a `Sample`.
+
+    Attributes:
+        unbalanced_groups: Groups that take no credit for the balance of a stratified sample.
+    """
+
+    background: Background
+    weights: Tensor
+    groups: Tensor
+    unbalanced_groups: Tensor
+
+
+class MeanValue(ValueFunction):
+    """The mean over weighted draws, of those masked inputs that obey the game's rules.
+
+    Attributes:
+        width: The inputs' worth of memory that one coalition takes.
+    """
+
+    width: int
+
+    @abstractmethod
+    def draws(self, target: int | None) -> Draws: ...
+
+    def __call__(self, game: Game, batch: Batch, coalitions: Tensor) -> Tensor:
+        draws, count = self.draws(batch.shared_target), len(coalitions)
+
+        def step(units: Tensor) -> Tensor:
+            row = units // count
+            rows, targets = batch.rows.index_select(0, row), batch.targets.index_select(0, row)
+            masks = coalitions.index_select(0, units - row * count)
+            inputs = game.masked(rows, masks, draws.background)
+            possible = game.possible(inputs)
+            if possible is not None:
+                return self._under_rules(game, draws, inputs, possible, rows, targets)
+            scores = game.target.read(game.evaluate(inputs), targets)
+            if self.size == 1:
+                return scores
+            return weighted_mean(scores, draws.weights.expand_as(scores), draws.groups)
+
+        values = game.map(step, len(batch.rows) * count, self.width)
+        return values.reshape(len(batch.rows), count, 1 + draws.groups.shape[1])
+
+    def broken_shares(self, game: Game, rows: Tensor, coalitions: Tensor) -> Tensor:
+        if not (game.rules and len(rows)):
+            return super().broken_shares(game, rows, coalitions)
+        # A stratified sample stands for the data whichever target it was drawn for.
+        draws = self.draws((game.target.index or 0) if self.is_stratified else None)
+
+        def of_row(row: Tensor) -> Tensor:
+            def step(units: Tensor) -> Tensor:
+                inputs = game.masked(
+                    row.expand(len(units), -1), coalitions[units], draws.background
+                )
+                broken = game.rules.broken(inputs)
+                broken = torch.cat([broken, broken.any(-1, keepdim=True)], -1)
+                return draws.weights @ broken.double() / draws.weights.sum()
+
+            return game.map(step, len(coalitions), self.width).mean(0, keepdim=True)
+
+        return in_blocks(lambda block: of_row(rows[block]), len(rows), 1)
+
+    def _under_rules(
+        self,
+        game: Game,
+        draws: Draws,
+        inputs: Tensor,
+        possible: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+    ) -> Tensor:
+        """The mean of the possible inputs. Where a coalition has none, that of all, repaired."""
+        count = possible.sum(1, keepdim=True)
+        # A few possible inputs cannot show their own spread, so that of the repaired stands in.
+        is_sparse = count < (min(_FEW_POSSIBLE, self.size / 2) if draws.groups.shape[1] else 1)
+        repaired = game.rules.repair(inputs, rows[:, None].to(inputs.dtype))
+        inputs = torch.where(is_sparse[..., None], repaired, inputs)
+        scores = game.target.read(game.evaluate(inputs, possible | is_sparse), targets)
+        weights = (possible | (count == 0)) * draws.weights
+        mean = weighted_mean(scores, weights, draws.groups)
+        # The possible inputs are not balanced as the whole sample is.
+        shares = draws.weights / draws.weights.sum()
+        centred = scores - (shares * scores).sum(1, keepdim=True)
+        spread = (shares.sqrt() * centred) @ draws.unbalanced_groups
+        factor = weights.norm(dim=1, keepdim=True) / weights.sum(1, keepdim=True)
+        spread = spread * torch.where(count == 0, 1.0, factor)
+        return torch.cat([mean[:, :1], torch.where(is_sparse, spread, mean[:, 1:])], 1)
+
+
+class DrawnValue(MeanValue):
+    """Absent players take draws from the game's distribution.
+
+    Args:
+        weights: `[draws]`.
+        together: So many draws in a row depend on each other.
+        width: As the attribute, if drawing takes more memory than the draws.
+    """
+
+    def __init__(
+        self,
+        game: Game,
+        weights: Tensor,
+        random: np.random.Generator,
+        together: int = 1,
+        width: int = 0,
+    ) -> None:
+        assert game.distribution is not None
+        self._distribution = distribution = game.distribution
+        self.size = self.calls = len(weights)
+        self.width = max(self.size, width)
+        self._implies = distribution.is_conditional and not distribution.is_constant
+        self.used = used_players(game) | self._implies
+        groups = grouping(self.size, math.inf, weights, together=together)
+        self._draws = Draws(game.draw(self.size, random), weights, groups, groups)
+
+    def draws(self, target: int | None) -> Draws:
+        return self._draws
+
+    def notes(self, game: Game, batch: Batch) -> list[str]:
+        sentences = [f"Absent players take {self._distribution.description}."]
+        if not self._distribution.is_constant:
+            sentences.append(f"Each coalition averages {counted(self.size, 'draw')}.")
+        if self._implies or game.rules:
+            sentences.append(IMPLIED_CREDIT)
+        return [" ".join(sentences)]
+
+
+class MarginalValue(MeanValue):
+    """Absent players come together from a background row: the interventional value function.
+
+    Args:
+        game: Its rules say what the model may be asked while a sample is chosen.
+        pool: The rows that the background is a sample of.
+        size, groups: Of that sample.
+    """
+
+    def __init__(
+        self,
+        game: Game,
+        pool: Tensor,
+        seed: int,
+        size: int,
+        is_stratified: bool = False,
+        groups: int = GROUPS,
+    ) -> None:
+        self._game, self._pool = game, pool
+        self._seed, self._groups = seed, groups
+        self.used = used_players(game)
+        self.is_stratified = is_stratified
+        self.size = self.calls = self.width = size if is_stratified else min(size, len(pool))
+        self._samples: dict[int | None, Sample] = {}
+        self._missed = OutputCache[Tensor]()
+
+    # What is made in inference mode could never take part in a gradient.
+    @torch.inference_mode(False)
+    def sample(self, target: int | None) -> Sample:
+        """A stratified sample is drawn for one target. Any other is the same for all."""
+        if target not in self._samples:
+            if target is None:
+                random = stream(self._seed, "background")
+                sample = Sample.simple(self._pool, self.size, random, self._groups)
+            else:
+                sample = stratified_sample(self._pilot, target, self.size, self._groups)
+            self._samples[target] = sample
+        return self._samples[target]
+
+    def draws(self, target: int | None) -> Draws:
+        sample = self.sample(target)
+        unbalanced = sample.groups
+        if self.is_stratified and self._game.rules:
+            groups = grouping(len(sample), math.inf, sample.rows, sample.groups.shape[1])
+            order = stream(self._seed, "groups").permutation(len(sample))
+            unbalanced = groups[to_device(order, groups)]
+        return Draws(sample.rows, sample.weights, sample.groups, unbalanced)
+
+    def missed_variance(self) -> Tensor | None:
+        if self.is_stratified or self.size == len(self._pool):
+            return None
+
+        def measured(pool: Tensor) -> Tensor:
+            return Pilot(self._game, pool, self.used, self._seed).missed_variance(self.sample(None))
+
+        # Nothing else here depends on a module's weights, so a training step rebuilds only this.
+        return self._missed.get(self._game.box.core.live_model, self._pool, measured)
+
+    def notes(self, game: Game, batch: Batch) -> list[str]:
+        population = len(self._pool)
+        if game.distribution is not None:
+            notes = [f"Absent players take {game.distribution.description}."]
+        elif self.is_stratified:
+            notes = [
+                f"Unknown features are filled in from all {population:,} rows of the data, "
+                f"by a stratified sample of {self.size:,} draws."
+            ]
+        else:
+            notes = [f"Unknown features are filled in from {counted(self.size, 'background row')}."]
+            if self.size < population:
+                notes.append(
+                    "The average is that of these rows, a sample, so it differs somewhat from "
+                    "that of all the data."
+                )
+        if game.rules:
+            notes.append(f"Rows that break a rule are kept from the model. {IMPLIED_CREDIT}")
+        return notes
+
+    @cached_property
+    def _pilot(self) -> Pilot:
+        return Pilot(self._game, self._pool, self.used, self._seed)
