@@ -13,9 +13,7 @@ if TYPE_CHECKING:
     from xai_torch.abductive.result import Reasons as Reasons
     from xai_torch.anova.corpus import WordANOVA as WordANOVA
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
-    from xai_torch.anova.nim import NIM as NIM
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
-    from xai_torch.anova.result import TermContributions as TermContributions
     from xai_torch.anova.screening import Screening as Screening
     from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
@@ -41,6 +39,8 @@ if TYPE_CHECKING:
     from xai_torch.models.box import BlackBox as BlackBox
     from xai_torch.models.concepts import ConceptBottleneck as ConceptBottleneck
     from xai_torch.models.wrapping import wrap as wrap
+    from xai_torch.nim.module import NIM as NIM
+    from xai_torch.nim.result import TermContributions as TermContributions
     from xai_torch.rules.language import Rules as Rules
     from xai_torch.rules.suggestions import suggest_rules as suggest_rules
     from xai_torch.shapley.comparison import Comparison as Comparison
@@ -69,7 +69,7 @@ _HOMES = {
     "LogicSHAP": "shapley.explainer",
     "MetaANOVA": "anova.explainer",
     "ModelError": "errors",
-    "NIM": "anova.nim",
+    "NIM": "nim.module",
     "PAXp": "abductive.explainer",
     "Players": "core.players",
     "Reasons": "abductive.result",
@@ -78,7 +78,7 @@ _HOMES = {
     "Rules": "rules.language",
     "Schema": "data.schema",
     "Screening": "anova.screening",
-    "TermContributions": "anova.result",
+    "TermContributions": "nim.result",
     "VennAbers": "calibration.modules",
     "WordANOVA": "anova.corpus",
     "explain": "apps.job",

@@ -193,4 +193,4 @@ def test_a_nim_of_one_label_keeps_that_label_in_its_bundle(tmp_path):
     data, model = torch.randn(100, 2), torch.nn.Linear(2, 3)
     nim = xt.MetaANOVA(model, data, output="multilabel_logit", target=2).fit(steps=5)
     xt.save(nim, tmp_path)
-    assert xt.load(tmp_path)._response.outputs.label == (2, 3)
+    assert xt.load(tmp_path)._target.outputs.label == (2, 3)

@@ -2,111 +2,79 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import regex
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from xai_torch.anova.terms import NamedTerm
-from xai_torch.anova.word_surrogate import WordSurrogate, folded, texts_of
+from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
+from xai_torch.core.differences import corners, membership, mixed_difference
+from xai_torch.core.explainer import Explainer
+from xai_torch.core.game import Game
+from xai_torch.data.features import Feature
+from xai_torch.data.terms import NamedTerm
+from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, require_count, require_number
-from xai_torch.models.callables import fingerprint
+from xai_torch.models.box import BlackBox
 from xai_torch.models.targets import Target
-from xai_torch.models.text import Scale, TextModel
-from xai_torch.progress import progress_bar
-from xai_torch.wording import counted, number, table, term_name
+from xai_torch.models.text import TextCore, TextModel, Variant, Words
+from xai_torch.wording import counted
 
-_PRINTED_TERMS = 10
-_BLOCK = 4096
 _PUNCTUATION = regex.compile(r"\p{P}+")
+_NO_WORD = -1
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class CorpusScreening:
-    """The words that were scored, then the pairs, each strongest first.
+class _CorpusCore(TextCore):
+    """A row is a sentence's number, and those of two words that are hidden in it."""
 
-    Attributes:
-        scores: `[candidates]` the mean squared difference that hiding a word makes, or a pair beyond its two words.
-        stderr: `[candidates]` of `scores`, over the few sentences behind each.
-        mean_differences: `[candidates]` the same differences with their sign, toward `quantity`.
-        support: `[candidates]` the sentences of the corpus that hold the term.
-        kept: `[candidates]` the words that pairs were sought among, and those pairs.
-        evaluations: Texts sent to the model.
-    """
+    # Enough for large batches of one length, and few enough to keep the progress bar moving.
+    batch_size = 2048
 
-    candidates: list[NamedTerm]
-    scores: Tensor
-    stderr: Tensor
-    mean_differences: Tensor
-    support: Tensor
-    kept: Tensor
-    evaluations: int
-    quantity: str
-    notes: tuple[str, ...]
-
-    @property
-    def terms(self) -> list[NamedTerm]:
-        return [
-            term for term, kept in zip(self.candidates, self.kept.tolist(), strict=True) if kept
+    def __init__(self, model: TextModel, texts: Sequence[Words]) -> None:
+        super().__init__(model)
+        self._texts = texts
+        self.numbers: dict[str, int] = {}
+        self._words = [
+            np.array([self.numbers.setdefault(word, len(self.numbers)) for word in text.folded])
+            for text in texts
         ]
 
-    def to_frame(self) -> pd.DataFrame:
-        numbers = {
-            "score": self.scores,
-            "stderr": self.stderr,
-            "mean_difference": self.mean_differences,
-        }
-        columns = {
-            name: own.cpu().numpy()
-            for name, own in {**numbers, "support": self.support, "kept": self.kept}.items()
-        }
-        return pd.DataFrame(
-            {"term": self.candidates, "order": [len(term) for term in self.candidates], **columns}
-        )
+    @property
+    def live_model(self) -> nn.Module:
+        return self.model.module
 
-    def __repr__(self) -> str:
-        lines = []
-        for order, kind in enumerate(("words", "pairs"), 1):
-            cells = [
-                (name, number(mean, signed=True), f"in {support}")
-                for name, mean, support in leaders(self, order, _PRINTED_TERMS)
-            ]
-            lines += [
-                f"Strongest {kind}, and what they add to {self.quantity}{' beyond the two alone' * (order > 1)}:",
-                table(cells) or "  none",
-            ]
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+    def keys(self, rows: NDArray[np.float64]) -> NDArray[Any]:
+        return np.column_stack([rows[:, 0], np.sort(rows[:, 1:], 1)])
+
+    def variant(self, row: NDArray[np.float64]) -> Variant:
+        words = self._words[int(row[0])]
+        return self._texts[int(row[0])], (words != row[1]) & (words != row[2])
 
 
-def leaders(screening: CorpusScreening, order: int, most: int) -> list[tuple[str, float, str]]:
-    """(name, mean difference, support in words) of the strongest kept terms of one order."""
-    lines = screening.to_frame().query(f"kept and order == {order}").head(most)
-    columns = (
-        map(term_name, lines["term"]),
-        lines["mean_difference"],
-        (counted(n, "sentence") for n in lines["support"]),
-    )
-    return list(zip(*columns, strict=True))
+class WordANOVA(Explainer):
+    """Score a corpus's words and word pairs by hiding them in their shortest sentences.
 
-
-class WordANOVA:
-    """Scores a corpus's words and word pairs by hiding them in the shortest sentences that hold them.
-
-    Words are compared in lower case, and a word is hidden wherever it stands in a sentence.
+    This is Meta-ANOVA for text (Choi et al., arXiv 2408.00973). Words are compared in lower case,
+    and a word is hidden wherever it stands in a sentence.
 
     Args:
         model, tokenizer, max_length: As for `explain_text`.
+        sentences: The corpus, as a list or a column of strings.
         min_count, word_sentences: A word must be in so many sentences, and is scored on so many.
         top_words: Pairs are sought among this many words, those of the highest frequency × score.
         min_meetings, pair_sentences: The same two counts for a pair.
         target: One class. By default the second of two, and all of more together.
+        progress: Whether to show a progress bar; by default in a terminal or a notebook.
+
+    Example:
+        >>> anova = xt.WordANOVA(classifier, tokenizer, reviews["text"])  # doctest: +SKIP
+        >>> anova.screen().to_frame().query("order == 2").head()  # doctest: +SKIP
     """
 
     def __init__(
@@ -124,44 +92,39 @@ class WordANOVA:
         max_length: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self._counts = {
-            "min_count": min_count,
-            "word_sentences": word_sentences,
-            "top_words": top_words,
-        }
-        self._counts |= {"min_meetings": min_meetings, "pair_sentences": pair_sentences}
-        for name, count in self._counts.items():
-            require_count(name, count, 1)
-        self._options = {**self._counts, "target": target, "max_length": max_length}
-        self._model, self._progress = TextModel(model, tokenizer, max_length), progress
+        require_count("min_count", min_count, 1)
+        require_count("word_sentences", word_sentences, 1)
+        require_count("top_words", top_words, 1)
+        require_count("min_meetings", min_meetings, 1)
+        require_count("pair_sentences", pair_sentences, 1)
+        self._model = TextModel(model, tokenizer, max_length)
         # Shortest first, and a sentence that is repeated is no further evidence.
-        distinct = {own.text: own for own in texts_of(self._model, sentences)}.values()
-        self._texts = sorted(distinct, key=lambda own: (len(own.word_of), own.text))
-        self._words = [np.array(folded(own), object) for own in self._texts]
-        if target is None and self._model.config.problem_type == "multi_label_classification":
+        distinct = {words.text: words for words in self._model.corpus(sentences)}
+        self._texts = sorted(distinct.values(), key=lambda words: (len(words.word_of), words.text))
+        if target is None and self._model.outputs.is_multilabel:
             raise InputError(
                 f"This model's labels are independent. Name one as `target`: {self._model.labels}."
             )
-        self._scale = Scale(self._model, target, lambda: torch.empty(0))
-        self._readout = Target(self._scale.outputs, self._scale.target)
-        self._holders = _holders([(word,) for word in set(own)] for own in self._words)
-        if not any(len(own) >= min_count for own in self._holders.values()):
+        self._core = _CorpusCore(self._model, self._texts)
+        game = self._game_of(self._core, self._model.target(target))
+        super().__init__(game, {}, self._whole(0))
+        holders = _holders(combinations(set(words.folded), 1) for words in self._texts)
+        self._frequent = _at_least(min_count, holders)
+        if not self._frequent:
             raise InputError(
-                f"No word is in min_count={min_count} of the {counted(len(self._texts), 'different sentence')}. "
-                "Pass more sentences, or a lower min_count."
+                f"No word is in min_count={min_count} of the "
+                f"{counted(len(self._texts), 'different sentence')}. Pass more sentences, or a "
+                "lower min_count."
             )
-        for note in self._truncation:
-            warnings.warn(note, stacklevel=2)
-        self._state: Hashable = None
-        self._known: dict[tuple[int, NamedTerm], list[float]] = {}
-        self._screening: CorpusScreening | None = None
+        for note in self._truncation_notes():
+            warnings.warn(note, stacklevel=3)
 
     def screen(self) -> CorpusScreening:
-        """The result is kept until the model's weights change."""
-        if (state := fingerprint(self._model.module)) != self._state:
-            self._state, self._known, self._screening = state, {}, None
-        if self._screening is None:
-            self._screening = self._screen()
+        """Score the frequent words, and then the pairs of the strongest.
+
+        Returns:
+            A `CorpusScreening`, which is kept until the model changes.
+        """
         return self._screening
 
     def fit(
@@ -172,86 +135,90 @@ class WordANOVA:
         ridge: float = 1.0,
         held_out: Iterable[str] | None = None,
     ) -> WordSurrogate:
-        """A logistic model of which words and pairs are present, fitted to the model's probabilities.
+        """Fit a logistic model of which words and pairs are present to the model's probabilities.
 
         Args:
             words, pairs: How many of each it takes: words by frequency × score, and pairs by score.
-            ridge: The penalty on the squared weights, beside the summed loss. A small corpus wants less.
-            held_out: The sentences that `fidelity` is measured on; by default a fifth of the corpus is set aside.
+            ridge: The penalty on the squared weights, beside the summed loss. A small corpus wants
+                less.
+            held_out: The sentences that `fidelity` is measured on; by default a fifth of the corpus
+                is set aside.
+
+        Returns:
+            A `WordSurrogate`.
         """
         require_count("words", words, 1)
         require_count("pairs", pairs, 0)
         require_number("ridge", ridge, "(0, inf)")
-        if self._scale.outputs.classes is None:
+        if self._box.classes is None:
             raise InputError(
                 "The surrogate is logistic, so it needs a classifier, and this model gives values."
             )
-        unseen = None if held_out is None else texts_of(self._model, held_out)
-        frame = self.screen().to_frame()
-        singles = (
-            frame.assign(weight=frame["score"] * frame["support"])
-            .query("order == 1")
-            .nlargest(words, "weight")
+        unseen = [] if held_out is None else self._model.corpus(held_out)
+        frame = self.screen().to_frame().eval("weight = score * support")
+        terms = [
+            *frame.query("order == 1").nlargest(words, "weight")["term"],
+            *frame.query("order == 2").head(pairs)["term"],
+        ]
+        with self._game.job("Labelling sentences", self._progress, len(self._texts)) as game:
+            raw = game.evaluate(self._whole(len(self._texts)))
+        is_held = np.arange(len(raw)) % 5 == 4
+        if held_out is not None:
+            game = self._game_of(_CorpusCore(self._model, unseen), game.target)
+            raw = torch.cat([raw, game.evaluate(self._whole(len(unseen)))])
+            is_held = np.arange(len(raw)) >= len(self._texts)
+        texts = self._texts + unseen
+        return WordSurrogate(self._model, self._box.outputs, terms, texts, raw, is_held, ridge)
+
+    def _rebuilt(self, box: BlackBox, **changes: Any) -> "WordANOVA":
+        model, sentences = self._model, [words.text for words in self._texts]
+        options = self._options | changes
+        return WordANOVA(
+            model.module, model.tokenizer, sentences, **options, progress=self._progress
         )
-        terms = [*singles["term"], *frame[frame["order"] == 2]["term"].head(pairs)]
-        texts, raw = (
-            self._texts,
-            self._outputs([(i, ()) for i in range(len(self._texts))], "Labelling sentences"),
-        )
-        is_held = np.arange(len(texts)) % 5 == 4
-        if unseen is not None:
-            raw = torch.cat(
-                [
-                    raw,
-                    self._scale(
-                        self._model.logits([(own, np.ones(len(own.spans), bool)) for own in unseen])
-                    ),
-                ]
-            )
-            texts, is_held = texts + unseen, np.arange(len(raw)) >= len(texts)
-        return WordSurrogate(self._model, self._scale.outputs, terms, texts, raw, is_held, ridge)
+
+    def _game_of(self, core: _CorpusCore, target: Target) -> Game:
+        features = [Feature("sentence"), Feature("first word"), Feature("second word")]
+        return Game(core.box(features, np.int64, target.outputs), target=target)
+
+    def _whole(self, count: int) -> Tensor:
+        """The rows of the first sentences, with no word hidden."""
+        rows = np.full((count, 3), float(_NO_WORD))
+        rows[:, 0] = np.arange(count)
+        return torch.from_numpy(rows).to(self._model.device)
+
+    def _truncation_notes(self) -> list[str]:
+        cut = sum(words.unread > 0 for words in self._texts)
+        if not cut:
+            return []
+        return [
+            f"{cut:,} of {counted(len(self._texts), 'sentence')} had to be truncated to "
+            f"{self._model.limit} tokens. The words that the model did not read do not count."
+        ]
 
     @cached_property
-    def _truncation(self) -> list[str]:
-        cut = sum(own.unread > 0 for own in self._texts)
-        note = (
-            f"{cut:,} of {counted(len(self._texts), 'sentence')} had to be truncated to {self._model.limit} tokens. "
-            "The words that the model did not read do not count."
-        )
-        return [note] * bool(cut)
-
-    def _screen(self) -> CorpusScreening:
-        counts, before = self._counts, self._model.passes
-        words = {
-            term: own
-            for term, own in sorted(self._holders.items())
-            if len(own) >= counts["min_count"]
-        }
-        singles = self._measured(words, counts["word_sentences"], "Scoring words")
+    def _screening(self) -> CorpusScreening:
+        options, words, before = self._options, self._frequent, self._model.passes
+        measured = self._measured(words, options["word_sentences"], "Scoring words")
         # Punctuation meets every word, so its pairs would cost most and say least.
-        ranked = sorted(
-            (t for t in words if not _PUNCTUATION.fullmatch(t[0])),
-            key=lambda t: -singles[t][0] * len(words[t]),
-        )
-        top = {word for (word,) in ranked[: counts["top_words"]]}
-        meetings = _holders(
-            combinations([word for word in dict.fromkeys(sorted(own)) if word in top], 2)
-            for own in self._words
-        )
+        ranked = [term for term in words if not _PUNCTUATION.fullmatch(term[0])]
+        ranked.sort(key=lambda term: -measured[term][0] * len(words[term]))
+        top = {word for (word,) in ranked[: options["top_words"]]}
+        meetings = _holders(combinations(sorted(top & {*text.folded}), 2) for text in self._texts)
         pairs = {
-            self._as_read(term, own): own
-            for term, own in sorted(meetings.items())
-            if len(own) >= counts["min_meetings"]
+            self._as_read(pair, holders): holders
+            for pair, holders in _at_least(options["min_meetings"], meetings).items()
         }
-        measured = singles | self._measured(pairs, counts["pair_sentences"], "Scoring pairs")
+        measured |= self._measured(pairs, options["pair_sentences"], "Scoring pairs")
         terms = sorted(measured, key=lambda term: (len(term), -measured[term][0]))
-        numbers = torch.tensor(
-            [measured[term] for term in terms], dtype=torch.float64, device=self._model.device
-        )
+        numbers = self._possible.new_tensor([measured[term] for term in terms])
         note = (
-            f"A word is scored on its {counts['word_sentences']} shortest sentences and a pair on its "
-            f"{counts['pair_sentences']}, by having it {self._model.hiding} while the other words stay."
+            f"A word is scored on its {options['word_sentences']} shortest sentences and a pair on "
+            f"its {options['pair_sentences']}, by having it {self._model.hiding} while the other "
+            "words stay."
         )
+        target = self._game.target
+        label = "the class that each moves most" if target.index is None else target.target
         return CorpusScreening(
             candidates=terms,
             scores=numbers[:, 0],
@@ -260,73 +227,58 @@ class WordANOVA:
             support=numbers[:, 3].long(),
             kept=numbers.new_tensor([top.issuperset(term) for term in terms], dtype=torch.bool),
             evaluations=self._model.passes - before,
-            quantity=self._readout.quantity.format(
-                "the class that each moves most"
-                if self._readout.index is None
-                else self._readout.target
-            ),
-            notes=(note, *self._truncation),
+            quantity=target.quantity.format(label),
+            notes=(note, *self._truncation_notes()),
         )
 
     def _as_read(self, pair: NamedTerm, holders: list[int]) -> NamedTerm:
         """The two words in the order that most of their sentences have."""
-        ahead = sum(
-            (self._words[i] == pair[0]).argmax() < (self._words[i] == pair[1]).argmax()
-            for i in holders
-        )
+        sentences = (self._texts[i].folded for i in holders)
+        ahead = sum(words.index(pair[0]) < words.index(pair[1]) for words in sentences)
         return pair if 2 * ahead >= len(holders) else pair[::-1]
 
     def _measured(
         self, holders: Mapping[NamedTerm, list[int]], most: int, label: str
     ) -> dict[NamedTerm, list[float]]:
         """Each term's score, its error, its mean difference and its support."""
-        tests = [(i, term) for term, own in holders.items() for i in own[:most]]
-        if not tests:
+        if not holders:
             return {}
-        hidden = [
-            part
-            for size in range(len(tests[0][1]) + 1)
-            for part in combinations(range(len(tests[0][1])), size)
-        ]
-        raw = self._outputs(
-            [(i, tuple(term[j] for j in part)) for i, term in tests for part in hidden], label
-        )
-        columns = self._readout.columns(raw).reshape(len(tests), len(hidden), -1).cpu().numpy()
-        differences = np.einsum("h,thk->tk", [(-1.0) ** len(part) for part in hidden], columns)
-        differences = (
-            differences if self._readout.index is None else differences[:, [self._readout.index]]
-        )
-        ends = np.cumsum([len(own[:most]) for own in holders.values()])
+        tests = []
+        for term, sentences in holders.items():
+            tests += [[i, *map(self._core.numbers.get, term)] for i in sentences[:most]]
+        differences = self._differences(np.array(tests, np.float64), label).cpu().numpy()
+        ends = np.cumsum([len(sentences[:most]) for sentences in holders.values()])
         measured = {}
-        for term, own in zip(holders, np.split(differences, ends[:-1]), strict=True):
-            squares, means = (own**2).sum(1), own.mean(0)
-            error = squares.std(ddof=1) / len(own) ** 0.5 if len(own) > 1 else np.nan
-            measured[term] = [
-                squares.mean(),
-                error,
-                means[np.abs(means).argmax()],
-                len(holders[term]),
-            ]
+        for term, values in zip(holders, np.split(differences, ends[:-1]), strict=True):
+            squares, means = (values**2).sum(1), values.mean(0)
+            error = squares.std(ddof=1) / len(values) ** 0.5 if len(values) > 1 else np.nan
+            largest = means[np.abs(means).argmax()]
+            measured[term] = [squares.mean(), error, largest, len(holders[term])]
         return measured
 
-    def _outputs(self, variants: Sequence[tuple[int, NamedTerm]], label: str) -> Tensor:
-        """`[variants, outputs]` for sentences, each with some words hidden."""
-        new = sorted({own for own in variants if own not in self._known})
-        with progress_bar(label, len(new), self._progress, "model calls") as bar:
-            self._model.advance = bar.update
-            for block in (new[start : start + _BLOCK] for start in range(0, len(new), _BLOCK)):
-                logits = self._model.logits(
-                    [(self._texts[i], ~np.isin(self._words[i], hidden)) for i, hidden in block]
-                )
-                self._known.update(zip(block, self._scale(logits).tolist(), strict=True))
-        return torch.tensor(
-            [self._known[own] for own in variants], dtype=torch.float64, device=self._model.device
-        )
+    def _differences(self, tests: NDArray[np.float64], label: str) -> Tensor:
+        """`[tests, outputs]` mixed differences, from the numbers of a sentence and of its words."""
+        # In this order, sentences of one length reach the model together.
+        order = to_device(tests[:, 0].argsort(kind="stable"), self._possible)
+        background = self._whole(len(tests))
+        background[:, : tests.shape[1]] = to_device(tests, background)
+        background = background[order]
+        rows = self._whole(len(self._texts))[background[:, 0].long()]
+        present = corners(tuple(range(1, tests.shape[1])))
+        masks = to_device(membership(present, 3), rows)
+        with self._game.job(label, self._progress, len(rows) * len(masks)) as game:
+            values = game.values(game.masked(rows, masks[None], background[:, None]))
+        return mixed_difference(values, 1)[order.argsort()]
 
 
 def _holders(terms_by_sentence: Iterable[Iterable[NamedTerm]]) -> dict[NamedTerm, list[int]]:
+    """The numbers of the sentences that hold each term."""
     holders = defaultdict(list)
     for sentence, terms in enumerate(terms_by_sentence):
         for term in terms:
             holders[term].append(sentence)
     return holders
+
+
+def _at_least(count: int, holders: Mapping[NamedTerm, list[int]]) -> dict[NamedTerm, list[int]]:
+    return {term: holders[term] for term in sorted(holders) if len(holders[term]) >= count}

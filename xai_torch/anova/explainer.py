@@ -1,8 +1,8 @@
-"""`MetaANOVA`: which interactions a model uses, and a glass-box copy of it."""
+"""`MetaANOVA`: which interactions a model uses, and a surrogate made of them."""
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -10,22 +10,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from xai_torch.anova.dependence import dependence_notes
-from xai_torch.anova.derivatives import Derivatives, require_gradients
-from xai_torch.anova.response import Response
-from xai_torch.anova.sample_size import sufficient_secants
-from xai_torch.anova.scores import Scores
-from xai_torch.anova.screening import Screening
-from xai_torch.anova.secants import Secants
+from xai_torch.anova.scores import Derivatives, Scores, require_gradients
+from xai_torch.anova.screening import DEFAULT_THRESHOLD, Screening, dependence_notes, scale_notes
+from xai_torch.anova.secants import (
+    Secants,
+    anchored_secants,
+    functional_secants,
+    sufficient_secants,
+)
 from xai_torch.anova.selection import Search, Selection
-from xai_torch.anova.terms import MAX_ORDER, NamedTerm, named, positions_of
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game
-from xai_torch.data.layouts import Table
+from xai_torch.core.players import PlayersLike, partition_of
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.data.terms import NamedTerm, named, positions_of
+from xai_torch.distributions.base import Distribution, PlayerMarginals
+from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import sample_rows, stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import encode
+from xai_torch.models.probes import spread_rows
+from xai_torch.models.targets import Target
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.verification.answers import Answers
@@ -34,27 +40,54 @@ from xai_torch.wording import term_name
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-    from xai_torch.anova.nim import NIM
+    from xai_torch.nim.module import NIM
 
 Terms = Sequence[Sequence[str]]
 
+# Fewer samples ask for a rough look, which would cost far less than scoring the data.
+_ROUGH_SAMPLES = 100
+# So many rows of the data for each sample are searched for a rare class.
+_DATA_ROWS = 200
+
 
 class MetaANOVA(Explainer):
-    """Screens the feature sets in the model's functional ANOVA, and fits one small network to each.
+    """Screen the terms of a model's functional ANOVA (Choi et al., arXiv 2408.00973).
+
+    A term is a set of players. By default each player is drawn on its own from `data`, a group's
+    columns together from one row. With `baseline` or `distribution` the ANOVA is anchored: present
+    players come from a row of `data`, and absent ones take that.
 
     Args:
-        max_order: The most features in a term, up to 4. By default screening tests pairs, and goes on to larger
-            terms where the higher-order scores call for it.
-        estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give true shares of variance.
-        samples: The fewest sampled rows behind each score. From 100 on, more are drawn if the model's variance
-            rests on few of them, as with a rare class.
+        model: A module, an estimator, a function, or what `wrap` returns.
+        data: Rows like those that the model was trained on.
+        players: Groups of columns or an `xt.Players`. By default each column or element is one.
+        baseline: What absent players take: a number, one input, `"mean"` or `"blur"`.
+        distribution: An `xt.Distribution` in its place. Each absent player is drawn from it on its
+            own, as if no player were present.
+        max_order: The most players in a term, up to 4. By default screening tests pairs, and goes
+            on to larger terms where the higher-order scores call for it.
+        estimator: `"secant"`, `"central"` or `"autograd"`. Only secants give shares of variance.
+        samples: The fewest sampled rows behind each score. From 100 on, more are drawn if the
+            model's variance rests on few of them, as with a rare class.
         threshold: A term is kept if its score is above this.
         max_terms: The most terms kept of orders 2, 3 and 4.
-        selection: `"variance"` applies `threshold` at every order. `"relative"` applies it to single features,
-            extends the terms whose higher-order score is above `tau` times their level's largest, and keeps all.
+        selection: `"variance"` applies `threshold` at every order. `"relative"` applies it to
+            single players, extends the terms whose higher-order score is above `tau` times their
+            level's largest, and keeps all.
         step: How many standard deviations `"central"` steps to each side.
-        pair_search: `"direct"` tests every pair, `"groups"` bisects, and `"auto"` bisects above 30 features.
+        tau: See `selection`.
+        pair_search: `"direct"` tests every pair, `"groups"` bisects, and `"auto"` bisects above 30
+            players.
+        output: What the model's outputs are, as for `wrap`.
         target: One class or output. By default all are decomposed together.
+        scale: `"raw"` or `"probability"`.
+        random_state: The seed of all draws.
+        progress: Whether to show a progress bar; by default in a terminal or a notebook.
+
+    Example:
+        >>> anova = xt.MetaANOVA(lambda t: t["income"] * t["debt"] + 50 * t["age"], X)
+        >>> anova.screen().terms
+        [('age',), ('income',), ('debt',), ('income', 'debt')]
     """
 
     def __init__(
@@ -62,10 +95,13 @@ class MetaANOVA(Explainer):
         model: Any,
         data: Table,
         *,
+        players: PlayersLike = None,
+        baseline: Any = None,
+        distribution: Distribution | None = None,
         max_order: int | None = None,
         estimator: str = "secant",
         samples: int = 1000,
-        threshold: float = 1e-3,
+        threshold: float = DEFAULT_THRESHOLD,
         max_terms: Sequence[int] = (300, 100, 20),
         selection: str = "variance",
         step: float = 0.1,
@@ -77,55 +113,73 @@ class MetaANOVA(Explainer):
         random_state: int = 0,
         progress: bool | None = None,
     ) -> None:
-        if max_order is not None:
-            require_count("max_order", max_order, 1, MAX_ORDER)
         require_choice("estimator", estimator, ["secant", "central", "autograd"])
         require_count("samples", samples, 2)
-        require_number("threshold", threshold, "[0, inf)")
-        require_choice("selection", selection, ["variance", "relative"])
         require_number("step", step, "(0, inf)")
-        require_number("tau", tau, "[0, 1)")
-        require_choice(
-            "pair_search", pair_search, ["auto", "direct", *["groups"] * (selection == "variance")]
-        )
         require_count("random_state", random_state, 0)
-        order = max_order or 2
-        if not isinstance(max_terms, Sequence) or len(max_terms) < order - 1:
-            raise InputError(
-                f"max_terms needs a count for each order from 2 to {order}, not {max_terms!r}."
-            )
-        for cap in max_terms:
-            require_count("Each of max_terms", cap, 0)
-        box = box_for(model, data, output)
-        self._box = box = box if target is None else box_for_target(box, target)
-        if estimator == "autograd":
-            require_gradients(box)
-        self._response = Response(box.outputs, target, scale)
-        self._rows = encode(box, data)
-        super().__init__(Game(box), {"data": self._rows}, self._rows)
-        self._marginals = Marginals(box.schema, self._rows)
-        caps = max_terms[: (max_order or MAX_ORDER) - 1]
-        self._selection = Selection(
-            selection, threshold, tau, caps, pair_search, is_adaptive=max_order is None
-        )
+        self._selection = Selection(selection, threshold, tau, max_order, max_terms, pair_search)
         self._estimator, self._samples, self._step = estimator, samples, step
-        self._seed, self._progress = random_state, progress
+        self._seed = random_state
         self._screened: Screening | None = None
 
+        box = box_for(model, data, output)
+        box = box if target is None else box_for_target(box, target)
+        self._rows = rows = encode(box, data)
+        anchor = chosen_distribution(distribution, baseline, box, Encoded(rows))
+        if not isinstance(distribution, Distribution | None):
+            raise InputError(
+                f"`distribution` is an xt.Distribution, not a {type(distribution).__name__}. "
+                "Without one, each player is drawn from its own distribution in `data`."
+            )
+        self._is_anchored = anchor is not None
+        explained = Target(box.outputs, target, scale, joint=True)
+        game = Game(box, partition_of(players, box.schema), anchor, explained)
+        super().__init__(game, {"data": rows}, rows)
+        if anchor is None:
+            game.distribution = self._product(rows)
+        if estimator != "secant":
+            self._require_slopes()
+
     def score(self, terms: Terms) -> Tensor:
-        """For each term, the share of the model's variance in all terms that contain it."""
+        """Measure the share of the model's variance in all terms that contain each of these.
+
+        Args:
+            terms: Tuples of the players' names, or a bare name for one player.
+
+        Returns:
+            `[terms]` total interaction indices; for one player, its total Sobol' index.
+        """
         return self._measured(terms, higher_order=False)[:, 0]
 
     def higher_order_score(self, terms: Terms) -> Tensor:
-        """For each term, the share in the terms that strictly contain it."""
+        """Measure the share in the terms that strictly contain each of these.
+
+        Args:
+            terms: As for `score`.
+
+        Returns:
+            `[terms]`, 0 for a term that is part of no larger one.
+        """
         return self._measured(terms, higher_order=True)[:, 0]
 
     def stderr(self, terms: Terms, *, higher_order: bool = False) -> Tensor:
-        """The standard error of each term's `score`, or of its `higher_order_score`."""
+        """Estimate the standard error of each term's score.
+
+        Args:
+            terms: As for `score`.
+            higher_order: Whether it is that of `higher_order_score`.
+
+        Returns:
+            `[terms]`.
+        """
         return self._measured(terms, higher_order)[:, 1]
 
     def screen(self) -> Screening:
-        """Test terms level by level. The result is kept until the model changes."""
+        """Test terms level by level, from single players up.
+
+        Returns:
+            A `Screening`, which is kept until the model changes.
+        """
         if self._screened is None:
             self._screened = self._screen()
         return self._screened
@@ -133,12 +187,16 @@ class MetaANOVA(Explainer):
     def stability(
         self, runs: int = 10, *, subsample: float = 0.5, steps: Sequence[float] | None = None
     ) -> dict[NamedTerm, float]:
-        """For each term that any run keeps, the share of runs that do, largest first.
+        """Screen again and again, to see which terms are kept by chance.
 
         Args:
             runs: Screenings, each with its own seed.
             subsample: The share of `data` that each one draws from.
-            steps: The steps that runs of `"central"` take in turn; by default `step`, its half and its double.
+            steps: The steps that runs of `"central"` take in turn; by default `step`, its half and
+                its double.
+
+        Returns:
+            For each term that any run keeps, the share of runs that do, largest first.
         """
         require_count("runs", runs, 1)
         require_number("subsample", subsample, "(0, 1]")
@@ -154,16 +212,14 @@ class MetaANOVA(Explainer):
             for run in range(runs):
                 random = stream(self._seed, "stability", run)
                 rows = sample_rows(self._rows, max(2, round(subsample * len(self._rows))), random)
-                marginals, seed = Marginals(self._box.schema, rows), int(random.integers(2**32))
-                search = self._search(
-                    Game(self._box), rows, marginals, seed, steps[run % len(steps)]
-                )
-                counts.update(
-                    named(term, self._box.schema.names)
-                    for term in search.measured
-                    if term in search.kept
-                )
-                self._warn_if_blind(search.scores)
+                game = self._game.using()
+                if not self._is_anchored:
+                    game.distribution = self._product(rows)
+                seed = int(random.integers(2**32))
+                search = self._search(game, rows, seed, steps[run % len(steps)])
+                kept = [term for term in search.measured if term in search.kept]
+                counts.update(named(term, game.players.names) for term in kept)
+                _warn(self._blind_notes(search.scores), 4)
                 bar.update()
         return {term: count / runs for term, count in counts.most_common()}
 
@@ -179,113 +235,163 @@ class MetaANOVA(Explainer):
         ckpt_path: str | PathLike[str] | None = None,
         **options: Any,
     ) -> "NIM":
-        """Train a NIM on `terms` (by default the screened ones) to copy the model.
+        """Distil the model into a NIM, a surrogate with one small network for each term.
+
+        Its terms are always centred on `data`. A baseline or a distribution only decides which
+        ones are screened.
 
         Args:
-            trainer: Your own, to log or to save checkpoints. Each of its epochs has `steps` batches.
-            held_out: The rows that `fidelity` is measured on; by default a fifth of `data` is set aside.
-            shuffled_share: The part of each batch that has shuffled columns; by default more for a small table.
+            terms: By default the screened ones.
+            trainer: Your own, to log or to save checkpoints. Each epoch has `steps` batches.
+            held_out: The rows that `fidelity` is measured on; by default a fifth of `data`.
+            steps, batch_size: Of the training.
+            shuffled_share: The part of each batch whose players are drawn independently; by
+                default more for a small table.
             ckpt_path: A checkpoint of the same call, to resume from.
             options: `loss`, `hidden` and the other keywords of `NIM`.
-        """
-        from xai_torch.anova.distillation import (
-            Recipe,
-            distil,
-            lessons_from,
-        )  # Lightning takes seconds to import
-        from xai_torch.anova.nim import NIM, copyable
 
-        box, response = self._box, self._response
-        training = Recipe(steps, batch_size, shuffled_share, self._seed, self._progress)
+        Returns:
+            The trained `NIM`, with the same players.
+
+        Example:
+            >>> xt.MetaANOVA(model, X).fit(["income", "debt"], steps=20).predict(X[:3]).shape
+            torch.Size([3, 2])
+        """
+        # Lightning takes seconds to import.
+        from xai_torch.nim.distillation import Schedule, distillation_data
+        from xai_torch.nim.module import NIM, purifiable
+
+        if "players" in options:
+            raise InputError("A NIM has its explainer's players. Pass `players` to `MetaANOVA`.")
+        box, players, target = self._box, self._game.players, self._game.target
+        schedule = Schedule(steps, batch_size, shuffled_share, self._seed, self._progress)
         unseen = None if held_out is None else encode(box, held_out)
-        chosen = copyable(box.schema, self.screen().terms) if terms is None else terms
+        chosen = purifiable(box.schema, players, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
-            nim = NIM(
-                box.schema, chosen, len(response.labels), **{"random_state": self._seed, **options}
-            )
-            nim._stand_for(response)
-            with Game(box).job("Labelling rows", self._progress) as evaluator:
-                lessons = lessons_from(
-                    lambda rows: response(evaluator.evaluate(rows)),
-                    self._marginals,
-                    self._rows,
-                    unseen,
-                    training,
-                )
-            for note in () if terms is None else response.scale_notes(lessons.shuffled_out.labels):
-                warnings.warn(note, stacklevel=3)
-            distil(nim, lessons, training, trainer, ckpt_path)
-        nim._copied = Answers.of(box, self._rows)
+            options = {"random_state": self._seed, **options}
+            nim = NIM(box.schema, chosen, len(target.labels), players=players, **options)
+            nim._set_target(target)
+            shuffle = self._product(self._rows).draw
+            with self._game.job("Labelling rows", self._progress) as game:
+                source = distillation_data(game.values, shuffle, self._rows, unseen, schedule)
+            if terms is not None:
+                _warn(scale_notes(target, source.shuffled_out.labels), 4)
+            nim._distil(source, schedule, trainer, ckpt_path)
+        nim._model_answers = Answers.of(box, self._rows)
         return nim
 
+    def _require_slopes(self) -> None:
+        if self._is_anchored:
+            raise InputError(
+                f'estimator="{self._estimator}" takes derivatives at the data, so no player is '
+                'ever absent. With `baseline` or `distribution`, use estimator="secant".'
+            )
+        if min(map(len, self._game.players.features)) > 1:
+            raise InputError(
+                f'estimator="{self._estimator}" needs players that are single numbers, and here '
+                'each is a group. Use estimator="secant".'
+            )
+        if self._estimator == "autograd":
+            require_gradients(self._box)
+
+    def _product(self, rows: Tensor) -> Marginals | PlayerMarginals:
+        """The product of the players' marginals in these rows."""
+        players = self._game.players
+        if players.is_identity:
+            return Marginals(self._box.schema, rows)
+        return PlayerMarginals(rows, players)
+
     def _measured(self, terms: Terms, higher_order: bool) -> Tensor:
-        positions = positions_of(terms, self._box.schema.names)
-        with Game(self._box).job("Scoring terms", self._progress) as evaluator:
-            draw = partial(self._secants, evaluator, self._marginals, self._seed)
-            secants, notes = sufficient_secants(draw, self._rows, self._samples)
-            scores = self._scores(secants, self._marginals, self._step)
+        positions = positions_of(terms, self._game.players.names)
+        with self._game.job("Scoring terms", self._progress) as game:
+            secants, notes = self._secants(game, self._rows, self._seed)
+            scores = self._scores(secants, self._rows, self._step)
             measured = scores.higher_order(positions) if higher_order else scores.total(positions)
-        for note in notes:
-            warnings.warn(note, stacklevel=4)
-        self._warn_if_blind(scores)
+        _warn(notes + self._blind_notes(scores), 5)
         return measured
 
     def _screen(self) -> Screening:
-        with Game(self._box).job("Screening terms", self._progress) as evaluator:
-            search = self._search(evaluator, self._rows, self._marginals, self._seed, self._step)
-        cautions = dependence_notes(self._box.schema, self._rows)
-        for note in (
-            cautions := [*cautions, *self._response.scale_notes(search.scores.secants.outputs)]
-        ):
-            warnings.warn(note, stacklevel=4)
+        with self._game.job("Screening terms", self._progress) as game:
+            search = self._search(game, self._rows, self._seed, self._step)
+        secants = search.scores.secants
+        blind = self._blind_notes(search.scores)
+        cautions = [] if self._is_anchored else dependence_notes(game, self._rows)
+        cautions += scale_notes(game.target, secants.outputs)
+        _warn(cautions + blind, 5)
         numbers = self._rows.new_tensor(list(search.measured.values()))
+        kept = [term in search.kept for term in search.measured]
         return Screening(
-            candidates=[named(term, self._box.schema.names) for term in search.measured],
+            candidates=[named(term, game.players.names) for term in search.measured],
             scores=numbers[:, 0],
             stderr=numbers[:, 1],
             higher_order_scores=numbers[:, 2],
             higher_order_stderr=numbers[:, 3],
-            kept=numbers.new_tensor(
-                [term in search.kept for term in search.measured], dtype=torch.bool
-            ),
-            evaluations=evaluator.evaluations,
+            kept=numbers.new_tensor(kept, dtype=torch.bool),
+            evaluations=game.evaluations,
             estimator=self._estimator,
-            samples=len(search.scores.secants.x),
+            samples=len(secants.x),
             threshold=self._selection.threshold,
-            quantity=self._response.name,
-            notes=(*self._warn_if_blind(search.scores), *search.notes, *cautions),
+            quantity=game.target.name,
+            notes=(*self._anchor_notes(), *blind, *search.notes, *cautions),
+            anchored=self._is_anchored,
         )
 
-    def _search(
-        self, evaluator: Game, rows: Tensor, marginals: Marginals, seed: int, step: float
-    ) -> Search:
-        draw = partial(self._secants, evaluator, marginals, seed)
-        secants, notes = sufficient_secants(draw, rows, self._samples)
-        scores, rough = (
-            self._scores(drawn, marginals, step)
-            for drawn in (secants, draw(max(2, len(secants.x) // 20)))
-        )
-        return Search(self._selection, scores, rough, notes=notes).run(rows.shape[1])
+    def _search(self, game: Game, rows: Tensor, seed: int, step: float) -> Search:
+        secants, notes = self._secants(game, rows, seed)
+        scores, rough = self._scores(secants, rows, step), None
+        if not self._is_anchored:
+            few = functional_secants(game, seed, max(2, len(secants.x) // 20))
+            rough = self._scores(few, rows, step)
+        return Search(self._selection, scores, rough, notes).run(len(game.players))
 
-    def _secants(self, evaluator: Game, marginals: Marginals, seed: int, samples: int) -> Secants:
-        x, z = (marginals.draw(samples, stream(seed, "secants", side)) for side in (0, 1))
-        return Secants(evaluator, self._response, x, z)
+    def _secants(self, game: Game, rows: Tensor, seed: int) -> tuple[Secants, list[str]]:
+        draw: Callable[[int], Secants] = partial(functional_secants, game, seed)
+        if self._is_anchored:
+            draw = partial(anchored_secants, game, rows, seed)
+        if self._samples < _ROUGH_SAMPLES:
+            return draw(self._samples), []
+        if rows is self._rows and len(rows) <= _DATA_ROWS * self._samples:
+            on_data = game.target.vector(game.table_outputs(rows)[0])
+            game.evaluations += len(rows)
+        else:
+            on_data = game.values(spread_rows(rows, _DATA_ROWS * self._samples))
+        return sufficient_secants(draw, self._samples, on_data)
 
-    def _scores(self, secants: Secants, marginals: Marginals, step: float) -> Scores:
+    def _scores(self, secants: Secants, rows: Tensor, step: float) -> Scores:
         if self._estimator == "secant":
-            return Scores(secants, None)
+            return Scores(secants)
+        marginals = secants.game.distribution
+        if not isinstance(marginals, Marginals):
+            marginals = Marginals(self._box.schema, rows)
         return Scores(secants, Derivatives(secants, marginals, step, self._estimator == "autograd"))
 
-    def _warn_if_blind(self, scores: Scores) -> list[str]:
+    def _anchor_notes(self) -> list[str]:
+        anchor = self._game.distribution
+        if anchor is None or not self._is_anchored:
+            return []
+        notes = [
+            "This ANOVA is anchored. Present players come from a row of the data. Absent players "
+            f"take {anchor.description}. Scores are no shares of variance, and can exceed 100%."
+        ]
+        if not anchor.is_constant:
+            notes.append(
+                "An ANOVA needs a product distribution, so each absent player is drawn on its own "
+                "from its unconditional marginal, whatever the other players are."
+            )
+        return notes
+
+    def _blind_notes(self, scores: Scores) -> list[str]:
         if not scores.blind:
             return []
-        names = listing(
-            (term_name(named(term, self._box.schema.names)) for term in sorted(scores.blind)), 6
-        )
-        message = (
-            f"Autograd cannot see these terms, so secant differences measure them instead: {names}. They lie in "
-            "kinks or jumps, where derivatives miss them: the second derivatives of a ReLU net are all 0."
-        )
-        warnings.warn(message, stacklevel=5)
-        return [message]
+        names = [term_name(named(term, self._game.players.names)) for term in sorted(scores.blind)]
+        return [
+            "Autograd cannot see these terms, so secant differences measure them instead: "
+            f"{listing(names, 6)}. They lie in kinks or jumps, where derivatives miss them: the "
+            "second derivatives of a ReLU net are all 0."
+        ]
+
+
+def _warn(notes: list[str], stacklevel: int) -> None:
+    for note in notes:
+        warnings.warn(note, stacklevel=stacklevel)

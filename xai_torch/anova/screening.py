@@ -1,34 +1,54 @@
-"""What `MetaANOVA.screen` returns."""
+"""What a screening returns, its cautions, and the screening of one text's words."""
 
-from dataclasses import dataclass
-from itertools import combinations
+import math
+from dataclasses import dataclass, field
+from itertools import combinations, compress
 
+import numpy as np
 import pandas as pd
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.anova.terms import DOMINANT_SHARE, NamedTerm
-from xai_torch.errors import printable, printable_lines
+from xai_torch.anova.secants import MaskedOutputs
+from xai_torch.core.game import Game
+from xai_torch.data.features import Feature
+from xai_torch.data.terms import NamedTerm, Term, named
+from xai_torch.distributions.draws import all_subsets, stream, to_device
+from xai_torch.errors import listing, printable, printable_lines
+from xai_torch.models.probes import spread_rows
+from xai_torch.models.targets import Target
 from xai_torch.wording import counted, table, term_name
 
+# An interaction with this much of its score in one larger term is really that term.
+DOMINANT_SHARE = 0.75
+DEFAULT_THRESHOLD = 1e-3
+DEPENDENCE_WARNING = "These columns move together"
 _PRINTED_TERMS = 15
+_STRONG_CORRELATION, _DWARFED_SHARE = 0.8, 0.01
+_COMPARED_ROWS, _COMPARED_FEATURES, _LEVEL_COLUMNS, _ROWS_A_LEVEL = 1000, 2000, 4000, 10
+_WORDS, _PAIRED_WORDS, _LEAST_CONTEXTS, _VARIANCE_SHARE = 32, 10, 8, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Screening:
-    """Every candidate term's scores, over the model's variance when features vary independently.
+    """Every candidate term's scores, over the model's variance when players vary independently.
 
-    With secants they are shares of that variance, as described below. Derivatives give other sizes, but the same zeros.
+    With secants they are shares of that variance, as described below. Derivatives give other sizes,
+    but the same zeros.
 
     Attributes:
-        candidates: The terms that were tested, as tuples of names in column order.
+        candidates: The terms that were tested, as tuples of names in the players' order.
         scores: `[candidates]` the variance in all terms that contain the candidate.
         stderr: `[candidates]` of `scores`.
         higher_order_scores: `[candidates]` the variance in the terms that strictly contain it.
         higher_order_stderr: `[candidates]` of those.
         kept: `[candidates]`.
-        evaluations: Rows sent to the model.
+        evaluations: Rows that the model was asked about.
         samples: Sampled rows behind each score, which a rare class makes more than were asked for.
         quantity: What was decomposed.
+        anchored: Whether absent players took a baseline or the user's distribution. A score is then
+            the mean square of those terms' sum on the data, over that of all terms' sum.
     """
 
     candidates: list[NamedTerm]
@@ -43,34 +63,35 @@ class Screening:
     threshold: float
     quantity: str
     notes: tuple[str, ...]
+    anchored: bool = field(default=False, kw_only=True)
 
     @property
     def terms(self) -> list[NamedTerm]:
-        return [
-            term for term, kept in zip(self.candidates, self.kept.tolist(), strict=True) if kept
-        ]
+        """The candidates that were kept."""
+        return list(compress(self.candidates, self.kept.tolist()))
 
     @property
     def order(self) -> int:
-        """The most features in a kept term."""
+        """The most players in a kept term."""
         return max(map(len, self.terms), default=0)
 
     def to_frame(self) -> pd.DataFrame:
-        numbers = {
-            "score": self.scores,
-            "stderr": self.stderr,
-            "higher_order_score": self.higher_order_scores,
-        }
-        columns = {
-            name: column.cpu().numpy() for name, column in {**numbers, "kept": self.kept}.items()
-        }
-        return pd.DataFrame(
-            {"term": self.candidates, "order": [len(term) for term in self.candidates], **columns}
+        """Tabulate the candidates.
+
+        Returns:
+            The columns `term`, `order`, `score`, `stderr`, `higher_order_score` and `kept`.
+        """
+        return terms_frame(
+            self.candidates,
+            score=self.scores,
+            stderr=self.stderr,
+            higher_order_score=self.higher_order_scores,
+            kept=self.kept,
         )
 
     def __repr__(self) -> str:
-        quantity = printable(self.quantity)
-        heading = f"Kept {len(self.terms):,} of {counted(len(self.candidates), 'candidate term')} for {quantity}"
+        tested = counted(len(self.candidates), "candidate term")
+        heading = f"Kept {len(self.terms):,} of {tested} for {printable(self.quantity)}"
         form = ".1%" if self.estimator == "secant" else ".3g"
         cells = [
             (name, f"{score:{form}}", f"± {error:{form}}")
@@ -80,7 +101,14 @@ class Screening:
         return printable_lines("\n".join([*body, *(f"Note: {note}" for note in self.notes)]))
 
 
+def terms_frame(terms: list[NamedTerm], **columns: Tensor) -> pd.DataFrame:
+    arrays = {name: column.cpu().numpy() for name, column in columns.items()}
+    return pd.DataFrame({"term": terms, "order": list(map(len, terms)), **arrays})
+
+
 def score_name(screening: Screening) -> str:
+    if screening.anchored:
+        return "Mean squared effect over that of all players together"
     if screening.estimator == "secant":
         return "Share of the model's variance that involves it"
     return "Mean squared derivative over the model's variance"
@@ -91,29 +119,176 @@ def strongest(
 ) -> list[tuple[str, float, float]]:
     """(name, score, standard error) of the kept terms, best first.
 
-    A pair's score includes the triples that contain it. An interaction whose score is mostly that of one larger
-    term is left out, so that `a*b*c` shows as one triple and not as three pairs too.
+    A pair's score includes the triples that contain it. An interaction whose score is mostly that
+    of one larger term is left out, so that `a*b*c` shows as one triple and not as three pairs too.
     """
-    columns = (
-        screening.candidates,
-        screening.scores.tolist(),
-        screening.stderr.tolist(),
-        screening.kept.tolist(),
-    )
-    kept = {
-        term: (score, error)
-        for term, score, error, is_kept in zip(*columns, strict=True)
-        if is_kept
-    }
-    absorbed = {
-        part
-        for term, (score, _) in kept.items()
-        for part in combinations(term, len(term) - 1)
-        if len(part) > 1 and part in kept and score > DOMINANT_SHARE * kept[part][0]
-    }
+    scores = dict(zip(screening.terms, screening.scores[screening.kept].tolist(), strict=True))
+    absorbed = set()
+    for term, score in scores.items():
+        for part in combinations(term, len(term) - 1):
+            if len(part) > 1 and part in scores and score > DOMINANT_SHARE * scores[part]:
+                absorbed.add(part)
     lines = [
-        (term_name(term), *kept[term])
-        for term in kept
+        (term_name(term), scores[term], error)
+        for term, error in zip(scores, screening.stderr[screening.kept].tolist(), strict=True)
         if len(term) >= least_order and term not in absorbed
     ]
     return sorted(lines, key=lambda line: -line[1])[:most]
+
+
+def scale_notes(target: Target, values: Tensor) -> list[str]:
+    """A caution if some of a regressor's `[n, outputs]` hardly count in the sum of variances."""
+    if target.outputs.classes is not None:
+        return []
+    variances = (values - values[0]).var(0).tolist()
+    least = _DWARFED_SHARE * max(variances)
+    small = [target.labels[i] for i, variance in enumerate(variances) if 0 < variance < least]
+    if not small:
+        return []
+    return [
+        f"The outputs' variances are summed, and these have under {_DWARFED_SHARE:.0%} of the "
+        f"largest, so their terms may be missed: {listing(small)}. Explain each alone with "
+        "`target`."
+    ]
+
+
+def dependence_notes(game: Game, rows: Tensor) -> list[str]:
+    """A caution on players that move together, whose masked inputs the data does not hold."""
+    # Of a large image, evenly spaced elements are compared.
+    chosen = slice(None, None, math.ceil(rows.shape[1] / _COMPARED_FEATURES))
+    cells = spread_rows(rows, _COMPARED_ROWS)[:, chosen].cpu().numpy()
+    strength = _correlation(game.box.schema.features[chosen], cells)
+    ids, names = game.players.ids[chosen], game.players.names
+    strong = np.argwhere((strength > _STRONG_CORRELATION) & (ids[:, None] < ids))
+    if not len(strong):
+        return []
+    ranked = ids[strong[np.argsort(-strength[tuple(strong.T)], kind="stable")]]
+    pairs = dict.fromkeys(f"{names[i]} with {names[j]}" for i, j in ranked.tolist())
+    return [
+        f"{DEPENDENCE_WARNING} (correlation beyond ±{_STRONG_CORRELATION}): {listing(pairs, 6)}. "
+        "Terms are measured with each drawn on its own, so they also cover combinations that the "
+        "data lacks. Make them one player with `players=` to keep them together."
+    ]
+
+
+def _correlation(features: tuple[Feature, ...], rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    """`[d, d]` the root of the larger share of one feature's variance that the other accounts for.
+
+    Between numbers that is the rank correlation, and with a category the correlation ratio.
+    """
+    categories = sum(feature.levels is not None for feature in features)
+    most = max(1, min(len(rows) // _ROWS_A_LEVEL, _LEVEL_COLUMNS // max(categories, 1)))
+    parts = [
+        _regressors(column, None if feature.levels is None else most)
+        for feature, column in zip(features, rows.T, strict=True)
+    ]
+    starts = np.cumsum([0, *(part.shape[1] for part in parts[:-1])])
+    columns = np.hstack(parts)
+    centred = columns - columns.mean(0)
+    with np.errstate(invalid="ignore"):
+        # A feature's own columns are orthogonal, so their squared projections add up.
+        explained = np.nan_to_num((columns / np.linalg.norm(columns, axis=0)).T @ centred) ** 2
+        by_feature = np.add.reduceat(np.add.reduceat(explained, starts, 0), starts, 1)
+        share = np.nan_to_num(by_feature / np.add.reduceat((centred**2).sum(0), starts))
+    return np.asarray(np.sqrt(np.maximum(share, share.T)))
+
+
+def _regressors(cells: NDArray[np.float64], levels: int | None) -> NDArray[np.float64]:
+    """A number's centred ranks, or flags for a category's commonest `levels` and for the rest."""
+    if levels is None:
+        ranks = pd.Series(cells).rank()
+        return np.asarray((ranks - ranks.mean()).fillna(0.0), np.float64)[:, None]
+    codes = pd.factorize(cells, use_na_sentinel=False)[0]
+    rank = np.argsort(np.argsort(-np.bincount(codes), kind="stable")).clip(max=levels)
+    return np.asarray(np.eye(rank.max() + 1)[rank[codes]])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WordScreening(Screening):
+    """The `Screening` of one text, in which each word is present or absent with equal chance.
+
+    Attributes:
+        mean_differences: `[candidates]` what a word adds, or a pair beyond its two words, on
+            average. A pair that only repeats itself on a model that is sure already has a high
+            score too, but here the opposite sign.
+    """
+
+    mean_differences: Tensor
+
+    def to_frame(self) -> pd.DataFrame:
+        """Tabulate the candidates.
+
+        Returns:
+            The columns of any `Screening`, and `mean_difference`.
+        """
+        return super().to_frame().assign(mean_difference=self.mean_differences.cpu().numpy())
+
+
+def screen_words(game: Game, order: Tensor, budget: int, seed: int) -> WordScreening:
+    """Exact if all variants fit the `budget`; else the first words of `order` and likely pairs.
+
+    A word has two values, so its background sample is simply the other one.
+    """
+    d = len(game.players)
+    is_exact = 2**d <= budget
+    if is_exact:
+        words, paired = list(range(d)), d
+        contexts = others = to_device(all_subsets(d), order).double()
+        note = f"All {counted(2**d, 'variant')} of the text were run, so the scores are exact."
+    else:
+        words, paired = sorted(order[:_WORDS].tolist()), min(d, _PAIRED_WORDS)
+        random, spared = stream(seed, "word contexts"), budget // _VARIANCE_SHARE
+        count = max(_LEAST_CONTEXTS, (budget - spared) // (1 + len(words) + math.comb(paired, 2)))
+        contexts = to_device(random.random((count, d)) < 0.5, order).double()
+        others = to_device(random.random((max(64, spared), d)) < 0.5, order).double()
+        among = f", of the {_WORDS} that weigh most" if d > _WORDS else ""
+        note = (
+            f"Scores rest on {count:,} random variants of the text. Pairs were tested among the "
+            f"{paired} words whose effect varied most{among}."
+        )
+    flipped = MaskedOutputs(game, contexts, 1 - contexts)
+    terms: list[Term] = [(j,) for j in words]
+    # Flipping a word adds it only where it was absent.
+    signs = 1 - 2 * contexts.T
+    singles = flipped.differences(terms)[..., 0] * signs[words]
+    # A word whose effect is the same in every context is in no pair.
+    varying = singles.var(1).argsort(descending=True, stable=True)[:paired].tolist()
+    terms += combinations(sorted(words[i] for i in varying), 2)
+    directions = torch.stack([signs[list(term)].prod(0) for term in terms])
+    differences = flipped.differences(terms)[..., 0] * directions
+    effects = differences / differences.new_tensor([2 ** len(term) for term in terms])[:, None]
+    spread = _squared_deviations(game.values(others)[:, 0], is_exact)
+    scores, stderr = _shares(effects**2, spread, is_exact)
+    higher, higher_stderr = _shares(_squared_deviations(effects, is_exact), spread, is_exact)
+    return WordScreening(
+        candidates=[named(term, game.players.names) for term in terms],
+        scores=scores,
+        stderr=stderr,
+        higher_order_scores=higher,
+        higher_order_stderr=higher_stderr,
+        kept=scores > DEFAULT_THRESHOLD,
+        evaluations=len(contexts) if is_exact else len(contexts) * (1 + len(terms)) + len(others),
+        estimator="secant",
+        samples=len(contexts),
+        threshold=DEFAULT_THRESHOLD,
+        quantity=game.target.name,
+        notes=(note,),
+        mean_differences=differences.mean(1),
+    )
+
+
+def _squared_deviations(values: Tensor, is_exact: bool) -> Tensor:
+    """Their mean over the last axis is the variance."""
+    shifted, count = values - values[..., :1], values.shape[-1]
+    squares = (shifted - shifted.mean(-1, keepdim=True)).square()
+    return squares if is_exact else squares * count / (count - 1)
+
+
+def _shares(squares: Tensor, spread: Tensor, is_exact: bool) -> tuple[Tensor, Tensor]:
+    """The means of `squares` over that of the independent `spread`, and their standard errors."""
+    total = spread.mean().where(spread.mean() > 0, torch.inf)
+    shares = squares.mean(1) / total
+    if is_exact:
+        return shares, torch.zeros_like(shares)
+    variances = squares.var(1) / squares.shape[1] + shares**2 * spread.var() / len(spread)
+    return shares, variances.sqrt() / total

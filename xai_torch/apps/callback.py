@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from xai_torch.anova.explainer import MetaANOVA
-from xai_torch.anova.terms import NamedTerm
 from xai_torch.data.conversion import take_rows
 from xai_torch.data.layouts import Table
+from xai_torch.data.terms import NamedTerm
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import encode
 from xai_torch.models.callables import Select, state_of, uncompiled

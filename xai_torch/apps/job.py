@@ -11,9 +11,8 @@ from torch import Tensor
 
 from xai_torch.abductive.arguments import positions_of
 from xai_torch.abductive.explainer import PAXp, shutting_out
-from xai_torch.anova import dependence
 from xai_torch.anova.explainer import MetaANOVA
-from xai_torch.anova.screening import Screening
+from xai_torch.anova.screening import DEPENDENCE_WARNING, Screening
 from xai_torch.apps.assumptions import assumptions
 from xai_torch.apps.checks.calibration import check_reliability
 from xai_torch.apps.checks.model import check_surrogate
@@ -44,7 +43,7 @@ from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, Row
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
-    from xai_torch.anova.nim import NIM
+    from xai_torch.nim.module import NIM
 
 
 @dataclass(frozen=True)
@@ -284,16 +283,19 @@ def _overall_results(
         anova = build()
         with warnings.catch_warnings():
             # The report says so itself.
-            warnings.filterwarnings("ignore", dependence.WARNING)
+            warnings.filterwarnings("ignore", DEPENDENCE_WARNING)
             screening = anova.screen()
         if not wants_copy:
             return anova, screening, None, {}
-        from xai_torch.anova.nim import copyable  # Lightning takes seconds to import
+        from xai_torch.nim.module import purifiable  # Lightning takes seconds to import
 
         return (
             anova,
             screening,
-            anova.fit(copyable(anova._box.schema, screening.terms), held_out=held_out),
+            anova.fit(
+                purifiable(anova._box.schema, anova._game.players, screening.terms),
+                held_out=held_out,
+            ),
             {},
         )
     except ModelError as error:

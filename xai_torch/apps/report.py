@@ -20,7 +20,7 @@ from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
-    from xai_torch.anova.nim import NIM
+    from xai_torch.nim.module import NIM
 
 _PRINTED_ROWS = 10
 

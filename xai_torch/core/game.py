@@ -175,6 +175,10 @@ class Game:
         """Raw `[..., outputs]`. Inputs outside `where` never reach the model, and get 0."""
         return self._evaluate(lambda batch, raw: raw, inputs, where)
 
+    def values(self, inputs: Tensor) -> Tensor:
+        """`[..., columns]` the target's vector."""
+        return self.target.vector(self.evaluate(inputs))
+
     def decisions(self, inputs: Tensor, where: Tensor | None = None) -> Tensor:
         """`[...]` class indices, likewise."""
         return self._evaluate(partial(decide, self.box), inputs, where)

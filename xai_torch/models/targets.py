@@ -12,12 +12,15 @@ from xai_torch.models.outputs import Outputs
 
 
 class Target:
-    """The one number that a method explains for each row: a class or an output, on a scale."""
+    """The number that a method explains for each row: a class or an output, on a scale.
 
-    # Whether a game gives `read` the model's decisions `[..., 1]` in place of its raw outputs.
-    reads_decisions = False
+    Args:
+        joint: Without a `target`, several outputs are explained together, as one `vector`.
+    """
 
-    def __init__(self, outputs: Outputs, target: Any = None, scale: str = "raw") -> None:
+    def __init__(
+        self, outputs: Outputs, target: Any = None, scale: str = "raw", *, joint: bool = False
+    ) -> None:
         require_choice("scale", scale, ("raw", "probability"))
         if scale == "probability":
             outputs.require_settled()
@@ -28,15 +31,20 @@ class Target:
             )
         self.outputs = outputs
         self.scale = scale
+        self.is_probability = outputs.is_probability or scale == "probability"
+        # Adding one number to all logits changes no probability, so that direction is no effect.
+        self._is_centred = False
         self.index: int | None = None
         if target is not None:
             self.index = outputs.index_of(target)
+        elif joint and outputs.width > 1:
+            self._is_centred = outputs.kind == "logit" and scale == "raw"
         elif outputs.classes is None or (len(outputs.classes) == 2 and not outputs.is_multilabel):
             self.index = int(outputs.classes is not None)
 
     @property
     def target(self) -> Any:
-        """The label or output index that all rows share; None where each has its predicted class."""
+        """The label or output index that all rows share, if they share one."""
         classes = self.outputs.classes
         return self.index if classes is None or self.index is None else classes[self.index]
 
@@ -45,12 +53,31 @@ class Target:
         """The number's name, with `{}` for the target."""
         if self.outputs.classes is None:
             return "the prediction" if self.outputs.width == 1 else "output {}"
-        if self.scale == "probability" or self.outputs.is_probability:
+        if self.is_probability:
             return f"P({self.outputs.class_slot})"
+        if self._is_centred:
+            return f"the centred logit of {self.outputs.class_slot}"
         if self.outputs.is_unsettled:
             return "output {}"
         is_log_odds = self.outputs.width == 1 or self.outputs.is_multilabel
         return f"the {'log-odds' if is_log_odds else 'logit'} of {self.outputs.class_slot}"
+
+    @property
+    def labels(self) -> list[Any]:
+        """The class or the output index of each column of `vector`."""
+        classes = self.outputs.classes
+        labels = list(range(self.outputs.width)) if classes is None else classes.tolist()
+        return labels if self.index is None else [labels[self.index]]
+
+    @property
+    def name(self) -> str:
+        """What `vector` holds, in words."""
+        if self.index is not None:
+            return self.quantity.format(self.labels[0])
+        if self.outputs.classes is None:
+            return "all outputs"
+        each = "each label" if self.outputs.is_multilabel else "each class"
+        return self.quantity.replace(self.outputs.class_slot, each)
 
     def targets(self, decisions: Tensor, target: Any = None) -> Tensor:
         """`[rows]` columns to explain, given the class that the model gave to each row.
@@ -81,6 +108,13 @@ class Target:
         if self.scale == "probability":
             return self.outputs.probabilities(raw)
         return self.outputs.per_class(raw)
+
+    def vector(self, raw: Tensor) -> Tensor:
+        """`[..., len(labels)]` the one target's column, or else all columns."""
+        columns = self.columns(raw)
+        if self.index is not None:
+            return columns[..., self.index, None]
+        return columns - columns.mean(-1, keepdim=True) if self._is_centred else columns
 
     def read(self, raw: Tensor, targets: Tensor) -> Tensor:
         """`[rows, ...]` from raw outputs `[rows, ..., width]` and one target a row."""

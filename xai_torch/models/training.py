@@ -42,6 +42,14 @@ def one_cycle_adam(
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+def is_attached(module: pl.LightningModule) -> bool:
+    """Whether a Trainer runs the module."""
+    try:
+        return module.trainer is not None
+    except RuntimeError:
+        return False
+
+
 def train(
     module: pl.LightningModule,
     batch: Callable[[int, int], tuple[Tensor, Tensor]],
@@ -51,20 +59,23 @@ def train(
     trainer: pl.Trainer | None = None,
     ckpt_path: str | PathLike[str] | None = None,
 ) -> None:
-    """Fit `module` on `steps` batches an epoch, leaving it on its device. By default nothing is logged or saved.
+    """Fit `module` on `steps` batches an epoch, leaving it on its device.
 
     Args:
-        batch: Makes a batch from its number and the process's rank, so a resumed run meets the same ones.
+        batch: Makes a batch from its number and the process's rank, so that a resumed run meets
+            the same ones.
+        trainer: Without one, nothing is logged or saved.
     """
     if trainer is not None and trainer.global_step and not ckpt_path:
         raise InputError(
-            "This Trainer has already run, and Lightning would count those steps as done. Make a new one."
+            "This Trainer has already run, and Lightning would count those steps as done. "
+            "Make a new one."
         )
     if trainer is not None and trainer.max_epochs is None and trainer.max_steps == -1:
         # Lightning would assume 1,000.
         trainer.fit_loop.max_epochs = 1
     device = next(module.parameters()).device
-    # Lightning and Adam assume gradients and the CPU as the default device, whatever the caller has set.
+    # Lightning and Adam assume gradients, and the CPU as the default device.
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -96,17 +107,16 @@ class Batches:
         trainer: pl.Trainer,
         advance: Callable[[], Any],
     ) -> None:
-        self.batch, self.steps, self.trainer, self.advance = batch, steps, trainer, advance
+        self.batch, self.steps = batch, steps
+        self.trainer, self.advance = trainer, advance
 
     def __len__(self) -> int:
         return self.steps
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for _ in range(self.steps):
-            yield self.batch(
-                self.trainer.fit_loop.epoch_loop.batch_progress.total.completed,
-                self.trainer.global_rank,
-            )
+        first = self.trainer.global_step * self.trainer.accumulate_grad_batches
+        for number in range(first, first + self.steps):
+            yield self.batch(number, self.trainer.global_rank)
             self.advance()
 
 

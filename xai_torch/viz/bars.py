@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor
 
-from xai_torch.anova.result import TermContributions, largest_terms
 from xai_torch.anova.screening import Screening, score_name, strongest
+from xai_torch.nim.result import TermContributions, largest_terms
 from xai_torch.viz.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned, counted, term_name
 

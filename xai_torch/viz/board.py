@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from xai_torch.anova.board import write_importance
 from xai_torch.anova.screening import strongest
+from xai_torch.nim.result import write_importance
 from xai_torch.viz.canvas import pixels_of
 from xai_torch.viz.charts import PLOTTED_ROWS, charts_of, overall_charts
 from xai_torch.viz.findings import PART_NAMES, Findings, overview
@@ -22,7 +22,7 @@ def write_board(findings: Findings, folder: Path) -> None:
         for tag, value in _scalars(findings).items():
             writer.add_scalar(tag, value, 0)
         if findings.surrogate is not None:
-            write_importance(findings.surrogate, writer, 0)
+            write_importance(findings.surrogate.importance(), writer, 0)
             for step, loss in findings.surrogate._curve:
                 writer.add_scalar("nim/loss", loss, step)
         groups = {f"overall_{name}": charts for name, charts in overall_charts(findings).items()}

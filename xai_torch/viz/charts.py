@@ -5,16 +5,14 @@ from typing import Any
 
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Enumeration, Reasons
-from xai_torch.anova.corpus import CorpusScreening
-from xai_torch.anova.result import TermContributions
-from xai_torch.anova.screening import Screening
-from xai_torch.anova.sentence import WordScreening
-from xai_torch.anova.terms import named, positions_of
-from xai_torch.anova.word_surrogate import WordSurrogate
+from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
+from xai_torch.anova.screening import Screening, WordScreening
 from xai_torch.calibration.alternatives import Alternatives
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation
+from xai_torch.data.terms import named, positions_of
 from xai_torch.errors import InputError, listing
+from xai_torch.nim.result import TermContributions
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz import bars, calibration, reasons, shapley, text
@@ -61,7 +59,7 @@ def charts_of(result: object) -> list[Chart]:
 def nim_charts(
     nim: object, terms: Sequence[Sequence[str]] | None, smooth: float, target: Any
 ) -> list[Chart]:
-    from xai_torch.anova.nim import NIM  # Only now, since it loads Lightning
+    from xai_torch.nim.module import NIM  # Only now, since it loads Lightning
     from xai_torch.viz import surrogate
 
     if not isinstance(nim, NIM):
@@ -76,7 +74,7 @@ def nim_charts(
             surrogate.importance_chart(nim),
             *surrogate.shape_charts(nim, leaders, smooth, target),
         ]
-    chosen = [named(term, nim.schema.names) for term in positions_of(terms, nim.schema.names)]
+    chosen = [named(term, nim.players.names) for term in positions_of(terms, nim.players.names)]
     if absent := [term_name(term) for term in chosen if term not in nim.terms]:
         raise InputError(
             f"This NIM has no term {listing(absent)}. Its terms: {listing(map(term_name, nim.terms))}."

@@ -17,8 +17,8 @@ from xai_torch.shapley.result import Attribution
 from xai_torch.wording import counted, number, term_name
 
 if TYPE_CHECKING:
-    from xai_torch.anova.nim import NIM
-    from xai_torch.models.words import Words
+    from xai_torch.models.text import Words
+    from xai_torch.nim.module import NIM
 
 PART_NAMES = {
     "screening": "Screening",

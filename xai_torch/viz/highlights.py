@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from xai_torch.abductive.result import Reasons
-from xai_torch.anova.screening import Screening
-from xai_torch.anova.sentence import WordScreening
+from xai_torch.anova.screening import Screening, WordScreening
 from xai_torch.errors import printable_lines
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.viz.findings import Findings
@@ -38,20 +37,20 @@ def pieces(findings: Findings) -> list[Piece]:
     """The whole text, but for most of a long part that the model did not read."""
     words = findings.words
     assert words is not None
-    (shapley, reasons), text, spans = parts_of(findings), words.text, words.spans
-    values, found = shapley.values.tolist(), []
-    largest = max(map(abs, values)) or 1
-    for j, (start, stop) in enumerate(spans):
-        found += [Piece(text[spans[j - 1][1] : start])] * (j > 0)
-        found.append(Piece(text[start:stop], values[j], values[j] / largest, bool(reasons.mask[j])))
+    shapley, reasons = parts_of(findings)
+    text, spans, values = words.text, words.spans, shapley.values.tolist()
     before, after = text[: spans[0][0]].lstrip(), text[spans[-1][1] :].rstrip()
-    before = "…" * (len(before) > _UNREAD_CHARACTERS) + before[-_UNREAD_CHARACTERS:]
-    after = after[:_UNREAD_CHARACTERS] + "…" * (len(after) > _UNREAD_CHARACTERS)
-    return [
-        piece
-        for piece in (Piece(before, is_unread=True), *found, Piece(after, is_unread=True))
-        if piece.text
-    ]
+    if len(before) > _UNREAD_CHARACTERS:
+        before = f"…{before[-_UNREAD_CHARACTERS:]}"
+    if len(after) > _UNREAD_CHARACTERS:
+        after = f"{after[:_UNREAD_CHARACTERS]}…"
+    largest = max(map(abs, values)) or 1
+    found, end = [Piece(before, is_unread=True)], spans[0][0]
+    for (start, stop), value, suffices in zip(spans, values, reasons.mask.tolist(), strict=True):
+        found += [Piece(text[end:start]), Piece(text[start:stop], value, value / largest, suffices)]
+        end = stop
+    found.append(Piece(after, is_unread=True))
+    return [piece for piece in found if piece.text]
 
 
 def strongest_pairs(
@@ -60,56 +59,38 @@ def strongest_pairs(
     """(name, score, standard error, mean difference) of the kept pairs."""
     assert isinstance(screening, WordScreening)
     lines = screening.to_frame().query("kept and order == 2").nlargest(most, "score")
-    return list(
-        zip(
-            map(term_name, lines["term"]),
-            lines["score"],
-            lines["stderr"],
-            lines["mean_difference"],
-            strict=True,
-        )
-    )
+    names = map(term_name, lines["term"])
+    return list(zip(names, lines["score"], lines["stderr"], lines["mean_difference"], strict=True))
 
 
 def values_heading(shapley: Attribution) -> str:
-    ends = (number(float(end)) for end in (shapley.base_values, shapley.predictions))
-    return "Contributions to {}, from {} with all words hidden to {}".format(
-        shapley.quantity.format(shapley.target), *ends
-    )
+    quantity = shapley.quantity.format(shapley.target)
+    start, end = number(float(shapley.base_values)), number(float(shapley.predictions))
+    return f"Contributions to {quantity}, from {start} with all words hidden to {end}"
 
 
 def summary(findings: Findings) -> str:
     """The sufficient words stand in brackets."""
     shapley, reasons = parts_of(findings)
-    marked = "".join(
-        f"[{own.text}]" if own.suffices else own.text
-        for own in pieces(findings)
-        if not own.is_unread
-    )
-    lines = contributions(shapley, _VALUES)
-    largest = max(abs(value) for _, value, _ in lines)
-    values = [
-        (name, aligned(value, largest, signed=True), f"± {aligned(error, largest)}" * bool(error))
-        for name, value, error in lines
+    read = [piece for piece in pieces(findings) if not piece.is_unread]
+    contributed = contributions(shapley, _VALUES)
+    largest = max(abs(value) for _, value, _ in contributed)
+    values, pairs = [], []
+    for name, value, error in contributed:
+        remark = f"± {aligned(error, largest)}" if error else ""
+        values.append((name, aligned(value, largest, signed=True), remark))
+    for name, score, error, mean in strongest_pairs(findings.screening):
+        remark = f"± {error:.1%}  " if error else ""
+        pairs.append((name, f"{score:.1%}", f"{remark}adds {number(mean, signed=True)}"))
+    lines = [
+        "".join(f"[{piece.text}]" if piece.suffices else piece.text for piece in read),
+        findings.rows[0].headline,
+        reasons._describe(),
+        f"{values_heading(shapley)}:",
+        table(values),
+        "Interactions, with their share of the variance and what the pair adds beyond its two "
+        "words alone:",
+        table(pairs) or "  none",
+        *(f"Caution: {check.finding}" for check in findings.checks if not check.passed),
     ]
-    pairs = [
-        (
-            name,
-            f"{score:.1%}",
-            f"{f'± {error:.1%}  ' * bool(error)}adds {number(mean, signed=True)}",
-        )
-        for name, score, error, mean in strongest_pairs(findings.screening)
-    ]
-    text = "\n".join(
-        [
-            marked,
-            findings.rows[0].headline,
-            reasons._describe(),
-            f"{values_heading(shapley)}:",
-            table(values),
-            "Interactions, with their share of the variance and what the pair adds beyond its two words alone:",
-            table(pairs) or "  none",
-            *(f"Caution: {check.finding}" for check in findings.checks if not check.passed),
-        ]
-    )
-    return printable_lines(text)
+    return printable_lines("\n".join(lines))

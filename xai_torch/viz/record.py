@@ -10,7 +10,7 @@ from xai_torch import __version__
 from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.schema import Schema
-from xai_torch.models.words import Words
+from xai_torch.models.text import Words
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
 from xai_torch.viz.rows import plain, row_records

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from xai_torch.anova.shapes import Shape
 from xai_torch.data.features import Feature
+from xai_torch.nim.result import Shape
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz.bars import bar_chart, tick_text
 from xai_torch.viz.canvas import INK, NEUTRAL, Chart, wrapped

@@ -6,9 +6,8 @@ import unicodedata
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
-from xai_torch.anova.corpus import CorpusScreening, leaders
+from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate, leaders
 from xai_torch.anova.screening import Screening
-from xai_torch.anova.word_surrogate import WordSurrogate
 from xai_torch.viz.bars import BARS, OVERALL_BARS, bar_chart
 from xai_torch.viz.canvas import INK, LOWERS, RAISES, Chart, wrapped
 from xai_torch.viz.findings import Findings
@@ -22,110 +21,86 @@ def colour_of(piece: Piece) -> tuple[float, float, float, float]:
     return to_rgba(RAISES if piece.heat > 0 else LOWERS, 0.62 * abs(piece.heat))
 
 
-def highlight_chart(findings: Findings) -> Chart:
-    placed, line, column = [], 0, 0
+def _laid_out(findings: Findings) -> list[tuple[Piece, str, int, int, int]]:
+    """(piece, text, line, column, width) of each run of characters, wrapped like a paragraph."""
+    placed = []
+    line = column = 0
     for piece in pieces(findings):
         for part in re.findall(rf"\s+|\S{{1,{_LINE}}}", piece.text):
-            width = (
-                1
-                if part.isspace()
-                else sum(1 + (unicodedata.east_asian_width(own) in "WF") for own in part)
-            )
-            line, column = (
-                (line + 1, 0) if column + width > _LINE and not part.isspace() else (line, column)
-            )
-            placed += [(piece, wrapped(part, _LINE), line, column, width)] * (
-                not part.isspace() and line < _MOST_LINES
-            )
+            if part.isspace():
+                column += 1
+                continue
+            width = sum(2 if unicodedata.east_asian_width(sign) in "WF" else 1 for sign in part)
+            if column + width > _LINE:
+                line, column = line + 1, 0
+            placed.append((piece, wrapped(part, _LINE), line, column, width))
             column += width
-    lines = min(line + 1, _MOST_LINES)
+    return placed
+
+
+def highlight_chart(findings: Findings) -> Chart:
+    whole = _laid_out(findings)
+    placed = [run for run in whole if run[2] < _MOST_LINES]
+    lines = placed[-1][2] + 1
 
     def draw(axes: Axes) -> None:
         for piece, text, line, column, width in placed:
             axes.barh(line, width, 0.8, column, color=colour_of(piece), linewidth=0)
-            style = {
+            font = {
                 "color": "#8b949e" if piece.is_unread else INK,
                 "weight": "bold" if piece.suffices else "normal",
+                "family": "monospace",
+                "size": _FONT_SIZE,
             }
             axes.text(
-                column + width / 2,
-                line,
-                text,
-                style,
-                ha="center",
-                va="center",
-                family="monospace",
-                size=_FONT_SIZE,
-                in_layout=False,
+                column + width / 2, line, text, font, ha="center", va="center", in_layout=False
             )
             if piece.suffices:
-                axes.plot(
-                    [column, column + width],
-                    [line + 0.4] * 2,
-                    color=INK,
-                    linewidth=1.4,
-                    solid_capstyle="butt",
-                )
+                ends, height = [column, column + width], [line + 0.4] * 2
+                axes.plot(ends, height, color=INK, linewidth=1.4, solid_capstyle="butt")
         # As many inches a line as the chart's height allows for, however tall its neighbours are.
         axes.set(xlim=(-1, _LINE + 1), ylim=(lines - 0.4, -0.6), aspect=2.7, anchor="N")
         axes.set_axis_off()
 
     shapley, reasons = parts_of(findings)
-    legend = " Underlined words suffice." * bool(reasons.mask.any()) + " Grey went unread." * any(
-        own[0].is_unread for own in placed
-    )
-    rest = " The start of a long text." * (line >= _MOST_LINES)
-    title = f"Red raises {shapley.quantity.format(shapley.target)}, blue lowers it.{legend}{rest}"
+    title = f"Red raises {shapley.quantity.format(shapley.target)}, blue lowers it."
+    if reasons.mask.any():
+        title += " Underlined words suffice."
+    if any(piece.is_unread for piece, *_ in placed):
+        title += " Grey went unread."
+    if len(placed) < len(whole):
+        title += " The start of a long text."
     return Chart(title, draw, 0.5 + 0.24 * lines)
 
 
 def pairs_chart(screening: Screening) -> Chart:
     lines = strongest_pairs(screening, BARS)
     names = [f"{name} ({score:.1%})" for name, score, _, _ in lines]
-    title, label = (
-        "Strongest pairs, with their share of the variance",
-        f"Added to {screening.quantity}, beyond the two alone",
-    )
-    return bar_chart(title, label, names, [line[3] for line in lines], signed=True)
+    title = "Strongest pairs, with their share of the variance"
+    label = f"Added to {screening.quantity}, beyond the two alone"
+    return bar_chart(title, label, names, [mean for *_, mean in lines], signed=True)
 
 
 def corpus_charts(screening: CorpusScreening) -> list[Chart]:
     charts = []
-    for order, kind in enumerate(("words", "pairs"), 1):
+    for order, kind, beyond in ((1, "words", ""), (2, "pairs", ", beyond the two alone")):
         lines = leaders(screening, order, OVERALL_BARS)
-        names, means = (
-            [f"{name}, in {support.split()[0]}" for name, _, support in lines],
-            [line[1] for line in lines],
-        )
+        names = [f"{name}, in {support:,}" for name, _, support in lines]
         title = f"Strongest {kind}, and in how many sentences"
-        charts.append(
-            bar_chart(
-                title,
-                f"Added to {screening.quantity}{', beyond the two alone' * (order > 1)}",
-                names,
-                means,
-                signed=True,
-            )
-        )
+        label = f"Added to {screening.quantity}{beyond}"
+        charts.append(bar_chart(title, label, names, [mean for _, mean, _ in lines], signed=True))
     return charts
 
 
 def surrogate_chart(surrogate: WordSurrogate) -> Chart:
-    lines, is_binary = surrogate.to_frame().head(2 * BARS), len(surrogate.classes) == 2
-    names = [
-        term_name(term) + f" ({target})" * (not is_binary)
-        for term, target in zip(lines["term"], lines["target"], strict=True)
-    ]
-    label = (
-        f"Weight in the log-odds of {surrogate.classes[1]}"
-        if is_binary
-        else "Weight in the logit of its class"
-    )
-    fidelity = "" if surrogate.fidelity is None else f" (fidelity {surrogate.fidelity:.0%})"
-    return bar_chart(
-        f"The logistic copy's largest weights{fidelity}",
-        label,
-        names,
-        lines["weight"].tolist(),
-        signed=True,
-    )
+    lines = surrogate.to_frame().head(2 * BARS)
+    names = list(map(term_name, lines["term"]))
+    if len(surrogate.classes) == 2:
+        label = f"Weight in the log-odds of {surrogate.classes[1]}"
+    else:
+        label = "Weight in the logit of its class"
+        names = [f"{name} ({target})" for name, target in zip(names, lines["target"], strict=True)]
+    title = "The logistic surrogate's largest weights"
+    if surrogate.fidelity is not None:
+        title += f" (fidelity {surrogate.fidelity:.0%})"
+    return bar_chart(title, label, names, lines["weight"].tolist(), signed=True)

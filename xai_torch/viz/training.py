@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xai_torch.anova.screening import Screening
-from xai_torch.anova.terms import NamedTerm
+from xai_torch.data.terms import NamedTerm
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz.canvas import Chart, pixels_of
 from xai_torch.viz.pictures import pair_map

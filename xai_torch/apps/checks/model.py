@@ -6,7 +6,7 @@ from xai_torch.viz.findings import Check
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
-    from xai_torch.anova.nim import NIM
+    from xai_torch.nim.module import NIM
 
 GOOD_FIDELITY = 0.8
 

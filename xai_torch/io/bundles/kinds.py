@@ -44,7 +44,7 @@ def weight_names(result: Explanation) -> list[str]:
 def sample_answer(explainer: Any, row: Tensor) -> Tensor:
     """Some numbers that any change in the explainer's answers is likely to move."""
     if (kind := kind_of(explainer)) == "MetaANOVA":
-        scores: Tensor = explainer.score(explainer._box.schema.names[:_SAMPLE])
+        scores: Tensor = explainer.score(explainer._game.players.names[:_SAMPLE])
         return scores
     result = explainer.explain(Encoded(row))
     names = [
@@ -74,7 +74,7 @@ def scores_of(explainer: Any, rows: Tensor) -> Tensor:
         outputs: Tensor = explainer._predict(rows)
         return (
             outputs.amax(1)
-            if outputs.shape[1] > 2 and explainer._response.is_classifier
+            if outputs.shape[1] > 2 and explainer._target.outputs.classes is not None
             else outputs[:, -1]
         )
     box = explainer._box

@@ -130,9 +130,9 @@ def _nim(contents: files.Contents, model: Any, select: Any) -> Any:
     nim.load_state_dict(contents.tensors["model"])
     nim.on_load_checkpoint({"hyper_parameters": arguments, "xai_torch": manifest["nim"]})
     _with_levels_met(nim.schema, manifest)
-    nim._copied = _answers(contents) if "model" in manifest else None
-    if model is not None and nim._copied is not None:
-        require_same_model(model, nim._copied, nim.schema, select, nim._response.outputs.label)
+    nim._model_answers = _answers(contents) if "model" in manifest else None
+    if model is not None and nim._model_answers is not None:
+        require_same_model(model, nim._model_answers, nim.schema, select, nim._target.outputs.label)
     return nim.eval()
 
 

@@ -122,8 +122,8 @@ def _nim_parts(nim: Any, reference: Table | None) -> Parts:
     else:
         rows = (
             nim.grid.draw(_DRAWN_ROWS, stream(0, "reference"))
-            if nim._lessons is None
-            else nim._lessons.data
+            if nim._distillation is None
+            else nim._distillation.data
         )
     options = checkpoint["hyper_parameters"]
     schema = {
@@ -134,7 +134,7 @@ def _nim_parts(nim: Any, reference: Table | None) -> Parts:
         {"schema": schema, "options": options, "nim": checkpoint["xai_torch"]},
         {"model": nim.state_dict()},
     )
-    if (copied := nim._copied) is not None:
+    if (copied := nim._model_answers) is not None:
         record["model"] = {"checked_on": copied.device, "outputs": {"epsilon": copied.epsilon}}
         tensors["checks"] = {"rows": copied.rows, "outputs": copied.outputs}
     return record, tensors, spread_rows(rows.to(nim.centre.device), _REFERENCE_ROWS)

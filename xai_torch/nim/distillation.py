@@ -1,0 +1,231 @@
+"""What a NIM learns from, and what it minimises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.errors import InputError, require_count, require_number
+from xai_torch.models.targets import Target
+
+LOSSES = ("squared_error", "cross_entropy")
+MIN_ROWS_FOR_FIDELITY = 10
+_HELD_OUT_ROWS = 5000
+_POOL_ROWS = 100_000
+_POOL_CELLS = 2**23
+_LEAST_PROBABILITY = 1e-4
+# Hard labels have huge logits, which would start the networks far too steep.
+_MOST_LOGIT_SPREAD = 4.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long a NIM is trained, and on which mixture of rows."""
+
+    steps: int = 3000
+    batch_size: int = 128
+    shuffled_share: float | None = None
+    seed: int = 0
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps, 1)
+        require_count("batch_size", self.batch_size, 1)
+        require_number("shuffled_share", self.shuffled_share or 0, "[0, 1]")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    rows: Tensor
+    labels: Tensor
+
+    def to(self, device: torch.device) -> "Labelled":
+        return Labelled(self.rows.to(device), self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class DistillationData:
+    """Rows with the model's outputs.
+
+    Attributes:
+        pool: To train on: `real` rows of the data, then rows with shuffled players.
+        data: The real ones, and any that were set aside.
+        held_out, shuffled_out: To measure the fidelity on.
+    """
+
+    pool: Labelled
+    real: int
+    data: Tensor
+    held_out: Labelled
+    shuffled_out: Labelled
+    schedule: Schedule
+
+    def batches(
+        self, targets: Tensor, schedule: Schedule
+    ) -> Callable[[int, int], tuple[Tensor, Tensor]]:
+        """A function from a step and a process's rank to rows of the pool and their `targets`."""
+        share = schedule.shuffled_share
+        if share is None:
+            share = min(max(1 - self.real / 8000, 0.25), 0.75)
+        shuffled = round(schedule.batch_size * share)
+        sizes = [schedule.batch_size - shuffled, shuffled]
+        low, high = np.repeat([[0, self.real], [self.real, len(targets)]], sizes, 1)
+
+        def batch(step: int, rank: int) -> tuple[Tensor, Tensor]:
+            random = stream(schedule.seed, "batch", step, rank)
+            chosen = to_device(random.integers(low, high), targets)
+            return self.pool.rows[chosen], targets[chosen]
+
+        return batch
+
+
+def distillation_data(
+    label: Callable[[Tensor], Tensor],
+    shuffle: Callable[[int, np.random.Generator], Tensor],
+    rows: Tensor,
+    held_out: Tensor | None,
+    schedule: Schedule,
+) -> DistillationData:
+    """Label real rows and shuffled ones.
+
+    Args:
+        label: The model's `[n, outputs]` on some rows.
+        shuffle: Draws a number of rows from the product of the players' marginals.
+        held_out: By default a fifth of `rows` is set aside.
+    """
+    random = stream(schedule.seed, "distillation")
+    held = 0
+    if held_out is None and len(rows) >= MIN_ROWS_FOR_FIDELITY:
+        held = min(len(rows) // 5, _HELD_OUT_ROWS)
+    seen = max(schedule.steps * schedule.batch_size, 2000)
+    most = min(_POOL_ROWS, _POOL_CELLS // rows.shape[1], seen)
+    data = rows[to_device(random.permutation(len(rows))[: held + most], rows)]
+    held_out = data[:held] if held_out is None else sample_rows(held_out, _HELD_OUT_ROWS, random)
+    # Shuffled rows stop a player from taking credit for one that it merely resembles.
+    pool = torch.cat([data[held:], shuffle(most, random)])
+    shuffled_out = shuffle(min(_HELD_OUT_ROWS, most), random)
+    return DistillationData(
+        pool=Labelled(pool, label(pool)),
+        real=len(data) - held,
+        data=data,
+        held_out=Labelled(held_out, label(held_out)),
+        shuffled_out=Labelled(shuffled_out, label(shuffled_out)),
+        schedule=schedule,
+    )
+
+
+def logit_target(target: Target) -> Target:
+    """What a surrogate's terms add up to when it is fitted to `target` by cross-entropy."""
+    outputs = target.outputs
+    if outputs.is_multilabel:
+        raise InputError(
+            'loss="cross_entropy" needs one label of a multi-label model. Name it with `target`.'
+        )
+    if outputs.classes is None:
+        raise InputError(
+            'loss="cross_entropy" needs a classifier. If the model is one, say so with `output=`.'
+        )
+    if target.is_probability:
+        is_binary = len(target.labels) == 1 and outputs.width == 2
+        logits = replace(outputs, kind="logit", width=1 if is_binary else outputs.width)
+        return Target(logits, target.target, joint=True)
+    if len(target.labels) < outputs.width:
+        raise InputError(
+            "One of several logits gives no probability. "
+            'Drop `target`, or pass scale="probability".'
+        )
+    return target
+
+
+def has_complement(target: Target) -> bool:
+    """Whether one class's number gives the other's, as `1 - p` or as the opposite log-odds."""
+    outputs = target.outputs
+    if outputs.classes is None or len(outputs.classes) > 2 or outputs.is_multilabel:
+        return False
+    return target.is_probability or outputs.width == 1
+
+
+def predicted_classes(target: Target, values: Tensor) -> NDArray[Any]:
+    """The class that `[n, len(target.labels)]` values point to; for a regressor, the first."""
+    outputs = target.outputs
+    if outputs.classes is None:
+        return values[:, 0].cpu().numpy()
+    if target.index is None and not outputs.is_multilabel:
+        return outputs.labels(values.argmax(1))
+    if not has_complement(target):
+        # Labels do not exclude each other, and one class's score does not say which class wins.
+        return np.full(len(values), None)
+    wins = values[:, 0] > (0.5 if target.is_probability else 0.0)
+    return outputs.labels((wins == bool(target.index)).long())
+
+
+def target_columns(targets: Tensor, outputs: int, loss: str) -> Tensor:
+    """`[n, outputs]` from a batch's targets. Class indices become one-hot."""
+    columns = targets.reshape(len(targets), -1).double()
+    if loss == "cross_entropy" and columns.shape[1] == 1 < outputs:
+        return (columns == columns.new_tensor(range(outputs))).double()
+    if columns.shape[1] != outputs:
+        hint = ' For class indices, pass loss="cross_entropy".' if columns.shape[1] == 1 else ""
+        shape = list(targets.shape)
+        raise InputError(
+            f"This NIM has outputs={outputs}, but a batch's targets are {shape}.{hint}"
+        )
+    return columns
+
+
+def loss_of(sums: Tensor, targets: Tensor, spread: Tensor, loss: str) -> Tensor:
+    if loss == "squared_error":
+        return ((sums - targets) / spread.masked_fill(spread == 0, 1.0)).square().sum(1).mean()
+    if sums.shape[1] == 1:
+        return functional.binary_cross_entropy_with_logits(sums, targets)
+    return functional.cross_entropy(sums, targets)
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    return logits.sigmoid() if logits.shape[-1] == 1 else logits.softmax(-1)
+
+
+def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
+    """The best constant for `[n, outputs]` targets, and the size of what the networks must add."""
+    if not targets.isfinite().all():
+        raise InputError("A NIM's targets must be finite. Leave out the rows without a label.")
+    if loss == "squared_error":
+        return _mean(targets), variance(targets).sqrt().reshape(1)
+    # The slack is for models in half precision.
+    is_outside = (targets - 0.5).abs().max() > 0.52
+    if is_outside or (targets.shape[1] > 1 and (targets.sum(1) - 1).abs().max() > 0.02):
+        raise InputError(
+            "Cross-entropy needs probabilities, or class indices from 0 to "
+            f"{max(targets.shape[1], 2) - 1}. For more classes, set `outputs` to their number."
+        )
+    spread = variance(_logits(targets)).sqrt().reshape(1)
+    return _logits(_mean(targets)), spread.clamp(max=_MOST_LOGIT_SPREAD)
+
+
+def r_squared(predicted: Tensor, actual: Tensor) -> float:
+    error = float((predicted - actual).square().sum(1).mean())
+    total = float(variance(actual))
+    return 1 - error / total if total else float(error == 0)
+
+
+def variance(values: Tensor) -> Tensor:
+    """Of `[n, outputs]`, summed over the outputs."""
+    return (values - _mean(values)).square().sum(1).mean()
+
+
+def _mean(values: Tensor) -> Tensor:
+    # Measured from one of them, the mean of equal values has no rounding error.
+    return values[0] + (values - values[0]).mean(0)
+
+
+def _logits(shares: Tensor) -> Tensor:
+    if shares.shape[-1] == 1:
+        return shares.logit(_LEAST_PROBABILITY)
+    logs = shares.clamp(min=_LEAST_PROBABILITY).log()
+    return logs - logs.mean(-1, keepdim=True)

@@ -1,0 +1,638 @@
+"""The neural interaction model: a sum of small networks, one for each term."""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor
+
+from xai_torch.blocks import blocks_of, joined
+from xai_torch.core.players import PlayersLike, partition_of
+from xai_torch.data.layouts import Table
+from xai_torch.data.partition import Partition
+from xai_torch.data.schema import Schema
+from xai_torch.data.terms import NamedTerm, Term, closure, named, positions_of, subsets
+from xai_torch.distributions.base import PlayerMarginals
+from xai_torch.distributions.draws import stream
+from xai_torch.distributions.marginals import Marginals
+from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.models.callables import fingerprint
+from xai_torch.models.outputs import Outputs
+from xai_torch.models.probes import spread_rows
+from xai_torch.models.targets import Target, pick
+from xai_torch.models.training import Batches, is_attached, one_cycle_adam, one_thread, train
+from xai_torch.nim import checkpoints, distillation
+from xai_torch.nim.distillation import DistillationData, Schedule, r_squared, variance
+from xai_torch.nim.network import Encoder, Grid, Subnets
+from xai_torch.nim.purification import Purified, lasso_terms
+from xai_torch.nim.result import (
+    LOGGED_TERMS,
+    Shape,
+    TermContributions,
+    write_importance,
+    write_shape,
+)
+from xai_torch.verification.answers import Answers
+from xai_torch.wording import board_tag, counted, table, term_name
+
+MAX_GRID_CELLS = 2**22
+# A number's knots and a group's nodes for terms of each order, as shares of `knots`.
+_KNOT_SHARES = {1: 1, 2: 1, 3: 1 / 2, 4: 1 / 8}
+_GROUP_SHARES = {1: 4, 2: 4, 3: 1 / 2, 4: 1 / 8}
+_PREDICT_CELLS = 2**15
+# Up to this many rows times networks, a second thread doubles the CPU time and saves a tenth.
+_SMALL_STEP = 2**14
+_ADAPT_BATCHES, _CURVE_STEPS, _LASSO_ROWS, _PROBE_ROWS = 200, 50, 5000, 16
+
+Batch = Sequence[Tensor]
+
+
+class NIM(pl.LightningModule):
+    """A neural interaction model (Choi et al., arXiv 2408.00973): a sum of one function a term.
+
+    `MetaANOVA.fit` returns one that is a surrogate of a model. To train your own, give a Trainer
+    batches of `(schema.encode(X), y)`. `NIM.load_from_checkpoint` needs nothing but the file.
+
+    Args:
+        schema: Of the rows, as from `Schema.infer`.
+        terms: Tuples of the players' names, or a bare name for one player.
+        outputs: The number of values or logits for each row.
+        players: Groups of columns or an `xt.Players`. By default each column is a player.
+        loss: `"squared_error"`, or `"cross_entropy"` with class indices or probabilities. The
+            outputs are then logits, and a single one is that of the second of two classes.
+        hidden: The widths of each network's layers.
+        waves: Fourier features: learned frequencies of a number's rank, each with sine and cosine.
+        knots: The most quantiles of a number; half as many with triples, an eighth at order 4.
+        learning_rate, weight_decay: For AdamW. The rate is the peak of one cycle.
+        random_state: The seed of the first weights.
+
+    Attributes:
+        terms: Those asked for with all their parts, as tuples of names in the players' order.
+        fidelity: R² to the model on held-out rows; None unless `MetaANOVA.fit` measured it.
+        shuffled_fidelity: The same on rows whose players are drawn independently.
+
+    Example:
+        >>> xt.NIM(xt.Schema.infer(X), [("debt", "housing"), "age"]).terms
+        [('age',), ('debt',), ('housing',), ('debt', 'housing')]
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        terms: Sequence[Sequence[str]],
+        outputs: int = 1,
+        *,
+        players: PlayersLike = None,
+        loss: str = "squared_error",
+        hidden: Sequence[int] = (32, 16),
+        waves: int = 8,
+        knots: int = 128,
+        learning_rate: float = 1e-2,
+        weight_decay: float = 0.0,
+        random_state: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(schema, Schema):
+            schema, players = checkpoints.inputs_from(schema)
+        require_choice("loss", loss, distillation.LOSSES)
+        for count in (outputs, *hidden):
+            require_count("Each of outputs and hidden", count, 1)
+        require_count("waves", waves, 0)
+        require_count("knots", knots, 32, 2048)
+        require_number("learning_rate", learning_rate, "(0, inf)")
+        require_number("weight_decay", weight_decay, "[0, inf)")
+        require_count("random_state", random_state, 0)
+        self._options: dict[str, Any] = {
+            "loss": loss,
+            "hidden": [*map(int, hidden)],
+            "waves": int(waves),
+            "knots": int(knots),
+            "learning_rate": float(learning_rate),
+            "weight_decay": float(weight_decay),
+            "random_state": int(random_state),
+        }
+        self.schema = schema
+        self.players = players = partition_of(players, schema)
+        self._terms = closure(positions_of(terms, players.names))
+        self.terms: list[NamedTerm] = [named(term, players.names) for term in self._terms]
+        inner = {part for term in self._terms for part in subsets(term)[:-1]}
+        maximal = [term for term in self._terms if term not in inner]
+        for term in maximal:
+            if not _fits_grid(schema, players, term, knots):
+                name = term_name(named(term, players.names))
+                raise InputError(f"The term {name} has too many levels or knots to purify.")
+
+        are_logits = loss == "cross_entropy"
+        classes = np.arange(max(outputs, 2)) if are_logits else None
+        meaning = Outputs("logit" if are_logits else "value", outputs, classes)
+        self._target = Target(meaning, joint=True)
+        # Whether the terms add up to logits, while the model gives probabilities.
+        self._is_linked = False
+        self._forget_fidelity()
+        self._distillation: DistillationData | None = None
+        self._model_answers: Answers | None = None
+        self._curve: list[tuple[int, Tensor]] = []
+        self._has_stepped = False
+        self._purified: tuple[Hashable, Purified] | None = None
+
+        random = stream(random_state, "weights")
+        order = max(map(len, maximal), default=1)
+        nodes = int(knots * _KNOT_SHARES[order]), int(knots * _GROUP_SHARES[order])
+        self.grid = Grid(schema, players, *nodes)
+        self.encoder = Encoder(schema, players, waves, random)
+        widths = [self.encoder.width, *hidden, outputs]
+        self.subnets = Subnets(maximal, widths, len(players), are_logits, random)
+        self.register_buffer("centre", torch.zeros(outputs, dtype=torch.float64, device="cpu"))
+        self.register_buffer("spread", torch.ones(1, dtype=torch.float64, device="cpu"))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """Add up the constant and all terms.
+
+        Args:
+            rows: `[n, features]`, as from `schema.encode`.
+
+        Returns:
+            `[n, outputs]`, with gradients. Under cross-entropy they are logits.
+        """
+        self._require_encoded(rows)
+        encodings = self.encoder(self.grid.locate(rows.double()), self.grid.counts)
+        values: Tensor = self.subnets(encodings)
+        return self.centre + self.spread * values.sum(0)
+
+    def predict(self, table: Table) -> Tensor:
+        """Predict on the scale of the model that the NIM was fitted to.
+
+        Args:
+            table: Rows with the schema's columns.
+
+        Returns:
+            `[n, outputs]`.
+        """
+        return self._predict(self._encode(table))
+
+    def importance(self, table: Table | None = None) -> dict[NamedTerm, float]:
+        """Measure each term's share of the variance.
+
+        Args:
+            table: Without it players vary independently, and a surrogate's shares are of the
+                model's variance. On these rows a share is `Cov(term, prediction) /
+                Var(prediction)`: those add up to 1, and can be negative.
+
+        Returns:
+            The terms with their shares, largest first.
+        """
+        if table is None:
+            variances = self._purify().variances
+            sizes = [float(variances[term].sum()) for term in self._terms]
+        else:
+            rows = self._encode(table)
+            if len(rows) < 2:
+                raise InputError(f"A variance needs at least 2 rows, not {len(rows)}.")
+            sizes = self._covariance(rows).sum(1).tolist()
+        whole = self._explained_share if table is None else 1.0
+        total = sum(sizes)
+        shares = [whole * size / total if total > 0 else 0.0 for size in sizes]
+        return dict(sorted(zip(self.terms, shares, strict=True), key=lambda item: -item[1]))
+
+    def explain(self, table: Table, target: Any = None) -> TermContributions:
+        """Split each row's prediction into its terms.
+
+        Args:
+            table: Rows with the schema's columns.
+            target: A class or an output's index: one, or one for each row. By default the second
+                of two classes, the predicted one of more, or a regressor's first output.
+
+        Returns:
+            `TermContributions`, whose `values` `[n, terms]` add up with `base_values` to
+            `predictions`.
+
+        Example:
+            >>> anova = xt.MetaANOVA(model, X, players={"money": ["income", "debt"]})
+            >>> anova.fit([("age", "money")], steps=20).explain(X[:3]).terms
+            [('age',), ('money',), ('age', 'money')]
+        """
+        rows = self._encode(table)
+        sums = self._sums(rows)
+        targets = self._targets(sums, target)
+        fitted = self._target.index
+        columns = targets if fitted is None else torch.zeros_like(targets)
+        parts = (pick(values, columns[block]) for block, values in self._term_values(rows))
+        values = joined(parts, len(rows))
+        base_values, predictions = self._purify().mean[columns], pick(sums, columns)
+        if fitted is not None and target is not None:
+            # The other class has `1 - p`, or the opposite log-odds.
+            is_other, whole = targets != fitted, float(self._target.is_probability)
+            values = torch.where(is_other[:, None], -values, values)
+            base_values = torch.where(is_other, whole - base_values, base_values)
+            predictions = torch.where(is_other, whole - predictions, predictions)
+        is_regressor = self._target.outputs.classes is None
+        decided = predictions[:, None] if is_regressor else sums
+        return TermContributions(
+            schema=self.schema,
+            players=self.players,
+            rows=rows,
+            target=self._target.outputs.labels(targets).astype(object),
+            predicted_class=distillation.predicted_classes(self._target, decided),
+            notes=self._notes(rows),
+            terms=self.terms,
+            values=values,
+            base_values=base_values,
+            predictions=predictions,
+            quantity=self._target.quantity,
+        )
+
+    def prune(
+        self,
+        data: Table | None = None,
+        *,
+        tolerance: float = 0.01,
+        max_terms: int | None = None,
+        steps: int | None = None,
+        trainer: pl.Trainer | None = None,
+    ) -> "NIM":
+        """Fit a new NIM on the few terms that a lasso picks from this one's.
+
+        One from `MetaANOVA.fit` is refitted to the model. Any other is itself distilled.
+
+        Args:
+            data: Rows to distil this NIM on; by default draws from its grid.
+            tolerance: The share of this NIM's variance that may be lost.
+            max_terms: A cap that overrides `tolerance`.
+            steps, trainer: As for `MetaANOVA.fit`.
+
+        Returns:
+            The new NIM. This one is unchanged.
+        """
+        require_number("tolerance", tolerance, "[0, 1)")
+        require_count("max_terms", 1 if max_terms is None else max_terms, 1)
+        self._require_trained()
+        source = self._distillation
+        schedule = source.schedule if source else Schedule(seed=self._options["random_state"])
+        if steps is not None:
+            schedule = replace(schedule, steps=steps)
+        with torch.inference_mode(False):
+            if source is None or data is not None:
+                source = self._self_labelled(data, schedule)
+            pool = source.pool.rows.to(self.centre.device)
+            parts = pool[: source.real], pool[source.real :]
+            rows = torch.cat([spread_rows(part, _LASSO_ROWS) for part in parts])
+            covariance = self._covariance(rows).cpu().numpy()
+            kept = lasso_terms(covariance, self._terms, tolerance, max_terms)
+            names = [named(term, self.players.names) for term in kept]
+            outputs = len(self.centre)
+            pruned = NIM(self.schema, names, outputs, players=self.players, **self._options)
+            pruned._target, pruned._is_linked = self._target, self._is_linked
+            pruned._model_answers = self._model_answers
+            pruned._distil(source, schedule, trainer)
+        return pruned.to(self.centre.device)
+
+    def __str__(self) -> str:
+        heading = f"NIM with {counted(len(self.terms), 'term')}"
+        if not self.grid.is_fitted:
+            return f"{heading}, not trained"
+        if self.fidelity is not None:
+            heading += f", R² {self.fidelity:.3f} to the model on held-out rows"
+        shares = islice(self.importance().items(), 10)
+        cells = [(term_name(term), f"{share:.1%}", "") for term, share in shares]
+        return f"{heading}. Share of the variance:\n{table(cells)}" if cells else f"{heading}."
+
+    # Lightning's hooks.
+
+    def on_train_start(self) -> None:
+        """Place the knots on the first batches, unless they are placed."""
+        loader = self.trainer.train_dataloader
+        if not isinstance(loader, Batches):
+            self._distillation = None
+        if not self.grid.is_fitted:
+            batches = list(islice(loader or (), _ADAPT_BATCHES))
+            rows = torch.cat([batch[0] for batch in batches]).cpu()
+            targets = torch.cat([batch[1] for batch in batches]).cpu()
+            # Under DDP every process must place its knots alike.
+            rows, targets = self.trainer.strategy.broadcast((rows, targets))
+            self._adapt(rows.to(self.device).double(), self._columns(targets.to(self.device)))
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Forget the fidelity of the earlier weights."""
+        self._has_stepped = True
+        self._forget_fidelity()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the loss on `(rows, targets)`, and log it as `nim/loss`."""
+        loss = self._loss(batch, "nim/loss")
+        if self.global_step % _CURVE_STEPS == 0:
+            self._curve.append((self.global_step, loss.detach()))
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Log `nim/val_loss`, but not in the sanity check, which comes before the knots."""
+        if self.grid.is_fitted:
+            self._loss(batch, "nim/val_loss")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Log `nim/test_loss`."""
+        self._require_trained()
+        self._loss(batch, "nim/test_loss")
+
+    def predict_step(self, batch: Batch | Tensor) -> Tensor:
+        """Return `predict` of encoded rows."""
+        self._require_trained()
+        return self._predict(batch if isinstance(batch, Tensor) else batch[0])
+
+    def on_train_epoch_end(self) -> None:
+        """Log a surrogate's fidelity."""
+        if self._distillation is not None and not self.trainer.barebones:
+            self._measure_fidelity(self._distillation)
+            values = {"fidelity": self.fidelity, "shuffled_fidelity": self.shuffled_fidelity}
+            shown = {f"nim/{name}": value for name, value in values.items() if value is not None}
+            self.log_dict(shown, logger=self.logger is not None, sync_dist=True)
+
+    def on_train_end(self) -> None:
+        """Write the leading terms' shares and shapes to TensorBoard."""
+        for logger in self.loggers:
+            if isinstance(logger, TensorBoardLogger) and self.trainer.is_global_zero:
+                shares = self.importance()
+                write_importance(shares, logger.experiment, self.global_step)
+                terms = [term for term in shares if len(term) <= 2 and self._has_shape(term)]
+                for rank, term in enumerate(terms[:LOGGED_TERMS]):
+                    tag = board_tag("shapes", rank, term_name(term))
+                    write_shape(self._shape(term), tag, logger.experiment, self.global_step)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add all that `load_from_checkpoint` needs."""
+        if self._distillation is not None and self.shuffled_fidelity is None:
+            self._measure_fidelity(self._distillation)
+        state = checkpoints.State(
+            target=self._target,
+            fidelity=self.fidelity,
+            shuffled_fidelity=self.shuffled_fidelity,
+            explained_share=self._explained_share,
+            is_linked=self._is_linked,
+            probe=self._probe(),
+        )
+        checkpoint["hyper_parameters"] = self._arguments()
+        checkpoint["xai_torch"] = checkpoints.state_record(state)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse the checkpoint of another NIM, or of a surrogate of another model."""
+        state = checkpoints.state_from(checkpoint, self._arguments(), self._probe())
+        self._target, self._is_linked = state.target, state.is_linked
+        self.fidelity, self.shuffled_fidelity = state.fidelity, state.shuffled_fidelity
+        self._explained_share = state.explained_share
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        """Return AdamW with one cycle of the learning rate."""
+        return one_cycle_adam(self, self._options["learning_rate"], self._options["weight_decay"])
+
+    # Training.
+
+    def _columns(self, targets: Tensor) -> Tensor:
+        return distillation.target_columns(targets, len(self.centre), self._options["loss"])
+
+    def _loss(self, batch: Batch, name: str) -> Tensor:
+        targets = self._columns(batch[1])
+        loss = distillation.loss_of(self(batch[0]), targets, self.spread, self._options["loss"])
+        if is_attached(self) and not self.trainer.barebones:
+            is_logged = self.logger is not None
+            self.log(
+                name, loss, logger=is_logged, batch_size=len(targets), sync_dist=not self.training
+            )
+        return loss
+
+    def _adapt(self, rows: Tensor, targets: Tensor) -> None:
+        """Place the knots, and scale the networks to `[n, outputs]` targets."""
+        self._require_encoded(rows)
+        self.centre, self.spread = distillation.centre_and_spread(targets, self._options["loss"])
+        self.grid.fit(rows)
+
+    def _set_target(self, target: Target) -> None:
+        by_cross_entropy = self._options["loss"] == "cross_entropy"
+        self._target = distillation.logit_target(target) if by_cross_entropy else target
+        self._is_linked = by_cross_entropy and target.is_probability
+
+    def _distil(
+        self,
+        source: DistillationData,
+        schedule: Schedule,
+        trainer: pl.Trainer | None = None,
+        ckpt_path: str | PathLike[str] | None = None,
+    ) -> None:
+        targets = source.pool.labels
+        if self._options["loss"] == "cross_entropy" and not self._is_linked:
+            targets = distillation.probabilities(targets)
+        self.to(targets.device)._adapt(source.data, targets)
+        self._distillation = source
+        if self.terms and self.spread > 0:
+            is_small = len(self.subnets.terms) * schedule.batch_size <= _SMALL_STEP
+            batch, label = source.batches(targets, schedule), "Training the surrogate"
+            with one_thread() if is_small else nullcontext():
+                train(self, batch, schedule.steps, label, schedule.progress, trainer, ckpt_path)
+            if not self._has_stepped:
+                warnings.warn(
+                    "No step was left to run, so the NIM is as it was. To train for longer, pass "
+                    "a Trainer with more epochs.",
+                    stacklevel=4,
+                )
+        self._measure_fidelity(source)
+
+    def _self_labelled(self, data: Table | None, schedule: Schedule) -> DistillationData:
+        if data is None:
+            rows = self.grid.draw(4 * _LASSO_ROWS, stream(schedule.seed, "nodes"))
+        else:
+            rows = self._encode(data)
+        if self.players.is_identity:
+            shuffle = Marginals(self.schema, rows).draw
+        else:
+            shuffle = PlayerMarginals(rows, self.players).draw
+        return distillation.distillation_data(self._predict, shuffle, rows, None, schedule)
+
+    def _measure_fidelity(self, source: DistillationData) -> None:
+        held_out = source.held_out.to(self.centre.device)
+        if len(held_out.rows) > 1:
+            self.fidelity = r_squared(self._predict(held_out.rows), held_out.labels)
+        shuffled = source.shuffled_out.to(self.centre.device)
+        predicted = self._predict(shuffled.rows)
+        self.shuffled_fidelity = r_squared(predicted, shuffled.labels)
+        # On the same rows, the two variances share their sampling error.
+        part, whole = float(variance(predicted)), float(variance(shuffled.labels))
+        self._explained_share = part / whole if part < whole and not self._is_linked else 1.0
+
+    def _forget_fidelity(self) -> None:
+        self.fidelity: float | None = None
+        self.shuffled_fidelity: float | None = None
+        self._explained_share = 1.0
+
+    def _arguments(self) -> dict[str, Any]:
+        return checkpoints.arguments_record(
+            self.schema, self.players, self.terms, len(self.centre), self._options
+        )
+
+    def _probe(self) -> list[float] | None:
+        source = self._distillation
+        if source is None:
+            return None
+        return source.pool.labels[: min(_PROBE_ROWS, source.real)].flatten().tolist()
+
+    # Reading the terms.
+
+    def _encode(self, table: Table) -> Tensor:
+        self._require_trained()
+        return self.schema.encode(table).to(self.centre.device)
+
+    def _require_encoded(self, rows: Tensor) -> None:
+        if rows.ndim != 2 or rows.shape[1] != len(self.schema.features):
+            raise InputError(
+                f"This NIM takes [rows, {len(self.schema.features)}], not {list(rows.shape)}. "
+                "Make the rows with `schema.encode`."
+            )
+
+    def _require_trained(self) -> None:
+        if not self.grid.is_fitted:
+            raise InputError(
+                "This NIM is not trained. Fit it with a Trainer, or get one from `MetaANOVA.fit`."
+            )
+
+    def _targets(self, sums: Tensor, given: Any) -> Tensor:
+        """`[n]` the index of the class or output to explain."""
+        target, default = self._target, sums.argmax(1)
+        if target.outputs.classes is None or len(target.labels) == 2:
+            default.fill_(int(target.outputs.classes is not None))
+        targets = target.targets(default, given)
+        if given is None or target.index is None or distillation.has_complement(target):
+            return targets
+        if (targets != target.index).any():
+            raise InputError(
+                f"This NIM was fitted to {target.name} alone. To explain another, fit one without "
+                "`target`."
+            )
+        return targets
+
+    def _notes(self, rows: Tensor) -> tuple[str, ...]:
+        grid, notes = self.grid, []
+        if self.fidelity is not None:
+            notes.append(
+                f"The surrogate's R² to the model on held-out rows is {self.fidelity:.3f}."
+            )
+        greatest = grid.knots.gather(1, grid.counts[:, None] - 1)[:, 0]
+        is_outside = ((rows < grid.knots[:, 0]) | (rows > greatest)).any(0)
+        names = np.array(self.schema.names, object)
+        unseen = listing(names[(is_outside & grid.is_category).cpu().numpy()])
+        beyond = listing(names[(is_outside & ~grid.is_category).cpu().numpy()])
+        if unseen:
+            notes.append(
+                f"The surrogate has learnt nothing of the unseen levels in {unseen}, and reads "
+                "them as missing values."
+            )
+        if beyond:
+            notes.append(
+                f"The surrogate is flat beyond the data's range, which is left in {beyond}."
+            )
+        return tuple(notes)
+
+    def _blocks(self, count: int, factor: int = 1) -> Iterator[slice]:
+        width = max(len(self.subnets.terms), len(self.schema.features))
+        return blocks_of(count, max(64, factor * _PREDICT_CELLS // width))
+
+    @torch.no_grad()
+    def _sums(self, rows: Tensor) -> Tensor:
+        return joined((self(rows[block]) for block in self._blocks(len(rows))), len(rows))
+
+    def _predict(self, rows: Tensor) -> Tensor:
+        sums = self._sums(rows)
+        return distillation.probabilities(sums) if self._is_linked else sums
+
+    @torch.no_grad()
+    def _term_values(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """`[rows, terms, outputs]`, a block of rows at a time."""
+        purified = self._purify()
+        for block in self._blocks(len(rows), 8):
+            positions = self.grid.locate(rows[block])
+            values = purified.values(positions, self.encoder(positions, self.grid.counts))
+            nothing = positions.new_zeros(len(positions), 0, len(self.centre))
+            yield block, torch.cat([nothing, *(values[term][:, None] for term in self._terms)], 1)
+
+    def _covariance(self, rows: Tensor) -> Tensor:
+        """`[terms, terms]` on the rows, summed over the outputs."""
+        products = sums = rows.new_zeros(())
+        for _, values in self._term_values(rows):
+            products = products + torch.einsum("rak,rbk->ab", values, values)
+            sums = sums + values.sum(0)
+        return (products - sums @ sums.T / len(rows)) / len(rows)
+
+    @torch.no_grad()
+    def _purify(self) -> Purified:
+        """Purified terms follow from the weights, so they are redone when those change or move."""
+        self._require_trained()
+        state = fingerprint(self), self.centre.device
+        if self._purified is None or self._purified[0] != state:
+            purified = Purified(self.grid, self.encoder, self.subnets, self.centre, self.spread)
+            self._purified = state, purified
+        return self._purified[1]
+
+    def _has_shape(self, name: NamedTerm) -> bool:
+        """A group has no axis to be drawn along."""
+        return self.grid.groups.keys().isdisjoint(self._terms[self.terms.index(name)])
+
+    def _shape(self, name: NamedTerm, target: Any = None) -> Shape:
+        if not self._has_shape(name):
+            raise InputError(
+                f"The term {term_name(name)} holds a group, which has no axis to be drawn along. "
+                "Plot its values on rows, from `nim.explain(rows)`."
+            )
+        term, purified = self._terms[self.terms.index(name)], self._purify()
+        labels = self._target.labels
+        if target is not None:
+            texts = list(map(str, labels))
+            require_choice("target", str(target), texts)
+            outputs = [texts.index(str(target))]
+        elif self._target.outputs.classes is not None and len(labels) == 2:
+            outputs = [1]
+        else:
+            outputs = purified.variances[term].argsort(descending=True).tolist()
+        features = [self.grid.first_feature[player] for player in term]
+        counts = self.grid.counts.tolist()
+        return Shape(
+            features=[self.schema.features[j] for j in features],
+            knots=[self.grid.knots[j, : counts[j]].cpu().numpy() for j in features],
+            mass=[self.grid.mass[j, : counts[j] + 1].cpu().numpy() for j in features],
+            values=purified.table(term).cpu().numpy(),
+            labels=labels,
+            outputs=outputs,
+            quantity=self._target.quantity,
+        )
+
+
+def purifiable(schema: Schema, players: Partition, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
+    """The screened terms that a NIM can hold, with a warning about the others."""
+    positions = dict(zip(terms, positions_of(terms, players.names), strict=True))
+    kept = [term for term in terms if _fits_grid(schema, players, positions[term])]
+    if len(kept) < len(terms):
+        names = listing(term_name(term) for term in terms if term not in kept)
+        warnings.warn(
+            f"The surrogate leaves out terms that have too many levels: {names}.", stacklevel=4
+        )
+    return kept
+
+
+def _fits_grid(schema: Schema, players: Partition, term: Term, knots: int = 128) -> bool:
+    """Whether a term has few enough combinations of nodes to be purified."""
+
+    def nodes(player: int) -> float:
+        first, *others = players.features[player]
+        if others:
+            return knots * _GROUP_SHARES[len(term)]
+        return len(schema.features[first].levels or ()) or knots * _KNOT_SHARES[len(term)]
+
+    return math.prod(map(nodes, term)) <= MAX_GRID_CELLS

@@ -1,0 +1,167 @@
+"""Splits a sum of subnets into pure terms, and picks the few terms that carry it."""
+
+import math
+import warnings
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import lars_path_gram
+from torch import Tensor
+
+from xai_torch.blocks import in_blocks
+from xai_torch.data.terms import Term, closure, subsets
+from xai_torch.nim.network import Encoder, Grid, Subnets
+
+_INTEGRATED_CELLS = 2**16
+
+
+class Purified:
+    """The functional ANOVA of `centre + spread * sum(subnets)`, for independent players.
+
+    Whatever a subnet does with fewer players moves into the term of those players, so that each
+    term has mean 0 along each of its own.
+
+    Attributes:
+        mean: `[outputs]` the constant term.
+        variances: Each term's `[outputs]` variance.
+    """
+
+    def __init__(
+        self, grid: Grid, encoder: Encoder, subnets: Subnets, centre: Tensor, spread: Tensor
+    ) -> None:
+        self._grid, self._subnets, self._spread = grid, subnets, spread
+        positions, self._mass = grid.nodes()
+        encodings = encoder(positions, grid.counts)
+        self._nodes = [encodings[j, :, : len(mass)] for j, mass in enumerate(self._mass)]
+        # A subnet's own term is what remains of it, so only the smaller parts are stored.
+        self._parts: list[dict[Term, Tensor]] = []
+        self._tables: dict[Term, Tensor] = {(): centre}
+        self.variances: dict[Term, Tensor] = {}
+        for subnet, players in enumerate(subnets.terms):
+            parts = self._split(subnet)
+            self.variances[players] = self._variance(parts.pop(players), players)
+            self._parts.append(parts)
+            for term, table in parts.items():
+                self._tables[term] = self._tables.get(term, 0) + table
+        self.mean = self._tables.pop(())
+        for term, table in self._tables.items():
+            self.variances[term] = self._variance(table, term)
+
+    def table(self, term: Term) -> Tensor:
+        """`[*nodes, outputs]` a term on the grid."""
+        if term in self._tables:
+            return self._tables[term]
+        return self._split(self._subnets.terms.index(term))[term]
+
+    def values(self, positions: Tensor, encodings: Tensor) -> dict[Term, Tensor]:
+        """Each term's `[rows, outputs]`. With `mean` they add up to the prediction."""
+        totals = self._spread * self._subnets(encodings)
+        values: dict[Term, Tensor] = {}
+        for subnet, players in enumerate(self._subnets.terms):
+            parts = {(): self._parts[subnet][()]}
+            for term in subsets(players)[1:]:
+                if term != players and self._grid.groups.keys().isdisjoint(term):
+                    columns = [positions[:, self._grid.first_feature[j]] for j in term]
+                    parts[term] = _interpolate(self._parts[subnet][term], columns)
+                else:
+                    # Nothing lies between a group's nodes, so the subnet runs on the rows.
+                    is_whole = term == players
+                    mean = totals[subnet] if is_whole else self._mean(subnet, term, encodings)
+                    parts[term] = mean - sum(parts[part] for part in subsets(term)[:-1])
+                values[term] = values[term] + parts[term] if term in values else parts[term]
+        return values
+
+    @torch.no_grad()
+    def _split(self, subnet: int) -> dict[Term, Tensor]:
+        """For each subset, apply `1 - E` along its players and `E` along the others."""
+        players = self._subnets.terms[subnet]
+        values = self._spread * self._subnets.on_grid(subnet, self._axes(subnet, players))
+        parts: dict[Term, Tensor] = {(): values}
+        for player in players:
+            split: dict[Term, Tensor] = {}
+            for term, table in parts.items():
+                # The axes of the players in `term` come first, then this player's.
+                split[term] = self._expect(table, len(term), player)
+                split[(*term, player)] = table - split[term].unsqueeze(len(term))
+            parts = split
+        return parts
+
+    def _mean(self, subnet: int, term: Term, encodings: Tensor) -> Tensor:
+        """`[rows, outputs]` a subnet's mean over the nodes of its players outside `term`."""
+        absent = [j for j in self._subnets.terms[subnet] if j not in term]
+        axes = self._axes(subnet, absent)
+        layers = [self._subnets.first_layer(subnet, j, encodings[j]) for j in term]
+        present = torch.stack(layers).sum(0)
+
+        def integrate(block: slice) -> Tensor:
+            values = self._spread * self._subnets.on_grid(subnet, [present[:, block], *axes])
+            for player in absent:
+                values = self._expect(values, 1, player)
+            return values
+
+        cells = math.prod(axis.shape[1] for axis in axes)
+        return in_blocks(integrate, present.shape[1], max(1, _INTEGRATED_CELLS // cells))
+
+    def _axes(self, subnet: int, players: Sequence[int]) -> list[Tensor]:
+        return [self._subnets.first_layer(subnet, j, self._nodes[j]) for j in players]
+
+    def _expect(self, table: Tensor, axis: int, player: int) -> Tensor:
+        return table.movedim(axis, -1) @ self._mass[player]
+
+    def _variance(self, table: Tensor, term: Term) -> Tensor:
+        squares = table.square()
+        for player in term:
+            squares = self._expect(squares, 0, player)
+        return squares
+
+
+def _interpolate(table: Tensor, positions: Sequence[Tensor]) -> Tensor:
+    """`[rows, outputs]` multilinear in each axis's positions, which keeps the mean on the data."""
+    total = table.new_zeros(len(positions[0]), table.shape[-1])
+    for corner in product((False, True), repeat=len(positions)):
+        weight = torch.ones_like(positions[0])
+        nodes = []
+        for position, is_upper in zip(positions, corner, strict=True):
+            weight = weight * (position % 1 if is_upper else 1 - position % 1)
+            nodes.append((position.ceil() if is_upper else position).long())
+        total = total + weight[:, None] * table[tuple(nodes)]
+    return total
+
+
+def lasso_terms(
+    covariance: NDArray[np.float64], terms: Sequence[Term], tolerance: float, most: int | None
+) -> list[Term]:
+    """The first terms on the lasso's path that leave at most `tolerance` of the sum's variance.
+
+    Args:
+        covariance: `[terms, terms]` of their outputs.
+        most: A cap, which counts the parts that a term brings along.
+    """
+    if not covariance.sum() > 0:
+        return []
+    # The solver's own tolerances are absolute, and suit numbers of this size.
+    gram = covariance / covariance.sum() * 1e4
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        options = {"n_samples": 1, "max_iter": 4 * len(terms), "method": "lasso", "positive": True}
+        weights = lars_path_gram(gram.sum(1), gram.copy(), **options)[2] > 0
+    entries = np.where(weights.any(1), weights.argmax(1), weights.shape[1])
+    order = [terms[i] for i in np.lexsort((-gram.diagonal(), entries))]
+    position = {term: i for i, term in enumerate(terms)}
+
+    def is_enough(count: int) -> bool:
+        chosen = [position[term] for term in closure(order[:count])]
+        overlap = gram[chosen].sum(1)
+        explained = overlap @ np.linalg.lstsq(gram[np.ix_(chosen, chosen)], overlap)[0]
+        return bool(explained >= (1 - tolerance) * gram.sum())
+
+    kept: list[Term] = []
+    for term in order[: bisect_left(range(len(order)), True, key=is_enough)]:
+        grown = closure([*kept, term])
+        if len(grown) <= (most or len(terms)):
+            kept = grown
+    return kept
