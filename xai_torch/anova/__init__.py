@@ -1,1 +1,1 @@
-"""Meta-ANOVA: which interactions a model uses, and a glass-box copy of it."""
+"""Meta-ANOVA: which interactions a model uses."""

@@ -18,6 +18,9 @@ class Target:
         joint: Without a `target`, several outputs are explained together, as one `vector`.
     """
 
+    # Whether a game gives `read` the model's decisions `[..., 1]` in place of its raw outputs.
+    reads_decisions = False
+
     def __init__(
         self, outputs: Outputs, target: Any = None, scale: str = "raw", *, joint: bool = False
     ) -> None:
