@@ -87,8 +87,8 @@ class NeighbourValue(ValueFunction):
         def of_block(block: slice) -> Tensor:
             squares = self._players.sum(self._squares(rows[block], is_plain).mT).mT
             scores = self._outputs[targets[block], None]
-            parts = [self._means(part, squares, scores) for part in masks.split(some_masks)]
-            return torch.cat(parts, 1)
+            parts = blocks_of(len(masks), some_masks)
+            return torch.cat([self._means(masks[part], squares, scores) for part in parts], 1)
 
         return in_blocks(of_block, len(rows), some_rows)
 
