@@ -11,7 +11,7 @@ import xai_torch as xt
 from tests.commands import run
 from tests.shipping.cases import FRAME, Y, forest
 from xai_torch.apps import commands
-from xai_torch.apps.batch.work import Work
+from xai_torch.apps.batch.chunks import Chunks
 
 EXPLAIN = (
     "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out --bundles kept"
@@ -75,7 +75,7 @@ def mode(path):
 )
 def test_a_command_stops_before_the_work_at_a_foreign_file(command, name, capsys, monkeypatch):
     monkeypatch.setattr(commands, "_explain", pytest.fail)
-    monkeypatch.setattr(Work, "explained", pytest.fail)
+    monkeypatch.setattr(Chunks, "explained", pytest.fail)
     for content in FOREIGN:
         plant(name, content)
         before = everything()
@@ -118,13 +118,13 @@ def test_batch_overwrites_when_told_to_and_then_replaces_its_own_output_unasked(
 
 
 def test_a_file_that_appears_while_a_batch_runs_is_kept_and_so_is_the_work(monkeypatch):
-    explained = Work.explained
+    explained = Chunks.explained
     monkeypatch.setattr(
-        Work, "explained", lambda *arguments: plant("o.csv") and explained(*arguments)
+        Chunks, "explained", lambda *arguments: plant("o.csv") and explained(*arguments)
     )
     assert run(f"{BATCH} o.csv") == 2
     Path("o.csv").rename("mine.csv")
-    monkeypatch.setattr(Work, "explained", pytest.fail)
+    monkeypatch.setattr(Chunks, "explained", pytest.fail)
     assert run(f"{BATCH} o.csv") == 0
     assert Path("mine.csv").read_bytes() == b"mine"
 

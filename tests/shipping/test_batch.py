@@ -14,9 +14,9 @@ import pytest
 import xai_torch as xt
 from tests.samples import loan_risk, loans
 from tests.shipping.cases import CASES, FRAME, Y, forest
-from xai_torch.apps.batch.work import Work
+from xai_torch.apps.batch.chunks import Chunks
 from xai_torch.apps.cli import main
-from xai_torch.io.bundles.kinds import WEIGHTS
+from xai_torch.io.bundles.checks import WEIGHTS
 
 NEW = loans(101, 4)[0]
 ROOT = Path(__file__).parents[2]
@@ -238,10 +238,10 @@ def test_a_stop_between_any_two_writes_loses_and_repeats_nothing(monkeypatch, st
 
 
 def test_changed_data_is_not_resumed(monkeypatch, capsys):
-    explained = Work.explained
+    explained = Chunks.explained
     with monkeypatch.context() as patch:
         patch.setattr(
-            Work,
+            Chunks,
             "explained",
             lambda self, n, chunk: explained(self, n, chunk) if n < 3 else sys.exit(9),
         )
@@ -258,7 +258,7 @@ def test_changed_data_is_not_resumed(monkeypatch, capsys):
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
-    monkeypatch.setattr("xai_torch.apps.batch.work._HEAD_CELLS", 500)
+    monkeypatch.setattr("xai_torch.apps.batch.chunks._HEAD_CELLS", 500)
     peaks = []
     for count in (101, 600, 6000):
         loans(count)[0].to_csv("many.csv", index=False)

@@ -83,11 +83,7 @@ def test_a_change_that_no_correction_explains_still_raises_an_alarm_in_an_earlie
 ):
     contents = files.read(FORMAT_1 / name)
     contents.tensors["checks"]["answer"][-1] += 0.01
-    files.write(
-        tmp_path,
-        {key: own for key, own in contents.manifest.items() if key != "checksum"},
-        contents.tensors,
-    )
+    files.write(tmp_path, contents)
     with pytest.warns(UserWarning, match="answers its stored row differently"):
         xt.load(tmp_path)
 
@@ -225,8 +221,8 @@ def test_any_damage_is_named(bundle, tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(bundle):
-    (bundle / "manifest.json").write_text('{"format_version": 3}')
-    with pytest.raises(xt.InputError, match=r"version 3, which is newer.*Upgrade"):
+    (bundle / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(xt.InputError, match=r"version 99, which is newer.*Upgrade"):
         xt.load(bundle)
 
 
@@ -234,11 +230,7 @@ def test_a_newer_format_asks_for_an_upgrade(bundle):
 def test_trees_that_point_outside_themselves_are_refused(bundle, name):
     contents = files.read(bundle)
     contents.tensors["model"][name] += 10**6
-    files.write(
-        bundle,
-        {key: own for key, own in contents.manifest.items() if key != "checksum"},
-        contents.tensors,
-    )
+    files.write(bundle, contents)
     with pytest.raises(xt.InputError, match="damaged"):
         xt.load(bundle)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import xai_torch as xt
-from xai_torch.apps import drift
+from xai_torch.apps.service.monitoring import Window
+from xai_torch.io.bundles.checks import DriftColumns, drift_reference
 
 
 def table(count, random):
@@ -25,9 +26,8 @@ def table(count, random):
 def drift_of(reference, recent):
     schema = xt.Schema.infer(reference)
     rows, new = schema.encode(reference), schema.encode(recent)
-    window = drift.Window(
-        schema, drift.reference_of(schema, rows, rows[:, 0].sin(), True), [], len(new)
-    )
+    columns = DriftColumns(schema, schema.partition)
+    window = Window(columns, drift_reference(columns, rows, rows[:, 0].sin(), True), [], len(new))
     for line in torch.column_stack([new, new[:, 0].sin()]).numpy():
         window.add(line)
     return window.drift()

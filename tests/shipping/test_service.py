@@ -20,7 +20,7 @@ from tests.shipping.cases import CASES, FRAME, ROWS, forest
 from xai_torch.apps.cli import main
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service import app
-from xai_torch.io.bundles.kinds import WEIGHTS
+from xai_torch.io.bundles.checks import WEIGHTS
 from xai_torch.io.bundles.loading import open_bundle
 
 

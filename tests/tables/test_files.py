@@ -31,7 +31,7 @@ def read(tmp_path):
     def read(text, label="paid", categorical=(), **options):
         path = tmp_path / "table.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        table = open_table(path, Reading(**options), label).typed(categorical=categorical)
+        table = open_table(path, Reading(**options), label).read().typed(categorical=categorical)
         table.require_typed(table.frame)
         read.notes = table.notes_on(table.frame)
         return table.frame
@@ -281,7 +281,9 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         )
         book.sheets["Data"]["A1"] = "Loans"
     for reading, label in ((Reading(), "PAID"), (Reading(sheet="data"), "")):
-        pd.testing.assert_frame_equal(open_table(path, reading, label).typed().frame, expected)
+        pd.testing.assert_frame_equal(
+            open_table(path, reading, label).read().typed().frame, expected
+        )
     with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
         open_table(path, Reading(), "other")
 
@@ -292,7 +294,7 @@ def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):
         tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1
     )
     pd.testing.assert_frame_equal(
-        open_table(tmp_path / "book.xlsx", Reading()).typed().frame, frame
+        open_table(tmp_path / "book.xlsx", Reading()).read().typed().frame, frame
     )
 
 
@@ -303,7 +305,7 @@ def test_parquet_gives_what_the_text_file_does(tmp_path):
     )
     stored.set_axis([7, 3, 9]).to_parquet(tmp_path / "table.parquet")
     pd.testing.assert_frame_equal(
-        open_table(tmp_path / "table.parquet", Reading()).typed().frame, EXPECTED
+        open_table(tmp_path / "table.parquet", Reading()).read().typed().frame, EXPECTED
     )
 
 

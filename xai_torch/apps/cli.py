@@ -1,45 +1,52 @@
-"""The `xai-torch` command."""
+"""The `xai-torch` command and its flags. Nothing heavy is imported, so `--help` is instant."""
 
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
-from xai_torch.apps.flags import parser_of_commands
-from xai_torch.apps.options import BUNDLES_HOLD, Batching, Opening, Options, Serving
+from jsonargparse import ArgumentParser
+
+from xai_torch import __version__
+from xai_torch.apps.options import (
+    BUNDLES_HOLD,
+    METHODS,
+    TEACHERS,
+    Batching,
+    Opening,
+    Options,
+    Serving,
+)
 from xai_torch.apps.report_folder import require_report_folder
 from xai_torch.errors import InputError, ModelError, printable, printable_lines
 from xai_torch.io.tables.options import Reading
 from xai_torch.progress import status
 
-_MISTAKE, _INTERRUPTED = 2, 130
+Kind = TypeVar("Kind", Options, Reading, Opening, Serving, Batching)
+_MISTAKE = 2
+_INTERRUPTED = 130
+_DATA = "A CSV, TSV, xlsx or Parquet file."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A console may lack the letters of a column's name.
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        parsed = parser_of_commands().parse_args(
-            (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-        )
+        parsed = _parser().parse_args(arguments or ["--help"])
+        flags = parsed[parsed.command]
         with warnings.catch_warnings(record=True) as caught:
-            flags = parsed[parsed.command]
             if parsed.command == "serve":
                 _serve(flags, caught)
+            elif parsed.command == "batch":
+                print(printable_lines(_batch(flags)))
             else:
-                print(
-                    printable_lines(
-                        _batch(flags)
-                        if parsed.command == "batch"
-                        else _explain(parsed.command, flags)
-                    )
-                )
+                print(printable_lines(_explain(parsed.command, flags)))
     except (InputError, ModelError) as error:
         print(f"xai-torch: {error}", file=sys.stderr)
         return _MISTAKE
@@ -62,69 +69,193 @@ def _warn(message: object, *_: object, **__: object) -> None:
 
 
 def _explain(command: str, flags: Any) -> str:
-    options = Options(**_given(flags, Options), reading=Reading(**_given(flags, Reading)))
+    options = _given(Options, flags, reading=_given(Reading, flags))
     folder = require_report_folder(flags.out, flags.overwrite)
     with status("Starting", options.progress):
-        # Only now, since they load torch
         from xai_torch.apps import commands
-        from xai_torch.io.bundles.collection import require_collection_folder, save_collection
 
     bundles = None if flags.bundles is None else Path(flags.bundles).expanduser()
     if bundles is not None:
-        require_collection_folder(bundles, options.chosen_methods, flags.overwrite)
-    done = (
-        commands.demo(options)
-        if command == "demo"
-        else commands.explain_file(Path(flags.data), flags.label, options)
-    )
+        commands.require_bundles_folder(bundles, options.chosen_methods, flags.overwrite)
+    if command == "demo":
+        done = commands.demo(options)
+    else:
+        done = commands.explain_file(Path(flags.data), flags.label, options)
     with status("Writing the report", options.progress):
-        page = done.report.save(folder, overwrite=flags.overwrite)
-        lines = [
-            str(done.report),
-            "",
-            f"Wrote {printable(page)}, with results.json and tensorboard/ beside it.",
-        ]
+        page = printable(done.report.save(folder, overwrite=flags.overwrite))
+        text = f"{done.report}\n\nWrote {page}, with results.json and tensorboard/ beside it."
         if bundles is not None:
-            save_collection(bundles, done.report._explainers, done.unseen, flags.overwrite)
-            lines.append(f"Wrote bundles to {printable(bundles)}. {BUNDLES_HOLD}")
+            commands.save_bundles(bundles, done, flags.overwrite)
+            text += f"\nWrote bundles to {printable(bundles)}. {BUNDLES_HOLD}"
     if any(folder.glob("bundles/*/manifest.json")):
-        warnings.warn(
-            f"{folder / 'bundles'} holds rows of a table. Move it away before you pass the report on.",
-            stacklevel=1,
-        )
-    return "\n".join(lines)
+        advice = "Move it away before you pass the report on."
+        warnings.warn(f"{folder / 'bundles'} holds rows of a table. {advice}", stacklevel=1)
+    return text
 
 
 def _batch(flags: Any) -> str:
-    opening = Opening(**_given(flags, Opening))
-    options = Batching(**_given(flags, Batching), reading=Reading(**_given(flags, Reading)))
+    opening = _given(Opening, flags)
+    options = _given(Batching, flags, reading=_given(Reading, flags))
     from xai_torch.apps.batch import job
-    from xai_torch.io.bundles.opening import opened
 
-    return job.run(partial(opened, opening), opening.device, options)
+    return job.run(opening, options)
 
 
 def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
-    opening, options = Opening(**_given(flags, Opening)), Serving(**_given(flags, Serving))
-    if absent := [
-        name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None
-    ]:
-        raise InputError(
-            f"The service needs {absent[0]}. In a clone, install it with `pip install '.[serve]'`."
-        )
+    opening = _given(Opening, flags)
+    options = _given(Serving, flags)
+    for name in ("fastapi", "uvicorn", "prometheus_client"):
+        if find_spec(name) is None:
+            raise InputError(
+                f"The service needs {name}. In a clone, install it with `pip install '.[serve]'`."
+            )
+    from xai_torch.apps.deployed import open_from_flags
     from xai_torch.apps.service.server import serve
-    from xai_torch.io.bundles.opening import opened
 
-    bundle = opened(opening, opening.device)
+    bundle = open_from_flags(opening, opening.device)
     # A service has no end to hold them back for.
     _show(caught)
     warnings.showwarning = _warn
     serve(bundle, options)
 
 
-def _given(
-    flags: Any, kind: type[Options | Reading | Opening | Serving | Batching]
-) -> dict[str, Any]:
-    return {
-        field.name: value for field in fields(kind) if (value := flags.get(field.name)) is not None
+def _given(kind: type[Kind], flags: Any, **parts: Any) -> Kind:
+    values = {field.name: flags.get(field.name) for field in fields(kind)} | parts
+    return kind(**{name: value for name, value in values.items() if value is not None})
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(
+            f"{message.rstrip('.')}. See `xai-torch --help` or `xai-torch COMMAND --help`."
+        )
+
+
+class _Flags:
+    """Adds flags by their usage, as in `--rows N ...`, to a parser or a group."""
+
+    def __init__(self, parser: Any) -> None:
+        self._parser = parser
+
+    def __call__(self, usage: str, text: str, kind: type = str, **options: Any) -> None:
+        name, *values = usage.split()
+        if name.startswith("--"):
+            options["dest"] = name[2:].replace("-", "_")
+        if values:
+            options["metavar"] = values[0]
+        if "..." in values:
+            options["nargs"] = "+"
+        if not options.keys() & {"choices", "action"}:
+            options["type"] = kind
+        self._parser.add_argument(name, help=text, **options)
+
+
+def _parser() -> ArgumentParser:
+    descriptions = {
+        "demo": "Explain a model of the breast cancer data that ships with scikit-learn.",
+        "explain": "Explain a model of a table in four ways, and write a report.",
+        "batch": "Explain every row of a file. Run it again to resume, or under torchrun to share "
+        "the work.",
+        "serve": "Explain rows over HTTP.",
     }
+    parsers = {name: _Parser(description=text) for name, text in descriptions.items()}
+    _add_explain(_Flags(parsers["explain"]))
+    for name in ("demo", "explain"):
+        _add_report(_Flags(parsers[name]))
+    for name in ("batch", "serve"):
+        add = _Flags(parsers[name])
+        add("bundle", "A folder from `xai-torch explain --bundles` or `xt.save`.")
+        _add_model(add)
+        (_add_batch if name == "batch" else _add_serve)(add)
+    for name in ("explain", "batch"):
+        _add_reading(_Flags(parsers[name].add_argument_group("Where the table file is ambiguous")))
+    description = "Explain a model in its own column names."
+    root = _Parser(prog="xai-torch", description=description, version=__version__)
+    commands = root.add_subcommands(dest="command")
+    for name, parser in parsers.items():
+        add = _Flags(parser)
+        add("--device", "A torch device, such as cuda.", default="cpu")
+        if name != "serve":
+            text = "Replace a file that xai-torch did not write. Its own is replaced anyway."
+            add("--overwrite", text, bool, default=False)
+            add("--progress", "Show progress bars; in a terminal unless given.", bool)
+        if name != "demo":
+            parser.add_argument("--config", action="config", help="A YAML file of these options.")
+        commands.add_subcommand(name, parser, help=parser.description)
+    return root
+
+
+def _add_explain(add: _Flags) -> None:
+    add("data", _DATA)
+    add("--label COLUMN", "The column that the model predicts.", required=True)
+    _add_model(add)
+    add("--teacher", "The model to train without --model; boosted unless given.", choices=TEACHERS)
+    add("--classes CLASS ...", "The label's values in the order of --model's outputs.")
+    text = "Stop if the labels show that --model was trained on these rows or has swapped classes."
+    add("--check-labels", text, bool, default=True)
+    tasks = ("classification", "regression")
+    add("--task", "How to read the label; by its values unless given.", choices=tasks)
+    add("--drop COLUMN ...", "Columns to leave out.")
+    add("--keep COLUMN ...", "Columns that only look like identifiers.")
+    add("--categorical COLUMN ...", "Number columns to treat as categories.")
+    add("--rules FILE", "Rules, one a line.")
+    add("--fixed COLUMN ...", "Columns that a contrast may not change.")
+    add("--rows N ...", "Rows to explain, from 0; five varied ones unless given.", int)
+    text = "The class to explain; of a multi-label model, the output that --label is, from 0."
+    add("--target CLASS", text)
+    add("--methods METHOD ...", f"Some of: {', '.join(METHODS)}.")
+    text = "The most features in a term; unless given, pairs, and more where the model has them."
+    add("--max-order N", text, int)
+
+
+def _add_report(add: _Flags) -> None:
+    add("--out DIR", "Where to write.", default="xai-report")
+    text = "Also save each method's explainer there, for `serve` and `batch`."
+    add("--bundles DIR", f"{text} {BUNDLES_HOLD}")
+    text = (
+        "What a classifier's Shapley values add up to: its probability unless given, or log-odds."
+    )
+    add("--scale", text, choices=("probability", "raw"))
+    add("--seed", "For the split, the default model and all draws.", int, default=0)
+
+
+def _add_batch(add: _Flags) -> None:
+    add("data", _DATA)
+    add("--out FILE", "A .csv or .parquet file.", required=True)
+    add("--keep COLUMN ...", "Columns to copy into the output, such as an id.")
+    add("--chunk-rows N", "Rows that are explained and saved together.", int)
+    add("--restart", "Discard an unfinished job for the same --out.", action="store_true")
+
+
+def _add_serve(add: _Flags) -> None:
+    add("--host", "0.0.0.0 opens it to other machines.", default=Serving.host)
+    add(
+        "--token-file FILE", "Holds a bearer token to require. XAI_TORCH_TOKEN may hold it instead."
+    )
+    add("--port N", "0 takes any free one.", int, default=Serving.port)
+    add("--max-rows N", "In one request.", int, default=Serving.max_rows)
+    add("--max-bytes N", "In one request.", int, default=Serving.max_bytes)
+    add("--cache-mb N", "Memory for recent answers.", int, default=Serving.cache_mb)
+    add("--window N", "Recent rows that drift is measured on.", int, default=Serving.window)
+
+
+def _add_model(add: _Flags) -> None:
+    files = "an XGBoost, LightGBM, .skops, .pt2, joblib or pickle file"
+    add("--model FILE", f"Your model: {files}, or package.module:factory.")
+    add("--trust", "Load a --model file although it can run code.", action="store_true")
+    kinds = ("value", "logit", "probability", "multilabel", "multilabel_logit")
+    add("--output", "What a --model module or function returns.", choices=kinds)
+
+
+def _add_reading(add: _Flags) -> None:
+    add("--encoding NAME", "Such as cp1252 or utf-16; UTF-8 unless given.")
+    add("--separator CHARACTER", "What separates the columns; `tab` for a tab.")
+    add("--sheet NAME", "The workbook's sheet.")
+    add("--skip N", "Lines above the table.", int)
+    add("--header", "Whether the table's first line holds its names.", bool)
+    add("--footer N", "Last rows to leave out, such as totals.", int)
+    add("--ragged", "Whether lines may leave out their last cells if those are empty.", bool)
+    add("--quotes", "Whether quotes enclose cells, or are ordinary characters.", bool)
+    add("--decimal MARK", "The decimal separator: a point or a comma.", choices=(".", ","))
+    add("--day-first", "Whether 01/02/2024 is in February.", bool)
+    add("--missing TEXT ...", "Further spellings of a missing value, such as -999.")

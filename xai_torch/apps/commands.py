@@ -1,7 +1,8 @@
 """What `xai-torch explain` and `xai-torch demo` do."""
 
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,20 @@ from torch import nn
 
 from xai_torch.apps import job
 from xai_torch.apps.checks.model import check_quality
-from xai_torch.apps.dataset import Dataset
+from xai_torch.apps.dataset import Dataset, read_dataset
 from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.labels.check import require_honest_labels
-from xai_torch.apps.loading import read_dataset
-from xai_torch.apps.options import Options, parts_of
+from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
 from xai_torch.data.disclosure import common_levels, level_listing
 from xai_torch.data.inference import Hints, infer_schema
 from xai_torch.errors import InputError, ModelError, listing, printable
+from xai_torch.io import files
+from xai_torch.io.bundles.folder import MANIFEST, require_bundle_folder
+from xai_torch.io.bundles.saving import save
 from xai_torch.io.models import load_model
 from xai_torch.io.tables.reader import TypedTable
-from xai_torch.io.tables.sources import read_text
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
@@ -46,6 +48,23 @@ _TRAINED_OR_LEAK = (
     "The model is almost never wrong. Unless the task is that easy, it was trained on these rows, "
     "or a column gives the label away."
 )
+_NOTICE = "ABOUT-THESE-BUNDLES.txt"
+_NOTICE_HEADING = (
+    "These folders are bundles, written by xai-torch for `xai-torch serve`, `xai-torch batch` and "
+    "`xt.load`."
+)
+_NOTICE_TEXT = f"""{_NOTICE_HEADING}
+
+{BUNDLES_HOLD}
+
+data-*.safetensors       rows of the table; for calibration also their labels
+checks-*.safetensors     further real rows, among them each level and extreme, with model outputs
+reference-*.safetensors  quantiles and counts of each column
+model-*.safetensors      the model's trees or weights, or those of its surrogate
+manifest.json            the columns' names, all their levels, the rules and the options
+
+Nothing is encrypted. A report can be passed on without this folder.
+"""
 
 
 @dataclass(frozen=True)
@@ -73,14 +92,16 @@ def explain_file(path: Path, label: str, options: Options) -> Explained:
     model = None if options.model is None else load_model(options.model, options.trust)
     with status("Reading the table", options.progress):
         dataset, categorical, table = read_dataset(path, label, options, model)
-    rules = Rules.parse(read_text(Path(options.rules), "rules file") if options.rules else "")
+    rules = Rules.parse(files.read_text(Path(options.rules), "rules file") if options.rules else "")
     count = len(dataset.features)
-    if outside := [row for row in options.rows if not 0 <= row < count]:
+    outside = [row for row in options.rows if not 0 <= row < count]
+    if outside:
         raise InputError(
             f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}."
         )
     if model is None:
-        ready, used = _with_teacher(dataset, categorical, options), list(table.frame.columns)
+        ready = _with_default_model(dataset, categorical, options)
+        used = list(table.frame.columns)
     else:
         box = _wrapped(model, dataset, categorical, rules, options, table)
         used = [*(column.name for column in box.schema.columns), str(dataset.labels.name)]
@@ -94,16 +115,40 @@ def demo(options: Options) -> Explained:
     data = load_breast_cancer(as_frame=True)
     dataset = Dataset.of(data.data.assign(diagnosis=data.target_names[data.target]), "diagnosis")
     source = "Breast Cancer Wisconsin (Wolberg, Street and Mangasarian, 1995)"
-    return _explain(_with_teacher(dataset, [], options), Rules.parse(""), source, options)
+    return _explain(_with_default_model(dataset, [], options), Rules.parse(""), source, options)
+
+
+def require_bundles_folder(folder: Path, methods: Iterable[str], overwrite: bool) -> None:
+    """Refuse a folder in which `--bundles` cannot be written, or would replace a user's file."""
+    for method in methods:
+        require_bundle_folder(folder / method, overwrite)
+    files.require_replaceable(folder / _NOTICE, _is_notice, "notice", overwrite)
+
+
+def save_bundles(folder: Path, done: Explained, overwrite: bool) -> None:
+    """A bundle for each method, and a notice of what they hold."""
+    explainers = done.report._explainers
+    require_bundles_folder(folder, explainers, overwrite)
+    with files.writing(f"the bundles to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with files.write_whole(folder / _NOTICE) as file:
+            file.write(_NOTICE_TEXT.encode())
+    for method in METHODS:
+        if method in explainers:
+            save(explainers[method], folder / method, reference=done.unseen, overwrite=overwrite)
+        elif (folder / method / MANIFEST).exists():
+            stale = f"{folder / method} is from an earlier run, so it may be of another model."
+            warnings.warn(stale, stacklevel=1)
+
+
+def _is_notice(path: Path) -> bool:
+    return path.read_bytes().startswith(_NOTICE_HEADING.encode())
 
 
 def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> Explained:
-    count, label = len(ready.dataset.features), str(ready.dataset.labels.name)
-    box, features, labels = (
-        _with_subject(ready.box, label),
-        ready.dataset.features,
-        ready.dataset.labels,
-    )
+    features, labels = ready.dataset.features, ready.dataset.labels
+    label = str(labels.name)
+    box = _with_subject(ready.box, label)
     if options.model is not None and options.check_labels:
         with status("Checking the model against the labels", options.progress):
             require_honest_labels(box, features.loc[labels.index], labels, rules)
@@ -112,31 +157,30 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
-    chosen = (
-        list(options.rows) or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
-    )
+    chosen = list(options.rows)
+    chosen = chosen or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encode(box, unseen)).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
-    commonest = labels.loc[scored].value_counts(normalize=True).max()
-    baseline = (
-        ""
-        if box.classes is None
-        else f"; always guessing the commonest class gives {commonest:.3f}"
-    )
-    kind = "numbers" if box.classes is None else f"classes {listing(box.classes, 6)}"
+    quality = f"{measure} {score:.3f} on {len(scored):,} rows {ready.use}"
+    kind = "numbers"
+    constant_score = 0.0
+    if box.classes is not None:
+        kind = f"classes {listing(box.classes, 6)}"
+        constant_score = labels.loc[scored].value_counts(normalize=True).max()
+        quality += f"; always guessing the commonest class gives {constant_score:.3f}"
+    size = f"{counted(len(features), 'row')}, {counted(len(box.schema.names), 'feature')}"
+    facts = {"Model": f"{ready.origin}; predicts {kind}", "Data": f"{source}: {size}"}
+    facts["Quality"] = quality
     notes = [*box.notes, *ready.dataset.notes]
     if score > _SUSPICIOUS_SCORE:
         notes.append(_LEAK if options.model is None else _TRAINED_OR_LEAK)
+    if notes:
+        facts["Note"] = " ".join(notes)
     setting = job.Setting(
         title=f"How the model predicts {label}",
-        n_rows=count,
-        facts={
-            "Model": f"{ready.origin}; predicts {kind}",
-            "Data": f"{source}: {counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
-            "Quality": f"{measure} {score:.3f} on {len(scored):,} rows {ready.use}{baseline}",
-            **({"Note": " ".join(notes)} if notes else {}),
-        },
+        n_rows=len(features),
+        facts=facts,
         model={
             "label": label,
             "teacher": options.teacher_kind,
@@ -148,9 +192,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             },
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[
-            check_quality(measure, score, 0.0 if box.classes is None else commonest, len(scored))
-        ],
+        checks=[check_quality(measure, score, constant_score, len(scored))],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
@@ -166,20 +208,17 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     return Explained(report, unseen)
 
 
-def _with_teacher(dataset: Dataset, categorical: Sequence[str], options: Options) -> _Prepared:
-    has_classes, read, dataset = (
-        dataset.has_classes(options.task),
-        dataset.features,
-        dataset.for_training(),
-    )
+def _with_default_model(
+    dataset: Dataset, categorical: Sequence[str], options: Options
+) -> _Prepared:
+    has_classes = dataset.has_classes(options.task)
+    read = dataset.features
+    dataset = dataset.for_training()
     # Before the split, so that a rare level is known wherever it falls.
-    schema = infer_schema(
-        dataset.features, Hints([name for name in categorical if name in dataset.features])
-    )
-    schema = replace(
-        schema,
-        features=tuple(replace(own, is_date_part=own.name not in read) for own in schema.features),
-    )
+    hints = Hints([name for name in categorical if name in dataset.features])
+    schema = infer_schema(dataset.features, hints)
+    features = [replace(one, is_date_part=one.name not in read) for one in schema.features]
+    schema = replace(schema, features=tuple(features))
     train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
     rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
     y = dataset.labels.loc[train].to_numpy()
@@ -213,7 +252,8 @@ def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
             raise InputError(
-                "The model gives one number a row. Say what it is: --output logit, probability or value."
+                "The model gives one number a row. Say what it is: "
+                "--output logit, probability or value."
             )
         box = box_for(box, dataset.features, "value")
     if box.outputs.is_multilabel:
@@ -229,22 +269,22 @@ def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -
         dataset.has_classes("regression")
     else:
         box, dataset = _matched_classes(box, dataset, model, options.classes)
-    if isinstance(model, nn.Module) or (
-        hasattr(model, "predict") and not stored_names(estimator_of(model))
-    ):
-        note = f"The model stores no column names, so it gets the file's in their order: {listing(box.schema.names)}."
+    is_module = isinstance(model, nn.Module)
+    if is_module or (hasattr(model, "predict") and not stored_names(estimator_of(model))):
+        names = listing(box.schema.names)
+        note = f"The model stores no column names, so it gets the file's in their order: {names}."
         dataset = replace(dataset, notes=[*dataset.notes, note])
     data, calibration = dataset.split([0.6, 0.4], box.classes is not None, options.seed)
-    return _Prepared(
-        box, dataset, data, calibration, data, f"{box.name} from {options.model}", "of the file"
-    )
+    origin = f"{box.name} from {options.model}"
+    return _Prepared(box, dataset, data, calibration, data, origin, "of the file")
 
 
 def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
-    """The output of a multi-label model that the file's label belongs to, as the classes 0 and 1."""
+    """The output of a multi-label model that the file's label is, as the classes 0 and 1."""
     if target is None:
         raise InputError(
-            f"The model gives {box.outputs.width} labels a row. Say which of them {label!r} is with --target, from 0."
+            f"The model gives {box.outputs.width} labels a row. "
+            f"Say which of them {label!r} is with --target, from 0."
         )
     return box.with_outputs(replace(box.outputs.of_label(target), classes=np.arange(2)))
 
@@ -253,16 +293,15 @@ def _matched_classes(
     box: BlackBox, dataset: Dataset, model: Any, order: Sequence[str]
 ) -> tuple[BlackBox, Dataset]:
     """A module, function or booster numbers its classes, and the file may name them."""
-    known, found = (
-        [] if box.classes is None else box.classes.tolist(),
-        np.unique(dataset.labels).tolist(),
-    )
+    known = [] if box.classes is None else box.classes.tolist()
+    found = np.unique(dataset.labels).tolist()
     if order:
         spelled = {str(value).casefold(): value for value in found}
         classes = [spelled.get(name.casefold(), name) for name in order]
         if len(classes) != len(known) or not set(found) <= set(classes):
             raise InputError(
-                f"--classes needs {len(known)} names, one for each class, among them {_shown_labels(dataset)}."
+                f"--classes needs {len(known)} names, one for each class, "
+                f"among them {_shown_labels(dataset)}."
             )
         return box_for(box, dataset.features, classes=classes), dataset
     if set(found) <= set(known):
@@ -270,20 +309,22 @@ def _matched_classes(
     if hasattr(model, "classes_") or len(found) != len(known):
         raise InputError(
             f"{dataset.labels.name!r} has the values {_shown_labels(dataset)}, "
-            f"but the model's classes are {listing(known)}. Name them in that order with --classes."
+            f"but the model's classes are {listing(known)}. "
+            "Name them in that order with --classes."
         )
-    note = f"The model's classes have no names, and are taken in sorted order: {listing(found)}. If not, pass --classes."
-    return box_for(box, dataset.features, classes=found), replace(
-        dataset, notes=[*dataset.notes, note]
+    note = (
+        "The model's classes have no names, and are taken in sorted order: "
+        f"{listing(found)}. If not, pass --classes."
     )
+    noted = replace(dataset, notes=[*dataset.notes, note])
+    return box_for(box, dataset.features, classes=found), noted
 
 
 def _shown_labels(dataset: Dataset) -> str:
     """A column that was named as the label by mistake may hold people's names."""
     counts = dataset.labels.value_counts().sort_index().to_dict()
-    return level_listing(
-        list(map(str, common_levels(str(dataset.labels.name), counts))), len(counts)
-    )
+    listed = common_levels(str(dataset.labels.name), counts)
+    return level_listing(list(map(str, listed)), len(counts))
 
 
 def _with_subject(box: BlackBox, label: str) -> BlackBox:
@@ -299,33 +340,37 @@ def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple
         return "accuracy", float(np.mean(predicted == labels.to_numpy()))
     if predicted.ndim > 1:
         raise InputError(
-            f"The model gives {predicted.shape[1]} values a row, but the file has one label. Use Python's xt.explain."
+            f"The model gives {predicted.shape[1]} values a row, but the file has one label. "
+            "Use Python's xt.explain."
         )
     return "R²", float(r2_score(labels, predicted))
 
 
 def _split_notes(ready: _Prepared, options: Options) -> list[str]:
     data, calibration = len(ready.data), len(ready.calibration)
-    numbering = "Rows are numbered from 0, below the header."
+    notes = []
     if options.model is None:
-        split = f"{data:,} rows trained the model, {calibration:,} calibrate it and {len(ready.unseen):,} test it"
-        return [f"In a random split (seed {options.seed}), {split}. {numbering}"]
-    return [
-        "The file's rows count as unseen by the model. If it was trained on them, "
-        "its quality and the calibration are too hopeful.",
-        f"In a random split (seed {options.seed}), "
-        f"{data:,} rows stand for the data and {calibration:,} calibrate. {numbering}",
-    ]
+        test = len(ready.unseen)
+        split = (
+            f"{data:,} rows trained the model, {calibration:,} calibrate it and {test:,} test it"
+        )
+    else:
+        split = f"{data:,} rows stand for the data and {calibration:,} calibrate"
+        notes.append(
+            "The file's rows count as unseen by the model. If it was trained on them, "
+            "its quality and the calibration are too hopeful."
+        )
+    numbering = "Rows are numbered from 0, below the header."
+    return [*notes, f"In a random split (seed {options.seed}), {split}. {numbering}"]
 
 
 def _remark(row: int, ready: _Prepared, options: Options) -> str:
     labels = ready.dataset.labels
-    remark = printable(
-        f"In the data, {labels.name} is {labels[row] if row in labels.index else 'missing'}."
-    )
-    has_interval = not options.methods or "calibrated" in parts_of(options.methods)
+    remark = printable(f"In the data, {labels.name} is {labels.get(row, 'missing')}.")
+    has_interval = "calibration" in options.chosen_methods
+    no_test = ", so its interval is no test" if has_interval else ""
     if row in ready.calibration and has_interval:
-        return f"{remark} This row helped to calibrate, so its interval is no test."
+        return f"{remark} This row helped to calibrate{no_test}."
     if options.model is None and row in ready.data:
-        return f"{remark} The model was trained on this row{', so its interval is no test' * has_interval}."
+        return f"{remark} The model was trained on this row{no_test}."
     return remark

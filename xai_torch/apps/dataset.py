@@ -1,28 +1,48 @@
-"""A labelled table, made ready for a job: its task, its usable rows and columns, and their split."""
+"""A labelled table, made ready for a job: its task, its usable rows and columns, and a split."""
 
+import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from torch import nn
 
-from xai_torch.apps.features import for_training
+from xai_torch.apps.options import Options
+from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
+from xai_torch.data.dates import PARTS, date_part, part_name
+from xai_torch.data.inference import Hints
+from xai_torch.data.spelling import Spellings
 from xai_torch.distributions.draws import stream
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, listing
+from xai_torch.io.tables.reader import RawTable, TypedTable, matching_columns, open_table
+from xai_torch.io.tables.spellings import is_serial
+from xai_torch.models.columns import stored_names
+from xai_torch.models.estimators import Estimator, estimator_of
 from xai_torch.wording import counted
 
 MIN_ROWS = 20
 MAX_CLASSES = 100
 _FEW_WHOLE_VALUES = 10
+_FEW_LEVELS = 20
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|no|nr|number|key|index|uuid))\.?$|[a-z]I[dD]$|^(?i:id)[\W_]"
+)
+_TIME_NAME = re.compile(r"(?i)(^|[\W_])(year|yr|month|week|day|date|time|age)s?$")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`features` has every row that was read, and `labels` those that have one; both are indexed by row number.
+    """Its frames are indexed by row number.
 
-    `kept` names the features that the user vouches are no identifiers.
+    Attributes:
+        features, labels: Every row that was read, and those that have a label.
+        kept: The features that the user vouches are no identifiers.
     """
 
     features: pd.DataFrame
@@ -39,7 +59,8 @@ class Dataset:
             raise InputError(f"The table has no column left besides {label!r}.")
         if len(labels) < MIN_ROWS:
             raise InputError(
-                f"Only {counted(len(labels), 'row')} have a value of {label!r}. At least {MIN_ROWS} are needed."
+                f"Only {counted(len(labels), 'row')} have a value of {label!r}. "
+                f"At least {MIN_ROWS} are needed."
             )
         if labels.nunique() < 2:
             raise InputError(
@@ -47,7 +68,7 @@ class Dataset:
             )
         if labels.dtype.kind == "f" and not np.isfinite(labels).all():
             raise InputError(f"{label!r} is infinite in row {np.isinf(labels).idxmax()}.")
-        # A gap makes whole numbers floats, and a class should still read 1, not 1.0.
+        # A missing value makes whole numbers floats, and a class should still read 1, not 1.0.
         if labels.dtype.kind == "f" and (labels % 1 == 0).all() and labels.abs().max() < 2**53:
             labels = labels.astype(np.int64)
         unlabelled = len(frame) - len(labels)
@@ -55,8 +76,9 @@ class Dataset:
         return cls(frame.drop(columns=label), labels, [note] if unlabelled else [], kept)
 
     def has_classes(self, task: str | None) -> bool:
-        """Text, two values, or up to ten whole numbers are classes, unless `task` says otherwise."""
-        labels, count = self.labels, self.labels.nunique()
+        """Text, two values, or up to ten whole numbers are classes, unless `task` says not."""
+        labels = self.labels
+        count = labels.nunique()
         is_number = is_numeric_dtype(labels) and not is_bool_dtype(labels)
         if task == "regression" and not is_number:
             raise InputError(f"Regression needs numbers, but {labels.name!r} holds other values.")
@@ -64,24 +86,154 @@ class Dataset:
         has_classes = task == "classification" if task else not is_number or few
         if has_classes and count > MAX_CLASSES:
             raise InputError(
-                f"{labels.name!r} has {count:,} different values, and the limit is {MAX_CLASSES} classes."
+                f"{labels.name!r} has {count:,} different values, "
+                f"and the limit is {MAX_CLASSES} classes."
             )
         return has_classes
 
     def for_training(self) -> "Dataset":
-        features, notes = for_training(self.features, self.kept)
-        return Dataset(features, self.labels, self.notes + notes)
+        """Without what a model can only learn by heart, and with the parts of dates."""
+        useless: dict[str, list[str]] = {}
+        for name in self.features:
+            column = self.features[name]
+            if name not in self.kept:
+                useless.setdefault(_why_useless(str(name), column), []).append(str(name))
+            elif column.dtype.kind == "O" and column.nunique() > MAX_TEACHER_LEVELS:
+                raise InputError(
+                    f"--keep {name}: the default model takes text with at most "
+                    f"{MAX_TEACHER_LEVELS} values."
+                )
+        useless.pop("", None)
+        notes = [f"Left out as {reason}: {listing(names)}." for reason, names in useless.items()]
+        features = self.features.drop(columns=list(chain(*useless.values())))
+        if features.columns.empty:
+            raise InputError(f"No column is left to learn from. {' '.join(notes)}")
+        parts = _date_parts(features)
+        if parts:
+            notes.append(
+                f"Taken from dates, and explained as features of their own: "
+f"{listing(parts)}."
+            )
+        return Dataset(features.assign(**parts), self.labels, self.notes + notes)
 
     def split(self, shares: list[float], by_class: bool, seed: int) -> list["pd.Index[Any]"]:
         """Row numbers for each share. Every class is spread over them, and has a row in the first."""
         shuffled = self.labels.iloc[stream(seed, "split").permutation(len(self.labels))]
         groups = shuffled.groupby(shuffled if by_class else np.zeros(len(shuffled)))
-        part = np.searchsorted(
-            np.cumsum(shares), groups.cumcount() / groups.transform("size") + 1e-9
-        )
+        ranks = groups.cumcount() / groups.transform("size")
+        part = np.searchsorted(np.cumsum(shares), ranks + 1e-9)
         parts = [shuffled.index[part == number].sort_values() for number in range(len(shares))]
         if min(map(len, parts)) < 2:
             raise InputError(
                 f"The classes of {self.labels.name!r} have too few rows each to set some aside."
             )
         return parts
+
+
+def read_dataset(
+    path: Path, label: str, options: Options, model: Any
+) -> tuple[Dataset, list[str], TypedTable]:
+    """Also the features that `--categorical` names, and what is amiss in each column.
+
+    `model` is None where the default model will be trained.
+    """
+    raw = open_table(path, options.reading, label).read()
+    is_estimator = hasattr(model, "predict") and not isinstance(model, nn.Module)
+    if is_estimator:
+        raw = raw.with_names(stored_names(estimator_of(model)))
+    (label,) = _columns(raw, "--label", [label])
+    dropped = _columns(raw, "--drop", options.drop)
+    categorical = _columns(raw, "--categorical", options.categorical)
+    kept = _columns(raw, "--keep", options.keep)
+    if label in dropped:
+        raise InputError(f"{label!r} is the label, so it cannot be dropped.")
+    table = raw.typed(dropped, categorical, has_model=model is not None)
+    frame = table.frame
+    features = set(frame.columns) - {label}
+    # A model may not read every column. That shows when it is wrapped.
+    table.require_typed(frame.columns if model is None else [label])
+    if is_estimator:
+        frame = _in_spelling_of(model, frame, label, raw.texts)
+    elif isinstance(model, nn.Module):
+        frame = frame.assign(
+            **{name: raw.categories[name] for name in features & set(raw.categories)}
+        )
+    dataset = Dataset.of(frame, label, [name for name in kept if name in features])
+    return dataset, [name for name in categorical if name in features], table
+
+
+def _columns(raw: RawTable, flag: str, wanted: Sequence[str]) -> list[str]:
+    names = list(raw.columns)
+    found = matching_columns(names, wanted)
+    for name in wanted:
+        if name not in found:
+            close = difflib.get_close_matches(name, names, 1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise InputError(
+                f"{flag} {name!r} is not a column.{guess} Columns: {listing(names, 60)}."
+            )
+    return [found[name] for name in wanted]
+
+
+def _in_spelling_of(
+    model: Any, frame: pd.DataFrame, label: str, texts: dict[str, Any]
+) -> pd.DataFrame:
+    """A model may know the levels or classes "?", " Private" or "007" as they stood in the file."""
+    known = {label: list(getattr(model, "classes_", ()))}
+    done: set[str] = set()
+    # A step that fails on the present spelling hides the steps after it, so this is repeated.
+    while True:
+        known |= Estimator(model, frame.drop(columns=label), Hints()).known_levels()
+        if known.keys() <= done:
+            return frame
+        for name in (known.keys() - done) & texts.keys():
+            if any(isinstance(level, str) for level in known[name]):
+                frame = frame.assign(**{name: _respelled(texts[name], frame[name], known[name])})
+        done |= known.keys()
+
+
+def _respelled(cells: Any, typed: "pd.Series[Any]", levels: Sequence[Any]) -> "pd.Series[Any]":
+    texts = pd.Series(cells.astype(object))
+    spellings = Spellings(levels)
+    matches = {text: spellings.matches(text) for text in texts.unique()}
+    # An ambiguous spelling stays, and is refused when it is encoded.
+    matched = texts.map({text: found[0] for text, found in matches.items() if len(found) == 1})
+    # pandas reads "None" as missing, so a model that does not know the word met it so.
+    others = texts.mask(typed.isna() | (texts == "None"))
+    return matched.astype(object).fillna(others).infer_objects()
+
+
+def _why_useless(name: str, column: "pd.Series[Any]") -> str:
+    present = column.dropna()
+    if present.empty:
+        return "empty columns"
+    if column.dtype.kind in "mMb":
+        return ""
+    levels = present.nunique()
+    if column.dtype.kind in "fiu":
+        counts_rows = levels == len(column) and is_serial(present.to_numpy(float))
+        is_like_id = levels > 0.9 * len(present) and (present % 1 == 0).all()
+        is_id = (counts_rows and not _TIME_NAME.search(name)) or (
+            is_like_id and _ID_NAME.search(name)
+        )
+        return "identifiers or free text" if is_id else ""
+    if levels > max(_FEW_LEVELS, len(present) / 2):
+        return "identifiers or free text"
+    if levels > MAX_TEACHER_LEVELS:
+        return f"text with over {MAX_TEACHER_LEVELS} different values"
+    return ""
+
+
+def _date_parts(features: pd.DataFrame) -> dict[str, "pd.Series[Any]"]:
+    """Those that vary, and that the table does not have already under any name and coding."""
+    parts = {}
+    for name, column in features.items():
+        for part in PARTS if column.dtype.kind == "M" else ():
+            values = date_part(column, part)
+            codes = pd.factorize(values)[0]
+            is_known = part_name(name, part) in features or any(
+                np.array_equal(codes, pd.factorize(other)[0]) for _, other in features.items()
+            )
+            if values.nunique() > 1 and not is_known:
+                parts[part_name(name, part)] = values
+    return parts

@@ -1,4 +1,4 @@
-"""The command line's options, some of which `explain` shares. Nothing heavy is imported, so `--help` is instant."""
+"""The command line's options, some of which `explain` shares. Nothing heavy is imported."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,35 +1,27 @@
-"""A report's files in its folder, and how they are told from the user's. Nothing heavy is imported."""
+"""A report's files, and how they are told from the user's. Nothing heavy is imported."""
 
 import json
 from os import PathLike
 from pathlib import Path
 
-from xai_torch.apps.destination import (
+from xai_torch.io.files import (
+    BLANK_DIGEST,
     is_ours,
     keep_permissions,
     require_folder,
     require_replaceable,
+    was_edited,
+    with_digest,
 )
-from xai_torch.apps.seals import BLANK_SEAL, has_broken_seal, sealed
 
 PAGE, RESULTS, RUNS = "report.html", "results.json", "tensorboard"
-_RESULT_KEYS = {
-    "version",
-    "features",
-    "n_rows",
-    "model",
-    "rules",
-    "rows",
-    "checks",
-    "assumptions",
-    "skipped",
-}
+_RESULT_KEYS = "version features n_rows model rules rows checks assumptions skipped"
 _FOOTER = b"<footer>Made with xai_torch "
 _EVENT_HEADER_BYTES = 64
 
 
 def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
-    """Refuse a folder in which a report cannot be written, or would replace a file of the user's."""
+    """Refuse a folder in which a report cannot be written, or would replace a user's file."""
     folder = Path(folder).expanduser()
     for needed in (folder, folder / RUNS):
         require_folder(needed, f"the report to {folder}")
@@ -42,13 +34,13 @@ def sealed_files(page: str, results: str) -> dict[str, bytes]:
     """By name, the page and the JSON object of its results, each with its digest at the end."""
     members = results.rstrip().removesuffix("}").rstrip()
     return {
-        RESULTS: sealed(f'{members},\n"digest": "{BLANK_SEAL}"}}\n'),
-        PAGE: sealed(f"{page}<!-- {BLANK_SEAL} -->\n"),
+        RESULTS: with_digest(f'{members},\n"digest": "{BLANK_DIGEST}"}}\n'),
+        PAGE: with_digest(f"{page}<!-- {BLANK_DIGEST} -->\n"),
     }
 
 
 def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
-    """Move a page, its results and TensorBoard's event files from `aside` in place of an earlier report's."""
+    """Move a page, its results and its event files from `aside` in place of an earlier report's."""
     earlier = [
         path
         for path in (folder / RUNS).glob(f"events.out.tfevents.*{event_suffix}")
@@ -68,14 +60,15 @@ def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
 
 
 def _is_page(path: Path) -> bool:
-    return _FOOTER in (content := path.read_bytes()) and not has_broken_seal(content)
+    content = path.read_bytes()
+    return _FOOTER in content and not was_edited(content)
 
 
 def _is_results(path: Path) -> bool:
-    record = json.loads(content := path.read_bytes())
-    return (
-        isinstance(record, dict) and record.keys() >= _RESULT_KEYS and not has_broken_seal(content)
-    )
+    content = path.read_bytes()
+    record = json.loads(content)
+    has_keys = isinstance(record, dict) and record.keys() >= set(_RESULT_KEYS.split())
+    return has_keys and not was_edited(content)
 
 
 def _is_run(path: Path) -> bool:

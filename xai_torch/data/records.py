@@ -1,4 +1,7 @@
-"""A schema as JSON's plain types, so that a saved file holds no class of this package."""
+"""A schema as JSON's plain types, for bundles and the NIM's checkpoints.
+
+Each key is written out here, and never changes: saved files hold it.
+"""
 
 import datetime
 import decimal
@@ -30,7 +33,13 @@ _SPELLED: dict[str, tuple[Any, Any]] = {
     "duration": (datetime.timedelta, pd.Timedelta),
     "decimal": (decimal.Decimal, decimal.Decimal),
 }
-_OPTIONAL = ("unread", "exact_columns")
+_COMPOUND: dict[str, Any] = {
+    "tuple": lambda *items: items,
+    "dict": lambda *pairs: dict(pairs),
+    "interval": pd.Interval,
+    "period": pd.Period,
+    "float": float,
+}
 # The arguments of narwhals' dtypes, in their order.
 _NATIVE = ("categories", "time_unit", "time_zone", "precision", "scale")
 
@@ -44,26 +53,26 @@ def schema_record(schema: Schema) -> Record:
     }
     features = [_feature_record(feature) for feature in schema.features]
     record = {"features": features, "layout": _layout_record(schema.layout), "one_hot": one_hot}
-    return record | {
-        name: value_record(getattr(schema, name)) for name in _OPTIONAL if getattr(schema, name)
-    }
+    optional = {"unread": schema.unread, "exact_columns": schema.exact_columns}
+    return record | {key: value_record(value) for key, value in optional.items() if value}
 
 
 def schema_from(record: Record) -> Schema:
-    if (one_hot := record["one_hot"]) is not None:
+    one_hot = record["one_hot"]
+    if one_hot is not None:
         columns = tuple(map(_feature_from, one_hot["columns"]))
         one_hot = OneHot(columns, tuple(one_hot["feature_of"]), tuple(one_hot["code_of"]))
-    optional = {name: value_from(record[name]) for name in _OPTIONAL if name in record}
     return Schema(
         tuple(map(_feature_from, record["features"])),
         _layout_from(record["layout"]),
         one_hot,
-        **optional,
+        unread=value_from(record.get("unread", ())),
+        exact_columns=value_from(record.get("exact_columns", ())),
     )
 
 
 def value_record(value: Any) -> Any:
-    """A level, a label or an option. Whatever JSON lacks becomes a list that begins with its kind."""
+    """A level, a label or an option. What JSON lacks becomes a list that begins with its kind."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
     if isinstance(value, float) and not math.isfinite(value):
         return ["float", str(value)]
@@ -77,29 +86,29 @@ def value_record(value: Any) -> Any:
         return ["interval", value_record(value.left), value_record(value.right), value.closed]
     if isinstance(value, pd.Period):
         return ["period", str(value), value.freqstr]
-    for kind, (own_type, _) in _SPELLED.items():
-        if isinstance(value, own_type):
+    for kind, (python_type, _) in _SPELLED.items():
+        if isinstance(value, python_type):
             return [kind, str(value)]
     raise InputError(
-        f"{value!r} cannot be saved, as it is a {type(value).__name__}. Turn such levels into text."
+        f"{value!r} cannot be saved, as it is a {type(value).__name__}. "
+        "Turn such levels into text."
     )
 
 
 def value_from(record: Any) -> Any:
     if not isinstance(record, list):
         return record
-    kind, parts = record[0], [value_from(part) for part in record[1:]]
-    makers: dict[str, Any] = {
-        "tuple": lambda *items: items,
-        "interval": pd.Interval,
-        "period": pd.Period,
-    }
-    makers |= {"dict": lambda *pairs: dict(pairs), "float": float}
-    return (makers.get(kind) or _SPELLED[kind][1])(*parts)
+    kind, *parts = record
+    return (_COMPOUND.get(kind) or _SPELLED[kind][1])(*map(value_from, parts))
 
 
 def _feature_record(feature: Feature) -> Record:
     clock = feature.clock
+    times = clock and {
+        "in_days": clock.in_days,
+        "zone": clock.zone and str(clock.zone),
+        "is_duration": clock.is_duration,
+    }
     return {
         "name": feature.name,
         "levels": None if feature.levels is None else list(map(value_record, feature.levels)),
@@ -110,33 +119,26 @@ def _feature_record(feature: Feature) -> Record:
         "unknown_levels": value_record(feature.unknown_levels),
         "common_levels": value_record(feature.common_levels),
         "takes_unseen": feature.unseen is not None,
-        "clock": clock
-        and {
-            "in_days": clock.in_days,
-            "zone": clock.zone and str(clock.zone),
-            "is_duration": clock.is_duration,
-        },
+        "clock": times,
     }
 
 
 def _feature_from(record: Record) -> Feature:
-    if (clock := record["clock"]) is not None:
-        clock = Clock(
-            clock["in_days"], pd.Timestamp(0, tz=clock["zone"]).tzinfo, clock["is_duration"]
-        )
-    levels = None if record["levels"] is None else tuple(map(value_from, record["levels"]))
-    flags = {
-        name: record[name]
-        for name in ("whole", "float32", "seen_only", "is_date_part")
-        if name in record
-    }
-    flags |= {
-        name: value_from(record[name])
-        for name in ("unknown_levels", "common_levels")
-        if name in record
-    }
+    times = record["clock"]
+    if times is not None:
+        zone = pd.Timestamp(0, tz=times["zone"]).tzinfo
+        times = Clock(times["in_days"], zone, times["is_duration"])
     return Feature(
-        record["name"], levels, clock=clock, unseen={} if record["takes_unseen"] else None, **flags
+        name=record["name"],
+        levels=None if record["levels"] is None else tuple(map(value_from, record["levels"])),
+        whole=record["whole"],
+        float32=record["float32"],
+        seen_only=record["seen_only"],
+        is_date_part=record.get("is_date_part", False),
+        unknown_levels=value_from(record.get("unknown_levels", ())),
+        common_levels=value_from(record.get("common_levels")),
+        unseen={} if record["takes_unseen"] else None,
+        clock=times,
     )
 
 
@@ -150,58 +152,50 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
         }
     return {
         "labels": value_record(layout.labels),
-        "dtypes": [
-            [value_record(tuple(dtype.categories)), dtype.ordered]
-            if dtype == "category"
-            else str(dtype)
-            for dtype in layout.dtypes
-        ],
-        "gap_is_none": [gap is None for gap in layout.gaps],
+        "dtypes": list(map(_dtype_record, layout.dtypes)),
+        "gap_is_none": [missing is None for missing in layout.gaps],
         "array_dtype": None if layout.array_dtype is None else str(layout.array_dtype),
         "backend": layout.backend and str(layout.backend),
-        "native_dtypes": [
-            [
-                type(dtype).__name__,
-                *(value_record(getattr(dtype, name)) for name in _NATIVE if hasattr(dtype, name)),
-            ]
-            for dtype in layout.native_dtypes
-        ],
+        "native_dtypes": list(map(_native_record, layout.native_dtypes)),
     }
 
 
 def _layout_from(record: Record) -> FrameLayout | TensorLayout:
     if "shapes" in record:
-        shapes, dtypes = (
-            tuple(map(tuple, record["shapes"])),
-            tuple(getattr(torch, name) for name in record["dtypes"]),
-        )
+        shapes = tuple(map(tuple, record["shapes"]))
+        dtypes = tuple(getattr(torch, name) for name in record["dtypes"])
         return TensorLayout(shapes, dtypes, value_from(record["keys"]), record["single"])
-    dtypes = tuple(
-        pd.api.types.pandas_dtype(dtype)
-        if isinstance(dtype, str)
-        else pd.CategoricalDtype(list(value_from(dtype[0])), dtype[1])
-        for dtype in record["dtypes"]
-    )
-    gaps = tuple(None if is_none else np.nan for is_none in record["gap_is_none"])
-    native = tuple(_native_dtype(*own) for own in record.get("native_dtypes", ()))
-    array_dtype, backend = (
-        record["array_dtype"] and np.dtype(record["array_dtype"]),
-        record.get("backend"),
-    )
+    backend = record.get("backend")
     return FrameLayout(
         value_from(record["labels"]),
-        dtypes,
-        gaps,
-        array_dtype,
+        tuple(map(_dtype_from, record["dtypes"])),
+        tuple(None if is_none else np.nan for is_none in record["gap_is_none"]),
+        record["array_dtype"] and np.dtype(record["array_dtype"]),
         backend and nw.Implementation(backend),
-        native,
+        tuple(map(_native_from, record.get("native_dtypes", ()))),
     )
 
 
-def _native_dtype(name: str, *arguments: Any) -> Any:
-    kinds = {
-        own.__name__: own
-        for own in vars(nw).values()
-        if isinstance(own, type) and issubclass(own, DType)
-    }
-    return kinds[name](*map(value_from, arguments))
+def _dtype_record(dtype: Any) -> Any:
+    if dtype == "category":
+        return [value_record(tuple(dtype.categories)), dtype.ordered]
+    return str(dtype)
+
+
+def _dtype_from(record: Any) -> Any:
+    if isinstance(record, str):
+        return pd.api.types.pandas_dtype(record)
+    return pd.CategoricalDtype(list(value_from(record[0])), record[1])
+
+
+def _native_record(dtype: Any) -> list[Any]:
+    arguments = [getattr(dtype, name) for name in _NATIVE if hasattr(dtype, name)]
+    return [type(dtype).__name__, *map(value_record, arguments)]
+
+
+def _native_from(record: list[Any]) -> Any:
+    kind = getattr(nw, record[0])
+    # A file must not name any other callable.
+    if not (isinstance(kind, type) and issubclass(kind, DType)):
+        raise ValueError(f"{record[0]} is no dtype")
+    return kind(*map(value_from, record[1:]))

@@ -29,7 +29,7 @@ class Spellings:
         alike = self._by_key.get(_loose_key(value), [])
         if value in alike:
             return [value]
-        for key in (_tidy_key, _caseless_key):
+        for key in (_tidy_key, caseless_key):
             if closer := [level for level in alike if key(level) == key(value)]:
                 return closer
         return alike
@@ -39,10 +39,10 @@ def _tidy_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def _caseless_key(text: str) -> str:
+def caseless_key(text: str) -> str:
     # Folding the case can undo the normal form.
     return _tidy_key(unicodedata.normalize("NFKC", text).casefold())
 
 
 def _loose_key(text: str) -> str:
-    return _SPACING.sub("", _caseless_key(text))
+    return _SPACING.sub("", caseless_key(text))

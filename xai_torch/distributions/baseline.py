@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.frames import is_named
-from xai_torch.data.layouts import Table, TensorLayout, tensor_parts
+from xai_torch.data.layouts import Encoded, Table, TensorLayout, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Background, Distribution
 from xai_torch.errors import InputError, require_choice
@@ -126,6 +126,8 @@ def _baseline_of(baseline: Any, box: BlackBox, data: Table | None) -> Baseline:
 
 def _as_table(baseline: Any, schema: Schema) -> Table:
     """A table of one row, with the user's own values and not their codes."""
+    if isinstance(baseline, Encoded):
+        return baseline
     if not isinstance(baseline, Tensor) and tensor_parts(baseline) is not None:
         return _one_of_each(baseline, schema)
     if isinstance(baseline, Mapping | pd.Series):

@@ -14,6 +14,7 @@ from xai_torch.errors import InputError, ModelError, listing
 
 _RUN_CODE = (".joblib", ".pkl", ".pickle", ".sav", ".pt2")
 _PACKED = (".gz", ".z", ".bz2", ".xz", ".lzma")
+_TRUST = "If you trust its source, add --trust."
 _KINDS = (
     "XGBoost's .json or .ubj, LightGBM's text, .skops, .pt2 from torch.export, .joblib or .pkl, "
     "or package.module:factory"
@@ -46,16 +47,15 @@ def _load_file(path: Path, trust: bool) -> Any:
     # joblib also reads what it has compressed, such as model.joblib.gz.
     if suffix in _RUN_CODE or (suffix in _PACKED and Path(path.stem).suffix.lower() in _RUN_CODE):
         if not trust:
-            raise InputError(
-                f"Loading {path} can run any code that it holds. If you trust its source, add --trust."
-            )
+            raise InputError(f"Loading {path} can run any code that it holds. {_TRUST}")
         return _exported(path) if suffix == ".pt2" else importlib.import_module("joblib").load(path)
     if suffix == ".skops":
         skops = _library("skops.io", path)
-        if (unknown := skops.get_untrusted_types(file=path)) and not trust:
+        unknown = skops.get_untrusted_types(file=path)
+        if unknown and not trust:
             raise InputError(
                 f"{path} holds types that skops does not vouch for, and loading them can run code: "
-                f"{listing(unknown)}. If you trust its source, add --trust."
+                f"{listing(unknown)}. {_TRUST}"
             )
         return skops.load(path, trusted=unknown)
     with path.open("rb") as file:
@@ -72,7 +72,7 @@ def _load_file(path: Path, trust: bool) -> Any:
 
 
 def _xgboost(path: Path) -> Any:
-    """A bare booster predicts with all of its rounds, and a wrapper, which marks its files, with the best ones."""
+    """A bare booster predicts with all its rounds, and a wrapper (it marks its file) the best."""
     xgboost = _library("xgboost", path)
     booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
     if not (booster.attr("scikit_learn") and booster.attr("best_iteration")):
@@ -94,14 +94,12 @@ def _exported(path: Path) -> torch.nn.Module:
     with path.open("rb") as file:
         program = torch.export.load(file)
     names = program.graph_signature.user_inputs
-    if any(
-        isinstance(node.meta["val"].shape[0], int)
-        for node in program.graph.nodes
-        if node.name in names
-    ):
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    if any(isinstance(tensor.shape[0], int) for tensor in inputs):
         raise InputError(
             f"{path} takes a fixed number of rows. Export it with a dynamic batch dimension: "
-            'torch.export.export(model.eval(), (x,), dynamic_shapes=({0: torch.export.Dim("rows")},)).'
+            "torch.export.export(model.eval(), (x,), "
+            'dynamic_shapes=({0: torch.export.Dim("rows")},)).'
         )
     return program.module()
 

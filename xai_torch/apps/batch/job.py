@@ -1,133 +1,184 @@
-"""What `xai-torch batch` does. The processes take chunks in turn, and the first writes them in order."""
+"""What `xai-torch batch` does. Processes take chunks in turn, and the first writes them."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from xai_torch.apps.batch.journal import Journal
-from xai_torch.apps.batch.team import Team, joined
-from xai_torch.apps.batch.work import Work
-from xai_torch.apps.destination import aside_of, require_replaceable, sole_writer, write_whole
-from xai_torch.apps.options import Batching
-from xai_torch.apps.seals import is_sealed_file, seal_file
-from xai_torch.errors import InputError, printable
-from xai_torch.io.bundles.intake import Intake
-from xai_torch.io.bundles.loading import Bundle
+from torch import distributed
+
+from xai_torch.apps.batch.checkpoint import Checkpoint
+from xai_torch.apps.batch.chunks import Chunks, Part
+from xai_torch.apps.deployed import RowExplainer, open_from_flags
+from xai_torch.apps.options import Batching, Opening
+from xai_torch.errors import InputError, ModelError, printable
+from xai_torch.io import files
 from xai_torch.progress import progress_bar, status
 from xai_torch.wording import counted
 
+T = TypeVar("T")
+# One chunk of a slow explainer may take hours.
+_TIMEOUT = timedelta(days=7)
 
-def run(bundle_on: Callable[[str], Bundle], device: str, options: Batching) -> str:
-    """A line on what this process did. Rows that could not be explained are raised once all others are written."""
+
+class ProcessGroup(NamedTuple):
+    """The processes of one job: those that `torchrun` started, or this one alone."""
+
+    rank: int
+    size: int
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A mistake in any one process ends all, so that none is left waiting."""
+        mistake = None
+        try:
+            yield
+        except (InputError, ModelError) as error:
+            if self.size == 1:
+                raise
+            mistake = f"Process {self.rank}: {error}" if self.rank else str(error)
+        for message in filter(None, self.all_gather(mistake)):
+            # The first process says why. torchrun would end it early if another one failed.
+            raise SystemExit(0) if self.rank else InputError(message)
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value in the first process, and nothing in the others."""
+        values: Any = None if self.rank else [value] * self.size
+        if self.size > 1:
+            distributed.gather_object(value, values)
+        return values or []
+
+
+@contextmanager
+def _process_group() -> Iterator[ProcessGroup]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        yield ProcessGroup(0, 1)
+        return
+    # Results are host data on their way to a file, so gloo serves GPUs too.
+    distributed.init_process_group("gloo", timeout=_TIMEOUT)
+    try:
+        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
+
+
+def run(opening: Opening, options: Batching) -> str:
+    """Say what this process did. Bad rows are raised once all the others are written."""
     out = Path(options.out).expanduser()
-    with joined() as team, ExitStack() as stack:
-        progress, works, journals = (
-            options.progress if team.rank == 0 else False,
-            list[Work](),
-            list[Journal](),
-        )
-
-        def prepare() -> dict[str, str]:
-            works.append(Work(Intake(bundle_on(team.device(device))), options))
-            return works[0].identity
-
-        def begin() -> int:
-            with _writing(out):
+    with _process_group() as group, ExitStack() as stack:
+        is_first = group.rank == 0
+        progress = options.progress if is_first else False
+        device = opening.device
+        if device == "cuda" and group.size > 1:
+            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        with group.together():
+            if is_first:
+                _require_out(out, options)
+        with status("Reading the bundle and the table", progress), group.together():
+            chunks = Chunks(RowExplainer(open_from_flags(opening, device)), options)
+            identity = chunks.identity()
+        identities = group.all_gather(identity)
+        with group.together(), files.writing(out):
+            if is_first:
+                _require_same(identities)
                 out.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(sole_writer(out))
-                journals.append(Journal(out, identities[0], options.restart, options.overwrite))
-            return journals[0].done
+                stack.enter_context(files.sole_writer(out))
+                checkpoint = Checkpoint(out, identity, options.restart, options.overwrite)
+        done = group.all_gather(checkpoint.done if is_first else 0)[0]
+        taken = _explain(group, chunks, done, lambda part: checkpoint.add(part), progress)
+        with group.together():
+            if is_first:
+                _finish(chunks, checkpoint, out, options)
 
-        team.first(lambda: _require_out(out, options))
-        with status("Reading the bundle and the table", progress):
-            identities = team.each(prepare)
-        team.first(lambda: _require_same(identities))
-        (work,), done = works, team.first(begin)
-        own = _explain(team, work, done, journals, out, progress)
-        share = f"Process {team.rank} of {team.size} explained {counted(own, 'row')}." * (
-            team.size > 1
-        )
-        team.first(lambda: _finish(work, journals[0], out, options))
-    if team.rank:
+    share = f"Process {group.rank} of {group.size} explained {counted(taken, 'row')}."
+    if not is_first:
         return share
-    resumed = f"Resumed after {counted(min(done * work.size, work.count), 'row')}." * bool(done)
-    journal, lines = (
-        journals[0],
-        [*work.notes, resumed, share, f"Wrote {counted(work.count, 'row')} to {out}."],
-    )
-    if journal.cautioned:
-        rows = counted(journal.cautioned, "row")
-        lines.append(
-            f"{rows} had a level that the model does not know, or no value. See the column `caution`."
-        )
-    summary = "\n".join(printable(line) for line in lines if line)
-    if journal.bad:
-        print(summary)
-        faults = "".join(f"\n  {fault}" for fault in journal.faults)
-        raise InputError(
-            f"{counted(journal.bad, 'row')} could not be explained. The column `error` says why:{faults}"
-        )
-    return summary
+    lines = list(chunks.file.notes)
+    if done:
+        lines.append(f"Resumed after {counted(chunks.rows_before(done), 'row')}.")
+    if group.size > 1:
+        lines.append(share)
+    lines.append(f"Wrote {counted(chunks.count, 'row')} to {out}.")
+    return _summary(lines, checkpoint)
 
 
 def _explain(
-    team: Team, work: Work, done: int, journals: list[Journal], out: Path, progress: bool | None
+    group: ProcessGroup,
+    chunks: Chunks,
+    done: int,
+    keep: Callable[[Part], None],
+    progress: bool | None,
 ) -> int:
-    """How many rows this process took."""
-    chunks, total, own = enumerate(work.chunks()), -(-work.count // work.size), 0
-    next(islice(chunks, done, done), None)
+    """How many rows this process took. Only the first one calls `keep`."""
+    waiting = islice(enumerate(chunks), done, None)
+    taken = 0
     with progress_bar(
-        "Explaining", work.count, progress, initial=min(done * work.size, work.count)
+        "Explaining", chunks.count, progress, initial=chunks.rows_before(done)
     ) as bar:
-        for start in range(done, total, team.size):
+        for start in range(done, len(chunks), group.size):
             part = None
-            for number, chunk in islice(chunks, team.size):
-                if number == start + team.rank:
-                    part, own = (
-                        work.explained(number, chunk()),
-                        own + min(work.size, work.count - number * work.size),
-                    )
-            for found in filter(None, team.collected(part)):
-                with _writing(out):
-                    journals[0].add(*found)
-            bar.update(min(team.size * work.size, work.count - start * work.size))
-    return own
+            for number, chunk in islice(waiting, group.size):
+                if number == start + group.rank:
+                    part = chunks.explained(number, chunk())
+                    taken += chunks.rows_before(number + 1) - chunks.rows_before(number)
+            for found in filter(None, group.gather(part)):
+                keep(found)
+            bar.update(chunks.rows_before(start + group.size) - chunks.rows_before(start))
+    return taken
 
 
 def _require_out(out: Path, options: Batching) -> None:
     data = Path(options.data).expanduser()
     if out.exists() and data.exists() and out.samefile(data):
         raise InputError(f"--out {out} is the data file itself.")
-    require_replaceable(out, is_sealed_file, "batch output", options.overwrite)
+    files.require_replaceable(out, files.has_attached_digest, "batch output", options.overwrite)
 
 
-def _finish(work: Work, journal: Journal, out: Path, options: Batching) -> None:
-    # A file may have appeared there while the job ran. The chunks stay, so nothing is lost by stopping.
+def _require_same(identities: list[dict[str, Any]]) -> None:
+    for rank, identity in enumerate(identities):
+        for name, value in identity.items():
+            if value != identities[0][name]:
+                raise InputError(
+                    f"Process {rank} has another {name} than process 0. "
+"Every machine needs the same."
+                )
+
+
+def _finish(chunks: Chunks, checkpoint: Checkpoint, out: Path, options: Batching) -> None:
+    # A file may have appeared there while the job ran. The parts stay, so stopping loses nothing.
     _require_out(out, options)
-    if journal.done != -(-work.count // work.size):
+    if checkpoint.done != len(chunks):
         raise InputError(
             "The data file changed while it was read. Run the job again with --restart."
         )
-    with _writing(out):
-        with write_whole(out) as file:
-            work.format.join(work.nothing, journal.parts(), file)
+    with files.writing(out):
+        with files.write_whole(out) as file:
+            chunks.join(checkpoint.parts(), file)
             file.flush()
-            seal_file(aside_of(out), out)
-        journal.remove()
+            files.attach_digest(files.aside_of(out), out)
+        checkpoint.remove()
 
 
-def _require_same(identities: list[dict[str, str]]) -> None:
-    for rank, identity in enumerate(identities):
-        if changed := [name for name, own in identity.items() if own != identities[0][name]]:
-            raise InputError(
-                f"Process {rank} has another {changed[0]} than process 0. Every machine needs the same."
-            )
-
-
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror or error}.") from error
+def _summary(lines: list[str], checkpoint: Checkpoint) -> str:
+    if checkpoint.cautioned:
+        lines.append(
+            f"{counted(checkpoint.cautioned, 'row')} had a level that the model does not know, or "
+            "no value. See the column `caution`."
+        )
+    summary = "\n".join(map(printable, lines))
+    if checkpoint.bad:
+        print(summary)
+        heading = f"{counted(checkpoint.bad, 'row')} could not be explained."
+        raise InputError(
+            "\n  ".join([f"{heading} The column `error` says why:", *checkpoint.errors])
+        )
+    return summary

@@ -1,8 +1,10 @@
-"""The service's routes."""
+"""The service's routes, and the middleware that every request passes first."""
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
+import hmac
+import time
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,81 +12,84 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xai_torch import __version__
-from xai_torch.apps.drift import Window
+from xai_torch.apps.deployed import RowError, RowExplainer, weight_names
 from xai_torch.apps.options import Serving
-from xai_torch.apps.service import openapi
-from xai_torch.apps.service.cache import Answer, Cache
-from xai_torch.apps.service.gate import Gate, refused
-from xai_torch.apps.service.metrics import Metrics
-from xai_torch.apps.service.requests import Refusal, Requests, Row, refusal_of
-from xai_torch.apps.service.worker import Worker
-from xai_torch.blocks import blocks_of
+from xai_torch.apps.service.decoder import Problem, Refusal, RequestDecoder, Row
+from xai_torch.apps.service.monitoring import Metrics, Window
+from xai_torch.apps.service.worker import Answer, Cache, Worker
 from xai_torch.data.features import Feature
-from xai_torch.io.bundles.intake import Fault, Intake
-from xai_torch.io.bundles.kinds import weight_names
 from xai_torch.io.bundles.loading import Bundle
 from xai_torch.viz.rows import plain
 
 MAX_WAITING = 256
 BODY_SECONDS = 20.0
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
 
 
 class Service:
     def __init__(self, bundle: Bundle, options: Serving) -> None:
-        self.intake = intake = Intake(bundle)
-        self.requests, self._options = Requests(intake.columns, options.max_rows), options
-        self._worker, self._cache = Worker(intake, self.requests), Cache(options.cache_mb * 2**20)
-        self._window = Window(
-            intake.schema,
-            bundle.contents.tensors["reference"],
-            weight_names(intake.sample),
-            options.window,
-        )
-        self.metrics, self._waiting = Metrics(intake.version, self._window, self._cache), 0
+        self._options = options
+        self.explainer = explainer = RowExplainer(bundle)
+        self.decoder = RequestDecoder(explainer.columns, options.max_rows)
+        self._worker = Worker(explainer, self.decoder)
+        self._cache = Cache(options.cache_mb * 2**20)
+        reference = bundle.contents.tensors["reference"]
+        weights = weight_names(explainer.sample)
+        self._window = Window(self._worker.drift_columns, reference, weights, options.window)
+        self.metrics = Metrics(explainer.version, self._window, lambda: self._cache.size)
+        self._waiting = 0
 
     async def explain(self, request: Request) -> Response:
         """A result for each row, in order. If any row is refused, the whole request is."""
         try:
-            rows = self.requests.rows(await self._body(request))
-            # Only a request that has arrived whole takes a place, so that stalled uploads keep nobody out.
+            rows = self.decoder.rows(await self._body(request))
+            # Only a whole request takes a place, so that stalled uploads keep nobody out.
             with self._place_in_queue():
                 answers = await self._answers(rows, request)
         except Refusal as refusal:
-            return refused(refusal)
+            return _refused(refusal)
         except ClientDisconnect:
-            return refused(Refusal(499, "The client has left."))
+            return _refused(Refusal(499, "The client has left."))
         for answer in answers:
             self._window.add(answer.line)
-        results, version = (
-            b",".join(answer.text for answer in answers),
-            to_json(self.intake.version),
-        )
-        return Response(
-            b'{"bundle_version":%b,"results":[%b]}' % (version, results),
-            media_type="application/json",
-        )
+        results = b",".join(answer.text for answer in answers)
+        body = b'{"bundle_version":%b,"results":[%b]}' % (to_json(self.explainer.version), results)
+        return Response(body, media_type="application/json")
 
     async def health(self) -> dict[str, str]:
         """It answers while rows are being explained."""
-        return {"status": "ok", "bundle_version": self.intake.version}
+        return {"status": "ok", "bundle_version": self.explainer.version}
 
     def schema(self) -> dict[str, Any]:
-        """The `columns` that a row needs, the `features` that results list values for, and how to read those."""
-        intake = self.intake
+        """The `columns` that a row needs, and the `features` that results list values for."""
+        explainer = self.explainer
+        players = explainer.sample.players
+        features = []
+        for name, positions in zip(players.names, players.features, strict=True):
+            members = [explainer.schema.features[j] for j in positions]
+            names = [member.name for member in members]
+            group = {"name": name, "kind": "group", "members": names}
+            features.append(_described(members[0]) if names == [name] else group)
         return {
-            "bundle_version": intake.version,
-            "explainer": intake.kind,
-            "columns": list(map(_described, intake.columns)),
-            "features": list(map(_described, intake.schema.features)),
-            "notes": intake.sample.notes,
+            "bundle_version": explainer.version,
+            "explainer": explainer.kind,
+            "columns": list(map(_described, explainer.columns)),
+            "features": features,
+            "notes": explainer.sample.notes,
             "limits": {"rows": self._options.max_rows, "bytes": self._options.max_bytes},
         }
 
     def drift(self) -> dict[str, Any]:
-        """Each feature and the model's score in recent rows, tested against the bundle's reference."""
-        return {"bundle_version": self.intake.version, **self._window.drift()}
+        """Each feature and the model's score in recent rows, tested against the reference."""
+        return {"bundle_version": self.explainer.version, **self._window.drift()}
 
     def prometheus(self) -> Response:
         """Prometheus's text format."""
@@ -101,72 +106,118 @@ class Service:
             self._waiting -= 1
 
     async def _body(self, request: Request) -> bytes:
-        most, body = self._options.max_bytes, bytearray()
-        too_long = Refusal(
-            413, f"A request may have {most:,} bytes. Send fewer rows, or use `xai-torch batch`."
-        )
-        if (stated := request.headers.get("content-length", "")).isdecimal() and int(stated) > most:
-            raise too_long
+        most = self._options.max_bytes
+        too_long = f"A request may have {most:,} bytes. Send fewer rows, or use `xai-torch batch`."
+        stated = request.headers.get("content-length", "")
+        if stated.isdecimal() and int(stated) > most:
+            raise Refusal(413, too_long)
+        body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for part in request.stream():
                     body += part
                     if len(body) > most:
-                        raise too_long
+                        raise Refusal(413, too_long)
         except TimeoutError:
-            raise Refusal(
-                408, f"The request's body did not arrive within {BODY_SECONDS:g} seconds."
-            ) from None
+            late = f"The request's body did not arrive within {BODY_SECONDS:g} seconds."
+            raise Refusal(408, late) from None
         return bytes(body)
 
     async def _answers(self, rows: list[Row], request: Request) -> list[Answer]:
-        keys = [
-            hashlib.blake2b(to_json([self.intake.version, row]), digest_size=16).digest()
-            for row in rows
-        ]
-        known = {key: answer for key in keys if (answer := self._cache.get(key)) is not None}
+        keys = [hashlib.blake2b(to_json(row), digest_size=16).digest() for row in rows]
+        known = {}
         # Of equal rows, the first is explained.
-        new = sorted(
-            {keys[i]: i for i in reversed(range(len(keys))) if keys[i] not in known}.values()
-        )
+        firsts: dict[bytes, int] = {}
+        for number, key in enumerate(keys):
+            answer = self._cache.get(key)
+            if answer is None:
+                firsts.setdefault(key, number)
+            else:
+                known[key] = answer
+        new = list(firsts.values())
         self.metrics.hits.inc(len(rows) - len(new))
         self.metrics.misses.inc(len(new))
-        for block in blocks_of(len(new), self._worker.turn_rows) if new else ():
-            if block.start and await request.is_disconnected():
+        for start in range(0, len(new), self._worker.turn_rows):
+            if start and await request.is_disconnected():
                 raise ClientDisconnect
-            outcomes = dict(
-                zip(
-                    new[block],
-                    await self._worker.explain([rows[i] for i in new[block]]),
-                    strict=True,
-                )
-            )
-            if faults := {
-                number: own for number, own in outcomes.items() if isinstance(own, Fault)
-            }:
-                raise refusal_of(faults)
-            for number, outcome in outcomes.items():
-                assert isinstance(outcome, Answer)
-                known[keys[number]] = outcome
-                self._cache.put(keys[number], outcome)
+            turn = new[start : start + self._worker.turn_rows]
+            outcomes = await self._worker.explain([rows[number] for number in turn])
+            problems = []
+            for row, outcome in zip(turn, outcomes, strict=True):
+                if isinstance(outcome, RowError):
+                    message = outcome.message(row)
+                    problems.append(Problem(row=row, column=outcome.column, message=message))
+                else:
+                    known[keys[row]] = outcome
+                    self._cache.put(keys[row], outcome)
+            if problems:
+                raise Refusal(422, problems)
         return [known[key] for key in keys]
+
+
+class _Middleware:
+    """Checks the token and times the answer. `/health` needs none, as a load balancer has none."""
+
+    def __init__(
+        self, app: ASGIApp, metrics: Metrics, token: str | None, routes: Collection[str]
+    ) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._token = token
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start = time.perf_counter()
+        status = 500
+        # Any path that a client makes up would be a new series.
+        route = scope["path"] if scope["path"] in self._routes else "other"
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        answer = self._app
+        if route != "/health" and not self._admits(scope):
+            answer = _refused(Refusal(401, "Send the token as `Authorization: Bearer TOKEN`."))
+        try:
+            await answer(scope, receive, noting)
+        finally:
+            self._metrics.latency.labels(route).observe(time.perf_counter() - start)
+            if status >= 400:
+                self._metrics.errors.labels(route, status).inc()
+
+    def _admits(self, scope: Scope) -> bool:
+        if self._token is None:
+            return True
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        is_bearer: bool = scheme.lower() == b"bearer"
+        return is_bearer and hmac.compare_digest(given.strip(), self._token.encode())
 
 
 def app_of(bundle: Bundle, options: Serving, token: str | None) -> FastAPI:
     service = Service(bundle, options)
-    description = f"{service.intake.kind}, from the bundle {service.intake.version}."
+    description = f"{service.explainer.kind}, from the bundle {service.explainer.version}."
     app = FastAPI(title="xai-torch", version=__version__, description=description, redoc_url=None)
-    app.post("/explain", **openapi.explain_route(service.requests, service.intake.sample))(
-        service.explain
-    )
+    app.post("/explain", **service.decoder.openapi(service.explainer.sample))(service.explain)
     routes = {"/health": service.health, "/schema": service.schema, "/drift": service.drift}
     for path, endpoint in routes.items():
         app.get(path)(endpoint)
     app.get("/metrics", response_class=Response)(service.prometheus)
-    app.add_middleware(Gate, service.metrics, token, {*routes, "/explain", "/metrics"})
+    app.add_middleware(_Middleware, service.metrics, token, {*routes, "/explain", "/metrics"})
     if token is not None:
-        openapi.require_bearer(app.openapi())
+        document = app.openapi()
+        bearer = {"type": "http", "scheme": "bearer"}
+        document.setdefault("components", {})["securitySchemes"] = {"bearer": bearer}
+        document["security"] = [{"bearer": []}]
+        document["paths"]["/health"]["get"]["security"] = []
     return app
+
+
+def _refused(refusal: Refusal) -> JSONResponse:
+    return JSONResponse({"detail": refusal.problems}, refusal.status, _HEADERS.get(refusal.status))
 
 
 def _described(feature: Feature) -> dict[str, Any]:
@@ -175,7 +226,7 @@ def _described(feature: Feature) -> dict[str, Any]:
     return {
         "name": feature.name,
         "kind": feature.kind,
-        "levels": plain(listed := feature.listed_levels),
-        "unlisted_levels": len(feature.levels) - len(listed),
+        "levels": plain(feature.listed_levels),
+        "unlisted_levels": len(feature.levels) - len(feature.listed_levels),
         "takes_other_levels": feature.unseen is not None,
     }

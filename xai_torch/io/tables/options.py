@@ -1,4 +1,4 @@
-"""The flags that settle how a table file is read. Nothing heavy is imported, so `--help` is instant."""
+"""The flags that settle how a table file is read. Nothing heavy is imported."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
