@@ -111,8 +111,7 @@ class Dataset:
         parts = _date_parts(features)
         if parts:
             notes.append(
-                f"Taken from dates, and explained as features of their own: "
-f"{listing(parts)}."
+                f"Taken from dates, and explained as features of their own: {listing(parts)}."
             )
         return Dataset(features.assign(**parts), self.labels, self.notes + notes)
 

@@ -90,8 +90,7 @@ def value_record(value: Any) -> Any:
         if isinstance(value, python_type):
             return [kind, str(value)]
     raise InputError(
-        f"{value!r} cannot be saved, as it is a {type(value).__name__}. "
-        "Turn such levels into text."
+        f"{value!r} cannot be saved, as it is a {type(value).__name__}. Turn such levels into text."
     )
 
 

@@ -60,7 +60,7 @@ class Chunks:
         if path.exists() and not path.is_file():
             raise InputError(
                 f"{path} is not a file. It is read more than once, so a pipe or a folder will "
-"not do."
+                "not do."
             )
         self.file = file = open_table(path, options.reading, explainer.columns[0].name)
         self._sources = self._matched()

@@ -149,7 +149,7 @@ def _require_same(identities: list[dict[str, Any]]) -> None:
             if value != identities[0][name]:
                 raise InputError(
                     f"Process {rank} has another {name} than process 0. "
-"Every machine needs the same."
+                    "Every machine needs the same."
                 )
 
 
