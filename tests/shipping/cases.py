@@ -11,7 +11,7 @@ from sklearn import ensemble, linear_model, neighbors, neural_network
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, net, on_raw_frame
-from xai_torch.viz.rows import row_records
+from xai_torch.viz.record import row_records
 
 FRAME, Y = loans(300)
 ROWS = FRAME[:3]

@@ -28,7 +28,7 @@ from tests.shipping.cases import (
 )
 from tests.text.models import Planted, sentences, word_pieces
 from xai_torch.io.bundles import folder as files
-from xai_torch.viz.rows import row_records
+from xai_torch.viz.record import row_records
 
 SAVED = Path(__file__).parents[1] / "saved"
 FORMAT_1 = SAVED / "bundles-format-1"

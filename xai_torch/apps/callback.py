@@ -24,7 +24,7 @@ from xai_torch.models.callables import Select, state_of, uncompiled
 from xai_torch.models.concepts import ConceptBottleneck, in_concepts
 from xai_torch.models.wrapping import wrap
 from xai_torch.shapley.explainer import LogicSHAP
-from xai_torch.viz import training
+from xai_torch.viz import board
 
 MAX_ROWS = 32
 _ROWS = 4
@@ -85,11 +85,11 @@ class ExplainCallback(pl.Callback):
             anova, shap, rows = self._explainers(model)
             screening, attribution = anova.screen(), shap.explain(rows)
             # A term stays followed, so that its curve shows it fade.
-            self._followed |= training.leading_terms(screening, attribution)
+            self._followed |= board.leading_terms(screening, attribution)
             scores = dict(zip(screening.candidates, screening.scores.tolist(), strict=True))
             if untested := sorted(self._followed - scores.keys()):
                 scores |= zip(untested, anova.score(untested).tolist(), strict=True)
-        training.write_step(
+        board.write_step(
             writer, step, screening, {term: scores[term] for term in self._followed}, attribution
         )
 

@@ -9,9 +9,8 @@ from xai_torch.apps.report import Report
 from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, require_choice, require_number
 from xai_torch.shapley.result import Attribution
-from xai_torch.viz.canvas import figure_of
+from xai_torch.viz.canvas import figure_of, image_chart
 from xai_torch.viz.charts import charts_of, nim_charts, overall_charts
-from xai_torch.viz.pictures import image_chart
 from xai_torch.viz.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
@@ -26,16 +25,24 @@ def plot(
     target: Any = None,
     image: Any = None,
 ) -> Figure:
-    """A figure of a method's result, a NIM, a `Report` or one of its rows.
-
-    One row gives its own explanation, and several give each feature's mean size.
+    """Draw a method's result, a NIM, a `Report` or one of its rows.
 
     Args:
+        result: One row gives its own explanation, and several give each player's mean size.
         kind: For Shapley values, `"bar"`, `"waterfall"` or `"beeswarm"`.
-        terms: Of a NIM, the shapes to draw; by default the importances and the leading terms of each order.
+        terms: Of a NIM, the shapes to draw; by default the importances and the leading terms of
+            each order. A term with a group of features has no shape.
         smooth: For those, the width of a smoothing kernel, as a share of the data. True is 0.05.
         target: The class or output to draw; by default those that each term moves most.
         image: A picture to show beside one row's explanation: a tensor, an array or a PIL image.
+
+    Returns:
+        A matplotlib figure that pyplot does not know of. Save it with `savefig`.
+
+    Example:
+        >>> values = xt.LogicSHAP(model, X, background=10).explain(X[:1])
+        >>> len(xt.plot(values, kind="waterfall").axes)
+        1
     """
     if image is not None and isinstance(result, Explanation | Report) and len(result) != 1:
         raise InputError(
@@ -50,21 +57,16 @@ def plot(
         require_choice("kind", kind, list(KINDS))
         if not isinstance(result, Attribution):
             raise InputError(
-                f"`kind` is for Shapley values, such as `report.shapley`, not a {type(result).__name__}."
+                "`kind` is for Shapley values, such as `report.shapley`, "
+                f"not a {type(result).__name__}."
             )
         charts = [KINDS[kind](result)]
     elif isinstance(result, Report) and result._findings.words is not None:
-        own = overall_charts(result._findings)
-        charts = [*own["text"], *charts_of(result.shapley), *own["interactions"]]
+        overall = overall_charts(result._findings)
+        charts = [*overall["text"], *charts_of(result.shapley), *overall["interactions"]]
     elif isinstance(result, Report):
-        local = (
-            result.widened,
-            result.contrast,
-            result.shapley,
-            result.comparison,
-            result.calibrated,
-        )
-        parts = [result.screening, result.surrogate, *local, result.reliability]
+        parts: list[Any] = [result.screening, result.surrogate, result.widened, result.contrast]
+        parts += [result.shapley, result.comparison, result.calibrated, result.reliability]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:
         charts = charts_of(result)

@@ -1,21 +1,38 @@
-"""The report as a TensorBoard run."""
+"""TensorBoard: the report as a run, and each moment of a training run."""
 
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.ticker import PercentFormatter
 
-from xai_torch.anova.screening import strongest
+from xai_torch.anova.screening import Screening, score_name, strongest
+from xai_torch.data.terms import NamedTerm
 from xai_torch.nim.result import write_importance
-from xai_torch.viz.canvas import pixels_of
+from xai_torch.shapley.result import Attribution
+from xai_torch.viz.canvas import RAISES, Chart, pixels_of, wrapped
 from xai_torch.viz.charts import PLOTTED_ROWS, charts_of, overall_charts
 from xai_torch.viz.findings import PART_NAMES, Findings, overview
-from xai_torch.wording import board_name, board_tag, board_text
+from xai_torch.wording import board_name, board_tag, board_text, term_name
 
 EVENT_SUFFIX = ".xai_torch"
 _TERMS = 30
+_FEATURES, _PAIRS = 30, 15
+_A_ROW, _MAPPED = 5, 16
+_HEAT = LinearSegmentedColormap.from_list("heat", ["#fbf7f2", RAISES, "#5c1f0a"]).with_extremes(
+    bad="#e4e8ec"
+)
+# Without a floor, an additive model's rounding error would fill the colour scale.
+_LEAST_HEAT = 0.01
 
 
 def write_board(findings: Findings, folder: Path) -> None:
+    from torch.utils.tensorboard import SummaryWriter  # A training run brings its own writer
+
     with SummaryWriter(str(folder), filename_suffix=EVENT_SUFFIX) as writer:
         for tag, lines in _texts(findings).items():
             writer.add_text(tag, board_text(lines), 0)
@@ -38,25 +55,18 @@ def write_board(findings: Findings, folder: Path) -> None:
 
 
 def _texts(findings: Findings) -> dict[str, list[str]]:
+    facts = [f"{heading}: {fact}" for heading, fact in findings.facts.items()]
+    assumed = [f"Rule: {rule}" for rule in findings.rules]
+    for part, sentences in findings.assumptions.items():
+        assumed += [f"{part}: {sentence}" for sentence in sentences]
+    assumed += [f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()]
     texts = {
-        "overall/summary": [
-            findings.title,
-            *(f"{k}: {v}" for k, v in findings.facts.items()),
-            *overview(findings),
-        ],
+        "overall/summary": [findings.title, *facts, *overview(findings)],
         "overall/checked": [
             f"{'Passed' if check.passed else 'Caution'}: {check.finding}"
             for check in findings.checks
         ],
-        "overall/assumed": [
-            *(f"Rule: {rule}" for rule in findings.rules),
-            *(
-                f"{part}: {sentence}"
-                for part, sentences in findings.assumptions.items()
-                for sentence in sentences
-            ),
-            *(f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()),
-        ],
+        "overall/assumed": assumed,
     }
     return texts | {
         f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in enumerate(findings.rows)
@@ -70,17 +80,78 @@ def _scalars(findings: Findings) -> dict[str, float]:
         scalars |= {
             board_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)
         }
-    if (nim := findings.surrogate) is not None:
-        measured = {
-            "surrogate/fidelity": nim.fidelity,
-            "surrogate/shuffled_fidelity": nim.shuffled_fidelity,
-        }
-        scalars |= {tag: value for tag, value in measured.items() if value is not None}
+    measured = {
+        f"surrogate/{name}": getattr(findings.surrogate, name, None)
+        for name in ("fidelity", "shuffled_fidelity")
+    }
     for name in ("error_before", "error_after", "coverage"):
-        if (value := getattr(findings.reliability, name, None)) is not None:
-            scalars[f"calibration/{name}"] = value
-    return scalars
+        measured[f"calibration/{name}"] = getattr(findings.reliability, name, None)
+    return scalars | {tag: value for tag, value in measured.items() if value is not None}
 
 
 def _row_tag(position: int, name: object) -> str:
     return f"rows_{position:02d}_{board_name(f'row {name}')}"
+
+
+def leading_terms(screening: Screening, attribution: Attribution) -> set[NamedTerm]:
+    """The strongest features and pairs, and the features that move each row most."""
+    names = attribution.feature_names
+    largest = attribution.values.abs().argsort(dim=1, descending=True)[:, :_A_ROW]
+    of_rows = [(names[j],) for j in largest.flatten().tolist()]
+    return {*_ranked(screening, 1)[:_FEATURES], *_ranked(screening, 2)[:_PAIRS], *of_rows}
+
+
+def write_step(
+    writer: Any,
+    step: int,
+    screening: Screening,
+    scores: Mapping[NamedTerm, float],
+    attribution: Attribution,
+) -> None:
+    """One moment of a training run. Tags depend on the players alone, so each makes one curve."""
+    position = {name: j for j, name in enumerate(attribution.feature_names)}
+    for term, score in scores.items():
+        group = "feature_strength" if len(term) == 1 else "interaction_strength"
+        places = "_".join(f"{position[name]:02d}" for name in term)
+        writer.add_scalar(f"{group}/{places}_{board_name(term_name(term))}", score, step)
+    for number, row in enumerate(attribution):
+        # With the class in the tag, a row whose predicted class changes starts new curves.
+        group = f"shapley_row_{number}_{board_name(row.quantity.format(row.target))}"
+        for name, value in zip(position, row.values.tolist(), strict=True):
+            if (name,) in scores:
+                writer.add_scalar(board_tag(group, position[name], name), value, step)
+    writer.add_image(
+        "interactions/heat_map", pixels_of(_heat_map(screening, position)), step, dataformats="HWC"
+    )
+    writer.add_text("interactions/screening", board_text([str(screening)]), step)
+    writer.flush()
+
+
+def _ranked(screening: Screening, order: int) -> list[NamedTerm]:
+    ranks = screening.scores.argsort(descending=True, stable=True).tolist()
+    terms = [screening.candidates[i] for i in ranks]
+    return [term for term in terms if len(term) == order]
+
+
+def _heat_map(screening: Screening, position: Mapping[str, int]) -> Chart:
+    leaders = list(dict.fromkeys(chain(*_ranked(screening, 2), *_ranked(screening, 1))))
+    names = sorted(leaders[:_MAPPED], key=position.__getitem__)
+    scores = dict(zip(map(frozenset, screening.candidates), screening.scores.tolist(), strict=True))
+    # A pair that was not tested is below the threshold.
+    shares = [
+        [np.nan if a == b else scores.get(frozenset((a, b)), 0.0) for b in names] for a in names
+    ]
+    labels = [wrapped(name, 18, 1) for name in names]
+
+    def draw(axes: Axes) -> None:
+        cells = axes.imshow(shares, cmap=_HEAT, vmin=0, vmax=np.nanmax(shares, initial=_LEAST_HEAT))
+        axes.set_xticks(
+            range(len(labels)), labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor"
+        )
+        axes.set_yticks(range(len(labels)), labels, fontsize=8)
+        axes.spines[:].set_visible(False)
+        scale = axes.figure.colorbar(cells, ax=axes, shrink=0.7, format=PercentFormatter(1))
+        scale.set_label(wrapped(score_name(screening), 34), fontsize=8.5)
+        scale.outline.set_visible(False)
+
+    return Chart(f"Interactions in {screening.quantity}", draw, 3.5)

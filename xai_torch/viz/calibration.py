@@ -16,15 +16,20 @@ from xai_torch.calibration.result import (
     headline,
     largest_weights,
 )
-from xai_torch.viz.bars import (
+from xai_torch.viz.canvas import (
     BARS,
+    INK,
+    LOWERS,
+    NEUTRAL,
+    RAISES,
+    Chart,
     bar_chart,
     draw_ranges,
     lined_chart,
     mean_size_chart,
     tick_text,
+    wrapped,
 )
-from xai_torch.viz.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart, wrapped
 from xai_torch.wording import aligned
 
 _BAND = "#c9d6e0"
@@ -43,7 +48,7 @@ def weights(result: CalibratedExplanation) -> Chart:
 
     def draw(axes: Axes) -> None:
         bars.draw(axes)
-        # Its height is in inches above the bars, or the layout would leave a short chart too little room for it.
+        # It is placed in inches, or the layout would leave a short chart too little room for it.
         inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(
             0, 1, cast(Affine2DBase, axes.transAxes)
         )
@@ -79,35 +84,29 @@ def _draw_prediction(strip: Axes, row: CalibratedPrediction) -> None:
 
 def alternatives(result: Alternatives) -> Chart:
     if len(result) != 1:
-        sizes = (
-            (result.alternative_predictions - result.prediction[:, None])
-            .abs()
-            .nanmean(0)
-            .nan_to_num(0.0)
-        )
+        changes = result.alternative_predictions - result.prediction[:, None]
+        sizes = changes.abs().nanmean(0).nan_to_num(0.0)
         return mean_size_chart("change", result.conditions, sizes.expand(len(result), -1))
     row = result[0]
-    own = float(row.prediction)
-    lines = [("as it is", own, *row.prediction_interval.tolist()), *furthest(row, BARS + 1)]
+    present = float(row.prediction)
+    lines = [("as it is", present, *row.prediction_interval.tolist()), *furthest(row, BARS + 1)]
     names, points, lows, highs = zip(*lines, strict=True)
 
     def draw(axes: Axes) -> None:
         if np.isfinite([lows[0], highs[0]]).all():
             axes.axvspan(lows[0], highs[0], color=_BAND, alpha=0.6, linewidth=0)
-        axes.axvline(own, color=NEUTRAL, linewidth=0.8)
+        axes.axvline(present, color=NEUTRAL, linewidth=0.8)
         draw_ranges(axes, range(len(lines)), list(zip(lows, highs, strict=True)))
-        colours = [RAISES if point > own else LOWERS if point < own else INK for point in points]
+        colours = [
+            RAISES if point > present else LOWERS if point < present else INK for point in points
+        ]
         axes.scatter(points, range(len(lines)), 34, colours, zorder=3)
 
     size = 0.1 if row.confidence is None else max(map(abs, points))
-    quantity, texts = row.quantity.format(row.target), [aligned(point, size) for point in points]
-    return lined_chart(
-        f"With one change, {quantity} would be",
-        f"Calibrated, {quantity}{_on_infinity(lows)}",
-        names,
-        texts,
-        draw,
-    )
+    texts = [aligned(point, size) for point in points]
+    quantity = row.quantity.format(row.target)
+    label = f"Calibrated, {quantity}{_on_infinity(lows)}"
+    return lined_chart(f"With one change, {quantity} would be", label, names, texts, draw)
 
 
 def reliability(result: Reliability) -> Chart:
@@ -116,18 +115,13 @@ def reliability(result: Reliability) -> Chart:
 
     def draw(axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], color=INK, linewidth=0.8, linestyle=":")
-        for stage, own in points.groupby("stage", sort=False):
+        for stage, curve in points.groupby("stage", sort=False):
             colour, error = styles[str(stage)]
-            axes.plot(
-                own["stated"],
-                own["observed"],
-                color=colour,
-                linewidth=1,
-                alpha=0.4,
-                label=f"{stage}: mean error {error or 0:.3f}",
-            )
-            areas = 20 if is_coverage else 6 + 90 * np.sqrt(own["rows"] / result.n_rows)
-            axes.scatter(own["stated"], own["observed"], areas, colour, linewidths=0, zorder=3)
+            stated, observed = curve["stated"], curve["observed"]
+            label = f"{stage}: mean error {error or 0:.3f}"
+            axes.plot(stated, observed, color=colour, linewidth=1, alpha=0.4, label=label)
+            areas = 20 if is_coverage else 6 + 90 * np.sqrt(curve["rows"] / result.n_rows)
+            axes.scatter(stated, observed, areas, colour, linewidths=0, zorder=3)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel(
@@ -139,8 +133,5 @@ def reliability(result: Reliability) -> Chart:
                 loc="lower left", bbox_to_anchor=(-0.15, 1), ncols=2, frameon=False, fontsize=8.5
             )
 
-    return Chart(
-        f"{'Coverage' if is_coverage else 'Reliability'} on {result.n_rows:,} held-out rows",
-        draw,
-        3.4,
-    )
+    title = f"{'Coverage' if is_coverage else 'Reliability'} on {result.n_rows:,} held-out rows"
+    return Chart(title, draw, 3.4)

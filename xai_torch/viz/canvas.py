@@ -1,10 +1,10 @@
-"""Figures in one style, made without pyplot so that no global state is touched."""
+"""Figures in one style and their plain charts, without pyplot, which has global state."""
 
 import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +14,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.errors import InputError
+from xai_torch.wording import aligned, counted
 
 RAISES, LOWERS, NEUTRAL, INK = "#c8552d", "#2f6db0", "#5f7f94", "#22272e"
+BARS, OVERALL_BARS = 8, 12
 _WIDTH = 4.3
+_CHANNELS = (1, 3, 4)
 _STYLE: Any = {
     # Column names such as $x^2$ are text, not formulas.
     "text.parse_math": False,
@@ -42,9 +49,9 @@ class Chart:
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
     # A control character stands in for the spaces around "=", so that no line breaks there.
-    text = re.sub(r"[\x00-\x1f]", " ", text).replace(
-        " = ", "\0=\0" if len(text) > 2 * width or "(" in text else " = "
-    )
+    text = re.sub(r"[\x00-\x1f]", " ", text)
+    if len(text) > 2 * width or "(" in text:
+        text = text.replace(" = ", "\0=\0")
     parts = textwrap.wrap(text, width, break_on_hyphens=False)
     return "\n".join(parts[:lines]).replace("\0", " ") + ("…" if len(parts) > lines else "")
 
@@ -95,3 +102,129 @@ def _styled() -> Iterator[None]:
         # The browser draws the report's text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
+
+
+def tick_text(value: float, _: int | None = None) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if max(size, 1e4) <= abs(value) < 1e12:
+            return f"{value / size:.6g}{suffix}"
+    return f"{value + 0.0:.6g}"
+
+
+def bar_chart(
+    title: str,
+    axis_label: str,
+    names: Sequence[str],
+    values: Sequence[float],
+    ranges: Sequence[tuple[float, float]] = (),
+    *,
+    signed: bool = False,
+    percent: bool = False,
+) -> Chart:
+    """Horizontal bars, with each value written beside them."""
+
+    def draw(axes: Axes) -> None:
+        colours = [(RAISES if value > 0 else LOWERS) if signed else NEUTRAL for value in values]
+        axes.barh(np.arange(len(names)), values, 0.66, color=colours)
+        draw_ranges(axes, range(len(ranges)), ranges)
+        axes.axvline(0, color=INK, linewidth=0.7)
+
+    largest = max(map(abs, values), default=0)
+    texts = [
+        f"{value:.1%}" if percent else aligned(value, largest, signed=signed) for value in values
+    ]
+    return lined_chart(title, axis_label, names, texts, draw, percent)
+
+
+def lined_chart(
+    title: str,
+    axis_label: str,
+    names: Sequence[str],
+    texts: Sequence[str],
+    draw_marks: Callable[[Axes], None],
+    percent: bool = False,
+    least_lines: int = 1,
+) -> Chart:
+    """A line for each name, at the heights 0, 1, 2 from the top, with its text at the right."""
+    labels = [wrapped(name, 27) for name in names]
+    row_height = 0.13 + 0.13 * max([least_lines, *(label.count("\n") + 1 for label in labels)])
+
+    def draw(axes: Axes) -> None:
+        if not labels:
+            axes.text(0.5, 0.5, "Nothing to show", ha="center", va="center")
+            axes.set_axis_off()
+            return
+        draw_marks(axes)
+        for place, text in enumerate(texts):
+            axes.text(
+                1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9
+            )
+        axes.set_yticks(range(len(labels)), labels, fontsize=9, linespacing=1.0)
+        axes.set_ylim(len(labels) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda x, _: f"{x * 100:g}%" if percent else tick_text(x))
+        )
+        axes.set_xlabel(wrapped(axis_label, 32))
+
+    return Chart(title, draw, 0.9 + row_height * max(len(labels), 2))
+
+
+def draw_ranges(axes: Axes, places: Iterable[float], ranges: Sequence[tuple[float, float]]) -> None:
+    for place, (low, high) in zip(places, ranges, strict=True):
+        if np.isfinite([low, high]).all() and low < high:
+            axes.plot(
+                [low, high], [place, place], color=INK, linewidth=0.9, marker="|", markersize=4
+            )
+
+
+def mean_size_chart(noun: str, names: Sequence[str], values: Tensor) -> Chart:
+    label = f"Mean size of the {noun}"
+    return column_means(f"{label}, over {counted(len(values), 'row')}", label, names, values.abs())
+
+
+def column_means(
+    title: str, label: str, names: Sequence[str], values: Tensor, percent: bool = False
+) -> Chart:
+    sizes = values.double().mean(0).tolist() if len(values) else []
+    order = sorted(range(len(sizes)), key=lambda j: -sizes[j])[:OVERALL_BARS]
+    return bar_chart(
+        title, label, [names[j] for j in order], [sizes[j] for j in order], percent=percent
+    )
+
+
+def image_chart(image: Any) -> Chart:
+    pixels = _pixels(image)
+
+    def draw(axes: Axes) -> None:
+        axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
+        axes.set_axis_off()
+
+    return Chart("The image", draw, 2.6)
+
+
+def _pixels(image: Any) -> NDArray[np.float64]:
+    """`[height, width]` or `[height, width, colours]`, from 0 to 1."""
+    is_tensor = isinstance(image, Tensor)
+    array = np.asarray(image.detach().cpu().double() if is_tensor else image)
+    if array.ndim == 4 and len(array) == 1:
+        array = array[0]
+    if (
+        array.ndim == 3
+        and len(array) in _CHANNELS
+        and (is_tensor or array.shape[2] not in _CHANNELS)
+    ):
+        array = array.transpose(1, 2, 0)
+    is_picture = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)
+    if not (is_picture and array.size and array.dtype.kind in "fiub" and np.isfinite(array).all()):
+        raise InputError(
+            "`image` is one picture of finite numbers: [height, width], with 1, 3 or 4 channels "
+            f"before or after that. This has the shape {list(array.shape)}."
+        )
+    pixels = array.astype(np.float64)
+    if 0 <= pixels.min() <= pixels.max() <= 1:
+        return pixels
+    # Images are often standardised for the encoder.
+    return np.asarray((pixels - pixels.min()) / (np.ptp(pixels) or 1))

@@ -1,10 +1,14 @@
-"""Which charts show which result."""
+"""Which charts show which result, and those of reasons and contrasts."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-from xai_torch.abductive.contrast import Contrast
-from xai_torch.abductive.result import Enumeration, Reasons
+from matplotlib.axes import Axes
+
+from xai_torch.abductive.contrast import Contrast, contrast_wording
+from xai_torch.abductive.result import Enumeration, Reasons, coverage_wording, wording
 from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
 from xai_torch.anova.screening import Screening, WordScreening
 from xai_torch.calibration.alternatives import Alternatives
@@ -15,28 +19,14 @@ from xai_torch.errors import InputError, listing
 from xai_torch.nim.result import TermContributions
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution
-from xai_torch.viz import bars, calibration, reasons, shapley, text
-from xai_torch.viz.canvas import Chart
+from xai_torch.viz import calibration, shapley, terms, text
+from xai_torch.viz.canvas import NEUTRAL, OVERALL_BARS, Chart, bar_chart, column_means, wrapped
 from xai_torch.viz.findings import Findings, RowFindings
-from xai_torch.wording import term_name
+from xai_torch.wording import counted, term_name
 
 PLOTTED_ROWS = 50
 PLOTTED_TERMS = 60
-
-_CHARTS: dict[type, Any] = {
-    Screening: bars.screening_chart,
-    WordScreening: text.pairs_chart,
-    WordSurrogate: text.surrogate_chart,
-    TermContributions: bars.terms_chart,
-    Reasons: reasons.reasons_chart,
-    Contrast: reasons.contrast_chart,
-    Enumeration: reasons.enumeration_chart,
-    Attribution: shapley.bars,
-    Comparison: shapley.side_by_side,
-    CalibratedExplanation: calibration.weights,
-    Alternatives: calibration.alternatives,
-    Reliability: calibration.reliability,
-}
+_CONDITIONS = 24
 
 
 def charts_of(result: object) -> list[Chart]:
@@ -57,37 +47,43 @@ def charts_of(result: object) -> list[Chart]:
 
 
 def nim_charts(
-    nim: object, terms: Sequence[Sequence[str]] | None, smooth: float, target: Any
+    nim: object, wanted: Sequence[Sequence[str]] | None, smooth: float, target: Any
 ) -> list[Chart]:
     from xai_torch.nim.module import NIM  # Only now, since it loads Lightning
-    from xai_torch.viz import surrogate
 
     if not isinstance(nim, NIM):
         raise InputError(
             f"plot takes a method's result, a NIM or a Report, not a {type(nim).__name__}."
-            if terms is None and not smooth and target is None
+            if wanted is None and not smooth and target is None
             else "`terms`, `smooth` and `target` are for a NIM, such as `report.surrogate`."
         )
-    if terms is None:
-        leaders = surrogate.leading_terms(nim, (3, 2, 1, 1))
+    if wanted is None:
+        leaders = terms.leading_terms(nim, (3, 2, 1, 1))
         return [
-            surrogate.importance_chart(nim),
-            *surrogate.shape_charts(nim, leaders, smooth, target),
+            terms.importance_chart(nim),
+            *terms.shape_charts(nim, leaders, smooth, target),
         ]
-    chosen = [named(term, nim.players.names) for term in positions_of(terms, nim.players.names)]
-    if absent := [term_name(term) for term in chosen if term not in nim.terms]:
+    chosen = [named(term, nim.players.names) for term in positions_of(wanted, nim.players.names)]
+    absent = [term_name(term) for term in chosen if term not in nim.terms]
+    if absent:
+        present = listing(map(term_name, nim.terms))
+        raise InputError(f"This NIM has no term {listing(absent)}. Its terms: {present}.")
+    shapeless = [term_name(term) for term in chosen if not nim._has_shape(term)]
+    if shapeless:
         raise InputError(
-            f"This NIM has no term {listing(absent)}. Its terms: {listing(map(term_name, nim.terms))}."
+            f"A group of features has no axis to plot along, so {listing(shapeless)} has no shape. "
+            "Plot `nim.explain(rows)` for the terms' values."
         )
     if len(chosen) > PLOTTED_TERMS:
         raise InputError(f"A figure holds up to {PLOTTED_TERMS} terms, not {len(chosen)}.")
-    return surrogate.shape_charts(nim, chosen, smooth, target)
+    return terms.shape_charts(nim, chosen, smooth, target)
 
 
 def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
-    """The charts of the whole model, under `importance`, `interactions`, `shapes`, `fidelity` and `reliability`.
+    """The charts of the whole model, by their heading.
 
-    Of one text, they are `text` and `interactions`.
+    Those are `importance`, `interactions`, `shapes`, `fidelity` and `reliability`, or for one text
+    `text` and `interactions`.
     """
     charts = {}
     screening, nim = findings.screening, findings.surrogate
@@ -97,13 +93,75 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
             "interactions": [text.pairs_chart(screening)],
         }
     if nim is not None:
-        from xai_torch.viz import surrogate
-
-        charts["importance"] = [surrogate.importance_chart(nim)]
-        charts["shapes"] = surrogate.shape_charts(nim, surrogate.leading_terms(nim, (6, 3, 1, 1)))
-        charts["fidelity"] = list(filter(None, [surrogate.fidelity_chart(nim)]))
+        charts["importance"] = [terms.importance_chart(nim)]
+        charts["shapes"] = terms.shape_charts(nim, terms.leading_terms(nim, (6, 3, 1, 1)))
+        charts["fidelity"] = list(filter(None, [terms.fidelity_chart(nim)]))
     if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
-        charts["interactions"] = [bars.screening_chart(screening, 1 if nim is None else 2)]
+        charts["interactions"] = [terms.screening_chart(screening, 1 if nim is None else 2)]
     if findings.reliability is not None:
         charts["reliability"] = [calibration.reliability(findings.reliability)]
     return charts
+
+
+def _reasons_chart(result: Reasons) -> Chart:
+    if len(result) != 1:
+        return _shares_chart("Reasons that hold the feature", result)
+    row = result[0]
+    conditions, claim = wording(row)
+    coverage = f". It {coverage_wording(row)}" if row.coverage is not None else ""
+    return _conditions_chart(
+        f"This alone {claim}{coverage}", conditions or ["No feature is needed"]
+    )
+
+
+def _contrast_chart(result: Contrast) -> Chart:
+    if len(result) != 1:
+        return _shares_chart("Contrasts that change the feature", result)
+    changes, outcome = contrast_wording(result[0])
+    return _conditions_chart(outcome, changes or ["No contrast"])
+
+
+def _enumeration_chart(result: Enumeration) -> Chart:
+    counts = Counter(chain.from_iterable(result.axps)).most_common(OVERALL_BARS)
+    title = f"Features in {counted(len(result.axps), 'minimal reason')}"
+    if not result.complete:
+        title += " found so far"
+    names, shares = [name for name, _ in counts], [count / len(result.axps) for _, count in counts]
+    return bar_chart(title, "Reasons that hold the feature", names, shares, percent=True)
+
+
+def _shares_chart(label: str, result: Reasons | Contrast) -> Chart:
+    title = f"{label}, over {counted(len(result), 'row')}"
+    return column_means(title, label, result.feature_names, result.mask, percent=True)
+
+
+def _conditions_chart(title: str, conditions: list[str]) -> Chart:
+    shown = [wrapped(text, 56, 3) for text in conditions[:_CONDITIONS]]
+    if len(conditions) > _CONDITIONS:
+        shown.append(f"and {len(conditions) - _CONDITIONS:,} more")
+    lines = max(text.count("\n") for text in shown)
+
+    def draw(axes: Axes) -> None:
+        box = {"boxstyle": "round,pad=0.3", "facecolor": "#eef3f7", "edgecolor": NEUTRAL}
+        for place, condition in enumerate(shown):
+            axes.text(0.5, place, condition, ha="center", va="center", bbox=box)
+        axes.set_ylim(len(shown) - 0.4, -0.6)
+        axes.set_axis_off()
+
+    return Chart(title, draw, 0.6 + (0.34 + 0.16 * lines) * len(shown))
+
+
+_CHARTS: dict[type, Any] = {
+    Screening: terms.screening_chart,
+    WordScreening: text.pairs_chart,
+    WordSurrogate: text.surrogate_chart,
+    TermContributions: terms.terms_chart,
+    Reasons: _reasons_chart,
+    Contrast: _contrast_chart,
+    Enumeration: _enumeration_chart,
+    Attribution: shapley.bars,
+    Comparison: shapley.side_by_side,
+    CalibratedExplanation: calibration.weights,
+    Alternatives: calibration.alternatives,
+    Reliability: calibration.reliability,
+}

@@ -1,4 +1,4 @@
-"""What a page, a TensorBoard run or a JSON file shows: the methods' results, and the facts around them."""
+"""What a page, a TensorBoard run or a JSON file shows: the results, and the facts around them."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.result import CalibratedExplanation, estimate
+from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable, printable_lines
 from xai_torch.shapley.comparison import Comparison
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 PART_NAMES = {
     "screening": "Screening",
-    "surrogate": "Glass-box copy",
+    "surrogate": "Surrogate",
     "reasons": "Sufficient reasons",
     "shapley": "Shapley values",
     "calibrated": "Calibration",
@@ -55,6 +56,7 @@ class RowFindings:
         decision: The predicted label; None for a regressor.
         class_slot: A template that names it.
         prediction: The model's own value of `quantity`.
+        reasons, widened, contrast, shapley, comparison, calibrated: The row's results, or None.
         caution: Why the row's result may not be trusted, such as an unknown level.
     """
 
@@ -75,24 +77,24 @@ class RowFindings:
 
     @property
     def verdict(self) -> str:
+        """The decision or the prediction, in words."""
         if self.decision is None:
             return f"Prediction: {number(self.prediction, 4)}"
         return f"Decision: {printable(self.class_slot.format(self.decision))}"
 
     @property
     def raw_score(self) -> str:
-        """What the Shapley values add up to, where that is not `quantity`: `the log-odds of good is 1.66`."""
+        """What the Shapley values add up to, if not `quantity`: `the log-odds of good is 1.66`."""
         if self.shapley is None:
             return ""
         quantity = self.shapley.quantity.format(self.shapley.target)
-        return (
-            ""
-            if quantity == self.quantity
-            else f"{quantity} is {number(float(self.shapley.predictions))}"
-        )
+        if quantity == self.quantity:
+            return ""
+        return f"{quantity} is {number(float(self.shapley.predictions))}"
 
     @property
     def headline(self) -> str:
+        """The verdict, with the model's own and the calibrated number."""
         calibrated = "" if self.calibrated is None else f"calibrated {estimate(self.calibrated)}"
         if self.decision is None:
             return ", ".join(filter(None, [self.verdict, calibrated]))
@@ -141,34 +143,50 @@ class Findings:
     skipped: dict[str, str]
     words: "Words | None" = None
 
+    @property
+    def players(self) -> Partition:
+        parts: list[Any] = [self.surrogate, self.screening]
+        parts += [getattr(row, part) for row in self.rows[:1] for part in self.local_parts]
+        found = [part.players for part in parts if hasattr(part, "players")]
+        return found[0] if found else self.schema.partition
+
 
 def overview(findings: Findings) -> list[str]:
     """What the model does overall, in a few sentences."""
+    nim, screening = findings.surrogate, findings.screening
+    shares = {} if nim is None else nim.importance()
     sentences = []
-    if (nim := findings.surrogate) is not None and any((shares := nim.importance()).values()):
+    if any(shares.values()):
         first, *next_two = list(shares)[:3]
         named = [first, *(term for term in next_two if round(shares[term], 2) > 0)]
         leaders = ", ".join(f"{term_name(term)} ({shares[term]:.0%})" for term in named)
         alone = sum(share for term, share in shares.items() if len(term) == 1)
-        sentences.append(
-            f"In a glass-box copy of the model, the terms that matter most are {leaders}."
-        )
         together = max(sum(shares.values()) - alone, 0)
-        sentences.append(
-            f"Its single features carry {alone:.0%} of the model's variance, and its interactions {together:.0%}."
-        )
-    if (screening := findings.screening) is not None:
-        if not screening.terms:
-            sentences.append("No feature changed the model's output enough to be kept.")
-        elif pairs := strongest(screening, len(screening.terms), 2):
-            kept = counted(len(pairs), "interaction")
-            sentences.append(
-                f"Screening kept {kept}; the strongest is {pairs[0][0]} ({pairs[0][1]:.1%} of the model's variance)."
-            )
-        else:
-            sentences.append(
-                f"No interaction reached {screening.threshold:.1%} of the model's variance."
-            )
+        singles = "features" if findings.players.is_identity else "features and groups"
+        sentences += [
+            "In a surrogate, a readable imitation of the model, the terms that matter most are "
+            f"{leaders}.",
+            f"Its single {singles} carry {alone:.0%} of the model's variance, and its interactions "
+            f"{together:.0%}.",
+        ]
+    if screening is not None:
+        sentences.append(_on_screening(screening))
     if nim is not None and nim.fidelity is not None:
-        sentences.append(f"The copy matches the model with R² {nim.fidelity:.3f} on held-out rows.")
+        sentences.append(
+            f"The surrogate matches the model with R² {nim.fidelity:.3f} on held-out rows."
+        )
     return sentences
+
+
+def _on_screening(screening: Screening) -> str:
+    if not screening.terms:
+        return "No feature changed the model's output enough to be kept."
+    pairs = strongest(screening, len(screening.terms), 2)
+    whole = "the mean squared effect" if screening.anchored else "the model's variance"
+    if not pairs:
+        return f"No interaction reached {screening.threshold:.1%} of {whole}."
+    name, share, _ = pairs[0]
+    return (
+        f"Screening kept {counted(len(pairs), 'interaction')}; the strongest is {name} "
+        f"({share:.1%} of {whole})."
+    )

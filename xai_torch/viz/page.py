@@ -11,6 +11,7 @@ from xai_torch import __version__
 from xai_torch.abductive.contrast import contrast_wording
 from xai_torch.abductive.result import coverage_wording, wording
 from xai_torch.calibration.result import estimate
+from xai_torch.errors import listing
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.comparison import (
     NO_CHANGE,
@@ -48,7 +49,7 @@ def render(findings: Findings) -> str:
     return (
         _environment()
         .get_template("report.html")
-        .render(**shared, overview=overview(findings), rows=rows)
+        .render(**shared, overview=overview(findings), rows=rows, groups=_groups(findings))
     )
 
 
@@ -89,36 +90,41 @@ def _text(findings: Findings) -> dict[str, Any]:
     }
 
 
+def _groups(findings: Findings) -> list[tuple[str, str]]:
+    """The name and the members of each player that is not just one feature."""
+    players, schema = findings.players, findings.schema
+    groups = []
+    for name, members in zip(players.names, players.features, strict=True):
+        if len(schema.shape) > 1 and not players.is_identity:
+            groups.append((name, counted(len(members), "element")))
+        elif len(members) > 1 or name != schema.features[members[0]].name:
+            groups.append((name, listing(schema.features[j].name for j in members)))
+    return groups
+
+
 def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
-    cells = zip(findings.schema.features, row.row.tolist(), strict=True)
-    view: dict[str, Any] = {
-        "findings": row,
-        "cells": [(feature.name, value_text(feature, code)) for feature, code in cells],
-        "prediction": number(row.prediction, 4)
-        if row.decision is None
-        else f"{row.prediction:.3f}",
-    }
+    prediction = number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}"
+    view: dict[str, Any] = {"findings": row, "prediction": prediction, "cells": []}
+    # The elements of regions are too many to list, and say little.
+    if findings.players.is_identity or len(findings.schema.shape) == 1:
+        cells = zip(findings.schema.features, row.row.tolist(), strict=True)
+        view["cells"] = [(feature.name, value_text(feature, code)) for feature, code in cells]
     if row.widened is not None:
         view["conditions"], view["claim"] = wording(row.widened)
-        view["coverage"], view["minimality"] = (
-            coverage_wording(row.widened),
-            _MINIMALITY[str(row.widened.minimality)],
-        )
+        view["coverage"] = coverage_wording(row.widened)
+        view["minimality"] = _MINIMALITY[str(row.widened.minimality)]
     if row.contrast is not None:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
         view["were"] = [value for _, value in compress(view["cells"], row.contrast.mask.tolist())]
     if row.shapley is not None:
         view["story"], view["shapley_chart"] = _story(row.shapley), shapley.bars(row.shapley)
+        view["start"] = row.shapley._start
     if row.comparison is not None:
-        view["rules_story"], view["comparison_chart"] = (
-            _rules_story(row.comparison),
-            shapley.side_by_side(row.comparison),
-        )
+        view["rules_story"] = _rules_story(row.comparison)
+        view["comparison_chart"] = shapley.side_by_side(row.comparison)
     if row.calibrated is not None:
-        view["estimate"], view["calibrated_chart"] = (
-            estimate(row.calibrated),
-            calibration.weights(row.calibrated),
-        )
+        view["estimate"] = estimate(row.calibrated)
+        view["calibrated_chart"] = calibration.weights(row.calibrated)
     return view
 
 
@@ -126,12 +132,18 @@ def _story(row: Attribution) -> str:
     """A row's Shapley values in a sentence or two."""
     lines = contributions(row, len(row.feature_names))[: len(row.feature_names)]
     base, largest = float(row.base_values), abs(lines[0][1])
-    rows = counted(row.background_rows, "row")
-    story = f"Over {rows} of the data, {row.quantity.format(row.target)} averages {aligned(base, largest or base)}."
+    quantity, start = row.quantity.format(row.target), aligned(base, largest or base)
+    if row._start == "baseline":
+        story = f"At the baseline, {quantity} is {start}."
+    else:
+        rows = counted(row.background_rows, "row")
+        story = f"Over {rows} of the data, {quantity} averages {start}."
     for verb, sign in (("raises", 1), ("lowers", -1)):
         # A change that would be written as 0 is not worth a sentence.
-        if pulls := [(name, value) for name, value, _ in lines if sign * value > largest / 200]:
-            story += f" Here {pulls[0][0]} {verb} it most, by {aligned(abs(pulls[0][1]), largest)}."
+        pulls = [(name, value) for name, value, _ in lines if sign * value > largest / 200]
+        if pulls:
+            name, value = pulls[0]
+            story += f" Here {name} {verb} it most, by {aligned(abs(value), largest)}."
     return story if largest else f"{story} No feature moves it."
 
 

@@ -1,27 +1,81 @@
-"""The report as JSON, for programs."""
+"""Results and the report as plain values and JSON, for programs."""
 
 import json
+import math
 from dataclasses import asdict, fields
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from xai_torch import __version__
 from xai_torch.abductive.contrast import Contrast, contrast_wording
+from xai_torch.abductive.result import Reasons, wording
 from xai_torch.core.explanation import Explanation
+from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.models.text import Words
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
-from xai_torch.viz.rows import plain, row_records
+
+# These stand once for all rows, or are codes that mean nothing without the schema.
+_LEFT_OUT = {"schema", "players", "rows", "notes"}
+_LEFT_OUT |= {"low", "high", "gaps", "levels", "unbounded", "witnesses"}
+
+
+def shown_fields(result: Explanation) -> dict[str, Any]:
+    names = [field.name for field in fields(result) if field.name not in _LEFT_OUT]
+    return {name: getattr(result, name) for name in names if not name.startswith("_")}
+
+
+def row_records(result: Explanation) -> list[dict[str, Any]]:
+    """Each row as plain values, keyed like the result's fields. Lists follow the players."""
+    batch = result._as_batch()
+    each = batch._per_row()
+    columns = {
+        name: plain(value) if name in each else [plain(value)] * len(batch)
+        for name, value in shown_fields(batch).items()
+        if not isinstance(value, Explanation)
+    }
+    if "quantity" in columns:
+        columns["quantity"] = list(map(str.format, columns["quantity"], columns["target"]))
+    if isinstance(batch, Reasons):
+        columns |= {
+            "conditions": [wording(row)[0] for row in batch],
+            "ranges": plain(batch.ranges()),
+        }
+    columns["caution"] = [text or None for text in batch.caution]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def plain(value: Any) -> Any:
+    """JSON has no infinity or NaN, so those become null."""
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        is_plain = value.dtype.kind in "biuU" or (
+            value.dtype.kind == "f" and np.isfinite(value).all()
+        )
+        return value.tolist() if is_plain else plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
 
 
 def to_json(findings: Findings) -> str:
+    local = dict.fromkeys(LOCAL_PARTS) | {
+        part: [_local(row, part) for row in findings.rows] for part in findings.local_parts
+    }
     record = {
         "version": __version__,
         "features": [
             {"name": feature.name, "kind": feature.kind} for feature in findings.schema.features
         ],
+        **_players(findings.players, findings.schema),
         "n_rows": findings.n_rows,
         "model": findings.model,
         "rules": findings.rules,
@@ -29,18 +83,21 @@ def to_json(findings: Findings) -> str:
         "screening": _screening(findings),
         "surrogate": _surrogate(findings),
         "reliability": _reliability(findings),
-        **{
-            part: [_local(row, part) for row in findings.rows]
-            if part in findings.local_parts
-            else None
-            for part in LOCAL_PARTS
-        },
+        **local,
         **({} if findings.words is None else {"text": _text(findings.words)}),
         "checks": [asdict(check) for check in findings.checks],
         "assumptions": findings.assumptions,
         "skipped": findings.skipped,
     }
     return json.dumps(plain(record), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _players(players: Partition, schema: Schema) -> dict[str, Any]:
+    """Each player's name and the positions of its features, unless the players are the features."""
+    if players == schema.partition:
+        return {}
+    members = zip(players.names, players.features, strict=True)
+    return {"players": [{"name": name, "features": features} for name, features in members]}
 
 
 def _text(words: Words) -> dict[str, Any]:
@@ -83,7 +140,8 @@ def _local(row: RowFindings, part: str) -> dict[str, Any]:
 
 
 def _screening(findings: Findings) -> dict[str, Any] | None:
-    if (screening := findings.screening) is None:
+    screening = findings.screening
+    if screening is None:
         return None
     settings = {
         name: getattr(screening, name)
@@ -93,7 +151,8 @@ def _screening(findings: Findings) -> dict[str, Any] | None:
 
 
 def _surrogate(findings: Findings) -> dict[str, Any] | None:
-    if (nim := findings.surrogate) is None:
+    nim = findings.surrogate
+    if nim is None:
         return None
     importance = [{"term": term, "share": share} for term, share in nim.importance().items()]
     return {
@@ -104,7 +163,8 @@ def _surrogate(findings: Findings) -> dict[str, Any] | None:
 
 
 def _reliability(findings: Findings) -> dict[str, Any] | None:
-    if (result := findings.reliability) is None:
+    result = findings.reliability
+    if result is None:
         return None
     figures = {
         field.name: getattr(result, field.name)

@@ -1,6 +1,7 @@
 """Charts of Shapley values. Each shows the residual where there is one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,20 @@ from matplotlib.colors import LinearSegmentedColormap
 from numpy.typing import NDArray
 
 from xai_torch.errors import InputError
-from xai_torch.rules.conditions import describe_row
 from xai_torch.shapley.comparison import Comparison, largest_changes
-from xai_torch.shapley.result import RESIDUAL, Attribution, contributions
-from xai_torch.viz.bars import BARS, OVERALL_BARS, bar_chart, draw_ranges, lined_chart
-from xai_torch.viz.canvas import INK, LOWERS, NEUTRAL, RAISES, Chart
+from xai_torch.shapley.result import RESIDUAL, Attribution, contributions, player_cells
+from xai_torch.viz.canvas import (
+    BARS,
+    INK,
+    LOWERS,
+    NEUTRAL,
+    OVERALL_BARS,
+    RAISES,
+    Chart,
+    bar_chart,
+    draw_ranges,
+    lined_chart,
+)
 from xai_torch.wording import aligned, counted
 
 Numbers = NDArray[np.float64]
@@ -33,14 +43,8 @@ def bars(result: Attribution) -> Chart:
         return bar_chart(title, label, [names[j] for j in shown], sizes[shown].tolist())
     names, values, errors = map(list, zip(*contributions(result[0], BARS), strict=True))
     ranges, quantity = _ranges(np.array(values), np.array(errors)), _quantity(result)
-    return bar_chart(
-        f"Shapley values for {quantity}",
-        f"Change in {quantity}",
-        names,
-        values,
-        ranges,
-        signed=True,
-    )
+    title = f"Shapley values for {quantity}"
+    return bar_chart(title, f"Change in {quantity}", names, values, ranges, signed=True)
 
 
 def waterfall(result: Attribution) -> Chart:
@@ -50,11 +54,8 @@ def waterfall(result: Attribution) -> Chart:
         )
     row = result[0]
     names, values, errors = zip(*contributions(row, BARS), strict=True)
-    base, prediction, largest = (
-        float(row.base_values),
-        float(row.predictions),
-        max(map(abs, values)),
-    )
+    base, prediction = float(row.base_values), float(row.predictions)
+    largest = max(map(abs, values))
     levels, places = base + np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     colours = [RAISES if value > 0 else LOWERS for value in values]
     colours[-1] = _PALE if row.residual else colours[-1]
@@ -62,14 +63,8 @@ def waterfall(result: Attribution) -> Chart:
     def draw(axes: Axes) -> None:
         axes.use_sticky_edges = False
         axes.barh(places, values, 0.66, levels[:-1], color=colours)
-        axes.vlines(
-            levels,
-            np.arange(len(levels)),
-            np.arange(len(levels)) + 1,
-            _PALE,
-            linewidth=0.8,
-            zorder=0,
-        )
+        tops = np.arange(len(levels))
+        axes.vlines(levels, tops, tops + 1, _PALE, linewidth=0.8, zorder=0)
         axes.plot([base, prediction], [0, len(levels)], "D", color=INK, markersize=4)
         draw_ranges(axes, places, _ranges(levels[1:], np.array(errors)))
 
@@ -77,24 +72,16 @@ def waterfall(result: Attribution) -> Chart:
     texts = [ends[0], *(aligned(value, largest, signed=True) for value in values), ends[1]]
     quantity = _quantity(row)
     return lined_chart(
-        f"Shapley values for {quantity}", quantity, ["average", *names, "this row"], texts, draw
+        f"Shapley values for {quantity}", quantity, [row._start, *names, "this row"], texts, draw
     )
 
 
 def beeswarm(result: Attribution) -> Chart:
     batch = result[:]
-    values, cells = _with_residual(batch), batch.rows.cpu().numpy()
+    values = _with_residual(batch)
     shown = _leaders(np.abs(values).sum(0), batch)
-    # Levels have no order, so they and gaps are grey.
-    is_ordered = [
-        own.levels is None or own.level_numbers is not None for own in batch.schema.features
-    ]
-    numbers = [
-        _numbers(own.level_numbers, column)
-        for own, column in zip(batch.schema.features, cells.T, strict=True)
-    ]
-    ranks = pd.DataFrame(np.where(is_ordered, np.array(numbers).T, np.nan)).rank()
-    heat = np.c_[(ranks - ranks.min()) / (ranks.max() - ranks.min()), np.full(len(cells), np.nan)]
+    heat = _value_ranks(batch)[:, shown]
+    grey = "text" if batch.players.is_identity else "group, text"
 
     def draw(axes: Axes) -> None:
         width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
@@ -103,7 +90,7 @@ def beeswarm(result: Attribution) -> Chart:
             values[:, shown].T.ravel(),
             heights.ravel(),
             9,
-            heat[:, shown].T.ravel(),
+            heat.T.ravel(),
             cmap=_LOW_TO_HIGH,
             vmin=0,
             vmax=1,
@@ -112,15 +99,15 @@ def beeswarm(result: Attribution) -> Chart:
             rasterized=len(values) > _VECTOR_DOTS,
         )
         axes.axvline(0, color=INK, linewidth=0.7, zorder=0)
+        if np.isnan(heat).all():
+            return
         scale = axes.figure.colorbar(dots, ax=axes, aspect=40, pad=0.03)
         scale.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
-        scale.set_label("Value (grey: text or none)", fontsize=8, labelpad=-14)
+        scale.set_label(f"Value (grey: {grey} or none)", fontsize=8, labelpad=-14)
         scale.outline.set_visible(False)
 
-    names, title = (
-        [*batch.feature_names, RESIDUAL],
-        f"Shapley values of {counted(len(batch), 'row')}",
-    )
+    names = [*batch.feature_names, RESIDUAL]
+    title = f"Shapley values of {counted(len(batch), 'row')}"
     return lined_chart(
         title, f"Change in {_quantity(batch)}", [names[j] for j in shown], [], draw, least_lines=2
     )
@@ -139,19 +126,15 @@ def side_by_side(result: Comparison) -> Chart:
     sides = np.stack([_with_residual(side) for side in (batch.ordinary, batch.ruled)])
     if is_one:
         shown = largest_changes(batch[0], BARS) or _leaders(np.abs(sides[1, 0]), batch.ruled)[:BARS]
-        shown += [len(batch.feature_names)] * bool(
-            sides[1, 0, -1] and len(batch.feature_names) not in shown
-        )
-        names, label = (
-            [*describe_row(batch.schema, batch.rows[0]), RESIDUAL],
-            f"Change in {_quantity(batch.ruled)}",
-        )
+        residual = len(batch.players)
+        if sides[1, 0, residual] and residual not in shown:
+            shown.append(residual)
+        names = [*batch[0].player_labels(), RESIDUAL]
+        label = f"Change in {_quantity(batch.ruled)}"
     else:
         shown = _leaders(np.abs(sides[1] - sides[0]).sum(0), batch.ruled)
-        names, label = (
-            [*batch.feature_names, RESIDUAL],
-            f"Mean size, over {counted(len(batch), 'row')}",
-        )
+        names = [*batch.feature_names, RESIDUAL]
+        label = f"Mean size, over {counted(len(batch), 'row')}"
     values = (sides[:, 0] if is_one else np.abs(sides).sum(1) / max(len(batch), 1))[:, shown]
     largest = float(np.abs(values).max(initial=0))
 
@@ -160,35 +143,22 @@ def side_by_side(result: Comparison) -> Chart:
             (-0.19, _PALE, "ordinary", batch.ordinary),
             (0.19, NEUTRAL, "with rules", batch.ruled),
         )
-        for own, (shift, colour, name, side) in zip(values, styles, strict=True):
-            axes.barh(places := np.arange(len(shown)) + shift, own, 0.38, color=colour, label=name)
+        for lengths, (shift, colour, name, side) in zip(values, styles, strict=True):
+            places = np.arange(len(shown)) + shift
+            axes.barh(places, lengths, 0.38, color=colour, label=name)
             if is_one:
-                draw_ranges(
-                    axes, places, _ranges(own, np.append(side.stderr[0].cpu().numpy(), 0)[shown])
-                )
+                errors = np.append(side.stderr[0].cpu().numpy(), 0)[shown]
+                draw_ranges(axes, places, _ranges(lengths, errors))
         axes.axvline(0, color=INK, linewidth=0.7)
-        axes.legend(
-            loc="lower right",
-            bbox_to_anchor=(1.2, 1),
-            ncols=2,
-            frameon=False,
-            fontsize=8.5,
-            borderaxespad=0,
-        )
+        place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1.2, 1)}
+        axes.legend(ncols=2, frameon=False, fontsize=8.5, borderaxespad=0, **place)
 
     texts = [
         "\n".join(aligned(value, largest, signed=is_one) for value in pair)
         for pair in values.T.tolist()
     ]
-    chart = lined_chart(
-        "Shapley values without and with the rules",
-        label,
-        [names[j] for j in shown],
-        texts,
-        draw,
-        False,
-        2,
-    )
+    title = "Shapley values without and with the rules"
+    chart = lined_chart(title, label, [names[j] for j in shown], texts, draw, least_lines=2)
     return Chart(chart.title, chart.draw, chart.height + 0.3)
 
 
@@ -197,26 +167,37 @@ def _with_residual(batch: Attribution) -> Numbers:
 
 
 def _leaders(sizes: Numbers, batch: Attribution) -> list[int]:
-    """The largest features, then the residual's place."""
-    order = np.argsort(-sizes[:-1], kind="stable")[: OVERALL_BARS * bool(len(batch))]
-    return [*order.tolist(), *[len(sizes) - 1] * bool(batch.residual.any())]
+    """The largest players, then the residual's place."""
+    if not len(batch):
+        return []
+    leaders = np.argsort(-sizes[:-1], kind="stable")[:OVERALL_BARS].tolist()
+    return [*leaders, len(sizes) - 1] if batch.residual.any() else list(leaders)
 
 
 def _quantity(result: Attribution) -> str:
-    targets = set(result[:].target.tolist())
-    return result.quantity.format(targets.pop() if len(targets) == 1 else "the predicted class")
+    batch = result[:]
+    targets = batch.target.tolist()
+    if len(set(targets)) == 1:
+        return result.quantity.format(targets[0])
+    if targets == batch.predicted_class.tolist():
+        return result.quantity.format("the predicted class")
+    return result.quantity.format("the row's target").replace("output the", "the")
 
 
 def _ranges(centres: Numbers, errors: Numbers) -> list[tuple[float, float]]:
     return list(zip(centres - errors, centres + errors, strict=True))
 
 
-def _numbers(levels: list[float] | None, codes: Numbers) -> Numbers:
-    return (
-        codes
-        if levels is None
-        else np.append(levels, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
-    )
+def _value_ranks(batch: Attribution) -> Numbers:
+    """`[n, p + 1]` from 0 to 1. Text, groups, missing values and the residual have no order."""
+    cells = np.c_[player_cells(batch), np.full(len(batch), np.nan)]
+    for player, members in enumerate(batch.players.features):
+        feature = batch.schema.features[members[0]]
+        if feature.levels is not None:
+            numbers = dict(enumerate(feature.level_numbers or ()))
+            cells[:, player] = [numbers.get(code, np.nan) for code in cells[:, player]]
+    ranks = pd.DataFrame(cells).rank()
+    return ((ranks - ranks.min()) / (ranks.max() - ranks.min())).to_numpy()
 
 
 def _swarm(values: Numbers, width: float) -> Numbers:

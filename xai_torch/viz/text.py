@@ -8,8 +8,7 @@ from matplotlib.colors import to_rgba
 
 from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate, leaders
 from xai_torch.anova.screening import Screening
-from xai_torch.viz.bars import BARS, OVERALL_BARS, bar_chart
-from xai_torch.viz.canvas import INK, LOWERS, RAISES, Chart, wrapped
+from xai_torch.viz.canvas import BARS, INK, LOWERS, OVERALL_BARS, RAISES, Chart, bar_chart, wrapped
 from xai_torch.viz.findings import Findings
 from xai_torch.viz.highlights import Piece, parts_of, pieces, strongest_pairs
 from xai_torch.wording import term_name

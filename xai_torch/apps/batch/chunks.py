@@ -22,7 +22,7 @@ from xai_torch.errors import ROW, InputError, listing
 from xai_torch.io.files import file_digest, reading_of
 from xai_torch.io.tables.columns import KnownTypes
 from xai_torch.io.tables.reader import Chunk, matching_columns, open_table, require_pyarrow
-from xai_torch.viz.rows import plain, shown_fields
+from xai_torch.viz.record import plain, shown_fields
 
 _HEAD_CELLS = 2**18
 _CHUNK_CELLS = 2**17

@@ -23,7 +23,7 @@ from xai_torch.apps.service.monitoring import Metrics, Window
 from xai_torch.apps.service.worker import Answer, Cache, Worker
 from xai_torch.data.features import Feature
 from xai_torch.io.bundles.loading import Bundle
-from xai_torch.viz.rows import plain
+from xai_torch.viz.record import plain
 
 MAX_WAITING = 256
 BODY_SECONDS = 20.0

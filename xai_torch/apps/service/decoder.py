@@ -11,7 +11,7 @@ from xai_torch.apps.deployed import Column, RowError
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.features import Feature
 from xai_torch.errors import ROW
-from xai_torch.viz.rows import plain, row_records
+from xai_torch.viz.record import plain, row_records
 
 Row = tuple[Any, ...]
 _SHOWN_PROBLEMS = 20

@@ -17,7 +17,7 @@ from xai_torch.apps.service.decoder import RequestDecoder, Row
 from xai_torch.data.schema import forgetting
 from xai_torch.errors import printable
 from xai_torch.io.bundles.checks import WEIGHTS, DriftColumns, scores_of
-from xai_torch.viz.rows import row_records
+from xai_torch.viz.record import row_records
 
 _SLOW_ROWS = 8
 _FAST_ROWS = 256
