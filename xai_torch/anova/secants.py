@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of
 from xai_torch.core.differences import corners, membership, mixed_difference
 from xai_torch.core.game import Game
 from xai_torch.data.terms import Term
@@ -17,7 +19,7 @@ _LEAST_SHARE = 1e-8
 _EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 50, 1 / 20
 # Multiples of `samples`. Past the least growth, memory sets the limit.
 _LEAST_GROWTH, _MOST_GROWTH, _POOL_GROWTH = 8, 500, 16
-_MOST_CELLS = 2**22
+_MOST_CELLS, _STACKED_CELLS = 2**22, 2**16
 
 
 class MaskedOutputs:
@@ -36,12 +38,16 @@ class MaskedOutputs:
     def differences(self, terms: Sequence[Term]) -> Tensor:
         """`[terms, samples, outputs]` mixed differences, from the rows toward the background."""
         sets = [corners(term) for term in terms]
-        self.remember(absent for term in sets for absent in term)
+        self.remember(chain(*sets))
         differences = []
-        for term in sets:
-            values = torch.stack([self.cache[absent] for absent in term])
-            differences.append(mixed_difference(values, 0))
-        return torch.stack(differences)
+        # One call serves many terms of one order, as long as their outputs fit a CPU's cache.
+        for count, run in groupby(sets, len):
+            alike = list(run)
+            size = max(1, _STACKED_CELLS // (count * self.cache[()].numel()))
+            for block in blocks_of(len(alike), size):
+                values = torch.stack([self.cache[absent] for absent in chain(*alike[block])])
+                differences.append(mixed_difference(values.unflatten(0, (-1, count)), 1))
+        return torch.cat(differences)
 
     def remember(self, sets: Iterable[Term]) -> None:
         new = [absent for absent in dict.fromkeys(sets) if absent not in self.cache]

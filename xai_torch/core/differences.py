@@ -17,7 +17,7 @@ def mixed_difference(values: Tensor, dim: int = -1) -> Tensor:
     """
     values = values.movedim(dim, 0)
     # Nested differences are exactly 0 for a player that the model ignores.
-    while len(values) > 1:
+    while values.shape[0] > 1:
         values = values[1::2] - values[::2]
     return values[0]
 
