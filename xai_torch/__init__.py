@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from xai_torch.apps.plotting import plot as plot
     from xai_torch.apps.report import Report as Report
     from xai_torch.apps.text import explain_text as explain_text
-    from xai_torch.calibration.alternatives import Alternatives as Alternatives
     from xai_torch.calibration.fast import FastCalibratedExplainer as FastCalibratedExplainer
     from xai_torch.calibration.local import CalibratedExplainer as CalibratedExplainer
     from xai_torch.calibration.modules import ConformalPredictiveSystem as ConformalPredictiveSystem
     from xai_torch.calibration.modules import VennAbers as VennAbers
     from xai_torch.calibration.reliability import Reliability as Reliability
-    from xai_torch.calibration.result import CalibratedExplanation as CalibratedExplanation
+    from xai_torch.calibration.results import Alternatives as Alternatives
+    from xai_torch.calibration.results import CalibratedExplanation as CalibratedExplanation
     from xai_torch.core.explanation import Explanation as Explanation
     from xai_torch.core.game import Game as Game
     from xai_torch.core.players import Players as Players
@@ -50,11 +50,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Alternatives": "calibration.alternatives",
+    "Alternatives": "calibration.results",
     "Attribution": "shapley.result",
     "BlackBox": "models.box",
     "CalibratedExplainer": "calibration.local",
-    "CalibratedExplanation": "calibration.result",
+    "CalibratedExplanation": "calibration.results",
     "Comparison": "shapley.comparison",
     "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",

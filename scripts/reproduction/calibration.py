@@ -14,7 +14,7 @@ from sklearn.neural_network import MLPClassifier
 
 import xai_torch as xt
 from scripts.reproduction.teachers import Lines
-from xai_torch.calibration import tuning
+from xai_torch.calibration import fast as fast_method
 
 _REGRESSIONS = {
     "California housing": ("california_housing.csv", "median_house_value", "ocean_proximity"),
@@ -97,7 +97,7 @@ def agreement() -> Lines:
         ]
         explainers.append(xt.FastCalibratedExplainer(box, *calibration))
         found = [
-            tuning.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap)
+            fast_method.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap)
             for own in explainers
         ]
         yield [name, kind, *(own["per_row"] for own in found), found[-1]["overall"]]

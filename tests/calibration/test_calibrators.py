@@ -9,8 +9,14 @@ from venn_abers import VennAbers as PeerVennAbers
 import xai_torch as xt
 from tests.oracles.calibration import top_label, venn_abers
 from tests.samples import exact, golden
-from xai_torch.calibration.calibrators import ThresholdCalibrator
-from xai_torch.calibration.conformal import Context, Residuals, halves, interval_ranks, rows_needed
+from xai_torch.calibration.conformal import (
+    Context,
+    Residuals,
+    ThresholdCalibrator,
+    halves,
+    interval_ranks,
+    rows_needed,
+)
 from xai_torch.calibration.venn_abers import StepTables, fitted_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:A .* interval needs")

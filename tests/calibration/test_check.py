@@ -9,7 +9,8 @@ from scipy.special import softmax
 
 import xai_torch as xt
 from xai_torch.apps.checks.calibration import check_reliability
-from xai_torch.calibration.calibrators import ClassCalibrator, ValueCalibrator
+from xai_torch.calibration.conformal import ValueCalibrator
+from xai_torch.calibration.venn_abers import ClassCalibrator
 
 pytestmark = pytest.mark.filterwarnings("ignore:No calibration row is of the class")
 

@@ -7,7 +7,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import xai_torch as xt
 from tests.samples import Recorder, loan_risk, loans
-from xai_torch.calibration.quadrature import bin_means, is_irregular
+from xai_torch.calibration.perturbations import bin_means, is_irregular
 from xai_torch.data.features import Feature
 
 DATA, LABELS = loans(300)

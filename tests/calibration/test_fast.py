@@ -33,7 +33,7 @@ def test_it_keeps_its_tables_and_not_the_copies(y, options):
 
     before = large_tensors()
     explainer = xt.FastCalibratedExplainer(loan_risk, DATA, y, perturbation_factor=100, **options)
-    tables = list(explainer._fitted.calibrator.buffers())
+    tables = list(explainer._calibration.calibrator.buffers())
     assert large_tensors() - before <= set(map(id, tables))
     assert sum(table.numel() for table in tables) < 100 * DATA.size / 2
     assert explainer.explain(DATA[:1]).feature_weights.any()

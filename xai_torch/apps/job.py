@@ -23,7 +23,7 @@ from xai_torch.apps.labels.check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
-from xai_torch.calibration.reliability import can_cross
+from xai_torch.calibration.reliability import can_cross_validate
 from xai_torch.core.game import Game
 from xai_torch.data.cautions import cautions_of
 from xai_torch.data.inference import Hints
@@ -182,7 +182,7 @@ def run(
         calibrated = explainers["calibration"] = CalibratedExplainer(
             box, *calibration, rules=on_values, **shared
         )
-        if setting.test or can_cross(calibrated._task):
+        if setting.test or can_cross_validate(calibrated._task):
             reliability = calibrated.reliability(*setting.test or ())
     local, notes = _local_results(
         explainers, Encoded(encoded), setting.fixed, bool(on_values or on_membership)

@@ -12,7 +12,7 @@ from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening
 from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_folder, sealed_files
 from xai_torch.calibration.reliability import Reliability
-from xai_torch.calibration.result import CalibratedExplanation
+from xai_torch.calibration.results import CalibratedExplanation
 from xai_torch.errors import InputError, printable, printable_lines
 from xai_torch.shapley.comparison import Comparison
 from xai_torch.shapley.result import Attribution

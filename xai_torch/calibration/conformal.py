@@ -1,6 +1,7 @@
 """Conformal predictive systems: a regressor's residuals as a distribution for new rows."""
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError
+from xai_torch.models.targets import pick
 
 
 def interval_ranks(count: int, confidence: float) -> tuple[int, int]:
-    """The ranks, from 1, of an interval's ends among `count` residuals. 0 and `count + 1` are infinite."""
+    """The ranks, from 1, of its ends among `count` residuals. 0 and `count + 1` are infinite."""
     tail = _tail(confidence)
     return math.floor(tail * (count + 1)), math.ceil((1 - tail) * (count + 1))
 
@@ -28,25 +31,42 @@ def _tail(confidence: float) -> Fraction:
     return (1 - Fraction(str(float(confidence)))) / 2
 
 
+def stratified_folds(strata: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """`[rows]` a random fold for each. Every stratum is spread evenly, from fold 0 on."""
+    labels = strata.cpu().numpy()
+    order = np.lexsort((random.random(len(labels)), labels))
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return to_device((ranks % count)[order.argsort()], strata)
+
+
+def halves(group: Tensor, seed: int) -> Tensor:
+    """`[rows]` flags the half that gives a threshold's residuals. It has a row of every group."""
+    first = stratified_folds(group, 2, stream(seed, "halves")) == 0
+    if first.all():
+        raise InputError("Every calibration row is in a group of its own. Use far fewer groups.")
+    return first
+
+
 class Context(NamedTuple):
-    """Each row's difficulty, by which its residual is divided, and the number of its Mondrian group."""
+    """Each row's difficulty, by which its residual is divided, and its Mondrian group's index."""
 
     difficulty: Tensor
     group: Tensor
 
     @classmethod
     def plain(cls, like: Tensor) -> "Context":
-        return cls(
-            like.new_ones(len(like), dtype=torch.float64),
-            like.new_zeros(len(like), dtype=torch.long),
-        )
+        difficulty = like.new_ones(len(like), dtype=torch.float64)
+        return cls(difficulty, like.new_zeros(len(like), dtype=torch.long))
 
     def at(self, index: Tensor) -> "Context":
         return Context(self.difficulty[index], self.group[index])
 
 
 class Residuals(nn.Module):
-    """The sorted residuals `[copies, rows]` of every group. Ranks count rows, since copies would narrow an interval."""
+    """The sorted residuals `[copies, rows]` of every group.
+
+    Ranks count rows, since copies would narrow an interval.
+    """
 
     ordered: Tensor
     keys: Tensor
@@ -58,9 +78,8 @@ class Residuals(nn.Module):
         self.copies = len(residuals)
         self.register_buffer("ordered", ordered)
         # One table for all groups: a key is a residual's group, then its rank among them all.
-        keys = context.group.repeat(self.copies)[order] * self._stride + torch.arange(
-            len(order), device=order.device
-        )
+        ranks = torch.arange(len(order), device=order.device)
+        keys = context.group.repeat(self.copies)[order] * self._stride + ranks
         self.register_buffer("keys", keys.sort().values)
         firsts = torch.arange(groups + 1, device=order.device) * self._stride
         self.register_buffer("starts", torch.searchsorted(self.keys, firsts))
@@ -83,23 +102,78 @@ class Residuals(nn.Module):
         return torch.stack([found[:, 0], (found[:, 2] + found[:, 3]) / 2, found[:, 1]], 1)
 
     def forward(self, bounds: Tensor, group: Tensor) -> Tensor:
-        """`[n]` the share of each group's residuals up to a bound, with the new row counted among them."""
+        """`[n]` the share of each group's residuals up to a bound, the new row among them."""
         rank = torch.searchsorted(self.ordered, bounds, right=True)
         count = torch.searchsorted(self.keys, group * self._stride + rank) - self.starts[group]
         return (count + self.copies).double() / (self.starts.diff()[group] + self.copies)
 
 
-def dealt(strata: Tensor, hands: int, random: np.random.Generator) -> Tensor:
-    """`[rows]` a hand for each, at random, with every stratum spread evenly and dealt to hand 0 first."""
-    own = strata.cpu().numpy()
-    order = np.lexsort((random.random(len(own)), own))
-    turns = np.arange(len(own)) - np.searchsorted(own[order], own[order])
-    return to_device((turns % hands)[order.argsort()], strata)
+class ValueCalibrator(nn.Module):
+    """The median and the interval of a conformal predictive system. It has one version."""
+
+    offsets: Tensor
+
+    def __init__(self, residuals: Residuals, confidence: float) -> None:
+        super().__init__()
+        self.register_buffer("offsets", residuals.offsets(confidence)[:, None])
+
+    def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        offsets = context.difficulty[:, None, None] * self.offsets[context.group]
+        return pick(raw, targets)[:, None, None] + offsets
 
 
-def halves(group: Tensor, seed: int) -> Tensor:
-    """`[rows]` flags the half that gives the residuals for a threshold. It has a row of every group."""
-    first = dealt(group, 2, stream(seed, "halves")) == 0
-    if first.all():
-        raise InputError("Every calibration row is in a group of its own. Use far fewer groups.")
-    return first
+class ThresholdCalibrator(nn.Module):
+    """`P(y <= threshold)`: the rows in `first` give a conformal score, the others calibrate it.
+
+    Versions are `[copies, rows]` predictions. With several groups there can be only one.
+    """
+
+    def __init__(
+        self,
+        versions: Iterable[Tensor],
+        y: Tensor,
+        threshold: float,
+        first: Tensor,
+        context: Context,
+        groups: int,
+        slack: float,
+    ) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.slack = slack
+        self.residuals: Residuals | None = None
+        second = context.at(~first)
+
+        def fitted(predictions: Tensor) -> Steps:
+            copies = len(predictions)
+            residuals = Residuals((y - predictions)[:, first], context.at(first), groups)
+            bounds = self._bounds(predictions[:, ~first], second).flatten()
+            scores = residuals(bounds, second.group.repeat(copies))
+            steps = fitted_steps(scores, (y[~first] <= threshold).repeat(copies), copies)
+            if groups == 1:
+                return _on_bounds(steps, residuals)
+            self.residuals = residuals
+            return steps
+
+        self.tables = StepTables(map(fitted, versions))
+
+    def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
+        bounds = self._bounds(pick(raw, targets), context)
+        scores = bounds if self.residuals is None else self.residuals(bounds, context.group)
+        triples: Tensor = self.tables(scores[:, None])
+        return triples
+
+    def _bounds(self, predictions: Tensor, context: Context) -> Tensor:
+        """The largest residual that stays under the threshold."""
+        return (self.threshold - predictions + self.slack * predictions.abs()) / context.difficulty
+
+
+def _on_bounds(steps: Steps, residuals: Residuals) -> Steps:
+    """The same steps over the bound instead of its score, so the residuals need not be kept."""
+    ordered, copies = residuals.ordered, residuals.copies
+    infinity = ordered.new_full((1,), torch.inf)
+    by_count = torch.cat([-infinity, ordered, infinity])
+    low = (steps.low_edges * (len(ordered) + copies)).round().long() - copies
+    high = (steps.high_edges * (len(ordered) + copies)).round().long() - copies
+    just_below = by_count[high + 1].nextafter(-infinity)
+    return steps._replace(low_edges=by_count[low], high_edges=just_below)

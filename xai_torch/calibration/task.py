@@ -1,32 +1,57 @@
-"""The calibration rows, their labels, and what is to be predicted from them."""
+"""The calibration rows, what is predicted from them, and a calibrator that is fitted to them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
-from typing import Any, Self
+from functools import cached_property
+from itertools import chain
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xai_torch.calibration import checks
-from xai_torch.calibration.calibrators import ClassCalibrator, ThresholdCalibrator, ValueCalibrator
-from xai_torch.calibration.conformal import Context, Residuals, dealt, halves
-from xai_torch.calibration.labels import encoded_labels
-from xai_torch.calibration.rounding import rounding
+from xai_torch.calibration import validation
+from xai_torch.calibration.conformal import (
+    Context,
+    Residuals,
+    ThresholdCalibrator,
+    ValueCalibrator,
+    halves,
+    stratified_folds,
+)
+from xai_torch.calibration.venn_abers import ClassCalibrator, rounding
 from xai_torch.core.game import Game
-from xai_torch.data.layouts import Table
+from xai_torch.core.players import PlayersLike
+from xai_torch.data.conversion import as_table
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.distributions.base import Distribution
+from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import stream, to_device
-from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.targets import Target
+from xai_torch.models.targets import Target, row_targets
 from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules
 
+OfRows: TypeAlias = str | Callable[[Any], Any] | None
+# Of the forest that learns a row's difficulty. The floor keeps that above 0.
+_TREES, _LEAF_ROWS, _MAX_FOREST_ROWS, _MIN_DIFFICULTY = 40, 25, 10_000, 0.05
+_TOP_LABEL = (
+    "What is calibrated is whether the predicted class is right, over all classes together. The "
+    "other classes share the rest in the model's proportions."
+)
+
 
 class Task:
-    """What the local and the fast method share."""
+    """What the local and the fast method share. The arguments are those of the explainers.
+
+    Attributes:
+        rows, y: The calibration rows that obey the rules, and their labels.
+        tables: All that were given, with a label for every output if there were such.
+    """
 
     def __init__(
         self,
@@ -34,96 +59,122 @@ class Task:
         X_cal: Table,
         y_cal: Any,
         task: str | None,
-        threshold: float | None,
-        confidence: float,
-        output: str | None,
-        target: Any,
-        scale: str,
-        seed: int,
+        *,
+        threshold: float | None = None,
+        confidence: float = 0.9,
         rules: RulesLike = None,
+        difficulty: OfRows = None,
+        groups: OfRows = None,
+        players: PlayersLike = None,
+        baseline: Any = None,
+        distribution: Distribution | None = None,
+        output: str | None = None,
+        target: Any = None,
+        scale: str = "raw",
+        random_state: int = 0,
     ) -> None:
         require_number("confidence", confidence, "(0, 1)")
-        require_count("random_state", seed, 0)
+        require_count("random_state", random_state, 0)
+        require_choice("scale", scale, ("raw", "probability"))
         box = box_for_target(box_under_rules(model, X_cal, rules, output), target, X_cal, y_cal)
         self.box = box = _box_for_task(box, X_cal, task, threshold)
-        self.threshold, self.confidence, self.seed = threshold, confidence, seed
+        self.threshold = threshold
+        self.confidence = confidence
+        self.seed = random_state
         self.is_classifier = box.classes is not None
         self.is_plain_regression = not self.is_classifier and threshold is None
-        require_choice("scale", scale, ("raw", "probability"))
         # Calibration turns any classifier's scores into probabilities, whatever the scale.
-        self.readout = Target(box.outputs, target, "probability" if self.is_classifier else "raw")
+        self.target = Target(box.outputs, target, "probability" if self.is_classifier else "raw")
         self.rules = ValueRules(value_rules_only(rules, "CalibratedExplainer"), box.schema)
-        self._given = self._encoded(X_cal, y_cal, "y_cal")
-        self.game = Game(box, target=self.readout, rules=self.rules)
-        self.tables = dict(zip(("X_cal", "y_cal"), self._given, strict=True))
-        self.rows, self.y, self.dropped = self._possible(*self._given, "calibration set")
+        self.difficulty = self._checked("difficulty", difficulty, ["forest"], '"forest"')
+        names = box.schema.names
+        self.groups = self._checked("groups", groups, names, f"a feature's name ({listing(names)})")
+
+        rows = encode(box, X_cal)
+        self.rows, self.y, self.dropped = self.labelled(rows, y_cal, "y_cal", "calibration set")
         if not self.is_plain_regression:
-            checks.require_both_outcomes("y_cal", self.y, threshold)
+            validation.require_both_outcomes("y_cal", self.y, threshold)
+        self.tables = {"X_cal": rows, "y_cal": self._labels_to_keep(rows, y_cal)}
+        chosen = chosen_distribution(distribution, baseline, box, Encoded(self.rows))
+        if chosen is None and distribution is not None:
+            raise InputError(f"`distribution` takes an xt.Distribution, not {distribution!r}.")
+        self.game = Game(box, players, chosen, self.target, self.rules)
 
     @property
     def output(self) -> int:
         """The column of a regressor."""
-        return self.readout.index or 0
+        return self.target.index or 0
 
     @property
     def quantity(self) -> str:
         if self.threshold is None:
-            return self.readout.quantity
+            return self.target.quantity
         return f"P(y <= {self.threshold:,.12g})"
 
     @property
     def outcomes(self) -> Tensor:
-        """What is predicted for each row: its class, its value, or whether that is within the threshold."""
+        """Each row's class, its value, or whether that is within the threshold."""
         return self.y if self.threshold is None else (self.y <= self.threshold).long()
 
-    @property
-    def strata(self) -> Tensor:
-        """What a split of the rows must spread evenly."""
-        return torch.zeros_like(self.y) if self.is_plain_regression else self.outcomes
+    def folds(self, count: int, purpose: str) -> Tensor:
+        """`[rows]` a fold for each, with every outcome in proportion."""
+        strata = torch.zeros_like(self.y) if self.is_plain_regression else self.outcomes
+        return stratified_folds(strata, count, stream(self.seed, purpose))
 
-    def labelled(
-        self, X: Table, y: Any, name: str, role: str
-    ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
-        """The possible rows, their labels, and a note on any others."""
-        return self._possible(*self._encoded(X, y, name), role)
-
-    def part(self, chosen: Tensor) -> Self:
+    def subset(self, chosen: Tensor) -> Self:
         other = copy(self)
         other.rows, other.y = self.rows[chosen], self.y[chosen]
         return other
 
     def thinned(self, most: int) -> Self:
-        """About `most` of the rows or fewer, with each outcome in proportion."""
-        return self.part(
-            dealt(self.strata, -(-len(self.y) // most), stream(self.seed, "thinning")) == 0
-        )
+        """About `most` of the rows, or fewer."""
+        return self.subset(self.folds(-(-len(self.y) // most), "thinning") == 0)
 
-    def calibrator(
-        self, versions: Iterable[Tensor], context: Context, groups: int = 1
-    ) -> nn.Module:
-        """Fitted on versions `[copies, rows, outputs]` of the model's outputs on the calibration rows."""
-        if self.is_classifier:
-            return ClassCalibrator(versions, self.y, self.box.outputs)
-        predictions = (version[..., self.output] for version in versions)
-        if self.threshold is None:
-            (plain,) = predictions
-            return ValueCalibrator(Residuals(self.y - plain, context, groups), self.confidence)
-        first, slack = halves(context.group, self.seed), rounding(self.box.outputs)
-        return ThresholdCalibrator(
-            predictions, self.y, self.threshold, first, context, groups, slack
-        )
-
-    def _encoded(self, X: Table, y: Any, name: str) -> tuple[Tensor, Tensor]:
-        rows = encode(self.box, X)
-        return rows, to_device(
-            encoded_labels(y, len(rows), self.box.outputs, self.output, name), rows
-        )
-
-    def _possible(
-        self, rows: Tensor, labels: Tensor, role: str
+    def labelled(
+        self, rows: Tensor, y: Any, name: str, role: str
     ) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+        """The rows that obey the rules, their labels, and a note on any others."""
+        labels = self._encoded_labels(rows, y, name)
         possible, dropped = self.rules.possible_rows(rows, role)
         return possible, labels[self.rules.obeyed(rows)], dropped
+
+    def needs_other_labels(self, target: Any, count: int) -> bool:
+        """Whether a call's `target` is another output or label, with a calibrator of its own."""
+        outputs = self.box.outputs
+        if target is None or (self.is_classifier and outputs.label is None):
+            return False
+        whole = outputs.all_labels or outputs
+        wanted = {whole.index_of(label) for label in row_targets(target, count)}
+        present = outputs.label[0] if outputs.all_labels and outputs.label else self.output
+        if wanted - {present} and self.tables["y_cal"].ndim == 1:
+            raise InputError(
+                "`y_cal` has the labels of one target alone, so no other can be calibrated. Give "
+                "it a column for each of the model's outputs."
+            )
+        return whole.model_width > 1
+
+    def _encoded_labels(self, rows: Tensor, y: Any, name: str) -> Tensor:
+        labels = validation.encoded_labels(y, len(rows), self.box.outputs, self.output, name)
+        return to_device(labels, rows)
+
+    def _labels_to_keep(self, rows: Tensor, y: Any) -> Tensor:
+        labels = validation.label_array(y)
+        if labels.ndim == 2 and labels.shape[1] > 1:
+            return to_device(validation.as_numbers(labels), rows)
+        return self._encoded_labels(rows, y, "y_cal")
+
+    def _checked(self, name: str, value: OfRows, words: list[str], wanted: str) -> OfRows:
+        if value is not None and self.is_classifier:
+            raise InputError(
+                "`difficulty` and `groups` are for regression, with or without a threshold."
+            )
+        if value is None or callable(value) or (isinstance(value, str) and value in words):
+            return value
+        found = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
+        raise InputError(
+            f"`{name}` is needed for new rows too, so it takes a function of a table, or {wanted}, "
+            f"not {found}."
+        )
 
 
 def _box_for_task(
@@ -152,3 +203,125 @@ def _box_for_task(
     box.outputs.require_settled()
     raw = Game(box).evaluate(spread_rows(encode(box, data), 10_000))
     return box_for(box, data, "probability" if ((raw >= 0) & (raw <= 1)).all() else "logit")
+
+
+class Calibration:
+    """A calibrator for a task, with what it needs to know of a new row.
+
+    Args:
+        copies: How many times each calibration row stands in a version.
+        perturbed: Makes further versions from the model's outputs on the rows.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        copies: int = 1,
+        perturbed: Callable[[Tensor], Iterable[Tensor]] | None = None,
+    ) -> None:
+        raw = task.game.using().evaluate(task.rows)
+        self.spread = raw.std(0, correction=0)
+        self._forest: Game | None = None
+        if task.difficulty == "forest":
+            # Rows that set the difficulty cannot also give residuals, or coverage would be lost.
+            order = stream(task.seed, "difficulty").permutation(len(raw))
+            trains = to_device(order < min(len(raw) // 2, _MAX_FOREST_ROWS), raw)
+            self._forest = _error_forest(task.subset(trains), raw[trains])
+            task, raw = task.subset(~trains), raw[~trains]
+        self.task = task
+        self._raw = raw
+        self._groups = None
+        if task.groups is not None:
+            self._groups = validation.Groups(self._group_labels(task.rows), len(raw))
+        self.group_count = 1 if self._groups is None else len(self._groups.names)
+        self._context = self.context(task.rows)
+        versions = chain([raw.expand(copies, -1, -1)], perturbed(raw) if perturbed else ())
+        self.calibrator = self._fitted(versions)
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        task = self.task
+        if not task.is_plain_regression:
+            classes = [] if task.box.classes is None else task.box.classes.tolist()
+            return validation.probability_cautions(task.y, classes)
+        sizes = np.bincount(self._context.group.cpu().numpy()).tolist()
+        return validation.interval_cautions(sizes, self._groups, task.confidence)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        task, count = self.task, len(self.task.y)
+        if task.is_plain_regression:
+            within = "over rows" if self._groups is None else "within each group"
+            notes = [
+                f"The interval holds the true value for {task.confidence * 100:g}% of new rows, if "
+                f"they are like the {count:,} calibration rows. That is an average {within}, not a "
+                "promise for each kind of row."
+            ]
+        else:
+            notes = [
+                f"The interval shows how much of the {count:,} calibration rows' evidence stands "
+                "behind the probability. It is not a confidence interval for the true probability."
+            ]
+        if task.box.classes is not None and len(task.box.classes) > 2:
+            notes.append(_TOP_LABEL)
+        return [*notes, *self.cautions, *task.dropped]
+
+    def at_confidence(self, confidence: float) -> ValueCalibrator:
+        """Plain regression's calibrator for any coverage."""
+        errors = self.task.y - self._raw[:, self.task.output]
+        return ValueCalibrator(Residuals(errors[None], self._context, self.group_count), confidence)
+
+    def context(self, rows: Tensor, strict: bool = True) -> Context:
+        """Unless `strict`, an unseen group is -1."""
+        difficulty, group = Context.plain(rows)
+        if not len(rows):
+            return Context(difficulty, group)
+        if self._forest is not None:
+            difficulty = self._forest.using().evaluate(rows)[:, 0] + _MIN_DIFFICULTY
+        elif callable(self.task.difficulty):
+            given = self._called(self.task.difficulty, rows)
+            difficulty = validation.positive("difficulty", given, len(rows)).to(rows.device)
+        if self._groups is not None:
+            indices = self._groups.indices(self._group_labels(rows), len(rows), strict)
+            group = to_device(indices, rows)
+        return Context(difficulty, group)
+
+    def _fitted(self, versions: Iterable[Tensor]) -> nn.Module:
+        task, context = self.task, self._context
+        if task.is_classifier:
+            return ClassCalibrator(versions, task.y, task.box.outputs)
+        if task.threshold is None:
+            return self.at_confidence(task.confidence)
+        predictions = (version[..., task.output] for version in versions)
+        first, slack = halves(context.group, task.seed), rounding(task.box.outputs)
+        return ThresholdCalibrator(
+            predictions, task.y, task.threshold, first, context, self.group_count, slack
+        )
+
+    def _group_labels(self, rows: Tensor) -> Any:
+        schema, groups = self.task.box.schema, self.task.groups
+        if callable(groups):
+            return self._called(groups, rows)
+        position = schema.names.index(str(groups))
+        codes, places = np.unique(rows[:, position].cpu().numpy(), return_inverse=True)
+        labels = [schema.features[position].decode(code) for code in codes.tolist()]
+        return np.array(labels, object)[places]
+
+    @torch.no_grad()
+    def _called(self, function: Callable[[Any], Any], rows: Tensor) -> Any:
+        return function(as_table(self.task.box.schema, rows))
+
+
+def _error_forest(task: Task, raw: Tensor) -> Game:
+    """A forest that guesses the model's error on a row, as a multiple of the mean error."""
+    from sklearn.ensemble import RandomForestRegressor  # It takes a second to import
+
+    if not len(raw):
+        raise InputError(
+            'difficulty="forest" sets half of the calibration rows aside, and there is only one.'
+        )
+    errors = (task.y - raw[:, task.output]).abs()
+    rows = task.rows.cpu().numpy()
+    forest = RandomForestRegressor(_TREES, min_samples_leaf=_LEAF_ROWS, random_state=0)
+    forest.fit(rows, (errors / errors.mean()).nan_to_num(1.0).cpu().numpy())
+    return Game(box_for(forest, rows, device=raw.device))

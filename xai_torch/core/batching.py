@@ -31,7 +31,7 @@ def batch_size_of(box: BlackBox) -> int:
     else:
         needed = _BYTES_A_FEATURE * width + _BYTES_AN_INPUT
         size = min(_DEVICE_BATCH, devices.free_bytes(box.device) // 2 // needed)
-    return max(_MIN_BATCH, size)
+    return max(min(_MIN_BATCH, 2**23 // width), size)
 
 
 class Batcher:

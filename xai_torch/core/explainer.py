@@ -12,11 +12,10 @@ from torch import Tensor
 
 from xai_torch.core.explanation import concatenated
 from xai_torch.core.game import Game
-from xai_torch.core.players import MAX_PLAYERS
+from xai_torch.core.players import require_few_elements, require_few_players
 from xai_torch.data.conversion import as_table
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution
-from xai_torch.errors import InputError
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import EncodedImages
 from xai_torch.models.targets import row_targets
@@ -48,11 +47,7 @@ class Explainer:
     def __init__(
         self, game: Game, tables: dict[str, Tensor], possible: Tensor, keeps_outputs: bool = True
     ) -> None:
-        if len(game.players) > MAX_PLAYERS:
-            raise InputError(
-                f"An input has {len(game.players):,} players, and the limit is {MAX_PLAYERS:,}. "
-                "Join them into fewer with `players=`, such as xt.Players.mask(ids)."
-            )
+        require_few_players(len(game.players))
         self._game = game
         self._box = box = game.box
         self._tables = tables
@@ -136,7 +131,8 @@ def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, An
     }
     if LABELS in tables:
         labels = tables[LABELS].cpu().numpy()
-        arguments[LABELS] = labels if box.classes is None else box.classes[labels]
+        is_plain = box.classes is None or labels.ndim == 2
+        arguments[LABELS] = labels if is_plain else box.outputs.labels(tables[LABELS])
     return arguments
 
 
@@ -161,6 +157,7 @@ def _recording(cls: type[Explainer]) -> Callable[..., None]:
         bound.apply_defaults()
         given = bound.arguments
         self._class, self._progress = cls, given["progress"]
+        require_few_elements(given.get("players"), given.get("data", given.get("X_cal")))
         construct(self, *arguments, **options)
         # The box holds `output`, and `progress` is no part of an answer.
         skipped = {"output", "progress", *self._tables}

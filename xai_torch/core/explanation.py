@@ -102,7 +102,8 @@ class Explanation(ABC):
                 i for i, caution in enumerate(self.caution) if caution and i >= _PRINTED_ROWS
             ]:
                 blocks.append(
-                    f"Caution: of those, these have an unknown level or no value: {listing(cautioned)}."
+                    f"Caution: of those, these have an unknown level or no value: "
+                    f"{listing(cautioned)}."
                 )
         return printable_lines("\n\n".join([*(blocks or ["No rows."]), *notes]))
 

@@ -144,7 +144,7 @@ class Game:
         return self.players.any(is_used(self.box))
 
     def draw(self, count: int, random: Any) -> Background:
-        """`count` samples of the distribution, from the same random numbers for any row and mask."""
+        """`count` samples of the distribution, with the same random numbers for any row or mask."""
         assert self.distribution is not None
         return self.distribution.background(self.box.schema, count, random, self.box.device)
 

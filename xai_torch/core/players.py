@@ -132,3 +132,17 @@ def _grouped(groups: Mapping[str, Sequence[str | int]], schema: Schema) -> Parti
     player_of = {key: player for player, key in enumerate(dict.fromkeys(keys))}
     ids = np.array([player_of[key] for key in keys])
     return Partition([str(name) for _, name in player_of], ids)
+
+
+def require_few_players(count: int) -> None:
+    if count > MAX_PLAYERS:
+        raise InputError(
+            f"An input has {count:,} players, and the limit is {MAX_PLAYERS:,}. Join its elements "
+            "into fewer with `players=`, such as xt.Players.mask(ids)."
+        )
+
+
+def require_few_elements(players: PlayersLike, data: Any) -> None:
+    """Refuse a large image without `players=` before a costly model is tried on it."""
+    if players is None and isinstance(data, Tensor) and data.ndim > 2:
+        require_few_players(data.shape[1:].numel())

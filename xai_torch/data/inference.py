@@ -1,5 +1,6 @@
 """The schema of a table, from its contents and from what the user and the model know of it."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from xai_torch.errors import InputError, listing
 
 MAX_FEATURES = 2000
 MAX_COLUMNS = 20_000
+# Of an image or a sequence, whose elements `players=` joins into fewer.
+MAX_ELEMENTS = 2**18
 
 Columns = Sequence[str | int]
 FeatureNames = Sequence[str] | Sequence[Sequence[str]] | Mapping[Any, Sequence[str]] | None
@@ -64,7 +67,7 @@ def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) 
     """Hints for a table with the columns `names`, restated for one without those at the positions `unread`."""
     if not unread:
         return hints
-    texts = [str(name) for name in names]
+    texts = _column_names([str(name) for name in names], hints.feature_names)
 
     def read_names(argument: str, columns: Columns) -> list[str]:
         return [texts[j] for j in _positions(argument, columns, texts) if j not in unread]
@@ -92,6 +95,9 @@ def infer_schema(
         unread: The model's further columns, as in `Schema`, which `data` leaves out.
     """
     hints, known = hints or Hints(), known or {}
+    require_size(data, hints)
+    if _is_float_tensor(data, hints):
+        return _float_tensor_schema(data, hints)
     frame, layout = _frame_and_layout(data, hints, unread)
     names = [str(label) for label in frame.columns]
     require_distinct(names)
@@ -175,22 +181,76 @@ def require_size(data: Table, hints: Hints) -> None:
             is_named(data) or getattr(data, "ndim", 0) == 2
         )
         shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
-    _require_size(*shape, MAX_COLUMNS if hints.one_hot else MAX_FEATURES)
+    most = MAX_COLUMNS if hints.one_hot else MAX_FEATURES
+    _require_size(*shape, MAX_ELEMENTS if _is_float_tensor(data, hints) else most)
+
+
+def _is_float_tensor(data: Table, hints: Hints) -> bool:
+    """Whether the inputs are images or sequences of plain numbers."""
+    is_plain = not len(hints.categorical) and not hints.one_hot
+    return (
+        is_plain and isinstance(data, torch.Tensor) and data.ndim > 2 and data.is_floating_point()
+    )
+
+
+def _float_tensor_schema(data: torch.Tensor, hints: Hints) -> Schema:
+    """What going column by column would find, which would take a minute for a photograph."""
+    layout = TensorLayout.of(data, [data])
+    names = _column_names([name for name, _ in layout.columns()], hints.feature_names, layout)
+    require_distinct(names)
+    is_whole = (~(data.detach().frac().abs() > 0).any(0)).flatten().tolist()
+    is_float32 = data.dtype == torch.float32
+    features = (
+        Feature(name, whole=whole, float32=is_float32)
+        for name, whole in zip(names, is_whole, strict=True)
+    )
+    return Schema(tuple(features), layout)
+
+
+def _column_names(
+    default: list[str], given: FeatureNames, layout: TensorLayout | None = None
+) -> list[str]:
+    """The user's `feature_names` as one list."""
+    if given is None:
+        return default
+    lists: list[Any] = [given]
+    widths = [len(default)]
+    if isinstance(given, Mapping):
+        if layout is None or set(given) != set(layout.keys or ()):
+            raise InputError("A dict of `feature_names` needs the same keys as `data`.")
+        lists = [given[key] for key in layout.keys or ()]
+        widths = [math.prod(shape) for shape in layout.shapes]
+    elif layout is not None and types.is_list_like(given) and any(map(types.is_list_like, given)):
+        lists = list(given)
+        widths = [math.prod(shape) for shape in layout.shapes]
+    names = [np.ravel(np.array(part, object)).tolist() for part in lists]
+    if [len(part) for part in names] != widths:
+        raise InputError(
+            f"`feature_names` needs a name for each column, {' + '.join(map(str, widths))} in all, "
+            f"not {' + '.join(str(len(part)) for part in names)}."
+        )
+    return [str(name) for part in names for name in part]
 
 
 def _frame_and_layout(
     data: Table, hints: Hints, unread: Sequence[tuple[int, Any]]
 ) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
-    require_size(data, hints)
     if (parts := tensor_parts(data)) is None:
         frame = as_frame(data)
-        if unread and not is_named(data):
+        if is_named(data) and hints.feature_names is not None:
+            raise InputError(
+                "`feature_names` is for tensors and arrays. A frame has its own names."
+            )
+        if not is_named(data):
             # An array's columns keep their numbers.
-            kept = set(range(frame.shape[1] + len(unread))) - {position for position, _ in unread}
-            frame.columns = pd.Index([f"x{j}" for j in sorted(kept)])
+            numbered = [f"x{j}" for j in range(frame.shape[1] + len(unread))]
+            names = _column_names(numbered, hints.feature_names)
+            frame.columns = pd.Index(
+                np.delete(names, [position for position, _ in unread]).tolist()
+            )
         return frame, FrameLayout.of(data, frame)
     layout = TensorLayout.of(data, parts)
-    names = [name for name, _ in layout.columns()]
+    names = _column_names([name for name, _ in layout.columns()], hints.feature_names, layout)
     cells = join_tensors(parts).cpu().numpy()
     frame = pd.DataFrame(cells, columns=names, copy=False)
     for j in layout.integer_columns():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def stream(seed: int, purpose: str, *steps: int) -> np.random.Generator:
-    """A private generator on the host, so every device gets the same draws and no global state moves."""
+    """A private generator on the host: every device draws alike, and no global state moves."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *steps])
 
 

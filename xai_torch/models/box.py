@@ -175,7 +175,9 @@ def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
 def is_used(box: BlackBox) -> Tensor:
     """`[features]` False where a feature is known never to change an output."""
     used, d = box.core.used_features, len(box.schema.features)
-    return torch.tensor([used is None or j in used for j in range(d)], device=box.device)
+    if used is None:
+        return torch.ones(d, dtype=torch.bool, device=box.device)
+    return torch.tensor([j in used for j in range(d)], device=box.device)
 
 
 def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
@@ -185,8 +187,11 @@ def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
 
 def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
     """`[n]` indices of the classes that the model gives to `rows`, whose outputs are `raw`."""
-    own = box.core.decisions(rows) if len(rows) else None
-    return box.outputs.top_class(raw) if own is None else own
+    size = box.core.batch_size
+    if size is not None and len(rows) > size:
+        return in_blocks(lambda block: decide(box, rows[block], raw[block]), len(rows), size)
+    decisions = box.core.decisions(rows) if len(rows) else None
+    return box.outputs.top_class(raw) if decisions is None else decisions
 
 
 def call_core(core: Core, rows: Tensor) -> Tensor:

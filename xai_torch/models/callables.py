@@ -16,9 +16,16 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from xai_torch.data.conversion import as_numbers, as_table, as_tensors, with_unread
+from xai_torch.blocks import in_blocks
+from xai_torch.data.conversion import (
+    as_numbers,
+    as_table,
+    as_tensors,
+    take_rows_as_they_are,
+    with_unread,
+)
 from xai_torch.data.identifiers import holds_large_ids
-from xai_torch.data.layouts import Table, TensorLayout, map_tensors
+from xai_torch.data.layouts import Table, TensorLayout, map_tensors, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core
@@ -121,6 +128,19 @@ class FunctionCall(Core):
         return self.function
 
 
+def in_batches(model: Callable[[Table], Tensor], size: int | None, table: Table) -> Tensor:
+    """The model's outputs on a table of the user's own, asked for at most `size` rows at once."""
+    positions = list(range(len((tensor_parts(table) or [table])[0])))
+    if size is None or len(positions) <= size:
+        return model(table)
+
+    def outputs(block: slice) -> Tensor:
+        chosen = positions[block]
+        return model(take_rows_as_they_are(table, chosen)).reshape(len(chosen), -1)
+
+    return in_blocks(outputs, len(positions), size)
+
+
 def likely_calls(
     model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None
 ) -> list[Call]:
@@ -192,7 +212,7 @@ def declared_output(core: ModuleCall | FunctionCall, rows: Tensor, raw: Tensor) 
     )
     sigmoids = _Sigmoids()
     with eager, sigmoids:
-        outputs = as_tensor(core.answer(rows))
+        outputs = as_tensor(core.answer(rows[: core.batch_size]))
     is_last = sigmoids.last is not None and sigmoids.last.to(outputs).flatten().equal(
         outputs.flatten()
     )

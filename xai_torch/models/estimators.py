@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
+from xai_torch.models.callables import in_batches
 from xai_torch.models.columns import match_columns, scores_of
 from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
@@ -63,6 +65,9 @@ class Estimator:
         def taken(rows: Table) -> Table:
             return self._matched.as_taken(rows.to_numpy(object) if is_array else rows)
 
+        def scores(rows: Table) -> Tensor:
+            return scores_of(self._model, taken(rows))
+
         def arrivals_of(rows: pd.DataFrame) -> list[Arrival]:
             return Plan(self._model, taken(rows), positions).arrivals
 
@@ -76,7 +81,7 @@ class Estimator:
             known.update(levels_behind_steps(arrivals_of, frame, settled()))
         data = frame if is_array else self.data
         known.update(
-            levels_by_trial(lambda rows: scores_of(self._model, taken(rows)), data, settled())
+            levels_by_trial(partial(in_batches, scores, self.hints.batch_size), data, settled())
         )
 
     @property
@@ -115,7 +120,9 @@ class Estimator:
     def box(self, schema: Schema, rows: Tensor) -> BlackBox:
         """A box on the CPU. `rows` are encoded rows of the data, to probe with."""
         name = self._name
-        self._host = host = host_of(EstimatorCall(self._model, schema, self._matched.columns), rows)
+        predict = EstimatorCall(self._model, schema, self._matched.columns)
+        predict.batch_size = self.hints.batch_size
+        self._host = host = host_of(predict, rows)
         _, verified = probes.probe(host.core, schema, rows)
         notes = (*host.notes, *self._stranger_notes(schema, rows), *unread_note(len(schema.unread)))
         try:

@@ -17,6 +17,7 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing
 from xai_torch.models import probes
 from xai_torch.models.box import Core, call_core
+from xai_torch.models.callables import in_batches
 
 _MOST_ROWS = 512
 
@@ -40,7 +41,8 @@ def require_same_data(
     with torch.random.fork_rng(devices=[]):
         try:
             with warnings.catch_warnings(action="ignore"):
-                theirs = direct(take_rows_as_they_are(data, positions)).reshape(len(positions), -1)
+                table = take_rows_as_they_are(data, positions)
+                theirs = in_batches(direct, core.batch_size, table).reshape(len(positions), -1)
         except Exception:
             # The model takes this table only as it is adapted here, such as cast to its dtype.
             return

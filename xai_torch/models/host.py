@@ -96,7 +96,9 @@ class EstimatorCall(Core):
     def using(
         self, schema: Schema, method: str, options: Mapping[str, bool] | None = None
     ) -> "EstimatorCall":
-        return EstimatorCall(self.estimator, schema, self.columns, method, options)
+        core = EstimatorCall(self.estimator, schema, self.columns, method, options)
+        core.batch_size = self.batch_size
+        return core
 
     def _call(self, method: str, rows: Tensor, **options: bool) -> Any:
         return self._call_on(method, self.table(rows), **options)

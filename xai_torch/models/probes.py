@@ -7,23 +7,28 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.data.inference import MAX_FEATURES
 from xai_torch.data.schema import Schema
 from xai_torch.errors import ModelError
 from xai_torch.models.box import Core, call_core, require_finite
 
-_PROBE_ROWS = 256
+_PROBE_ROWS, _FEWEST_PROBE_ROWS, _PROBE_CELLS = 256, 8, 2**20
 
 
-def spread_rows(rows: Tensor, count: int = _PROBE_ROWS) -> Tensor:
-    """At most `count` rows, evenly spread over the table."""
+def spread_rows(rows: Tensor, count: int | None = None) -> Tensor:
+    """At most `count` rows, evenly spread over the table. By default as many as a probe takes."""
+    if count is None:
+        fitting = _PROBE_CELLS // max(1, math.prod(rows.shape[1:]))
+        count = min(_PROBE_ROWS, max(_FEWEST_PROBE_ROWS, fitting))
     count = min(count, len(rows))
     return rows[torch.arange(count, device=rows.device) * len(rows) // count]
 
 
 def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
     """Rows that show all that a schema is inferred from: evenly spread ones, each level, a gap and a fraction."""
-    positions = set(spread_rows(torch.arange(len(rows), device="cpu")).tolist())
-    if len(positions) == len(rows):
+    count = len(spread_rows(rows))
+    positions = {i * len(rows) // count for i in range(count)}
+    if len(positions) == len(rows) or len(schema.features) > MAX_FEATURES:
         return sorted(positions)
     for feature, cells in zip(schema.features, rows.cpu().numpy().T, strict=True):
         if feature.levels is not None:

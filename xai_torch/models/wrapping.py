@@ -28,6 +28,7 @@ from xai_torch.models.callables import (
     Select,
     declared_output,
     has_embedding,
+    in_batches,
     likely_calls,
     state_of,
     uncompiled,
@@ -140,20 +141,35 @@ def wrap(
     batch_size: int | None = None,
     device: Device = None,
 ) -> BlackBox:
-    """Make a `BlackBox` of a torch module, an estimator or Pipeline, an XGBoost or LightGBM model, or a function.
+    """Make a `BlackBox` of a torch module, an estimator or Pipeline, a booster or a function.
 
     Args:
         model: Is never changed or moved, and is followed when it is trained or refitted.
             A function is called with the same kind of table as `data`.
-        data: Rows like those that the model was trained on. They give the features' names and levels.
-        output: `"value"`, `"logit"` or `"probability"`; `"multilabel"` or `"multilabel_logit"` where each output is
-            the probability or the logit of its own label. Known for estimators, and read from a module or function
-            where it shows. Otherwise a call that needs it asks for it.
+        data: Rows like those that the model was trained on. They give the features' names and
+            levels.
+        output: `"value"`, `"logit"` or `"probability"`; `"multilabel"` or `"multilabel_logit"`
+            where each output is the probability or the logit of its own label. Known for
+            estimators, and read from a module or function where it shows. Otherwise a call that
+            needs it asks for it.
         classes: A classifier's labels, in the order of its outputs.
+        feature_names: Names for the columns of a tensor or an array. For several tensors, a tuple
+            or dict with a list for each.
         categorical: Number columns to treat as categories.
-        one_hot: Groups of 0/1 columns that are one feature each, as in `{"colour": ["red", "green"]}`.
+        one_hot: Groups of 0/1 columns that are one feature each, as in
+            `{"colour": ["red", "green"]}`.
         select: Picks the tensor out of a record that has several and no `logits`.
+        batch_size: The most inputs in one call of the model. By default it suits the device.
         device: Where explanations run; by default, where the model is.
+
+    Returns:
+        A module from encoded rows to raw outputs, which any explainer takes as its model.
+
+    Example:
+        >>> net = torch.nn.Linear(2, 1)
+        >>> box = xt.wrap(net, torch.rand(9, 2), feature_names=["dose", "age"], batch_size=4)
+        >>> box.schema.names
+        ['dose', 'age']
     """
     if batch_size is not None:
         require_count("batch_size", batch_size, 1)
@@ -393,7 +409,8 @@ def _function_schema(
 ) -> tuple[Table, Schema]:
     """Also the table without the columns that the function is found never to read."""
     unread: list[tuple[int, Any]] = []
-    answer, known = partial(Call(select), function), {}
+    answer = partial(in_batches, partial(Call(select), function), hints.batch_size)
+    known = {}
     if is_named(data) and not isinstance(data, pd.Series) and len(data):
         labels = list((frame := as_frame(data)).columns)
         doubtful, dropped = set(identifying_columns(frame)), []

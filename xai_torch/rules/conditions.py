@@ -103,17 +103,22 @@ def describe_row(schema: Schema, row: Tensor) -> list[str]:
 
 def describe_players(schema: Schema, players: Partition, row: Tensor) -> list[str]:
     """`age = 31`, `income (wage = 3, bonus = 4)`, or only the name of a larger player."""
-    codes = row.tolist()
-    labels = []
-    for name, features in zip(players.names, players.features, strict=True):
-        if len(features) == 1 and schema.features[features[0]].name == name:
-            labels.append(describe(schema.features[features[0]], codes[features[0]]))
-        elif _shows_values(schema, features):
-            values = ", ".join(describe(schema.features[j], codes[j]) for j in features)
-            labels.append(f"{printable(name)} ({values})")
-        else:
-            labels.append(printable(name))
-    return labels
+    codes = row.detach().cpu().numpy()
+    return [
+        describe_player(schema, players, player, codes[features].tolist())
+        for player, features in enumerate(players.features)
+    ]
+
+
+def describe_player(schema: Schema, players: Partition, player: int, codes: list[float]) -> str:
+    """One of those, from the codes of its features."""
+    name, features = players.names[player], players.features[player]
+    if len(features) == 1 and schema.features[features[0]].name == name:
+        return describe(schema.features[features[0]], codes[0])
+    if not _shows_values(schema, features):
+        return printable(name)
+    members = [schema.features[j] for j in features]
+    return f"{printable(name)} ({', '.join(map(describe, members, codes))})"
 
 
 def player_values(schema: Schema, players: Partition, rows: Tensor) -> NDArray[Any]:

@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_transform_factory
 
-from xai_torch.calibration.alternatives import Alternatives, furthest
 from xai_torch.calibration.reliability import Reliability
-from xai_torch.calibration.result import (
+from xai_torch.calibration.results import (
+    Alternatives,
     CalibratedExplanation,
     CalibratedPrediction,
+    furthest,
     headline,
     largest_weights,
 )

@@ -11,9 +11,8 @@ from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import Enumeration, Reasons, coverage_wording, wording
 from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
 from xai_torch.anova.screening import Screening, WordScreening
-from xai_torch.calibration.alternatives import Alternatives
 from xai_torch.calibration.reliability import Reliability
-from xai_torch.calibration.result import CalibratedExplanation
+from xai_torch.calibration.results import Alternatives, CalibratedExplanation
 from xai_torch.data.terms import named, positions_of
 from xai_torch.errors import InputError, listing
 from xai_torch.nim.result import TermContributions

@@ -9,7 +9,7 @@ from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening, strongest
 from xai_torch.calibration.reliability import Reliability
-from xai_torch.calibration.result import CalibratedExplanation, estimate
+from xai_torch.calibration.results import CalibratedExplanation, estimate
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable, printable_lines

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from xai_torch import __version__
 from xai_torch.abductive.contrast import contrast_wording
 from xai_torch.abductive.result import coverage_wording, wording
-from xai_torch.calibration.result import estimate
+from xai_torch.calibration.results import estimate
 from xai_torch.errors import listing
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.comparison import (

@@ -12,7 +12,7 @@ from xai_torch.apps.labels.leaves import fits_leaves
 from xai_torch.apps.labels.memorisation import Subject, memorisation
 from xai_torch.apps.labels.order import true_order
 from xai_torch.apps.labels.students import Examples, Numbers
-from xai_torch.calibration.checks import label_array
+from xai_torch.calibration.validation import label_array
 from xai_torch.core.game import Game
 from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, listing, printable
