@@ -1,4 +1,4 @@
-"""A concept bottleneck as a LightningModule. Its concepts run from -1 for absent to 1 for present."""
+"""A concept bottleneck as a LightningModule. Concepts run from -1 for absent to 1 for present."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,7 +18,7 @@ _IMAGENET_MEAN, _IMAGENET_SCALE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class ResNetFeatures(nn.Module):
-    """A pretrained ResNet's third stage, pooled to a grid, since most concepts have their place in the image."""
+    """A pretrained ResNet's third stage, pooled to a grid, as most concepts have their place."""
 
     def __init__(self, name: str, frozen: bool) -> None:
         from transformers import ResNetModel  # Only this encoder needs it
@@ -30,19 +30,17 @@ class ResNetFeatures(nn.Module):
             raise xt.InputError(
                 f"Cannot load the ResNet {name!r}: {str(error).splitlines()[0]}"
             ) from error
-        self.stages = nn.Sequential(
-            resnet.embedder, *list(resnet.encoder.stages)[:_STAGES]
-        ).requires_grad_(not frozen)
-        self.frozen, self.width = frozen, resnet.config.hidden_sizes[:_STAGES][-1] * _GRID**2
+        stages = list(resnet.encoder.stages)[:_STAGES]
+        self.stages = nn.Sequential(resnet.embedder, *stages).requires_grad_(not frozen)
+        self.frozen = frozen
+        self.width = resnet.config.hidden_sizes[:_STAGES][-1] * _GRID**2
 
     def train(self, mode: bool = True) -> Self:
         # Frozen weights need their own BatchNorm statistics.
         return super().train(mode and not self.frozen)
 
     def forward(self, images: Tensor) -> Tensor:
-        mean, scale = (
-            images.new_tensor(own)[:, None, None] for own in (_IMAGENET_MEAN, _IMAGENET_SCALE)
-        )
+        mean, scale = images.new_tensor([_IMAGENET_MEAN, _IMAGENET_SCALE])[..., None, None]
         standard = ((images - mean) / scale).contiguous(memory_format=torch.channels_last)
         return functional.adaptive_avg_pool2d(self.stages(standard), _GRID).flatten(1)
 
@@ -51,22 +49,24 @@ def _features(encoder: str, size: Sequence[int], frozen: bool) -> tuple[nn.Modul
     if encoder != "cnn":
         resnet = ResNetFeatures(encoder, frozen)
         return nn.Sequential(resnet, nn.BatchNorm1d(resnet.width, affine=False)), resnet.width
-    layers, channels, (height, width) = list[nn.Module](), 3, size
+    layers: list[nn.Module] = []
+    channels = 3
+    height, width = size
     while not layers or height * width > 64:
-        wider, height, width = min(128, 32 << len(layers) // 3), (height + 1) // 2, (width + 1) // 2
+        wider = min(128, 32 << len(layers) // 3)
+        height, width = (height + 1) // 2, (width + 1) // 2
         layers += [
             nn.Conv2d(channels, wider, 3, 2, 1, bias=False),
             nn.BatchNorm2d(wider),
             nn.ReLU(),
         ]
         channels = wider
-    return nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(channels * height * width, 128), nn.ReLU()
-    ), 128
+    layers += [nn.Flatten(), nn.Linear(channels * height * width, 128), nn.ReLU()]
+    return nn.Sequential(*layers), 128
 
 
 class Bottleneck(pl.LightningModule):
-    """`model` is the `ConceptBottleneck`. `stage` says what learns: `"concepts"`, `"head"` or `"joint"`."""
+    """`model` is the `ConceptBottleneck`. `stage` is what learns: concepts, head or joint."""
 
     def __init__(
         self,
@@ -82,24 +82,23 @@ class Bottleneck(pl.LightningModule):
         features, width = _features(encoder, size, frozen)
         widths = [len(concepts), *hidden]
         layers = [layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.SiLU())]
-        head = nn.Sequential(
-            *layers, nn.Linear(widths[-1], len(classes) if len(classes) > 2 else 1)
-        )
+        outputs = len(classes) if len(classes) > 2 else 1
+        head = nn.Sequential(*layers, nn.Linear(widths[-1], outputs))
         scores = nn.Sequential(features, nn.Linear(width, len(concepts)))
         self.model = xt.ConceptBottleneck(nn.Sequential(scores, nn.Tanh()), head, concepts)
-        self._learners = {"concepts": [own for own in scores.parameters() if own.requires_grad]}
-        self._learners |= {
+        unfrozen = [parameter for parameter in scores.parameters() if parameter.requires_grad]
+        self._learners = {
+            "concepts": unfrozen,
             "head": [*head.parameters()],
-            "joint": [*self._learners["concepts"], *head.parameters()],
+            "joint": [*unfrozen, *head.parameters()],
         }
         self.stage, self.learning_rate, self.concept_weight = "joint", 3e-3, 1.0
 
     def start_from(self, attributes: Tensor) -> None:
-        """Each concept begins at its frequency, which a small learning rate would take long to reach."""
+        """Each concept begins at its frequency, which a small learning rate is slow to reach."""
         last = self.model.encoder.get_submodule("0.1")
-        last.get_parameter("bias").data = (
-            attributes.sum(0) / (attributes.abs().sum(0) + 2)
-        ).atanh()
+        means = attributes.sum(0) / (attributes.abs().sum(0) + 2)
+        last.get_parameter("bias").data = means.atanh()
 
     def learn(self, stage: str, learning_rate: float, concept_weight: float = 1.0) -> Self:
         self.stage, self.learning_rate, self.concept_weight = stage, learning_rate, concept_weight
@@ -119,16 +118,14 @@ class Bottleneck(pl.LightningModule):
         if self.stage != "head":
             scores = self.model.encoder.get_submodule("0")(inputs)
             # tanh(s) is 2 sigmoid(2 s) - 1, so this is each concept's cross-entropy.
-            losses["concepts"] = (
-                self.concept_weight
-                * (functional.softplus(-2 * scores * attributes) * attributes.abs()).mean()
-            )
+            entropies = functional.softplus(-2 * scores * attributes) * attributes.abs()
+            losses["concepts"] = self.concept_weight * entropies.mean()
             inputs = scores.tanh()
         if self.stage != "concepts":
             logits = self.model.head(inputs)
-            losses["label"] = functional.cross_entropy(
-                functional.pad(logits, (int(logits.shape[1] == 1), 0)), labels
-            )
+            if logits.shape[1] == 1:
+                logits = functional.pad(logits, (1, 0))
+            losses["label"] = functional.cross_entropy(logits, labels)
         self.log_dict({f"loss/{name}": loss for name, loss in losses.items()})
         return torch.stack(list(losses.values())).sum()
 

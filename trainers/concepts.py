@@ -49,7 +49,7 @@ class Options(Run):
 
 @dataclass(frozen=True)
 class Trained:
-    """The model, and its concepts on the training and the test images. A frame's index names the images."""
+    """The model, and its concepts on the training and the test images, indexed by their names."""
 
     model: xt.ConceptBottleneck
     data: images.Images
@@ -66,17 +66,15 @@ def train(options: Options) -> Trained:
         data = images.folder(
             options.images, options.data, options.label, options.drop, options.size
         )
-    if (
-        len(data) < _LEAST_IMAGES
-        or min(options.steps, options.head_steps, options.batch_size - 1) < 1
-    ):
+    steps = min(options.steps, options.head_steps)
+    if len(data) < _LEAST_IMAGES or steps < 1 or options.batch_size < 2:
         raise xt.InputError(
             f"Training needs {_LEAST_IMAGES} images, a step in each stage, and two images a batch."
         )
     if rules := options.explain.get("rules"):
         # A mistake in a rule should show before the training.
         xt.LogicSHAP(
-            lambda own: own.sum(axis=1),
+            lambda table: table.sum(axis=1),
             pd.DataFrame(data.attributes.numpy() * 0.99, columns=data.concepts),
             rules=rules,
         )
@@ -117,23 +115,14 @@ def train(options: Options) -> Trained:
         outdating = LambdaCallback(
             on_train_start=lambda *_: options.checkpoint("head").unlink(missing_ok=True)
         )
-        options.fit(
-            "concepts",
-            task.learn("concepts", options.learning_rate),
-            batches,
-            options.steps,
-            [outdating],
-        )
+        task.learn("concepts", options.learning_rate)
+        options.fit("concepts", task, batches, options.steps, [outdating])
         table = concepts_of(rows)
-        batches = DataLoader(
-            TensorDataset(torch.tensor(table.to_numpy()), data.attributes[rows], data.labels[rows]),
-            _HEAD_BATCH,
-            True,
-        )
+        tensors = torch.tensor(table.to_numpy()), data.attributes[rows], data.labels[rows]
+        batches = DataLoader(TensorDataset(*tensors), _HEAD_BATCH, shuffle=True)
         watch = watching(table, options.head_steps, batches)
-        trainer = options.fit(
-            "head", task.learn("head", _HEAD_RATE), batches, options.head_steps, watch
-        )
+        task.learn("head", _HEAD_RATE)
+        trainer = options.fit("head", task, batches, options.head_steps, watch)
     return Trained(task.model, data, table, concepts_of(test_rows), trainer)
 
 
@@ -155,24 +144,18 @@ def run(options: Options) -> None:
         trained.trainer, {f"test_accuracy/{name}": score for name, score in scores.items()}, {}
     )
     print(
-        f"Accuracy on {len(test):,} test images: label {scores['label']:.3f}, concepts {scores['concepts']:.3f}."
+        f"Accuracy on {len(test):,} test images: label {scores['label']:.3f}, "
+        f"concepts {scores['concepts']:.3f}."
     )
-    report = xt.explain(
-        box,
-        trained.train,
-        **{"calibration": (test, labels), "random_state": options.seed, **options.explain},
-    )
+    keywords = {"calibration": (test, labels), "random_state": options.seed, **options.explain}
+    report = xt.explain(box, trained.train, **keywords)
     page = report.save(options.out)
     for earlier in Path(options.out).glob("image_*.png"):
         earlier.unlink()
     for row in report if report.shapley is not None else ():
         figure = xt.plot(row.shapley, image=data[data.names.tolist().index(row.name)][0])
-        figure.savefig(
-            Path(
-                options.out,
-                f"image_{Path(str(row.name)).with_suffix('').as_posix().replace('/', '_')}.png",
-            )
-        )
+        stem = Path(str(row.name)).with_suffix("").as_posix().replace("/", "_")
+        figure.savefig(Path(options.out, f"image_{stem}.png"))
     print(
         report.screening or "",
         f"Wrote {page}, and checkpoints, plots and TensorBoard runs beside it.",

@@ -19,7 +19,7 @@ _SYNTHETIC_ROWS = 30_000
 
 @dataclass(frozen=True)
 class Split:
-    """Four fifths to train on. Text is categorical, so both parts code it alike, and `y` holds class indices."""
+    """Four fifths to train on. Text is categorical in both parts, and `y` holds class indices."""
 
     X: pd.DataFrame
     y: "pd.Series[Any]"
@@ -42,7 +42,7 @@ class Experiment(Run):
     label: str = option("The column to predict.", "y")
     drop: list[str] = option("Columns to leave out, as a list.", [])
     task: Literal["regression", "classification"] = option("How to read the label.", "regression")
-    teacher: Literal["mlp", "forest", "xgboost"] = option("The model to train, or to copy.", "mlp")
+    teacher: Literal["mlp", "forest", "xgboost"] = option("The model to train or to distil.", "mlp")
     max_order: int | None = option(
         "The most features in a term of the NIM; by default as the scores call for.", None
     )
@@ -63,10 +63,8 @@ class Experiment(Run):
         X = table.dropna(subset=self.label).drop(columns=self.drop)
         y, classes = X.pop(self.label), None
         if self.task == "classification":
-            y, classes = (
-                (labels := y.astype("category")).cat.codes.astype(np.int64),
-                labels.cat.categories.tolist(),
-            )
+            labels = y.astype("category")
+            y, classes = labels.cat.codes.astype(np.int64), labels.cat.categories.tolist()
         elif y.dtype.kind not in "fiu":
             raise xt.InputError(f"{self.label!r} holds text. Pass --task classification.")
         X = X.astype({name: "category" for name in X if X[name].dtype.kind not in "fiub"})
@@ -88,7 +86,7 @@ class Experiment(Run):
 def main(stage: Callable[[Experiment], None], arguments: Sequence[str] | None = None) -> None:
     with parsed(Experiment, stage.__doc__, arguments) as experiment:
         names = [name for name in FUNCTIONS if experiment.data in (name, "F1-F10")]
-        for own in [
-            replace(experiment, data=name, out=f"{experiment.out}/{name}") for name in names
-        ] or [experiment]:
-            stage(own)
+        for name in names:
+            stage(replace(experiment, data=name, out=f"{experiment.out}/{name}"))
+        if not names:
+            stage(experiment)

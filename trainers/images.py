@@ -51,9 +51,8 @@ def digits(seed: int) -> Images:
     """Three digits side by side, with labels drawn from the logit `-3·even0·even1 + 2·big2`."""
     source, random = load_digits(), np.random.default_rng(seed)
     chosen = random.integers(len(source.target), size=(_DIGIT_ROWS, 3))
-    even, big = (
-        2.0 * own - 1 for own in (source.target[chosen] % 2 == 0, source.target[chosen] >= 5)
-    )
+    even = np.where(source.target[chosen] % 2 == 0, 1.0, -1.0)
+    big = np.where(source.target[chosen] >= 5, 1.0, -1.0)
     labels = random.random(_DIGIT_ROWS) < expit(-3 * even[:, 0] * even[:, 1] + 2 * big[:, 2])
     pixels = torch.tensor(np.concatenate(source.images[chosen.T], 2) / 16).float()
     names = [f"{kind}{place}" for kind in ("even", "big") for place in range(3)]
@@ -71,7 +70,7 @@ def digits(seed: int) -> Images:
 def folder(
     images: str, data: str, label: str, drop: Sequence[str], size: tuple[int, int]
 ) -> Images:
-    """The table's first column names each file in `images`. Rows whose file is not there are left out."""
+    """The table's first column names each file in `images`. Rows without a file are left out."""
     table = read_csv(data, converters={0: str})
     require_columns(table.iloc[:, 1:], f"Beside its file names, {data}", [label, *drop])
     files = np.array([Path(images, name) for name in table.iloc[:, 0]])
@@ -79,25 +78,26 @@ def folder(
     if not is_there.any():
         tried = f", such as {files[0]}" if len(files) else ""
         raise xt.InputError(
-            f"There is none of the files in the first column of {data}{tried}. Check it and --images."
+            f"There is none of the files in the first column of {data}{tried}. "
+            "Check it and --images."
         )
-    if not (is_kept := is_there & table[label].notna().to_numpy()).all():
+    is_kept = is_there & table[label].notna().to_numpy()
+    if not is_kept.all():
         print(
-            f"{(~is_kept).sum():,} of {len(files):,} rows have no file or no label, such as {files[~is_kept][0]}."
+            f"{(~is_kept).sum():,} of {len(files):,} rows have no file or no label, "
+            f"such as {files[~is_kept][0]}."
         )
     names, labels = table.iloc[:, 0][is_kept], table[label][is_kept].astype("category")
     table = table[is_kept].iloc[:, 1:].drop(columns=[label, *drop])
     if len(labels.cat.categories) < 2 or not len(table.columns) or not names.is_unique:
         raise xt.InputError(
-            f"{data} needs one row a file, two or more classes of {label!r}, and a concept beside it."
+            f"{data} needs one row a file, two or more classes of {label!r}, and a concept "
+            "beside it."
         )
-    attributes = torch.tensor(
-        np.column_stack([_signs(column) for _, column in table.items()])
-    ).float()
-    classes, codes = (
-        labels.cat.categories.tolist(),
-        torch.tensor(labels.cat.codes.to_numpy()).long(),
-    )
+    signs = np.column_stack([_signs(column) for _, column in table.items()])
+    attributes = torch.tensor(signs).float()
+    classes = labels.cat.categories.tolist()
+    codes = torch.tensor(labels.cat.codes.to_numpy()).long()
     classes = [f"not {label}", label] if classes in ([0, 1], [-1, 1]) else classes
     return Images(
         files[is_kept], pd.Index(names), size, table.columns.tolist(), attributes, classes, codes
@@ -105,12 +105,13 @@ def folder(
 
 
 def _signs(column: "pd.Series[Any]") -> Any:
-    """A gap is 0, and takes no part in the loss."""
-    column = column.map(lambda own: {"yes": 1, "no": 0}.get(str(own).lower(), own))
+    """A missing value is 0, and takes no part in the loss."""
+    column = column.map(lambda cell: {"yes": 1, "no": 0}.get(str(cell).lower(), cell))
     values = set(column.dropna())
     if not (values <= {0, 1} or values <= {-1, 1}):
         raise xt.InputError(
-            f"The concept {column.name!r} must be 0/1, -1/1, yes/no or true/false. Leave it out with --drop."
+            f"The concept {column.name!r} must be 0/1, -1/1, yes/no or true/false. "
+            "Leave it out with --drop."
         )
     return np.where(column.isna(), 0, np.where(column == 1, 1, -1))
 
@@ -131,6 +132,5 @@ def _read(file: Path, size: tuple[int, int]) -> Tensor:
     if image.has_transparency_data:
         # On grey, both dark and light drawings show.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image.convert("RGBA"))
-    return (
-        torch.from_numpy(np.array(image.convert("RGB").resize(size[::-1]))).permute(2, 0, 1) / 255
-    )
+    pixels = np.array(image.convert("RGB").resize(size[::-1]))
+    return torch.from_numpy(pixels).permute(2, 0, 1) / 255

@@ -8,7 +8,7 @@ from trainers.experiment import Experiment, main
 
 
 def run(experiment: Experiment) -> None:
-    """Screen the terms of the teacher that trainers.teacher saved, and copy it into a NIM."""
+    """Screen the terms of the teacher that trainers.teacher saved, and distil it into a NIM."""
     split, model = experiment.split(), teacher.load(experiment)
     trainer = experiment.lightning("nim", max_epochs=1)
     box = teacher.boxed(model, split, trainer.strategy.root_device)
@@ -28,11 +28,10 @@ def run(experiment: Experiment) -> None:
         return
     (folder := Path(experiment.out, "nim")).mkdir(parents=True, exist_ok=True)
     xt.plot(nim).savefig(folder / "shapes.png")
-    measure, own = split.score(nim.predict(split.X_test).cpu().numpy())
+    measure, score = split.score(nim.predict(split.X_test).cpu().numpy())
     print(anova.screen(), nim, sep="\n")
-    print(
-        f"Test {measure} on the labels: {own:.3f}, against the teacher's {teacher.teacher_score(box, split)[1]:.3f}."
-    )
+    _, theirs = teacher.teacher_score(box, split)
+    print(f"Test {measure} on the labels: {score:.3f}, against the teacher's {theirs:.3f}.")
     print(f"Wrote the checkpoint, shapes.png and a TensorBoard run to {folder}.")
 
 

@@ -1,4 +1,4 @@
-"""What all trainers share: options from YAML and flags, and a Lightning Trainer that logs, saves and resumes."""
+"""What all trainers share: options from YAML and flags, and a Trainer that logs and resumes."""
 
 import csv
 import inspect
@@ -23,20 +23,8 @@ import xai_torch as xt
 
 _CHECKPOINT_STEPS = 500
 # The options that decide what a checkpoint's weights mean, and which rows they have seen.
-_DEFINING = {
-    "data",
-    "label",
-    "drop",
-    "task",
-    "seed",
-    "size",
-    "encoder",
-    "frozen",
-    "hidden",
-    "text",
-    "classes",
-    "model",
-}
+_DATA_OPTIONS = ("data", "label", "drop", "task", "seed", "size", "text", "classes")
+_DEFINING = {*_DATA_OPTIONS, "encoder", "frozen", "hidden", "model"}
 
 
 def option(text: str, default: Any = MISSING, passed_to: Sequence[Callable[..., Any]] = ()) -> Any:
@@ -82,22 +70,22 @@ class Run:
         return Path(self.out, stage, "last.ckpt")
 
     def resumed(self, stage: str) -> Path | None:
-        """The checkpoint to go on from. Weights of the same shape would load without a word, whatever they learnt."""
-        record, is_there = Path(self.out, stage, "options.json"), self.checkpoint(stage).exists()
-        options = {
-            own.name: getattr(self, own.name) for own in fields(self) if own.name in _DEFINING
-        }
+        """The checkpoint to go on from. Any weights of the same shape would load without a word."""
+        record, checkpoint = Path(self.out, stage, "options.json"), self.checkpoint(stage)
+        options = {name: value for name, value in vars(self).items() if name in _DEFINING}
         options = json.loads(json.dumps(options | {"data": Path(options["data"]).name}))
-        if self.resume and is_there:
-            for name, value in json.loads(record.read_text()).items() if record.exists() else ():
+        if self.resume and checkpoint.exists():
+            earlier = json.loads(record.read_text()) if record.exists() else {}
+            for name, value in earlier.items():
                 if value != options.get(name):
                     raise xt.InputError(
-                        f"{self.checkpoint(stage)} was trained with --{name} {value}. Pass the same, or another --out."
+                        f"{checkpoint} was trained with --{name} {value}. Pass the same, or "
+                        "another --out."
                     )
-            return self.checkpoint(stage)
+            return checkpoint
         if self.resume:
-            print(f"There is no {self.checkpoint(stage)}, so this stage starts afresh.")
-        self.checkpoint(stage).unlink(missing_ok=True)
+            print(f"There is no {checkpoint}, so this stage starts afresh.")
+        checkpoint.unlink(missing_ok=True)
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(options))
         return None
@@ -110,7 +98,7 @@ class Run:
         steps: int,
         callbacks: Sequence[pl.Callback] = (),
     ) -> pl.Trainer:
-        """Train up to `steps` in all, and save. Lightning gives each process its own part of the `batches`."""
+        """Train up to `steps` in all, and save. Each process gets its own part of the `batches`."""
         trainer = self.lightning(
             stage, callbacks, max_steps=steps, log_every_n_steps=min(10, len(batches))
         )
@@ -126,7 +114,8 @@ def warm_then_cool(
     steps = trainer.estimated_stepping_batches
     if not 0 < steps < float("inf"):
         raise xt.InputError(
-            "The learning rate falls to 0 at the last step, so the run needs --steps or --trainer.max_epochs."
+            "The learning rate falls to 0 at the last step, so the run needs --steps or "
+            "--trainer.max_epochs."
         )
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda i: min(10 * (i + 1) / steps, 1 - i / steps)
@@ -135,7 +124,9 @@ def warm_then_cool(
 
 
 def log_results(trainer: pl.Trainer, numbers: dict[str, float], figures: dict[str, Any]) -> None:
-    for logger in (own for own in trainer.loggers if isinstance(own, TensorBoardLogger)):
+    for logger in trainer.loggers:
+        if not isinstance(logger, TensorBoardLogger):
+            continue
         logger.log_metrics(numbers, trainer.global_step)
         for name, figure in figures.items():
             logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
@@ -168,25 +159,21 @@ Options = TypeVar("Options", bound=Run)
 def parsed(
     kind: type[Options], description: str | None, arguments: Sequence[str] | None
 ) -> Iterator[Options]:
-    """What a YAML file and the flags after it describe. A user's mistake in the block ends in one message."""
+    """What a YAML file and the flags describe. A user's mistake in the block is one message."""
     parser = ArgumentParser(description=description)
     parser.add_argument("--config", action="config", help="A YAML file of these options.")
-    for own in fields(kind):
-        default = own.default if own.default_factory is MISSING else own.default_factory()
+    for flag in fields(kind):
+        default = flag.default if flag.default_factory is MISSING else flag.default_factory()
         given = {"required": True} if default is MISSING else {"default": default}
-        parser.add_argument(f"--{own.name}", type=own.type, help=own.metadata["help"], **given)
-    flags = parser.parse_args(arguments)
-    for own in fields(kind):
-        known = {
-            name
-            for taker in own.metadata["passed_to"]
-            for name in inspect.signature(taker).parameters
-        }
-        if known and (unknown := flags[own.name].keys() - known):
-            parser.exit(
-                2, f"There is no option --{own.name}.{min(unknown)}. {own.metadata['help']}\n"
-            )
+        parser.add_argument(f"--{flag.name}", type=flag.type, help=flag.metadata["help"], **given)
+    values = parser.parse_args(arguments)
+    for flag in fields(kind):
+        keywords = [inspect.signature(taker).parameters for taker in flag.metadata["passed_to"]]
+        unknown = set(values[flag.name]).difference(*keywords) if keywords else set()
+        if unknown:
+            name = f"--{flag.name}.{min(unknown)}"
+            parser.exit(2, f"There is no option {name}. {flag.metadata['help']}\n")
     try:
-        yield kind(**{own.name: flags[own.name] for own in fields(kind)})
+        yield kind(**{flag.name: values[flag.name] for flag in fields(kind)})
     except (xt.InputError, xt.ModelError) as error:
         parser.exit(2, f"{error}\n")

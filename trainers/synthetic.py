@@ -1,4 +1,4 @@
-"""The test functions F1 to F10 of Tsang, Cheng and Liu (ICLR 2018). `x[i]` is their feature `i`, from 1."""
+"""The test functions F1 to F10 of Tsang, Cheng and Liu (ICLR 2018). Features count from 1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ def _f10(x: Features) -> Tensor:
 
 @dataclass(frozen=True)
 class Function:
-    """A formula, the groups of features that interact in it, and each feature's least value. The greatest is 1."""
+    """A formula, and the features that interact in it. Each ranges from its `lows` to 1."""
 
     formula: Callable[[Features], Tensor]
     groups: list[tuple[int, ...]]

@@ -49,7 +49,7 @@ class MLP(pl.LightningModule):
 
     def forward(self, rows: Tensor) -> Tensor:
         numbers = (rows - rows.new_tensor(self.means[:-1])) / rows.new_tensor(self.scales[:-1])
-        # A category's code is no quantity, and a gap counts as the mean with a flag.
+        # A category's code is no quantity, and a missing value counts as the mean with a flag.
         numbers = numbers.masked_fill(rows.isnan() | (rows.new_tensor(self.levels) > 0), 0.0)
         flags = [
             rows[:, j, None] == torch.arange(n, device=rows.device)
@@ -84,10 +84,8 @@ def usual_steps(split: Split) -> int:
 
 
 def train_mlp(split: Split, trainer: pl.Trainer, seed: int, ckpt_path: Path | None = None) -> MLP:
-    rows, y = (
-        xt.Schema.infer(split.X).encode(split.X).float(),
-        torch.tensor(split.y.to_numpy()).float(),
-    )
+    rows = xt.Schema.infer(split.X).encode(split.X).float()
+    y = torch.tensor(split.y.to_numpy()).float()
     cells = torch.column_stack([rows, y])
     means = cells.nanmean(0).nan_to_num(0.0)
     scales = (cells - means).square().nanmean(0).sqrt()
@@ -96,13 +94,8 @@ def train_mlp(split: Split, trainer: pl.Trainer, seed: int, ckpt_path: Path | No
         for _, column in split.X.items()
     ]
     torch.manual_seed(seed)
-    net = MLP(
-        levels,
-        means.tolist(),
-        scales.where(scales > 0, 1.0).tolist(),
-        len(split.classes or ()),
-        [128, 128, 64],
-    )
+    scales = scales.where(scales > 0, 1.0)
+    net = MLP(levels, means.tolist(), scales.tolist(), len(split.classes or ()), [128, 128, 64])
     # Each process of a DDP run draws its own batches, and takes each from the tensors in one step.
     order = RandomSampler(rows, generator=torch.Generator().manual_seed(seed + trainer.global_rank))
     batches = DataLoader(
@@ -149,24 +142,24 @@ def saved_file(experiment: Experiment) -> Path:
 
 
 def load(experiment: Experiment) -> Any:
-    if not (path := saved_file(experiment)).exists():
+    path = saved_file(experiment)
+    if not path.exists():
         raise xt.InputError(
             f"There is no teacher {path}. Run trainers.teacher with the same options first."
         )
     for name, value in json.loads(path.with_suffix(".json").read_text()).items():
         if value != experiment.origin[name]:
             raise xt.InputError(
-                f"{path} was trained with --{name} {value}. Pass the same, or run trainers.teacher again."
+                f"{path} was trained with --{name} {value}. Pass the same, or run "
+                "trainers.teacher again."
             )
-    return (
-        MLP.load_from_checkpoint(path, map_location="cpu")
-        if experiment.teacher == "mlp"
-        else joblib.load(path)
-    )
+    if experiment.teacher == "mlp":
+        return MLP.load_from_checkpoint(path, map_location="cpu")
+    return joblib.load(path)
 
 
 def run(experiment: Experiment) -> None:
-    """Train a black box for trainers.nim to copy."""
+    """Train a black box for trainers.nim to distil."""
     split, path = experiment.split(), saved_file(experiment)
     if experiment.teacher == "mlp":
         steps = experiment.steps or usual_steps(split)

@@ -42,9 +42,8 @@ class Options(Run):
 
 def load_classifier(name: str, **options: Any) -> tuple[Any, Any]:
     try:
-        return AutoModelForSequenceClassification.from_pretrained(
-            name, **options
-        ), AutoTokenizer.from_pretrained(name)
+        model = AutoModelForSequenceClassification.from_pretrained(name, **options)
+        return model, AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise xt.InputError(
             f"Cannot load the model {name!r}: {str(error).splitlines()[0]}"
@@ -76,52 +75,50 @@ def split(options: Options) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     classes = options.classes or [str(label) for label in labels.cat.categories]
     if len(classes) != len(labels.cat.categories) or len(classes) < 2:
         raise xt.InputError(
-            f"{options.label!r} has {len(labels.cat.categories)} labels. It needs two or more, and --classes as many."
+            f"{options.label!r} has {len(labels.cat.categories)} labels. It needs two or more, "
+            "and --classes as many."
         )
-    frame = pd.DataFrame({"text": table[options.text], "y": labels.cat.codes.astype(int)})[
-        labels.notna()
-    ]
+    frame = pd.DataFrame({"text": table[options.text], "y": labels.cat.codes.astype(int)})
+    frame = frame[labels.notna()]
     if "split" in table:
-        train, dev = (
-            frame[table["split"][frame.index].isin(names)]
-            for names in (["train"], ["dev", "validation"])
-        )
+        part = table["split"][frame.index]
+        train, dev = frame[part == "train"], frame[part.isin(["dev", "validation"])]
     else:
-        train = frame.drop((dev := frame.sample(frac=0.2, random_state=options.seed)).index)
+        dev = frame.sample(frac=0.2, random_state=options.seed)
+        train = frame.drop(dev.index)
     if not (len(train) and len(dev)):
         raise xt.InputError(
-            f"{options.data} needs labelled rows to train on, and others to test on: the splits train and dev."
+            f"{options.data} needs labelled rows to train on, and others to test on: the "
+            "splits train and dev."
         )
     return train, dev, classes
 
 
 def run(options: Options) -> None:
-    """Fine-tune a text classifier, then find the words and pairs that it uses, and explain some sentences."""
+    """Fine-tune a text classifier, find the words and pairs that it uses, and explain examples."""
     pl.seed_everything(options.seed, verbose=False)
     train, dev, classes = split(options)
-    names = {
+    new_head = {
         "id2label": dict(enumerate(classes)),
         "label2id": {name: i for i, name in enumerate(classes)},
+        "ignore_mismatched_sizes": True,
+        "problem_type": "single_label_classification",
     }
-    model, tokenizer = load_classifier(
-        options.model,
-        **{**names, "ignore_mismatched_sizes": True, "problem_type": "single_label_classification"}
-        if options.steps
-        else {},
-    )
+    model, tokenizer = load_classifier(options.model, **new_head if options.steps else {})
     if model.config.num_labels != len(classes):
         raise xt.InputError(
-            f"The model has {model.config.num_labels} classes, and {options.data} has {len(classes)}."
+            f"The model has {model.config.num_labels} classes, and {options.data} has "
+            f"{len(classes)}."
         )
-    if (own := [str(model.config.id2label[i]).casefold() for i in range(len(classes))]) != (
-        folded := [name.casefold() for name in classes]
-    ):
-        if sorted(own) == sorted(folded):
-            dev = dev.assign(y=[own.index(folded[code]) for code in dev["y"]])
-        else:
-            print(
-                f"The labels {classes} are taken for the model's {own}. If not, rename them with --classes."
-            )
+    known = [str(model.config.id2label[i]).casefold() for i in range(len(classes))]
+    folded = [name.casefold() for name in classes]
+    if sorted(known) != sorted(folded):
+        print(
+            f"The labels {classes} are taken for the model's {known}. If not, rename them with "
+            "--classes."
+        )
+    elif known != folded:
+        dev = dev.assign(y=[known.index(folded[code]) for code in dev["y"]])
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     length = min(options.max_length, tokenizer.model_max_length)
@@ -137,7 +134,8 @@ def run(options: Options) -> None:
         rows: Any = list(zip(frame["text"], frame["y"], strict=True))
         return DataLoader(rows, options.batch_size, shuffle, collate_fn=collate)
 
-    (out := Path(options.out)).mkdir(parents=True, exist_ok=True)
+    out = Path(options.out)
+    out.mkdir(parents=True, exist_ok=True)
     if options.steps:
         trainer = options.fit(
             "text", FineTuning(model, options.learning_rate), batches(train, True), options.steps
@@ -147,30 +145,25 @@ def run(options: Options) -> None:
     if not trainer.is_global_zero:
         return
     model.to(trainer.strategy.root_device)
-    for part in (model, tokenizer) * bool(options.steps):
-        part.save_pretrained(out / "model")
+    if options.steps:
+        model.save_pretrained(out / "model")
+        tokenizer.save_pretrained(out / "model")
+    logits = []
     with torch.no_grad():
-        logits = [
-            model(**{key: own.to(model.device) for key, own in batch.items()}).logits
-            for batch in batches(dev, False)
-        ]
+        for batch in batches(dev, False):
+            inputs = {key: tensor.to(model.device) for key, tensor in batch.items()}
+            logits.append(model(**inputs).logits.float().cpu())
     anova = xt.WordANOVA(model, tokenizer, train["text"], **{"max_length": length, **options.anova})
-    screening, copy = anova.screen(), anova.fit(held_out=dev["text"])
-    predictions = {
-        "model": torch.cat(logits).float().cpu().numpy(),
-        "copy": copy.predict_proba(dev["text"]),
-    }
-    scores = {name: float((own.argmax(1) == dev["y"]).mean()) for name, own in predictions.items()}
-    figures = {"words": xt.plot(screening), "copy": xt.plot(copy)}
-    log_results(trainer, {f"dev_accuracy/{name}": score for name, score in scores.items()}, figures)
+    screening, surrogate = anova.screen(), anova.fit(held_out=dev["text"])
+    accuracy = float((torch.cat(logits).numpy().argmax(1) == dev["y"]).mean())
+    simpler = float((surrogate.predict_proba(dev["text"]).argmax(1) == dev["y"]).mean())
+    scores = {"dev_accuracy/model": accuracy, "dev_accuracy/surrogate": simpler}
+    figures = {"words": xt.plot(screening), "surrogate": xt.plot(surrogate)}
+    log_results(trainer, scores, figures)
     for name, figure in figures.items():
         figure.savefig(out / f"{name}.png")
-    print(
-        screening,
-        copy,
-        f"Dev accuracy: {scores['model']:.3f}, and {scores['copy']:.3f} for the copy.",
-        sep="\n",
-    )
+    print(screening, surrogate, sep="\n")
+    print(f"Dev accuracy: {accuracy:.3f}, and {simpler:.3f} for the surrogate.")
     for number, sentence in enumerate(options.examples):
         report = xt.explain_text(
             model, tokenizer, sentence, max_length=length, random_state=options.seed

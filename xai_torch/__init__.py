@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from xai_torch.abductive.result import Enumeration as Enumeration
     from xai_torch.abductive.result import Reasons as Reasons
     from xai_torch.anova.corpus import WordANOVA as WordANOVA
+    from xai_torch.anova.corpus_results import CorpusScreening as CorpusScreening
+    from xai_torch.anova.corpus_results import WordSurrogate as WordSurrogate
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
     from xai_torch.anova.screening import Screening as Screening
+    from xai_torch.anova.screening import WordScreening as WordScreening
     from xai_torch.apps.callback import ExplainCallback as ExplainCallback
     from xai_torch.apps.job import explain as explain
     from xai_torch.apps.plotting import plot as plot
@@ -59,6 +62,7 @@ _HOMES = {
     "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",
     "Contrast": "abductive.contrast",
+    "CorpusScreening": "anova.corpus_results",
     "Distribution": "distributions.base",
     "Enumeration": "abductive.result",
     "ExplainCallback": "apps.callback",
@@ -81,6 +85,8 @@ _HOMES = {
     "TermContributions": "nim.result",
     "VennAbers": "calibration.modules",
     "WordANOVA": "anova.corpus",
+    "WordScreening": "anova.screening",
+    "WordSurrogate": "anova.corpus_results",
     "explain": "apps.job",
     "explain_text": "apps.text",
     "interaction_strength": "anova.penalty",

@@ -1,4 +1,4 @@
-"""Screening pairs, and fitting the glass-box copy."""
+"""Screening pairs, and fitting the surrogate."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -27,9 +27,9 @@ Scorer = Callable[[nn.Module, Array, int], Any]
 
 
 def screening(setting: Setting) -> Iterator[Race]:
-    """Each side takes the fewest rows that bring it within 0.01 of the best mean AUROC that both can reach."""
+    """Each side takes the fewest rows that bring it within 0.01 of the best AUROC both reach."""
     tables = [function.table(20_000, 0).to_numpy() for function in FUNCTIONS.values()]
-    cases = [(mlp(own[:, :-1], own[:, -1], 2000).to(setting.device), own[:, :-1]) for own in tables]
+    cases = [(mlp(xy[:, :-1], xy[:, -1], 2000).to(setting.device), xy[:, :-1]) for xy in tables]
     truths = [
         [(f"x{i + 1}", f"x{j + 1}") in function.pairs for i, j in _PAIRS]
         for function in FUNCTIONS.values()
@@ -42,7 +42,8 @@ def screening(setting: Setting) -> Iterator[Race]:
         return float(np.mean(list(map(roc_auc_score, truths, found))))
 
     def agreement(sizes: list[int], ours: Any, theirs: Any) -> str:
-        finding = f"AUROC {auroc(ours):.3f} from {sizes[0]:,} rows; the peer's {auroc(theirs):.3f} from {sizes[1]:,}"
+        finding = f"AUROC {auroc(ours):.3f} from {sizes[0]:,} rows; "
+        finding += f"the peer's {auroc(theirs):.3f} from {sizes[1]:,}"
         return agreed(auroc(ours) > auroc(theirs) - _NEARLY, finding)
 
     quality = cache(lambda scorer, rows: auroc(scores(scorer, rows)))
@@ -55,8 +56,8 @@ def screening(setting: Setting) -> Iterator[Race]:
             min(max(quality(scorer, rows) for rows in ladder), quality(_secants, 2048)) - _NEARLY
         )
         sizes = [
-            first_to_reach(level, partial(quality, own), steps)
-            for own, steps in ((_secants, doubling), (scorer, ladder))
+            first_to_reach(level, partial(quality, side), steps)
+            for side, steps in ((_secants, doubling), (scorer, ladder))
         ]
         sides = partial(scores, _secants, sizes[0]), partial(scores, scorer, sizes[1])
         yield Race(
@@ -75,7 +76,7 @@ def _secants(net: nn.Module, x: Array, rows: int) -> Any:
 
 
 def _fast(net: nn.Module, x: Array, rows: int) -> Any:
-    """The main effects come from least squares on hinges, which is far quicker than boosting them."""
+    """The main effects come from least squares on hinges, far quicker than from boosting."""
     x, y = x[:rows], OnArrays(net)(x[:rows])
     hinges = np.maximum(
         x[..., None] - np.quantile(x, np.linspace(0, 0.875, 8), axis=0).T, 0
@@ -95,7 +96,7 @@ def _shapiq(net: nn.Module, x: Array, rows: int) -> Any:
         OnArrays(net), x[-256:], index="SII", sample_size=4, random_state=0
     )
     found = [explainer.explain(row, budget=256) for row in x[:rows]]
-    return np.square([[own[pair] for pair in _PAIRS] for own in found]).mean(0)
+    return np.square([[values[pair] for pair in _PAIRS] for values in found]).mean(0)
 
 
 def california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
@@ -113,8 +114,9 @@ def california(setting: Setting) -> tuple[Any, Any, xt.BlackBox]:
 
 
 def copy(setting: Setting) -> Iterator[Race]:
-    """Each side takes its fewest steps that reach the same held-out R² to the teacher. Ours includes the screening."""
-    (split, teacher, box), level = california(setting), 0.96
+    """Each side takes its fewest steps to the same held-out R². Ours includes the screening."""
+    split, teacher, box = california(setting)
+    level = 0.96
 
     def ours(steps: int) -> Any:
         return (
@@ -140,15 +142,16 @@ def copy(setting: Setting) -> Iterator[Race]:
         return float(r2_score(teacher.predict(split.X_test), predicted))
 
     steps = first_to_reach(
-        level, lambda own: fidelity(ours(own)), [375, 500, 750, 1000, 1500, 2000, 3000, 6000]
+        level, lambda count: fidelity(ours(count)), [375, 500, 750, 1000, 1500, 2000, 3000, 6000]
     )
     rounds = first_to_reach(
-        level, lambda own: fidelity(theirs(own)), [5, 7, 10, 15, 20, 30, 50, 100, 200, 500]
+        level, lambda count: fidelity(theirs(count)), [5, 7, 10, 15, 20, 30, 50, 100, 200, 500]
     )
 
-    def agreement(own: Any, other: Any) -> str:
-        finding = f"R² {fidelity(own):.3f} in {steps:,} steps; the peer's {fidelity(other):.3f} in {rounds} rounds"
-        return agreed(min(fidelity(own), fidelity(other)) >= level, finding)
+    def agreement(mine: Any, other: Any) -> str:
+        finding = f"R² {fidelity(mine):.3f} in {steps:,} steps; "
+        finding += f"the peer's {fidelity(other):.3f} in {rounds} rounds"
+        return agreed(min(fidelity(mine), fidelity(other)) >= level, finding)
 
     sides = partial(ours, steps), partial(theirs, rounds)
     yield Race(

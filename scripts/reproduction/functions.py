@@ -10,7 +10,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import xai_torch as xt
-from scripts.reproduction.teachers import LONG_RUN, Lines, timed_copy, trained
+from scripts.reproduction.teachers import LONG_RUN, Lines, timed_surrogate, trained
 from scripts.reproduction.teachers import NAMES as TEACHERS
 from trainers.experiment import Experiment, Split
 from trainers.synthetic import FUNCTIONS, NAMES
@@ -106,7 +106,8 @@ def orders() -> Lines:
     yield ["`max_order`", "Mean R²", "Least R²", "Mean terms", "Most CPU-seconds"]
     for order in (1, 2, 3, 4, None):
         nims, seconds = zip(
-            *(timed_copy(_box(name, "mlp"), _split(name), order) for name in FUNCTIONS), strict=True
+            *(timed_surrogate(_box(name, "mlp"), _split(name), order) for name in FUNCTIONS),
+            strict=True,
         )
         fidelities = [nim.fidelity for nim in nims]
         terms = fmean(len(nim.terms) for nim in nims)

@@ -13,7 +13,7 @@ _SAMPLES = 1000
 
 
 def _planted(features: int, pairs: int) -> tuple[pd.DataFrame, Any, set[tuple[str, ...]]]:
-    """A table, a function in which every feature counts and some random pairs are multiplied, and those pairs."""
+    """A table, a function of all its features with some random products, and those pairs."""
     random = np.random.default_rng(0)
     everyone = np.transpose(np.triu_indices(features, 1))
     first, second = random.choice(everyone, pairs, replace=False).T

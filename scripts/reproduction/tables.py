@@ -7,7 +7,7 @@ import numpy as np
 import xgboost
 from scipy.stats import spearmanr
 
-from scripts.reproduction.teachers import LONG_RUN, Lines, timed_copy, trained
+from scripts.reproduction.teachers import LONG_RUN, Lines, timed_surrogate, trained
 from scripts.reproduction.teachers import NAMES as TEACHERS
 from trainers.experiment import Experiment, Split
 from trainers.teacher import boxed, teacher_score
@@ -67,7 +67,7 @@ def surrogates(folder: Path) -> Lines:
             if kind == "XGBoost":
                 orders += [3, None] if name in _WITH_TRIPLES else [None]
             for order in orders:
-                nim, seconds = timed_copy(box, split, order)
+                nim, seconds = timed_surrogate(box, split, order)
                 scores = (
                     teacher_score(box, split)[1],
                     split.score(nim.predict(split.X_test).numpy())[1],
@@ -89,8 +89,8 @@ def importance(folder: Path) -> Lines:
     for name in _TABLES:
         split = _split(name, folder)
         model = trained("xgboost", split)
-        shares = timed_copy(boxed(model, split), split, 2)[0].importance()
-        own = np.array(
+        shares = timed_surrogate(boxed(model, split), split, 2)[0].importance()
+        ours = np.array(
             [
                 sum(s / len(term) for term, s in shares.items() if column in term)
                 for column in split.X
@@ -103,6 +103,6 @@ def importance(folder: Path) -> Lines:
                 f"{split.X.columns[j]} {sizes[j] / sizes.sum():.0%}"
                 for j in np.argsort(-sizes)[:_LEADERS]
             )
-            for sizes in (own, shap)
+            for sizes in (ours, shap)
         ]
-        yield [name, *leaders, f"{spearmanr(own, shap).statistic:.2f}"]
+        yield [name, *leaders, f"{spearmanr(ours, shap).statistic:.2f}"]

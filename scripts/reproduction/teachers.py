@@ -1,4 +1,4 @@
-"""Teachers, and their copies."""
+"""Teachers, and their surrogates."""
 
 import time
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def trained(kind: str, split: Split, steps: int | None = None) -> Any:
     return teacher.train_mlp(split, trainer, 0)
 
 
-def timed_copy(box: xt.BlackBox, split: Split, order: int | None) -> tuple[xt.NIM, float]:
+def timed_surrogate(box: xt.BlackBox, split: Split, order: int | None) -> tuple[xt.NIM, float]:
     """A NIM with default settings, and the CPU-seconds of its screening and fit."""
     start = time.process_time()
     nim = xt.MetaANOVA(box, split.X, max_order=order, progress=False).fit(held_out=split.X_test)

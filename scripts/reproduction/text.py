@@ -46,11 +46,11 @@ def corpus(folder: Path) -> Lines:
     for pair in screening.to_frame().query("order == 2").head(5).to_dict("records"):
         score = f"{pair['score']:.0f} ± {pair['stderr']:.0f}"
         yield [" × ".join(pair["term"]), score, f"{pair['mean_difference']:+.1f}", pair["support"]]
-    copy = anova.fit(held_out=dev["sentence"])
-    accuracy = (copy.predict_proba(dev["sentence"]).argmax(1) == dev["label"]).mean()
+    surrogate = anova.fit(held_out=dev["sentence"])
+    accuracy = (surrogate.predict_proba(dev["sentence"]).argmax(1) == dev["label"]).mean()
     yield [
         f"{screening.evaluations:,} model calls",
-        f"copy's dev accuracy {accuracy:.3f}",
-        f"fidelity {copy.fidelity:.3f}",
+        f"surrogate's dev accuracy {accuracy:.3f}",
+        f"fidelity {surrogate.fidelity:.3f}",
         "",
     ]

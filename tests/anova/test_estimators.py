@@ -93,7 +93,7 @@ def test_ids_and_binary_features_take_differences(estimator):
         return effects[id] * size + 2 * (flag == 1) * size
 
     terms = [("id", "size"), ("flag", "size"), ("id", "flag")]
-    # The model is linear in each number, so a derivative times its deviation has the size of a secant.
+    # The model is linear in each number, so a derivative times its deviation is like a secant.
     expected = np.array([effects[data["id"]].var(), 4 * data["flag"].var(), 0]) * float(
         data["size"].var()
     )

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:These columns move together")
 
 
 @pytest.fixture(scope="module")
-def loan_copy():
+def loan_nim():
     return xt.MetaANOVA(loan_risk, loans(1000)[0], output="logit").fit(steps=800)
 
 
@@ -30,36 +30,36 @@ def test_purified_shares_are_the_golden_ones():
         assert share == pytest.approx(by_order[len(term)], abs=0.015)
 
 
-def test_the_copy_is_faithful_on_rows_it_never_saw(loan_copy):
+def test_the_surrogate_is_faithful_on_rows_it_never_saw(loan_nim):
     fresh = loans(500, seed=1)[0]
-    assert r2_score(loan_risk(fresh), loan_copy.predict(fresh)[:, 0]) > 0.99
-    assert min(loan_copy.fidelity, loan_copy.shuffled_fidelity) > 0.99
-    assert np.mean(loan_copy.explain(fresh).predicted_class == (loan_risk(fresh) > 0)) > 0.97
+    assert r2_score(loan_risk(fresh), loan_nim.predict(fresh)[:, 0]) > 0.99
+    assert min(loan_nim.fidelity, loan_nim.shuffled_fidelity) > 0.99
+    assert np.mean(loan_nim.explain(fresh).predicted_class == (loan_risk(fresh) > 0)) > 0.97
 
 
-def test_terms_add_up_and_are_the_closed_form_ones(loan_copy):
+def test_terms_add_up_and_are_the_closed_form_ones(loan_nim):
     data = loans(1000)[0]
-    result = loan_copy.explain(data)
+    result = loan_nim.explain(data)
     torch.testing.assert_close(
-        result.base_values + result.values.sum(1), loan_copy.predict(data)[:, 0], atol=1e-5, rtol=0
+        result.base_values + result.values.sum(1), loan_nim.predict(data)[:, 0], atol=1e-5, rtol=0
     )
-    rents, debt, gap = (
+    rents, debt, missing = (
         c - c.mean()
         for c in (1.0 * (data["housing"] == "rent"), data["debt"], data["income"].isna())
     )
     expected = {
         ("housing", "debt"): 4 * rents * debt,
-        ("income",): gap,
+        ("income",): missing,
         ("housing",): 4 * data["debt"].mean() * rents,
     }
     for term, values in expected.items():
         assert r2_score(values, result.values[:, result.terms.index(term)]) > 0.98
 
 
-def test_each_term_has_mean_zero_along_each_of_its_features(loan_copy):
+def test_each_term_has_mean_zero_along_each_of_its_features(loan_nim):
     data = loans(1000)[0]
     for held in ({"debt": 0.9}, {"housing": "rent"}):
-        result = loan_copy.explain(data.assign(**held))
+        result = loan_nim.explain(data.assign(**held))
         assert abs(result.values[:, result.terms.index(("housing", "debt"))].mean()) < 5e-3
 
 
@@ -81,7 +81,7 @@ def test_a_near_copy_of_a_feature_takes_no_credit():
     assert nim.importance()[("x1",)] < 0.002
 
 
-def test_several_classes_are_copied_together():
+def test_several_classes_are_distilled_together():
     data = np.random.default_rng(0).normal(size=(1000, 3))
     box = xt.wrap(lambda x: x * [1, 2, 3], data, classes=["a", "b", "c"])
     result = xt.MetaANOVA(box, data).fit(steps=400).explain(data)
@@ -105,7 +105,7 @@ def test_importance_on_real_rows_is_the_covariance_with_the_prediction():
     np.testing.assert_allclose(list(nim.importance(data).values()), expected, atol=0.03)
 
 
-def test_a_term_of_four_features_is_found_copied_and_pure():
+def test_a_term_of_four_features_is_found_distilled_and_pure():
     data = np.random.default_rng(0).choice([-1.0, 1.0], (2000, 5))
     nim = xt.MetaANOVA(lambda x: x[:, :4].prod(1) + x[:, 4], data, max_order=4).fit(steps=600)
     shares = nim.importance()

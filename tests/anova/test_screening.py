@@ -38,10 +38,10 @@ def test_scores_match_a_decomposition_by_brute_force():
     containing = [
         sum(variance(other) for other in terms if set(term) <= set(other)) / total for term in terms
     ]
-    own = [variance(term) / total for term in terms]
+    alone = [variance(term) / total for term in terms]
     np.testing.assert_allclose(anova.score(names), containing, atol=0.01)
     np.testing.assert_allclose(
-        anova.higher_order_score(names), np.subtract(containing, own), atol=0.01
+        anova.higher_order_score(names), np.subtract(containing, alone), atol=0.01
     )
 
 
@@ -61,7 +61,7 @@ def test_screening_finds_exactly_the_planted_terms_level_by_level():
     np.testing.assert_allclose(frame["score"], anova.score(frame["term"]))
 
 
-def test_categories_and_gaps_interact_like_any_feature():
+def test_categories_and_missing_values_interact_like_any_feature():
     terms = xt.MetaANOVA(loan_risk, loans()[0]).screen().terms
     assert terms == [("age",), ("income",), ("housing",), ("debt",), ("housing", "debt")]
 

@@ -61,10 +61,10 @@ def test_stability_varies_the_step_and_the_subsample():
         lambda x: x[:, 0] + 50 * (x[:, 1] > 1), data, samples=20_000, max_order=1
     )
     assert 0.1 < outlying.stability(20, subsample=0.5)[("x1",)] < 0.9
-    waves = xt.MetaANOVA(
+    rippled = xt.MetaANOVA(
         lambda x: x[:, 0] + np.sin(200 * x[:, 1]) / 300, uniform(2), estimator="central"
     )
-    assert waves.stability(4, steps=[0.001, 1.0])[("x1",)] == 0.5
+    assert rippled.stability(4, steps=[0.001, 1.0])[("x1",)] == 0.5
 
 
 @pytest.mark.parametrize("seed", range(3))

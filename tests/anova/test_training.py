@@ -80,7 +80,7 @@ def test_a_checkpoint_opens_alone_and_holds_no_code(tmp_path):
     assert loaded.prune(steps=300).fidelity > 0.95
 
 
-def test_a_resumed_copy_ends_where_an_unbroken_one_does(tmp_path):
+def test_a_resumed_surrogate_ends_where_an_unbroken_one_does(tmp_path):
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=40, save_top_k=-1)
     whole = loan_anova().fit(TERMS, trainer(max_epochs=1, callbacks=saving), steps=100)
     runner = trainer(max_epochs=1)

@@ -109,7 +109,7 @@ def sentences(count, seed=0):
     extras = (
         [word for word in ("not", "bad", "good") if random.random() < 0.4] for _ in range(count)
     )
-    return [" ".join([*random.choice(FILLERS, random.integers(2, 6)), *own]) for own in extras]
+    return [" ".join([*random.choice(FILLERS, random.integers(2, 6)), *words]) for words in extras]
 
 
 def truth(texts):

@@ -50,15 +50,17 @@ def test_a_word_is_scored_on_its_shortest_sentences_in_any_case_and_place():
 
 def test_the_surrogate_recovers_the_planted_weights():
     anova, unseen = xt.WordANOVA(Planted(), word_pieces(), sentences(3000)), sentences(200, seed=1)
-    copy = anova.fit(pairs=1, held_out=unseen)
-    weights = dict(copy.to_frame()[["term", "weight"]].to_numpy()[:4])
+    surrogate = anova.fit(pairs=1, held_out=unseen)
+    weights = dict(surrogate.to_frame()[["term", "weight"]].to_numpy()[:4])
     assert weights == pytest.approx(
         {("not", "bad"): 6, ("bad",): -3, ("good",): 2, ("not",): -1}, rel=0.2
     )
-    np.testing.assert_allclose(copy.predict_proba(unseen)[:, 1], expit(truth(unseen)), atol=0.05)
-    assert copy.predict(["NOT bad", "bad", ""]).tolist() == ["yes", "no", "yes"]
-    assert anova.fit(pairs=0).fidelity < copy.fidelity == 1
-    assert "not × bad" in str(copy) and xt.plot(copy).axes
+    np.testing.assert_allclose(
+        surrogate.predict_proba(unseen)[:, 1], expit(truth(unseen)), atol=0.05
+    )
+    assert surrogate.predict(["NOT bad", "bad", ""]).tolist() == ["yes", "no", "yes"]
+    assert anova.fit(pairs=0).fidelity < surrogate.fidelity == 1
+    assert "not × bad" in str(surrogate) and xt.plot(surrogate).axes
 
 
 def test_three_classes_and_truncation():

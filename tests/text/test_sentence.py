@@ -44,13 +44,13 @@ def test_all_three_results_are_those_of_brute_force_on_rewritten_texts():
         )
         odds[present] = np.diff(logits_of(model, tokenizer, text))[0]
 
-    def worth(known):
+    def value(known):
         return odds[tuple(int(j in known) for j in range(4))]
 
     orders = list(permutations(range(4)))
     gains = [
-        [worth(own[: own.index(j) + 1]) - worth(own[: own.index(j)]) for j in range(4)]
-        for own in orders
+        [value(order[: order.index(j) + 1]) - value(order[: order.index(j)]) for j in range(4)]
+        for order in orders
     ]
     np.testing.assert_allclose(report.shapley.values[0], np.mean(gains, 0), atol=1e-5)
     for i, j in combinations(range(4), 2):
@@ -73,7 +73,7 @@ def test_all_three_results_are_those_of_brute_force_on_rewritten_texts():
     }
     found = tuple(report.reasons.mask[0].long().tolist())
     assert report.reasons.precision == precisions[found] >= 0.8
-    assert sum(found) == min(sum(mask) for mask, own in precisions.items() if own >= 0.8)
+    assert sum(found) == min(sum(mask) for mask, share in precisions.items() if share >= 0.8)
 
 
 def test_a_long_text_is_sampled_and_no_variant_is_run_twice():
@@ -114,8 +114,8 @@ def test_sampled_results_agree_with_exact_ones(seed):
     assert ((both["score_x"] - both["score_y"]).abs() < 3 * both["stderr_y"]).mean() > 0.8
     words, kept = text.split(), rough.reasons.mask[0].tolist()
     texts = [
-        " ".join(own)
-        for own in product(
+        " ".join(variant)
+        for variant in product(
             *([word] if k else [word, "[MASK]"] for word, k in zip(words, kept, strict=True))
         )
     ]
@@ -128,7 +128,8 @@ def test_without_a_mask_token_words_are_deleted():
     model = tiny("GPT2", len(tokenizer), bos_token_id=None, eos_token_id=None)
     report = xt.explain_text(model, tokenizer, "not bad")
     both, first, second, none = (
-        np.diff(logits_of(model, tokenizer, own))[0] for own in ("not bad", "not", " bad", "<end>")
+        np.diff(logits_of(model, tokenizer, text))[0]
+        for text in ("not bad", "not", " bad", "<end>")
     )
     assert pairs_of(report)["mean_difference"].item() == pytest.approx(
         both - first - second + none, abs=1e-5
@@ -139,19 +140,19 @@ def test_without_a_mask_token_words_are_deleted():
 @pytest.mark.parametrize(
     ("options", "target", "expected"),
     [
-        ({}, "LABEL_0", lambda own: own[0] - own[1]),
-        ({"num_labels": 3}, None, lambda own: own.max() - own.mean()),
-        ({"num_labels": 3}, "LABEL_1", lambda own: own[1] - own.mean()),
-        ({"num_labels": 1}, None, lambda own: own[0]),
+        ({}, "LABEL_0", lambda logits: logits[0] - logits[1]),
+        ({"num_labels": 3}, None, lambda logits: logits.max() - logits.mean()),
+        ({"num_labels": 3}, "LABEL_1", lambda logits: logits[1] - logits.mean()),
+        ({"num_labels": 1}, None, lambda logits: logits[0]),
         (
             {"num_labels": 3, "problem_type": "multi_label_classification"},
             None,
-            lambda own: own.max(),
+            lambda logits: logits.max(),
         ),
         (
             {"num_labels": 2, "problem_type": "multi_label_classification"},
             "LABEL_0",
-            lambda own: own[0],
+            lambda logits: logits[0],
         ),
     ],
 )
