@@ -1,4 +1,4 @@
-"""Shapley values of boosters on Adult, as a user gets them: default settings, with the set-up in the time."""
+"""Shapley values of boosters on Adult, with default settings and the set-up in the time."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,8 +21,9 @@ _CHECKED_ROWS = 10
 
 
 def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
-    """Each booster's name, the booster and its table. Categories are codes, as shap reads no native ones."""
-    if not (path := setting.data / "adult.csv").is_file():
+    """Each booster's name, itself and its table. Categories are codes, as shap reads no others."""
+    path = setting.data / "adult.csv"
+    if not path.is_file():
         raise InputError(f"{path} is not there. Name its folder with --data.")
     table = pd.read_csv(path, nrows=_ROWS)
     X, y = table.drop(columns=["income", "split"]), table["income"] == ">50K"
@@ -55,7 +56,7 @@ def report_values(setting: Setting) -> Iterator[Race]:
 
 
 def exact_values(setting: Setting) -> Iterator[Race]:
-    """The log-odds. The peer's values follow the trees' paths, so they are those of another game."""
+    """The log-odds. The peer's values follow the trees' paths, so they are another game's."""
     for name, model, X in adult_boosters(setting):
         truth = over_all_rows(partial(_log_odds, model), X.to_numpy(), _CHECKED_ROWS)
         yield Race(

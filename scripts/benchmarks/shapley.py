@@ -15,12 +15,13 @@ from sklearn.neighbors import KNeighborsRegressor
 import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named, relative_error
 from scripts.benchmarks.samples import Array, OnArrays, mlp, table
+from xai_torch.wording import counted
 
 _TRUE_BUDGET = 100_000
 
 
 def sampled_values(setting: Setting) -> Iterator[Race]:
-    """The peer takes its usual number of coalitions, and we take the fewest that give no larger an error."""
+    """The peer takes its usual number of coalitions, and we the fewest with no larger an error."""
     for d, size, count, floor, goal in ((12, 1, 100, 40, 200), (50, 32, 10, 4, 10)):
         yield _against_kernel(d, size, count, floor, goal, setting)
 
@@ -44,7 +45,7 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
     )
     budget = first_to_reach(
         -allowed,
-        lambda own: -relative_error(explainer(own).explain(rows).values.cpu().numpy(), truth),
+        lambda budget: -relative_error(explainer(budget).explain(rows).values.cpu().numpy(), truth),
         ladder,
     )
 
@@ -55,7 +56,8 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
             f"Error {errors[0]:.2%} from {budget:,} coalitions; the peer's {errors[1]:.2%}",
         )
 
-    job = f"Shapley, MLP, {d} features, {size} background row{'s' * (size > 1)}, {count} rows, at equal error"
+    background_rows = counted(size, "background row")
+    job = f"Shapley, MLP, {d} features, {background_rows}, {count} rows, at equal error"
     return Race(
         job,
         named("shap", "Kernel"),
@@ -74,8 +76,8 @@ def tree_values(setting: Setting) -> Iterator[Race]:
     leafwise = HistGradientBoostingRegressor(random_state=0).fit(x, y)
     forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0).fit(x, y)
 
-    def agreement(own: Any, values: Any) -> str:
-        error = relative_error(values, own.values.cpu().numpy())
+    def agreement(ours: Any, values: Any) -> str:
+        error = relative_error(values, ours.values.cpu().numpy())
         return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
 
     background = x[-100:]
@@ -105,8 +107,8 @@ def neighbour_values(setting: Setting) -> Iterator[Race]:
     net, data = mlp(x, y).to(setting.device), x[100:].astype(float)
     ours = xt.LogicSHAP(net, data, value="knn")
 
-    def agreement(own: Any, values: Any) -> str:
-        error = relative_error(values, own.values.cpu().numpy())
+    def agreement(ours: Any, values: Any) -> str:
+        error = relative_error(values, ours.values.cpu().numpy())
         return agreed(error < 1e-4, f"Apart by {error:.0e} of their size")
 
     for rows in (x[:1].astype(float), x[:100].astype(float)):
@@ -124,12 +126,12 @@ def _by_fits(model: OnArrays, data: Array, rows: Array) -> Array:
     )
     for known in map(np.array, product([False, True], repeat=d)):
         if known.any() and not known.all():
-            worth = (
+            v = (
                 KNeighborsRegressor(50)
                 .fit((data / scale)[:, known], outputs)
                 .predict((rows / scale)[:, known])
             )
         else:
-            worth = model(rows) if known.all() else np.full(len(rows), outputs.mean())
-        values += worth[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
+            v = model(rows) if known.all() else np.full(len(rows), outputs.mean())
+        values += v[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
     return values

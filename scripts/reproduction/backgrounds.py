@@ -21,7 +21,7 @@ _ROWS, _SEEDS, _DATA_ROWS = 8, 10, 20_000
 
 
 def over_all_rows(predict: Callable[[Array], Array], data: Array, count: int) -> Array:
-    """The first rows' values by plain sampling: a random order of the features, and its reverse, for every data row.
+    """The first rows' values from one permutation and its reverse for every data row.
 
     A small table is repeated, so that there are about 20,000 orders.
     """

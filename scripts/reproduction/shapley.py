@@ -35,7 +35,8 @@ def planted_cnf(d: int, count: int, size: int, seed: int = 0) -> list[list[int]]
     hidden, clauses = random.choice([-1, 1], d), list[list[int]]()
     while len(clauses) < count:
         features, signs = random.choice(d, size, replace=False), random.choice([-1, 1], size)
-        clauses += [((features + 1) * signs).tolist()] * bool((signs == hidden[features]).any())
+        if (signs == hidden[features]).any():
+            clauses.append(((features + 1) * signs).tolist())
     return clauses
 
 
@@ -84,10 +85,10 @@ def recovery() -> Lines:
     data = random.multivariate_normal(np.zeros(d), covariance, 5000)
     rows, truth = random.multivariate_normal(np.zeros(d), covariance, 50), np.zeros((50, d))
     for known in map(np.array, product([False, True], repeat=d)):
-        worth = rows[:, known] @ np.linalg.solve(
+        v = rows[:, known] @ np.linalg.solve(
             covariance[known][:, known], covariance[known] @ slopes
         )
-        truth += worth[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
+        truth += v[:, None] * np.where(known, 1, -1) / (d * comb(d - 1, known.sum() - known))
     for value in ("marginal", "knn", "kernel", "gaussian", "copula"):
         shap = xt.LogicSHAP(lambda x: x @ slopes, data, value=value)
         found, change = (

@@ -1,4 +1,4 @@
-"""Shapley values straight from their definition. A coalition is an integer whose bit `i` is feature `i`."""
+"""Shapley values from their definition. A coalition is an integer whose bit `i` is player `i`."""
 
 from math import factorial
 
@@ -11,7 +11,7 @@ def satisfies(coalition, cnf):
     )
 
 
-def under_rules(worth, d, cnf=()):
+def under_rules(v, d, cnf=()):
     """Raw values, values and each feature's status."""
     feasible = {s for s in range(2**d) if satisfies(s, cnf)}
     holders = [frozenset(s for s in feasible if s >> i & 1) for i in range(d)]
@@ -32,21 +32,21 @@ def under_rules(worth, d, cnf=()):
                 weight = (
                     factorial(size) * factorial(len(players) - size - 1) / factorial(len(players))
                 )
-                gain, mass = gain + weight * (worth[s | player] - worth[s]), mass + weight
+                gain, mass = gain + weight * (v[s | player] - v[s]), mass + weight
         members = [i for i in range(d) if player >> i & 1]
         for i in members:
             raw[i] = gain / mass / len(members) if mass else 0
             status[i] = "no_pair" if not mass else "tied" if len(members) > 1 else "ok"
     factor = 0
     if abs(raw).sum() and set(status) <= {"ok", "tied"}:
-        factor = np.clip((worth[-1] - worth[0] - raw.sum()) / abs(raw).sum(), -1, 1)
+        factor = np.clip((v[-1] - v[0] - raw.sum()) / abs(raw).sum(), -1, 1)
     return raw, raw + factor * abs(raw), status
 
 
-def marginal_worth(function, row, background, possible=lambda row: True):
-    worth = []
+def marginal_values(function, row, background, possible=lambda row: True):
+    v = []
     for s in range(2 ** len(row)):
         known = [s >> i & 1 for i in range(len(row))]
-        mixed = [hybrid for donor in background if possible(hybrid := np.where(known, row, donor))]
-        worth.append(function(np.array(mixed)).mean())
-    return worth
+        mixed = list(filter(possible, np.where(known, row, background)))
+        v.append(function(np.array(mixed)).mean())
+    return v

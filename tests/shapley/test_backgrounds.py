@@ -37,11 +37,11 @@ def brute_force(predict, rows, data):
     """By the definition, from every coalition and every row of the data."""
     d = data.shape[1]
     coalitions = np.arange(2**d)[:, None] >> np.arange(d) & 1 == 1
-    worth = np.array(
+    v = np.array(
         [[predict(np.where(known, row, data)).mean() for known in coalitions] for row in rows]
     )
     others = coalitions.sum(1, keepdims=True) - coalitions
-    return worth @ (np.where(coalitions, 1, -1) / d / comb(d - 1, others))
+    return v @ (np.where(coalitions, 1, -1) / d / comb(d - 1, others))
 
 
 def errors_and_coverage(runs, truth):

@@ -14,11 +14,11 @@ GOLDEN = golden("shapley")
 pytestmark = pytest.mark.filterwarnings("ignore:The rules")
 
 
-def of_game(worth, cnf):
+def of_game(v, cnf):
     """A row of ones against a background of zeros turns a lookup table into the game."""
-    d = len(worth).bit_length() - 1
+    d = len(v).bit_length() - 1
     explainer = xt.LogicSHAP(
-        lambda x: np.array(worth)[(x @ 2 ** np.arange(d)).astype(int)],
+        lambda x: np.array(v)[(x @ 2 ** np.arange(d)).astype(int)],
         np.zeros((1, d)),
         rules=xt.Rules.from_cnf(cnf),
     )
@@ -59,10 +59,10 @@ def test_golden_values_of_truth_tables(case):
 
     points = binary_points(len(case["x"]))
     tree = DecisionTreeRegressor().fit(points, model(points))
-    for own, (value, key) in product(
+    for explained, (value, key) in product(
         (model, tree), (("marginal", "shap"), ("abductive", "waxp_shap"))
     ):
-        result = xt.LogicSHAP(own, points, value=value, output="value").explain([case["x"]])
+        result = xt.LogicSHAP(explained, points, value=value, output="value").explain([case["x"]])
         np.testing.assert_allclose(result.values[0], exact(case[key]), atol=1e-12, rtol=0)
     assert (result.scale, float(result.predictions)) == ("sufficiency", 1)
 
@@ -78,16 +78,16 @@ def test_random_rules_agree_with_brute_force():
         ]
         # A clause beside its mirror image ties or opposes two features.
         cnf += [[-literal for literal in clause] for clause in cnf[: random.integers(2)]]
-        worth = random.normal(size=2**d).tolist()
+        v = random.normal(size=2**d).tolist()
         if not any(oracle.satisfies(s, cnf) for s in range(2**d)):
             with pytest.raises(xt.InputError, match="No coalition"):
-                of_game(worth, cnf)
+                of_game(v, cnf)
             continue
-        raw, values, status = oracle.under_rules(worth, d, cnf)
-        result = of_game(worth, cnf)
+        raw, values, status = oracle.under_rules(v, d, cnf)
+        result = of_game(v, cnf)
         np.testing.assert_allclose([result.raw_values, result.values], [raw, values], atol=1e-12)
         assert result.status == status
-        assert float(result.values.sum() + result.residual) == pytest.approx(worth[-1] - worth[0])
+        assert float(result.values.sum() + result.residual) == pytest.approx(v[-1] - v[0])
         statuses |= set(status)
     assert statuses == {"ok", "tied", "no_pair", "always_in", "always_out"}
 
@@ -101,10 +101,8 @@ def test_both_kinds_of_rule_together():
     result = xt.LogicSHAP(model, data, rules=["x0 + 2 > x1", "known(x2) -> known(x3)"]).explain(
         possible[:1]
     )
-    worth = oracle.marginal_worth(model, possible[0], possible, lambda row: row[0] + 2 > row[1])
-    np.testing.assert_allclose(
-        result.values[0], oracle.under_rules(worth, 4, [[-3, 4]])[1], atol=1e-12
-    )
+    v = oracle.marginal_values(model, possible[0], possible, lambda row: row[0] + 2 > row[1])
+    np.testing.assert_allclose(result.values[0], oracle.under_rules(v, 4, [[-3, 4]])[1], atol=1e-12)
     assert f"{40 - len(possible)} of 40 rows of the data were left out" in " ".join(result.notes)
 
 
@@ -160,8 +158,10 @@ def test_a_coalition_is_evaluated_once_a_row(rules, budget):
     ("rules", "message"),
     [
         (
-            "known(age)\nknown(debt) or known(income)\nknown(age) -> known(married)\nnot known(married)",
-            r"together: `known\(age\)` \(line 1\), `known\(age\) -> known\(married\)` \(line 3\), `not [^,]*$",
+            "known(age)\nknown(debt) or known(income)\n"
+            "known(age) -> known(married)\nnot known(married)",
+            r"together: `known\(age\)` \(line 1\), "
+            r"`known\(age\) -> known\(married\)` \(line 3\), `not [^,]*$",
         ),
         ("age > 50\nage < 40", r"Check `age > 50` \(line 1\), `age < 40`"),
         ("known(age) -> known(wage)", r"(?s)no feature 'wage'.*known\(age\) -> known\(wage\)"),

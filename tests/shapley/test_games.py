@@ -23,11 +23,11 @@ def coalitions(d):
 
 def linear_gaussian(row):
     mean, covariance = NORMAL.mean(0), np.cov(NORMAL.T)
-    worth = [
+    v = [
         (row - mean)[k] @ np.linalg.solve(covariance[k][:, k], covariance[k] @ SLOPES)
         for k in coalitions(4)
     ]
-    return oracle.under_rules(worth, 4)[1]
+    return oracle.under_rules(v, 4)[1]
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def naive_neighbours(frame, row, weigh):
         squares[name] = apart.mask(
             column.isna() | pd.isna(row[name]), 1.0 * (column.isna() != pd.isna(row[name]))
         )
-    worth = [
+    v = [
         np.average(
             loan_risk(frame),
             weights=weigh(squares.loc[:, known].sum(axis=1).to_numpy(), known.sum()),
         )
         for known in coalitions(5)
     ]
-    return [*worth[:-1], loan_risk(frame)[row.name]], worth[-1]
+    return [*v[:-1], loan_risk(frame)[row.name]], v[-1]
 
 
 @pytest.mark.parametrize(
@@ -90,19 +90,19 @@ def naive_neighbours(frame, row, weigh):
     ],
     ids=["knn", "nearest", "kernel"],
 )
-def test_neighbour_games_match_a_naive_loop_with_ties_and_gaps(options, weigh):
+def test_neighbour_games_match_a_naive_loop_with_ties_and_missing_values(options, weigh):
     frame = loans(150)[0].round({"debt": 1})
     rows = pd.concat([frame[:2], frame[frame["income"].isna()][:1]])
     explainer = xt.LogicSHAP(loan_risk, frame, **options)
     result, ends = explainer.explain(rows), explainer.check_ends(rows)
     for i, (_, row) in enumerate(rows.iterrows()):
-        worth, unpinned = naive_neighbours(frame, row, weigh)
-        np.testing.assert_allclose(result.values[i], oracle.under_rules(worth, 5)[1], atol=1e-10)
+        v, unpinned = naive_neighbours(frame, row, weigh)
+        np.testing.assert_allclose(result.values[i], oracle.under_rules(v, 5)[1], atol=1e-10)
         expected = {
-            "empty": worth[0],
-            "data_mean": worth[0],
+            "empty": v[0],
+            "data_mean": v[0],
             "full": unpinned,
-            "prediction": worth[-1],
+            "prediction": v[-1],
         }
         assert ends.loc[i, list(expected)].to_dict() == pytest.approx(expected)
     assert "neighbours missed that by up to" in str(result)
@@ -167,12 +167,12 @@ def test_the_abductive_game_agrees_with_brute_force(seed, rules):
     possible = points[(points[:, 0] <= points[:, 1] + 1) | (rules is None)]
     rows, classes = possible[random.integers(len(possible), size=4)], tree.predict(possible)
     truth = []
-    for row, own in zip(rows, tree.predict(rows), strict=True):
-        worth = [
-            1.0 * (classes[(possible == row)[:, known].all(1)] == own).all()
+    for row, decision in zip(rows, tree.predict(rows), strict=True):
+        v = [
+            1.0 * (classes[(possible == row)[:, known].all(1)] == decision).all()
             for known in coalitions(4)
         ]
-        truth.append(oracle.under_rules(worth, 4)[1])
+        truth.append(oracle.under_rules(v, 4)[1])
     for model in (tree, lambda x: tree.predict_proba(x)):
         result = xt.LogicSHAP(model, points, value="abductive", rules=rules).explain(rows)
         np.testing.assert_allclose(result.values, truth, atol=1e-12)
@@ -190,7 +190,7 @@ def test_the_abductive_game_gives_nothing_to_a_copy_and_refuses_what_it_cannot_d
 
 
 @pytest.mark.parametrize("value", ["gaussian", "copula"])
-def test_gaps_in_the_data_do_not_weaken_its_correlations(value):
+def test_missing_values_in_the_data_do_not_weaken_its_correlations(value):
     holed = np.where(np.random.default_rng(1).random(NORMAL.shape) < 0.3, np.nan, NORMAL)
     explainer = xt.LogicSHAP(
         lambda x: np.nan_to_num(x) @ SLOPES, holed, value=value, background=NORMAL[:100]
@@ -200,8 +200,8 @@ def test_gaps_in_the_data_do_not_weaken_its_correlations(value):
 
 
 def test_correlations_that_contradict_each_other_still_give_values():
-    x, gap = NORMAL[:90, 0], np.full(90, np.nan)
-    data = np.vstack([np.c_[x, x, gap], np.c_[gap, x, x], np.c_[x, gap, 10 - x]])
+    x, nan = NORMAL[:90, 0], np.full(90, np.nan)
+    data = np.vstack([np.c_[x, x, nan], np.c_[nan, x, x], np.c_[x, nan, 10 - x]])
     result = xt.LogicSHAP(lambda x: np.nansum(x, 1), data, value="gaussian").explain([[6, 6, 6]])
     assert result.values.abs().max() < 10
 

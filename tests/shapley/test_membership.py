@@ -63,7 +63,7 @@ def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
     players = players_of(6, [*planted_cnf(4, 2, 2, seed), *planted_cnf(4, 2, 3, seed), [-5, 6]])
     m, owners = players.bound, np.flatnonzero(players.has_pair[: players.bound]).tolist()
     known, _ = sampler(players).draw(owners, Rounds(3000, 5, np.random.default_rng(0)))
-    for owner, own in zip(owners, known, strict=True):
+    for owner, coalitions in zip(owners, known, strict=True):
         pairs = [
             s
             for s in range(2**m)
@@ -71,7 +71,7 @@ def test_coalitions_are_drawn_with_their_shapley_weights(sampler, seed):
             and all(oracle.satisfies(t, players.clauses) for t in (s, s | 1 << owner))
         ]
         weights = np.array([beta(s.bit_count() + 1, m - s.bit_count()) for s in pairs])
-        counts = np.bincount(own @ 2 ** np.arange(m) & ~(1 << owner), minlength=2**m)[pairs]
+        counts = np.bincount(coalitions @ 2 ** np.arange(m) & ~(1 << owner), minlength=2**m)[pairs]
         assert counts.sum() == 3000
         assert chisquare(counts, 3000 * weights / weights.sum()).pvalue > 1e-4
 
@@ -116,10 +116,10 @@ def test_a_hundred_rules_on_a_hundred_features_compile_and_only_feasible_coaliti
         np.ones((1, 100))
     )
     assert (result.design, result.convergence) == ("flips", None)
-    inner = [own for own in np.vstack(model.tables) if 0 < own.sum() < 100]
+    inner = [row for row in np.vstack(model.tables) if 0 < row.sum() < 100]
     assert len(inner) > 1000
     assert all(
-        oracle.satisfies(sum(1 << j for j in np.flatnonzero(own).tolist()), cnf) for own in inner
+        oracle.satisfies(sum(1 << j for j in np.flatnonzero(row).tolist()), cnf) for row in inner
     )
     plays = np.array(result.status) == "ok"
     np.testing.assert_allclose(result.raw_values[0, plays], np.arange(100.0)[plays], atol=1e-9)

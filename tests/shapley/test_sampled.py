@@ -89,7 +89,7 @@ def test_a_bad_argument_is_refused(options, message):
         xt.LogicSHAP(bumpy(30), normal(5, 30), **options)
 
 
-def test_errors_cover_the_truth_where_the_rules_leave_few_hybrids():
+def test_errors_cover_the_truth_where_the_rules_leave_few_masked_inputs():
     data, random = normal(2000, 4), np.random.default_rng(1)
     data[:, 0] = data[:, 1] = random.choice(4, 2000, p=[0.01, 0.03, 0.06, 0.9])
     rows = data[[(data[:, 0] == level).argmax() for level in range(3)]]

@@ -65,7 +65,7 @@ MIXED = {
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_categories_gaps_and_targets_agree_with_enumeration(name):
+def test_categories_missing_values_and_targets_agree_with_enumeration(name):
     box = xt.wrap(MIXED[name](), FRAME)
     for target in (None, *([0, 1] if box.classes is None else box.classes[:2])):
         options = {"background": FRAME[-30:], "target": target}

@@ -116,8 +116,10 @@ def test_nothing_overflows_and_plots_stay_legible(page, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     clipped = page.evaluate(
         """[...document.querySelectorAll('svg text')].filter(text => {
-            const a = text.getBoundingClientRect(), b = text.ownerSVGElement.getBoundingClientRect();
-            return a.left < b.left - 3 || a.right > b.right + 3 || a.top < b.top - 3 || a.bottom > b.bottom + 3;
+            const a = text.getBoundingClientRect();
+            const b = text.ownerSVGElement.getBoundingClientRect();
+            return a.left < b.left - 3 || a.right > b.right + 3
+                || a.top < b.top - 3 || a.bottom > b.bottom + 3;
         }).map(text => text.textContent)"""
     )
     assert clipped == []

@@ -119,7 +119,8 @@ class LeafMasks:
 
 
 def _cuts(core: TreeEnsemble, feature: int) -> Array:
-    if levels := int(core.level_counts[feature]):
+    levels = int(core.level_counts[feature])
+    if levels:
         return np.arange(levels, dtype=np.float64)
     thresholds = core.threshold.numpy()[core.feature.numpy() == feature]
     return np.unique(thresholds[np.isfinite(thresholds)])

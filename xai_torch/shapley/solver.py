@@ -108,6 +108,8 @@ class Solver:
         reads_trees: If not, trees are treated like any other model.
     """
 
+    value: ValueFunction
+
     def __init__(
         self,
         game: Game,
