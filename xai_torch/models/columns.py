@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,8 @@ from xai_torch.models.reach import hands_table_on, reach_of
 from xai_torch.models.unread import unread_by_trial
 
 _SAMPLE_ROWS = 8
+Scores = Callable[[Table], Tensor]
+"""Calls an estimator on a table as it takes it."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def stored_names(estimator: Any) -> list[str]:
     )
 
 
-def match_columns(estimator: Any, data: Table) -> Matched:
+def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
     steps, last = parts_of(estimator)
     library, names = None if steps else boosters.library_of(last), stored_names(estimator)
     if names and isinstance(data, np.ndarray) and data.shape[1:] == (len(names),):
@@ -80,16 +81,16 @@ def match_columns(estimator: Any, data: Table) -> Matched:
     else:
         # An array of numbers is read by position, and so are its results: it keeps every column.
         has_text = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "O"
-        return _by_position(estimator, data) if has_text else Matched(data)
+        return _by_position(estimator, scores, data) if has_text else Matched(data)
     matched = (
-        _by_name(estimator, data, names, library == "lightgbm")
+        _by_name(estimator, scores, data, names, library == "lightgbm")
         if names
-        else _by_position(estimator, data)
+        else _by_position(estimator, scores, data)
     )
     return replace(matched, data=_with_categories(last, matched.data)) if library else matched
 
 
-def _by_position(estimator: Any, data: Table) -> Matched:
+def _by_position(estimator: Any, scores: Scores, data: Table) -> Matched:
     frame = as_frame(data)
     if getattr(estimator, "n_features_in_", None) != frame.shape[1]:
         return Matched(data)
@@ -98,7 +99,7 @@ def _by_position(estimator: Any, data: Table) -> Matched:
         is_array = isinstance(data, np.ndarray)
 
         def answer(rows: pd.DataFrame) -> Tensor:
-            return scores_of(estimator, rows.to_numpy(object) if is_array else rows)
+            return scores(rows.to_numpy(object) if is_array else rows)
 
         read -= _unread_later(estimator, answer, frame, data[:_SAMPLE_ROWS].copy(), read)
     if len(read) == frame.shape[1]:
@@ -108,7 +109,9 @@ def _by_position(estimator: Any, data: Table) -> Matched:
     return Matched(cut, None, unread, tuple(frame.columns))
 
 
-def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: bool) -> Matched:
+def _by_name(
+    estimator: Any, scores: Scores, data: Table, names: list[str], has_underscores: bool
+) -> Matched:
     frame = as_frame(data)
     # LightGBM stores a space in a name as an underscore.
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
@@ -119,7 +122,9 @@ def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: boo
     }
     padded = {name: labels[own] for name, own in bare.items() if own in labels and own not in names}
     labels |= padded
-    unread = _unread(estimator, frame[[labels[name] for name in names if name in labels]], names)
+    unread = _unread(
+        estimator, scores, frame[[labels[name] for name in names if name in labels]], names
+    )
     if absent := [repr(name) for name in names if name not in labels and name not in unread]:
         raise InputError(
             f"The model was fitted on columns that the table lacks: {listing(absent)}."
@@ -136,7 +141,7 @@ def _by_name(estimator: Any, data: Table, names: list[str], has_underscores: boo
     return Matched(data if kept == list(frame.columns) else with_columns(data, kept))
 
 
-def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
+def _unread(estimator: Any, scores: Scores, frame: pd.DataFrame, names: list[str]) -> set[str]:
     """The columns that the first step is seen to drop, and those that a trial shows unread."""
     read = _read_positions(estimator)
     dropped = set() if read is None else set(names) - {names[j] for j in read}
@@ -144,9 +149,7 @@ def _unread(estimator: Any, frame: pd.DataFrame, names: list[str]) -> set[str]:
         return dropped
     table = as_fitted(frame, names)
     kept = {j for j, name in enumerate(names) if name not in dropped}
-    later = _unread_later(
-        estimator, partial(scores_of, estimator), table, table.iloc[:_SAMPLE_ROWS].copy(), kept
-    )
+    later = _unread_later(estimator, scores, table, table.iloc[:_SAMPLE_ROWS].copy(), kept)
     return dropped | {names[j] for j in later}
 
 

@@ -48,7 +48,8 @@ class Estimator:
         self._name = _name_of(model)
         if not is_named(data):
             require_size(data, hints)
-        self._matched = match_columns(self._model, data)
+        self._scores = partial(in_batches, partial(scores_of, self._model), hints.batch_size)
+        self._matched = match_columns(self._model, self._scores, data)
         self.hints = without_hints_on(hints, self._matched.labels, self._matched.unread)
         require_size(self._matched.data, hints)
         sample, positions = self._matched.sample()
@@ -65,9 +66,6 @@ class Estimator:
         def taken(rows: Table) -> Table:
             return self._matched.as_taken(rows.to_numpy(object) if is_array else rows)
 
-        def scores(rows: Table) -> Tensor:
-            return scores_of(self._model, taken(rows))
-
         def arrivals_of(rows: pd.DataFrame) -> list[Arrival]:
             return Plan(self._model, taken(rows), positions).arrivals
 
@@ -80,9 +78,7 @@ class Estimator:
         if self._plan.arrivals:
             known.update(levels_behind_steps(arrivals_of, frame, settled()))
         data = frame if is_array else self.data
-        known.update(
-            levels_by_trial(partial(in_batches, scores, self.hints.batch_size), data, settled())
-        )
+        known.update(levels_by_trial(lambda rows: self._scores(taken(rows)), data, settled()))
 
     @property
     def data(self) -> Table:
