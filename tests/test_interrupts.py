@@ -14,7 +14,7 @@ import torch
 from pysat.examples.genhard import PHP
 
 from xai_torch import kernels
-from xai_torch.abductive import duality
+from xai_torch.abductive import search
 from xai_torch.shapley.membership import Sat
 from xai_torch.verification import branching
 
@@ -42,7 +42,7 @@ def test_ctrl_c_stops_a_sat_solver_every_time():
 
 
 def test_ctrl_c_stops_a_search_for_hitting_sets(monkeypatch):
-    cheapest = duality._HittingSets.cheapest
+    cheapest = search._HittingSets.cheapest
 
     def hard_start(sets):
         for clause in PHP(14).clauses:
@@ -54,11 +54,11 @@ def test_ctrl_c_stops_a_search_for_hitting_sets(monkeypatch):
         left = 100
 
         class prover:
-            features = (0, 1)
+            players = (0, 1)
 
-    monkeypatch.setattr(duality._HittingSets, "cheapest", hard_start)
+    monkeypatch.setattr(search._HittingSets, "cheapest", hard_start)
     with interrupted():
-        duality.cheapest_reason(Case, frozenset([0]), [1.0, 1.0])
+        search.cheapest_reason(Case, frozenset([0]), [1.0, 1.0])
 
 
 def test_ctrl_c_stops_a_proof_that_would_never_end():

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from xai_torch.shapley.comparison import Comparison as Comparison
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
     from xai_torch.shapley.result import Attribution as Attribution
+    from xai_torch.verification.decision import SameDecision as SameDecision
 
 __version__ = "0.1.0"
 
@@ -80,6 +81,7 @@ _HOMES = {
     "Reliability": "calibration.reliability",
     "Report": "apps.report",
     "Rules": "rules.language",
+    "SameDecision": "verification.decision",
     "Schema": "data.schema",
     "Screening": "anova.screening",
     "TermContributions": "nim.result",

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.oracles.reasons import deletions
-from xai_torch.abductive import generalisation
+from xai_torch.abductive import widening
 
 X, Y = load_breast_cancer(return_X_y=True)
 
@@ -76,7 +76,7 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
         return error <= 1 - delta + 1e-12
 
     # Real rows and a contrast may stop a range sooner. Without them, only the precision on draws does.
-    monkeypatch.setattr(generalisation, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
+    monkeypatch.setattr(widening, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
     no_contrast = paxp.contrast(data[1:50:2], fixed=[f"x{j}" for j in range(30)])
     for reason in paxp.widen(paxp.explain(data[1:50:2]), no_contrast):
         ends = np.array([[-np.inf], [np.inf]]).repeat(30, 1)

@@ -9,14 +9,14 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import xai_torch as xt
 from tests.oracles.reasons import Domain, deletions
 from tests.samples import Recorder, binary_points
-from xai_torch.abductive.sampled import bounds
+from xai_torch.abductive.oracles import clopper_pearson
 
 
 def test_bounds_are_clopper_pearson():
     for hits, draws in ((0, 9), (9, 9), (180, 192), (1, 2048)):
         expected = binomtest(hits, draws).proportion_ci(0.98)
         np.testing.assert_allclose(
-            torch.cat(bounds(torch.tensor([hits]), torch.tensor([draws]), 0.01)),
+            torch.cat(clopper_pearson(torch.tensor([[hits, draws]]), 0.01)),
             expected,
             atol=1e-9,
         )

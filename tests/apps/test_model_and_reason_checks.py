@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.costs import brief_training
-from xai_torch.abductive import generalisation
+from xai_torch.abductive import widening
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.cli import main
 from xai_torch.models.trees import TreeEnsemble
@@ -64,7 +64,7 @@ def test_sound_reasons_pass_and_the_report_says_on_which_rows(tmp_path):
     ("unseen", "caution"), [(UNSEEN, "2 fell short of 95%"), (None, "2 of 2 did not hold")]
 )
 def test_reasons_that_ignore_the_real_rows_are_caught(unseen, caution, monkeypatch):
-    monkeypatch.setattr(generalisation, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
+    monkeypatch.setattr(widening, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
     assert caution in cautions(reasons_report(unseen))
 
 

@@ -1,62 +1,95 @@
 """`PAXp`: probabilistic abductive explanations."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.abductive import arguments, duality, generalisation, notes, sampled
-from xai_torch.abductive.contrast import Contrast, proved_contrast
-from xai_torch.abductive.empirical import RealRows
-from xai_torch.abductive.engines import Engines
-from xai_torch.abductive.judges import MINIMALITY, MINIMUM, Found, Test
-from xai_torch.abductive.ranges import Ranges, differs
-from xai_torch.abductive.result import Enumeration, Reasons
-from xai_torch.abductive.rounding import rounded_outward
-from xai_torch.abductive.witnesses import DONORS, Witnesses
+from xai_torch.abductive import widening
+from xai_torch.abductive.contrast import Contrast, CounterfactualSearch, example_count
+from xai_torch.abductive.engine import Engine
+from xai_torch.abductive.oracles import MonteCarlo, verdicts
+from xai_torch.abductive.ranges import coverage, hold_all, innermost, rounded_outward
+from xai_torch.abductive.result import Enumeration, Origin, Reasons
+from xai_torch.abductive.search import MINIMALITY, MINIMUM, enumerated
 from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.core.explainer import Explainer
+from xai_torch.core.explanation import Explanation, concatenated
 from xai_torch.core.game import Game
-from xai_torch.data.layouts import Table
-from xai_torch.distributions.marginals import Marginals
-from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.core.players import PlayersLike
+from xai_torch.data.feature_box import Regions, differs
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.distributions.base import Distribution, PlayerMarginals, Rows
+from xai_torch.distributions.baseline import chosen_distribution
+from xai_torch.distributions.marginals import Marginals, Uniform, Weighted
+from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
-from xai_torch.models.targets import Target
+from xai_torch.models.targets import Target, row_targets
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
-from xai_torch.rules.values import ValueRules
-from xai_torch.verification.goal import Goal
+from xai_torch.verification.decision import SameDecision, decision_of
 
 MAX_SAMPLED_DELTA = 0.9999
 _TOLERANCE_ROWS = 50_000
-_CONTRAST_NODES, _ENUMERATION_NODES = 10_000, 1_000_000
+_ENUMERATION_NODES = 1_000_000
 _CONTRAST_BLOCK_CELLS = 2**14
+_OPEN_ENDS = "A range's open end stops at the data's."
+_AVERAGE = (
+    "A reason has two shares: among rows drawn within all of its ranges, and among the data's own "
+    "rows that meet it. Both are averages, so a few rows that meet it may get another outcome."
+)
+_NOT_CAUSAL = (
+    "A contrast says what the model would answer, not what a change would cause. It stays in the "
+    "data's range."
+)
+_Part = TypeVar("_Part", Reasons, Contrast, Tensor)
 
 
 class PAXp(Explainer):
-    """Finds a few features whose values alone give the model's decision with probability `delta`.
+    """Finds a few players whose values alone give the model's decision with probability `delta`.
 
-    On one tree the probability is exact, and on a linear model or naive Bayes it is bracketed. On any other model
-    sampling certifies it.
+    These are the probabilistic abductive explanations of Izza et al. (arXiv 2212.05990). The
+    probability is exact on one tree or with a baseline, and closely bounded on a linear model or
+    naive Bayes. Elsewhere Monte Carlo tests certify it.
 
     Args:
-        data: Gives the distribution that the other features are drawn from, and the domain of a proof.
-        delta: The probability to reach. 1 asks for a proof, which needs trees, a linear model or naive Bayes.
-        distribution: `"marginals"`, `"uniform"`, or weights such as `{"housing": {"own": 3, "rent": 1}}`.
+        model: A module, an estimator, a function, or what `wrap` returns.
+        data: Gives the distribution of the absent players, and the domain of a proof.
+        delta: The precision to reach. 1 asks for a proof, which needs trees, a linear model or
+            naive Bayes.
+        players: Groups of columns or an `xt.Players`. By default each column is one.
+        distribution: `"marginals"` takes each absent player from a row of its own, and `"rows"`
+            all from one, as is done for the regions of an image or a sequence. Also `"uniform"`,
+            weights such as `{"housing": {"own": 3, "rent": 1}}`, or an `xt.Distribution`.
+        baseline: A fixed value for absent players: a number, one input, `"mean"` or `"blur"`. A
+            precision is then 0 or 1, whatever `delta` is.
         rules: Rules on values. Rows that break them do not count.
         search: `"local"`, `"subset"` or `"minimum"`: the minimality to seek.
-        costs: A number for each feature, or a dict of those that are not 1. Costly features are avoided.
+        costs: A number for each player, or a dict of those that are not 1. Costly ones go first.
         confidence: The chance that all that is claimed for a sampled reason is true.
-        tolerance: How far a regressor's prediction may move; by default a quarter of its standard deviation.
-        budget: For each row, the search nodes of a proof, or the feature sets to try beyond the local search.
-        target: A regressor's output, or a multi-label model's label. A reason always keeps the predicted class.
+        tolerance: How far a regressor's prediction may move; by default a quarter of its standard
+            deviation.
+        budget: For each row, the search nodes of a proof, or the sets to try past a local search.
+        output: What the model returns, as for `wrap`.
+        target: A regressor's output, or a multi-label model's label. A reason always keeps the
+            predicted class.
+        scale: As in the other explainers. A decision does not depend on it.
+        random_state: The seed of all draws.
+        progress: Whether to show a bar. By default, long jobs on a terminal do.
+
+    Example:
+        >>> paxp = xt.PAXp(model, X, delta=0.9, players={"money": ["income", "debt"]})
+        >>> print(paxp.explain(X[:1])[0])
+        Enough on its own: money (income = ..., debt = ...)...
     """
 
     def __init__(
@@ -65,7 +98,9 @@ class PAXp(Explainer):
         data: Table,
         *,
         delta: float = 0.95,
-        distribution: str | Mapping[str, Any] | Sequence[Any] = "marginals",
+        players: PlayersLike = None,
+        distribution: str | Mapping[str, Any] | Sequence[Any] | Distribution = "marginals",
+        baseline: Any = None,
         rules: RulesLike = None,
         search: str = "local",
         costs: Mapping[str, float] | Sequence[float] | None = None,
@@ -83,209 +118,217 @@ class PAXp(Explainer):
         require_choice("search", search, MINIMALITY[1:])
         require_count("budget", 1 if budget is None else budget, 1)
         require_count("random_state", random_state, 0)
-        self._box = box = box_for_target(box_under_rules(model, data, rules, output), target)
+        box = box_for_target(box_under_rules(model, data, rules, output), target)
         if tolerance is None:
             box.outputs.require_known_kind()
-        elif box.classes is not None:
-            box.outputs.require_settled()
-            raise InputError(
-                "`tolerance` is for regressors. A classifier's reason keeps its class."
-            )
-        else:
-            require_number("tolerance", tolerance, "[0, inf)")
-        column = Target(box.outputs, target, scale).index or 0
-        self._confidence, self._progress = confidence, progress
-        self._rules = ValueRules(value_rules_only(rules, "PAXp"), box.schema)
-        self._data = encode(box, data)
-        self._distribution, draws = arguments.distribution_of(distribution, box.schema, self._data)
-        self._marginals = (
-            draws if self._distribution == "marginals" else Marginals(box.schema, self._data)
+        column = Target(box.outputs, target, scale).index
+        game = Game(box, players, rules=value_rules_only(rules, "PAXp"))
+        rows = encode(box, data)
+        self._possible_data = game.rules.possible_rows(rows, "data")[0]
+        typical = spread_rows(self._possible_data, _TOLERANCE_ROWS)
+        kind, absent = _distribution_of(
+            distribution, baseline, game, rows, self._possible_data, players is not None
         )
-        possible = self._rules.possible_rows(self._data, "data")[0]
-        typical = spread_rows(possible, _TOLERANCE_ROWS)
-        super().__init__(Game(box, rules=self._rules), {"data": self._data}, typical)
-        examples = spread_rows(typical, DONORS)
-        prices = self._data.new_tensor(arguments.costs_of(costs, box.schema.names))
-        goal = Goal(box, column, tolerance)
         if box.classes is None and tolerance is None:
-            goal = Goal(
-                box, column, float(Game(box).evaluate(typical)[:, column].std(correction=0)) / 4
-            )
-        options = float(delta), 1 - confidence, search, budget, random_state, examples, possible
-        self._engines = Engines(goal, draws, self._rules, prices, *options)
-        if delta == 1 and self._engines.tree is None:
-            self._require_proofs(
-                "Sampling cannot prove delta=1", f" Use a delta of at most {MAX_SAMPLED_DELTA}."
-            )
-        if MAX_SAMPLED_DELTA < delta < 1 and self._engines.samples:
+            tolerance = float(game.table_outputs(typical)[0][:, column].std(correction=0)) / 4
+        game = game.using(distribution=absent, target=SameDecision(box, target, tolerance))
+        super().__init__(game, {"data": rows}, typical)
+        self._confidence = confidence
+        self._engine = engine = Engine(
+            game,
+            kind,
+            rows,
+            examples=spread_rows(typical, example_count(rows.shape[1])),
+            costs=rows.new_tensor(_costs_of(costs, game)),
+            delta=float(delta),
+            risk=1 - confidence,
+            search=search,
+            budget=budget,
+            seed=random_state,
+        )
+        way_out = f" Use a delta of at most {MAX_SAMPLED_DELTA}."
+        if engine.proves and kind == "custom":
             raise InputError(
-                f"Sampling cannot prove delta={delta}. Use a delta of at most {MAX_SAMPLED_DELTA}."
+                "delta=1 asks for a proof over the data's range, in which your distribution has "
+                f"no part.{way_out} For a proof, leave the distribution out."
             )
+        if engine.proves and engine.tree is None:
+            engine.require_proofs("Sampling cannot prove delta=1", way_out)
+        if delta > MAX_SAMPLED_DELTA and engine.samples:
+            raise InputError(f"Sampling cannot prove delta={delta}.{way_out}")
 
-    def explain(self, rows: Table) -> Reasons:
-        engines, encoded = self._engines, self._encode(rows)
+    def explain(self, rows: Table, target: Any = None) -> Reasons:
+        """Find a sufficient reason for each row.
 
-        def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
-            found, is_cut_short = engines.reasons(trials.evaluator, trials.rows, trials.outcomes)
-            is_exact = torch.full_like(is_cut_short, not engines.samples)
-            if engines.delta < 1 and engines.convolution is not None:
-                low, high = engines.precision(trials, found.mask)
-                found = Found(found.mask, found.precision.maximum(low), found.proved)
-                is_exact = high <= found.precision
-            return *found, is_cut_short, is_exact, trials.outcomes
+        Args:
+            rows: The rows to explain, like those of `data`.
+            target: A regressor's output or a multi-label model's label: one, or one for each row.
+                Any other classifier's reason is for its predicted class, and a warning says so if
+                that is not the target.
 
-        mask, precision, proved, out_of_budget, exact, outcomes = self._in_blocks(
-            of_block, encoded, "Sufficient reasons", engines.samples
+        Returns:
+            `Reasons`, whose `mask` is `[n, players]` and whose `precision` is at least `delta`.
+
+        Example:
+            >>> xt.PAXp(model, X, delta=0.9).explain(X[:2]).mask.shape
+            torch.Size([2, 4])
+        """
+        encoded = self._encode(rows)
+        return self._by_target(encoded, target, lambda paxp, part: paxp._explain(encoded[part]))
+
+    def precision(self, rows: Table, mask: Any, target: Any = None) -> Tensor:
+        """Measure any sets of players as reasons.
+
+        Args:
+            rows, target: As for `explain`.
+            mask: `[n, players]` or `[players]`, True where a player is kept.
+
+        Returns:
+            `[n]` precisions: exact on one tree or with a baseline, and else lower bounds.
+
+        Example:
+            >>> xt.PAXp(model, X).precision(X[:1], [True, True, True, True]).tolist()
+            [1.0]
+        """
+        encoded = self._encode(rows)
+        masks = mask if isinstance(mask, Tensor) else np.array(mask)
+        shape = len(encoded), len(self._game.players)
+        if masks.shape not in (shape, shape[1:]) or ((masks != 0) & (masks != 1)).any():
+            raise InputError(
+                f"mask must hold booleans in the shape {list(shape)}. It has {list(masks.shape)}."
+            )
+        kept = torch.as_tensor(masks, device=encoded.device).bool().expand(shape)
+        return self._by_target(
+            encoded, target, lambda paxp, part: paxp._precision(encoded[part], kept[part])
         )
-        return Reasons(
-            **self._described(encoded, outcomes),
-            notes=notes.on_reasons(engines, self._distribution),
-            mask=mask,
-            precision=precision,
-            exact=exact,
-            minimality=_minimality(proved),
-            out_of_budget=out_of_budget,
-            delta=engines.delta,
-            confidence=self._confidence if engines.samples else 1.0,
-            distribution=self._distribution,
-            tolerance=engines.goal.tolerance,
-            _origin=engines.origin,
-        )
-
-    def precision(self, rows: Table, mask: Any) -> Tensor:
-        """`[n]` the precision of `mask` (`[n, d]` or `[d]`): exact on one tree, else a lower bound."""
-        engines, encoded = self._engines, self._encode(rows)
-        masks = arguments.masks_of(mask, encoded)
-        return self._in_blocks(
-            lambda block, trials: engines.precision(trials, masks[block])[:1],
-            encoded,
-            "Precision",
-            engines.samples,
-        )[0]
 
     def widen(self, reasons: Reasons, contrast: Contrast | None = None) -> Reasons:
-        """Grow each kept value into a range or a set of levels, so that a reason applies to other rows too.
+        """Grow each kept value into a range or a set of levels, so that it applies to other rows.
 
-        A widened reason keeps `delta` on draws within its ranges, and on the rows of `data` that meet it. Features
-        are added where that takes them.
+        A widened reason keeps `delta` on draws within its ranges, and on the rows of `data` that
+        meet it. Players are added where that takes them. Each column of a group gets a range.
 
         Args:
             reasons: What `explain` returned.
-            contrast: What `contrast` returned for the same rows; by default it is found, with nothing `fixed`. No
-                counterfactual of it meets its row's widened reason.
+            contrast: What `contrast` returned for the same rows; by default it is found, with
+                nothing `fixed`. No counterfactual of it meets its row's widened reason.
 
         Returns:
-            `Reasons` with `ranges()`, and with `coverage`, `data_precision` and `data_rows`, each `[n]`.
+            `Reasons` with `ranges()`, and `coverage`, `data_precision` and `data_rows`, each `[n]`.
 
         Example:
             >>> paxp = xt.PAXp(model, X)
             >>> paxp.widen(paxp.explain(X[:2])).data_precision.shape
             torch.Size([2])
         """
-        engines, batch = self._engines, self._own(reasons)
+        batch = _batch_of(reasons)
+        if cause := why_no_ranges(self):
+            raise InputError(cause)
         if batch.coverage is not None:
             if contrast is not None:
                 raise InputError(
-                    "These reasons are widened already. Pass what `explain` returned with the contrast."
+                    "These reasons are widened already. Pass what `explain` returned with the "
+                    "contrast."
                 )
+            self._by_origin(batch, lambda paxp, part: batch.precision[part])
             return reasons
-        witnesses = batch.rows
         # No counterfactual can meet a proof.
-        if contrast is None and engines.delta < 1:
-            contrast = self._contrast(batch.rows, ())
+        if contrast is None and not self._engine.proves:
+            contrast = self._contrast_to(batch, ())
+        witnesses = batch.rows
         if contrast is not None:
-            batch, witnesses = shutting_out(self, batch, contrast), contrast._as_batch().witnesses
-        is_sampled = engines.delta < 1 and engines.tree is None
+            batch = shutting_out(self, batch, contrast)
+            witnesses = contrast._as_batch().witnesses
+        wide = self._by_origin(batch, lambda paxp, part: paxp._widen(batch[part], witnesses[part]))
+        return wide if reasons.rows.ndim == 2 else wide[0]
 
-        def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
-            found = generalisation.widened(
-                engines, trials, batch.mask[block], batch.precision[block], witnesses[block]
-            )
-            return trials.outcomes, *found
+    def contrast(self, rows: Table, fixed: Sequence[str] = (), target: Any = None) -> Contrast:
+        """Find a counterfactual for each row: a few changes that give another decision.
 
-        outcomes, mask, precision, is_settled, low, high, gaps, levels = self._in_blocks(
-            of_block, batch.rows, "Widening reasons", is_sampled
+        Args:
+            rows, target: As for `explain`.
+            fixed: The names of players that may not change.
+
+        Returns:
+            A `Contrast`. Its values come from the data's range, whatever the distribution is.
+
+        Example:
+            >>> contrast = xt.PAXp(model, X).contrast(X[:2], fixed=["age"])
+            >>> contrast.counterfactuals["age"].equals(X["age"][:2])
+            True
+        """
+        encoded = self._encode(rows)
+        return self._by_target(
+            encoded, target, lambda paxp, part: paxp._contrast(encoded[part], fixed)
         )
-        if is_sampled and self._distribution != "weights":
-            # An end at the data's own shuts nothing out, whatever a noisy test said of the last step.
-            is_span = low < high
-            low = low.masked_fill(is_span & (low == self._marginals.least), -torch.inf)
-            high = high.masked_fill(is_span & (high == self._marginals.greatest), torch.inf)
-        ranges = Ranges(batch.schema, low, high, gaps, levels)
-        if engines.delta < 1 and self._distribution == "marginals":
-            ranges = rounded_outward(ranges, self._marginals, batch.rows, witnesses)
-        is_idle = ranges.hold_all(engines.distribution) & ranges.hold_all(self._marginals)
-        counts = engines.real_rows.counts(ranges, mask, outcomes)
-        widened = replace(
-            _with_mask(batch, mask, precision),
-            notes=(*batch.notes, *notes.on_ranges(engines.delta)),
-            exact=batch.exact & (not is_sampled),
-            out_of_budget=batch.out_of_budget | (~is_settled & (engines.delta == 1)),
-            confidence=self._confidence if is_sampled else 1.0,
-            low=ranges.low,
-            high=ranges.high,
-            gaps=gaps,
-            levels=levels,
-            unbounded=mask & is_idle & ranges.admit_each(witnesses) & (engines.delta < 1),
-            coverage=ranges.coverage(mask, self._data),
-            data_precision=counts[:, 0] / counts[:, 1],
-            data_rows=counts[:, 1].long(),
-            _innermost=ranges.innermost(self._marginals, batch.rows),
-        )
-        return widened if reasons.rows.ndim == 2 else widened[0]
 
-    def contrast(self, rows: Table, fixed: Sequence[str] = ()) -> Contrast:
-        """For each row a few changes, to features that are not `fixed`, that give another decision."""
-        return self._contrast(self._encode(rows), fixed)
+    def enumerate(self, row: Table, limit: int = 1000, target: Any = None) -> Enumeration:
+        """List a row's minimal proofs (AXps) and contrasts (CXps), whatever `delta` is.
 
-    def enumerate(self, row: Table, limit: int = 1000) -> Enumeration:
-        """A one-row table's AXps and CXps, whatever `delta` is; at most `limit` of both together."""
+        They hold over the data's range, so no distribution or baseline has a part in them.
+
+        Args:
+            row: A table of one row.
+            limit: The most sets of both kinds together.
+            target: As for `explain`.
+
+        Returns:
+            An `Enumeration` of sets of the players' names.
+
+        Example:
+            >>> xt.PAXp(model, X).enumerate(X[:1]).complete
+            True
+        """
         require_count("limit", limit, 1)
-        if len(encoded := self._encode(row)) != 1:
+        encoded = self._encode(row)
+        if len(encoded) != 1:
             raise InputError(
                 f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`."
             )
-        self._require_proofs("Sampling cannot list a row's proofs", "")
-        engines, names = self._engines, self._box.schema.names
-        (case,) = engines.cases(
-            encoded, engines.goal.outcomes(Game(self._box), encoded), _ENUMERATION_NODES
-        )
-        # A feature is in every reason exactly if it is a contrast by itself, so that needs no full list.
-        in_all = {j for j in case.prover.features if case.release([j]).witness is not None}
-        axps, cxps, is_complete = duality.enumerated(case, limit)
+        engine = self._for_target(self._targets(encoded, target, 3)[0])._engine
+        engine.require_proofs("Sampling cannot list a row's proofs")
+        (case,) = engine.cases(engine.sampler(engine.game.using(), encoded), _ENUMERATION_NODES)
+        # A player is in every reason exactly if it is a contrast alone, which needs no full list.
+        in_all = {j for j in case.prover.players if case.release([j]).witness is not None}
+        axps, cxps, is_complete = enumerated(case, limit)
 
-        def named(features: Any) -> tuple[str, ...]:
-            return tuple(names[j] for j in sorted(features))
+        def named(players: Iterable[int]) -> tuple[str, ...]:
+            return tuple(engine.game.players.names[j] for j in sorted(players))
 
-        lists = (
-            [named(own) for own in sorted(sets, key=lambda own: (len(own), sorted(own)))]
-            for sets in (axps, cxps)
-        )
+        for sets in (axps, cxps):
+            sets.sort(key=lambda players: (len(players), sorted(players)))
+        in_any = named(in_all.union(*axps, *cxps))
         return Enumeration(
-            next(lists), next(lists), is_complete, named(in_all.union(*axps, *cxps)), named(in_all)
+            list(map(named, axps)), list(map(named, cxps)), is_complete, in_any, named(in_all)
         )
 
     def summary(
         self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()
     ) -> pd.DataFrame:
-        """A line to judge each reason by: its claim against fresh draws, its size, coverage and smallest contrast."""
+        """Assess reasons: each claim against fresh draws, its size, coverage and least contrast.
+
+        Args:
+            reasons: What `explain` or `widen` returned.
+            draws: For each reason.
+            fixed: As for `contrast`.
+
+        Returns:
+            A line for each reason, with `precision`, `rechecked`, `refuted`, `size`, `coverage`,
+            `contrast_size`, `contrast_is_smallest` and `minimality`.
+        """
         require_count("draws", draws, 1)
-        batch = self._own(reasons)
+        batch = _batch_of(reasons)
         rechecked, refuted = recheck(self, batch, draws)
-        contrast = self._contrast(batch.rows, fixed)
-        coverage = (
-            batch._ranges().coverage(batch.mask, self._data)
-            if batch.coverage is None
-            else batch.coverage
-        )
+        contrast = self._contrast_to(batch, fixed)
+        covered = batch.coverage
+        if covered is None:
+            covered = coverage(batch._regions(), batch._stated_features, self._engine.data)
         columns = {
             "precision": batch.precision,
             "rechecked": rechecked,
             "refuted": refuted,
             "size": batch._stated.sum(1),
-        }
-        columns |= {
-            "coverage": coverage,
+            "coverage": covered,
             "contrast_size": contrast.mask.sum(1).double().where(contrast.found, torch.nan),
         }
         frame = pd.DataFrame({name: column.cpu().numpy() for name, column in columns.items()})
@@ -293,176 +336,372 @@ class PAXp(Explainer):
             contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality
         )
 
-    def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
-        engines, schema = self._engines, self._box.schema
-        movable = set(range(rows.shape[1])) - arguments.positions_of("fixed", fixed, schema.names)
-        flags = rows.new_tensor([j in movable for j in range(rows.shape[1])], dtype=torch.bool)
+    def _explain(self, rows: Tensor) -> Reasons:
+        engine = self._engine
 
-        def of_block(_: slice, trials: sampled.Trials) -> tuple[Tensor, ...]:
-            search = Witnesses(
-                trials.evaluator,
-                self._marginals,
-                self._rules,
-                engines.goal,
-                trials.rows,
-                trials.outcomes,
-                flags,
-            )
-            points = search.search(engines.examples, engines.seed)
-            proved, impossible = flags.new_zeros(len(points)).long(), flags.new_zeros(len(points))
-            if engines.prover is not None and len(points):
-                cases, useful = (
-                    engines.cases(trials.rows, trials.outcomes, _CONTRAST_NODES),
-                    movable & {*engines.prover.features},
-                )
-                results = [
-                    proved_contrast(*own, frozenset(useful))
-                    for own in zip(cases, points.tolist(), strict=True)
-                ]
-                columns = zip((points, proved, impossible), zip(*results, strict=True), strict=True)
-                points, proved, impossible = (like.new_tensor(values) for like, values in columns)
-            # As the user will get them, in the table's own dtypes.
-            points = schema.encode(schema.decode(search.tidied(points))).to(rows.device)
-            found = search.overturns(torch.arange(len(points), device=rows.device), points)
-            return (
-                torch.where(found[:, None], points, trials.rows),
-                found,
-                proved * found,
-                impossible,
-                trials.outcomes,
-            )
+        def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
+            (mask, precision, proved), is_cut_short = engine.reasons(sampler)
+            is_exact = torch.full_like(is_cut_short, not engine.samples)
+            if not engine.proves and engine.convolution is not None:
+                low, high = engine.precision(sampler, mask)
+                precision = precision.maximum(low)
+                is_exact = high <= precision
+            return mask, precision, proved, is_cut_short, is_exact, sampler.outcomes
+
+        mask, precision, proved, out_of_budget, exact, outcomes = self._in_blocks(
+            of_block, rows, "Sufficient reasons", engine.samples
+        )
+        return Reasons(
+            **self._described(rows, outcomes),
+            notes=engine.notes,
+            mask=mask,
+            precision=precision,
+            exact=exact,
+            minimality=_minimality(proved),
+            out_of_budget=out_of_budget,
+            delta=engine.delta,
+            confidence=self._confidence if engine.samples else 1.0,
+            distribution=engine.kind,
+            tolerance=decision_of(self._game).tolerance,
+            _origin=np.full(len(rows), Origin(self._options["target"], engine.digest)),
+        )
+
+    def _precision(self, rows: Tensor, masks: Tensor) -> Tensor:
+        def of_block(block: slice, sampler: MonteCarlo) -> Sequence[Tensor]:
+            return self._engine.precision(sampler, masks[block])
+
+        return self._in_blocks(of_block, rows, "Precision", self._engine.samples)[0]
+
+    def _widen(self, reasons: Reasons, witnesses: Tensor) -> Reasons:
+        engine, players, rows = self._engine, self._game.players, reasons.rows
+        data, is_sampled = engine.data_marginals, engine.samples_ranges
+        real_rows = widening.RealRows(self._game, self._possible_data)
+
+        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
+            start = reasons.mask[block], reasons.precision[block], witnesses[block]
+            return [sampler.outcomes, *widening.widened(engine, sampler, real_rows, *start)]
+
+        outcomes, mask, precision, is_settled, low, high, missing, levels = self._in_blocks(
+            of_block, rows, "Widening reasons", is_sampled
+        )
+        if is_sampled and engine.kind != "weights":
+            # An end at the data's own shuts nothing out, whatever a noisy test said of that step.
+            is_span = low < high
+            low = low.masked_fill(is_span & (low == data.least), -torch.inf)
+            high = high.masked_fill(is_span & (high == data.greatest), torch.inf)
+        ranges = Regions(reasons.schema, low, high, missing, levels)
+        kept = players.expand(mask)
+        unbounded = torch.zeros_like(kept)
+        notes = [_OPEN_ENDS if engine.proves else f"{_AVERAGE} {_OPEN_ENDS}"]
+        if not engine.proves:
+            if engine.marginals is data:
+                ranges = rounded_outward(ranges, data, rows, witnesses)
+            unbounded = kept & hold_all(ranges, engine.marginals) & hold_all(ranges, data)
+            unbounded &= ranges.hold_each(witnesses)
+        if not (engine.proves or engine.marginals is self._game.distribution):
+            notes.append("Within its range, each kept feature is drawn on its own from the data.")
+            # A player with any values is then not the same as an absent one, so it stays in words.
+            is_alike = (players.sum(kept.long()) == 1) & engine.joins_groups
+            unbounded &= players.expand(is_alike | players.any(~unbounded))
+        counts = real_rows.counts(ranges, kept, outcomes)
+        return replace(
+            _with_mask(reasons, mask, precision),
+            notes=(*reasons.notes, *notes),
+            exact=reasons.exact & (not is_sampled),
+            out_of_budget=reasons.out_of_budget | (~is_settled & engine.proves),
+            confidence=self._confidence if is_sampled else 1.0,
+            low=ranges.low,
+            high=ranges.high,
+            missing=missing,
+            levels=levels,
+            unbounded=unbounded,
+            coverage=coverage(ranges, kept, engine.data),
+            data_precision=counts[:, 0] / counts[:, 1],
+            data_rows=counts[:, 1].long(),
+            _innermost=innermost(ranges, data, rows),
+        )
+
+    def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
+        game, decision = self._game, decision_of(self._game)
+        held = players_named("fixed", fixed, game)
+        movable = rows.new_tensor([j not in held for j in range(len(game.players))]).bool()
+
+        def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
+            return sampler.outcomes, *CounterfactualSearch(self._engine, sampler, movable).run()
 
         size = max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
-        witnesses, found, proved, impossible, outcomes = self._in_blocks(
+        outcomes, witnesses, found, proved, impossible = self._in_blocks(
             of_block, rows, "Contrasts", False, size
         )
-        mask = differs(witnesses, rows)
+        mask = game.players.any(differs(witnesses, rows))
+        notes = [_NOT_CAUSAL]
+        if held:
+            notes.append(f"No contrast changes {listing(game.players.names[j] for j in held)}.")
         return Contrast(
             **self._described(rows, outcomes),
-            notes=notes.on_contrasts(
-                [name for j, name in enumerate(schema.names) if j not in movable]
-            ),
+            notes=tuple(notes),
             mask=mask,
             found=found,
             impossible=impossible,
             minimality=_minimality(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
             witnesses=witnesses,
-            counterfactual_class=engines.goal.labels(
-                engines.goal.outcomes(Game(self._box), witnesses)
-            ),
+            counterfactual_class=decision.decoded(decision.outcomes(game.using(), witnesses)),
             is_regression=self._box.classes is None,
         )
 
+    def _contrast_to(self, reasons: Reasons, fixed: Sequence[str]) -> Contrast:
+        rows = reasons.rows
+        return self._by_origin(reasons, lambda paxp, part: paxp._contrast(rows[part], fixed))
+
     def _in_blocks(
         self,
-        work: Callable[[slice, sampled.Trials], Sequence[Tensor]],
+        work: Callable[[slice, MonteCarlo], Sequence[Tensor]],
         rows: Tensor,
         label: str,
         counts_calls: bool,
         size: int | None = None,
     ) -> list[Tensor]:
-        """The work's results for all rows, done a block at a time, under a bar of model calls or of rows."""
-        engines = self._engines
-        shown = (self._progress, False) if counts_calls else (False, self._progress)
-        size = size or engines.block_rows
+        """The work's results, a block of rows at a time, under a bar of model calls or of rows."""
         with (
-            Game(self._box).job(label, shown[0]) as evaluator,
-            progress_bar(label, len(rows), shown[1]) as bar,
+            self._game.job(label, self._progress if counts_calls else False) as game,
+            progress_bar(label, len(rows), False if counts_calls else self._progress) as bar,
         ):
 
             def of_block(block: slice) -> Sequence[Tensor]:
-                found = work(
-                    block,
-                    engines.trials(
-                        evaluator, rows[block], engines.goal.outcomes(evaluator, rows[block])
-                    ),
-                )
+                found = work(block, self._engine.sampler(game, rows[block]))
                 bar.update(len(rows[block]))
                 return found
 
-            return joined_each(map(of_block, blocks_of(len(rows), size)), len(rows))
-
-    def _own(self, reasons: Reasons) -> Reasons:
-        engines = self._engines
-        if not isinstance(reasons, Reasons):
-            raise InputError(f"This takes what `explain` returns, not a {type(reasons).__name__}.")
-        if reasons._origin != engines.origin:
-            raise InputError(
-                "These reasons come from another model, or other data or settings. Explain the rows again."
-            )
-        return reasons._as_batch()
+            blocks = blocks_of(len(rows), size or self._engine.block_rows)
+            return joined_each(map(of_block, blocks), len(rows))
 
     def _described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:
-        goal = self._engines.goal
-        predicted = goal.labels(outcomes)
-        target = predicted if goal.tolerance is None else np.full(len(rows), goal.output)
+        decision = decision_of(self._game)
+        predicted = decision.decoded(outcomes)
         return {
             "schema": self._box.schema,
+            "players": self._game.players,
             "rows": rows,
-            "target": target,
+            "target": predicted
+            if decision.reads_decisions
+            else np.full(len(rows), decision.column),
             "predicted_class": predicted,
         }
 
-    def _require_proofs(self, cause: str, way_out: str) -> None:
-        if self._engines.prover is None:
-            raise InputError(f"{cause}. {notes.why_no_proof(self._box)}{way_out}")
+    def _targets(self, rows: Tensor, target: Any, stacklevel: int) -> list[Any]:
+        """For each row, the `target` of the explainer that serves it."""
+        outputs = self._box.outputs
+        if target is not None and (outputs.classes is None or outputs.label is not None):
+            return row_targets(target, len(rows))
+        if target is not None:
+            decisions = self._game.using().decisions(rows)
+            others = int((self._game.target.targets(decisions, target) != decisions).sum())
+            if others:
+                warnings.warn(
+                    f"The model does not predict the target for {others:,} of {len(rows):,} rows. "
+                    "Reasons and contrasts are about the class that it does predict, which the "
+                    "result's `target` names.",
+                    stacklevel=stacklevel + 1,
+                )
+        return [self._options["target"]] * len(rows)
+
+    def _for_target(self, target: Any) -> "PAXp":
+        return self if target == self._options["target"] else self._sibling(target)
+
+    def _by_target(self, rows: Tensor, target: Any, work: Callable[["PAXp", Any], _Part]) -> _Part:
+        return self._by_label(self._targets(rows, target, 4), work)
+
+    def _by_origin(self, reasons: Reasons, work: Callable[["PAXp", Any], _Part]) -> _Part:
+        """Work on each reason with the explainer for its target, which must have found it."""
+        outputs = self._box.outputs.all_labels or self._box.outputs
+        for origin in set(reasons._origin):
+            try:
+                Target(outputs, origin.target)
+            except InputError:
+                is_mine = False
+            else:
+                is_mine = self._for_target(origin.target)._engine.digest == origin.digest
+            if not is_mine:
+                raise InputError(
+                    "These reasons come from another model, or other data or settings. Explain "
+                    "the rows again."
+                )
+        return self._by_label([origin.target for origin in reasons._origin], work)
+
+    def _by_label(self, targets: list[Any], work: Callable[["PAXp", Any], _Part]) -> _Part:
+        """Join `work(explainer, positions)` over the rows of each target."""
+        if len(set(targets)) <= 1:
+            return work(self._for_target(targets[0]) if targets else self, slice(None))
+        positions: dict[Any, list[int]] = {}
+        for row, target in enumerate(targets):
+            positions.setdefault(target, []).append(row)
+        parts: list[Any] = [work(self._for_target(key), rows) for key, rows in positions.items()]
+        if isinstance(parts[0], Reasons) and parts[0].tolerance is not None:
+            parts = _with_row_tolerances(parts)
+        whole: Any = concatenated(parts) if isinstance(parts[0], Explanation) else torch.cat(parts)
+        joined: _Part = whole[np.concatenate(list(positions.values())).argsort().tolist()]
+        return joined
+
+
+def why_no_ranges(paxp: PAXp) -> str | None:
+    """Why this explainer cannot widen its reasons, if it cannot."""
+    if not paxp._engine.has_columns:
+        return (
+            "`widen` gives ranges of columns, and the regions of an image or a sequence have none. "
+            "Show the reason with `to_input()`."
+        )
+    if paxp._engine.is_constant and paxp._engine.delta > MAX_SAMPLED_DELTA:
+        return (
+            "With a baseline, ranges are tested on draws, which cannot prove "
+            f"delta={paxp._engine.delta:g}. Use a delta of at most {MAX_SAMPLED_DELTA}."
+        )
+    return None
 
 
 def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
-    """Each reason's precision as observed on draws that no search has seen, and whether those refute its claim."""
+    """Each precision as observed on draws that no search has seen, and whether those refute it."""
 
-    def of_block(block: slice, trials: sampled.Trials) -> list[Tensor]:
-        ranges = None if reasons.coverage is None else reasons._ranges().of(block)
-        test = Test(
-            torch.arange(len(trials.rows), device=trials.rows.device), reasons.mask[block], ranges
-        )
-        return [trials.count(test, draws, "recheck")]
+    def count(paxp: PAXp, part: Any) -> Tensor:
+        batch = reasons[part]
+        ranges = None if batch.coverage is None else batch._regions()
 
-    (counts,) = paxp._in_blocks(of_block, reasons.rows, "Rechecking reasons", True)
-    return sampled.verdicts(counts, reasons.precision)
+        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
+            candidates = sampler.each_row(batch.mask[block], ranges and ranges[block])
+            return [sampler.count(candidates, draws, "recheck")]
+
+        return paxp._in_blocks(of_block, batch.rows, "Rechecking reasons", True)[0]
+
+    return verdicts(paxp._by_origin(reasons, count), reasons.precision)
 
 
 def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:
-    """`[n, 2]` of the possible `rows`, how many meet each reason as it is printed and get its outcome, and meet it."""
-    goal = paxp._engines.goal
-    outcomes = goal.outcomes(Game(goal.box), reasons.rows)
-    return RealRows.of(goal, rows[paxp._rules.obeyed(rows)]).counts(
-        reasons._ranges(), reasons._stated, outcomes
-    )
+    """`[n, 2]` the possible `rows` that meet each printed reason with its outcome, and at all."""
+
+    def count(paxp: PAXp, part: Any) -> Tensor:
+        game, batch = paxp._game.using(), reasons[part]
+        outcomes = decision_of(game).outcomes(game, batch.rows)
+        real_rows = widening.RealRows(game, rows[game.rules.obeyed(rows)])
+        return real_rows.counts(batch._regions(), batch._stated_features, outcomes)
+
+    return paxp._by_origin(reasons, count)
 
 
 def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
-    """The reasons, with features added where a counterfactual would meet one. Below `delta=1` that can happen."""
+    """The reasons, with players added where a counterfactual meets one, as it can below 1."""
     if not isinstance(contrast, Contrast):
         raise InputError(
             f"`contrast` takes what `PAXp.contrast` returns, not a {type(contrast).__name__}."
         )
-    engines, contrast = paxp._engines, contrast._as_batch()
+    contrast = contrast._as_batch()
     if contrast.rows.shape != reasons.rows.shape or differs(contrast.rows, reasons.rows).any():
         raise InputError(
             "The contrast is for other rows than the reasons. Give both methods the same rows."
         )
+    if contrast.target.tolist() != reasons.target.tolist():
+        raise InputError("The contrast is for other targets. Give both methods the same `target`.")
 
-    def of_block(block: slice, trials: sampled.Trials) -> tuple[Tensor, Tensor]:
-        start = reasons.mask[block], reasons.precision[block]
-        return generalisation.shutting_out(engines, trials, *start, contrast.witnesses[block])
+    def complete(paxp: PAXp, part: Any) -> Reasons:
+        engine, batch, witnesses = paxp._engine, reasons[part], contrast.witnesses[part]
 
-    mask, precision = paxp._in_blocks(of_block, reasons.rows, "Completing reasons", engines.samples)
-    # Only a tree gives the new precision exactly.
-    exact = reasons.exact & ((mask == reasons.mask).all(1) | (engines.tree is not None))
-    return replace(_with_mask(reasons, mask, precision), exact=exact)
+        def of_block(block: slice, sampler: MonteCarlo) -> tuple[Tensor, Tensor]:
+            start = batch.mask[block], batch.precision[block], witnesses[block]
+            return widening.shutting_out(engine, sampler, *start)
+
+        mask, precision = paxp._in_blocks(
+            of_block, batch.rows, "Completing reasons", engine.samples
+        )
+        stays_exact = (mask == batch.mask).all(1) | (engine.tree is not None or engine.is_constant)
+        return replace(_with_mask(batch, mask, precision), exact=batch.exact & stays_exact)
+
+    return paxp._by_origin(reasons, complete)
+
+
+def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
+    """The players that an argument names, in order."""
+    names, columns = game.players.names, game.box.schema.names
+    chosen = [str(name) for name in ([chosen] if isinstance(chosen, str | int) else chosen)]
+    for name in chosen:
+        if name not in names and name in columns:
+            group = names[game.players.ids[columns.index(name)]]
+            raise InputError(
+                f"{argument} names {name!r}, which is in the group {group!r}. Name the group, or "
+                "take the column out of it."
+            )
+    if unknown := [repr(name) for name in chosen if name not in names]:
+        noun = "feature" if game.players.is_identity else "player"
+        raise InputError(
+            f"{argument} names {listing(unknown)}, which is no {noun}. {noun.capitalize()}s: "
+            f"{listing(names)}."
+        )
+    return sorted(set(map(names.index, chosen)))
+
+
+def _distribution_of(
+    given: Any, baseline: Any, game: Game, rows: Tensor, possible: Tensor, has_players: bool
+) -> tuple[str, Distribution]:
+    """The game's distribution, and its name in results."""
+    schema = game.box.schema
+    chosen = chosen_distribution(given, baseline, game.box, Encoded(possible))
+    if baseline is not None and not (isinstance(given, str) and given == "marginals"):
+        raise InputError("`baseline` and a distribution both say what is absent. Pass only one.")
+    if chosen is not None:
+        return "baseline" if chosen.is_constant else "custom", chosen
+    if isinstance(given, Mapping | list | tuple | np.ndarray | Tensor):
+        return "weights", Weighted(schema, rows, given)  # type: ignore[arg-type]
+    require_choice("distribution", given, ["marginals", "uniform", "rows"])
+    if given == "uniform":
+        return given, Uniform(schema, rows)
+    if given == "rows" or (has_players and len(schema.shape) > 1):
+        return "rows", Rows(possible)
+    if game.players.is_identity:
+        return given, Marginals(schema, rows)
+    return given, PlayerMarginals(rows, game.players)
+
+
+def _costs_of(costs: Any, game: Game) -> list[float]:
+    names = game.players.names
+    if costs is None:
+        return [1.0] * len(names)
+    if isinstance(costs, Mapping | pd.Series):
+        given = {str(name): cost for name, cost in costs.items()}
+        players_named("costs", list(given), game)
+        costs = [given.get(name, 1) for name in names]
+    if isinstance(costs, Tensor | np.ndarray):
+        costs = costs.tolist()
+    if not isinstance(costs, list | tuple) or len(costs) != len(names):
+        noun = "features" if game.players.is_identity else "players"
+        raise InputError(
+            f"costs needs a number for each of the {len(names)} {noun}, or a dict by name."
+        )
+    for name, cost in zip(names, costs, strict=True):
+        require_number(f"The cost of {name!r}", cost, "[0, inf)")
+    return list(map(float, costs))
+
+
+def _batch_of(reasons: Reasons) -> Reasons:
+    if not isinstance(reasons, Reasons):
+        raise InputError(f"This takes what `explain` returns, not a {type(reasons).__name__}.")
+    return reasons._as_batch()
 
 
 def _with_mask(reasons: Reasons, mask: Tensor, precision: Tensor) -> Reasons:
-    """A reason that has taken on features is no longer minimal."""
+    """A reason that has taken on players is no longer minimal."""
     has_grown = (mask != reasons.mask).any(1).cpu().numpy()
-    return replace(
-        reasons,
-        mask=mask,
-        precision=precision,
-        minimality=np.where(has_grown, "none", reasons.minimality),
-    )
+    minimality = np.where(has_grown, "none", reasons.minimality)
+    return replace(reasons, mask=mask, precision=precision, minimality=minimality)
 
 
-def _minimality(proved: Tensor) -> Any:
-    return np.array(MINIMALITY, object)[proved.cpu().numpy()]
+def _with_row_tolerances(parts: list[Reasons]) -> list[Reasons]:
+    """By default each of a regressor's outputs has a tolerance of its own."""
+    tolerances: list[Any] = [part.tolerance for part in parts]
+    if not isinstance(tolerances[0], Tensor) and len(set(tolerances)) == 1:
+        return parts
+    return [
+        replace(part, tolerance=torch.zeros_like(part.precision) + tolerance)
+        for part, tolerance in zip(parts, tolerances, strict=True)
+    ]
+
+
+def _minimality(proved: Tensor) -> NDArray[Any]:
+    minimality: NDArray[Any] = np.array(MINIMALITY, object)[proved.cpu().numpy()]
+    return minimality

@@ -1,27 +1,23 @@
-"""Exact precision and reasons on one tree."""
+"""Exact precision and reasons on one tree, whose players are drawn independently."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.judges import DECIMALS, LOCAL, SUBSET, Found, Test, bar
-from xai_torch.abductive.ranges import Ranges
-from xai_torch.abductive.rule_tables import RuleTable
-from xai_torch.abductive.sides import (
-    RangeWeights,
-    cell_weights,
-    side_masses,
-    sides_in_domain,
-    sides_of,
-)
-from xai_torch.abductive.threats import RuledFeatures, Threats
-from xai_torch.blocks import in_blocks
+from xai_torch.abductive.oracles import DECIMALS, Candidates, threshold
+from xai_torch.abductive.search import LOCAL, SUBSET, Found
+from xai_torch.abductive.wrong_leaves import RuledFeatures, RuleTable, WrongLeaves
+from xai_torch.blocks import blocks_of, in_blocks
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import Regions, above
+from xai_torch.distributions.draws import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.verification.goal import Goal
+from xai_torch.verification.decision import decision_of
 
 _BLOCK_CELLS = 2**21
 # Growing a reason from nothing visits every leaf, which a larger tree does not repay.
@@ -29,169 +25,282 @@ _MOST_LEAVES_TO_GROW = 2000
 
 
 class Tree:
-    """One tree under a distribution, and under rules if they have `tables`."""
+    """One tree under a product distribution, and under rules if they have `tables`.
+
+    Where a leaf has several sides in one player, they become one *joint* side, which is numbered
+    after all plain ones. Each leaf then has one independent factor for each of its players.
+
+    Args:
+        joint_rows: The data, if a player's features come together from one of its rows.
+
+    Attributes:
+        sides: `[leaves, slots]` each leaf's side in each of its players.
+        player, mass: `[sides]` each side's player, and the chance that a draw lies inside it.
+    """
 
     def __init__(
-        self, core: TreeEnsemble, leaves: Leaves, distribution: Marginals, goal: Goal
+        self,
+        game: Game,
+        leaves: Leaves,
+        marginals: Marginals,
+        joint_rows: Tensor | None,
+        tables: list[RuleTable],
     ) -> None:
-        self.leaves, self.distribution, self.goal = leaves, distribution, goal
-        self.outcomes = goal.outcomes_of(core.link(core.base + core.value[leaves.node]))
-        self.mass = side_masses(leaves, distribution)
+        core = game.box.core
+        assert isinstance(core, TreeEnsemble)
+        self.game = game
+        self.leaves = leaves
+        self.marginals = marginals
+        self.tables = tables
         self.block = max(1, _BLOCK_CELLS // len(leaves.forks))
+        self.outcomes = decision_of(game).outcomes_of(
+            core.link(core.base + core.value[leaves.node])
+        )
+        player = to_device(game.players.ids, leaves.feature)[leaves.feature]
+        self.sides, self._members = leaves.sides, leaves.sides[:0]
+        if not game.players.is_identity:
+            self.sides, self._members = _joint_sides(leaves.sides, player)
+        self.player = torch.cat([player, player[self._members[:, 0]]])
+        self.mass = self.joined(_side_masses(leaves, marginals)[None])[0]
+        if joint_rows is not None and len(self._members):
+            size = max(1, _BLOCK_CELLS // (len(self.player)))
+            counts = torch.zeros_like(self.mass)
+            for block in blocks_of(len(joint_rows), size):
+                counts += self.joined(leaves.admit(joint_rows[block])).sum(0)
+            self.mass[len(player) :] = counts[len(player) :] / len(joint_rows)
 
-    def judge(
-        self, rows: Tensor, outcomes: Tensor, tables: list[RuleTable], certain: bool
-    ) -> "TreeJudge":
-        """With `certain`, leaves are counted if they can be reached, which no rounding can blur."""
-        leaves, inside = self.leaves, self.leaves.admit(rows)
-        free = (
-            inside | sides_in_domain(leaves, self.distribution, rows)
-            if certain
-            else self.mass.expand(len(rows), -1)
-        )
-        at_rows = Ranges.at(self.goal.box.schema, rows)
-        groups = [self._ruled(table, at_rows) for table in tables]
-        is_ruled = torch.isin(
-            leaves.feature, leaves.feature.new_tensor([j for t in tables for j in t.features])
-        )
+    def joined(self, weights: Tensor) -> Tensor:
+        """`[rows, sides]` from the plain sides' weights, as if features were independent."""
+        if not len(self._members):
+            return weights
+        joint = reduce(torch.mul, (weights[:, sides] for sides in self._members.T))
+        return torch.cat([weights, joint], 1)
+
+    def oracle(self, rows: Tensor, outcomes: Tensor, proves: bool = False) -> "TreeOracle":
+        """If it `proves`, leaves count if they can be reached, which no rounding can blur."""
+        inside = self.leaves.admit(rows)
+        free = self.mass.expand(len(rows), -1)
+        if proves:
+            free = self.joined(inside | _sides_in_domain(self.leaves, self.marginals, rows))
+        groups = [self._ruled(table, rows) for table in self.tables]
+        ruled = [player for group in groups for player in group.players]
+        is_ruled = torch.isin(self.player, self.player.new_tensor(ruled))
 
         def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
-            return ~self.goal.agree(self.outcomes[leaf], outcomes[row])
+            return ~decision_of(self.game).agree(self.outcomes[leaf], outcomes[row])
 
-        threats = Threats(
-            leaves, is_wrong, inside, free, leaves.sides * ~is_ruled[leaves.sides], groups
-        )
-        return TreeJudge(self, threats, rows, certain)
+        sides = self.sides * ~is_ruled[self.sides]
+        held = self.joined(inside)
+        wrong = WrongLeaves(self.leaves, sides, self.player, is_wrong, held, free, groups)
+        return TreeOracle(self, wrong, rows, proves)
 
-    def within(self, threats: Threats, test: Test, ranges: Ranges, held: Tensor) -> Threats:
-        """The threats to a test's own rows, whose masked features are drawn within `ranges`."""
-        groups = [
-            replace(group, held=self._cell_weights(group.table, ranges)) for group in threats.groups
-        ]
-
-        def is_wrong(row: Tensor, leaf: Tensor) -> Tensor:
-            return threats.is_wrong(test.rows[row], leaf)
-
-        return replace(
-            threats,
-            is_wrong=is_wrong,
-            held=held,
-            free=self.mass.expand(len(held), -1),
-            groups=groups,
-        )
-
-    def _ruled(self, table: RuleTable, at_rows: Ranges) -> RuledFeatures:
-        leaves, ones = self.leaves, at_rows.low.new_ones(1, at_rows.low.shape[1])
-        every_level = at_rows.levels.new_ones(1, at_rows.levels.shape[1])
-        anything = Ranges(
-            at_rows.schema, -torch.inf * ones, torch.inf * ones, ones > 0, every_level, unseen=True
-        )
-        own_sides = [
-            (leaves.sides * (leaves.feature[leaves.sides] == j)).amax(1) for j in table.features
-        ]
-        slots = [
-            torch.searchsorted(sides_of(leaves, j), own)
-            for j, own in zip(table.features, own_sides, strict=True)
-        ]
-        free = [weights[0] for weights in self._cell_weights(table, anything)]
-        return RuledFeatures(table, slots, self._cell_weights(table, at_rows), free)
-
-    def _cell_weights(self, table: RuleTable, ranges: Ranges) -> list[Tensor]:
+    def table_weights(self, table: RuleTable, ranges: Regions) -> list[Tensor]:
         pairs = zip(table.features, table.cells, strict=True)
-        return [
-            cell_weights(self.leaves, self.distribution, j, ranges, cells) for j, cells in pairs
-        ]
+        return [self.cell_weights(feature, ranges, cells) for feature, cells in pairs]
+
+    def sides_of(self, feature: int) -> Tensor:
+        """Side 0, which admits everything, and then a feature's plain sides."""
+        numbers = torch.arange(len(self.leaves.feature), device=self.mass.device)
+        return ((self.leaves.feature == feature) | (numbers == 0)).nonzero()[:, 0]
+
+    def cell_weights(self, feature: int, ranges: Regions, cells: Tensor) -> Tensor:
+        """`[rows, sides_of, cells + 1]` a range's share in each side and cell, and of missing.
+
+        A range without mass, such as one value, has weight 1 wherever it reaches.
+
+        Args:
+            cells: For a number, each cell's greatest value. For a category, each level's cell.
+        """
+        leaves, sides = self.leaves, self.sides_of(feature)
+        if ranges.schema.features[feature].levels is None:
+            low, high = (end[:, None, None] for end in ranges.ends(feature))
+            starts = torch.cat([cells.new_full((1,), -torch.inf), above(cells[:-1])])
+            low = leaves.low[sides, None].maximum(starts).maximum(low)
+            high = leaves.high[sides, None].minimum(cells).minimum(high)
+            mass = self.marginals.share_between(feature, low, high)
+            reach = (low <= high).double()
+        else:
+            allowed = ranges.codes(feature).double()
+            admitted = (leaves.admit_codes(len(cells))[sides] | (sides == 0)[:, None]).double()
+            members = cells[:, None] == torch.arange(int(cells.max()) + 1, device=cells.device)
+            shares = allowed * self.marginals.code_shares(feature, len(cells))
+            mass = torch.einsum("rl,sl,lc->rsc", shares, admitted, members.double())
+            reach = torch.einsum("rl,sl,lc->rsc", allowed, admitted, members.double())
+        missing = (ranges.missing[:, feature, None] & leaves.missing[sides]).double()[..., None]
+        mass = torch.cat([mass, missing * self.marginals.missing_share[feature]], -1)
+        total = mass[:, :1].sum(-1, keepdim=True)
+        return torch.where(total > 0, mass / total, torch.cat([reach, missing], -1))
+
+    def _ruled(self, table: RuleTable, rows: Tensor) -> RuledFeatures:
+        leaves, at_rows = self.leaves, Regions.at(self.game.box.schema, rows)
+        end = rows.new_full((1, rows.shape[1]), torch.inf)
+        every_level = at_rows.levels.new_ones(1, at_rows.levels.shape[1])
+        anything = Regions(at_rows.schema, -end, end, end > 0, every_level, unseen=True)
+        slots = []
+        for j in table.features:
+            side = (leaves.sides * (leaves.feature[leaves.sides] == j)).amax(1)
+            slots.append(torch.searchsorted(self.sides_of(j), side))
+        players = self.game.players.ids[table.features].tolist()
+        free = [weights[0] for weights in self.table_weights(table, anything)]
+        return RuledFeatures(table, players, slots, self.table_weights(table, at_rows), free)
 
 
 @dataclass(frozen=True)
-class TreeJudge:
+class TreeOracle:
     tree: Tree
-    threats: Threats
+    wrong: WrongLeaves
     rows: Tensor
-    certain: bool
+    proves: bool
 
-    def __call__(self, test: Test) -> tuple[Tensor, Tensor]:
-        threats, rows = self.threats, test.rows
-        if test.ranges is not None:
-            held = self._range_weights(rows, test.ranges)
-            threats, rows = (
-                self.tree.within(threats, test, test.ranges, held),
-                torch.arange(len(rows), device=rows.device),
-            )
-        error = in_blocks(
-            lambda block: threats.total(rows[block], test.masks[block]), len(rows), self.tree.block
-        )
+    def __call__(self, candidates: Candidates) -> tuple[Tensor, Tensor]:
+        wrong, rows, masks = self.wrong, candidates.rows, candidates.masks
+        if candidates.ranges is not None:
+            wrong = self._within(rows, candidates.ranges)
+            rows = torch.arange(len(rows), device=rows.device)
+        size = self.tree.block
+        error = in_blocks(lambda block: wrong.total(rows[block], masks[block]), len(rows), size)
         precision = (1 - error).round(decimals=DECIMALS).clamp(0, 1)
         return precision, precision
 
     def search(self, delta: float, costs: Tensor) -> Found:
         """Locally minimal reasons: the cheapest that three greedy searches find."""
-        leaves, threats = self.tree.leaves, self.threats
-        allowance = 0.5 if self.certain else 1 - bar(delta)
+        sides, wrong = self.tree.sides, self.wrong
+        allowance = 0.5 if self.proves else 1 - threshold(delta)
         everyone = torch.arange(len(self.rows), device=self.rows.device)
-        ruled = torch.zeros_like(self.rows, dtype=torch.bool)
-        ruled[:, [j for group in threats.groups for j in group.table.features]] = True
-        on_path = self._features_of(leaves.sides[self._own_leaves()]) | ruled
-        tested = self._features_of(leaves.sides.reshape(1, -1)) | ruled
+        ruled = self.rows.new_zeros(len(self.rows), len(costs), dtype=torch.bool)
+        ruled[:, [player for group in wrong.groups for player in group.players]] = True
+        on_path = self._players_of(sides[self._reached_leaves()]) | ruled
+        tested = self._players_of(sides.reshape(1, -1)) | ruled
         starts = [on_path, tested]
-        if len(leaves.sides) <= _MOST_LEAVES_TO_GROW:
-            starts.insert(0, _grown(threats, tested, allowance, costs))
-        found = [_shrunk(threats, start, allowance, costs) for start in starts]
-        masks, errors = (
-            torch.stack(found),
-            torch.stack([threats.total(everyone, mask) for mask in found]),
-        )
+        if len(sides) <= _MOST_LEAVES_TO_GROW:
+            starts.insert(0, _grown(wrong, tested, allowance, costs))
+        masks = torch.stack([_shrunk(wrong, start, allowance, costs) for start in starts])
+        errors = torch.stack([wrong.total(everyone, mask) for mask in masks])
         prices = (masks * costs).sum(-1)
         ranks = masks.sum(-1) + errors.round(decimals=DECIMALS - 3)
         best = ranks.masked_fill(prices > prices.amin(0), torch.inf).argmin(0)
         precision = (1 - errors[best, everyone]).round(decimals=DECIMALS)
-        return Found(
-            masks[best, everyone],
-            precision,
-            torch.full_like(best, SUBSET if self.certain else LOCAL),
+        proved = torch.full_like(best, SUBSET if self.proves else LOCAL)
+        return Found(masks[best, everyone], precision, proved)
+
+    def _within(self, rows: Tensor, ranges: Regions) -> WrongLeaves:
+        """The wrong leaves of some rows, none repeated, whose kept features lie in `ranges`."""
+        tree = self.tree
+        last, all_shares = self._last_ranges
+        shares = all_shares[rows]
+        for j in ranges.changed_from(last[rows]):
+            count = len(ranges.schema.features[j].all_levels)
+            cells = shares.new_zeros(count) if count else shares.new_full((1,), torch.inf)
+            weights = tree.cell_weights(j, ranges, cells).sum(-1).clamp(max=1)
+            shares = shares.index_copy(1, tree.sides_of(j), weights)
+        for known, new in zip((*last.parts, all_shares), (*ranges.parts, shares), strict=True):
+            known.index_copy_(0, rows, new)
+        return replace(
+            self.wrong,
+            is_wrong=lambda row, leaf: self.wrong.is_wrong(rows[row], leaf),
+            held=tree.joined(shares),
+            free=tree.mass.expand(len(rows), -1),
+            groups=[
+                replace(group, held=tree.table_weights(group.table, ranges))
+                for group in self.wrong.groups
+            ],
         )
 
     @cached_property
-    def _range_weights(self) -> RangeWeights:
-        return RangeWeights(self.tree.leaves, self.tree.distribution, self.rows)
+    def _last_ranges(self) -> tuple[Regions, Tensor]:
+        """With each side's share of them. Widening moves one feature, so the others' are kept."""
+        at_rows = Regions.at(self.tree.game.box.schema, self.rows)
+        return at_rows, self.tree.leaves.admit(self.rows).double()
 
-    def _own_leaves(self) -> Tensor:
+    def _reached_leaves(self) -> Tensor:
         leaves = self.tree.leaves
         steps = self.rows.new_zeros(len(self.rows), dtype=torch.long)
         while (is_open := leaves.step_leaf[steps] < 0).any():
             following = leaves.forks[steps]
-            is_taken = self.threats.held.gather(1, leaves.step_side[following]) & (following >= 0)
+            is_taken = self.wrong.held.gather(1, leaves.step_side[following]) & (following >= 0)
             steps = torch.where(is_open, (following * is_taken).sum(1), steps)
         return leaves.step_leaf[steps]
 
-    def _features_of(self, sides: Tensor) -> Tensor:
-        counts = self.rows.new_zeros(len(sides), self.rows.shape[1])
-        return counts.scatter_add(1, self.tree.leaves.feature[sides], (sides > 0).double()) > 0
+    def _players_of(self, sides: Tensor) -> Tensor:
+        counts = self.rows.new_zeros(len(sides), len(self.tree.game.players))
+        return counts.scatter_add(1, self.tree.player[sides], (sides > 0).double()) > 0
 
 
-def _grown(threats: Threats, tested: Tensor, allowance: float, costs: Tensor) -> Tensor:
-    """From nothing, add the feature that helps most for its cost, until the reason is good enough."""
-    mask, active = torch.zeros_like(tested), torch.arange(len(tested), device=tested.device)
+def _grown(wrong: WrongLeaves, tested: Tensor, allowance: float, costs: Tensor) -> Tensor:
+    """From nothing, add the player that helps most for its cost, until the reason is enough."""
+    mask = torch.zeros_like(tested)
+    active = torch.arange(len(tested), device=tested.device)
     prices = costs + costs.max().clamp(min=torch.finfo(costs.dtype).tiny ** 0.5) * 1e-6
     while len(active):
-        error, errors = threats.with_each_flip(active, mask[active], removing=False)
+        error, errors = wrong.with_each_flip(active, mask[active], removing=False)
         addable = (tested & ~mask)[active] & (error > allowance)[:, None]
-        # Certainty counts leaves, and an impossible mask is infinitely bad.
+        # A proof counts leaves, and an impossible mask is infinitely bad.
         gains = (error[:, None].clamp(max=1e9) - errors.clamp(max=1e9)) / prices
-        best, grows = gains.masked_fill(~addable, -torch.inf).argmax(1), addable.any(1)
+        best = gains.masked_fill(~addable, -torch.inf).argmax(1)
+        grows = addable.any(1)
         mask = mask.index_put((active, best), mask[active, best] | grows)
         active = active[grows & (errors.gather(1, best[:, None])[:, 0] > allowance)]
     return mask
 
 
-def _shrunk(threats: Threats, mask: Tensor, allowance: float, costs: Tensor) -> Tensor:
-    """Of the costliest features that can go, drop the one that is missed least, until none can."""
+def _shrunk(wrong: WrongLeaves, mask: Tensor, allowance: float, costs: Tensor) -> Tensor:
+    """Of the costliest players that can go, drop the one that is missed least, until none can."""
     active = torch.arange(len(mask), device=mask.device)
     while len(active):
-        _, errors = threats.with_each_flip(active, mask[active], removing=True)
+        _, errors = wrong.with_each_flip(active, mask[active], removing=True)
         prices = torch.where(mask[active] & (errors <= allowance), costs, -1.0)
         dearest = prices.amax(1, keepdim=True)
         best = errors.masked_fill(prices < dearest, torch.inf).argmin(1)
-        active, best = active[dearest[:, 0] >= 0], best[dearest[:, 0] >= 0]
-        mask = mask.index_put((active, best), mask.new_zeros(()))
+        shrinks = dearest[:, 0] >= 0
+        active = active[shrinks]
+        mask = mask.index_put((active, best[shrinks]), mask.new_zeros(()))
     return mask
+
+
+def _joint_sides(sides: Tensor, player: Tensor) -> tuple[Tensor, Tensor]:
+    """Each leaf's side in each player, and each joint side's plain ones. Side 0 pads both."""
+    player_of = player.tolist()
+    numbers: dict[tuple[int, ...], int] = {}
+    lines = []
+    for plain in sides.tolist():
+        members = defaultdict(list)
+        for side in filter(None, plain):
+            members[player_of[side]].append(side)
+        line = [
+            numbers.setdefault(tuple(group), len(player) + len(numbers)) if group[1:] else group[0]
+            for group in members.values()
+        ]
+        lines.append(line + [0] * (len(plain) - len(line)))
+    width = max(map(len, numbers), default=1)
+    padded = [[*group, *[0] * (width - len(group))] for group in numbers]
+    return sides.new_tensor(lines), sides.new_tensor(padded).reshape(-1, width)
+
+
+def _side_masses(leaves: Leaves, marginals: Marginals) -> Tensor:
+    shares = marginals.level_shares()
+    mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
+    for j in set(leaves.feature[~leaves.is_category].tolist()):
+        between = marginals.share_between(j, leaves.low, leaves.high)
+        mass = torch.where((leaves.feature == j) & ~leaves.is_category, between, mass)
+    mass = mass + leaves.missing * marginals.missing_share[leaves.feature]
+    return torch.cat([mass.new_ones(1), mass[1:]])
+
+
+def _sides_in_domain(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
+    """`[rows, sides]` whether a side holds any value of the data's domain, extended to a row."""
+    extends = (rows < data.least) | (rows > data.greatest) | (data.whole & (rows % 1 > 0))
+    extends |= data.least.isnan() & ~rows.isnan()
+    # Most rows lie inside the data's domain, and share the first answer.
+    unusual = extends.any(1).nonzero()[:, 0]
+    asked = torch.cat([data.least[None], rows[unusual]])
+    feature = leaves.feature
+    least = torch.fmin(data.least, asked)[:, feature]
+    greatest = torch.fmax(data.greatest, asked)[:, feature]
+    whole = (data.whole & (asked.nan_to_num(0.0) % 1 == 0))[:, feature]
+    first = torch.where(whole, leaves.low.ceil(), leaves.low)
+    has_number = first.maximum(least) <= leaves.high.minimum(greatest)
+    codes = torch.arange(max(1, int(data.level_counts.max())), device=rows.device)
+    has_level = (leaves.admit_codes(len(codes)) & (codes < data.level_counts[feature, None])).any(1)
+    found = torch.where(leaves.is_category, has_level, has_number)
+    found |= leaves.missing & (data.present < data.count)[feature]
+    return found[:1].expand(len(rows), -1).index_copy(0, unusual, found[1:])

@@ -1,27 +1,199 @@
-"""Grows each kept value into a range or a set of levels, while the precision stays at `delta`."""
+"""Grows each kept value of a reason into a range or a set of levels, as `delta` allows.
 
-from collections.abc import Sequence
+A reader takes such a reason at its word, so it must also hold on real rows, and shut out the
+counterfactual beside it.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.judges import Judge, Test, bar
-from xai_torch.abductive.ranges import Ranges, after, before, code_shares
+from xai_torch.abductive.engine import Engine
+from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, clopper_pearson, threshold
+from xai_torch.abductive.search import deletion_order
+from xai_torch.blocks import in_blocks
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import Regions, above, below, differs
+from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.rules.values import ValueRules
+from xai_torch.verification.decision import decision_of
 
+_BLOCK_CELLS = 2**22
 _QUANTILES = 32
 _MOST_LEVELS = 256
 _FIRST_STRIDES = 8
-# Positions in `Ranges.parts`.
-_LOW, _HIGH, _GAPS, _LEVELS = range(4)
+_SCORED_ROWS = 2048
+_MOST_CUTS = 8
+# The chance that a fixed reason just under delta passes on the strength of its lower bound.
+_DATA_RISK = 0.01
+# Positions in `Regions.parts`.
+_LOW, _HIGH, _MISSING, _LEVELS = range(4)
+# `[tests]` whether a candidate is acceptable, whatever its precision on draws.
+Constraint = Callable[[Candidates], Tensor]
+
+
+class _Stage(NamedTuple):
+    """The key of its draws, and its share of the risk. The search's lower bounds took half."""
+
+    key: int
+    share: float
+
+
+_WIDENING = _Stage(1, 1 / 4)
+_WIDENING_AGAIN = _Stage(4, 1 / 8)
+_ADDING_FOR_CONTRAST = _Stage(5, 1 / 16)
+_ADDING_FOR_DATA = _Stage(6, 1 / 16)
+
+
+def keeps_delta(counts: Tensor, delta: float) -> Tensor:
+    """From `RealRows.counts`: whether no row is a miss, or so many hit that delta is a safe bound.
+
+    A range that grew until the plain share reached delta would fall short on half of new samples.
+    """
+    return (counts[:, 0] == counts[:, 1]) | (clopper_pearson(counts, _DATA_RISK)[0] >= delta)
+
+
+class RealRows:
+    """Possible `rows`, whose features do not vary independently as those of the draws do."""
+
+    def __init__(self, game: Game, rows: Tensor) -> None:
+        self._players = game.players
+        self._decision = decision_of(game)
+        # Widening reads a few whole columns at every step.
+        self._rows = rows.T.contiguous().T
+        self._outcomes = self._decision.references(*game.table_outputs(rows))[:, 0].contiguous()
+
+    def counts(self, ranges: Regions, features: Tensor, outcomes: Tensor) -> Tensor:
+        """`[n, 2]` how many rows meet each reason and have its outcome, and how many meet it."""
+
+        def of_block(block: slice) -> Tensor:
+            met = ranges[block].hold(self._rows, features[block])
+            hits = met & self._decision.agree(self._outcomes, outcomes[block, None])
+            return torch.stack([hits.count_nonzero(1), met.count_nonzero(1)], 1).double()
+
+        return in_blocks(of_block, len(features), max(1, _BLOCK_CELLS // max(len(self._rows), 1)))
+
+    def separating(
+        self, ranges: Regions, mask: Tensor, sampler: MonteCarlo, weights: Tensor, delta: float
+    ) -> Tensor:
+        """`[n, p]` players that tell the hits from the misses among the rows that meet a reason.
+
+        As in FOIL (Quinlan, 1990), the cut with the highest gain is made until the rows that are
+        left keep delta. Every cut keeps the explained row.
+
+        Args:
+            weights: `[p]` factors on the gains; 0 for a player that may not be used.
+        """
+        m, d = self._rows.shape
+        shuffled = to_device(stream(0, "separating").permutation(m), mask)
+        features = torch.arange(d, device=mask.device)
+        is_category = mask.new_tensor([one.levels is not None for one in ranges.schema.features])
+        mask, weights = self._players.expand(mask), self._players.expand(weights).repeat(2)
+
+        def of_block(block: slice) -> Tensor:
+            met = ranges[block].hold(self._rows, mask[block])[:, shuffled]
+            places = (~met).byte().argsort(dim=1, stable=True)[:, :_SCORED_ROWS]
+            is_left, sample = met.gather(1, places), shuffled[places]
+            is_hit = self._decision.agree(self._outcomes[sample], sampler.outcomes[block, None])
+            distances = _distances(self._rows[sample], sampler.rows[block, None], is_category)
+            distances, order = distances.sort(dim=1, stable=True)
+            # A cut keeps the rows up to some distance, so it ends a run of equal ones.
+            is_last = distances != torch.cat([distances[:, 1:], distances[:, -1:]], 1)
+
+            def running(flags: Tensor) -> Tensor:
+                return flags[..., None].expand_as(order).gather(1, order).cumsum(1).double()
+
+            chosen = torch.zeros_like(mask[block])
+            for _ in range(_MOST_CUTS):
+                counts = torch.stack([(is_left & is_hit).sum(1), is_left.sum(1)], 1).double()
+                hits, kept = running(is_left & is_hit), running(is_left)
+                gains = hits * (hits / kept / (counts[:, 0] / counts[:, 1])[:, None, None]).log()
+                gain, place = (gains.nan_to_num(0.0) * is_last * weights).round(decimals=9).max(1)
+                side = gain.argmax(1, keepdim=True)
+                is_cut = (gain.gather(1, side) > 0) & ~keeps_delta(counts, delta)[:, None]
+                if not is_cut.any():
+                    break
+                ranks = order.take_along_dim(side[..., None], 2)[..., 0].argsort(1)
+                is_left = is_left & ((ranks <= place.gather(1, side)) | ~is_cut)
+                chosen = chosen | (is_cut & (features == side % d))
+            return self._players.any(chosen)
+
+        cells = max(m, 4 * min(m, _SCORED_ROWS) * d)
+        return in_blocks(of_block, len(mask), max(1, _BLOCK_CELLS // cells))
+
+
+def _distances(points: Tensor, rows: Tensor, is_category: Tensor) -> Tensor:
+    """`[..., 2 d]` how far each value lies above the row's, then below. Unordered ones are far."""
+    is_unordered = is_category | points.isnan() | rows.isnan()
+    far = torch.zeros_like(points).masked_fill(differs(points, rows), torch.inf)
+    sides = [(points - rows).clamp(min=0), (rows - points).clamp(min=0)]
+    return torch.cat([torch.where(is_unordered, far, side) for side in sides], -1)
+
+
+def shutting_out(
+    engine: Engine, sampler: MonteCarlo, mask: Tensor, precision: Tensor, witnesses: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Masks with a player that the row's witness changes, if it has one, and their precision."""
+    changes = engine.game.players.any(differs(witnesses, sampler.rows))
+    chosen = (changes.any(1) & ~(changes & mask).any(1)).nonzero()[:, 0]
+    if not len(chosen):
+        return mask, precision
+    sampler = sampler.among(chosen)
+    shares = _share_left(engine, sampler.rows, witnesses[chosen])
+    widest_first = deletion_order(shares, engine.costs).flip(1)
+    added = _with_next(mask[chosen], widest_first, changes[chosen])
+    oracle = engine.oracle(sampler)
+    added, certified = _certified(engine, sampler, added, oracle, _ADDING_FOR_CONTRAST)
+    return mask.index_copy(0, chosen, added), precision.index_copy(0, chosen, certified)
+
+
+def widened(
+    engine: Engine,
+    sampler: MonteCarlo,
+    data: RealRows,
+    mask: Tensor,
+    precision: Tensor,
+    witnesses: Tensor,
+) -> list[Tensor]:
+    """The masks, their precision, whether each further step was refuted, and the ranges' parts.
+
+    It widens on draws alone. Where that falls short on the data, it adds players and starts again,
+    held to the data too. A wide reason is met by many rows, so it shows which players are missing.
+    """
+    schema, players = engine.game.box.schema, engine.game.players
+    shuts_out = partial(_shuts_out, sampler, witnesses)
+    first = _widen(engine, sampler, mask, precision, [shuts_out], _WIDENING)
+    if engine.proves:
+        return first
+    ranges = Regions(schema, *first[3:])
+    counts = data.counts(ranges, players.expand(mask), sampler.outcomes)
+    chosen = (~keeps_delta(counts, engine.delta)).nonzero()[:, 0]
+    if not len(chosen):
+        return first
+    sampler, mask = sampler.among(chosen), mask[chosen]
+
+    def holds_on_data(candidates: Candidates) -> Tensor:
+        tried = candidates.ranges or Regions.at(schema, sampler.rows[candidates.rows])
+        features, outcomes = players.expand(candidates.masks), sampler.outcomes[candidates.rows]
+        return keeps_delta(data.counts(tried, features, outcomes), engine.delta)
+
+    weights = sampler.may_matter / (1 + engine.costs / engine.costs.mean()).nan_to_num(1.0)
+    mask = mask | data.separating(ranges[chosen], mask, sampler, weights, engine.delta)
+    oracle = _constrained(engine.oracle(sampler), [holds_on_data])
+    mask, precision = _certified(engine, sampler, mask, oracle, _ADDING_FOR_DATA)
+    shuts_out = partial(_shuts_out, sampler, witnesses[chosen])
+    second = _widen(engine, sampler, mask, precision, [shuts_out, holds_on_data], _WIDENING_AGAIN)
+    return [old.index_copy(0, chosen, new) for old, new in zip(first, second, strict=True)]
 
 
 @dataclass(frozen=True)
-class Move:
-    """One way to widen a feature: an end goes to further `stops`, or a gap or a level is let in."""
+class _Move:
+    """An end of a range goes to further `stops`, or the missing value or a level is let in."""
 
     feature: int
     part: int
@@ -32,117 +204,95 @@ class Move:
         if self.stops is None:
             return torch.ones_like(now)
         sign = 1 if self.part == _HIGH else -1
-        places = torch.searchsorted(
-            self.stops, sign * now.nan_to_num(0.0, torch.inf, -torch.inf), right=True
-        )
-        return torch.where(
-            now.isnan(),
-            now,
-            sign * self.stops[(places + strides - 1).clamp(max=len(self.stops) - 1)],
-        )
+        ends = sign * now.nan_to_num(0.0, torch.inf, -torch.inf)
+        places = torch.searchsorted(self.stops, ends, right=True) + strides - 1
+        moved = sign * self.stops[places.clamp(max=len(self.stops) - 1)]
+        return torch.where(now.isnan(), now, moved)
 
 
-def moves_of(
-    distribution: Marginals,
-    rules: ValueRules,
-    starts: list[int],
-    thresholds: Sequence[list[float]] | None,
-    certain: bool,
-    at_quantiles: bool,
-) -> list[Move]:
-    """Ends stop at the model's `thresholds`, and `at_quantiles` if asked. A proof may let in levels of no mass."""
-    moves = []
-    has_gaps = (
-        distribution.present < distribution.count if certain else distribution.missing_share > 0
-    ).tolist()
-    for j, feature in enumerate(distribution.schema.features):
-        if feature.levels is None:
-            end = distribution.ordered.new_full((1,), torch.inf)
-            stops = [(-end, end)]
-            if thresholds is not None:
-                stops.append(_threshold_stops(distribution, j, rules.constants(j), thresholds[j]))
-            if at_quantiles:
-                stops.append(_quantile_stops(distribution, j))
-            # The low end's stops are negated, so that both rise to infinity.
-            lows, highs = (
-                (-torch.cat([low for low, _ in stops])).unique(),
-                torch.cat([h for _, h in stops]).unique(),
-            )
-            moves += [Move(j, _LOW, j, lows), Move(j, _HIGH, j, highs)]
-        else:
-            shares = code_shares(distribution, j, len(feature.levels)).tolist()
-            commonest = sorted(
-                (code for code, s in enumerate(shares) if s or certain),
-                key=lambda code: -shares[code],
-            )
-            most = _QUANTILES if thresholds is None else _MOST_LEVELS
-            moves += [Move(j, _LEVELS, starts[j] + code) for code in commonest[:most]]
-        moves += [Move(j, _GAPS, j)] * has_gaps[j]
-    return moves
-
-
-def widen(
-    judge: Judge,
-    ranges: Ranges,
+def _widen(
+    engine: Engine,
+    sampler: MonteCarlo,
     mask: Tensor,
     precision: Tensor,
-    moves: list[Move],
-    delta: float,
-    risk: float,
-    key: int,
-) -> tuple[Ranges, Tensor, Tensor]:
-    """The ranges, their precision, and whether every further step was refuted.
-
-    Moves take turns, so that the first does not use up all the room. A stride doubles until it fails, then halves.
-    Without `risk`, all start again until none succeeds, as one step can make room for another. `key` sets the
-    draws apart from those of other searches.
-    """
-    parts, is_settled = [part.clone() for part in ranges.parts], mask.new_ones(len(mask))
-    kept = mask[:, [move.feature for move in moves]].T
-    first = kept.new_tensor(
-        [1 + (0 if m.stops is None else len(m.stops)) // _FIRST_STRIDES for m in moves],
-        dtype=torch.long,
-    )
-    strides, is_rising, has_moved = kept * first.reshape(-1, 1), kept.clone(), ~is_settled
+    constraints: list[Constraint],
+    stage: _Stage,
+) -> list[Tensor]:
+    """Moves take turns, so that none uses up all the room. Strides double, then halve."""
+    ranges = Regions.at(engine.game.box.schema, sampler.rows)
+    oracle = _constrained(engine.range_oracle(sampler), constraints)
+    risk = engine.risk * stage.share if engine.samples_ranges else 0.0
+    least = threshold(engine.delta)
+    moves = _moves(engine, ranges.starts, heeds_data=stage == _WIDENING_AGAIN)
+    kept = engine.game.players.expand(mask)[:, [move.feature for move in moves]].T
+    first = [1 if move.stops is None else 1 + len(move.stops) // _FIRST_STRIDES for move in moves]
+    strides = kept * kept.new_tensor(first, dtype=torch.long).reshape(-1, 1)
+    is_rising = kept.clone()
+    is_settled, has_moved = mask.new_ones(len(mask)), mask.new_zeros(len(mask))
     for turn in count(1):
+        share = risk / (turn * (turn + 1) * max(len(moves), 1))
         for number in strides.any(1).nonzero()[:, 0].tolist():
             move, stride = moves[number], strides[number]
-            now = parts[move.part][:, move.column]
+            now = ranges.parts[move.part][:, move.column]
             tried = move.applied(now, stride)
-            is_own = (
-                move.part == _LEVELS
-                and parts[_LOW][:, move.feature] == move.column - ranges.starts[move.feature]
-            )
-            chosen = ((stride > 0) & (tried != now) & (tried == tried) & (is_own == 0)).nonzero()[
-                :, 0
-            ]
+            is_new = (stride > 0) & differs(tried, now)
+            if move.part == _LEVELS:
+                is_new &= ranges.low[:, move.feature] != move.column - ranges.starts[move.feature]
+            chosen = is_new.nonzero()[:, 0]
             passed = torch.zeros_like(is_settled)
             if len(chosen):
-                trial = Ranges(ranges.schema, *(part[chosen] for part in parts))
-                trial.parts[move.part][:, move.column] = tried[chosen]
-                share = risk / (turn * (turn + 1) * len(moves))
-                low, high = judge(Test(chosen, mask[chosen], trial, share, (key, turn, number)))
-                passed = passed.index_copy(0, chosen, low >= bar(delta))
+                wider = ranges[chosen]
+                wider.parts[move.part][:, move.column] = tried[chosen]
+                steps = stage.key, turn, number
+                low, high = oracle(Candidates(chosen, mask[chosen], wider, share, steps))
+                passed = passed.index_copy(0, chosen, low >= least)
                 precision = torch.where(passed, precision.index_copy(0, chosen, low), precision)
-                is_open = (stride[chosen] == 1) & (low < bar(delta)) & (high >= bar(delta))
+                is_open = (stride[chosen] == 1) & (low < least) & (high >= least)
                 is_settled = is_settled.index_copy(0, chosen, is_settled[chosen] & ~is_open)
-                parts[move.part][:, move.column] = torch.where(passed, tried, now)
+                now[:] = torch.where(passed, tried, now)
             is_rising[number] &= passed
-            following = torch.where(
-                is_rising[number], 2 * stride, (stride // 2).maximum(passed.long())
-            )
-            strides[number], has_moved = following, has_moved | passed
-        # A proof only gets harder as the ranges grow, and a sampled test costs risk.
-        if risk == 0 and delta < 1:
+            halved = (stride // 2).maximum(passed.long())
+            strides[number] = torch.where(is_rising[number], 2 * stride, halved)
+            has_moved |= passed
+        # One step can make room for another. But a proof only gets harder, and a test costs risk.
+        if risk == 0 and not engine.proves:
             again = has_moved & ~strides.any(0)
-            strides, is_rising, has_moved = (
-                strides + (kept & again),
-                is_rising | (kept & again),
-                has_moved & ~again,
-            )
+            strides += kept & again
+            is_rising |= kept & again
+            has_moved &= ~again
         if not strides.any():
             break
-    return Ranges(ranges.schema, *parts), precision, is_settled
+    return [mask, precision, is_settled, *ranges.parts]
+
+
+def _moves(engine: Engine, starts: list[int], heeds_data: bool) -> list[_Move]:
+    """Ends stop at a model's thresholds or at quantiles. A proof may let in levels of no mass."""
+    data, moves = engine.marginals, []
+    leaves = None if engine.samples_ranges else engine.leaves
+    thresholds = None if leaves is None else leaves.thresholds(len(data.schema.features))
+    has_missing = (data.present < data.count if engine.proves else data.missing_share > 0).tolist()
+    for j, feature in enumerate(data.schema.features):
+        if feature.levels is None:
+            end = data.ordered.new_full((1,), torch.inf)
+            stops = [(-end, end)]
+            if thresholds is not None:
+                constants = engine.game.rules.constants(j)
+                stops.append(_threshold_stops(data, j, constants, thresholds[j]))
+            # Between a tree's thresholds only the real rows change.
+            if thresholds is None or heeds_data:
+                stops.append(_quantile_stops(data, j))
+            lows, highs = map(torch.cat, zip(*stops, strict=True))
+            # The low end's stops are negated, so that both rise to infinity.
+            moves += [_Move(j, _LOW, j, (-lows).unique()), _Move(j, _HIGH, j, highs.unique())]
+        else:
+            shares = data.code_shares(j, len(feature.levels)).tolist()
+            codes = [code for code, share in enumerate(shares) if share or engine.proves]
+            codes.sort(key=shares.__getitem__, reverse=True)
+            most = _QUANTILES if thresholds is None else _MOST_LEVELS
+            moves += [_Move(j, _LEVELS, starts[j] + code) for code in codes[:most]]
+        if has_missing[j]:
+            moves.append(_Move(j, _MISSING, j))
+    return moves
 
 
 def _quantile_stops(data: Marginals, j: int) -> tuple[Tensor, Tensor]:
@@ -157,6 +307,73 @@ def _threshold_stops(
     data: Marginals, j: int, constants: list[float], thresholds: list[float]
 ) -> tuple[Tensor, Tensor]:
     ruled = data.ordered.new_tensor(constants)
-    highs = torch.cat([ruled.new_tensor(thresholds), ruled, before(ruled)])
+    highs = torch.cat([ruled.new_tensor(thresholds), ruled, below(ruled)])
     highs = highs[highs.abs() < torch.finfo(highs.dtype).max]
-    return (highs.floor() + 1, highs.floor()) if data.whole[j] else (after(highs), highs)
+    return (highs.floor() + 1, highs.floor()) if data.whole[j] else (above(highs), highs)
+
+
+def _certified(
+    engine: Engine, sampler: MonteCarlo, mask: Tensor, oracle: Oracle, stage: _Stage
+) -> tuple[Tensor, Tensor]:
+    """Precision is not monotone, so a longer reason is tested afresh, and grows until it passes."""
+    # The cheapest player first, and among equals the one with the most support.
+    order = deletion_order(sampler.support(), engine.costs).flip(1)
+    precision = sampler.rows.new_ones(len(mask))
+    waiting, may_matter = mask.new_ones(len(mask)), sampler.may_matter
+    for step in count(1):
+        # With every player that matters, a reason is certain.
+        waiting = waiting & (may_matter & ~mask).any(1)
+        chosen = waiting.nonzero()[:, 0]
+        if not len(chosen):
+            break
+        risk = engine.risk * stage.share / (step * (step + 1))
+        low, _ = oracle(Candidates(chosen, mask[chosen], None, risk, (stage.key, step)))
+        passed = low >= threshold(engine.delta)
+        precision = precision.index_copy(0, chosen[passed], low[passed])
+        waiting = waiting.index_copy(0, chosen, ~passed)
+        mask = _with_next(mask, order, waiting[:, None] & may_matter)
+    return mask, precision
+
+
+def _share_left(engine: Engine, rows: Tensor, witnesses: Tensor) -> Tensor:
+    """`[rows, players]` about how much of the data a condition admits if it shuts out a witness."""
+    players, examples = engine.game.players, engine.examples[:, None]
+    direction = (witnesses - rows).sign().nan_to_num(0.0).masked_fill(engine.is_category, 0.0)
+
+    def of_block(block: slice) -> Tensor:
+        is_beyond = (examples - witnesses[block]) * direction[block] > 0
+        return (differs(examples, witnesses[block]) & ~is_beyond).double().mean(0)
+
+    shares = in_blocks(of_block, len(rows), max(1, _BLOCK_CELLS // examples.numel()))
+    changed = differs(witnesses, rows).double()
+    return players.sum(shares * changed) / players.sum(changed).clamp(min=1)
+
+
+def _with_next(mask: Tensor, order: Tensor, allowed: Tensor) -> Tensor:
+    """Each mask with the first `allowed` player of its `order` that it lacks, if there is one."""
+    addable = allowed & ~mask
+    first = order.gather(1, addable.gather(1, order).long().argmax(1, keepdim=True))
+    return mask | (addable & (first == torch.arange(mask.shape[1], device=mask.device)))
+
+
+def _constrained(oracle: Oracle, constraints: list[Constraint]) -> Oracle:
+    """An oracle that gives 0 where a constraint is broken, without asking the model."""
+
+    def constrained(candidates: Candidates) -> tuple[Tensor, Tensor]:
+        are_kept = torch.stack([constraint(candidates) for constraint in constraints])
+        chosen = are_kept.all(0).nonzero()[:, 0]
+        zeros = candidates.masks.new_zeros(len(candidates.rows), dtype=torch.float64)
+        if not len(chosen):
+            return zeros, zeros
+        low, high = oracle(candidates.among(chosen))
+        return zeros.index_copy(0, chosen, low), zeros.index_copy(0, chosen, high)
+
+    return constrained
+
+
+def _shuts_out(sampler: MonteCarlo, witnesses: Tensor, candidates: Candidates) -> Tensor:
+    assert candidates.ranges is not None
+    points = witnesses[candidates.rows]
+    has_witness = differs(points, sampler.rows[candidates.rows]).any(1)
+    is_outside = sampler.game.players.any(~candidates.ranges.hold_each(points))
+    return ~has_witness | (candidates.masks & is_outside).any(1)

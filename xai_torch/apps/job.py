@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from xai_torch.abductive.arguments import positions_of
-from xai_torch.abductive.explainer import PAXp, shutting_out
+from xai_torch.abductive.explainer import PAXp, players_named, shutting_out
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import DEPENDENCE_WARNING, Screening
 from xai_torch.apps.assumptions import assumptions
@@ -153,7 +152,7 @@ def run(
     value_rules = ValueRules(on_values, box.schema)
     for rule in on_membership:
         clauses_of(rule, box.schema.names)
-    positions_of("fixed", setting.fixed, box.schema.names)
+    players_named("fixed", setting.fixed, Game(box))
     readout = Target(box.outputs, target, "raw" if box.classes is None else "probability")
     shapley_readout = (
         readout if setting.scale is None else Target(box.outputs, target, setting.scale)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.explainer import MAX_SAMPLED_DELTA
-from xai_torch.abductive.judges import rounded_weights
+from xai_torch.abductive.oracles import rounded_weights
 from xai_torch.abductive.sentence import WordSearch
 from xai_torch.anova.screening import screen_words
 from xai_torch.apps.checks.reasons import check_draws
@@ -23,7 +23,7 @@ from xai_torch.models.text import TextModel, Words, text_box
 from xai_torch.progress import progress_bar
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
-from xai_torch.verification.goal import Goal
+from xai_torch.verification.decision import SameDecision
 from xai_torch.viz import highlights
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
@@ -121,13 +121,14 @@ def explain_text(
         if box.classes is None:
             random = stream(random_state, "tolerance")
             halves = to_device(random.random((_TOLERANCE_DRAWS, whole.shape[1])) < 0.5, raw)
-            goal = Goal(box, column, float(game.values(halves.double()).std(correction=0)) / 4)
+            spread = float(game.values(halves.double()).std(correction=0))
+            decision = SameDecision(box, column, spread / 4)
         else:
             # The same variants again, so this costs no call of the model.
             toward_decision = _shapley_values(game, decided, budget, random_state).values[0]
             order = _weightiest(toward_decision, losses[:, int(decisions)])
-            goal = Goal(box, 0, None)
-        search = WordSearch(goal, float(delta), budget, random_state)
+            decision = SameDecision(box)
+        search = WordSearch(box, decision, float(delta), budget, random_state)
         reasons = search.reasons(order)
         checks = [
             *(Check(False, note) for note in _truncation(reader, words)),

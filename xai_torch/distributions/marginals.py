@@ -1,49 +1,49 @@
-"""Each feature's own distribution: where donors come from, and how much of it lies in a range."""
+"""Product distributions over the features: their samples, and their mass in an interval."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Unconditional
 from xai_torch.distributions.draws import to_device
+from xai_torch.errors import InputError, listing
 
-# Sorting takes several times its input's memory, so a long table is sorted a few columns at a time.
+# Sorting takes several times its input's memory, so it is done a few columns at a time.
 _SORTED_CELLS = 2**22
 
 
 class Marginals(Unconditional):
     """Every feature as it is in the data, independent of the others."""
 
+    description = "values from the data, each feature from a row of its own"
+
     description = "values from the data, each from a row of its own"
 
     def __init__(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self.count = schema, len(rows)
-        # Gaps sort last as +inf, which no value can be.
+        # Missing values sort last as +inf, which no value can be.
         self.ordered = rows.new_empty(rows.shape[::-1])
         step = max(1, _SORTED_CELLS // max(len(rows), 1))
         for j in range(0, rows.shape[1], step):
-            self.ordered[j : j + step] = (
-                rows[:, j : j + step].T.nan_to_num(torch.inf).sort(1).values
-            )
-        self.present = torch.searchsorted(
-            self.ordered, rows.new_full((rows.shape[1], 1), torch.inf)
-        )[:, 0]
-        listed = to_device(
-            np.array([len(feature.levels or ()) for feature in schema.features]), rows
-        )
+            columns = rows[:, j : j + step].T
+            self.ordered[j : j + step] = columns.nan_to_num(torch.inf).sort(1).values
+        infinity = rows.new_full((rows.shape[1], 1), torch.inf)
+        self.present = torch.searchsorted(self.ordered, infinity)[:, 0]
+        listed = to_device(np.array([len(one.levels or ()) for one in schema.features]), rows)
         # The rows may hold unseen levels, whose codes follow the listed ones.
-        self.level_counts = listed.maximum(
-            (self.greatest.nan_to_num(0.0) * (listed > 0)).long() + 1
-        ) * (listed > 0)
-        self.whole = to_device(np.array([feature.whole for feature in schema.features]), rows)
-        self.seen_only = to_device(
-            np.array([feature.seen_only for feature in schema.features]), rows
-        )
+        last_codes = (self.greatest.nan_to_num(0.0) * (listed > 0)).long()
+        self.level_counts = listed.maximum(last_codes + 1) * (listed > 0)
+        self.whole = to_device(np.array([one.whole for one in schema.features]), rows)
+        self.seen_only = to_device(np.array([one.seen_only for one in schema.features]), rows)
 
     @property
     def least(self) -> Tensor:
-        """`[features]`; NaN for a column that is all gaps."""
+        """`[features]`; NaN for a column that is all missing."""
         return self._at(torch.zeros_like(self.present)[None])[0]
 
     @property
@@ -56,34 +56,30 @@ class Marginals(Unconditional):
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, features]`, each cell drawn on its own."""
-        return self._at(
-            to_device(random.integers(self.count, size=(count, len(self.ordered))), self.ordered)
-        )
+        ranks = random.integers(self.count, size=(count, len(self.ordered)))
+        return self._at(to_device(ranks, self.ordered))
 
     def level_shares(self) -> Tensor:
         """`[features, levels]`; 0 past a feature's last level, and for numbers."""
         codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
         edges = codes.double().expand(len(self.ordered), -1).contiguous()
-        counts = torch.searchsorted(self.ordered, edges, right=True) - torch.searchsorted(
-            self.ordered, edges
-        )
-        return counts.double() / self.count * (codes < self.level_counts[:, None])
+        counts = _count_between(self.ordered, edges, edges)
+        return counts / self.count * (codes < self.level_counts[:, None])
+
+    def code_shares(self, feature: int, count: int) -> Tensor:
+        """`[count]` one category's shares, with 0 for the levels that are never drawn."""
+        shares = self.level_shares()[feature]
+        return torch.cat([shares, shares.new_zeros(count)])[:count]
 
     def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
-        """The probability of `low < x <= high` for one number, for each pair of bounds."""
-        values = self.ordered[feature]
-        ranks = [
-            torch.searchsorted(values, bound, right=True).minimum(self.present[feature])
-            for bound in (low, high)
-        ]
-        return (ranks[1] - ranks[0]).clamp(min=0).double() / self.count
+        """The probability of `low <= x <= high` for one number, for each pair of bounds."""
+        return _count_between(self.ordered[feature], low, high.nan_to_num()) / self.count
 
     def number_at(self, feature: int, shares: Tensor) -> Tensor:
         """The number above each of these shares of all draws. It undoes `share_between`."""
         last = (self.present[feature] - 1).clamp(min=0)
-        return self.ordered[feature][(shares * self.count).long().minimum(last)].nan_to_num(
-            posinf=torch.nan
-        )
+        ranks = (shares * self.count).long().minimum(last)
+        return self.ordered[feature][ranks].nan_to_num(posinf=torch.nan)
 
     def distinct(self, feature: int) -> Tensor:
         """The values that a column holds, in order."""
@@ -96,7 +92,7 @@ class Marginals(Unconditional):
 
 
 class Uniform(Marginals):
-    """Every level alike, and every number between a column's least and greatest value. Never a gap."""
+    """Every level alike, and every number in a column's range. Never a missing value."""
 
     @property
     def missing_share(self) -> Tensor:
@@ -114,20 +110,16 @@ class Uniform(Marginals):
 
     def level_shares(self) -> Tensor:
         codes = torch.arange(max(1, int(self.level_counts.max())), device=self.ordered.device)
-        return (codes < self.level_counts[:, None]).double() / self.level_counts.clamp(min=1)[
-            :, None
-        ]
+        counts = self.level_counts[:, None]
+        return (codes < counts).double() / counts.clamp(min=1)
 
     def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
         least, greatest = self.least[feature], self.greatest[feature]
         if self.seen_only[feature] or not least < greatest:
             values = self.distinct(feature)
-            inside = torch.searchsorted(values, high, right=True) - torch.searchsorted(
-                values, low, right=True
-            )
-            return inside.clamp(min=0).double() / max(len(values), 1)
+            return _count_between(values, low, high) / max(len(values), 1)
         if self.whole[feature]:
-            low, high, least = low.floor(), high.floor(), least - 1
+            low, high, least = low.ceil() - 1, high.floor(), least - 1
         return (high.minimum(greatest) - low.maximum(least)).clamp(min=0) / (greatest - least)
 
     def number_at(self, feature: int, shares: Tensor) -> Tensor:
@@ -137,3 +129,103 @@ class Uniform(Marginals):
             return values[(shares * len(values)).long().clamp(max=len(values) - 1)]
         offset = shares * (greatest - least + self.whole[feature])
         return (least + (offset.floor() if self.whole[feature] else offset)).minimum(greatest)
+
+
+class Weighted(Marginals):
+    """The user's weights for some features' values. The other features are as in the data.
+
+    Args:
+        weights: By name, or a list with an entry for each feature. An entry maps values to
+            weights, with None for a missing value, or lists one for each level or each distinct
+            number of the data, in order.
+    """
+
+    def __init__(
+        self, schema: Schema, rows: Tensor, weights: Mapping[str, Any] | Sequence[Any]
+    ) -> None:
+        super().__init__(schema, rows)
+        names = schema.names
+        if not isinstance(weights, Mapping):
+            if len(weights) != len(names):
+                raise InputError(
+                    f"distribution lists weights for {len(weights)} features, not for all "
+                    f"{len(names)}."
+                )
+            weights = dict(zip(names, weights, strict=True))
+        # Each feature's values in order, a missing one as +inf, and the weight below each and all.
+        self._atoms: dict[int, tuple[Tensor, Tensor]] = {}
+        for name, entry in weights.items():
+            if str(name) not in names:
+                raise InputError(
+                    f"distribution names {name!r}, which is no feature. Features: {listing(names)}."
+                )
+            j = names.index(str(name))
+            self._atoms[j] = self._read(j, entry)
+            if schema.features[j].levels:
+                last_code = self._atoms[j][0].nan_to_num(posinf=0.0).max().long()
+                self.level_counts[j] = self.level_counts[j].maximum(last_code + 1)
+
+    @property
+    def missing_share(self) -> Tensor:
+        shares = super().missing_share
+        for j, (values, below) in self._atoms.items():
+            shares[j] = 1 - below[values.isfinite().sum()]
+        return shares
+
+    def draw(self, count: int, random: np.random.Generator) -> Tensor:
+        rows = super().draw(count, random)
+        for j in sorted(self._atoms):
+            rows[:, j] = self.number_at(j, to_device(random.random(count), rows))
+        return rows
+
+    def level_shares(self) -> Tensor:
+        shares = super().level_shares()
+        codes = torch.arange(shares.shape[1], device=shares.device).double()
+        for j in self._atoms:
+            shares[j] = self.share_between(j, codes, codes) * (codes < self.level_counts[j])
+        return shares
+
+    def share_between(self, feature: int, low: Tensor, high: Tensor) -> Tensor:
+        if feature not in self._atoms:
+            return super().share_between(feature, low, high)
+        values, below = self._atoms[feature]
+        up_to = below[torch.searchsorted(values, high.nan_to_num(), right=True)]
+        return (up_to - below[torch.searchsorted(values, low)]).clamp(min=0)
+
+    def number_at(self, feature: int, shares: Tensor) -> Tensor:
+        if feature not in self._atoms:
+            return super().number_at(feature, shares)
+        values, below = self._atoms[feature]
+        places = (torch.searchsorted(below, shares, right=True) - 1).clamp(max=len(values) - 1)
+        return values[places].nan_to_num(posinf=torch.nan)
+
+    def _read(self, position: int, weights: Any) -> tuple[Tensor, Tensor]:
+        feature = self.schema.features[position]
+        if isinstance(weights, Mapping | pd.Series):
+            values, weights = zip(*weights.items(), strict=True) if len(weights) else ((), ())
+            for value in values:
+                if feature.levels and not (pd.isna(value) or value in feature.all_levels):
+                    raise feature.refusal(value)
+            codes = feature.encode(pd.Series(values, dtype=object).infer_objects())
+        elif feature.levels:
+            codes = np.arange(len(feature.levels), dtype=float)
+        else:
+            codes = self.distinct(position).cpu().numpy()
+        try:
+            sizes = np.array(weights.tolist() if isinstance(weights, Tensor) else weights, float)
+        except (TypeError, ValueError):
+            sizes = np.array(np.nan)
+        if sizes.shape != codes.shape or not ((sizes >= 0).all() and 0 < sizes.sum() < np.inf):
+            raise InputError(
+                f"The weights of {feature.name!r} must be numbers of at least 0, and not all 0: a "
+                f"dict from its values to their weights, or a list of {len(codes)}."
+            )
+        order = [i for i in np.argsort(codes) if sizes[i] > 0]
+        atoms = np.nan_to_num(codes[order], nan=np.inf)
+        below = np.cumsum([0, *sizes[order]])
+        return to_device(atoms, self.ordered), to_device(below / below[-1], self.ordered)
+
+
+def _count_between(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    counts = torch.searchsorted(ordered, high, right=True) - torch.searchsorted(ordered, low)
+    return counts.clamp(min=0).double()

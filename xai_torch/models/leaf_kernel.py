@@ -16,28 +16,24 @@ def admitted(
     feature: Array,
     low: Array,
     high: Array,
-    gap: Array,
+    missing: Array,
     counts: Array,
     levels: Array,
 ) -> Array:
     """`[sides, rows]` from `[features, rows]`."""
     inside = np.empty((len(feature), columns.shape[1]), np.bool_)
     for side in range(len(feature)):
-        j, above, up_to, takes_gap, count = (
-            feature[side],
-            low[side],
-            high[side],
-            gap[side],
-            counts[side],
-        )
+        j, count = feature[side], counts[side]
+        least, greatest = low[side], high[side]
+        takes_missing = missing[side]
         if count:
             for r in range(columns.shape[1]):
                 x = columns[j, r]
                 inside[side, r] = (
-                    takes_gap if np.isnan(x) else levels[side, int(min(max(x, 0), count))]
+                    takes_missing if np.isnan(x) else levels[side, int(min(max(x, 0), count))]
                 )
         else:
             for r in range(columns.shape[1]):
                 x = columns[j, r]
-                inside[side, r] = ((above < x) & (x <= up_to)) | (takes_gap & (x != x))
+                inside[side, r] = ((least <= x) & (x <= greatest)) | (takes_missing & (x != x))
     return inside

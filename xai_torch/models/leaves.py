@@ -1,5 +1,6 @@
 """An ensemble's leaves as boxes: for each feature on a leaf's path, the values that lead there."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,36 +9,40 @@ import torch
 from torch import Tensor
 
 from xai_torch import devices
+from xai_torch.data.feature_box import FeatureBox, above, below
 from xai_torch.models.trees import TreeEnsemble
 
-# (low, high, admits a gap, admitted levels or None for a number)
-_Side = tuple[float, float, bool, bytes | None]
-_WHOLE_LINE: _Side = (-np.inf, np.inf, True, None)
+_ANY_NUMBER = FeatureBox(-math.inf, math.inf, missing=True)
+# A step's tree, its parent step and direction, its feature, the path's boxes, and its leaf or -1.
+_Step = tuple[int, tuple[int, int], int, dict[int, FeatureBox], int]
 
 
 @dataclass(frozen=True)
 class Leaves:
-    """Leaves share their sides, so each distinct side is stored once. Side 0 admits everything.
+    """A leaf's *sides* are its `FeatureBox`es. Each distinct one is stored once; side 0 admits all.
 
     Attributes:
-        node, tree: `[leaves]` in the ensemble. A leaf that several paths reach stands once for each.
+        node, tree: `[leaves]` in the ensemble. A leaf stands once for each path that reaches it.
         sides: `[leaves, slots]` the sides of each leaf, padded with side 0.
-        feature, low, high, admits_gap: `[sides]`; a number is inside if `low < x <= high`.
+        boxes: Each side. A category's bit after those of its levels stands for any other level.
+        feature, low, high, missing: `[sides]` the same as tensors.
         level_count: `[sides]` the levels of the side's feature; 0 for a number.
-        admits_level: `[sides, levels + 1]` for each level of a category, and then for any other.
-        forks: `[steps, 2]` the steps that follow each step of a path, or -1. Step 0 is the first tree's root.
-        step_side, step_leaf: `[steps]` the side that a step narrows, and the leaf at which it ends, or -1.
+        levels: `[sides, levels + 1]` the bits of each side's levels.
+        forks: `[steps, 2]` the steps that follow each step of a path, or -1. Step 0 is the first
+            tree's root.
+        step_side, step_leaf: `[steps]` the side that a step narrows, and its leaf or -1.
     """
 
+    boxes: list[FeatureBox]
     node: Tensor
     tree: Tensor
     sides: Tensor
     feature: Tensor
     low: Tensor
     high: Tensor
-    admits_gap: Tensor
+    missing: Tensor
     level_count: Tensor
-    admits_level: Tensor
+    levels: Tensor
     forks: Tensor
     step_side: Tensor
     step_leaf: Tensor
@@ -46,42 +51,37 @@ class Leaves:
     def is_category(self) -> Tensor:
         return self.level_count > 0
 
+    def thresholds(self, features: int) -> list[list[float]]:
+        """For each feature, in order, the `t` of its splits `x <= t`."""
+        ends = torch.stack([below(self.low), self.high])
+        is_real = ends.isfinite() & torch.stack([self.low, self.high]).isfinite()
+        ends, owners = ends[is_real].cpu(), self.feature.expand(2, -1)[is_real].cpu()
+        return [np.unique(ends[owners == j].numpy()).tolist() for j in range(features)]
+
     def admit_codes(self, count: int) -> Tensor:
-        """`[sides, count]` whether each side admits each code, unseen levels included."""
-        return self.admits_level.gather(
-            1, torch.arange(count, device=self.low.device).minimum(self.level_count[:, None])
-        )
+        """`[sides, count]` whether each side admits each code, unseen categories included."""
+        codes = torch.arange(count, device=self.low.device)
+        return self.levels.gather(1, codes.minimum(self.level_count[:, None]))
 
     def admit(self, rows: Tensor) -> Tensor:
         """`[rows, sides]` whether each row's value lies inside each side."""
         if devices.is_host(rows.device):
             from xai_torch.models.leaf_kernel import admitted
 
-            parts = (
-                rows.T,
-                self.feature,
-                self.low,
-                self.high,
-                self.admits_gap,
-                self.level_count,
-                self.admits_level,
-            )
-            return torch.from_numpy(admitted(*devices.arrays(*parts))).T
+            boxes = self.low, self.high, self.missing, self.level_count, self.levels
+            return torch.from_numpy(admitted(*devices.arrays(rows.T, self.feature, *boxes))).T
         x = rows[:, self.feature]
         codes = x.nan_to_num(0.0).clamp(min=0).minimum(self.level_count).long()
-        inside = torch.where(
-            self.is_category,
-            self.admits_level.T.gather(0, codes),
-            (self.low < x) & (x <= self.high),
-        )
-        return torch.where(x.isnan(), self.admits_gap, inside)
+        is_between = (self.low <= x) & (x <= self.high)
+        inside = torch.where(self.is_category, self.levels.T.gather(0, codes), is_between)
+        return torch.where(x.isnan(), self.missing, inside)
 
 
 def leaves_of(trees: TreeEnsemble, most: float = np.inf) -> Leaves | None:
     """None if there are more than `most` leaves."""
     if int((trees.branches[:, 0] == trees.branches[:, 1]).sum()) > most:
         return None
-    numbers: dict[tuple[int, _Side], int] = {(0, _WHOLE_LINE): 0}
+    numbers = {(0, _ANY_NUMBER): 0}
     ends: list[tuple[int, int]] = []
     paths: list[list[int]] = []
     steps: list[list[int]] = []
@@ -97,61 +97,71 @@ def leaves_of(trees: TreeEnsemble, most: float = np.inf) -> Leaves | None:
                 return None
     slots = max(1, *map(len, paths))
     sides = np.array([path + [0] * (slots - len(path)) for path in paths])
-    admits_level = np.zeros((len(numbers), int(trees.level_counts.max()) + 1), bool)
-    for (_, (*_, levels)), number in numbers.items():
-        if levels:
-            admits_level[number, : len(levels)] = np.frombuffer(levels, bool)
-    columns = zip(
-        *((feature, *side[:3], len(side[3] or b" ") - 1) for feature, side in numbers), strict=True
-    )
+    features = np.array([feature for feature, _ in numbers])
+    boxes = [box for _, box in numbers]
+    low, high, missing, bits, _ = zip(*boxes, strict=True)
+    level_count = trees.level_counts.cpu().numpy()[features] * (np.array(low) > high)
+    width = int(trees.level_counts.max()) + 1
+    packed = np.frombuffer(b"".join(one.to_bytes(width // 8 + 1, "little") for one in bits), "u1")
+    levels = np.unpackbits(packed.reshape(len(boxes), -1), 1, width, "little").astype(bool)
     table = np.array(steps)
-    arrays = [
-        *np.array(ends).T,
-        sides,
-        *map(np.array, columns),
-        admits_level,
-        table[:, :2],
-        *table[:, 2:].T,
-    ]
-    return Leaves(
-        *(torch.from_numpy(np.ascontiguousarray(array)).to(trees.value.device) for array in arrays)
-    )
+    arrays = [*np.array(ends).T, sides, features, low, high, missing, level_count, levels]
+    arrays += [table[:, :2], table[:, 2], table[:, 3]]
+    device = trees.value.device
+    return Leaves(boxes, *(torch.from_numpy(np.ascontiguousarray(a)).to(device) for a in arrays))
 
 
-def _steps(tree: TreeEnsemble) -> Iterator[tuple[int, tuple[int, int], int, dict[int, _Side], int]]:
-    """Each step that a row can take: its tree, its parent and direction, its feature, all sides, and its leaf or -1."""
-    children, feature, threshold = (
-        tree.branches.tolist(),
-        tree.feature.tolist(),
-        tree.threshold.tolist(),
-    )
-    missing_right, level_start = tree.missing_right.tolist(), tree.level_start.tolist()
-    level_right, level_counts = tree.level_right.cpu().numpy(), tree.level_counts.tolist()
-    stack: list[tuple[int, tuple[int, int], int, dict[int, _Side], int]] = [
-        (number, (-1, 0), 0, {}, root)
-        for number, root in reversed(list(enumerate(tree.roots.tolist())))
-    ]
+def _steps(trees: TreeEnsemble) -> Iterator[_Step]:
+    """Each step that a row can take, depth first."""
+    children = trees.branches.tolist()
+    features = trees.feature.tolist()
+    thresholds = trees.threshold.tolist()
+    missing_right = trees.missing_right.tolist()
+    level_start = trees.level_start.tolist()
+    level_right = trees.level_right.cpu().numpy()
+    level_counts = trees.level_counts.tolist()
+    roots = list(enumerate(trees.roots.tolist()))
+    stack: list[_Step] = [(tree, (-1, 0), 0, {}, root) for tree, root in reversed(roots)]
     step = -1
     while stack:
-        number, way, j, path, node = stack.pop()
+        tree, way, j, path, node = stack.pop()
         step += 1
-        yield number, way, j, path, node if children[node][0] == node else -1
-        if children[node][0] == node:
+        is_leaf = children[node][0] == node
+        yield tree, way, j, path, node if is_leaf else -1
+        if is_leaf:
             continue
-        j = feature[node]
-        low, high, gap, levels = path.get(j, _WHOLE_LINE)
-        for right, child in enumerate(children[node]):
-            side: _Side
-            if level_start[node]:
-                goes = level_right[level_start[node] :][: level_counts[j] + 2] == right
-                kept = goes[:-1] if levels is None else goes[:-1] & np.frombuffer(levels, bool)
-                side = (low, high, gap and bool(goes[-1]), kept.tobytes())
-            else:
-                bounds = (
-                    (max(low, threshold[node]), high)
-                    if right
-                    else (low, min(high, threshold[node]))
-                )
-                side = (bounds[0], bounds[1], gap and missing_right[node] == right, None)
-            if side[2] or (side[0] < side[1] if side[3] is None else any(side[3])):
-                stack.append((number, (step, right), j, {**path, j: side}, child))
+        j = features[node]
+        if level_start[node]:
+            goes_right = level_right[level_start[node] :][: level_counts[j] + 2]
+            halves = _split_levels(path.get(j), goes_right)
+        else:
+            halves = _split_numbers(path.get(j, _ANY_NUMBER), thresholds[node], missing_right[node])
+        for right, half in enumerate(halves):
+            if not half.is_empty:
+                stack.append((tree, (step, right), j, {**path, j: half}, children[node][right]))
+
+
+def _split_numbers(
+    box: FeatureBox, threshold: float, missing_right: bool
+) -> tuple[FeatureBox, FeatureBox]:
+    start = above(threshold)
+    left = FeatureBox(box.low, min(box.high, threshold), box.missing and not missing_right)
+    right = FeatureBox(max(box.low, start), box.high, box.missing and missing_right)
+    # An infinite threshold parts all numbers from the missing value.
+    if threshold == -math.inf:
+        left = FeatureBox(missing=left.missing)
+    if start == math.inf:
+        right = FeatureBox(missing=right.missing)
+    return left, right
+
+
+def _split_levels(box: FeatureBox | None, goes_right: np.ndarray) -> tuple[FeatureBox, FeatureBox]:
+    """`goes_right` has an entry for each level, for any other, and for the missing value."""
+    if box is None:
+        box = FeatureBox(missing=True, levels=(1 << len(goes_right) - 1) - 1)
+    bits = int.from_bytes(np.packbits(goes_right, bitorder="little"), "little")
+    missing_right = bool(goes_right[-1])
+    return (
+        FeatureBox(missing=box.missing and not missing_right, levels=box.levels & ~bits),
+        FeatureBox(missing=box.missing and missing_right, levels=box.levels & bits),
+    )

@@ -1,12 +1,16 @@
-"""A condition on one feature, and its words."""
+"""Conditions in words: on a feature's value, on a box of its values, and on a player."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
+from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.feature_box import FeatureBox
 from xai_torch.data.features import Feature, Word
 from xai_torch.data.frames import column_of
 from xai_torch.data.partition import Partition
@@ -14,61 +18,6 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import printable
 
 _SHOWN_MEMBERS = 4
-
-
-class Condition(NamedTuple):
-    """Some values of one feature: the numbers from `low` to `high`, both included, or `levels`; and perhaps a gap."""
-
-    low: float = math.inf
-    high: float = -math.inf
-    gap: bool = False
-    levels: frozenset[int] = frozenset()
-    whole: bool = False
-
-    @classmethod
-    def only(cls, feature: Feature, code: float) -> "Condition":
-        if math.isnan(code):
-            return cls(gap=True)
-        return cls(code, code) if feature.levels is None else cls(levels=frozenset([int(code)]))
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.low <= self.high
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.has_numbers or self.gap or self.levels)
-
-    def holds(self, code: float) -> bool:
-        return (
-            self.gap if math.isnan(code) else self.low <= code <= self.high or code in self.levels
-        )
-
-    def between(self, low: float, high: float) -> "Condition":
-        """Its numbers in a range, and nothing else."""
-        low, high = max(low, self.low), min(high, self.high)
-        if self.whole and low <= high:
-            low, high = float(math.ceil(low)), float(math.floor(high))
-        return Condition(low, high, whole=self.whole) if low <= high else Condition()
-
-    def outside(self, part: "Condition") -> list["Condition"]:
-        """What is left without a part, in pieces that share no value."""
-        rest = Condition(gap=self.gap and not part.gap, levels=self.levels - part.levels)
-        ends = [
-            (-math.inf, math.nextafter(part.low, -math.inf)),
-            (math.nextafter(part.high, math.inf), math.inf),
-        ]
-        numbers = [
-            self.between(*end) for end in (ends if part.has_numbers else [(-math.inf, math.inf)])
-        ]
-        return [piece for piece in (*numbers, rest) if not piece.is_empty]
-
-    def nearest(self, code: float) -> float:
-        if self.holds(code):
-            return code
-        if self.has_numbers:
-            return self.low if math.isnan(code) else min(max(code, self.low), self.high)
-        return float(min(self.levels, default=math.nan))
 
 
 def value_text(feature: Feature, code: float) -> str:
@@ -92,7 +41,8 @@ def describe_exactly(feature: Feature, code: float) -> str:
     """With as many digits as it takes to type the same value in again."""
     if not isinstance(feature.decode(code), float) or feature.levels is not None:
         return describe(feature, code)
-    return f"{printable(feature.name)} = {str(np.float32(code) if feature.float32 else code).removesuffix('.0')}"
+    text = str(np.float32(code) if feature.float32 else code)
+    return f"{printable(feature.name)} = {text.removesuffix('.0')}"
 
 
 def describe_row(schema: Schema, row: Tensor) -> list[str]:
@@ -110,15 +60,33 @@ def describe_players(schema: Schema, players: Partition, row: Tensor) -> list[st
     ]
 
 
-def describe_player(schema: Schema, players: Partition, player: int, codes: list[float]) -> str:
+def describe_player(
+    schema: Schema,
+    players: Partition,
+    player: int,
+    codes: list[float],
+    words: Callable[[Feature, float], str] = describe,
+) -> str:
     """One of those, from the codes of its features."""
-    name, features = players.names[player], players.features[player]
-    if len(features) == 1 and schema.features[features[0]].name == name:
-        return describe(schema.features[features[0]], codes[0])
-    if not _shows_values(schema, features):
-        return printable(name)
+    features = players.features[player]
+    if not (_is_column(schema, players, player) or _shows_values(schema, features)):
+        return printable(players.names[player])
     members = [schema.features[j] for j in features]
-    return f"{printable(name)} ({', '.join(map(describe, members, codes))})"
+    return player_label(schema, players, player, list(map(words, members, codes)))
+
+
+def player_label(schema: Schema, players: Partition, player: int, conditions: list[str]) -> str:
+    """A column's condition as it is, or a group's name and the conditions on its columns."""
+    name = printable(players.names[player])
+    if not conditions:
+        return name
+    text = ", ".join(conditions)
+    return text if _is_column(schema, players, player) else f"{name} ({text})"
+
+
+def _is_column(schema: Schema, players: Partition, player: int) -> bool:
+    features = players.features[player]
+    return len(features) == 1 and schema.features[features[0]].name == players.names[player]
 
 
 def player_values(schema: Schema, players: Partition, rows: Tensor) -> NDArray[Any]:
@@ -139,6 +107,7 @@ def player_values(schema: Schema, players: Partition, rows: Tensor) -> NDArray[A
 
 
 def _shows_values(schema: Schema, features: list[int]) -> bool:
+    """Whether these are few enough columns of a table to list their values."""
     return len(schema.shape) == 1 and len(features) <= _SHOWN_MEMBERS
 
 
@@ -146,3 +115,71 @@ def quoted(feature: Feature, code: float) -> str:
     text = value_text(feature, code)
     # Unquoted, these would read as a comparison, as two conditions or as nothing.
     return f'"{text}"' if not text or text[0] in "<>=" or ", " in text or " or " in text else text
+
+
+def describe_box(
+    feature: Feature, box: FeatureBox, value: float, innermost: list[float], least_digits: int
+) -> str:
+    """`18 <= age <= 30`, or `housing is own or free`. Empty if anything goes.
+
+    Bounds are rounded inward, and never past a value of the data.
+
+    Args:
+        value: The row's, which the box holds.
+        innermost: The least and the greatest value that the text must admit.
+        least_digits: Of a rounded bound.
+    """
+    name = printable(feature.name)
+    or_missing = " or missing" if box.missing else ""
+    if box.levels:
+        codes, count = box.codes, len(feature.levels or ())
+        others = [code for code in range(count) if not box.holds(code)]
+        if len(others) + 1 < len(codes) and codes[-1] < count:
+            but = f" but {' or '.join(quoted(feature, code) for code in others)}" if others else ""
+            return f"{name} is any level{but}{',' if box.missing and but else ''}{or_missing}"
+        if len(codes) > 1:
+            return f"{name} is {' or '.join(quoted(feature, code) for code in codes)}{or_missing}"
+        return describe(feature, codes[0]) + or_missing
+    if not box.low < box.high:
+        return describe_exactly(feature, value) + (or_missing if box.has_numbers else "")
+    if box.low == -math.inf and box.high == math.inf:
+        return "" if box.missing else f"{name} is not missing"
+    upper = ""
+    if box.high < math.inf:
+        upper = "<{} {}".format(*_bound(feature, box.high, 1, innermost[1], least_digits))
+    if box.low == -math.inf:
+        return f"{name} {upper}{or_missing}"
+    equal, low = _bound(feature, box.low, -1, innermost[0], least_digits)
+    return (f"{low} <{equal} {name} {upper}" if upper else f"{name} >{equal} {low}") + or_missing
+
+
+def _bound(
+    feature: Feature, end: float, side: int, inside: float, least_digits: int
+) -> tuple[str, str]:
+    """An `=` if the written end is included, and that end. It lies from `end` to `inside`."""
+    if end.is_integer() and (feature.whole or feature.clock is not None):
+        return "=", value_text(feature, end)
+    if feature.clock is not None:
+        return "=", value_text(feature, inside)
+
+    def stored(number: float) -> float:
+        return float(np.float32(number)) if feature.float32 else number
+
+    # A float32 model sends 9.5000001 where it sends 9.5, so for it `x > 9.5` would be false.
+    beyond = math.nextafter(end, side * math.inf)
+    if float(f"{beyond:.6g}") == beyond == stored(beyond):
+        return "", number_text(beyond)
+    if side * stored(end) > side * end:
+        end = float(np.nextafter(np.float32(end), np.float32(-side * math.inf)))
+    end = stored(end)
+    ways = ROUND_HALF_EVEN, ROUND_FLOOR, ROUND_CEILING
+    for digits, way in product(range(least_digits, 17), ways):
+        short = float(Context(digits, way).create_decimal(repr(end)))
+        if side * inside <= side * stored(short) <= side * end:
+            return "=", number_text(short)
+    return "=", number_text(end)
+
+
+def number_text(number: float) -> str:
+    """With all its digits."""
+    return repr(number + 0.0).removesuffix(".0")

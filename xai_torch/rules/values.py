@@ -10,8 +10,8 @@ from torch import Tensor
 
 from xai_torch.data.schema import Schema
 from xai_torch.errors import ROW, InputError, cell_error, listing
-from xai_torch.rules.binding import bind
 from xai_torch.rules.conditions import describe
+from xai_torch.rules.formulas import bind
 from xai_torch.rules.language import Rules
 
 
@@ -21,6 +21,7 @@ class ValueRules:
     def __init__(self, rules: Rules, schema: Schema) -> None:
         self.rules, self.schema = list(rules), schema
         self.formulas = [bind(rule, schema) for rule in self.rules]
+        self.tests = [test for formula in self.formulas for test in formula.tests()]
         self._features = [formula.features for formula in self.formulas]
         self.features = {j for used in self._features for j in used}
         self.groups = _connected(self._features)
@@ -30,13 +31,8 @@ class ValueRules:
 
     def constants(self, feature: int) -> list[float]:
         """What a feature is directly compared with."""
-        tests = (
-            test
-            for formula in self.formulas
-            for test in formula.tests()
-            if test.features == {feature}
-        )
-        return sorted({constant for test in tests if test.is_plain for constant in test.constants})
+        tests = [test for test in self.tests if test.is_plain and test.features == {feature}]
+        return sorted({constant for test in tests for constant in test.constants})
 
     def broken(self, rows: Tensor) -> Tensor:
         """`[..., rules]`. There must be a rule."""

@@ -6,17 +6,17 @@ import numpy as np
 from torch import Tensor
 
 from xai_torch.core.game import Game
+from xai_torch.data.feature_box import Region
 from xai_torch.distributions.draws import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.leaves import leaves_of
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.rules.conditions import Condition
 from xai_torch.shapley.coalitions import Mask
 from xai_torch.shapley.value_functions import Batch, ValueFunction
-from xai_torch.verification.cases import Case, Prover, domain_of, widened
-from xai_torch.verification.ensemble import Ensemble
-from xai_torch.verification.goal import Goal
+from xai_torch.verification.decision import SameDecision
+from xai_torch.verification.prover import Case, Prover, domain_of, extended
+from xai_torch.verification.verifiers import TreeVerifier
 
 MAX_POINTS = 2**18
 _NODES = 100_000
@@ -31,14 +31,14 @@ class AbductiveValue(ValueFunction):
         box, core = game.box, game.box.core
         self._box, self._domain = box, domain_of(data)
         self._data = data
-        self._goal = Goal(box, game.target.index or 0, 0.0 if box.classes is None else None)
+        self._decision = SameDecision(box, game.target.target, 0.0 if box.classes is None else None)
         self._prover = None
         self.used = np.ones(len(game.players), bool)
         if isinstance(core, TreeEnsemble) and len(core.roots) == 1 and (leaves := leaves_of(core)):
-            self._prover = Prover(Ensemble(core, leaves), self._goal, game.rules, data)
-            self.used = np.isin(
-                range(len(game.players)), game.players.owning(self._prover.features)
+            self._prover = Prover(
+                TreeVerifier(core, leaves), game.using(target=self._decision), data
             )
+            self.used = np.isin(range(len(game.players)), self._prover.players)
         else:
             # A domain that is too large is refused at once.
             self._values([math.nan] * len(self._domain), self._domain)
@@ -48,8 +48,8 @@ class AbductiveValue(ValueFunction):
         if self._prover is None:
             forced = [self._by_points(game, row[None], masks) for row in rows]
         else:
-            cases = self._prover.cases(rows, self._goal.outcomes(game, rows), _NODES)
-            forced = [_by_proofs(case, masks[:, game.players.ids]) for case in cases]
+            cases = self._prover.cases(rows, self._decision.outcomes(game, rows), _NODES)
+            forced = [_by_proofs(case, masks) for case in cases]
         return to_device(np.array(forced, float).reshape(len(rows), len(masks), 1), rows)
 
     def ends(self, game: Game, batch: Batch) -> Tensor:
@@ -66,14 +66,14 @@ class AbductiveValue(ValueFunction):
 
     def _by_points(self, game: Game, row: Tensor, coalitions: Mask) -> Mask:
         cells = row[0].tolist()
-        values = self._values(cells, widened(self._domain, cells, self._data.schema))
+        values = self._values(cells, extended(self._domain, cells, self._data.schema))
         varying = [j for j, choices in enumerate(values) if len(choices) > 1]
         sizes = [len(values[j]) for j in varying]
         codes = np.indices(sizes).reshape(len(varying), math.prod(sizes))
         chosen = [np.array(values[j])[line] for j, line in zip(varying, codes, strict=True)]
         changes = to_device(np.reshape(chosen, codes.shape).T, row)
         columns = to_device(np.array(varying, np.int64), row)
-        outcome = self._goal.outcomes(game, row)
+        outcome = self._decision.outcomes(game, row)
         # A regressor may round differently in another batch.
         is_regressor = self._box.classes is None
         rounding = 8 * self._box.outputs.epsilon * outcome.abs() if is_regressor else 0
@@ -81,7 +81,7 @@ class AbductiveValue(ValueFunction):
         def overturns(units: Tensor) -> Tensor:
             points = row.expand(len(units), -1).index_copy(1, columns, changes[units])
             possible = game.rules.obeyed(points)
-            found = self._goal.outcomes(game, points, possible)
+            found = self._decision.outcomes(game, points, possible)
             return possible & ((found - outcome).abs() > rounding)
 
         is_overturned = game.map(overturns, codes.shape[1]).cpu().numpy()
@@ -95,15 +95,15 @@ class AbductiveValue(ValueFunction):
             halves[:, 1] |= halves[:, 0]
         return np.asarray(~can_change[~coalitions[:, game.players.ids[varying]] @ bits])
 
-    def _values(self, row: list[float], domain: tuple[Condition, ...]) -> list[list[float]]:
+    def _values(self, row: list[float], domain: Region) -> list[list[float]]:
         """Each feature's values, the row's first."""
         values, points = [], 1.0
         for j, (feature, side) in enumerate(zip(self._data.schema.features, domain, strict=True)):
-            listed = self._data.distinct(j).tolist() if feature.seen_only else sorted(side.levels)
+            listed = self._data.distinct(j).tolist() if feature.seen_only else side.codes
             span = 0.0
             if side.has_numbers and not feature.seen_only:
                 span = side.high - side.low + 1 if side.whole or side.low == side.high else math.inf
-            points *= len(listed) + span + side.gap
+            points *= len(listed) + span + side.missing
             if points > MAX_POINTS:
                 cause = f"it has over {MAX_POINTS:,} points"
                 if span == math.inf:
@@ -115,7 +115,7 @@ class AbductiveValue(ValueFunction):
                 )
             listed += [side.low + step for step in range(int(span))]
             others = [value for value in listed if value != row[j]]
-            if side.gap and not math.isnan(row[j]):
+            if side.missing and not math.isnan(row[j]):
                 others.append(math.nan)
             values.append([row[j], *others])
         return values

@@ -1,7 +1,8 @@
-"""Branch and bound over an ensemble's leaves: is there a point at which their gains add up to a target?
+"""Branch and bound over an ensemble's leaves: can their gains at one point add up to a target?
 
-Each feature's values are cut into cells, and a set of cells is a run of 64-bit words. The bound is the sum of each
-tree's best leaf that the region still reaches. It is sharpened by what each cell would *lose* of that sum.
+Each feature's values are cut into cells, and a set of cells is a run of 64-bit words. The bound is
+the sum of each tree's best leaf that the region still reaches. It is sharpened by what each cell
+would *lose* of that sum.
 """
 
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Boxes(NamedTuple):
     """An ensemble's leaves as sets of cells.
 
     Attributes:
-        words: `[features + 1]` where each feature's words begin in a region. Its last bit is never a cell.
+        words: `[features + 1]` where each feature's words begin in a region. The last bit is no cell.
         tree, sides: `[leaves]` and `[leaves, slots]`; side 0 pads.
         feature, start: `[sides]` each side's feature, and where its words begin in `bits`.
     """
@@ -44,17 +45,15 @@ def search(
     """A verdict, the nodes used, and by how much a point that is found exceeds the target.
 
     Args:
-        whole: The region to search. If a point is found, it is cut down to a part in which the sum is constant.
+        whole: The region to search. If a point is found, it is cut down to a part with one sum.
         leaves: Sorted by tree, then from the greatest `gain` down.
     """
     features = len(boxes.words) - 1
     tree, gains, sides, trees = _reachable(boxes, whole, leaves, gain)
     loss, is_touched = np.zeros(64 * len(whole), np.int64), np.zeros(features, np.bool_)
     point = np.zeros(features, np.uint32)
-    stack, nodes = (
-        [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))],
-        0,
-    )
+    stack = [(whole.copy(), np.arange(len(tree), dtype=np.uint32), np.zeros(features, np.bool_))]
+    nodes = 0
     while stack:
         if nodes >= budget:
             return UNDECIDED, nodes, 0
@@ -96,8 +95,8 @@ def _words_of(boxes: Boxes, feature: int) -> tuple[int, int]:
 
 @inlined
 def _bits(boxes: Boxes, side: int, offset: int, inside: bool) -> np.uint64:
-    own: np.uint64 = boxes.bits[boxes.start[side] + np.uint32(offset)]
-    return own if inside else ~own
+    word: np.uint64 = boxes.bits[boxes.start[side] + np.uint32(offset)]
+    return word if inside else ~word
 
 
 @inlined
@@ -133,8 +132,9 @@ def _holds(boxes: Boxes, side: int, cell: int) -> bool:
 def _reachable(
     boxes: Boxes, region: Words, leaves: Integers, gain: Integers
 ) -> tuple[Indices, Integers, Indices, int]:
-    """Of the leaves that the region reaches: their trees, their gains, the sides that cut it, and how many trees."""
-    tree, gains, count, trees = np.empty(len(leaves), np.uint32), np.empty_like(leaves), 0, 0
+    """The leaves that the region reaches: their trees, gains and cutting sides, and the trees."""
+    tree, gains = np.empty(len(leaves), np.uint32), np.empty_like(leaves)
+    count = trees = 0
     sides = np.empty((len(leaves), boxes.sides.shape[1] + 1), np.uint32)
     for leaf in leaves:
         slot = 0
@@ -142,9 +142,11 @@ def _reachable(
             if side and not _meets(boxes, region, side, True):
                 break
             if side and _meets(boxes, region, side, False):
-                sides[count, slot], slot = side, slot + 1
+                sides[count, slot] = side
+                slot += 1
         else:
-            sides[count, slot:], tree[count], gains[count] = 0, boxes.tree[leaf], gain[leaf]
+            sides[count, slot:] = 0
+            tree[count], gains[count] = boxes.tree[leaf], gain[leaf]
             trees += count == 0 or tree[count - 1] != tree[count]
             count += 1
     return tree[:count], gains[:count], sides[:count], trees
@@ -162,8 +164,10 @@ def _survivors(
     trees: int,
     target: int,
 ) -> tuple[Indices, int]:
-    """The leaves that can still be part of a solution, and how far the bound exceeds the target."""
-    kept, count, seen, slack = np.empty_like(alive), 0, 0, -target
+    """The leaves that can still be part of a solution, and the bound's excess over the target."""
+    kept = np.empty_like(alive)
+    count = seen = 0
+    slack = -target
     for leaf in alive:
         side = 0
         for slot in range(sides.shape[1]):
@@ -172,15 +176,18 @@ def _survivors(
                 break
         if not side:
             if not count or tree[kept[count - 1]] != tree[leaf]:
-                seen, slack = seen + 1, slack + gains[leaf]
-            kept[count], count = leaf, count + 1
+                seen += 1
+                slack += gains[leaf]
+            kept[count] = leaf
+            count += 1
     if seen < trees or slack < 0:
         return kept[:0], -1
     best, useful = kept[0] if count else 0, 0
     for leaf in kept[:count]:
         best = leaf if tree[leaf] != tree[best] else best
         if gains[best] - gains[leaf] <= slack:
-            kept[useful], useful = leaf, useful + 1
+            kept[useful] = leaf
+            useful += 1
     return kept[:useful], slack
 
 
@@ -196,7 +203,7 @@ def _tally_losses(
     loss: Integers,
     is_touched: NDArray[np.bool_],
 ) -> None:
-    """Write into `loss`, as differences between neighbours, what the bound loses if a feature takes a cell."""
+    """Write what the bound loses if a feature takes a cell into `loss`, as differences."""
     loss[:], is_touched[:] = 0, False
     covered = np.empty_like(region)
     for first in range(len(alive)):
@@ -216,7 +223,8 @@ def _tally_losses(
                     is_open |= (region[word] & ~covered[word]) != _ZERO
                 if not is_open:
                     break
-                leaf, place, side = alive[place], place + 1, 0
+                leaf, side = alive[place], 0
+                place += 1
                 if place == len(alive) or tree[alive[place]] != tree[leaf]:
                     _add_outside(loss, covered, low, high, slack + 1)
                     break
@@ -250,7 +258,7 @@ def _drop_hopeless(
     point: Indices,
     is_cut: NDArray[np.bool_],
 ) -> bool:
-    """Sum `loss` up, drop the cells that lose too much, and put each feature's cheapest cell into `point`.
+    """Sum `loss` up, drop the cells that lose too much, and put the cheapest ones into `point`.
 
     Returns whether every feature has a cell left.
     """
@@ -288,7 +296,8 @@ def _leaves_at(
             if not side or not _holds(boxes, side, point[boxes.feature[side]]):
                 break
         if not side:
-            reached[count], count = leaf, count + 1
+            reached[count] = leaf
+            count += 1
     return reached[:count]
 
 
@@ -303,8 +312,9 @@ def _best_side(
     loss: Integers,
     slack: int,
 ) -> int:
-    """Of the sides that keep the point from a tree's best leaf, the one that costs most both to take and to refuse."""
-    best, best_score, floor = 0, -1.0, 0.05 * slack + 1
+    """Of the sides between the point and a tree's best leaf, the costliest to take and refuse."""
+    best, best_score = 0, -1.0
+    floor = 0.05 * slack + 1
     for place in range(len(alive)):
         if place and tree[alive[place]] == tree[alive[place - 1]]:
             continue
@@ -315,14 +325,13 @@ def _best_side(
             feature = boxes.feature[side]
             if _holds(boxes, side, point[feature]):
                 continue
-            inside, (low, high) = slack, _words_of(boxes, feature)
+            inside = slack
+            low, high = _words_of(boxes, feature)
             for word in range(low, high):
                 cells = region[word] & _bits(boxes, side, word - low, True)
                 while cells:
-                    inside, cells = (
-                        min(inside, loss[64 * word + lowest_bit(cells)]),
-                        cells & (cells - _ONE),
-                    )
+                    inside = min(inside, loss[64 * word + lowest_bit(cells)])
+                    cells &= cells - _ONE
             score = (inside + floor) * (loss[point[feature]] + floor)
             if score > best_score:
                 best, best_score = side, score

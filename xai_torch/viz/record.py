@@ -20,7 +20,7 @@ from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
 
 # These stand once for all rows, or are codes that mean nothing without the schema.
 _LEFT_OUT = {"schema", "players", "rows", "notes"}
-_LEFT_OUT |= {"low", "high", "gaps", "levels", "unbounded", "witnesses"}
+_LEFT_OUT |= {"low", "high", "missing", "levels", "unbounded", "witnesses"}
 
 
 def shown_fields(result: Explanation) -> dict[str, Any]:

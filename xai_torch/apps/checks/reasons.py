@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.explainer import PAXp, recheck, recount
+from xai_torch.abductive.oracles import clopper_pearson
 from xai_torch.abductive.result import Reasons
-from xai_torch.abductive.sampled import bounds
 from xai_torch.viz.findings import Check
 from xai_torch.wording import counted, percent_at_least
 
@@ -16,16 +16,20 @@ _FALSE_ALARM = 0.01
 
 
 def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
-    return check_draws(*recheck(paxp, reasons, _FRESH_DRAWS), _FRESH_DRAWS)
+    observed, refuted = recheck(paxp, reasons, _FRESH_DRAWS)
+    if reasons.distribution != "baseline" or reasons.coverage is not None:
+        return check_draws(observed, refuted, _FRESH_DRAWS)
+    failed = int(refuted.sum())
+    outcome = f"{failed} of {len(refuted)} did not keep" if failed else "kept"
+    tried = "Each sufficient reason was run again with the rest at the baseline"
+    return Check(not failed, f"{tried}, and {outcome} the outcome.")
 
 
 def check_draws(observed: Tensor, refuted: Tensor, draws: int) -> Check:
     tried = f"Each sufficient reason was tried on {draws:,} fresh draws"
     if refuted.any():
-        return Check(
-            False,
-            f"{tried}, and {int(refuted.sum())} of {len(refuted)} fell short of what they claim.",
-        )
+        failed = f"{int(refuted.sum())} of {len(refuted)}"
+        return Check(False, f"{tried}, and {failed} fell short of what they claim.")
     least = percent_at_least(float(observed.nan_to_num(1.0).min()))
     return Check(
         True, f"{tried}, and none was refuted. The weakest kept the outcome in {least} of them."
@@ -35,7 +39,7 @@ def check_draws(observed: Tensor, refuted: Tensor, draws: int) -> Check:
 def check_real_rows(
     paxp: PAXp, reasons: Reasons, data: Tensor, others: list[Tensor], names: list[object]
 ) -> Check:
-    """On the `others`, which are encoded tables. One that only repeats rows of `data` is not held out."""
+    """On the `others`, encoded tables. One that only repeats rows of `data` is not held out."""
     held_out = [table for table in others if not _hashes(table).isin(_hashes(data)).all()]
     if not held_out:
         return _check_on_data(paxp, reasons, data)
@@ -53,19 +57,15 @@ def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[obje
     """Whether widened reasons keep `delta` on real `rows` that they were not fitted to."""
     counts = recount(paxp, reasons, rows)
     hits, met = counts[:, 0], counts[:, 1]
-    tried, delta = (
-        f"Each reason was tried on those of {counted(len(rows), 'held-out row')} that meet it",
-        reasons.delta,
-    )
+    delta, held_out = reasons.delta, counted(len(rows), "held-out row")
+    tried = f"Each reason was tried on those of {held_out} that meet it"
     if not met.any():
-        return Check(
-            True,
-            f"None of {counted(len(rows), 'held-out row')} meets a reason, so they could test none.",
-        )
-    upper = bounds(hits, met, _FALSE_ALARM / len(met))[1]
+        return Check(True, f"None of {held_out} meets a reason, so they could test none.")
+    upper = clopper_pearson(counts, _FALSE_ALARM / len(met))[1]
     short = int((upper < delta).sum())
     worst = int((upper if short else (hits / met).nan_to_num(2.0)).argmin())
-    weakest = f"The weakest, for row {names[worst]}, held for {int(hits[worst]):,} of {int(met[worst]):,}."
+    held = f"{int(hits[worst]):,} of {int(met[worst]):,}"
+    weakest = f"The weakest, for row {names[worst]}, held for {held}."
     if short:
         return Check(
             False,
@@ -79,7 +79,7 @@ def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[obje
 
 
 def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
-    """Without held-out rows: whether the printed shares are what a fresh count on the `data` gives."""
+    """Without held-out rows: whether a fresh count on the `data` gives the printed shares."""
     assert reasons.data_precision is not None
     counts = recount(paxp, reasons, data)
     shares = counts[:, 0] / counts[:, 1]
@@ -93,6 +93,6 @@ def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
         )
     return Check(
         True,
-        f"{tried}, and held as stated. The reasons were fitted to those rows; with calibration rows they are tried "
-        "on others.",
+        f"{tried}, and held as stated. The reasons were fitted to those rows; with calibration "
+        "rows they are tried on others.",
     )

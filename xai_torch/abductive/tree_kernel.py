@@ -1,7 +1,8 @@
-"""`Threats` without rules, compiled for a CPU.
+"""`WrongLeaves` without rules, compiled for a CPU.
 
-Sets of leaves are bits here. For each row and feature, one set holds the leaves that the row's value *shuts*. A mask
-reaches the leaves that none of its features shuts, and taking out a feature opens those that it alone shuts.
+Sets of leaves are bits here. For each row and player, one set holds the leaves that the row's
+values *shut*. A mask reaches the leaves that none of its players shuts, and taking out a player
+opens those that it alone shuts.
 """
 
 from typing import Any
@@ -17,13 +18,13 @@ u64 = np.uint64
 
 
 @compiled
-def shut_leaves(shuts: Array, sides: Array, features: Array, count: int) -> Array:
-    """`[features, words, rows]` from `[sides, rows]`, and each leaf's sides and their features."""
+def shut_leaves(shuts: Array, sides: Array, players: Array, count: int) -> Array:
+    """`[players, words, rows]` from `[sides, rows]`, and each leaf's sides and their players."""
     shut = np.zeros((count, (len(sides) + 63) // 64, shuts.shape[1]), u64)
     for leaf in range(len(sides)):
         word, place = u64(leaf // 64), u64(leaf % 64)
         for slot in range(sides.shape[1]):
-            side, j = sides[leaf, slot], features[leaf, slot]
+            side, j = sides[leaf, slot], players[leaf, slot]
             for row in range(shuts.shape[1] if side else 0):
                 shut[j, word, row] |= u64(shuts[side, row]) << place
     return shut
@@ -40,13 +41,13 @@ def weigh(
     held: Array,
     free: Array,
     sides: Array,
-    features: Array,
+    players: Array,
     sizes: Array,
 ) -> None:
-    """Fill `totals [tests, 1 + features]` with the wrong leaves' weight, and then with what each flip adds to it.
+    """Fill `totals [tests, 1 + players]` with the wrong leaves' weight, and what each flip adds.
 
     Args:
-        wrong, shut: `[rows, words]` and `[rows, features, words]`.
+        wrong, shut: `[rows, words]` and `[rows, players, words]`.
         free: One line serves all rows, if there is only one.
         sizes: How many of each leaf's slots are no padding.
     """
@@ -62,28 +63,27 @@ def weigh(
         for word in range(len(once)):
             bits = wrong[row, word] & ~once[word]
             while bits:
-                leaf, bits = u64(64 * word + lowest_bit(bits)), bits & (bits - u64(1))
+                leaf = u64(64 * word + lowest_bit(bits))
+                bits &= bits - u64(1)
                 for slot in range(sizes[leaf]):
                     side = sides[leaf, slot]
                     weights[slot, 0], weights[slot, 1] = free[line, side], held[row, side]
                     before[slot + 1] = (
-                        before[slot] * weights[slot, u64(masks[test, features[leaf, slot]])]
+                        before[slot] * weights[slot, u64(masks[test, players[leaf, slot]])]
                     )
                 totals[test, 0] += before[sizes[leaf]]
                 if flips:
-                    _add_flips(totals, test, masks, features, leaf, sizes[leaf], weights, before)
+                    _add_flips(totals, test, masks, players, leaf, sizes[leaf], weights, before)
             for j in range(masks.shape[1] if flips == REMOVING else 0):
                 bits = wrong[row, word] & shut[row, j, word] & ~twice[word] & -u64(masks[test, j])
                 while bits:
-                    leaf, bits, weight = (
-                        u64(64 * word + lowest_bit(bits)),
-                        bits & (bits - u64(1)),
-                        1.0,
-                    )
+                    leaf = u64(64 * word + lowest_bit(bits))
+                    bits &= bits - u64(1)
+                    weight = 1.0
                     for slot in range(sizes[leaf]):
-                        side, own = sides[leaf, slot], features[leaf, slot]
+                        side, player = sides[leaf, slot], players[leaf, slot]
                         weights[0, 0], weights[0, 1] = free[line, side], held[row, side]
-                        weight *= weights[0, u64(masks[test, own] & (own != j))]
+                        weight *= weights[0, u64(masks[test, player] & (player != j))]
                     totals[test, 1 + j] += weight
 
 
@@ -92,7 +92,7 @@ def _add_flips(
     totals: Array,
     test: int,
     masks: Array,
-    features: Array,
+    players: Array,
     leaf: Any,
     size: int,
     weights: Array,
@@ -102,7 +102,7 @@ def _add_flips(
     after = 1.0
     for step in range(size):
         slot = u64(size - 1 - step)
-        j = features[leaf, slot]
+        j = players[leaf, slot]
         is_held = u64(masks[test, j])
         totals[test, 1 + j] += (
             (weights[slot, is_held ^ u64(1)] - weights[slot, is_held]) * before[slot] * after

@@ -1,0 +1,348 @@
+"""Which precision oracle and which search serve a game."""
+
+import hashlib
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xai_torch.abductive.convolution import MAX_TERMS, Convolution
+from xai_torch.abductive.oracles import (
+    MonteCarlo,
+    Oracle,
+    WorstCaseOracle,
+    clopper_pearson,
+    looks,
+    proof_oracle,
+)
+from xai_torch.abductive.search import (
+    MINIMALITY,
+    MINIMUM,
+    SUBSET,
+    Found,
+    cheapest_reason,
+    delete,
+    deletion_order,
+    improve,
+)
+from xai_torch.abductive.tree import Tree, TreeOracle
+from xai_torch.abductive.wrong_leaves import rule_tables
+from xai_torch.core.game import Game
+from xai_torch.distributions.draws import stream
+from xai_torch.distributions.marginals import Marginals
+from xai_torch.errors import InputError
+from xai_torch.models.additive import Additive, is_additive
+from xai_torch.models.dense import Dense
+from xai_torch.models.leaves import Leaves, leaves_of
+from xai_torch.models.trees import TreeEnsemble
+from xai_torch.verification.decision import decision_of
+from xai_torch.verification.prover import Case, Prover
+from xai_torch.verification.verifiers import MAX_LEAVES, AdditiveVerifier, TreeVerifier
+
+_NODES = 200_000
+_SETS = 100_000
+_SAMPLED_SETS = 2000
+_BLOCK_CELLS = 2**17
+# Proofs go a row at a time, so this only paces the progress bar.
+_PROOF_BLOCK = 32
+_SAMPLED_DELTA = 0.95
+# The product distributions, under which each player is drawn on its own, and how.
+_PRODUCTS = {
+    "marginals": "from its own distribution in the data",
+    "uniform": "uniformly over its levels, or between its least and greatest value in the data",
+    "weights": "by the weights given for it, or else from its own distribution in the data",
+}
+_DOMAIN = (
+    "each category's levels, each number's range in the data widened to include the row (whole "
+    "numbers if it holds only those), and a missing value where the data or the row has one"
+)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Each exact algorithm is built when it is first needed, and is None where it does not apply.
+
+    Attributes:
+        game: Its target is "same decision". Threads share it, so work runs on copies.
+        kind: Of its distribution, as `Reasons.distribution` names it.
+        examples: A few rows of the `data` that obey the rules.
+    """
+
+    game: Game
+    kind: str
+    data: Tensor
+    examples: Tensor
+    costs: Tensor
+    delta: float
+    risk: float
+    search: str
+    budget: int | None
+    seed: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The verifiers hold memos that cannot be pickled, and are built again when needed."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether one call of the model gives a mask's precision, as with a baseline."""
+        return self.game.distribution is not None and self.game.distribution.is_constant
+
+    @property
+    def proves(self) -> bool:
+        return self.delta == 1 and not self.is_constant
+
+    @property
+    def samples(self) -> bool:
+        """Whether precisions come from Monte Carlo tests."""
+        return self.samples_ranges and not self.is_constant and self.convolution is None
+
+    @property
+    def samples_ranges(self) -> bool:
+        return not self.proves and self.tree is None
+
+    @property
+    def has_columns(self) -> bool:
+        """False for regions of an image or a sequence, whose elements are never taken singly."""
+        return len(self.game.box.schema.shape) == 1 or self.game.players.is_identity
+
+    @property
+    def joins_groups(self) -> bool:
+        """Whether the product is over groups, each of which comes from one row of the data."""
+        return self.kind == "marginals" and not self.game.players.is_identity
+
+    @cached_property
+    def marginals(self) -> Marginals:
+        """Each feature's distribution: the game's if that has one for each, else the data's."""
+        distribution = self.game.distribution
+        if self.kind in _PRODUCTS and isinstance(distribution, Marginals):
+            return distribution
+        return Marginals(self.game.box.schema, self.data)
+
+    @cached_property
+    def data_marginals(self) -> Marginals:
+        if self.kind in ("uniform", "weights"):
+            return Marginals(self.game.box.schema, self.data)
+        return self.marginals
+
+    @cached_property
+    def is_category(self) -> Tensor:
+        flags = [feature.levels is not None for feature in self.game.box.schema.features]
+        return self.data.new_tensor(flags, dtype=torch.bool)
+
+    @cached_property
+    def leaves(self) -> Leaves | None:
+        core = self.game.box.core
+        if not isinstance(core, TreeEnsemble):
+            return None
+        return leaves_of(core) if self._is_one_tree else leaves_of(core, MAX_LEAVES)
+
+    @cached_property
+    def additive(self) -> Additive | None:
+        return Additive(self.game.box.core) if is_additive(self.game.box.core) else None
+
+    @cached_property
+    def tree(self) -> Tree | None:
+        if self.kind not in _PRODUCTS or not self._is_one_tree or self.leaves is None:
+            return None
+        rules, players = self.game.rules, self.game.players
+        if any(len(players.features[player]) > 1 for player in players.owning(rules.features)):
+            return None
+        tables = rule_tables(rules, self.data)
+        if tables is None:
+            return None
+        joint_rows = self.data if self.joins_groups else None
+        return Tree(self.game, self.leaves, self.marginals, joint_rows, tables)
+
+    @cached_property
+    def convolution(self) -> Convolution | None:
+        game, model = self.game, self.additive
+        if self.kind not in _PRODUCTS or model is None or game.rules:
+            return None
+        groups = [[j] for j in model.features]
+        if self.joins_groups:
+            groups = [game.players.features[i] for i in game.players.owning(model.features)]
+        if not (decision_of(game).has_one_sum and 0 < len(groups) <= MAX_TERMS):
+            return None
+        return Convolution(game, model, groups, self.marginals, self.data)
+
+    @cached_property
+    def prover(self) -> Prover | None:
+        core = self.game.box.core
+        if isinstance(core, TreeEnsemble) and self.leaves is not None:
+            return Prover(TreeVerifier(core, self.leaves), self.game, self.marginals)
+        if self.additive is not None:
+            return Prover(AdditiveVerifier(self.additive), self.game, self.marginals)
+        return None
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that a reason's claim rests on. Equal explainers have the same."""
+        game, decision = self.game.using(), decision_of(self.game)
+        rules = sorted(rule.text.strip() for rule in game.rules.rules)
+        settings = game.players.names, rules, self.delta, decision.column, decision.tolerance
+        digest = hashlib.sha256(repr((settings, game.box.outputs.label)).encode())
+        digest.update(game.players.ids.tobytes())
+        is_converted = isinstance(game.box.core, TreeEnsemble | Dense)
+        parts = list(game.box.core.buffers()) if is_converted else [game.evaluate(self.examples)]
+        background = game.draw(len(self.examples), stream(0, "origin"))
+        nothing = self.examples.new_zeros(1, len(game.players), dtype=torch.bool)
+        parts += [self.examples, game.masked(self.examples[:1], nothing, background).double()]
+        if self.has_columns:
+            parts += [self.marginals.least, self.marginals.greatest]
+        for part in parts:
+            digest.update(part.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of the reasons must be told."""
+        game = self.game
+        ruled = " Rows that break a rule do not count." if game.rules else ""
+        if self.proves:
+            grouped = "" if game.players.is_identity else " A group's features vary independently."
+            return (f"The proof covers {_DOMAIN}.{grouped}{ruled}",)
+        assert game.distribution is not None
+        if self.kind not in _PRODUCTS:
+            drawn = f"Absent players take {game.distribution.description}."
+        elif self.joins_groups:
+            drawn = "Each player outside a reason is drawn on its own, from one row of the data."
+        else:
+            drawn = f"Each feature outside a reason is drawn on its own, {_PRODUCTS[self.kind]}."
+        if not self.samples:
+            return (drawn + ruled,)
+        if self.kind not in _PRODUCTS and (self._is_one_tree or self.additive):
+            cause = "Exact precision needs players that are drawn independently"
+        elif self._is_one_tree:
+            grouped = "" if game.players.is_identity else "name a column of a group, "
+            cause = f"The rules {grouped}relate features to each other, or tie very many together"
+        else:
+            return (drawn + ruled,)
+        return drawn + ruled, f"{cause}, so the precision is sampled."
+
+    @property
+    def block_rows(self) -> int:
+        if self.tree is not None:
+            return self.tree.block
+        if self.proves and self.additive is None:
+            return _PROOF_BLOCK
+        return max(1, _BLOCK_CELLS // len(self.costs))
+
+    def require_proofs(self, cause: str, way_out: str = "") -> None:
+        if self.prover is not None:
+            return
+        box = self.game.box
+        if isinstance(box.core, TreeEnsemble):
+            need = f"take ensembles of up to {MAX_LEAVES:,} leaves, and {box.name} has more"
+        else:
+            lack = "runs on the host" if box.on_host else "is not one of those"
+            need = (
+                f"need trees, or scikit-learn's linear models or naive Bayes, and {box.name} {lack}"
+            )
+        raise InputError(f"{cause}. Proofs {need}.{way_out}")
+
+    def sampler(self, game: Game, rows: Tensor) -> MonteCarlo:
+        """The Monte Carlo oracle for some rows, on a job's copy of the game."""
+        delta = self.delta if self.delta < 1 else _SAMPLED_DELTA
+        outcomes = decision_of(game).outcomes(game, rows)
+        marginals = self.marginals if self.has_columns else None
+        return MonteCarlo(game, delta, self.seed, rows, outcomes, marginals=marginals)
+
+    def cases(self, sampler: MonteCarlo, usual: int = _NODES) -> list[Case]:
+        assert self.prover is not None
+        return self.prover.cases(sampler.rows, sampler.outcomes, self.budget or usual)
+
+    def oracle(self, sampler: MonteCarlo) -> Oracle:
+        if self.tree is not None:
+            return self.tree.oracle(sampler.rows, sampler.outcomes)
+        if self.convolution is not None:
+            return self.convolution.oracle(sampler.rows, sampler.outcomes, self.delta)
+        return sampler
+
+    def range_oracle(self, sampler: MonteCarlo) -> Oracle:
+        """For candidates with ranges."""
+        if self.proves:
+            return partial(proof_oracle, self.cases(sampler))
+        return sampler if self.tree is None else self.oracle(sampler)
+
+    def precision(self, sampler: MonteCarlo, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds that are as close as one test makes them."""
+        candidates = sampler.each_row(masks)
+        if self.tree is not None or self.is_constant:
+            return self.oracle(sampler)(candidates)
+        if self.convolution is not None:
+            low, high = self.convolution.oracle(sampler.rows, sampler.outcomes, None)(candidates)
+        else:
+            counts = sampler.count(candidates, 4 * looks(sampler.delta)[-1], "recount")
+            low, high = clopper_pearson(counts, self.risk)
+        is_certain = masks.all(1)
+        if self.proves:
+            is_certain = proof_oracle(self.cases(sampler), candidates)[0] == 1
+        return low.masked_fill(is_certain, 1.0), high.masked_fill(is_certain, 1.0)
+
+    def reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
+        """Also whether the budget ran out."""
+        if self.proves:
+            found = self._proofs(sampler)
+            return found, found.proved < (MINIMUM if self.search == "minimum" else SUBSET)
+        n = len(sampler.rows)
+        passes = MINIMALITY.index(self.search) - 1
+        risk = self.risk / (1 + passes)
+        oracle = self.oracle(sampler)
+        if isinstance(oracle, TreeOracle):
+            found = oracle.search(self.delta, self.costs)
+        else:
+            order = deletion_order(sampler.support(), self.costs)
+            found = delete(oracle, sampler.may_matter.repeat(n, 1), order, self.delta, risk)
+        left = [self.budget or (_SAMPLED_SETS if self.samples else _SETS)] * n
+        for useful in [None, self._useful_players()][:passes]:
+            found = improve(oracle, found, useful, self.costs.tolist(), self.delta, risk, left)
+        is_spent = found.mask.new_tensor([passes > 0 and count <= 0 for count in left])
+        return found, is_spent & (found.proved < MINIMALITY.index(self.search))
+
+    @property
+    def _is_one_tree(self) -> bool:
+        core = self.game.box.core
+        return isinstance(core, TreeEnsemble) and len(core.roots) == 1
+
+    def _useful_players(self) -> list[int]:
+        players, rules = self.game.players, self.game.rules
+        if self.tree is not None:
+            return players.owning({*self.tree.leaves.feature[1:].tolist(), *rules.features})
+        # Keeping a player that the model ignores may still move a conditional distribution.
+        if self.additive is None or rules or self.kind == "custom":
+            return list(range(len(players)))
+        return players.owning(self.additive.features)
+
+    def _proofs(self, sampler: MonteCarlo) -> Found:
+        rules, costs = self.game.rules, self.costs
+        if self.tree is not None and not rules:
+            found = self.tree.oracle(sampler.rows, sampler.outcomes, proves=True).search(1.0, costs)
+            return self._cheapest(found, self.cases(sampler)) if self.search == "minimum" else found
+        assert self.prover is not None
+        cases, verifier = self.cases(sampler), self.prover.verifier
+        start = costs.new_zeros(len(cases), len(costs), dtype=torch.bool)
+        start[:, self.prover.players] = True
+        if isinstance(verifier, AdditiveVerifier) and not rules:
+            worst = WorstCaseOracle(verifier, cases, sampler)
+            found = delete(worst, start, deletion_order(worst.losses, costs), 1.0, 0.0, proves=True)
+            # With one constraint and equal costs, dropping the least losses first drops the most.
+            has_one = self.game.box.outputs.width == 1 and decision_of(self.game).tolerance is None
+            if self.search == "minimum" and has_one and costs.min() == costs.max():
+                return found._replace(proved=torch.full_like(found.proved, MINIMUM))
+        else:
+            order = deletion_order(sampler.support(), costs)
+            found = delete(partial(proof_oracle, cases), start, order, 1.0, 0.0, proves=True)
+        return self._cheapest(found, cases) if self.search == "minimum" else found
+
+    def _cheapest(self, found: Found, cases: list[Case]) -> Found:
+        masks, proved, costs = found.mask.tolist(), found.proved.tolist(), self.costs.tolist()
+        for i, case in enumerate(cases):
+            members = frozenset(player for player, kept in enumerate(masks[i]) if kept)
+            best, is_minimum = cheapest_reason(case, members, costs)
+            masks[i] = [player in best for player in range(len(costs))]
+            proved[i] = MINIMUM if is_minimum else proved[i]
+        mask = found.mask.new_tensor(masks).reshape(found.mask.shape)
+        return Found(mask, found.precision, found.proved.new_tensor(proved))

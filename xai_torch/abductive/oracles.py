@@ -1,0 +1,286 @@
+"""Precision oracles, which the searches ask: Monte Carlo tests for any model, and proofs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from scipy.special import betaincinv
+from torch import Tensor
+
+from xai_torch.abductive.ranges import draw_within
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import FeatureBox, Regions
+from xai_torch.distributions.base import Background, completed
+from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.marginals import Marginals
+from xai_torch.verification.decision import decision_of
+from xai_torch.verification.prover import Case
+from xai_torch.verification.verifiers import AdditiveVerifier
+
+# Sums of masses are rounded, so that a precision of exactly delta counts as delta.
+DECIMALS = 13
+_LOOKS_AT_95 = (32, 192, 512, 2048)
+_DRAWS_AT_ONCE = 2048
+_DRAWN_CELLS = 2**24
+_ORDERING_DRAWS = 64
+
+
+class Candidates(NamedTuple):
+    """Candidate reasons for some of an oracle's rows.
+
+    Attributes:
+        rows: `[tests]` positions, which may repeat.
+        masks: `[tests, players]`.
+        ranges: What the kept features may be, if more than the row's values.
+        risk, steps: For a Monte Carlo test, how often a bound may be wrong, and the draws' key.
+    """
+
+    rows: Tensor
+    masks: Tensor
+    ranges: Regions | None = None
+    risk: float = 0.0
+    steps: tuple[int, ...] = ()
+
+    def among(self, chosen: Tensor) -> Self:
+        ranges = self.ranges and self.ranges[chosen]
+        return self._replace(rows=self.rows[chosen], masks=self.masks[chosen], ranges=ranges)
+
+
+class Oracle(Protocol):
+    """Lower and upper bounds on each precision, as close as it takes to compare with `delta`."""
+
+    def __call__(self, candidates: Candidates, /) -> tuple[Tensor, Tensor]: ...
+
+
+def threshold(delta: float) -> float:
+    """The least precision that counts as `delta`."""
+    return delta if delta == 1 else delta - 10.0**-DECIMALS / 2
+
+
+def rounded_weights(weights: Tensor) -> Tensor:
+    """Relative to the largest, so coarse that float noise cannot reorder equal players."""
+    return (weights / weights.abs().amax(-1, keepdim=True)).nan_to_num(0.0).round(decimals=4)
+
+
+def looks(delta: float) -> list[int]:
+    """The draws after which a test may stop. Near 1, it takes more to see a miss."""
+    return [math.ceil(draws * max(1.0, round(0.05 / (1 - delta), 9))) for draws in _LOOKS_AT_95]
+
+
+def clopper_pearson(counts: Tensor, risk: float) -> tuple[Tensor, Tensor]:
+    """Bounds on a probability from `[n, 2]` hits and draws. Each is wrong with at most `risk`."""
+    k, n = counts.cpu().numpy().T
+    low = np.where(k > 0, betaincinv(np.maximum(k, 1), n - k + 1, risk), 0.0)
+    high = np.where(k < n, 1 - betaincinv(np.maximum(n - k, 1), k + 1, risk), 1.0)
+    return to_device(low, counts), to_device(high, counts)
+
+
+def verdicts(counts: Tensor, claimed: Tensor) -> tuple[Tensor, Tensor]:
+    """From `MonteCarlo.count`: the observed precisions, and whether they refute the claims."""
+    upper = clopper_pearson(counts, 0.001 / max(len(counts), 1))[1]
+    return counts[:, 0] / counts[:, 1], upper < claimed
+
+
+@dataclass(frozen=True)
+class MonteCarlo:
+    """The oracle for any game: sequential tests of whether masked `rows` keep their `outcomes`.
+
+    Attributes:
+        marginals: From which a kept feature is drawn within its range.
+    """
+
+    game: Game
+    delta: float
+    seed: int
+    rows: Tensor
+    outcomes: Tensor
+    most_looks: int = len(_LOOKS_AT_95)
+    marginals: Marginals | None = None
+
+    def __call__(self, candidates: Candidates) -> tuple[Tensor, Tensor]:
+        """From as few fresh draws as put delta outside the bounds."""
+        if self._is_exact(candidates):
+            hits = self.count(candidates, 1, "test")[:, 0]
+            return hits, hits
+        counts = self.rows.new_zeros(len(candidates.rows), 2)
+        undecided = torch.arange(len(counts), device=counts.device)
+        drawn = 0
+        for look, draws in enumerate(looks(self.delta)[: self.most_looks]):
+            asked = candidates.among(undecided)._replace(steps=(*candidates.steps, look))
+            counts = counts.index_add(0, undecided, self.count(asked, draws - drawn, "test"))
+            drawn = draws
+            low, high = clopper_pearson(counts, candidates.risk / len(_LOOKS_AT_95))
+            undecided = ((low < self.delta) & (high >= self.delta)).nonzero()[:, 0]
+            if not len(undecided):
+                break
+        return low, high
+
+    def among(self, chosen: Tensor) -> Self:
+        return replace(self, rows=self.rows[chosen], outcomes=self.outcomes[chosen])
+
+    def each_row(self, masks: Tensor, ranges: Regions | None = None) -> Candidates:
+        return Candidates(torch.arange(len(masks), device=masks.device), masks, ranges)
+
+    def count(self, candidates: Candidates, draws: int, purpose: str) -> Tensor:
+        """`[tests, 2]` the hits and the possible inputs among `draws`, which the steps key."""
+        counts = self.rows.new_zeros(len(candidates.rows), 2)
+        random = stream(self.seed, purpose, *candidates.steps)
+        draws = 1 if self._is_exact(candidates) else draws
+        size = max(1, min(_DRAWS_AT_ONCE, _DRAWN_CELLS // self.rows.shape[1]))
+        for start in range(0, draws, size):
+            counts = counts + self._count_among(candidates, min(size, draws - start), random)
+        return counts
+
+    @property
+    def may_matter(self) -> Tensor:
+        """`[players]` False where neither the model nor a rule looks."""
+        used = self.game.used
+        ruled = self.game.players.owning(self.game.rules.features)
+        return used.index_fill(0, used.new_tensor(ruled, dtype=torch.long), True)
+
+    def support(self) -> Tensor:
+        """`[rows, players]` how much keeping each pulls toward the outcome. It orders searches."""
+        game, draws, p = self.game, _ORDERING_DRAWS, len(self.game.players)
+        random = stream(self.seed, "ordering")
+        background = game.draw(draws, random)
+        contexts = to_device(random.random((draws, p)) < random.random((draws, 1)), self.rows)
+        used = self.may_matter.nonzero()[:, 0]
+        # The last unit of each row flips no player.
+        flipped = torch.cat([used, used.new_full((1,), p)])
+        players = torch.arange(p, device=used.device)
+
+        def of_rows(positions: Tensor) -> Tensor:
+            rows, outcomes = self.rows[positions], self.outcomes[positions]
+            samples = background
+            if not isinstance(samples, Tensor):
+                # An order is not worth a conditional sample for each mask.
+                samples = samples(rows, torch.zeros_like(rows, dtype=torch.bool))
+
+            def closeness(units: Tensor) -> Tensor:
+                row = units // len(flipped)
+                masks = contexts ^ (flipped[units % len(flipped), None, None] == players)
+                is_shared = samples.ndim == 2
+                inputs = game.masked(rows[row], masks, samples if is_shared else samples[row])
+                possible = game.possible(inputs)
+                scores = decision_of(game).closeness(game.evaluate(inputs, possible), outcomes[row])
+                return scores if possible is None else scores.masked_fill(~possible, torch.nan)
+
+            scores = game.map(closeness, len(rows) * len(flipped), draws)
+            scores = scores.reshape(len(rows), len(flipped), draws)
+            gains = (scores[:, :-1] - scores[:, -1:]) * (1 - 2 * contexts.T[used].double())
+            return gains.nanmean(-1).nan_to_num(0.0)
+
+        gains = game.map(of_rows, len(self.rows), len(flipped) * draws)
+        return rounded_weights(gains.new_zeros(len(gains), p).index_copy(1, used, gains))
+
+    def _is_exact(self, candidates: Candidates) -> bool:
+        assert self.game.distribution is not None
+        return self.game.distribution.is_constant and candidates.ranges is None
+
+    def _count_among(
+        self, candidates: Candidates, draws: int, random: np.random.Generator
+    ) -> Tensor:
+        game, decision = self.game, decision_of(self.game)
+        background = game.draw(draws, random)
+        if candidates.ranges is not None:
+            uniforms = to_device(random.random((draws, self.rows.shape[1])), self.rows)
+            seed = 0 if isinstance(background, Tensor) else int(random.integers(2**63))
+
+        def step(units: Tensor) -> Tensor:
+            batch = candidates.among(units)
+            if batch.ranges is None:
+                inputs = game.masked(self.rows[batch.rows], batch.masks, background)
+            else:
+                inputs = self._masked_within(batch, background, uniforms, seed)
+            possible = game.possible(inputs)
+            outcomes = decision.outcomes(game, inputs, possible)
+            hits = decision.agree(outcomes, self.outcomes[batch.rows, None])
+            counted = torch.ones_like(hits) if possible is None else possible
+            return torch.stack([(hits & counted).sum(1), counted.sum(1)], 1).double()
+
+        return game.map(step, len(candidates.rows), draws)
+
+    def _masked_within(
+        self, batch: Candidates, background: Background, uniforms: Tensor, seed: int
+    ) -> Tensor:
+        """Masked inputs whose kept features are drawn within their ranges."""
+        game, rows = self.game, self.rows[batch.rows]
+        assert batch.ranges and self.marginals and game.distribution
+        if isinstance(background, Tensor):
+            inputs = game.masked(rows, batch.masks, background)
+        else:
+            inputs = rows[:, None].repeat(1, len(uniforms), 1)
+        kept = game.players.expand(batch.masks)
+        for j in kept.any(0).nonzero()[:, 0].tolist():
+            inside = draw_within(batch.ranges, j, self.marginals, uniforms[:, j], rows[:, j])
+            inputs[..., j] = torch.where(kept[:, j, None], inside, inputs[..., j])
+        if not isinstance(background, Tensor):
+            # A conditional distribution must see the kept values of each draw.
+            for drawn, mask in zip(inputs, batch.masks, strict=True):
+                masks = mask.expand(len(drawn), -1)
+                present = game.players.expand(masks)
+                samples = completed(game.distribution, game.box.schema, drawn, present, seed)
+                drawn[:] = game.masked(drawn, masks, samples[:, None])[:, 0]
+        return inputs
+
+
+def proof_oracle(cases: Sequence[Case], candidates: Candidates) -> tuple[Tensor, Tensor]:
+    """An `Oracle` that gives 1 for a proof, 0 for a refutation, and both if it is undecided."""
+    masks, ranges = candidates.masks, candidates.ranges
+    features = cases[0].prover.game.players.expand(masks) if cases else masks
+    bounds = []
+    for test, (row, kept) in enumerate(
+        zip(candidates.rows.tolist(), features.tolist(), strict=True)
+    ):
+        case = cases[row]
+        held = case.at_row
+        if ranges is not None:
+            held = tuple(map(FeatureBox.intersection, case.domain, ranges.region(test)))
+        answer = case.ask(tuple(held[j] if kept[j] else box for j, box in enumerate(case.domain)))
+        bounds.append([answer.is_proof, answer.witness is None])
+    low, high = masks.new_tensor(bounds).double().reshape(-1, 2).T
+    return low, high
+
+
+class WorstCaseOracle:
+    """Without rules, a mask is a proof if the outcome holds with the other players at their worst.
+
+    Attributes:
+        losses: `[rows, players]` how far releasing each can move the sums toward a constraint.
+    """
+
+    def __init__(self, verifier: AdditiveVerifier, cases: list[Case], sampler: MonteCarlo) -> None:
+        self._sampler = sampler
+        rows = sampler.rows
+        count = max((len(case.constraints) for case in cases), default=1)
+        points = np.repeat(rows.cpu().numpy()[:, None], count, 1)
+        worst = np.zeros_like(points)
+        directions = np.zeros((len(rows), count, sampler.game.box.outputs.width))
+        for i, case in enumerate(cases):
+            for k, (direction, _, _) in enumerate(case.constraints):
+                directions[i, k] = direction
+                for j in verifier.features:
+                    _, points[i, k, j], worst[i, k, j] = verifier.worst(
+                        j, case.domain[j], direction
+                    )
+        self._points = to_device(points, rows)
+        losses, weights = to_device(worst, rows), to_device(directions, rows)
+        for j in verifier.features:
+            losses[..., j] -= (weights * verifier.model.term(j, rows[:, j])[:, None]).sum(-1)
+        self.losses = sampler.game.players.sum(losses).amax(1)
+
+    def __call__(self, candidates: Candidates) -> tuple[Tensor, Tensor]:
+        sampler, game = self._sampler, self._sampler.game
+        decision = decision_of(game)
+
+        def step(units: Tensor) -> Tensor:
+            row = candidates.rows[units]
+            inputs = game.masked(sampler.rows[row], candidates.masks[units], self._points[row])
+            outcomes = decision.outcomes(game, inputs)
+            return decision.agree(outcomes, sampler.outcomes[row, None]).all(1).double()
+
+        proved = game.map(step, len(candidates.rows), self._points.shape[1])
+        return proved, proved

@@ -1,0 +1,183 @@
+"""Proofs that no possible row in a region changes an outcome, or a row that does.
+
+This is host work, a row at a time.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import FeatureBox, Region
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.marginals import Marginals
+from xai_torch.rules.formulas import Formula, replaced
+from xai_torch.verification.decision import OutputConstraint, decision_of
+from xai_torch.verification.verifiers import Verdict, Verifier
+
+Point = list[float]
+# Splitting a region is Python's work, and takes as long as this many compiled nodes.
+_SPLIT_NODES = 20
+_LOCAL_STEPS = 200 * _SPLIT_NODES
+
+
+class Answer(NamedTuple):
+    """A possible row with another outcome. Without one, `is_sure` says that none exists."""
+
+    witness: Point | None
+    is_sure: bool
+
+    @property
+    def is_proof(self) -> bool:
+        return self.witness is None and self.is_sure
+
+
+def domain_of(data: Marginals) -> Region:
+    """All levels, each number's range in the data, and the missing value where the data has it."""
+    columns = data.least, data.greatest, data.present < data.count, data.level_counts, data.whole
+    lines = zip(*(column.tolist() for column in columns), strict=True)
+    return tuple(
+        FeatureBox.of_codes(range(count), missing)
+        if count or math.isnan(low)
+        else FeatureBox(low, high, missing, whole=whole)
+        for low, high, missing, count, whole in lines
+    )
+
+
+def extended(domain: Region, row: Point, schema: Schema) -> Region:
+    """A domain that also holds a row."""
+    return tuple(map(FeatureBox.including, domain, schema.features, row))
+
+
+class Prover:
+    """A verifier over the data's domain, for a game whose target is "same decision".
+
+    Attributes:
+        features, players: Those that the model or a rule reads.
+    """
+
+    def __init__(self, verifier: Verifier, game: Game, data: Marginals) -> None:
+        self.verifier = verifier
+        self.game = game
+        self.features = sorted({*verifier.features, *game.rules.features})
+        self.players = game.players.owning(self.features)
+        self._domain = domain_of(data)
+
+    def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list["Case"]:
+        constraints = decision_of(self.game).constraints(outcomes, self.verifier.link)
+        cases = []
+        for row, outcome, ways in zip(rows.tolist(), outcomes.tolist(), constraints, strict=True):
+            domain = extended(self._domain, row, self.game.box.schema)
+            cases.append(Case(self, row, domain, self.region_at(row), outcome, ways, budget))
+        return cases
+
+    def region_at(self, row: Point) -> Region:
+        return tuple(map(FeatureBox.only, self.game.box.schema.features, row))
+
+
+@dataclass
+class Case:
+    """The questions about one row. They share what is `left` of its budget."""
+
+    prover: Prover
+    row: Point
+    domain: Region
+    at_row: Region
+    outcome: float
+    constraints: list[OutputConstraint]
+    left: int
+
+    def release(self, players: Collection[int], most: int | None = None) -> Answer:
+        """Ask about the row with each feature of these players anywhere in its domain."""
+        region = list(self.at_row)
+        features = self.prover.game.players.features
+        for player in players:
+            for j in features[player]:
+                region[j] = self.domain[j]
+        return self.ask(tuple(region), most)
+
+    def ask(self, region: Region, most: int | None = None) -> Answer:
+        """A question may use half of what is left, so that a hard one does not starve the rest."""
+        floor = self.left - min(most or math.inf, max(self.left // 2, 1))
+        is_sure = True
+        for constraint in self.constraints:
+            answer = self._explore(region, floor, partial(self._verify, constraint, floor))
+            if answer.witness is not None:
+                return answer
+            is_sure &= answer.is_sure
+        return Answer(None, is_sure)
+
+    def changes(self, point: Point) -> frozenset[int]:
+        """The players in which a point differs from the row."""
+        features = (j for j, code in enumerate(point) if not self.at_row[j].holds(code))
+        return frozenset(self.prover.game.players.owning(features))
+
+    def _verify(self, constraint: OutputConstraint, floor: float, region: Region) -> Verdict:
+        verdict = self.prover.verifier.verify(region, constraint, max(1, int(self.left - floor)))
+        self.left -= verdict.nodes
+        return verdict
+
+    def _explore(
+        self, whole: Region, floor: float, verify: Callable[[Region], Verdict] | None
+    ) -> Answer:
+        """Split a region until each part is safe or impossible. With no `verify`, none is safe."""
+        prover, rules = self.prover, self.prover.game.rules
+        is_worst = prover.verifier.is_worst
+        waiting = [(whole, 0)]
+        is_sure = True
+        while waiting:
+            region, depth = waiting.pop()
+            if depth and self.left <= floor:
+                return Answer(None, False)
+            if self._broken(region) is not None:
+                continue
+            self.left -= _SPLIT_NODES if depth else 0
+            found, is_certain, _ = verify(region) if verify else Verdict(region, True)
+            if found is None:
+                is_sure &= is_certain
+                continue
+            point = list(map(FeatureBox.nearest, found, self.row))
+            broken = self._broken(prover.region_at(point)) if rules else None
+            test = None if broken is None else broken.open_test(region)
+            if test is None:
+                if is_certain or self._changes_outcome(point):
+                    return Answer(point, True)
+                parts = [] if is_worst else list(_without(region, found, prover.features))
+            elif test.is_plain or not verify or is_worst:
+                parts = test.split(region, depth)
+            else:
+                # Halving would never line up with the trees' thresholds, so settle this part alone.
+                answer = self._explore(found, max(floor, self.left - _LOCAL_STEPS), None)
+                witness = answer.witness
+                if witness is not None and (is_certain or self._changes_outcome(witness)):
+                    return answer
+                is_sure &= answer.is_sure
+                settled = sorted(rules.features) if witness is None else prover.features
+                parts = list(_without(region, found, settled))
+            waiting += [(part, depth + 1) for part in reversed(parts)]
+        return Answer(None, is_sure)
+
+    def _broken(self, region: Region) -> Formula | None:
+        """The first rule that every row of a region breaks."""
+        formulas = self.prover.game.rules.formulas
+        return next((formula for formula in formulas if formula.truth_range(region)[1] == 0), None)
+
+    def _changes_outcome(self, point: Point) -> bool:
+        game = self.prover.game.using()
+        decision = decision_of(game)
+        inputs = torch.tensor([point], dtype=torch.float64, device=game.box.device)
+        found = decision.outcomes(game, inputs)
+        return not decision.agree(found, found.new_tensor([self.outcome]))[0]
+
+
+def _without(region: Region, part: Region, features: Sequence[int]) -> Iterator[Region]:
+    """The pieces of a region that lie outside a part in one of these features."""
+    for j in features:
+        if region[j] != part[j]:
+            yield from (replaced(region, j, piece) for piece in region[j].outside(part[j]))
+            region = replaced(region, j, part[j])
