@@ -24,7 +24,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import xai_torch as xt
 from scripts.reproduction.teachers import Lines
-from xai_torch.apps.labels.check import require_honest_labels
+from xai_torch.apps.label_check import require_honest_labels
 
 _SEED, _MAX_TRAINING_ROWS, _FILE_ROWS, _SMALL_FILE_ROWS = 1, 10_000, 2000, 300
 # The label, whether it is a class, and the columns to leave out.

@@ -15,9 +15,8 @@ import xai_torch as xt
 from tests.commands import run
 from tests.samples import bumpy, loan_risk, loans, on_raw_frame
 from tests.shipping.cases import two_labels
+from xai_torch.apps.label_check import require_honest_labels, true_order
 from xai_torch.apps.labels import leaves, students
-from xai_torch.apps.labels.check import require_honest_labels
-from xai_torch.apps.labels.order import true_order
 
 (X, Y), (NEW, NEW_Y) = loans(600), loans(600, 1)
 COST, NEW_COST = (

@@ -17,12 +17,12 @@ from xai_torch.apps import job
 from xai_torch.apps.checks.model import check_quality
 from xai_torch.apps.dataset import Dataset, read_dataset
 from xai_torch.apps.default_rows import varied_rows
-from xai_torch.apps.labels.check import require_honest_labels
+from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
 from xai_torch.apps.teachers import train_teacher
-from xai_torch.data.disclosure import common_levels, level_listing
 from xai_torch.data.inference import Hints, infer_schema
+from xai_torch.data.levels import common_levels, level_listing
 from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.io import files
 from xai_torch.io.bundles.folder import MANIFEST, require_bundle_folder

@@ -15,9 +15,9 @@ from torch import nn
 
 from xai_torch.apps.options import Options
 from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
-from xai_torch.data.dates import PARTS, date_part, part_name
+from xai_torch.data.datetimes import PARTS, date_part, part_name
 from xai_torch.data.inference import Hints
-from xai_torch.data.spelling import Spellings
+from xai_torch.data.levels import Spellings
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, listing
 from xai_torch.io.tables.reader import RawTable, TypedTable, matching_columns, open_table

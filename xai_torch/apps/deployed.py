@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xai_torch.apps.options import Opening
 from xai_torch.core.explanation import Explanation
-from xai_torch.data.dates import source_of
+from xai_torch.data.datetimes import source_of
 from xai_torch.data.features import Feature
 from xai_torch.data.layouts import Encoded
 from xai_torch.errors import ROW, InputError, ModelError

@@ -18,16 +18,15 @@ from xai_torch.apps.checks.model import check_surrogate
 from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
 from xai_torch.apps.checks.shapley import shapley_checks
 from xai_torch.apps.default_rows import varied_rows
-from xai_torch.apps.labels.check import require_honest_labels
+from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross_validate
 from xai_torch.core.game import Game
-from xai_torch.data.cautions import cautions_of
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Encoded, Table
-from xai_torch.data.schema import Schema
+from xai_torch.data.schema import Schema, cautions_of
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts

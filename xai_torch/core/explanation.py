@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.data.cautions import cautions_of
 from xai_torch.data.partition import Partition
-from xai_torch.data.schema import Schema
+from xai_torch.data.schema import Schema, cautions_of
 from xai_torch.errors import InputError, listing, printable, printable_lines
 from xai_torch.rules.conditions import describe_players, player_values
 from xai_torch.wording import counted

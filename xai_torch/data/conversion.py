@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.data.features import exact_ids, holds_large_ids
 from xai_torch.data.frames import as_frame, is_named, labels_of, with_columns
-from xai_torch.data.identifiers import exact_ids, holds_large_ids
 from xai_torch.data.layouts import (
     Table,
     TensorLayout,

@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from pandas.api import types
+from torch import Tensor
 
-from xai_torch.data.clocks import Clock
-from xai_torch.data.disclosure import common_levels, level_listing
-from xai_torch.data.spelling import Spellings
+from xai_torch.data.datetimes import Clock
+from xai_torch.data.levels import Spellings, common_levels, level_listing
 from xai_torch.errors import InputError, cell_error, listing
 
 MAX_LEVELS = 10_000
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _ADMITTING = Lock()
+# From here on, two whole numbers may be the same float64.
+LARGE = 2**53
 
 
 @dataclass(frozen=True)
@@ -277,3 +280,25 @@ def _require_few(name: str, count: int) -> None:
             f"Column {name!r} has {count:,} different values, and a category may have {MAX_LEVELS:,}. "
             "Leave out identifiers and free text, or group the rare values."
         )
+
+
+def has_large_integers(column: "pd.Series[Any]") -> bool:
+    if types.infer_dtype(column, skipna=True) not in ("integer", "integer-na") or not len(
+        known := column.dropna()
+    ):
+        return False
+    return max(int(known.max()), -int(known.min())) >= LARGE
+
+
+def holds_large_ids(feature: Feature) -> bool:
+    levels = feature.all_levels
+    return (
+        bool(levels)
+        and all(type(level) is int for level in levels)
+        and max(map(abs, levels)) >= LARGE
+    )
+
+
+def exact_ids(feature: Feature, codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """The levels behind a category's codes, without a detour through floats."""
+    return torch.tensor(feature.all_levels, dtype=dtype, device=codes.device)[codes.long()]

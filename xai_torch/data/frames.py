@@ -11,8 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from xai_torch.data.features import Feature
-from xai_torch.data.identifiers import LARGE, has_large_integers
+from xai_torch.data.features import LARGE, Feature, has_large_integers
 from xai_torch.data.layouts import Table, require_distinct, require_two_axes
 from xai_torch.errors import InputError
 

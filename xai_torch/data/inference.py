@@ -11,9 +11,16 @@ import pandas as pd
 import torch
 from pandas.api import types
 
-from xai_torch.data.features import MAX_LEVELS, Feature, Vocabulary, infer_feature
+from xai_torch.data.features import (
+    LARGE,
+    MAX_LEVELS,
+    Feature,
+    Vocabulary,
+    has_large_integers,
+    holds_large_ids,
+    infer_feature,
+)
 from xai_torch.data.frames import FrameLayout, as_frame, is_named
-from xai_torch.data.identifiers import LARGE, has_large_integers, holds_large_ids
 from xai_torch.data.layouts import (
     Table,
     TensorLayout,

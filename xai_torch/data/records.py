@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from narwhals.dtypes import DType
 
-from xai_torch.data.clocks import Clock
+from xai_torch.data.datetimes import Clock
 from xai_torch.data.features import Feature
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.layouts import TensorLayout

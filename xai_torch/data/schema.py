@@ -1,4 +1,4 @@
-"""A table as one tensor line per row, with one column per feature that the user would name."""
+"""A table as one tensor line per row, with a column for each feature that the user would name."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.data.dates import date_part, source_of
-from xai_torch.data.features import Feature
+from xai_torch.data.datetimes import date_part, source_of
+from xai_torch.data.features import LARGE, Feature
 from xai_torch.data.frames import FrameLayout, as_frame, column_of, is_named
-from xai_torch.data.identifiers import LARGE
 from xai_torch.data.layouts import (
     Encoded,
     Table,
@@ -28,6 +27,9 @@ from xai_torch.data.layouts import (
 from xai_torch.data.one_hot import OneHot
 from xai_torch.data.partition import Partition
 from xai_torch.errors import ROW, InputError, cell_error, listing
+
+_SHOWN_CHARACTERS = 60
+_EMPTY_ROW = "Every value of this row is missing, so its result says nothing about it."
 
 
 @dataclass(frozen=True, repr=False)
@@ -325,3 +327,24 @@ def coded(schema: Schema) -> Schema:
 def _require_width(width: int, expected: int) -> None:
     if width != expected:
         raise InputError(f"The table has {width} columns, but the model has {expected}.")
+
+
+def cautions_of(schema: Schema, rows: Tensor) -> list[str]:
+    """For each of the encoded `[n, d]` rows, why its result may not be trusted. Empty for an ordinary row."""
+    cells = rows.detach().cpu().numpy()
+    sentences: list[list[str]] = [[] for _ in cells]
+    is_blank = np.isnan(cells)
+    for j, feature in enumerate(schema.features):
+        if feature.levels is None:
+            continue
+        for i in np.flatnonzero(feature.is_unknown(cells[:, j])):
+            level = feature.decode(cells[i, j])
+            is_blank[i, j] = isinstance(level, str) and not level.strip()
+            shown = repr(level[:_SHOWN_CHARACTERS] if isinstance(level, str) else level)
+            sentences[i].append(
+                f"Column {feature.name!r} has the value {shown}, which is unknown to the model."
+            )
+    return [
+        _EMPTY_ROW if is_empty else " ".join(row)
+        for row, is_empty in zip(sentences, is_blank.all(1), strict=True)
+    ]

@@ -24,7 +24,7 @@ from xai_torch.data.conversion import (
     take_rows_as_they_are,
     with_unread,
 )
-from xai_torch.data.identifiers import holds_large_ids
+from xai_torch.data.features import holds_large_ids
 from xai_torch.data.layouts import Table, TensorLayout, map_tensors, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing

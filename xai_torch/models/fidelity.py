@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.conversion import take_rows, take_rows_as_they_are
+from xai_torch.data.features import has_large_integers
 from xai_torch.data.frames import as_frame
-from xai_torch.data.identifiers import has_large_integers
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing

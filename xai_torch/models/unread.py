@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.conversion import take_rows_as_they_are, with_unread
-from xai_torch.data.disclosure import is_identifier_name
 from xai_torch.data.frames import labels_of, with_columns
 from xai_torch.data.layouts import Table
+from xai_torch.data.levels import is_identifier_name
 from xai_torch.models.probes import disagreement
 
 _TRIED_ROWS, _COMPARED_ROWS = 256, 20_000

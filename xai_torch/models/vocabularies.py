@@ -13,7 +13,7 @@ from xai_torch.data.conversion import take_rows_as_they_are
 from xai_torch.data.features import MAX_LEVELS, Vocabulary
 from xai_torch.data.frames import as_frame
 from xai_torch.data.layouts import Table
-from xai_torch.data.spelling import Spellings
+from xai_torch.data.levels import Spellings
 from xai_torch.models.probes import disagreement
 from xai_torch.models.unread import text_columns, try_on
 

@@ -14,9 +14,9 @@ from torch import nn
 import xai_torch as xt
 from xai_torch.core.explainer import table_arguments
 from xai_torch.data.conversion import as_table
-from xai_torch.data.disclosure import common_levels
 from xai_torch.data.frames import is_named
 from xai_torch.data.layouts import Encoded
+from xai_torch.data.levels import common_levels
 from xai_torch.data.partition import Partition
 from xai_torch.data.records import schema_from, value_from, value_record
 from xai_torch.data.schema import Schema

@@ -9,10 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from xai_torch.data.disclosure import common_levels
-from xai_torch.data.features import Feature
-from xai_torch.data.identifiers import LARGE
-from xai_torch.data.spelling import caseless_key
+from xai_torch.data.features import LARGE, Feature
+from xai_torch.data.levels import caseless_key, common_levels
 from xai_torch.errors import InputError, listing
 from xai_torch.io.tables import spellings
 from xai_torch.io.tables.notation import TEXT, Notation, TextColumn, ambiguous_decimal

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from xai_torch.data.features import LARGE
 from xai_torch.data.frames import plain_column
-from xai_torch.data.identifiers import LARGE
 from xai_torch.data.layouts import require_distinct
 from xai_torch.errors import InputError, listing
 from xai_torch.io.files import reading_of

@@ -1,4 +1,4 @@
-"""Dates and durations as numbers."""
+"""Dates and durations as numbers, and the parts of a date that a default model gets."""
 
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 _TICKS_A_SECOND = 10**6
 _TICKS_A_DAY = 86_400 * _TICKS_A_SECOND
+PARTS = {"month": "month", "weekday": "day_of_week", "hour": "hour"}
+_WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,18 @@ class Clock:
     @property
     def _unit(self) -> int:
         return _TICKS_A_DAY if self.in_days else _TICKS_A_SECOND
+
+
+def date_part(times: "pd.Series[Any]", part: str) -> "pd.Series[Any]":
+    values: pd.Series[Any] = getattr(times.dt, PARTS[part])
+    return values.map(dict(enumerate(_WEEKDAYS))) if part == "weekday" else values
+
+
+def part_name(column: object, part: str) -> str:
+    return f"{column} ({part})"
+
+
+def source_of(name: str) -> tuple[str, str]:
+    """It undoes `part_name`."""
+    column, _, part = name.removesuffix(")").rpartition(" (")
+    return column, part

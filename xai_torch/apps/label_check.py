@@ -1,0 +1,228 @@
+"""What true labels show about a model: swapped classes, or rows that it was trained on."""
+
+import math
+import shlex
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import optimize, sparse, special, stats
+
+from xai_torch.apps.memorisation import Examples, Numbers, Subject, memorisation
+from xai_torch.calibration.validation import label_array
+from xai_torch.core.game import Game
+from xai_torch.data.layouts import Table
+from xai_torch.errors import InputError, listing, printable
+from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.callables import FunctionCall, ModuleCall
+from xai_torch.models.trees import TreeEnsemble
+from xai_torch.rules.language import RulesLike, split_rules
+from xai_torch.rules.values import ValueRules
+
+_WAY_OUT = "If you know better, pass --check-labels false (`check_labels=False` in Python)."
+FALSE_ALARM = 0.001
+# With many rows, a model that is merely useless is significantly below 0.5 on one table or another.
+_REVERSED_AUC = 0.45
+_MAX_CELLS = 10**8
+_MIN_LEAVES = 100
+# Subsampling leaves some misfit on training rows too. Trees that resemble each other can halve it on others.
+_MAX_SHARE = 0.25
+
+
+def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike = None) -> None:
+    """Stop if the labels show that the model's classes are in another order, or that it was trained on these rows.
+
+    Labels that do not fit the model or the rows pass, as the calibration names those mistakes itself.
+    """
+    rows, value_rules = encode(box, table), ValueRules(split_rules(rules)[0], box.schema)
+    if (truth := _as_outputs(box, y, len(rows))) is None:
+        return
+    obeyed = value_rules.obeyed(rows)
+    cells, truth = rows[obeyed].cpu().numpy(), truth[obeyed.cpu().numpy()]
+    if not len(cells):
+        return
+    predict = _predictor(box, value_rules)
+    _, predicted = predict(cells)
+    if box.classes is not None:
+        _require_order(box.classes, predicted, truth.argmax(1))
+    is_category = np.array([feature.levels is not None for feature in box.schema.features])
+    is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
+    subject = Subject(
+        predict,
+        is_category,
+        box.classes is not None,
+        is_fitted,
+        partial(fits_leaves, box, cells, truth),
+    )
+    if (found := memorisation(subject, cells, truth, predicted)) is not None:
+        measure = "mean squared error" if box.classes is None else "Brier score"
+        raise InputError(
+            f"The model seems to have been trained on these rows: its {measure} on them is {found.loss:.3g}, but the "
+            f"best cross-validated model gets {found.reference:.3g}, and an honest model would not do so much better. "
+            f"Its quality and calibration would be false. Give it held-out rows instead of its training rows. "
+            f"{_WAY_OUT}"
+        )
+
+
+def _require_order(classes: Any, probabilities: Any, labels: Any) -> None:
+    order = true_order(probabilities, labels)
+    if moved := [j for j in range(len(classes)) if order[j] != j]:
+        names = classes.tolist()
+        pairs = listing((f"its {names[j]!r} fits the label {names[order[j]]!r}" for j in moved), 6)
+        flag = printable(shlex.join(str(names[i]) for i in order))
+        raise InputError(
+            f"The model's classes seem to be swapped: {pairs}. Mend the labels, or name the classes in the order of "
+            f"its outputs: --classes {flag} (`classes=` in Python). {_WAY_OUT}"
+        )
+
+
+def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
+    """`[rows, outputs]` what a perfect model would give; None if the labels are not of this model and these rows."""
+    labels = label_array(y)
+    if box.outputs.is_multilabel or labels.shape[:1] != (count,):
+        return None
+    if box.classes is None:
+        if labels.dtype.kind not in "fiu" or labels.size != count * box.outputs.width:
+            return None
+        return labels.reshape(count, -1).astype(np.float64) if np.isfinite(labels).all() else None
+    position = {name: j for j, name in enumerate(box.classes.tolist())}
+    positions = [position.get(name, -1) for name in box.outputs.as_classes(labels).ravel().tolist()]
+    return None if len(positions) != count or -1 in positions else np.eye(len(position))[positions]
+
+
+def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples]:
+    evaluator = Game(box)
+
+    def predict(cells: Numbers) -> Examples:
+        rows = torch.from_numpy(cells).to(box.device)
+        rows = rows[rules.obeyed(rows)]
+        raw, _ = evaluator.predictions(rows)
+        outputs = raw if box.classes is None else box.outputs.probabilities(raw)
+        return rows.cpu().numpy(), outputs.double().cpu().numpy()
+
+    return predict
+
+
+def true_order(probabilities: NDArray[np.float64], labels: NDArray[np.intp]) -> NDArray[np.intp]:
+    """For each output, the class whose rows it picks out. That is its own, unless the labels prove otherwise.
+
+    The evidence is in ranks, so neither rare classes nor class weights can look like a swap.
+
+    Args:
+        probabilities: `[rows, classes]`.
+        labels: `[rows]` each row's true class, as a position.
+    """
+    count = probabilities.shape[1]
+    members = [probabilities[labels == label] for label in range(count)]
+    # A class without rows keeps its output if no other class needs it.
+    means = np.array(
+        [rows.mean(0) if len(rows) else 1e-9 * np.eye(count)[i] for i, rows in enumerate(members)]
+    )
+    _, matched = optimize.linear_sum_assignment(means.T, maximize=True)
+    links = sparse.coo_array((np.ones(count), (np.arange(count), matched)))
+    cycles = sparse.csgraph.connected_components(links, directed=False)[1]
+    order = np.arange(count)
+    for cycle in (np.flatnonzero(cycles == number) for number in np.unique(cycles)):
+        if len(cycle) > 1 and _is_reversed(members, cycle, matched):
+            order[cycle] = matched[cycle]
+    return order
+
+
+def _is_reversed(
+    members: list[NDArray[np.float64]], cycle: NDArray[np.intp], matched: NDArray[np.intp]
+) -> bool:
+    """Mann-Whitney tests that the model ranks each class of a cycle below the one whose output it would get."""
+    areas, scores = [], []
+    for first, second in {tuple(sorted((output, matched[output]))) for output in cycle}:
+        margins = [
+            members[label][:, first] - members[label][:, second] for label in (first, second)
+        ]
+        n, m = map(len, margins)
+        if n and m:
+            ranks = stats.rankdata(np.concatenate(margins))
+            areas.append((ranks[:n].mean() - (n + 1) / 2) / m)
+            # The spread of the ranks allows for ties.
+            error = ranks.std(ddof=1) / math.sqrt(n * m * (n + m))
+            scores.append((areas[-1] - 0.5) / error if error else 0.0)
+    if not areas or np.mean(areas) > _REVERSED_AUC:
+        return False
+    # The cycle was picked from all of its length.
+    log_choices = math.log(math.perm(len(members), len(cycle)) // len(cycle))
+    return bool(
+        special.log_ndtr(sum(scores) / math.sqrt(len(scores))) + log_choices < math.log(FALSE_ALARM)
+    )
+
+
+def fits_leaves(box: BlackBox, rows: Numbers, truth: Numbers) -> bool:
+    """Whether the encoded rows are a booster's training rows, by their `[rows, outputs]` labels."""
+    share = _unexplained_share(box, rows, truth)
+    return share is not None and share < _MAX_SHARE
+
+
+def _unexplained_share(box: BlackBox, rows: Numbers, truth: Numbers) -> float | None:
+    """The misfit of the leaves' residuals as a share of their noise: near 0 on training rows, and about 1 on others.
+
+    None for any model but a booster of the log loss or the squared error, and where there is too little to go by.
+    """
+    core = box.core
+    if (
+        not isinstance(core, TreeEnsemble)
+        or core.divisor != 1
+        or core.value.shape[1] > 1
+        or not core.depth
+    ):
+        return None
+    if core.link_name != "identity" or box.outputs.is_probability or box.outputs.label is not None:
+        return None
+    cells, values = torch.from_numpy(rows).to(box.device), core.value[:, 0].cpu().numpy()
+    sums, count = (
+        np.tile(core.base.cpu().numpy(), (len(rows), 1)),
+        max(1, _MAX_CELLS // len(rows) // core.depth),
+    )
+    lines: list[Numbers] = []
+    for tree, output in enumerate(core.first_output[:count].tolist()):
+        # The trees of one round share their residuals.
+        if output == 0 or not lines:
+            residuals, curvatures = _derivatives(box, sums, truth)
+        reached = (
+            core.walk(cells, int(core.depths[tree]), core.roots[tree].expand(len(rows), 1))[:, 0]
+            .cpu()
+            .numpy()
+        )
+        lines.append(_by_leaf(reached, values, residuals[:, output], curvatures[:, output]))
+        sums[:, output] += values[reached]
+    # The first trees find what is there in any rows.
+    table = np.concatenate(lines[len(lines) // 2 :])
+    if len(table) < _MIN_LEAVES:
+        return None
+    totals, predictors, noise = table[:, 0], table[:, 1:3], table[:, 3]
+    misfit = totals - predictors @ np.linalg.lstsq(predictors, totals)[0]
+    return float(np.square(misfit).sum() / noise.sum()) if noise.any() else None
+
+
+def _derivatives(box: BlackBox, sums: Numbers, truth: Numbers) -> tuple[Numbers, Numbers]:
+    """`[rows, outputs]` the negative gradient of the loss, and its second derivative."""
+    if box.classes is None:
+        return truth - sums, np.ones_like(sums)
+    outputs = sums.shape[1]
+    probabilities = box.outputs.probabilities(torch.from_numpy(sums)).numpy()[:, -outputs:]
+    return truth[:, -outputs:] - probabilities, probabilities * (1 - probabilities)
+
+
+def _by_leaf(
+    reached: NDArray[np.int64], values: Numbers, residuals: Numbers, curvatures: Numbers
+) -> Numbers:
+    """For each leaf of two rows or more: its summed residuals, two numbers that predict them, and their variance."""
+    leaves, places, counts = np.unique(reached, return_inverse=True, return_counts=True)
+    totals = np.bincount(places, residuals)
+    variances = (
+        np.bincount(places, np.square(residuals - (totals / counts)[places]))
+        * counts
+        / (counts - 1).clip(1)
+    )
+    # The second predictor stands for an L2 penalty on the leaves.
+    columns = totals, values[leaves] * np.bincount(places, curvatures), values[leaves], variances
+    return np.column_stack(columns)[counts > 1]
