@@ -20,8 +20,8 @@ def in_blocks(work: Callable[[slice], Tensor], count: int, size: int) -> Tensor:
 def joined(parts: Iterable[Tensor], count: int) -> Tensor:
     """`torch.cat` of parts that have `count` rows in all, each let go as soon as it is made.
 
-    A small part that is kept can lie in the space that its block's large tensors have just freed. The next block's
-    then no longer fit there, and the heap grows by a block each time.
+    A small part that is kept can lie in the space that its block's large tensors have just freed.
+    The next block's then no longer fit there, and the heap grows by a block each time.
     """
     return joined_each(((part,) for part in parts), count)[0]
 
@@ -31,15 +31,15 @@ def joined_each(parts: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
     parts = iter(parts)
     first = next(parts)
     # Through writes in place, the backward pass would copy the whole gradient for each part.
-    if len(first[0]) == count or any(own.requires_grad for own in first):
-        return [
-            torch.cat(own) if len(own) > 1 else own[0] for own in zip(first, *parts, strict=True)
-        ]
-    wholes, stop = [own.new_empty(count, *own.shape[1:]) for own in first], 0
+    if len(first[0]) == count or any(tensor.requires_grad for tensor in first):
+        columns = zip(first, *parts, strict=True)
+        return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in columns]
+    wholes = [tensor.new_empty(count, *tensor.shape[1:]) for tensor in first]
+    stop = 0
     for part in chain([first], parts):
         start, stop = stop, stop + len(part[0])
-        for whole, own in zip(wholes, part, strict=True):
-            assert (own.dtype, own.shape) == (whole.dtype, (stop - start, *whole.shape[1:]))
-            whole[start:stop] = own
+        for whole, piece in zip(wholes, part, strict=True):
+            assert (piece.dtype, piece.shape) == (whole.dtype, (stop - start, *whole.shape[1:]))
+            whole[start:stop] = piece
     assert stop == count
     return wholes

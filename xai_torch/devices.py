@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 def is_host(device: torch.device) -> bool:
-    """A CPU has compiled kernels, and its values are free to read. Any other device takes tensor operations alone."""
+    """A CPU has compiled kernels, and values that are free to read. Others take tensors alone."""
     return device.type == "cpu"
 
 

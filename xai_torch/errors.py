@@ -11,7 +11,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066
 
 
 def printable(name: object) -> str:
-    """A name, level or label as one line that a terminal only shows: its control characters are escaped."""
+    """A name, level or label as one line for a terminal, with control characters escaped."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), str(name))
 
 

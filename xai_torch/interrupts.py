@@ -1,7 +1,8 @@
 """Ctrl-C inside PySAT.
 
-Its own signal handler jumps out of the solver, even from inside `malloc`, which can hang the process. So every call
-passes `expect_interrupt=True`, which installs no handler and releases the GIL.
+Its own signal handler jumps out of the solver, even from inside `malloc`, which can hang the
+process. So every call passes `expect_interrupt=True`, which installs no handler and releases the
+GIL.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ _RETRY_SECONDS = 0.05
 
 
 def interruptible(solve: Callable[[], Answer], interrupt: Callable[[], None]) -> Answer:
-    """Run a search of unknown length in another thread, and stop it before a `KeyboardInterrupt` goes on."""
+    """Run a search in another thread, and stop it before a `KeyboardInterrupt` goes on."""
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(solve)
         try:

@@ -12,7 +12,7 @@ _SILENT: "tqdm[Any]" = tqdm(disable=True)
 def progress_bar(
     label: str, total: int | None, progress: bool | None, unit: str = "rows", initial: int = 0
 ) -> "tqdm[Any]":
-    """`progress=None` shows the bar in a terminal or notebook, once the work has taken half a second."""
+    """`progress=None` shows the bar in a terminal or notebook, after half a second."""
     if not _is_shown(progress):
         return _SILENT
     return tqdm(

@@ -64,7 +64,7 @@ def table(lines: Sequence[tuple[str, str, str]]) -> str:
 
 
 def board_tag(group: str, rank: int, name: str) -> str:
-    """A TensorBoard tag. The rank keeps two names apart that differ only in what `board_name` replaces."""
+    """A TensorBoard tag. The rank keeps two names apart that `board_name` makes alike."""
     return f"{group}/{rank:02d}_{board_name(name)}"
 
 

@@ -1,4 +1,7 @@
-"""A model's own training rows and swapped classes show in the labels. Honest models, however good, pass."""
+"""A model's own training rows and swapped classes show in the labels.
+
+Honest models, however good, pass.
+"""
 
 import json
 from pathlib import Path
@@ -15,8 +18,8 @@ import xai_torch as xt
 from tests.commands import run
 from tests.samples import bumpy, loan_risk, loans, on_raw_frame
 from tests.shipping.cases import two_labels
+from xai_torch.apps import label_check, memorisation
 from xai_torch.apps.label_check import require_honest_labels, true_order
-from xai_torch.apps.labels import leaves, students
 
 (X, Y), (NEW, NEW_Y) = loans(600), loans(600, 1)
 COST, NEW_COST = (
@@ -28,7 +31,7 @@ EXPLAIN = "explain t.csv --label y --methods reasons --rows 0 --model"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(students, "_MIXTURES", 2000)
+    monkeypatch.setattr(memorisation, "_MIXTURES", 2000)
 
 
 def check(model, frame, y, **options):
@@ -77,7 +80,7 @@ def test_a_boosters_leaves_give_away_its_training_rows_at_moderate_overfit(head,
     check(model, NEW, new_y)
     with pytest.raises(xt.InputError, match="trained on these rows"):
         check(model, X, y)
-    monkeypatch.setattr(leaves, "_MAX_SHARE", 0)
+    monkeypatch.setattr(label_check, "_MAX_SHARE", 0)
     check(model, X, y)
 
 

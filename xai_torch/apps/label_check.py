@@ -28,17 +28,20 @@ FALSE_ALARM = 0.001
 _REVERSED_AUC = 0.45
 _MAX_CELLS = 10**8
 _MIN_LEAVES = 100
-# Subsampling leaves some misfit on training rows too. Trees that resemble each other can halve it on others.
+# Subsampling leaves a misfit on training rows too. Similar trees can halve it on others.
 _MAX_SHARE = 0.25
 
 
 def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike = None) -> None:
-    """Stop if the labels show that the model's classes are in another order, or that it was trained on these rows.
+    """Stop if the labels show swapped classes, or that the model was trained on these rows.
 
-    Labels that do not fit the model or the rows pass, as the calibration names those mistakes itself.
+    Labels that do not fit the model or the rows pass, as the calibration names those mistakes
+    itself.
     """
-    rows, value_rules = encode(box, table), ValueRules(split_rules(rules)[0], box.schema)
-    if (truth := _as_outputs(box, y, len(rows))) is None:
+    rows = encode(box, table)
+    value_rules = ValueRules(split_rules(rules)[0], box.schema)
+    truth = _as_outputs(box, y, len(rows))
+    if truth is None:
         return
     obeyed = value_rules.obeyed(rows)
     cells, truth = rows[obeyed].cpu().numpy(), truth[obeyed.cpu().numpy()]
@@ -50,20 +53,16 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
         _require_order(box.classes, predicted, truth.argmax(1))
     is_category = np.array([feature.levels is not None for feature in box.schema.features])
     is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
-    subject = Subject(
-        predict,
-        is_category,
-        box.classes is not None,
-        is_fitted,
-        partial(fits_leaves, box, cells, truth),
-    )
-    if (found := memorisation(subject, cells, truth, predicted)) is not None:
+    were_leaves_fitted = partial(fits_leaves, box, cells, truth)
+    subject = Subject(predict, is_category, box.classes is not None, is_fitted, were_leaves_fitted)
+    found = memorisation(subject, cells, truth, predicted)
+    if found is not None:
         measure = "mean squared error" if box.classes is None else "Brier score"
         raise InputError(
-            f"The model seems to have been trained on these rows: its {measure} on them is {found.loss:.3g}, but the "
-            f"best cross-validated model gets {found.reference:.3g}, and an honest model would not do so much better. "
-            f"Its quality and calibration would be false. Give it held-out rows instead of its training rows. "
-            f"{_WAY_OUT}"
+            f"The model seems to have been trained on these rows: its {measure} on them is "
+            f"{found.loss:.3g}, but the best cross-validated model gets {found.reference:.3g}, and "
+            "an honest model would not do so much better. Its quality and calibration would be "
+            f"false. Give it held-out rows instead of its training rows. {_WAY_OUT}"
         )
 
 
@@ -74,13 +73,14 @@ def _require_order(classes: Any, probabilities: Any, labels: Any) -> None:
         pairs = listing((f"its {names[j]!r} fits the label {names[order[j]]!r}" for j in moved), 6)
         flag = printable(shlex.join(str(names[i]) for i in order))
         raise InputError(
-            f"The model's classes seem to be swapped: {pairs}. Mend the labels, or name the classes in the order of "
-            f"its outputs: --classes {flag} (`classes=` in Python). {_WAY_OUT}"
+            f"The model's classes seem to be swapped: {pairs}. Mend the labels, or name the "
+            f"classes in the order of its outputs: --classes {flag} (`classes=` in Python). "
+            f"{_WAY_OUT}"
         )
 
 
 def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
-    """`[rows, outputs]` what a perfect model would give; None if the labels are not of this model and these rows."""
+    """`[rows, outputs]` of a perfect model; None if the labels fit neither it nor the rows."""
     labels = label_array(y)
     if box.outputs.is_multilabel or labels.shape[:1] != (count,):
         return None
@@ -94,12 +94,12 @@ def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
 
 
 def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples]:
-    evaluator = Game(box)
+    game = Game(box)
 
     def predict(cells: Numbers) -> Examples:
         rows = torch.from_numpy(cells).to(box.device)
         rows = rows[rules.obeyed(rows)]
-        raw, _ = evaluator.predictions(rows)
+        raw = game.evaluate(rows)
         outputs = raw if box.classes is None else box.outputs.probabilities(raw)
         return rows.cpu().numpy(), outputs.double().cpu().numpy()
 
@@ -107,7 +107,7 @@ def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples
 
 
 def true_order(probabilities: NDArray[np.float64], labels: NDArray[np.intp]) -> NDArray[np.intp]:
-    """For each output, the class whose rows it picks out. That is its own, unless the labels prove otherwise.
+    """For each output, the class whose rows it picks out: its own, unless proved otherwise.
 
     The evidence is in ranks, so neither rare classes nor class weights can look like a swap.
 
@@ -134,12 +134,11 @@ def true_order(probabilities: NDArray[np.float64], labels: NDArray[np.intp]) -> 
 def _is_reversed(
     members: list[NDArray[np.float64]], cycle: NDArray[np.intp], matched: NDArray[np.intp]
 ) -> bool:
-    """Mann-Whitney tests that the model ranks each class of a cycle below the one whose output it would get."""
+    """Mann-Whitney tests that each class of a cycle ranks below the one whose output it gets."""
     areas, scores = [], []
     for first, second in {tuple(sorted((output, matched[output]))) for output in cycle}:
-        margins = [
-            members[label][:, first] - members[label][:, second] for label in (first, second)
-        ]
+        pair = members[first], members[second]
+        margins = [rows[:, first] - rows[:, second] for rows in pair]
         n, m = map(len, margins)
         if n and m:
             ranks = stats.rankdata(np.concatenate(margins))
@@ -151,9 +150,8 @@ def _is_reversed(
         return False
     # The cycle was picked from all of its length.
     log_choices = math.log(math.perm(len(members), len(cycle)) // len(cycle))
-    return bool(
-        special.log_ndtr(sum(scores) / math.sqrt(len(scores))) + log_choices < math.log(FALSE_ALARM)
-    )
+    log_chance = special.log_ndtr(sum(scores) / math.sqrt(len(scores)))
+    return bool(log_chance + log_choices < math.log(FALSE_ALARM))
 
 
 def fits_leaves(box: BlackBox, rows: Numbers, truth: Numbers) -> bool:
@@ -163,35 +161,31 @@ def fits_leaves(box: BlackBox, rows: Numbers, truth: Numbers) -> bool:
 
 
 def _unexplained_share(box: BlackBox, rows: Numbers, truth: Numbers) -> float | None:
-    """The misfit of the leaves' residuals as a share of their noise: near 0 on training rows, and about 1 on others.
+    """The misfit of the leaves' residuals over their noise: near 0 on training rows, else 1.
 
-    None for any model but a booster of the log loss or the squared error, and where there is too little to go by.
+    Boosting sets each leaf in proportion to the summed residuals of its training rows. On any other
+    rows, however good the model, that relation is off by at least the noise in their labels.
+
+    None for any model but a booster of the log loss or the squared error, and where there is too
+    little to go by.
     """
     core = box.core
-    if (
-        not isinstance(core, TreeEnsemble)
-        or core.divisor != 1
-        or core.value.shape[1] > 1
-        or not core.depth
-    ):
+    if not isinstance(core, TreeEnsemble) or core.divisor != 1:
+        return None
+    if core.value.shape[1] > 1 or not core.depth:
         return None
     if core.link_name != "identity" or box.outputs.is_probability or box.outputs.label is not None:
         return None
     cells, values = torch.from_numpy(rows).to(box.device), core.value[:, 0].cpu().numpy()
-    sums, count = (
-        np.tile(core.base.cpu().numpy(), (len(rows), 1)),
-        max(1, _MAX_CELLS // len(rows) // core.depth),
-    )
+    sums = np.tile(core.base.cpu().numpy(), (len(rows), 1))
+    count = max(1, _MAX_CELLS // len(rows) // core.depth)
     lines: list[Numbers] = []
     for tree, output in enumerate(core.first_output[:count].tolist()):
         # The trees of one round share their residuals.
         if output == 0 or not lines:
             residuals, curvatures = _derivatives(box, sums, truth)
-        reached = (
-            core.walk(cells, int(core.depths[tree]), core.roots[tree].expand(len(rows), 1))[:, 0]
-            .cpu()
-            .numpy()
-        )
+        roots = core.roots[tree].expand(len(rows), 1)
+        reached = core.walk(cells, int(core.depths[tree]), roots)[:, 0].cpu().numpy()
         lines.append(_by_leaf(reached, values, residuals[:, output], curvatures[:, output]))
         sums[:, output] += values[reached]
     # The first trees find what is there in any rows.
@@ -215,14 +209,11 @@ def _derivatives(box: BlackBox, sums: Numbers, truth: Numbers) -> tuple[Numbers,
 def _by_leaf(
     reached: NDArray[np.int64], values: Numbers, residuals: Numbers, curvatures: Numbers
 ) -> Numbers:
-    """For each leaf of two rows or more: its summed residuals, two numbers that predict them, and their variance."""
+    """For each leaf of two rows or more: its summed residuals, two predictors, their variance."""
     leaves, places, counts = np.unique(reached, return_inverse=True, return_counts=True)
     totals = np.bincount(places, residuals)
-    variances = (
-        np.bincount(places, np.square(residuals - (totals / counts)[places]))
-        * counts
-        / (counts - 1).clip(1)
-    )
+    squares = np.bincount(places, np.square(residuals - (totals / counts)[places]))
+    variances = squares * counts / (counts - 1).clip(1)
     # The second predictor stands for an L2 penalty on the leaves.
     columns = totals, values[leaves] * np.bincount(places, curvatures), values[leaves], variances
     return np.column_stack(columns)[counts > 1]

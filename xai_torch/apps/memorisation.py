@@ -1,4 +1,4 @@
-"""Whether a model knows some rows' labels better than it could without having been trained on them.
+"""Whether a model knows some rows' labels better than it could without training on them.
 
 Beating a model that is cross-validated on the rows proves nothing: one that was trained on far
 more rows does so honestly. The question is how much of the cross-validated loss is noise, which
@@ -27,17 +27,17 @@ _MIXTURES, _NEIGHBOURS = 10_000, 5
 _TREES, _MAX_SPLIT_FEATURES = 30, 16
 _INVERSE_TEMPERATURES = (1, 2, 4)
 _MIN_ROWS, _MIN_CLASS_ROWS, _MAX_ROWS, _COMPARED_ROWS = 50, 10, 2000, 1000
-# Of the labels' variance. A task that a student solves this well is easy, or has a column that gives the label away.
+# Of the labels' variance. A task that a student solves this well is easy, or has a leak.
 _MIN_NOISE = 0.03
-# Of the student's loss, the most that an honest model is asked to have, and the least that a classifier is.
+# Of the student's loss: the most that is asked of an honest model, and the least of a classifier.
 _MAX_SHARE, _MIN_CLASSIFIER_SHARE = 0.7, 0.1
-# Margins for an estimate of the noise that is too high, and for a student that copies worse on real rows.
+# Margins for too high an estimate of the noise, and for a student that is worse on real rows.
 _NOISE_SHARE, _COPY_MARGIN = 0.6, 1.3
 _STANDARD_ERRORS = 2
 
 
 class Scored(NamedTuple):
-    """`losses` are `[n]` squared errors on the labelled rows, and `answers` are for further rows."""
+    """`losses` are `[n]` squared errors on the labelled rows. `answers` are for further rows."""
 
     losses: Numbers
     answers: Numbers
@@ -48,7 +48,8 @@ def scored(
 ) -> Scored:
     """The best of several pairs of predictions, for the labelled rows and for further ones.
 
-    Probabilities may be sharpened first, so that a forest's caution neither hides nor feigns what it knows.
+    Probabilities may be sharpened first, so that a forest's caution neither hides nor feigns what
+    it knows.
     """
     if has_classes:
         candidates = [
@@ -84,11 +85,9 @@ def cross_validated(
     from sklearn.ensemble import ExtraTreesRegressor
     from sklearn.linear_model import Ridge
 
-    features, outputs, scaled = (
-        min(rows.shape[1], _MAX_SPLIT_FEATURES),
-        truth.shape[1],
-        _scaler(rows),
-    )
+    features = min(rows.shape[1], _MAX_SPLIT_FEATURES)
+    outputs = truth.shape[1]
+    scaled = _scaler(rows)
     candidates = []
     for student in (
         ExtraTreesRegressor(_TREES, min_samples_leaf=2, max_features=features, random_state=0),
@@ -99,25 +98,23 @@ def cross_validated(
             inputs, targets = examples[1 - number]
             student.fit(scaled(inputs), targets[:, 0] if outputs == 1 else targets)
             asked = np.concatenate([rows[half], *further[number : number + 1]])
-            predicted[half], rest = np.split(
-                student.predict(scaled(asked)).reshape(-1, outputs), [len(rows[half])]
-            )
+            found = student.predict(scaled(asked)).reshape(-1, outputs)
+            predicted[half], rest = np.split(found, [len(rows[half])])
             answers.append(rest)
         candidates.append((predicted, np.concatenate(answers)))
     return scored(candidates, truth, has_classes)
 
 
 def mixtures(rows: Numbers, is_category: NDArray[np.bool_], random: Any) -> Numbers:
-    """The rows, and rows whose every cell comes from one of two: near neighbours for half of them, else any two."""
+    """The rows, and mixtures of two: of near neighbours for half of them, else of any two."""
     ranks = stats.rankdata(np.nan_to_num(rows, nan=-np.inf), axis=0) / len(rows)
     # The codes of levels have no order, so numbers say more about who is near.
     ranks[:, is_category] /= 2
     neighbours = spatial.KDTree(ranks).query(ranks, _NEIGHBOURS + 1)[1][:, 1:]
     first = random.integers(len(rows), size=_MIXTURES)
     near = neighbours[first, random.integers(_NEIGHBOURS, size=_MIXTURES)]
-    second = np.where(
-        random.random(_MIXTURES) < 0.5, near, random.integers(len(rows), size=_MIXTURES)
-    )
+    is_near = random.random(_MIXTURES) < 0.5
+    second = np.where(is_near, near, random.integers(len(rows), size=_MIXTURES))
     mixed = np.where(random.random((_MIXTURES, rows.shape[1])) < 0.5, rows[first], rows[second])
     return np.concatenate([rows, mixed])
 
@@ -141,10 +138,13 @@ class Subject(NamedTuple):
     """The model under test.
 
     Attributes:
-        predict: From encoded rows to those that the rules allow, and the model's probabilities or values for these.
+        predict: From encoded rows to those that the rules allow, and the model's probabilities or
+            values for these.
         is_category: `[d]`.
-        is_fitted: It is known to have been fitted to labels. A function may instead be what made them.
-        fits_leaves: Whether it is a booster whose leaves were fitted to the rows. It is asked only if that matters.
+        is_fitted: It is known to have been fitted to labels. A function may instead be what made
+            them.
+        fits_leaves: Whether it is a booster whose leaves were fitted to the rows. It is asked only
+            if that matters.
     """
 
     predict: Callable[[Numbers], Examples]
@@ -155,7 +155,7 @@ class Subject(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The mean squared error of the model, and the least of any student that never saw the scored rows."""
+    """The model's mean squared error, and the least of any student that never saw the rows."""
 
     loss: float
     reference: float
@@ -172,17 +172,15 @@ def memorisation(
     """
     random = stream(0, "memorisation")
     # Copies of a row would be on both sides of a split.
-    distinct = np.unique(
-        np.nan_to_num(np.column_stack([rows, truth]), nan=-np.inf), axis=0, return_index=True
-    )[1]
+    labelled = np.nan_to_num(np.column_stack([rows, truth]), nan=-np.inf)
+    distinct = np.unique(labelled, axis=0, return_index=True)[1]
     chosen = random.permutation(distinct)[:_MAX_ROWS]
     rows, truth, predicted = rows[chosen], truth[chosen], predicted[chosen]
     if len(rows) < max(_MIN_ROWS, _MIN_CLASS_ROWS * truth.shape[1]):
         return None
     least = _MIN_NOISE * truth.var(0).sum()
-    untaught = cross_validated(
-        rows, truth, model.has_classes, [(rows[half], truth[half]) for half in HALVES]
-    ).losses
+    halves = [(rows[half], truth[half]) for half in HALVES]
+    untaught = cross_validated(rows, truth, model.has_classes, halves).losses
     losses = scored([(predicted, predicted)], truth, model.has_classes).losses
     if untaught.mean() <= least or not _is_below(losses, untaught, 1):
         return None
@@ -204,35 +202,30 @@ def memorisation(
     if reference.mean() <= least:
         return None
 
-    # What the student fails to copy of the model may be true knowledge. The rest of its loss is noise.
+    # What the student fails to copy may be true knowledge. The rest of its loss is noise.
     answers = np.concatenate([outputs[-_COMPARED_ROWS:] for _, outputs in examples])
-    copy_error = squared_errors(
-        copied, scored([(predicted, answers)], truth, model.has_classes).answers
-    ).mean()
+    sharpened = scored([(predicted, answers)], truth, model.has_classes).answers
+    copy_error = squared_errors(copied, sharpened).mean()
     share = _NOISE_SHARE * (1 - _COPY_MARGIN * copy_error / reference.mean())
     if model.is_fitted:
         # Where a teacher and more rows help little, most of the loss is noise too.
         # A step is four times the rows, so the model may have had 64 times as many.
         gain = reference.mean() / untaught.mean()
         step = min(1.0, untaught.mean() / _loss_from_a_quarter(rows, truth, model.has_classes))
-        share = max(
-            share, _MAX_SHARE * gain * step**3, _MIN_CLASSIFIER_SHARE if model.has_classes else 0
-        )
+        floor = _MIN_CLASSIFIER_SHARE if model.has_classes else 0
+        share = max(share, _MAX_SHARE * gain * step**3, floor)
     if not _is_below(losses, reference, share):
         return None
     return Evidence(float(squared_errors(predicted, truth).mean()), float(reference.mean()))
 
 
 def _loss_from_a_quarter(rows: Numbers, truth: Numbers, has_classes: bool) -> float:
-    """The cross-validated loss of students that have a quarter of the labelled rows to learn from."""
-    quarters = (
-        [(rows[half][start::4], truth[half][start::4]) for half in HALVES] for start in range(4)
-    )
-    return float(
-        np.mean(
-            [cross_validated(rows, truth, has_classes, examples).losses for examples in quarters]
-        )
-    )
+    """The cross-validated loss of students that learn from a quarter of the labelled rows."""
+    losses = []
+    for start in range(4):
+        examples = [(rows[half][start::4], truth[half][start::4]) for half in HALVES]
+        losses.append(cross_validated(rows, truth, has_classes, examples).losses)
+    return float(np.mean(losses))
 
 
 def _is_below(losses: Numbers, reference: Numbers, share: float) -> bool:

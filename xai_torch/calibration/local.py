@@ -337,8 +337,8 @@ def _conditions(perturbations: Perturbations, rows: Tensor) -> NDArray[Any]:
             is_cut = applies[:, index] & ~np.isnan(cells[:, players.features[one.player][0]])
             texts[is_cut, one.player] = one.opposite
             is_open[is_cut, one.player] = False
-    for j in np.flatnonzero(is_open.any(0)):
-        values = cells[np.ix_(is_open[:, j], players.features[j])]
+    for j in np.flatnonzero(is_open.any(0)).tolist():
+        values = cells[:, players.features[j]][is_open[:, j]]
         distinct, places = np.unique(values, axis=0, return_inverse=True)
         words = [describe_player(schema, players, j, codes) for codes in distinct.tolist()]
         texts[is_open[:, j], j] = np.array(words, object)[places]

@@ -33,7 +33,7 @@ class _TableModule(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_load_state_dict_pre_hook(_resize_tables)
+        self.register_load_state_dict_pre_hook(_resize_tables)  # type: ignore[no-untyped-call]
 
     # torch has no public way to exempt a buffer from `.half()` on a model around it.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

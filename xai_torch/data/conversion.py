@@ -1,4 +1,4 @@
-"""Encoded rows in the form that the user's model takes, and rows picked from a table of any kind."""
+"""Encoded rows in the form that the user's model takes, and rows picked from any table."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,10 +38,8 @@ def as_table(schema: Schema, rows: Tensor) -> Table:
     """The same kind of table that the schema was inferred from."""
     if isinstance(schema.layout, TensorLayout):
         return as_tensors(schema, rows, None, rows.device)
-    table = schema.layout.build(
-        schema.columns, schema.spread(rows).detach().cpu().contiguous().numpy()
-    )
-    return with_unread(schema.unread, table)
+    cells = schema.spread(rows).detach().cpu().contiguous().numpy()
+    return with_unread(schema.unread, schema.layout.build(schema.columns, cells))
 
 
 def with_unread(unread: Sequence[tuple[int, Any]], table: Table) -> Table:
@@ -49,9 +47,8 @@ def with_unread(unread: Sequence[tuple[int, Any]], table: Table) -> Table:
     if not unread:
         return table
     if isinstance(table, np.ndarray):
-        return np.insert(
-            table.astype(object), [at - i for i, (at, _) in enumerate(unread)], np.nan, 1
-        )
+        places = [position - i for i, (position, _) in enumerate(unread)]
+        return np.insert(table.astype(object), places, np.nan, 1)
     labels = labels_of(table)
     for position, label in unread:
         labels.insert(position, f"(unread {position})" if label is None else label)
@@ -61,7 +58,7 @@ def with_unread(unread: Sequence[tuple[int, Any]], table: Table) -> Table:
 def as_tensors(
     schema: Schema, rows: Tensor, dtype: torch.dtype | None, device: torch.device
 ) -> Table:
-    """What a module of `dtype` on `device` takes: the user's tensors, or one tensor for a frame or array."""
+    """What a module takes: the user's tensors, or one tensor for a frame or array."""
     if schema.is_float_tensor:
         inputs = private_copy(rows, dtype or schema.dtype).to(device)
         return inputs.reshape(len(rows), *schema.shape)
@@ -72,10 +69,8 @@ def as_tensors(
         table = private_copy(numbers, dtype or torch.float64).to(device)
     for j, feature in enumerate(schema.columns):
         # The column is a view, as the tensors are contiguous.
-        if (
-            holds_large_ids(feature)
-            and (column := integer_column(tensor_parts(table) or (), j)) is not None
-        ):
+        column = integer_column(tensor_parts(table) or (), j) if holds_large_ids(feature) else None
+        if column is not None:
             column.copy_(exact_ids(feature, schema.spread(rows)[:, j], column.dtype))
     return table
 
@@ -84,11 +79,9 @@ def take_rows_as_they_are(table: Table, positions: list[int]) -> Table:
     """A copy of some rows, in the table's own library."""
     if isinstance(table, pd.DataFrame):
         return table.iloc[positions].copy()
-    return (
-        nw.from_native(table)[positions].to_native()
-        if is_named(table)
-        else take_rows(table, positions)
-    )
+    if is_named(table):
+        return nw.from_native(table)[positions].to_native()
+    return take_rows(table, positions)
 
 
 def take_rows(table: Table, positions: list[int]) -> Table:

@@ -16,7 +16,7 @@ _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 
 @dataclass(frozen=True)
 class Clock:
-    """Counts days since 1970 in a column of plain dates, and seconds in any other. It ticks in microseconds."""
+    """Days since 1970 in a column of plain dates, and else seconds, to the microsecond."""
 
     in_days: bool = False
     zone: tzinfo | None = None

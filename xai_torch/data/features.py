@@ -46,10 +46,11 @@ class Feature:
         seen_only: The column may feed an Embedding, so no value may be made up for it.
         clock: Makes numbers of a column of times.
         is_date_part: A table may lack it, as it follows from the column that its name holds.
-        unseen: The codes of the further levels met so far, which follow those of `levels`. None if the
-            model takes no others.
+        unseen: The codes of the further levels met so far, which follow those of `levels`. None if
+            the model takes no others.
         unknown_levels: Those of `levels` that the data has, but that the model never met.
-        common_levels: Those of `levels` that identify nobody. None where the levels are not from the data's cells.
+        common_levels: Those of `levels` that identify nobody. None where the levels are not from
+            the data's cells.
     """
 
     name: str
@@ -74,7 +75,7 @@ class Feature:
 
     @property
     def level_numbers(self) -> list[float] | None:
-        """`all_levels` of a category of numbers or booleans; None for text, and for a numeric feature."""
+        """`all_levels` of a category of numbers or booleans; None for text, and for a number."""
         if self.levels is None or not all(isinstance(level, Real) for level in self.all_levels):
             return None
         return [float(level) for level in self.all_levels]
@@ -103,7 +104,7 @@ class Feature:
         return self.admit(level) if known is None else known
 
     def known_code(self, value: Any) -> int | None:
-        """The code of the one of `levels` that a value is, in any case, spacing or Unicode form; else None."""
+        """The code of the level that a value is, in any case, spacing or Unicode form; or None."""
         if value in self._codes:
             return self._codes[value]
         matches = self._spellings.matches(value)
@@ -129,8 +130,9 @@ class Feature:
 
     def refusal(self, value: Any) -> InputError:
         return cell_error(
-            f"Column {self.name!r} has the value {value!r}, which the model is not known to take. Known values: "
-            f"{self.level_listing()}. If it does take it, give `data` a row or a category for it.",
+            f"Column {self.name!r} has the value {value!r}, which the model is not known to take. "
+            f"Known values: {self.level_listing()}. If it does take it, give `data` a row or a "
+            "category for it.",
             column=self.name,
         )
 
@@ -138,9 +140,8 @@ class Feature:
         """The code of a level that `levels` lacks."""
         levels = self.levels or ()
         # The text "3" in a column of numbers is a mistake, not a new level.
-        is_foreign = levels and all(
-            isinstance(level, str) != isinstance(value, str) for level in levels
-        )
+        kinds = {isinstance(level, str) for level in levels}
+        is_foreign = kinds and isinstance(value, str) not in kinds
         if self.unseen is None or is_foreign:
             raise self.refusal(value)
         with _ADMITTING:
@@ -156,37 +157,31 @@ class Feature:
 
     @cached_property
     def _unknown_codes(self) -> NDArray[np.float64]:
-        return np.array(
-            [self._codes[level] for level in self.unknown_levels if level in self._codes],
-            np.float64,
-        )
+        known = [level for level in self.unknown_levels if level in self._codes]
+        return np.array([self._codes[level] for level in known], np.float64)
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
-        if (
-            not self.clock
-            and isinstance(column.dtype, np.dtype)
-            and column.dtype.kind in "fiub"
-            and not np.isinf(cells := column.to_numpy(np.float64)).any()
-        ):
-            return cells
+        if not self.clock and isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+            cells = column.to_numpy(np.float64)
+            if not np.isinf(cells).any():
+                return cells
         if column.dtype.kind in ("fiub" if self.clock else "mM"):
             numbers = np.full(len(column), np.nan)
         elif self.clock:
             numbers = self.clock.numbers(column)
         else:
             numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        # Arrow keeps a NaN apart from a null, and both are gaps here.
-        unusable = (
-            np.isinf(numbers)
-            if column.dtype.kind == "f" and not self.clock
-            else ~np.isfinite(numbers)
-        )
-        if (unusable := unusable & column.notna().to_numpy()).any():
+        # Arrow keeps a NaN apart from a null, and both are missing values here.
+        is_float = column.dtype.kind == "f" and not self.clock
+        unusable = np.isinf(numbers) if is_float else ~np.isfinite(numbers)
+        unusable &= column.notna().to_numpy()
+        if unusable.any():
             row = int(unusable.argmax())
             kind, remedy = ("times", "a time") if self.clock else ("numbers", "a finite number")
             raise InputError(
-                f"Column {self.name!r} holds {kind}, but row {row} has {column.iloc[row : row + 1].tolist()[0]!r}. "
-                f"Use {remedy}, or NaN for a missing value."
+                f"Column {self.name!r} holds {kind}, but row {row} has "
+                f"{column.iloc[row : row + 1].tolist()[0]!r}. Use {remedy}, or NaN for a missing "
+                "value."
             )
         return numbers
 
@@ -196,7 +191,7 @@ class Word(Feature):
 
 
 def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary] = ()) -> Feature:
-    """Text, bool and categorical columns are categories, and so is any column of which levels are `known`."""
+    """Text, bool and categorical columns are categories, and so is any with `known` levels."""
     contents = types.infer_dtype(column, skipna=True)
     if contents == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
@@ -206,12 +201,8 @@ def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabular
     clock = Clock.of(column, contents.startswith("timedelta")) if is_time else None
     numbers = Feature(name, clock=clock).encode(column)
     whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
-    return Feature(
-        name,
-        whole=whole,
-        float32=str(column.dtype).lower() in ("float32", "float[pyarrow]"),
-        clock=clock,
-    )
+    is_float32 = str(column.dtype).lower() in ("float32", "float[pyarrow]")
+    return Feature(name, whole=whole, float32=is_float32, clock=clock)
 
 
 def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> Feature:
@@ -224,9 +215,8 @@ def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) 
         ) from error
     distinct = column.cat.categories if is_listed else seen
     _require_few(name, len(distinct))
-    values = (
-        [False, True] if types.is_bool_dtype(column.dtype) and not is_listed else distinct.tolist()
-    )
+    is_flag = types.is_bool_dtype(column.dtype) and not is_listed
+    values = [False, True] if is_flag else distinct.tolist()
 
     # Only an encoder that lists all its levels can say that a value is not among them.
     encoded = dict.fromkeys(
@@ -241,9 +231,8 @@ def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) 
     levels = _levels(name, list(level_of.values()), known, is_listed)
 
     counts = Counter[Any]()
-    for value, count in zip(
-        seen.tolist(), np.bincount(positions[positions >= 0]).tolist(), strict=True
-    ):
+    sizes = np.bincount(positions[positions >= 0]).tolist()
+    for value, count in zip(seen.tolist(), sizes, strict=True):
         counts[level_of[value]] += count
     unknown = tuple(level for level in levels if level not in encoded) if encoded else ()
     common = common_levels(name, {level: counts[level] for level in levels})
@@ -253,9 +242,8 @@ def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) 
 def _levels(
     name: str, values: list[Any], known: Sequence[Vocabulary], is_listed: bool
 ) -> tuple[Any, ...]:
-    levels = list(
-        dict.fromkeys([*values, *(level for vocabulary in known for level in vocabulary.levels)])
-    )
+    encoded = [level for vocabulary in known for level in vocabulary.levels]
+    levels = list(dict.fromkeys([*values, *encoded]))
     for allowed in (set(vocabulary.levels) for vocabulary in known if vocabulary.closed):
         levels = [level for level in levels if level in allowed]
     _require_few(name, len(levels))
@@ -277,26 +265,22 @@ def _ambiguity(name: str, value: Any, matches: Sequence[str]) -> InputError:
 def _require_few(name: str, count: int) -> None:
     if count > MAX_LEVELS:
         raise InputError(
-            f"Column {name!r} has {count:,} different values, and a category may have {MAX_LEVELS:,}. "
-            "Leave out identifiers and free text, or group the rare values."
+            f"Column {name!r} has {count:,} different values, and a category may have "
+            f"{MAX_LEVELS:,}. Leave out identifiers and free text, or group the rare values."
         )
 
 
 def has_large_integers(column: "pd.Series[Any]") -> bool:
-    if types.infer_dtype(column, skipna=True) not in ("integer", "integer-na") or not len(
-        known := column.dropna()
-    ):
+    if types.infer_dtype(column, skipna=True) not in ("integer", "integer-na"):
         return False
-    return max(int(known.max()), -int(known.min())) >= LARGE
+    known = column.dropna()
+    return len(known) > 0 and max(int(known.max()), -int(known.min())) >= LARGE
 
 
 def holds_large_ids(feature: Feature) -> bool:
     levels = feature.all_levels
-    return (
-        bool(levels)
-        and all(type(level) is int for level in levels)
-        and max(map(abs, levels)) >= LARGE
-    )
+    are_integers = all(type(level) is int for level in levels)
+    return are_integers and max(map(abs, levels), default=0) >= LARGE
 
 
 def exact_ids(feature: Feature, codes: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Frames and arrays: taken apart as pandas frames, and put together again in the user's library and dtypes."""
+"""Frames and arrays: taken apart by pandas, and rebuilt in the user's library and dtypes."""
 
 import math
 from collections.abc import Sequence
@@ -29,23 +29,22 @@ def as_frame(table: Table) -> pd.DataFrame:
         frame = table
     elif is_named(table):
         require_distinct(getattr(table, "column_names", ()))
-        frame = pd.DataFrame(
-            {c.name: _from_native(c) for c in nw.from_native(table).iter_columns()}, copy=False
-        )
+        columns = nw.from_native(table).iter_columns()
+        frame = pd.DataFrame({one.name: _from_native(one) for one in columns}, copy=False)
     elif isinstance(table, np.ndarray | list):
         array = np.asarray(table, dtype=object if isinstance(table, list) else None)
         require_two_axes(array.shape)
-        frame = pd.DataFrame(
-            array, columns=[f"x{j}" for j in range(array.shape[1])], copy=False
-        ).infer_objects()
+        names = [f"x{j}" for j in range(array.shape[1])]
+        frame = pd.DataFrame(array, columns=names, copy=False).infer_objects()
     elif isinstance(table, tuple | dict):
         raise InputError(
-            f"A {type(table).__name__} is a table only if all its parts are tensors. Use `torch.as_tensor`."
+            f"A {type(table).__name__} is a table only if all its parts are tensors. Use "
+            "`torch.as_tensor`."
         )
     else:
         raise InputError(
-            "A table is a pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or dict of "
-            f"tensors, not a {type(table).__name__}."
+            "A table is a pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or "
+            f"dict of tensors, not a {type(table).__name__}."
         )
     require_distinct([str(label) for label in frame.columns])
     return frame
@@ -67,7 +66,7 @@ def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
 
 
 def plain_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    """In the dtype that `read_csv` would give the same values, with NaN for a gap."""
+    """In the dtype that `read_csv` would give the same values, with NaN for a missing one."""
     if column.dtype.kind in "mM" or (isinstance(column.dtype, np.dtype) and column.dtype != object):
         return column
     if types.infer_dtype(column) == "decimal":
@@ -84,52 +83,44 @@ class FrameLayout:
     """A frame with its labels and dtypes, or an array of `array_dtype`.
 
     Attributes:
-        gaps: Encoders tell None from NaN, so each column keeps its own spelling of a gap.
+        missing: Each column's own missing value, as encoders tell None from NaN.
         backend, native_dtypes: Those of a frame that is not from pandas.
     """
 
     labels: tuple[Any, ...]
     dtypes: tuple[Any, ...]
-    gaps: tuple[Any, ...]
+    missing: tuple[Any, ...]
     array_dtype: np.dtype[Any] | None = None
     backend: nw.Implementation | None = None
     native_dtypes: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, table: Table, frame: pd.DataFrame) -> "FrameLayout":
-        gaps = tuple(
-            next(iter(c[c.isna()]), np.nan) if c.dtype == object else np.nan
-            for _, c in frame.items()
-        )
-        columns = tuple(frame.columns), tuple(frame.dtypes), gaps
+        missing = []
+        for _, column in frame.items():
+            spellings = column[column.isna()] if column.dtype == object else ()
+            missing.append(next(iter(spellings), np.nan))
+        columns = tuple(frame.columns), tuple(frame.dtypes), tuple(missing)
         if not is_named(table):
-            return cls(
-                *columns, array_dtype=getattr(table, "dtype", None) or frame.to_numpy().dtype
-            )
+            return cls(*columns, getattr(table, "dtype", None) or frame.to_numpy().dtype)
         if isinstance(table, pd.DataFrame | pd.Series):
             return cls(*columns)
         native = nw.from_native(table)
-        return cls(
-            *columns, backend=native.implementation, native_dtypes=tuple(native.schema.dtypes())
-        )
+        return cls(*columns, None, native.implementation, tuple(native.schema.dtypes()))
 
     def lists_levels(self, position: int) -> bool:
-        """Whether a column's dtype fixes its levels and their order, whatever rows the table has."""
+        """Whether a column's dtype fixes its levels and their order, whatever the rows."""
         if self.backend is not None:
             return isinstance(self.native_dtypes[position], nw.Enum)
         return isinstance(self.dtypes[position], pd.CategoricalDtype)
 
     def frame(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
         dtype = self.dtypes[0]
-        is_one_block = (
-            isinstance(dtype, np.dtype)
-            and dtype.kind == "f"
-            and all(own == dtype for own in self.dtypes)
-        )
-        if is_one_block and _are_numbers(features):
+        is_float = isinstance(dtype, np.dtype) and dtype.kind == "f"
+        if is_float and all(other == dtype for other in self.dtypes) and _are_numbers(features):
             # Going column by column would take far longer than a small model.
             return pd.DataFrame(codes.astype(dtype), columns=list(self.labels), copy=False)
-        columns = map(column_of, features, codes.T, self.dtypes, self.gaps)
+        columns = map(column_of, features, codes.T, self.dtypes, self.missing)
         return pd.DataFrame(dict(zip(self.labels, columns, strict=True)), copy=False)
 
     def build(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> Table:
@@ -140,11 +131,8 @@ class FrameLayout:
             if (frame.dtypes == self.array_dtype).all() or self.array_dtype.kind == "O":
                 return frame.to_numpy(self.array_dtype, copy=True)
             array = frame.to_numpy()
-            return (
-                _cast(array.astype(float), self.array_dtype)
-                if self.array_dtype.kind in "fiub"
-                else array
-            )
+            is_numeric = self.array_dtype.kind in "fiub"
+            return _cast(array.astype(float), self.array_dtype) if is_numeric else array
         frame = self.frame(features, codes)
         if self.backend is None:
             return frame
@@ -155,7 +143,7 @@ class FrameLayout:
 
 
 def column_of(
-    feature: Feature, codes: NDArray[np.float64], dtype: Any = None, gap: Any = np.nan
+    feature: Feature, codes: NDArray[np.float64], dtype: Any = None, missing: Any = np.nan
 ) -> "pd.Series[Any]":
     """Codes as the user's values, in the user's dtype wherever that can hold them."""
     if feature.clock is not None:
@@ -177,7 +165,7 @@ def column_of(
             [None if math.isnan(code) else levels[int(code)] for code in used], positions, dtype
         )
     values = pd.Series(
-        [gap if math.isnan(code) else levels[int(code)] for code in used], dtype=object
+        [missing if math.isnan(code) else levels[int(code)] for code in used], dtype=object
     )
     cast = _in_dtype(values, dtype)
     return pd.Series(cast.array.take(positions), dtype=cast.dtype, copy=False)
@@ -190,7 +178,7 @@ def _are_numbers(features: Sequence[Feature]) -> bool:
 def _categorical(
     values: list[Any], positions: NDArray[np.intp], dtype: pd.CategoricalDtype
 ) -> "pd.Series[Any]":
-    """`values[positions]`, where None is missing. A value that the dtype lacks becomes its last category."""
+    """`values[positions]`, where None is missing. New values become the last categories."""
     code_of = {level: code for code, level in enumerate(dtype.categories.tolist())}
     if new := [value for value in values if value is not None and value not in code_of]:
         dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered)
@@ -204,27 +192,23 @@ def _categorical(
 def _in_dtype(values: "pd.Series[Any]", dtype: Any) -> "pd.Series[Any]":
     if isinstance(dtype, pd.StringDtype) and types.infer_dtype(values, skipna=True) == "string":
         return values.astype(dtype)
-    if (
-        values.hasnans
-        and has_large_integers(values)
-        and not isinstance(dtype, pd.api.extensions.ExtensionDtype)
-    ):
+    is_extension = isinstance(dtype, pd.api.extensions.ExtensionDtype)
+    if values.hasnans and has_large_integers(values) and not is_extension:
         # Beside a missing value, pandas would make floats of them.
         return values
     try:
         cast: pd.Series[Any] = values.astype(dtype) if dtype is not None else values.infer_objects()
     except (TypeError, ValueError, OverflowError):
         return values.infer_objects()
-    is_faithful = (
-        cast.isna().equals(values.isna()) and cast.dropna().tolist() == values.dropna().tolist()
-    )
+    is_faithful = cast.isna().equals(values.isna())
+    is_faithful = is_faithful and cast.dropna().tolist() == values.dropna().tolist()
     return cast if is_faithful else values.infer_objects()
 
 
 def _cast(numbers: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         cast = numbers.astype(dtype)
-    # An integer dtype must not truncate a fraction or swallow a gap.
+    # An integer dtype must not truncate a fraction or swallow a missing value.
     return cast if dtype.kind not in "iub" or (cast == numbers).all() else numbers.copy()
 
 
@@ -232,14 +216,10 @@ def _from_native(column: "nw.Series[Any]") -> "pd.Series[Any]":
     dtype = column.dtype
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = column.cast(nw.String).to_numpy()
-        return pd.Series(
-            pd.Categorical(text, dtype.categories if isinstance(dtype, nw.Enum) else None)
-        )
-    if (
-        dtype.is_integer()
-        and column.null_count()
-        and max(column.max() or 0, -(column.min() or 0)) >= LARGE
-    ):
+        categories = dtype.categories if isinstance(dtype, nw.Enum) else None
+        return pd.Series(pd.Categorical(text, categories))
+    has_null = dtype.is_integer() and column.null_count()
+    if has_null and max(column.max() or 0, -(column.min() or 0)) >= LARGE:
         # Beside a null, NumPy would make floats of them.
         return pd.Series(column.to_list(), dtype=object)
     cells: pd.Series[Any] = pd.Series(column.to_numpy(), copy=False)
@@ -253,11 +233,8 @@ def _to_native(cells: "pd.Series[Any]", dtype: Any, backend: Any) -> "nw.Series[
         numbers = cells.to_numpy()
         column = nw.new_series("", numbers, backend=backend)
         column = column.fill_nan(None) if cells.hasnans else column
-        return (
-            column
-            if dtype.is_integer() and np.nan_to_num(numbers % 1).any()
-            else column.cast(dtype)
-        )
+        has_fraction = dtype.is_integer() and np.nan_to_num(numbers % 1).any()
+        return column if has_fraction else column.cast(dtype)
     values = cells.astype(object).where(cells.notna(), None).tolist()
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = nw.new_series("", values, nw.String(), backend=backend)

@@ -50,9 +50,11 @@ class Hints:
     Attributes:
         others: Frames that will be explained too.
         rules: The texts of the rules.
+        feature_names, batch_size: As for `wrap`.
         numbered: How many columns, from the first, rules count on that name features by position.
-        is_for_report: A report shows the rows' cells, so it does without any text that a function ignores. Elsewhere
-            such a column stays unless it looks identifying, as callers read results by position.
+        is_for_report: A report shows the rows' cells, so it does without any text that a function
+            ignores. Elsewhere such a column stays unless it looks identifying, as callers read
+            results by position.
     """
 
     categorical: Columns = ()
@@ -71,7 +73,7 @@ class Hints:
 
 
 def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
-    """Hints for a table with the columns `names`, restated for one without those at the positions `unread`."""
+    """Hints for the columns `names`, restated for a table without the positions `unread`."""
     if not unread:
         return hints
     texts = _column_names([str(name) for name in names], hints.feature_names)
@@ -98,7 +100,8 @@ def infer_schema(
 
     Args:
         known: By position, what the model's encoders know of the columns that they read.
-        takes_integers: The model may compute with integers, so a column with some above 2^53 becomes a category.
+        takes_integers: The model may compute with integers, so a column with some above 2^53
+            becomes a category.
         unread: The model's further columns, as in `Schema`, which `data` leaves out.
     """
     hints, known = hints or Hints(), known or {}
@@ -130,12 +133,8 @@ def infer_schema(
         vocabularies = list(known.get(j, ()))
         if j in chosen:
             # No encoder vouches for these numbers, so only the tables can list them.
-            more = [
-                v
-                for other in others
-                if label in other
-                for v in other[label].dropna().unique().tolist()
-            ]
+            tables = [other[label].dropna() for other in others if label in other]
+            more = [value for column in tables for value in column.unique().tolist()]
             vocabularies.append(Vocabulary(tuple(more), partial=True))
         is_integer = j in integer_tensors or types.infer_dtype(cells) in ("integer", "integer-na")
         if takes_integers and is_integer and not vocabularies:
@@ -164,17 +163,14 @@ def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
     """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
     refusing = {schema.columns[j].name for j in closed}
     groups = set(schema.names) - {column.name for column in schema.columns}
-    return with_unseen(
-        schema,
-        [
-            j
-            for j, feature in enumerate(schema.features)
-            if feature.levels is not None
-            and feature.name not in refusing | groups
-            and (not feature.seen_only or holds_large_ids(feature))
-            and not any(isinstance(level, bool) for level in feature.levels)
-        ],
-    )
+    positions = []
+    for j, feature in enumerate(schema.features):
+        if feature.levels is None or feature.name in refusing or feature.name in groups:
+            continue
+        is_flag = any(isinstance(level, bool) for level in feature.levels)
+        if not is_flag and (not feature.seen_only or holds_large_ids(feature)):
+            positions.append(j)
+    return with_unseen(schema, positions)
 
 
 def require_size(data: Table, hints: Hints) -> None:
@@ -184,9 +180,8 @@ def require_size(data: Table, hints: Hints) -> None:
     if (parts := tensor_parts(data)) is not None:
         shape = (len(parts[0]) if parts[0].ndim else 1, TensorLayout.of(data, parts).width)
     else:
-        has_shape = not isinstance(data, pd.Series) and (
-            is_named(data) or getattr(data, "ndim", 0) == 2
-        )
+        is_matrix = is_named(data) or getattr(data, "ndim", 0) == 2
+        has_shape = is_matrix and not isinstance(data, pd.Series)
         shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
     most = MAX_COLUMNS if hints.one_hot else MAX_FEATURES
     _require_size(*shape, MAX_ELEMENTS if _is_float_tensor(data, hints) else most)
@@ -261,10 +256,8 @@ def _frame_and_layout(
     cells = join_tensors(parts).cpu().numpy()
     frame = pd.DataFrame(cells, columns=names, copy=False)
     for j in layout.integer_columns():
-        if (
-            np.abs(cells[:, j]).max() >= LARGE
-            and (integers := integer_column(parts, j)) is not None
-        ):
+        integers = integer_column(parts, j)
+        if integers is not None and np.abs(cells[:, j]).max() >= LARGE:
             frame.isetitem(j, integers.cpu().numpy())
     return frame, layout
 
@@ -274,9 +267,8 @@ def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:
         return Feature(feature.name, (False, True))
     if dtype.is_floating_point:
         return replace(feature, float32=dtype == torch.float32)
-    return replace(
-        feature, seen_only=True, levels=feature.levels and tuple(map(int, feature.levels))
-    )
+    levels = feature.levels and tuple(map(int, feature.levels))
+    return replace(feature, seen_only=True, levels=levels)
 
 
 def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:

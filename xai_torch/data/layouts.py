@@ -1,4 +1,4 @@
-"""What every kind of table must obey, and how tensors are taken apart into columns and put together again."""
+"""What every table must obey, and how tensors are taken apart into columns and rebuilt."""
 
 import math
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], table: Table) -> Table:
 def require_two_axes(shape: Sequence[int]) -> None:
     if len(shape) != 2:
         raise InputError(
-            f"A table has the shape [rows, columns], not {list(shape)}. For one row, slice with `X[i : i + 1]`."
+            f"A table has the shape [rows, columns], not {list(shape)}. For one row, slice with "
+            "`X[i : i + 1]`."
         )
 
 
@@ -74,13 +76,8 @@ def join_tensors(parts: Sequence[Tensor], traced: bool = False) -> Tensor:
         for part in parts
     ]
     # Joining with an empty float64 tensor casts each part as it is copied.
-    return torch.cat(
-        [
-            torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device),
-            *(p.to(device) for p in flat),
-        ],
-        1,
-    )
+    empty = torch.empty(len(parts[0]), 0, dtype=torch.float64, device=device)
+    return torch.cat([empty, *(part.to(device) for part in flat)], 1)
 
 
 def integer_column(parts: Sequence[Tensor], position: int) -> Tensor | None:
@@ -117,10 +114,10 @@ class TensorLayout:
         return sum(map(math.prod, self.shapes))
 
     def integer_columns(self) -> list[int]:
-        columns = enumerate(self.columns())
-        return [
-            j for j, (_, dtype) in columns if not (dtype.is_floating_point or dtype == torch.bool)
-        ]
+        is_integer = [not (one.is_floating_point or one == torch.bool) for one in self.dtypes]
+        widths = [math.prod(shape) for shape in self.shapes]
+        positions: list[int] = np.flatnonzero(np.repeat(is_integer, widths)).tolist()
+        return positions
 
     def columns(self) -> list[tuple[str, torch.dtype]]:
         """The name and dtype of each feature."""

@@ -7,14 +7,15 @@ from typing import Any
 
 from xai_torch.errors import listing
 
-# White space, and what is as invisible: the soft hyphen, zero-width characters and the byte-order mark.
+# White space, and what is as invisible: soft hyphens, zero-width characters, byte-order marks.
 _SPACING = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
 # The usual smallest cell that a statistics office publishes.
 MIN_ROWS = 5
 MAX_LISTED_LEVELS = 50
 _FEW_LEVELS = 10
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|ssn|iban|passport|e-?mail|phone|address|(sur|user|nick|first|last|full)?name)s?$)"
+    r"(?i:(^|[\W_])(id|uuid|guid|ssn|iban|passport|e-?mail|phone|address"
+    r"|(sur|user|nick|first|last|full)?name)s?$)"
     r"|[a-z](I[dD]|Name|Email)$|^(?i:id)[\W_]"
 )
 _EMAIL = re.compile(r"\S@\S+\.\w")
@@ -67,13 +68,14 @@ def is_identifier_name(name: str) -> bool:
 def common_levels(name: str, counts: Mapping[Any, int]) -> tuple[Any, ...]:
     """The levels that may be listed, from each level's number of rows.
 
-    A customer may have many rows, so a column of identifiers lists nothing, however often they repeat.
+    A customer may have many rows, so a column of identifiers lists nothing, however often they
+    repeat.
     """
     if len(counts) > MAX_LISTED_LEVELS or is_identifier_name(name):
         return ()
     common = [level for level, count in counts.items() if count >= MIN_ROWS]
     rare = [level for level, count in counts.items() if 0 < count < MIN_ROWS]
-    # A few rows cannot show that a level is rare, nor can any number of them where only the model knows it.
+    # Few rows cannot show that a level is rare, nor can any number if only the model knows it.
     is_small_sample = len(counts) < MIN_ROWS and sum(counts.values()) < MIN_ROWS**2
     if is_small_sample or (len(counts) <= _FEW_LEVELS and not rare):
         common = list(counts)
@@ -88,4 +90,5 @@ def level_listing(listed: list[str], total: int) -> str:
         return listing(listed)
     if not listed:
         return f"{total:,}, not listed as they could identify someone"
-    return f"{listing(listed, MAX_LISTED_LEVELS)}, and {total - len(listed):,} more that could identify someone"
+    rest = f"{total - len(listed):,} more that could identify someone"
+    return f"{listing(listed, MAX_LISTED_LEVELS)}, and {rest}"

@@ -46,7 +46,7 @@ class OneHot:
 def grouped(
     columns: Sequence[Feature], groups: Mapping[Any, Sequence[int]], cells: Mapping[int, Tensor]
 ) -> tuple[tuple[Feature, ...], OneHot]:
-    """The features and their link to `columns`, given the encoded `cells` of each group's members."""
+    """The features and their link to `columns`, given the `cells` of each group's members."""
     group_of = {column: name for name, members in groups.items() for column in members}
     if len(group_of) < sum(map(len, groups.values())) or not all(groups.values()):
         raise InputError(
@@ -58,26 +58,24 @@ def grouped(
         if not is_group:
             features[is_group, key] = columns[key]
             continue
-        # A dropped first level, or a gap, leaves all columns at 0.
+        # A dropped first level, or a missing value, leaves all columns at 0.
         has_blanks = bool((torch.stack([cells[j] for j in groups[key]]).sum(0) == 0).any())
-        features[is_group, key] = Feature(
-            str(key), (*(columns[j].name for j in groups[key]), *[NO_COLUMN] * has_blanks)
-        )
+        levels = tuple(columns[j].name for j in groups[key])
+        features[is_group, key] = Feature(str(key), (*levels, NO_COLUMN) if has_blanks else levels)
     position = {key: number for number, key in enumerate(features)}
     codes = tuple(
         list(groups[group_of[j]]).index(j) if j in group_of else -1 for j in range(len(columns))
     )
-    return tuple(features.values()), OneHot(
-        tuple(columns), tuple(position[key] for key in keys), codes
-    )
+    feature_of = tuple(position[key] for key in keys)
+    return tuple(features.values()), OneHot(tuple(columns), feature_of, codes)
 
 
 def _codes(feature: Feature, cells: Tensor) -> Tensor:
     levels, width = feature.levels or (), cells.shape[1]
-    is_gap, ones = cells.isnan().all(1), (cells == 1).sum(1)
+    is_missing, ones = cells.isnan().all(1), (cells == 1).sum(1)
     is_valid = ((cells == 0) | (cells == 1)).all(1) & (ones <= 1) & (ones >= (len(levels) == width))
-    if not (is_valid | is_gap).all():
-        row = int((~(is_valid | is_gap)).nonzero()[0])
+    if not (is_valid | is_missing).all():
+        row = int((~(is_valid | is_missing)).nonzero()[0])
         found = listing(
             f"{name}={value:g}" for name, value in zip(levels, cells[row].tolist(), strict=False)
         )
@@ -85,4 +83,6 @@ def _codes(feature: Feature, cells: Tensor) -> Tensor:
             f"The one-hot group {feature.name!r} needs one 1 among 0s, but row {ROW} has {found}."
         )
         raise cell_error(message, row, feature.name)
-    return torch.where(is_gap, torch.nan, torch.where(ones > 0, cells.argmax(1), width).double())
+    return torch.where(
+        is_missing, torch.nan, torch.where(ones > 0, cells.argmax(1), width).double()
+    )

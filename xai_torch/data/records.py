@@ -152,7 +152,7 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
     return {
         "labels": value_record(layout.labels),
         "dtypes": list(map(_dtype_record, layout.dtypes)),
-        "gap_is_none": [missing is None for missing in layout.gaps],
+        "gap_is_none": [missing is None for missing in layout.missing],
         "array_dtype": None if layout.array_dtype is None else str(layout.array_dtype),
         "backend": layout.backend and str(layout.backend),
         "native_dtypes": list(map(_native_record, layout.native_dtypes)),

@@ -34,17 +34,23 @@ _EMPTY_ROW = "Every value of this row is missing, so its result says nothing abo
 
 @dataclass(frozen=True, repr=False)
 class Schema:
-    """Turns tables into `[rows, features]` and back. A category is its level's code, and a gap is NaN.
+    """Turns tables into `[rows, features]` and back.
 
-    Get one from `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode` and `decode`.
+    A category is the code of its level, and a missing value is NaN. Get a schema from
+    `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode` and `decode`.
+
+    Example:
+        >>> schema = xt.Schema.infer(X)
+        >>> schema.decode(schema.encode(X)).equals(X)
+        True
     """
 
     features: tuple[Feature, ...]
     layout: FrameLayout | TensorLayout
     one_hot: OneHot | None = None
-    # The model's columns that it never reads: their positions, and their labels if it cannot be called without.
+    # The columns that the model never reads: positions, and labels if it cannot do without.
     unread: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
-    # The integer columns that are numbers here, though the model could tell apart what float64 cannot.
+    # Integer columns that are numbers here, though the model can tell apart what float64 cannot.
     exact_columns: tuple[int, ...] = field(default=(), compare=False)
 
     @staticmethod
@@ -54,7 +60,14 @@ class Schema:
         categorical: Sequence[str | int] = (),
         one_hot: Mapping[str, Sequence[str | int]] | None = None,
     ) -> "Schema":
-        """The schema of a table that has no model yet. The arguments are those of `wrap`."""
+        """Find the schema of a table that has no model yet.
+
+        Args:
+            data, categorical, one_hot: As for `wrap`.
+
+        Returns:
+            A schema with a feature for each column or one-hot group.
+        """
         from xai_torch.data.inference import (
             Hints,
             infer_schema,
@@ -65,6 +78,7 @@ class Schema:
 
     @property
     def names(self) -> list[str]:
+        """The features' names."""
         return [feature.name for feature in self.features]
 
     @cached_property
@@ -141,7 +155,14 @@ class Schema:
         )
 
     def encode(self, table: Table) -> Tensor:
-        """`[rows, features]` in float64. Frames and dicts are matched by name, the rest by position."""
+        """Encode a table.
+
+        Args:
+            table: Frames and dicts are matched by name, and anything else by position.
+
+        Returns:
+            `[rows, features]` in float64.
+        """
         return self._encode(table, traced=False)
 
     def _encode(self, table: Table, traced: bool) -> Tensor:
@@ -149,25 +170,34 @@ class Schema:
         if isinstance(table, Encoded):
             return table.rows
         parts = tensor_parts(table)
-        return self._gather(
-            self._encode_frame(table)
-            if parts is None
-            else self._encode_tensors(table, parts, traced)
-        )
+        if parts is None:
+            return self._gather(self._encode_frame(table))
+        return self._gather(self._encode_tensors(table, parts, traced))
 
     def _gather(self, cells: Tensor) -> Tensor:
         """`[rows, features]` from the codes of the table's own columns."""
-        if isinstance(self.layout, TensorLayout) and (ids := self.layout.integer_columns()):
-            self._refuse(
-                cells[:, ids] % 1 != 0, ids, "is an integer tensor, but has a fraction or a gap"
+        ids = self.layout.integer_columns() if isinstance(self.layout, TensorLayout) else []
+        if ids:
+            cause = "is an integer tensor, but has a fraction or a missing value"
+            self._refuse(cells[:, ids] % 1 != 0, ids, cause)
+        exact = list(self.exact_columns)
+        if exact:
+            cause = (
+                "would be rounded, unless `data` has such a value too: it has a whole number above "
+                "2^53"
             )
-        if exact := list(self.exact_columns):
-            cause = "would be rounded, unless `data` has such a value too: it has a whole number above 2^53"
             self._refuse(cells[:, exact].abs() >= LARGE, exact, cause)
         return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
 
     def decode(self, rows: Tensor) -> pd.DataFrame:
-        """Encoded rows as a frame of the user's own columns and values."""
+        """Undo `encode`.
+
+        Args:
+            rows: `[rows, features]`.
+
+        Returns:
+            A pandas frame of the user's own columns and values.
+        """
         require_two_axes(rows.shape)
         _require_width(rows.shape[1], len(self.features))
         codes = self.spread(rows.detach().cpu().double()).numpy()
@@ -190,14 +220,12 @@ class Schema:
     @cached_property
     def _number_labels(self) -> list[str] | None:
         """The columns' names, if all are plain numbers."""
-        return (
-            None
-            if any(own.levels is not None or own.clock for own in self.columns)
-            else [own.name for own in self.columns]
-        )
+        if any(column.levels is not None or column.clock for column in self.columns):
+            return None
+        return [column.name for column in self.columns]
 
     def _plain_numbers(self, table: Table) -> NDArray[np.float64] | None:
-        """A table that needs nothing but a cast. Going column by column would take far longer than a small model."""
+        """A table that needs only a cast. Column by column, it would take longer than a model."""
         if (labels := self._number_labels) is None:
             return None
         if isinstance(table, pd.DataFrame) and table.columns.tolist() == labels:
@@ -216,11 +244,11 @@ class Schema:
             return torch.from_numpy(numbers)
         frame, columns = as_frame(table), self.columns
         given = {str(label): cells for label, cells in frame.items()}
-        for name in (own.name for own in columns if own.is_date_part and own.name not in given):
-            if (source := source_of(name)[0]) in given:
-                given[name] = self._date_part(
-                    name, columns[[own.name for own in columns].index(source)].encode(given[source])
-                )
+        for column in columns:
+            source = source_of(column.name)[0] if column.is_date_part else None
+            if source in given and column.name not in given:
+                dates = self.features[self.names.index(source)]
+                given[column.name] = self._date_part(column.name, dates.encode(given[source]))
         absent = [column.name for column in columns if column.name not in given]
         had_names = isinstance(self.layout, FrameLayout) and self.layout.array_dtype is None
         matched: list[pd.Series[Any]] = list(given.values())
@@ -235,7 +263,7 @@ class Schema:
         return torch.from_numpy(codes)
 
     def _read_positions(self, width: int) -> list[int]:
-        """Where the columns are in a table of this width, which may also have those that the model never reads."""
+        """Where the columns are in a table of this width, which may also have unread ones."""
         if width == len(self.columns) + len(self.unread):
             return sorted(set(range(width)) - {position for position, _ in self.unread})
         _require_width(width, len(self.columns))
@@ -283,7 +311,7 @@ class Schema:
 
 
 def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
-    """The same schema, in which just these categories take levels that it does not list, and have met none yet."""
+    """The same schema, in which just these categories take unseen levels, and have met none."""
     chosen = set(positions)
     features = (
         replace(feature, unseen={} if j in chosen else None)
@@ -294,7 +322,7 @@ def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:
 
 @contextmanager
 def forgetting(schema: Schema) -> Iterator[None]:
-    """The unseen levels that are met inside are forgotten, so that a long job's memory does not grow."""
+    """Unseen levels that are met inside are forgotten, so a long job's memory does not grow."""
     before = [
         (feature.unseen, len(feature.unseen))
         for feature in schema.features
@@ -309,7 +337,7 @@ def forgetting(schema: Schema) -> Iterator[None]:
 
 
 def coded(schema: Schema) -> Schema:
-    """The schema of a float array of `schema`'s encoded rows, for a model that is trained on codes."""
+    """That of a float array of `schema`'s encoded rows, for a model trained on codes."""
     features = tuple(
         Feature(
             feature.name,
@@ -330,7 +358,7 @@ def _require_width(width: int, expected: int) -> None:
 
 
 def cautions_of(schema: Schema, rows: Tensor) -> list[str]:
-    """For each of the encoded `[n, d]` rows, why its result may not be trusted. Empty for an ordinary row."""
+    """For each encoded row, why its result may not be trusted. Empty for an ordinary row."""
     cells = rows.detach().cpu().numpy()
     sentences: list[list[str]] = [[] for _ in cells]
     is_blank = np.isnan(cells)
