@@ -207,8 +207,11 @@ class Permutations(Estimator):
         order = self._orders[draw]
         steps = torch.arange(order.shape[1] - 1, device=rows.device)
         so_far = self._ranks[draw, None] <= steps[:, None]
-        inputs = game.masked(rows, torch.cat([so_far, ~so_far], 1), others[:, None])
-        inputs = inputs.unflatten(1, (2, len(steps)))
+        # The reverse order is the same masks with the two rows swapped.
+        both = torch.stack([rows, others], 1)
+        swapped = both.flip(1).flatten(0, 1)[:, None]
+        inputs = game.masked(both.flatten(0, 1), so_far.repeat_interleave(2, 0), swapped)
+        inputs = inputs.unflatten(0, (len(rows), 2))
         # An equal value still has a gradient, and a device would have to wait to skip it.
         if game.traces or not devices.is_host(rows.device):
             return game.evaluate(inputs), torch.ones_like(order, dtype=torch.bool)
