@@ -8,9 +8,10 @@ from markupsafe import Markup
 from matplotlib.colors import to_hex
 
 from xai_torch import __version__
-from xai_torch.abductive.contrast import contrast_wording
+from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import coverage_wording, wording
 from xai_torch.calibration.results import estimate
+from xai_torch.data.feature_box import differs
 from xai_torch.errors import listing
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.comparison import (
@@ -115,7 +116,7 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         view["minimality"] = _MINIMALITY[str(row.widened.minimality)]
     if row.contrast is not None:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
-        view["were"] = [value for _, value in compress(view["cells"], row.contrast.mask.tolist())]
+        view["were"] = _present_values(row.contrast, view["cells"])
     if row.shapley is not None:
         view["story"], view["shapley_chart"] = _story(row.shapley), shapley.bars(row.shapley)
         view["start"] = row.shapley._start
@@ -126,6 +127,15 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         view["estimate"] = estimate(row.calibrated)
         view["calibrated_chart"] = calibration.weights(row.calibrated)
     return view
+
+
+def _present_values(row: Contrast, cells: list[tuple[str, str]]) -> list[str]:
+    """For each player that a contrast changes, what its changed features are now, if listed."""
+    is_changed = differs(row.witnesses, row.rows).tolist()
+    return [
+        ", ".join(cells[j][1] for j in members if cells and is_changed[j])
+        for members in compress(row.players.features, row.mask.tolist())
+    ]
 
 
 def _story(row: Attribution) -> str:
