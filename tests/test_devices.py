@@ -57,6 +57,7 @@ CASES = [
     ("shapley", "tree", {"value": "abductive"}),
     ("anova", "net", {"estimator": "central", "selection": "relative"}),
     ("anova", "regression net", {"pair_search": "groups"}),
+    ("anova", "regression net", {"players": {"g": ["x0", "x4"]}, "baseline": "mean"}),
     ("reasons", "tree", {"distribution": "uniform"}),
     ("reasons", "net", {"distribution": "uniform"}),
     ("factual", "regression net", {"difficulty": "forest", "groups": "x4", "confidence": 0.5}),

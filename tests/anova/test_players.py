@@ -215,7 +215,7 @@ def test_a_grouped_nim_is_saved_pruned_and_plotted(grouped, tmp_path):
         assert str(again.explain(PAY[:3])) == str(nim.explain(PAY[:3]))
     assert loaded.prune(tolerance=0.1, steps=5).terms == [("age",), ("pay",), ("age", "pay")]
     assert xt.plot(nim).axes and xt.plot(nim.explain(PAY[:1])).axes
-    with pytest.raises(xt.InputError, match="holds a group"):
+    with pytest.raises(xt.InputError, match="no axis"):
         xt.plot(nim, terms=["pay"])
     other = xt.MetaANOVA(pay_score, PAY, players={"pay": ["wage", "bonus", "job"]})
     with pytest.raises(xt.InputError, match="other players"):

@@ -11,7 +11,7 @@ import numpy as np
 import regex
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
 from xai_torch.core.differences import corners, membership, mixed_difference
@@ -46,7 +46,7 @@ class _CorpusCore(TextCore):
         ]
 
     @property
-    def live_model(self) -> nn.Module:
+    def live_model(self) -> Any:
         return self.model.module
 
     def keys(self, rows: NDArray[np.float64]) -> NDArray[Any]:
@@ -155,7 +155,8 @@ class WordANOVA(Explainer):
                 "The surrogate is logistic, so it needs a classifier, and this model gives values."
             )
         unseen = [] if held_out is None else self._model.corpus(held_out)
-        frame = self.screen().to_frame().eval("weight = score * support")
+        frame = self.screen().to_frame()
+        frame["weight"] = frame["score"] * frame["support"]
         terms = [
             *frame.query("order == 1").nlargest(words, "weight")["term"],
             *frame.query("order == 2").head(pairs)["term"],

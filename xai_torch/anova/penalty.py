@@ -83,10 +83,10 @@ def interaction_strength(
     if target is not None:
         require_count("target, an output's index,", target, 0, raw.shape[2] - 1)
         raw = raw[..., target, None]
-    outputs = dict(zip(sets, raw.unbind(1), strict=True))
+    position = {absent: number for number, absent in enumerate(sets)}
     strengths = []
     for term in wanted:
-        difference = mixed_difference(torch.stack([outputs[part] for part in corners(term)]), 0)
+        difference = mixed_difference(raw[:, [position[absent] for absent in corners(term)]], 1)
         strengths.append(difference.square().sum() / (len(rows) * 2 ** len(term)))
     return torch.stack(strengths)
 

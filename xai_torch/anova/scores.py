@@ -1,5 +1,6 @@
 """The two scores of a term, from mixed differences or from mixed derivatives."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -74,7 +75,7 @@ class Derivatives:
         found: dict[Term, Tensor] = {}
         for (_, smooth), batch in alike.items():
             values = self._of_alike(batch, smooth, context)
-            found.update(zip(batch, values, strict=True))
+            found |= {term: values[number] for number, term in enumerate(batch)}
             if not context:
                 self._compare_with_secants(batch, values, smooth)
         for term in self.blind & found.keys():
@@ -108,7 +109,8 @@ class Derivatives:
             inputs = game.masked(x, masks.any(0), others[:, None])
             values = self._at_corners(inputs, masks[:stepped], masks[stepped:])
             differences = mixed_difference(torch.stack(values), 0).transpose(0, 1)
-            return differences * self._scales[members[units, :stepped]].prod(1)[..., None]
+            scales: Tensor = self._scales[members[units, :stepped]].prod(1)
+            return differences * scales[..., None]
 
         values = game.map(step, len(terms), len(x) << smooth)
         if not values.isfinite().all():
@@ -172,7 +174,7 @@ class Scores:
         """`E Var(D f | the term's players)`: 0 exactly when no term strictly contains this one."""
 
         def change(differences: Differences, block: Sequence[Term]) -> Tensor:
-            return (differences(block, 0) - differences(block, 1)) / self.secants.factor**0.5
+            return (differences(block, 0) - differences(block, 1)) / math.sqrt(self.secants.factor)
 
         return self._mean_square(change, terms)
 

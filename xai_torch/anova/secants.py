@@ -55,9 +55,9 @@ class MaskedOutputs:
             return
         used = [tuple(filter(self._is_used.__getitem__, absent)) for absent in new]
         needed = [absent for absent in dict.fromkeys(used) if absent not in self.cache]
-        # Copies, so that each set's memory can be freed alone.
-        outputs = map(torch.clone, self.outputs(needed))
-        found = self.cache | dict(zip(needed, outputs, strict=True))
+        outputs = self.outputs(needed)
+        # Clones, so that each set's memory can be freed alone.
+        found = self.cache | {absent: outputs[i].clone() for i, absent in enumerate(needed)}
         self.cache.update(zip(new, map(found.__getitem__, used), strict=True))
 
     def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
@@ -75,7 +75,7 @@ class MaskedOutputs:
             chosen = samples[units].flatten()
             present = masks[units].repeat_interleave(count, 0)
             inputs = game.masked(rows[chosen], present, background[chosen])
-            return game.values(inputs[:, 0]).unflatten(0, (-1, count))
+            return game.values(inputs).reshape(-1, count, len(game.target.labels))
 
         return game.map(on_all if samples is None else on_some, len(sets), count)
 
@@ -168,10 +168,11 @@ class AnchoredSecants(Secants):
         return self._ends[0]
 
     def _spread(self) -> Tensor:
-        present, absent = self._ends - self._ends[1, 0]
+        origin = self._ends[1, 0]
+        present, absent = self._ends[0] - origin, self._ends[1] - origin
         if self.twin is None:
             return (present - absent).square().sum(-1)
-        absent = (absent + (self.twin._ends[1] - self._ends[1, 0])) / 2
+        absent = (absent + (self.twin._ends[1] - origin)) / 2
         change = present - absent.mean(0)
         # The second part adds up to 0. It brings the error of that mean into the standard errors.
         return (change.square() - 2 * change.mean(0) * (absent - absent.mean(0))).sum(-1)

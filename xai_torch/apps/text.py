@@ -138,7 +138,7 @@ def explain_text(
 
     is_classifier = box.classes is not None
     shown = Target(box.outputs, label, "probability" if is_classifier else "raw")
-    absent: dict[str, Any] = dict.fromkeys(LOCAL_PARTS)
+    local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS) | {"reasons": reasons, "shapley": shapley}
     row = RowFindings(
         0,
         whole[0],
@@ -147,7 +147,7 @@ def explain_text(
         shown.name,
         float(shown.vector(raw)),
         "",
-        **absent | {"reasons": reasons[0], "shapley": shapley[0]},
+        **{part: result and result[0] for part, result in local.items()},
     )
     setting = [f"A hidden word is {reader.hiding}, with all its pieces."]
     if is_classifier and box.outputs.width > 1:
@@ -180,7 +180,6 @@ def explain_text(
         skipped=_SKIPPED,
         words=words,
     )
-    local = absent | {"reasons": reasons, "shapley": shapley}
     return TextReport(screening, None, **local, reliability=None, _findings=findings)
 
 

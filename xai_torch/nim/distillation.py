@@ -79,7 +79,7 @@ class DistillationData:
 
         def batch(step: int, rank: int) -> tuple[Tensor, Tensor]:
             random = stream(schedule.seed, "batch", step, rank)
-            chosen = to_device(random.integers(low, high), targets)
+            chosen = to_device(random.integers(low, high, len(low)), targets)
             return self.pool.rows[chosen], targets[chosen]
 
         return batch

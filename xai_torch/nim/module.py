@@ -88,6 +88,8 @@ class NIM(pl.LightningModule):
 
     centre: Tensor
     spread: Tensor
+    fidelity: float | None
+    shuffled_fidelity: float | None
 
     def __init__(
         self,
@@ -470,8 +472,7 @@ class NIM(pl.LightningModule):
         self._explained_share = part / whole if part < whole and not self._is_linked else 1.0
 
     def _forget_fidelity(self) -> None:
-        self.fidelity: float | None = None
-        self.shuffled_fidelity: float | None = None
+        self.fidelity = self.shuffled_fidelity = None
         self._explained_share = 1.0
 
     def _arguments(self) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Purified:
         totals = self._spread * self._subnets(encodings)
         values: dict[Term, Tensor] = {}
         for subnet, players in enumerate(self._subnets.terms):
-            parts = {(): self._parts[subnet][()]}
+            parts: dict[Term, Tensor] = {(): self._parts[subnet][()]}
             for term in subsets(players)[1:]:
                 if term != players and self._grid.groups.keys().isdisjoint(term):
                     columns = [positions[:, self._grid.first_feature[j]] for j in term]
