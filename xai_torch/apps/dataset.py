@@ -116,7 +116,7 @@ class Dataset:
         return Dataset(features.assign(**parts), self.labels, self.notes + notes)
 
     def split(self, shares: list[float], by_class: bool, seed: int) -> list["pd.Index[Any]"]:
-        """Row numbers for each share. Every class is spread over them, and has a row in the first."""
+        """Row numbers for each share. Each class is spread over them, with a row in the first."""
         shuffled = self.labels.iloc[stream(seed, "split").permutation(len(self.labels))]
         groups = shuffled.groupby(shuffled if by_class else np.zeros(len(shuffled)))
         ranks = groups.cumcount() / groups.transform("size")

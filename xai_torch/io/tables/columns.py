@@ -13,7 +13,7 @@ from xai_torch.data.features import LARGE, Feature
 from xai_torch.data.levels import caseless_key, common_levels
 from xai_torch.errors import InputError, listing
 from xai_torch.io.tables import spellings
-from xai_torch.io.tables.notation import TEXT, Notation, TextColumn, ambiguous_decimal
+from xai_torch.io.tables.notation import Notation, TextColumn, ambiguous_decimal
 from xai_torch.io.tables.options import Reading
 from xai_torch.io.tables.spellings import MISSING, PLACEHOLDER, parse_numbers, whole_number
 from xai_torch.wording import counted
@@ -56,13 +56,13 @@ class TypeInference:
         for name, column in columns.items():
             figures = _without_placeholders(column)
             present = figures.codes[figures.codes >= 0]
-            sample = figures.values[present[:: 1 + len(present) // _SAMPLED_CELLS]]
-            if not len(sample):
+            sample = figures.values[present[:: 1 + len(present) // _SAMPLED_CELLS]].tolist()
+            if not sample:
                 continue
             keeps_dates = name in self._categorical or (self._has_model and self._delimiter)
             if parse_numbers(sample).is_number.mean() > 0.5:
                 numbers[name] = figures
-            elif not keeps_dates and spellings.share_of_times(sample.tolist()) >= _MOSTLY:
+            elif not keeps_dates and spellings.share_of_times(sample) >= _MOSTLY:
                 times[name] = figures
         consistent = [column for column in numbers.values() if column.numbers.separators]
         notation = Notation(consistent, times.values(), self._reading, self._delimiter)
@@ -117,6 +117,8 @@ class TypeInference:
                 return ids
         elif (values % 1 == 0).all():
             values = values.astype(np.int64)
+        if name in notation.borrowed:
+            self._note(column, "is read with 1,234 as 1234. If it is not, pass --decimal , instead")
         if numbers.units == {"%"}:
             self._note(column, "is read as fractions: 12% is 0.12")
         return column.spread(values)
@@ -271,7 +273,9 @@ class KnownTypes:
         return numbers, {row: f"{text[:60]!r}, not {wanted}" for row, text in wrong.items()}
 
     def _figures(self, feature: Feature, cells: Any, lines: Sequence[int]) -> TextColumn:
-        column = TextColumn.of(feature.name, _objects(cells), lines, self._missing)
+        objects = _objects(cells)
+        texts = [str(cell).strip() for cell in np.where(pd.isna(objects), "", objects)]
+        column = TextColumn.of(feature.name, np.array(texts, object), lines, self._missing)
         return column.without(column.placeholders())
 
     def _level(self, feature: Feature, value: Any) -> Any:
@@ -290,7 +294,7 @@ class KnownTypes:
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
         decimal = self._notation.decimal[feature.name] if isinstance(value, str) else "."
-        number = float(parse_numbers(np.array([text], TEXT)).values[decimal][0])
+        number = float(parse_numbers([text]).values[decimal][0])
         if not np.isfinite(number):
             return None if PLACEHOLDER.fullmatch(text) else text
         if not number.is_integer():

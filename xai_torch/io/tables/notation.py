@@ -19,9 +19,10 @@ from xai_torch.io.tables.spellings import PLACEHOLDER, Numbers, day_orders, pars
 
 T = TypeVar("T")
 TEXT = np.dtypes.StringDType()
-# Fewer cells than this, or than this share of the ambiguous ones, may be slips of the hand.
+# Fewer cells than this, or than this share of the ambiguous ones, may be slips of the hand. The
+# share is well below the tenth of all numbers with three decimals that end in 0 and drop it.
 _FIRM_ROWS = 3
-_FIRM_SHARE = 0.1
+_FIRM_SHARE = 0.03
 # But 0,125 and 1.234,5 are none.
 _NO_SLIP = re.compile(r"[.,]\d{3}")
 
@@ -43,10 +44,10 @@ class TextColumn:
     def of(
         cls, name: str, cells: NDArray[Any], lines: Any, missing: Collection[str]
     ) -> "TextColumn":
-        codes, distinct = pd.factorize(cells.astype(object, copy=False))
-        texts = [str(value).strip() for value in distinct.tolist()]
-        column = cls(name, np.array(texts, TEXT), codes, lines)
-        return column.without([text in missing for text in texts])
+        """`cells` are text without padding."""
+        codes, texts = pd.factorize(cells.astype(object, copy=False))
+        is_missing = np.fromiter(map(missing.__contains__, texts), bool)
+        return cls(name, texts.astype(TEXT), codes, lines).without(is_missing)
 
     def without(self, is_missing: Any) -> "TextColumn":
         is_kept = ~np.asarray(is_missing, bool)
@@ -57,13 +58,13 @@ class TextColumn:
 
     def placeholders(self) -> NDArray[np.bool_]:
         """Which values stand for a missing one among numbers or times."""
-        texts = self.values.tolist()
-        found = [not text[-1].isdigit() and bool(PLACEHOLDER.fullmatch(text)) for text in texts]
-        return np.array(found, bool)
+        found = np.strings.rstrip(self.values, "0123456789") == self.values
+        found[found] = [bool(PLACEHOLDER.fullmatch(text)) for text in self.values[found].tolist()]
+        return found
 
     @cached_property
     def numbers(self) -> Numbers:
-        return parse_numbers(self.values)
+        return parse_numbers(self.values.tolist())
 
     @property
     def counts(self) -> NDArray[np.intp]:
@@ -104,10 +105,13 @@ class _Evidence:
         self.decimal = max(voters, key=lambda decimal: counts[voters[decimal]].sum())
         self.votes = int(counts[voters[self.decimal]].sum())
         self.ambiguous = int(counts[numbers.is_ambiguous].sum())
-        self.has_comma = np.strings.find(column.values, ",") >= 0
         self.is_firm = self.votes >= max(_FIRM_ROWS, _FIRM_SHARE * self.ambiguous) or any(
             map(_NO_SLIP.search, column.values[voters[self.decimal]].tolist())
         )
+
+    @cached_property
+    def has_comma(self) -> NDArray[np.bool_]:
+        return np.strings.find(self.column.values, ",") >= 0
 
 
 class Notation:
@@ -117,6 +121,7 @@ class Notation:
         decimal: The separator of each column of numbers.
         day_first: For each column of times; None if nothing tells.
         errors: For each column whose values depend on a choice that nothing settles.
+        borrowed: The columns in which only another's decimal point says that 1,234 is 1234.
     """
 
     def __init__(
@@ -129,6 +134,7 @@ class Notation:
         self.decimal: dict[str, str] = {}
         self.day_first: dict[str, bool | None] = {}
         self.errors: dict[str, InputError] = {}
+        self.borrowed: set[str] = set()
         self._settle_decimals(list(map(_Evidence, numbers)), reading.decimal, delimiter)
         self._settle_days(list(times), reading.day_first)
 
@@ -144,8 +150,11 @@ class Notation:
             hints = voting if sum(one.votes for one in voting) >= needed else []
             with_comma = column.numbers.is_ambiguous & evidence.has_comma
             if with_comma.any():
-                # Where a decimal comma needs no quotes, programs write points beside it.
-                telling = [one for one in hints if one.has_comma.any() or delimiter in (",", "\t")]
+                telling = [one for one in hints if one.decimal == "," or one.has_comma.any()]
+                # Beside semicolons, and in sheets, programs write points where people type commas.
+                if not (telling or flag) and delimiter not in (";", ""):
+                    telling = hints
+                    self.borrowed.add(column.name)
                 decimal = flag or _agreed([one for one in telling if one in firm] or telling)
             else:
                 decimal = flag or _agreed(firm)

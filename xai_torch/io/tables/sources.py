@@ -114,7 +114,7 @@ def _first_line(head: list[Line], label: str) -> int:
     """The header holds the label, or else is the first line that is nearly as full as any."""
     filled = [sum(map(bool, cells)) for _, cells in head]
     full = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
-    labelled = [i for i in full if label in map(str.casefold, head[i][1])]
+    labelled = [i for i in full if label and label in map(str.casefold, head[i][1])]
     if labelled:
         # A line such as "Label,risk" in a title block is less full than the header below it.
         return max(labelled, key=filled.__getitem__)

@@ -6,7 +6,9 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,24 +81,29 @@ class Numbers(NamedTuple):
         return np.isfinite(self.values[","]) & (np.abs(self.values["."] - self.values[","]) > 0)
 
 
-def parse_numbers(cells: NDArray[Any]) -> Numbers:
+def parse_numbers(cells: list[str]) -> Numbers:
     """A cell's values do not depend on the other cells."""
-    try:
-        with_point = cells.astype(np.float64)
-    except ValueError:
-        with_point = None
-    # Python alone reads 1_000.
-    if with_point is None or (np.strings.find(cells, "_") >= 0).any():
-        spelled = [_python_spellings(cell) for cell in cells.tolist()]
-        values = {one: np.array([float(texts[one]) for texts, _ in spelled]) for one in _DIGITS}
-        return Numbers(values, {unit for _, unit in spelled if unit})
-    # Most columns end here. Under a decimal comma, a point can only group thousands.
-    points = np.strings.find(cells, ".")
-    with_comma = np.where(points < 0, with_point, np.nan)
-    grouped = np.flatnonzero((points > 0) & (points == np.strings.str_len(cells) - 4))
-    grouped = grouped[[bool(_THREE_DECIMALS.fullmatch(cell)) for cell in cells[grouped].tolist()]]
-    with_comma[grouped] = np.round(1000 * with_point[grouped])
-    return Numbers({".": with_point, ",": with_comma}, set())
+    text = "".join(cells)
+    decimal, other = (",", ".") if "," in text else (".", ",")
+    # Most columns end here. Python alone reads 1_000.
+    if "_" not in text and other not in text:
+        plain = [cell.replace(",", ".") for cell in cells] if decimal == "," else cells
+        with suppress(ValueError):
+            values = np.array(plain, np.float64)
+            return Numbers({decimal: values, other: _as_thousands(plain, values)}, set())
+    spelled = [_python_spellings(cell) for cell in cells]
+    both = {one: np.array([float(texts[one]) for texts, _ in spelled]) for one in _DIGITS}
+    return Numbers(both, {unit for _, unit in spelled if unit})
+
+
+def _as_thousands(cells: list[str], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The same cells if their point can only group thousands."""
+    points = np.fromiter(map(str.find, cells, repeat(".")), int)
+    others = np.where(points < 0, values, np.nan)
+    likely = np.flatnonzero(points == np.fromiter(map(len, cells), int) - 4).tolist()
+    grouped = [i for i in likely if _THREE_DECIMALS.fullmatch(cells[i])]
+    others[grouped] = np.round(1000 * values[grouped])
+    return others
 
 
 def whole_number(cell: str, decimal: str) -> int | None:
