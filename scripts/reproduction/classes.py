@@ -14,7 +14,7 @@ from sklearn.naive_bayes import GaussianNB
 
 import xai_torch as xt
 from scripts.reproduction.teachers import Lines
-from xai_torch.apps.checks.calibration import check_reliability
+from xai_torch.apps.checks import check_reliability
 
 Array = NDArray[Any]
 # Each file, its label, and the columns that are no features.

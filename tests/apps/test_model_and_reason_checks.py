@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.costs import brief_training
 from xai_torch.abductive import widening
-from xai_torch.apps.checks.model import check_quality
+from xai_torch.apps.checks import check_quality
 from xai_torch.apps.cli import main
 from xai_torch.models.trees import TreeEnsemble
 
@@ -89,7 +89,7 @@ def test_a_surrogate_that_cannot_follow_its_model_is_caught(is_rough):
             output="value",
             methods=["anova"],
         )
-    assert ("below the bar" in cautions(report)) == is_rough
+    assert ("below the threshold" in cautions(report)) == is_rough
 
 
 @pytest.mark.parametrize("is_noise", [False, True])

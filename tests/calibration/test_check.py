@@ -8,7 +8,7 @@ import torch
 from scipy.special import softmax
 
 import xai_torch as xt
-from xai_torch.apps.checks.calibration import check_reliability
+from xai_torch.apps.checks import check_reliability
 from xai_torch.calibration.conformal import ValueCalibrator
 from xai_torch.calibration.venn_abers import ClassCalibrator
 

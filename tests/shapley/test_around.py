@@ -11,7 +11,7 @@ import torch
 import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import bumpy, loan_risk, loans
-from xai_torch.apps.checks.shapley import check_ends
+from xai_torch.apps.checks import check_ends
 from xai_torch.shapley.result import RESIDUAL
 
 DATA = np.random.default_rng(0).normal(size=(200, 6))

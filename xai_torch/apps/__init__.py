@@ -1,1 +1,1 @@
-"""Whole jobs: the four-way report, the built-in teachers and the command line."""
+"""Whole jobs: the four-way report, the default models and the command line."""

@@ -15,7 +15,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from xai_torch.anova.explainer import MetaANOVA
+from xai_torch.core.players import PlayersLike, require_few_elements
 from xai_torch.data.conversion import take_rows
+from xai_torch.data.inference import FeatureNames
 from xai_torch.data.layouts import Table
 from xai_torch.data.terms import NamedTerm
 from xai_torch.errors import InputError, ModelError, require_count
@@ -31,13 +33,18 @@ _ROWS = 4
 
 
 class ExplainCallback(pl.Callback):
-    """Logs feature and interaction strengths, their heat map, and some rows' Shapley values. Training is unchanged.
+    """Logs the strength of players and pairs, their heat map, and some rows' Shapley values.
+
+    Training is unchanged. Give it to a Trainer with a TensorBoard logger, or call `log`.
 
     Args:
         data: Rows like the training rows, as the model takes them.
+        every_n_epochs: How often to log.
         rows: Those whose Shapley values are followed; by default the first four of `data`.
         module: Picks what to explain from the trained module, as in `lambda task: task.net`.
-        samples, background, budget: As for `MetaANOVA` and `LogicSHAP`. The others are as for `wrap`.
+        output, classes, feature_names, categorical, one_hot, select, batch_size: As for `wrap`.
+        players, baseline, target, random_state: As for every explainer.
+        samples, background, budget: As for `MetaANOVA` and `LogicSHAP`.
     """
 
     def __init__(
@@ -49,9 +56,13 @@ class ExplainCallback(pl.Callback):
         module: Callable[[Any], Any] | None = None,
         output: str | None = None,
         classes: Sequence[Any] | None = None,
+        feature_names: FeatureNames = None,
         categorical: Sequence[str | int] = (),
         one_hot: Mapping[str, Sequence[str | int]] | None = None,
         select: Select | None = None,
+        batch_size: int | None = None,
+        players: PlayersLike = None,
+        baseline: Any = None,
         target: Any = None,
         samples: int = 500,
         background: int = 32,
@@ -63,20 +74,28 @@ class ExplainCallback(pl.Callback):
             raise InputError(
                 "`module` is a function of the trained module, such as `lambda task: task.net`."
             )
-        self._data, self._every, self._rows, self._module = data, every_n_epochs, rows, module
+        self._data = data
+        self._every = every_n_epochs
+        self._rows = rows
+        self._module = module
         self._wrapping: dict[str, Any] = {"output": output, "classes": classes, "select": select}
         self._wrapping |= {"categorical": categorical, "one_hot": one_hot}
-        self._shared: dict[str, Any] = {
-            "target": target,
-            "random_state": random_state,
-            "progress": False,
-        }
-        self._samples, self._background, self._budget = samples, background, budget
+        self._wrapping |= {"feature_names": feature_names, "batch_size": batch_size}
+        self._shared: dict[str, Any] = {"players": players, "baseline": baseline, "target": target}
+        self._shared |= {"random_state": random_state, "progress": False}
+        self._samples = samples
+        self._shapley: dict[str, Any] = {"background": background, "budget": budget}
         self._followed: set[NamedTerm] = set()
         self._is_checked = False
 
     def log(self, model: Any, writer: Any, step: int) -> None:
-        """Write one point of each curve to a `SummaryWriter`. Of several processes, one calls this."""
+        """Write one point of each curve. Of several processes, only one calls this.
+
+        Args:
+            model: The module that is being trained.
+            writer: A TensorBoard `SummaryWriter`.
+            step: The point's place on the horizontal axis.
+        """
         if not hasattr(writer, "add_image"):
             raise InputError(
                 f"`writer` is a TensorBoard SummaryWriter, not a {type(writer).__name__}."
@@ -87,7 +106,8 @@ class ExplainCallback(pl.Callback):
             # A term stays followed, so that its curve shows it fade.
             self._followed |= board.leading_terms(screening, attribution)
             scores = dict(zip(screening.candidates, screening.scores.tolist(), strict=True))
-            if untested := sorted(self._followed - scores.keys()):
+            untested = sorted(self._followed - scores.keys())
+            if untested:
                 scores |= zip(untested, anova.score(untested).tolist(), strict=True)
         board.write_step(
             writer, step, screening, {term: scores[term] for term in self._followed}, attribution
@@ -101,7 +121,8 @@ class ExplainCallback(pl.Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
             raise InputError(
-                "ExplainCallback needs the whole model in one process. Use it with DDP, not with shards."
+                "ExplainCallback needs the whole model in one process. Use it with DDP, not with "
+                "shards."
             )
         if stage == "fit" and trainer.is_global_zero and not _boards(trainer):
             warnings.warn(
@@ -112,18 +133,15 @@ class ExplainCallback(pl.Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
-        # A mistake should show now, not after hours. Before a first batch, lazy layers have no weights.
+        # A mistake should show now, not after hours. Before a batch, lazy layers have no weights.
         if not self._is_checked:
             with _no_trace_left(pl_module):
                 self._explainers(pl_module)
             self._is_checked = True
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if (
-            trainer.is_global_zero
-            and (trainer.current_epoch + 1) % self._every == 0
-            and (boards := _boards(trainer))
-        ):
+        boards = _boards(trainer) if trainer.is_global_zero else []
+        if boards and (trainer.current_epoch + 1) % self._every == 0:
             try:
                 self.log(pl_module, boards[0].experiment, trainer.global_step)
             except (ModelError, torch.OutOfMemoryError) as error:
@@ -134,16 +152,13 @@ class ExplainCallback(pl.Callback):
     def _explainers(self, trained: Any) -> tuple[MetaANOVA, LogicSHAP, Table]:
         model = uncompiled((self._module or _explained_part)(uncompiled(trained)))
         data = in_concepts(model, self._data)
+        require_few_elements(self._shared["players"], data)
         box = wrap(model, data, **self._wrapping)
         first = list(range(min(_ROWS, len(encode(box, data)))))
         rows = take_rows(data, first) if self._rows is None else in_concepts(model, self._rows)
         require_count("The number of `rows`", len(encode(box, rows)), 0, MAX_ROWS)
         anova = MetaANOVA(box, data, samples=self._samples, **self._shared)
-        return (
-            anova,
-            LogicSHAP(box, data, background=self._background, budget=self._budget, **self._shared),
-            rows,
-        )
+        return anova, LogicSHAP(box, data, **self._shapley, **self._shared), rows
 
 
 def _boards(trainer: pl.Trainer) -> list[TensorBoardLogger]:
@@ -159,12 +174,12 @@ def _explained_part(trained: Any) -> Any:
 
 @contextmanager
 def _no_trace_left(model: Any) -> Iterator[None]:
-    """Undoes what even a pass in eval mode can change: generators, and buffers such as a quantiser's ranges."""
+    """Undoes what even eval mode can change: generators, and buffers such as a quantiser's."""
     module = model if isinstance(model, nn.Module) else nn.Module()
     state = [
-        (part, name, own)
+        (part, name, tensor)
         for part in module.modules()
-        for name, own in part.named_buffers("", False)
+        for name, tensor in part.named_buffers("", False)
     ]
     # An Embedding with `max_norm` rescales its own weights.
     state += [
@@ -173,16 +188,16 @@ def _no_trace_left(model: Any) -> Iterator[None]:
         if getattr(part, "max_norm", None) and hasattr(part, "weight")
     ]
     buffers = [
-        (part, name, own, own.detach().clone())
-        for part, name, own in state
-        if not is_lazy(own) and own.layout == torch.strided
+        (part, name, tensor, tensor.detach().clone())
+        for part, name, tensor in state
+        if not is_lazy(tensor) and tensor.layout == torch.strided
     ]
     device = next((tensor.device for tensor in state_of(module)), torch.device("cpu"))
     generators = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
-            # Autocast would keep casts that have no gradients, and new shapes would change the compiled graphs.
+            # Autocast would keep casts without gradients, and new shapes would recompile graphs.
             torch.autocast(device.type, enabled=False),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(),
@@ -192,9 +207,9 @@ def _no_trace_left(model: Any) -> Iterator[None]:
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])  # noqa: NPY002
-        for part, name, own, saved in buffers:
-            setattr(part, name, own)
-            if own.shape != saved.shape:
-                own.data = saved
-            elif not torch.equal(own, saved):
-                own.data.copy_(saved)
+        for part, name, tensor, saved in buffers:
+            setattr(part, name, tensor)
+            if tensor.shape != saved.shape:
+                tensor.data = saved
+            elif not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)

@@ -14,13 +14,14 @@ from sklearn.metrics import r2_score
 from torch import nn
 
 from xai_torch.apps import job
-from xai_torch.apps.checks.model import check_quality
+from xai_torch.apps.checks import check_quality
 from xai_torch.apps.dataset import Dataset, read_dataset
+from xai_torch.apps.default_models import train_default_model
 from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
-from xai_torch.apps.teachers import train_teacher
+from xai_torch.core.game import Game
 from xai_torch.data.inference import Hints, infer_schema
 from xai_torch.data.levels import common_levels, level_listing
 from xai_torch.errors import InputError, ModelError, listing, printable
@@ -157,10 +158,14 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
 
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
+    encoded = encode(box, unseen)
     chosen = list(options.rows)
-    chosen = chosen or unseen.index[varied_rows(box, unseen, value_rules, target)].tolist()
+    if not chosen:
+        scale = "raw" if box.classes is None else "probability"
+        game = Game(box, target=target, rules=value_rules, scale=scale)
+        chosen = unseen.index[varied_rows(game, encoded)].tolist()
     # The model need not have an answer for a row that the rules forbid.
-    scored = unseen.index[value_rules.obeyed(encode(box, unseen)).cpu().numpy()]
+    scored = unseen.index[value_rules.obeyed(encoded).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
     quality = f"{measure} {score:.3f} on {len(scored):,} rows {ready.use}"
     kind = "numbers"
@@ -222,7 +227,7 @@ def _with_default_model(
     train, calibration, test = dataset.split([0.6, 0.2, 0.2], has_classes, options.seed)
     rows = schema.encode(dataset.features.loc[train]).to(usable_device(options.device))
     y = dataset.labels.loc[train].to_numpy()
-    box = train_teacher(
+    box = train_default_model(
         options.teacher_kind or "", schema, rows, y, has_classes, options.seed, options.progress
     )
     origin = f"{box.name}, trained for this report"

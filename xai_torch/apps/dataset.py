@@ -13,8 +13,8 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from torch import nn
 
+from xai_torch.apps.default_models import MAX_DEFAULT_MODEL_LEVELS
 from xai_torch.apps.options import Options
-from xai_torch.apps.teachers import MAX_TEACHER_LEVELS
 from xai_torch.data.datetimes import PARTS, date_part, part_name
 from xai_torch.data.inference import Hints
 from xai_torch.data.levels import Spellings
@@ -98,10 +98,10 @@ class Dataset:
             column = self.features[name]
             if name not in self.kept:
                 useless.setdefault(_why_useless(str(name), column), []).append(str(name))
-            elif column.dtype.kind == "O" and column.nunique() > MAX_TEACHER_LEVELS:
+            elif column.dtype.kind == "O" and column.nunique() > MAX_DEFAULT_MODEL_LEVELS:
                 raise InputError(
                     f"--keep {name}: the default model takes text with at most "
-                    f"{MAX_TEACHER_LEVELS} values."
+                    f"{MAX_DEFAULT_MODEL_LEVELS} values."
                 )
         useless.pop("", None)
         notes = [f"Left out as {reason}: {listing(names)}." for reason, names in useless.items()]
@@ -218,8 +218,8 @@ def _why_useless(name: str, column: "pd.Series[Any]") -> str:
         return "identifiers or free text" if is_id else ""
     if levels > max(_FEW_LEVELS, len(present) / 2):
         return "identifiers or free text"
-    if levels > MAX_TEACHER_LEVELS:
-        return f"text with over {MAX_TEACHER_LEVELS} different values"
+    if levels > MAX_DEFAULT_MODEL_LEVELS:
+        return f"text with over {MAX_DEFAULT_MODEL_LEVELS} different values"
     return ""
 
 

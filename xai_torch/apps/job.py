@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from xai_torch.abductive.explainer import PAXp, players_named, shutting_out
+from xai_torch.abductive.explainer import PAXp, players_named, shutting_out, why_no_ranges
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import DEPENDENCE_WARNING, Screening
-from xai_torch.apps.assumptions import assumptions
-from xai_torch.apps.checks.calibration import check_reliability
-from xai_torch.apps.checks.model import check_surrogate
-from xai_torch.apps.checks.reasons import check_real_rows, check_reasons
-from xai_torch.apps.checks.shapley import shapley_checks
+from xai_torch.anova.selection import LARGE_SHARE
+from xai_torch.apps.checks import (
+    check_real_rows,
+    check_reasons,
+    check_reliability,
+    check_surrogate,
+    shapley_checks,
+)
 from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
@@ -24,24 +27,28 @@ from xai_torch.apps.report import Report
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross_validate
 from xai_torch.core.game import Game
+from xai_torch.core.players import MAX_PLAYERS, PlayersLike, require_few_elements
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Encoded, Table
-from xai_torch.data.schema import Schema, cautions_of
+from xai_torch.data.schema import cautions_of
+from xai_torch.distributions.baseline import mean_row
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts
 from xai_torch.models.targets import Target
+from xai_torch.models.watch import OutputCache
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
-from xai_torch.rules.membership import clauses_of
-from xai_torch.rules.values import ValueRules
 from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.shapley.membership import clauses_by_rule
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
     from xai_torch.nim.module import NIM
+
+_NO_CAUSES = "Every finding describes the model, not causes in the world."
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Setting:
     checks: Sequence[Check] = ()
     remarks: Mapping[Any, str] = field(default_factory=dict)
     max_order: int | None = None
+    players: PlayersLike = None
+    baseline: Any = None
     fixed: Sequence[str] = ()
     test: tuple[Table, Any] | None = None
     scale: str | None = None
@@ -70,6 +79,8 @@ def explain(
     calibration: tuple[Table, Any] | None = None,
     test: tuple[Table, Any] | None = None,
     rules: RulesLike = None,
+    players: PlayersLike = None,
+    baseline: Any = None,
     target: Any = None,
     scale: str | None = None,
     methods: Sequence[str] | None = None,
@@ -82,45 +93,57 @@ def explain(
     """Explain a model overall and on some rows, with every method that applies.
 
     Args:
-        model: A `BlackBox`, or anything that `wrap` takes; `output` and `classes` are as for `wrap`.
+        model: A `BlackBox`, or anything that `wrap` takes.
         data: Rows like those that the model was trained on.
-        rows: The rows to explain; by default five varied ones from `data`, with the rarest classes among them.
-        calibration: `(X, y)` that the model was not trained on. The reasons are checked on these rows too.
-        test: Further `(X, y)` to judge the calibration on; by default each fifth of the calibration rows in turn.
+        rows: The rows to explain; by default five varied ones from `data`, with the rarest classes
+            among them.
+        calibration: `(X, y)` that the model was not trained on. Reasons are checked on them too.
+        test: Further `(X, y)` to test the calibration on; by default it is cross-validated.
         rules: Rules on values and on membership.
+        players: Groups of columns, or an `xt.Players`. By default each feature is a player.
+        baseline: What an absent player becomes in every method, in place of values from the data.
         target: The class, or a regressor's output index, to explain.
-        scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or `"raw"`, the
-            model's own output. For a booster or a logistic model that is the log-odds.
+        scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or
+            `"raw"`, the model's own output. For a booster or a logistic model that is the log-odds.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
-        fixed: Features that a contrast may not change.
-        check_labels: Stop if the calibration labels show that the model was trained on those rows, or has its
-            classes in another order.
+        output, classes: As for `wrap`.
+        fixed: Players that a contrast may not change.
+        check_labels: Stop if the calibration labels show that the model was trained on those rows,
+            or has its classes in another order.
+        random_state: The seed of all draws.
+
+    Returns:
+        A `Report` with each method's result, which prints itself and saves a page.
+
+    Example:
+        >>> groups = {"money": ["income", "debt"]}
+        >>> report = xt.explain(model, X, players=groups, methods=["shapley"])
+        >>> report.shapley.feature_names
+        ['age', 'money', 'housing']
     """
     for name, pair in {"calibration": calibration, "test": test}.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise InputError(
-                f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their labels."
+                f"`{name}` is a pair (X, y) of rows that the model was not trained on, and their "
+                "labels."
             )
     if test and not calibration:
-        raise InputError("`test` judges the calibration, so it needs calibration=(X, y) too.")
+        raise InputError("`test` tests the calibration, so it needs calibration=(X, y) too.")
     # Once, or every method would run the encoder again.
     data, rows = in_concepts(model, data), in_concepts(model, rows)
-    calibration, test = (
-        pair and (in_concepts(model, pair[0]), pair[1]) for pair in (calibration, test)
+    calibration = calibration and (in_concepts(model, calibration[0]), calibration[1])
+    test = test and (in_concepts(model, test[0]), test[1])
+    require_few_elements(players, data)
+    hints = Hints(
+        others=[rows, calibration and calibration[0], test and test[0]], is_for_report=True
     )
-    others = [rows, calibration and calibration[0], test and test[0]]
-    box = box_under_rules(
-        model, data, rules, output, classes, Hints(others=others, is_for_report=True)
-    )
-    if (
-        calibration is not None
-        and check_labels
-        and (methods is None or "calibrated" in parts_of(methods))
-    ):
+    box = box_under_rules(model, data, rules, output, classes, hints)
+    is_calibrated = methods is None or "calibrated" in parts_of(methods)
+    if calibration is not None and check_labels and is_calibrated:
         settled = box_for_target(box, target, *calibration)
         settled.outputs.require_known_kind()
         require_honest_labels(settled, *calibration, rules)
-    setting = Setting(fixed=fixed, test=test, scale=scale)
+    setting = Setting(players=players, baseline=baseline, fixed=fixed, test=test, scale=scale)
     return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
 
@@ -138,58 +161,53 @@ def run(
     require_count("random_state", seed, 0)
     box = box_for_target(box, target, *calibration or ())
     box.outputs.require_known_kind()
-    wanted = parts_of(list(METHODS) if methods is None else methods)
-    skipped = {
-        part: "It was not among the methods asked for." for part in PART_NAMES if part not in wanted
-    }
-    if calibration is None:
-        skipped.setdefault(
-            "calibrated",
-            "It needs labelled rows that the model was not trained on: calibration=(X, y).",
-        )
+    # A box of the job's own, so that all methods share one pass of the model over the data.
+    box = box.with_outputs(box.outputs)
+    box.output_cache = OutputCache()
+    skipped = _skipped_parts(box, methods, calibration is not None)
     on_values, on_membership = split_rules(rules)
-    value_rules = ValueRules(on_values, box.schema)
-    for rule in on_membership:
-        clauses_of(rule, box.schema.names)
-    players_named("fixed", setting.fixed, Game(box))
-    readout = Target(box.outputs, target, "raw" if box.classes is None else "probability")
-    shapley_readout = (
-        readout if setting.scale is None else Target(box.outputs, target, setting.scale)
-    )
+    scale = "raw" if box.classes is None else "probability"
+    game = Game(box, setting.players, target=target, rules=on_values, scale=scale)
+    clauses_by_rule(on_membership, game)
+    players_named("fixed", setting.fixed, game)
+    shapley_target = Target(box.outputs, target, scale if setting.scale is None else setting.scale)
 
     whole = Encoded(encode(box, data))
-    positions = varied_rows(box, whole, value_rules, target) if rows is None else None
+    positions = varied_rows(game, whole.rows) if rows is None else None
     encoded = encode(box, rows) if positions is None else whole.rows[positions]
-    if isinstance(table := data if rows is None else rows, pd.DataFrame):
+    table = data if rows is None else rows
+    if isinstance(table, pd.DataFrame):
         names = (table.index if positions is None else table.index[positions]).tolist()
     else:
         names = positions or list(range(len(encoded)))
-    value_rules.require(encoded, names)
+    game.rules.require(encoded, names)
 
     # Every explainer is built before any runs, so that a mistake is refused before the long work.
     shared: dict[str, Any] = {"target": target, "random_state": seed, "progress": setting.progress}
+    shared |= {"players": setting.players, "baseline": setting.baseline}
     explainers: dict[str, Any] = {}
     if "reasons" not in skipped:
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
     if "shapley" not in skipped:
-        explainers["shapley"] = LogicSHAP(
-            box, whole, rules=rules, scale=shapley_readout.scale, **shared
-        )
+        shap = LogicSHAP(box, whole, rules=rules, scale=shapley_target.scale, **shared)
+        explainers["shapley"] = shap
     reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
-        calibrated = explainers["calibration"] = CalibratedExplainer(
-            box, *calibration, rules=on_values, **shared
-        )
+        options = {**shared, "rules": on_values}
+        if isinstance(setting.baseline, str) and setting.baseline == "mean":
+            # That of the data, as in the other methods, and not that of the calibration rows.
+            possible, _ = game.rules.possible_rows(whole.rows, "data")
+            options["baseline"] = Encoded(mean_row(box.schema, possible)[None])
+        calibrated = CalibratedExplainer(box, *calibration, **options)
+        explainers["calibration"] = calibrated
         if setting.test or can_cross_validate(calibrated._task):
             reliability = calibrated.reliability(*setting.test or ())
-    local, notes = _local_results(
-        explainers, Encoded(encoded), setting.fixed, bool(on_values or on_membership)
-    )
+    has_rules = bool(on_values or on_membership)
+    local, notes = _local_results(explainers, Encoded(encoded), setting.fixed, has_rules)
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
-        shared["target"] = (
-            None if box.output == "logit" and box.outputs.width > 1 else readout.target
-        )
+        has_logits = box.output == "logit" and box.outputs.width > 1
+        shared["target"] = None if has_logits else game.target.target
         build = partial(MetaANOVA, box, whole, max_order=setting.max_order, **shared)
         anova, screening, surrogate, failures = _overall_results(
             build, "surrogate" not in skipped, calibration and calibration[0], bool(on_values)
@@ -198,24 +216,30 @@ def run(
         if screening is not None:
             explainers["anova"] = surrogate or anova
 
-    raw, decisions = Game(box).predictions(encoded)
-    predictions = readout.read(raw, readout.targets(decisions))
-    shapley_totals = shapley_readout.read(raw, readout.targets(decisions))
+    raw, decisions = game.predictions(encoded)
+    targets = game.target.targets(decisions)
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     if surrogate is not None:
         checks.append(check_surrogate(surrogate))
     if reliability is not None:
         checks.append(check_reliability(reliability))
     if "reasons" in explainers and len(encoded):
+        checks.append(check_reasons(explainers["reasons"], local.get("widened", local["reasons"])))
+    if "widened" in local and len(encoded):
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
-        checks.append(check_reasons(explainers["reasons"], local["widened"]))
-        checks.append(
-            check_real_rows(explainers["reasons"], local["widened"], whole.rows, others, names)
-        )
+        paxp = explainers["reasons"]
+        checks.append(check_real_rows(paxp, local["widened"], whole.rows, others, names))
     if "shapley" in explainers and len(encoded):
-        checks += shapley_checks(
-            explainers["shapley"], local["shapley"], shapley_totals, box.outputs.epsilon
-        )
+        totals = shapley_target.read(raw, targets)
+        checks += shapley_checks(shap, local["shapley"], totals, box.outputs.epsilon)
+    assumptions = {"Model and data": [_NO_CAUSES, *box.notes, *setting.notes, *notes]}
+    if screening is not None:
+        on_terms = _on_terms(screening, setting.max_order, bool(on_values))
+        assumptions["Terms and the surrogate"] = on_terms
+    for part, method in LOCAL_PARTS.items():
+        if part in local:
+            sentences = [*assumptions.get(PART_NAMES[method], ()), *local[part].notes]
+            assumptions[PART_NAMES[method]] = list(dict.fromkeys(sentences))
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={**_facts(box, len(whole.rows)), **setting.facts},
@@ -226,54 +250,56 @@ def run(
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=_row_findings(
-            box.schema, readout, names, encoded, decisions, predictions, local, setting.remarks
-        ),
+        rows=_row_findings(game, names, encoded, raw, decisions, local, setting.remarks),
         local_parts=list(local),
         checks=checks,
-        assumptions=assumptions(
-            box, [*setting.notes, *notes], bool(on_values), screening, setting.max_order, local
-        ),
+        assumptions=assumptions,
         skipped=skipped,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
-    return Report(
-        screening,
-        surrogate,
-        **parts,
-        reliability=reliability,
-        _findings=findings,
-        _explainers=explainers,
-    )
+    parts |= {"screening": screening, "surrogate": surrogate, "reliability": reliability}
+    return Report(**parts, _findings=findings, _explainers=explainers)
+
+
+def _skipped_parts(
+    box: BlackBox, methods: Sequence[str] | None, has_labels: bool
+) -> dict[str, str]:
+    """Why each part that will not be made is left out."""
+    wanted = parts_of(list(METHODS) if methods is None else methods)
+    unwanted = [part for part in PART_NAMES if part not in wanted]
+    skipped = dict.fromkeys(unwanted, "It was not among the methods asked for.")
+    if not has_labels:
+        why = "It needs labelled rows that the model was not trained on: calibration=(X, y)."
+        skipped.setdefault("calibrated", why)
+    if len(box.schema.features) > MAX_PLAYERS:
+        why = f"It reads each element of an input, and these have over {MAX_PLAYERS:,}."
+        skipped.setdefault("surrogate", why)
+    return skipped
 
 
 def _local_results(
     explainers: Mapping[str, Any], rows: Encoded, fixed: Sequence[str], has_rules: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Each part's result, and notes on any that could not be made."""
-    local = {
-        METHODS[method][0]: explainer.explain(rows) for method, explainer in explainers.items()
-    }
-    if paxp := explainers.get("reasons"):
+    local = {METHODS[method][0]: one.explain(rows) for method, one in explainers.items()}
+    if "reasons" in explainers:
+        paxp = explainers["reasons"]
         contrast = paxp.contrast(rows, fixed)
-        reasons = shutting_out(paxp, local["reasons"], contrast)
-        local |= {
-            "reasons": reasons,
-            "widened": paxp.widen(reasons, contrast),
-            "contrast": contrast,
-        }
-    if (shap := explainers.get("shapley")) and has_rules:
+        local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
+        if why_no_ranges(paxp) is None:
+            local["widened"] = paxp.widen(local["reasons"], contrast)
+        local["contrast"] = contrast
+    if "shapley" in explainers and has_rules:
         try:
-            local["comparison"] = shap._comparison(local["shapley"])
+            local["comparison"] = explainers["shapley"]._comparison(local["shapley"])
         except ModelError as error:
-            return local, [
-                f"There is no comparison with ordinary Shapley values, which ignore the rules. {error}"
-            ]
+            lack = "There is no comparison with ordinary Shapley values, which ignore the rules."
+            return local, [f"{lack} {error}"]
     return local, []
 
 
 def _overall_results(
-    build: Callable[[], MetaANOVA], wants_copy: bool, held_out: Table | None, has_rules: bool
+    build: Callable[[], MetaANOVA], wants_surrogate: bool, held_out: Table | None, has_rules: bool
 ) -> tuple[MetaANOVA | None, Screening | None, "NIM | None", dict[str, str]]:
     """The explainer, its screening, the surrogate, and why either could not be made."""
     anova = screening = None
@@ -283,57 +309,72 @@ def _overall_results(
             # The report says so itself.
             warnings.filterwarnings("ignore", DEPENDENCE_WARNING)
             screening = anova.screen()
-        if not wants_copy:
+        if not wants_surrogate:
             return anova, screening, None, {}
         from xai_torch.nim.module import purifiable  # Lightning takes seconds to import
 
-        return (
-            anova,
-            screening,
-            anova.fit(
-                purifiable(anova._box.schema, anova._game.players, screening.terms),
-                held_out=held_out,
-            ),
-            {},
-        )
+        terms = purifiable(anova._box.schema, anova._game.players, screening.terms)
+        return anova, screening, anova.fit(terms, held_out=held_out), {}
     except ModelError as error:
         if not has_rules:
             raise
-        # A functional ANOVA is defined over independent features, so it cannot stay inside the rules.
-        why = f"It draws each feature on its own, also where the rules forbid, and the model failed on a draw. {error}"
+        # A functional ANOVA needs independent features, so it cannot stay inside the rules.
+        why = (
+            "It draws each feature on its own, also where the rules forbid, and the model failed "
+            f"on a draw. {error}"
+        )
         failed = ["screening", "surrogate"] if screening is None else ["surrogate"]
         return anova, screening, None, dict.fromkeys(failed, why)
 
 
+def _on_terms(screening: Screening, order: int | None, has_rules: bool) -> list[str]:
+    """What the overall part assumes."""
+    noun = "feature" if screening.players.is_identity else "player"
+    whole = "the mean squared effect of all players" if screening.anchored else "the variance"
+    unseen = "count in their parts' scores, but the surrogate cannot show them."
+    sentences = [
+        f"Terms decompose {screening.quantity}, with each {noun} drawn on its own from the data. A "
+        f"term is kept if it involves over {screening.threshold:.1%} of {whole} in "
+        f"{counted(screening.samples, 'draw')}."
+    ]
+    if order is None:
+        sentences.append(
+            f"A term of three or four {noun}s is kept only if it holds {LARGE_SHARE:.0%} of "
+            f"{whole}, or most of a smaller term's score. Weaker and larger ones {unseen}"
+        )
+    else:
+        sentences.append(f"Interactions of more than {counted(order, noun)} {unseen}")
+    if has_rules:
+        sentences.append("This part steps outside the rules: its draws may break them.")
+    return [*sentences, *screening.notes]
+
+
 def _row_findings(
-    schema: Schema,
-    readout: Target,
+    game: Game,
     names: list[Any],
     rows: Tensor,
+    raw: Tensor,
     decisions: Tensor,
-    predictions: Tensor,
     local: dict[str, Any],
     remarks: Mapping[Any, str],
 ) -> list[RowFindings]:
-    outputs = readout.outputs
-    cautions = cautions_of(schema, rows)
-    labels, targets = (
-        outputs.labels(decisions).tolist(),
-        outputs.labels(readout.targets(decisions)).tolist(),
-    )
+    outputs, targets = game.box.outputs, game.target.targets(decisions)
+    cautions = cautions_of(game.box.schema, rows)
+    decided, explained = outputs.labels(decisions).tolist(), outputs.labels(targets).tolist()
+    predictions = game.target.read(raw, targets).tolist()
     return [
         RowFindings(
             name,
             rows[i],
-            None if outputs.classes is None else labels[i],
+            None if outputs.classes is None else decided[i],
             outputs.class_slot,
-            readout.quantity.format(targets[i]),
-            prediction,
+            game.target.quantity.format(explained[i]),
+            predictions[i],
             remarks.get(name, ""),
             **{part: local[part][i] if part in local else None for part in LOCAL_PARTS},
             caution=cautions[i],
         )
-        for i, (name, prediction) in enumerate(zip(names, predictions.tolist(), strict=True))
+        for i, name in enumerate(names)
     ]
 
 

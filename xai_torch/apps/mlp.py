@@ -1,4 +1,4 @@
-"""Training the built-in neural teacher."""
+"""Training the default neural network."""
 
 import pytorch_lightning as pl
 import torch
@@ -39,22 +39,16 @@ def train_mlp(
     schema: Schema, rows: Tensor, targets: Tensor, seed: int, progress: bool | None
 ) -> TableNet:
     classes = 0 if targets.is_floating_point() else int(targets.max()) + 1
+    levels = [len(feature.levels or ()) for feature in schema.features]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        net = TableNet(
-            [len(own.levels or ()) for own in schema.features], classes if classes > 2 else 1
-        ).to(rows.device)
+        net = TableNet(levels, classes if classes > 2 else 1).to(rows.device)
     net.adapt(rows, targets)
 
     def batch(*place: int) -> tuple[Tensor, Tensor]:
         chosen = to_device(stream(seed, "teacher", *place).integers(len(rows), size=_BATCH), rows)
         return rows[chosen], targets[chosen]
 
-    train(
-        _Training(net),
-        batch,
-        min(max(_EPOCHS * len(rows) // _BATCH, _FEWEST_STEPS), _MOST_STEPS),
-        "Training the teacher",
-        progress,
-    )
+    steps = min(max(_EPOCHS * len(rows) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
+    train(_Training(net), batch, steps, "Training the model", progress)
     return net

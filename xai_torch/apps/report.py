@@ -30,6 +30,12 @@ class Report:
     """What `explain` returns. A part that was not made is None, and `skipped` says why.
 
     `report[i]` is one explained row; printing it gives its explanation in words.
+
+    Attributes:
+        screening, surrogate: Meta-ANOVA's terms, and the NIM that was fitted on them.
+        reasons, widened, contrast: The rows' sufficient reasons, those as ranges, and contrasts.
+        shapley, comparison: Their Shapley values, and under rules how ordinary ones differ.
+        calibrated, reliability: Their calibrated weights, and how well the calibration holds.
     """
 
     screening: Screening | None
@@ -46,6 +52,7 @@ class Report:
 
     @property
     def skipped(self) -> dict[str, str]:
+        """Why each part that was not made is missing."""
         return dict(self._findings.skipped)
 
     def __len__(self) -> int:
@@ -59,39 +66,34 @@ class Report:
 
     def __repr__(self) -> str:
         findings = self._findings
-        blocks = [
-            [
-                printable(findings.title),
-                *(f"  {heading}: {printable(fact)}" for heading, fact in findings.facts.items()),
-            ],
-            list(map(printable, overview(findings))),
-            *([f"Row {printable(row.name)}", str(row)] for row in findings.rows[:_PRINTED_ROWS]),
-            [f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}"]
-            * (len(self) > _PRINTED_ROWS),
-            [
-                f"Caution: {printable(check.finding)}"
-                for check in findings.checks
-                if not check.passed
-            ],
-            [f"{PART_NAMES[part]} left out: {why}" for part, why in findings.skipped.items()],
+        facts = [f"  {heading}: {printable(fact)}" for heading, fact in findings.facts.items()]
+        blocks = [[printable(findings.title), *facts], list(map(printable, overview(findings)))]
+        blocks += [
+            [f"Row {printable(row.name)}", str(row)] for row in findings.rows[:_PRINTED_ROWS]
         ]
+        if len(self) > _PRINTED_ROWS:
+            blocks.append([f"... and {counted(len(self) - _PRINTED_ROWS, 'more row')}"])
+        failed = [check for check in findings.checks if not check.passed]
+        blocks.append([f"Caution: {printable(check.finding)}" for check in failed])
+        blocks.append([f"{PART_NAMES[part]} left out: {why}" for part, why in self.skipped.items()])
         return printable_lines("\n\n".join("\n".join(block) for block in blocks if block))
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write `report.html`, `results.json` and `tensorboard/`, and return the page's path.
+        """Write `report.html`, `results.json` and `tensorboard/`.
 
-        An earlier report there is replaced, and its files keep their permissions. Everything is written aside first,
-        so a failure leaves it whole. Other files stay.
+        An earlier report there is replaced, and its files keep their permissions. Everything is
+        written aside first, so a failure leaves it whole. Other files stay.
 
         Args:
             folder: Is made if need be.
-            overwrite: Replace a `report.html` or `results.json` that is no report's or was edited, instead of refusing.
+            overwrite: Replace a `report.html` or `results.json` that is no report's or was edited,
+                instead of refusing.
+
+        Returns:
+            The page's path.
         """
-        from xai_torch.viz import (
-            board,
-            page,
-            record,
-        )  # matplotlib and TensorBoard are slow to import
+        # matplotlib and TensorBoard are slow to import.
+        from xai_torch.viz import board, page, record
 
         folder = require_report_folder(folder, overwrite)
         files = sealed_files(page.render(self._findings), record.to_json(self._findings))

@@ -11,8 +11,7 @@ from xai_torch.abductive.explainer import MAX_SAMPLED_DELTA
 from xai_torch.abductive.oracles import rounded_weights
 from xai_torch.abductive.sentence import WordSearch
 from xai_torch.anova.screening import screen_words
-from xai_torch.apps.checks.reasons import check_draws
-from xai_torch.apps.checks.shapley import check_shapley
+from xai_torch.apps.checks import check_draws, check_shapley
 from xai_torch.apps.report import Report
 from xai_torch.core.game import Game
 from xai_torch.core.players import MAX_PLAYERS

@@ -113,7 +113,9 @@ def _baseline_of(baseline: Any, box: BlackBox, data: Table | None) -> Baseline:
             return Blur(box.schema)
         if data is None:
             raise InputError('baseline="mean" needs `data`.')
-        return _mean(box.schema, encode(box, data))
+        has_levels = any(one.levels is not None or one.seen_only for one in box.schema.features)
+        rest = ", or a category its most frequent level" if has_levels else ""
+        return Baseline(mean_row(box.schema, encode(box, data)), f"their mean in the data{rest}")
     try:
         rows = encode(box, _as_table(baseline, box.schema))
     except InputError as error:
@@ -132,7 +134,7 @@ def _as_table(baseline: Any, schema: Schema) -> Table:
         return _one_of_each(baseline, schema)
     if isinstance(baseline, Mapping | pd.Series):
         return pd.DataFrame([dict(baseline)])
-    if is_named(baseline):
+    if is_named(baseline) or isinstance(baseline, Encoded):
         return baseline
     texts = [one.name for one in schema.columns if one.levels and one.level_numbers is None]
     cells = np.asarray(
@@ -169,16 +171,11 @@ def _broadcast(cells: Tensor, shape: tuple[int, ...]) -> Tensor:
         ) from None
 
 
-def _mean(schema: Schema, rows: Tensor) -> Baseline:
-    """A category or an id has no mean, so it takes its most frequent value."""
+def mean_row(schema: Schema, rows: Tensor) -> Tensor:
+    """`[d]`. A category or an id has no mean, so it takes its most frequent value."""
     row = rows.nanmean(0)
-    description = "their mean in the data"
-    if schema.is_float_tensor:
-        return Baseline(row, description)
     for j, feature in enumerate(schema.features):
-        is_present = ~rows[:, j].isnan()
-        if (feature.levels is not None or feature.seen_only) and is_present.any():
-            values, counts = rows[is_present, j].unique(return_counts=True)
-            row[j] = values[counts.argmax()]
-            description = "their mean in the data, or a category its most frequent level"
-    return Baseline(row, description)
+        if feature.levels is not None or feature.seen_only:
+            values, counts = rows[~rows[:, j].isnan(), j].unique(return_counts=True)
+            row[j] = values[counts.argmax()] if len(values) else torch.nan
+    return row

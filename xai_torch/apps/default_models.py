@@ -18,7 +18,7 @@ from xai_torch.models.outputs import class_array
 from xai_torch.models.wrapping import box_for
 from xai_torch.progress import status
 
-MAX_TEACHER_LEVELS = 255
+MAX_DEFAULT_MODEL_LEVELS = 255
 _MOST_TREES = 1200
 _DESCRIPTIONS = {
     "boosted": "gradient-boosted trees",
@@ -28,7 +28,7 @@ _DESCRIPTIONS = {
 }
 
 
-def train_teacher(
+def train_default_model(
     kind: str,
     schema: Schema,
     rows: Tensor,
@@ -37,10 +37,11 @@ def train_teacher(
     seed: int,
     progress: bool | None,
 ) -> BlackBox:
-    """A model of encoded `rows`, on their device. It is trained on codes, and boxed in the user's words."""
-    classes, targets = (
-        np.unique(y, return_inverse=True) if is_classifier else (None, y.astype(np.float64))
-    )
+    """A model of encoded `rows`. It is trained on codes, and boxed in the user's words."""
+    if is_classifier:
+        classes, targets = np.unique(y, return_inverse=True)
+    else:
+        classes, targets = np.empty(0), y.astype(np.float64)
     codes = rows.cpu().numpy()
     if kind == "mlp":
         from xai_torch.apps.mlp import train_mlp  # Lightning takes seconds to import
@@ -48,24 +49,16 @@ def train_teacher(
         net = train_mlp(schema, rows, torch.from_numpy(targets).to(rows.device), seed, progress)
         inner = box_for(net, rows, "logit" if is_classifier else "value")
     else:
-        estimator = _estimator(
-            kind, schema, len(rows), 0 if classes is None else len(classes), seed
-        )
-        with status("Training the teacher", progress):
+        estimator = _estimator(kind, schema, len(rows), len(classes), seed)
+        with status("Training the model", progress):
             estimator.fit(codes, targets)
-        inner = (
-            Estimator(estimator, codes, Hints())
-            .box(coded(schema), probes.spread_rows(rows).cpu())
-            .to(rows.device)
-        )
-    outputs = (
-        inner.outputs
-        if classes is None
-        else replace(inner.outputs, classes=class_array(classes.tolist(), len(classes)))
-    )
-    return BlackBox(
-        schema, inner.core, outputs, _DESCRIPTIONS[kind], rows.device, inner.verified, inner.notes
-    )
+        probe_rows = probes.spread_rows(rows).cpu()
+        inner = Estimator(estimator, codes, Hints()).box(coded(schema), probe_rows).to(rows.device)
+    outputs = inner.outputs
+    if is_classifier:
+        outputs = replace(outputs, classes=class_array(classes.tolist(), len(classes)))
+    name = _DESCRIPTIONS[kind]
+    return BlackBox(schema, inner.core, outputs, name, rows.device, inner.verified, inner.notes)
 
 
 def _estimator(kind: str, schema: Schema, count: int, classes: int, seed: int) -> Any:
@@ -74,18 +67,16 @@ def _estimator(kind: str, schema: Schema, count: int, classes: int, seed: int) -
         single = tree.DecisionTreeClassifier if is_classifier else tree.DecisionTreeRegressor
         return single(max_depth=8, min_samples_leaf=max(2, min(20, count // 40)), random_state=seed)
     if kind == "forest":
-        forest = (
-            ensemble.RandomForestClassifier if is_classifier else ensemble.RandomForestRegressor
-        )
+        forest = ensemble.RandomForestRegressor
+        if is_classifier:
+            forest = ensemble.RandomForestClassifier
         share = "sqrt" if is_classifier else 0.5
         return forest(
             100, max_features=share, max_leaf_nodes=1000, min_samples_leaf=2, random_state=seed
         )
-    booster = (
-        ensemble.HistGradientBoostingClassifier
-        if is_classifier
-        else ensemble.HistGradientBoostingRegressor
-    )
+    booster = ensemble.HistGradientBoostingRegressor
+    if is_classifier:
+        booster = ensemble.HistGradientBoostingClassifier
     return booster(
         # A small table supports only small trees.
         max_depth=3 if count < 2000 else 6,

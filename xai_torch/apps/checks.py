@@ -1,0 +1,267 @@
+"""The report's checks: of the model, its surrogate, reasons, Shapley values and calibration."""
+
+import math
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.abductive.explainer import PAXp, recheck, recount
+from xai_torch.abductive.oracles import clopper_pearson
+from xai_torch.abductive.result import Reasons
+from xai_torch.calibration.reliability import Reliability, missed_levels
+from xai_torch.data.layouts import Encoded
+from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.shapley.result import Attribution, close_gap
+from xai_torch.viz.findings import Check
+from xai_torch.wording import counted, number, percent_at_least
+
+if TYPE_CHECKING:
+    from xai_torch.nim.module import NIM
+
+GOOD_FIDELITY = 0.8
+_FRESH_DRAWS = 4000
+# The chance of a false alarm on held-out rows, over all of a report's reasons.
+_FALSE_ALARM = 0.01
+# Two estimates may be apart by so many of their standard errors, and this share of their size.
+_STANDARD_ERRORS, _SHARE = 3, 0.05
+_RECHECKED_ROWS = 2
+# A calibrator that adds this much error is of no use, even if unlucky calibration rows explain it.
+_LARGE_RISE = 0.075
+
+
+def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
+    finding = (
+        f"The model's {measure} on {counted(rows, 'row')} is {score:.3f}, and a constant guess "
+        f"gets {guessing:.3f}."
+    )
+    if score > guessing:
+        return Check(True, finding)
+    cause = "It has learnt little, or gets its columns or classes in another order or coding."
+    return Check(False, f"{finding} {cause}")
+
+
+def check_surrogate(nim: "NIM") -> Check:
+    if nim.fidelity is None:
+        return Check(
+            False, "There were too few rows to test the surrogate on any that it had not seen."
+        )
+    finding = f"The surrogate has R² {nim.fidelity:.3f} to the model on held-out rows"
+    if nim.fidelity >= GOOD_FIDELITY:
+        return Check(True, f"{finding}; the threshold is {GOOD_FIDELITY}.")
+    return Check(
+        False,
+        f"{finding}, below the threshold of {GOOD_FIDELITY}. Read its terms and shapes as a rough "
+        "sketch.",
+    )
+
+
+def check_reasons(paxp: PAXp, reasons: Reasons) -> Check:
+    observed, refuted = recheck(paxp, reasons, _FRESH_DRAWS)
+    if reasons.distribution != "baseline" or reasons.coverage is not None:
+        return check_draws(observed, refuted, _FRESH_DRAWS)
+    failed = int(refuted.sum())
+    outcome = f"{failed} of {len(refuted)} did not keep" if failed else "kept"
+    tried = "Each sufficient reason was run again with the rest at the baseline"
+    return Check(not failed, f"{tried}, and {outcome} the outcome.")
+
+
+def check_draws(observed: Tensor, refuted: Tensor, draws: int) -> Check:
+    tried = f"Each sufficient reason was tried on {draws:,} fresh draws"
+    if refuted.any():
+        failed = f"{int(refuted.sum())} of {len(refuted)}"
+        return Check(False, f"{tried}, and {failed} fell short of what they claim.")
+    least = percent_at_least(float(observed.nan_to_num(1.0).min()))
+    return Check(
+        True, f"{tried}, and none was refuted. The weakest kept the outcome in {least} of them."
+    )
+
+
+def check_real_rows(
+    paxp: PAXp, reasons: Reasons, data: Tensor, others: list[Tensor], names: list[object]
+) -> Check:
+    """On the `others`, encoded tables. One that only repeats rows of `data` is not held out."""
+    held_out = [table for table in others if not _hashes(table).isin(_hashes(data)).all()]
+    if not held_out:
+        return _check_on_data(paxp, reasons, data)
+    # The test rows may be the calibration rows again.
+    if len(held_out) == 2 and _hashes(held_out[1]).isin(_hashes(held_out[0])).all():
+        held_out.pop()
+    return _check_held_out(paxp, reasons, torch.cat(held_out), names)
+
+
+def _hashes(rows: Tensor) -> "pd.Series[int]":
+    return pd.util.hash_pandas_object(pd.DataFrame(rows.cpu().numpy()), index=False)
+
+
+def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[object]) -> Check:
+    """Whether widened reasons keep `delta` on real `rows` that they were not fitted to."""
+    counts = recount(paxp, reasons, rows)
+    hits, met = counts[:, 0], counts[:, 1]
+    delta, held_out = reasons.delta, counted(len(rows), "held-out row")
+    tried = f"Each reason was tried on those of {held_out} that meet it"
+    if not met.any():
+        return Check(True, f"None of {held_out} meets a reason, so they could test none.")
+    upper = clopper_pearson(counts, _FALSE_ALARM / len(met))[1]
+    short = int((upper < delta).sum())
+    worst = int((upper if short else (hits / met).nan_to_num(2.0)).argmin())
+    held = f"{int(hits[worst]):,} of {int(met[worst]):,}"
+    weakest = f"The weakest, for row {names[worst]}, held for {held}."
+    if short:
+        return Check(
+            False,
+            f"{tried}. Of {len(met)}, {short} fell short of {delta:.0%} beyond chance. {weakest}",
+        )
+    untested = int((met == 0).sum())
+    rest = f" No such row meets {untested} of the {len(met)} reasons." if untested else ""
+    return Check(
+        True, f"{tried}, and none fell short of {delta:.0%} beyond chance. {weakest}{rest}"
+    )
+
+
+def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
+    """Without held-out rows: whether a fresh count on the `data` gives the printed shares."""
+    assert reasons.data_precision is not None
+    counts = recount(paxp, reasons, data)
+    shares = counts[:, 0] / counts[:, 1]
+    is_wrong = (shares < reasons.delta) | ~shares.isclose(
+        reasons.data_precision, atol=1e-3, equal_nan=True
+    )
+    tried = "Each reason was counted again on the rows of the data that meet it"
+    if is_wrong.any():
+        return Check(
+            False, f"{tried}, and {int(is_wrong.sum())} of {len(shares)} did not hold as stated."
+        )
+    return Check(
+        True,
+        f"{tried}, and held as stated. The reasons were fitted to those rows; with calibration "
+        "rows they are tried on others.",
+    )
+
+
+def shapley_checks(
+    shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float
+) -> list[Check]:
+    checks = []
+    # A baseline or a user's distribution need not have the data's mean.
+    if shap._game.distribution is None:
+        checks.append(check_ends(shap.check_ends(Encoded(values.rows)), epsilon))
+    start = f"The {values._start}"
+    checks.append(check_shapley(values, predictions, epsilon, start, bool(shap._membership)))
+    some = values[:_RECHECKED_ROWS]
+    return [*checks, check_second_estimate(some, shap._second_estimate(some.rows), epsilon)]
+
+
+def check_shapley(
+    shapley: Attribution,
+    predictions: Tensor,
+    epsilon: float,
+    base: str = "The average",
+    has_membership: bool = False,
+) -> Check:
+    """Whether the values add up to `predictions`, which are from a separate call of the model.
+
+    The result's `residual` is whatever is missing, so it proves nothing. Only rules on membership
+    may leave one, and its size then follows from the raw values.
+    """
+    total = predictions - shapley.base_values
+    left = torch.zeros_like(total)
+    if has_membership:
+        raw = shapley.raw_values
+        is_scaled = set(shapley.status) <= {"ok", "tied"}
+        left = total - (close_gap(raw, total) if is_scaled else raw).sum(1)
+    errors = (total - left - shapley.values.sum(1)).abs()
+    sizes = predictions.abs() + shapley.base_values.abs() + shapley.values.abs().sum(1)
+    allowed = _rounding(epsilon) * sizes.max()
+    finding = (
+        f"{base} plus each row's Shapley values differs from a fresh call of the model by at most "
+        f"{number(float(errors.max()), 2)}"
+    )
+    if left.abs().max() > allowed:
+        finding += (
+            f", beside up to {number(float(left.abs().max()), 2)} that the rules give to no feature"
+        )
+    return Check(bool(errors.max() <= allowed), f"{finding}.")
+
+
+def check_second_estimate(first: Attribution, second: Attribution, epsilon: float) -> Check:
+    """Whether each player got its share. `second` is of the same rows, from other draws."""
+    distance = (first.values - second.values).norm(dim=1)
+    size = second.values.norm(dim=1)
+    allowed = (
+        _STANDARD_ERRORS * torch.hypot(first.stderr, second.stderr).norm(dim=1) + _SHARE * size
+    )
+    passed = bool((distance <= allowed + _rounding(epsilon) * second.predictions.abs()).all())
+    share = float(distance.sum() / (size.sum() or 1.0))
+    finding = (
+        f"The Shapley values of {counted(len(first), 'row')} were worked out again, with other "
+        f"random draws. The two differ by {share:.1%} of their size, which is "
+        f"{'no ' if passed else ''}more than sampling explains."
+    )
+    return Check(passed, finding)
+
+
+def check_ends(ends: pd.DataFrame, epsilon: float) -> Check:
+    """From `LogicSHAP.check_ends`. The full coalition is `check_shapley`'s business."""
+    allowed = 4 * ends["sampling_error"] + _rounding(epsilon) * ends["data_mean"].abs()
+    excess = (ends["empty"] - ends["data_mean"]).abs() - allowed
+    row, passed = ends.iloc[excess.argmax()], excess.max() <= 0
+    finding = (
+        f"Shapley values start from an average of {number(row['empty'], 4)}. That of the data is "
+        f"{number(row['data_mean'], 4)}, which is {'' if passed else 'not '}within four sampling "
+        "errors."
+    )
+    return Check(bool(passed), finding)
+
+
+def _rounding(epsilon: float) -> float:
+    """The share by which two calls of the model may differ."""
+    return max(1e-4, 8 * epsilon)
+
+
+def check_reliability(result: Reliability) -> Check:
+    """Fails if calibration leaves an error, or does harm, beyond what chance explains."""
+    if result.width == math.inf:
+        return Check(
+            False, "There were too few calibration rows to test a finite interval on others."
+        )
+    fault = _remaining_error(result) or _raised_error(result) or _harm(result)
+    if fault is None:
+        return Check(True, str(result))
+    return Check(False, f"{result} {fault}, so do not rely on the calibrated numbers.")
+
+
+def _remaining_error(result: Reliability) -> str | None:
+    if result.error_after is not None and result.error_limit is not None:
+        if result.error_after <= result.error_limit:
+            return None
+        return "The error is more than chance explains"
+    missed = missed_levels(result)
+    if missed.empty:
+        return None
+    worst = missed.iloc[int((missed["observed"] - missed["stated"]).abs().argmax())]
+    return (
+        f"The {worst['stated'] * 100:g}% interval holds {worst['observed']:.1%}, where chance "
+        f"explains {worst['least']:.1%} to {worst['most']:.1%}"
+    )
+
+
+def _raised_error(result: Reliability) -> str | None:
+    before, after, limit = result.error_before, result.error_after, result.rise_limit
+    if before is None or after is None or after - before <= max(limit or 0, _LARGE_RISE):
+        return None
+    return f"Calibration raises the error by {after - before:.3f}, and needs more rows"
+
+
+def _harm(result: Reliability) -> str | None:
+    before, after, limit = result.loss_before, result.loss_after, result.loss_limit
+    if before is None or after is None or limit is None or after <= limit:
+        return None
+    loss = "mean absolute error"
+    if result.coverage is None:
+        loss = "mean squared error of the probability (Brier score)"
+    return (
+        f"Calibration raises the {loss} from {number(before)} to {number(after)}, which is more "
+        "than chance explains"
+    )
