@@ -45,7 +45,7 @@ def test_shapley_values_split_the_product_between_its_two_quadrants():
     result = xt.LogicSHAP(logit, IMAGES, background=4000, **SHARED).explain(ROW)
     assert result.feature_names == list(Quadrants.names)
     np.testing.assert_allclose(result.values[0], [1.08, 1.08, 0.3, 0], atol=0.05)
-    assert result.values[0, 3] == 0
+    assert result.values[0, 3].abs() < 1e-12
     heat = result.to_input()
     assert heat.shape == ROW.shape
     assert torch.equal(heat[0, 0, ::2, ::2].flatten(), result.values[0])

@@ -234,7 +234,7 @@ def run(
         checks += shapley_checks(shap, local["shapley"], totals, box.outputs.epsilon)
     assumptions = {"Model and data": [_NO_CAUSES, *box.notes, *setting.notes, *notes]}
     if screening is not None:
-        on_terms = _on_terms(screening, setting.max_order, bool(on_values))
+        on_terms = _on_terms(screening, setting.max_order, game)
         assumptions["Terms and the surrogate"] = on_terms
     for part, method in LOCAL_PARTS.items():
         if part in local:
@@ -327,9 +327,9 @@ def _overall_results(
         return anova, screening, None, dict.fromkeys(failed, why)
 
 
-def _on_terms(screening: Screening, order: int | None, has_rules: bool) -> list[str]:
+def _on_terms(screening: Screening, order: int | None, game: Game) -> list[str]:
     """What the overall part assumes."""
-    noun = "feature" if screening.players.is_identity else "player"
+    noun = "feature" if game.players.is_identity else "player"
     whole = "the mean squared effect of all players" if screening.anchored else "the variance"
     unseen = "count in their parts' scores, but the surrogate cannot show them."
     sentences = [
@@ -344,7 +344,7 @@ def _on_terms(screening: Screening, order: int | None, has_rules: bool) -> list[
         )
     else:
         sentences.append(f"Interactions of more than {counted(order, noun)} {unseen}")
-    if has_rules:
+    if game.rules:
         sentences.append("This part steps outside the rules: its draws may break them.")
     return [*sentences, *screening.notes]
 
