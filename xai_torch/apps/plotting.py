@@ -65,7 +65,8 @@ def plot(
         overall = overall_charts(result._findings)
         charts = [*overall["text"], *charts_of(result.shapley), *overall["interactions"]]
     elif isinstance(result, Report):
-        parts: list[Any] = [result.screening, result.surrogate, result.widened, result.contrast]
+        reasons = result.widened or result.reasons
+        parts: list[Any] = [result.screening, result.surrogate, reasons, result.contrast]
         parts += [result.shapley, result.comparison, result.calibrated, result.reliability]
         charts = [chart for part in parts if part is not None for chart in charts_of(part)]
     else:

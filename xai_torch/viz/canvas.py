@@ -25,6 +25,7 @@ RAISES, LOWERS, NEUTRAL, INK = "#c8552d", "#2f6db0", "#5f7f94", "#22272e"
 BARS, OVERALL_BARS = 8, 12
 _WIDTH = 4.3
 _CHANNELS = (1, 3, 4)
+_GROUP_VALUES = re.compile(r" \([^()]* = [^()]*\)")
 _STYLE: Any = {
     # Column names such as $x^2$ are text, not formulas.
     "text.parse_math": False,
@@ -72,7 +73,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
             )
             chart.draw(panel.add_subplot())
             if titled:
-                panel.suptitle(wrapped(chart.title, 48), fontsize=10.5)
+                panel.suptitle(wrapped(chart.title, 48, 4), fontsize=10.5)
     return figure
 
 
@@ -146,7 +147,7 @@ def lined_chart(
     least_lines: int = 1,
 ) -> Chart:
     """A line for each name, at the heights 0, 1, 2 from the top, with its text at the right."""
-    labels = [wrapped(name, 27) for name in names]
+    labels = [_line_label(name) for name in names]
     row_height = 0.13 + 0.13 * max([least_lines, *(label.count("\n") + 1 for label in labels)])
 
     def draw(axes: Axes) -> None:
@@ -170,6 +171,12 @@ def lined_chart(
         axes.set_xlabel(wrapped(axis_label, 32))
 
     return Chart(title, draw, 0.9 + row_height * max(len(labels), 2))
+
+
+def _line_label(name: str) -> str:
+    label = wrapped(name, 27)
+    # Rather than cut off a term's second player, leave out the values of a group's columns.
+    return wrapped(_GROUP_VALUES.sub("", name), 27) if label.endswith("…") else label
 
 
 def draw_ranges(axes: Axes, places: Iterable[float], ranges: Sequence[tuple[float, float]]) -> None:

@@ -131,6 +131,7 @@ class Findings:
     facts: dict[str, str]
     model: dict[str, Any]
     schema: Schema
+    players: Partition
     n_rows: int
     rules: list[str]
     screening: Screening | None
@@ -142,13 +143,7 @@ class Findings:
     assumptions: dict[str, list[str]]
     skipped: dict[str, str]
     words: "Words | None" = None
-
-    @property
-    def players(self) -> Partition:
-        parts: list[Any] = [self.surrogate, self.screening]
-        parts += [getattr(row, part) for row in self.rows[:1] for part in self.local_parts]
-        found = [part.players for part in parts if hasattr(part, "players")]
-        return found[0] if found else self.schema.partition
+    has_baseline: bool = False
 
 
 def overview(findings: Findings) -> list[str]:

@@ -110,10 +110,12 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
     if findings.players.is_identity or len(findings.schema.shape) == 1:
         cells = zip(findings.schema.features, row.row.tolist(), strict=True)
         view["cells"] = [(feature.name, value_text(feature, code)) for feature, code in cells]
-    if row.widened is not None:
-        view["conditions"], view["claim"] = wording(row.widened)
-        view["coverage"] = coverage_wording(row.widened)
-        view["minimality"] = _MINIMALITY[str(row.widened.minimality)]
+    # Regions have no ranges to widen.
+    reasons = row.widened or row.reasons
+    if reasons is not None:
+        view["conditions"], view["claim"] = wording(reasons)
+        view["coverage"] = None if reasons.coverage is None else coverage_wording(reasons)
+        view["minimality"] = _MINIMALITY[str(reasons.minimality)]
     if row.contrast is not None:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
         view["were"] = _present_values(row.contrast, view["cells"])

@@ -103,7 +103,9 @@ def beeswarm(result: Attribution) -> Chart:
             return
         scale = axes.figure.colorbar(dots, ax=axes, aspect=40, pad=0.03)
         scale.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
-        scale.set_label(f"Value (grey: {grey} or none)", fontsize=8, labelpad=-14)
+        # On a tall bar the label fits between the two ticks.
+        padding = -14 if len(shown) > 5 else 2
+        scale.set_label(f"Value (grey: {grey} or none)", fontsize=8, labelpad=padding)
         scale.outline.set_visible(False)
 
     names = [*batch.feature_names, RESIDUAL]
