@@ -1,10 +1,13 @@
 """The report, in a real browser."""
 
+import json
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -171,3 +174,40 @@ def test_every_result_can_be_plotted(saved):
     )
     with pytest.raises(xt.InputError, match="not a str"):
         xt.plot("report")
+
+
+def test_a_page_of_groups_names_them_and_their_columns(tmp_path):
+    data, _ = loans()
+    report = xt.explain(
+        lambda frame: frame["debt"] * frame["married"] - 0.5,
+        data,
+        rows=data[data["married"] & (data["debt"] > 0.9)][:1],
+        players={"person": ["age", "housing"], "money": ["debt", "married"]},
+        methods=["reasons", "shapley"],
+        output="logit",
+    )
+    html = report.save(tmp_path).read_text()
+    assert "<dt>money</dt><dd>married, debt</dd>" in html
+    assert re.search(r"<li>money \(\w+ = [^<]*\) <span>\(now (True|0\.9)", html)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [player["name"] for player in results["players"]] == report.shapley.feature_names
+    assert results["shapley"][0]["values"] == report.shapley.values[0].tolist()
+    dots = xt.plot(report.shapley, kind="beeswarm").axes[0]
+    assert dots.get_yticklabels()[0].get_text() == "money"
+
+
+def test_a_page_of_regions_has_their_reason_and_lists_no_pixels(tmp_path):
+    images = torch.rand(50, 4, 4, generator=torch.Generator().manual_seed(0))
+    report = xt.explain(
+        lambda x: x[:, :2].mean((1, 2)) - 0.2,
+        images,
+        rows=images[:1],
+        players=xt.Players.mask(torch.arange(4)[:, None] // 2, ["top", "bottom"]),
+        baseline=0.0,
+        methods=["reasons", "shapley"],
+        output="logit",
+    )
+    html = report.save(tmp_path).read_text()
+    assert "<li>top</li>" in html
+    assert "At the baseline, " in html
+    assert "All values of this row" not in html

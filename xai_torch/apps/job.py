@@ -245,6 +245,7 @@ def run(
         facts={**_facts(box, len(whole.rows)), **setting.facts},
         model={**_model_record(box), **setting.model, "random_state": seed},
         schema=box.schema,
+        players=game.players,
         n_rows=setting.n_rows or len(whole.rows),
         rules=[rule.text.strip() for rule in (*on_values, *on_membership)],
         screening=screening,
@@ -255,6 +256,7 @@ def run(
         checks=checks,
         assumptions=assumptions,
         skipped=skipped,
+        has_baseline=setting.baseline is not None,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
     parts |= {"screening": screening, "surrogate": surrogate, "reliability": reliability}

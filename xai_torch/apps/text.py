@@ -162,6 +162,7 @@ def explain_text(
             "random_state": random_state,
         },
         schema=box.schema,
+        players=box.schema.partition,
         n_rows=1,
         rules=[],
         screening=screening,
