@@ -182,7 +182,7 @@ def test_a_page_of_groups_names_them_and_their_columns(tmp_path):
         lambda frame: frame["debt"] * frame["married"] - 0.5,
         data,
         rows=data[data["married"] & (data["debt"] > 0.9)][:1],
-        players={"person": ["age", "housing"], "money": ["debt", "married"]},
+        players={"person": ["age", "income"], "money": ["debt", "married"]},
         methods=["reasons", "shapley"],
         output="logit",
     )
