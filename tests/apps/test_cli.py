@@ -62,7 +62,8 @@ def test_contrasts_leave_fixed_columns_alone(folder):
 )
 def test_each_teacher_learns_and_is_explained(folder, teacher, label, other, least):
     results = explain(
-        f"loans.csv --label {label} --drop {other} --teacher {teacher} --rows 7 --methods reasons shapley"
+        f"loans.csv --label {label} --drop {other} --teacher {teacher} --rows 7 "
+        "--methods reasons shapley"
     )
     assert results["model"]["test_score"]["value"] > least
     assert not results["model"]["on_host"]
@@ -186,7 +187,8 @@ def test_help_loads_no_torch_and_local_methods_no_lightning():
     assert python("import sys, xai_torch.apps.cli; print('torch' in sys.modules)") == "False\n"
     code = """import sys, numpy as np, xai_torch as xt
 x = np.random.default_rng(0).normal(size=(50, 2))
-xt.plot(xt.explain(lambda x: x, x, calibration=(x, x.argmax(1)), methods=["reasons", "shapley", "calibration"]))
+methods = ["reasons", "shapley", "calibration"]
+xt.plot(xt.explain(lambda x: x, x, calibration=(x, x.argmax(1)), methods=methods))
 print("pytorch_lightning" in sys.modules)"""
     assert python(code) == "False\n"
 

@@ -1,4 +1,4 @@
-"""No file that the product did not write is replaced or deleted unasked, and a replaced file keeps its permissions."""
+"""A user's file is not replaced or deleted unasked, and a replaced file keeps its permissions."""
 
 import os
 import stat

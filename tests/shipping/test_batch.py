@@ -59,7 +59,7 @@ def test_every_row_gets_the_explainer_s_own_answer(name, source, out):
     assert found["row"].tolist() == list(range(23)) and found["error"].isna().all()
     assert found["predicted_class"].tolist() == expected.predicted_class.tolist()
     assert found["id"][22] == ("0022" if out.endswith("parquet") else 22)
-    assert sorted(own.name for own in Path().iterdir() if "out" in own.name) == [out]
+    assert sorted(one.name for one in Path().iterdir() if "out" in one.name) == [out]
 
 
 @pytest.mark.parametrize("out", ["out.csv", "out.parquet"])
@@ -90,7 +90,7 @@ def test_a_bad_row_is_reported_by_number_and_the_others_are_explained(capsys, ou
     ):
         assert words in told
     pd.testing.assert_frame_equal(
-        *(own.drop(index=[7, 40, 41, 100], columns="error") for own in (good, bad))
+        *(one.drop(index=[7, 40, 41, 100], columns="error") for one in (good, bad))
     )
 
 
@@ -125,8 +125,8 @@ def test_the_report_s_bundles_repeat_its_answers_on_the_same_file(teacher):
     assert main(f"explain loans.csv {flags}".split()) == 0
     assert batch("bundles/calibration loans.csv --out out.csv") == 0
     expected = [
-        own["feature_weights"]
-        for own in json.loads(Path("xai-report/results.json").read_text())["calibrated"]
+        one["feature_weights"]
+        for one in json.loads(Path("xai-report/results.json").read_text())["calibrated"]
     ]
     weights = read("out.csv").filter(like="feature_weights:")
     np.testing.assert_allclose(weights.iloc[[3, 150]], expected, atol=1e-9)
@@ -174,7 +174,7 @@ def test_a_mistake_gives_one_message_and_no_file(capsys, flags, message):
     NEW.drop(columns="debt").to_csv("less.csv", index=False)
     assert batch(flags) == 2
     assert message in capsys.readouterr().err
-    assert {own.name for own in Path().iterdir()} == {"fast", "new.csv", "less.csv"}
+    assert {one.name for one in Path().iterdir()} == {"fast", "new.csv", "less.csv"}
 
 
 def mortal():

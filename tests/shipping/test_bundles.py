@@ -65,7 +65,7 @@ def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
     # Its weights are from before each bin counted by its share of the rows.
     tolerance = 0.02 if folder == FORMAT_1 / "teacher" else 1e-6
     np.testing.assert_allclose(
-        [own[expected["field"]] for own in found], expected["values"], atol=tolerance
+        [one[expected["field"]] for one in found], expected["values"], atol=tolerance
     )
 
 
@@ -140,21 +140,21 @@ def test_the_wrong_model_is_refused(tmp_path, right, data, wrong):
         with pytest.raises(xt.InputError, match="not the model"):
             xt.load(tmp_path, model)
     assert_same(
-        *(xt.load(tmp_path, own).explain(data[:2]) for own in (right, xt.wrap(right, data)))
+        *(xt.load(tmp_path, one).explain(data[:2]) for one in (right, xt.wrap(right, data)))
     )
 
 
 def test_a_model_that_differs_on_one_rare_level_or_extreme_is_refused(tmp_path):
     frame = pd.DataFrame({"country": ["a"] * 2000, "age": np.arange(2000.0) % 50})
     frame.loc[7, "country"], frame.loc[9, "age"], frame.loc[11, "age"] = "b", 99, np.nan
-    xt.save(xt.LogicSHAP(lambda own: own["age"].fillna(0), frame), tmp_path)
+    xt.save(xt.LogicSHAP(lambda one: one["age"].fillna(0), frame), tmp_path)
     for differs in (
-        lambda own: own["country"] == "b",
-        lambda own: own["age"] > 90,
-        lambda own: own["age"].isna(),
+        lambda one: one["country"] == "b",
+        lambda one: one["age"] > 90,
+        lambda one: one["age"].isna(),
     ):
         with pytest.raises(xt.InputError, match="not the model"):
-            xt.load(tmp_path, lambda own, differs=differs: own["age"].fillna(0) + differs(own))
+            xt.load(tmp_path, lambda one, differs=differs: one["age"].fillna(0) + differs(one))
 
 
 def test_a_nim_knows_the_model_that_it_copies(tmp_path):
@@ -255,7 +255,7 @@ def test_a_save_that_stops_at_any_file_leaves_the_earlier_bundle(
     other = xt.PAXp(forest(1), FRAME[:100])
     with pytest.raises(xt.InputError, match="No space left"):
         xt.save(other, bundle)
-    assert {own.name for own in bundle.iterdir()} == {own.name for own in before.iterdir()}
+    assert {one.name for one in bundle.iterdir()} == {one.name for one in before.iterdir()}
     xt.save(other, bundle)
     assert isinstance(xt.load(bundle), xt.PAXp) and len(list(bundle.iterdir())) == 5
 

@@ -38,7 +38,7 @@ def test_the_corrected_p_values_of_unshifted_rows_hold_their_level(m, n):
     random = np.random.default_rng(0)
     runs = [drift_of(table(m, random), table(n, random)) for _ in range(60)]
     least = np.array(
-        [min(own["p_value"] for own in [*run["columns"].values(), run["score"]]) for run in runs]
+        [min(one["p_value"] for one in [*run["columns"].values(), run["score"]]) for run in runs]
     )
     assert (least < 0.1).mean() <= 0.1 and not any(run["drift"] for run in runs)
 

@@ -183,7 +183,8 @@ def test_a_parquet_file_s_categories_fix_a_module_s_codes(tmp_path, monkeypatch)
     X.assign(plan=plans, y=plans.codes + X["age"] / 99).to_parquet("t.parquet")
     assert (
         run(
-            "explain t.parquet --label y --model tests.shipping.test_levels:code_net --methods reasons"
+            "explain t.parquet --label y --model tests.shipping.test_levels:code_net "
+            "--methods reasons"
         )
         == 0
     )

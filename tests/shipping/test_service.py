@@ -48,7 +48,7 @@ def explain(client, rows):
 def metrics(client):
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {
-        (own.name, *own.labels.values()): own.value for family in families for own in family.samples
+        (one.name, *one.labels.values()): one.value for family in families for one in family.samples
     }
 
 
@@ -76,18 +76,18 @@ def test_each_local_explainer_is_served_with_its_own_answers(tmp_path, name):
             == json.loads((tmp_path / "manifest.json").read_text())["checksum"][:12]
         )
         np.testing.assert_allclose(
-            [own[field] for own in answer["results"]], getattr(expected, field), atol=1e-6
+            [one[field] for one in answer["results"]], getattr(expected, field), atol=1e-6
         )
         assert [
-            own["predicted_class"] for own in answer["results"]
+            one["predicted_class"] for one in answer["results"]
         ] == expected.predicted_class.tolist()
         assert [
-            own["name"] for own in client.get("/schema").json()["features"]
+            one["name"] for one in client.get("/schema").json()["features"]
         ] == expected.feature_names
         route = client.get("/openapi.json").json()["paths"]["/explain"]["post"]
         request, response = (
-            own["content"]["application/json"]["schema"]
-            for own in (route["requestBody"], route["responses"]["200"])
+            one["content"]["application/json"]["schema"]
+            for one in (route["requestBody"], route["responses"]["200"])
         )
         assert request["properties"]["rows"]["items"]["required"] == list(FRAME)
         assert response["properties"]["results"]["items"]["required"] == list(answer["results"][0])
@@ -240,11 +240,11 @@ def test_unseen_levels_are_taken_and_forgotten(tmp_path):
 
 
 SHIFTS = {
-    "age": lambda own: own + 12,
-    "income": lambda own: own.mask(np.arange(len(own)) % 6 == 0),
-    "housing": lambda own: own.mask(np.arange(len(own)) % 5 == 0, "free"),
-    "married": lambda own: own | (np.arange(len(own)) % 3 == 0),
-    "debt": lambda own: own.mask(np.arange(len(own)) % 25 == 0, 50),
+    "age": lambda one: one + 12,
+    "income": lambda one: one.mask(np.arange(len(one)) % 6 == 0),
+    "housing": lambda one: one.mask(np.arange(len(one)) % 5 == 0, "free"),
+    "married": lambda one: one | (np.arange(len(one)) % 3 == 0),
+    "debt": lambda one: one.mask(np.arange(len(one)) % 25 == 0, 50),
 }
 
 
@@ -297,7 +297,8 @@ def test_health_answers_while_a_request_is_slow_and_a_full_queue_is_refused(tmp_
 
 
 def test_the_command_serves_many_clients_on_loopback_behind_a_token(fast, capsys):
-    code = "import sys; sys.modules['pytorch_lightning'] = None; from xai_torch.apps.cli import main; sys.exit(main())"
+    code = "import sys; sys.modules['pytorch_lightning'] = None; "
+    code += "from xai_torch.apps.cli import main; sys.exit(main())"
     command, rows = [sys.executable, "-c", code, "serve", fast, "--port", "0"], loans(200, 7)[0]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"XAI_TORCH_TOKEN": "s3cret"}
@@ -331,7 +332,7 @@ def test_the_command_serves_many_clients_on_loopback_behind_a_token(fast, capsys
             server.terminate()
     assert "Cannot listen" in capsys.readouterr().err
     np.testing.assert_allclose(
-        [own["feature_weights"] for own in answers], xt.load(fast).explain(rows).feature_weights
+        [one["feature_weights"] for one in answers], xt.load(fast).explain(rows).feature_weights
     )
 
 

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
+from xai_torch.data.features import Feature
+from xai_torch.io.tables.columns import KnownTypes
 from xai_torch.io.tables.options import Reading
 from xai_torch.io.tables.reader import open_table
 
@@ -49,7 +51,8 @@ def column(cells, separator=","):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r") + "\x1a",
-        "size;count;plan;paid;since\n1,5;3;None;TRUE;31.01.2024\n?;4;gold;FALSE;01.02.2024\n0,25;1.500;a, b;TRUE;\n",
+        "size;count;plan;paid;since\n1,5;3;None;TRUE;31.01.2024\n?;4;gold;FALSE;01.02.2024\n"
+        "0,25;1.500;a, b;TRUE;\n",
         "size\tcount\tplan\tpaid\tsince\n1.5\t3\tNone\ttrue\t1/31/24\nNA\t4\tgold\tfalse\t2/1/24\n"
         "0.25\t1 500\ta, b\ttrue\tNA",
         "sep=|\nsize|count|plan|paid|since\n1.5|3|None|True|31 Jan 2024\n-|4|gold|False|1-Feb-24\n"
@@ -139,7 +142,7 @@ def test_spellings_of_dates(read, cells, times):
     assert read(column(cells))["a"].tolist() == list(map(pd.Timestamp, times))
 
 
-def test_times_in_one_zone_keep_their_clock(read):
+def test_times_in_one_zone_keep_their_hour(read):
     assert read(column(["2024-01-01 10:00+02:00", "2024-01-02 23:00+02:00"]))[
         "a"
     ].dt.hour.tolist() == [10, 23]
@@ -158,6 +161,52 @@ def test_times_in_one_zone_keep_their_clock(read):
 def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
     read(column(cells))
     assert note in read.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "other", "decimal", "expected"),
+    [
+        (",", ["1,234", "2,500", "7"], ["0.5", "1.25", "2.5"], None, [1234, 2500, 7]),
+        (";", ["1,234", "2,500", "7"], ["0.5", "1.25", "2.5"], None, None),
+        (";", ["1,234", "2,500", "7"], ["0,5", "1,25", "2,5"], None, [1.234, 2.5, 7]),
+        ("\t", ["1.234", "2.500", "7"], ["0,5", "1,25", "2,5"], None, [1234, 2500, 7]),
+        (",", ["1,234", "0,125", "7"], ["1", "2", "3"], None, [1.234, 0.125, 7]),
+        (";", ["1.234", "2.5", "7.25"] * 2, ["1,234", "2", "3"] * 2, ",", [1.234, 2.5, 7.25] * 2),
+        # One slip of the hand makes no thousands of the other cells.
+        (",", ["7.925", "7,5", "71.283"], ["1", "2", "3"], None, None),
+        (",", ["7.925", "7,5", "71.283"], ["1", "2", "3"], ",", [7925, 7.5, 71283]),
+        (",", [*["1,234"] * 99, "1,23"], ["1"] * 100, None, None),
+    ],
+)
+def test_explain_and_batch_settle_a_decimal_separator_alike(
+    read, tmp_path, separator, cells, other, decimal, expected
+):
+    text = pd.DataFrame({"a": cells, "b": other, "paid": "x"}).to_csv(sep=separator, index=False)
+
+    def whole():
+        return read(text, decimal=decimal, footer=0)["a"]
+
+    def by_chunk():
+        file = open_table(tmp_path / "table.csv", Reading(decimal=decimal), "paid")
+        chunk = next(file.chunks(["a", "b"], 100))()
+        features = [Feature("a"), Feature("b")]
+        types = KnownTypes(features, chunk.columns, chunk.lines, file.reading, file.delimiter)
+        values, wrong = types.typed(features[0], chunk.columns["a"])
+        if wrong:
+            raise xt.InputError("A row is reported.")
+        return values
+
+    for values in (whole, by_chunk):
+        if expected is None:
+            with pytest.raises(xt.InputError, match=r"--decimal|reported"):
+                values()
+        else:
+            assert values().tolist() == expected
+
+
+def test_thousands_that_only_another_column_shows_are_noted(read):
+    read('a,b,paid\n"1,234",0.5,x\n7,1.25,y\n')
+    assert "1,234 as 1234" in read.notes[0]
 
 
 def test_a_cell_may_span_lines(read):

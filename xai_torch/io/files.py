@@ -160,7 +160,7 @@ def with_digest(text: str) -> bytes:
 
 def was_edited(content: bytes) -> bool:
     """A text without a digest was not, as far as is known: version 0.1.0 wrote none."""
-    found = _DIGEST.findall(content)
+    found: list[bytes] = _DIGEST.findall(content)
     if not found:
         return False
     return found[-1] != _inline_digest(content.replace(found[-1], BLANK_DIGEST.encode()))

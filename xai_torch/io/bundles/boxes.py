@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.data.conversion import as_table
-from xai_torch.data.frames import FrameLayout
+from xai_torch.data.frames import FrameLayout, is_named
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import TensorLayout
 from xai_torch.data.records import value_from, value_record
@@ -78,12 +78,22 @@ def box_from(
     require_same_model(box, answers, schema)
     hints = Hints(batch_size=core.batch_size)
     if record["kind"] == "estimator":
+        if not is_named(as_table(schema, answers.rows[:1])):
+            hints = replace(hints, feature_names=_array_names(schema))
         box.source = Source(Watch(core.estimator), answers.rows, hints)
     elif isinstance(schema, ConceptSchema):
         box.source = Source(Watch(schema.model), answers.rows, hints, select)
     if is_inside and model is not None:
         require_same_model(model, answers, schema, select)
     return box
+
+
+def _array_names(schema: Schema) -> list[str]:
+    """What `wrap` needs to name an array's columns alike, once the model is fitted again."""
+    columns = [column.name for column in schema.columns]
+    for position, _ in schema.unread:
+        columns.insert(position, f"x{position}")
+    return columns
 
 
 def require_same_model(

@@ -140,8 +140,8 @@ def _listed_files(folder: Path) -> dict[str, str]:
 
 def _is_manifest(path: Path) -> bool:
     match json.loads(path.read_bytes()):
-        case {"format_version": _, "explainer": _, "checksum": _, "files": {}, **others}:
-            return isinstance(others.get("libraries"), dict) and "xai-torch" in others["libraries"]
+        case {"format_version": _, "explainer": _, "checksum": _, "files": {}, "libraries": found}:
+            return isinstance(found, dict) and "xai-torch" in found
     return False
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from xai_torch.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Names:

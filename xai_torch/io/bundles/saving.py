@@ -1,6 +1,7 @@
 """`save`: an explainer's arguments, with what it takes to know its model and its answers again."""
 
 from collections.abc import Mapping
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ def _add_explainer(contents: Contents, explainer: Any, reference: Table | None) 
     options = dict(explainer._options)
     rules = options.pop("rules", None)
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
-    rows, unseen = explainer._possible, explainer._unseen
+    rows: Tensor = explainer._possible
+    unseen = explainer._unseen
     if reference is not None:
         rows = value_rules.possible_rows(_not_empty(encode(box, reference)), "reference")[0]
         unseen = [list(feature.unseen or ()) for feature in box.schema.features]
@@ -115,7 +117,7 @@ def _add_options(contents: Contents, explainer: Any, options: Mapping[str, Any])
             players = explainer._game.players
             record[key] = value_record(players.names)
             tensors[key] = torch.from_numpy(players.ids)
-        elif key == "baseline" and not isinstance(value, str | int | float | None):
+        elif key == "baseline" and not isinstance(value, str | Real | None):
             baseline = chosen_distribution(None, value, explainer._box, None)
             assert isinstance(baseline, Baseline)
             record[key] = TENSOR

@@ -58,7 +58,7 @@ class TextColumn:
 
     def placeholders(self) -> NDArray[np.bool_]:
         """Which values stand for a missing one among numbers or times."""
-        found = np.strings.rstrip(self.values, "0123456789") == self.values
+        found: NDArray[np.bool_] = np.strings.rstrip(self.values, "0123456789") == self.values
         found[found] = [bool(PLACEHOLDER.fullmatch(text)) for text in self.values[found].tolist()]
         return found
 

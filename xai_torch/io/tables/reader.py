@@ -233,7 +233,8 @@ class TextFile:
         if _starts_with_units(cells):
             self.notes.append(f"Line {lines[0]} left out as a row of units.")
             is_row[0] = False
-        return is_row & ~is_header
+        is_row[is_header] = False
+        return is_row
 
     def _rows(self) -> Iterator[Line]:
         rows = self._to_last_value()
