@@ -35,10 +35,10 @@ from xai_torch.rules.values import ValueRules
 from xai_torch.shapley.coalitions import EMPTY, FULL
 from xai_torch.shapley.comparison import Comparison, infeasible_share, typical_coalitions
 from xai_torch.shapley.membership import clauses_by_rule, named_players
-from xai_torch.shapley.pilot import is_category
 from xai_torch.shapley.plan import default_budget
 from xai_torch.shapley.result import Attribution, agreement, close_gap, residual_of
 from xai_torch.shapley.solver import DRAWS, Setup, Solver
+from xai_torch.shapley.stratified import is_category
 from xai_torch.shapley.value_functions import Batch
 from xai_torch.wording import counted
 

@@ -13,7 +13,7 @@ from xai_torch.core.game import Game
 from xai_torch.distributions.draws import sample_rows, to_device
 from xai_torch.shapley.backgrounds import grouping, weighted_mean
 from xai_torch.shapley.coalitions import FULL
-from xai_torch.shapley.pilot import is_category
+from xai_torch.shapley.stratified import is_category
 from xai_torch.shapley.value_functions import IMPLIED_CREDIT, Batch, ValueFunction, both_ends
 from xai_torch.wording import counted, number
 

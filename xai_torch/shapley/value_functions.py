@@ -16,8 +16,7 @@ from xai_torch.distributions.draws import stream, to_device
 from xai_torch.models.watch import OutputCache
 from xai_torch.shapley.backgrounds import GROUPS, Sample, grouping, weighted_mean
 from xai_torch.shapley.coalitions import Mask
-from xai_torch.shapley.pilot import Pilot
-from xai_torch.shapley.stratified import stratified_sample
+from xai_torch.shapley.stratified import Pilot, stratified_sample
 from xai_torch.wording import counted
 
 IMPLIED_CREDIT = "A feature that the model ignores can get credit for what it implies about others."
