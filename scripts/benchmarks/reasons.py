@@ -40,7 +40,7 @@ def tree_proofs(setting: Setting) -> Iterator[Race]:
 def forest_proofs(setting: Setting) -> Iterator[Race]:
     x, y = load_breast_cancer(return_X_y=True)
     forest = RandomForestClassifier(100, max_depth=6, random_state=0).fit(x, y)
-    # PyXAI lets each tree vote, where scikit-learn averages their probabilities. With pure leaves these are the same.
+    # PyXAI's trees vote, and scikit-learn averages probabilities. With pure leaves these agree.
     for tree in forest.estimators_:
         tree.tree_.value[:, 0] = np.eye(2)[tree.tree_.value[:, 0].argmax(1)]
     yield _against_pyxai(
@@ -115,10 +115,10 @@ def tree_reasons(setting: Setting) -> Iterator[Race]:
 
     def agreement(ours: Any, theirs: list[tuple[list[bool], float]]) -> str:
         masks, precisions = map(np.array, zip(*theirs, strict=True))
-        gap = np.abs(paxp.precision(rows[:done], masks).cpu().numpy() - precisions).max()
+        error = np.abs(paxp.precision(rows[:done], masks).cpu().numpy() - precisions).max()
         size, other = ours.mask[:done].sum() / done, masks.sum() / done
         return agreed(
-            gap < 1e-9 and size <= other,
+            error < 1e-9 and size <= other,
             f"The same precisions; {size:.1f} features, the peer's {other:.1f}",
         )
 
@@ -140,7 +140,7 @@ def tree_reasons(setting: Setting) -> Iterator[Race]:
 
 
 class _PathCounter:
-    """Each leaf as the interval and the mass of each feature on its path. A reason comes from deleting features."""
+    """Each leaf as the interval and mass of each feature on its path, and a search by deletion."""
 
     def __init__(self, model: Any, x: Array) -> None:
         tree, ordered, self._leaves = model.tree_, np.sort(x.astype(float), 0).T, []
@@ -179,8 +179,8 @@ class _PathCounter:
 
     def _precision(self, row: list[float], kept: set[int], label: int) -> float:
         total = 0.0
-        for own, path in self._leaves:
-            if own == label:
+        for decision, path in self._leaves:
+            if decision == label:
                 weight = 1.0
                 for j, low, high, mass in path:
                     if j not in kept:
@@ -214,10 +214,10 @@ def sampled_reasons(setting: Setting) -> Iterator[Race]:
         ]
 
     def agreement(ours: Any, found: list[Any]) -> str:
-        claims = float(ours.precision.min()), min(own.precision() for own in found)
+        claims = float(ours.precision.min()), min(anchor.precision() for anchor in found)
         size, other = (
             ours.mask[:: len(rows) // done].sum() / done,
-            np.mean([len({*own.features()}) for own in found]),
+            np.mean([len({*anchor.features()}) for anchor in found]),
         )
         sizes = f"{size:.1f} features, the peer's {other:.1f}"
         return agreed(

@@ -110,7 +110,7 @@ def proofs() -> Lines:
 
 
 def printed(folder: Path) -> Lines:
-    """Widened reasons for a booster, judged on the 40% of each table that neither it nor the explainer has seen."""
+    """Widened reasons for a booster, tested on the 40% of each table that is held out."""
     yield [
         "Table",
         "Met by unseen rows",

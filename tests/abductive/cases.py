@@ -1,4 +1,4 @@
-"""Random small models of every family that has proofs, on a table whose points can all be listed."""
+"""Random small models of every family that has proofs, on a table of few possible points."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -117,7 +117,7 @@ class Case:
 
 @cache
 def random_case(family, rules="no rules", seed=0, uniform=False):
-    """Skewed whole numbers, gaps and a category. The rows to explain have each kind of gap."""
+    """Skewed whole numbers and a category, with missing values, also in the rows to explain."""
     random = np.random.default_rng([seed, list(FAMILIES).index(family), list(RULES).index(rules)])
     frame = pd.DataFrame(
         {name: random.binomial(2, random.uniform(0.3, 0.7), 200) * 1.0 for name in "abcd"}

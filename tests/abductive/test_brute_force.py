@@ -35,11 +35,11 @@ def test_precision_is_exact_on_a_tree_and_a_close_lower_bound_on_a_sum(
     case = random_case(family, rules, seed, distribution == "uniform")
     paxp = case.paxp(distribution=distribution)
     for i, truth in enumerate(case.truths):
-        gap = [truth.precision[members(mask)] for mask in MASKS] - paxp.precision(
+        error = [truth.precision[members(mask)] for mask in MASKS] - paxp.precision(
             case.rows.iloc[[i] * 32], MASKS
         ).numpy()
-        assert gap.min() > -1e-11
-        assert gap.max() < (1e-11 if family in TREES else 0.01)
+        assert error.min() > -1e-11
+        assert error.max() < (1e-11 if family in TREES else 0.01)
 
 
 @pytest.mark.parametrize("search", ["local", "subset", "minimum"])
@@ -90,7 +90,7 @@ def test_enumeration_lists_every_axp_and_cxp(family, rules, seed):
     for i, truth in enumerate(case.truths):
         listed = paxp.enumerate(case.rows[i : i + 1])
         axps, cxps = (
-            [tuple("abcde"[j] for j in sorted(own)) for own in sets]
+            [tuple("abcde"[j] for j in sorted(players)) for players in sets]
             for sets in (truth.axps, truth.cxps)
         )
         assert (sorted(listed.axps), sorted(listed.cxps), listed.complete) == (
@@ -110,7 +110,9 @@ def test_a_smallest_contrast_is_found_whenever_there_is_one(family, rules, seed)
     for fixed in ("", "ad", "abe"):
         contrast = case.paxp().contrast(case.rows, list(fixed))
         for row, truth in zip(contrast, case.truths, strict=True):
-            allowed = [own for own in truth.cxps if not own & set(map("abcde".index, fixed))]
+            allowed = [
+                players for players in truth.cxps if not players & set(map("abcde".index, fixed))
+            ]
             assert (bool(row.found), bool(row.impossible)) == (bool(allowed), not allowed)
             if allowed:
                 witness, points = row.counterfactuals.iloc[0], truth.domain.points
@@ -126,13 +128,13 @@ def test_a_smallest_contrast_is_found_whenever_there_is_one(family, rules, seed)
 def allowed_by(reason, truth):
     """`[points, features]` from the ranges that a user is given."""
     points, allowed = truth.domain.points, np.ones(truth.equal.shape, bool)
-    for name, own in reason.ranges()[0].items():
+    for name, box in reason.ranges()[0].items():
         inside = (
-            points[name].isin(own["levels"])
-            if "levels" in own
-            else points[name].between(own["low"], own["high"])
+            points[name].isin(box["levels"])
+            if "levels" in box
+            else points[name].between(box["low"], box["high"])
         )
-        allowed[:, "abcde".index(name)] = inside | (points[name].isna() & own["missing"])
+        allowed[:, "abcde".index(name)] = inside | (points[name].isna() & box["missing"])
     return allowed
 
 
@@ -163,6 +165,6 @@ def test_widened_reasons_hold_and_can_go_no_further(family, rules, seed, delta):
         assert float(reason.coverage) == pytest.approx(len(shares) / len(case.frame))
         if delta == 1:
             assert not any(
-                truth.within(mask, own)[1]
-                for own in one_value_wider(mask, allowed, truth.domain.points)
+                truth.within(mask, wider)[1]
+                for wider in one_value_wider(mask, allowed, truth.domain.points)
             )

@@ -28,7 +28,7 @@ def test_weights_are_the_marginals_of_a_table_that_has_them(family, slack):
     case, masks = random_case(family), np.array(list(product([False, True], repeat=5)))
     weights = {"a": [1, 0, 3], "b": {0: 1, 2: 1, None: 2}, "e": {2: 3, 7: 1}}
     cells = {"a": [0.0, 2, 2, 2], "b": [0, 2, np.nan, np.nan], "e": [2, 2, 2, 7]}
-    twin = case.frame.assign(**{name: own * 50 for name, own in cells.items()}).astype(
+    twin = case.frame.assign(**{name: values * 50 for name, values in cells.items()}).astype(
         case.frame.dtypes
     )
     domain, row = Domain(twin, case.box.predict), twin[1:2]
@@ -37,8 +37,8 @@ def test_weights_are_the_marginals_of_a_table_that_has_them(family, slack):
         .precision(pd.concat([row] * 32), masks)
         .numpy()
     )
-    gap = [domain.precision(row.iloc[0], mask) for mask in masks] - found
-    assert -1e-11 < gap.min() <= gap.max() < slack
+    error = [domain.precision(row.iloc[0], mask) for mask in masks] - found
+    assert -1e-11 < error.min() <= error.max() < slack
 
 
 @pytest.mark.parametrize("delta", [0.95, 1])
@@ -47,23 +47,23 @@ def test_costs_choose_between_two_reasons(delta):
     model = DecisionTreeClassifier().fit(points, (points[:, 0] == 1) | (points[:, 1:] == 1).all(1))
     for search in ("local", "minimum"):
         masks = [
-            xt.PAXp(model, points, delta=delta, search=search, costs=own).explain(points[7:]).mask
-            for own in (None, {"x0": 5})
+            xt.PAXp(model, points, delta=delta, search=search, costs=costs).explain(points[7:]).mask
+            for costs in (None, {"x0": 5})
         ]
         assert torch.cat(masks).int().tolist() == [[1, 0, 0], [0, 1, 1]]
 
 
-def test_a_linear_model_s_bracket_holds_its_closed_form():
+def test_a_linear_model_s_bounds_hold_its_closed_form():
     data = np.array([[0.5, 0.5, 0.5], [-0.5, -0.5, -0.5], [0.1, 0.2, 0.3], [0.3, 0.0, 0.1]])
     paxp = xt.PAXp(
         LinearRegression().fit(data, data.sum(1)), data, distribution="uniform", tolerance=0.5
     )
     # Sums of one, two and three uniform numbers lie within 1/2 of 0 with these chances.
-    gap = (
+    error = (
         np.array([1, 3 / 4, 2 / 3])
         - paxp.precision(np.zeros((3, 3)), [[1, 1, 0], [1, 0, 0], [0, 0, 0]]).numpy()
     )
-    assert 0 <= gap.min() <= gap.max() < 0.002
+    assert 0 <= error.min() <= error.max() < 0.002
 
 
 def test_a_widened_reason_reads_as_ranges_and_levels():
@@ -118,9 +118,9 @@ def test_the_summary_rechecks_each_claim_and_catches_a_false_one():
     case = random_case("tree")
     paxp = case.paxp()
     reasons = paxp.explain(case.rows)
-    for own in (reasons, paxp.widen(reasons)):
-        summary = paxp.summary(own)
-        np.testing.assert_allclose(summary.rechecked, own.precision, atol=0.015)
+    for claims in (reasons, paxp.widen(reasons)):
+        summary = paxp.summary(claims)
+        np.testing.assert_allclose(summary.rechecked, claims.precision, atol=0.015)
         assert not summary.refuted.any()
         assert summary["size"].tolist() == reasons.mask.sum(1).tolist()
         assert summary.contrast_size.tolist() == [

@@ -42,8 +42,7 @@ def joint_precision(family, row, together=False):
 
 
 def precision_of(paxp, case, row):
-    found = paxp.precision(case.rows.iloc[[row] * len(MASKS)], MASKS).tolist()
-    return np.array(found)
+    return paxp.precision(case.rows.iloc[[row] * len(MASKS)], MASKS).numpy()
 
 
 @pytest.mark.parametrize(
@@ -184,6 +183,12 @@ def test_a_group_is_printed_with_its_columns_and_changes_as_in_a_real_row():
     assert len(meeting) == wide.data_rows > 10 and (high_income(meeting) > 0).all()
 
 
+def test_a_column_that_a_widened_proof_does_not_need_goes_unsaid():
+    model = DecisionTreeClassifier().fit(TWINS.assign(bonus=0), TWINS["wage"] > 50)
+    paxp = xt.PAXp(model, TWINS, delta=1, players=INCOME)
+    assert paxp.widen(paxp.explain(TWINS[90:91])).to_frame().reason[0] == "income (wage >= 51)"
+
+
 @pytest.mark.parametrize("delta", [0.9, 1])
 @pytest.mark.parametrize("family", ["tree", "xgboost"])
 def test_with_a_baseline_the_precision_is_exact(family, delta):
@@ -226,20 +231,15 @@ class Twin(xt.Distribution):
 def test_a_conditional_distribution_sees_the_kept_values():
     model = LogisticRegression().fit(TWINS, high_income(TWINS) > 0)
     paxp = xt.PAXp(model, TWINS, distribution=Twin(), costs={"bonus": 2})
-    reasons = paxp.explain(TWINS[[i in (40, 60) for i in range(100)]])
+    reasons = paxp.explain(TWINS.iloc[[40, 60]])
     assert reasons.mask.tolist() == [[True, False, False]] * 2
     assert (reasons.distribution, reasons.confidence) == ("custom", 0.95)
     assert 0.45 < paxp.precision(TWINS[60:61], [False] * 3) <= 0.49
     wide = paxp.widen(reasons)
-    # Had the bonus stayed at the row's 60, a wage of 45 would have been enough.
     assert wide.ranges()[1]["wage"]["low"] > 50 and (wide.coverage > 0.4).all()
-    drawn = replace_ranges(wide[1:], low=40.0, high=60.0)
-    assert paxp.summary(drawn).rechecked.item() == pytest.approx(10 / 21, abs=0.03)
-
-
-def replace_ranges(reasons, low, high):
-    reasons.low[:, 0], reasons.high[:, 0] = low, high
-    return reasons
+    # Had the bonus stayed at the row's 60, nearly all of these wages would be enough.
+    wide.low[1, 0], wide.high[1, 0] = 40, 60
+    assert paxp.summary(wide[1]).rechecked.item() == pytest.approx(10 / 21, abs=0.03)
 
 
 def test_the_regions_of_an_image_come_together_from_a_real_one():

@@ -46,9 +46,8 @@ def test_the_default_search_on_a_tree_is_locally_minimal_and_mostly_a_minimum():
     least = xt.PAXp(model, data, search="minimum").explain(data[:30]).mask.sum(1)
     for i, mask in enumerate(paxp.explain(data[:30]).mask.numpy()):
         enough = masks[paxp.precision(data[[i] * len(masks)], masks) >= 0.95].tolist()
-        assert [own.tolist() in enough for own in (mask, *deletions(mask))] == [True] + [
-            False
-        ] * mask.sum()
+        assert mask.tolist() in enough
+        assert not any(smaller.tolist() in enough for smaller in deletions(mask))
         assert least[i] == min(map(sum, enough))
         are_least.append(mask.sum() == least[i])
     assert np.mean(are_least) >= 0.9
@@ -75,13 +74,13 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
             )
         return error <= 1 - delta + 1e-12
 
-    # Real rows and a contrast may stop a range sooner. Without them, only the precision on draws does.
+    # Real rows and a contrast may stop a range sooner. Without them, only the precision does.
     monkeypatch.setattr(widening, "keeps_delta", lambda counts, _: counts[:, 0] >= 0)
     no_contrast = paxp.contrast(data[1:50:2], fixed=[f"x{j}" for j in range(30)])
     for reason in paxp.widen(paxp.explain(data[1:50:2]), no_contrast):
         ends = np.array([[-np.inf], [np.inf]]).repeat(30, 1)
-        for name, own in reason.ranges()[0].items():
-            ends[:, int(name[1:])] = own["low"], own["high"]
+        for name, box in reason.ranges()[0].items():
+            ends[:, int(name[1:])] = box["low"], box["high"]
         cuts = [
             np.array([-np.inf, *sorted(tree.threshold[tree.feature == j]), np.inf])
             for j in range(30)
@@ -89,9 +88,9 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
         places = [
             [
                 np.abs(cuts[j] - end).argmin() if np.isfinite(end) else None
-                for j, end in enumerate(own)
+                for j, end in enumerate(side)
             ]
-            for own in ends
+            for side in ends
         ]
         for side, j in zip(*np.nonzero(np.isfinite(ends)), strict=True):
             assert ends[side, j] == pytest.approx(cuts[j][places[side][j]], rel=1e-6)
@@ -104,7 +103,7 @@ def test_no_widened_bound_can_move_to_the_next_threshold(delta, monkeypatch):
 
 
 def worst_margin(forest, row, mask):
-    """The least lead of the row's class, by an integer program over each tree's leaf and each threshold's side."""
+    """The least lead of the row's class, by an integer program over leaves and thresholds."""
     label, x = forest.predict(row[None])[0], row.astype(np.float32)
     leaves = [
         (t, low, high, 2 * tree.tree_.value[node, 0, label] - 1)
@@ -195,7 +194,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 X = np.random.default_rng(0).integers(0, 2, (200_000, 14)).astype(float)
 tree = DecisionTreeClassifier(max_leaf_nodes=10_000).fit(X, X.sum(1) % 2)
-assert tree.get_n_leaves() == 10_000 and xt.PAXp(tree, X).explain(X[:10_000]).precision.min() >= 0.95
+assert tree.get_n_leaves() == 10_000
+assert xt.PAXp(tree, X).explain(X[:10_000]).precision.min() >= 0.95
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 

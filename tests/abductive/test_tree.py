@@ -36,7 +36,7 @@ def test_golden_precision_and_reasons(case, distribution):
         assert reason.minimality == ("subset" if (delta, search) == ("1.0", "local") else search)
     listed = xt.PAXp(model, points).enumerate(row)
     for found, expected in ((listed.axps, case["axps"]), (listed.cxps, case["cxps"])):
-        assert found == [tuple(f"x{j}" for j in own) for own in expected]
+        assert found == [tuple(f"x{j}" for j in players) for players in expected]
 
 
 def test_a_proof_covers_values_that_have_no_mass_but_not_those_outside_the_range():

@@ -6,7 +6,7 @@ import pytest
 
 import xai_torch as xt
 from tests.oracles.shapley import satisfies
-from xai_torch.rules.membership import clauses_of
+from xai_torch.rules.language import clauses_of
 
 NAMES = list("abcd")
 

@@ -10,7 +10,7 @@ from scripts.reproduction.shapley import planted_cnf
 from tests.costs import long
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder, bumpy
-from xai_torch.rules.membership import clauses_of
+from xai_torch.rules.language import clauses_of
 from xai_torch.shapley import samplers
 from xai_torch.shapley.diagrams import Rounds
 from xai_torch.shapley.membership import ReducedGame

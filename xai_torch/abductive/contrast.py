@@ -99,7 +99,8 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
         features = row.players.features[player]
         shown = features if len(schema.shape) == 1 or len(features) == 1 else []
         values = [describe_exactly(schema.features[j], codes[j]) for j in shown if is_changed[j]]
-        changes.append(player_label(schema, row.players, player, values))
+        label = player_label(schema, row.players, player, values)
+        changes.append(label if values else f"{label} changed")
     outcome = f'"{printable(row.counterfactual_class)}"'
     if row.is_regression:
         # With the digits that show the move, however large the prediction is.
@@ -228,7 +229,7 @@ class CounterfactualSearch:
         return found
 
     def _changes(self) -> tuple[Tensor, Tensor]:
-        """`[changes, players]` masks that each lack one player, and `[changes, features]` values."""
+        """`[changes, p]` masks that each lack one player, and `[changes, d]` their values."""
         rows, d = self._rows, self._rows.shape[1]
         pairs = []
         if columns := (self._movable & self._is_column).nonzero()[:, 0].tolist():

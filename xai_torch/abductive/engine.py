@@ -214,7 +214,7 @@ class Engine:
         if not self.samples:
             return (drawn + ruled,)
         if self.kind not in _PRODUCTS and (self._is_one_tree or self.additive):
-            cause = "Exact precision needs players that are drawn independently"
+            cause = "The exact algorithms need players that are drawn independently"
         elif self._is_one_tree:
             grouped = "" if game.players.is_identity else "name a column of a group, "
             cause = f"The rules {grouped}relate features to each other, or tie very many together"

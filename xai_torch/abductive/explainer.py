@@ -34,8 +34,8 @@ from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.progress import progress_bar
-from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
+from xai_torch.rules.values import box_under_rules
 from xai_torch.verification.decision import SameDecision, decision_of
 
 MAX_SAMPLED_DELTA = 0.9999
@@ -390,19 +390,15 @@ class PAXp(Explainer):
             low = low.masked_fill(is_span & (low == data.least), -torch.inf)
             high = high.masked_fill(is_span & (high == data.greatest), torch.inf)
         ranges = Regions(reasons.schema, low, high, missing, levels)
+        if not engine.proves and engine.marginals is data:
+            ranges = rounded_outward(ranges, data, rows, witnesses)
         kept = players.expand(mask)
-        unbounded = torch.zeros_like(kept)
+        unbounded = kept & ranges.hold_each(witnesses)
+        for marginals in (engine.marginals, data):
+            unbounded &= hold_all(ranges, marginals, engine.proves)
         notes = [_OPEN_ENDS if engine.proves else f"{_AVERAGE} {_OPEN_ENDS}"]
-        if not engine.proves:
-            if engine.marginals is data:
-                ranges = rounded_outward(ranges, data, rows, witnesses)
-            unbounded = kept & hold_all(ranges, engine.marginals) & hold_all(ranges, data)
-            unbounded &= ranges.hold_each(witnesses)
         if not (engine.proves or engine.marginals is self._game.distribution):
             notes.append("Within its range, each kept feature is drawn on its own from the data.")
-            # A player with any values is then not the same as an absent one, so it stays in words.
-            is_alike = (players.sum(kept.long()) == 1) & engine.joins_groups
-            unbounded &= players.expand(is_alike | players.any(~unbounded))
         counts = real_rows.counts(ranges, kept, outcomes)
         return replace(
             _with_mask(reasons, mask, precision),

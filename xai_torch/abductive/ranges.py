@@ -35,13 +35,14 @@ def draw_within(
     return torch.where(mass + missing > 0, values, fallback[:, None])
 
 
-def hold_all(ranges: Regions, marginals: Marginals) -> Tensor:
-    """`[rows, features]` whether a range shuts out nothing that can be drawn."""
+def hold_all(ranges: Regions, marginals: Marginals, proves: bool) -> Tensor:
+    """`[rows, features]` whether a range holds all that can be drawn, or a proof's whole domain."""
     is_whole = (ranges.low == -torch.inf) & (ranges.high == torch.inf)
     for j, feature in enumerate(ranges.schema.features):
         if feature.levels is not None:
-            is_never_drawn = marginals.code_shares(j, len(feature.all_levels)) == 0
-            is_whole[:, j] = (ranges.codes(j) | is_never_drawn).all(1)
+            is_drawn = marginals.code_shares(j, len(feature.all_levels)) > 0
+            is_drawn[: int(marginals.level_counts[j])] |= proves
+            is_whole[:, j] = (ranges.codes(j) | ~is_drawn).all(1)
     return is_whole & (ranges.missing | (marginals.missing_share == 0))
 
 

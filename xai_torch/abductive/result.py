@@ -125,7 +125,13 @@ class Reasons(Explanation):
 
     @property
     def _stated(self) -> Tensor:
-        return self.players.any(self._stated_features)
+        """A player with any values goes unsaid only where that is the same as being absent."""
+        if self.distribution not in ("marginals", "uniform", "weights"):
+            return self.mask
+        stated = self.players.any(self._stated_features)
+        if self.distribution == "marginals" and not self.players.is_identity:
+            stated = stated | (self.players.sum(self.players.expand(self.mask).long()) > 1)
+        return stated
 
     def _regions(self) -> Regions:
         batch = self._as_batch()

@@ -35,9 +35,8 @@ from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
 from xai_torch.models.wrapping import box_for, box_for_target, usable_device
 from xai_torch.progress import status
-from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, split_rules
-from xai_torch.rules.values import ValueRules
+from xai_torch.rules.values import ValueRules, box_under_rules
 from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)

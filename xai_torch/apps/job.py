@@ -38,8 +38,8 @@ from xai_torch.models.concepts import in_concepts
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
 from xai_torch.models.wrapping import box_for_target
-from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, split_rules
+from xai_torch.rules.values import box_under_rules
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.membership import clauses_by_rule
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings

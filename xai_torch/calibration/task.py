@@ -32,9 +32,8 @@ from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
 from xai_torch.models.wrapping import box_for, box_for_target
-from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import RulesLike, value_rules_only
-from xai_torch.rules.values import ValueRules
+from xai_torch.rules.values import ValueRules, box_under_rules
 
 OfRows: TypeAlias = str | Callable[[Any], Any] | None
 # Of the forest that learns a row's difficulty. The floor keeps that above 0.

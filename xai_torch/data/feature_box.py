@@ -106,6 +106,8 @@ class FeatureBox(NamedTuple):
 
     def including(self, feature: Feature, code: float) -> "FeatureBox":
         """The smallest box that also holds an encoded value."""
+        if self.holds(code) and (code.is_integer() or not self.whole):
+            return self
         if math.isnan(code):
             return self._replace(missing=True)
         if feature.levels is not None:

@@ -45,12 +45,6 @@ def describe_exactly(feature: Feature, code: float) -> str:
     return f"{printable(feature.name)} = {text.removesuffix('.0')}"
 
 
-def describe_row(schema: Schema, row: Tensor) -> list[str]:
-    return [
-        describe(feature, code) for feature, code in zip(schema.features, row.tolist(), strict=True)
-    ]
-
-
 def describe_players(schema: Schema, players: Partition, row: Tensor) -> list[str]:
     """`age = 31`, `income (wage = 3, bonus = 4)`, or only the name of a larger player."""
     codes = row.detach().cpu().numpy()

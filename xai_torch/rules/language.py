@@ -1,10 +1,12 @@
-"""The rule language's grammar. Rules are parsed, never `eval`ed."""
+"""The rule language: its grammar, and rules on membership as clauses. Nothing is `eval`ed."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import combinations, product
+from math import prod
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -16,7 +18,7 @@ MAX_RULES = 2000
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
 
-# Conditions and numbers share one grammar, since a parenthesis may open either. Binding tells them apart.
+# Conditions and numbers share a grammar, since a parenthesis may open either. Binding parts them.
 _GRAMMAR = r"""
 ?start: iff
 ?iff: implies ("<->" implies)?
@@ -56,6 +58,10 @@ TEXT: /'([^']|'')*'|"([^"]|"")*"/
 """
 
 Node: TypeAlias = Tree[Any]
+MAX_CLAUSES = 20_000
+
+Clauses = list[frozenset[int]]
+"""Feature `i` is the literal `i + 1`."""
 
 
 @dataclass(frozen=True)
@@ -83,24 +89,44 @@ class Rule:
 
 
 class Rules:
-    """Rules on values (`age >= 18`) and on membership (`known(a) -> known(b)`), one a line."""
+    """Rules on values (`age >= 18`) and on membership (`known(a) -> known(b)`), one a line.
+
+    Wherever `rules=` is taken, so is their text, or a list of lines.
+
+    Example:
+        >>> rules = xt.Rules.parse("age >= 18")
+        >>> xt.PAXp(model, X, rules=rules).explain(X[:1]).mask.shape
+        torch.Size([1, 4])
+    """
 
     def __init__(self, rules: Sequence[Rule] = ()) -> None:
         self._rules = tuple(rules)
 
     @classmethod
     def parse(cls, text: str) -> "Rules":
-        lines = [
-            (n, line)
-            for n, line in enumerate(text.splitlines(), 1)
-            if line.strip()[:1] not in ("", "#")
-        ]
+        """Read rules. A mistake is an `InputError` that names its line and column.
+
+        Args:
+            text: One rule a line. `#` starts a comment.
+
+        Returns:
+            The rules. Their names are checked when an explainer takes them.
+        """
+        numbered = enumerate(text.splitlines(), 1)
+        lines = [(n, line) for n, line in numbered if line.strip()[:1] not in ("", "#")]
         _require_few(len(lines))
         return cls([_parse_line(line, n) for n, line in lines])
 
     @classmethod
     def from_cnf(cls, clauses: Sequence[Sequence[int]]) -> "Rules":
-        """Membership rules from clauses in which feature `i` is the literal `i + 1`."""
+        """Make rules on membership from a formula in conjunctive normal form.
+
+        Args:
+            clauses: Lists of literals: `i + 1` if player `i` is known, and `-(i + 1)` if it is not.
+
+        Returns:
+            A rule for each clause.
+        """
         _require_few(len(clauses))
         return cls([_clause_rule(clause, n) for n, clause in enumerate(clauses, 1)])
 
@@ -128,36 +154,33 @@ def split_rules(rules: RulesLike) -> tuple[Rules, Rules]:
         rules = Rules.parse(rules or "")
     if not isinstance(rules, Rules):
         raise InputError(f"`rules` takes text, a list of lines or `Rules`, not {rules!r}.")
-    return Rules([r for r in rules if not r.on_membership]), Rules(
-        [r for r in rules if r.on_membership]
-    )
+    on_values = Rules([rule for rule in rules if not rule.on_membership])
+    return on_values, Rules([rule for rule in rules if rule.on_membership])
 
 
 def value_rules_only(rules: RulesLike, method: str) -> Rules:
     values, membership = split_rules(rules)
     if membership:
         raise InputError(
-            f"{method} cannot honour {listing(membership)}: rules with known(...) bind Shapley coalitions only."
+            f"{method} cannot honour {listing(membership)}: rules with known(...) bind Shapley "
+            "coalitions only."
         )
     return values
 
 
 def rules_record(rules: RulesLike) -> list[dict[str, Any]]:
-    every = sorted(
-        (rule for kind in split_rules(rules) for rule in kind), key=lambda rule: rule.line
-    )
+    on_values, on_membership = split_rules(rules)
+    every = sorted([*on_values, *on_membership], key=lambda rule: rule.line)
     return [{"line": rule.line, "text": rule.text} for rule in every]
 
 
 def rules_from(record: Sequence[dict[str, Any]]) -> Rules:
-    """No rule begins with a bracket but a clause from `from_cnf`."""
-    lines = ((own["text"], own["line"]) for own in record)
-    return Rules(
-        [
-            _clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n)
-            for text, n in lines
-        ]
-    )
+    rules = []
+    for entry in record:
+        text, n = entry["text"], entry["line"]
+        # Only a clause from `from_cnf` begins with `[`.
+        rules.append(_clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n))
+    return Rules(rules)
 
 
 def unquoted(token: str) -> str:
@@ -196,20 +219,19 @@ def _parser() -> Lark:
 def _parse_line(text: str, line: int) -> Rule:
     if len(text) > MAX_LENGTH:
         raise InputError(
-            f"The rule on line {line} has {len(text):,} characters, and the limit is {MAX_LENGTH:,}."
+            f"The rule on line {line} has {len(text):,} characters, and the limit is "
+            f"{MAX_LENGTH:,}."
         )
     try:
         tree = _parser().parse(text)
     except UnexpectedCharacters as error:
         hint = {"=": ". Compare with ==", **dict.fromkeys("'\"`", ". Its closing quote is missing")}
-        raise _error(
-            text, line, error.column, f"unexpected {error.char!r}{hint.get(error.char, '')}"
-        ) from None
+        cause = f"unexpected {error.char!r}{hint.get(error.char, '')}"
+        raise _error(text, line, error.column, cause) from None
     except UnexpectedToken as error:
         if error.token.type == "$END":
-            raise _error(
-                text, line, error.token.end_column or 1, "the rule ends too early"
-            ) from None
+            column = error.token.end_column or 1
+            raise _error(text, line, column, "the rule ends too early") from None
         raise _error(text, line, error.column, f"unexpected {str(error.token)!r}") from None
     rule = Rule(text, line, tree)
     level = [tree]
@@ -242,6 +264,70 @@ def _require_few(count: int) -> None:
 def _error(text: str, line: int, column: int, cause: str) -> InputError:
     start = max(0, column - 61)
     excerpt = text[start : start + 120].replace("\t", " ")
-    return InputError(
-        f"Bad rule at line {line}, column {column}: {cause}.\n  {excerpt}\n  {' ' * (column - 1 - start)}^"
-    )
+    caret = "^".rjust(column - start)
+    return InputError(f"Bad rule at line {line}, column {column}: {cause}.\n  {excerpt}\n  {caret}")
+
+
+def clauses_of(rule: Rule, names: Sequence[str]) -> Clauses:
+    """The rule in conjunctive normal form, with no helper variables: its models are coalitions."""
+    done: dict[tuple[int, bool], tuple[Node, Clauses]] = {}
+
+    def convert(node: Node, wanted: bool) -> Clauses:
+        # `<->` visits its sides twice, which nesting would make exponential.
+        if (id(node), wanted) not in done:
+            done[id(node), wanted] = node, expand(node, wanted)
+        return done[id(node), wanted][1]
+
+    def expand(node: Node, wanted: bool) -> Clauses:
+        if node.data == "known":
+            literal = _position(rule, node, names) + 1
+            return [frozenset([literal if wanted else -literal])]
+        if node.data == "negate":
+            return convert(node.children[0], not wanted)
+        if node.data not in ("all", "any"):
+            return convert(_simplified(rule, node), wanted)
+        parts = [convert(child, wanted) for child in node.children]
+        is_conjunction = (node.data == "all") == wanted
+        if (sum if is_conjunction else prod)([len(part) for part in parts]) > MAX_CLAUSES:
+            raise rule.error(
+                node,
+                f"this expands to more than {MAX_CLAUSES:,} clauses. Split it into simpler rules",
+            )
+        if is_conjunction:
+            return list(dict.fromkeys(clause for part in parts for clause in part))
+        merged = (frozenset[int]().union(*choice) for choice in product(*parts))
+        return list(dict.fromkeys(c for c in merged if not any(-literal in c for literal in c)))
+
+    return convert(rule.tree, True)
+
+
+def _position(rule: Rule, known: Node, names: Sequence[str]) -> int:
+    feature = known.children[0]
+    if isinstance(feature, Tree):
+        return feature_position(rule, feature, names)
+    if feature >= len(names):
+        raise InputError(
+            f"The clause {rule} has the literal {feature + 1}, but there are {len(names)} features."
+        )
+    return int(feature)
+
+
+def _simplified(rule: Rule, node: Node) -> Node:
+    """A connective in terms of not, and, or."""
+    parts: list[Any] = node.children
+    negated: list[Any] = [Tree("negate", [part]) for part in parts]
+
+    def joined(kind: str, children: list[Any]) -> Node:
+        return Tree(kind, children, node.meta)
+
+    if node.data == "implies":
+        return joined("any", [negated[0], parts[1]])
+    if node.data == "iff":
+        return joined("all", [joined("implies", parts), joined("implies", parts[::-1])])
+    if node.data == "at_most_one":
+        if len(parts) * (len(parts) - 1) > 2 * MAX_CLAUSES:
+            raise rule.error(node, f"this expands to more than {MAX_CLAUSES:,} clauses")
+        return joined("all", [joined("any", list(pair)) for pair in combinations(negated, 2)])
+    if node.data == "exactly_one":
+        return joined("all", [joined("at_most_one", parts), joined("any", parts)])
+    raise rule.error(node, "a rule is on values or on known(...), never both")

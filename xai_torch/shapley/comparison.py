@@ -10,7 +10,7 @@ from torch import Tensor
 from xai_torch.core.explanation import Explanation
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import printable
-from xai_torch.rules.membership import Clauses
+from xai_torch.rules.language import Clauses
 from xai_torch.shapley.coalitions import Mask
 from xai_torch.shapley.result import RESIDUAL, Attribution
 from xai_torch.wording import aligned, table

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from xai_torch.rules.membership import Clauses
+from xai_torch.rules.language import Clauses
 from xai_torch.shapley.coalitions import Mask
 
 Nodes = NDArray[np.int64]

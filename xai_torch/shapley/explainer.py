@@ -29,9 +29,8 @@ from xai_torch.errors import (
 from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for_target
-from xai_torch.rules.boxing import box_under_rules
 from xai_torch.rules.language import Rules, RulesLike, split_rules
-from xai_torch.rules.values import ValueRules
+from xai_torch.rules.values import ValueRules, box_under_rules
 from xai_torch.shapley.coalitions import EMPTY, FULL
 from xai_torch.shapley.comparison import Comparison, infeasible_share, typical_coalitions
 from xai_torch.shapley.membership import clauses_by_rule, named_players

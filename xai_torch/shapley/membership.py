@@ -12,8 +12,7 @@ from torch import Tensor
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, listing
-from xai_torch.rules.language import Rule, Rules
-from xai_torch.rules.membership import Clauses, clauses_of
+from xai_torch.rules.language import Clauses, Rule, Rules, clauses_of
 from xai_torch.shapley.coalitions import LinearEstimator, Mask, distinct
 
 _CONFLICTS, _CONFLICTS_AT_ONCE = 200_000, 5000

@@ -15,8 +15,7 @@ from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
-from xai_torch.rules.language import Rule
-from xai_torch.rules.membership import Clauses
+from xai_torch.rules.language import Clauses, Rule
 from xai_torch.shapley import trees
 from xai_torch.shapley.abductive import AbductiveValue
 from xai_torch.shapley.backgrounds import GROUPS, Sample

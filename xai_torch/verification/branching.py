@@ -25,7 +25,7 @@ class Boxes(NamedTuple):
     """An ensemble's leaves as sets of cells.
 
     Attributes:
-        words: `[features + 1]` where each feature's words begin in a region. The last bit is no cell.
+        words: `[features + 1]` where each feature's words begin. Their last bit is no cell.
         tree, sides: `[leaves]` and `[leaves, slots]`; side 0 pads.
         feature, start: `[sides]` each side's feature, and where its words begin in `bits`.
     """
@@ -90,7 +90,8 @@ def search(
 
 @inlined
 def _words_of(boxes: Boxes, feature: int) -> tuple[int, int]:
-    return np.int64(boxes.words[feature]), np.int64(boxes.words[feature + 1])  # type: ignore[return-value]
+    low, high = np.int64(boxes.words[feature]), np.int64(boxes.words[feature + 1])
+    return low, high  # type: ignore[return-value]
 
 
 @inlined
