@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.compose import make_column_transformer
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 from torch import nn
 
@@ -159,6 +162,18 @@ class Wrong(xt.Distribution):
 def test_bad_players_baselines_and_distributions_are_named(options, message):
     with pytest.raises(xt.InputError, match=message):
         xt.Game(lambda x: x["age"], data=FRAME, **options)(FRAME, torch.zeros(1, 3))
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_group_may_name_a_column_that_the_model_never_reads(as_function):
+    data, y = loans(60)
+    model = make_pipeline(make_column_transformer(("passthrough", ["age", "debt"])), GaussianNB())
+    model.fit(data, y)
+    groups = {"person": ["age", "housing"], "unread": ["married"]}
+    shap = xt.LogicSHAP(model.predict_proba if as_function else model, data, players=groups)
+    assert shap.explain(data[:1]).feature_names == ["person", "debt"]
+    model.fit(data[:40], y[:40])
+    assert shap.explain(data[:1]).feature_names == ["person", "debt"]
 
 
 class Counting(KNeighborsClassifier):

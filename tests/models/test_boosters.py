@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import xai_torch as xt
 from tests.models.libraries import assert_same_as_library, edgy_rows, mixed_table
-from xai_torch.models.lowering import booster_trees
+from xai_torch.models.lowering import tree_readers
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs on the host")
 
@@ -223,9 +223,9 @@ def test_a_booster_with_its_own_cutoff_keeps_it():
 @pytest.mark.parametrize("border", [-0.02, 0.02])
 def test_a_conversion_that_decides_at_another_score_is_caught(border, monkeypatch):
     rows, y = noisy_classes()
-    read = booster_trees.read_lightgbm
+    read = tree_readers.read_lightgbm
     monkeypatch.setattr(
-        booster_trees, "read_lightgbm", lambda model: replace(read(model), border=border)
+        tree_readers, "read_lightgbm", lambda model: replace(read(model), border=border)
     )
     with pytest.warns(UserWarning, match="rule of its own"):
         assert xt.wrap(lgb.LGBMClassifier(n_estimators=20, verbose=-1).fit(rows, y), rows).on_host

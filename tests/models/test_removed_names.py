@@ -8,7 +8,7 @@ import sklearn
 from sklearn import linear_model
 
 import xai_torch as xt
-from xai_torch.models.lowering import sklearn_layers
+from xai_torch.models.lowering import layers
 
 
 def sources(package):
@@ -31,7 +31,7 @@ def test_no_deprecated_name_and_no_private_module_of_scikit_learn_is_named():
 def test_linear_models_are_converted_without_the_passive_aggressive_ones(monkeypatch):
     for name in ("PassiveAggressiveRegressor", "PassiveAggressiveClassifier"):
         monkeypatch.delattr(linear_model, name, raising=False)
-    family = runpy.run_path(sklearn_layers.__file__)["FAMILY"]
+    family = runpy.run_path(layers.__file__)["FAMILY"]
     kinds = (
         linear_model.Ridge,
         linear_model.SGDRegressor,

@@ -10,7 +10,7 @@ import xai_torch as xt
 from tests.models.libraries import assert_same_as_library, edgy_rows
 from tests.samples import loans
 from xai_torch import kernels
-from xai_torch.models.lowering import sklearn_trees
+from xai_torch.models.lowering import tree_readers
 
 MODELS = [
     tree.DecisionTreeClassifier(),
@@ -111,7 +111,7 @@ def test_a_wrong_lowering_is_caught_and_the_original_is_called(monkeypatch):
     X = np.random.default_rng(0).normal(size=(200, 3))
     model = ensemble.RandomForestRegressor(5, random_state=0).fit(X, X[:, 0])
     # As if the library compared in float64.
-    monkeypatch.setattr(sklearn_trees, "SINGLE", ("add", 0.0))
+    monkeypatch.setattr(tree_readers, "SINGLE", ("add", 0.0))
     with pytest.warns(UserWarning, match="runs on the host.*differs"):
         box = xt.wrap(model, X)
     assert box.on_host

@@ -11,7 +11,7 @@ from xai_torch.abductive.oracles import DECIMALS, Candidates, Oracle, threshold
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import above, below
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.models.additive import Additive
+from xai_torch.models.dense import Additive
 from xai_torch.verification.decision import decision_of
 
 # The bounds part with each term, and past these sampling gives closer ones.

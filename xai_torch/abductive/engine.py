@@ -33,8 +33,7 @@ from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
-from xai_torch.models.additive import Additive, is_additive
-from xai_torch.models.dense import Dense
+from xai_torch.models.dense import Additive, Dense, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.verification.decision import decision_of

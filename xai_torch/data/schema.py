@@ -52,6 +52,8 @@ class Schema:
     unread: tuple[tuple[int, Any], ...] = field(default=(), compare=False)
     # Integer columns that are numbers here, though the model can tell apart what float64 cannot.
     exact_columns: tuple[int, ...] = field(default=(), compare=False)
+    # The names in the user's frame that are no features. Groups may name them, but no file does.
+    ignored: tuple[str, ...] = field(default=(), compare=False)
 
     @staticmethod
     def infer(
@@ -124,7 +126,7 @@ class Schema:
         """The features behind names or positions of the user's columns, but for unread ones."""
         width = len(self.columns) + len(self.unread)
         known: dict[Any, int | None] = dict.fromkeys(range(width))
-        known |= {str(label): None for _, label in self.unread if label is not None}
+        known |= dict.fromkeys(self.ignored)
         for j, position in enumerate(self._read_positions(width)):
             known[position] = known[self.columns[j].name] = self._feature_of(j)
         known |= {name: j for j, name in enumerate(self.names)}
@@ -133,7 +135,7 @@ class Schema:
             key = column if isinstance(column, int) and str(column) not in known else str(column)
             if key not in known:
                 raise InputError(
-                    f"{argument} names {column!r}, which is no column that the model reads. "
+                    f"{argument} names {column!r}, which is no column. "
                     f"Columns: {listing(self.names)}."
                 )
             positions.append(known[key])

@@ -1,7 +1,8 @@
-"""What scalers and imputers do to a number, as a chain of operations that each have one constant."""
+"""A converted model's arithmetic: chains of what scalers and imputers do, and output links."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -26,7 +27,7 @@ _OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "blank": lambda x, value: torch.where(x == value, torch.nan, x),
     "fill": lambda x, value: torch.where(x.isnan(), value, x),
     "flag": lambda x, _: x.isnan().double(),
-    # Only naive Bayes uses these. Trees rely on all the others but `blank` to keep numbers in order.
+    # Only naive Bayes uses these. All others but `blank` keep numbers in order, as trees need.
     "above": lambda x, value: torch.where(x.isnan(), x, (x > value).double()),
     "equals": lambda x, value: torch.where(x.isnan(), x, (x.trunc() == value).double()),
     "square": lambda x, _: x * x,
@@ -34,7 +35,7 @@ _OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def apply(kinds: Sequence[str], constants: Tensor, x: Tensor) -> Tensor:
-    """Run `x [..., chains]` through chains of the same `kinds`, whose `constants` are `[kinds, chains]`."""
+    """Run `x [..., chains]` through chains of the same `kinds`, with `[kinds, chains]` values."""
     for step, kind in enumerate(kinds):
         x = _OPS[kind](x, constants[step])
     return x
@@ -47,11 +48,8 @@ def alike(chains: Sequence[Chain]) -> Iterator[tuple[tuple[str, ...], Tensor, li
         groups[tuple(kind for kind, _ in chain)].append(position)
     for kinds, positions in groups.items():
         constants = [[constant for _, constant in chains[position]] for position in positions]
-        yield (
-            kinds,
-            torch.tensor(constants, dtype=torch.float64, device="cpu").T.contiguous(),
-            positions,
-        )
+        table = torch.tensor(constants, dtype=torch.float64, device="cpu")
+        yield kinds, table.T.contiguous(), positions
 
 
 def apply_each(chains: Sequence[Chain], x: Tensor) -> Tensor:
@@ -68,10 +66,10 @@ def last_input(
     compare: Callable[[Tensor, Tensor], Tensor],
     bound: Tensor,
 ) -> Tensor:
-    """`[chains]` the greatest number that steps which keep the order turn into one below `bound`."""
+    """`[chains]` the greatest number that the order-keeping steps leave below `bound`."""
     ordered = [step for step, kind in enumerate(kinds) if kind != "blank"]
-    own_kinds, own = [kinds[step] for step in ordered], constants[ordered]
-    return last_true(lambda x: compare(apply(own_kinds, own, x), bound), bound)
+    steps = partial(apply, [kinds[step] for step in ordered], constants[ordered])
+    return last_true(lambda x: compare(steps(x), bound), bound)
 
 
 def last_true(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
@@ -88,3 +86,25 @@ def last_true(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
 def _ordered(bits: Tensor) -> Tensor:
     """Makes the bits of floats integers of the same order, and undoes that."""
     return bits ^ ((bits >> 63) & _MAGNITUDE)
+
+
+def _one_against_rest(scores: Tensor) -> Tensor:
+    """Each class's own probability, scaled so that they sum to 1."""
+    if scores.shape[-1] == 1:
+        return scores
+    scores = torch.where(scores.sum(-1, keepdim=True) > 0, scores, 1.0)
+    return scores / scores.sum(-1, keepdim=True)
+
+
+# From the sums `[..., outputs]` that a converted model computes to what it answers.
+LINKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda sums: sums,
+    "exp": torch.exp,
+    "sigmoid": torch.sigmoid,
+    "step": lambda sums: (sums > 0).double(),
+    "softplus": lambda sums: torch.logaddexp(sums, sums.new_zeros(())),
+    "signed_square": lambda sums: sums * sums.abs(),
+    "log_softmax": lambda sums: sums.log_softmax(-1),
+    "sigmoid_shares": lambda sums: _one_against_rest(sums.sigmoid()),
+    "huber_shares": lambda sums: _one_against_rest((sums.clamp(-1, 1) + 1) / 2),
+}

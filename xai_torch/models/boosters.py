@@ -1,4 +1,4 @@
-"""XGBoost and LightGBM as estimators. Neither library is imported unless one of its models is at hand."""
+"""XGBoost and LightGBM as estimators. Neither is imported unless one of its models is here."""
 
 import json
 import re
@@ -27,13 +27,12 @@ def library_of(model: Any) -> str | None:
 
 
 def is_bare(model: Any) -> bool:
-    return (library := library_of(model)) is not None and isinstance(
-        model, sys.modules[library].Booster
-    )
+    library = library_of(model)
+    return library is not None and isinstance(model, sys.modules[library].Booster)
 
 
 def has_library_rule(estimator: Any) -> bool:
-    """Whether a booster picks its class by its library's own `predict`, which a subclass may replace."""
+    """Whether a booster picks its class by its library's `predict`, not a subclass's."""
     home = getattr(estimator.predict, "__module__", "").partition(".")[0]
     return isinstance(estimator, BareBooster) or home == library_of(estimator)
 
@@ -50,7 +49,7 @@ def margin_options(estimator: Any) -> dict[str, bool]:
 
 
 def xgboost_rounds(estimator: Any) -> int:
-    """The rounds that `predict` uses: a wrapper stops at the best one, and a bare booster does not."""
+    """The rounds that `predict` uses: a wrapper stops at the best, and a bare booster never."""
     booster = booster_of(estimator)
     best = None if isinstance(estimator, BareBooster) else booster.attr("best_iteration")
     return int(booster.num_boosted_rounds()) if best is None else int(best) + 1
@@ -68,14 +67,13 @@ def category_positions(booster: Any) -> list[int]:
     if library_of(booster) == "xgboost":
         return [j for j, kind in enumerate(booster.feature_types or ()) if kind == "c"]
     # A number has its range, "[0:9]", where a category has its codes, and a constant has "none".
-    infos = re.findall(
-        r"^feature_infos=(.*)", booster.model_to_string(num_iteration=1), re.MULTILINE
-    )[0]
+    text = booster.model_to_string(num_iteration=1)
+    infos = re.findall(r"^feature_infos=(.*)", text, re.MULTILINE)[0]
     return [j for j, info in enumerate(infos.split()) if info[0] not in "[n"]
 
 
 class BareBooster:
-    """A `Booster` with an estimator's methods. It has `classes_` if its objective is to classify."""
+    """A `Booster` with an estimator's methods. It has `classes_` if it classifies."""
 
     def __init__(self, booster: Any) -> None:
         self.booster = booster
@@ -121,31 +119,28 @@ class CategoryCodes:
     def of(cls, estimator: Any, table: Any) -> "CategoryCodes":
         if not is_named(table):
             return cls({})
-        booster, columns = booster_of(estimator), [column for _, column in as_frame(table).items()]
-        listed = {
-            j: c.cat.categories.tolist() for j, c in enumerate(columns) if c.dtype == "category"
-        }
+        booster = booster_of(estimator)
+        columns = [column for _, column in as_frame(table).items()]
+        listed = {}
+        for j, column in enumerate(columns):
+            if column.dtype == "category":
+                listed[j] = column.cat.categories.tolist()
         if library_of(booster) == "xgboost":
-            stored = _xgboost_levels(booster, listed) if category_positions(booster) else {}
-            return cls(
-                {
-                    j: Vocabulary(tuple(levels), closed=True)
-                    for j, levels in {**listed, **stored}.items()
-                }
-            )
+            listed |= _xgboost_levels(booster, listed) if category_positions(booster) else {}
+            return cls({j: Vocabulary(tuple(levels), closed=True) for j, levels in listed.items()})
         lists = booster.pandas_categorical or []
         positions = list(listed)
         if len(positions) != len(lists):
             positions = _lightgbm_positions(booster, columns)
-        return cls({j: Vocabulary(tuple(own)) for j, own in zip(positions, lists, strict=False)})
+        pairs = zip(positions, lists, strict=False)
+        return cls({j: Vocabulary(tuple(levels)) for j, levels in pairs})
 
     def transform(self, table: Any) -> NDArray[np.float64]:
         columns = []
         for j, (_, column) in enumerate(as_frame(table).items()):
             if j in self.vocabularies:
-                codes = pd.Index(self.vocabularies[j].levels, dtype=object).get_indexer(
-                    column.to_numpy(object)
-                )
+                levels = pd.Index(self.vocabularies[j].levels, dtype=object)
+                codes = levels.get_indexer(column.to_numpy(object))
                 columns.append(np.where(codes < 0, np.nan, codes))
             else:
                 columns.append(column.to_numpy(np.float64, na_value=np.nan))
@@ -160,31 +155,25 @@ def _lightgbm_positions(booster: Any, columns: list["pd.Series[Any]"]) -> list[i
     if len(sure) >= len(lists):
         return sorted(sure)
     # An ordered or unused category is stored like a number, so only its values show it.
-    values = {
-        j: set(column.dropna().unique().tolist())
-        for j, column in enumerate(columns)
-        if j not in sure
-    }
-    possible = [j for j, own in values.items() if any(own <= levels for levels in lists)]
-    choices = (
-        sorted([*sure, *more])
-        for more in islice(combinations(possible, len(lists) - len(sure)), _MOST_CHOICES)
-    )
-    fits = [
-        own
-        for own in choices
-        if all(j in sure or values[j] <= of for j, of in zip(own, lists, strict=True))
-    ]
+    others = [j for j in range(len(columns)) if j not in sure]
+    values = {j: set(columns[j].dropna().unique().tolist()) for j in others}
+    possible = [j for j in others if any(values[j] <= levels for levels in lists)]
+    fits = []
+    for more in islice(combinations(possible, len(lists) - len(sure)), _MOST_CHOICES):
+        choice = sorted([*sure, *more])
+        if all(j in sure or values[j] <= levels for j, levels in zip(choice, lists, strict=True)):
+            fits.append(choice)
     if len(fits) != 1:
         raise InputError(
-            f"The model was fitted on {len(lists)} categorical columns, and the table does not show which they are. "
-            "Give them a categorical dtype, and pass the frame to `xt.explain`."
+            f"The model was fitted on {len(lists)} categorical columns, and the table does not "
+            "show which they are. Give them a categorical dtype, and pass the frame to "
+            "`xt.explain`."
         )
     return fits[0]
 
 
 def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, list[Any]]:
-    """The categories that XGBoost 3.1 and later store. Earlier ones take a frame's codes as they are."""
+    """The categories that XGBoost stores from 3.1 on. Earlier ones take a frame's own codes."""
     # Parsing the trees too would take three times as long.
     _, found, rest = booster.save_raw("json").decode().partition('"cats":{')
     categories = json.JSONDecoder().raw_decode("{" + rest)[0] if found else {}
@@ -194,9 +183,8 @@ def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, 
             stored[j] = entry["values"]
         elif entry["offsets"]:
             text = bytes(value % 256 for value in entry["values"])
-            # Text beyond ASCII is cut at the wrong places, so there the frame's own list stands in.
+            # Text beyond ASCII is cut at the wrong places, so the frame's own list stands in.
             if text.isascii() or j not in listed:
-                stored[j] = [
-                    text[a:b].decode(errors="replace") for a, b in pairwise(entry["offsets"])
-                ]
+                ends = pairwise(entry["offsets"])
+                stored[j] = [text[start:stop].decode(errors="replace") for start, stop in ends]
     return stored

@@ -51,8 +51,10 @@ class Core(nn.Module):
 class BlackBox(nn.Module):
     """Any model as a module from encoded rows `[n, d]` to raw outputs `[n, k]`, both in float64.
 
-    Get one from `wrap`. Its public members are `schema`, `output`, `classes`, `device`, `on_host`,
-    `predict` and `predict_proba`.
+    Get one from `wrap`.
+
+    Attributes:
+        schema: Turns tables into encoded rows and back.
     """
 
     _anchor: Tensor
@@ -77,6 +79,7 @@ class BlackBox(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the methods run."""
         return self._anchor.device
 
     @property
@@ -86,7 +89,7 @@ class BlackBox(nn.Module):
 
     @property
     def output(self) -> str:
-        """The raw scale: `"value"`, `"logit"`, `"probability"`, `"multilabel"` or `"multilabel_logit"`."""
+        """The raw scale, such as `"value"`, `"logit"` or `"probability"`, as `wrap` names it."""
         return self.outputs.kind
 
     @property
@@ -95,6 +98,14 @@ class BlackBox(nn.Module):
         return self.outputs.classes
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Run the model.
+
+        Args:
+            rows: `[n, d]` from `schema.encode`.
+
+        Returns:
+            `[n, k]` outputs on the raw scale.
+        """
         width = len(self.schema.features)
         if not isinstance(rows, Tensor) or rows.ndim != 2 or rows.shape[1] != width:
             raise InputError(
@@ -109,12 +120,20 @@ class BlackBox(nn.Module):
         raw = call_core(self.core, rows).double()
         if raw.shape[1] != self.outputs.model_width:
             raise ModelError(
-                f"The model gave {self.outputs.model_width} outputs a row at first, then {raw.shape[1]}."
+                f"The model gave {self.outputs.model_width} outputs a row at first, then "
+                f"{raw.shape[1]}."
             )
         return raw if self.outputs.label is None else raw[:, self.outputs.label[0], None]
 
     def predict(self, table: Table) -> NDArray[Any]:
-        """Labels `[n]` for a classifier, 0 or 1 `[n, k]` for a multi-label model, else values `[n]` or `[n, k]`."""
+        """Predict as the original model does.
+
+        Args:
+            table: Rows with the columns of `data`.
+
+        Returns:
+            A classifier's labels `[n]`, 0s and 1s `[n, k]` for several labels, or else the values.
+        """
         rows = encode(self, table)
         raw = self._checked_outputs(rows)
         if self.outputs.is_multilabel:
@@ -124,7 +143,14 @@ class BlackBox(nn.Module):
         return (raw[:, 0] if self.outputs.width == 1 else raw).cpu().numpy()
 
     def predict_proba(self, table: Table) -> NDArray[np.float64]:
-        """`[n, classes]` probabilities. Those of a multi-label model need not sum to 1."""
+        """Give a classifier's probabilities.
+
+        Args:
+            table: Rows with the columns of `data`.
+
+        Returns:
+            `[n, classes]`. Those of a multi-label model need not sum to 1.
+        """
         self.outputs.require_settled()
         if self.classes is None:
             raise InputError(
@@ -134,16 +160,8 @@ class BlackBox(nn.Module):
 
     def with_outputs(self, outputs: Outputs) -> "BlackBox":
         """The same model, whose outputs are read in another way."""
-        return BlackBox(
-            self.schema,
-            self.core,
-            outputs,
-            self.name,
-            self.device,
-            self.verified,
-            self.notes,
-            self.source,
-        )
+        known = self.verified, self.notes, self.source
+        return BlackBox(self.schema, self.core, outputs, self.name, self.device, *known)
 
     def extra_repr(self) -> str:
         return (
@@ -160,8 +178,9 @@ class BlackBox(nn.Module):
 def encode(box: BlackBox, table: Table, traced: bool = False) -> Tensor:
     """A table as rows on the box's device, if the model can take them."""
     rows = box.schema._encode(table, traced).to(box.device)
-    if (refusing := list(box.core.refuses_missing)) and (gaps := rows.isnan()[:, refusing]).any():
-        row, column = gaps.nonzero()[0].tolist()
+    refusing = list(box.core.refuses_missing)
+    if refusing and rows[:, refusing].isnan().any():
+        row, column = rows[:, refusing].isnan().nonzero()[0].tolist()
         name = box.schema.names[refusing[column]]
         message = (
             f"Column {name!r} is missing in row {ROW}, and {box.name} takes no missing value there."
@@ -181,7 +200,7 @@ def is_used(box: BlackBox) -> Tensor:
 
 
 def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
-    """A lowered model has a slot for each of a category's `counts` levels, then for any other level, then for a gap."""
+    """A converted model has a slot for each level, then for any other, then for none."""
     return torch.where(codes >= 0, codes.minimum(counts), counts + 1).long()
 
 
@@ -195,7 +214,7 @@ def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
 
 
 def call_core(core: Core, rows: Tensor) -> Tensor:
-    """`[rows, outputs]` in the model's own dtype. Whatever the model raises becomes a `ModelError`."""
+    """`[rows, outputs]` in the model's own dtype. What it raises becomes a `ModelError`."""
     if core.batch_size is not None and len(rows) > core.batch_size:
         return in_blocks(lambda block: call_core(core, rows[block]), len(rows), core.batch_size)
     try:
@@ -211,7 +230,8 @@ def call_core(core: Core, rows: Tensor) -> Tensor:
     raw = raw[None] if len(rows) == 1 and raw.ndim < 2 else raw
     if raw.ndim not in (1, 2) or len(raw) != len(rows) or not raw.numel():
         raise ModelError(
-            f"The model gave the shape {list(raw.shape)} for {len(rows)} rows. It must give [rows] or [rows, outputs]."
+            f"The model gave the shape {list(raw.shape)} for {len(rows)} rows. It must give [rows] "
+            "or [rows, outputs]."
         )
     return raw.reshape(len(rows), -1)
 
@@ -238,12 +258,12 @@ def _require_levels_taken(box: BlackBox, rows: Tensor) -> None:
         )
         # If the row fails with a known level too, the cause is another.
         if not answers(tried) and answers(known):
-            culprit = next((i for i in range(len(codes)) if not answers(tried[i : i + 1])), 0)
-            raise features[j].refusal(features[j].decode(float(codes[culprit])))
+            first = next((i for i in range(len(codes)) if not answers(tried[i : i + 1])), 0)
+            raise features[j].refusal(features[j].decode(float(codes[first])))
 
 
 def _shown_cell(feature: Feature, code: float) -> str:
-    """The row may hold another row's cells, so a level that could identify someone is left out."""
+    """The row may hold another's cells, so a level that could identify someone is left out."""
     value = feature.decode(code)
     is_hidden = (
         feature.levels is not None and value is not None and value not in feature.listed_levels
@@ -253,13 +273,13 @@ def _shown_cell(feature: Feature, code: float) -> str:
 
 def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
     # One pass, where `isfinite` takes several. Only a sum that overflows is a false alarm.
-    if not math.isfinite(raw.detach().sum()) and not (finite := raw.isfinite()).all():
-        row, column = (~finite).nonzero()[0].tolist()
+    if not math.isfinite(raw.detach().sum()) and not raw.isfinite().all():
+        row, column = (~raw.isfinite()).nonzero()[0].tolist()
         shown = listing(map(_shown_cell, schema.features, rows[row].tolist()), 40)
         value = "NaN" if raw[row, column].isnan() else float(raw[row, column])
         raise ModelError(
-            f"The model returned {value} for this row: {shown}. Explanations also mix the values of "
-            "different rows, so the model must give a finite number for each such mixture."
+            f"The model returned {value} for this row: {shown}. Explanations also mix the values "
+            "of different rows, so the model must give a finite number for each such mixture."
         )
 
 

@@ -42,7 +42,7 @@ _PROBLEM_TYPES = {
 }
 _SUM_SLACK = 1e-4
 _FLAGS, _STATISTICS = threading.Lock(), threading.RLock()
-# For the id of each module that `eval_mode` took out of train mode, the number of calls that rely on that.
+# By id, how many calls rely on each module that `eval_mode` took out of train mode.
 _EVAL_USERS: dict[int, int] = {}
 
 
@@ -144,7 +144,7 @@ def in_batches(model: Callable[[Table], Tensor], size: int | None, table: Table)
 def likely_calls(
     model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None
 ) -> list[Call]:
-    """The ways to call a model on encoded `rows` that its author may have meant, the likeliest first."""
+    """The ways to call a model that its author may have meant, the likeliest first."""
     layout = schema.layout
     if isinstance(layout, TensorLayout):
         calls = tensor_calls(model, layout, select)
@@ -155,11 +155,13 @@ def likely_calls(
         return [Call(select)]
     is_id = [column.seen_only or column.levels is not None for column in schema.columns]
     as_integers = [Call(select, as_ids=True)] if all(is_id) else []
-    if large := [repr(column.name) for column in schema.columns if holds_large_ids(column)]:
+    large = [repr(column.name) for column in schema.columns if holds_large_ids(column)]
+    if large:
         if not as_integers:
             raise InputError(
-                f"A module gets a frame as one tensor of floats, which would round the ids above 2^53 in "
-                f"{listing(large)}. Pass a tuple or dict of tensors, with the ids in an integer one."
+                "A module gets a frame as one tensor of floats, which would round the ids above "
+                f"2^53 in {listing(large)}. Pass a tuple or dict of tensors, with the ids in an "
+                "integer one."
             )
         return as_integers
     ids = as_numbers(schema, rows)[:, is_id].nan_to_num(0.0)
@@ -179,13 +181,14 @@ def tensor_calls(
     if layout.single:
         return [Call(select)]
     spreads = True
-    # A compiled or scripted model may not show its signature, and then both ways are simply tried.
+    # A compiled or scripted model may not show its signature. Both ways are then tried.
     with suppress(ValueError):
         signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
         try:
-            signature.bind(*layout.shapes) if layout.keys is None else signature.bind(
-                **dict.fromkeys(layout.keys)
-            )
+            if layout.keys is None:
+                signature.bind(*layout.shapes)
+            else:
+                signature.bind(**dict.fromkeys(layout.keys))
         except TypeError:
             spreads = False
     return [Call(select, spreads), Call(select, not spreads)]
@@ -193,7 +196,7 @@ def tensor_calls(
 
 @torch.no_grad()
 def declared_output(core: ModuleCall | FunctionCall, rows: Tensor, raw: Tensor) -> str | None:
-    """The kind of output that a model of several outputs shows by its config or by its last operation.
+    """The kind of output that a model of several shows by its config or its last operation.
 
     Args:
         raw: Its outputs on `rows`.
@@ -204,18 +207,14 @@ def declared_output(core: ModuleCall | FunctionCall, rows: Tensor, raw: Tensor) 
         return _PROBLEM_TYPES.get(config.problem_type, "logit")  # type: ignore[union-attr]
     if raw.min() < 0 or raw.max() > 1 or (raw.sum(1) - 1).abs().max() < _SUM_SLACK:
         return None
-    # A compiled model would be compiled again. If the compiler, which is slow to import, is not there, nothing is.
-    eager = (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
+    # A compiled model would be compiled again. There is none if the compiler was never imported.
+    may_be_compiled = "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext()
     sigmoids = _Sigmoids()
     with eager, sigmoids:
         outputs = as_tensor(core.answer(rows[: core.batch_size]))
-    is_last = sigmoids.last is not None and sigmoids.last.to(outputs).flatten().equal(
-        outputs.flatten()
-    )
+    last = sigmoids.last
+    is_last = last is not None and last.to(outputs).flatten().equal(outputs.flatten())
     return "multilabel" if is_last else None
 
 
@@ -238,7 +237,8 @@ def undistributed(model: Any) -> Any:
 
 
 def uncompiled(model: Any) -> Any:
-    return getattr(inner := undistributed(model), "_orig_mod", inner)
+    inner = undistributed(model)
+    return getattr(inner, "_orig_mod", inner)
 
 
 def has_embedding(model: Any) -> bool:
@@ -247,7 +247,7 @@ def has_embedding(model: Any) -> bool:
 
 
 def _parts_of(module: nn.Module) -> list[nn.Module]:
-    """`modules()` in its order, but several times faster, as it builds no names. A shared part comes twice."""
+    """`modules()`, but with repeats. That builds names, which slows a one-row explanation."""
     parts = [module]
     for child in module._modules.values():
         parts += () if child is None else _parts_of(child)
@@ -273,17 +273,9 @@ def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
     for tensor in tensors:
         if is_lazy(tensor):
             continue
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in (
-            torch.float32,
-            torch.float64,
-            torch.int64,
-        )
-        if (
-            is_plain
-            and tensor.is_cpu
-            and tensor.layout == torch.strided
-            and tensor.nbytes <= CHECKSUM_BYTES
-        ):
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        is_small = is_plain and tensor.is_cpu and tensor.nbytes <= CHECKSUM_BYTES
+        if is_small and tensor.dtype in (torch.float32, torch.float64, torch.int64):
             checksums.append(zlib.crc32(tensor.numpy(force=True).tobytes()))
         else:
             large.append(tensor)
@@ -303,17 +295,20 @@ def as_tensor(answer: Any) -> Tensor:
     """A model's answer as numbers. Of a record, that is its `logits` or its only tensor."""
     if isinstance(answer, Tensor):
         return answer
-    if (fields := _fields(answer)) is not None:
+    fields = _fields(answer)
+    if fields is not None:
         tensors = {
             name: value for name, value in fields.items() if isinstance(value, Tensor | np.ndarray)
         }
         if len(tensors) == 1 or "logits" in tensors:
             return as_tensor(tensors.get("logits", next(iter(tensors.values()))))
         raise ModelError(
-            f"The model returned a {type(answer).__name__} with the fields {listing(map(repr, fields))}. "
-            "Pick the one to explain with `wrap(..., select=)`, a function of that record."
+            f"The model returned a {type(answer).__name__} with the fields "
+            f"{listing(map(repr, fields))}. Pick the one to explain with `wrap(..., select=)`, a "
+            "function of that record."
         )
-    if (array := np.array(answer)).dtype.kind not in "fiub":
+    array = np.array(answer)
+    if array.dtype.kind not in "fiub":
         raise ModelError(
             f"The model returned a {type(answer).__name__} that is not an array of numbers. "
             "Return scores, not labels, or pick them out with `wrap(..., select=)`."
@@ -324,20 +319,16 @@ def as_tensor(answer: Any) -> Tensor:
 def _fields(answer: Any) -> Mapping[Any, Any] | None:
     if isinstance(answer, Mapping):
         return answer
-    if isinstance(answer, tuple) or (
-        isinstance(answer, list) and answer and getattr(answer[0], "ndim", 0) > 1
-    ):
+    holds_batches = isinstance(answer, list) and answer and getattr(answer[0], "ndim", 0) > 1
+    if isinstance(answer, tuple) or holds_batches:
         return dict(zip(getattr(answer, "_fields", range(len(answer))), answer, strict=True))
-    return (
-        vars(answer)
-        if isinstance(answer, SimpleNamespace) or hasattr(answer, "__dataclass_fields__")
-        else None
-    )
+    is_record = isinstance(answer, SimpleNamespace) or hasattr(answer, "__dataclass_fields__")
+    return vars(answer) if is_record else None
 
 
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
-    """Train mode returns when the last of all threads has left, or a slower one would run on with dropout."""
+    """Train mode returns when the last thread has left, or a slower one would meet dropout."""
     with _FLAGS:
         held = [part for part in _parts_of(module) if part.training or id(part) in _EVAL_USERS]
         for part in held:
@@ -356,10 +347,10 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 class PinnedStatistics:
-    """Inside it, a module's BatchNorm layers use copies of the statistics that they had when it was made.
+    """Inside it, BatchNorm layers use copies of the statistics that they had when it was made.
 
-    The backward pass reads them again, and a training pass in between would have changed them in place.
-    One thread at a time is inside, or two would put back each other's copies.
+    The backward pass reads them again, and a training pass in between would have changed them in
+    place. One thread at a time is inside, or two would put back each other's copies.
     """
 
     def __init__(self, model: Any) -> None:
@@ -367,7 +358,7 @@ class PinnedStatistics:
         norms = (part for part in parts if isinstance(getattr(part, "running_var", None), Tensor))
         with _STATISTICS:
             self._others = [
-                (part._buffers, name, buffer.clone())
+                (part, name, buffer.clone())
                 for part in norms
                 for name, buffer in part.named_buffers("", False)
                 if not is_lazy(buffer)
@@ -384,7 +375,7 @@ class PinnedStatistics:
             _STATISTICS.release()
 
     def _swap(self) -> None:
-        before = [(buffers, name, buffers[name]) for buffers, name, _ in self._others]
-        for buffers, name, other in self._others:
-            buffers[name] = other
-        self._others = before  # type: ignore[assignment]
+        before = [(part, name, getattr(part, name)) for part, name, _ in self._others]
+        for part, name, other in self._others:
+            setattr(part, name, other)
+        self._others = before

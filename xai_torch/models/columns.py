@@ -1,29 +1,39 @@
-"""A table's columns, matched to those that an estimator was fitted on."""
+"""A table's columns, matched to those that an estimator was fitted on and really reads."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
 from sklearn.pipeline import FeatureUnion, Pipeline
 from torch import Tensor
 
 from xai_torch.data.conversion import with_unread
-from xai_torch.data.frames import as_frame, is_named, with_columns
+from xai_torch.data.frames import as_frame, is_named, plain_column, with_columns
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters
+from xai_torch.models.boosters import library_of
 from xai_torch.models.callables import as_tensor
-from xai_torch.models.host import as_fitted, parts_of, tensor_array, unwrapped
-from xai_torch.models.plain_frames import for_estimator
-from xai_torch.models.reach import hands_table_on, reach_of
-from xai_torch.models.unread import unread_by_trial
+from xai_torch.models.host import as_fitted, members_of, parts_of, tensor_array, unwrapped
+from xai_torch.models.lowering.steps import Lane, Tracer
+from xai_torch.models.trials import unread_by_trial
 
 _SAMPLE_ROWS = 8
 Scores = Callable[[Table], Tensor]
 """Calls an estimator on a table as it takes it."""
+_LIBRARIES = ("sklearn.", "xgboost", "lightgbm", "xai_torch.")
+_COLUMN_BY_COLUMN = (
+    preprocessing.PowerTransformer,
+    preprocessing.QuantileTransformer,
+    preprocessing.Binarizer,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,8 @@ class Matched:
     """`data` holds the estimator's columns in its order.
 
     Attributes:
-        columns: All of the estimator's names, if `data` leaves out some that it never reads, or their padding.
+        columns: All of the estimator's names, if `data` leaves out some that it never reads, or
+            their padding.
         unread: The positions of the estimator's columns that it never reads.
         labels: What the table calls each of the estimator's columns.
     """
@@ -42,7 +53,7 @@ class Matched:
     labels: tuple[Any, ...] = ()
 
     def sample(self) -> tuple[Any, list[int]]:
-        """A few rows as the estimator takes them, and the position in `data` of each of their columns, or -1."""
+        """A few rows as the estimator takes them, and each column's position in `data`, or -1."""
         if (parts := tensor_parts(self.data)) is not None:
             rows = tensor_array([part[:_SAMPLE_ROWS] for part in parts])
         elif isinstance(self.data, pd.DataFrame | pd.Series | list):
@@ -64,16 +75,15 @@ class Matched:
 def stored_names(estimator: Any) -> list[str]:
     steps, last = parts_of(estimator)
     is_booster = not steps and boosters.library_of(last)
-    return (
-        boosters.stored_names(last)
-        if is_booster
-        else list(getattr(estimator, "feature_names_in_", ()))
-    )
+    if is_booster:
+        return boosters.stored_names(last)
+    return list(getattr(estimator, "feature_names_in_", ()))
 
 
 def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
     steps, last = parts_of(estimator)
-    library, names = None if steps else boosters.library_of(last), stored_names(estimator)
+    library = None if steps else boosters.library_of(last)
+    names = stored_names(estimator)
     if names and isinstance(data, np.ndarray) and data.shape[1:] == (len(names),):
         data = pd.DataFrame(data, columns=names, copy=False).infer_objects()
     elif is_named(data):
@@ -82,11 +92,10 @@ def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
         # An array of numbers is read by position, and so are its results: it keeps every column.
         has_text = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "O"
         return _by_position(estimator, scores, data) if has_text else Matched(data)
-    matched = (
-        _by_name(estimator, scores, data, names, library == "lightgbm")
-        if names
-        else _by_position(estimator, scores, data)
-    )
+    if names:
+        matched = _by_name(estimator, scores, data, names, library == "lightgbm")
+    else:
+        matched = _by_position(estimator, scores, data)
     return replace(matched, data=_with_categories(last, matched.data)) if library else matched
 
 
@@ -117,10 +126,11 @@ def _by_name(
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
     labels |= {str(label): label for label in frame.columns}
     # A model that was fitted on a padded file knows " age".
-    bare = {
-        name: name.strip("_" if has_underscores else None) for name in names if name not in labels
-    }
-    padded = {name: labels[own] for name, own in bare.items() if own in labels and own not in names}
+    padded = {}
+    for name in names:
+        bare = name.strip("_" if has_underscores else None)
+        if name not in labels and bare in labels and bare not in names:
+            padded[name] = labels[bare]
     labels |= padded
     unread = _unread(
         estimator, scores, frame[[labels[name] for name in names if name in labels]], names
@@ -132,12 +142,8 @@ def _by_name(
     kept = [labels[name] for name in names if name not in unread]
     if unread or (padded and not has_underscores):
         positions = tuple(j for j, name in enumerate(names) if name in unread)
-        return Matched(
-            with_columns(data, kept),
-            names,
-            positions,
-            tuple(labels.get(name, name) for name in names),
-        )
+        called = tuple(labels.get(name, name) for name in names)
+        return Matched(with_columns(data, kept), names, positions, called)
     return Matched(data if kept == list(frame.columns) else with_columns(data, kept))
 
 
@@ -160,7 +166,7 @@ def _unread_later(
     sample: Any,
     kept: set[int],
 ) -> set[int]:
-    """Of the columns that the first step has `kept`, those that the estimator does not read after all."""
+    """Of the columns that the first step has `kept`, those that are not read after all."""
     reach, labels = reach_of(estimator, sample), list(frame.columns)
     suspects = [labels[j] for j in sorted(kept & reach.unknown)]
     discarded = [labels[j] for j in sorted(kept - reach.read - reach.unknown)]
@@ -179,11 +185,8 @@ def scores_of(estimator: Any, rows: Any) -> Tensor:
 def doubtful_columns(estimators: list[Any], frame: pd.DataFrame) -> list[Any]:
     """The columns that a function's estimator may not read. The function itself still may."""
     for estimator in estimators:
-        if (
-            hasattr(estimator, "predict")
-            and (names := stored_names(estimator))
-            and set(names) <= set(frame.columns)
-        ):
+        names = stored_names(estimator) if hasattr(estimator, "predict") else []
+        if names and set(names) <= set(frame.columns):
             reach = reach_of(estimator, frame[names].iloc[:_SAMPLE_ROWS].copy())
             read = {names[j] for j in reach.read}
             return [label for label in frame if label not in read]
@@ -191,14 +194,14 @@ def doubtful_columns(estimators: list[Any], frame: pd.DataFrame) -> list[Any]:
 
 
 def dropped_columns(function: Any, labels: list[Any]) -> list[Any]:
-    """The columns that an estimator's own method, such as `pipeline.predict_proba`, is seen to drop."""
+    """The columns that an estimator's method, such as `pipeline.predict`, is seen to drop."""
     estimator = function.__self__
     is_its_own = getattr(function, "__module__", "").startswith("sklearn.")
-    if not is_its_own or (read := _read_positions(estimator)) is None:
+    read = _read_positions(estimator) if is_its_own else None
+    if read is None:
         return []
-    return [
-        name for j, name in enumerate(stored_names(estimator)) if j not in read and name in labels
-    ]
+    names = stored_names(estimator)
+    return [name for j, name in enumerate(names) if j not in read and name in labels]
 
 
 def _read_positions(estimator: Any) -> set[int] | None:
@@ -208,11 +211,7 @@ def _read_positions(estimator: Any) -> set[int] | None:
         steps = [step for _, step in estimator.steps if not (step is None or isinstance(step, str))]
         return _read_positions(steps[0]) if steps else None
     if isinstance(estimator, ColumnTransformer):
-        kept = [
-            name
-            for name, branch, _ in estimator.transformers_
-            if not isinstance(branch, str) or branch != "drop"
-        ]
+        kept = [name for name, branch, _ in estimator.transformers_ if branch != "drop"]
         return {j for name in kept for j in estimator._transformer_to_input_indices[name]}
     if isinstance(estimator, FeatureUnion):
         members = [branch for _, branch in estimator.transformer_list if branch != "drop"]
@@ -220,14 +219,15 @@ def _read_positions(estimator: Any) -> set[int] | None:
         members = hands_table_on(estimator)
     read: set[int] = set()
     for member in members:
-        if (positions := _read_positions(member)) is None:
+        positions = _read_positions(member)
+        if positions is None:
             return None
         read |= positions
     return read or None
 
 
 def _with_categories(estimator: Any, data: Table) -> Table:
-    """A booster takes its categories only in a categorical dtype, which a table read from a file lacks."""
+    """A booster needs a categorical dtype for its categories, which a file's table lacks."""
     if not isinstance(data, pd.DataFrame):
         return data
     if boosters.library_of(estimator) == "xgboost":
@@ -237,8 +237,107 @@ def _with_categories(estimator: Any, data: Table) -> Table:
             return data
     dtypes = {}
     for j, known in boosters.CategoryCodes.of(estimator, data).vocabularies.items():
-        if j < data.shape[1] and (column := data.iloc[:, j]).dtype != "category":
-            dtypes[data.columns[j]] = pd.CategoricalDtype(
-                list(dict.fromkeys([*known.levels, *column.dropna().unique()]))
-            )
+        if j < data.shape[1] and data.dtypes.iloc[j] != "category":
+            levels = dict.fromkeys([*known.levels, *data.iloc[:, j].dropna().unique()])
+            dtypes[data.columns[j]] = pd.CategoricalDtype(list(levels))
     return data.astype(dtypes) if dtypes else data
+
+
+class Reach(NamedTuple):
+    """Positions of columns. Those in neither set are dropped by some step.
+
+    Attributes:
+        read: They reach an estimator that is fitted on them.
+        unknown: They enter code that cannot be followed, so only a trial can tell.
+    """
+
+    read: set[int]
+    unknown: set[int]
+
+
+def reach_of(estimator: Any, sample: Any) -> Reach:
+    """`sample` is a few rows as the estimator takes them."""
+    follower, width = _Follower(), sample.shape[1]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            follower.run(estimator, [Lane(j) for j in range(width)], sample)
+    except Exception:
+        # Other people's code runs here.
+        return Reach(set(), set(range(width)))
+    return Reach(follower.read - {-1}, follower.unknown - follower.read - {-1})
+
+
+def hands_table_on(estimator: Any) -> list[Any]:
+    """The members that get the table. Only a stack with `passthrough` also reads it itself."""
+    is_library = type(estimator).__module__.startswith("sklearn.")
+    reads_it = getattr(estimator, "passthrough", False)
+    return members_of(estimator) if is_library and not reads_it else []
+
+
+class _Follower(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: set[int] = set()
+        self.unknown: set[int] = set()
+
+    def run(self, estimator: Any, lanes: list[Lane], sample: Any) -> None:
+        steps, last = parts_of(estimator)
+        lanes, sample = self.follow(steps, lanes, sample)
+        # A gradient booster's members are arrays of trees.
+        members = [member for member in hands_table_on(last) if hasattr(member, "predict")]
+        for member in members:
+            self.run(member, lanes, sample)
+        if not members:
+            is_library = type(last).__module__.startswith(_LIBRARIES)
+            (self.read if is_library else self.unknown).update(lane.column for lane in lanes)
+
+    def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+        if isinstance(step, _COLUMN_BY_COLUMN):
+            return lanes
+        if isinstance(step, SelectorMixin):
+            # It chooses anew in each fit, as a tree does.
+            self.read.update(lane.column for lane in lanes)
+        count = len(self.obstacles)
+        after = super()._through(step, lanes, sample)
+        if len(self.obstacles) > count and not hasattr(step, "transformer_weights"):
+            self.unknown.update(lane.column for lane in lanes)
+        return after
+
+
+def for_estimator(estimator: Any, data: Table) -> Table:
+    """A Polars, Arrow or nullable frame as a plain pandas one, unless its own kind may matter.
+
+    An imputer that looks for NaN would pass over their nulls, and several steps refuse them.
+    """
+    is_pandas = isinstance(data, pd.DataFrame | pd.Series)
+    is_plain = is_pandas and not any(map(_is_nullable, as_frame(data).dtypes))
+    if is_plain or any(map(_may_need_original, _parts(estimator))):
+        return data
+    columns = {}
+    for name, column in as_frame(data).items():
+        columns[name] = column if column.dtype == "category" else plain_column(column)
+    return pd.DataFrame(columns, copy=False)
+
+
+def _is_nullable(dtype: Any) -> bool:
+    return getattr(dtype, "na_value", None) is pd.NA
+
+
+def _parts(estimator: Any) -> Iterator[Any]:
+    yield estimator
+    waiting = list(getattr(estimator, "__dict__", {}).values())
+    while waiting:
+        member = waiting.pop()
+        if isinstance(member, list | tuple):
+            waiting += member
+        elif hasattr(member, "fit") or hasattr(member, "predict_proba"):
+            yield from _parts(member)
+
+
+def _may_need_original(part: Any) -> bool:
+    """Whether it runs the user's code, or has learnt another spelling of a missing value."""
+    is_library = library_of(part) or type(part).__module__.startswith("sklearn.")
+    if not is_library or getattr(part, "func", None):
+        return True
+    values = [getattr(part, "missing_values", 0), *chain(*getattr(part, "categories_", ()))]
+    return any(value is None or value is pd.NA for value in values)

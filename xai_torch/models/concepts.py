@@ -19,12 +19,12 @@ from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
 from xai_torch.models.watch import Watch
 
-# The encoder's memory grows with its input, so a chunk is counted in pixels.
-_CHUNK_CELLS = 2**22
+# The encoder's memory grows with its input, so a batch is counted in pixels.
+_BATCH_CELLS = 2**22
 
 
 class ConceptBottleneck(nn.Module):
-    """`head(encoder(images))`. Every explainer takes it with images, and explains the head in the concepts' names.
+    """`head(encoder(images))`. Explainers take it with images, and explain it in its concepts.
 
     Args:
         encoder: Gives `[rows, concepts]` for a tensor of images, or of any other inputs.
@@ -37,25 +37,29 @@ class ConceptBottleneck(nn.Module):
         for role, part in {"encoder": encoder, "head": head}.items():
             if not isinstance(part, nn.Module):
                 raise InputError(f"The {role} must be a torch module, not a {type(part).__name__}.")
-        if (
-            isinstance(concepts, str)
-            or not isinstance(concepts, Iterable)
-            or not (names := list(map(str, concepts)))
-        ):
+        is_list = isinstance(concepts, Iterable) and not isinstance(concepts, str)
+        names = list(map(str, concepts)) if is_list else []
+        if not names:
             raise InputError(
-                f"`concepts` is a list with a name for each output of the encoder, not {concepts!r}."
+                "`concepts` is a list with a name for each output of the encoder, not "
+                f"{concepts!r}."
             )
         require_distinct(names)
         self.encoder, self.head, self.concepts = encoder, head, names
 
     def forward(self, images: Tensor) -> Any:
+        """Predict from `images`, through their concepts."""
         return self.head(self._checked(self.encoder(images), len(images)))
 
     def concept_table(self, images: Any) -> pd.DataFrame:
-        """The encoder's outputs in eval mode, as a frame that explainers take in place of the images.
+        """Run the encoder in eval mode.
 
         Args:
-            images: A tensor or array, or a DataLoader. Of a batch with labels, the first part is read.
+            images: A tensor or array, or a DataLoader. Of a batch with labels, the first part is
+                read.
+
+        Returns:
+            A frame of the concepts, which explainers take in place of the images.
         """
         if isinstance(images, Tensor | np.ndarray):
             batches: Iterable[Any] = [images]
@@ -63,7 +67,8 @@ class ConceptBottleneck(nn.Module):
             batches = (batch[0] if isinstance(batch, tuple | list) else batch for batch in images)
         else:
             raise InputError(
-                f"Pass images as one tensor, one array or a DataLoader, not as a {type(images).__name__}."
+                "Pass images as one tensor, one array or a DataLoader, not as a "
+                f"{type(images).__name__}."
             )
         # One growing buffer, for the reason in `joined`: a loader may not know its length.
         cells, dtype = array("d"), torch.float32
@@ -77,17 +82,16 @@ class ConceptBottleneck(nn.Module):
     def _read(self, images: Tensor | np.ndarray[Any, Any]) -> Tensor:
         if not isinstance(images, Tensor | np.ndarray) or not images.ndim:
             raise InputError(
-                "A concept bottleneck takes a tensor or array of images, or a frame from its `concept_table`, "
-                f"not a {type(images).__name__}."
+                "A concept bottleneck takes a tensor or array of images, or a frame from its "
+                f"`concept_table`, not a {type(images).__name__}."
             )
         images = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
         if not len(images):
             return images.new_zeros(0, len(self.concepts), dtype=torch.float32)
-        like = next(
-            (tensor for tensor in state_of(self.encoder) if tensor.is_floating_point()), images
-        )
+        floats = (tensor for tensor in state_of(self.encoder) if tensor.is_floating_point())
+        like = next(floats, images)
         dtype = like.dtype if images.is_floating_point() else images.dtype
-        size = max(1, _CHUNK_CELLS // max(images[0].numel(), 1))
+        size = max(1, _BATCH_CELLS // max(images[0].numel(), 1))
         with (
             eval_mode(self.encoder),
             PinnedStatistics(self.encoder if torch.is_grad_enabled() else None),
@@ -98,45 +102,42 @@ class ConceptBottleneck(nn.Module):
                 len(images),
                 size,
             )
-        if not (finite := values.isfinite()).all():
-            row, column = (~finite).nonzero()[0].tolist()
+        if not values.isfinite().all():
+            row, column = (~values.isfinite()).nonzero()[0].tolist()
             raise ModelError(
                 f"The encoder gave no finite number for {self.concepts[column]!r} in row {row}."
             )
         return values
 
-    def _encoded(self, chunk: Tensor) -> Tensor:
+    def _encoded(self, batch: Tensor) -> Tensor:
         try:
-            answer = self.encoder(chunk)
+            answer = self.encoder(batch)
         except (RuntimeError, ValueError, IndexError) as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise ModelError(
-                f"The encoder failed on inputs of the shape {list(chunk.shape)}. {cause}"
+                f"The encoder failed on inputs of the shape {list(batch.shape)}. {cause}"
             ) from error
-        return self._checked(answer, len(chunk))
+        return self._checked(answer, len(batch))
 
     def _checked(self, answer: Any, rows: int) -> Tensor:
-        if (values := as_tensor(answer)).shape != (rows, len(self.concepts)):
+        values = as_tensor(answer)
+        if values.shape != (rows, len(self.concepts)):
             raise ModelError(
-                f"The encoder gave the shape {list(values.shape)} for {rows} rows, but {len(self.concepts)} concepts "
-                "are named. It must give [rows, concepts]."
+                f"The encoder gave the shape {list(values.shape)} for {rows} rows, but "
+                f"{len(self.concepts)} concepts are named. It must give [rows, concepts]."
             )
         return values
 
 
 def in_concepts(model: Any, table: Table) -> Table:
     """What is explained of a table: for a concept bottleneck, a frame of its concepts."""
-    if (
-        not isinstance(model := uncompiled(model), ConceptBottleneck)
-        or table is None
-        or is_named(table)
-    ):
+    model = uncompiled(model)
+    if not isinstance(model, ConceptBottleneck) or table is None or is_named(table):
         return table
     if not _holds_concepts(model, table):
         return model.concept_table(table)
-    return pd.DataFrame(
-        torch.as_tensor(table).detach().cpu().double().numpy(), columns=model.concepts
-    )
+    cells = torch.as_tensor(table).detach().cpu().double().numpy()
+    return pd.DataFrame(cells, columns=model.concepts)
 
 
 @dataclass(frozen=True, repr=False)
@@ -185,7 +186,7 @@ def holds_images(model: ConceptBottleneck, table: Table) -> bool:
 
 @torch.no_grad()
 def _holds_concepts(model: ConceptBottleneck, table: Table) -> bool:
-    """Whether a table without names is the encoder's output: it has that shape, and is no input for it."""
+    """Whether a table without names has the shape of the encoder's output, and is no input."""
     if getattr(table, "shape", ())[1:] != (len(model.concepts),):
         return False
     with suppress(ModelError):

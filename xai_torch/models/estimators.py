@@ -21,14 +21,13 @@ from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
 from xai_torch.models.callables import in_batches
 from xai_torch.models.columns import match_columns, scores_of
-from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Plan, Unfaithful
 from xai_torch.models.lowering.steps import Arrival
+from xai_torch.models.probes import require_same_data
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.models.unread import unread_note
-from xai_torch.models.vocabularies import levels_behind_steps, levels_by_trial
+from xai_torch.models.trials import levels_behind_steps, levels_by_trial, unread_note
 
 _SOME_ROWS = 0.05
 
@@ -71,7 +70,7 @@ class Estimator:
 
         def settled() -> list[int]:
             return [
-                j for j, vocabularies in known.items() if any(own.levels for own in vocabularies)
+                j for j, vocabularies in known.items() if any(one.levels for one in vocabularies)
             ]
 
         frame = as_frame(self.data)
@@ -89,7 +88,7 @@ class Estimator:
         """The levels that the model's encoders know, for a frame's columns."""
         names, known = list(as_frame(self.data).columns), self._plan.known
         return {
-            names[j]: [level for own in known[j] for level in own.levels]
+            names[j]: [level for vocabulary in known[j] for level in vocabulary.levels]
             for j in known
             if j < len(names)
         }
@@ -99,7 +98,7 @@ class Estimator:
         closed = [
             column
             for column, vocabularies in known.items()
-            if any(own.closed for own in vocabularies)
+            if any(one.closed for one in vocabularies)
         ]
         unread = [(position, None) for position in self._matched.unread]
         # Whatever is lowered makes floats of all the numbers that no encoder reads.
@@ -109,57 +108,46 @@ class Estimator:
         return opened(schema, closed)
 
     def require_same_data(self, schema: Schema, rows: Tensor) -> None:
-        """`rows` are all of the data, encoded. A conversion is checked against the same decoded rows."""
+        """`rows` are all of the data, encoded. A conversion is checked on the same decoded rows."""
         core = self._host.over(schema).core
         require_same_data(core, core.direct, schema, self.data, rows)
 
     def box(self, schema: Schema, rows: Tensor) -> BlackBox:
         """A box on the CPU. `rows` are encoded rows of the data, to probe with."""
-        name = self._name
+        name, cpu = self._name, rows.device
         predict = EstimatorCall(self._model, schema, self._matched.columns)
         predict.batch_size = self.hints.batch_size
         self._host = host = host_of(predict, rows)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*host.notes, *self._stranger_notes(schema, rows), *unread_note(len(schema.unread)))
+        notes = (*host.notes, *self._unseen_notes(schema, rows), *unread_note(len(schema.unread)))
         try:
             lowered = self._plan.lower(host, rows)
         except NoTensorForm as cause:
             note = f"{name} runs on the host, which is slower, because {cause}."
             if isinstance(cause, Unfaithful):
                 warnings.warn(note, stacklevel=4)
-            return BlackBox(
-                schema, host.core, host.outputs, name, rows.device, (verified,), (*notes, note)
-            )
-        claim = f"The tensor copy of {name} matches it on {lowered.probes:,} probe rows"
+            return BlackBox(schema, host.core, host.outputs, name, cpu, (verified,), (*notes, note))
+        claim = f"The converted {name} matches the original on {lowered.probes:,} probe rows"
         if isinstance(lowered.core, TreeEnsemble):
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
-        return BlackBox(
-            lowered.schema,
-            lowered.core,
-            lowered.outputs,
-            name,
-            rows.device,
-            checks,
-            notes + lowered.notes,
-        )
+        notes += lowered.notes
+        return BlackBox(lowered.schema, lowered.core, lowered.outputs, name, cpu, checks, notes)
 
-    def _stranger_notes(self, schema: Schema, rows: Tensor) -> list[str]:
-        """An encoder that ignores unknown levels hides a column that is spelt or coded in another way."""
+    def _unseen_notes(self, schema: Schema, rows: Tensor) -> list[str]:
+        """An encoder that ignores unknown levels hides a misspelt or miscoded column."""
         notes, cells = [], schema.spread(rows)
         for j, vocabularies in self._plan.known.items():
             column = schema.columns[j]
-            known = [level for own in vocabularies if not own.partial for level in own.levels]
-            values, is_known = (
-                [column.decode(code) for code in cells[:, j].tolist()],
-                {*known, None},
-            )
-            strangers = [value for value in values if value not in is_known]
-            if known and (share := len(strangers) / len(values)) >= _SOME_ROWS:
+            known = [level for one in vocabularies if not one.partial for level in one.levels]
+            values = [column.decode(code) for code in cells[:, j].tolist()]
+            is_known = {*known, None}
+            share = sum(value not in is_known for value in values) / len(values)
+            if known and share >= _SOME_ROWS:
                 levels = replace(column, levels=tuple(known)).level_listing(repr)
                 notes.append(
-                    f"In about {share:.0%} of the rows, column {column.name!r} has a value that the model never met, "
-                    f"and it treats all those alike. It knows {levels}."
+                    f"In about {share:.0%} of the rows, column {column.name!r} has a value that "
+                    f"the model never met, and it treats all those alike. It knows {levels}."
                 )
                 if share > 0.5:
                     warnings.warn(notes[-1], stacklevel=5)

@@ -24,9 +24,11 @@ from xai_torch.models.box import Core, call_core
 from xai_torch.models.callables import as_tensor, refuse_gradients
 from xai_torch.models.outputs import Outputs, class_array
 
+_MARGINS = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
+_LABELS_ALONE = "The model gives labels alone, so each P(...) of its own is 0 or 1."
 _SEVERAL_LABELS = (
-    "This classifier predicts several labels a row. Wrap a function that scores one, or one that gives "
-    "[rows, labels] probabilities, with output='multilabel'."
+    "This classifier predicts several labels a row. Wrap a function that scores one, or one that "
+    "gives [rows, labels] probabilities, with output='multilabel'."
 )
 
 
@@ -34,7 +36,8 @@ class EstimatorCall(Core):
     """One of an estimator's methods. A classifier's plain `predict` gives one-hot rows.
 
     Args:
-        columns: All columns that the estimator was fitted on, if the schema leaves out some that it never reads.
+        columns: All columns that the estimator was fitted on, if the schema leaves out some that it
+            never reads.
     """
 
     on_host = True
@@ -68,10 +71,12 @@ class EstimatorCall(Core):
         if predicted.shape[1] > 1:
             raise InputError(_SEVERAL_LABELS)
         matches = predicted == self.labels
-        if not (is_known := matches.any(1)).all():
+        is_known = matches.any(1)
+        if not is_known.all():
             stray = predicted[~is_known].tolist()[0][0]
             raise ModelError(
-                f"The model predicted {stray!r}, which is none of its classes: {listing(self.labels)}."
+                f"The model predicted {stray!r}, which is none of its classes: "
+                f"{listing(self.labels)}."
             )
         return torch.from_numpy(matches.argmax(1)).to(rows.device)
 
@@ -134,33 +139,26 @@ def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
     proba = predict.using(schema, "predict_proba") if hasattr(estimator, "predict_proba") else None
     stated = None if proba is None else call_core(proba, rows)
 
-    margin = (
-        predict.using(schema, "decision_function")
-        if hasattr(estimator, "decision_function")
-        else None
-    )
-    if boosters.library_of(last := parts_of(estimator)[1]) and (
-        last is estimator or isinstance(estimator, Pipeline)
-    ):
+    margin = None
+    last = parts_of(estimator)[1]
+    if boosters.library_of(last) and (last is estimator or isinstance(estimator, Pipeline)):
         margin = predict.using(schema, "predict", boosters.margin_options(last))
-    if margin is not None and max((scores := call_core(margin, rows)).shape[1], 2) == len(labels):
+    elif hasattr(estimator, "decision_function"):
+        margin = predict.using(schema, "decision_function")
+    scores = answers if margin is None else call_core(margin, rows)
+    if margin is not None and max(scores.shape[1], 2) == len(labels):
         as_logits = replace(
             as_probabilities, kind="logit", width=scores.shape[1], epsilon=probes.epsilon(scores)
         )
         if stated is None:
-            note = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
-            return Host(margin, as_logits, (note,))
+            return Host(margin, as_logits, (_MARGINS,))
         # XGBoost's "probabilities" under binary:logitraw are the margins themselves.
         if torch.equal(stated[:, -1:], scores) and not ((stated == 0) | (stated == 1)).all():
             return Host(margin, as_logits)
         if torch.allclose(as_logits.probabilities(scores.double()), stated.double(), 1e-4, 1e-6):
             return Host(margin, as_logits)
     if proba is None or stated is None:
-        return Host(
-            predict,
-            as_probabilities,
-            ("The model gives labels alone, so each P(...) of its own is 0 or 1.",),
-        )
+        return Host(predict, as_probabilities, (_LABELS_ALONE,))
     return Host(proba, replace(as_probabilities, epsilon=probes.epsilon(stated)))
 
 
@@ -168,9 +166,9 @@ def unwrapped(estimator: Any) -> Any:
     """The model inside a search or a `FrozenEstimator`."""
     if isinstance(estimator, FrozenEstimator):
         return unwrapped(estimator.estimator)
-    return (
-        unwrapped(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
-    )
+    if hasattr(estimator, "best_estimator_"):
+        return unwrapped(estimator.best_estimator_)
+    return estimator
 
 
 def parts_of(estimator: Any) -> tuple[list[Any], Any]:
@@ -188,30 +186,23 @@ def members_of(estimator: Any) -> list[Any]:
     """The fitted models inside a meta-estimator that are handed its whole table."""
     if hasattr(estimator, "estimators_features_"):
         return []
-    members = [
-        calibrated.estimator for calibrated in getattr(estimator, "calibrated_classifiers_", ())
-    ]
-    members += [
-        getattr(estimator, name)
-        for name in ("estimator_", "regressor_")
-        if hasattr(estimator, name)
-    ]
+    members = [part.estimator for part in getattr(estimator, "calibrated_classifiers_", ())]
+    names = [name for name in ("estimator_", "regressor_") if hasattr(estimator, name)]
+    members += [getattr(estimator, name) for name in names]
     return [*members, *getattr(estimator, "estimators_", ())]
 
 
 def as_fitted(frame: Any, columns: Sequence[str]) -> Any:
-    """A frame with the padding that the estimator's names have, and gaps in the columns that it never reads."""
+    """A frame with the padding that the estimator's names have, and blank unread columns."""
     labels = labels_of(frame)
+    bare = {name.strip(): name for name in columns if name not in labels}
     padded = {
-        name.strip(): name for name in columns if name not in labels and name.strip() not in columns
+        label: name for label, name in bare.items() if label in labels and label not in columns
     }
-    if padded := {bare: name for bare, name in padded.items() if bare in labels}:
-        is_pandas = isinstance(frame, pd.DataFrame)
-        frame = (
-            frame.rename(columns=padded)
-            if is_pandas
-            else nw.from_native(frame).rename(padded).to_native()
-        )
+    if padded and isinstance(frame, pd.DataFrame):
+        frame = frame.rename(columns=padded)
+    elif padded:
+        frame = nw.from_native(frame).rename(padded).to_native()
     return with_columns(frame, columns)
 
 

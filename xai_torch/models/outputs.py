@@ -1,4 +1,4 @@
-"""What a model's output columns mean, and which one number a method explains."""
+"""What a model's output columns mean."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,19 +18,19 @@ KINDS = ("value", "logit", "probability", *_LABEL_KINDS)
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """`width` columns of one `kind`. One logit or probability belongs to the second of two classes."""
+    """`width` columns of one `kind`. A single one belongs to the second of two classes."""
 
     kind: str
     width: int
     classes: NDArray[Any] | None = None
     guessed: bool = False
-    # One logit picks the second class above this. Libraries disagree, if only on a logit of exactly 0.
+    # One logit picks the second class above this. Libraries disagree on exactly 0.
     border: float = 0.0
     # The label's name, where the classes say nothing without it.
     subject: str = ""
     # The relative rounding error of the model's own arithmetic.
     epsilon: float = float(np.finfo(np.float64).eps)
-    # Several columns, of which nothing says whether they are classes, labels or targets. `kind` is then a guess.
+    # Nothing says whether several columns are classes, labels or targets. `kind` is a guess.
     is_unsettled: bool = False
     # For one label of a multi-label model: its column, and the number of the model's columns.
     label: tuple[int, int] | None = None
@@ -91,11 +91,8 @@ class Outputs:
         # The command line can only spell a label as text.
         texts = [str(label) for label in labels]
         folded = [text.strip().casefold() for text in texts]
-        for wanted, known in (
-            (target, labels),
-            (str(target), texts),
-            (str(target).strip().casefold(), folded),
-        ):
+        spellings = (target, labels), (str(target), texts), (str(target).strip().casefold(), folded)
+        for wanted, known in spellings:
             if known.count(wanted) == 1:
                 return int(known.index(wanted))
         raise InputError(
@@ -103,7 +100,7 @@ class Outputs:
         )
 
     def of_label(self, target: Any) -> "Outputs":
-        """One label of a multi-label model, by default the first, as two classes: "not <label>" and the label."""
+        """One label of several, by default the first, as two classes: "not <label>" and it."""
         column = 0 if target is None else self.index_of(target)
         name = self.labels(torch.tensor([column], device="cpu")).tolist()[0]
         classes = class_array([f"not {name}", name], 2)
@@ -117,7 +114,7 @@ class Outputs:
         )
 
     def as_classes(self, labels: NDArray[Any]) -> NDArray[Any]:
-        """For one label of a multi-label model, 0s and 1s (`[n]` or `[n, labels]`) as its two classes."""
+        """For one label of several, 0s and 1s (`[n]` or `[n, labels]`) as its two classes."""
         if self.label is None or self.classes is None:
             return labels
         if labels.shape[1:] == (self.model_width,):
@@ -126,7 +123,8 @@ class Outputs:
             return self.classes[labels.astype(np.int64)]
         if self.classes[0] not in labels.ravel().tolist():
             raise InputError(
-                f"The labels of a multi-label model are 0s and 1s, [rows, {self.model_width}] or those of the target."
+                f"The labels of a multi-label model are 0s and 1s, [rows, {self.model_width}] or "
+                "those of the target."
             )
         return labels
 
@@ -137,16 +135,18 @@ class Outputs:
     def require_settled(self) -> None:
         if self.is_unsettled:
             raise InputError(
-                f"The model gives {self.width} numbers a row, and nothing says what they are. Pass output='logit' "
-                "for the logits of classes that exclude each other, output='multilabel' or output='multilabel_logit' "
-                "for a probability or a logit of each label, or output='value' for a regressor's targets."
+                f"The model gives {self.width} numbers a row, and nothing says what they are. Pass "
+                "output='logit' for the logits of classes that exclude each other, "
+                "output='multilabel' or output='multilabel_logit' for a probability or a logit of "
+                "each label, or output='value' for a regressor's targets."
             )
 
     def require_known_kind(self) -> None:
         if self.guessed and self.width == 1:
             raise InputError(
-                "The model gives one number a row, which could be a regressor's value or a classifier's score. "
-                "Say which with output='value', output='logit' or output='probability'."
+                "The model gives one number a row, which could be a regressor's value or a "
+                "classifier's score. Say which with output='value', output='logit' or "
+                "output='probability'."
             )
         if self.classes is None:
             self.require_settled()
@@ -159,7 +159,7 @@ def infer_outputs(
     epsilon: float,
     declared: str | None = None,
 ) -> Outputs:
-    """Read the meaning of a module's or function's outputs `[rows, width]` from the arguments, else from them.
+    """Read what a module's or function's outputs mean from the arguments, or else from them.
 
     Args:
         declared: The kind that the model's own make-up points to.
@@ -181,19 +181,19 @@ def infer_outputs(
     elif declared is not None:
         kind = declared
     elif in_range:
-        # Logits rarely stay between 0 and 1, so these are not even taken for them where no probability is needed.
+        # Logits rarely stay between 0 and 1, so these are never taken for logits.
         kind, is_unsettled = "value", True
     else:
         kind, is_unsettled = "logit", classes is None
     if kind == "probability" and width > 1 and in_range and not sums_to_one:
         raise InputError(
-            "output='probability' does not fit: a row's outputs must sum to 1. If each is the probability of its "
-            "own label, pass output='multilabel'. Or are they logits?"
+            "output='probability' does not fit: a row's outputs must sum to 1. If each is the "
+            "probability of its own label, pass output='multilabel'. Or are they logits?"
         )
     if kind in ("probability", "multilabel") and not in_range:
         raise InputError(
-            f"output={output!r} does not fit: the outputs run from {float(raw.min()):g} to {float(raw.max()):g}. "
-            "Are they logits?"
+            f"output={output!r} does not fit: the outputs run from {float(raw.min()):g} to "
+            f"{float(raw.max()):g}. Are they logits?"
         )
     outputs = Outputs(
         kind, width, guessed=output is None, epsilon=epsilon, is_unsettled=is_unsettled

@@ -1,18 +1,32 @@
-"""Rows that a model is tried on before anything is built on its answers."""
+"""What a model is tried on before anything is built on its answers."""
 
 import math
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
+from xai_torch.data.conversion import take_rows, take_rows_as_they_are
+from xai_torch.data.features import has_large_integers
+from xai_torch.data.frames import as_frame
 from xai_torch.data.inference import MAX_FEATURES
+from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema
-from xai_torch.errors import ModelError
-from xai_torch.models.box import Core, call_core, require_finite
+from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.box import BlackBox, Core, call_core, encode, require_finite
+from xai_torch.models.callables import in_batches
 
 _PROBE_ROWS, _FEWEST_PROBE_ROWS, _PROBE_CELLS = 256, 8, 2**20
+_COMPARED_ROWS = 512
+_LABELLED_ROWS = 2000
+_STANDARD_ERRORS = 2.5
+# The log loss of a label's own logit is at most this share of the base rate's.
+_USEFUL_LOSS = 0.9
 
 
 def spread_rows(rows: Tensor, count: int | None = None) -> Tensor:
@@ -25,7 +39,7 @@ def spread_rows(rows: Tensor, count: int | None = None) -> Tensor:
 
 
 def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
-    """Rows that show all that a schema is inferred from: evenly spread ones, each level, a gap and a fraction."""
+    """Rows that show all that a schema rests on: each level, a missing value, a fraction."""
     count = len(spread_rows(rows))
     positions = {i * len(rows) // count for i in range(count)}
     if len(positions) == len(rows) or len(schema.features) > MAX_FEATURES:
@@ -42,7 +56,7 @@ def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
 
 @torch.no_grad()
 def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
-    """The model's outputs on `rows`, once they prove finite and repeatable, and a sentence that says so."""
+    """The model's outputs on `rows`, once they prove finite and repeatable, and that claim."""
     with torch.random.fork_rng(devices=[]):
         first = call_core(core, rows)
         require_finite(first, rows, schema)
@@ -50,26 +64,155 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
         half = min(len(rows), max(2, len(rows) // 2))
         again = call_core(core, rows[:half].flip(0)).flip(0)
     require_finite(again, rows[:half], schema)
-    if gap := disagreement(first[:half], again, first):
+    distance = disagreement(first[:half], again, first)
+    if distance:
         raise ModelError(
-            f"The model answered the same rows differently, by up to {gap:.3g}. The likely cause is dropout or "
-            "BatchNorm in train mode, or a random draw. Call `.eval()`, or pass the module itself. "
-            "If it reads a row's index or the other rows, make what it needs a column."
+            f"The model answered the same rows differently, by up to {distance:.3g}. The likely "
+            "cause is dropout or BatchNorm in train mode, or a random draw. Call `.eval()`, or "
+            "pass the module itself. If it reads a row's index or the other rows, make what it "
+            "needs a column."
         )
-    return (
-        first,
-        f"The model's answers on {len(rows):,} rows of the data are finite, and repeat when asked again.",
-    )
+    tried = f"The model's answers on {len(rows):,} rows of the data"
+    return first, f"{tried} are finite, and repeat when asked again."
 
 
 def disagreement(first: Tensor, second: Tensor, scale: Tensor | None = None) -> float:
-    """The largest difference between two sets of outputs, or 0 if rounding at the size of `scale` explains it."""
+    """The largest difference of two sets of outputs, or 0 if it is rounding at `scale`."""
     if first.shape != second.shape or (first.isnan() != second.isnan()).any():
         return math.inf
-    gap = float((first.double() - second.double()).abs().nan_to_num(0.0).max())
+    distance = float((first.double() - second.double()).abs().nan_to_num(0.0).max())
     size = float((first if scale is None else scale).double().abs().nan_to_num(0.0, 0.0).max())
-    return gap if gap > max(1e-4, 8 * epsilon(first), 8 * epsilon(second)) * size else 0.0
+    return distance if distance > max(1e-4, 8 * epsilon(first), 8 * epsilon(second)) * size else 0.0
 
 
 def epsilon(raw: Tensor) -> float:
     return torch.finfo(raw.dtype if raw.is_floating_point() else torch.float64).eps
+
+
+@torch.no_grad()
+def require_same_data(
+    core: Core, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor
+) -> None:
+    """Refuse a model that answers otherwise on decoded rows than on the table itself.
+
+    Args:
+        direct: Calls the model on a table as it is.
+        rows: All of `data`, encoded, on the model's device.
+    """
+    if isinstance(data, list | pd.Series) and tensor_parts(data) is None:
+        return
+    positions = telling_positions(schema, rows)
+    positions = _spelt_as_known(schema, data, positions[:: -(-len(positions) // _COMPARED_ROWS)])
+    if not positions:
+        return
+    with torch.random.fork_rng(devices=[]):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                table = take_rows_as_they_are(data, positions)
+                theirs = in_batches(direct, core.batch_size, table).reshape(len(positions), -1)
+        except Exception:
+            # The model takes this table only as it is adapted here, such as cast to its dtype.
+            return
+        ours = call_core(core, rows[positions])
+    distance = disagreement(theirs.to(ours.device), ours)
+    if distance:
+        cause = _cause(schema, take_rows(data, positions), rows[positions])
+        raise InputError(
+            f"The model answers otherwise, by up to {distance:.3g}, on rows that are rebuilt from "
+            f"their values than on `data` itself, so no explanation would hold. {cause}"
+        )
+
+
+def _spelt_as_known(schema: Schema, data: Table, positions: list[int]) -> list[int]:
+    """Another spelling of a level is meant to reach the model as that level."""
+    if tensor_parts(data) is not None:
+        return positions
+    is_kept = np.ones(len(positions), bool)
+    frame = as_frame(take_rows(data, positions))
+    for column, (_, cells) in zip(schema.columns, frame.items(), strict=True):
+        if column.levels is not None:
+            levels = set(column.all_levels)
+            is_kept &= [not isinstance(cell, str) or cell in levels for cell in cells.tolist()]
+    return [position for position, kept in zip(positions, is_kept, strict=True) if kept]
+
+
+def _cause(schema: Schema, table: Table, rows: Tensor) -> str:
+    if tensor_parts(table) is not None:
+        return "Give the tensors the dtypes that the model takes, and ids an integer dtype."
+    given = [cells for _, cells in as_frame(table).items()]
+    rebuilt = [cells for _, cells in schema.decode(rows).items()]
+    changed = [j for j in range(len(given)) if _texts(given[j]) != _texts(rebuilt[j])]
+    large = [repr(schema.columns[j].name) for j in changed if has_large_integers(given[j])]
+    if large:
+        return (
+            f"Whole numbers above 2^53 are rounded in {listing(large)}, which has too many of them "
+            "to be a category. Pass fewer rows, or number them anew."
+        )
+    if changed:
+        return (
+            "The values or their types change in "
+            f"{listing(repr(schema.columns[j].name) for j in changed)}. Give such a column a plain "
+            "dtype, round times to microseconds, and spell all its missing values alike."
+        )
+    return (
+        "It seems to read more than a row's cells, such as the table's index. Make that a column."
+    )
+
+
+def _texts(cells: "pd.Series[Any]") -> list[str]:
+    return [str(cells.dtype), *map(repr, cells.tolist())]
+
+
+def labels_show_classes(box: BlackBox, rows: Table, labels: Any) -> bool:
+    """Whether true labels show that several outputs are the logits of exclusive classes."""
+    given = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
+    classes = box.outputs.classes
+    if classes is None or given.shape[1:] not in ((), (1,)):
+        return False
+    codes, values = pd.factorize(given.ravel(), sort=True)
+    # A file may number the classes otherwise, such as from 1.
+    is_numbered = given.dtype.kind in "fiub"
+    if is_numbered and len(values) != len(classes) and not np.isin(given, classes).all():
+        return False
+    if len(classes) > 2:
+        return len(values) > 2
+    # Labels of two values may as well be one label of a multi-label model.
+    return len(values) != 2 or not _follows_one_output(box, rows, torch.from_numpy(codes))
+
+
+@torch.no_grad()
+def _follows_one_output(box: BlackBox, rows: Table, codes: Tensor) -> bool:
+    """Whether one of two outputs is a good logit of the labels, and better than the softmax."""
+    try:
+        encoded = encode(box, rows)
+        if len(encoded) != len(codes):
+            return False
+        raw = call_core(box.core, spread_rows(encoded, _LABELLED_ROWS)).double().cpu()
+    except (InputError, ModelError):
+        # The caller reports such rows, or leaves them out by its rules.
+        return False
+    codes = spread_rows(codes, _LABELLED_ROWS)
+    is_usable = raw.isfinite().all(1) & (codes >= 0)
+    raw, codes = raw[is_usable], codes[is_usable]
+    if codes.bincount(minlength=2).min() < 2:
+        return False
+    is_second = codes == 1
+    truth = is_second.double()
+    base = binary_cross_entropy_with_logits(truth.mean().logit().expand_as(truth), truth)
+    # Swapped classes are another fault, with its own message.
+    margin = raw[:, 1] - raw[:, 0]
+    orders = _wins(margin, is_second), _wins(-margin, is_second)
+    softmax = max(orders, key=lambda wins: float(wins.mean()))
+    for logits in raw.T:
+        gains = _wins(logits, is_second) - softmax
+        # DeLong's standard error of a difference of two areas under the ROC curve.
+        error = (gains.mean(0).var() / gains.shape[1] + gains.mean(1).var() / gains.shape[0]).sqrt()
+        is_useful = binary_cross_entropy_with_logits(logits, truth) < _USEFUL_LOSS * base
+        if is_useful and gains.mean() > _STANDARD_ERRORS * error:
+            return True
+    return False
+
+
+def _wins(scores: Tensor, is_second: Tensor) -> Tensor:
+    """For each pair of different labels: 1 if the scores order it rightly, and 0.5 for a tie."""
+    return ((scores[is_second, None] - scores[~is_second]).sign() + 1) / 2

@@ -1,7 +1,7 @@
 """The compiled sum of an ensemble's leaves on a CPU.
 
-Near its root a tree has few splits, so each is applied to a whole block of rows at once, in 16-bit lanes: a *sweep*.
-Below that, each row walks on alone. A feature that no tree tests is never read.
+Near its root a tree has few splits, so each is applied to a whole block of rows at once, in 16-bit
+lanes: a *sweep*. Below that, each row walks on alone. A feature that no tree tests is never read.
 """
 
 from collections.abc import Mapping
@@ -22,15 +22,18 @@ u16, u32, u64 = np.uint16, np.uint32, np.uint64
 
 
 class Walk(NamedTuple):
-    """An ensemble laid out for the kernel. Indices are unsigned, which spares numba its test for negative ones.
+    """An ensemble laid out for the kernel. Unsigned indices spare numba a test of their sign.
 
     Attributes:
-        links: `[nodes, 4]` both children, the feature times two plus whether a gap goes right, and `level_start`.
-        trees: `[trees + 1, 5]` the root, the depth, the depth below the sweep, the first output and the first step.
-        steps: `[steps, 5]` the state that a step splits, its column of bins, its kind, and two constants. Step `k` of a
-            tree leads to its states `2 k + 1` and `2 k + 2`.
+        links: `[nodes, 4]` both children, the feature times two plus whether a missing value goes
+            right, and `level_start`.
+        trees: `[trees + 1, 5]` the root, the depth, the depth below the sweep, the first output and
+            the first step.
+        steps: `[steps, 5]` the state that a step splits, its column of bins, its kind, and two
+            constants. Step `k` of a tree leads to its states `2 k + 1` and `2 k + 2`.
         states: Each state's node. A tree's begin at twice its first step plus its number.
-        columns: `[columns + 1, 2]` the feature behind each column of bins, and where its `cuts` begin.
+        columns: `[columns + 1, 2]` the feature behind each column of bins, and where its `cuts`
+            begin.
     """
 
     links: Array
@@ -61,31 +64,25 @@ def laid_out(ensemble: Mapping[str, Array]) -> Walk:
         cuts = [np.unique(ensemble["threshold"][split[column == j]]) for j in range(len(used))]
         if max(map(len, cuts), default=0) < _MOST_BINS:
             break
-    # A gap is bin 0. Where it goes right, subtracting 1 wraps it round to the top.
+    # A missing value is bin 0. Where it goes right, subtracting 1 wraps it round to the top.
     shift, bound = ensemble["missing_right"][split].astype(np.int64), starts[split]
-    for j, own in enumerate(cuts):
+    for j, part in enumerate(cuts):
         steps = np.flatnonzero((column == j) & (kinds[split] == _NUMBER))
-        bound[steps] = np.searchsorted(own, ensemble["threshold"][split[steps]]) + 1 - shift[steps]
+        bound[steps] = np.searchsorted(part, ensemble["threshold"][split[steps]]) + 1 - shift[steps]
     flagged, bits = kinds[split] == _FLAGS, np.arange(_FLAG_BITS)
-    bound[flagged] = ensemble["level_right"].take(bound[flagged, None] + bits, mode="clip") @ (
-        1 << bits
-    )
-    trees = [
-        ensemble["roots"],
-        ensemble["depths"],
-        ensemble["depths"] - levels,
-        ensemble["first_output"],
-    ]
+    flags = ensemble["level_right"].take(bound[flagged, None] + bits, mode="clip")
+    bound[flagged] = flags @ (1 << bits)
+    depths = ensemble["depths"]
+    trees = [ensemble["roots"], depths, depths - levels, ensemble["first_output"]]
+    links = [ensemble["branches"], 2 * feature + ensemble["missing_right"], starts]
     return Walk(
-        np.column_stack(
-            [ensemble["branches"], 2 * feature + ensemble["missing_right"], starts]
-        ).astype(u32),
+        np.column_stack(links).astype(u32),
         ensemble["threshold"],
         ensemble["level_right"],
         counts,
         ensemble["value"],
         ensemble["base"],
-        np.column_stack([*(np.append(own, 0) for own in trees), first]).astype(u32),
+        np.column_stack([*(np.append(part, 0) for part in trees), first]).astype(u32),
         np.column_stack([state, column, kinds[split], shift, bound]).astype(u32),
         states.astype(u32),
         np.column_stack([np.append(used, 0), np.cumsum([0, *map(len, cuts)])]).astype(u32),
@@ -94,29 +91,26 @@ def laid_out(ensemble: Mapping[str, Array]) -> Walk:
 
 
 def sum_leaves(rows: Array, walk: Walk) -> Array:
-    """`[rows, outputs]`. Trees are added in their order, so neither blocks nor threads change a digit."""
+    """`[rows, outputs]`. Trees are added in order, so no block or thread changes a digit."""
     totals = np.empty((len(rows), len(walk.base)))
     shared_out(lambda part: _sum(rows[part], totals[part], *walk), len(rows), 3 * len(walk.trees))
     return totals
 
 
 def _swept(children: Array, roots: Array, costs: Array, most: int) -> tuple[Array, ...]:
-    """Each step's node and state, all states' nodes, and each tree's first step and number of swept levels."""
+    """Each step's node and state, all states' nodes, and each tree's first step and levels."""
     tree, node, state = np.arange(len(roots)), roots, np.zeros_like(roots)
     taken, levels, found = np.zeros_like(roots), np.zeros_like(roots), [np.zeros((3, 0), np.int64)]
     while len(tree):
         is_split = children[node, 0] != node
         cost = np.bincount(tree, costs[node] * is_split, len(roots))
         goes_on = (cost > 0) & (cost <= most) & (taken < _MOST_STEPS)
-        tree, node, state = (own[is_split & goes_on[tree]] for own in (tree, node, state))
+        tree, node, state = (part[is_split & goes_on[tree]] for part in (tree, node, state))
         step = taken[tree] + np.arange(len(tree)) - np.searchsorted(tree, tree)
         found.append(np.stack([tree, node, state]))
         taken, levels = taken + np.bincount(tree, minlength=len(roots)), levels + goes_on
-        tree, node, state = (
-            tree.repeat(2),
-            children[node].ravel(),
-            (2 * step[:, None] + [1, 2]).ravel(),
-        )
+        tree, node = tree.repeat(2), children[node].ravel()
+        state = (2 * step[:, None] + [1, 2]).ravel()
     steps, first = np.hstack(found), np.cumsum([0, *taken])
     _, node, state = steps[:, steps[0].argsort(kind="stable")]
     return node, state, np.insert(children[node].ravel(), 2 * first[:-1], roots), first, levels
@@ -139,12 +133,11 @@ def _sum(
     cuts: Array,
 ) -> None:
     width = min(_BLOCK, len(rows))
-    # Whole vectors that begin on a cache line. The lanes past the last row keep what they held, and are not read.
+    # Whole vectors that begin on a cache line. The lanes past the last row are not read.
     lanes = -(-width // _LANES) * _LANES
     memory = np.zeros(lanes * len(columns) + _LANES, u16)
-    bins = memory[-np.int64(memory.ctypes.data) % 64 // 2 :][: lanes * len(columns)].reshape(
-        len(columns), lanes
-    )
+    aligned = memory[-np.int64(memory.ctypes.data) % 64 // 2 :]
+    bins = aligned[: lanes * len(columns)].reshape(len(columns), lanes)
     state = bins[-1]
     nodes, numbers, sums = np.empty(width, u32), np.empty(width), np.empty((len(base), width))
     for start in range(0, len(rows), _BLOCK):
@@ -153,8 +146,8 @@ def _sum(
         for k in range(len(base)):
             sums[k] = base[k]
         for j in range(len(columns) - 1 if is_swept else 0):
-            own = cuts[columns[j, 1] : columns[j + 1, 1]]
-            _bin(block, columns[j, 0], level_counts[columns[j, 0]], own, numbers, nodes, bins[j])
+            edges = cuts[columns[j, 1] : columns[j + 1, 1]]
+            _bin(block, columns[j, 0], level_counts[columns[j, 0]], edges, numbers, nodes, bins[j])
         for tree in range(len(trees) - 1):
             first, last = trees[tree, 4], trees[tree + 1, 4] if is_swept else trees[tree, 4]
             _sweep(state, bins, steps[first:last], level_right)
@@ -182,7 +175,7 @@ def _slot(x: float, count: int) -> np.uint64:
 def _bin(
     block: Array, feature: int, levels: int, cuts: Array, numbers: Array, places: Array, bins: Array
 ) -> None:
-    """A category's slot; for a number, 1 more than the cuts below it. All rows bisect in step, without a branch."""
+    """A category's slot, or 1 more than the cuts below a number. All rows bisect in step."""
     size, left = len(block), len(cuts)
     for r in range(size):
         numbers[r], places[r] = block[r, feature], 0
@@ -196,28 +189,19 @@ def _bin(
             places[r] += half * u32(cuts[u32(places[r] + half - u32(1))] < numbers[r])
         left -= left // 2
     for r in range(size):
-        bins[r] = (places[r] + u32(cuts[places[r]] < numbers[r]) + u32(1)) * u32(
-            numbers[r] == numbers[r]
-        )
+        below = places[r] + u32(cuts[places[r]] < numbers[r])
+        bins[r] = (below + u32(1)) * u32(numbers[r] == numbers[r])
 
 
 @compiled
 def _sweep(state: Array, bins: Array, steps: Array, level_right: Array) -> None:
-    """A child's state is greater than its parent's, so a maximum moves the rows that are at a split, and no others."""
+    """A child's state exceeds its parent's, so a maximum moves just the rows at a split."""
     state[:] = 0
     for step in range(len(steps)):
-        here, column, kind, constant = (
-            u16(steps[step, 0]),
-            steps[step, 1],
-            steps[step, 2],
-            steps[step, 4],
-        )
-        left, right, shift, bound = (
-            u16(2 * step + 1),
-            u16(2 * step + 2),
-            u16(steps[step, 3]),
-            u16(constant),
-        )
+        here, column, kind = u16(steps[step, 0]), steps[step, 1], steps[step, 2]
+        shift, constant = u16(steps[step, 3]), steps[step, 4]
+        bound = u16(constant)
+        left, right = u16(2 * step + 1), u16(2 * step + 2)
         if kind == _NUMBER:
             for r in range(len(state)):
                 child = right if u16(bins[column, r] - shift) > bound else left
@@ -248,9 +232,8 @@ def _walk(
             moved = u32(0)
             for r in range(u64(start), u64(min(len(block), start + _WALKED_TOGETHER))):
                 node = nodes[r]
-                nodes[r] = child_of(
-                    node, block[r, u32(links[node, 2] >> 1)], links, threshold, level_right, counts
-                )
+                x = block[r, u32(links[node, 2] >> 1)]
+                nodes[r] = child_of(node, x, links, threshold, level_right, counts)
                 moved = u32(moved | (nodes[r] ^ node))
             if not moved:
                 break

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
+from xai_torch.models.arithmetic import LINKS
 from xai_torch.models.box import Core, level_slots
 from xai_torch.models.callables import refuse_gradients
-from xai_torch.models.links import LINKS
 
 if TYPE_CHECKING:
     from xai_torch.models.tree_walk import Walk
@@ -24,10 +24,11 @@ _TENSOR_WALK_CELLS = 2**24
 
 @dataclass(frozen=True)
 class Nodes:
-    """The nodes of all trees. A leaf is both of its own children, and a node may have several parents.
+    """The nodes of all trees. A leaf is both its own children, and nodes may be shared.
 
-    A number goes right above `threshold`, or if it is missing and `missing_right`. A category goes by the table of
-    number `table`, which has an entry for each of its `level_slots`. Other nodes have -1 there.
+    A number goes right above `threshold`, or if it is missing and `missing_right`. A category goes
+    by the table of number `table`, which has an entry for each of its `level_slots`. Other nodes
+    have -1 there.
     """
 
     feature: NDArray[np.int64]
@@ -78,16 +79,16 @@ class TreeEnsemble(Core):
         link: str,
     ) -> None:
         super().__init__()
+        self.register_load_state_dict_post_hook(_forget_layout)  # type: ignore[no-untyped-call]
         self.divisor, self.link_name = divisor, link
         # Entry 0 says "left" and serves every numeric split, so that the walk needs no branch.
         level_start = np.cumsum([0, 1, *map(len, tables)])[nodes.table + 1]
         is_numeric = (level_start == 0) & (nodes.children[:, 0] != nodes.children[:, 1])
+        # The walk reads a missing value as ±inf, which must still pass a split on missingness.
+        finite = np.minimum(nodes.threshold, np.finfo(np.float64).max)
         arrays = {
             "feature": nodes.feature,
-            # The walk reads a gap as ±inf, which must still pass a split on missingness alone.
-            "threshold": np.where(
-                is_numeric, np.minimum(nodes.threshold, np.finfo(np.float64).max), np.inf
-            ),
+            "threshold": np.where(is_numeric, finite, np.inf),
             "missing_right": nodes.missing_right & is_numeric,
             "branches": nodes.children,
             "level_start": level_start,
@@ -108,39 +109,28 @@ class TreeEnsemble(Core):
         """The compiled walk checks no index, so all are checked here."""
         core = cls.__new__(cls)
         Core.__init__(core)
+        core.register_load_state_dict_post_hook(_forget_layout)  # type: ignore[no-untyped-call]
         core.divisor, core.link_name, core.depth = divisor, link, int(buffers["depths"].max())
         for name in cls.__annotations__:
             core.register_buffer(name, buffers[name])
         nodes, trees = len(core.feature), len(core.roots)
-        sizes = [
-            core.threshold,
-            core.missing_right,
-            core.level_start,
-            core.value,
-            core.branches[:, 1],
-        ]
-        last_slots = core.level_start + (core.level_counts[core.feature] + 1) * (
-            core.level_start > 0
-        )
+        by_node = [core.threshold, core.missing_right, core.level_start, core.value]
+        fits = {*map(len, by_node), len(core.branches[:, 1])} == {nodes}
+        fits = fits and len(core.depths) == len(core.first_output) == trees
+        slots = (core.level_counts[core.feature] + 1) * (core.level_start > 0)
         limits = [
             (core.feature, len(core.level_counts)),
             (core.branches, nodes),
             (core.roots, nodes),
-        ]
-        limits += [(own, len(core.level_right)) for own in (core.level_start, last_slots)]
-        limits += [
-            (core.first_output, len(core.base) - core.value.shape[1] + 1),
             (core.depths, nodes),
+            (core.level_start, len(core.level_right)),
+            (core.level_start + slots, len(core.level_right)),
+            (core.first_output, len(core.base) - core.value.shape[1] + 1),
         ]
-        fits = {len(own) for own in sizes} == {nodes} and len(core.depths) == len(
-            core.first_output
-        ) == trees
-        if not (
-            fits
-            and all(
-                own.dtype == torch.int64 and ((own >= 0) & (own < end)).all() for own, end in limits
-            )
-        ):
+        for indices, end in limits:
+            fits = fits and indices.dtype == torch.int64
+            fits = fits and bool(((indices >= 0) & (indices < end)).all())
+        if not fits:
             raise ValueError("the trees' indices do not fit their nodes")
         return core
 
@@ -154,14 +144,9 @@ class TreeEnsemble(Core):
 
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, self.why_no_gradients)
-        return self.link(
-            self.compiled_sum(rows) if devices.is_host(rows.device) else self.tensor_sum(rows)
-        )
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        for name in ("layout", "used_features"):
-            vars(self).pop(name, None)
-        super()._load_from_state_dict(*arguments, **options)
+        if devices.is_host(rows.device):
+            return self.link(self.compiled_sum(rows))
+        return self.link(self.tensor_sum(rows))
 
     def link(self, total: Tensor) -> Tensor:
         return LINKS[self.link_name](total if self.divisor == 1 else total / self.divisor)
@@ -203,10 +188,11 @@ class TreeEnsemble(Core):
         right = torch.where(x.isnan(), self.missing_right[nodes], x > self.threshold[nodes])
         if len(self.level_right) > 1:
             start = self.level_start[nodes]
-            right = (
-                right
-                | self.level_right[
-                    start + level_slots(x, self.level_counts[self.feature[nodes]]) * (start > 0)
-                ]
-            )
+            slots = level_slots(x, self.level_counts[self.feature[nodes]])
+            right = right | self.level_right[start + slots * (start > 0)]
         return self.branches.flatten()[2 * nodes + right]
+
+
+def _forget_layout(core: TreeEnsemble, _: Any) -> None:
+    for name in ("layout", "used_features"):
+        vars(core).pop(name, None)

@@ -1,4 +1,4 @@
-"""Notices that a model has been trained, refitted or edited, cheaply enough to ask on every call."""
+"""Notices that a model has been trained, refitted or edited, cheaply enough for every call."""
 
 import dis
 import operator
@@ -26,22 +26,12 @@ _CACHED_TABLES = 3
 Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
-_LIBRARIES = {
-    "lightgbm",
-    "narwhals",
-    "numpy",
-    "pandas",
-    "polars",
-    "scipy",
-    "sklearn",
-    "torch",
-    "xai_torch",
-    "xgboost",
-}
+_LIBRARIES = {"lightgbm", "narwhals", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"}
+_LIBRARIES |= {"xai_torch", "xgboost"}
 
 
 class _Members(NamedTuple):
-    """What a list, a dict or an object's attributes held. The references also keep their ids from being reused."""
+    """What a list, a dict or an object held. The references keep their ids from being reused."""
 
     holder: Any
     length: int
@@ -50,17 +40,14 @@ class _Members(NamedTuple):
 
     def is_same(self) -> bool:
         members = _members_of(self.holder)
-        return len(members) == self.length and all(
-            map(operator.is_, self._now(members), self.values)
-        )
+        if len(members) != self.length:
+            return False
+        return all(map(operator.is_, self._now(members), self.values))
 
     def changed_keys(self) -> list[Any]:
         now = self._now(_members_of(self.holder))
-        return [
-            key
-            for key, new, old in zip(self.keys, now, self.values, strict=False)
-            if new is not old
-        ]
+        triples = zip(self.keys, now, self.values, strict=False)
+        return [key for key, new, old in triples if new is not old]
 
     def _now(self, members: Any) -> Any:
         return members if isinstance(members, list) else map(members.get, self.keys)
@@ -69,8 +56,8 @@ class _Members(NamedTuple):
 class Watch:
     """Remembers a module, an estimator, or all that a function refers to, as they are now.
 
-    A fit binds new objects to an estimator's attributes, so those are compared by identity. Arrays, weights and
-    boosters also change in place, so they have a digest.
+    A fit binds new objects to an estimator's attributes, so those are compared by identity. Arrays,
+    weights and boosters also change in place, so they have a digest.
     """
 
     def __init__(self, model: Any) -> None:
@@ -97,15 +84,12 @@ class Watch:
         return [members.holder for members in self._members if _is_model(members.holder)]
 
     def settle(self) -> None:
-        """Ignore what has changed while the model only predicted, such as a counter of its calls."""
+        """Ignore what has changed while the model only predicted, such as a count of calls."""
         if not self.has_changed():
             return
-        ignored: set[Hashable] = {
-            id(part) for digest, part, before in self._digests if digest(part) != before
-        }
-        ignored -= {
-            id(part) for _, part, _ in self._digests if isinstance(part, nn.Module | nn.Parameter)
-        }
+        changed = [part for digest, part, before in self._digests if digest(part) != before]
+        weights = nn.Module | nn.Parameter
+        ignored: set[Hashable] = {id(part) for part in changed if not isinstance(part, weights)}
         for members in self._members:
             if isinstance(members.holder, list | dict) and not members.is_same():
                 ignored.add(id(members.holder))
@@ -132,25 +116,24 @@ class Watch:
         self._digests: list[tuple[Callable[[Any], Any], Any, Any]] = []
         waiting = [self.model]
         seen = set(ignored)
-        # Of plain objects, only the model and those that a function names are opened: others lead anywhere.
+        # Of plain objects, only the model and those that a function names are opened.
         holders = {id(self.model)}
         while waiting:
-            if id(part := waiting.pop()) in seen:
+            part = waiting.pop()
+            if id(part) in seen:
                 continue
             seen.add(id(part))
-            if digest := _digest_for(part):
+            digest = _digest_for(part)
+            if digest:
                 self._digests.append((digest, part, digest(part)))
+            is_named = id(part) in holders and _has_attributes(part)
             if isinstance(part, _FUNCTIONS):
                 referred = self._record_members(part, ignored)
                 holders.update(id(member) for member in referred if _is_users_object(member))
                 waiting += referred
             elif isinstance(part, tuple):
                 waiting += part[:_MOST_COMPARED]
-            elif (
-                isinstance(part, list | dict)
-                or (id(part) in holders and _has_attributes(part))
-                or _is_model(part)
-            ):
+            elif isinstance(part, list | dict) or _is_model(part) or is_named:
                 waiting += self._record_members(part, ignored)
 
     def _record_members(self, holder: Any, ignored: Collection[Hashable]) -> list[Any]:
@@ -161,20 +144,13 @@ class Watch:
         keys: list[Any] = []
         if len(members) <= _MOST_COMPARED:
             keys = list(range(len(members)) if isinstance(members, list) else members)
-        keys = [
-            key
-            for key in keys
-            if (id(holder), key) not in ignored and id(members[key]) not in ignored
-        ]
+        keys = [key for key in keys if (id(holder), key) not in ignored]
+        keys = [key for key in keys if id(members[key]) not in ignored]
         values = [members[key] for key in keys]
         self._members.append(_Members(holder, len(members), keys, values))
         # The steps of a pipeline are tuples, however many there are.
-        is_ensemble = (
-            isinstance(holder, list)
-            and len(holder) > _MOST_OPENED
-            and not isinstance(holder[0], tuple)
-        )
-        return [] if is_ensemble else values
+        is_long = isinstance(holder, list) and len(holder) > _MOST_OPENED
+        return [] if is_long and not isinstance(holder[0], tuple) else values
 
 
 class OutputCache(Generic[Found]):
@@ -210,38 +186,29 @@ def _has_attributes(part: Any) -> bool:
 def _is_model(part: Any) -> bool:
     methods = ("fit", "predict", "transform")
     is_table = hasattr(type(part), "__array__") or hasattr(type(part), "columns")
-    is_estimator = (
-        _has_attributes(part)
-        and not is_table
-        and any(hasattr(type(part), name) for name in methods)
-    )
+    is_object = _has_attributes(part) and not is_table
+    is_estimator = is_object and any(hasattr(type(part), name) for name in methods)
     return is_estimator or isinstance(part, nn.Module)
 
 
 def _referred(function: FunctionType | MethodType | partial[Any]) -> dict[Any, Any]:
-    """What a function can reach by name. A name that is bound to something else changes the function too."""
+    """What a function can reach by name. Binding a name anew changes the function too."""
     if isinstance(function, MethodType):
         return {"self": function.__self__, "function": function.__func__}
     if isinstance(function, partial):
         return {**dict(enumerate(function.args)), **function.keywords, ("function",): function.func}
     if _is_from_library(function):
         return {}
-    referred: dict[Any, Any] = {
-        name: function.__globals__.get(name) for name in _global_names(function.__code__)
-    }
-    referred |= {("default", i): value for i, value in enumerate(function.__defaults__ or ())}
-    referred |= {
-        ("default", name): value for name, value in (function.__kwdefaults__ or {}).items()
-    }
+    names = _global_names(function.__code__)
+    referred: dict[Any, Any] = {name: function.__globals__.get(name) for name in names}
+    defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+    referred |= {("default", key): value for key, value in defaults}
     for i, cell in enumerate(function.__closure__ or ()):
         # The variable may have no value yet.
         with suppress(ValueError):
             referred[i] = cell.cell_contents
-    return {
-        name: value
-        for name, value in referred.items()
-        if not (value is None or isinstance(value, ModuleType))
-    }
+    inert = ModuleType | None
+    return {name: value for name, value in referred.items() if not isinstance(value, inert)}
 
 
 @lru_cache(256)
@@ -292,15 +259,12 @@ def _array_digest(array: NDArray[Any]) -> int:
 
 
 def _tree_digest(tree: Any) -> list[int]:
-    return [
-        _array_digest(array)
-        for array in (tree.value, tree.threshold, tree.children_left, tree.feature)
-    ]
+    return list(map(_array_digest, (tree.value, tree.threshold, tree.children_left, tree.feature)))
 
 
 def _xgboost_digest(booster: Any) -> tuple[Any, ...]:
     config = booster.save_config()
-    # `load_model` leaves the Python object and often the configuration as they were, but not the gains.
+    # `load_model` leaves the object and often the configuration as they were, but not the gains.
     gains = booster.get_score(importance_type="weight" if '"gblinear"' in config else "total_gain")
     return config, booster.num_boosted_rounds(), booster.attr("best_iteration"), gains
 

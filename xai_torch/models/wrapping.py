@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xai_torch.data.conversion import as_table, with_unread
-from xai_torch.data.frames import FrameLayout, as_frame, is_named, with_columns
+from xai_torch.data.frames import FrameLayout, as_frame, is_named, labels_of, with_columns
 from xai_torch.data.inference import FeatureNames, Hints, infer_schema, opened, without_hints_on
 from xai_torch.data.layouts import Table, TensorLayout, float64_device, tensor_parts
 from xai_torch.data.schema import Schema
@@ -35,17 +35,16 @@ from xai_torch.models.callables import (
     undistributed,
 )
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema, in_concepts
-from xai_torch.models.evidence import labels_show_classes
-from xai_torch.models.fidelity import require_same_data
 from xai_torch.models.outputs import Outputs, class_array, infer_outputs
-from xai_torch.models.unread import (
+from xai_torch.models.probes import labels_show_classes, require_same_data
+from xai_torch.models.trials import (
     identifying_columns,
+    levels_by_trial,
     takes_other_names,
     text_columns,
     unread_by_trial,
     unread_note,
 )
-from xai_torch.models.vocabularies import levels_by_trial
 from xai_torch.models.watch import Watch
 
 Device = str | torch.device | None
@@ -68,7 +67,7 @@ class Source:
 
 
 class FollowingBox(BlackBox):
-    """The box that users hold. Explainers take the plain box of the present fit, so they check once a call."""
+    """The box that users hold. Explainers take the present fit's plain box, and check it once."""
 
     def __init__(self, box: BlackBox) -> None:
         nn.Module.__init__(self)
@@ -76,7 +75,8 @@ class FollowingBox(BlackBox):
 
     def plain(self) -> BlackBox:
         """The box of the model as it is now."""
-        if (current := current_box(box := self._plain())) is not box:
+        current = current_box(self._plain())
+        if current is not self._plain():
             self._take(current)
         return current
 
@@ -110,22 +110,13 @@ class FollowingBox(BlackBox):
 
     def _take(self, box: BlackBox) -> None:
         # With its core and buffers shared, `to` and `state_dict` act on the plain box.
-        shared = {
-            name: getattr(box, name)
-            for name in ("_modules", "_buffers", "_non_persistent_buffers_set")
-        }
+        names = "_modules", "_buffers", "_non_persistent_buffers_set"
+        shared = {name: getattr(box, name) for name in names}
         # Explainers call the plain box, and a hook on this one must see that.
-        vars(box).update(
-            {name: hooks for name, hooks in vars(self).items() if name.startswith("_forward_")}
-        )
-        vars(self).update(
-            shared,
-            _box=box,
-            name=box.name,
-            verified=box.verified,
-            notes=box.notes,
-            source=box.source,
-        )
+        hooks = [name for name in vars(self) if name.startswith("_forward_")]
+        vars(box).update({name: vars(self)[name] for name in hooks})
+        vars(self).update(shared, _box=box, name=box.name, source=box.source)
+        vars(self).update(verified=box.verified, notes=box.notes)
 
 
 def wrap(
@@ -188,8 +179,9 @@ def plain_box(model: Any, data: Table | None) -> BlackBox:
 
 
 def current_box(box: BlackBox) -> BlackBox:
-    """The box itself, or a new one if the model that it was converted or copied from has changed."""
-    if (source := box.source) is None or not source.watch.has_changed():
+    """The box itself, or a new one if the model behind its conversion or copy has changed."""
+    source = box.source
+    if source is None or not source.watch.has_changed():
         return box
     model, outputs = source.watch.model, box.outputs
     sample = as_table(box.schema, source.sample)
@@ -201,11 +193,12 @@ def current_box(box: BlackBox) -> BlackBox:
         fresh = box_for(model, sample, None, source.classes, source.hints, None, box.device)
         if box.schema.unread and not set(fresh.schema.names) <= set(box.schema.names):
             raise InputError("It now reads a column that was not kept.")
+        fresh.schema = replace(fresh.schema, ignored=box.schema.ignored)
         return fresh
     except (InputError, ModelError) as error:
         raise type(error)(
-            f"{box.name} has changed, and no longer fits the data that it was wrapped with. {error} "
-            "Wrap it again, or build a new explainer."
+            f"{box.name} has changed, and no longer fits the data that it was wrapped with. "
+            f"{error} Wrap it again, or build a new explainer."
         ) from error
 
 
@@ -217,7 +210,8 @@ def box_for_target(
     A multi-label model becomes the two-class model of the label `target`, by default its first.
 
     Args:
-        labels: The true labels of `rows`. They may show that several outputs are the scores of classes.
+        labels: The true labels of `rows`. They may show that several outputs are the scores of
+            classes.
     """
     outputs = box.outputs
     if outputs.is_multilabel:
@@ -236,13 +230,15 @@ def box_for(
     select: Select | None = None,
     device: Device = None,
 ) -> BlackBox:
-    hints, target = hints or Hints(), None if device is None else usable_device(device)
+    hints = hints or Hints()
+    target = None if device is None else usable_device(device)
     if not (select is None or callable(select)):
         raise InputError(
             f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`."
         )
-    if isinstance(plain := uncompiled(model := undistributed(model)), ConceptBottleneck):
-        return _concept_box(plain, data, output, classes, hints, select, target)
+    model = undistributed(model)
+    if isinstance(uncompiled(model), ConceptBottleneck):
+        return _concept_box(uncompiled(model), data, output, classes, hints, select, target)
     if isinstance(model, BlackBox):
         if len(hints.categorical) or hints.one_hot or select or hints.feature_names is not None:
             raise InputError(
@@ -265,23 +261,32 @@ def box_for(
             )
         watch = Watch(model)
         estimator = Estimator(model, data, hints)
-        rows = (schema := estimator.schema()).encode(estimator.data)
+        schema = estimator.schema()
+        rows = schema.encode(estimator.data)
         box = estimator.box(schema, probes.spread_rows(rows).cpu()).to(target or rows.device)
         box.core.batch_size = hints.batch_size
         estimator.require_same_data(schema, rows.cpu())
         watch.settle()
         box.source = _source(watch, schema, rows, estimator.hints)
-        return _relabelled(box, estimator.data, output, classes)
+        return _relabelled(_noting_ignored(box, data), estimator.data, output, classes)
     if not callable(model):
         raise InputError(
             f"A model is a torch module, an estimator or a function, not a {type(model).__name__}."
         )
-    # A function runs its modules as they are, and in train mode the probes that refuse it would move their statistics.
+    # A function runs its modules as they are. In train mode a probe would move their statistics.
     inside = [] if isinstance(model, nn.Module) else Watch(model).modules
-    with PinnedStatistics(
-        nn.ModuleList(own for own in inside if any(part.training for part in own.modules()))
-    ):
-        return _callable_box(model, data, output, classes, hints, select, target)
+    training = [one for one in inside if any(part.training for part in one.modules())]
+    with PinnedStatistics(nn.ModuleList(training)):
+        box = _callable_box(model, data, output, classes, hints, select, target)
+    return _noting_ignored(box, data)
+
+
+def _noting_ignored(box: BlackBox, data: Table) -> BlackBox:
+    if is_named(data) and not isinstance(data, pd.Series):
+        read = {column.name for column in box.schema.columns}
+        ignored = tuple(str(label) for label in labels_of(data) if str(label) not in read)
+        box.schema = replace(box.schema, ignored=ignored) if ignored else box.schema
+    return box
 
 
 def _with_batch_size(box: BlackBox, batch_size: int) -> BlackBox:
@@ -310,15 +315,15 @@ def _callable_box(
         live = model if device is None else on_device(model, device)
         device = device or next((tensor.device for tensor in state_of(model)), None)
     else:
-        live, (data, schema) = model, _function_schema(model, data, hints, select)
+        live = model
+        data, schema = _function_schema(model, data, hints, select)
         notes = unread_note(len(schema.unread))
     everything = schema.encode(data)
     everything = everything.to(float64_device(device or everything.device))
     rows = probes.spread_rows(everything)
     core, raw, verified = _first_working(live, schema, data, everything, select, hints.batch_size)
-    declared = (
-        declared_output(core, rows, raw.double()) if output is None and raw.shape[1] > 1 else None
-    )
+    is_unknown = output is None and raw.shape[1] > 1
+    declared = declared_output(core, rows, raw.double()) if is_unknown else None
     outputs = infer_outputs(raw.double(), output, classes, probes.epsilon(raw), declared)
     name = getattr(model, "__name__", type(model).__name__)
     if core.on_host:
@@ -339,14 +344,11 @@ def _first_working(
     select: Select | None,
     batch_size: int | None,
 ) -> tuple[ModuleCall | FunctionCall, Tensor, str]:
-    """The first way to call a model that passes the probes. If none does, the first one's error is raised."""
+    """The first way to call a model that passes the probes, or else the first way's error."""
     errors: list[Exception] = []
     for call in likely_calls(model, schema, rows, select):
-        core = (
-            ModuleCall(model, schema, call)
-            if isinstance(model, nn.Module)
-            else FunctionCall(model, schema, call)
-        )
+        kind = ModuleCall if isinstance(model, nn.Module) else FunctionCall
+        core = kind(model, schema, call)
         core.batch_size = batch_size
         try:
             raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
@@ -383,14 +385,19 @@ def _concept_box(
     device: Device,
 ) -> BlackBox:
     frame = as_frame(in_concepts(model, data)).rename(columns=str)
-    if absent := [repr(name) for name in model.concepts if name not in frame]:
+    absent = [repr(name) for name in model.concepts if name not in frame]
+    if absent:
         raise InputError(
-            f"The table lacks these concepts: {listing(absent)}. Pass images, or their `concept_table`."
+            f"The table lacks these concepts: {listing(absent)}. Pass images, or their "
+            "`concept_table`."
         )
     device = device or next((tensor.device for tensor in state_of(model)), None)
     box = box_for(model.head, frame[model.concepts], output, classes, hints, select, device)
     schema = ConceptSchema(box.schema.features, box.schema.layout, box.schema.one_hot, model=model)
-    note = "The features are the encoder's concepts. Only the head is explained, not how well the encoder finds them."
+    note = (
+        "The features are the encoder's concepts. Only the head is explained, not how well the "
+        "encoder finds them."
+    )
     source = _source(Watch(model), schema, schema.encode(frame), hints, select)
     return BlackBox(
         schema,
@@ -412,9 +419,11 @@ def _function_schema(
     answer = partial(in_batches, partial(Call(select), function), hints.batch_size)
     known = {}
     if is_named(data) and not isinstance(data, pd.Series) and len(data):
-        labels = list((frame := as_frame(data)).columns)
+        frame = as_frame(data)
+        labels = list(frame.columns)
         doubtful, dropped = set(identifying_columns(frame)), []
-        if estimators := [own for own in Watch(function).estimators if hasattr(own, "get_params")]:
+        estimators = [one for one in Watch(function).estimators if hasattr(one, "get_params")]
+        if estimators:
             # scikit-learn takes a second to import
             from xai_torch.models.columns import doubtful_columns, dropped_columns
 
@@ -449,17 +458,17 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
     schema = infer_schema(
         data, hints, takes_integers=tensor_parts(data) is not None or has_embedding(module)
     )
-    if isinstance(layout := schema.layout, FrameLayout):
-        texts = [
-            j
-            for j, column in enumerate(schema.columns)
-            if column.levels and column.level_numbers is None
-        ]
-        if loose := [repr(schema.columns[j].name) for j in texts if not layout.lists_levels(j)]:
+    layout = schema.layout
+    coded = [j for j, column in enumerate(schema.columns) if column.level_numbers is None]
+    if isinstance(layout, FrameLayout):
+        texts = [j for j in coded if schema.columns[j].levels]
+        loose = [repr(schema.columns[j].name) for j in texts if not layout.lists_levels(j)]
+        if loose:
             raise InputError(
-                f"A module gets a text level as its code, and nothing fixes the codes of {listing(loose)}: they would "
-                "shift wherever a table lacks a level. Give each such column a categorical dtype with all the "
-                "levels in the order of training (pd.CategoricalDtype, or Polars' Enum), or pass the codes themselves."
+                "A module gets a text level as its code, and nothing fixes the codes of "
+                f"{listing(loose)}: they would shift wherever a table lacks a level. Give each "
+                "such column a categorical dtype with all the levels in the order of training "
+                "(pd.CategoricalDtype, or Polars' Enum), or pass the codes themselves."
             )
     if has_embedding(module):
         # Any whole number may be an id, also in a float tensor, which the module casts itself.
@@ -469,9 +478,7 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
         )
         schema = replace(schema, features=tuple(features))
     # A module knows a text level by its code alone, so it cannot take one that `data` lacks.
-    return opened(
-        schema, [j for j, column in enumerate(schema.columns) if column.level_numbers is None]
-    )
+    return opened(schema, coded)
 
 
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xai_torch.data.feature_box import FeatureBox, Region, above
 from xai_torch.distributions.draws import to_device
-from xai_torch.models.additive import Additive
+from xai_torch.models.dense import Additive
 from xai_torch.models.leaves import Leaves
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.verification.decision import Link, OutputConstraint

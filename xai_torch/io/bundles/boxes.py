@@ -21,9 +21,8 @@ from xai_torch.io.bundles.folder import Contents, Tensors
 from xai_torch.models.box import BlackBox, Core, encode
 from xai_torch.models.callables import Call, FunctionCall, ModuleCall, Select, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema
-from xai_torch.models.dense import Affine, Dense, Levels, Numbers
+from xai_torch.models.dense import Affine, Dense, Levels, Numbers, TableNet
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.models.table_net import TableNet
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.watch import Watch
 from xai_torch.models.wrapping import Source, box_for, on_device

@@ -1,1 +1,1 @@
-"""Library models and the steps in front of them as tensor operations, checked against the original."""
+"""Library models and their steps as tensor operations, checked against the original."""

@@ -1,13 +1,22 @@
-"""A pipeline's last estimator, read into arrays over its own inputs. The steps before it are joined later."""
+"""A pipeline's last estimator as arrays, and its inputs as functions of the table's features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from numpy.typing import NDArray
+from scipy import sparse
+from torch import Tensor
 
-from xai_torch.data.features import Vocabulary
-from xai_torch.models.arithmetic import Chain
+from xai_torch.data.features import Feature, Vocabulary
+from xai_torch.data.schema import Schema, with_unseen
+from xai_torch.models.arithmetic import Chain, apply_each
+
+_BLOCK = 512
 
 
 class NoTensorForm(Exception):
@@ -51,7 +60,8 @@ class Head:
     """An estimator.
 
     Attributes:
-        inputs: For each input of `body`, the estimator's column behind it and what the library first does to it.
+        inputs: For each input of `body`, the estimator's column behind it and what the library
+            first does to it.
         kind, border: As in `Outputs`, after `link`.
         categories: The estimator's columns that it reads as categories without encoding them.
     """
@@ -61,6 +71,103 @@ class Head:
     kind: str
     link: str = "identity"
     border: float = 0.0
-    takes_gaps: bool = False
+    takes_missing: bool = False
     categories: Mapping[int, Vocabulary] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The inputs of a model's trees or first layer, each a function of one feature.
+
+    Attributes:
+        feature: `[inputs]`.
+        chains: For a number, all that is done to it. For a category, what is done to its entry in
+            `outputs`.
+        counts: `[features]` levels; 0 for a number.
+        outputs: `[slots, lanes]` the steps' outputs, with a line for each level, then for any
+            other, then for a missing value.
+        lane: `[inputs]` columns of `outputs`.
+    """
+
+    feature: NDArray[np.int64]
+    chains: Sequence[Chain]
+    counts: NDArray[np.int64]
+    outputs: Any
+    lane: NDArray[np.int64]
+
+    def slot_values(self, inputs: Sequence[int]) -> Tensor:
+        """`[levels + 2, inputs]` for inputs of one category."""
+        count = self.counts[self.feature[inputs[0]]]
+        values = self.outputs[:, self.lane[list(inputs)]].toarray()[[*range(count), -2, -1]]
+        return apply_each([self.chains[i] for i in inputs], torch.from_numpy(values))
+
+
+def with_unseen_level(schema: Schema, positions: Collection[int]) -> Schema:
+    """A schema in which these categories have met an unseen level, if one can be made up."""
+    made_up = {j: _made_up_level(schema.features[j]) for j in positions}
+    made_up = {j: level for j, level in made_up.items() if level is not None}
+    trial = with_unseen(schema, list(made_up))
+    for j, level in made_up.items():
+        trial.features[j].admit(level)
+    return trial
+
+
+def tabulate(
+    transform: Callable[[Tensor], Any], schema: Schema, row: Tensor, may_be_missing: Collection[int]
+) -> tuple[Any, list[int], list[int]]:
+    """`Inputs.outputs`, and the categories that take an unseen level, and a missing value.
+
+    Args:
+        transform: The steps, on encoded rows.
+        schema: From `with_unseen_level`.
+        row: `[1, features]` from the data, to fill the numbers' columns.
+    """
+    counts = row.new_tensor([len(feature.levels or ()) for feature in schema.features])
+    row = torch.where(counts > 0, 0.0, row)
+    codes = torch.arange(int(counts.max()), device=row.device)[:, None]
+    codes = torch.where(counts > 0, codes.minimum(counts - 1), row)
+    blocks = [_matrix(transform(block)) for block in codes.split(_BLOCK)] if len(codes) else []
+    unseen = [j for j, feature in enumerate(schema.features) if feature.unseen]
+    other, takes_unseen = _as_many_as_work(transform, row, counts, unseen)
+    categories = [j for j in may_be_missing if counts[j]]
+    missing, takes_missing = _as_many_as_work(transform, row, counts * torch.nan, categories)
+    return sparse.vstack([*blocks, other, missing], "csc"), takes_unseen, takes_missing
+
+
+def _as_many_as_work(
+    transform: Callable[[Tensor], Any], row: Tensor, codes: Tensor, features: list[int]
+) -> tuple[Any, list[int]]:
+    """The steps' output when all `features` that can take their `codes` do, and those."""
+
+    def output(chosen: list[int]) -> Any:
+        changed = row.clone()
+        changed[0, chosen] = codes[chosen]
+        return _matrix(transform(changed))
+
+    def working(chosen: list[int]) -> list[int]:
+        try:
+            output(chosen)
+        except (ValueError, TypeError):
+            return [] if len(chosen) <= 1 else working(chosen[::2]) + working(chosen[1::2])
+        return chosen
+
+    features = working(features)
+    return output(features), features
+
+
+def _matrix(block: Any) -> Any:
+    if isinstance(block, pd.DataFrame):
+        block = block.to_numpy(np.float64, na_value=np.nan)
+    return sparse.csr_array(
+        block if sparse.issparse(block) else np.asarray(block, np.float64), dtype=np.float64
+    )
+
+
+def _made_up_level(feature: Feature) -> Any:
+    levels = feature.levels or ()
+    if levels and all(isinstance(level, str) for level in levels):
+        return max(levels, key=len) + "?"
+    if levels and all(isinstance(level, Real) and not isinstance(level, bool) for level in levels):
+        return max(levels) + 1
+    return None

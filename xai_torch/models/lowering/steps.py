@@ -34,19 +34,20 @@ class Lane:
 
     Attributes:
         column: The table's column that it depends on; -1 after a step that cannot be followed.
-        chain: What has been done to it, if it is a number. A category's values are found by running the steps.
+        chain: What has been done to it, if it is a number. A category's values are found by running
+            the steps.
         is_changed: It no longer holds the user's own values.
         is_encoded: It has passed an encoder, so all unknown levels look alike.
-        has_gaps: A gap in the table is still a gap here.
-        marks: The values, such as "?", that an imputer has replaced.
+        keeps_missing: A missing value in the table is still missing here.
+        placeholders: The values, such as "?", that an imputer has replaced.
     """
 
     column: int
     chain: Chain = ()
     is_changed: bool = False
     is_encoded: bool = False
-    has_gaps: bool = True
-    marks: tuple[Any, ...] = ()
+    keeps_missing: bool = True
+    placeholders: tuple[Any, ...] = ()
 
 
 class Arrival(NamedTuple):
@@ -59,9 +60,10 @@ class Tracer:
 
     Attributes:
         known: What each encoder knows of the column that it reads.
-        refuses_missing: Columns whose gaps reach a step that takes none.
+        refuses_missing: Columns whose missing values reach a step that takes none.
         obstacles: Steps that have no tensor form.
-        arrivals: For each column that an encoder reads behind such a step, its levels and what it got of the sample.
+        arrivals: For each column that an encoder reads behind such a step, its levels and what it
+            got of the sample.
     """
 
     def __init__(self) -> None:
@@ -84,19 +86,18 @@ class Tracer:
     def encode(self, lanes: Sequence[Lane], vocabularies: Mapping[int, Vocabulary]) -> list[Lane]:
         """Record that some lanes are read as categories."""
         lanes = list(lanes)
-        for j, (lane, vocabulary) in ((j, (lanes[j], own)) for j, own in vocabularies.items()):
-            levels = (*(level for level in vocabulary.levels if not pd.isna(level)), *lane.marks)
+        for j, vocabulary in vocabularies.items():
+            lane = lanes[j]
+            levels = [level for level in vocabulary.levels if not pd.isna(level)]
             if lane.column >= 0:
-                self.known[lane.column].append(
-                    Vocabulary() if lane.is_changed else replace(vocabulary, levels=levels)
-                )
-            lanes[j] = replace(
-                lane, is_changed=True, is_encoded=lane.is_encoded or not lane.is_changed
-            )
+                known = replace(vocabulary, levels=(*levels, *lane.placeholders))
+                self.known[lane.column].append(Vocabulary() if lane.is_changed else known)
+            is_encoded = lane.is_encoded or not lane.is_changed
+            lanes[j] = replace(lane, is_changed=True, is_encoded=is_encoded)
         return lanes
 
-    def refuse_gaps(self, lanes: Iterable[Lane]) -> None:
-        self.refuses_missing |= {lane.column for lane in lanes if lane.has_gaps}
+    def refuse_missing(self, lanes: Iterable[Lane]) -> None:
+        self.refuses_missing |= {lane.column for lane in lanes if lane.keeps_missing}
 
     def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         if isinstance(step, compose.ColumnTransformer | pipeline.FeatureUnion):
@@ -105,23 +106,19 @@ class Tracer:
             self._note_arrivals(dict(enumerate(step.categories_)), lanes, sample)
             return self._encoded(step, lanes)
         if isinstance(step, CategoryCodes):
-            self._note_arrivals(
-                {j: own.levels for j, own in step.vocabularies.items()}, lanes, sample
-            )
+            levels = {j: vocabulary.levels for j, vocabulary in step.vocabularies.items()}
+            self._note_arrivals(levels, lanes, sample)
             return self.encode(lanes, step.vocabularies)
         if isinstance(step, _SCALERS):
             return _scaled(step, lanes, sample)
         if isinstance(step, impute.SimpleImputer | impute.MissingIndicator):
             if not pd.isna(step.missing_values):
-                self.refuse_gaps(lanes)
-            return (
-                _imputed(step, lanes, sample)
-                if isinstance(step, impute.SimpleImputer)
-                else _flags(step, lanes)
-            )
+                self.refuse_missing(lanes)
+            is_imputer = isinstance(step, impute.SimpleImputer)
+            return _imputed(step, lanes, sample) if is_imputer else _flags(step, lanes)
         if isinstance(step, SelectorMixin):
             if not get_tags(step).input_tags.allow_nan:
-                self.refuse_gaps(lanes)
+                self.refuse_missing(lanes)
             return [lanes[j] for j in step.get_support(indices=True)]
         # A fitted ColumnTransformer spells "passthrough" so, and a histogram booster its own.
         if isinstance(step, preprocessing.FunctionTransformer) and (
@@ -132,7 +129,8 @@ class Tracer:
         return [Lane(-1)] * (*np.shape(step.transform(sample))[1:], 1)[0]
 
     def _note_arrivals(self, levels: Mapping[int, Any], lanes: list[Lane], sample: Any) -> None:
-        if (lost := [j for j in levels if lanes[j].column < 0]) and not sparse.issparse(sample):
+        lost = [j for j in levels if lanes[j].column < 0]
+        if lost and not sparse.issparse(sample):
             frame = as_frame(sample)
             self.arrivals += [
                 Arrival(tuple(np.array(levels[j], object)), frame.iloc[:, j].to_numpy(object))
@@ -143,61 +141,49 @@ class Tracer:
         joined = []
         is_union = isinstance(step, pipeline.FeatureUnion)
         for name, branch, *columns in step.transformer_list if is_union else step.transformers_:
-            positions = (
-                list(range(len(lanes)))
-                if is_union
-                else list(step._transformer_to_input_indices[name])
-            )
-            if (isinstance(branch, str) and branch == "drop") or not positions:
+            positions = range(len(lanes)) if is_union else step._transformer_to_input_indices[name]
+            if (isinstance(branch, str) and branch == "drop") or not len(positions):
                 continue
             part = sample if is_union else _safe_indexing(sample, columns[0], axis=1)
-            own, part = self.follow([branch], [lanes[j] for j in positions], part)
-            if (weight := (step.transformer_weights or {}).get(name, 1)) <= 0:
+            after, part = self.follow([branch], [lanes[j] for j in positions], part)
+            weight = (step.transformer_weights or {}).get(name, 1)
+            if weight <= 0:
                 self.obstacles.append("transformer_weights")
-            joined += (
-                own if weight == 1 else _changed(own, [("multiply", weight)], _is_single(part))
-            )
+            if weight != 1:
+                after = _changed(after, [("multiply", weight)], _is_single(part))
+            joined += after
         return joined
 
     def _encoded(self, step: Any, lanes: list[Lane]) -> list[Lane]:
         is_closed = getattr(step, "handle_unknown", None) == "error"
         known = [Vocabulary(tuple(levels.tolist()), is_closed) for levels in step.categories_]
         if is_closed:
-            self.refuse_gaps(
-                lane
-                for lane, own in zip(lanes, step.categories_, strict=True)
-                if not pd.isna(own).any()
-            )
-        widths = [
-            len(step.classes_) if getattr(step, "target_type_", "") == "multiclass" else 1
-        ] * len(lanes)
+            pairs = zip(lanes, step.categories_, strict=True)
+            self.refuse_missing(lane for lane, levels in pairs if not pd.isna(levels).any())
+        is_multiclass = getattr(step, "target_type_", "") == "multiclass"
+        widths = [len(step.classes_) if is_multiclass else 1] * len(lanes)
         if isinstance(step, preprocessing.OneHotEncoder):
             widths = step._n_features_outs
         encoded = zip(self.encode(lanes, dict(enumerate(known))), widths, strict=True)
-        return [replace(lane, has_gaps=False) for lane, width in encoded for _ in range(width)]
+        return [replace(lane, keeps_missing=False) for lane, width in encoded for _ in range(width)]
 
 
 def _scaled(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
-    """The very operations of each scaler's `transform`, since their rounding decides a tree's route."""
+    """The very operations of each scaler, since their rounding decides a tree's route."""
     is_single = _is_single(step.transform(sample))
     ops: list[tuple[str, Any]] = []
     if isinstance(step, preprocessing.MinMaxScaler):
         ops = [("multiply", step.scale_), ("add", step.min_)]
     else:
         centre = step.mean_ if getattr(step, "with_mean", False) else getattr(step, "center_", None)
-        dtype = (
-            np.float32
-            if is_single and isinstance(step, preprocessing.StandardScaler)
-            else np.float64
-        )
+        casts = is_single and isinstance(step, preprocessing.StandardScaler)
+        dtype = np.float32 if casts else np.float64
         if centre is not None:
             ops.append(("add", -centre.astype(dtype)))
-        if step.scale_ is not None:
-            ops.append(
-                ("multiply", 1 / step.scale_)
-                if sparse.issparse(sample)
-                else ("divide", step.scale_.astype(dtype))
-            )
+        if step.scale_ is not None and sparse.issparse(sample):
+            ops.append(("multiply", 1 / step.scale_))
+        elif step.scale_ is not None:
+            ops.append(("divide", step.scale_.astype(dtype)))
     if getattr(step, "clip", False):
         ops += zip(("at_least", "at_most"), getattr(step, "feature_range", (-1, 1)), strict=True)
     return _changed(lanes, ops, is_single)
@@ -205,27 +191,26 @@ def _scaled(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
 
 def _changed(lanes: list[Lane], ops: Sequence[tuple[str, Any]], is_single: bool) -> list[Lane]:
     """Each of `ops` has one constant for all lanes, or one for each."""
-    rounding = [SINGLE] * is_single
-    constants = [(kind, np.broadcast_to(own, len(lanes)).tolist()) for kind, own in ops]
-    chains = (
-        [op for kind, own in constants for op in ((kind, own[j]), *rounding)]
-        for j in range(len(lanes))
-    )
-    return [
-        replace(lane, chain=(*lane.chain, *rounding, *chain), is_changed=True)
-        for lane, chain in zip(lanes, chains, strict=True)
-    ]
+    rounding = [SINGLE] if is_single else []
+    constants = [(kind, np.broadcast_to(values, len(lanes)).tolist()) for kind, values in ops]
+    changed = []
+    for j, lane in enumerate(lanes):
+        chain = [*lane.chain, *rounding]
+        for kind, values in constants:
+            chain += [(kind, values[j]), *rounding]
+        changed.append(replace(lane, chain=tuple(chain), is_changed=True))
+    return changed
 
 
 def _imputed(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
-    rounding = [SINGLE] * _is_single(step.transform(sample))
-    marks = () if pd.isna(step.missing_values) else (step.missing_values,)
+    rounding = [SINGLE] if _is_single(step.transform(sample)) else []
+    placeholders = () if pd.isna(step.missing_values) else (step.missing_values,)
     filled = [
         replace(
             lane,
             chain=(*lane.chain, *_blank(step), ("fill", _number(value)), *rounding),
-            has_gaps=False,
-            marks=(*lane.marks, *marks),
+            keeps_missing=False,
+            placeholders=(*lane.placeholders, *placeholders),
         )
         for lane, value in zip(lanes, step.statistics_.tolist(), strict=True)
         # A column that was empty in training is dropped.
@@ -237,12 +222,13 @@ def _imputed(step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
 def _flags(step: Any, lanes: list[Lane]) -> list[Lane]:
     chain = (*_blank(step), ("flag", 0.0))
     # Whatever the level, the flag is the same.
-    flag = {"is_changed": True, "is_encoded": True, "has_gaps": False}
-    return [Lane(lanes[j].column, (*lanes[j].chain, *chain), **flag) for j in step.features_]  # type: ignore[arg-type]
+    flags = [Lane(lanes[j].column, (*lanes[j].chain, *chain)) for j in step.features_]
+    return [replace(one, is_changed=True, is_encoded=True, keeps_missing=False) for one in flags]
 
 
 def _blank(step: Any) -> list[Op]:
-    return [] if np.isnan(mark := _number(step.missing_values)) else [("blank", mark)]
+    placeholder = _number(step.missing_values)
+    return [] if np.isnan(placeholder) else [("blank", placeholder)]
 
 
 def _number(value: Any) -> float:

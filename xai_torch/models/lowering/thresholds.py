@@ -1,7 +1,7 @@
 """Trees over a model's own inputs, restated over the table's features.
 
-A threshold is never moved through a scaler by algebra, whose rounding would send rows to wrong leaves. It is found by
-bisection: the last float that the steps themselves send left.
+A threshold is never moved through a scaler by algebra, whose rounding would send rows to wrong
+leaves. It is found by bisection: the last float that the steps themselves send left.
 """
 
 import operator
@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.models.arithmetic import alike, apply, last_input
-from xai_torch.models.lowering.heads import Forest
-from xai_torch.models.lowering.levels import Inputs
+from xai_torch.models.lowering.heads import Forest, Inputs
 from xai_torch.models.trees import Nodes, TreeEnsemble
 
-# Splits, and for each a range (low, high] of numbers that go to a certain child against its threshold.
+# Splits, and for each a range (low, high] that goes to a certain child against its threshold.
 _Band = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64], NDArray[np.int64]]
 
 
@@ -31,8 +30,8 @@ def tree_ensemble(forest: Forest, inputs: Inputs, link: str) -> TreeEnsemble:
     bands: list[_Band] = []
     for kinds, constants, members in alike(inputs.chains):
         nodes = np.flatnonzero(is_split & ~is_category & np.isin(forest.input, members))
-        own = constants[:, torch.from_numpy(np.searchsorted(members, forest.input[nodes]))]
-        threshold[nodes], missing_right[nodes], found = _number_splits(forest, nodes, kinds, own)
+        chosen = constants[:, torch.from_numpy(np.searchsorted(members, forest.input[nodes]))]
+        threshold[nodes], missing_right[nodes], found = _number_splits(forest, nodes, kinds, chosen)
         bands += found
     restated = Nodes(feature, threshold, missing_right, forest.children, table, forest.value)
     for band in bands:
@@ -44,25 +43,22 @@ def tree_ensemble(forest: Forest, inputs: Inputs, link: str) -> TreeEnsemble:
 def _number_splits(
     forest: Forest, nodes: NDArray[np.int64], kinds: Sequence[str], constants: Tensor
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], list[_Band]]:
-    """The thresholds and the ways of a gap for nodes whose inputs have these steps, and the exceptions."""
-    cut, gap_right = (
-        torch.from_numpy(forest.threshold[nodes]),
-        torch.from_numpy(forest.missing_right[nodes]),
-    )
+    """For nodes whose inputs have these steps: thresholds, ways of NaN, and the exceptions."""
+    cut = torch.from_numpy(forest.threshold[nodes])
+    missing_right = torch.from_numpy(forest.missing_right[nodes])
     inputs, width = forest.input[nodes], forest.input.max() + 1
     is_left = operator.lt if forest.is_strict else operator.le
 
     def goes_right(x: Tensor) -> Tensor:
         value = apply(kinds, constants, x)
-        return torch.where(value.isnan(), gap_right, ~is_left(value, cut))
+        return torch.where(value.isnan(), missing_right, ~is_left(value, cut))
 
     def last_below(
         bound: Tensor, compare: Callable[[Tensor, Tensor], Tensor], steps: int
     ) -> Tensor:
         # A booster has few different cuts in each input, and uses each many times.
-        places, distinct = pd.factorize(
-            pd.factorize(bound.numpy(), use_na_sentinel=False)[0] * width + inputs
-        )
+        cuts = pd.factorize(bound.numpy(), use_na_sentinel=False)[0]
+        places, distinct = pd.factorize(cuts * width + inputs)
         chosen = np.empty(len(distinct), np.int64)
         chosen[places] = np.arange(len(places))
         return last_input(kinds[:steps], constants[:, chosen], compare, bound[chosen])[places]
@@ -71,20 +67,13 @@ def _number_splits(
     bands = []
     # A value that counts as missing, such as 0 or -999, goes its own way whatever the threshold.
     for step in (step for step, kind in enumerate(kinds) if kind == "blank"):
-        low, high = (
-            last_below(constants[step], compare, step) for compare in (operator.lt, operator.le)
-        )
+        low = last_below(constants[step], operator.lt, step)
+        high = last_below(constants[step], operator.le, step)
         right = goes_right(high)
         odd = (low < high) & torch.where(right, threshold > low, threshold < high)
-        own = nodes[odd.numpy()]
-        bands.append(
-            (
-                own,
-                low[odd].numpy(),
-                high[odd].numpy(),
-                forest.children[own, right[odd].long().numpy()],
-            )
-        )
+        splits = nodes[odd.numpy()]
+        children = forest.children[splits, right[odd].long().numpy()]
+        bands.append((splits, low[odd].numpy(), high[odd].numpy(), children))
     return threshold.numpy(), goes_right(torch.full_like(cut, torch.nan)).numpy(), bands
 
 
@@ -95,7 +84,7 @@ def _with_band(
     high: NDArray[np.float64],
     child: NDArray[np.int64],
 ) -> Nodes:
-    """Put two tests for `low < x <= high` before each of the splits `nodes`, which moves to a new node."""
+    """Put two tests for `low < x <= high` before each split of `nodes`, which then moves."""
     moved = len(tree.feature) + np.arange(len(nodes))
     second = moved + len(nodes)
     tree = tree.take(np.concatenate([np.arange(len(tree.feature)), nodes, nodes]))
@@ -112,27 +101,23 @@ def _level_tables(
     table = np.full(len(forest.input), -1)
     numbers: dict[bytes, int] = {}
     nodes = nodes[np.argsort(forest.input[nodes], kind="stable")]
-    for own in (
-        np.split(nodes, np.flatnonzero(np.diff(forest.input[nodes])) + 1) if len(nodes) else ()
-    ):
-        values = inputs.slot_values([forest.input[own[0]]])[:, 0].numpy()
-        is_gap = np.isnan(values)
+    starts = np.flatnonzero(np.diff(forest.input[nodes])) + 1
+    for splits in np.split(nodes, starts) if len(nodes) else ():
+        values = inputs.slot_values([forest.input[splits[0]]])[:, 0].numpy()
+        is_missing = np.isnan(values)
         codes, code_of_slot = np.unique(np.trunc(values), return_inverse=True)
         place_of = {code: place for place, code in enumerate(codes.tolist())}
-        for node in own.tolist():
+        for node in splits.tolist():
             if node in forest.sets:
                 members, members_go_right = forest.sets[node]
                 goes_right = np.full(len(codes), not members_go_right)
-                goes_right[[place_of[member] for member in members if member in place_of]] = (
-                    members_go_right
-                )
+                places = [place_of[member] for member in members if member in place_of]
+                goes_right[places] = members_go_right
                 right = goes_right[code_of_slot]
+            elif forest.is_strict:
+                right = values >= forest.threshold[node]
             else:
-                right = (
-                    values >= forest.threshold[node]
-                    if forest.is_strict
-                    else values > forest.threshold[node]
-                )
-            right[is_gap] = forest.missing_right[node]
+                right = values > forest.threshold[node]
+            right[is_missing] = forest.missing_right[node]
             table[node] = numbers.setdefault(right.tobytes(), len(numbers))
     return table, [np.frombuffer(right, bool) for right in numbers]
