@@ -18,7 +18,7 @@ from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.checks import WEIGHTS
 from xai_torch.models.arithmetic import _OPS
 from xai_torch.models.dense import ACTIVATIONS
-from xai_torch.models.links import LINKS
+from xai_torch.models.arithmetic import LINKS
 from xai_torch.models.outputs import Outputs
 
 pytestmark = pytest.mark.filterwarnings("error:This explainer")
