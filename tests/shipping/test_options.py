@@ -16,9 +16,8 @@ from tests.shipping.cases import FRAME, NUMBERS, ROWS, Y, forest, nearest, two_l
 from tests.shipping.test_service import explain, metrics, served
 from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.checks import WEIGHTS
-from xai_torch.models.arithmetic import _OPS
+from xai_torch.models.arithmetic import _OPS, LINKS
 from xai_torch.models.dense import ACTIVATIONS
-from xai_torch.models.arithmetic import LINKS
 from xai_torch.models.outputs import Outputs
 
 pytestmark = pytest.mark.filterwarnings("error:This explainer")

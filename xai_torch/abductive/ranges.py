@@ -70,7 +70,7 @@ def rounded_outward(ranges: Regions, data: Marginals, rows: Tensor, witnesses: T
     low, high = ranges.low, ranges.high
     # The other kinds of number are short already.
     is_float64 = [
-        one.levels is None and one.clock is None and not (one.whole or one.float32)
+        one.levels is None and one.datetime is None and not (one.whole or one.float32)
         for one in ranges.schema.features
     ]
     is_span = ranges.missing.new_tensor(is_float64) & (low < high)

@@ -180,7 +180,7 @@ def _others(
     edges = [-math.inf, *sorted(cuts), math.inf]
     found = []
     for before, cut, after in zip(edges, edges[1:-1], edges[2:], strict=False):
-        is_exact = feature.clock or feature.whole
+        is_exact = feature.datetime or feature.whole
         number = value_text(feature, cut) if is_exact else repr(cut).removesuffix(".0")
         under, over = f"{feature.name} <= {number}", f"{feature.name} > {number}"
         sides = [
@@ -226,7 +226,7 @@ def _cuts(
 def _midpoint(feature: Feature, low: float, high: float) -> float:
     """With as few digits as leave it there. A condition then holds as it is printed."""
     middle = low / 2 + high / 2
-    if feature.whole or feature.clock:
+    if feature.whole or feature.datetime:
         return max(float(math.floor(middle)), low)
     for digits in range(17):
         cut = float(f"{middle:.{digits}e}")

@@ -15,7 +15,7 @@ _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 
 
 @dataclass(frozen=True)
-class Clock:
+class DatetimeEncoder:
     """Days since 1970 in a column of plain dates, and else seconds, to the microsecond."""
 
     in_days: bool = False
@@ -23,7 +23,7 @@ class Clock:
     is_duration: bool = False
 
     @classmethod
-    def of(cls, column: "pd.Series[Any]", is_duration: bool) -> "Clock":
+    def of(cls, column: "pd.Series[Any]", is_duration: bool) -> "DatetimeEncoder":
         if is_duration:
             return cls(is_duration=True)
         times = pd.DatetimeIndex(column.dropna())

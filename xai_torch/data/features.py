@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pandas.api import types
 from torch import Tensor
 
-from xai_torch.data.datetimes import Clock
+from xai_torch.data.datetimes import DatetimeEncoder
 from xai_torch.data.levels import Spellings, common_levels, level_listing
 from xai_torch.errors import InputError, cell_error, listing
 
@@ -44,7 +44,7 @@ class Feature:
 
     Attributes:
         seen_only: The column may feed an Embedding, so no value may be made up for it.
-        clock: Makes numbers of a column of times.
+        datetime: Makes numbers of a column of times.
         is_date_part: A table may lack it, as it follows from the column that its name holds.
         unseen: The codes of the further levels met so far, which follow those of `levels`. None if
             the model takes no others.
@@ -58,7 +58,7 @@ class Feature:
     whole: bool = False
     float32: bool = False
     seen_only: bool = False
-    clock: Clock | None = None
+    datetime: DatetimeEncoder | None = None
     is_date_part: bool = False
     unseen: dict[Any, int] | None = field(default=None, compare=False)
     unknown_levels: tuple[Any, ...] = field(default=(), compare=False)
@@ -124,8 +124,8 @@ class Feature:
             return None
         if self.levels is not None:
             return self.all_levels[int(code)]
-        if self.clock is not None:
-            return self.clock.value(code)
+        if self.datetime is not None:
+            return self.datetime.value(code)
         return int(code) if self.whole and code.is_integer() else code
 
     def refusal(self, value: Any) -> InputError:
@@ -161,23 +161,23 @@ class Feature:
         return np.array([self._codes[level] for level in known], np.float64)
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
-        if not self.clock and isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+        if not self.datetime and isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
             cells = column.to_numpy(np.float64)
             if not np.isinf(cells).any():
                 return cells
-        if column.dtype.kind in ("fiub" if self.clock else "mM"):
+        if column.dtype.kind in ("fiub" if self.datetime else "mM"):
             numbers = np.full(len(column), np.nan)
-        elif self.clock:
-            numbers = self.clock.numbers(column)
+        elif self.datetime:
+            numbers = self.datetime.numbers(column)
         else:
             numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
         # Arrow keeps a NaN apart from a null, and both are missing values here.
-        is_float = column.dtype.kind == "f" and not self.clock
+        is_float = column.dtype.kind == "f" and not self.datetime
         unusable = np.isinf(numbers) if is_float else ~np.isfinite(numbers)
         unusable &= column.notna().to_numpy()
         if unusable.any():
             row = int(unusable.argmax())
-            kind, remedy = ("times", "a time") if self.clock else ("numbers", "a finite number")
+            kind, remedy = ("times", "a time") if self.datetime else ("numbers", "a finite number")
             raise InputError(
                 f"Column {self.name!r} holds {kind}, but row {row} has "
                 f"{column.iloc[row : row + 1].tolist()[0]!r}. Use {remedy}, or NaN for a missing "
@@ -198,11 +198,11 @@ def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabular
     is_time = contents.startswith(("date", "timedelta"))
     if known or not (is_time or contents in _NUMBER_KINDS):
         return _category(name, column, known)
-    clock = Clock.of(column, contents.startswith("timedelta")) if is_time else None
-    numbers = Feature(name, clock=clock).encode(column)
+    encoder = DatetimeEncoder.of(column, contents.startswith("timedelta")) if is_time else None
+    numbers = Feature(name, datetime=encoder).encode(column)
     whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
     is_float32 = str(column.dtype).lower() in ("float32", "float[pyarrow]")
-    return Feature(name, whole=whole, float32=is_float32, clock=clock)
+    return Feature(name, whole=whole, float32=is_float32, datetime=encoder)
 
 
 def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> Feature:

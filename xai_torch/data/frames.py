@@ -146,9 +146,9 @@ def column_of(
     feature: Feature, codes: NDArray[np.float64], dtype: Any = None, missing: Any = np.nan
 ) -> "pd.Series[Any]":
     """Codes as the user's values, in the user's dtype wherever that can hold them."""
-    if feature.clock is not None:
-        times = feature.clock.times(codes)
-        is_dates = feature.clock.in_days and not np.nan_to_num(codes % 1).any()
+    if feature.datetime is not None:
+        times = feature.datetime.times(codes)
+        is_dates = feature.datetime.in_days and not np.nan_to_num(codes % 1).any()
         if dtype == np.dtype(object) and is_dates:
             return pd.Series(times.dt.date)
         return times if dtype in (None, np.int64) else times.astype(dtype)
@@ -172,7 +172,7 @@ def column_of(
 
 
 def _are_numbers(features: Sequence[Feature]) -> bool:
-    return all(feature.levels is None and feature.clock is None for feature in features)
+    return all(feature.levels is None and feature.datetime is None for feature in features)
 
 
 def _categorical(

@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from narwhals.dtypes import DType
 
-from xai_torch.data.datetimes import Clock
+from xai_torch.data.datetimes import DatetimeEncoder
 from xai_torch.data.features import Feature
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.layouts import TensorLayout
@@ -102,11 +102,11 @@ def value_from(record: Any) -> Any:
 
 
 def _feature_record(feature: Feature) -> Record:
-    clock = feature.clock
-    times = clock and {
-        "in_days": clock.in_days,
-        "zone": clock.zone and str(clock.zone),
-        "is_duration": clock.is_duration,
+    encoder = feature.datetime
+    times = encoder and {
+        "in_days": encoder.in_days,
+        "zone": encoder.zone and str(encoder.zone),
+        "is_duration": encoder.is_duration,
     }
     return {
         "name": feature.name,
@@ -126,7 +126,7 @@ def _feature_from(record: Record) -> Feature:
     times = record["clock"]
     if times is not None:
         zone = pd.Timestamp(0, tz=times["zone"]).tzinfo
-        times = Clock(times["in_days"], zone, times["is_duration"])
+        times = DatetimeEncoder(times["in_days"], zone, times["is_duration"])
     return Feature(
         name=record["name"],
         levels=None if record["levels"] is None else tuple(map(value_from, record["levels"])),
@@ -137,7 +137,7 @@ def _feature_from(record: Record) -> Feature:
         unknown_levels=value_from(record.get("unknown_levels", ())),
         common_levels=value_from(record.get("common_levels")),
         unseen={} if record["takes_unseen"] else None,
-        clock=times,
+        datetime=times,
     )
 
 

@@ -222,7 +222,7 @@ class Schema:
     @cached_property
     def _number_labels(self) -> list[str] | None:
         """The columns' names, if all are plain numbers."""
-        if any(column.levels is not None or column.clock for column in self.columns):
+        if any(column.levels is not None or column.datetime for column in self.columns):
             return None
         return [column.name for column in self.columns]
 
@@ -274,9 +274,9 @@ class Schema:
     def _date_part(self, name: str, numbers: NDArray[np.float64]) -> "pd.Series[Any]":
         """From the encoded column of times that it is a part of."""
         source, part = source_of(name)
-        clock = self.features[self.names.index(source)].clock
-        assert clock is not None
-        return date_part(clock.times(numbers), part)
+        encoder = self.features[self.names.index(source)].datetime
+        assert encoder is not None
+        return date_part(encoder.times(numbers), part)
 
     def _encode_tensors(self, table: Table, parts: list[Tensor], traced: bool) -> Tensor:
         columns = self.columns

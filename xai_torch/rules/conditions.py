@@ -25,7 +25,7 @@ def value_text(feature: Feature, code: float) -> str:
     if value is None:
         return "missing"
     if not isinstance(value, float):
-        return str(value).removeprefix("0 days ") if feature.clock else printable(value)
+        return str(value).removeprefix("0 days ") if feature.datetime else printable(value)
     # Seven digits hide the noise of float32 and of arithmetic, but no digit before the point.
     return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.7g}"
 
@@ -151,9 +151,9 @@ def _bound(
     feature: Feature, end: float, side: int, inside: float, least_digits: int
 ) -> tuple[str, str]:
     """An `=` if the written end is included, and that end. It lies from `end` to `inside`."""
-    if end.is_integer() and (feature.whole or feature.clock is not None):
+    if end.is_integer() and (feature.whole or feature.datetime is not None):
         return "=", value_text(feature, end)
-    if feature.clock is not None:
+    if feature.datetime is not None:
         return "=", value_text(feature, inside)
 
     def stored(number: float) -> float:

@@ -170,8 +170,8 @@ class _Binder:
             return _constant(
                 float(np.float32(constant)) if beside and beside.float32 else float(constant)
             )
-        if isinstance(constant, str) and beside and beside.clock:
-            time = float(beside.clock.numbers(pd.Series([constant]))[0])
+        if isinstance(constant, str) and beside and beside.datetime:
+            time = float(beside.datetime.numbers(pd.Series([constant]))[0])
             if np.isnan(time):
                 raise self.rule.error(
                     node,

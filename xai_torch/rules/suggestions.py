@@ -132,7 +132,7 @@ class _Column:
         self.distinct, self.counts = np.unique(self.ordered, return_counts=True)
         self.is_number = feature.levels is None
         most = _FEW_NUMBERS if self.is_number else _MOST_LEVELS
-        self.has_few = len(self.distinct) <= most and not feature.clock
+        self.has_few = len(self.distinct) <= most and not feature.datetime
 
     def literal(self, code: float) -> str:
         value = self.feature.decode(float(code))
@@ -146,7 +146,7 @@ class _Column:
                 yield f"{self.name} == {self.literal(code)}", self.cells == code
         elif (
             self.is_number
-            and not self.feature.clock
+            and not self.feature.datetime
             and self.counts[0] >= _COMMON * len(self.cells)
         ):
             # An amount that is often none at all.
@@ -162,7 +162,7 @@ class _Column:
             yield _Pattern(f"{self.name} is not missing", len(cells), 1 - missing_share)
         if not len(cells):
             yield _Pattern(f"{self.name} is missing", int(chosen.sum()), missing_share)
-        elif not self.feature.clock:
+        elif not self.feature.datetime:
             for text, chance in self._limits(cells, surprise):
                 yield _Pattern(text, len(cells), chance)
 
@@ -216,7 +216,7 @@ def _orders(columns: list[_Column]) -> Iterator[_Pattern]:
     numbers = [column for column in columns if column.is_number and len(column.ordered)]
     for place, low in enumerate(numbers):
         for high in numbers[:place] + numbers[place + 1 :]:
-            if low.feature.clock != high.feature.clock or (low.cells > high.cells).any():
+            if low.feature.datetime != high.feature.datetime or (low.cells > high.cells).any():
                 continue
             below = np.searchsorted(low.ordered, high.ordered, "left")
             up_to = np.searchsorted(low.ordered, high.ordered, "right")
@@ -233,7 +233,7 @@ def _sums(columns: list[_Column]) -> Iterator[_Pattern]:
     whole = [
         column
         for column in columns
-        if column.is_number and column.feature.whole and not column.feature.clock
+        if column.is_number and column.feature.whole and not column.feature.datetime
         if not column.is_missing.any() and abs(column.cells).max() < _EXACT
     ]
     random = np.random.default_rng(0)

@@ -134,7 +134,7 @@ class _Axis:
 def _tick_name(feature: Feature, value: float) -> str:
     if feature.levels is not None or np.isnan(value):
         return value_text(feature, value)
-    if feature.clock is not None:
+    if feature.datetime is not None:
         return value_text(feature, float(round(value)))
     return tick_text(float(f"{value:.4g}"))
 
@@ -174,7 +174,7 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
         along_x = axes.get_xaxis_transform()
         axes.vlines(knots[rug], 0, 0.04, transform=along_x, color=INK, alpha=0.3, linewidth=0.8)
         _label_axes(axes, feature.name, effect, whole=feature.whole)
-        if feature.clock is not None:
+        if feature.datetime is not None:
             ends = np.linspace(knots[shown][0], knots[shown][-1], 3).tolist()
             axes.set_xticks(ends, [_tick_name(feature, end).replace(" ", "\n") for end in ends])
         if axes.get_legend_handles_labels()[0]:

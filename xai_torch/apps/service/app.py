@@ -222,7 +222,7 @@ def _refused(refusal: Refusal) -> JSONResponse:
 
 def _described(feature: Feature) -> dict[str, Any]:
     if feature.levels is None:
-        return {"name": feature.name, "kind": "time" if feature.clock else feature.kind}
+        return {"name": feature.name, "kind": "time" if feature.datetime else feature.kind}
     return {
         "name": feature.name,
         "kind": feature.kind,

@@ -99,10 +99,10 @@ class RequestDecoder:
                 levels.get(one, int(one) if isinstance(one, float) and one.is_integer() else one)
                 for one in values
             ]
-        if column.clock is None:
+        if column.datetime is None:
             return np.array(values, np.float64)
         # One at a time, since each may be in another zone.
-        numbers = np.array([column.clock.number(value) for value in values])
+        numbers = np.array([column.datetime.number(value) for value in values])
         for row, value in enumerate(values):
             if value is not None and np.isnan(numbers[row]):
                 errors[row] = RowError(column.name, _wrong_value(column, value, ROW))
@@ -110,7 +110,7 @@ class RequestDecoder:
 
     def _type_of(self, column: Feature) -> Any:
         if column.levels is None:
-            return (_NUMBER if column.clock is None else _TEXT) | None
+            return (_NUMBER if column.datetime is None else _TEXT) | None
         spelled = list(self._levels[column.name])
         kind: Any = None
         for member in dict.fromkeys(map(_level_type, spelled or [""])):
@@ -150,10 +150,10 @@ def _wrong_value(column: Feature, value: Any, row: object) -> str:
         kind = f"a value such as {plain(column.listed_levels[0])!r}"
     elif column.levels is not None:
         kind = "a number" if column.level_numbers else "text"
-    elif column.clock is None:
+    elif column.datetime is None:
         kind = "a finite number"
     else:
-        kind = "an ISO 8601 duration" if column.clock.is_duration else "an ISO 8601 time"
+        kind = "an ISO 8601 duration" if column.datetime.is_duration else "an ISO 8601 time"
     found = ascii(value)[:_SHOWN_CHARACTERS]
     return f"Column {column.name!r} takes {kind} or null, but row {row} has {found}."
 

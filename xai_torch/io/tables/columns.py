@@ -244,7 +244,7 @@ class KnownTypes:
                 cells = head[feature.name]
                 column = self._figures(feature, [] if _is_typed(feature, cells) else cells, lines)
                 column = column.without(np.arange(len(column.values)) >= _SAMPLED_VALUES)
-                (times if feature.clock else numbers).append(column)
+                (times if feature.datetime else numbers).append(column)
         self._notation = Notation(numbers, times, reading, delimiter)
         for error in self._notation.errors.values():
             raise error
@@ -256,13 +256,13 @@ class KnownTypes:
             levels = [self._level(feature, value) for value in distinct.tolist()]
             return np.fromiter([*levels, None], object)[codes], {}
         if _is_typed(feature, cells):
-            if feature.clock:
-                return feature.clock.numbers(pd.Series(_objects(cells))), {}
+            if feature.datetime:
+                return feature.datetime.numbers(pd.Series(_objects(cells))), {}
             numbers = cells.to_numpy(np.float64, na_value=np.nan)
             wrong = {row: str(numbers[row]) for row in np.flatnonzero(np.isinf(numbers)).tolist()}
         else:
             column = self._figures(feature, cells, ())
-            if feature.clock:
+            if feature.datetime:
                 values = self._times(feature, column.values.tolist())
             else:
                 values = column.numbers.values[self._notation.decimal[feature.name]]
@@ -304,29 +304,31 @@ class KnownTypes:
         return int(number) if whole is None or isinstance(feature.all_levels[0], float) else whole
 
     def _times(self, feature: Feature, texts: list[str]) -> NDArray[np.float64]:
-        assert feature.clock is not None
+        assert feature.datetime is not None
         settled = self._notation.day_first[feature.name]
         numbers = np.full(len(texts), np.nan)
         for group in spellings.independent_times(texts):
             alike = [texts[i] for i in group]
             orders = spellings.day_orders(alike[:1]) if settled is None else {settled}
             times, _ = spellings.parse_times(alike, True in orders)
-            if len(orders) < 2 and (times.dtype.kind == "m") == feature.clock.is_duration:
-                numbers[group] = feature.clock.numbers(times)
+            if len(orders) < 2 and (times.dtype.kind == "m") == feature.datetime.is_duration:
+                numbers[group] = feature.datetime.numbers(times)
         return numbers
 
     def _wanted(self, feature: Feature) -> str:
-        if feature.clock is None:
+        if feature.datetime is None:
             has_comma = self._notation.decimal[feature.name] == ","
             return "a finite number with a decimal comma" if has_comma else "a finite number"
-        if feature.clock.is_duration:
+        if feature.datetime.is_duration:
             return "a duration such as 1:30:00"
         return "a time with a clear day, month and four-digit year"
 
 
 def _is_typed(feature: Feature, cells: Any) -> bool:
     """Whether a Parquet file stores the column as the numbers or times that it should be."""
-    return isinstance(cells, pd.Series) and cells.dtype.kind in ("mM" if feature.clock else "fiub")
+    return isinstance(cells, pd.Series) and cells.dtype.kind in (
+        "mM" if feature.datetime else "fiub"
+    )
 
 
 def _objects(cells: Any) -> NDArray[Any]:
