@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
-from xai_torch.data.inference import infer_schema
+from xai_torch.data.schema import infer_schema
 from xai_torch.rules.values import ValueRules
 
 PEOPLE = pd.DataFrame(

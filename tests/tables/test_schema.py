@@ -6,7 +6,8 @@ import torch
 
 import xai_torch as xt
 from tests.samples import Recorder, loans
-from xai_torch.data.inference import MAX_FEATURES, infer_schema
+from xai_torch.data.inference import MAX_FEATURES
+from xai_torch.data.schema import infer_schema
 
 
 def every_dtype():

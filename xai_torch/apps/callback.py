@@ -21,9 +21,10 @@ from xai_torch.data.inference import FeatureNames
 from xai_torch.data.layouts import Table
 from xai_torch.data.terms import NamedTerm
 from xai_torch.errors import InputError, ModelError, require_count
-from xai_torch.models.box import encode
-from xai_torch.models.callables import Select, state_of, uncompiled
+from xai_torch.models.box import Select, encode
+from xai_torch.models.callables import uncompiled
 from xai_torch.models.concepts import ConceptBottleneck, in_concepts
+from xai_torch.models.watch import state_of
 from xai_torch.models.wrapping import wrap
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.viz import board

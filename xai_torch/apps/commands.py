@@ -22,8 +22,9 @@ from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
 from xai_torch.core.game import Game
-from xai_torch.data.inference import Hints, infer_schema
+from xai_torch.data.inference import Hints
 from xai_torch.data.levels import common_levels, level_listing
+from xai_torch.data.schema import infer_schema
 from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.io import files
 from xai_torch.io.bundles.folder import MANIFEST, require_bundle_folder

@@ -1,10 +1,10 @@
-"""The schema of a table, from its contents and from what the user and the model know of it."""
+"""A table's features, from its contents and from what the user and the model know of it."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,6 @@ from xai_torch.data.features import (
     Feature,
     Vocabulary,
     has_large_integers,
-    holds_large_ids,
     infer_feature,
 )
 from xai_torch.data.frames import FrameLayout, as_frame, is_named
@@ -30,8 +29,7 @@ from xai_torch.data.layouts import (
     require_two_axes,
     tensor_parts,
 )
-from xai_torch.data.one_hot import grouped
-from xai_torch.data.schema import Schema, with_unseen
+from xai_torch.data.one_hot import OneHot, grouped
 from xai_torch.errors import InputError, listing
 
 MAX_FEATURES = 2000
@@ -72,6 +70,15 @@ class Hints:
         return position < self.numbered or any(re.search(name, rule) for rule in self.rules)
 
 
+class Inferred(NamedTuple):
+    """The fields of a `Schema` that follow from a table."""
+
+    features: tuple[Feature, ...]
+    layout: FrameLayout | TensorLayout
+    one_hot: OneHot | None = None
+    exact_columns: tuple[int, ...] = ()
+
+
 def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
     """Hints for the columns `names`, restated for a table without the positions `unread`."""
     if not unread:
@@ -88,26 +95,18 @@ def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) 
     return replace(hints, categorical=read_names("categorical", hints.categorical), one_hot=one_hot)
 
 
-def infer_schema(
+def inferred(
     data: Table,
-    hints: Hints | None = None,
-    known: Mapping[int, Sequence[Vocabulary]] | None = None,
-    *,
-    takes_integers: bool = False,
-    unread: Sequence[tuple[int, Any]] = (),
-) -> Schema:
-    """The schema of a table, as a model reads it.
-
-    Args:
-        known: By position, what the model's encoders know of the columns that they read.
-        takes_integers: The model may compute with integers, so a column with some above 2^53
-            becomes a category.
-        unread: The model's further columns, as in `Schema`, which `data` leaves out.
-    """
+    hints: Hints | None,
+    known: Mapping[int, Sequence[Vocabulary]] | None,
+    takes_integers: bool,
+    unread: Sequence[tuple[int, Any]],
+) -> Inferred:
+    """The arguments are those of `infer_schema`."""
     hints, known = hints or Hints(), known or {}
     require_size(data, hints)
     if _is_float_tensor(data, hints):
-        return _float_tensor_schema(data, hints)
+        return _of_float_tensor(data, hints)
     frame, layout = _frame_and_layout(data, hints, unread)
     names = [str(label) for label in frame.columns]
     require_distinct(names)
@@ -149,28 +148,14 @@ def infer_schema(
             for column, (_, dtype) in zip(columns, layout.columns(), strict=True)
         ]
     if not groups:
-        return Schema(tuple(columns), layout, None, tuple(unread), tuple(exact))
+        return Inferred(tuple(columns), layout, None, tuple(exact))
     flags = {
         j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members
     }
     features, one_hot = grouped(columns, groups, flags)
     require_distinct([feature.name for feature in features])
     _require_size(len(frame), len(features), MAX_FEATURES)
-    return Schema(features, layout, one_hot, tuple(unread), tuple(exact))
-
-
-def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
-    """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
-    refusing = {schema.columns[j].name for j in closed}
-    groups = set(schema.names) - {column.name for column in schema.columns}
-    positions = []
-    for j, feature in enumerate(schema.features):
-        if feature.levels is None or feature.name in refusing or feature.name in groups:
-            continue
-        is_flag = any(isinstance(level, bool) for level in feature.levels)
-        if not is_flag and (not feature.seen_only or holds_large_ids(feature)):
-            positions.append(j)
-    return with_unseen(schema, positions)
+    return Inferred(features, layout, one_hot, tuple(exact))
 
 
 def require_size(data: Table, hints: Hints) -> None:
@@ -195,7 +180,7 @@ def _is_float_tensor(data: Table, hints: Hints) -> bool:
     )
 
 
-def _float_tensor_schema(data: torch.Tensor, hints: Hints) -> Schema:
+def _of_float_tensor(data: torch.Tensor, hints: Hints) -> Inferred:
     """What going column by column would find, which would take a minute for a photograph."""
     layout = TensorLayout.of(data, [data])
     names = _column_names([name for name, _ in layout.columns()], hints.feature_names, layout)
@@ -206,7 +191,7 @@ def _float_tensor_schema(data: torch.Tensor, hints: Hints) -> Schema:
         Feature(name, whole=whole, float32=is_float32)
         for name, whole in zip(names, is_whole, strict=True)
     )
-    return Schema(tuple(features), layout)
+    return Inferred(tuple(features), layout)
 
 
 def _column_names(

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.data.datetimes import date_part, source_of
-from xai_torch.data.features import LARGE, Feature
+from xai_torch.data.features import LARGE, Feature, Vocabulary, holds_large_ids
 from xai_torch.data.frames import FrameLayout, as_frame, column_of, is_named
+from xai_torch.data.inference import Hints, inferred
 from xai_torch.data.layouts import (
     Encoded,
     Table,
@@ -70,12 +71,6 @@ class Schema:
         Returns:
             A schema with a feature for each column or one-hot group.
         """
-        from xai_torch.data.inference import (
-            Hints,
-            infer_schema,
-            opened,
-        )  # It builds on this module
-
         return opened(infer_schema(data, Hints(categorical, one_hot)))
 
     @property
@@ -310,6 +305,39 @@ class Schema:
             row, column = wrong.nonzero()[0].tolist()
             name = self.columns[columns[column]].name
             raise cell_error(f"Column {name!r} {cause} in row {ROW}.", row, name)
+
+
+def infer_schema(
+    data: Table,
+    hints: Hints | None = None,
+    known: Mapping[int, Sequence[Vocabulary]] | None = None,
+    *,
+    takes_integers: bool = False,
+    unread: Sequence[tuple[int, Any]] = (),
+) -> Schema:
+    """The schema of a table, as a model reads it.
+
+    Args:
+        known: By position, what the model's encoders know of the columns that they read.
+        takes_integers: The model may compute with integers, so those above 2^53 become levels.
+        unread: The model's further columns, as in `Schema`, which `data` leaves out.
+    """
+    found = inferred(data, hints, known, takes_integers, unread)
+    return Schema(**found._asdict(), unread=tuple(unread))
+
+
+def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
+    """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
+    refusing = {schema.columns[j].name for j in closed}
+    groups = set(schema.names) - {column.name for column in schema.columns}
+    positions = []
+    for j, feature in enumerate(schema.features):
+        if feature.levels is None or feature.name in refusing or feature.name in groups:
+            continue
+        is_flag = any(isinstance(level, bool) for level in feature.levels)
+        if not is_flag and (not feature.seen_only or holds_large_ids(feature)):
+            positions.append(j)
+    return with_unseen(schema, positions)
 
 
 def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:

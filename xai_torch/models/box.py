@@ -1,7 +1,9 @@
 """The one interface that every method sees a model through."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +13,14 @@ from torch import Tensor, nn
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
 from xai_torch.data.features import Feature
+from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema
 from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing, printable
 from xai_torch.models.outputs import Outputs
+from xai_torch.models.watch import OutputCache, Watch
 
-if TYPE_CHECKING:
-    from xai_torch.models.watch import OutputCache
-    from xai_torch.models.wrapping import Source
-
+Select = Callable[[Any], Any]
 _PREDICT_ROWS = 8192
 
 
@@ -48,6 +49,22 @@ class Core(nn.Module):
         return None
 
 
+@dataclass(frozen=True)
+class Source:
+    """What it takes to wrap a model again, for a box that holds a conversion or a copy of it.
+
+    Attributes:
+        sample: A few encoded rows, from which the same schema follows as from all the data.
+        classes: The user's names for them.
+    """
+
+    watch: Watch
+    sample: Tensor
+    hints: Hints
+    select: Select | None = None
+    classes: Sequence[Any] | None = None
+
+
 class BlackBox(nn.Module):
     """Any model as a module from encoded rows `[n, d]` to raw outputs `[n, k]`, both in float64.
 
@@ -70,7 +87,7 @@ class BlackBox(nn.Module):
         device: torch.device,
         verified: tuple[str, ...] = (),
         notes: tuple[str, ...] = (),
-        source: "Source | None" = None,
+        source: Source | None = None,
     ) -> None:
         super().__init__()
         self.schema, self.core, self.outputs, self.name = schema, core, outputs, name

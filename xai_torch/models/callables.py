@@ -3,8 +3,7 @@
 import inspect
 import sys
 import threading
-import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -28,12 +27,9 @@ from xai_torch.data.features import holds_large_ids
 from xai_torch.data.layouts import Table, TensorLayout, map_tensors, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
-from xai_torch.models.box import Core
+from xai_torch.models.box import Core, Select
+from xai_torch.models.watch import modules_of, state_of
 
-Select = Callable[[Any], Any]
-
-# A larger array is summed, which is several times faster than a checksum.
-CHECKSUM_BYTES = 2**18
 # Hugging Face's words for the kinds of output.
 _PROBLEM_TYPES = {
     "regression": "value",
@@ -246,46 +242,6 @@ def has_embedding(model: Any) -> bool:
     return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts)
 
 
-def _parts_of(module: nn.Module) -> list[nn.Module]:
-    """`modules()`, but with repeats. That builds names, which slows a one-row explanation."""
-    parts = [module]
-    for child in module._modules.values():
-        parts += () if child is None else _parts_of(child)
-    return parts
-
-
-def state_of(module: nn.Module) -> Iterator[Tensor]:
-    """The parameters, then the buffers."""
-    parts = _parts_of(module)
-    holders: list[Mapping[str, Tensor | None]] = [part._parameters for part in parts]
-    holders += [part._buffers for part in parts]
-    return (tensor for holder in holders for tensor in holder.values() if tensor is not None)
-
-
-def fingerprint(module: nn.Module) -> Hashable:
-    """A value that changes with the module's weights, statistics or kinds of layers."""
-    return *map(type, _parts_of(module)), tensors_fingerprint(state_of(module))
-
-
-def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
-    """A value that changes with the numbers in the tensors."""
-    checksums, large = [], []
-    for tensor in tensors:
-        if is_lazy(tensor):
-            continue
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-        is_small = is_plain and tensor.is_cpu and tensor.nbytes <= CHECKSUM_BYTES
-        if is_small and tensor.dtype in (torch.float32, torch.float64, torch.int64):
-            checksums.append(zlib.crc32(tensor.numpy(force=True).tobytes()))
-        else:
-            large.append(tensor)
-    # Versions catch ordinary updates, and sums those made through `.data`, which bump no version.
-    versions = [0 if tensor.is_inference() else tensor._version for tensor in large]
-    sums = [tensor.detach().sum(dtype=torch.float32).to(large[0].device) for tensor in large]
-    totals = torch.stack(sums).nan_to_num().tolist() if sums else []
-    return (*checksums, *versions, *totals)
-
-
 def refuse_gradients(rows: Tensor, why: str) -> None:
     if rows.requires_grad and torch.is_grad_enabled():
         raise InputError(f"This model {why}, so it has no gradients. Detach the rows.")
@@ -330,7 +286,7 @@ def _fields(answer: Any) -> Mapping[Any, Any] | None:
 def eval_mode(module: nn.Module) -> Iterator[None]:
     """Train mode returns when the last thread has left, or a slower one would meet dropout."""
     with _FLAGS:
-        held = [part for part in _parts_of(module) if part.training or id(part) in _EVAL_USERS]
+        held = [part for part in modules_of(module) if part.training or id(part) in _EVAL_USERS]
         for part in held:
             _EVAL_USERS[id(part)] = _EVAL_USERS.get(id(part), 0) + 1
             # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.

@@ -16,8 +16,8 @@ from xai_torch.data.frames import is_named
 from xai_torch.data.layouts import Encoded, Table, require_distinct
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
-from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, state_of, uncompiled
-from xai_torch.models.watch import Watch
+from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, uncompiled
+from xai_torch.models.watch import Watch, state_of
 
 # The encoder's memory grows with its input, so a batch is counted in pixels.
 _BATCH_CELLS = 2**22

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from xai_torch.data.frames import as_frame, is_named
-from xai_torch.data.inference import Hints, infer_schema, opened, require_size, without_hints_on
+from xai_torch.data.inference import Hints, require_size, without_hints_on
 from xai_torch.data.layouts import Table
-from xai_torch.data.schema import Schema
+from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.errors import InputError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox

@@ -21,9 +21,10 @@ from xai_torch.data.layouts import float64_device
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models.box import BlackBox, Core
-from xai_torch.models.callables import eval_mode, state_of, undistributed
+from xai_torch.models.callables import eval_mode, undistributed
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.targets import Target
+from xai_torch.models.watch import state_of
 
 Span = tuple[int, int]
 _MOST_CHARACTERS = 1_000_000

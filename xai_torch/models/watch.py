@@ -4,7 +4,7 @@ import dis
 import operator
 import sys
 import zlib
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -14,14 +14,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from xai_torch.models import boosters
-from xai_torch.models.callables import CHECKSUM_BYTES, fingerprint, tensors_fingerprint
 
 # A longer list is an ensemble's trees, which a fit replaces or adds to but never edits.
 _MOST_OPENED = 16
 # Of a longer list or dict, such as a vocabulary, only the length is compared.
 _MOST_COMPARED = 4096
+# A larger array is summed, which is several times faster than a checksum.
+CHECKSUM_BYTES = 2**18
 _CACHED_TABLES = 3
 Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
@@ -271,3 +273,43 @@ def _xgboost_digest(booster: Any) -> tuple[Any, ...]:
 
 def _lightgbm_digest(booster: Any) -> tuple[int, float, float]:
     return booster.num_trees(), booster.lower_bound(), booster.upper_bound()
+
+
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    """`modules()`, but with repeats. That builds names, which slows a one-row explanation."""
+    parts = [module]
+    for child in module._modules.values():
+        parts += () if child is None else modules_of(child)
+    return parts
+
+
+def state_of(module: nn.Module) -> Iterator[Tensor]:
+    """The parameters, then the buffers."""
+    parts = modules_of(module)
+    holders: list[Mapping[str, Tensor | None]] = [part._parameters for part in parts]
+    holders += [part._buffers for part in parts]
+    return (tensor for holder in holders for tensor in holder.values() if tensor is not None)
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """A value that changes with the module's weights, statistics or kinds of layers."""
+    return *map(type, modules_of(module)), tensors_fingerprint(state_of(module))
+
+
+def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
+    """A value that changes with the numbers in the tensors."""
+    checksums, large = [], []
+    for tensor in tensors:
+        if is_lazy(tensor):
+            continue
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        is_small = is_plain and tensor.is_cpu and tensor.nbytes <= CHECKSUM_BYTES
+        if is_small and tensor.dtype in (torch.float32, torch.float64, torch.int64):
+            checksums.append(zlib.crc32(tensor.numpy(force=True).tobytes()))
+        else:
+            large.append(tensor)
+    # Versions catch ordinary updates, and sums those made through `.data`, which bump no version.
+    versions = [0 if tensor.is_inference() else tensor._version for tensor in large]
+    sums = [tensor.detach().sum(dtype=torch.float32).to(large[0].device) for tensor in large]
+    totals = torch.stack(sums).nan_to_num().tolist() if sums else []
+    return (*checksums, *versions, *totals)

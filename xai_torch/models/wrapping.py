@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,21 @@ from torch import Tensor, nn
 
 from xai_torch.data.conversion import as_table, with_unread
 from xai_torch.data.frames import FrameLayout, as_frame, is_named, labels_of, with_columns
-from xai_torch.data.inference import FeatureNames, Hints, infer_schema, opened, without_hints_on
+from xai_torch.data.inference import FeatureNames, Hints, without_hints_on
 from xai_torch.data.layouts import Table, TensorLayout, float64_device, tensor_parts
-from xai_torch.data.schema import Schema
+from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.errors import InputError, ModelError, listing, require_count
 from xai_torch.models import probes
-from xai_torch.models.box import BlackBox, call_core, encode
+from xai_torch.models.box import BlackBox, Select, Source, call_core, encode
 from xai_torch.models.callables import (
     Call,
     FunctionCall,
     ModuleCall,
     PinnedStatistics,
-    Select,
     declared_output,
     has_embedding,
     in_batches,
     likely_calls,
-    state_of,
     uncompiled,
     undistributed,
 )
@@ -45,25 +43,9 @@ from xai_torch.models.trials import (
     unread_by_trial,
     unread_note,
 )
-from xai_torch.models.watch import Watch
+from xai_torch.models.watch import Watch, state_of
 
 Device = str | torch.device | None
-
-
-@dataclass(frozen=True)
-class Source:
-    """What it takes to wrap a model again, for a box that holds a conversion or a copy of it.
-
-    Attributes:
-        sample: A few encoded rows, from which the same schema follows as from all the data.
-        classes: The user's names for them.
-    """
-
-    watch: Watch
-    sample: Tensor
-    hints: Hints
-    select: Select | None = None
-    classes: Sequence[Any] | None = None
 
 
 class FollowingBox(BlackBox):

@@ -26,11 +26,11 @@ from xai_torch.distributions.base import PlayerMarginals
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
-from xai_torch.models.callables import fingerprint
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, pick
 from xai_torch.models.training import Batches, is_attached, one_cycle_adam, one_thread, train
+from xai_torch.models.watch import fingerprint
 from xai_torch.nim import checkpoints, distillation
 from xai_torch.nim.distillation import DistillationData, Schedule, r_squared, variance
 from xai_torch.nim.network import Encoder, Grid, Subnets

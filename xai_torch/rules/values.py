@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.conversion import as_table
-from xai_torch.data.inference import Hints, infer_schema
+from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Table
-from xai_torch.data.schema import Schema
+from xai_torch.data.schema import Schema, infer_schema
 from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.box import BlackBox
 from xai_torch.models.wrapping import Device, box_for

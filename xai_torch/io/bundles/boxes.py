@@ -18,14 +18,14 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.folder import Contents, Tensors
-from xai_torch.models.box import BlackBox, Core, encode
-from xai_torch.models.callables import Call, FunctionCall, ModuleCall, Select, undistributed
+from xai_torch.models.box import BlackBox, Core, Select, Source, encode
+from xai_torch.models.callables import Call, FunctionCall, ModuleCall, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema
 from xai_torch.models.dense import Affine, Dense, Levels, Numbers, TableNet
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.watch import Watch
-from xai_torch.models.wrapping import Source, box_for, on_device
+from xai_torch.models.wrapping import box_for, on_device
 from xai_torch.verification.answers import Answers, outputs_on
 
 Record = Mapping[str, Any]

@@ -27,7 +27,7 @@ from xai_torch.io.bundles.checks import corpus_sample, gives_stored_answer
 from xai_torch.io.bundles.folder import Contents
 from xai_torch.io.bundles.format import CODE, EXPLAINERS, OPTIONS, TABLES, TENSOR
 from xai_torch.models.box import BlackBox
-from xai_torch.models.callables import state_of
+from xai_torch.models.watch import state_of
 from xai_torch.models.wrapping import Device, on_device, usable_device
 from xai_torch.rules.language import rules_from
 from xai_torch.verification.answers import Answers
