@@ -6,6 +6,8 @@ Only the names in `__all__` are public. They load on first use, so `import xai_t
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from xai_torch.version import VERSION
+
 if TYPE_CHECKING:
     from xai_torch.abductive.contrast import Contrast as Contrast
     from xai_torch.abductive.explainer import PAXp as PAXp
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
     from xai_torch.shapley.result import Attribution as Attribution
     from xai_torch.verification.decision import SameDecision as SameDecision
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 _HOMES = {
     "Alternatives": "calibration.results",

@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeVar
 
 from jsonargparse import ArgumentParser
 
-from xai_torch import __version__
 from xai_torch.apps.options import (
     BUNDLES_HOLD,
     METHODS,
@@ -25,6 +24,7 @@ from xai_torch.apps.report_folder import require_report_folder
 from xai_torch.errors import InputError, ModelError, printable, printable_lines
 from xai_torch.io.tables.options import Reading
 from xai_torch.progress import status
+from xai_torch.version import VERSION
 
 Kind = TypeVar("Kind", Options, Reading, Opening, Serving, Batching)
 _MISTAKE = 2
@@ -170,7 +170,7 @@ def _parser() -> ArgumentParser:
     for name in ("explain", "batch"):
         _add_reading(_Flags(parsers[name].add_argument_group("Where the table file is ambiguous")))
     description = "Explain a model in its own column names."
-    root = _Parser(prog="xai-torch", description=description, version=__version__)
+    root = _Parser(prog="xai-torch", description=description, version=VERSION)
     commands = root.add_subcommands(dest="command")
     for name, parser in parsers.items():
         add = _Flags(parser)

@@ -7,7 +7,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.colors import to_hex
 
-from xai_torch import __version__
 from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import coverage_wording, wording
 from xai_torch.calibration.results import estimate
@@ -22,6 +21,7 @@ from xai_torch.shapley.comparison import (
     largest_changes,
 )
 from xai_torch.shapley.result import Attribution, contributions
+from xai_torch.version import VERSION
 from xai_torch.viz import calibration, highlights, shapley
 from xai_torch.viz.canvas import svg_of
 from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts
@@ -42,7 +42,7 @@ def render(findings: Findings) -> str:
         "findings": findings,
         "charts": overall_charts(findings),
         "part_names": PART_NAMES,
-        "version": __version__,
+        "version": VERSION,
     }
     if findings.words is not None:
         return _environment().get_template("text.html").render(**shared, **_text(findings))

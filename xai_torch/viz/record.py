@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from xai_torch import __version__
 from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import Reasons, wording
 from xai_torch.core.explanation import Explanation
@@ -16,6 +15,7 @@ from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.models.text import Words
 from xai_torch.shapley.comparison import Comparison
+from xai_torch.version import VERSION
 from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
 
 # These stand once for all rows, or are codes that mean nothing without the schema.
@@ -71,7 +71,7 @@ def to_json(findings: Findings) -> str:
         part: [_local(row, part) for row in findings.rows] for part in findings.local_parts
     }
     record = {
-        "version": __version__,
+        "version": VERSION,
         "features": [
             {"name": feature.name, "kind": feature.kind} for feature in findings.schema.features
         ],

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from xai_torch import __version__
 from xai_torch.abductive.result import Reasons, wording
 from xai_torch.apps.deployed import RowError, RowExplainer, weight_names
 from xai_torch.apps.options import Batching
@@ -22,6 +21,7 @@ from xai_torch.errors import ROW, InputError, listing
 from xai_torch.io.files import file_digest, reading_of
 from xai_torch.io.tables.columns import KnownTypes
 from xai_torch.io.tables.reader import Chunk, matching_columns, open_table, require_pyarrow
+from xai_torch.version import VERSION
 from xai_torch.viz.record import plain, shown_fields
 
 _HEAD_CELLS = 2**18
@@ -104,7 +104,7 @@ class Chunks:
             "data file": data,
             "set of flags": repr(flags),
             "set of output columns": list(self._no_lines),
-            "version of xai_torch": __version__,
+            "version of xai_torch": VERSION,
         }
 
     def explained(self, number: int, chunk: Chunk) -> Part:

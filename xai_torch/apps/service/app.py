@@ -15,7 +15,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from xai_torch import __version__
 from xai_torch.apps.deployed import RowError, RowExplainer, weight_names
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service.decoder import Problem, Refusal, RequestDecoder, Row
@@ -23,6 +22,7 @@ from xai_torch.apps.service.monitoring import Metrics, Window
 from xai_torch.apps.service.worker import Answer, Cache, Worker
 from xai_torch.data.features import Feature
 from xai_torch.io.bundles.loading import Bundle
+from xai_torch.version import VERSION
 from xai_torch.viz.record import plain
 
 MAX_WAITING = 256
@@ -200,7 +200,7 @@ class _Middleware:
 def app_of(bundle: Bundle, options: Serving, token: str | None) -> FastAPI:
     service = Service(bundle, options)
     description = f"{service.explainer.kind}, from the bundle {service.explainer.version}."
-    app = FastAPI(title="xai-torch", version=__version__, description=description, redoc_url=None)
+    app = FastAPI(title="xai-torch", version=VERSION, description=description, redoc_url=None)
     app.post("/explain", **service.decoder.openapi(service.explainer.sample))(service.explain)
     routes = {"/health": service.health, "/schema": service.schema, "/drift": service.drift}
     for path, endpoint in routes.items():

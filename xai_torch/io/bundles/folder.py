@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from xai_torch import __version__
 from xai_torch.errors import InputError
 from xai_torch.io import files
 from xai_torch.io.bundles.format import FORMAT
+from xai_torch.version import VERSION
 
 MANIFEST = "manifest.json"
 _TENSOR_FILE = re.compile(r"([a-z]+)-[0-9a-f]{12}\.safetensors")
@@ -52,7 +52,7 @@ def write(folder: Path, contents: Contents, overwrite: bool = False) -> None:
         copies = {name: part.detach().cpu().contiguous().clone() for name, part in tensors.items()}
         content = safetensors.torch.save(copies)
         tensor_files[f"{role}-{_digest(content)[:12]}.safetensors"] = content
-    libraries = {"xai-torch": __version__, "python": sys.version.split()[0]}
+    libraries = {"xai-torch": VERSION, "python": sys.version.split()[0]}
     libraries |= {name: metadata.version(name) for name in _LIBRARIES}
     manifest = {"format_version": FORMAT, **contents.manifest, "libraries": libraries}
     manifest["files"] = {name: _digest(content) for name, content in tensor_files.items()}
@@ -81,7 +81,7 @@ def read(folder: str | PathLike[str]) -> Contents:
     if version > FORMAT:
         raise InputError(
             f"The bundle {folder} has format version {version}, which is newer than this "
-            f"xai_torch {__version__} reads ({FORMAT}). Upgrade xai_torch."
+            f"xai_torch {VERSION} reads ({FORMAT}). Upgrade xai_torch."
         )
     if manifest.get("checksum") != _checksum(manifest):
         raise damaged(folder, f"{MANIFEST} does not match its checksum")
