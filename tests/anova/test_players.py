@@ -223,6 +223,14 @@ def test_a_grouped_nim_is_saved_pruned_and_plotted(grouped, tmp_path):
         other.fit([("age", "pay")], steps=1).on_load_checkpoint(saved)
 
 
+def test_fidelity_is_not_measured_on_groups_that_were_learnt_by_heart():
+    data = uniform(8, count=60)
+    players = {"a": [0, 1, 2, 3], "b": [4, 5, 6, 7]}
+    anova = xt.MetaANOVA(lambda x: np.sin(1e4 * x).sum(1), data, players=players)
+    nim = anova.fit(["a", "b"], steps=200)
+    assert max(nim.fidelity, nim.shuffled_fidelity) < 0.3
+
+
 def test_a_checkpoint_of_format_2_still_opens():
     nim = xt.NIM.load_from_checkpoint(SAVED / "nim-format-2.ckpt")
     expected = json.loads((SAVED / "nim-format-2.json").read_text())

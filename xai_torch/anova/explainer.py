@@ -272,9 +272,10 @@ class MetaANOVA(Explainer):
             options = {"random_state": self._seed, **options}
             nim = NIM(box.schema, chosen, len(target.labels), players=players, **options)
             nim._set_target(target)
-            shuffle = self._product(self._rows).draw
             with self._game.job("Labelling rows", self._progress) as game:
-                source = distillation_data(game.values, shuffle, self._rows, unseen, schedule)
+                source = distillation_data(
+                    game.values, box.schema, players, self._rows, unseen, schedule
+                )
             if terms is not None:
                 _warn(scale_notes(target, source.shuffled_out.labels), 4)
             nim._distil(source, schedule, trainer, ckpt_path)

@@ -62,19 +62,22 @@ class MaskedOutputs:
 
     def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
         """`[sets, samples, outputs]`, on all samples or on each set's own `[sets, samples]`."""
-        game, rows, background = self._game, self._rows, self._background[:, None]
-        masks = to_device(~membership(sets, len(game.players)), rows)
+        # The background is masked with the rows, since a mask that is mostly False is faster.
+        game, rows, background = self._game, self._rows[:, None], self._background
+        absent = to_device(membership(sets, len(game.players)), rows)
         count = len(rows) if samples is None else samples.shape[1]
 
         def on_all(units: Tensor) -> Tensor:
-            inputs = game.masked(rows, masks[None, units], background)
+            inputs = game.masked(background, absent[None, units], rows)
             return game.values(inputs).transpose(0, 1).contiguous()
 
         def on_some(units: Tensor) -> Tensor:
             assert samples is not None
             chosen = samples[units].flatten()
-            present = masks[units].repeat_interleave(count, 0)
-            inputs = game.masked(rows[chosen], present, background[chosen])
+            masks = absent[units].repeat_interleave(count, 0)
+            inputs = game.masked(
+                background.index_select(0, chosen), masks, rows.index_select(0, chosen)
+            )
             return game.values(inputs).reshape(-1, count, len(game.target.labels))
 
         return game.map(on_all if samples is None else on_some, len(sets), count)

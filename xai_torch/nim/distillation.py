@@ -10,7 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from xai_torch.data.partition import Partition
+from xai_torch.data.schema import Schema
+from xai_torch.distributions.base import PlayerMarginals, Unconditional
 from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.targets import Target
 
@@ -87,7 +91,8 @@ class DistillationData:
 
 def distillation_data(
     label: Callable[[Tensor], Tensor],
-    shuffle: Callable[[int, np.random.Generator], Tensor],
+    schema: Schema,
+    players: Partition,
     rows: Tensor,
     held_out: Tensor | None,
     schedule: Schedule,
@@ -96,7 +101,6 @@ def distillation_data(
 
     Args:
         label: The model's `[n, outputs]` on some rows.
-        shuffle: Draws a number of rows from the product of the players' marginals.
         held_out: By default a fifth of `rows` is set aside.
     """
     random = stream(schedule.seed, "distillation")
@@ -107,9 +111,17 @@ def distillation_data(
     most = min(_POOL_ROWS, _POOL_CELLS // rows.shape[1], seen)
     data = rows[to_device(random.permutation(len(rows))[: held + most], rows)]
     held_out = data[:held] if held_out is None else sample_rows(held_out, _HELD_OUT_ROWS, random)
+    training: Unconditional
+    testing: Unconditional
+    if players.is_identity:
+        training = testing = Marginals(schema, rows)
+    else:
+        # A network can learn a group's joint values by heart, so the held-out ones stay apart.
+        training = PlayerMarginals(data[held:], players)
+        testing = PlayerMarginals(held_out if len(held_out) > 1 else data, players)
     # Shuffled rows stop a player from taking credit for one that it merely resembles.
-    pool = torch.cat([data[held:], shuffle(most, random)])
-    shuffled_out = shuffle(min(_HELD_OUT_ROWS, most), random)
+    pool = torch.cat([data[held:], training.draw(most, random)])
+    shuffled_out = testing.draw(min(_HELD_OUT_ROWS, most), random)
     return DistillationData(
         pool=Labelled(pool, label(pool)),
         real=len(data) - held,

@@ -22,9 +22,7 @@ from xai_torch.data.layouts import Table
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.data.terms import NamedTerm, Term, closure, named, positions_of, subsets
-from xai_torch.distributions.base import PlayerMarginals
 from xai_torch.distributions.draws import stream
-from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.probes import spread_rows
@@ -454,11 +452,9 @@ class NIM(pl.LightningModule):
             rows = self.grid.draw(4 * _LASSO_ROWS, stream(schedule.seed, "nodes"))
         else:
             rows = self._encode(data)
-        if self.players.is_identity:
-            shuffle = Marginals(self.schema, rows).draw
-        else:
-            shuffle = PlayerMarginals(rows, self.players).draw
-        return distillation.distillation_data(self._predict, shuffle, rows, None, schedule)
+        return distillation.distillation_data(
+            self._predict, self.schema, self.players, rows, None, schedule
+        )
 
     def _measure_fidelity(self, source: DistillationData) -> None:
         held_out = source.held_out.to(self.centre.device)
@@ -587,11 +583,6 @@ class NIM(pl.LightningModule):
         return self.grid.groups.keys().isdisjoint(self._terms[self.terms.index(name)])
 
     def _shape(self, name: NamedTerm, target: Any = None) -> Shape:
-        if not self._has_shape(name):
-            raise InputError(
-                f"The term {term_name(name)} holds a group, which has no axis to be drawn along. "
-                "Plot its values on rows, from `nim.explain(rows)`."
-            )
         term, purified = self._terms[self.terms.index(name)], self._purify()
         labels = self._target.labels
         if target is not None:
