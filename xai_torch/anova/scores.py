@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -144,8 +145,8 @@ class Derivatives:
             if depth == len(directions):
                 return self._game.target.vector(self._game.traced(at))
             tangent = directions[depth].to(at.dtype).expand_as(at).clone()
-            slope: Tensor
-            _, slope, *_ = torch.func.jvp(lambda moved: along(moved, depth + 1), (at,), (tangent,))
+            deeper = partial(along, depth=depth + 1)
+            slope: Tensor = torch.func.jvp(deeper, (at,), (tangent,))[1]
             return slope
 
         try:
