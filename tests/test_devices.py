@@ -157,6 +157,7 @@ def test_proofs_and_the_whole_job_pass_both_checks(lazy):
         ("pipeline", {"delta": 1}),
         ("two-class pipeline", {"search": "subset"}),
         ("regression net", {"delta": 0.7}),
+        ("tree", {"players": {"pair": ["x0", "x2"]}}),
     ],
     ids=str,
 )

@@ -243,8 +243,8 @@ class CounterfactualSearch:
                 commonest = np.argsort(-shares[j, :count], kind="stable")[:_LEVELS].tolist()
                 options = sorted(commonest or set(quantiles[j]))
                 pairs += [(player, value) for value in options if math.isfinite(value)]
-        changed, numbers = to_device(np.array(pairs, float).reshape(-1, 2).T, rows)
-        values = numbers[:, None].expand(-1, d)
+        table = to_device(np.array(pairs, float).reshape(-1, 2), rows)
+        changed, values = table[:, 0].long(), table[:, 1:].expand(-1, d)
         groups = (self._movable & ~self._is_column).nonzero()[:, 0]
         if len(groups):
             count = min(_LEVELS, max(1, _CELLS // (len(groups) * d)))

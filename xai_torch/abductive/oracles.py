@@ -219,11 +219,11 @@ class MonteCarlo:
             inputs[..., j] = torch.where(kept[:, j, None], inside, inputs[..., j])
         if not isinstance(background, Tensor):
             # A conditional distribution must see the kept values of each draw.
-            for drawn, mask in zip(inputs, batch.masks, strict=True):
-                masks = mask.expand(len(drawn), -1)
+            for unit in range(len(inputs)):
+                drawn, masks = inputs[unit], batch.masks[unit].expand(len(uniforms), -1)
                 present = game.players.expand(masks)
                 samples = completed(game.distribution, game.box.schema, drawn, present, seed)
-                drawn[:] = game.masked(drawn, masks, samples[:, None])[:, 0]
+                inputs[unit] = game.masked(drawn, masks, samples[:, None])[:, 0]
         return inputs
 
 
@@ -241,8 +241,8 @@ def proof_oracle(cases: Sequence[Case], candidates: Candidates) -> tuple[Tensor,
             held = tuple(map(FeatureBox.intersection, case.domain, ranges.region(test)))
         answer = case.ask(tuple(held[j] if kept[j] else box for j, box in enumerate(case.domain)))
         bounds.append([answer.is_proof, answer.witness is None])
-    low, high = masks.new_tensor(bounds).double().reshape(-1, 2).T
-    return low, high
+    both = masks.new_tensor(bounds).double().reshape(-1, 2)
+    return both[:, 0], both[:, 1]
 
 
 class WorstCaseOracle:

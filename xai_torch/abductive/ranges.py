@@ -78,7 +78,8 @@ def rounded_outward(ranges: Regions, data: Marginals, rows: Tensor, witnesses: T
     floor, ceiling = _value_at(data, first - 1), _value_at(data, stop)
     floor = torch.where(witnesses < low, floor.maximum(witnesses), floor)
     ceiling = torch.where(witnesses > high, ceiling.minimum(witnesses), ceiling)
-    least, greatest = innermost(ranges, data, rows).unbind(-1)
+    ends = innermost(ranges, data, rows)
+    least, greatest = ends[..., 0], ends[..., 1]
     return replace(
         ranges,
         low=torch.where(is_span & (low == least), -_rounded_up(-low, -floor), low),

@@ -106,7 +106,7 @@ class Reasons(Explanation):
         """
         regions = self._regions()
         found = []
-        for row, stated in enumerate(self._as_batch()._stated_features):
+        for row, stated in enumerate(self._as_batch()._stated_features.cpu()):
             region = regions.region(row)
             ranges: dict[str, dict[str, Any]] = {}
             for j in stated.nonzero()[:, 0].tolist():

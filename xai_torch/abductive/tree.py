@@ -67,14 +67,16 @@ class Tree:
             counts = torch.zeros_like(self.mass)
             for block in blocks_of(len(joint_rows), size):
                 counts += self.joined(leaves.admit(joint_rows[block])).sum(0)
-            self.mass[len(player) :] = counts[len(player) :] / len(joint_rows)
+            self.mass = torch.cat(
+                [self.mass[: len(player)], counts[len(player) :] / len(joint_rows)]
+            )
 
     def joined(self, weights: Tensor) -> Tensor:
         """`[rows, sides]` from the plain sides' weights, as if features were independent."""
         if not len(self._members):
             return weights
-        joint = reduce(torch.mul, (weights[:, sides] for sides in self._members.T))
-        return torch.cat([weights, joint], 1)
+        factors = (weights[:, self._members[:, i]] for i in range(self._members.shape[1]))
+        return torch.cat([weights, reduce(torch.mul, factors)], 1)
 
     def oracle(self, rows: Tensor, outcomes: Tensor, proves: bool = False) -> "TreeOracle":
         """If it `proves`, leaves count if they can be reached, which no rounding can blur."""
@@ -174,8 +176,9 @@ class TreeOracle:
         starts = [on_path, tested]
         if len(sides) <= _MOST_LEAVES_TO_GROW:
             starts.insert(0, _grown(wrong, tested, allowance, costs))
-        masks = torch.stack([_shrunk(wrong, start, allowance, costs) for start in starts])
-        errors = torch.stack([wrong.total(everyone, mask) for mask in masks])
+        found = [_shrunk(wrong, start, allowance, costs) for start in starts]
+        masks = torch.stack(found)
+        errors = torch.stack([wrong.total(everyone, mask) for mask in found])
         prices = (masks * costs).sum(-1)
         ranks = masks.sum(-1) + errors.round(decimals=DECIMALS - 3)
         best = ranks.masked_fill(prices > prices.amin(0), torch.inf).argmin(0)
