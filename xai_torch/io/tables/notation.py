@@ -58,8 +58,11 @@ class TextColumn:
 
     def placeholders(self) -> NDArray[np.bool_]:
         """Which values stand for a missing one among numbers or times."""
-        found: NDArray[np.bool_] = np.strings.rstrip(self.values, "0123456789") == self.values
-        found[found] = [bool(PLACEHOLDER.fullmatch(text)) for text in self.values[found].tolist()]
+        texts = self.values
+        # None begins as a number does, and comparing is much quicker than matching.
+        is_like_number = ((texts >= "0") & (texts < ":")) | ((texts >= "-0") & (texts < "-:"))
+        found = ~is_like_number
+        found[found] = [bool(PLACEHOLDER.fullmatch(text)) for text in texts[found].tolist()]
         return found
 
     @cached_property

@@ -78,7 +78,8 @@ class Numbers(NamedTuple):
     @property
     def is_ambiguous(self) -> NDArray[np.bool_]:
         """The cells, such as 1,234, that are another number under each separator."""
-        return np.isfinite(self.values[","]) & (np.abs(self.values["."] - self.values[","]) > 0)
+        point, comma = self.values["."], self.values[","]
+        return np.isfinite(point) & np.isfinite(comma) & np.not_equal(point, comma)
 
 
 def parse_numbers(cells: list[str]) -> Numbers:
