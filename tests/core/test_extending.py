@@ -1,5 +1,7 @@
 """A new kind of player and a new distribution, made of public classes alone, in all four methods."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,16 @@ def test_calibrated_weights_are_the_change_when_a_quadrant_is_noise():
     assert sizes[:2].min() > sizes[2] > sizes[3] == 0
 
 
+def test_a_used_explainer_with_a_blurred_baseline_can_be_pickled():
+    options = {"players": xt.Players.mask(torch.arange(4) // 2), "baseline": "blur"}
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 1))
+    explainer = xt.CalibratedExplainer(model, IMAGES, LABELS, output="logit", **options)
+    result = explainer.explain(ROW)
+    assert_same(pickle.loads(pickle.dumps(explainer)).explain(ROW), result)
+    with pytest.raises(xt.InputError, match="regions of an image or a sequence have none"):
+        explainer.alternatives(ROW)
+
+
 def test_a_result_is_indexed_by_a_mask_or_a_list(method):
     data = IMAGES[:60, 0, 0]
     explainer = method.build(net(4, 3), data, np.arange(60) % 3, output="logit")
@@ -85,6 +97,7 @@ def test_a_result_is_indexed_by_a_mask_or_a_list(method):
     for index in ([1, 3], [-4, -2], is_odd, torch.from_numpy(is_odd), torch.tensor([1, 3])):
         assert_same(result[index], result[1::2])
     assert_same(result[np.int64(2)], result[2])
+    assert_same(result[::-2], result[[4, 2, 0]])
     assert len(result[[]]) == 0
     for index in ([5], is_odd[:4], [0.5], "a"):
         with pytest.raises(IndexError):

@@ -22,7 +22,7 @@ from xai_torch.calibration.results import (
 from xai_torch.calibration.task import Calibration, OfRows, Task
 from xai_torch.calibration.venn_abers import without_rounding
 from xai_torch.core.explainer import Explainer
-from xai_torch.core.players import MAX_PLAYERS, PlayersLike
+from xai_torch.core.players import PlayersLike
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution
 from xai_torch.errors import InputError, require_choice
@@ -145,7 +145,7 @@ class CalibratedExplainer(Explainer):
         return weighed(self._calibration, self._perturbations, encoded, target, self._progress)
 
     def alternatives(self, rows: Table) -> Alternatives:
-        """Ask what each row's prediction would be with one feature changed, whatever the players.
+        """Ask what each row's prediction would be with one column changed, also one of a group.
 
         Args:
             rows: The rows to explain.
@@ -158,6 +158,8 @@ class CalibratedExplainer(Explainer):
         found = shifts_of(self._calibration, what_ifs, self._encode(rows), None, self._progress)
         estimates = found.means[..., :3].masked_fill(~found.is_set[..., None], torch.nan)
         notes = [_WHAT_IF]
+        if not self._game.players.is_identity:
+            notes.append("A column of a group changes alone here, while the others stay.")
         if task.rules:
             notes.append("Changes that break a rule do not count.")
         names = task.box.schema.names
@@ -195,11 +197,10 @@ class CalibratedExplainer(Explainer):
 
     @cached_property
     def _what_ifs(self) -> Perturbations:
-        width = len(self._box.schema.features)
-        if width > MAX_PLAYERS:
+        if len(self._box.schema.shape) > 1 and not self._game.players.is_identity:
             raise InputError(
-                f"`alternatives` changes one element at a time, and {width:,} are too many. "
-                f"The limit is {MAX_PLAYERS:,}."
+                "`alternatives` gives ranges of columns, and the regions of an image or a sequence "
+                "have none. Use `explain`."
             )
         return Perturbations(self._task, "alternatives")
 

@@ -38,13 +38,9 @@ class Explanation(ABC):
     target: NDArray[Any]
     predicted_class: NDArray[Any]
     notes: tuple[str, ...]
-    players: Partition = field(kw_only=True, default=None)  # type: ignore[assignment]
+    players: Partition = field(kw_only=True)
     # The field that has a number for each player.
     _weights: ClassVar[str | None] = None
-
-    def __post_init__(self) -> None:
-        if self.players is None:
-            object.__setattr__(self, "players", self.schema.partition)
 
     @property
     def feature_names(self) -> list[str]:
@@ -81,6 +77,8 @@ class Explanation(ABC):
 
     def __getitem__(self, index: Any) -> Self:
         batch = self._as_batch()
+        if isinstance(index, slice) and (index.step or 1) < 0:
+            index = range(len(batch))[index]
         chosen = index if isinstance(index, slice) else _positions(index, len(batch))
         return replace(batch, **{name: value[chosen] for name, value in batch._per_row().items()})
 

@@ -1,6 +1,7 @@
 """`baseline=`: one fixed value for each absent element."""
 
 from collections.abc import Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -85,7 +86,10 @@ class Blur(Baseline):
     def background(
         self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
     ) -> Background:
-        return lambda rows, present: self.values(rows)[:, None].expand(-1, count, -1)
+        return partial(self._repeated, count)
+
+    def _repeated(self, count: int, rows: Tensor, present: Tensor) -> Tensor:
+        return self.values(rows)[:, None].expand(-1, count, -1)
 
 
 def chosen_distribution(
