@@ -113,6 +113,7 @@ class RowExplainer:
         given: dict[str, Any] = dict(zip((one.name for one in self.columns), cells, strict=True))
         codes = np.empty((len(cells[0]), len(self.schema.columns)))
         for j, column in enumerate(self.schema.columns):
+            values: Any
             if column.is_date_part:
                 values = self.schema._date_part(column.name, given[source_of(column.name)[0]])
             else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -105,7 +105,7 @@ class TextModel:
                 f"The tokenizer must be one from Hugging Face, not a {type(tokenizer).__name__}."
             )
         self.name = type(self.module).__name__
-        self.config: Any = self.module.config
+        self.config = cast(Any, self.module).config
         self.labels = [str(self.config.id2label[i]) for i in range(self.config.num_labels)]
         self.outputs = _outputs_of(self.config.problem_type, self.labels)
         self.limit = self._longest_input()
