@@ -122,12 +122,14 @@ def test_a_model_that_only_equals_the_constant_guess_is_caught():
 
 
 def test_a_wrong_conversion_is_neither_used_nor_vouched_for(monkeypatch, tmp_path):
-    assert "matches it on" in findings(xt.explain(TREE, DATA, methods=["shapley"]), tmp_path)
+    assert "matches the original on" in findings(
+        xt.explain(TREE, DATA, methods=["shapley"]), tmp_path
+    )
     forward = TreeEnsemble.forward
     monkeypatch.setattr(TreeEnsemble, "forward", lambda self, rows: forward(self, rows + 0.01))
     with pytest.warns(UserWarning, match="differs from it"):
         report = xt.explain(TREE, DATA, rows=DATA[:3], methods=["shapley"])
-    assert "matches it on" not in findings(report, tmp_path)
+    assert "matches the original on" not in findings(report, tmp_path)
     np.testing.assert_allclose(report.shapley.predictions, TREE.predict_proba(DATA[:3])[:, 1])
 
 

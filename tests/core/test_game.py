@@ -176,6 +176,36 @@ def test_a_group_may_name_a_column_that_the_model_never_reads(as_function):
     assert shap.explain(data[:1]).feature_names == ["person", "debt"]
 
 
+def test_masks_and_to_input_count_the_users_own_columns():
+    data = pd.DataFrame(DATA.numpy(), columns=["unread", "a", "b", "c"])
+    data = data.assign(red=data["a"] > 0, blue=data["a"] <= 0).astype(float)
+    steps = make_column_transformer(("drop", ["unread"]), remainder="passthrough")
+    model = make_pipeline(steps, DecisionTreeRegressor()).fit(data, curved(DATA))
+    box = xt.wrap(model, data, one_hot={"colour": ["red", "blue"]})
+    players = xt.Players.mask([7, 0, 1, 1, 2, 2], ["a", "bc", "colour", "nothing"])
+    result = xt.LogicSHAP(box, data, players=players).explain(data[:2])
+    assert result.feature_names == ["a", "bc", "colour"]
+    assert torch.equal(result.to_input()[:, 1:], result.values[:, [0, 1, 1, 2, 2]])
+    assert not result.to_input()[:, 0].any()
+    with pytest.raises(xt.InputError, match="columns of 'colour' need one id"):
+        xt.Game(box, xt.Players.mask([0, 0, 0, 0, 1, 2]))
+
+
+def test_to_input_gives_a_tensor_for_each_of_several():
+    data = {"u": DATA[:, 0], "v": DATA[:, 1:]}
+    result = xt.LogicSHAP(lambda u, v: u + v.sum(1), data).explain(data)
+    torch.testing.assert_close(result.to_input(), {k: v - v.mean(0) for k, v in data.items()})
+
+
+@pytest.mark.parametrize(
+    "options", [{"baseline": -1}, {"baseline": 300}, {"distribution": Wrong(lambda x: x + 256)}]
+)
+def test_a_value_that_an_integer_tensor_cannot_hold_is_refused(options):
+    data = (255 * IMAGES).to(torch.uint8)
+    with pytest.raises(xt.InputError, match="integer tensor"):
+        xt.Game(lambda x: x.sum((1, 2, 3)), data=data, **options)(data, torch.zeros(1, 108))
+
+
 class Counting(KNeighborsClassifier):
     sizes = []  # noqa: RUF012
 

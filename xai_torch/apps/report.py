@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening
@@ -59,6 +61,8 @@ class Report:
         return len(self._findings.rows)
 
     def __getitem__(self, index: int) -> RowFindings:
+        if np.ndim(index):
+            raise IndexError("For several rows, index a part, as in `report.shapley[rows]`.")
         return self._findings.rows[index]
 
     def __iter__(self) -> Iterator[RowFindings]:

@@ -61,16 +61,16 @@ class Explanation(ABC):
         """
         return describe_players(self.schema, self.players, self.rows)
 
-    def to_input(self) -> Tensor:
+    def to_input(self) -> Any:
         """Spread the result over the input, as for a heat map.
 
         Returns:
-            `[n, ...]` in the shape of the explained inputs: each element has its player's value.
+            A tensor in the shape of the inputs, or one for each of several. Each element has its
+            player's value, and a column that the model never reads 0.
         """
         if self._weights is None:
             raise InputError(f"{type(self).__name__} has no value for each player.")
-        values = self.players.expand(getattr(self, self._weights))
-        return values.reshape(*values.shape[:-1], *self.schema.shape)
+        return self.schema.as_input(self.players.expand(getattr(self, self._weights)))
 
     def __len__(self) -> int:
         return 1 if self.rows.ndim == 1 else len(self.rows)

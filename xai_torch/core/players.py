@@ -38,7 +38,7 @@ class Players:
         """Give each element of an input the id of its player.
 
         Args:
-            shape: Of one input, without the batch axis. That of a table is `[features]`.
+            shape: Of one input, without the batch axis. That of a table is `[columns]`.
 
         Returns:
             Integers that broadcast to `shape`. Each distinct value is one player.
@@ -100,22 +100,23 @@ def _integers(ids: Any) -> Tensor:
 
 
 def _assigned(players: Players, schema: Schema) -> Partition:
-    given = _integers(players.assign(schema.shape))
+    given = _integers(players.assign(schema.input_shape))
     try:
         # A leading axis of 1 is the batch's.
-        cells = given.broadcast_to(1, *schema.shape).flatten()
+        cells = given.broadcast_to(1, *schema.input_shape).flatten().numpy()
     except RuntimeError:
         raise InputError(
             f"The ids of players have the shape {list(given.shape)}, which does not broadcast to "
-            f"that of one input, {list(schema.shape)}."
+            f"that of one input, {list(schema.input_shape)}."
         ) from None
-    distinct, ids = np.unique(cells.numpy(), return_inverse=True)
     names = {} if players.names is None else players.names
-    if isinstance(names, Mapping):
-        names = [names.get(value, f"region {value}") for value in distinct.tolist()]
-    if isinstance(names, str) or len(names) != len(distinct):
-        raise InputError(f"There are {len(distinct):,} players, so `names` must list as many.")
-    return Partition([str(name) for name in names], ids)
+    if not isinstance(names, Mapping):
+        every = np.unique(cells).tolist()
+        if isinstance(names, str) or len(names) != len(every):
+            raise InputError(f"There are {len(every):,} players, so `names` must list as many.")
+        names = dict(zip(every, names, strict=True))
+    distinct, ids = np.unique(schema.ids_of_features(cells), return_inverse=True)
+    return Partition([str(names.get(one, f"region {one}")) for one in distinct.tolist()], ids)
 
 
 def _grouped(groups: Mapping[str, Sequence[str | int]], schema: Schema) -> Partition:

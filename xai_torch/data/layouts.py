@@ -145,6 +145,10 @@ class TensorLayout:
                 private_copy(numbers[:, start:stop], cast).to(device).reshape(len(numbers), *shape)
             )
             start = stop
+        return self.holding(parts)
+
+    def holding(self, parts: Sequence[Tensor]) -> Table:
+        """The tensor, the tuple or the dict of these parts."""
         if self.keys is not None:
             return dict(zip(self.keys, parts, strict=True))
         return parts[0] if self.single else tuple(parts)

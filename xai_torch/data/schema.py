@@ -1,9 +1,11 @@
 """A table as one tensor line per row, with a column for each feature that the user would name."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -110,20 +112,25 @@ class Schema:
         return torch.float64
 
     @cached_property
-    def is_integer(self) -> NDArray[np.bool_]:
-        """`[features]` whether each is an element of an integer tensor."""
-        flags = np.zeros(len(self.features), bool)
-        if isinstance(self.layout, TensorLayout):
-            flags[[self._feature_of(j) for j in self.layout.integer_columns()]] = True
-        return flags
+    def input_shape(self) -> torch.Size:
+        """`shape`, but with the user's own columns: unread ones, and each of a one-hot group."""
+        is_plain = not self.unread and self.one_hot is None
+        return self.shape if is_plain else torch.Size([len(self.feature_of)])
+
+    @cached_property
+    def feature_of(self) -> NDArray[np.int64]:
+        """For each of those columns, its feature's position, or -1."""
+        features = np.full(len(self.columns) + len(self.unread), -1)
+        read = self._read_positions(len(features))
+        features[read] = self.one_hot.feature_of if self.one_hot else range(len(read))
+        return features
 
     def features_named(self, argument: str, columns: Iterable[Any]) -> list[int]:
         """The features behind names or positions of the user's columns, but for unread ones."""
-        width = len(self.columns) + len(self.unread)
-        known: dict[Any, int | None] = dict.fromkeys(range(width))
-        known |= dict.fromkeys(self.ignored)
-        for j, position in enumerate(self._read_positions(width)):
-            known[position] = known[self.columns[j].name] = self._feature_of(j)
+        known: dict[Any, int] = dict(enumerate(self.feature_of.tolist()))
+        known |= dict.fromkeys(self.ignored, -1)
+        read = self.feature_of[self.feature_of >= 0].tolist()
+        known |= {column.name: j for column, j in zip(self.columns, read, strict=True)}
         known |= {name: j for j, name in enumerate(self.names)}
         positions = []
         for column in columns.tolist() if hasattr(columns, "tolist") else columns:
@@ -134,10 +141,44 @@ class Schema:
                     f"Columns: {listing(self.names)}."
                 )
             positions.append(known[key])
-        return [j for j in positions if j is not None]
+        return [j for j in positions if j >= 0]
 
-    def _feature_of(self, column: int) -> int:
-        return column if self.one_hot is None else self.one_hot.feature_of[column]
+    def ids_of_features(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """`[features]` from an id for each of the user's columns."""
+        is_read = self.feature_of >= 0
+        features, ids = self.feature_of[is_read], ids[is_read]
+        found = ids[np.unique(features, return_index=True)[1]]
+        if (found[features] != ids).any():
+            name = self.names[features[(found[features] != ids).argmax()]]
+            raise InputError(
+                f"The one-hot columns of {name!r} need one id, as they are one feature."
+            )
+        return found
+
+    def as_input(self, values: Tensor) -> Table:
+        """`[..., features]` in the shape of the user's inputs, with 0 for an unread column."""
+        batch, layout = values.shape[:-1], self.layout
+        padded = torch.cat([values, values.new_zeros(*batch, 1)], -1)
+        cells = padded[..., torch.from_numpy(self.feature_of).to(values.device)]
+        if isinstance(layout, FrameLayout):
+            return cells
+        edges = pairwise(accumulate(map(math.prod, layout.shapes), initial=0))
+        pairs = zip(edges, layout.shapes, strict=True)
+        return layout.holding(
+            [cells[..., a:b].reshape((*batch, *shape)) for (a, b), shape in pairs]
+        )
+
+    def cannot_hold(self, cells: Tensor) -> Tensor:
+        """Which of `[..., columns]` belong to an integer tensor, and do not fit its dtype."""
+        is_wrong = torch.zeros_like(cells, dtype=torch.bool)
+        if isinstance(self.layout, TensorLayout):
+            edges = pairwise(accumulate(map(math.prod, self.layout.shapes), initial=0))
+            for (start, stop), dtype in zip(edges, self.layout.dtypes, strict=True):
+                if not (dtype.is_floating_point or dtype == torch.bool):
+                    part, limits = cells[..., start:stop], torch.iinfo(dtype)
+                    is_outside = (part < float(limits.min)) | (part > float(limits.max))
+                    is_wrong[..., start:stop] = is_outside | (part % 1 != 0)
+        return is_wrong
 
     @property
     def columns(self) -> tuple[Feature, ...]:
@@ -173,10 +214,9 @@ class Schema:
 
     def _gather(self, cells: Tensor) -> Tensor:
         """`[rows, features]` from the codes of the table's own columns."""
-        ids = self.layout.integer_columns() if isinstance(self.layout, TensorLayout) else []
-        if ids:
-            cause = "is an integer tensor, but has a fraction or a missing value"
-            self._refuse(cells[:, ids] % 1 != 0, ids, cause)
+        if isinstance(self.layout, TensorLayout) and self.layout.integer_columns():
+            cause = "is an integer tensor, but has a fraction, a missing value or an overflow"
+            self._refuse(self.cannot_hold(cells), range(cells.shape[1]), cause)
         exact = list(self.exact_columns)
         if exact:
             cause = (

@@ -132,15 +132,15 @@ def require_valid(source: str, schema: Schema, samples: Tensor, present: Tensor)
         levels = to_device(np.array([len(one.all_levels) for one in schema.features]), samples)
         is_code = (samples % 1 == 0) & (samples >= 0) & (samples < levels)
         is_wrong |= (levels > 0) & ~is_code & ~samples.isnan()
-        is_integer = to_device(schema.is_integer, samples)
-        is_wrong |= is_integer & (samples % 1 != 0)
+        if schema.one_hot is None:
+            is_wrong |= schema.cannot_hold(samples)
     is_wrong &= ~present
     if is_wrong.any():
         name = schema.features[int(is_wrong.nonzero()[0, -1])].name
         raise InputError(
             f"{source} gave {float(samples.expand_as(is_wrong)[is_wrong][0]):g} for {name!r}. A "
-            "number must be finite, that of an integer tensor whole, and a category the code of a "
-            "level, as `schema.encode` gives it."
+            "number must be finite, that of an integer tensor fit its dtype, and a category the "
+            "code of a level, as `schema.encode` gives it."
         )
 
 

@@ -149,10 +149,7 @@ def _as_table(baseline: Any, schema: Schema) -> Table:
             f"{f'Column {texts[0]!r} holds text' if texts else 'It is not numbers'}. "
             'Pass a table of one row, or "mean".'
         )
-    shapes = [schema.shape if schema.one_hot is None else (len(schema.columns),)]
-    if schema.unread and cells.shape[-1:] == (len(schema.columns) + len(schema.unread),):
-        shapes = [cells.shape[-1:]]
-    return _broadcast(torch.from_numpy(cells.astype(np.float64)), shapes[0])
+    return _broadcast(torch.from_numpy(cells.astype(np.float64)), schema.input_shape)
 
 
 def _one_of_each(baseline: Any, schema: Schema) -> Table:

@@ -84,6 +84,11 @@ class Outputs:
         return positions if self.classes is None else self.classes[positions]
 
     def index_of(self, target: Any) -> int:
+        if np.ndim(target):
+            raise InputError(
+                "`target` is one class or output here. One for each row goes to an explainer's "
+                "`explain(rows, target=)`."
+            )
         if self.classes is None:
             require_count("target, an output's index,", target, 0, self.width - 1)
             return int(target)
