@@ -132,6 +132,13 @@ def test_a_blur_smooths_each_channel_and_keeps_its_level():
     assert (blurred.std((1, 2)) < 0.6 * images[0].std((1, 2))).all()
 
 
+def test_a_blur_never_mixes_a_sequences_channels():
+    steady = torch.zeros(4, 24, 3) + 100 * torch.arange(3.0)
+    torch.testing.assert_close(seen_with_nothing_present(steady, "blur"), steady[:1])
+    with pytest.raises(xt.InputError, match="cannot tell which axes"):
+        seen_with_nothing_present(steady.transpose(1, 2), "blur")
+
+
 class Wrong(xt.Distribution):
     def __init__(self, change):
         self.change = change
@@ -151,6 +158,7 @@ class Wrong(xt.Distribution):
         ({"players": xt.Players.mask([0, 1])}, r"does not broadcast to that of one input, \[3\]"),
         ({"players": xt.Players.mask([0, 1, 1], ["a"])}, "There are 2 players"),
         ({"baseline": 0}, "'town' holds text"),
+        ({"baseline": FRAME[:1].assign(town="bb")}, "'bb' for 'town', which is unknown"),
         ({"baseline": FRAME}, "is one input, not 3"),
         ({"baseline": "blur"}, "is for float tensors"),
         ({"baseline": "mean", "distribution": Wrong(torch.clone)}, "Pass only one"),

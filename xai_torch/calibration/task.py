@@ -94,7 +94,8 @@ class Task:
         if not self.is_plain_regression:
             validation.require_both_outcomes("y_cal", self.y, threshold)
         self.tables = {"X_cal": rows, "y_cal": self._labels_to_keep(rows, y_cal)}
-        chosen = chosen_distribution(distribution, baseline, box, Encoded(self.rows))
+        possible = Encoded(self.rows)
+        chosen = chosen_distribution(distribution, baseline, box, possible, "calibration rows")
         if chosen is None and distribution is not None:
             raise InputError(f"`distribution` takes an xt.Distribution, not {distribution!r}.")
         self.game = Game(box, players, chosen, self.target, self.rules)

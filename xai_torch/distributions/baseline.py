@@ -61,8 +61,14 @@ class Blur(Baseline):
                 'baseline="blur" is for float tensors of images or sequences. For any other input '
                 'use "mean", or give the values.'
             )
+        if len(shape) == 2 and shape[0] < shape[1]:
+            raise InputError(
+                f'baseline="blur" cannot tell which axes of the shape {list(shape)} to blur. Give '
+                "a sequence as [n, time, channels] and an image as [n, channels, height, width], "
+                "or blur it in an xt.Distribution of your own."
+            )
         if len(shape) == 2:
-            # A square is an image, and anything else `[time, channels]`.
+            # A square is an image, and a longer first axis is time.
             self._axes = [0, 1] if shape[0] == shape[1] else [0]
         elif shape[-1] <= _MAX_CHANNELS < shape[0]:
             self._axes = list(range(len(shape) - 1))
@@ -93,24 +99,25 @@ class Blur(Baseline):
 
 
 def chosen_distribution(
-    given: Any, baseline: Any, box: BlackBox, data: Table | None
+    given: Any, baseline: Any, box: BlackBox, data: Table | None, role: str = "data"
 ) -> Distribution | None:
     """The user's own `Distribution` or their baseline. None if they chose neither.
 
     Args:
         given: What they passed as `distribution`.
         data: What `"mean"` is the mean of. Rows that are encoded already go in an `Encoded`.
+        role: What a note calls them.
     """
     if isinstance(given, type) and issubclass(given, Distribution):
         raise InputError(f"Pass an instance of the distribution, as in `{given.__name__}()`.")
     if not isinstance(given, Distribution):
-        return None if baseline is None else _baseline_of(baseline, box, data)
+        return None if baseline is None else _baseline_of(baseline, box, data, role)
     if baseline is not None:
         raise InputError("`baseline` and a distribution both say what is absent. Pass only one.")
     return given
 
 
-def _baseline_of(baseline: Any, box: BlackBox, data: Table | None) -> Baseline:
+def _baseline_of(baseline: Any, box: BlackBox, data: Table | None, role: str) -> Baseline:
     if isinstance(baseline, str):
         require_choice("baseline", baseline, ("mean", "blur"))
         if baseline == "blur":
@@ -119,13 +126,21 @@ def _baseline_of(baseline: Any, box: BlackBox, data: Table | None) -> Baseline:
             raise InputError('baseline="mean" needs `data`.')
         has_levels = any(one.levels is not None or one.seen_only for one in box.schema.features)
         rest = ", or a category its most frequent level" if has_levels else ""
-        return Baseline(mean_row(box.schema, encode(box, data)), f"their mean in the data{rest}")
+        return Baseline(mean_row(box.schema, encode(box, data)), f"their mean in the {role}{rest}")
     try:
         rows = encode(box, _as_table(baseline, box.schema))
     except InputError as error:
         raise InputError(f"`baseline` cannot be used. {error}") from error
     if len(rows) != 1:
         raise InputError(f"`baseline` is one input, not {len(rows):,}.")
+    for feature, code in zip(box.schema.features, rows[0].tolist(), strict=True):
+        is_unknown = feature.levels and feature.is_unknown(np.array(code))
+        # An encoded baseline is no user's spelling.
+        if is_unknown and not isinstance(baseline, Encoded):
+            raise InputError(
+                f"`baseline` has the value {feature.decode(code)!r} for {feature.name!r}, which "
+                f"is unknown to the model. Known values: {feature.level_listing()}."
+            )
     is_number = isinstance(baseline, Real)
     return Baseline(rows[0], f"the value {baseline:g}" if is_number else "the baseline's values")
 
