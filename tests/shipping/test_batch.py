@@ -297,6 +297,13 @@ def test_a_stray_cell_or_line_neither_changes_nor_moves_the_other_rows(text, fla
     assert explained_numbers(text, flags) == expected
 
 
+def test_thousands_need_a_flag_unless_the_bundle_knows_whole_numbers(capsys):
+    assert explained_numbers('age,debt\n"1,234",0.5\n') == [0.5]
+    assert "'age' is read with 1,234 as 1234" in capsys.readouterr().out
+    explained_numbers('age,debt\n0.5,"1,234"\n')
+    assert "Say which the file uses: --decimal" in capsys.readouterr().err
+
+
 def length_model():
     return lambda frame: frame["sex"].str.len()
 

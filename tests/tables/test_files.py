@@ -7,8 +7,8 @@ import pytest
 
 import xai_torch as xt
 from xai_torch.data.features import Feature
-from xai_torch.io.tables.columns import KnownTypes
-from xai_torch.io.tables.options import Reading
+from xai_torch.io.tables import Reading
+from xai_torch.io.tables.columns import KnownTypes, TypedTable
 from xai_torch.io.tables.reader import open_table
 
 CLEAN = """size,count,plan,paid,since
@@ -25,7 +25,13 @@ EXPECTED = pd.DataFrame(
         "since": pd.to_datetime(["2024-01-31", "2024-02-01", None]),
     }
 )
+BOTH = {"b": ["1.000,5"] * 3, "c": ["1,000.5"] * 3}
 LINES = CLEAN.splitlines(keepends=True)
+
+
+def typed(path, reading=None, label="", categorical=()):
+    file = open_table(path, reading or Reading(), label)
+    return TypedTable(file, file.read(), categorical)
 
 
 @pytest.fixture
@@ -33,7 +39,7 @@ def read(tmp_path):
     def read(text, label="paid", categorical=(), **options):
         path = tmp_path / "table.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        table = open_table(path, Reading(**options), label).read().typed(categorical=categorical)
+        table = typed(path, Reading(**options), label, categorical)
         table.require_typed(table.frame)
         read.notes = table.notes_on(table.frame)
         return table.frame
@@ -166,12 +172,17 @@ def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
 @pytest.mark.parametrize(
     ("separator", "cells", "other", "decimal", "expected"),
     [
-        (",", ["1,234", "2,500", "7"], ["0.5", "1.25", "2.5"], None, [1234, 2500, 7]),
+        (",", ["1,234", "2,500", "7"], ["0.5", "1.25", "2.5"], None, None),
+        (",", ["1,234", "2,500", "7"], ["0.5", "1,250.5", "2.5"], None, [1234, 2500, 7]),
         (";", ["1,234", "2,500", "7"], ["0.5", "1.25", "2.5"], None, None),
         (";", ["1,234", "2,500", "7"], ["0,5", "1,25", "2,5"], None, [1.234, 2.5, 7]),
         ("\t", ["1.234", "2.500", "7"], ["0,5", "1,25", "2,5"], None, [1234, 2500, 7]),
         (",", ["1,234", "0,125", "7"], ["1", "2", "3"], None, [1.234, 0.125, 7]),
         (";", ["1.234", "2.5", "7.25"] * 2, ["1,234", "2", "3"] * 2, ",", [1.234, 2.5, 7.25] * 2),
+        # A file that shows both separators settles nothing, however few cells show one of them.
+        (",", ["1,234", "2,500", "7"], {"b": ["2,4", "3", "1"], "c": ["1,000.5"] * 3}, None, None),
+        (";", ["1.234", "2.500", "7"], {"b": ["2,4", "3", "1"], "c": ["0.5"] * 3}, None, None),
+        ("|", ["1,234", "9,75", "7"], BOTH, None, [1.234, 9.75, 7]),
         # One slip of the hand makes no thousands of the other cells.
         (",", ["7.925", "7,5", "71.283"], ["1", "2", "3"], None, None),
         (",", ["7.925", "7,5", "71.283"], ["1", "2", "3"], ",", [7925, 7.5, 71283]),
@@ -181,16 +192,17 @@ def test_a_reading_that_could_be_otherwise_is_noted(read, cells, note):
 def test_explain_and_batch_settle_a_decimal_separator_alike(
     read, tmp_path, separator, cells, other, decimal, expected
 ):
-    text = pd.DataFrame({"a": cells, "b": other, "paid": "x"}).to_csv(sep=separator, index=False)
+    columns = {"a": cells, **(other if isinstance(other, dict) else {"b": other})}
+    text = pd.DataFrame(columns).assign(paid="x").to_csv(sep=separator, index=False)
 
     def whole():
         return read(text, decimal=decimal, footer=0)["a"]
 
     def by_chunk():
         file = open_table(tmp_path / "table.csv", Reading(decimal=decimal), "paid")
-        chunk = next(file.chunks(["a", "b"], 100))()
-        features = [Feature("a"), Feature("b")]
-        types = KnownTypes(features, chunk.columns, chunk.lines, file.reading, file.delimiter)
+        chunk = file.chunk(file.names, next(file.blocks(file.names, 100)))
+        features = list(map(Feature, columns))
+        types = KnownTypes(file, features, chunk.columns, chunk.lines)
         values, wrong = types.typed(features[0], chunk.columns["a"])
         if wrong:
             raise xt.InputError("A row is reported.")
@@ -204,9 +216,22 @@ def test_explain_and_batch_settle_a_decimal_separator_alike(
             assert values().tolist() == expected
 
 
-def test_thousands_that_only_another_column_shows_are_noted(read):
-    read('a,b,paid\n"1,234",0.5,x\n7,1.25,y\n')
-    assert "1,234 as 1234" in read.notes[0]
+@pytest.mark.parametrize(
+    ("cell", "other", "decimal", "note"),
+    [
+        ("1,234", "1,000.5", None, "1,234 as 1234"),
+        ("1,234", "0,5", None, "1,234 as 1.234"),
+        ("1.234", "0,5", None, "1.234 as 1234"),
+        ("1,234", "1,000.5", ",", "1,234 as 1.234"),
+        ("1,234", "0,5", ",", None),
+        ("1.234", "0.5", None, None),
+    ],
+)
+def test_a_separator_that_other_columns_lend_or_contradict_is_noted(
+    read, cell, other, decimal, note
+):
+    read("a\tb\tpaid\n" + f"{cell}\t{other}\tx\n" * 3, decimal=decimal)
+    assert [note in one for one in read.notes] == ([True] if note else [])
 
 
 def test_a_cell_may_span_lines(read):
@@ -330,9 +355,7 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         )
         book.sheets["Data"]["A1"] = "Loans"
     for reading, label in ((Reading(), "PAID"), (Reading(sheet="data"), "")):
-        pd.testing.assert_frame_equal(
-            open_table(path, reading, label).read().typed().frame, expected
-        )
+        pd.testing.assert_frame_equal(typed(path, reading, label).frame, expected)
     with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
         open_table(path, Reading(), "other")
 
@@ -342,9 +365,7 @@ def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):
     frame.set_index(["town", "shop"]).to_excel(
         tmp_path / "book.xlsx", merge_cells=True, startrow=2, startcol=1
     )
-    pd.testing.assert_frame_equal(
-        open_table(tmp_path / "book.xlsx", Reading()).read().typed().frame, frame
-    )
+    pd.testing.assert_frame_equal(typed(tmp_path / "book.xlsx").frame, frame)
 
 
 def test_parquet_gives_what_the_text_file_does(tmp_path):
@@ -353,9 +374,7 @@ def test_parquet_gives_what_the_text_file_does(tmp_path):
         since=[datetime.date(2024, 1, 31), datetime.date(2024, 2, 1), None],
     )
     stored.set_axis([7, 3, 9]).to_parquet(tmp_path / "table.parquet")
-    pd.testing.assert_frame_equal(
-        open_table(tmp_path / "table.parquet", Reading()).read().typed().frame, EXPECTED
-    )
+    pd.testing.assert_frame_equal(typed(tmp_path / "table.parquet").frame, EXPECTED)
 
 
 @pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])

@@ -22,7 +22,7 @@ from xai_torch.apps.options import (
 )
 from xai_torch.apps.report_folder import require_report_folder
 from xai_torch.errors import InputError, ModelError, printable, printable_lines
-from xai_torch.io.tables.options import Reading
+from xai_torch.io.tables import Reading
 from xai_torch.progress import status
 from xai_torch.version import VERSION
 

@@ -30,7 +30,7 @@ from xai_torch.io import files
 from xai_torch.io.bundles.folder import MANIFEST, require_bundle_folder
 from xai_torch.io.bundles.saving import save
 from xai_torch.io.models import load_model
-from xai_torch.io.tables.reader import TypedTable
+from xai_torch.io.tables.columns import TypedTable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of

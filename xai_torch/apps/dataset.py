@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,8 @@ from xai_torch.data.inference import Hints
 from xai_torch.data.levels import Spellings
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, listing
-from xai_torch.io.tables.reader import RawTable, TypedTable, matching_columns, open_table
+from xai_torch.io.tables.columns import TypedTable
+from xai_torch.io.tables.reader import matching_columns, open_table
 from xai_torch.io.tables.spellings import is_serial
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import Estimator, estimator_of
@@ -136,33 +137,39 @@ def read_dataset(
 
     `model` is None where the default model will be trained.
     """
-    raw = open_table(path, options.reading, label).read()
+    file = open_table(path, options.reading, label)
+    cells = file.read()
+    raw = cells.columns
     is_estimator = hasattr(model, "predict") and not isinstance(model, nn.Module)
     if is_estimator:
-        raw = raw.with_names(stored_names(estimator_of(model)))
+        # The file may have the model's columns in another letter case.
+        wanted = stored_names(estimator_of(model))
+        found = matching_columns(raw, wanted)
+        renamed = {column: name for name, column in found.items() if column not in wanted}
+        raw = {renamed.get(name, name): column for name, column in raw.items()}
     (label,) = _columns(raw, "--label", [label])
     dropped = _columns(raw, "--drop", options.drop)
     categorical = _columns(raw, "--categorical", options.categorical)
     kept = _columns(raw, "--keep", options.keep)
     if label in dropped:
         raise InputError(f"{label!r} is the label, so it cannot be dropped.")
-    table = raw.typed(dropped, categorical, has_model=model is not None)
+    raw = {name: column for name, column in raw.items() if name not in dropped}
+    table = TypedTable(file, cells._replace(columns=raw), categorical, model is not None)
     frame = table.frame
     features = set(frame.columns) - {label}
     # A model may not read every column. That shows when it is wrapped.
     table.require_typed(frame.columns if model is None else [label])
     if is_estimator:
-        frame = _in_spelling_of(model, frame, label, raw.texts)
+        texts = {name: column for name, column in raw.items() if isinstance(column, np.ndarray)}
+        frame = _in_spelling_of(model, frame, label, texts)
     elif isinstance(model, nn.Module):
-        frame = frame.assign(
-            **{name: raw.categories[name] for name in features & set(raw.categories)}
-        )
+        listed = features & file.categories.keys()
+        frame = frame.assign(**{name: file.categories[name] for name in listed})
     dataset = Dataset.of(frame, label, [name for name in kept if name in features])
     return dataset, [name for name in categorical if name in features], table
 
 
-def _columns(raw: RawTable, flag: str, wanted: Sequence[str]) -> list[str]:
-    names = list(raw.columns)
+def _columns(names: Collection[str], flag: str, wanted: Sequence[str]) -> list[str]:
     found = matching_columns(names, wanted)
     for name in wanted:
         if name not in found:

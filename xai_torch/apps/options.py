@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from xai_torch.errors import InputError, require_choice, require_count
-from xai_torch.io.tables.options import Reading
+from xai_torch.io.tables import Reading
 
 TEACHERS = ("boosted", "forest", "tree", "mlp")
 METHODS = {

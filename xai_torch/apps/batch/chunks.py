@@ -3,8 +3,9 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -48,6 +49,7 @@ class Chunks:
 
     Attributes:
         count, size: The rows of the file, and of a chunk.
+        notes: What was left out of the file, or assumed of it.
     """
 
     def __init__(self, explainer: RowExplainer, options: Batching) -> None:
@@ -79,17 +81,18 @@ class Chunks:
             1, min(most, _SLOW_ROWS) if explainer.is_slow else most
         )
 
-        first = next(file.chunks(self._names, max(1, _HEAD_CELLS // len(file.names))), None)
-        head = first() if first else file.chunk(self._names)
+        first = islice(file.blocks(self._names, max(1, _HEAD_CELLS // len(file.names))), 1)
+        head = file.chunk(self._names, *first)
         cells = {name: head.columns[source] for name, source in self._sources.items()}
         lines = head.lines or range(1, self.count + 1)
-        self._types = KnownTypes(explainer.columns, cells, lines, options.reading, file.delimiter)
+        self._types = KnownTypes(file, explainer.columns, cells, lines)
+        self.notes = [*file.notes, *self._types.notes]
 
     def __len__(self) -> int:
         return math.ceil(self.count / self.size)
 
-    def __iter__(self) -> Iterator[Callable[[], Chunk]]:
-        return self.file.chunks(self._names, self.size)
+    def __iter__(self) -> Iterator[Any]:
+        return self.file.blocks(self._names, self.size)
 
     def rows_before(self, number: int) -> int:
         return min(number * self.size, self.count)
@@ -107,7 +110,8 @@ class Chunks:
             "version of xai_torch": VERSION,
         }
 
-    def explained(self, number: int, chunk: Chunk) -> Part:
+    def explained(self, number: int, block: Any) -> Part:
+        chunk = self.file.chunk(self._names, block)
         errors = {row: RowError(None, text) for row, text in chunk.broken.items()}
         cells = []
         for column in self._explainer.columns:

@@ -102,7 +102,7 @@ def run(opening: Opening, options: Batching) -> str:
     share = f"Process {group.rank} of {group.size} explained {counted(taken, 'row')}."
     if not is_first:
         return share
-    lines = list(chunks.file.notes)
+    lines = list(chunks.notes)
     if done:
         lines.append(f"Resumed after {counted(chunks.rows_before(done), 'row')}.")
     if group.size > 1:
@@ -126,9 +126,9 @@ def _explain(
     ) as bar:
         for start in range(done, len(chunks), group.size):
             part = None
-            for number, chunk in islice(waiting, group.size):
+            for number, block in islice(waiting, group.size):
                 if number == start + group.rank:
-                    part = chunks.explained(number, chunk())
+                    part = chunks.explained(number, block)
                     taken += chunks.rows_before(number + 1) - chunks.rows_before(number)
             for found in filter(None, group.gather(part)):
                 keep(found)

@@ -1,44 +1,54 @@
-"""A CSV, TSV, workbook or Parquet file: read whole, or a chunk of rows at a time."""
+"""A CSV, TSV, workbook or Parquet file: read whole, or a chunk of rows at a time.
 
+Python decodes and splits text, CleverCSV finds its delimiter, calamine reads workbooks and pyarrow
+reads Parquet. What is left is to find the table among the lines that people put around it.
+"""
+
+import csv
+import datetime
 import re
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
+import clevercsv
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from python_calamine import CalamineError, CalamineWorkbook
 
 from xai_torch.data.features import LARGE
 from xai_torch.data.frames import plain_column
+from xai_torch.data.inference import MAX_COLUMNS
 from xai_torch.data.layouts import require_distinct
 from xai_torch.errors import InputError, listing
 from xai_torch.io.files import reading_of
-from xai_torch.io.tables import sources
-from xai_torch.io.tables.columns import TypeInference
-from xai_torch.io.tables.notation import TEXT
-from xai_torch.io.tables.options import Reading
-from xai_torch.io.tables.sources import PLAIN_NUMBER, Line, is_blank
-from xai_torch.io.tables.spellings import MISSING
+from xai_torch.io.tables import Reading
+from xai_torch.io.tables.spellings import MISSING, TEXT
 from xai_torch.wording import counted
 
+_HEAD_LINES = 100
+_SAMPLE_CHARACTERS = 50_000
 _BLOCK_CELLS = 2**18
 _BUFFER_BYTES = 2**20
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PLAIN_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
+
+Line = tuple[int, list[str]]
+"""Its number in the file, and its cells."""
 
 
 class Chunk(NamedTuple):
     """Some columns of some rows.
 
     Attributes:
-        columns: Text, or from Parquet a column in its own type.
+        columns: An array of text, or from Parquet a series in its own type.
         broken: For each row that has too many or too few cells, the sentence that says so.
         lines: The line on which each row starts, if the file has lines.
     """
@@ -48,73 +58,6 @@ class Chunk(NamedTuple):
     lines: Sequence[int] = ()
 
 
-class TypedTable(NamedTuple):
-    """A file's table. What is amiss in a column only matters once that column is known to be used.
-
-    Attributes:
-        frame: A column that could not be typed is text.
-        notes: What was left out of the file.
-        column_notes, errors: By column, what was assumed, and why it could not be typed.
-    """
-
-    frame: pd.DataFrame
-    notes: list[str]
-    column_notes: Mapping[str, list[str]]
-    errors: Mapping[str, InputError]
-
-    def require_typed(self, columns: Iterable[str]) -> None:
-        for name in columns:
-            if name in self.errors:
-                raise self.errors[name]
-
-    def notes_on(self, columns: Iterable[str]) -> list[str]:
-        """Those on the file as a whole, and those on these columns."""
-        return self.notes + [note for name in columns for note in self.column_notes.get(name, ())]
-
-
-@dataclass(frozen=True)
-class RawTable:
-    """A file's whole table before its text is typed.
-
-    Attributes:
-        columns: An array of text without padding, or a series where the file has its own type.
-        lines: The line on which each row starts.
-        categories: The columns whose levels the file lists in an order, as a module needs them.
-    """
-
-    file: "TextFile | ParquetFile"
-    columns: Mapping[str, Any]
-    lines: NDArray[np.int64]
-    categories: Mapping[str, "pd.Series[Any]"] = field(default_factory=dict)
-
-    @property
-    def texts(self) -> dict[str, NDArray[Any]]:
-        return {name: one for name, one in self.columns.items() if isinstance(one, np.ndarray)}
-
-    def with_names(self, wanted: Sequence[str]) -> "RawTable":
-        """With a model's own name for each column that the file has only in another letter case."""
-        found = matching_columns(list(self.columns), wanted)
-        renamed = {column: name for name, column in found.items() if column not in wanted}
-        columns = {renamed.get(name, name): cells for name, cells in self.columns.items()}
-        return replace(self, columns=columns)
-
-    def typed(
-        self, dropped: Sequence[str] = (), categorical: Sequence[str] = (), has_model: bool = False
-    ) -> TypedTable:
-        """The columns as numbers, times, booleans or categories. See `TypeInference`."""
-        inference = TypeInference(self.file.reading, self.file.delimiter, categorical, has_model)
-        texts = {name: cells for name, cells in self.texts.items() if name not in dropped}
-        columns = {name: cells for name, cells in self.columns.items() if name not in dropped}
-        frame = pd.DataFrame(columns | inference.typed(texts, self.lines), copy=False)
-        if self.file.reading.footer is None and len(frame) > 3:
-            numbers = [name for name, cells in frame.items() if cells.dtype.kind in "fi"]
-            filled = [name for name in numbers if np.isfinite(frame[name].to_numpy(float)[-1])]
-            sums = [name for name in filled if _ends_in_its_sum(frame[name].to_numpy(float))]
-            if sums and 2 * len(sums) >= len(filled):
-                raise _totals_error(self.file.path, self.lines[-1], f"it sums {listing(sums, 5)}")
-        return TypedTable(frame, self.file.notes, inference.notes, inference.errors)
-
-
 class TextFile:
     """A text file or a sheet.
 
@@ -122,111 +65,144 @@ class TextFile:
         delimiter: Empty for a sheet.
         notes: What was left out. None quotes the file: a report is passed on, and such lines may
             name someone.
+        categories: The columns whose levels a file lists in an order, as a module needs them.
     """
 
     def __init__(self, path: Path, reading: Reading, label: str) -> None:
         self.path = path
         self.reading = reading
-        self._label = label
-        lines, self.delimiter = sources.read_lines(path, reading, label)
-        self._start = start = sources.find_start(lines, path, reading, label)
+        self.notes: list[str] = []
+        self.categories: dict[str, pd.Series[Any]] = {}
+        self._label = label.strip().casefold()
         self._has_header = reading.header is not False
-        self._width = len(start.cells)
+        lines, self.delimiter = self._lines()
+        self._unread, ahead = tee(lines)
+        numbered = list(islice(filter(_has_value, ahead), _HEAD_LINES))
+        if not numbered:
+            raise InputError(f"{path} is empty.")
+        head = [[cell.strip() for cell in cells] for _, cells in numbered]
+        start = 0 if reading.skip is not None else _first_line(head, self._label)
+        self._first_number = numbered[start][0]
+        self._first = head[start]
+        self._width = len(self._first)
         # A line may leave out the cells that have no name.
-        self._named = max(j + 1 for j, cell in enumerate(start.cells) if cell)
+        self._named = max(j + 1 for j, cell in enumerate(self._first) if cell)
+        self._require_header(head[start + 1 :])
         self.names = [f"x{j}" for j in range(self._width)]
         if self._has_header:
             # pandas gives these names too, so a model that was fitted on its frame finds them.
-            joined = [re.sub(r"\s*\n\s*", " ", cell) for cell in start.cells]
+            joined = [re.sub(r"\s*\n\s*", " ", cell) for cell in self._first]
             self.names = [name or f"Unnamed: {j}" for j, name in enumerate(joined)]
         require_distinct(self.names)
-        self.notes: list[str] = []
-        if start.lines_above:
-            above = counted(start.lines_above, "line")
-            self.notes.append(
-                f"{above} left out above the table, which starts in line {start.number}."
-            )
+        if start:
+            place = f"above the table, which starts in line {self._first_number}"
+            self.notes.append(f"{counted(start, 'line')} left out {place}.")
 
-    def read(self) -> RawTable:
-        """Without footnotes, units, repeated headers and empty columns. Call it once."""
-        cells, lines, lengths = self._cells()
-        is_row = self._is_row(cells, lines)
-        if not is_row.any():
+    def read(self) -> Chunk:
+        """Without padding, footnotes, units, repeated headers and empty columns. Call it once."""
+        unread = filter(_has_value, self._below_header(self._unread))
+        blocks = [np.empty((0, self._width), TEXT)]
+        numbers = array("q")
+        broken: dict[int, int] = {}
+        # Only a block at a time is held as Python's strings, which take far more memory.
+        while block := list(islice(unread, max(1, _BLOCK_CELLS // self._width))):
+            blocks.append(np.strings.strip(self._grid(block, TEXT)))
+            numbers.extend(number for number, _ in block)
+            broken |= {number: len(cells) for number, cells in block if self._is_broken(cells)}
+        cells = np.concatenate(blocks)
+        del blocks
+        is_row = self._is_row(cells, np.array(numbers))
+        lines = np.array(numbers)[is_row]
+        if not len(lines):
             raise InputError(f"{self.path} has a header but no rows.")
-        is_short = is_row & (lengths < self._named)
-        if is_short.any() and not self.reading.ragged:
+        for number in np.intersect1d(lines, list(broken)).tolist():
             raise InputError(
-                f"{self.path} has {lengths[is_short][0]} cells in line {lines[is_short][0]}, but "
-                f"{self._named} in its header. Mend the line, or pass --ragged true if only empty "
-                "cells at its end are left out."
+                f"{self.path} has {broken[number]} cells in line {number}, but {self._width} in "
+                f"line {self._first_number}, its header: {_shown(self._first)}. Quote cells that "
+                "hold the separator, set --separator or --skip, or pass --ragged true if only "
+                "empty cells at a line's end are left out."
             )
-        rows = slice(None) if is_row.all() else is_row
         columns: dict[str, Any] = {}
-        for j, name in enumerate(self.names):
-            column = cells[rows, j]
-            if (self._has_header and self._start.cells[j]) or (column != "").any():
-                columns[name if self._has_header else f"x{len(columns)}"] = column
+        for j, column in enumerate((cells if is_row.all() else cells[is_row]).T):
+            if (self._has_header and self._first[j]) or (column != "").any():
+                columns[self.names[j if self._has_header else len(columns)]] = column
         for name, column in columns.items() if self.reading.footer is None else ():
             if _TOTAL.fullmatch(column[-1]) and (column == column[-1]).sum() == 1:
-                raise _totals_error(self.path, lines[rows][-1], f"its {name} is {column[-1]!r}")
-        return RawTable(self, columns, lines[rows])
+                raise totals_error(self.path, lines[-1], f"its {name} is {column[-1]!r}")
+        return Chunk(columns, {}, lines.tolist())
 
     def count(self) -> int:
-        return sum(1 for _ in self._rows())
+        return sum(map(len, self.blocks([], 1)))
 
-    def chunks(self, names: Sequence[str], size: int) -> Iterator[Callable[[], Chunk]]:
-        """A chunk is only put together if it is called for."""
-        rows = self._rows()
+    def blocks(self, names: Sequence[str], size: int) -> Iterator[list[Line]]:
+        """Rows for `chunk`, so that a process need not put together those that it skips."""
+        rows = self._to_last_value()
+        waiting = deque(islice(rows, self.reading.footer or 0))
         while block := list(islice(rows, size)):
-            yield partial(self.chunk, names, block)
+            waiting.extend(block)
+            yield [waiting.popleft() for _ in block]
 
     def chunk(self, names: Sequence[str], block: Sequence[Line] = ()) -> Chunk:
-        least = 0 if self.reading.ragged else self._named
         broken = {
             row: f"It has {len(cells)} cells, but the header has {self._width}."
             for row, (_, cells) in enumerate(block)
-            if len(cells) < least or self._is_long(cells)
+            if self._is_broken(cells)
         }
-        table = np.array(self._padded(block), object).reshape(len(block), self._width)
-        columns = {name: table[:, self.names.index(name)] for name in names}
+        grid = self._grid(block, object)
+        columns = {name: grid[:, self.names.index(name)] for name in names}
         return Chunk(columns, broken, [number for number, _ in block])
 
-    def _is_long(self, cells: list[str]) -> bool:
-        return len(cells) > self._width and bool("".join(cells[self._width :]).strip())
+    def _lines(self) -> tuple[Iterator[Line], str]:
+        """Also the delimiter."""
+        path, reading = self.path, self.reading
+        if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+            raise InputError(f"{path} is compressed. Unpack it first.")
+        if path.suffix.lower() in _WORKBOOKS:
+            return islice(_sheet_lines(path, reading.sheet, self._label), reading.skip, None), ""
+        texts = islice(_decoded(path, reading.encoding), reading.skip, None)
+        head = list(islice(texts, _HEAD_LINES))
+        delimiter = reading.delimiter or _delimiter("".join(head)[:_SAMPLE_CHARACTERS], path)
+        return _records(chain(head, texts), delimiter, reading, path), delimiter
 
-    def _padded(self, block: Sequence[Line]) -> list[list[str]]:
+    def _require_header(self, below: list[list[str]]) -> None:
+        path, first = self.path, self._first
+        if len(first) > MAX_COLUMNS:
+            raise InputError(f"{path} has {len(first):,} columns. The limit is {MAX_COLUMNS:,}.")
+        if self.reading.header is None and _looks_like_data(first, below, self._label):
+            raise InputError(
+                f"{path} seems to have no header: line {self._first_number} reads {_shown(first)}. "
+                "Pass --header false to name the columns x0, x1 and so on, or --header true if "
+                "these are their names."
+            )
+        lengths = {len(cells) for cells in below if cells[-1]}
+        if self._has_header and first[-1] and lengths == {len(first) + 1}:
+            raise InputError(
+                f"The rows of {path} have one cell more than its header. If the first holds row "
+                "names, begin the header with a separator. Otherwise add the name that it lacks."
+            )
+
+    def _below_header(self, lines: Iterator[Line]) -> Iterator[Line]:
+        return dropwhile(lambda line: line[0] < self._first_number + self._has_header, lines)
+
+    def _is_broken(self, cells: list[str]) -> bool:
+        if len(cells) > self._width:
+            return bool("".join(cells[self._width :]).strip())
+        return len(cells) < self._named and not self.reading.ragged
+
+    def _grid(self, block: Sequence[Line], dtype: Any) -> NDArray[Any]:
         width = self._width
-        return [one if len(one) == width else (one + [""] * width)[:width] for _, one in block]
-
-    def _cells(self) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64]]:
-        """`[rows, columns]` text, and each row's line and length. Only a block is Python's."""
-        lines = (line for line in self._start.rows if not is_blank(line[1]))
-        blocks = [np.empty((0, self._width), TEXT)]
-        places = [np.empty((0, 2), np.int64)]
-        while block := list(islice(lines, max(1, _BLOCK_CELLS // self._width))):
-            for number, cells in block:
-                if self._is_long(cells):
-                    raise InputError(
-                        f"{self.path} has {len(cells)} cells in line {number}, but {self._width} "
-                        f"in line {self._start.number}, its header: "
-                        f"{sources.shown(self._start.cells)}. Quote cells that hold the "
-                        "separator, or set --separator or --skip."
-                    )
-            blocks.append(np.strings.strip(np.array(self._padded(block), TEXT)))
-            places.append(np.array([(number, len(cells)) for number, cells in block]))
-        numbers, lengths = np.concatenate(places).T
-        return np.concatenate(blocks), numbers, lengths
+        rows = [one if len(one) == width else (one + [""] * width)[:width] for _, one in block]
+        return np.array(rows, dtype).reshape(len(block), width)
 
     def _is_row(self, cells: NDArray[Any], lines: NDArray[np.int64]) -> NDArray[np.bool_]:
         is_row = np.arange(len(cells)) < _end(cells, self.reading.footer)
         if not is_row.all():
             below = lines[~is_row]
-            self.notes.append(
-                f"{counted(len(below), 'line')} left out below the table, from line {below[0]} on."
-            )
+            place = f"below the table, from line {below[0]} on"
+            self.notes.append(f"{counted(len(below), 'line')} left out {place}.")
         if not self._has_header:
             return is_row
-        is_header = is_row & (cells == np.array(self._start.cells, TEXT)).all(1)
+        is_header = is_row & (cells == np.array(self._first, TEXT)).all(1)
         if is_header.any():
             repeats = counted(int(is_header.sum()), "line")
             self.notes.append(f"{repeats} that repeat the header left out.")
@@ -236,26 +212,16 @@ class TextFile:
         is_row[is_header] = False
         return is_row
 
-    def _rows(self) -> Iterator[Line]:
-        rows = self._to_last_value()
-        waiting = deque(islice(rows, self.reading.footer or 0))
-        for line in rows:
-            waiting.append(line)
-            yield waiting.popleft()
-
     def _to_last_value(self) -> Iterator[Line]:
         """No row is dropped that would shift a later one's number, only empty ones at the end."""
-        first = self._start.number + self._has_header
         empty = array("q")
-        for number, cells in sources.read_lines(self.path, self.reading, self._label)[0]:
-            if number < first:
-                continue
-            if not is_blank(cells):
-                yield from ((earlier, [""] * self._width) for earlier in empty)
-                yield number, cells
+        for line in self._below_header(self._lines()[0]):
+            if _has_value(line):
+                yield from ((number, [""] * self._width) for number in empty)
+                yield line
                 del empty[:]
-            elif len(cells) > 1:
-                empty.append(number)
+            elif len(line[1]) > 1:
+                empty.append(line[0])
         note = f"{counted(len(empty), 'empty row')} at the end left out."
         if empty and note not in self.notes:
             self.notes.append(note)
@@ -270,71 +236,66 @@ class ParquetFile:
         self.path = path
         self.reading = reading
         self.notes: list[str] = []
+        self.categories: dict[str, pd.Series[Any]] = {}
         with self._opened() as file:
-            parquet = _arrow_reader(file)
-            self._schema = parquet.schema_arrow
-            self._count = max(0, int(parquet.metadata.num_rows) - (reading.footer or 0))
-        self.names = [name.strip() for name in self._schema.names]
+            self._empty = file.schema_arrow.empty_table()
+            self._count = max(0, int(file.metadata.num_rows) - (reading.footer or 0))
+        self.names = [name.strip() for name in self._empty.column_names]
+        self._stored = dict(zip(self.names, self._empty.column_names, strict=True))
         require_distinct(self.names)
 
-    def read(self) -> RawTable:
+    def read(self) -> Chunk:
         with self._opened() as file:
-            frame = pd.read_parquet(file, engine="pyarrow")
-            # Integers with a missing value come as floats, which round long ones.
-            floats = frame.select_dtypes("float")
-            long = floats.columns[floats.abs().max() >= LARGE]
-            if len(long):
-                frame[long] = pd.read_parquet(file, "pyarrow", dtype_backend="numpy_nullable")[long]
+            table = file.read()
+            frame = table.to_pandas()
+        # Integers with a missing value come as floats, which round long ones.
+        for name, column in frame.select_dtypes("float").items():
+            if column.abs().max() >= LARGE:
+                frame[name] = pd.array(table[str(name)].to_pylist())
         frame = frame.reset_index(drop=not any(frame.index.names)).iloc[: self._count]
         stored = {str(label).strip(): column for label, column in frame.items()}
+        self.categories = {name: one for name, one in stored.items() if one.dtype == "category"}
         columns: dict[str, Any] = {name: plain_column(one) for name, one in stored.items()}
         for name, column in columns.items():
             if column.dtype.kind == "O":
                 texts = column.astype(object).where(column.notna(), "").map(str).tolist()
                 columns[name] = np.strings.strip(np.array(texts, TEXT))
-        categories = {name: one for name, one in stored.items() if one.dtype == "category"}
-        return RawTable(self, columns, np.arange(1, len(frame) + 1), categories)
+        return Chunk(columns, {}, range(1, len(frame) + 1))
 
     def count(self) -> int:
         return self._count
 
-    def chunks(self, names: Sequence[str], size: int) -> Iterator[Callable[[], Chunk]]:
+    def blocks(self, names: Sequence[str], size: int) -> Iterator[Any]:
         import pyarrow as pa
 
-        stored = list(map(self._stored_name, names))
+        stored = [self._stored[name] for name in names]
         left = self._count
-        table = self._schema.empty_table().select(stored)
+        table = self._empty.select(stored)
         with self._opened() as file:
             # A batch may end early, with its row group.
-            for batch in _arrow_reader(file).iter_batches(size, columns=stored):
+            for batch in file.iter_batches(size, columns=stored):
                 table = pa.concat_tables([table, pa.Table.from_batches([batch]).select(stored)])
                 while left and len(table) >= min(size, left):
-                    yield partial(self.chunk, names, table.slice(0, min(size, left)))
+                    yield table.slice(0, min(size, left))
                     table = table.slice(size)
                     left = max(0, left - size)
 
-    def chunk(self, names: Sequence[str], table: Any = None) -> Chunk:
-        table = self._schema.empty_table() if table is None else table
-        arrays = {
-            name: pd.arrays.ArrowExtensionArray(table[self._stored_name(name)]) for name in names
-        }
+    def chunk(self, names: Sequence[str], block: Any = None) -> Chunk:
+        table = self._empty if block is None else block
+        arrays = {name: pd.arrays.ArrowExtensionArray(table[self._stored[name]]) for name in names}
         return Chunk({name: pd.Series(cells) for name, cells in arrays.items()}, {})
 
-    def _stored_name(self, name: str) -> Any:
-        return self._schema.names[self.names.index(name)]
-
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _opened(self) -> Iterator[Any]:
         require_pyarrow()
+        from pyarrow import ArrowException, parquet
+
         try:
             with reading_of(self.path, "table"), self.path.open("rb") as file:
-                yield file
-        except InputError:
-            raise
-        except ValueError as error:
+                yield parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        except ArrowException as error:
             cause = str(error).splitlines()[0]
-            message = f"{self.path} is not a Parquet file that can be read: {cause}"
-            raise InputError(message) from error
+            raise InputError(f"{self.path} is no Parquet file that can be read: {cause}") from error
 
 
 def open_table(path: Path, reading: Reading, label: str = "") -> TextFile | ParquetFile:
@@ -344,7 +305,7 @@ def open_table(path: Path, reading: Reading, label: str = "") -> TextFile | Parq
     return TextFile(path, reading, label)
 
 
-def matching_columns(columns: Sequence[str], wanted: Iterable[str]) -> dict[str, str]:
+def matching_columns(columns: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
     """The column for each name that has one: in another letter case if that singles one out."""
     alike: dict[str, list[str]] = {}
     for column in columns:
@@ -362,10 +323,136 @@ def require_pyarrow() -> None:
         raise InputError("Parquet files need pyarrow. Install it with `pip install pyarrow`.")
 
 
-def _arrow_reader(file: BinaryIO) -> Any:
-    from pyarrow import parquet
+def totals_error(path: Path, line: int, sign: str) -> InputError:
+    return InputError(
+        f"Line {line} of {path} looks like a row of totals: {sign}. "
+        "Leave it out with --footer, the number of last rows to skip, or keep it with --footer 0."
+    )
 
-    return parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+def _decoded(path: Path, encoding: str) -> Iterator[str]:
+    remedy = ", or name its own as in --encoding cp1252 or --encoding utf-16"
+    try:
+        with reading_of(path, "table", remedy), path.open(encoding=encoding) as file:
+            yield from file
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding!r} is not a known text encoding.") from error
+
+
+def _delimiter(sample: str, path: Path) -> str:
+    if not sample.strip():
+        raise InputError(f"{path} is empty.")
+    try:
+        dialect = clevercsv.Detector().detect(sample, list(",;\t|"))
+    except clevercsv.Error as error:
+        raise InputError(f"{path} is not plain text: {error}. See --encoding.") from error
+    if not (dialect and dialect.delimiter):
+        raise InputError(f"Cannot tell what separates the columns of {path}. Pass --separator.")
+    return str(dialect.delimiter)
+
+
+def _records(texts: Iterator[str], delimiter: str, reading: Reading, path: Path) -> Iterator[Line]:
+    """Not by `read_csv`, which pads a short line and so hides a lost delimiter."""
+    quoting: Any = csv.QUOTE_NONE if reading.quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+    skipped = reading.skip or 0
+    start = skipped + 1
+    width = 0
+    try:
+        for record in reader:
+            end = skipped + reader.line_num
+            if end > start and reading.quotes is None and _holds_rows(record, delimiter, width):
+                raise InputError(
+                    f"A quote in line {start} of {path} runs to line {end}, over what look like "
+                    "rows. Pass --quotes false if quotes are ordinary characters there, or "
+                    "--quotes true if this is one cell."
+                )
+            yield start, record
+            start = end + 1
+            width = len(record) or width
+    except csv.Error as error:
+        raise InputError(
+            f"{path} cannot be read at line {start}: {error}. Is a quote left open? See --quotes."
+        ) from error
+
+
+def _holds_rows(record: list[str], delimiter: str, width: int) -> bool:
+    """Whether a cell has a row's delimiters for each line end, and those that its own row lacks."""
+    width = max(width, len(record))
+    lacking = width - len(record)
+    return any(
+        cell.count(delimiter) == cell.rstrip("\n").count("\n") * (width - 1) + lacking > 2
+        for cell in record
+    )
+
+
+def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
+    try:
+        with reading_of(path, "table"), path.open("rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
+            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+    except CalamineError as error:
+        raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
+    chosen = [sheet for sheet in sheets.values() if sheet.height]
+    if wanted is not None:
+        chosen = [sheet for name, sheet in sheets.items() if name.casefold() == wanted.casefold()]
+    elif len(chosen) > 1:
+        chosen = [sheet for sheet in chosen if _mentions(sheet.to_python(nrows=_HEAD_LINES), label)]
+    if len(chosen) != 1:
+        raise InputError(
+            f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}."
+        )
+    rows = chosen[0].to_python(skip_empty_area=False)
+    # A cell that is merged down a column holds for each of its rows.
+    for (top, left), (bottom, right) in chosen[0].merged_cell_ranges or ():
+        if left == right < len(rows[0]):
+            for row in rows[top + 1 : bottom + 1]:
+                row[left] = rows[top][left]
+    return ((number, list(map(_cell_text, row))) for number, row in enumerate(rows, 1))
+
+
+def _mentions(rows: list[list[Any]], label: str) -> bool:
+    return any(str(cell).strip().casefold() == label for cell in chain(*rows))
+
+
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell, datetime.timedelta):
+        minutes, seconds = divmod(round(cell.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    text = str(cell)
+    # A fourth decimal shows that the point in 1.234 groups no thousands.
+    return f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
+
+
+def _has_value(line: Line) -> bool:
+    return bool("".join(line[1]).strip().strip("\x1a"))
+
+
+def _shown(cells: list[str]) -> str:
+    return repr(listing(filter(None, cells), 6)[:80])
+
+
+def _first_line(head: list[list[str]], label: str) -> int:
+    """The header holds the label, or else is the first line that is nearly as full as any."""
+    filled = [sum(map(bool, cells)) for cells in head]
+    full = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
+    labelled = [i for i in full if label and label in map(str.casefold, head[i])]
+    if labelled:
+        # A line such as "Label,risk" in a title block is less full than the header below it.
+        return max(labelled, key=filled.__getitem__)
+    return next(i for i in full if 4 * filled[i] >= 3 * max(filled))
+
+
+def _looks_like_data(first: list[str], below: list[list[str]], label: str) -> bool:
+    """Whether half of a line's cells are numbers, or occur again in their columns."""
+    values = {pair for cells in below if cells != first for pair in enumerate(cells) if pair[1]}
+    like_data = [
+        cell for j, cell in enumerate(first) if _PLAIN_NUMBER.fullmatch(cell) or (j, cell) in values
+    ]
+    names = {cell.casefold() for cell in set(first).difference(like_data)}
+    return label not in names and 2 * len(like_data) >= sum(map(bool, first))
 
 
 def _end(cells: NDArray[Any], footer: int | None) -> int:
@@ -374,7 +461,7 @@ def _end(cells: NDArray[Any], footer: int | None) -> int:
     while footer != 0 and end and (cells[end - 1] != "").sum() == 1:
         remark = "".join(cells[end - 1].tolist())
         # A value of its column is a row with missing values, not a remark.
-        if PLAIN_NUMBER.fullmatch(remark) or (cells[: end - 1] == remark).any():
+        if _PLAIN_NUMBER.fullmatch(remark) or (cells[: end - 1] == remark).any():
             break
         end -= 1
     return end - (footer or 0)
@@ -383,23 +470,10 @@ def _end(cells: NDArray[Any], footer: int | None) -> int:
 def _starts_with_units(cells: NDArray[Any]) -> bool:
     """Whether the first row has words, and no number, above the columns of numbers."""
     units = []
-    for column in cells[: sources.HEAD_LINES].T.tolist():
+    for column in cells[:_HEAD_LINES].T.tolist():
         below = column[1:]
-        if any(below) and all(PLAIN_NUMBER.fullmatch(one) or one in MISSING for one in below):
+        if any(below) and all(_PLAIN_NUMBER.fullmatch(one) or one in MISSING for one in below):
             units.append(column[0])
-    if any(unit.strip("$€£% ")[:1].isdigit() or PLAIN_NUMBER.fullmatch(unit) for unit in units):
+    if any(unit.strip("$€£% ")[:1].isdigit() or _PLAIN_NUMBER.fullmatch(unit) for unit in units):
         return False
     return len(units) > 1 and not MISSING.issuperset(units)
-
-
-def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
-    above = np.nan_to_num(values[:-1])
-    is_sum = np.isclose(values[-1], above.sum(), 1e-4, 0)
-    return bool(is_sum and 2 * np.abs(above).max() < abs(values[-1]))
-
-
-def _totals_error(path: Path, line: int, sign: str) -> InputError:
-    return InputError(
-        f"Line {line} of {path} looks like a row of totals: {sign}. "
-        "Leave it out with --footer, the number of last rows to skip, or keep it with --footer 0."
-    )

@@ -1,20 +1,23 @@
-"""Missing values, numbers and dates as people and spreadsheets spell them."""
+"""Missing values, numbers and dates as people and spreadsheets spell them.
+
+Each is only respelt here, so that NumPy or pandas can parse it.
+"""
 
 import math
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+TEXT = np.dtypes.StringDType()
 # "None" is left out on purpose: it is a common category.
 MISSING = frozenset(
     ["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N"]
@@ -24,19 +27,20 @@ PLACEHOLDER = re.compile(
     r"[-.\u2013\u2014]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE
 )
 
+DECIMALS = (".", ",")
 _UNIT = r"[$€£¥₹₩%]|USD|EUR|GBP|CHF|JPY|R\$|US\$"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+(]?) ?(?P<before>{_UNIT})? ?(?P<inner>[-+(]?)(?P<digits>[.,]?\d[\d.,' ]*?)"
     rf"(?P<power>[eE][-+]?\d+)? ?(?P<after>{_UNIT})? ?(?P<end>[-)]?)"
 )
 # Under each decimal separator, the whole part (in groups of three or as in India) and the fraction.
-_DIGITS = {
-    decimal: re.compile(
-        rf"(\d*|[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}})"
+_DIGITS = [
+    re.compile(
+        rf"(\d*|[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+|[1-9]\d?(?:\{group}\d\d)+\{group}\d{{3}})"
         rf"(?:\{decimal}(\d*))?"
     )
-    for decimal, group in ((".", ","), (",", r"\."))
-}
+    for decimal, group in (DECIMALS, DECIMALS[::-1])
+]
 _LOOKALIKES = str.maketrans({"−": "-", "\u2013": "-", "\u2019": "'"})
 _THREE_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
@@ -60,41 +64,35 @@ _DURATION = re.compile(r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?")
 _LAST_SHORT_YEAR = 49
 
 
-class Numbers(NamedTuple):
-    """Some cells' values under each decimal separator, or NaN; and their currencies or `%`."""
-
-    values: dict[str, NDArray[np.float64]]
-    units: set[str]
-
-    @property
-    def separators(self) -> list[str]:
-        """Those under which every cell is a number."""
-        return [decimal for decimal, values in self.values.items() if not np.isnan(values).any()]
-
-    @property
-    def is_number(self) -> NDArray[np.bool_]:
-        return np.isfinite(self.values["."]) | np.isfinite(self.values[","])
-
-    @property
-    def is_ambiguous(self) -> NDArray[np.bool_]:
-        """The cells, such as 1,234, that are another number under each separator."""
-        point, comma = self.values["."], self.values[","]
-        return np.isfinite(point) & np.isfinite(comma) & np.not_equal(point, comma)
-
-
-def parse_numbers(cells: list[str]) -> Numbers:
-    """A cell's values do not depend on the other cells."""
+def parse_numbers(cells: list[str]) -> tuple[NDArray[np.float64], set[str]]:
+    """`[2, cells]` their values under each of `DECIMALS`, or NaN; and their currencies or `%`."""
     text = "".join(cells)
-    decimal, other = (",", ".") if "," in text else (".", ",")
+    has_comma = "," in text
     # Most columns end here. Python alone reads 1_000.
-    if "_" not in text and other not in text:
-        plain = [cell.replace(",", ".") for cell in cells] if decimal == "," else cells
+    if "_" not in text and not (has_comma and "." in text):
+        plain = [cell.replace(",", ".") for cell in cells] if has_comma else cells
         with suppress(ValueError):
             values = np.array(plain, np.float64)
-            return Numbers({decimal: values, other: _as_thousands(plain, values)}, set())
-    spelled = [_python_spellings(cell) for cell in cells]
-    both = {one: np.array([float(texts[one]) for texts, _ in spelled]) for one in _DIGITS}
-    return Numbers(both, {unit for _, unit in spelled if unit})
+            both = np.stack([values, _as_thousands(plain, values)])
+            return both[::-1] if has_comma else both, set()
+    spellings, units = zip(*map(_python_spellings, cells), strict=True)
+    return np.array(spellings, np.float64).T, set(units) - {""}
+
+
+def whole_number(cell: str, decimal: str) -> int | None:
+    """A cell with all its digits, which a float rounds from 2^53 on; None unless it is whole."""
+    text = _python_spellings(cell)[0][DECIMALS.index(decimal)]
+    if not math.isfinite(float(text)):
+        return None
+    # Decimal refuses an exponent that is far too small.
+    number = Decimal(text if float(text) else 0)
+    return int(number) if number == number.to_integral_value() else None
+
+
+def is_serial(distinct: NDArray[np.float64]) -> bool:
+    """Whether distinct numbers are whole, and lie so densely that measurements would repeat."""
+    count = len(distinct)
+    return bool((distinct % 1 == 0).all() and np.ptp(distinct) < min(3, max(1, count / 30)) * count)
 
 
 def _as_thousands(cells: list[str], values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -107,39 +105,21 @@ def _as_thousands(cells: list[str], values: NDArray[np.float64]) -> NDArray[np.f
     return others
 
 
-def whole_number(cell: str, decimal: str) -> int | None:
-    """A cell with all its digits, which a float rounds from 2^53 on; None unless it is whole."""
-    text = _python_spellings(cell)[0][decimal]
-    if float(text) == 0:
-        return 0
-    if not math.isfinite(float(text)):
-        return None
-    number = Decimal(text)
-    return int(number) if number == number.to_integral_value() else None
-
-
-def is_serial(distinct: NDArray[np.float64]) -> bool:
-    """Whether distinct numbers are whole, and lie so densely that measurements would repeat."""
-    count = len(distinct)
-    return bool((distinct % 1 == 0).all() and np.ptp(distinct) < min(3, max(1, count / 30)) * count)
-
-
-def _python_spellings(cell: str) -> tuple[dict[str, str], str]:
+def _python_spellings(cell: str) -> tuple[list[str], str]:
     """The cell under each decimal separator as Python spells a number, or "nan"; and its unit."""
-    texts = dict.fromkeys(_DIGITS, "nan")
     # Spreadsheets mark a number as text with a leading apostrophe, or as ="1".
     text = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES).lstrip("'=").strip('"')
     match = _NUMBER.fullmatch(text)
     signs = match and match["sign"] + match["inner"] + match["end"]
     if not match or signs not in ("", "+", "-", "()"):
-        return texts, ""
+        return ["nan", "nan"], ""
     unit = (match["before"] or "") + (match["after"] or "")
     power = int((match["power"] or "e0")[1:]) - (2 if unit == "%" else 0)
     sign = "-" if signs in ("-", "()") else ""
-    for decimal, pattern in _DIGITS.items():
-        if parts := pattern.fullmatch(match["digits"]):
-            texts[decimal] = f"{sign}{re.sub(r'[^0-9]', '', parts[1])}.{parts[2] or 0}e{power}"
-    return texts, unit
+    return [
+        f"{sign}{re.sub(r'[^0-9]', '', parts[1])}.{parts[2] or 0}e{power}" if parts else "nan"
+        for parts in [pattern.fullmatch(match["digits"]) for pattern in _DIGITS]
+    ], unit
 
 
 def share_of_times(cells: Sequence[str]) -> float:
@@ -147,6 +127,14 @@ def share_of_times(cells: Sequence[str]) -> float:
     if all(one[:4].isdecimal() and one[4:] == f"-{(int(one[:4]) + 1) % 100:02}" for one in cells):
         return 0.0
     return sum(bool(_date_match(cell) or _DURATION.fullmatch(cell)) for cell in cells) / len(cells)
+
+
+def zone_of(cell: str) -> str:
+    """Cells with the same answer can be parsed together. It is empty for a time without a zone."""
+    match = _date_match(cell)
+    if match:
+        return match["zone"] or ""
+    return "duration" if _DURATION.fullmatch(cell) else ""
 
 
 def day_orders(cells: Sequence[str]) -> set[bool]:
@@ -159,41 +147,28 @@ def day_orders(cells: Sequence[str]) -> set[bool]:
     return {True, False} if day_first == month_first == 0 else {day_first > month_first}
 
 
-def parse_times(cells: Sequence[str], day_first: bool) -> tuple["pd.Series[Any]", list[str]]:
-    """The times, with NaT where a cell is none; and what had to be assumed for that."""
+def full_years(cells: Sequence[str]) -> dict[str, int]:
+    """Two-digit years as close together as can be, so births from 45 to 99 lie in one century."""
+    texts = {match.groupdict().get("short_year") for match in map(_date_match, cells) if match}
+    short = {text: int(text) for text in texts if text}
+    if not short:
+        return {}
+    ordered = sorted(short.values())
+    latest = ordered[np.diff(ordered, append=ordered[0] + 100).argmax()]
+    end = latest + (2000 if latest <= _LAST_SHORT_YEAR else 1900)
+    return {text: end - (latest - year) % 100 for text, year in short.items()}
+
+
+def parse_times(
+    cells: Sequence[str], day_first: bool | None, years: Mapping[str, int], utc: bool = False
+) -> "pd.Series[Any]":
+    """NaT for a cell that is no time, or that needs a `day_first` or a year which is not given."""
     if all(map(_DURATION.fullmatch, cells)):
         durations = [f"{cell}:00" if cell.count(":") == 1 else cell for cell in cells]
-        return pd.Series(pd.to_timedelta(durations)), []
-    matches = list(map(_date_match, cells))
-    years = _full_years({_short_year(match) for match in matches if match} - {""})
-    has_zones = len({match["zone"] for match in matches if match}) > 1
-    texts = pd.Series(
-        [one and _unambiguous(one, day_first, years) for one in matches], dtype=object
-    )
+        return pd.Series(pd.to_timedelta(durations))
+    texts = pd.Series([_unambiguous(cell, day_first, years) for cell in cells], dtype=object)
     with warnings.catch_warnings(action="ignore"):
-        times = pd.to_datetime(texts, errors="coerce", format="mixed", utc=has_zones)
-    assumptions = []
-    if years:
-        span = f"from {times.min().year} to {times.max().year}"
-        assumptions.append(f"has two-digit years, and is read as running {span}")
-    if has_zones:
-        assumptions.append("has times in several zones, and is read in UTC")
-    return times, assumptions
-
-
-def independent_times(cells: Sequence[str]) -> list[list[int]]:
-    """The positions of times, in groups that `parse_times` reads as it would each cell alone.
-
-    The century of a two-digit year depends on the other cells, so such a time is in no group.
-    """
-    groups: dict[Any, list[int]] = defaultdict(list)
-    for position, cell in enumerate(cells):
-        match = _date_match(cell)
-        if match and not _short_year(match):
-            groups[match["zone"], *day_orders([cell])].append(position)
-        elif _DURATION.fullmatch(cell):
-            groups["duration"].append(position)
-    return list(groups.values())
+        return pd.to_datetime(texts, errors="coerce", format="mixed", utc=utc)
 
 
 def _date_match(cell: str) -> re.Match[str] | None:
@@ -203,29 +178,20 @@ def _date_match(cell: str) -> re.Match[str] | None:
     return None
 
 
-def _short_year(match: re.Match[str]) -> str:
-    return match.groupdict().get("short_year") or ""
-
-
-def _full_years(texts: set[str]) -> dict[str, int]:
-    """The years as close together as can be, so that births from 45 to 99 lie in one century."""
-    if not texts:
-        return {}
-    short = sorted(map(int, texts))
-    latest = short[np.diff(short, append=short[0] + 100).argmax()]
-    end = latest + (2000 if latest <= _LAST_SHORT_YEAR else 1900)
-    return {text: end - (latest - int(text)) % 100 for text in texts}
-
-
-def _unambiguous(match: re.Match[str], day_first: bool, years: dict[str, int]) -> str | None:
-    text = match.string
-    short = _short_year(match)
-    if match.re is _YEAR_LAST:
-        day, month = match.group(1, 3) if day_first else match.group(3, 1)
-        date = f"{years.get(short, match[4])}-{int(month):02}-{int(day):02}"
-        # pandas would swap the two to make a date of it.
-        return None if int(month) > 12 else date + (match["time"] or "")
-    if not short:
-        return text
-    start, end = match.span("short_year")
-    return f"{text[:start]}{years[short]}{text[end:]}"
+def _unambiguous(cell: str, day_first: bool | None, years: Mapping[str, int]) -> str | None:
+    match = _date_match(cell)
+    if match is None:
+        return None
+    short = match.groupdict().get("short_year")
+    if short:
+        start, end = match.span("short_year")
+        cell = f"{cell[:start]}{years.get(short)}{cell[end:]}"
+        return _unambiguous(cell, day_first, {}) if short in years else None
+    if match.re is not _YEAR_LAST:
+        return cell
+    orders = day_orders([cell]) if day_first is None else {day_first}
+    day, month = map(int, match.group(1, 3) if True in orders else match.group(3, 1))
+    # pandas would swap a month above 12 with the day, to make a date of it.
+    if len(orders) > 1 or month > 12:
+        return None
+    return f"{match[4]}-{month:02}-{day:02}{match['time'] or ''}"
