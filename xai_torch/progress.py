@@ -32,5 +32,6 @@ def status(label: str, progress: bool | None) -> "tqdm[Any]":
 
 
 def _is_shown(progress: bool | None) -> bool:
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return is_watched if progress is None else progress
+    if progress is not None:
+        return progress
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

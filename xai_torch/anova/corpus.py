@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
-from xai_torch.core.differences import corners, membership, mixed_difference
+from xai_torch.anova.secants import MaskedOutputs
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game
 from xai_torch.data.features import Feature
@@ -261,15 +261,13 @@ class WordANOVA(Explainer):
         """`[tests, outputs]` mixed differences, from the numbers of a sentence and of its words."""
         # In this order, sentences of one length reach the model together.
         order = to_device(tests[:, 0].argsort(kind="stable"), self._possible)
-        background = self._whole(len(tests))
-        background[:, : tests.shape[1]] = to_device(tests, background)
-        background = background[order]
-        rows = self._whole(len(self._texts))[background[:, 0].long()]
-        present = corners(tuple(range(1, tests.shape[1])))
-        masks = to_device(membership(present, 3), rows)
-        with self._game.job(label, self._progress, len(rows) * len(masks)) as game:
-            values = game.values(game.masked(rows, masks[None], background[:, None]))
-        return mixed_difference(values, 1)[order.argsort()]
+        hidden = self._whole(len(tests))
+        hidden[:, : tests.shape[1]] = to_device(tests, hidden)
+        hidden = hidden[order]
+        whole = self._whole(len(self._texts))[hidden[:, 0].long()]
+        words = tuple(range(1, tests.shape[1]))
+        with self._game.job(label, self._progress, len(tests) << len(words)) as game:
+            return MaskedOutputs(game, hidden, whole).differences([words])[0, order.argsort()]
 
 
 def _holders(terms_by_sentence: Iterable[Iterable[NamedTerm]]) -> dict[NamedTerm, list[int]]:

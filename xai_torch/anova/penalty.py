@@ -1,5 +1,6 @@
 """`interaction_strength`: the secant score of a term as a loss."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -7,7 +8,9 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xai_torch.core.differences import corners, membership, mixed_difference
@@ -18,6 +21,7 @@ from xai_torch.data.layouts import (
     TensorLayout,
     float64_device,
     join_tensors,
+    private_copy,
     require_equal_rows,
     require_two_axes,
     tensor_parts,
@@ -69,26 +73,34 @@ def interaction_strength(
     if isinstance(plain, ConceptBottleneck):
         model, batch = plain.head, plain._read(batch)
     core = _BatchCall(undistributed(model), batch, select)
-    wanted = _checked(terms, core.layout.width)
-    sets = [(), *closure(wanted)]
     rows = core.rows()
-    core.batch_size = len(sets) * len(rows)
+    absent, corners_by_term = _sets_of(_checked(terms, rows.shape[1]), rows.shape[1])
     with Game(_UnprobedBox(core)).job(traces=torch.is_grad_enabled()) as game:
-        masks = to_device(~membership(sets, rows.shape[1]), rows)
-        raw = game.evaluate(game.masked(rows, masks[None], rows.roll(1, 0)[:, None]))
+        # The background is masked with the rows, since a mask that is mostly False is faster.
+        raw = game.traced(game.masked(rows.roll(1, 0), to_device(absent, rows), rows[:, None]))
     # Differences of half-precision numbers would be rounded again.
-    raw = raw.to(core.device, torch.promote_types(raw.dtype, torch.float32))
+    raw = raw.to(core.parts[0].device, torch.promote_types(raw.dtype, torch.float32))
     if raw.shape[2] > 1 and output in (None, "logit", "probability"):
         raw = raw - raw.mean(2, keepdim=True)
     if target is not None:
         require_count("target, an output's index,", target, 0, raw.shape[2] - 1)
         raw = raw[..., target, None]
-    position = {absent: number for number, absent in enumerate(sets)}
+    outputs = raw.split(1, 1)
     strengths = []
-    for term in wanted:
-        difference = mixed_difference(raw[:, [position[absent] for absent in corners(term)]], 1)
-        strengths.append(difference.square().sum() / (len(rows) * 2 ** len(term)))
+    for numbers in corners_by_term:
+        difference = mixed_difference([outputs[number] for number in numbers])
+        # A product's backward pass is quicker than a square's.
+        strengths.append((difference * difference).sum() / (raw.shape[0] * len(numbers)))
     return torch.stack(strengths)
+
+
+@lru_cache(4)
+def _sets_of(terms: tuple[Term, ...], width: int) -> tuple[NDArray[np.bool_], list[list[int]]]:
+    """`[1, sets, width]` all subsets of the terms, and the numbers of each term's corners."""
+    sets = [(), *closure(terms)]
+    number_of = {players: number for number, players in enumerate(sets)}
+    numbers = [[number_of[players] for players in corners(term)] for term in terms]
+    return membership(sets, width)[None], numbers
 
 
 class _BatchCall(Core):
@@ -114,37 +126,43 @@ class _BatchCall(Core):
             require_two_axes(batch.shape)
         require_equal_rows(parts)
         require_count("The batch's number of rows", len(parts[0]), 1)
-        self.model, self._parts, self.device = model, parts, parts[0].device
+        self.model, self.parts = model, parts
         self.layout = TensorLayout.of(batch, parts)
         self._call = tensor_calls(model, self.layout, select)[0]
 
     def rows(self) -> Tensor:
         """`[n, d]` the batch, encoded."""
-        numbers = torch.arange(len(self._parts[0]), device=self.device)[:, None]
-        cells = [part.reshape(len(part), -1) for part in self._parts]
+        cells = [part.reshape(len(part), -1) for part in self.parts]
+        if _is_plain(self.layout):
+            return cells[0]
+        numbers = torch.arange(len(cells[0]), device=cells[0].device)[:, None]
         codes = [part if part.is_floating_point() else numbers.expand_as(part) for part in cells]
         return join_tensors(codes, traced=True)
 
     def forward(self, rows: Tensor) -> Tensor:
-        dtypes = [part.dtype if part.is_floating_point() else torch.int64 for part in self._parts]
-        inputs = replace(self.layout, dtypes=tuple(dtypes)).build(rows, None, self.device)
-        decoded = [
-            codes if part.is_floating_point() else part.gather(0, codes)
-            for part, codes in zip(self._parts, tensor_parts(inputs) or (), strict=True)
-        ]
-        if self.layout.keys is not None:
-            inputs = dict(zip(self.layout.keys, decoded, strict=True))
-        else:
-            inputs = decoded[0] if self.layout.single else tuple(decoded)
         with eval_mode(self.model) if isinstance(self.model, nn.Module) else nullcontext():
-            return self._call(self.model, inputs).to(rows.device)
+            return self._call(self.model, self._decoded(rows)).to(rows.device)
+
+    def _decoded(self, rows: Tensor) -> Table:
+        layout = self.layout
+        if _is_plain(layout):
+            return rows.contiguous().view(-1, *layout.shapes[0])
+        decoded = []
+        columns = rows.split([math.prod(shape) for shape in layout.shapes], 1)
+        for part, cells in zip(self.parts, columns, strict=True):
+            dtype = part.dtype if part.is_floating_point() else torch.int64
+            codes = private_copy(cells, dtype).to(part.device).view(len(rows), *part.shape[1:])
+            decoded.append(codes if part.is_floating_point() else part.gather(0, codes))
+        if layout.keys is not None:
+            return dict(zip(layout.keys, decoded, strict=True))
+        return decoded[0] if layout.single else tuple(decoded)
 
 
 class _UnprobedBox(BlackBox):
     """A training step has no time for the probes of `wrap`, so the outputs come as they are."""
 
     def __init__(self, core: _BatchCall) -> None:
-        device = float64_device(core.device)
+        device = float64_device(core.parts[0].device)
         super().__init__(_schema_of(core.layout), core, Outputs("value", 1), "The model", device)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -153,10 +171,19 @@ class _UnprobedBox(BlackBox):
 
 @lru_cache(4)
 def _schema_of(layout: TensorLayout) -> Schema:
-    return Schema(tuple(Feature(name) for name, _ in layout.columns()), layout)
+    features = tuple(Feature(name) for name, _ in layout.columns())
+    if _is_plain(layout):
+        # With a second axis it is masked as an image is, in its own dtype.
+        layout = replace(layout, shapes=((1, layout.width),))
+    return Schema(features, layout)
 
 
-def _checked(terms: Any, width: int) -> list[Term]:
+def _is_plain(layout: TensorLayout) -> bool:
+    """One tensor of floats needs no encoding."""
+    return layout.single and layout.dtypes[0].is_floating_point
+
+
+def _checked(terms: Any, width: int) -> tuple[Term, ...]:
     is_list = isinstance(terms, Sequence) and len(terms) > 0
     if not is_list or not all(isinstance(term, tuple | list) for term in terms):
         raise InputError(
@@ -167,4 +194,4 @@ def _checked(terms: Any, width: int) -> list[Term]:
             raise InputError(f"The term {term!r} must hold column indices from 0 to {width - 1}.")
         if not 1 <= len(set(term)) == len(term) <= MAX_ORDER:
             raise InputError(f"A term has 1 to {MAX_ORDER} different features, unlike {term!r}.")
-    return [tuple(sorted(map(int, term))) for term in terms]
+    return tuple(tuple(sorted(map(int, term))) for term in terms)

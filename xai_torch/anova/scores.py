@@ -109,7 +109,7 @@ class Derivatives:
             masks = members[units].T[:, None, :, None] == players
             inputs = game.masked(x, masks.any(0), others[:, None])
             values = self._at_corners(inputs, masks[:stepped], masks[stepped:])
-            differences = mixed_difference(torch.stack(values), 0).transpose(0, 1)
+            differences = mixed_difference(values).transpose(0, 1)
             scales: Tensor = self._scales[members[units, :stepped]].prod(1)
             return differences * scales[..., None]
 

@@ -178,9 +178,11 @@ def _correlation(features: tuple[Feature, ...], rows: NDArray[np.float64]) -> ND
     """
     categories = sum(feature.levels is not None for feature in features)
     most = max(1, min(len(rows) // _ROWS_A_LEVEL, _LEVEL_COLUMNS // max(categories, 1)))
+    ranks = pd.DataFrame(rows).rank()
+    centred_ranks = (ranks - ranks.mean()).fillna(0.0).to_numpy()
     parts = [
-        _regressors(column, None if feature.levels is None else most)
-        for feature, column in zip(features, rows.T, strict=True)
+        centred_ranks[:, j, None] if feature.levels is None else _level_flags(rows[:, j], most)
+        for j, feature in enumerate(features)
     ]
     starts = np.cumsum([0, *(part.shape[1] for part in parts[:-1])])
     columns = np.hstack(parts)
@@ -193,11 +195,8 @@ def _correlation(features: tuple[Feature, ...], rows: NDArray[np.float64]) -> ND
     return np.asarray(np.sqrt(np.maximum(share, share.T)))
 
 
-def _regressors(cells: NDArray[np.float64], levels: int | None) -> NDArray[np.float64]:
-    """A number's centred ranks, or flags for a category's commonest `levels` and for the rest."""
-    if levels is None:
-        ranks = pd.Series(cells).rank()
-        return np.asarray((ranks - ranks.mean()).fillna(0.0), np.float64)[:, None]
+def _level_flags(cells: NDArray[np.float64], levels: int) -> NDArray[np.float64]:
+    """A column for each of a category's commonest `levels`, and one for the rest."""
     codes = pd.factorize(cells, use_na_sentinel=False)[0]
     rank = np.argsort(np.argsort(-np.bincount(codes), kind="stable")).clip(max=levels)
     return np.asarray(np.eye(rank.max() + 1)[rank[codes]])

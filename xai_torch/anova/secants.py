@@ -46,7 +46,7 @@ class MaskedOutputs:
             size = max(1, _STACKED_CELLS // (count * self.cache[()].numel()))
             for block in blocks_of(len(alike), size):
                 values = torch.stack([self.cache[absent] for absent in chain(*alike[block])])
-                differences.append(mixed_difference(values.unflatten(0, (-1, count)), 1))
+                differences.append(mixed_difference([values[i::count] for i in range(count)]))
         return torch.cat(differences)
 
     def remember(self, sets: Iterable[Term]) -> None:
@@ -128,7 +128,7 @@ class Secants:
         if samples is not None:
             values = values.take_along_dim(samples[:, None, :, None], 2)
         both = masked.outputs([a + b for a, b in blocks], samples)
-        differences = mixed_difference(torch.cat([values, both[:, None]], 1), 1)
+        differences = mixed_difference([values[:, 0], values[:, 1], values[:, 2], both])
         return self.share(differences.square().sum(-1) / self.factor**2)
 
     @property

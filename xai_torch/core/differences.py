@@ -9,16 +9,15 @@ from torch import Tensor
 from xai_torch.data.terms import Term
 
 
-def mixed_difference(values: Tensor, dim: int = -1) -> Tensor:
+def mixed_difference(values: Sequence[Tensor]) -> Tensor:
     """Return the discrete mixed derivative of a set function over k players.
 
     Args:
-        values: Along `dim`, its value on each of the `2**k` subsets, in the order of `corners`.
+        values: Its value on each of the `2**k` subsets, in the order of `corners`.
     """
-    values = values.movedim(dim, 0)
     # Nested differences are exactly 0 for a player that the model ignores.
-    while values.shape[0] > 1:
-        values = values[1::2] - values[::2]
+    while len(values) > 1:
+        values = [high - low for low, high in zip(values[::2], values[1::2], strict=True)]
     return values[0]
 
 

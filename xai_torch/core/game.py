@@ -202,7 +202,7 @@ class Game:
         """`evaluate` in one call that autograd can follow. The caller keeps it small."""
         with self._finite:
             raw = self._call(inputs.flatten(0, -2))
-        return raw.reshape(*inputs.shape[:-1], self.box.outputs.width)
+        return raw.reshape(*inputs.shape[:-1], raw.shape[1])
 
     def _start(self, label: str, progress: bool | None, total: int | None, traces: bool) -> None:
         self.evaluations = 0

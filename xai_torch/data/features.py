@@ -278,6 +278,8 @@ def has_large_integers(column: "pd.Series[Any]") -> bool:
 
 
 def holds_large_ids(feature: Feature) -> bool:
+    if feature.levels is None:
+        return False
     levels = feature.all_levels
     are_integers = all(type(level) is int for level in levels)
     return are_integers and max(map(abs, levels), default=0) >= LARGE
