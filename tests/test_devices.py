@@ -218,7 +218,7 @@ def test_calibrators_alternatives_and_tuning_pass_both_checks(lazy):
 
 
 def test_the_walks_through_deep_trees_pass_both_checks(lazy, monkeypatch):
-    monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", 0)
+    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", 0)
     expected = explained("shapley", "tree", {}, "cpu").values
     torch.testing.assert_close(explained("shapley", "tree", {}, lazy).values.cpu(), expected)
     monkeypatch.setattr("xai_torch.devices.is_host", lambda device: False)

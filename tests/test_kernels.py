@@ -16,10 +16,9 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
-from xai_torch.shapley.leaf_masks import LeafMasks
-from xai_torch.shapley.leaf_patterns import LeafPatterns
-from xai_torch.shapley.neighbours import NeighbourValue
-from xai_torch.shapley.trees import TreeValues
+from xai_torch.shapley.estimators import LeafMasks
+from xai_torch.shapley.trees import LeafPatterns, TreeValues
+from xai_torch.shapley.value_functions import NeighbourValue
 
 
 def table(count, seed):
@@ -94,7 +93,7 @@ def test_the_sum_of_leaves_at_any_number_of_rows(box, threads, on_tensors):
 @pytest.mark.parametrize("background", [7, X[:12]], ids=["a sample", "a table"])
 @pytest.mark.parametrize("slots", [-1, 32], ids=["walks", "patterns"])
 def test_shapley_values_of_trees(box, threads, on_tensors, background, slots, monkeypatch):
-    monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", slots)
+    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", slots)
     monkeypatch.setattr("xai_torch.shapley.trees._PAIRS_A_NODE", 0)
 
     def explained():
@@ -144,7 +143,7 @@ def test_reasons_and_ranges_on_one_tree(threads, on_tensors, delta):
 def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(
     on_tensors, monkeypatch, neighbours, most
 ):
-    monkeypatch.setattr("xai_torch.shapley.neighbours.MAX_ROWS", most)
+    monkeypatch.setattr("xai_torch.shapley.value_functions.MAX_ROWS", most)
     data = X[["x0", "x1", "whole", "few", "constant"]]
     shap = xt.LogicSHAP(
         lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours
@@ -260,7 +259,7 @@ def outside_the_model(job):
 def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
     job, d, on_tensors, monkeypatch
 ):
-    monkeypatch.setattr("xai_torch.shapley.leaf_patterns._MOST_SLOTS", -1 if job == "walks" else 32)
+    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", -1 if job == "walks" else 32)
     shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
     monkeypatch.setattr("xai_torch.devices.free_bytes", lambda device: 2**36)
     expected = shap.explain(rows)

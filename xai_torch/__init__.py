@@ -48,9 +48,9 @@ if TYPE_CHECKING:
     from xai_torch.nim.result import TermContributions as TermContributions
     from xai_torch.rules.language import Rules as Rules
     from xai_torch.rules.suggestions import suggest_rules as suggest_rules
-    from xai_torch.shapley.comparison import Comparison as Comparison
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
     from xai_torch.shapley.result import Attribution as Attribution
+    from xai_torch.shapley.result import Comparison as Comparison
     from xai_torch.verification.decision import SameDecision as SameDecision
 
 __version__ = VERSION
@@ -61,7 +61,7 @@ _HOMES = {
     "BlackBox": "models.box",
     "CalibratedExplainer": "calibration.local",
     "CalibratedExplanation": "calibration.results",
-    "Comparison": "shapley.comparison",
+    "Comparison": "shapley.result",
     "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",
     "Contrast": "abductive.contrast",

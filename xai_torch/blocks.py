@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ def blocks_of(count: int, size: int) -> Iterator[slice]:
 def in_blocks(work: Callable[[slice], Tensor], count: int, size: int) -> Tensor:
     """The work's results for `count` rows, done `size` at a time."""
     return joined(map(work, blocks_of(count, size)), count)
+
+
+def grouped(keys: Iterable[Any]) -> tuple[dict[Any, list[int]], list[int]]:
+    """Each key's positions, and the index that puts the joined groups back in order."""
+    positions: dict[Any, list[int]] = {}
+    for position, key in enumerate(keys):
+        positions.setdefault(key, []).append(position)
+    order = list(chain.from_iterable(positions.values()))
+    return positions, sorted(range(len(order)), key=order.__getitem__)
 
 
 def joined(parts: Iterable[Tensor], count: int) -> Tensor:

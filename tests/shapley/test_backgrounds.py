@@ -11,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegress
 
 import xai_torch as xt
 from tests.samples import bumpy
-from xai_torch.shapley import leaf_patterns
+from xai_torch.shapley import trees
 
 
 def skewed(count, seed=0):
@@ -62,7 +62,7 @@ def errors_and_coverage(runs, truth):
 )
 @pytest.mark.parametrize("cells", [2**26, 2**17], ids=["at once", "in blocks"])
 def test_a_boosters_values_are_exact_over_all_of_the_data(model, cells, monkeypatch):
-    monkeypatch.setattr(leaf_patterns, "_COUNTED_CELLS", cells)
+    monkeypatch.setattr(trees, "_COUNTED_CELLS", cells)
     model.fit(SKEWED, interacting(SKEWED))
     result = xt.LogicSHAP(model, SKEWED).explain(SKEWED[:3])
     assert (result.exact, result.background_rows, bool(result.stderr.any())) == (True, 2000, False)
@@ -88,7 +88,7 @@ def test_a_boosters_probability_is_close_to_that_over_all_of_the_data():
 
 
 def test_trees_too_large_to_count_take_a_stratified_sample(monkeypatch):
-    monkeypatch.setattr(leaf_patterns, "_MOST_LEAVES_BY_ROWS", 0)
+    monkeypatch.setattr(trees, "_MOST_LEAVES_BY_ROWS", 0)
     model = RandomForestRegressor(3, random_state=0).fit(SKEWED, interacting(SKEWED))
     truth, box = brute_force(model.predict, SKEWED[:5], SKEWED), xt.wrap(model, SKEWED)
     runs = [xt.LogicSHAP(box, SKEWED, random_state=seed).explain(SKEWED[:5]) for seed in range(20)]

@@ -9,6 +9,7 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder, loan_risk, loans
+from xai_torch.distributions.conditional import ConditionalNormal, Sampler
 
 SLOPES = np.array([3.0, 0.0, -2.0, 1.0])
 COVARIANCE = 0.6 ** np.abs(np.subtract.outer(range(4), range(4))) * np.outer(
@@ -54,6 +55,20 @@ def test_the_gaussian_game_has_the_conditional_variance():
     # Given x0 = 6, x1 has the mean -1.8 and the variance 2.56.
     truth = oracle.under_rules([9 + 4, 1.8**2 + 2.56, 9, 9], 2)[1]
     np.testing.assert_allclose(result.values[0], truth, atol=0.25)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "copula", "sampler"])
+def test_one_call_of_sample_gives_each_row_an_independent_conditional_draw(kind):
+    data = torch.tensor(NORMAL[:, :2])
+    schema = xt.wrap(lambda x: x.sum(1), data).schema
+    distribution = ConditionalNormal(schema, data, data, is_copula=kind == "copula")
+    if kind == "sampler":
+        distribution = Sampler(schema, lambda x, _, noise: 1.2 * x[:, None, :1] - 9 + 1.6 * noise)
+    x = torch.tensor([[6.0, 0.0], [4.0, 0.0]]).repeat(500, 1)
+    mask = torch.tensor([True, False]).expand_as(x)
+    drawn = distribution.sample(x, mask, torch.Generator().manual_seed(0))[:, 1].reshape(-1, 2)
+    np.testing.assert_allclose(drawn.mean(0), [-1.8, -4.2], atol=0.25)
+    np.testing.assert_allclose(drawn.T.cov(), 2.56 * np.eye(2), atol=0.5)
 
 
 def naive_neighbours(frame, row, weigh):

@@ -12,8 +12,8 @@ from tests.oracles import shapley as oracle
 from tests.samples import Recorder, bumpy
 from xai_torch.rules.language import clauses_of
 from xai_torch.shapley import samplers
-from xai_torch.shapley.diagrams import Rounds
 from xai_torch.shapley.membership import ReducedGame
+from xai_torch.shapley.samplers import Rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The rules le")
 

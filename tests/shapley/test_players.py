@@ -12,7 +12,7 @@ import xai_torch as xt
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder
 from xai_torch import devices
-from xai_torch.shapley import leaf_patterns, trees
+from xai_torch.shapley import trees
 
 DATA = np.random.default_rng(0).normal(size=(400, 7)) + np.linspace(0, 1, 400)[:, None]
 GROUPS = {"a": ["x0", "x3"], "b": ["x2", "x5", "x6"]}
@@ -101,7 +101,7 @@ def booster():
 @pytest.mark.parametrize("slots", [-1, 32], ids=["walks", "patterns"])
 def test_trees_stay_exact_for_groups_and_a_baseline(booster, slots, is_host, monkeypatch):
     box = xt.wrap(booster, DATA)
-    monkeypatch.setattr(leaf_patterns, "_MOST_SLOTS", slots)
+    monkeypatch.setattr(trees, "_MOST_SLOTS", slots)
     monkeypatch.setattr(trees, "_PAIRS_A_NODE", 0)
     monkeypatch.setattr(devices, "is_host", lambda device: is_host)
     for options, background in [({"background": DATA[:50]}, DATA[:50]), ({"baseline": 0.5}, 0.5)]:
@@ -118,7 +118,7 @@ def test_a_boosters_leaf_masks_give_groups_what_calling_it_does(booster, monkeyp
         return xt.LogicSHAP(booster, DATA, players=GROUPS, scale="probability").explain(DATA[:3])
 
     read = explained()
-    monkeypatch.setattr("xai_torch.shapley.leaf_masks._MOST_CELLS", 0)
+    monkeypatch.setattr("xai_torch.shapley.estimators._MOST_CELLS", 0)
     assert read.design == "permutations"
     torch.testing.assert_close(read.values, explained().values)
 
@@ -143,6 +143,31 @@ def test_conditional_games_condition_on_whole_groups(value):
     np.testing.assert_allclose(
         shap.explain(DATA[:1]).values[0], oracle.under_rules(v, 4)[1], atol=1e-6
     )
+
+
+def test_the_copula_game_of_groups_is_the_gaussian_one_of_their_normal_scores():
+    random, slopes = np.random.default_rng(1), np.arange(7.0)
+    covariance = 0.7 ** np.abs(np.subtract.outer(range(7), range(7)))
+    scores = random.multivariate_normal(np.zeros(7), covariance, 20_000)
+    row = np.array([1.0, -0.5, 0.3, -1.0, 0.8, 1.2, -0.4])
+    v = [row[k] @ np.linalg.solve(covariance[k][:, k], covariance[k] @ slopes) for k in masks()]
+    shap = xt.LogicSHAP(
+        lambda x: np.log(x) @ slopes, np.exp(scores), players=GROUPS, value="copula"
+    )
+    values = shap.explain(np.exp(row[None])).values[0]
+    np.testing.assert_allclose(values, oracle.under_rules(v, 4)[1], atol=0.15)
+
+
+def test_a_sampler_is_told_which_columns_the_known_groups_have():
+    def around_the_known(rows, known, noise):
+        centres = rows.nansum(1)
+        return (centres[:, None] + ~known)[:, None].expand(-1, len(noise), -1)
+
+    row = DATA[0]
+    v = [score(np.where(known, row, row[known].sum() + 1)[None])[0] for known in masks()]
+    shap = xt.LogicSHAP(score, DATA, players=GROUPS, value=around_the_known, background=2)
+    values = shap.explain(DATA[:1]).values[0]
+    np.testing.assert_allclose(values, oracle.under_rules(v, 4)[1], atol=1e-12)
 
 
 def test_the_abductive_game_releases_whole_groups():

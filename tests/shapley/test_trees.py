@@ -8,7 +8,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans, on_raw_frame
-from xai_torch.shapley import leaf_patterns, trees
+from xai_torch.shapley import trees
 
 X = np.random.default_rng(0).normal(size=(300, 70)).astype(np.float32).astype(float)
 Y = X[:, 0] * X[:, 69] + np.sin(X[:, 2:68:6]).sum(1)
@@ -16,7 +16,7 @@ Y = X[:, 0] * X[:, 69] + np.sin(X[:, 2:68:6]).sum(1)
 
 @pytest.fixture(params=[-1, 32], ids=["walks", "patterns"], autouse=True)
 def route(request, monkeypatch):
-    monkeypatch.setattr(leaf_patterns, "_MOST_SLOTS", request.param)
+    monkeypatch.setattr(trees, "_MOST_SLOTS", request.param)
     monkeypatch.setattr(trees, "_PAIRS_A_NODE", 0)
 
 

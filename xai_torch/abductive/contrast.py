@@ -14,12 +14,12 @@ from torch import Tensor
 from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.oracles import MonteCarlo
 from xai_torch.abductive.result import near
-from xai_torch.abductive.search import smallest_contrast
+from xai_torch.abductive.search import MINIMUM, minimality_names, smallest_contrast
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import differs
 from xai_torch.distributions.base import PlayerMarginals
 from xai_torch.distributions.draws import stream, to_device
-from xai_torch.errors import printable
+from xai_torch.errors import listing, printable
 from xai_torch.models.probes import spread_rows
 from xai_torch.rules.conditions import describe_exactly, player_label
 from xai_torch.verification.decision import decision_of
@@ -27,12 +27,20 @@ from xai_torch.verification.decision import decision_of
 _NODES = 10_000
 _SAMPLES = 256
 _NEAREST_SAMPLES = 6
-_CELLS = 2**23
+_CELLS, _BLOCK_CELLS = 2**23, 2**14
 _SHARES = [0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0]
 _LEVELS = 32
 _GREEDY_STEPS = 8
 _DIGITS = (2, 3, 4, 6, 9, 12)
 _FINAL_DIGITS = (7, 9, 12)
+_NOT_CAUSAL = (
+    "A contrast says what the model would answer, not what a change would cause. It stays in the "
+    "data's range."
+)
+_REGIONS = (
+    "A changed region is copied from another input of the data, unless a proof found values that "
+    "need fewer changes. `to_input()` shows the regions, and `counterfactuals` holds the values."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,7 +108,7 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
         shown = features if len(schema.shape) == 1 or len(features) == 1 else []
         values = [describe_exactly(schema.features[j], codes[j]) for j in shown if is_changed[j]]
         label = player_label(schema, row.players, player, values)
-        changes.append(label if values else f"{label} changed")
+        changes.append(label if values else f"other values in {label}")
     outcome = f'"{printable(row.counterfactual_class)}"'
     if row.is_regression:
         # With the digits that show the move, however large the prediction is.
@@ -112,6 +120,37 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
 def example_count(features: int) -> int:
     """How many real rows, and how many draws, a search starts from."""
     return min(_SAMPLES, max(16, _CELLS // features))
+
+
+def contrast_of(engine: Engine, rows: Tensor, held: list[int]) -> Contrast:
+    """A counterfactual for each row, in which the `held` players keep their values."""
+    game, decision = engine.game, decision_of(engine.game)
+    movable = rows.new_tensor([j not in held for j in range(len(game.players))]).bool()
+
+    def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
+        return sampler.outcomes, *CounterfactualSearch(engine, sampler, movable).run()
+
+    size = max(1, _BLOCK_CELLS // rows.shape[1])
+    outcomes, witnesses, found, proved, impossible = engine.in_blocks(
+        of_block, rows, "Contrasts", False, size
+    )
+    mask = game.players.any(differs(witnesses, rows))
+    notes = [_NOT_CAUSAL]
+    if not engine.has_columns:
+        notes.append(_REGIONS)
+    if held:
+        notes.append(f"No contrast changes {listing(game.players.names[j] for j in held)}.")
+    return Contrast(
+        **engine.described(rows, outcomes),
+        notes=tuple(notes),
+        mask=mask,
+        found=found,
+        impossible=impossible,
+        minimality=minimality_names(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
+        witnesses=witnesses,
+        counterfactual_class=decision.decoded(decision.outcomes(game.using(), witnesses)),
+        is_regression=game.box.classes is None,
+    )
 
 
 class CounterfactualSearch:

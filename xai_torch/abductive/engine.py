@@ -1,15 +1,18 @@
-"""Which precision oracle and which search serve a game."""
+"""Finds reasons with the precision oracle and the search that suit a game."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.convolution import MAX_TERMS, Convolution
 from xai_torch.abductive.oracles import (
+    MAX_TERMS,
+    Convolution,
     MonteCarlo,
     Oracle,
     WorstCaseOracle,
@@ -17,6 +20,7 @@ from xai_torch.abductive.oracles import (
     looks,
     proof_oracle,
 )
+from xai_torch.abductive.result import Enumeration, Origin, Reasons
 from xai_torch.abductive.search import (
     MINIMALITY,
     MINIMUM,
@@ -25,10 +29,13 @@ from xai_torch.abductive.search import (
     cheapest_reason,
     delete,
     deletion_order,
+    enumerated,
     improve,
+    minimality_names,
 )
 from xai_torch.abductive.tree import Tree, TreeOracle
 from xai_torch.abductive.wrong_leaves import rule_tables
+from xai_torch.blocks import blocks_of, joined_each
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
@@ -36,11 +43,11 @@ from xai_torch.errors import InputError
 from xai_torch.models.dense import Additive, Dense, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.progress import progress_bar
 from xai_torch.verification.decision import decision_of
-from xai_torch.verification.prover import Case, Prover
-from xai_torch.verification.verifiers import MAX_LEAVES, AdditiveVerifier, TreeVerifier
+from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover, TreeVerifier
 
-_NODES = 200_000
+_NODES, _ENUMERATION_NODES = 200_000, 1_000_000
 _SETS = 100_000
 _SAMPLED_SETS = 2000
 _BLOCK_CELLS = 2**17
@@ -66,23 +73,31 @@ class Engine:
     Attributes:
         game: Its target is "same decision". Threads share it, so work runs on copies.
         kind: Of its distribution, as `Reasons.distribution` names it.
-        examples: A few rows of the `data` that obey the rules.
+        target: The explainer's argument.
+        possible, examples: The rows of the `data` that obey the rules, and a few of them.
     """
 
     game: Game
     kind: str
+    target: Any
     data: Tensor
+    possible: Tensor
     examples: Tensor
     costs: Tensor
     delta: float
-    risk: float
+    confidence: float
     search: str
     budget: int | None
     seed: int
+    progress: bool | None
 
     def __getstate__(self) -> dict[str, Any]:
         """The verifiers hold memos that cannot be pickled, and are built again when needed."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def risk(self) -> float:
+        return 1 - self.confidence
 
     @property
     def is_constant(self) -> bool:
@@ -196,7 +211,7 @@ class Engine:
         return digest.hexdigest()
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def _notes(self) -> tuple[str, ...]:
         """What a reader of the reasons must be told."""
         game = self.game
         ruled = " Rows that break a rule do not count." if game.rules else ""
@@ -222,12 +237,110 @@ class Engine:
         return drawn + ruled, f"{cause}, so the precision is sampled."
 
     @property
-    def block_rows(self) -> int:
+    def _block_rows(self) -> int:
         if self.tree is not None:
             return self.tree.block
         if self.proves and self.additive is None:
             return _PROOF_BLOCK
         return max(1, _BLOCK_CELLS // len(self.costs))
+
+    def explain(self, rows: Tensor) -> Reasons:
+        def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
+            (mask, precision, proved), is_cut_short = self._reasons(sampler)
+            is_exact = torch.full_like(is_cut_short, not self.samples)
+            if not self.proves and self.convolution is not None:
+                low, high = self._precision(sampler, mask)
+                precision = precision.maximum(low)
+                is_exact = high <= precision
+            return mask, precision, proved, is_cut_short, is_exact, sampler.outcomes
+
+        mask, precision, proved, out_of_budget, exact, outcomes = self.in_blocks(
+            of_block, rows, "Sufficient reasons", self.samples
+        )
+        return Reasons(
+            **self.described(rows, outcomes),
+            notes=self._notes,
+            mask=mask,
+            precision=precision,
+            exact=exact,
+            minimality=minimality_names(proved),
+            out_of_budget=out_of_budget,
+            delta=self.delta,
+            confidence=self.confidence if self.samples else 1.0,
+            distribution=self.kind,
+            tolerance=decision_of(self.game).tolerance,
+            _origin=np.full(len(rows), Origin(self.target, self.digest)),
+        )
+
+    def lower_bounds(self, rows: Tensor, masks: Tensor) -> Tensor:
+        """On the precision of each row's mask."""
+
+        def of_block(block: slice, sampler: MonteCarlo) -> Sequence[Tensor]:
+            return self._precision(sampler, masks[block])
+
+        return self.in_blocks(of_block, rows, "Precision", self.samples)[0]
+
+    def recheck(self, reasons: Reasons, draws: int) -> Tensor:
+        """`MonteCarlo.count` on draws that no search has seen."""
+        ranges = None if reasons.coverage is None else reasons._regions()
+
+        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
+            candidates = sampler.each_row(reasons.mask[block], ranges and ranges[block])
+            return [sampler.count(candidates, draws, "recheck")]
+
+        return self.in_blocks(of_block, reasons.rows, "Rechecking reasons", True)[0]
+
+    def enumerate(self, row: Tensor, limit: int) -> Enumeration:
+        self.require_proofs("Sampling cannot list a row's proofs")
+        (case,) = self.cases(self.sampler(self.game.using(), row), _ENUMERATION_NODES)
+        # A player is in every reason exactly if it is a contrast alone, which needs no full list.
+        in_all = {j for j in case.prover.players if case.release([j]).witness is not None}
+        axps, cxps, is_complete = enumerated(case, limit)
+
+        def named(players: Iterable[int]) -> tuple[str, ...]:
+            return tuple(self.game.players.names[j] for j in sorted(players))
+
+        for sets in (axps, cxps):
+            sets.sort(key=lambda players: (len(players), sorted(players)))
+        in_any = named(in_all.union(*axps, *cxps))
+        return Enumeration(
+            list(map(named, axps)), list(map(named, cxps)), is_complete, in_any, named(in_all)
+        )
+
+    def in_blocks(
+        self,
+        work: Callable[[slice, MonteCarlo], Sequence[Tensor]],
+        rows: Tensor,
+        label: str,
+        counts_calls: bool,
+        size: int | None = None,
+    ) -> list[Tensor]:
+        """The work's results, a block of rows at a time, under a bar of model calls or of rows."""
+        with (
+            self.game.job(label, self.progress if counts_calls else False) as game,
+            progress_bar(label, len(rows), False if counts_calls else self.progress) as bar,
+        ):
+
+            def of_block(block: slice) -> Sequence[Tensor]:
+                found = work(block, self.sampler(game, rows[block]))
+                bar.update(len(rows[block]))
+                return found
+
+            blocks = blocks_of(len(rows), size or self._block_rows)
+            return joined_each(map(of_block, blocks), len(rows))
+
+    def described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:
+        """The fields that all results of these rows share."""
+        decision = decision_of(self.game)
+        predicted = decision.decoded(outcomes)
+        target = predicted if decision.reads_decisions else np.full(len(rows), decision.column)
+        return {
+            "schema": self.game.box.schema,
+            "players": self.game.players,
+            "rows": rows,
+            "target": target,
+            "predicted_class": predicted,
+        }
 
     def require_proofs(self, cause: str, way_out: str = "") -> None:
         if self.prover is not None:
@@ -266,7 +379,7 @@ class Engine:
             return partial(proof_oracle, self.cases(sampler))
         return sampler if self.tree is None else self.oracle(sampler)
 
-    def precision(self, sampler: MonteCarlo, masks: Tensor) -> tuple[Tensor, Tensor]:
+    def _precision(self, sampler: MonteCarlo, masks: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds that are as close as one test makes them."""
         candidates = sampler.each_row(masks)
         if self.tree is not None or self.is_constant:
@@ -281,7 +394,7 @@ class Engine:
             is_certain = proof_oracle(self.cases(sampler), candidates)[0] == 1
         return low.masked_fill(is_certain, 1.0), high.masked_fill(is_certain, 1.0)
 
-    def reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
+    def _reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
         """Also whether the budget ran out."""
         if self.proves:
             found = self._proofs(sampler)

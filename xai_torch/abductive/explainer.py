@@ -1,29 +1,28 @@
-"""`PAXp`: probabilistic abductive explanations."""
+"""`PAXp`: it reads the user's arguments, and sends each row to the engine for its target."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.abductive import widening
-from xai_torch.abductive.contrast import Contrast, CounterfactualSearch, example_count
+from xai_torch.abductive.contrast import Contrast, contrast_of, example_count
 from xai_torch.abductive.engine import Engine
-from xai_torch.abductive.oracles import MonteCarlo, verdicts
-from xai_torch.abductive.ranges import coverage, hold_all, innermost, rounded_outward
-from xai_torch.abductive.result import Enumeration, Origin, Reasons
-from xai_torch.abductive.search import MINIMALITY, MINIMUM, enumerated
-from xai_torch.blocks import blocks_of, joined_each
+from xai_torch.abductive.oracles import verdicts
+from xai_torch.abductive.ranges import RealRows, coverage
+from xai_torch.abductive.result import Enumeration, Reasons
+from xai_torch.abductive.search import MINIMALITY
+from xai_torch.blocks import grouped
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.explanation import Explanation, concatenated
 from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
-from xai_torch.data.feature_box import Regions, differs
+from xai_torch.data.feature_box import differs
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution, PlayerMarginals, Rows
 from xai_torch.distributions.baseline import chosen_distribution
@@ -33,25 +32,15 @@ from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
 from xai_torch.models.wrapping import box_for_target
-from xai_torch.progress import progress_bar
 from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import box_under_rules
 from xai_torch.verification.decision import SameDecision, decision_of
 
 MAX_SAMPLED_DELTA = 0.9999
 _TOLERANCE_ROWS = 50_000
-_ENUMERATION_NODES = 1_000_000
-_CONTRAST_BLOCK_CELLS = 2**14
-_OPEN_ENDS = "A range's open end stops at the data's."
-_AVERAGE = (
-    "A reason has two shares: among rows drawn within all of its ranges, and among the data's own "
-    "rows that meet it. Both are averages, so a few rows that meet it may get another outcome."
-)
-_NOT_CAUSAL = (
-    "A contrast says what the model would answer, not what a change would cause. It stays in the "
-    "data's range."
-)
 _Part = TypeVar("_Part", Reasons, Contrast, Tensor)
+# What a target's engine does for the rows at some positions.
+_Work = Callable[[Engine, Any], _Part]
 
 
 class PAXp(Explainer):
@@ -124,27 +113,29 @@ class PAXp(Explainer):
         column = Target(box.outputs, target, scale).index
         game = Game(box, players, rules=value_rules_only(rules, "PAXp"))
         rows = encode(box, data)
-        self._possible_data = game.rules.possible_rows(rows, "data")[0]
-        typical = spread_rows(self._possible_data, _TOLERANCE_ROWS)
+        possible = game.rules.possible_rows(rows, "data")[0]
+        typical = spread_rows(possible, _TOLERANCE_ROWS)
         kind, absent = _distribution_of(
-            distribution, baseline, game, rows, self._possible_data, players is not None
+            distribution, baseline, game, rows, possible, players is not None
         )
         if box.classes is None and tolerance is None:
             tolerance = float(game.table_outputs(typical)[0][:, column].std(correction=0)) / 4
         game = game.using(distribution=absent, target=SameDecision(box, target, tolerance))
         super().__init__(game, {"data": rows}, typical)
-        self._confidence = confidence
         self._engine = engine = Engine(
             game,
             kind,
+            target,
             rows,
+            possible,
             examples=spread_rows(typical, example_count(rows.shape[1])),
             costs=rows.new_tensor(_costs_of(costs, game)),
             delta=float(delta),
-            risk=1 - confidence,
+            confidence=confidence,
             search=search,
             budget=budget,
             seed=random_state,
+            progress=progress,
         )
         way_out = f" Use a delta of at most {MAX_SAMPLED_DELTA}."
         if engine.proves and kind == "custom":
@@ -174,7 +165,7 @@ class PAXp(Explainer):
             torch.Size([2, 4])
         """
         encoded = self._encode(rows)
-        return self._by_target(encoded, target, lambda paxp, part: paxp._explain(encoded[part]))
+        return self._by_target(encoded, target, lambda engine, part: engine.explain(encoded[part]))
 
     def precision(self, rows: Table, mask: Any, target: Any = None) -> Tensor:
         """Measure any sets of players as reasons.
@@ -199,7 +190,7 @@ class PAXp(Explainer):
             )
         kept = torch.as_tensor(masks, device=encoded.device).bool().expand(shape)
         return self._by_target(
-            encoded, target, lambda paxp, part: paxp._precision(encoded[part], kept[part])
+            encoded, target, lambda engine, part: engine.lower_bounds(encoded[part], kept[part])
         )
 
     def widen(self, reasons: Reasons, contrast: Contrast | None = None) -> Reasons:
@@ -230,7 +221,7 @@ class PAXp(Explainer):
                     "These reasons are widened already. Pass what `explain` returned with the "
                     "contrast."
                 )
-            self._by_origin(batch, lambda paxp, part: batch.precision[part])
+            self._by_origin(batch, lambda engine, part: batch.precision[part])
             return reasons
         # No counterfactual can meet a proof.
         if contrast is None and not self._engine.proves:
@@ -239,7 +230,9 @@ class PAXp(Explainer):
         if contrast is not None:
             batch = shutting_out(self, batch, contrast)
             witnesses = contrast._as_batch().witnesses
-        wide = self._by_origin(batch, lambda paxp, part: paxp._widen(batch[part], witnesses[part]))
+        wide = self._by_origin(
+            batch, lambda engine, part: widening.widened(engine, batch[part], witnesses[part])
+        )
         return wide if reasons.rows.ndim == 2 else wide[0]
 
     def contrast(self, rows: Table, fixed: Sequence[str] = (), target: Any = None) -> Contrast:
@@ -257,9 +250,9 @@ class PAXp(Explainer):
             >>> contrast.counterfactuals["age"].equals(X["age"][:2])
             True
         """
-        encoded = self._encode(rows)
+        encoded, held = self._encode(rows), players_named("fixed", fixed, self._game)
         return self._by_target(
-            encoded, target, lambda paxp, part: paxp._contrast(encoded[part], fixed)
+            encoded, target, lambda engine, part: contrast_of(engine, encoded[part], held)
         )
 
     def enumerate(self, row: Table, limit: int = 1000, target: Any = None) -> Enumeration:
@@ -285,22 +278,7 @@ class PAXp(Explainer):
             raise InputError(
                 f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`."
             )
-        engine = self._for_target(self._targets(encoded, target, 3)[0])._engine
-        engine.require_proofs("Sampling cannot list a row's proofs")
-        (case,) = engine.cases(engine.sampler(engine.game.using(), encoded), _ENUMERATION_NODES)
-        # A player is in every reason exactly if it is a contrast alone, which needs no full list.
-        in_all = {j for j in case.prover.players if case.release([j]).witness is not None}
-        axps, cxps, is_complete = enumerated(case, limit)
-
-        def named(players: Iterable[int]) -> tuple[str, ...]:
-            return tuple(engine.game.players.names[j] for j in sorted(players))
-
-        for sets in (axps, cxps):
-            sets.sort(key=lambda players: (len(players), sorted(players)))
-        in_any = named(in_all.union(*axps, *cxps))
-        return Enumeration(
-            list(map(named, axps)), list(map(named, cxps)), is_complete, in_any, named(in_all)
-        )
+        return self._engine_for(self._targets(encoded, target, 3)[0]).enumerate(encoded, limit)
 
     def summary(
         self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()
@@ -336,153 +314,9 @@ class PAXp(Explainer):
             contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality
         )
 
-    def _explain(self, rows: Tensor) -> Reasons:
-        engine = self._engine
-
-        def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
-            (mask, precision, proved), is_cut_short = engine.reasons(sampler)
-            is_exact = torch.full_like(is_cut_short, not engine.samples)
-            if not engine.proves and engine.convolution is not None:
-                low, high = engine.precision(sampler, mask)
-                precision = precision.maximum(low)
-                is_exact = high <= precision
-            return mask, precision, proved, is_cut_short, is_exact, sampler.outcomes
-
-        mask, precision, proved, out_of_budget, exact, outcomes = self._in_blocks(
-            of_block, rows, "Sufficient reasons", engine.samples
-        )
-        return Reasons(
-            **self._described(rows, outcomes),
-            notes=engine.notes,
-            mask=mask,
-            precision=precision,
-            exact=exact,
-            minimality=_minimality(proved),
-            out_of_budget=out_of_budget,
-            delta=engine.delta,
-            confidence=self._confidence if engine.samples else 1.0,
-            distribution=engine.kind,
-            tolerance=decision_of(self._game).tolerance,
-            _origin=np.full(len(rows), Origin(self._options["target"], engine.digest)),
-        )
-
-    def _precision(self, rows: Tensor, masks: Tensor) -> Tensor:
-        def of_block(block: slice, sampler: MonteCarlo) -> Sequence[Tensor]:
-            return self._engine.precision(sampler, masks[block])
-
-        return self._in_blocks(of_block, rows, "Precision", self._engine.samples)[0]
-
-    def _widen(self, reasons: Reasons, witnesses: Tensor) -> Reasons:
-        engine, players, rows = self._engine, self._game.players, reasons.rows
-        data, is_sampled = engine.data_marginals, engine.samples_ranges
-        real_rows = widening.RealRows(self._game, self._possible_data)
-
-        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
-            start = reasons.mask[block], reasons.precision[block], witnesses[block]
-            return [sampler.outcomes, *widening.widened(engine, sampler, real_rows, *start)]
-
-        outcomes, mask, precision, is_settled, low, high, missing, levels = self._in_blocks(
-            of_block, rows, "Widening reasons", is_sampled
-        )
-        if is_sampled and engine.kind != "weights":
-            # An end at the data's own shuts nothing out, whatever a noisy test said of that step.
-            is_span = low < high
-            low = low.masked_fill(is_span & (low == data.least), -torch.inf)
-            high = high.masked_fill(is_span & (high == data.greatest), torch.inf)
-        ranges = Regions(reasons.schema, low, high, missing, levels)
-        if not engine.proves and engine.marginals is data:
-            ranges = rounded_outward(ranges, data, rows, witnesses)
-        kept = players.expand(mask)
-        unbounded = kept & ranges.hold_each(witnesses)
-        for marginals in (engine.marginals, data):
-            unbounded &= hold_all(ranges, marginals, engine.proves)
-        notes = [_OPEN_ENDS if engine.proves else f"{_AVERAGE} {_OPEN_ENDS}"]
-        if not (engine.proves or engine.marginals is self._game.distribution):
-            notes.append("Within its range, each kept feature is drawn on its own from the data.")
-        counts = real_rows.counts(ranges, kept, outcomes)
-        return replace(
-            _with_mask(reasons, mask, precision),
-            notes=(*reasons.notes, *notes),
-            exact=reasons.exact & (not is_sampled),
-            out_of_budget=reasons.out_of_budget | (~is_settled & engine.proves),
-            confidence=self._confidence if is_sampled else 1.0,
-            low=ranges.low,
-            high=ranges.high,
-            missing=missing,
-            levels=levels,
-            unbounded=unbounded,
-            coverage=coverage(ranges, kept, engine.data),
-            data_precision=counts[:, 0] / counts[:, 1],
-            data_rows=counts[:, 1].long(),
-            _innermost=innermost(ranges, data, rows),
-        )
-
-    def _contrast(self, rows: Tensor, fixed: Sequence[str]) -> Contrast:
-        game, decision = self._game, decision_of(self._game)
-        held = players_named("fixed", fixed, game)
-        movable = rows.new_tensor([j not in held for j in range(len(game.players))]).bool()
-
-        def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
-            return sampler.outcomes, *CounterfactualSearch(self._engine, sampler, movable).run()
-
-        size = max(1, _CONTRAST_BLOCK_CELLS // rows.shape[1])
-        outcomes, witnesses, found, proved, impossible = self._in_blocks(
-            of_block, rows, "Contrasts", False, size
-        )
-        mask = game.players.any(differs(witnesses, rows))
-        notes = [_NOT_CAUSAL]
-        if held:
-            notes.append(f"No contrast changes {listing(game.players.names[j] for j in held)}.")
-        return Contrast(
-            **self._described(rows, outcomes),
-            notes=tuple(notes),
-            mask=mask,
-            found=found,
-            impossible=impossible,
-            minimality=_minimality(proved.masked_fill(mask.sum(1) == 1, MINIMUM)),
-            witnesses=witnesses,
-            counterfactual_class=decision.decoded(decision.outcomes(game.using(), witnesses)),
-            is_regression=self._box.classes is None,
-        )
-
     def _contrast_to(self, reasons: Reasons, fixed: Sequence[str]) -> Contrast:
-        rows = reasons.rows
-        return self._by_origin(reasons, lambda paxp, part: paxp._contrast(rows[part], fixed))
-
-    def _in_blocks(
-        self,
-        work: Callable[[slice, MonteCarlo], Sequence[Tensor]],
-        rows: Tensor,
-        label: str,
-        counts_calls: bool,
-        size: int | None = None,
-    ) -> list[Tensor]:
-        """The work's results, a block of rows at a time, under a bar of model calls or of rows."""
-        with (
-            self._game.job(label, self._progress if counts_calls else False) as game,
-            progress_bar(label, len(rows), False if counts_calls else self._progress) as bar,
-        ):
-
-            def of_block(block: slice) -> Sequence[Tensor]:
-                found = work(block, self._engine.sampler(game, rows[block]))
-                bar.update(len(rows[block]))
-                return found
-
-            blocks = blocks_of(len(rows), size or self._engine.block_rows)
-            return joined_each(map(of_block, blocks), len(rows))
-
-    def _described(self, rows: Tensor, outcomes: Tensor) -> dict[str, Any]:
-        decision = decision_of(self._game)
-        predicted = decision.decoded(outcomes)
-        return {
-            "schema": self._box.schema,
-            "players": self._game.players,
-            "rows": rows,
-            "target": predicted
-            if decision.reads_decisions
-            else np.full(len(rows), decision.column),
-            "predicted_class": predicted,
-        }
+        rows, held = reasons.rows, players_named("fixed", fixed, self._game)
+        return self._by_origin(reasons, lambda engine, part: contrast_of(engine, rows[part], held))
 
     def _targets(self, rows: Tensor, target: Any, stacklevel: int) -> list[Any]:
         """For each row, the `target` of the explainer that serves it."""
@@ -501,14 +335,14 @@ class PAXp(Explainer):
                 )
         return [self._options["target"]] * len(rows)
 
-    def _for_target(self, target: Any) -> "PAXp":
-        return self if target == self._options["target"] else self._sibling(target)
+    def _engine_for(self, target: Any) -> Engine:
+        return (self if target == self._options["target"] else self._sibling(target))._engine
 
-    def _by_target(self, rows: Tensor, target: Any, work: Callable[["PAXp", Any], _Part]) -> _Part:
+    def _by_target(self, rows: Tensor, target: Any, work: _Work[_Part]) -> _Part:
         return self._by_label(self._targets(rows, target, 4), work)
 
-    def _by_origin(self, reasons: Reasons, work: Callable[["PAXp", Any], _Part]) -> _Part:
-        """Work on each reason with the explainer for its target, which must have found it."""
+    def _by_origin(self, reasons: Reasons, work: _Work[_Part]) -> _Part:
+        """Work on each reason with the engine for its target, which must have found it."""
         outputs = self._box.outputs.all_labels or self._box.outputs
         for origin in set(reasons._origin):
             try:
@@ -516,7 +350,7 @@ class PAXp(Explainer):
             except InputError:
                 is_mine = False
             else:
-                is_mine = self._for_target(origin.target)._engine.digest == origin.digest
+                is_mine = self._engine_for(origin.target).digest == origin.digest
             if not is_mine:
                 raise InputError(
                     "These reasons come from another model, or other data or settings. Explain "
@@ -524,18 +358,16 @@ class PAXp(Explainer):
                 )
         return self._by_label([origin.target for origin in reasons._origin], work)
 
-    def _by_label(self, targets: list[Any], work: Callable[["PAXp", Any], _Part]) -> _Part:
-        """Join `work(explainer, positions)` over the rows of each target."""
+    def _by_label(self, targets: list[Any], work: _Work[_Part]) -> _Part:
+        """Join the work on the rows of each target."""
         if len(set(targets)) <= 1:
-            return work(self._for_target(targets[0]) if targets else self, slice(None))
-        positions: dict[Any, list[int]] = {}
-        for row, target in enumerate(targets):
-            positions.setdefault(target, []).append(row)
-        parts: list[Any] = [work(self._for_target(key), rows) for key, rows in positions.items()]
+            return work(self._engine_for(targets[0]) if targets else self._engine, slice(None))
+        positions, back = grouped(targets)
+        parts: list[Any] = [work(self._engine_for(key), rows) for key, rows in positions.items()]
         if isinstance(parts[0], Reasons) and parts[0].tolerance is not None:
             parts = _with_row_tolerances(parts)
         whole: Any = concatenated(parts) if isinstance(parts[0], Explanation) else torch.cat(parts)
-        joined: _Part = whole[np.concatenate(list(positions.values())).argsort().tolist()]
+        joined: _Part = whole[back]
         return joined
 
 
@@ -556,27 +388,17 @@ def why_no_ranges(paxp: PAXp) -> str | None:
 
 def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
     """Each precision as observed on draws that no search has seen, and whether those refute it."""
-
-    def count(paxp: PAXp, part: Any) -> Tensor:
-        batch = reasons[part]
-        ranges = None if batch.coverage is None else batch._regions()
-
-        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
-            candidates = sampler.each_row(batch.mask[block], ranges and ranges[block])
-            return [sampler.count(candidates, draws, "recheck")]
-
-        return paxp._in_blocks(of_block, batch.rows, "Rechecking reasons", True)[0]
-
-    return verdicts(paxp._by_origin(reasons, count), reasons.precision)
+    counts = paxp._by_origin(reasons, lambda engine, part: engine.recheck(reasons[part], draws))
+    return verdicts(counts, reasons.precision)
 
 
 def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:
     """`[n, 2]` the possible `rows` that meet each printed reason with its outcome, and at all."""
 
-    def count(paxp: PAXp, part: Any) -> Tensor:
-        game, batch = paxp._game.using(), reasons[part]
+    def count(engine: Engine, part: Any) -> Tensor:
+        game, batch = engine.game.using(), reasons[part]
         outcomes = decision_of(game).outcomes(game, batch.rows)
-        real_rows = widening.RealRows(game, rows[game.rules.obeyed(rows)])
+        real_rows = RealRows(game, rows[game.rules.obeyed(rows)])
         return real_rows.counts(batch._regions(), batch._stated_features, outcomes)
 
     return paxp._by_origin(reasons, count)
@@ -596,18 +418,8 @@ def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
     if contrast.target.tolist() != reasons.target.tolist():
         raise InputError("The contrast is for other targets. Give both methods the same `target`.")
 
-    def complete(paxp: PAXp, part: Any) -> Reasons:
-        engine, batch, witnesses = paxp._engine, reasons[part], contrast.witnesses[part]
-
-        def of_block(block: slice, sampler: MonteCarlo) -> tuple[Tensor, Tensor]:
-            start = batch.mask[block], batch.precision[block], witnesses[block]
-            return widening.shutting_out(engine, sampler, *start)
-
-        mask, precision = paxp._in_blocks(
-            of_block, batch.rows, "Completing reasons", engine.samples
-        )
-        stays_exact = (mask == batch.mask).all(1) | (engine.tree is not None or engine.is_constant)
-        return replace(_with_mask(batch, mask, precision), exact=batch.exact & stays_exact)
+    def complete(engine: Engine, part: Any) -> Reasons:
+        return widening.shutting_out(engine, reasons[part], contrast.witnesses[part])
 
     return paxp._by_origin(reasons, complete)
 
@@ -680,13 +492,6 @@ def _batch_of(reasons: Reasons) -> Reasons:
     return reasons._as_batch()
 
 
-def _with_mask(reasons: Reasons, mask: Tensor, precision: Tensor) -> Reasons:
-    """A reason that has taken on players is no longer minimal."""
-    has_grown = (mask != reasons.mask).any(1).cpu().numpy()
-    minimality = np.where(has_grown, "none", reasons.minimality)
-    return replace(reasons, mask=mask, precision=precision, minimality=minimality)
-
-
 def _with_row_tolerances(parts: list[Reasons]) -> list[Reasons]:
     """By default each of a regressor's outputs has a tolerance of its own."""
     tolerances: list[Any] = [part.tolerance for part in parts]
@@ -696,8 +501,3 @@ def _with_row_tolerances(parts: list[Reasons]) -> list[Reasons]:
         replace(part, tolerance=torch.zeros_like(part.precision) + tolerance)
         for part, tolerance in zip(parts, tolerances, strict=True)
     ]
-
-
-def _minimality(proved: Tensor) -> NDArray[Any]:
-    minimality: NDArray[Any] = np.array(MINIMALITY, object)[proved.cpu().numpy()]
-    return minimality

@@ -37,6 +37,10 @@ class Found(NamedTuple):
     proved: Tensor
 
 
+def minimality_names(proved: Tensor) -> np.ndarray:
+    return np.asarray(np.array(MINIMALITY, object)[proved.cpu().numpy()])
+
+
 def deletion_order(support: Tensor, costs: Tensor) -> Tensor:
     """`[rows, players]` the costliest first, and among equals the one with the least support."""
     order = support.argsort(dim=1, stable=True)

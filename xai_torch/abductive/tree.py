@@ -1,8 +1,7 @@
 """Exact precision and reasons on one tree, whose players are drawn independently."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,9 +12,8 @@ from xai_torch.abductive.wrong_leaves import RuledFeatures, RuleTable, WrongLeav
 from xai_torch.blocks import blocks_of, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, above
-from xai_torch.distributions.draws import to_device
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.models.leaves import Leaves
+from xai_torch.models.leaves import Leaves, PlayerLeaves
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.verification.decision import decision_of
 
@@ -24,18 +22,16 @@ _BLOCK_CELLS = 2**21
 _MOST_LEAVES_TO_GROW = 2000
 
 
-class Tree:
+class Tree(PlayerLeaves):
     """One tree under a product distribution, and under rules if they have `tables`.
 
-    Where a leaf has several sides in one player, they become one *joint* side, which is numbered
-    after all plain ones. Each leaf then has one independent factor for each of its players.
+    Each leaf has one independent factor for each of its players.
 
     Args:
         joint_rows: The data, if a player's features come together from one of its rows.
 
     Attributes:
-        sides: `[leaves, slots]` each leaf's side in each of its players.
-        player, mass: `[sides]` each side's player, and the chance that a draw lies inside it.
+        mass: `[sides]` the chance that a draw lies inside each side.
     """
 
     def __init__(
@@ -48,35 +44,20 @@ class Tree:
     ) -> None:
         core = game.box.core
         assert isinstance(core, TreeEnsemble)
+        super().__init__(leaves, game.players)
         self.game = game
-        self.leaves = leaves
         self.marginals = marginals
         self.tables = tables
         self.block = max(1, _BLOCK_CELLS // len(leaves.forks))
         self.outcomes = decision_of(game).outcomes_of(
             core.link(core.base + core.value[leaves.node])
         )
-        player = to_device(game.players.ids, leaves.feature)[leaves.feature]
-        self.sides, self._members = leaves.sides, leaves.sides[:0]
-        if not game.players.is_identity:
-            self.sides, self._members = _joint_sides(leaves.sides, player)
-        self.player = torch.cat([player, player[self._members[:, 0]]])
         self.mass = self.joined(_side_masses(leaves, marginals)[None])[0]
-        if joint_rows is not None and len(self._members):
-            size = max(1, _BLOCK_CELLS // (len(self.player)))
-            counts = torch.zeros_like(self.mass)
-            for block in blocks_of(len(joint_rows), size):
-                counts += self.joined(leaves.admit(joint_rows[block])).sum(0)
-            self.mass = torch.cat(
-                [self.mass[: len(player)], counts[len(player) :] / len(joint_rows)]
-            )
-
-    def joined(self, weights: Tensor) -> Tensor:
-        """`[rows, sides]` from the plain sides' weights, as if features were independent."""
-        if not len(self._members):
-            return weights
-        factors = (weights[:, self._members[:, i]] for i in range(self._members.shape[1]))
-        return torch.cat([weights, reduce(torch.mul, factors)], 1)
+        if joint_rows is not None and len(self.members):
+            counts, plain = torch.zeros_like(self.mass), len(leaves.feature)
+            for block in blocks_of(len(joint_rows), max(1, _BLOCK_CELLS // len(self.player))):
+                counts += self.admit(joint_rows[block]).sum(0)
+            self.mass = torch.cat([self.mass[:plain], counts[plain:] / len(joint_rows)])
 
     def oracle(self, rows: Tensor, outcomes: Tensor, proves: bool = False) -> "TreeOracle":
         """If it `proves`, leaves count if they can be reached, which no rounding can blur."""
@@ -258,25 +239,6 @@ def _shrunk(wrong: WrongLeaves, mask: Tensor, allowance: float, costs: Tensor) -
         active = active[shrinks]
         mask = mask.index_put((active, best[shrinks]), mask.new_zeros(()))
     return mask
-
-
-def _joint_sides(sides: Tensor, player: Tensor) -> tuple[Tensor, Tensor]:
-    """Each leaf's side in each player, and each joint side's plain ones. Side 0 pads both."""
-    player_of = player.tolist()
-    numbers: dict[tuple[int, ...], int] = {}
-    lines = []
-    for plain in sides.tolist():
-        members = defaultdict(list)
-        for side in filter(None, plain):
-            members[player_of[side]].append(side)
-        line = [
-            numbers.setdefault(tuple(group), len(player) + len(numbers)) if group[1:] else group[0]
-            for group in members.values()
-        ]
-        lines.append(line + [0] * (len(plain) - len(line)))
-    width = max(map(len, numbers), default=1)
-    padded = [[*group, *[0] * (width - len(group))] for group in numbers]
-    return sides.new_tensor(lines), sides.new_tensor(padded).reshape(-1, width)
 
 
 def _side_masses(leaves: Leaves, marginals: Marginals) -> Tensor:

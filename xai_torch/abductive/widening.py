@@ -5,32 +5,40 @@ counterfactual beside it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xai_torch.abductive.engine import Engine
-from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, clopper_pearson, threshold
+from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, threshold
+from xai_torch.abductive.ranges import (
+    RealRows,
+    coverage,
+    hold_all,
+    innermost,
+    keeps_delta,
+    rounded_outward,
+)
+from xai_torch.abductive.result import Reasons
 from xai_torch.abductive.search import deletion_order
 from xai_torch.blocks import in_blocks
-from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, above, below, differs
-from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.verification.decision import decision_of
 
 _BLOCK_CELLS = 2**22
 _QUANTILES = 32
 _MOST_LEVELS = 256
 _FIRST_STRIDES = 8
-_SCORED_ROWS = 2048
-_MOST_CUTS = 8
-# The chance that a fixed reason just under delta passes on the strength of its lower bound.
-_DATA_RISK = 0.01
+_OPEN_ENDS = "A range's open end stops at the data's."
+_AVERAGE = (
+    "A reason has two shares: among rows drawn within all of its ranges, and among the data's own "
+    "rows that meet it. Both are averages, so a few rows that meet it may get another outcome."
+)
 # Positions in `Regions.parts`.
 _LOW, _HIGH, _MISSING, _LEVELS = range(4)
 # `[tests]` whether a candidate is acceptable, whatever its precision on draws.
@@ -50,92 +58,73 @@ _ADDING_FOR_CONTRAST = _Stage(5, 1 / 16)
 _ADDING_FOR_DATA = _Stage(6, 1 / 16)
 
 
-def keeps_delta(counts: Tensor, delta: float) -> Tensor:
-    """From `RealRows.counts`: whether no row is a miss, or so many hit that delta is a safe bound.
+def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
+    """The reasons with ranges, which shut out the `witnesses` of a contrast."""
+    players, rows = engine.game.players, reasons.rows
+    data, is_sampled = engine.data_marginals, engine.samples_ranges
+    real_rows = RealRows(engine.game, engine.possible)
 
-    A range that grew until the plain share reached delta would fall short on half of new samples.
-    """
-    return (counts[:, 0] == counts[:, 1]) | (clopper_pearson(counts, _DATA_RISK)[0] >= delta)
+    def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
+        start = reasons.mask[block], reasons.precision[block], witnesses[block]
+        return [sampler.outcomes, *_widened(engine, sampler, real_rows, *start)]
 
-
-class RealRows:
-    """Possible `rows`, whose features do not vary independently as those of the draws do."""
-
-    def __init__(self, game: Game, rows: Tensor) -> None:
-        self._players = game.players
-        self._decision = decision_of(game)
-        # Widening reads a few whole columns at every step.
-        self._rows = rows.T.contiguous().T
-        self._outcomes = self._decision.references(*game.table_outputs(rows))[:, 0].contiguous()
-
-    def counts(self, ranges: Regions, features: Tensor, outcomes: Tensor) -> Tensor:
-        """`[n, 2]` how many rows meet each reason and have its outcome, and how many meet it."""
-
-        def of_block(block: slice) -> Tensor:
-            met = ranges[block].hold(self._rows, features[block])
-            hits = met & self._decision.agree(self._outcomes, outcomes[block, None])
-            return torch.stack([hits.count_nonzero(1), met.count_nonzero(1)], 1).double()
-
-        return in_blocks(of_block, len(features), max(1, _BLOCK_CELLS // max(len(self._rows), 1)))
-
-    def separating(
-        self, ranges: Regions, mask: Tensor, sampler: MonteCarlo, weights: Tensor, delta: float
-    ) -> Tensor:
-        """`[n, p]` players that tell the hits from the misses among the rows that meet a reason.
-
-        As in FOIL (Quinlan, 1990), the cut with the highest gain is made until the rows that are
-        left keep delta. Every cut keeps the explained row.
-
-        Args:
-            weights: `[p]` factors on the gains; 0 for a player that may not be used.
-        """
-        m, d = self._rows.shape
-        shuffled = to_device(stream(0, "separating").permutation(m), mask)
-        features = torch.arange(d, device=mask.device)
-        is_category = mask.new_tensor([one.levels is not None for one in ranges.schema.features])
-        mask, weights = self._players.expand(mask), self._players.expand(weights).repeat(2)
-
-        def of_block(block: slice) -> Tensor:
-            met = ranges[block].hold(self._rows, mask[block])[:, shuffled]
-            places = (~met).byte().argsort(dim=1, stable=True)[:, :_SCORED_ROWS]
-            is_left, sample = met.gather(1, places), shuffled[places]
-            is_hit = self._decision.agree(self._outcomes[sample], sampler.outcomes[block, None])
-            distances = _distances(self._rows[sample], sampler.rows[block, None], is_category)
-            distances, order = distances.sort(dim=1, stable=True)
-            # A cut keeps the rows up to some distance, so it ends a run of equal ones.
-            is_last = distances != torch.cat([distances[:, 1:], distances[:, -1:]], 1)
-
-            def running(flags: Tensor) -> Tensor:
-                return flags[..., None].expand_as(order).gather(1, order).cumsum(1).double()
-
-            chosen = torch.zeros_like(mask[block])
-            for _ in range(_MOST_CUTS):
-                counts = torch.stack([(is_left & is_hit).sum(1), is_left.sum(1)], 1).double()
-                hits, kept = running(is_left & is_hit), running(is_left)
-                gains = hits * (hits / kept / (counts[:, 0] / counts[:, 1])[:, None, None]).log()
-                gain, place = (gains.nan_to_num(0.0) * is_last * weights).round(decimals=9).max(1)
-                side = gain.argmax(1, keepdim=True)
-                is_cut = (gain.gather(1, side) > 0) & ~keeps_delta(counts, delta)[:, None]
-                if not is_cut.any():
-                    break
-                ranks = order.take_along_dim(side[..., None], 2)[..., 0].argsort(1)
-                is_left = is_left & ((ranks <= place.gather(1, side)) | ~is_cut)
-                chosen = chosen | (is_cut & (features == side % d))
-            return self._players.any(chosen)
-
-        cells = max(m, 4 * min(m, _SCORED_ROWS) * d)
-        return in_blocks(of_block, len(mask), max(1, _BLOCK_CELLS // cells))
+    outcomes, mask, precision, is_settled, low, high, missing, levels = engine.in_blocks(
+        of_block, rows, "Widening reasons", is_sampled
+    )
+    if is_sampled and engine.kind != "weights":
+        # An end at the data's own shuts nothing out, whatever a noisy test said of that step.
+        is_span = low < high
+        low = low.masked_fill(is_span & (low == data.least), -torch.inf)
+        high = high.masked_fill(is_span & (high == data.greatest), torch.inf)
+    ranges = Regions(reasons.schema, low, high, missing, levels)
+    if not engine.proves and engine.marginals is data:
+        ranges = rounded_outward(ranges, data, rows, witnesses)
+    kept = players.expand(mask)
+    unbounded = kept & ranges.hold_each(witnesses)
+    for marginals in (engine.marginals, data):
+        unbounded &= hold_all(ranges, marginals, engine.proves)
+    notes = [_OPEN_ENDS if engine.proves else f"{_AVERAGE} {_OPEN_ENDS}"]
+    if not (engine.proves or engine.marginals is engine.game.distribution):
+        notes.append("Within its range, each kept feature is drawn on its own from the data.")
+    counts = real_rows.counts(ranges, kept, outcomes)
+    return replace(
+        _with_mask(reasons, mask, precision),
+        notes=(*reasons.notes, *notes),
+        exact=reasons.exact & (not is_sampled),
+        out_of_budget=reasons.out_of_budget | (~is_settled & engine.proves),
+        confidence=engine.confidence if is_sampled else 1.0,
+        low=ranges.low,
+        high=ranges.high,
+        missing=missing,
+        levels=levels,
+        unbounded=unbounded,
+        coverage=coverage(ranges, kept, engine.data),
+        data_precision=counts[:, 0] / counts[:, 1],
+        data_rows=counts[:, 1].long(),
+        _innermost=innermost(ranges, data, rows),
+    )
 
 
-def _distances(points: Tensor, rows: Tensor, is_category: Tensor) -> Tensor:
-    """`[..., 2 d]` how far each value lies above the row's, then below. Unordered ones are far."""
-    is_unordered = is_category | points.isnan() | rows.isnan()
-    far = torch.zeros_like(points).masked_fill(differs(points, rows), torch.inf)
-    sides = [(points - rows).clamp(min=0), (rows - points).clamp(min=0)]
-    return torch.cat([torch.where(is_unordered, far, side) for side in sides], -1)
+def shutting_out(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
+    """The reasons, with players added where a witness meets one, as it can below delta = 1."""
+
+    def of_block(block: slice, sampler: MonteCarlo) -> tuple[Tensor, Tensor]:
+        start = reasons.mask[block], reasons.precision[block], witnesses[block]
+        return _with_a_change(engine, sampler, *start)
+
+    mask, precision = engine.in_blocks(of_block, reasons.rows, "Completing reasons", engine.samples)
+    stays_exact = (mask == reasons.mask).all(1) | (engine.tree is not None or engine.is_constant)
+    return replace(_with_mask(reasons, mask, precision), exact=reasons.exact & stays_exact)
 
 
-def shutting_out(
+def _with_mask(reasons: Reasons, mask: Tensor, precision: Tensor) -> Reasons:
+    """A reason that has taken on players is no longer minimal."""
+    has_grown = (mask != reasons.mask).any(1).cpu().numpy()
+    minimality = np.where(has_grown, "none", reasons.minimality)
+    return replace(reasons, mask=mask, precision=precision, minimality=minimality)
+
+
+def _with_a_change(
     engine: Engine, sampler: MonteCarlo, mask: Tensor, precision: Tensor, witnesses: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Masks with a player that the row's witness changes, if it has one, and their precision."""
@@ -152,7 +141,7 @@ def shutting_out(
     return mask.index_copy(0, chosen, added), precision.index_copy(0, chosen, certified)
 
 
-def widened(
+def _widened(
     engine: Engine,
     sampler: MonteCarlo,
     data: RealRows,

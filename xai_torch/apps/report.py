@@ -16,8 +16,7 @@ from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_fol
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import CalibratedExplanation
 from xai_torch.errors import InputError, printable, printable_lines
-from xai_torch.shapley.comparison import Comparison
-from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
 from xai_torch.wording import counted
 

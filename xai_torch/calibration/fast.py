@@ -282,7 +282,7 @@ class _Noise:
         values = column.repeat(self.perturbation_factor)
         count = len(values)
         # Noise sized by the range or deviation would swamp an irregular column, or not move a flag.
-        is_discrete = feature.levels is not None or feature.seen_only or not len(present)
+        is_discrete = feature.is_discrete or not len(present)
         if is_discrete or is_irregular(present.cpu().numpy()):
             return values[to_device(random.permutation(count), rows)]
         if len(present) < len(column):

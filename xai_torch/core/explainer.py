@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import grouped
 from xai_torch.core.explanation import concatenated
 from xai_torch.core.game import Game
 from xai_torch.core.players import require_few_elements, require_few_players
@@ -112,16 +113,13 @@ class Explainer:
     def _explain_by_target(self, rows: Table, target: Any, **options: Any) -> Any:
         """Explain each row with the sibling for its target."""
         encoded = encode(self._box, rows, options.get("differentiable", False))
-        positions: dict[Any, list[int]] = {}
-        for row, label in enumerate(row_targets(target, len(encoded))):
-            positions.setdefault(label, []).append(row)
+        positions, back = grouped(row_targets(target, len(encoded)))
         self._game.rules.require(encoded)
         parts = []
         for label, chosen in (positions or {self._options["target"]: []}).items():
             sibling: Any = self._sibling(label)
             parts.append(sibling.explain(Encoded(encoded[chosen]), **options))
-        order = [row for chosen in positions.values() for row in chosen]
-        return concatenated(parts)[sorted(range(len(order)), key=order.__getitem__)]
+        return concatenated(parts)[back]
 
 
 def table_arguments(tables: Mapping[str, Tensor], box: BlackBox) -> dict[str, Any]:

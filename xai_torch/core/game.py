@@ -152,14 +152,15 @@ class Game:
         """`[u, draws, d]`: the `rows` where a player is present, and the background elsewhere.
 
         Args:
-            rows: `[u, d]`.
-            masks: `[u, p]`, or with a tensor as background also `[u, draws, p]`.
+            rows, masks: `[u, d]` and `[u, p]`. With a tensor as background, either may also differ
+                between the draws, as `[u, draws, ...]`.
         """
         present = self.players.expand(masks)
         samples = background if isinstance(background, Tensor) else background(rows, present)
         present = present if present.ndim == 3 else present[:, None]
+        rows = rows if rows.ndim == 3 else rows[:, None]
         dtype = self.box.schema.dtype
-        return torch.where(present, rows[:, None].to(dtype), samples.to(dtype))
+        return torch.where(present, rows.to(dtype), samples.to(dtype))
 
     def possible(self, inputs: Tensor) -> Tensor | None:
         """`[...]` whether each input obeys the rules; None if there are none."""

@@ -69,6 +69,11 @@ class Feature:
         return "numeric" if self.levels is None else "categorical"
 
     @property
+    def is_discrete(self) -> bool:
+        """Whether it is a category or an id, so that a number between two values means nothing."""
+        return self.levels is not None or self.seen_only
+
+    @property
     def all_levels(self) -> tuple[Any, ...]:
         """The level of each code, unseen ones included."""
         return (*(self.levels or ()), *list(self.unseen or ()))

@@ -101,7 +101,7 @@ class Schema:
             isinstance(layout, TensorLayout)
             and len(self.shape) > 1
             and layout.dtypes[0].is_floating_point
-            and not any(one.levels is not None or one.seen_only for one in self.features)
+            and not any(one.is_discrete for one in self.features)
         )
 
     @cached_property

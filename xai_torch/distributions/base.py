@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.draws import stream_from, to_device
 from xai_torch.errors import InputError
 
 Background: TypeAlias = Tensor | Callable[[Tensor, Tensor], Tensor]
@@ -154,8 +154,7 @@ class Unconditional(Distribution):
         raise NotImplementedError
 
     def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
-        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-        return self.draw(len(x), np.random.default_rng(int(seed))).reshape(x.shape)
+        return self.draw(len(x), stream_from(generator)).reshape(x.shape)
 
     def background(
         self, schema: Schema, count: int, random: np.random.Generator, device: torch.device

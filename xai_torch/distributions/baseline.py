@@ -124,7 +124,7 @@ def _baseline_of(baseline: Any, box: BlackBox, data: Table | None, role: str) ->
             return Blur(box.schema)
         if data is None:
             raise InputError('baseline="mean" needs `data`.')
-        has_levels = any(one.levels is not None or one.seen_only for one in box.schema.features)
+        has_levels = any(one.is_discrete for one in box.schema.features)
         rest = ", or a category its most frequent level" if has_levels else ""
         return Baseline(mean_row(box.schema, encode(box, data)), f"their mean in the {role}{rest}")
     try:
@@ -191,7 +191,7 @@ def mean_row(schema: Schema, rows: Tensor) -> Tensor:
     """`[d]`. A category or an id has no mean, so it takes its most frequent value."""
     row = rows.nanmean(0)
     for j, feature in enumerate(schema.features):
-        if feature.levels is not None or feature.seen_only:
+        if feature.is_discrete:
             values, counts = rows[~rows[:, j].isnan(), j].unique(return_counts=True)
             row[j] = values[counts.argmax()] if len(values) else torch.nan
     return row

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import blocks_of
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Background, Distribution, require_valid
-from xai_torch.distributions.draws import to_device
+from xai_torch.distributions.draws import stream_from, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 
@@ -26,16 +27,24 @@ class Sampler(Distribution):
 
     description = "draws from the given sampler"
 
-    def __init__(self, function: Callable[[Tensor, Tensor, Tensor], Any]) -> None:
-        self._function = function
+    def __init__(self, schema: Schema, function: Callable[[Tensor, Tensor, Tensor], Any]) -> None:
+        self._schema, self._function = schema, function
+
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        samples, present = x.flatten(1).double().clone(), mask.flatten(1)
+        noise = to_device(stream_from(generator).standard_normal(samples.shape), x)
+        # All rows of one call share its noise.
+        for row in blocks_of(len(x), 1):
+            samples[row] = self._drawn(noise[row], samples[row], present[row]).flatten(0, 1)
+        return samples.reshape(x.shape)
 
     def background(
         self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
     ) -> Background:
         noise = torch.from_numpy(random.standard_normal((count, len(schema.features))))
-        return partial(self._drawn, schema, noise.to(device))
+        return partial(self._drawn, noise.to(device))
 
-    def _drawn(self, schema: Schema, noise: Tensor, rows: Tensor, present: Tensor) -> Tensor:
+    def _drawn(self, noise: Tensor, rows: Tensor, present: Tensor) -> Tensor:
         shape = [len(rows), *noise.shape]
         if not len(rows):
             return rows.new_zeros(shape)
@@ -48,7 +57,7 @@ class Sampler(Distribution):
                 f"not {found}."
             )
         samples = torch.as_tensor(drawn, device=rows.device).double()
-        require_valid("The sampler in `value`", schema, samples, present[:, None])
+        require_valid("The sampler in `value`", self._schema, samples, present[:, None])
         return samples
 
 
@@ -96,15 +105,25 @@ class ConditionalNormal(Distribution):
             "categories and missing values from background rows"
         )
 
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        random = stream_from(generator)
+        free = self._correlated(random.standard_normal((len(x), 1, len(self._columns))))
+        others = self._rows[to_device(random.integers(len(self._rows), size=(len(x), 1)), x)]
+        rows, present = x.flatten(1).double(), mask.flatten(1)
+        return self._conditioned(free, others, rows, present).reshape(x.shape)
+
     def background(
         self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
     ) -> Background:
         numbers = len(self._columns)
         noise = random.standard_normal((-(-count // 2), 1, numbers)) * [[1], [-1]]
-        free = to_device(noise.reshape(-1, numbers)[:count], self._rows)
-        free = free @ torch.linalg.cholesky(self._correlation).T
+        free = self._correlated(noise.reshape(-1, numbers)[:count])
         others = self._rows[torch.arange(count, device=device) % len(self._rows)]
         return partial(self._conditioned, free, others)
+
+    def _correlated(self, noise: np.ndarray) -> Tensor:
+        factor: Tensor = torch.linalg.cholesky(self._correlation)
+        return to_device(noise, factor) @ factor.T
 
     def _conditioned(self, free: Tensor, others: Tensor, rows: Tensor, present: Tensor) -> Tensor:
         given = (self._scores(rows[:, self._columns]) - self._mean) / self._scale
@@ -115,7 +134,7 @@ class ConditionalNormal(Distribution):
         miss = torch.where(is_given[:, None], given[:, None] - free, 0.0)
         moved = free + torch.cholesky_solve(miss.mT, factor).mT @ self._correlation
         numbers = self._numbers(self._mean + self._scale * moved)
-        numbers = numbers.masked_fill(others[:, self._columns].isnan(), torch.nan)
+        numbers = numbers.masked_fill(others[..., self._columns].isnan(), torch.nan)
         return others.expand(len(rows), -1, -1).index_copy(2, self._columns, numbers)
 
     def _scores(self, numbers: Tensor) -> Tensor:

@@ -13,6 +13,12 @@ def stream(seed: int, purpose: str, *steps: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *steps])
 
 
+def stream_from(generator: torch.Generator) -> np.random.Generator:
+    """A generator on the host with its seed from one of torch's."""
+    seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+    return np.random.default_rng(int(seed))
+
+
 def to_device(array: NDArray[np.generic], like: Tensor) -> Tensor:
     """A host array on the device of `like`."""
     return torch.from_numpy(np.ascontiguousarray(array)).to(like.device)

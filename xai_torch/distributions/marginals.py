@@ -20,8 +20,6 @@ _SORTED_CELLS = 2**22
 class Marginals(Unconditional):
     """Every feature as it is in the data, independent of the others."""
 
-    description = "values from the data, each feature from a row of its own"
-
     description = "values from the data, each from a row of its own"
 
     def __init__(self, schema: Schema, rows: Tensor) -> None:

@@ -149,7 +149,7 @@ def likely_calls(
         ]
     if not (isinstance(model, nn.Module) and has_embedding(model)):
         return [Call(select)]
-    is_id = [column.seen_only or column.levels is not None for column in schema.columns]
+    is_id = [column.is_discrete for column in schema.columns]
     as_integers = [Call(select, as_ids=True)] if all(is_id) else []
     large = [repr(column.name) for column in schema.columns if holds_large_ids(column)]
     if large:

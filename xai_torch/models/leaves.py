@@ -1,8 +1,10 @@
 """An ensemble's leaves as boxes: for each feature on a leaf's path, the values that lead there."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -10,11 +12,13 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.data.feature_box import FeatureBox, above, below
+from xai_torch.data.partition import Partition
 from xai_torch.models.trees import TreeEnsemble
 
 _ANY_NUMBER = FeatureBox(-math.inf, math.inf, missing=True)
 # A step's tree, its parent step and direction, its feature, the path's boxes, and its leaf or -1.
 _Step = tuple[int, tuple[int, int], int, dict[int, FeatureBox], int]
+_Lines = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Leaves:
     def admit(self, rows: Tensor) -> Tensor:
         """`[rows, sides]` whether each row's value lies inside each side."""
         if devices.is_host(rows.device):
-            from xai_torch.models.leaf_kernel import admitted
+            from xai_torch.models.tree_walk import admitted
 
             boxes = self.low, self.high, self.missing, self.level_count, self.levels
             return torch.from_numpy(admitted(*devices.arrays(rows.T, self.feature, *boxes))).T
@@ -75,6 +79,65 @@ class Leaves:
         is_between = (self.low <= x) & (x <= self.high)
         inside = torch.where(self.is_category, self.levels.T.gather(0, codes), is_between)
         return torch.where(x.isnan(), self.missing, inside)
+
+
+class PlayerLeaves:
+    """Leaves with one side for each player on their path.
+
+    Where a leaf has several sides in one player, they become one *joint* side, which is numbered
+    after all plain ones.
+
+    Attributes:
+        sides: `[leaves, slots]`, padded with side 0.
+        player: `[sides]`.
+        members: `[joint sides, any]` the plain sides that each joins, padded likewise.
+    """
+
+    def __init__(self, leaves: Leaves, players: Partition) -> None:
+        self.leaves, self.players = leaves, players
+        player = torch.from_numpy(players.ids).to(leaves.feature.device)[leaves.feature]
+        self.sides, self.members = leaves.sides, leaves.sides[:0]
+        if not players.is_identity:
+            lines, members = _joint_sides(leaves.sides.tolist(), player.tolist())
+            self.sides = torch.from_numpy(_padded(lines)).to(player.device)
+            self.members = torch.from_numpy(_padded(members)).to(player.device)
+        self.player = torch.cat([player, player[self.members[:, 0]]])
+
+    def joined(self, weights: Tensor) -> Tensor:
+        """`[rows, sides]` from the plain sides' weights: a joint side has their product."""
+        if not len(self.members):
+            return weights
+        factors = (weights.T[self.members[:, i]] for i in range(self.members.shape[1]))
+        return torch.cat([weights.T, reduce(torch.mul, factors)]).T
+
+    def admit(self, rows: Tensor) -> Tensor:
+        """`[rows, sides]` whether each side admits each row."""
+        return self.joined(self.leaves.admit(rows))
+
+
+def _joint_sides(paths: list[list[int]], player_of: list[int]) -> tuple[_Lines, _Lines]:
+    """Each leaf's side in each player, and each joint side's plain ones."""
+    numbers: dict[tuple[int, ...], int] = {}
+
+    def number(members: list[int]) -> int:
+        if len(members) == 1:
+            return members[0]
+        return numbers.setdefault(tuple(sorted(members)), len(player_of) + len(numbers))
+
+    lines = []
+    for path in paths:
+        by_player = defaultdict(list)
+        for side in filter(None, path):
+            by_player[player_of[side]].append(side)
+        lines.append(list(map(number, by_player.values())))
+    return lines, list(numbers)
+
+
+def _padded(lines: _Lines) -> np.ndarray:
+    """`[lines, slots]`, with at least one slot."""
+    slots = max([1, *map(len, lines)])
+    padded = [[*line] + [0] * (slots - len(line)) for line in lines]
+    return np.array(padded, np.int64).reshape(-1, slots)
 
 
 def leaves_of(trees: TreeEnsemble, most: float = np.inf) -> Leaves | None:
@@ -95,8 +158,7 @@ def leaves_of(trees: TreeEnsemble, most: float = np.inf) -> Leaves | None:
             paths.append([numbers[item] for item in path.items()])
             if len(ends) > most:
                 return None
-    slots = max(1, *map(len, paths))
-    sides = np.array([path + [0] * (slots - len(path)) for path in paths])
+    sides = _padded(paths)
     features = np.array([feature for feature, _ in numbers])
     boxes = [box for _, box in numbers]
     low, high, missing, bits, _ = zip(*boxes, strict=True)

@@ -1,4 +1,4 @@
-"""The compiled sum of an ensemble's leaves on a CPU.
+"""Trees compiled for a CPU: the sum of an ensemble's leaves, and the sides that admit a row.
 
 Near its root a tree has few splits, so each is applied to a whole block of rows at once, in 16-bit
 lanes: a *sweep*. Below that, each row walks on alone. A feature that no tree tests is never read.
@@ -248,3 +248,32 @@ def child_of(
         slot = _slot(x, counts[u32(links[node, 2] >> 1)])
         right |= u64(level_right[links[node, 3] + slot * u64(links[node, 3] > 0)])
     return links[node, right]
+
+
+@compiled
+def admitted(
+    columns: Array,
+    feature: Array,
+    low: Array,
+    high: Array,
+    missing: Array,
+    counts: Array,
+    levels: Array,
+) -> Array:
+    """`Leaves.admit` as `[sides, rows]`, from `[features, rows]`."""
+    inside = np.empty((len(feature), columns.shape[1]), np.bool_)
+    for side in range(len(feature)):
+        j, count = feature[side], counts[side]
+        least, greatest = low[side], high[side]
+        takes_missing = missing[side]
+        if count:
+            for r in range(columns.shape[1]):
+                x = columns[j, r]
+                inside[side, r] = (
+                    takes_missing if np.isnan(x) else levels[side, int(min(max(x, 0), count))]
+                )
+        else:
+            for r in range(columns.shape[1]):
+                x = columns[j, r]
+                inside[side, r] = ((least <= x) & (x <= greatest)) | (takes_missing & (x != x))
+    return inside

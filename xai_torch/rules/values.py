@@ -1,15 +1,23 @@
-"""Rules on values as tensor predicates, and wrapping a model that may fail where they do."""
+"""Rules on values bound to a schema: their truth on rows and, by interval arithmetic, on regions.
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import compress
-from typing import Any
+Truth is 1, 0, or 1/2 for unknown, as with SQL's NULL.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, product
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from xai_torch.data.conversion import as_table
+from xai_torch.data.feature_box import FeatureBox, Region, below
+from xai_torch.data.features import Feature
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema, infer_schema
@@ -17,8 +25,317 @@ from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing
 from xai_torch.models.box import BlackBox
 from xai_torch.models.wrapping import Device, box_for
 from xai_torch.rules.conditions import describe
-from xai_torch.rules.formulas import bind
-from xai_torch.rules.language import Rules, RulesLike, split_rules
+from xai_torch.rules.language import (
+    Node,
+    Rule,
+    Rules,
+    RulesLike,
+    feature_position,
+    split_rules,
+    unquoted,
+)
+
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+ARITHMETIC = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A truth, or a number that is NaN where it is missing.
+
+    Attributes:
+        kind: A connective, a comparison, an arithmetic operation, or `missing`, `minus`,
+            `constant`, `code` or `lookup`.
+        value: A constant's number or a code's feature. A lookup has a function that lists the
+            number of each code. It is asked each time, since unseen categories may come later.
+    """
+
+    kind: str
+    parts: tuple["Formula", ...] = ()
+    value: Any = None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """`[...]` from rows `[..., features]`."""
+        kind, parts = self.kind, [part(rows) for part in self.parts]
+        if kind in CONNECTIVES:
+            return CONNECTIVES[kind](torch.stack(parts))
+        if kind in COMPARISONS:
+            is_unknown = parts[0].isnan() | parts[1].isnan()
+            return torch.where(is_unknown, 0.5, COMPARISONS[kind](*parts).float())
+        if kind in ARITHMETIC:
+            # A division by zero is unknown.
+            return torch.nan_to_num(ARITHMETIC[kind](*parts), torch.nan, torch.nan, torch.nan)
+        if kind == "constant":
+            return rows.new_full(rows.shape[:-1], self.value)
+        if kind == "code":
+            return rows[..., self.value]
+        if kind == "lookup":
+            return rows.new_tensor([*self.value(), torch.nan])[parts[0].nan_to_num(-1).long()]
+        return -parts[0] if kind == "minus" else parts[0].isnan().float()
+
+    @property
+    def features(self) -> set[int]:
+        if self.kind == "code":
+            return {self.value}
+        return {j for part in self.parts for j in part.features}
+
+    def tests(self) -> Iterator["Formula"]:
+        """The comparisons and tests for a missing value that a truth is made of."""
+        if self.kind not in CONNECTIVES:
+            yield self
+            return
+        for part in self.parts:
+            yield from part.tests()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a test holds no arithmetic, and at most one feature."""
+        are_atoms = all(part.kind in ("code", "lookup", "constant") for part in self.parts)
+        return are_atoms and len(self.features) <= 1
+
+    @property
+    def constants(self) -> list[float]:
+        return [part.value for part in self.parts if part.kind == "constant"]
+
+    def truth_range(self, region: Region) -> tuple[float, float]:
+        """Bounds on the truth in a region. They meet once each test is settled."""
+        if self.kind not in CONNECTIVES:
+            truths = _test_truths(self, region)
+            return min(truths), max(truths)
+        lows, highs = zip(*(part.truth_range(region) for part in self.parts), strict=True)
+        return _joined(self.kind, lows, highs), _joined(self.kind, highs, lows)
+
+    def open_test(self, region: Region) -> "Formula":
+        """A test that a region leaves open; a plain one if there is any."""
+        tests = (test for test in self.tests() if len(_test_truths(test, region)) > 1)
+        return max(tests, key=lambda test: test.is_plain)
+
+    def split(self, region: Region, depth: int) -> list[Region]:
+        """Parts of a region that come nearer to settling a test. Features take turns by `depth`."""
+        pieces = {j: _pieces(self, region, j) for j in sorted(self.features)}
+        choices = [j for j in pieces if len(pieces[j]) > 1]
+        feature = choices[depth % len(choices)]
+        return [replaced(region, feature, piece) for piece in pieces[feature]]
+
+
+def _at_most_one(truths: Tensor) -> Tensor:
+    return (((truths == 1).sum(0) <= 1).float() + ((truths > 0).sum(0) <= 1).float()) / 2
+
+
+CONNECTIVES: dict[str, Callable[[Tensor], Tensor]] = {
+    "negate": lambda truths: 1 - truths[0],
+    "all": lambda truths: truths.amin(0),
+    "any": lambda truths: truths.amax(0),
+    "implies": lambda truths: torch.maximum(1 - truths[0], truths[1]),
+    "iff": lambda truths: torch.maximum(truths.amin(0), 1 - truths.amax(0)),
+    "at_most_one": _at_most_one,
+    "exactly_one": lambda truths: torch.minimum(_at_most_one(truths), truths.amax(0)),
+}
+
+
+def bind(rule: Rule, schema: Schema) -> Formula:
+    """A rule's syntax tree as a formula. What makes no sense for the columns is refused."""
+    return _Binder(rule, schema).truth(rule.tree)
+
+
+class _Binder:
+    def __init__(self, rule: Rule, schema: Schema) -> None:
+        self.rule, self.schema = rule, schema
+
+    def truth(self, node: Node) -> Formula:
+        kind = str(node.data)
+        children: list[Any] = node.children
+        if kind in CONNECTIVES:
+            return Formula(kind, tuple(map(self.truth, children)))
+        if kind == "compare":
+            return self._compare(children[0], str(children[1]), children[2])
+        if kind in ("member", "not_member"):
+            options = children[1].children
+            test = Formula("any", tuple(self._compare(children[0], "==", one) for one in options))
+            return test if kind == "member" else Formula("negate", (test,))
+        if kind in ("missing", "present"):
+            read = self._code if children[0].data == "column" else self.number
+            test = Formula("missing", (read(children[0]),))
+            return test if kind == "missing" else Formula("negate", (test,))
+        if kind in ("column", "true", "false"):
+            feature = self._feature(node)
+            if feature and not (feature.whole or set(feature.level_numbers or [2]) <= {0, 1}):
+                raise self.rule.error(
+                    node, f"{feature.name!r} is not true or false. Compare it with a value"
+                )
+            return Formula("!=", (self.number(node), _constant(0.0)))
+        raise self.rule.error(node, "expected a condition here, such as `age >= 18`")
+
+    def number(self, node: Node, beside: Feature | None = None) -> Formula:
+        constant = self._literal(node)
+        if constant is not None and not isinstance(constant, str):
+            # In a float32 column the cell written 0.1 is not the float64 0.1.
+            return _constant(
+                float(np.float32(constant)) if beside and beside.float32 else float(constant)
+            )
+        if isinstance(constant, str) and beside and beside.datetime:
+            time = float(beside.datetime.numbers(pd.Series([constant]))[0])
+            if np.isnan(time):
+                raise self.rule.error(
+                    node,
+                    f"{constant!r} is not a time. Write it as '2024-01-31' or '2024-01-31 18:00'",
+                )
+            return _constant(time)
+        if feature := self._feature(node):
+            if feature.levels is None:
+                return self._code(node)
+            if feature.level_numbers is None:
+                raise self.rule.error(node, f"{feature.name!r} holds text. Use ==, != or in")
+            return Formula("lookup", (self._code(node),), lambda: feature.level_numbers)
+        if node.data != "minus" and node.data not in ARITHMETIC:
+            raise self.rule.error(node, "expected a number here")
+        return Formula(str(node.data), tuple(map(self.number, node.children)))
+
+    def _compare(self, left: Node, sign: str, right: Node) -> Formula:
+        for one, other in ((left, right), (right, left)):
+            feature = self._feature(one)
+            is_level_test = sign in ("==", "!=") and feature and feature.levels is not None
+            if feature and is_level_test and (code := self._code_among(feature, other)):
+                return Formula(sign, (self._code(one), code))
+        return Formula(
+            sign, (self.number(left, self._feature(right)), self.number(right, self._feature(left)))
+        )
+
+    def _code_among(self, feature: Feature, node: Node) -> Formula | None:
+        """A literal or another category, as a code among `feature`'s levels."""
+        if (literal := self._literal(node)) is not None:
+            if (code := feature.known_code(literal)) is None:
+                levels = feature.level_listing(repr)
+                cause = f"{feature.name!r} has no level {literal!r}. Its levels: {levels}"
+                raise self.rule.error(node, cause)
+            return _constant(code)
+        if (other := self._feature(node)) and other.levels is not None:
+            return Formula("lookup", (self._code(node),), lambda: _codes_among(feature, other))
+        return None
+
+    def _literal(self, node: Node) -> float | str | None:
+        if node.data == "minus" and isinstance(inner := self._literal(node.children[0]), float):
+            return -inner
+        if node.data in ("true", "false"):
+            return node.data == "true"
+        read: dict[str, Callable[[str], float | str]] = {"number": float, "text": unquoted}
+        return read[node.data](str(node.children[0])) if node.data in read else None
+
+    def _feature(self, node: Node) -> Feature | None:
+        return self.schema.features[self._code(node).value] if node.data == "column" else None
+
+    def _code(self, column: Node) -> Formula:
+        return Formula("code", value=feature_position(self.rule, column, self.schema.names))
+
+
+def _constant(value: float) -> Formula:
+    return Formula("constant", value=value)
+
+
+def _codes_among(feature: Feature, other: Feature) -> list[int]:
+    code_of = {level: code for code, level in enumerate(feature.all_levels)}
+    return [code_of.get(level, -1) for level in other.all_levels]
+
+
+class _Numbers(NamedTuple):
+    ranges: list[tuple[float, float]]
+    may_be_missing: bool
+
+
+def replaced(region: Region, feature: int, box: FeatureBox) -> Region:
+    return (*region[:feature], box, *region[feature + 1 :])
+
+
+def _pieces(test: Formula, region: Region, feature: int) -> list[FeatureBox]:
+    box = region[feature]
+    if box.missing:
+        part = FeatureBox(missing=True)
+    elif box.levels and test.is_plain:
+        codes = box.codes
+        truths = {
+            code: _test_truths(test, replaced(region, feature, FeatureBox.of_codes([code])))
+            for code in codes
+        }
+        part = FeatureBox.of_codes(code for code in codes if truths[code] == truths[codes[0]])
+    elif box.levels:
+        part = FeatureBox.of_codes(box.codes[: (box.levels.bit_count() + 1) // 2])
+    elif test.is_plain and test.constants and box.holds(constant := test.constants[0]):
+        part = box.between(constant, constant)
+        part = box.between(box.low, constant) if part.is_empty else part
+    else:
+        middle = min(box.low / 2 + box.high / 2, below(box.high))
+        part = box.between(box.low, max(box.low, middle))
+    return [part, *box.outside(part)]
+
+
+def _joined(kind: str, same: Sequence[float], opposite: Sequence[float]) -> float:
+    """One bound of a connective, from the same bounds of its parts and from the opposite ones."""
+    if kind in ("all", "any"):
+        return min(same) if kind == "all" else max(same)
+    if kind in ("negate", "implies"):
+        return max([1 - opposite[0], *same[1:]])
+    if kind == "iff":
+        return max(min(same), 1 - max(opposite))
+    at_most_one = ((opposite.count(1) <= 1) + (sum(truth > 0 for truth in opposite) <= 1)) / 2
+    return at_most_one if kind == "at_most_one" else min(at_most_one, max(same))
+
+
+def _test_truths(test: Formula, region: Region) -> set[float]:
+    parts = [_numbers(part, region) for part in test.parts]
+    if test.kind == "missing":
+        return {
+            truth for truth, may in ((0.0, parts[0].ranges), (1.0, parts[0].may_be_missing)) if may
+        }
+    truths = {0.5} if parts[0].may_be_missing or parts[1].may_be_missing else set()
+    for (a, b), (c, d) in product(parts[0].ranges, parts[1].ranges):
+        signs = [sign for sign, may in ((-1, a < d), (0, a <= d and c <= b), (1, b > c)) if may]
+        truths |= {float(COMPARISONS[test.kind](sign, 0)) for sign in signs}
+    return truths
+
+
+def _numbers(formula: Formula, region: Region) -> _Numbers:
+    if formula.kind == "constant":
+        return _Numbers([(formula.value, formula.value)], False)
+    if formula.kind == "code":
+        box = region[formula.value]
+        if box.has_numbers:
+            return _Numbers([(box.low, box.high)], box.missing)
+        return _Numbers([(code, code) for code in box.codes], box.missing)
+    first, *rest = (_numbers(part, region) for part in formula.parts)
+    if formula.kind == "lookup":
+        values = formula.value()
+        points = [(values[int(code)],) * 2 for code, _ in first.ranges]
+        return _Numbers(points, first.may_be_missing)
+    if formula.kind == "minus":
+        return _Numbers([(-high, -low) for low, high in first.ranges], first.may_be_missing)
+    may_be_missing = first.may_be_missing or rest[0].may_be_missing
+    left = [end for ends in first.ranges for end in ends]
+    right = [end for ends in rest[0].ranges for end in ends]
+    if not (left and right) or (formula.kind == "divide" and not any(right)):
+        return _Numbers([], True)
+    if not (formula.kind == "divide" and min(right) <= 0 <= max(right)):
+        ends = [
+            ARITHMETIC[formula.kind](a, b)
+            for a in (min(left), max(left))
+            for b in (min(right), max(right))
+        ]
+        if all(map(math.isfinite, ends)):
+            return _Numbers([(min(ends), max(ends))], may_be_missing)
+        if len(set(left)) == len(set(right)) == 1:
+            return _Numbers([], True)
+    return _Numbers([(-math.inf, math.inf)], True)
 
 
 class ValueRules:

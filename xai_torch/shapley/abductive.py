@@ -12,11 +12,10 @@ from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.leaves import leaves_of
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.shapley.coalitions import Mask
+from xai_torch.shapley.membership import Mask
 from xai_torch.shapley.value_functions import Batch, ValueFunction
 from xai_torch.verification.decision import SameDecision
-from xai_torch.verification.prover import Case, Prover, domain_of, extended
-from xai_torch.verification.verifiers import TreeVerifier
+from xai_torch.verification.prover import Case, Prover, TreeVerifier, domain_of, extended
 
 MAX_POINTS = 2**18
 _NODES = 100_000

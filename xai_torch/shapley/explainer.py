@@ -31,13 +31,10 @@ from xai_torch.models.probes import spread_rows
 from xai_torch.models.wrapping import box_for_target
 from xai_torch.rules.language import Rules, RulesLike, split_rules
 from xai_torch.rules.values import ValueRules, box_under_rules
-from xai_torch.shapley.coalitions import EMPTY, FULL
-from xai_torch.shapley.comparison import Comparison, infeasible_share, typical_coalitions
-from xai_torch.shapley.membership import clauses_by_rule, named_players
-from xai_torch.shapley.plan import default_budget
-from xai_torch.shapley.result import Attribution, agreement, close_gap, residual_of
+from xai_torch.shapley.coalitions import EMPTY, FULL, default_budget
+from xai_torch.shapley.membership import clauses_by_rule, infeasible_share, named_players
+from xai_torch.shapley.result import Attribution, Comparison, agreement, close_gap, residual_of
 from xai_torch.shapley.solver import DRAWS, Setup, Solver
-from xai_torch.shapley.stratified import is_category
 from xai_torch.shapley.value_functions import Batch
 from xai_torch.wording import counted
 
@@ -46,6 +43,7 @@ _DESIGNS = ("auto", "flips", "gibbs")
 _CHEAP_BUDGET = 256
 _MEAN_ROWS = 2**17
 _TRIES = 8
+_TYPICAL_COALITIONS = 1024
 _OUTSIDE = (
     "The ordinary values step outside the rules, so the model was also asked about impossible rows."
 )
@@ -348,7 +346,10 @@ class LogicSHAP(Explainer):
     def _comparison(self, ruled: Attribution) -> Comparison:
         rows, names = ruled.rows, ruled.feature_names
         value = self._ordinary.value
-        coalitions = typical_coalitions(len(names), self._setup.seed)
+        # Their sizes are spread evenly, as Shapley's weights spread them.
+        chances = (np.arange(_TYPICAL_COALITIONS)[:, None] + 0.5) / _TYPICAL_COALITIONS
+        random = stream(self._setup.seed, "comparison")
+        coalitions = random.random((len(chances), len(names))) < chances
         with self._game.job() as game:
             on_values = value.broken_shares(game, rows, to_device(coalitions, rows))
         infeasible = [infeasible_share(clauses, coalitions) for _, clauses in self._membership]
@@ -463,7 +464,7 @@ def _nudged(
 ) -> Tensor:
     """Each row with noise on its numbers, within the data's range and the rules; else itself."""
     features = rules.schema.features
-    is_number = to_device(np.array([not is_category(feature) for feature in features]), rows)
+    is_number = to_device(np.array([not feature.is_discrete for feature in features]), rows)
     is_whole = to_device(np.array([feature.whole for feature in features]), rows)
     deviation = (data - data.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
     scale = noise * deviation * is_number

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from xai_torch.core.game import Game
-from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, listing
 from xai_torch.rules.language import Clauses, Rule, Rules, clauses_of
-from xai_torch.shapley.coalitions import LinearEstimator, Mask, distinct
 
+Mask = NDArray[np.bool_]
 _CONFLICTS, _CONFLICTS_AT_ONCE = 200_000, 5000
 
 
@@ -104,13 +101,13 @@ class ReducedGame:
     @property
     def status(self) -> list[str]:
         has_pair = np.append(self.has_pair, True)[self.index]
-        cases = [self.is_null, self.always_in, self.index < 0, ~has_pair, self._ties > 1]
+        cases = [self.is_null, self.always_in, self.index < 0, ~has_pair, self.ties > 1]
         return list(
             np.select(cases, ["ok", "always_in", "always_out", "no_pair", "tied"], "ok").tolist()
         )
 
     @property
-    def _ties(self) -> NDArray[np.int64]:
+    def ties(self) -> NDArray[np.int64]:
         """`[p]` among how many players each one's value is split."""
         return np.bincount(self.index + 1)[self.index + 1]
 
@@ -123,44 +120,6 @@ class ReducedGame:
         with Sat(self.bound, self.clauses) as sat:
             return sat.models(most)
 
-    def lifted(self, reduced: LinearEstimator) -> LinearEstimator:
-        """An estimator of this game as one of the whole: both ends first, no coalition twice."""
-        known, like = reduced.coalitions.cpu().numpy(), reduced.weights
-        masks = np.pad(known, ((0, 0), (0, 1)))[:, self.index]
-        masks |= self.always_in | self.is_null & known.all(1, keepdims=True)
-        ends = np.array([[False], [True]]).repeat(len(self.index), 1)
-        coalitions, order = distinct(np.vstack([ends, masks]))
-        places = to_device(order[2:], like)
-        lift = _Lift(reduced, places, to_device(self.index, like), to_device(self._ties, like))
-        weights = like.new_zeros(len(coalitions), self.count).index_add_(0, places, reduced.weights)
-        return LinearEstimator(
-            to_device(coalitions, like),
-            lift.split(weights),
-            None if reduced.deviations is None else lift.deviations,
-            None if reduced.variance is None else lift.variance,
-        )
-
-
-@dataclass(frozen=True)
-class _Lift:
-    """Tied players split their value. `places` are the reduced coalitions among the whole ones."""
-
-    reduced: LinearEstimator
-    places: Tensor
-    index: Tensor
-    ties: Tensor
-
-    def split(self, values: Tensor) -> Tensor:
-        return torch.nn.functional.pad(values, (0, 1))[..., self.index].div_(self.ties)
-
-    def deviations(self, v: Tensor) -> Tensor:
-        assert self.reduced.deviations is not None
-        return self.split(self.reduced.deviations(v[:, self.places]))
-
-    def variance(self, v: Tensor) -> Tensor:
-        assert self.reduced.variance is not None
-        return self.split(self.reduced.variance(v[:, self.places])) / self.ties
-
 
 def without(clauses: Clauses, player: int) -> Clauses:
     """What the others must obey, beyond the clauses, for a player to be free to come and go."""
@@ -170,6 +129,14 @@ def without(clauses: Clauses, player: int) -> Clauses:
 
 def named_players(clauses: Clauses) -> list[int]:
     return sorted({abs(literal) - 1 for clause in clauses for literal in clause})
+
+
+def infeasible_share(clauses: Clauses, coalitions: Mask) -> float:
+    is_feasible = np.ones(len(coalitions), bool)
+    for clause in clauses:
+        literals = np.array(list(clause), np.int64)
+        is_feasible &= (coalitions[:, abs(literals) - 1] == (literals > 0)).any(1)
+    return float(1 - is_feasible.mean())
 
 
 def _is_tautology(clause: frozenset[int]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, joined_each
+from xai_torch.blocks import blocks_of, grouped, joined_each
 from xai_torch.core.game import Game
 from xai_torch.distributions.conditional import ConditionalNormal, Sampler
 from xai_torch.distributions.draws import stream, to_device
@@ -18,25 +18,24 @@ from xai_torch.progress import progress_bar
 from xai_torch.rules.language import Clauses, Rule
 from xai_torch.shapley import trees
 from xai_torch.shapley.abductive import AbductiveValue
-from xai_torch.shapley.backgrounds import GROUPS, Sample
+from xai_torch.shapley.backgrounds import GROUPS, Sample, sample_of_levels
+from xai_torch.shapley.coalitions import Plan, default_budget, plan, require_budget
 from xai_torch.shapley.estimators import (
     Estimate,
     Estimator,
     LeafMaskPermutations,
+    LeafMasks,
     Permutations,
     SharedCoalitions,
     ShuffledCoalitions,
 )
-from xai_torch.shapley.leaf_masks import LeafMasks
 from xai_torch.shapley.membership import ReducedGame
-from xai_torch.shapley.neighbours import NeighbourValue
-from xai_torch.shapley.plan import Plan, default_budget, plan, require_budget
 from xai_torch.shapley.result import Attribution, residual_of
-from xai_torch.shapley.stratified import sample_of_levels
 from xai_torch.shapley.value_functions import (
     Batch,
     DrawnValue,
     MarginalValue,
+    NeighbourValue,
     ValueFunction,
     used_players,
 )
@@ -79,7 +78,7 @@ class Setup:
             count = self.neighbours if self.value == "knn" else None
             return NeighbourValue(game, pool, count, self.bandwidth, random)
         if callable(self.value):
-            game = game.using(distribution=Sampler(self.value))
+            game = game.using(distribution=Sampler(schema, self.value))
         if self.value not in ("gaussian", "copula"):
             return DrawnValue(game, pool.new_ones(size), random)
 
@@ -280,13 +279,11 @@ class Solver:
         index = self.game.target.index
         if (is_default and index is not None) or not len(batch.rows):
             return work(batch._replace(shared_target=index or 0))
-        targets = batch.targets.cpu().numpy()
-        places = {int(target): np.flatnonzero(targets == target) for target in np.unique(targets)}
+        positions, back = grouped(batch.targets.tolist())
         parts = [
-            work(batch.at(to_device(chosen, batch.rows), target))
-            for target, chosen in places.items()
+            work(batch.at(batch.targets.new_tensor(chosen), target))
+            for target, chosen in positions.items()
         ]
-        back = to_device(np.concatenate(list(places.values())).argsort(), batch.rows)
         return [torch.cat(pieces)[back] for pieces in zip(*parts, strict=True)]
 
     def _widened(self, stderr: Tensor, targets: Tensor) -> Tensor:

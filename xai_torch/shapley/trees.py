@@ -5,6 +5,7 @@ values, `n` only with the background's, and none with neither, then each of the 
 value times `(p - 1)! n! / (p + n)!`, and each of the `n` loses it times `p! (n - 1)! / (p + n)!`.
 """
 
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -14,17 +15,18 @@ from scipy.special import beta
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import blocks_of, in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
-from xai_torch.models.leaves import leaves_of
+from xai_torch.models.leaves import PlayerLeaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.backgrounds import Sample
 from xai_torch.shapley.estimators import Estimate, Estimator
-from xai_torch.shapley.leaf_patterns import LeafPatterns, PlayerLeaves
 from xai_torch.shapley.value_functions import Batch, MarginalValue
 
+_MOST_SLOTS, _MOST_COUNTS, _MOST_LEAVES_BY_ROWS = 32, 2**24, 2**34
+_COUNTED_CELLS = 2**26
 # Each group of a sampled background costs as much as the values themselves.
 GROUPS = 8
 _MOST_DEPTH = 400
@@ -33,6 +35,111 @@ _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 _PAIRS_A_NODE = 8
 _BLOCK_CELLS, _FRONTIER = 2**21, 2**16
 _WORD = 62
+
+
+@dataclass(frozen=True)
+class LeafPatterns:
+    """The patterns of a background of any size at each leaf, end to end.
+
+    To a leaf, a row is only the *pattern* of the leaf's conditions that it misses, one condition
+    for each player on the path. So the background is counted once, by leaf and pattern, and each
+    row then meets those counts (as in Woodelf).
+
+    Attributes:
+        starts: `[leaves + 1]` where each leaf's begin.
+        patterns: `[entries]` with a bit for each of a leaf's slots.
+        weights: `[entries, parts]` summed over the background rows that have the pattern.
+        shares: `[p, n, 2]` what each of `p` players gains of a leaf's value, and each of `n` loses.
+    """
+
+    by_player: PlayerLeaves
+    starts: Tensor
+    patterns: Tensor
+    weights: Tensor
+    shares: Tensor
+
+    @classmethod
+    def counted(
+        cls, leaves: PlayerLeaves, background: Tensor, weights: Tensor, shares: Tensor
+    ) -> "LeafPatterns | None":
+        """Count on the host, whatever the device. None if that takes too much time or memory."""
+        from xai_torch.shapley.kernels import count_patterns
+
+        count, slots = leaves.sides.shape
+        size, parts = weights.shape
+        if slots > _MOST_SLOTS or count * size > _MOST_LEAVES_BY_ROWS:
+            return None
+        (sides,) = devices.arrays(leaves.sides.cpu())
+        room = min(_MOST_COUNTS // parts, int(np.minimum(2 ** (sides > 0).sum(1), size).sum()))
+        found = np.zeros(count + 1, np.int64), np.zeros(0, np.uint32), np.zeros((0, parts))
+        for block in blocks_of(size, max(1, _COUNTED_CELLS // len(leaves.player))):
+            admitted, masses = devices.arrays(
+                leaves.admit(background[block]).T.cpu(), weights[block].cpu()
+            )
+            starts = np.zeros(count + 1, np.int64)
+            patterns, sums = np.empty(room, np.uint32), np.empty((room, parts))
+            if not count_patterns(sides, admitted, masses, *found, starts, patterns, sums):
+                return None
+            found = starts, patterns[: starts[-1]], sums[: starts[-1]]
+        starts, patterns, sums = found
+        place = partial(to_device, like=background)
+        return cls(
+            leaves, place(starts), place(patterns.astype(np.int64)), place(sums.copy()), shares
+        )
+
+    def values(self, rows: Tensor, is_counted: Tensor, payoff: Tensor) -> Tensor:
+        """`[rows, parts, players]` over the `[trees]` that are counted, from each node's payoff."""
+        leaves = self.by_player.leaves
+        payoff = payoff[leaves.node] * is_counted[leaves.tree]
+        if devices.is_host(rows.device):
+            return self._compiled(rows, payoff)
+        return retry_on_oom(partial(self._on_tensors, rows, payoff), rows.device)
+
+    def _compiled(self, rows: Tensor, payoff: Tensor) -> Tensor:
+        from xai_torch.kernels import shared_out
+        from xai_torch.shapley.kernels import meet_patterns
+
+        leaves, parts = self.by_player, self.weights.shape[1]
+        chosen = payoff.nonzero()[:, 0]
+        counts = self.starts, self.patterns, self.weights
+        tables = devices.arrays(leaves.sides, leaves.player, payoff, *counts, self.shares)
+        admitted, order = devices.arrays(leaves.admit(rows).T, chosen)
+        sums: dict[int, Tensor] = {}
+
+        # By leaves, not by rows, since rows share their work at a leaf.
+        def work(part: slice) -> None:
+            values = np.zeros((len(leaves.players), parts, len(rows)))
+            meet_patterns(values, admitted, order[part], *tables)
+            sums[part.start] = torch.from_numpy(values)
+
+        shared_out(
+            work, len(order), 10 * parts * (len(rows) + len(self.patterns) / len(leaves.sides))
+        )
+        return torch.stack([sums[start] for start in sorted(sums)]).sum(0).permute(2, 1, 0)
+
+    def _on_tensors(self, rows: Tensor, payoff: Tensor, factor: int) -> Tensor:
+        leaves = self.by_player
+        slots, parts = leaves.sides.shape[1], self.weights.shape[1]
+        entries = torch.arange(len(self.patterns), device=rows.device)
+        leaf_of = torch.searchsorted(self.starts, entries, right=True) - 1
+        entries = payoff[leaf_of].nonzero()[:, 0]
+        misses, bits = ~leaves.admit(rows).T, to_device(1 << np.arange(slots), rows)
+        values = rows.new_zeros(len(leaves.players), len(rows), parts)
+        for block in blocks_of(
+            len(entries), max(1, factor * _BLOCK_CELLS // (len(rows) * slots * parts))
+        ):
+            entry = entries[block]
+            sides = leaves.sides[leaf_of[entry]]
+            # `[entries, slots, rows]` the players that lead to the leaf only if present, or absent.
+            gaining, losing = (self.patterns[entry, None] & bits != 0)[..., None], misses[sides]
+            shares = (
+                self.shares[gaining.sum(1), losing.sum(1)] * ~(gaining & losing).any(1)[..., None]
+            )
+            credit = shares[:, None, :, 0] * gaining - shares[:, None, :, 1] * losing
+            weights = self.weights[entry] * payoff[leaf_of[entry], None]
+            credit = credit[..., None] * weights[:, None, None]
+            values.index_add_(0, leaves.player[sides].flatten(), credit.flatten(0, 1))
+        return values.permute(1, 2, 0)
 
 
 def is_sum_of_trees(game: Game) -> bool:
@@ -119,7 +226,7 @@ class TreeValues:
         leaves = leaves_of(self._core, max(_LEAVES_IN_ALL, _LEAVES_A_TREE * len(self._core.roots)))
         if leaves is None:
             return None
-        by_player = PlayerLeaves.of(leaves, self._game.players)
+        by_player = PlayerLeaves(leaves, self._game.players)
         return LeafPatterns.counted(by_player, self._background, self._weights, self._shares)
 
     @cached_property
@@ -143,7 +250,7 @@ class TreeValues:
 
     def _by_compiled_walks(self, rows: Tensor, is_counted: Tensor, payoff: Tensor) -> Tensor:
         from xai_torch.kernels import shared_out
-        from xai_torch.shapley.tree_kernels import by_walks
+        from xai_torch.shapley.kernels import by_walks
 
         roots = self._core.roots[is_counted]
         size, players = len(self._background), len(self._game.players)

@@ -31,7 +31,7 @@ class Answers(NamedTuple):
     def of(
         cls, box: BlackBox, data: Tensor, allowed: Callable[[Tensor], Tensor] | None = None
     ) -> "Answers":
-        """On rows of the data and on mixtures of them, since models that overfit agree on their training rows."""
+        """On real rows and their mixtures, as models that overfit agree on their training rows."""
         real = spread_rows(data, _ROWS)
         order = np.random.default_rng(0).random(real.shape).argsort(0)
         mixed = real.gather(0, torch.from_numpy(order).to(real.device))
@@ -43,47 +43,37 @@ class Answers(NamedTuple):
 
     def difference(self, outputs: Tensor, device: torch.device) -> str | None:
         """How another model's `outputs_on` the rows differ by more than rounding."""
-        own, outputs = self.outputs.cpu(), outputs.cpu()
-        if outputs.shape != own.shape:
+        stored, outputs = self.outputs.cpu(), outputs.cpu()
+        if outputs.shape != stored.shape:
             return "it gives another number of outputs"
-        rounding = min(_LAST_DIGITS * self.epsilon, _MOST_ROUNDING) * own.abs().amax(0)
-        allowed = (
-            _SPREAD_SHARE
-            * own.std(0, correction=0)
-            * (1 if device.type == self.device else _OTHER_DEVICE)
-        )
-        gaps = (outputs - own).abs()
-        if not (count := int((gaps > allowed + rounding).any(1).sum())):
+        rounding = min(_LAST_DIGITS * self.epsilon, _MOST_ROUNDING) * stored.abs().amax(0)
+        share = _SPREAD_SHARE * (1 if device.type == self.device else _OTHER_DEVICE)
+        errors = (outputs - stored).abs()
+        count = int((errors > share * stored.std(0, correction=0) + rounding).any(1).sum())
+        if not count:
             return None
-        return f"its outputs differ on {count} of {len(own)} stored rows, by up to {float(gaps.max()):.3g}"
+        largest = float(errors.max())
+        return f"its outputs differ on {count} of {len(stored)} stored rows, by up to {largest:.3g}"
 
 
 def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
-    """A row with each level, with each gap, and with each number's least and greatest value."""
+    """A row with each level, each missing value, and each number's least and greatest value."""
     places: set[int] = set()
     for j, feature in enumerate(box.schema.features):
         cells = data[:, j].cpu().numpy()
-        if feature.levels is not None or feature.seen_only:
+        if feature.is_discrete:
             places.update(np.unique(cells, return_index=True)[1].tolist())
         else:
-            places.update(
-                map(
-                    int,
-                    (
-                        np.isnan(cells).argmax(),
-                        np.fmin(cells, np.inf).argmin(),
-                        np.fmax(cells, -np.inf).argmax(),
-                    ),
-                )
-            )
+            least, greatest = np.fmin(cells, np.inf).argmin(), np.fmax(cells, -np.inf).argmax()
+            places.update(map(int, (np.isnan(cells).argmax(), least, greatest)))
     return spread_rows(data[sorted(places)], _MOST_RARE_ROWS)
 
 
 def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
-    evaluator, rows = Game(box), rows.to(box.device)
+    game, rows = Game(box), rows.to(box.device)
 
     def step(units: Tensor) -> Tensor:
-        raw, decisions = evaluator.evaluate(rows[units]), box.core.decisions(rows[units])
+        raw, decisions = game.evaluate(rows[units]), box.core.decisions(rows[units])
         return raw if decisions is None else torch.column_stack([raw, decisions])
 
-    return evaluator.map(step, len(rows))
+    return game.map(step, len(rows))

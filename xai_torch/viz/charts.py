@@ -16,8 +16,7 @@ from xai_torch.calibration.results import Alternatives, CalibratedExplanation
 from xai_torch.data.terms import named, positions_of
 from xai_torch.errors import InputError, listing
 from xai_torch.nim.result import TermContributions
-from xai_torch.shapley.comparison import Comparison
-from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz import calibration, shapley, terms, text
 from xai_torch.viz.canvas import NEUTRAL, OVERALL_BARS, Chart, bar_chart, column_means, wrapped
 from xai_torch.viz.findings import Findings, RowFindings

@@ -13,8 +13,7 @@ from xai_torch.calibration.results import CalibratedExplanation, estimate
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable, printable_lines
-from xai_torch.shapley.comparison import Comparison
-from xai_torch.shapley.result import Attribution
+from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.wording import counted, number, term_name
 
 if TYPE_CHECKING:

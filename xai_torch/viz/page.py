@@ -13,14 +13,15 @@ from xai_torch.calibration.results import estimate
 from xai_torch.data.feature_box import differs
 from xai_torch.errors import listing
 from xai_torch.rules.conditions import value_text
-from xai_torch.shapley.comparison import (
+from xai_torch.shapley.result import (
     NO_CHANGE,
+    Attribution,
     Comparison,
     cause,
+    contributions,
     impossible_wording,
     largest_changes,
 )
-from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.version import VERSION
 from xai_torch.viz import calibration, highlights, shapley
 from xai_torch.viz.canvas import svg_of

@@ -14,7 +14,7 @@ from xai_torch.core.explanation import Explanation
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.models.text import Words
-from xai_torch.shapley.comparison import Comparison
+from xai_torch.shapley.result import Comparison
 from xai_torch.version import VERSION
 from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
 

@@ -10,8 +10,14 @@ from matplotlib.colors import LinearSegmentedColormap
 from numpy.typing import NDArray
 
 from xai_torch.errors import InputError
-from xai_torch.shapley.comparison import Comparison, largest_changes
-from xai_torch.shapley.result import RESIDUAL, Attribution, contributions, player_cells
+from xai_torch.shapley.result import (
+    RESIDUAL,
+    Attribution,
+    Comparison,
+    contributions,
+    largest_changes,
+    player_cells,
+)
 from xai_torch.viz.canvas import (
     BARS,
     INK,
