@@ -14,7 +14,7 @@ from xai_torch.data.schema import Schema
 
 @dataclass(frozen=True)
 class Method:
-    """`build(model, data, y, **options)` gives something with `explain`, whose field `credit` is per feature."""
+    """`build(model, data, y, **options)` gives an explainer, whose results have `credit`."""
 
     build: object
     credit: str
@@ -89,7 +89,7 @@ def _assert_equal(found, wanted, tolerance, name, apart_from):
 
 
 def assert_same_as_function(method, result, build, rows):
-    """`build(method)` explains the same model as a function, which gets none of the exact algorithms."""
+    """`build(method)` explains the same model as a function, without exact algorithms."""
     if method is METHODS["sampled shapley"] and result.exact:
         method = METHODS["shapley"]
     if method is METHODS["default shapley"] and result.design == "trees":

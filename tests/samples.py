@@ -45,7 +45,7 @@ def binary_points(d):
 
 
 def loans(count=400, seed=0):
-    """Numbers, whole numbers, gaps, text and booleans, with a label that depends on most of them."""
+    """Numbers, whole numbers, missing values, text and flags, and a label that needs most."""
     random = np.random.default_rng(seed)
     frame = pd.DataFrame(
         {

@@ -2,6 +2,8 @@
 
 import doctest
 import inspect
+import re
+from dataclasses import is_dataclass
 
 import numpy as np
 import pandas as pd
@@ -33,6 +35,45 @@ MEMBERS = {key: member for name in xt.__all__ for key, member in members_of(name
 EXAMPLES = {
     member.__doc__: key for key, member in MEMBERS.items() if ">>>" in (member.__doc__ or "")
 }
+
+
+# The other members of these classes are for the package's own methods, as their docstrings say.
+ONLY_PUBLIC = {
+    "BlackBox": "forward predict predict_proba",
+    "Game": "__call__ outputs",
+    "SameDecision": "",
+    "Schema": "infer encode decode",
+}
+
+
+def is_for_users(owner, name):
+    if owner in ONLY_PUBLIC:
+        return name in ONLY_PUBLIC[owner].split()
+    bases = [base for base in getattr(xt, owner).__mro__ if "xai_torch" not in base.__module__]
+    # torch and Lightning call their own hooks.
+    return name in ("forward", "log") or not any(name in vars(base) for base in bases)
+
+
+def test_every_public_member_documents_its_arguments_and_what_it_returns():
+    lacking = []
+    for key, member in MEMBERS.items():
+        owner, _, name = key.partition(".")
+        if name and not is_for_users(owner, name):
+            continue
+        text = member.__doc__ or ""
+        # Users are given boxes, schemas and results. They do not build them.
+        is_given = is_dataclass(member) or key in ("BlackBox", "WordSurrogate")
+        if isinstance(member, property) or is_given or key.endswith("Error"):
+            wanted = []
+        else:
+            signature = inspect.signature(member)
+            wanted = [one for one in signature.parameters if one not in ("self", "cls")]
+            if inspect.isfunction(member) and signature.return_annotation is not None:
+                wanted.append("Returns")
+        lacking += [
+            (key, word) for word in [r"\w+", *wanted] if not re.search(rf"\b{word}\b", text)
+        ]
+    assert lacking == []
 
 
 @pytest.fixture(scope="module")

@@ -62,7 +62,8 @@ def test_ctrl_c_stops_a_search_for_hitting_sets(monkeypatch):
 
 
 def test_ctrl_c_stops_a_proof_that_would_never_end():
-    # Each tree gains 1 where two of 200 binary features differ. That is the maximum cut of a random graph.
+    # Each tree gains 1 where two of 200 binary features differ. That is the maximum cut of a random
+    # graph.
     features, random = 200, np.random.default_rng(0)
     pairs = np.array([random.choice(features, 2, replace=False) for _ in range(2000)])
     cells = np.array([[0, 1], [1, 0], [0, 0], [1, 1]])

@@ -1,4 +1,4 @@
-"""Each compiled kernel against the tensor path that other devices take, and what that path may not do."""
+"""Each compiled kernel against the tensor path of other devices, and that path's limits."""
 
 from collections import Counter
 from functools import partial

@@ -32,7 +32,8 @@ def calibrated(setting: Setting) -> Iterator[Race]:
         gap = np.abs(
             ours.prediction.cpu().numpy() - [own.prediction["predict"] for own in theirs]
         ).mean()
-        # The two cut and perturb features in their own ways, so their weights can be alike but not equal.
+        # The two cut and perturb features in their own ways, so their weights can be alike but not
+        # equal.
         weights = np.ravel([own.feature_weights["predict"] for own in theirs])
         likeness = np.corrcoef(ours.feature_weights.flatten().cpu(), weights)[0, 1]
         apart = f"apart by {gap:.0e}" if gap else "equal"

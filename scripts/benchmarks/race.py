@@ -135,7 +135,7 @@ def share_inside(model: nn.Module, work: Callable[[], Any]) -> float:
 
 
 def peak_bytes(work: Callable[[], Any]) -> tuple[float, float]:
-    """The memory before the work and at its peak: a GPU's if one is in use, and else the process's, on Linux."""
+    """The memory before the work and at its peak: the GPU's, or on Linux the process's."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()

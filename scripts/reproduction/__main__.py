@@ -64,7 +64,8 @@ if unknown := [name for name in names if name not in SYNTHETIC and name not in R
     parser.error(f"there is no table {unknown[0]!r}. Choose from: {', '.join([*SYNTHETIC, *REAL])}")
 if REAL.keys() & names and (absent := tables.absent_files(flags.data)):
     parser.error(
-        f"{flags.data} lacks {', '.join(absent)}. Pass --data, or name some of: {', '.join(SYNTHETIC)}"
+        f"{flags.data} lacks {', '.join(absent)}. Pass --data, or name some of: "
+        f"{', '.join(SYNTHETIC)}"
     )
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""Whether calibration harms a model of several classes, from 3 to 100 classes and from 200 calibration rows."""
+"""Whether calibration harms a model of 3 to 100 classes, from 200 calibration rows on."""
 
 import warnings
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ def several_classes(folder: Path, splits: int = 10) -> Lines:
 
 
 def _run(stated: Array, labels: Array, size: int, seed: int) -> list[float]:
-    """The error, the Brier score and the accuracy, each before and after, and whether the report's check fails."""
+    """The error, Brier score and accuracy, before and after, and whether the check fails."""
     calibration, test = np.split(np.random.default_rng(seed).permutation(len(labels)), [size])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No calibration row is of the class")

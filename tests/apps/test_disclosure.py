@@ -71,7 +71,8 @@ def test_no_trace_is_left_of_a_column_that_the_model_does_not_read(capsys):
     Path("t.csv").write_text(
         f"Madeup's export\n{frame.assign(y=Y).to_csv(index=False)}Signed: Madeup\n"
     )
-    flags = "--label y --model m.joblib --trust --methods shapley calibration --rows 0 --out all/out --bundles all/kept"
+    flags = "--label y --model m.joblib --trust --methods shapley calibration --rows 0"
+    flags += " --out all/out --bundles all/kept"
     assert run(f"explain t.csv {flags}") == 0
     with served("all/kept/shapley") as client:
         told = (

@@ -1,4 +1,4 @@
-"""A fault is planted for each of the report's checks of the model, its surrogate and its reasons."""
+"""A fault is planted for each of the checks of the model, its surrogate and its reasons."""
 
 import json
 from dataclasses import replace

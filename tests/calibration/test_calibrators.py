@@ -80,7 +80,8 @@ def test_golden_predictive_systems(case, query):
 def test_golden_thresholded_regression(case, query):
     predictions, y = tensor(["0"] * 4 + case["va_y_hat"]), tensor(case["alphas"] + case["va_y"])
     raw, threshold, first = tensor([[query["y_hat"]]]), exact(query["t"]), torch.arange(8) < 4
-    # With a second, empty group the residuals are kept, and with one they are folded into the tables.
+    # With a second, empty group the residuals are kept, and with one they are folded into the
+    # tables.
     for groups in (1, 2):
         calibrator = ThresholdCalibrator(
             [predictions[None]], y, threshold, first, Context.plain(y), groups, 0

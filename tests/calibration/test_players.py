@@ -1,4 +1,4 @@
-"""Calibrated weights of groups and under a baseline, against calibrators that are called by hand."""
+"""Calibrated weights of groups and under a baseline, against calibrators called directly."""
 
 import numpy as np
 import pytest

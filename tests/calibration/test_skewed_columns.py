@@ -1,4 +1,4 @@
-"""Weights of columns with a frequent value, a heavy tail or a rare level, against the mean over all their rows."""
+"""Weights of skewed columns and rare levels, against the mean over all their rows."""
 
 import numpy as np
 import pandas as pd

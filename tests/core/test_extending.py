@@ -1,4 +1,4 @@
-"""A new kind of player and a new distribution, made of public classes alone, in all four methods."""
+"""A new kind of player and a new distribution, from public classes alone, in every method."""
 
 import pickle
 

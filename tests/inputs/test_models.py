@@ -1,4 +1,7 @@
-"""Models as people bring them, under every explainer. Each is compared with a plainer model that computes the same."""
+"""Models as people bring them, under every explainer.
+
+Each is compared with a plainer model that computes the same.
+"""
 
 import dataclasses
 import gc

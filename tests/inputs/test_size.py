@@ -17,7 +17,8 @@ def peak_after(count):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(count, 10))).add_prefix("x")
     model = lambda rows: rows["x0"] + rows["x1"] * rows["x2"]
     box, y = xt.wrap(model, frame, output="logit"), model(frame) > 0
-    xt.explain(box, frame, calibration=(frame, y), methods=["screening", "reasons", "shapley", "calibration"])
+    methods = ["screening", "reasons", "shapley", "calibration"]
+    xt.explain(box, frame, calibration=(frame, y), methods=methods)
     xt.MetaANOVA(box, frame).fit(steps=10)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

@@ -28,7 +28,7 @@ def assert_same_as_library(box, model, table, tolerance=1e-12):
 
 
 def edgy_rows(box, table, count=3000):
-    """Mixed rows, whose numbers mostly lie on a threshold or on a float32 or float64 next to it, with some gaps."""
+    """Mixed rows with some missing values, and most numbers on or next to a threshold."""
     random, frame, columns = np.random.default_rng(1), pd.DataFrame(table), {}
     for j, (name, column) in enumerate(frame.items()):
         columns[name] = column.sample(count, replace=True, random_state=j).reset_index(drop=True)
@@ -58,7 +58,7 @@ def edgy_rows(box, table, count=3000):
 
 
 def mixed_table(seed, count=400):
-    """Numbers of all sizes, with gaps, zeros and a -999 mark; text, numeric and boolean categories; and a score."""
+    """Numbers of all sizes with NaN, 0 and -999; categories of three kinds; and a score."""
     random = np.random.default_rng(seed)
     frame = pd.DataFrame(
         {

@@ -97,7 +97,8 @@ def test_a_wrapper_and_its_booster_equal_their_library(make, target, options, ta
     box, tolerance = xt.wrap(model, table), 3e-6 if make is xgboost else 1e-12
     rows = edgy_rows(box, table, 1500)
     assert_same_as_library(box, model, rows, tolerance)
-    # A bare booster does not store the wrapper's `missing`, nor that cross-entropy was used to classify.
+    # A bare booster does not store the wrapper's `missing`, nor that cross-entropy was used to
+    # classify.
     if "missing" not in options and (target, options.get("objective")) != ("two", "cross_entropy"):
         bare = xt.wrap(model.get_booster() if make is xgboost else model.booster_, table)
         assert_same_as_library(bare, model, rows, tolerance)

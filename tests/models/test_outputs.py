@@ -1,4 +1,7 @@
-"""Several outputs may be classes, labels or targets. No method gives a probability that rests on a guess."""
+"""Several outputs may be classes, labels or targets.
+
+No method gives a probability that rests on a guess.
+"""
 
 from types import SimpleNamespace
 

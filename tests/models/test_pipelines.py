@@ -123,7 +123,8 @@ def test_a_random_pipeline_equals_its_library(head, seed, dtype):
         head, linear_model.Ridge | neural_network.MLPClassifier | naive_bayes.GaussianNB
     )
     is_single = isinstance(head, xgb.XGBRegressor) or (dtype is np.float32 and not is_tree)
-    # A constant column gives naive Bayes log-likelihoods near -1e9, whose rounding the library itself suffers.
+    # A constant column gives naive Bayes log-likelihoods near -1e9, whose rounding the library
+    # itself suffers.
     assert_same_as_library(
         box, model, rows, 1e-5 if is_single else 1e-6 if head is HEADS[-1] else 1e-11
     )

@@ -173,7 +173,8 @@ def test_a_thread_that_leaves_first_does_not_put_another_in_train_mode(name, is_
     explainer = METHODS[name].build(model, X, Y, output="logit")
     expected = explainer.explain(X[:2])
     with ThreadPoolExecutor(2) as pool:
-        # The first thread enters, then the second, and the first leaves while the second is before the BatchNorm.
+        # The first thread enters, then the second, and the first leaves while the second is before
+        # the BatchNorm.
         jobs = []
         for turnstile in (early, late):
             turnstile.is_shut = True

@@ -7,7 +7,7 @@ import pandas as pd
 
 
 class Domain:
-    """All combinations of the values in `frame`'s columns, with the model's outcome and their probability."""
+    """All combinations of the columns' values, with the model's outcome and their chance."""
 
     def __init__(self, frame, predict, uniform=False):
         shares = [
@@ -53,7 +53,7 @@ class Subsets:
             self.forcing |= {members(mask)} if forces else set()
 
     def within(self, mask, allowed):
-        """The precision with masked features among `allowed [points, features]`, and whether it is a proof."""
+        """The precision with masked features in `allowed [points, d]`, and if it is a proof."""
         inside, weights = allowed[:, mask].all(1) & self.possible, self.domain.weights
         has_mass = (weights * allowed).any(0)
         weight = np.where(mask & ~has_mass, 1, weights).prod(1) * inside

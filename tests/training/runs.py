@@ -1,4 +1,7 @@
-"""A training run in which any stray draw, statistic or flag changes the result. As a script, it runs in DDP."""
+"""A training run in which any stray draw, statistic or flag changes the result.
+
+As a script, it runs in DDP.
+"""
 
 import random
 import sys

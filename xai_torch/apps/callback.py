@@ -46,6 +46,12 @@ class ExplainCallback(pl.Callback):
         output, classes, feature_names, categorical, one_hot, select, batch_size: As for `wrap`.
         players, baseline, target, random_state: As for every explainer.
         samples, background, budget: As for `MetaANOVA` and `LogicSHAP`.
+
+    Example:
+        >>> from torch.utils.tensorboard import SummaryWriter
+        >>> callback = xt.ExplainCallback(torch.rand(50, 3), players={"ends": [0, 2]})
+        >>> with SummaryWriter("logs") as writer:
+        ...     callback.log(torch.nn.Linear(3, 1), writer, step=0)
     """
 
     def __init__(

@@ -29,7 +29,8 @@ from xai_torch.rules.values import ValueRules
 class Game:
     """What a model says when some players keep their values and the others are absent.
 
-    Every method is a question to a game. Build one yourself to ask another.
+    Every method is a question to a game. Build one yourself to ask another. Its public members
+    are a call of it, `outputs` and `players.names`; the others serve the methods.
 
     Args:
         model: What `wrap` returns; or with `data`, any model.

@@ -44,9 +44,14 @@ class Core(nn.Module):
         """The user's module or function, if this core calls it and so sees it change."""
         return None
 
-    def decisions(self, rows: Tensor) -> Tensor | None:
-        """`[rows]` class indices, from a model that has its own way to pick a class."""
-        return None
+    @property
+    def picks_classes(self) -> bool:
+        """Whether the model has its own way to pick a class, which is then `decisions`."""
+        return False
+
+    def decisions(self, rows: Tensor) -> Tensor:
+        """`[rows]` class indices."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,8 @@ class Source:
 class BlackBox(nn.Module):
     """Any model as a module from encoded rows `[n, d]` to raw outputs `[n, k]`, both in float64.
 
-    Get one from `wrap`.
+    Get one from `wrap`. Its public members are a call of it, `schema`, `output`, `classes`,
+    `device`, `on_host`, `predict` and `predict_proba`.
 
     Attributes:
         schema: Turns tables into encoded rows and back.
@@ -223,11 +229,10 @@ def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
 
 def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
     """`[n]` indices of the classes that the model gives to `rows`, whose outputs are `raw`."""
-    size = box.core.batch_size
-    if size is not None and len(rows) > size:
-        return in_blocks(lambda block: decide(box, rows[block], raw[block]), len(rows), size)
-    decisions = box.core.decisions(rows) if len(rows) else None
-    return box.outputs.top_class(raw) if decisions is None else decisions
+    if not (box.core.picks_classes and len(rows)):
+        return box.outputs.top_class(raw)
+    size = box.core.batch_size or len(rows)
+    return in_blocks(lambda block: box.core.decisions(rows[block]), len(rows), size)
 
 
 def call_core(core: Core, rows: Tensor) -> Tensor:

@@ -48,7 +48,14 @@ class ConceptBottleneck(nn.Module):
         self.encoder, self.head, self.concepts = encoder, head, names
 
     def forward(self, images: Tensor) -> Any:
-        """Predict from `images`, through their concepts."""
+        """Predict through the concepts.
+
+        Args:
+            images: What the encoder takes.
+
+        Returns:
+            What the head gives.
+        """
         return self.head(self._checked(self.encoder(images), len(images)))
 
     def concept_table(self, images: Any) -> pd.DataFrame:

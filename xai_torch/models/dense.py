@@ -97,10 +97,13 @@ class Dense(Core):
     def forward(self, rows: Tensor) -> Tensor:
         return LINKS[self.link](self._sums(rows))
 
-    def decisions(self, rows: Tensor) -> Tensor | None:
+    @property
+    def picks_classes(self) -> bool:
         # These links saturate, so classes whose sums differ may tie in probability.
-        has_shares = self.link.endswith("shares") and len(self.bias) > 1
-        return self._sums(rows).argmax(1) if has_shares else None
+        return self.link.endswith("shares") and len(self.bias) > 1
+
+    def decisions(self, rows: Tensor) -> Tensor:
+        return self._sums(rows).argmax(1)
 
     def _sums(self, rows: Tensor) -> Tensor:
         hidden = sum((share(rows) for share in self.shares), self.bias.expand(len(rows), -1))

@@ -57,15 +57,15 @@ class EstimatorCall(Core):
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, "runs on the host")
         if self.method == "predict" and self.labels is not None and not self.options:
-            return torch.nn.functional.one_hot(self.classes_of(rows), len(self.labels)).double()
+            return torch.nn.functional.one_hot(self.decisions(rows), len(self.labels)).double()
         return as_tensor(self._call(self.method, rows, **self.options)).to(rows.device)
 
-    def decisions(self, rows: Tensor) -> Tensor | None:
+    @property
+    def picks_classes(self) -> bool:
         # A tuned threshold or an SVC need not pick the most probable class.
-        is_needless = self.labels is None or (self.method == "predict" and not self.options)
-        return None if is_needless else self.classes_of(rows)
+        return self.labels is not None and (self.method != "predict" or bool(self.options))
 
-    def classes_of(self, rows: Tensor) -> Tensor:
+    def decisions(self, rows: Tensor) -> Tensor:
         """`[rows]` the indices of the labels that `predict` gives."""
         predicted = np.asarray(self._call("predict", rows)).reshape(len(rows), -1)
         if predicted.shape[1] > 1:

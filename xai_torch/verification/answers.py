@@ -20,7 +20,7 @@ _OTHER_DEVICE = 50
 
 
 class Answers(NamedTuple):
-    """`outputs` has a last column with the decision, where the model has its own way to decide."""
+    """`outputs` has a last column with the decision, if the model has its own way to decide."""
 
     rows: Tensor
     outputs: Tensor
@@ -31,7 +31,7 @@ class Answers(NamedTuple):
     def of(
         cls, box: BlackBox, data: Tensor, allowed: Callable[[Tensor], Tensor] | None = None
     ) -> "Answers":
-        """On real rows and their mixtures, as models that overfit agree on their training rows."""
+        """On rows of the data and their mixtures, as overfitted models agree on training rows."""
         real = spread_rows(data, _ROWS)
         order = np.random.default_rng(0).random(real.shape).argsort(0)
         mixed = real.gather(0, torch.from_numpy(order).to(real.device))
@@ -48,11 +48,11 @@ class Answers(NamedTuple):
             return "it gives another number of outputs"
         rounding = min(_LAST_DIGITS * self.epsilon, _MOST_ROUNDING) * stored.abs().amax(0)
         share = _SPREAD_SHARE * (1 if device.type == self.device else _OTHER_DEVICE)
-        errors = (outputs - stored).abs()
-        count = int((errors > share * stored.std(0, correction=0) + rounding).any(1).sum())
+        distances = (outputs - stored).abs()
+        count = int((distances > share * stored.std(0, correction=0) + rounding).any(1).sum())
         if not count:
             return None
-        largest = float(errors.max())
+        largest = float(distances.max())
         return f"its outputs differ on {count} of {len(stored)} stored rows, by up to {largest:.3g}"
 
 
@@ -61,7 +61,7 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
     places: set[int] = set()
     for j, feature in enumerate(box.schema.features):
         cells = data[:, j].cpu().numpy()
-        if feature.is_discrete:
+        if feature.levels is not None or feature.seen_only:
             places.update(np.unique(cells, return_index=True)[1].tolist())
         else:
             least, greatest = np.fmin(cells, np.inf).argmin(), np.fmax(cells, -np.inf).argmax()
@@ -70,10 +70,6 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
 
 
 def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
-    game, rows = Game(box), rows.to(box.device)
-
-    def step(units: Tensor) -> Tensor:
-        raw, decisions = game.evaluate(rows[units]), box.core.decisions(rows[units])
-        return raw if decisions is None else torch.column_stack([raw, decisions])
-
-    return game.map(step, len(rows))
+    if not box.core.picks_classes:
+        return Game(box).evaluate(rows.to(box.device))
+    return torch.column_stack(Game(box).predictions(rows.to(box.device)))

@@ -257,10 +257,9 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
         # One cut in a score that matches. The rows on each side of ours show if it is the same.
         chosen = _around(raw[:, 0], outputs.border)
         rows, raw = rows[chosen], raw[chosen]
-    decided = torch.cat([host.core.classes_of(block) for block in rows.split(size)])
-    ours_decided = core.decisions(rows)
-    if ours_decided is not None:
-        return "" if (ours_decided == decided).all() else _OWN_RULE
+    decided = torch.cat([host.core.decisions(block) for block in rows.split(size)])
+    if core.picks_classes:
+        return "" if (core.decisions(rows) == decided).all() else _OWN_RULE
     # Rounding may settle a tie either way.
     slack = 2 * tolerance * max(float(raw.abs().max()), 1.0)
     nudge = 2 * decided[:, None] - 1
