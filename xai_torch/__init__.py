@@ -39,8 +39,8 @@ if TYPE_CHECKING:
     from xai_torch.distributions.base import Distribution as Distribution
     from xai_torch.errors import InputError as InputError
     from xai_torch.errors import ModelError as ModelError
-    from xai_torch.io.bundles.loading import load as load
-    from xai_torch.io.bundles.saving import save as save
+    from xai_torch.io.bundles.explainers import load as load
+    from xai_torch.io.bundles.explainers import save as save
     from xai_torch.models.box import BlackBox as BlackBox
     from xai_torch.models.concepts import ConceptBottleneck as ConceptBottleneck
     from xai_torch.models.wrapping import wrap as wrap
@@ -94,9 +94,9 @@ _HOMES = {
     "explain": "apps.job",
     "explain_text": "apps.text",
     "interaction_strength": "anova.penalty",
-    "load": "io.bundles.loading",
+    "load": "io.bundles.explainers",
     "plot": "apps.plotting",
-    "save": "io.bundles.saving",
+    "save": "io.bundles.explainers",
     "suggest_rules": "rules.suggestions",
     "wrap": "models.wrapping",
 }

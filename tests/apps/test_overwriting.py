@@ -11,7 +11,7 @@ import xai_torch as xt
 from tests.commands import run
 from tests.shipping.cases import FRAME, Y, forest
 from xai_torch.apps import commands
-from xai_torch.apps.batch.chunks import Chunks
+from xai_torch.apps.batch import Chunks
 
 EXPLAIN = (
     "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out --bundles kept"

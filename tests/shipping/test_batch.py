@@ -14,7 +14,7 @@ import pytest
 import xai_torch as xt
 from tests.samples import loan_risk, loans
 from tests.shipping.cases import CASES, FRAME, Y, forest
-from xai_torch.apps.batch.chunks import Chunks
+from xai_torch.apps.batch import Chunks
 from xai_torch.apps.cli import main
 from xai_torch.io.bundles.checks import WEIGHTS
 
@@ -258,7 +258,7 @@ def test_changed_data_is_not_resumed(monkeypatch, capsys):
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
-    monkeypatch.setattr("xai_torch.apps.batch.chunks._HEAD_CELLS", 500)
+    monkeypatch.setattr("xai_torch.apps.batch._HEAD_CELLS", 500)
     peaks = []
     for count in (101, 600, 6000):
         loans(count)[0].to_csv("many.csv", index=False)
@@ -300,6 +300,8 @@ def test_a_stray_cell_or_line_neither_changes_nor_moves_the_other_rows(text, fla
 def test_thousands_need_a_flag_unless_the_bundle_knows_whole_numbers(capsys):
     assert explained_numbers('age,debt\n"1,234",0.5\n') == [0.5]
     assert "'age' is read with 1,234 as 1234" in capsys.readouterr().out
+    explained_numbers("age,debt\n1.234,5\n")
+    assert "'age' is read with 1.234 as 1.234" in capsys.readouterr().out
     explained_numbers('age,debt\n0.5,"1,234"\n')
     assert "Say which the file uses: --decimal" in capsys.readouterr().err
 

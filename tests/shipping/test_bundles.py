@@ -27,7 +27,7 @@ from tests.shipping.cases import (
     two_labels,
 )
 from tests.text.models import Planted, sentences, word_pieces
-from xai_torch.io.bundles import folder as files
+from xai_torch.io.bundles.format import FORMAT, read_contents, write_contents
 from xai_torch.viz.record import row_records
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -71,19 +71,19 @@ def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
 
 def test_every_format_has_saved_bundles():
     versions = {
-        files.read(folder).manifest["format_version"]
+        read_contents(folder).manifest["format_version"]
         for folder in SAVED.glob("bundles-format-*/*/")
     }
-    assert versions == set(range(1, files.FORMAT + 1))
+    assert versions == set(range(1, FORMAT + 1))
 
 
 @pytest.mark.parametrize("name", ["trees", "sampled", "teacher"])
 def test_a_change_that_no_correction_explains_still_raises_an_alarm_in_an_earlier_bundle(
     name, tmp_path
 ):
-    contents = files.read(FORMAT_1 / name)
+    contents = read_contents(FORMAT_1 / name)
     contents.tensors["checks"]["answer"][-1] += 0.01
-    files.write(tmp_path, contents)
+    write_contents(tmp_path, contents)
     with pytest.warns(UserWarning, match="answers its stored row differently"):
         xt.load(tmp_path)
 
@@ -96,7 +96,7 @@ def test_an_earlier_bundle_learns_which_levels_may_be_listed(name):
 
 def test_a_bundle_saved_again_is_the_same_bundle(bundle, tmp_path):
     again = xt.save(xt.load(bundle), tmp_path / "again")
-    assert files.read(again).version == files.read(bundle).version
+    assert read_contents(again).version == read_contents(bundle).version
 
 
 def test_levels_that_only_the_explainer_s_data_has_are_kept(tmp_path):
@@ -228,9 +228,9 @@ def test_a_newer_format_asks_for_an_upgrade(bundle):
 
 @pytest.mark.parametrize("name", ["branches", "feature", "roots", "level_start", "first_output"])
 def test_trees_that_point_outside_themselves_are_refused(bundle, name):
-    contents = files.read(bundle)
+    contents = read_contents(bundle)
     contents.tensors["model"][name] += 10**6
-    files.write(bundle, contents)
+    write_contents(bundle, contents)
     with pytest.raises(xt.InputError, match="damaged"):
         xt.load(bundle)
 
@@ -247,7 +247,7 @@ def test_a_save_that_stops_at_any_file_leaves_the_earlier_bundle(
 
     def failing(source, target):
         if next(calls) == step:
-            assert files.read(bundle).version == files.read(before).version
+            assert read_contents(bundle).version == read_contents(before).version
             raise OSError(28, "No space left on device")
         return replace(source, target)
 

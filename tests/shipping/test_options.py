@@ -16,6 +16,7 @@ from tests.shipping.cases import FRAME, NUMBERS, ROWS, Y, forest, nearest, two_l
 from tests.shipping.test_service import explain, metrics, served
 from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.checks import WEIGHTS
+from xai_torch.io.bundles.format import read_contents, write_contents
 from xai_torch.models.arithmetic import _OPS, LINKS
 from xai_torch.models.dense import ACTIVATIONS
 from xai_torch.models.outputs import Outputs
@@ -102,6 +103,25 @@ def test_players_of_any_kind_and_each_baseline_need_no_code_to_load(baseline, tm
     xt.save(loaded, tmp_path / "second")
     first, second = (path.read_text() for path in tmp_path.glob("*/manifest.json"))
     assert first == second
+
+
+def test_a_manifest_has_one_entry_for_a_run_of_like_elements(tmp_path):
+    images = IMAGES.clone()
+    images.flatten(1)[:, 5] = torch.arange(len(images))
+    explainer = xt.LogicSHAP(total(), images, players=Halves(), baseline=0)
+    contents = read_contents(xt.save(explainer, tmp_path))
+    runs = contents.manifest["schema"]["features"]
+    assert [(run["name"], run.get("count")) for run in runs] == [
+        ("x0", 5),
+        ("x5", None),
+        ("x6", 10),
+    ]
+    loaded = xt.load(tmp_path, total()).explain(images[:2])
+    assert loaded.schema.features == explainer.explain(images[:2]).schema.features
+    runs[0]["count"] = 10**12
+    write_contents(tmp_path, contents)
+    with pytest.raises(xt.InputError, match="more features than the stored row"):
+        xt.load(tmp_path, total())
 
 
 def test_an_image_drifts_by_region(tmp_path):

@@ -21,7 +21,7 @@ from xai_torch.apps.cli import main
 from xai_torch.apps.options import Serving
 from xai_torch.apps.service import app
 from xai_torch.io.bundles.checks import WEIGHTS
-from xai_torch.io.bundles.loading import open_bundle
+from xai_torch.io.bundles.explainers import open_bundle
 
 
 def records(frame):

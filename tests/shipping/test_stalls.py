@@ -12,8 +12,8 @@ import xai_torch as xt
 from tests.shipping.cases import FRAME, Y, forest
 from tests.shipping.test_service import ROW
 from xai_torch.apps.options import Serving
-from xai_torch.apps.service import app, server
-from xai_torch.io.bundles.loading import open_bundle
+from xai_torch.apps.service import app
+from xai_torch.io.bundles.explainers import open_bundle
 
 BODY = json.dumps({"rows": [ROW]}).encode()
 HEAD = b"POST /explain HTTP/1.1\r\nHost: test\r\n"
@@ -36,7 +36,7 @@ def bundle(tmp_path_factory):
 @contextmanager
 def running(bundle):
     """A function that opens a connection and sends some bytes, and a well-behaved client."""
-    uvicorn = server.server_of(app.app_of(bundle, Serving(), None))
+    uvicorn = app.server_of(app.app_of(bundle, Serving(), None))
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener, ExitStack() as stack:
         address = listener.getsockname()
         (thread := threading.Thread(target=uvicorn.run, args=[[listener]])).start()
@@ -74,7 +74,7 @@ def test_more_stalled_uploads_than_the_queue_holds_keep_nobody_out(bundle):
 
 def test_every_kind_of_stall_is_ended(bundle, monkeypatch):
     monkeypatch.setattr(app, "BODY_SECONDS", 0.1)
-    monkeypatch.setattr(server, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(app, "STALL_SECONDS", 1.0)
     with running(bundle) as (stall, _):
         stalled = {name: stall(start) for name, start in STALLS.items()}
         answers = {name: received(connection)[:12] for name, connection in stalled.items()}
@@ -88,8 +88,8 @@ def test_every_kind_of_stall_is_ended(bundle, monkeypatch):
 
 
 def test_the_longest_stall_makes_room_for_a_new_client(bundle, monkeypatch):
-    monkeypatch.setattr(server, "MAX_CONNECTIONS", 8)
-    monkeypatch.setattr(server, "STALL_SECONDS", 600.0)
+    monkeypatch.setattr(app, "MAX_CONNECTIONS", 8)
+    monkeypatch.setattr(app, "STALL_SECONDS", 600.0)
     with running(bundle) as (stall, client):
         stalled = [stall(start) for start in list(STALLS.values()) * 3]
         assert client.post("/explain", content=BODY).status_code == 200
@@ -97,7 +97,7 @@ def test_the_longest_stall_makes_room_for_a_new_client(bundle, monkeypatch):
 
 
 def test_a_slow_answer_is_no_stall(bundle, monkeypatch):
-    monkeypatch.setattr(server, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(app, "STALL_SECONDS", 0.3)
     explain = bundle.explainer.explain
     with running(bundle) as (stall, _):
 

@@ -331,6 +331,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, o
     [
         ("", "is empty"),
         ("a,b\n", "no rows"),
+        ("a,b\n1,2\n".encode("utf-16-le").decode(), "not plain text.*--encoding"),
         ("a,a\n1,2\n", "more than once"),
         ("a,paid\n1,2\n1,2,3\n", "3 cells in line 3"),
         ("a,paid\n1,5,x\n2,6,y\n", "row names"),
@@ -339,7 +340,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, o
         (column(["2024-02-30", "2024-02-01"]), "'2024-02-30' in line 2"),
         (",".join(f"c{j}" for j in range(20_001)), "limit is 20,000"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: repr(value[:20]),
 )
 def test_a_broken_file_gets_a_message(read, text, message):
     with pytest.raises(xt.InputError, match=message):

@@ -96,9 +96,9 @@ def _explain(command: str, flags: Any) -> str:
 def _batch(flags: Any) -> str:
     opening = _given(Opening, flags)
     options = _given(Batching, flags, reading=_given(Reading, flags))
-    from xai_torch.apps.batch import job
+    from xai_torch.apps import batch
 
-    return job.run(opening, options)
+    return batch.run(opening, options)
 
 
 def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
@@ -110,7 +110,7 @@ def _serve(flags: Any, caught: list[warnings.WarningMessage]) -> None:
                 f"The service needs {name}. In a clone, install it with `pip install '.[serve]'`."
             )
     from xai_torch.apps.deployed import open_from_flags
-    from xai_torch.apps.service.server import serve
+    from xai_torch.apps.service.app import serve
 
     bundle = open_from_flags(opening, opening.device)
     # A service has no end to hold them back for.

@@ -27,8 +27,8 @@ from xai_torch.data.levels import common_levels, level_listing
 from xai_torch.data.schema import infer_schema
 from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.io import files
-from xai_torch.io.bundles.folder import MANIFEST, require_bundle_folder
-from xai_torch.io.bundles.saving import save
+from xai_torch.io.bundles.explainers import save
+from xai_torch.io.bundles.format import MANIFEST, require_bundle_folder
 from xai_torch.io.models import load_model
 from xai_torch.io.tables.columns import TypedTable
 from xai_torch.models.box import BlackBox, encode

@@ -15,7 +15,7 @@ from xai_torch.data.features import Feature
 from xai_torch.data.layouts import Encoded
 from xai_torch.errors import ROW, InputError, ModelError
 from xai_torch.io.bundles.checks import WEIGHTS
-from xai_torch.io.bundles.loading import Bundle, open_bundle
+from xai_torch.io.bundles.explainers import Bundle, open_bundle
 from xai_torch.io.models import load_model
 from xai_torch.wording import term_name
 

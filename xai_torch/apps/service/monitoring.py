@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,28 +125,18 @@ class Metrics:
         self._version = version
         self._window = window
         self._cache_bytes = cache_bytes
-        self.latency = Histogram(
-            "xai_request_latency_seconds",
-            "Time to answer.",
-            ["route"],
-            buckets=_SECONDS,
-            registry=None,
-        )
-        self.errors = Counter(
-            "xai_errors",
-            "Answers with a status of 400 or more.",
-            ["route", "status"],
-            registry=None,
-        )
-        self.hits = Counter("xai_cache_hits", "Rows answered from the cache.", registry=None)
-        self.misses = Counter("xai_cache_misses", "Rows sent to the explainer.", registry=None)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, registry=self.registry)
+        timer = partial(Histogram, registry=self.registry, buckets=_SECONDS)
+        self.latency = timer("xai_request_latency_seconds", "Time to answer.", ["route"])
+        self.errors = counter("xai_errors", "Answers of status 400 or more.", ["route", "status"])
+        self.hits = counter("xai_cache_hits", "Rows answered from the cache.")
+        self.misses = counter("xai_cache_misses", "Rows sent to the explainer.")
         # A series that begins with the first error would hide that error from a rate.
         for status in (422, 500):
             self.errors.labels("/explain", status)
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        for collector in (self.latency, self.errors, self.hits, self.misses, self):
-            self.registry.register(collector)
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         drift = self._window.drift()

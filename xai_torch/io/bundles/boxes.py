@@ -17,7 +17,7 @@ from xai_torch.data.records import value_from, value_record
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.io.bundles import format as names
-from xai_torch.io.bundles.folder import Contents, Tensors
+from xai_torch.io.bundles.format import Contents, Tensors
 from xai_torch.models.box import BlackBox, Core, Select, Source, encode
 from xai_torch.models.callables import Call, FunctionCall, ModuleCall, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptSchema

@@ -66,6 +66,9 @@ class _Column:
         found[found] = [bool(PLACEHOLDER.fullmatch(text)) for text in texts[found].tolist()]
         return found
 
+    def commas(self) -> Any:
+        return np.strings.find(self.values, ",") >= 0
+
     @cached_property
     def parsed(self) -> tuple[NDArray[np.float64], set[str]]:
         return parse_numbers(self.values.tolist())
@@ -121,11 +124,12 @@ class _Evidence:
         self.is_firm = self.votes >= max(_FIRM_ROWS, share) or any(
             map(_NO_SLIP.search, column.values[voters[best]].tolist())
         )
-        commas = np.strings.find(column.values, ",") >= 0
-        self.has_comma = bool(commas.any())
-        mark = "," if (is_ambiguous & commas).any() else "."
-        self.doubts = is_ambiguous & (commas == (mark == ","))
-        self.mark = mark if self.doubts.any() and not self.is_firm else ""
+        self.doubts = is_ambiguous
+        self.mark = ""
+        if is_ambiguous.any() and not self.is_firm:
+            with_comma = is_ambiguous & column.commas()
+            self.mark = "," if with_comma.any() else "."
+            self.doubts = with_comma if with_comma.any() else is_ambiguous
 
 
 class _Notation:
@@ -137,20 +141,24 @@ class _Notation:
     """
 
     def __init__(
-        self, numbers: Iterable[_Column], times: Iterable[_Column], file: TextFile | ParquetFile
+        self, numbers: list[_Column], times: Iterable[_Column], file: TextFile | ParquetFile
     ) -> None:
         self.notes: dict[str, list[str]] = defaultdict(list)
         self._reading = file.reading
         self._evidence = {column.name: _Evidence(column) for column in numbers}
         voting = [one for one in self._evidence.values() if one.votes]
+        marks = {one.mark for one in self._evidence.values()}
         self._votes = sum(one.votes for one in voting)
         self._shown = {one.decimal for one in voting}
         self._firm = {one.decimal for one in voting if one.is_firm and one.votes >= _FIRM_ROWS}
         # Programs write points where people type commas, so 0.5 says nothing of 1,234.
-        self._with_commas = {one.decimal for one in voting if one.has_comma or one.decimal == ","}
+        self._with_commas = self._shown & {","}
+        for column in numbers if "," in marks else ():
+            if self._evidence[column.name].votes and column.commas().any():
+                self._with_commas.add(self._evidence[column.name].decimal)
         # Files with semicolons come from places that group thousands with a point.
         self._default = None if file.delimiter == ";" else "."
-        self._doubts_points = any(one.mark == "." for one in self._evidence.values())
+        self._doubts_points = "." in marks
         self._orders = {one.name: spellings.day_orders(one.values.tolist()) for one in times}
 
     def decimal(self, column: _Column, is_whole: bool = False) -> str:
@@ -167,7 +175,8 @@ class _Notation:
         decimal = flag or self._by_others(evidence, is_whole)
         if decimal is None:
             raise _ambiguous_decimal(column, evidence.doubts)
-        if self._shown - {decimal} or not (flag or decimal == evidence.mark == "."):
+        is_usual = decimal == evidence.mark == "." and not is_whole
+        if self._shown - {decimal} or not (flag or is_usual):
             value = "1.234" if decimal == evidence.mark else "1234"
             other = "," if decimal == "." else "."
             text = f"is read with 1{evidence.mark}234 as {value}"
@@ -332,8 +341,7 @@ class TypedTable:
 
     def _times(self, column: _Column) -> "pd.Series[Any]":
         texts = column.values.tolist()
-        years = spellings.full_years(texts)
-        has_zones = len(set(map(spellings.zone_of, texts))) > 1
+        years, has_zones = spellings.years_and_zones(texts)
         times = spellings.parse_times(texts, self._notation.day_first(column), years, has_zones)
         if times.hasnans:
             raise _mend(column, f"{column.cell(times.isna())}, which is no date like its others")

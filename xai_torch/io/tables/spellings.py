@@ -147,16 +147,20 @@ def day_orders(cells: Sequence[str]) -> set[bool]:
     return {True, False} if day_first == month_first == 0 else {day_first > month_first}
 
 
-def full_years(cells: Sequence[str]) -> dict[str, int]:
-    """Two-digit years as close together as can be, so births from 45 to 99 lie in one century."""
-    texts = {match.groupdict().get("short_year") for match in map(_date_match, cells) if match}
-    short = {text: int(text) for text in texts if text}
+def years_and_zones(cells: Sequence[str]) -> tuple[dict[str, int], bool]:
+    """The year that each two-digit one stands for, and whether there are several zones.
+
+    The years lie as close together as they can, so that births from 45 to 99 are in one century.
+    """
+    found = {(_short_year(match), match["zone"]) for match in map(_date_match, cells) if match}
+    has_zones = len({zone for _, zone in found}) > 1
+    short = {text: int(text) for text, _ in found if text}
     if not short:
-        return {}
+        return {}, has_zones
     ordered = sorted(short.values())
     latest = ordered[np.diff(ordered, append=ordered[0] + 100).argmax()]
     end = latest + (2000 if latest <= _LAST_SHORT_YEAR else 1900)
-    return {text: end - (latest - year) % 100 for text, year in short.items()}
+    return {text: end - (latest - year) % 100 for text, year in short.items()}, has_zones
 
 
 def parse_times(
@@ -178,11 +182,15 @@ def _date_match(cell: str) -> re.Match[str] | None:
     return None
 
 
+def _short_year(match: re.Match[str]) -> str | None:
+    return match["short_year"] if match.re in (_YEAR_LAST, _NAMED_MONTH) else None
+
+
 def _unambiguous(cell: str, day_first: bool | None, years: Mapping[str, int]) -> str | None:
     match = _date_match(cell)
     if match is None:
         return None
-    short = match.groupdict().get("short_year")
+    short = _short_year(match)
     if short:
         start, end = match.span("short_year")
         cell = f"{cell[:start]}{years.get(short)}{cell[end:]}"

@@ -1,1 +1,0 @@
-"""Every row of a file through a bundle."""
