@@ -16,6 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
 from tests.costs import brief_training
+from tests.text.models import Planted, word_pieces
 
 
 def members_of(name):
@@ -90,7 +91,9 @@ def names():
     y = (X["income"] - X["debt"] + random.normal(0, 10, 200) > 30).astype(int)
     encoder = make_column_transformer((OneHotEncoder(), ["housing"]), remainder="passthrough")
     model = make_pipeline(encoder, DecisionTreeClassifier(max_depth=4, random_state=0)).fit(X, y)
-    return {"xt": xt, "torch": torch, "np": np, "pd": pd, "X": X, "y": y, "model": model}
+    modules = {"xt": xt, "torch": torch, "np": np, "pd": pd}
+    text = {"classifier": Planted(), "tokenizer": word_pieces()}
+    return {"X": X, "y": y, "model": model, **modules, **text}
 
 
 @pytest.mark.parametrize("text", EXAMPLES, ids=EXAMPLES.values())

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 
 def blocks_of(count: int, size: int) -> Iterator[slice]:
@@ -53,3 +54,41 @@ def joined_each(parts: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
             whole[start:stop] = piece
     assert stop == count
     return wholes
+
+
+class Batcher:
+    """Cuts work into batches of `size` inputs, and halves that when memory runs out."""
+
+    def __init__(self, size: int, traces: bool = False) -> None:
+        self.size = size
+        self._traces = traces
+
+    def run(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
+        """Join `work(start, stop)` over `count` units, each of which takes `width` inputs."""
+        return joined(self._parts(work, count, max(width, 1)), count)
+
+    def _parts(
+        self, work: Callable[[int, int], Tensor], count: int, width: int
+    ) -> Iterator[Tensor]:
+        start = 0
+        # With no work there is one empty batch, so that the result still has its shape.
+        while True:
+            stop = min(count, start + max(1, self.size // width))
+            try:
+                with torch.set_grad_enabled(self._traces):
+                    if self._traces and stop - start < count:
+                        # The backward pass redoes each batch, so that memory stays bounded.
+                        part = checkpoint(
+                            work, start, stop, use_reentrant=False, preserve_rng_state=False
+                        )
+                    else:
+                        part = work(start, stop)
+            except torch.OutOfMemoryError:
+                if stop - start <= 1:
+                    raise
+                self.size = max(1, (stop - start) * width // 2)
+                continue
+            yield part
+            if stop == count:
+                return
+            start = stop

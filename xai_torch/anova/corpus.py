@@ -73,8 +73,10 @@ class WordANOVA(Explainer):
         progress: Whether to show a progress bar; by default in a terminal or a notebook.
 
     Example:
-        >>> anova = xt.WordANOVA(classifier, tokenizer, reviews["text"])  # doctest: +SKIP
-        >>> anova.screen().to_frame().query("order == 2").head()  # doctest: +SKIP
+        >>> reviews = ["not bad", "a bad film", "not a film", "the film is not bad"]
+        >>> anova = xt.WordANOVA(classifier, tokenizer, reviews, min_count=2, min_meetings=2)
+        >>> anova.screen().to_frame().query("order == 2")["term"].iloc[0]
+        ('not', 'bad')
     """
 
     def __init__(

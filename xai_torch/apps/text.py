@@ -83,8 +83,8 @@ def explain_text(
         A `Report` of one row, with `shapley`, `screening`, `reasons` and `truncated`.
 
     Example:
-        >>> report = xt.explain_text(classifier, tokenizer, "not bad")  # doctest: +SKIP
-        >>> report.screening.terms  # doctest: +SKIP
+        >>> report = xt.explain_text(classifier, tokenizer, "not bad")
+        >>> report.screening.terms
         [('not',), ('bad',), ('not', 'bad')]
     """
     require_number("delta", delta, f"(0, {MAX_SAMPLED_DELTA}]")

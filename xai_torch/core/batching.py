@@ -1,15 +1,13 @@
 """How many inputs go to the model at once, and which of them need not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from xai_torch import devices
-from xai_torch.blocks import joined
 from xai_torch.models.box import BlackBox
 
 _MIN_BATCH, _CPU_BATCH, _HOST_BATCH, _DEVICE_BATCH = 256, 2**13, 2**15, 2**21
@@ -32,44 +30,6 @@ def batch_size_of(box: BlackBox) -> int:
         needed = _BYTES_A_FEATURE * width + _BYTES_AN_INPUT
         size = min(_DEVICE_BATCH, devices.free_bytes(box.device) // 2 // needed)
     return max(min(_MIN_BATCH, 2**23 // width), size)
-
-
-class Batcher:
-    """Cuts work into batches of `size` inputs, and halves that when memory runs out."""
-
-    def __init__(self, size: int, traces: bool = False) -> None:
-        self.size = size
-        self._traces = traces
-
-    def run(self, work: Callable[[int, int], Tensor], count: int, width: int) -> Tensor:
-        """Join `work(start, stop)` over `count` units, each of which takes `width` inputs."""
-        return joined(self._parts(work, count, max(width, 1)), count)
-
-    def _parts(
-        self, work: Callable[[int, int], Tensor], count: int, width: int
-    ) -> Iterator[Tensor]:
-        start = 0
-        # With no work there is one empty batch, so that the result still has its shape.
-        while True:
-            stop = min(count, start + max(1, self.size // width))
-            try:
-                with torch.set_grad_enabled(self._traces):
-                    if self._traces and stop - start < count:
-                        # The backward pass redoes each batch, so that memory stays bounded.
-                        part = checkpoint(
-                            work, start, stop, use_reentrant=False, preserve_rng_state=False
-                        )
-                    else:
-                        part = work(start, stop)
-            except torch.OutOfMemoryError:
-                if stop - start <= 1:
-                    raise
-                self.size = max(1, (stop - start) * width // 2)
-                continue
-            yield part
-            if stop == count:
-                return
-            start = stop
 
 
 def retry_on_oom(work: Callable[[int], Tensor], device: torch.device) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from xai_torch.core.batching import Batcher, batch_size_of, without_repeats
+from xai_torch.blocks import Batcher
+from xai_torch.core.batching import batch_size_of, without_repeats
 from xai_torch.core.players import PlayersLike, partition_of
 from xai_torch.data.layouts import Table
 from xai_torch.distributions.base import Background, Distribution

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
+from xai_torch.blocks import Batcher
 from xai_torch.data.features import Feature, Word
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.layouts import float64_device
@@ -115,7 +116,7 @@ class TextModel:
             self.limit = max_length
         self.epsilon = torch.finfo(torch.float32).eps
         self.passes = 0
-        self.advance: Callable[[int], Any] | None = None
+        self.advance: Callable[[int], Any] = lambda count: None
 
     @property
     def device(self) -> torch.device:
@@ -156,26 +157,21 @@ class TextModel:
             return logits
         return logits.diff() if self.outputs.width == 1 else logits - logits.mean(-1, keepdim=True)
 
-    @torch.no_grad()
     def logits(self, variants: Sequence[Variant]) -> Tensor:
         """`[variants, labels]`. Equal lengths go together, so that nothing is padded."""
         mask_token, end = self.tokenizer.mask_token_id, self.tokenizer.eos_token_id
-        by_length = defaultdict(list)
+        by_length = defaultdict[tuple[int, int], dict[int, NDArray[np.int64]]](dict)
         for number, (words, present) in enumerate(variants):
             tokens = words.variant(present, mask_token)
             tokens = tokens if tokens.size else self._empty_text()
             # BART and T5 refuse a batch whose texts differ in their number of end tokens.
-            by_length[tokens.shape[1], np.count_nonzero(tokens[0] == end)].append((number, tokens))
+            by_length[tokens.shape[1], int(np.count_nonzero(tokens[0] == end))][number] = tokens
         shape = len(variants), len(self.labels)
         logits = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        batcher = Batcher(self._tokens_a_call())
         for (length, _), alike in by_length.items():
-            size = self._texts_a_call(length)
-            for start in range(0, len(alike), size):
-                numbers, batch = zip(*alike[start : start + size], strict=True)
-                logits[list(numbers)] = self._call(np.stack(batch))
-                self.passes += len(numbers)
-                if self.advance is not None:
-                    self.advance(len(numbers))
+            work = partial(self._counted_call, list(alike.values()))
+            logits[list(alike)] = batcher.run(work, len(alike), length)
         is_finite = logits.isfinite().all(1)
         if not is_finite.all():
             text = variants[int((~is_finite).nonzero()[0])][0].text
@@ -193,11 +189,17 @@ class TextModel:
     def _home(self) -> torch.device:
         return next(state_of(self.module)).device
 
-    def _texts_a_call(self, length: int) -> int:
+    def _tokens_a_call(self) -> int:
         # Without a padding token, a decoder's classifier refuses a batch.
         if getattr(self.config.get_text_config(), "pad_token_id", None) is None:
             return 1
-        return max(1, (_CPU_TOKENS if self._home.type == "cpu" else _GPU_TOKENS) // length)
+        return _CPU_TOKENS if self._home.type == "cpu" else _GPU_TOKENS
+
+    def _counted_call(self, texts: list[NDArray[np.int64]], start: int, stop: int) -> Tensor:
+        logits = self._call(np.stack(texts[start:stop]))
+        self.passes += stop - start
+        self.advance(stop - start)
+        return logits
 
     def _call(self, tokens: NDArray[np.int64]) -> Tensor:
         ids, segments = torch.from_numpy(tokens).to(self._home).transpose(0, 1).contiguous()
