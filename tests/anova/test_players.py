@@ -231,6 +231,29 @@ def test_fidelity_is_not_measured_on_groups_that_were_learnt_by_heart():
     assert max(nim.fidelity, nim.shuffled_fidelity) < 0.3
 
 
+def test_a_group_beside_a_triple_has_the_variance_of_its_term_on_the_data():
+    data = np.random.default_rng(0).normal(size=(1000, 8))
+    anova = xt.MetaANOVA(lambda x: (x[:, :6] ** 3).sum(1), data, players={"g": [*range(6)]})
+    nim = anova.fit([("g", "x6", "x7")], steps=30, knots=64)
+    shares, variances = nim.importance(), nim.explain(data).values.var(0)
+    # A number's variance is nearly exact, so it gives the scale.
+    expected = float(variances[0] / variances[1])
+    assert shares["g",] / shares["x6",] == pytest.approx(expected, rel=0.1)
+
+
+def test_a_note_names_the_region_that_leaves_the_range():
+    images = torch.from_numpy(uniform(4)).reshape(-1, 2, 2)
+    players = xt.Players.mask([[0], [1]], ["top", "bottom"])
+    nim = xt.MetaANOVA(lambda x: x.sum((1, 2)), images, players=players).fit(["top"], steps=1)
+    assert nim.explain(images[:1] + torch.tensor([[0], [9]])).notes[-1].endswith("left in bottom.")
+
+
+def test_a_nim_of_a_large_image_is_refused():
+    images, players = torch.zeros(4, 2, 1001), xt.Players.mask([[0], [1]])
+    with pytest.raises(xt.InputError, match="up to 2,000, not 2,002"):
+        xt.MetaANOVA(lambda x: x.sum((1, 2)), images, players=players).fit()
+
+
 def test_a_checkpoint_of_format_2_still_opens():
     nim = xt.NIM.load_from_checkpoint(SAVED / "nim-format-2.ckpt")
     expected = json.loads((SAVED / "nim-format-2.json").read_text())

@@ -259,11 +259,13 @@ class MetaANOVA(Explainer):
         """
         # Lightning takes seconds to import.
         from xai_torch.nim.distillation import Schedule, distillation_data
-        from xai_torch.nim.module import NIM, purifiable
+        from xai_torch.nim.module import NIM
+        from xai_torch.nim.network import purifiable, require_few_features
 
         if "players" in options:
             raise InputError("A NIM has its explainer's players. Pass `players` to `MetaANOVA`.")
         box, players, target = self._box, self._game.players, self._game.target
+        require_few_features(players)
         schedule = Schedule(steps, batch_size, shuffled_share, self._seed, self._progress)
         unseen = None if held_out is None else encode(box, held_out)
         chosen = purifiable(box.schema, players, self.screen().terms) if terms is None else terms

@@ -38,6 +38,7 @@ from xai_torch.models.concepts import in_concepts
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
 from xai_torch.models.wrapping import box_for_target
+from xai_torch.nim.network import purifiable
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import box_under_rules
 from xai_torch.shapley.explainer import LogicSHAP
@@ -313,8 +314,6 @@ def _overall_results(
             screening = anova.screen()
         if not wants_surrogate:
             return anova, screening, None, {}
-        from xai_torch.nim.module import purifiable  # Lightning takes seconds to import
-
         terms = purifiable(anova._box.schema, anova._game.players, screening.terms)
         return anova, screening, anova.fit(terms, held_out=held_out), {}
     except ModelError as error:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -75,14 +75,7 @@ def train(
         # Lightning would assume 1,000.
         trainer.fit_loop.max_epochs = 1
     device = next(module.parameters()).device
-    # Lightning and Adam assume gradients, and the CPU as the default device.
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        _cpu_default(),
-        _callers_state(),
-        _quiet(trainer is None),
-    ):
+    with _isolated(is_quiet=trainer is None):
         try:
             with progress_bar(label, steps, progress if trainer is None else False, "steps") as bar:
                 runner = trainer or _plain_trainer(device)
@@ -143,35 +136,18 @@ def one_thread() -> Iterator[None]:
 
 
 @contextmanager
-def _cpu_default() -> Iterator[None]:
-    # Only where needed, since a device context slows every torch call.
-    if torch.get_default_device().type == "cpu":
-        yield
-    else:
-        with torch.device("cpu"):
-            yield
-
-
-@contextmanager
-def _callers_state() -> Iterator[None]:
-    """A Trainer sets the rank that the caller's own Lightning run logs by."""
-    rank = rank_zero_only.rank  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        rank_zero_only.rank = rank  # type: ignore[attr-defined]
-
-
-@contextmanager
-def _quiet(wanted: bool) -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in _LIGHTNING_LOGGERS if wanted]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        for logger in loggers:
+def _isolated(is_quiet: bool) -> Iterator[None]:
+    """Keeps the caller's state from a Trainer, and a Trainer's from the caller."""
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        # Lightning and Adam assume the CPU as the default. A device context slows every call.
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        # A Trainer sets the rank that the caller's own Lightning run logs by.
+        rank = rank_zero_only.rank  # type: ignore[attr-defined]
+        stack.callback(setattr, rank_zero_only, "rank", rank)
+        stack.enter_context(warnings.catch_warnings())
+        for logger in map(logging.getLogger, _LIGHTNING_LOGGERS if is_quiet else ()):
+            stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
             warnings.filterwarnings("ignore", module=logger.name)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield

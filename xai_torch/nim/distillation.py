@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,6 +14,7 @@ from xai_torch.distributions.base import PlayerMarginals, Unconditional
 from xai_torch.distributions.draws import sample_rows, stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, require_count, require_number
+from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
 
 LOSSES = ("squared_error", "cross_entropy")
@@ -88,6 +87,23 @@ class DistillationData:
 
         return batch
 
+    def spread_rows(self, most: int) -> Tensor:
+        """Up to `most` real rows, and as many shuffled ones."""
+        parts = self.pool.rows[: self.real], self.pool.rows[self.real :]
+        return torch.cat([spread_rows(part, most) for part in parts])
+
+    def fidelities(
+        self, predict: Callable[[Tensor], Tensor], device: torch.device
+    ) -> tuple[float | None, float, float]:
+        """R² on held-out rows and on shuffled ones, and the share of the variance in `predict`."""
+        real, shuffled = self.held_out.to(device), self.shuffled_out.to(device)
+        fidelity = _r_squared(predict(real.rows), real.labels) if len(real.rows) > 1 else None
+        predicted = predict(shuffled.rows)
+        # On the same rows, the two variances share their sampling error.
+        part, whole = float(_variance(predicted)), float(_variance(shuffled.labels))
+        share = part / whole if part < whole else 1.0
+        return fidelity, _r_squared(predicted, shuffled.labels), share
+
 
 def distillation_data(
     label: Callable[[Tensor], Tensor],
@@ -155,28 +171,6 @@ def logit_target(target: Target) -> Target:
     return target
 
 
-def has_complement(target: Target) -> bool:
-    """Whether one class's number gives the other's, as `1 - p` or as the opposite log-odds."""
-    outputs = target.outputs
-    if outputs.classes is None or len(outputs.classes) > 2 or outputs.is_multilabel:
-        return False
-    return target.is_probability or outputs.width == 1
-
-
-def predicted_classes(target: Target, values: Tensor) -> NDArray[Any]:
-    """The class that `[n, len(target.labels)]` values point to; for a regressor, the first."""
-    outputs = target.outputs
-    if outputs.classes is None:
-        return values[:, 0].cpu().numpy()
-    if target.index is None and not outputs.is_multilabel:
-        return outputs.labels(values.argmax(1))
-    if not has_complement(target):
-        # Labels do not exclude each other, and one class's score does not say which class wins.
-        return np.full(len(values), None)
-    wins = values[:, 0] > (0.5 if target.is_probability else 0.0)
-    return outputs.labels((wins == bool(target.index)).long())
-
-
 def target_columns(targets: Tensor, outputs: int, loss: str) -> Tensor:
     """`[n, outputs]` from a batch's targets. Class indices become one-hot."""
     columns = targets.reshape(len(targets), -1).double()
@@ -208,7 +202,7 @@ def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
     if not targets.isfinite().all():
         raise InputError("A NIM's targets must be finite. Leave out the rows without a label.")
     if loss == "squared_error":
-        return _mean(targets), variance(targets).sqrt().reshape(1)
+        return _mean(targets), _variance(targets).sqrt().reshape(1)
     # The slack is for models in half precision.
     is_outside = (targets - 0.5).abs().max() > 0.52
     if is_outside or (targets.shape[1] > 1 and (targets.sum(1) - 1).abs().max() > 0.02):
@@ -216,17 +210,17 @@ def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
             "Cross-entropy needs probabilities, or class indices from 0 to "
             f"{max(targets.shape[1], 2) - 1}. For more classes, set `outputs` to their number."
         )
-    spread = variance(_logits(targets)).sqrt().reshape(1)
+    spread = _variance(_logits(targets)).sqrt().reshape(1)
     return _logits(_mean(targets)), spread.clamp(max=_MOST_LOGIT_SPREAD)
 
 
-def r_squared(predicted: Tensor, actual: Tensor) -> float:
+def _r_squared(predicted: Tensor, actual: Tensor) -> float:
     error = float((predicted - actual).square().sum(1).mean())
-    total = float(variance(actual))
+    total = float(_variance(actual))
     return 1 - error / total if total else float(error == 0)
 
 
-def variance(values: Tensor) -> Tensor:
+def _variance(values: Tensor) -> Tensor:
     """Of `[n, outputs]`, summed over the outputs."""
     return (values - _mean(values)).square().sum(1).mean()
 

@@ -1,8 +1,7 @@
 """The neural interaction model: a sum of small networks, one for each term."""
 
-import math
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -16,38 +15,25 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, joined
+from xai_torch.blocks import joined
 from xai_torch.core.players import PlayersLike, partition_of
 from xai_torch.data.layouts import Table
-from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.data.terms import NamedTerm, Term, closure, named, positions_of, subsets
+from xai_torch.data.terms import NamedTerm, closure, named, positions_of, subsets
 from xai_torch.distributions.draws import stream
-from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.outputs import Outputs
-from xai_torch.models.probes import spread_rows
-from xai_torch.models.targets import Target, pick
+from xai_torch.models.targets import Target
 from xai_torch.models.training import Batches, is_attached, one_cycle_adam, one_thread, train
 from xai_torch.models.watch import fingerprint
 from xai_torch.nim import checkpoints, distillation
-from xai_torch.nim.distillation import DistillationData, Schedule, r_squared, variance
-from xai_torch.nim.network import Encoder, Grid, Subnets
+from xai_torch.nim.distillation import DistillationData, Schedule
+from xai_torch.nim.network import Encoder, Grid, Subnets, require_few_features
 from xai_torch.nim.purification import Purified, lasso_terms
-from xai_torch.nim.result import (
-    LOGGED_TERMS,
-    Shape,
-    TermContributions,
-    write_importance,
-    write_shape,
-)
+from xai_torch.nim.result import TermContributions, contributions, write_importance, write_shapes
 from xai_torch.verification.answers import Answers
-from xai_torch.wording import board_tag, counted, table, term_name
+from xai_torch.wording import counted, table, term_name
 
-MAX_GRID_CELLS = 2**22
-# A number's knots and a group's nodes for terms of each order, as shares of `knots`.
-_KNOT_SHARES = {1: 1, 2: 1, 3: 1 / 2, 4: 1 / 8}
-_GROUP_SHARES = {1: 4, 2: 4, 3: 1 / 2, 4: 1 / 8}
-_PREDICT_CELLS = 2**15
 # Up to this many rows times networks, a second thread doubles the CPU time and saves a tenth.
 _SMALL_STEP = 2**14
 _ADAPT_BATCHES, _CURVE_STEPS, _LASSO_ROWS, _PROBE_ROWS = 200, 50, 5000, 16
@@ -130,10 +116,8 @@ class NIM(pl.LightningModule):
         self.terms: list[NamedTerm] = [named(term, players.names) for term in self._terms]
         inner = {part for term in self._terms for part in subsets(term)[:-1]}
         maximal = [term for term in self._terms if term not in inner]
-        for term in maximal:
-            if not _fits_grid(schema, players, term, knots):
-                name = term_name(named(term, players.names))
-                raise InputError(f"The term {name} has too many levels or knots to purify.")
+        require_few_features(players)
+        self.grid = Grid(schema, players, maximal, knots)
 
         are_logits = loss == "cross_entropy"
         classes = np.arange(max(outputs, 2)) if are_logits else None
@@ -149,9 +133,6 @@ class NIM(pl.LightningModule):
         self._purified: tuple[Hashable, Purified] | None = None
 
         random = stream(random_state, "weights")
-        order = max(map(len, maximal), default=1)
-        nodes = int(knots * _KNOT_SHARES[order]), int(knots * _GROUP_SHARES[order])
-        self.grid = Grid(schema, players, *nodes)
         self.encoder = Encoder(schema, players, waves, random)
         widths = [self.encoder.width, *hidden, outputs]
         self.subnets = Subnets(maximal, widths, len(players), are_logits, random)
@@ -201,7 +182,7 @@ class NIM(pl.LightningModule):
             rows = self._encode(table)
             if len(rows) < 2:
                 raise InputError(f"A variance needs at least 2 rows, not {len(rows)}.")
-            sizes = self._covariance(rows).sum(1).tolist()
+            sizes = self._purify().covariance(rows).sum(1).tolist()
         whole = self._explained_share if table is None else 1.0
         total = sum(sizes)
         shares = [whole * size / total if total > 0 else 0.0 for size in sizes]
@@ -225,34 +206,11 @@ class NIM(pl.LightningModule):
             [('age',), ('money',), ('age', 'money')]
         """
         rows = self._encode(table)
-        sums = self._sums(rows)
-        targets = self._targets(sums, target)
-        fitted = self._target.index
-        columns = targets if fitted is None else torch.zeros_like(targets)
-        parts = (pick(values, columns[block]) for block, values in self._term_values(rows))
-        values = joined(parts, len(rows))
-        base_values, predictions = self._purify().mean[columns], pick(sums, columns)
-        if fitted is not None and target is not None:
-            # The other class has `1 - p`, or the opposite log-odds.
-            is_other, whole = targets != fitted, float(self._target.is_probability)
-            values = torch.where(is_other[:, None], -values, values)
-            base_values = torch.where(is_other, whole - base_values, base_values)
-            predictions = torch.where(is_other, whole - predictions, predictions)
-        is_regressor = self._target.outputs.classes is None
-        decided = predictions[:, None] if is_regressor else sums
-        return TermContributions(
-            schema=self.schema,
-            players=self.players,
-            rows=rows,
-            target=self._target.outputs.labels(targets).astype(object),
-            predicted_class=distillation.predicted_classes(self._target, decided),
-            notes=self._notes(rows),
-            terms=self.terms,
-            values=values,
-            base_values=base_values,
-            predictions=predictions,
-            quantity=self._target.quantity,
-        )
+        notes = self.grid.notes(rows)
+        if self.fidelity is not None:
+            fidelity = f"The surrogate's R² to the model on held-out rows is {self.fidelity:.3f}."
+            notes = [fidelity, *notes]
+        return contributions(self._purify(), rows, self._sums(rows), self._target, target, notes)
 
     def prune(
         self,
@@ -286,10 +244,8 @@ class NIM(pl.LightningModule):
         with torch.inference_mode(False):
             if source is None or data is not None:
                 source = self._self_labelled(data, schedule)
-            pool = source.pool.rows.to(self.centre.device)
-            parts = pool[: source.real], pool[source.real :]
-            rows = torch.cat([spread_rows(part, _LASSO_ROWS) for part in parts])
-            covariance = self._covariance(rows).cpu().numpy()
+            rows = source.spread_rows(_LASSO_ROWS).to(self.centre.device)
+            covariance = self._purify().covariance(rows).cpu().numpy()
             kept = lasso_terms(covariance, self._terms, tolerance, max_terms)
             names = [named(term, self.players.names) for term in kept]
             outputs = len(self.centre)
@@ -363,12 +319,9 @@ class NIM(pl.LightningModule):
         """Write the leading terms' shares and shapes to TensorBoard."""
         for logger in self.loggers:
             if isinstance(logger, TensorBoardLogger) and self.trainer.is_global_zero:
-                shares = self.importance()
-                write_importance(shares, logger.experiment, self.global_step)
-                terms = [term for term in shares if len(term) <= 2 and self._has_shape(term)]
-                for rank, term in enumerate(terms[:LOGGED_TERMS]):
-                    tag = board_tag("shapes", rank, term_name(term))
-                    write_shape(self._shape(term), tag, logger.experiment, self.global_step)
+                shares, writer = self.importance(), logger.experiment
+                write_importance(shares, writer, self.global_step)
+                write_shapes(self._purify(), self._target, shares, writer, self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add all that `load_from_checkpoint` needs."""
@@ -457,15 +410,9 @@ class NIM(pl.LightningModule):
         )
 
     def _measure_fidelity(self, source: DistillationData) -> None:
-        held_out = source.held_out.to(self.centre.device)
-        if len(held_out.rows) > 1:
-            self.fidelity = r_squared(self._predict(held_out.rows), held_out.labels)
-        shuffled = source.shuffled_out.to(self.centre.device)
-        predicted = self._predict(shuffled.rows)
-        self.shuffled_fidelity = r_squared(predicted, shuffled.labels)
-        # On the same rows, the two variances share their sampling error.
-        part, whole = float(variance(predicted)), float(variance(shuffled.labels))
-        self._explained_share = part / whole if part < whole and not self._is_linked else 1.0
+        measured = source.fidelities(self._predict, self.centre.device)
+        self.fidelity, self.shuffled_fidelity, explained_share = measured
+        self._explained_share = 1.0 if self._is_linked else explained_share
 
     def _forget_fidelity(self) -> None:
         self.fidelity = self.shuffled_fidelity = None
@@ -501,72 +448,13 @@ class NIM(pl.LightningModule):
                 "This NIM is not trained. Fit it with a Trainer, or get one from `MetaANOVA.fit`."
             )
 
-    def _targets(self, sums: Tensor, given: Any) -> Tensor:
-        """`[n]` the index of the class or output to explain."""
-        target, default = self._target, sums.argmax(1)
-        if target.outputs.classes is None or len(target.labels) == 2:
-            default.fill_(int(target.outputs.classes is not None))
-        targets = target.targets(default, given)
-        if given is None or target.index is None or distillation.has_complement(target):
-            return targets
-        if (targets != target.index).any():
-            raise InputError(
-                f"This NIM was fitted to {target.name} alone. To explain another, fit one without "
-                "`target`."
-            )
-        return targets
-
-    def _notes(self, rows: Tensor) -> tuple[str, ...]:
-        grid, notes = self.grid, []
-        if self.fidelity is not None:
-            notes.append(
-                f"The surrogate's R² to the model on held-out rows is {self.fidelity:.3f}."
-            )
-        greatest = grid.knots.gather(1, grid.counts[:, None] - 1)[:, 0]
-        is_outside = ((rows < grid.knots[:, 0]) | (rows > greatest)).any(0)
-        names = np.array(self.schema.names, object)
-        unseen = listing(names[(is_outside & grid.is_category).cpu().numpy()])
-        beyond = listing(names[(is_outside & ~grid.is_category).cpu().numpy()])
-        if unseen:
-            notes.append(
-                f"The surrogate has learnt nothing of the unseen levels in {unseen}, and reads "
-                "them as missing values."
-            )
-        if beyond:
-            notes.append(
-                f"The surrogate is flat beyond the data's range, which is left in {beyond}."
-            )
-        return tuple(notes)
-
-    def _blocks(self, count: int, factor: int = 1) -> Iterator[slice]:
-        width = max(len(self.subnets.terms), len(self.schema.features))
-        return blocks_of(count, max(64, factor * _PREDICT_CELLS // width))
-
     @torch.no_grad()
     def _sums(self, rows: Tensor) -> Tensor:
-        return joined((self(rows[block]) for block in self._blocks(len(rows))), len(rows))
+        return joined((self(rows[block]) for block in self.subnets.blocks(rows)), len(rows))
 
     def _predict(self, rows: Tensor) -> Tensor:
         sums = self._sums(rows)
         return distillation.probabilities(sums) if self._is_linked else sums
-
-    @torch.no_grad()
-    def _term_values(self, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """`[rows, terms, outputs]`, a block of rows at a time."""
-        purified = self._purify()
-        for block in self._blocks(len(rows), 8):
-            positions = self.grid.locate(rows[block])
-            values = purified.values(positions, self.encoder(positions, self.grid.counts))
-            nothing = positions.new_zeros(len(positions), 0, len(self.centre))
-            yield block, torch.cat([nothing, *(values[term][:, None] for term in self._terms)], 1)
-
-    def _covariance(self, rows: Tensor) -> Tensor:
-        """`[terms, terms]` on the rows, summed over the outputs."""
-        products = sums = rows.new_zeros(())
-        for _, values in self._term_values(rows):
-            products = products + torch.einsum("rak,rbk->ab", values, values)
-            sums = sums + values.sum(0)
-        return (products - sums @ sums.T / len(rows)) / len(rows)
 
     @torch.no_grad()
     def _purify(self) -> Purified:
@@ -577,54 +465,3 @@ class NIM(pl.LightningModule):
             purified = Purified(self.grid, self.encoder, self.subnets, self.centre, self.spread)
             self._purified = state, purified
         return self._purified[1]
-
-    def _has_shape(self, name: NamedTerm) -> bool:
-        """A group has no axis to be drawn along."""
-        return self.grid.groups.keys().isdisjoint(self._terms[self.terms.index(name)])
-
-    def _shape(self, name: NamedTerm, target: Any = None) -> Shape:
-        term, purified = self._terms[self.terms.index(name)], self._purify()
-        labels = self._target.labels
-        if target is not None:
-            texts = list(map(str, labels))
-            require_choice("target", str(target), texts)
-            outputs = [texts.index(str(target))]
-        elif self._target.outputs.classes is not None and len(labels) == 2:
-            outputs = [1]
-        else:
-            outputs = purified.variances[term].argsort(descending=True).tolist()
-        features = [self.grid.first_feature[player] for player in term]
-        counts = self.grid.counts.tolist()
-        return Shape(
-            features=[self.schema.features[j] for j in features],
-            knots=[self.grid.knots[j, : counts[j]].cpu().numpy() for j in features],
-            mass=[self.grid.mass[j, : counts[j] + 1].cpu().numpy() for j in features],
-            values=purified.table(term).cpu().numpy(),
-            labels=labels,
-            outputs=outputs,
-            quantity=self._target.quantity,
-        )
-
-
-def purifiable(schema: Schema, players: Partition, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
-    """The screened terms that a NIM can hold, with a warning about the others."""
-    positions = dict(zip(terms, positions_of(terms, players.names), strict=True))
-    kept = [term for term in terms if _fits_grid(schema, players, positions[term])]
-    if len(kept) < len(terms):
-        names = listing(term_name(term) for term in terms if term not in kept)
-        warnings.warn(
-            f"The surrogate leaves out terms that have too many levels: {names}.", stacklevel=4
-        )
-    return kept
-
-
-def _fits_grid(schema: Schema, players: Partition, term: Term, knots: int = 128) -> bool:
-    """Whether a term has few enough combinations of nodes to be purified."""
-
-    def nodes(player: int) -> float:
-        first, *others = players.features[player]
-        if others:
-            return knots * _GROUP_SHARES[len(term)]
-        return len(schema.features[first].levels or ()) or knots * _KNOT_SHARES[len(term)]
-
-    return math.prod(map(nodes, term)) <= MAX_GRID_CELLS

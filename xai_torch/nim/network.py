@@ -4,8 +4,10 @@ Rows run along the last axis. Gathering a term's players then needs no join, and
 matmuls are faster. The names of parameters and persistent buffers are part of the saved format.
 """
 
-from collections.abc import Sequence
-from itertools import islice, pairwise
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice, pairwise
 
 import numpy as np
 import torch
@@ -13,13 +15,20 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xai_torch.blocks import blocks_of
+from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.data.terms import Term
+from xai_torch.data.terms import NamedTerm, Term, named, positions_of
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
+from xai_torch.errors import InputError, listing
+from xai_torch.wording import term_name
 
-_LOCATED_CELLS = 2**20
+MAX_GRID_CELLS = 2**22
+# A number's knots and a group's nodes for terms of each order, as shares of `knots`.
+_KNOT_SHARES = {1: 1, 2: 1, 3: 1 / 2, 4: 1 / 8}
+_GROUP_SHARES = {1: 4, 2: 4, 3: 1 / 2, 4: 1 / 8}
+_LOCATED_CELLS, _PREDICT_CELLS = 2**20, 2**15
 _FREQUENCY_SPREAD = 12.0
 _PLAYER_WIDTH = 32
 
@@ -29,7 +38,8 @@ class Grid(nn.Module):
 
     A number's nodes are knots, and a category's are its levels. The node after the last stands for
     a missing value. A *position* is a node's index, with a fraction where a number lies between
-    two knots. A group's nodes are a stratified sample of its columns' joint values.
+    two knots. A group's nodes are a stratified sample of its columns' joint values, or for terms of
+    more than two players a part of that sample.
 
     Attributes:
         knots: `[features, nodes]` padded with +inf.
@@ -37,8 +47,8 @@ class Grid(nn.Module):
         mass: `[features, nodes]` each node's share of the data. A value between two knots goes
             partly to both.
         groups: The features of each player that has several.
-        group_rows: `[group_nodes, features]` with each group's nodes in its columns.
-        group_mass: `[groups, group_nodes]` their shares of the data.
+        group_rows: `[samples, features]` with each group's sample in its columns.
+        group_mass: `[groups, samples]` their shares of the data.
     """
 
     knots: Tensor
@@ -48,9 +58,18 @@ class Grid(nn.Module):
     group_rows: Tensor
     group_mass: Tensor
 
-    def __init__(self, schema: Schema, players: Partition, knots: int, group_nodes: int) -> None:
+    def __init__(
+        self, schema: Schema, players: Partition, terms: Sequence[Term], knots: int
+    ) -> None:
         super().__init__()
-        self._schema, self._most_knots = schema, knots
+        for term in terms:
+            if not _fits_grid(schema, players, term, knots):
+                name = term_name(named(term, players.names))
+                raise InputError(f"The term {name} has too many levels or knots to purify.")
+        order = max(map(len, terms), default=1)
+        self.schema, self.players = schema, players
+        self._most_knots = int(knots * _KNOT_SHARES[order])
+        self._most_group_nodes = int(knots * _GROUP_SHARES[order])
         self.first_feature = [features[0] for features in players.features]
         self.groups = {
             player: features
@@ -58,15 +77,16 @@ class Grid(nn.Module):
             if len(features) > 1
         }
         levels = np.array([len(feature.levels or ()) for feature in schema.features])
-        shape = len(levels), 1 + max(knots, levels.max())
+        shape = len(levels), 1 + max(self._most_knots, levels.max())
         buffers = {
             "knots": np.full(shape, np.inf),
             "counts": np.ones(len(levels), np.int64),
             "mass": np.zeros(shape),
         }
         if self.groups:
-            buffers["group_rows"] = np.zeros((group_nodes, len(levels)))
-            buffers["group_mass"] = np.zeros((len(self.groups), group_nodes))
+            samples = int(knots * _GROUP_SHARES[1])
+            buffers["group_rows"] = np.zeros((samples, len(levels)))
+            buffers["group_mass"] = np.zeros((len(self.groups), samples))
         for name, array in buffers.items():
             self.register_buffer(name, torch.from_numpy(array))
         self.register_buffer("is_category", torch.from_numpy(levels > 0), persistent=False)
@@ -76,7 +96,7 @@ class Grid(nn.Module):
         return bool(self.mass.any())
 
     def fit(self, rows: Tensor) -> None:
-        marginals = Marginals(self._schema, rows)
+        marginals = Marginals(self.schema, rows)
         knots = [self._knots_of(marginals, j) for j in range(rows.shape[1])]
         self.knots = rows.new_full(self.knots.shape, torch.inf)
         for j, values in enumerate(knots):
@@ -109,15 +129,37 @@ class Grid(nn.Module):
         """`[nodes, features]` positions, and each player's shares of the data on the first ones."""
         sizes = (self.counts + 1).tolist()
         mass = [self.mass[j, : sizes[j]] for j in self.first_feature]
+        chosen = {}
         for number, player in enumerate(self.groups):
-            mass[player] = self.group_mass[number, : int(self.group_mass[number].count_nonzero())]
+            chosen[player], mass[player] = self._group_nodes(number)
         steps = torch.arange(max(map(len, mass)), device=self.mass.device).double()
         positions = steps[:, None].repeat(1, len(sizes))
         if self.groups:
-            sampled = self.locate(self.group_rows)[: len(positions)]
-            grouped = [j for features in self.groups.values() for j in features]
-            positions[: len(sampled), grouped] = sampled[:, grouped]
+            sampled = self.locate(self.group_rows)
+            for player, features in self.groups.items():
+                positions[: len(chosen[player]), features] = sampled[:, features][chosen[player]]
         return positions, mass
+
+    def notes(self, rows: Tensor) -> list[str]:
+        """On the players that have values which the grid has not seen."""
+        greatest = self.knots.gather(1, self.counts[:, None] - 1)[:, 0]
+        is_outside = ((rows < self.knots[:, 0]) | (rows > greatest)).any(0)
+
+        def names(flags: Tensor) -> str:
+            return listing(compress(self.players.names, self.players.any(flags).tolist()))
+
+        unseen, beyond = names(is_outside & self.is_category), names(is_outside & ~self.is_category)
+        notes = []
+        if unseen:
+            notes.append(
+                f"The surrogate has learnt nothing of the unseen levels in {unseen}, and reads "
+                "them as missing values."
+            )
+        if beyond:
+            notes.append(
+                f"The surrogate is flat beyond the data's range, which is left in {beyond}."
+            )
+        return notes
 
     def draw(self, count: int, random: np.random.Generator) -> Tensor:
         """`[count, features]`, with each player at a node that is drawn by its mass."""
@@ -132,7 +174,7 @@ class Grid(nn.Module):
 
     def _knots_of(self, marginals: Marginals, feature: int) -> Tensor:
         device = marginals.ordered.device
-        levels = self._schema.features[feature].levels
+        levels = self.schema.features[feature].levels
         if levels:
             return torch.arange(len(levels), device=device).double()
         distinct = marginals.distinct(feature)
@@ -151,6 +193,17 @@ class Grid(nn.Module):
         knots: Tensor = torch.unique(torch.cat([by_row, by_value, by_distance]))
         return knots
 
+    def _group_nodes(self, number: int) -> tuple[Tensor, Tensor]:
+        """Positions in a group's sample, and their shares of the data."""
+        shares, most = self.group_mass[number], self._most_group_nodes
+        count = int(shares.count_nonzero())
+        if count <= most:
+            return torch.arange(count, device=shares.device), shares[:count]
+        # Neighbours in the sample are alike, so one from each stretch is a stratified sample too.
+        places = (np.arange(most) + stream(0, "fewer group nodes", number).random(most)) / most
+        chosen = torch.searchsorted(shares.cumsum(0), to_device(places, shares))
+        return chosen.clamp(max=count - 1), shares.new_full((most,), 1 / most)
+
     def _fit_groups(self, rows: Tensor) -> None:
         ranks = (self.locate(rows) / self.counts).cpu().numpy()
         self.group_rows = rows.new_zeros(self.group_rows.shape)
@@ -160,6 +213,38 @@ class Grid(nn.Module):
             chosen, sizes = _stratified_sample(ranks[:, features], len(self.group_rows), random)
             self.group_rows[: len(chosen), features] = rows[to_device(chosen, rows)][:, features]
             self.group_mass[number, : len(chosen)] = to_device(sizes / len(rows), rows)
+
+
+def require_few_features(players: Partition) -> None:
+    if not players.is_identity and len(players.ids) > MAX_PLAYERS:
+        raise InputError(
+            f"A NIM encodes each element of an input on its own, and takes up to {MAX_PLAYERS:,}, "
+            f"not {len(players.ids):,}. Screening has no such limit."
+        )
+
+
+def purifiable(schema: Schema, players: Partition, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
+    """The screened terms that a NIM can hold, with a warning about the others."""
+    positions = dict(zip(terms, positions_of(terms, players.names), strict=True))
+    kept = [term for term in terms if _fits_grid(schema, players, positions[term])]
+    if len(kept) < len(terms):
+        names = listing(term_name(term) for term in terms if term not in kept)
+        warnings.warn(
+            f"The surrogate leaves out terms that have too many levels: {names}.", stacklevel=4
+        )
+    return kept
+
+
+def _fits_grid(schema: Schema, players: Partition, term: Term, knots: int = 128) -> bool:
+    """Whether a term has few enough combinations of nodes to be purified."""
+
+    def nodes(player: int) -> float:
+        first, *others = players.features[player]
+        if others:
+            return knots * _GROUP_SHARES[len(term)]
+        return len(schema.features[first].levels or ()) or knots * _KNOT_SHARES[len(term)]
+
+    return math.prod(map(nodes, term)) <= MAX_GRID_CELLS
 
 
 def _stratified_sample(
@@ -281,6 +366,11 @@ class Subnets(nn.Module):
         shape = len(self.members), self.weights[0].shape[2], encodings.shape[2]
         inputs = padded.index_select(0, self.members.flatten()).reshape(shape)
         return self._finish(torch.baddbmm(self.biases[0], self.weights[0], inputs), slice(None))
+
+    def blocks(self, rows: Tensor, factor: int = 1) -> Iterator[slice]:
+        """Of as many rows as are worth running at once."""
+        width = max(len(self.terms), rows.shape[1])
+        return blocks_of(len(rows), max(64, factor * _PREDICT_CELLS // width))
 
     def first_layer(self, subnet: int, player: int, encoding: Tensor) -> Tensor:
         """`[hidden, n]` what a player's `[width, n]` encodings add to a subnet's first layer."""

@@ -3,14 +3,12 @@
 import math
 import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import lars_path_gram
 from torch import Tensor
 
 from xai_torch.blocks import in_blocks
@@ -27,6 +25,7 @@ class Purified:
     term has mean 0 along each of its own.
 
     Attributes:
+        terms: The subnets' terms with all their parts.
         mean: `[outputs]` the constant term.
         variances: Each term's `[outputs]` variance.
     """
@@ -34,7 +33,8 @@ class Purified:
     def __init__(
         self, grid: Grid, encoder: Encoder, subnets: Subnets, centre: Tensor, spread: Tensor
     ) -> None:
-        self._grid, self._subnets, self._spread = grid, subnets, spread
+        self.grid, self._encoder, self._subnets, self._spread = grid, encoder, subnets, spread
+        self.terms = closure(subnets.terms)
         positions, self._mass = grid.nodes()
         encodings = encoder(positions, grid.counts)
         self._nodes = [encodings[j, :, : len(mass)] for j, mass in enumerate(self._mass)]
@@ -51,6 +51,10 @@ class Purified:
         self.mean = self._tables.pop(())
         for term, table in self._tables.items():
             self.variances[term] = self._variance(table, term)
+        for number, player in enumerate(grid.groups):
+            is_thinned = grid.group_mass[number].count_nonzero() > len(self._mass[player])
+            if is_thinned and (player,) in self.variances:
+                self.variances[(player,)] = self._main_variance(player, grid.group_mass[number])
 
     def table(self, term: Term) -> Tensor:
         """`[*nodes, outputs]` a term on the grid."""
@@ -58,15 +62,18 @@ class Purified:
             return self._tables[term]
         return self._split(self._subnets.terms.index(term))[term]
 
-    def values(self, positions: Tensor, encodings: Tensor) -> dict[Term, Tensor]:
-        """Each term's `[rows, outputs]`. With `mean` they add up to the prediction."""
+    @torch.no_grad()
+    def values(self, rows: Tensor) -> Tensor:
+        """`[rows, terms, outputs]`. With `mean` they add up to the prediction."""
+        positions = self.grid.locate(rows)
+        encodings = self._encoder(positions, self.grid.counts)
         totals = self._spread * self._subnets(encodings)
         values: dict[Term, Tensor] = {}
         for subnet, players in enumerate(self._subnets.terms):
             parts: dict[Term, Tensor] = {(): self._parts[subnet][()]}
             for term in subsets(players)[1:]:
-                if term != players and self._grid.groups.keys().isdisjoint(term):
-                    columns = [positions[:, self._grid.first_feature[j]] for j in term]
+                if term != players and self.grid.groups.keys().isdisjoint(term):
+                    columns = [positions[:, self.grid.first_feature[j]] for j in term]
                     parts[term] = _interpolate(self._parts[subnet][term], columns)
                 else:
                     # Nothing lies between a group's nodes, so the subnet runs on the rows.
@@ -74,7 +81,27 @@ class Purified:
                     mean = totals[subnet] if is_whole else self._mean(subnet, term, encodings)
                     parts[term] = mean - sum(parts[part] for part in subsets(term)[:-1])
                 values[term] = values[term] + parts[term] if term in values else parts[term]
-        return values
+        nothing = positions.new_zeros(len(rows), 0, len(self.mean))
+        return torch.cat([nothing, *(values[term][:, None] for term in self.terms)], 1)
+
+    def blocks(self, rows: Tensor) -> Iterator[slice]:
+        return self._subnets.blocks(rows, 8)
+
+    def covariance(self, rows: Tensor) -> Tensor:
+        """`[terms, terms]` on the rows, summed over the outputs."""
+        products = sums = rows.new_zeros(())
+        for block in self.blocks(rows):
+            values = self.values(rows[block])
+            products = products + torch.einsum("rak,rbk->ab", values, values)
+            sums = sums + values.sum(0)
+        return (products - sums @ sums.T / len(rows)) / len(rows)
+
+    def _main_variance(self, group: int, shares: Tensor) -> Tensor:
+        """On the group's whole sample. The few nodes of a triple would leave it a tenth off."""
+        encodings = self._encoder(self.grid.locate(self.grid.group_rows), self.grid.counts)
+        subnets = [subnet for subnet, term in enumerate(self._subnets.terms) if group in term]
+        effect = torch.stack([self._mean(subnet, (group,), encodings) for subnet in subnets]).sum(0)
+        return shares @ (effect - shares @ effect).square()
 
     @torch.no_grad()
     def _split(self, subnet: int) -> dict[Term, Tensor]:
@@ -142,6 +169,10 @@ def lasso_terms(
         covariance: `[terms, terms]` of their outputs.
         most: A cap, which counts the parts that a term brings along.
     """
+    # They take a second to import.
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import lars_path_gram
+
     if not covariance.sum() > 0:
         return []
     # The solver's own tolerances are absolute, and suit numbers of this size.

@@ -1,23 +1,29 @@
 """A NIM's terms on rows and on their grids, and what it writes of them to TensorBoard."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.blocks import joined
 from xai_torch.core.differences import membership
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.features import Feature
-from xai_torch.data.terms import NamedTerm, positions_of
+from xai_torch.data.terms import NamedTerm, named, positions_of
+from xai_torch.errors import InputError, require_choice
+from xai_torch.models.targets import Target, pick
+from xai_torch.nim.network import Grid
+from xai_torch.nim.purification import Purified
 from xai_torch.rules.conditions import value_text
 from xai_torch.wording import aligned, board_tag, board_text, ranked, table, term_name
 
-LOGGED_TERMS = 30
+_LOGGED_TERMS = 30
 _FEW_KNOTS = 12
 _PIXELS = 256
 
@@ -64,6 +70,76 @@ class TermContributions(Explanation):
         return frame.assign(target=self.target[rows], value=self.values.cpu().numpy().ravel())
 
 
+def contributions(
+    purified: Purified, rows: Tensor, sums: Tensor, fitted: Target, given: Any, notes: list[str]
+) -> TermContributions:
+    """Split a NIM's `sums`, for the `given` target or else the one that it was `fitted` to."""
+    targets = _targets(fitted, sums, given)
+    columns = targets if fitted.index is None else torch.zeros_like(targets)
+    parts = (pick(purified.values(rows[block]), columns[block]) for block in purified.blocks(rows))
+    values = joined(parts, len(rows))
+    base_values, predictions = purified.mean[columns], pick(sums, columns)
+    if fitted.index is not None and given is not None:
+        # The other class has `1 - p`, or the opposite log-odds.
+        is_other, whole = targets != fitted.index, float(fitted.is_probability)
+        values = torch.where(is_other[:, None], -values, values)
+        base_values = torch.where(is_other, whole - base_values, base_values)
+        predictions = torch.where(is_other, whole - predictions, predictions)
+    decided = predictions[:, None] if fitted.outputs.classes is None else sums
+    players = purified.grid.players
+    return TermContributions(
+        schema=purified.grid.schema,
+        players=players,
+        rows=rows,
+        target=fitted.outputs.labels(targets).astype(object),
+        predicted_class=_predicted_classes(fitted, decided),
+        notes=tuple(notes),
+        terms=[named(term, players.names) for term in purified.terms],
+        values=values,
+        base_values=base_values,
+        predictions=predictions,
+        quantity=fitted.quantity,
+    )
+
+
+def _targets(fitted: Target, sums: Tensor, given: Any) -> Tensor:
+    """`[n]` the index of the class or output to explain."""
+    default = sums.argmax(1)
+    if fitted.outputs.classes is None or len(fitted.labels) == 2:
+        default.fill_(int(fitted.outputs.classes is not None))
+    targets = fitted.targets(default, given)
+    if given is None or fitted.index is None or _has_complement(fitted):
+        return targets
+    if (targets != fitted.index).any():
+        raise InputError(
+            f"This NIM was fitted to {fitted.name} alone. To explain another, fit one without "
+            "`target`."
+        )
+    return targets
+
+
+def _has_complement(target: Target) -> bool:
+    """Whether one class's number gives the other's, as `1 - p` or as the opposite log-odds."""
+    outputs = target.outputs
+    if outputs.classes is None or len(outputs.classes) > 2 or outputs.is_multilabel:
+        return False
+    return target.is_probability or outputs.width == 1
+
+
+def _predicted_classes(target: Target, values: Tensor) -> NDArray[Any]:
+    """The class that `[n, len(target.labels)]` values point to; for a regressor, the first."""
+    outputs = target.outputs
+    if outputs.classes is None:
+        return values[:, 0].cpu().numpy()
+    if target.index is None and not outputs.is_multilabel:
+        return outputs.labels(values.argmax(1))
+    if not _has_complement(target):
+        # Labels do not exclude each other, and one class's score does not say which class wins.
+        return np.full(len(values), None)
+    wins = values[:, 0] > (0.5 if target.is_probability else 0.0)
+    return outputs.labels((wins == bool(target.index)).long())
+
+
 def largest_terms(row: TermContributions, most: int) -> list[tuple[str, float, float]]:
     label = dict(zip(row.feature_names, row.player_labels(), strict=True))
     names = [" and ".join(map(label.__getitem__, term)) for term in row.terms]
@@ -107,6 +183,35 @@ class Shape:
         return replace(self, values=values)
 
 
+def has_shape(grid: Grid, name: NamedTerm) -> bool:
+    """A group has no axis to be drawn along."""
+    return grid.groups.keys().isdisjoint(map(grid.players.names.index, name))
+
+
+def shape_of(purified: Purified, fitted: Target, name: NamedTerm, given: Any = None) -> Shape:
+    grid, labels = purified.grid, fitted.labels
+    (term,) = positions_of([name], grid.players.names)
+    if given is not None:
+        texts = list(map(str, labels))
+        require_choice("target", str(given), texts)
+        outputs = [texts.index(str(given))]
+    elif fitted.outputs.classes is not None and len(labels) == 2:
+        outputs = [1]
+    else:
+        outputs = purified.variances[term].argsort(descending=True).tolist()
+    features = [grid.first_feature[player] for player in term]
+    counts = grid.counts.tolist()
+    return Shape(
+        features=[grid.schema.features[j] for j in features],
+        knots=[grid.knots[j, : counts[j]].cpu().numpy() for j in features],
+        mass=[grid.mass[j, : counts[j] + 1].cpu().numpy() for j in features],
+        values=purified.table(term).cpu().numpy(),
+        labels=labels,
+        outputs=outputs,
+        quantity=fitted.quantity,
+    )
+
+
 def _smoother(
     knots: NDArray[np.float64], mass: NDArray[np.float64], width: float
 ) -> NDArray[np.float64]:
@@ -128,11 +233,20 @@ def _smoother(
 
 
 def write_importance(shares: Mapping[NamedTerm, float], writer: Any, step: int) -> None:
-    for rank, (term, share) in enumerate(islice(shares.items(), LOGGED_TERMS)):
+    for rank, (term, share) in enumerate(islice(shares.items(), _LOGGED_TERMS)):
         writer.add_scalar(board_tag("importance", rank, term_name(term)), share, step)
 
 
-def write_shape(shape: Shape, tag: str, writer: Any, step: int) -> None:
+def write_shapes(
+    purified: Purified, fitted: Target, terms: Iterable[NamedTerm], writer: Any, step: int
+) -> None:
+    drawn = [term for term in terms if len(term) <= 2 and has_shape(purified.grid, term)]
+    for rank, term in enumerate(drawn[:_LOGGED_TERMS]):
+        tag = board_tag("shapes", rank, term_name(term))
+        _write_shape(shape_of(purified, fitted, term), tag, writer, step)
+
+
+def _write_shape(shape: Shape, tag: str, writer: Any, step: int) -> None:
     """A number as a curve over its percentiles, a category as text, and a pair as an image."""
     values, feature = shape.values[..., shape.outputs[0]], shape.features[0]
     if len(shape.features) == 2:

@@ -15,7 +15,7 @@ from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import Alternatives, CalibratedExplanation
 from xai_torch.data.terms import named, positions_of
 from xai_torch.errors import InputError, listing
-from xai_torch.nim.result import TermContributions
+from xai_torch.nim.result import TermContributions, has_shape
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz import calibration, shapley, terms, text
 from xai_torch.viz.canvas import NEUTRAL, OVERALL_BARS, Chart, bar_chart, column_means, wrapped
@@ -66,7 +66,7 @@ def nim_charts(
     if absent:
         present = listing(map(term_name, nim.terms))
         raise InputError(f"This NIM has no term {listing(absent)}. Its terms: {present}.")
-    shapeless = [term_name(term) for term in chosen if not nim._has_shape(term)]
+    shapeless = [term_name(term) for term in chosen if not has_shape(nim.grid, term)]
     if shapeless:
         raise InputError(
             f"A group of features has no axis to plot along, so {listing(shapeless)} has no shape. "

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xai_torch.anova.screening import Screening, score_name, strongest
 from xai_torch.data.features import Feature
 from xai_torch.data.terms import NamedTerm
-from xai_torch.nim.result import Shape, TermContributions, largest_terms
+from xai_torch.nim.result import Shape, TermContributions, has_shape, largest_terms, shape_of
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz.canvas import (
     BARS,
@@ -75,7 +75,7 @@ def importance_chart(nim: "NIM") -> Chart:
 def leading_terms(nim: "NIM", counts: Sequence[int]) -> list[NamedTerm]:
     """The most important terms of each order that have a shape, as many as `counts` says."""
     shares = nim.importance()
-    terms = [term for term in shares if shares[term] >= _LEAST_SHARE and nim._has_shape(term)]
+    terms = [term for term in shares if shares[term] >= _LEAST_SHARE and has_shape(nim.grid, term)]
     leaders = []
     for order, most in enumerate(counts, 1):
         leaders += [term for term in terms if len(term) == order][:most]
@@ -88,7 +88,7 @@ def shape_charts(
     shares = nim.importance()
     charts = []
     for term in terms:
-        shape = nim._shape(term, target).smoothed(smooth)
+        shape = shape_of(nim._purify(), nim._target, term, target).smoothed(smooth)
         charts += _charts_of_shape(shape, f"{term_name(term)} ({shares[term]:.1%})")
     return charts
 
