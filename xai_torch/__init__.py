@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from xai_torch.abductive.explainer import PAXp as PAXp
     from xai_torch.abductive.result import Enumeration as Enumeration
     from xai_torch.abductive.result import Reasons as Reasons
+    from xai_torch.anova.corpus import CorpusScreening as CorpusScreening
     from xai_torch.anova.corpus import WordANOVA as WordANOVA
-    from xai_torch.anova.corpus_results import CorpusScreening as CorpusScreening
-    from xai_torch.anova.corpus_results import WordSurrogate as WordSurrogate
+    from xai_torch.anova.corpus import WordSurrogate as WordSurrogate
     from xai_torch.anova.explainer import MetaANOVA as MetaANOVA
     from xai_torch.anova.penalty import interaction_strength as interaction_strength
     from xai_torch.anova.screening import Screening as Screening
@@ -65,7 +65,7 @@ _HOMES = {
     "ConceptBottleneck": "models.concepts",
     "ConformalPredictiveSystem": "calibration.modules",
     "Contrast": "abductive.contrast",
-    "CorpusScreening": "anova.corpus_results",
+    "CorpusScreening": "anova.corpus",
     "Distribution": "distributions.base",
     "Enumeration": "abductive.result",
     "ExplainCallback": "apps.callback",
@@ -90,7 +90,7 @@ _HOMES = {
     "VennAbers": "calibration.modules",
     "WordANOVA": "anova.corpus",
     "WordScreening": "anova.screening",
-    "WordSurrogate": "anova.corpus_results",
+    "WordSurrogate": "anova.corpus",
     "explain": "apps.job",
     "explain_text": "apps.text",
     "interaction_strength": "anova.penalty",

@@ -232,13 +232,14 @@ def test_fidelity_is_not_measured_on_groups_that_were_learnt_by_heart():
 
 
 def test_a_group_beside_a_triple_has_the_variance_of_its_term_on_the_data():
-    data = np.random.default_rng(0).normal(size=(1000, 8))
-    anova = xt.MetaANOVA(lambda x: (x[:, :6] ** 3).sum(1), data, players={"g": [*range(6)]})
-    nim = anova.fit([("g", "x6", "x7")], steps=30, knots=64)
+    # The group's whole sample holds these rows, and the knots hold the numbers' few values.
+    data = uniform(4, count=100)
+    data[:, 2:] = data[:, 2:].round(1)
+    anova = xt.MetaANOVA(lambda x: np.sin(9 * x).sum(1), data, players={"g": [0, 1]})
+    nim = anova.fit([("g", "x2", "x3")], steps=5, knots=64)
     shares, variances = nim.importance(), nim.explain(data).values.var(0)
-    # A number's variance is nearly exact, so it gives the scale.
     expected = float(variances[0] / variances[1])
-    assert shares["g",] / shares["x6",] == pytest.approx(expected, rel=0.1)
+    assert shares["g",] / shares["x2",] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_note_names_the_region_that_leaves_the_range():

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from xai_torch.anova.scores import Derivatives, Scores, require_gradients
-from xai_torch.anova.screening import DEFAULT_THRESHOLD, Screening, dependence_notes, scale_notes
-from xai_torch.anova.secants import (
+from xai_torch.anova.scores import (
+    Derivatives,
+    Scores,
     Secants,
     anchored_secants,
     functional_secants,
+    require_gradients,
     sufficient_secants,
 )
+from xai_torch.anova.screening import DEFAULT_THRESHOLD, Screening, dependence_notes, scale_notes
 from xai_torch.anova.selection import Search, Selection
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.anova.secants import MaskedOutputs
+from xai_torch.anova.scores import MaskedOutputs
 from xai_torch.core.game import Game
 from xai_torch.data.features import Feature
 from xai_torch.data.terms import NamedTerm, Term, named

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.anova.scores import Scores
+from xai_torch.anova.scores import Scores, Secants
 from xai_torch.anova.screening import DOMINANT_SHARE
-from xai_torch.anova.secants import Secants
 from xai_torch.data.terms import MAX_ORDER, Term
 from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, require_choice, require_count, require_number

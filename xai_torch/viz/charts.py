@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import Enumeration, Reasons, coverage_wording, wording
-from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate
+from xai_torch.anova.corpus import CorpusScreening, WordSurrogate
 from xai_torch.anova.screening import Screening, WordScreening
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import Alternatives, CalibratedExplanation

@@ -6,7 +6,7 @@ import unicodedata
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
-from xai_torch.anova.corpus_results import CorpusScreening, WordSurrogate, leaders
+from xai_torch.anova.corpus import CorpusScreening, WordSurrogate, leaders
 from xai_torch.anova.screening import Screening
 from xai_torch.viz.canvas import BARS, INK, LOWERS, OVERALL_BARS, RAISES, Chart, bar_chart, wrapped
 from xai_torch.viz.findings import Findings
