@@ -242,6 +242,16 @@ def test_a_group_beside_a_triple_has_the_variance_of_its_term_on_the_data():
     assert shares["g",] / shares["x2",] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("count", [12, 20])
+def test_regions_move_together_only_beyond_chance(count):
+    images = torch.from_numpy(uniform(600, count=count)).reshape(count, 2, 300)
+    options = {"players": xt.Players.mask([[0], [1]]), "samples": 20, "max_order": 1}
+    assert not xt.MetaANOVA(lambda x: x.sum((1, 2)), images, **options).screen().notes
+    images[:, 1, 7] = images[:, 0, 5]
+    with pytest.warns(UserWarning, match="These players move together"):
+        xt.MetaANOVA(lambda x: x.sum((1, 2)), images, **options).screen()
+
+
 def test_a_note_names_the_region_that_leaves_the_range():
     images = torch.from_numpy(uniform(4)).reshape(-1, 2, 2)
     players = xt.Players.mask([[0], [1]], ["top", "bottom"])

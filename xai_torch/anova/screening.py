@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy.special import betainccinv
 from torch import Tensor
 
 from xai_torch.anova.scores import MaskedOutputs
@@ -23,9 +24,9 @@ from xai_torch.wording import counted, table, term_name
 # An interaction with this much of its score in one larger term is really that term.
 DOMINANT_SHARE = 0.75
 DEFAULT_THRESHOLD = 1e-3
-DEPENDENCE_WARNING = "These columns move together"
+DEPENDENCE_WARNING = "These (columns|players) move together"
 _PRINTED_TERMS = 15
-_STRONG_CORRELATION, _DWARFED_SHARE = 0.8, 0.01
+_STRONG_CORRELATION, _FALSE_ALARMS, _DWARFED_SHARE = 0.8, 0.01, 0.01
 _COMPARED_ROWS, _COMPARED_FEATURES, _LEVEL_COLUMNS, _ROWS_A_LEVEL = 1000, 2000, 4000, 10
 _WORDS, _PAIRED_WORDS, _LEAST_CONTEXTS, _VARIANCE_SHARE = 32, 10, 8, 8
 
@@ -154,20 +155,27 @@ def scale_notes(target: Target, values: Tensor) -> list[str]:
 
 def dependence_notes(game: Game, rows: Tensor) -> list[str]:
     """A caution on players that move together, whose masked inputs the data does not hold."""
+    if len(rows) < 3:
+        return []
     # Of a large image, evenly spaced elements are compared.
     chosen = slice(None, None, math.ceil(rows.shape[1] / _COMPARED_FEATURES))
     cells = spread_rows(rows, _COMPARED_ROWS)[:, chosen].cpu().numpy()
     strength = _correlation(game.box.schema.features[chosen], cells)
     ids, names = game.players.ids[chosen], game.players.names
-    strong = np.argwhere((strength > _STRONG_CORRELATION) & (ids[:, None] < ids))
+    is_compared = ids[:, None] < ids
+    # On few rows, some of many pairs correlate by chance. The square then has a beta distribution.
+    by_chance = betainccinv(0.5, len(cells) / 2 - 1, _FALSE_ALARMS / max(is_compared.sum(), 1))
+    strong = np.argwhere(is_compared & (strength > max(_STRONG_CORRELATION, by_chance**0.5)))
     if not len(strong):
         return []
     ranked = ids[strong[np.argsort(-strength[tuple(strong.T)], kind="stable")]]
     pairs = dict.fromkeys(f"{names[i]} with {names[j]}" for i, j in ranked.tolist())
+    noun = "columns" if game.players.is_identity else "players"
     return [
-        f"{DEPENDENCE_WARNING} (correlation beyond ±{_STRONG_CORRELATION}): {listing(pairs, 6)}. "
-        "Terms are measured with each drawn on its own, so they also cover combinations that the "
-        "data lacks. Make them one player with `players=` to keep them together."
+        f"These {noun} move together (correlation beyond ±{_STRONG_CORRELATION}): "
+        f"{listing(pairs, 6)}. Terms are measured with each drawn on its own, so they also cover "
+        "combinations that the data lacks. Make them one player with `players=` to keep them "
+        "together."
     ]
 
 

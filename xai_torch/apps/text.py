@@ -15,6 +15,7 @@ from xai_torch.apps.checks import check_draws, check_shapley
 from xai_torch.apps.report import Report
 from xai_torch.core.game import Game
 from xai_torch.core.players import MAX_PLAYERS
+from xai_torch.data.layouts import Encoded
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.targets import Target
@@ -186,18 +187,18 @@ def explain_text(
 def _shapley_values(game: Game, label: Any, budget: int, seed: int) -> Attribution:
     """From the text with no word to the whole text."""
     box, words = game.box, len(game.players)
-    ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].expand(-1, words)
+    ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].repeat(1, words)
     budget = max(budget, 4 * words)
     shap = LogicSHAP(
         box,
-        ends,
-        background=ends[:1],
+        Encoded(ends),
+        background=Encoded(ends[:1]),
         target=label,
         budget=budget,
         random_state=seed,
         progress=False,
     )
-    return shap.explain(ends[1:])
+    return shap.explain(Encoded(ends[1:]))
 
 
 def _readable(reader: TextModel, sentence: str) -> Words:
