@@ -8,6 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+# The numbers that a block of work may hold at once, and those that stay in a CPU's cache.
+BLOCK_CELLS, CACHED_CELLS = 2**22, 2**16
+
+
+def block_size(cells: int, room: int = BLOCK_CELLS) -> int:
+    """The units in a block of work, if each takes `cells` numbers, temporaries included."""
+    return max(1, room // max(cells, 1))
+
 
 def blocks_of(count: int, size: int) -> Iterator[slice]:
     """One empty block when there is no work, so that a result still has its shape."""

@@ -219,6 +219,23 @@ def test_a_baseline_takes_one_call_a_mask_and_its_reasons_widen():
     assert not (wide.exact.any() or paxp.summary(wide).refuted.any())
 
 
+def test_a_report_keeps_a_baselines_reason_beside_a_contrast_on_other_players():
+    images = torch.rand(40, 1, 2, 2, generator=torch.Generator().manual_seed(0))
+    images[0] = 0.1
+    players = xt.Players.mask(torch.tensor([[0, 0], [1, 1]]))
+    options = {"players": players, "baseline": 0, "output": "logit", "methods": ["reasons"]}
+    report = xt.explain(lambda x: x.mean((1, 2, 3)) - 0.3, images, rows=images[:1], **options)
+    assert report.contrast.found.all() and not report.reasons.mask.any()
+    assert all(check.passed for check in report._findings.checks)
+
+
+def test_a_player_that_only_must_not_be_at_the_baseline_is_said_to_stay():
+    data = TWINS + 1
+    paxp = xt.PAXp(lambda t: t["wage"].clip(upper=1) - 0.5, data, output="logit", baseline=0)
+    wide = paxp.widen(paxp.explain(data[50:51]))
+    assert wide.to_frame().reason[0] == "wage as it is (whatever its value)"
+
+
 class Twin(xt.Distribution):
     """Wage and bonus are equal, so one that is present gives the other."""
 
@@ -260,6 +277,8 @@ def test_the_regions_of_an_image_come_together_from_a_real_one():
     assert contrast.found.any() and not contrast.mask[:, [0, 2, 3]].any()
     changed = (model(contrast.witnesses.view(3, 2, 4, 4).float()) > 0) != (model(images[:3]) > 0)
     assert torch.equal(changed, contrast.found)
+    assert "with: other values in region 1\n" in str(contrast)
+    assert "copied from another input" in str(contrast)
     assert not paxp.summary(reasons, draws=200).refuted.any()
     with pytest.raises(xt.InputError, match="regions of an image"):
         paxp.widen(reasons)

@@ -288,3 +288,27 @@ def test_each_row_can_have_its_own_target(output, width):
 def test_what_cannot_work_is_refused(options, message):
     with pytest.raises(xt.InputError, match=message):
         xt.LogicSHAP(score, DATA, **options)
+
+
+def test_a_baseline_has_no_ends_to_check():
+    with pytest.raises(xt.InputError, match="nothing is sampled"):
+        xt.LogicSHAP(score, DATA, baseline=0).check_ends(DATA[:1])
+
+
+def test_a_chart_never_averages_a_regressors_different_outputs():
+    data = DATA[:30, :2]
+    box = xt.wrap(lambda x: x * [1, 1000], data, output="value")
+    values = xt.LogicSHAP(box, data).explain(data[:3], target=[1, 0, 0])
+    calibrated = xt.CalibratedExplainer(box, data, box.predict(data) + DATA[:30, 2:4], target=0)
+    results = [
+        values,
+        xt.PAXp(box, data).explain(data[:3], target=[1, 0, 0]),
+        calibrated.explain(data[:3], target=[1, 0, 0]),
+    ]
+    for result, kind in [*((result, None) for result in results), (values, "beeswarm")]:
+        with pytest.raises(xt.InputError, match=r"result\[result.target == 0\]"):
+            xt.plot(result, kind=kind)
+    assert xt.plot(values[values.target == 0]).axes
+    for output in ("logit", "multilabel_logit"):
+        shap = xt.LogicSHAP(lambda x: x, data, output=output)
+        assert xt.plot(shap.explain(data[:3], target=[1, 0, 0])).axes

@@ -15,6 +15,7 @@ from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.oracles import MonteCarlo
 from xai_torch.abductive.result import near
 from xai_torch.abductive.search import MINIMUM, minimality_names, smallest_contrast
+from xai_torch.blocks import block_size
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import differs
 from xai_torch.distributions.base import PlayerMarginals
@@ -27,7 +28,7 @@ from xai_torch.verification.decision import decision_of
 _NODES = 10_000
 _SAMPLES = 256
 _NEAREST_SAMPLES = 6
-_CELLS, _BLOCK_CELLS = 2**23, 2**14
+_CELLS = 2**23
 _SHARES = [0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0]
 _LEVELS = 32
 _GREEDY_STEPS = 8
@@ -130,7 +131,7 @@ def contrast_of(engine: Engine, rows: Tensor, held: list[int]) -> Contrast:
     def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
         return sampler.outcomes, *CounterfactualSearch(engine, sampler, movable).run()
 
-    size = max(1, _BLOCK_CELLS // rows.shape[1])
+    size = block_size(_SAMPLES * rows.shape[1])
     outcomes, witnesses, found, proved, impossible = engine.in_blocks(
         of_block, rows, "Contrasts", False, size
     )
@@ -286,7 +287,7 @@ class CounterfactualSearch:
         changed, values = table[:, 0].long(), table[:, 1:].expand(-1, d)
         groups = (self._movable & ~self._is_column).nonzero()[:, 0]
         if len(groups):
-            count = min(_LEVELS, max(1, _CELLS // (len(groups) * d)))
+            count = min(_LEVELS, block_size(len(groups) * d, _CELLS))
             sources = spread_rows(self._engine.examples, count)
             changed = torch.cat([changed, groups.repeat_interleave(len(sources))])
             values = torch.cat([values, sources.repeat(len(groups), 1)])

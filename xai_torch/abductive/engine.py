@@ -35,7 +35,7 @@ from xai_torch.abductive.search import (
 )
 from xai_torch.abductive.tree import Tree, TreeOracle
 from xai_torch.abductive.wrong_leaves import rule_tables
-from xai_torch.blocks import blocks_of, joined_each
+from xai_torch.blocks import block_size, blocks_of, joined_each
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
@@ -50,7 +50,6 @@ from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Pr
 _NODES, _ENUMERATION_NODES = 200_000, 1_000_000
 _SETS = 100_000
 _SAMPLED_SETS = 2000
-_BLOCK_CELLS = 2**17
 # Proofs go a row at a time, so this only paces the progress bar.
 _PROOF_BLOCK = 32
 _SAMPLED_DELTA = 0.95
@@ -242,7 +241,8 @@ class Engine:
             return self.tree.block
         if self.proves and self.additive is None:
             return _PROOF_BLOCK
-        return max(1, _BLOCK_CELLS // len(self.costs))
+        # A search keeps some tens of masks and scores for each row.
+        return block_size(32 * len(self.costs))
 
     def explain(self, rows: Tensor) -> Reasons:
         def of_block(_: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:

@@ -436,7 +436,7 @@ def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
                 "take the column out of it."
             )
     if unknown := [repr(name) for name in chosen if name not in names]:
-        noun = "feature" if game.players.is_identity else "player"
+        noun = game.players.noun
         raise InputError(
             f"{argument} names {listing(unknown)}, which is no {noun}. {noun.capitalize()}s: "
             f"{listing(names)}."
@@ -477,9 +477,8 @@ def _costs_of(costs: Any, game: Game) -> list[float]:
     if isinstance(costs, Tensor | np.ndarray):
         costs = costs.tolist()
     if not isinstance(costs, list | tuple) or len(costs) != len(names):
-        noun = "features" if game.players.is_identity else "players"
         raise InputError(
-            f"costs needs a number for each of the {len(names)} {noun}, or a dict by name."
+            f"costs needs a number for each of the {len(names)} {game.players.noun}s, or a dict by name."
         )
     for name, cost in zip(names, costs, strict=True):
         require_number(f"The cost of {name!r}", cost, "[0, inf)")

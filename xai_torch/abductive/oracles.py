@@ -11,7 +11,7 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of
+from xai_torch.blocks import block_size, blocks_of
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Regions, above, below
 from xai_torch.distributions.base import Background, completed
@@ -134,7 +134,7 @@ class MonteCarlo:
         counts = self.rows.new_zeros(len(candidates.rows), 2)
         random = stream(self.seed, purpose, *candidates.steps)
         draws = 1 if self._is_exact(candidates) else draws
-        size = max(1, min(_DRAWS_AT_ONCE, _DRAWN_CELLS // self.rows.shape[1]))
+        size = min(_DRAWS_AT_ONCE, block_size(self.rows.shape[1], _DRAWN_CELLS))
         for start in range(0, draws, size):
             counts = counts + self._count_among(candidates, min(size, draws - start), random)
         return counts
@@ -366,7 +366,7 @@ class Convolution:
             chosen = is_open.nonzero()[:, 0]
             if not len(chosen):
                 break
-            for part in blocks_of(len(chosen), max(1, _GRID_CELLS // 8 // size)):
+            for part in blocks_of(len(chosen), block_size(8 * size)):
                 block = chosen[part]
                 bounds = self._on_grid(size, is_free[block], room[block], blur[block])
                 low[block], high[block] = bounds[0], bounds[1]

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.oracles import MonteCarlo, clopper_pearson
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, differs
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.verification.decision import decision_of
 
-_BLOCK_CELLS = 2**22
 # Greater powers of ten are not exact in float64.
 _MOST_DECIMALS = 22
 _LEAST_DIGITS = 4
@@ -50,7 +49,7 @@ class RealRows:
             hits = met & self._decision.agree(self._outcomes, outcomes[block, None])
             return torch.stack([hits.count_nonzero(1), met.count_nonzero(1)], 1).double()
 
-        return in_blocks(of_block, len(features), max(1, _BLOCK_CELLS // max(len(self._rows), 1)))
+        return in_blocks(of_block, len(features), block_size(len(self._rows)))
 
     def separating(
         self, ranges: Regions, mask: Tensor, sampler: MonteCarlo, weights: Tensor, delta: float
@@ -98,7 +97,7 @@ class RealRows:
             return self._players.any(chosen)
 
         cells = max(m, 4 * min(m, _SCORED_ROWS) * d)
-        return in_blocks(of_block, len(mask), max(1, _BLOCK_CELLS // cells))
+        return in_blocks(of_block, len(mask), block_size(cells))
 
 
 def _distances(points: Tensor, rows: Tensor, is_category: Tensor) -> Tensor:
@@ -126,7 +125,7 @@ def coverage(ranges: Regions, features: Tensor, data: Tensor) -> Tensor:
     def share(block: slice) -> Tensor:
         return ranges[block].hold(data, features[block]).sum(1).double() / len(data)
 
-    return in_blocks(share, len(features), max(1, _BLOCK_CELLS // len(data)))
+    return in_blocks(share, len(features), block_size(len(data)))
 
 
 def innermost(ranges: Regions, data: Marginals, rows: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class Reasons(Explanation):
         tolerance: For a regressor, how far a prediction may move and still count as the same.
             `[n]` if the rows' targets have different ones.
         low, high, missing, levels: From `widen`, what each kept feature may be; see `ranges`.
-        unbounded: `[n, features]` from `widen`, those that grew to all values, and go unsaid.
+        unbounded: `[n, features]` from `widen`, those that grew to all values.
         coverage: `[n]` from `widen`, the share of the data that each reason applies to.
         data_precision: `[n]` from `widen`, the share with the same decision among the rows of the
             data that meet the reason and obey the rules. NaN if there are none.
@@ -223,7 +223,7 @@ def _conditions(reason: Reasons) -> tuple[list[str], bool]:
     for player in stated:
         parts = [texts[j] for j in players.features[player] if is_stated[j] and texts[j]]
         label = player_label(schema, players, player, parts)
-        conditions.append(label if parts else f"{label} takes any value")
+        conditions.append(label if parts else f"{label} as it is (whatever its value)")
     return conditions, is_whole_row
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from xai_torch.abductive.oracles import DECIMALS, Candidates, threshold
 from xai_torch.abductive.search import LOCAL, SUBSET, Found
 from xai_torch.abductive.wrong_leaves import RuledFeatures, RuleTable, WrongLeaves
-from xai_torch.blocks import blocks_of, in_blocks
+from xai_torch.blocks import block_size, blocks_of, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, above
 from xai_torch.distributions.marginals import Marginals
@@ -17,7 +17,6 @@ from xai_torch.models.leaves import Leaves, PlayerLeaves
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.verification.decision import decision_of
 
-_BLOCK_CELLS = 2**21
 # Growing a reason from nothing visits every leaf, which a larger tree does not repay.
 _MOST_LEAVES_TO_GROW = 2000
 
@@ -48,14 +47,14 @@ class Tree(PlayerLeaves):
         self.game = game
         self.marginals = marginals
         self.tables = tables
-        self.block = max(1, _BLOCK_CELLS // len(leaves.forks))
+        self.block = block_size(leaves.forks.numel())
         self.outcomes = decision_of(game).outcomes_of(
             core.link(core.base + core.value[leaves.node])
         )
         self.mass = self.joined(_side_masses(leaves, marginals)[None])[0]
         if joint_rows is not None and len(self.members):
             counts, plain = torch.zeros_like(self.mass), len(leaves.feature)
-            for block in blocks_of(len(joint_rows), max(1, _BLOCK_CELLS // len(self.player))):
+            for block in blocks_of(len(joint_rows), block_size(2 * len(self.player))):
                 counts += self.admit(joint_rows[block]).sum(0)
             self.mass = torch.cat([self.mass[:plain], counts[plain:] / len(joint_rows)])
 

@@ -26,11 +26,10 @@ from xai_torch.abductive.ranges import (
 )
 from xai_torch.abductive.result import Reasons
 from xai_torch.abductive.search import deletion_order
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import Regions, above, below, differs
 from xai_torch.distributions.marginals import Marginals
 
-_BLOCK_CELLS = 2**22
 _QUANTILES = 32
 _MOST_LEVELS = 256
 _FIRST_STRIDES = 8
@@ -333,7 +332,7 @@ def _share_left(engine: Engine, rows: Tensor, witnesses: Tensor) -> Tensor:
         is_beyond = (examples - witnesses[block]) * direction[block] > 0
         return (differs(examples, witnesses[block]) & ~is_beyond).double().mean(0)
 
-    shares = in_blocks(of_block, len(rows), max(1, _BLOCK_CELLS // examples.numel()))
+    shares = in_blocks(of_block, len(rows), block_size(examples.numel()))
     changed = differs(witnesses, rows).double()
     return players.sum(shares * changed) / players.sum(changed).clamp(min=1)
 

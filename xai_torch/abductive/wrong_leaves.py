@@ -12,14 +12,12 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.abductive.oracles import DECIMALS
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import below
 from xai_torch.models.leaves import Leaves
 from xai_torch.rules.values import ValueRules
 
 _MOST_CELLS = 2**18
-_BLOCK_CELLS = 2**18
-_TABLE_BLOCK_CELLS = 2**22
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,7 @@ class RuleTable:
                 total = (total.unflatten(1, (factor.shape[1], -1)) * factor[block, :, None]).sum(1)
             return total[:, 0]
 
-        size = max(1, _TABLE_BLOCK_CELLS // self.possible.numel())
-        return in_blocks(of_block, len(weights[0]), size)
+        return in_blocks(of_block, len(weights[0]), block_size(self.possible.numel()))
 
 
 def rule_tables(rules: ValueRules, like: Tensor) -> list[RuleTable] | None:
@@ -224,7 +221,7 @@ class WrongLeaves:
         factors if their player is flipped.
         """
         all_tests, all_leaves = self._reached(rows, masks, spare)
-        size = max(1, _BLOCK_CELLS // self.sides.shape[1])
+        size = block_size(16 * self.sides.shape[1])
         for start in range(0, len(all_tests), size):
             tests, leaves = all_tests[start : start + size], all_leaves[start : start + size]
             row, sides = rows[tests], self.sides[leaves]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of
+from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of
 from xai_torch.core.differences import corners, membership, mixed_difference
 from xai_torch.core.game import Game
 from xai_torch.data.terms import Term, named
@@ -25,8 +25,6 @@ _LEAST_SHARE = 1e-8
 _EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 50, 1 / 20
 # Multiples of `samples`. Past the least growth, memory sets the limit.
 _LEAST_GROWTH, _MOST_GROWTH, _POOL_GROWTH = 8, 500, 16
-_MOST_CELLS, _STACKED_CELLS = 2**22, 2**16
-_SCORED_CELLS = 2**20
 _WAY_OUT = 'Use estimator="secant" or "central"'
 # By Poincaré's inequality, a smooth term's secant score is at most a few times its derivative's.
 _MOST_RATIO = 8
@@ -55,7 +53,7 @@ class MaskedOutputs:
         # One call serves many terms of one order, as long as their outputs fit a CPU's cache.
         for count, run in groupby(sets, len):
             alike = list(run)
-            size = max(1, _STACKED_CELLS // (count * self.cache[()].numel()))
+            size = block_size(count * self.cache[()].numel(), CACHED_CELLS)
             for block in blocks_of(len(alike), size):
                 values = torch.stack([self.cache[absent] for absent in chain(*alike[block])])
                 differences.append(mixed_difference([values[i::count] for i in range(count)]))
@@ -211,7 +209,7 @@ def anchored_secants(game: Game, data: Tensor, seed: int, samples: int) -> Secan
         nobody = x.new_zeros(samples, len(game.players), dtype=torch.bool)
         return AnchoredSecants(game, x, game.masked(x, nobody, game.draw(1, random))[:, 0].double())
     # Were a player's draws to depend on the others, an additive model would show interactions.
-    count = max(samples, min(_POOL_GROWTH * samples, _MOST_CELLS // data.shape[1]))
+    count = max(samples, min(_POOL_GROWTH * samples, BLOCK_CELLS // data.shape[1]))
     if distribution.is_conditional:
         rows = Rows(data).draw(count, random)
         present = torch.zeros_like(rows, dtype=torch.bool)
@@ -238,7 +236,7 @@ def sufficient_secants(
     data_kurtosis = _kurtosis(on_data)
     wanted = min(_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * samples)
     cells = secants.x.shape[1] * on_data.shape[1]
-    most = min(_MOST_GROWTH * samples, max(_LEAST_GROWTH * samples, _MOST_CELLS // cells))
+    most = min(_MOST_GROWTH * samples, max(_LEAST_GROWTH * samples, BLOCK_CELLS // cells))
     while True:
         count, kurtosis = len(secants.x), _kurtosis(secants.outputs)
         # One row in `kurtosis` counts.
@@ -432,7 +430,7 @@ class Scores:
         self, values_of: Callable[[Differences, Sequence[Term]], Tensor], terms: Sequence[Term]
     ) -> Tensor:
         secants, samples = self.secants, len(self.secants.spread)
-        size = max(1, _SCORED_CELLS // (samples * len(secants.game.target.labels)))
+        size = block_size(4 * samples * len(secants.game.target.labels))
         scores = secants.spread.new_empty(len(terms), 2)
         for start in range(0, len(terms), size):
             block = terms[start : start + size]

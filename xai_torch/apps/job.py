@@ -288,7 +288,9 @@ def _local_results(
     if "reasons" in explainers:
         paxp = explainers["reasons"]
         contrast = paxp.contrast(rows, fixed)
-        local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
+        # A counterfactual's other players are not at the baseline, so it refutes no such reason.
+        if local["reasons"].distribution != "baseline":
+            local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
         if why_no_ranges(paxp) is None:
             local["widened"] = paxp.widen(local["reasons"], contrast)
         local["contrast"] = contrast

@@ -10,7 +10,7 @@ from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, require_choice, require_number
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz.canvas import figure_of, image_chart
-from xai_torch.viz.charts import charts_of, nim_charts, overall_charts
+from xai_torch.viz.charts import charts_of, nim_charts, overall_charts, require_one_unit
 from xai_torch.viz.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
@@ -60,6 +60,7 @@ def plot(
                 "`kind` is for Shapley values, such as `report.shapley`, "
                 f"not a {type(result).__name__}."
             )
+        require_one_unit(result)
         charts = [KINDS[kind](result)]
     elif isinstance(result, Report) and result._findings.words is not None:
         overall = overall_charts(result._findings)

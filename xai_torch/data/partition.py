@@ -33,6 +33,11 @@ class Partition:
     def __repr__(self) -> str:
         return f"Partition(players={len(self)}, features={len(self.ids)})"
 
+    @property
+    def noun(self) -> str:
+        """What a message calls one of them."""
+        return "feature" if self.is_identity else "player"
+
     @cached_property
     def features(self) -> list[list[int]]:
         """The positions of each player's features."""

@@ -8,13 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from xai_torch.blocks import block_size, blocks_of
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Unconditional
 from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, listing
-
-# Sorting takes several times its input's memory, so it is done a few columns at a time.
-_SORTED_CELLS = 2**22
 
 
 class Marginals(Unconditional):
@@ -26,10 +24,9 @@ class Marginals(Unconditional):
         self.schema, self.count = schema, len(rows)
         # Missing values sort last as +inf, which no value can be.
         self.ordered = rows.new_empty(rows.shape[::-1])
-        step = max(1, _SORTED_CELLS // max(len(rows), 1))
-        for j in range(0, rows.shape[1], step):
-            columns = rows[:, j : j + step].T
-            self.ordered[j : j + step] = columns.nan_to_num(torch.inf).sort(1).values
+        # Sorting takes several times its input's memory, so it is done a few columns at a time.
+        for block in blocks_of(rows.shape[1], block_size(len(rows))):
+            self.ordered[block] = rows[:, block].T.nan_to_num(torch.inf).sort(1).values
         infinity = rows.new_full((rows.shape[1], 1), torch.inf)
         self.present = torch.searchsorted(self.ordered, infinity)[:, 0]
         listed = to_device(np.array([len(one.levels or ()) for one in schema.features]), rows)

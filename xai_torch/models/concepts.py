@@ -11,16 +11,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.frames import is_named
 from xai_torch.data.layouts import Encoded, Table, require_distinct
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.callables import PinnedStatistics, as_tensor, eval_mode, uncompiled
 from xai_torch.models.watch import Watch, state_of
-
-# The encoder's memory grows with its input, so a batch is counted in pixels.
-_BATCH_CELLS = 2**22
 
 
 class ConceptBottleneck(nn.Module):
@@ -98,7 +95,8 @@ class ConceptBottleneck(nn.Module):
         floats = (tensor for tensor in state_of(self.encoder) if tensor.is_floating_point())
         like = next(floats, images)
         dtype = like.dtype if images.is_floating_point() else images.dtype
-        size = max(1, _BATCH_CELLS // max(images[0].numel(), 1))
+        # The encoder's memory grows with its input, so a batch is counted in pixels.
+        size = block_size(images[0].numel())
         with (
             eval_mode(self.encoder),
             PinnedStatistics(self.encoder if torch.is_grad_enabled() else None),

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from xai_torch.blocks import blocks_of
+from xai_torch.blocks import block_size, blocks_of
 from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
@@ -28,7 +28,7 @@ MAX_GRID_CELLS = 2**22
 # A number's knots and a group's nodes for terms of each order, as shares of `knots`.
 _KNOT_SHARES = {1: 1, 2: 1, 3: 1 / 2, 4: 1 / 8}
 _GROUP_SHARES = {1: 4, 2: 4, 3: 1 / 2, 4: 1 / 8}
-_LOCATED_CELLS, _PREDICT_CELLS = 2**20, 2**15
+_PREDICT_CELLS = 2**15
 _FREQUENCY_SPREAD = 12.0
 _PLAYER_WIDTH = 32
 
@@ -103,7 +103,7 @@ class Grid(nn.Module):
             self.knots[j, : len(values)] = values
         self.counts = torch.tensor([len(values) for values in knots], device=rows.device)
         mass = torch.zeros_like(self.knots)
-        for block in blocks_of(len(rows), max(1, _LOCATED_CELLS // rows.shape[1])):
+        for block in blocks_of(len(rows), block_size(4 * rows.shape[1])):
             positions = self.locate(rows[block]).T
             lower, fraction = positions.long(), positions % 1
             mass = mass.scatter_add(1, lower, 1 - fraction)

@@ -11,11 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.blocks import in_blocks
+from xai_torch.blocks import CACHED_CELLS, block_size, in_blocks
 from xai_torch.data.terms import Term, closure, subsets
 from xai_torch.nim.network import Encoder, Grid, Subnets
-
-_INTEGRATED_CELLS = 2**16
 
 
 class Purified:
@@ -132,7 +130,7 @@ class Purified:
             return values
 
         cells = math.prod(axis.shape[1] for axis in axes)
-        return in_blocks(integrate, present.shape[1], max(1, _INTEGRATED_CELLS // cells))
+        return in_blocks(integrate, present.shape[1], block_size(cells, CACHED_CELLS))
 
     def _axes(self, subnet: int, players: Sequence[int]) -> list[Tensor]:
         return [self._subnets.first_layer(subnet, j, self._nodes[j]) for j in players]

@@ -222,7 +222,7 @@ class Plan:
     def notes(self, has_rules: bool) -> list[str]:
         noun = "feasible coalitions" if has_rules else "coalitions"
         if self.kind == "enumeration":
-            return [f"All {self.feasible:,} {noun} of the features that can matter were evaluated."]
+            return [f"All {self.feasible:,} {noun} that can matter were evaluated."]
         if not self.feasible:
             among = ""
         elif self.feasible < 10**9:

@@ -232,7 +232,7 @@ class ShuffledCoalitions(Estimator):
         self.cells = 2 * value.size * (len(value.used) + 1)
         self.notes = [
             *plan.notes(has_rules=False),
-            "Each background row has them with the features in another order.",
+            "Each background row has another shuffle of them.",
         ]
         self._columns = plan.estimator.coalitions.T.contiguous()
         orders = np.tile(np.arange(len(value.used)), (value.size, 1))
@@ -284,7 +284,9 @@ class Permutations(Estimator):
         self.value = value
         self.calls = 2 * (len(players) - 1) * value.size
         self.cells = value.size * p
-        self.notes = ["With each, the features join in a random order and in its reverse."]
+        self.notes = [
+            f"With each, the {game.players.noun}s join in a random order and in its reverse."
+        ]
         orders = random.permuted(np.tile(players, (value.size, 1)), axis=1)
         # Any other player comes after the last step.
         ranks = np.full((value.size, p), len(players))

@@ -276,6 +276,11 @@ class LogicSHAP(Explainer):
             A line for each row: the `empty` coalition's value beside the `data_mean` and its
             `sampling_error`, and the unpinned `full` one's beside the `prediction`.
         """
+        if self._game.distribution is not None and self._game.distribution.is_constant:
+            raise InputError(
+                "With a baseline nothing is sampled, and the game need not start from the data's "
+                "mean. Its ends are `base_values` and `predictions` in what `explain` returns."
+            )
         encoded = self._encode(rows)
         with self._game.job() as game:
             outputs, decisions = game.predictions(encoded)
@@ -440,7 +445,7 @@ def _merged(
         "residual": residual_of(values, second.base_values, second.predictions),
     }
     note = (
-        f"The rules were applied to {counted(int(is_settled.sum()), 'feature')} of "
+        f"The rules were applied to {counted(int(is_settled.sum()), first.players.noun)} of "
         f"{counted(len(rows), 'row')}, as `refined` says, and `status` is about those. All other "
         "values are ordinary ones from a small budget."
     )

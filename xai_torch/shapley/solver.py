@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import blocks_of, grouped, joined_each
+from xai_torch.blocks import block_size, blocks_of, grouped, joined_each
 from xai_torch.core.game import Game
 from xai_torch.distributions.conditional import ConditionalNormal, Sampler
 from xai_torch.distributions.draws import stream, to_device
@@ -47,7 +47,7 @@ _STRATIFIED_ROWS = 768
 # Under rules, this many sampled coalitions leave less error than the background rows that the rest
 # of the budget buys.
 _COALITIONS, _COALITIONS_A_PLAYER = 512, 32
-_BLOCK_CELLS, _MOST_BLOCK_ROWS = 2**22, 2048
+_MOST_BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Solver:
         target: Any = None,
     ) -> Attribution:
         estimator, box = self.estimator, self.game.box
-        size = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_CELLS // max(estimator.cells, 1)))
+        size = min(_MOST_BLOCK_ROWS, block_size(estimator.cells))
         label, total = "Shapley values", len(rows) * (1 + estimator.calls)
         # An estimator that does not call the model counts rows instead.
         by_calls, by_rows = (progress, False) if estimator.calls else (False, progress)

@@ -15,7 +15,7 @@ from scipy.special import beta
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import blocks_of, in_blocks
+from xai_torch.blocks import BLOCK_CELLS, block_size, blocks_of, in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import to_device
@@ -33,7 +33,7 @@ _MOST_DEPTH = 400
 _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 # Listing the leaves is repaid by this many pairs of a row and a background row for a tree's node.
 _PAIRS_A_NODE = 8
-_BLOCK_CELLS, _FRONTIER = 2**21, 2**16
+_FRONTIER = 2**16
 _WORD = 62
 
 
@@ -72,7 +72,7 @@ class LeafPatterns:
         (sides,) = devices.arrays(leaves.sides.cpu())
         room = min(_MOST_COUNTS // parts, int(np.minimum(2 ** (sides > 0).sum(1), size).sum()))
         found = np.zeros(count + 1, np.int64), np.zeros(0, np.uint32), np.zeros((0, parts))
-        for block in blocks_of(size, max(1, _COUNTED_CELLS // len(leaves.player))):
+        for block in blocks_of(size, block_size(len(leaves.player), _COUNTED_CELLS)):
             admitted, masses = devices.arrays(
                 leaves.admit(background[block]).T.cpu(), weights[block].cpu()
             )
@@ -125,9 +125,8 @@ class LeafPatterns:
         entries = payoff[leaf_of].nonzero()[:, 0]
         misses, bits = ~leaves.admit(rows).T, to_device(1 << np.arange(slots), rows)
         values = rows.new_zeros(len(leaves.players), len(rows), parts)
-        for block in blocks_of(
-            len(entries), max(1, factor * _BLOCK_CELLS // (len(rows) * slots * parts))
-        ):
+        size = block_size(2 * len(rows) * slots * parts, factor * BLOCK_CELLS)
+        for block in blocks_of(len(entries), size):
             entry = entries[block]
             sides = leaves.sides[leaf_of[entry]]
             # `[entries, slots, rows]` the players that lead to the leaf only if present, or absent.
@@ -267,13 +266,14 @@ class TreeValues:
             )
             return self._weights.T @ torch.from_numpy(values)
 
-        return in_blocks(of_block, len(rows), max(1, _BLOCK_CELLS // (size * players)))
+        return in_blocks(of_block, len(rows), block_size(2 * size * players))
 
     def _by_walks(self, rows: Tensor, is_counted: Tensor, payoff: Tensor, factor: int) -> Tensor:
         roots = self._core.roots[is_counted]
         size, players = len(self._background), len(self._game.players)
         most = factor * _FRONTIER
-        step = max(1, min(factor * _BLOCK_CELLS // (size * players), most // (size * len(roots))))
+        step = block_size(2 * size * players, factor * BLOCK_CELLS)
+        step = min(step, block_size(size * len(roots), most))
 
         def of_block(block: Tensor) -> Tensor:
             values = rows.new_zeros(len(block) * size * players)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import blocks_of, in_blocks
+from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of, in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.distributions.base import Background
@@ -28,13 +28,11 @@ from xai_torch.shapley.coalitions import FULL
 from xai_torch.shapley.membership import Mask
 from xai_torch.wording import counted, number
 
-IMPLIED_CREDIT = "A feature that the model ignores can get credit for what it implies about others."
+IMPLIED_CREDIT = "What the model ignores can get credit for what it implies about the rest."
 _FEW_POSSIBLE = 12
 MAX_ROWS = 20_000
 # Distances that differ by less than this share are tied. A matmul adds terms in no fixed order.
 _TIED = 1e-9
-_BLOCK_CELLS = 2**20
-_CACHED_CELLS = 2**16
 
 
 class Batch(NamedTuple):
@@ -290,16 +288,16 @@ class MarginalValue(MeanValue):
         return self._missed.get(self._game.box.core.live_model, self._pool, measured)
 
     def notes(self, game: Game, batch: Batch) -> list[str]:
-        population = len(self._pool)
+        population, filled = len(self._pool), f"Unknown {game.players.noun}s are filled in from"
         if game.distribution is not None:
             notes = [f"Absent players take {game.distribution.description}."]
         elif self.is_stratified:
             notes = [
-                f"Unknown features are filled in from all {population:,} rows of the data, "
+                f"{filled} all {population:,} rows of the data, "
                 f"by a stratified sample of {self.size:,} draws."
             ]
         else:
-            notes = [f"Unknown features are filled in from {counted(self.size, 'background row')}."]
+            notes = [f"{filled} {counted(self.size, 'background row')}."]
             if self.size < population:
                 notes.append(
                     "The average is that of these rows, a sample, so it differs somewhat from "
@@ -359,7 +357,7 @@ class NeighbourValue(ValueFunction):
         if len(batch.rows):
             miss = (self.ends(game, batch)[:, FULL] - batch.predictions).abs().max()
             notes.append(
-                "With every feature known the game is pinned to the prediction. Its neighbours "
+                "With everything known the game is pinned to the prediction. Its neighbours "
                 f"missed that by up to {number(float(miss))}."
             )
         return notes
@@ -369,9 +367,9 @@ class NeighbourValue(ValueFunction):
         return retry_on_oom(work, batch.rows.device)
 
     def _in_blocks(self, rows: Tensor, targets: Tensor, masks: Tensor, factor: int) -> Tensor:
-        cells = factor * _BLOCK_CELLS
-        some_masks = min(len(masks), max(1, cells // self.size))
-        some_rows = max(1, cells // (self.size * max(some_masks, rows.shape[1])))
+        cells, room = 4 * self.size, factor * BLOCK_CELLS
+        some_masks = min(len(masks), block_size(cells, room))
+        some_rows = block_size(cells * max(some_masks, rows.shape[1]), room)
         is_plain = self._is_plain and not rows.isnan().any()
 
         def of_block(block: slice) -> Tensor:
@@ -416,7 +414,7 @@ class NeighbourValue(ValueFunction):
         means = scores.new_zeros(len(scores), len(masks), 1 + self._groups.shape[1])
         outputs, groups = devices.arrays(scores, self._groups)
         for row in range(len(scores)):
-            for block in blocks_of(len(masks), max(1, _CACHED_CELLS // self.size)):
+            for block in blocks_of(len(masks), block_size(self.size, CACHED_CELLS)):
                 distances = (masks[block] @ squares[row]).numpy()
                 found = means.numpy()[row, block]
                 nearest_means(distances, outputs[row], found, count, _TIED, groups)

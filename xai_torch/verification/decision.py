@@ -28,6 +28,8 @@ class OutputConstraint(NamedTuple):
 class SameDecision(Target):
     """1 where a masked input gets its row's decision, else 0. A game's value is then a precision.
 
+    It has no public methods: pass it as a `Game`'s `target`.
+
     Args:
         box: What `wrap` returns.
         target: A regressor's output. A classifier keeps each row's predicted class.

@@ -61,7 +61,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
     """The charts in a grid of up to three columns."""
     columns = min(len(charts), 2 if len(charts) == 4 else 3)
     rows = [charts[start : start + columns] for start in range(0, len(charts), columns)]
-    heights = [max(chart.height for chart in row) + 0.35 * titled for row in rows]
+    heights = [max(_height(chart, titled) for chart in row) for row in rows]
     with _styled():
         figure = Figure((_WIDTH * columns, sum(heights)), layout="constrained")
         FigureCanvasAgg(figure)
@@ -73,8 +73,17 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
             )
             chart.draw(panel.add_subplot())
             if titled:
-                panel.suptitle(wrapped(chart.title, 48, 4), fontsize=10.5)
+                panel.suptitle(_title(chart), fontsize=10.5)
     return figure
+
+
+def _title(chart: Chart) -> str:
+    return wrapped(chart.title, 48, 8)
+
+
+def _height(chart: Chart, titled: bool) -> float:
+    """Each line of a title gets room, or it would squeeze the chart until its labels touch."""
+    return chart.height + (0.35 + 0.18 * _title(chart).count("\n") if titled else 0)
 
 
 def svg_of(chart: Chart, prefix: str) -> str:

@@ -13,6 +13,7 @@ from xai_torch.anova.corpus import CorpusScreening, WordSurrogate
 from xai_torch.anova.screening import Screening, WordScreening
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import Alternatives, CalibratedExplanation
+from xai_torch.core.explanation import Explanation
 from xai_torch.data.terms import named, positions_of
 from xai_torch.errors import InputError, listing
 from xai_torch.nim.result import TermContributions, has_shape
@@ -27,7 +28,22 @@ PLOTTED_TERMS = 60
 _CONDITIONS = 24
 
 
+def require_one_unit(result: object) -> None:
+    """A regressor's outputs have different units, so a chart of several rows is for one of them."""
+    if not isinstance(result, Explanation) or len(result) < 2:
+        return
+    # A classifier's target is a label, as its prediction is.
+    is_regression = (result.target.dtype.kind, result.predicted_class.dtype.kind) == ("i", "f")
+    outputs = sorted(set(result.target.tolist())) if is_regression else []
+    if len(outputs) > 1:
+        raise InputError(
+            f"These rows explain different outputs ({listing(outputs)}), which one chart cannot "
+            f"average. Plot one at a time, as in `result[result.target == {outputs[0]}]`."
+        )
+
+
 def charts_of(result: object) -> list[Chart]:
+    require_one_unit(result)
     if type(result) in _CHARTS:
         return [_CHARTS[type(result)](result)]
     if isinstance(result, CorpusScreening):
