@@ -157,7 +157,7 @@ def lined_chart(
 ) -> Chart:
     """A line for each name, at the heights 0, 1, 2 from the top, with its text at the right."""
     labels = [_line_label(name) for name in names]
-    row_height = 0.13 + 0.13 * max([least_lines, *(label.count("\n") + 1 for label in labels)])
+    row_height = 0.1 + 0.16 * max([least_lines, *(label.count("\n") + 1 for label in labels)])
 
     def draw(axes: Axes) -> None:
         if not labels:
@@ -169,7 +169,7 @@ def lined_chart(
             axes.text(
                 1.03, place, text, transform=axes.get_yaxis_transform(), va="center", fontsize=9
             )
-        axes.set_yticks(range(len(labels)), labels, fontsize=9, linespacing=1.0)
+        axes.set_yticks(range(len(labels)), labels, fontsize=9, linespacing=1.25)
         axes.set_ylim(len(labels) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)

@@ -23,9 +23,9 @@ from xai_torch.shapley.result import (
     largest_changes,
 )
 from xai_torch.version import VERSION
-from xai_torch.viz import calibration, highlights, shapley
+from xai_torch.viz import highlights, shapley
 from xai_torch.viz.canvas import svg_of
-from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts
+from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts, weights_chart
 from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
 from xai_torch.viz.text import colour_of
 from xai_torch.wording import aligned, counted, number
@@ -128,7 +128,7 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         view["comparison_chart"] = shapley.side_by_side(row.comparison)
     if row.calibrated is not None:
         view["estimate"] = estimate(row.calibrated)
-        view["calibrated_chart"] = calibration.weights(row.calibrated)
+        view["calibrated_chart"] = weights_chart(row.calibrated)
     return view
 
 
