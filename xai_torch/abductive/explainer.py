@@ -477,9 +477,8 @@ def _costs_of(costs: Any, game: Game) -> list[float]:
     if isinstance(costs, Tensor | np.ndarray):
         costs = costs.tolist()
     if not isinstance(costs, list | tuple) or len(costs) != len(names):
-        raise InputError(
-            f"costs needs a number for each of the {len(names)} {game.players.noun}s, or a dict by name."
-        )
+        players = f"{len(names)} {game.players.noun}s"
+        raise InputError(f"costs needs a number for each of the {players}, or a dict by name.")
     for name, cost in zip(names, costs, strict=True):
         require_number(f"The cost of {name!r}", cost, "[0, inf)")
     return list(map(float, costs))
