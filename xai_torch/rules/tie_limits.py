@@ -1,0 +1,248 @@
+"""A level, a zero or a missing value in one column limits what another can be."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.rules.conditions import quoted
+from xai_torch.rules.tie import (
+    MAX_EXCEPTIONS,
+    MIN_CONTRAST,
+    Column,
+    Flags,
+    Floats,
+    Indices,
+    Tie,
+    beside,
+    best_pairs,
+    is_beyond_luck,
+    surprise_needed,
+)
+
+_MAX_LEVELS, _FEW_NUMBERS = 100, 12
+_MAX_STATES, _MAX_WORK = 3000, 2 * 10**10
+_MIN_SPIKE, _MIN_STRENGTH = 0.02, 0.001
+# Two levels that merely never meet are a fact only if this share of mixed rows would have both.
+_MIN_EXCLUSION = 0.01
+OTHER, MISSING = -2, -1
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """A column's states: each of `values`, then any other value, then a missing one.
+
+    Attributes:
+        stand_ins: Values that a mended row may take, the most common first.
+        is_number: Whether the nearest of those is taken, and "any other value" can be ruled out.
+    """
+
+    values: Floats
+    stand_ins: Floats
+    is_number: bool
+
+    def __len__(self) -> int:
+        return len(self.values) + 2
+
+    def of(self, cells: Tensor) -> Tensor:
+        values = beside(cells, np.append(self.values, math.inf))
+        cells = cells.double().contiguous()
+        places = torch.searchsorted(values, cells).clamp(max=len(self.values))
+        states = torch.where(values[places] == cells, places, len(self.values))
+        return torch.where(cells.isnan(), len(self.values) + 1, states)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Limits(Tie):
+    """`forbidden[s, t]` says that no row has the first feature in state s and the second in t."""
+
+    states: tuple[States, States]
+    forbidden: Flags
+
+    def holds(self, rows: Tensor) -> Tensor:
+        first, second = (self.states[k].of(rows[..., self.features[k]]) for k in range(2))
+        return ~beside(rows, self.forbidden)[first, second]
+
+    def _proposed(self, rows: Tensor, j: int) -> Tensor:
+        side = self.features.index(j)
+        own, other = self.states[side], self.states[1 - side]
+        options = beside(rows, np.append(own.stand_ins, np.nan))
+        forbidden = beside(rows, self.forbidden if side else self.forbidden.T)[:, own.of(options)]
+        present = rows[..., j]
+        # A missing value is the last resort, and only where the tie leaves nothing else.
+        costs = torch.arange(len(options), device=rows.device).double()
+        if own.is_number:
+            distances = (options - present[..., None]).abs().nan_to_num(torch.finfo().max)
+            costs = torch.where(present[..., None].isnan(), costs, distances)
+        is_out = forbidden[other.of(rows[..., self.features[1 - side]])]
+        nearest = options[torch.where(is_out, math.inf, costs).argmin(-1)]
+        return torch.where(self.holds(rows), present, nearest)
+
+
+class _Coded:
+    """A column with the state of each row."""
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.states = _states(column)
+        self.codes = self.states.of(torch.from_numpy(column.cells)).numpy()
+        # The far corners of two ordered scales are empty by mere correlation.
+        self.is_scale = column.is_number and len(self.states.values) > 2
+
+
+def _states(column: Column) -> States:
+    distinct, counts = column.distinct, column.counts
+    by_count = np.argsort(-counts, kind="stable")
+    if not column.is_number or (len(distinct) <= _FEW_NUMBERS and not column.feature.datetime):
+        common = distinct[by_count[:_MAX_LEVELS]]
+        return States(np.sort(common), common, column.is_number)
+    middle = distinct[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
+    # An amount that is often none at all, which may also be written as -1 or 999.
+    top = by_count[0]
+    stands_out = counts[top] >= 3 * counts[by_count[1]] if len(distinct) > 1 else False
+    is_none = distinct[top] == 0 or (top in (0, len(distinct) - 1) and stands_out)
+    if is_none and counts[top] >= _MIN_SPIKE * counts.sum() and not column.feature.datetime:
+        around = distinct[max(top - 1, 0) : top + 2]
+        return States(distinct[[top]], np.append(middle, around), True)
+    return States(np.empty(0), np.array([middle]), True)
+
+
+def find_limits(columns: list[Column]) -> Iterator[Limits]:
+    few = (one for one in columns if one.is_number or len(one.distinct) <= 2 * _MAX_LEVELS)
+    coded = [_Coded(column) for column in few if len(column.distinct)]
+    coded = [one for one in coded if (one.codes != one.codes[0]).any()]
+    # In a wide table, the columns with the fewest states are kept.
+    coded.sort(key=lambda one: len(one.states))
+    totals = accumulate(len(one.states) for one in coded)
+    coded = [one for one, total in zip(coded, totals, strict=True) if total <= _MAX_STATES]
+    coded.sort(key=lambda one: one.column.position)
+    if len(coded) < 2:
+        return
+    surprise = surprise_needed(sum(len(np.unique(one.codes)) for one in coded) ** 2 / 2)
+    for first, second in best_pairs(_screen(coded)):
+        tie = _fit(coded[first], coded[second], surprise)
+        if tie is not None:
+            yield tie
+
+
+def _screen(coded: list[_Coded]) -> Floats:
+    """For each pair, how many mixed rows would be in pairs of states that the rows hardly have."""
+    *starts, width = accumulate((len(one.states) for one in coded), initial=0)
+    codes = np.stack([one.codes[: _MAX_WORK // width**2] for one in coded], 1) + starts
+    indicators = np.zeros((len(codes), width), np.float32)
+    np.put_along_axis(indicators, codes, 1, axis=1)
+    counts = indicators.T @ indicators
+    expected = np.outer(counts.diagonal(), counts.diagonal() / len(codes))
+    lacking = expected * (counts * MIN_CONTRAST / 2 <= expected)
+    scores = np.add.reduceat(np.add.reduceat(lacking, starts, axis=0), starts, axis=1)
+    return np.triu(scores - 5, 1)
+
+
+def _fit(first: _Coded, second: _Coded, surprise: float) -> Limits | None:
+    shape = len(first.states), len(second.states)
+    pairs = first.codes * shape[1] + second.codes
+    counts = np.bincount(pairs, minlength=math.prod(shape)).reshape(shape)
+    forward = _implied(counts, first.states, second.states, surprise)
+    backward = _implied(counts.T, second.states, first.states, surprise)
+    forbidden = forward | backward.T
+    if not (first.is_scale or second.is_scale):
+        forbidden[:MISSING, :MISSING] |= _exclusions(counts[:MISSING, :MISSING], surprise)
+    # A rare or unseen level leaves the tie open.
+    forbidden[OTHER] &= first.states.is_number
+    forbidden[:, OTHER] &= second.states.is_number
+    if not forbidden.any() or counts[forbidden].sum() > MAX_EXCEPTIONS * counts.sum():
+        return None
+    text, is_backward = _text(first, second, counts, forbidden)
+    if is_backward:
+        first, second, forbidden = second, first, forbidden.T
+    return Limits(
+        features=(first.column.position, second.column.position),
+        kind="implies",
+        text=text,
+        states=(first.states, second.states),
+        forbidden=forbidden,
+    )
+
+
+def _expected(counts: Indices) -> Floats:
+    return np.outer(counts.sum(1), counts.sum(0) / max(counts.sum(), 1))
+
+
+def _implied(counts: Indices, premises: States, conclusions: States, surprise: float) -> Flags:
+    """What is ruled out by the states of the first column that leave the second only one."""
+    forbidden = np.zeros(counts.shape, bool)
+    known = counts[:, :MISSING]
+    is_usual = np.arange(known.shape[1]) == known.argmax(1)[:, None]
+    is_settled = _are_empty(known, ~is_usual, surprise)
+    if not conclusions.is_number:
+        is_settled &= ~is_usual[:, -1]
+    # A rare level that does go with the premise is no error.
+    is_lacking = known * MIN_CONTRAST / 4 <= _expected(known)
+    forbidden[:, :MISSING] = is_settled[:, None] & ~is_usual & is_lacking
+
+    is_value = np.arange(counts.shape[1]) < counts.shape[1] - 1
+    forbidden[_are_empty(counts, is_value[None], surprise), :MISSING] = True
+    forbidden[OTHER] &= premises.is_number
+    return forbidden
+
+
+def _are_empty(counts: Indices, chosen: Flags, surprise: float) -> Flags:
+    """For each line of the counts, whether its chosen cells are all but empty, and not by luck."""
+    observed, expected = (counts * chosen).sum(1), (_expected(counts) * chosen).sum(1)
+    is_rare: Flags = is_beyond_luck(observed, expected, surprise)
+    is_large = expected >= _MIN_STRENGTH * counts.sum()
+    return is_rare & is_large & (observed <= MAX_EXCEPTIONS * counts.sum(1))
+
+
+def _exclusions(counts: Indices, surprise: float) -> Flags:
+    expected = _expected(counts)
+    is_rare: Flags = is_beyond_luck(counts, expected, surprise)
+    is_large = expected >= _MIN_EXCLUSION * counts.sum()
+    return is_rare & is_large & (counts <= MAX_EXCEPTIONS * expected)
+
+
+def _text(first: _Coded, second: _Coded, counts: Indices, forbidden: Flags) -> tuple[str, bool]:
+    """Its main implication in words, and whether the premise is on the second column."""
+    views = [(first, second, counts, forbidden), (second, first, counts.T, forbidden.T)]
+    options = []
+    for premises, conclusions, table, is_out in views:
+        is_out = is_out & (_expected(table) > 0)
+        weights = (_expected(table) * is_out).sum(1)
+        for state in np.flatnonzero(weights):
+            is_left = ~is_out[state] & (table[state] > MAX_EXCEPTIONS * table[state].sum())
+            is_left[MISSING] &= not is_left[:MISSING].any()
+            is_single = is_left.sum() == 1
+            named = is_left.argmax() if is_single else (table.sum(0) * is_out[state]).argmax()
+            premise = _state_text(premises, int(state), True)
+            conclusion = _state_text(conclusions, int(named), bool(is_single))
+            if premise and conclusion:
+                is_all = is_out.sum() == (is_out[state].sum() if is_single else 1)
+                more = "" if is_all else ", among other limits"
+                is_plain = is_single and " is not " not in premise + conclusion
+                text = f"if {premise}, {conclusion}{more}"
+                options.append((is_plain, weights[state], text, premises is second))
+    if not options:
+        return f"{first.column.name} limits {second.column.name}", False
+    # Where it holds both ways, the earlier column is likely the cause.
+    return max(options, key=lambda one: (one[0], one[1] * (0.9 if one[3] else 1)))[2:]
+
+
+def _state_text(coded: _Coded, state: int, is_in: bool) -> str:
+    """Empty for a level that may not be listed."""
+    feature, values = coded.column.feature, coded.states.values
+    if state > len(values) or not len(values):
+        is_in, value = is_in == (state > len(values)), "missing"
+    elif state == len(values):
+        if not coded.states.is_number:
+            return ""
+        is_in, value = not is_in, " or ".join(quoted(feature, code) for code in values.tolist())
+    else:
+        code = float(values[state])
+        if feature.levels is not None and feature.decode(code) not in feature.listed_levels:
+            return ""
+        value = quoted(feature, code)
+    return f"{coded.column.name} {'is' if is_in else 'is not'} {value}"

@@ -1,0 +1,272 @@
+"""One column determines another: by a table of its values, by bands, or along a monotone curve."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.ndimage import median_filter
+from torch import Tensor
+
+from xai_torch.data.levels import MIN_ROWS, is_identifier_name
+from xai_torch.rules.tie import (
+    MAX_EXCEPTIONS,
+    Column,
+    Flags,
+    Floats,
+    Indices,
+    Tie,
+    beside,
+    best_pairs,
+    is_beyond_luck,
+    screened_rows,
+    surprise_needed,
+)
+
+# With more values than this, an amount or a customer's id that repeats is no key.
+_MAX_KEYS = 100
+_MAX_BANDS = 50
+_MIN_BAND_ROWS = 3
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Lookup(Tie):
+    """Where the first feature is from `lows[k]` to `highs[k]`, the second is `values[k]`.
+
+    Attributes:
+        shape: What holds between two ranges. In a `"table"` anything, between `"bands"` the value
+            of either, and on a `"curve"` anything from one to the other.
+        usual: For a key that is a category, the most common one with each distinct value.
+        code_limit: The first code of the second feature that is an unseen level.
+        whole: Whether each feature takes whole numbers only.
+    """
+
+    lows: Floats
+    highs: Floats
+    values: Floats
+    shape: str
+    usual: Floats | None
+    code_limit: float
+    whole: tuple[bool, bool]
+
+    def holds(self, rows: Tensor) -> Tensor:
+        key, value = (rows[..., j].double() for j in self.features)
+        before, after = self._neighbours(key)
+        left, right = self._values_beside(before, after)
+        is_open = key.isnan() | value.isnan() | (value >= self.code_limit)
+        is_open = is_open | (key < self.lows[0]) | (key > self.highs[-1])
+        if self.shape == "table":
+            return is_open | (before != after) | (value == left)
+        if self.shape == "bands":
+            return is_open | (value == left) | (value == right)
+        return is_open | ((value >= left.minimum(right)) & (value <= left.maximum(right)))
+
+    def _neighbours(self, key: Tensor) -> tuple[Tensor, Tensor]:
+        """The ranges before and after each key, which are the same if it lies in one."""
+        key = key.contiguous()
+        before = torch.searchsorted(beside(key, self.lows), key, right=True) - 1
+        after = torch.searchsorted(beside(key, self.highs), key)
+        return before.clamp(0, len(self.lows) - 1), after.clamp(0, len(self.lows) - 1)
+
+    def _values_beside(self, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        values = beside(before, self.values)
+        left, right = values[before], values[after]
+        if self.shape != "bands":
+            return left, right
+        # A band of one value, such as an amount of 0, does not reach into the gap beside it.
+        is_point = beside(before, self.lows == self.highs)
+        left = torch.where(is_point[before] & ~is_point[after], right, left)
+        return left, torch.where(is_point[after] & ~is_point[before], left, right)
+
+    def _proposed(self, rows: Tensor, j: int) -> Tensor:
+        key, value = (rows[..., feature] for feature in self.features)
+        is_key = j == self.features[0]
+        proposed = self._key_for(key, value) if is_key else self._value_for(key)
+        if self.whole[0 if is_key else 1]:
+            proposed = proposed.round()
+        return torch.where(self.holds(rows), rows[..., j], proposed)
+
+    def _value_for(self, key: Tensor) -> Tensor:
+        before, after = self._neighbours(key)
+        left, right = self._values_beside(before, after)
+        start, stop = beside(key, self.highs)[before], beside(key, self.lows)[after]
+        way = torch.where(before == after, 0.0, (key - start) / (stop - start))
+        if self.shape == "curve":
+            return left.lerp(right, way)
+        return torch.where(way > 0.5, right, left)
+
+    def _key_for(self, key: Tensor, value: Tensor) -> Tensor:
+        distinct, ranks = np.unique(self.values, return_inverse=True)
+        known, count = beside(key, distinct), len(ranks)
+        rank = torch.searchsorted(known, value.contiguous()).clamp(max=len(distinct) - 1)
+        if self.usual is not None:
+            return beside(key, self.usual)[rank]
+
+        # Sorted by value and then by place, the nearest ranges with a value are neighbours.
+        tags = beside(key, np.sort(ranks * count + np.arange(count)))
+        place = torch.searchsorted(tags, rank * count + self._neighbours(key)[1])
+        found = tags[torch.stack([place - 1, place]).clamp(0, count - 1)]
+        lows, highs = beside(key, self.lows), beside(key, self.highs)
+        keys = key.maximum(lows[found % count]).minimum(highs[found % count])
+        distances = torch.where(found // count == rank, (keys - key).abs(), math.inf)
+        nearest = torch.where(distances[0] <= distances[1], keys[0], keys[1])
+        if self.shape != "curve":
+            return nearest
+
+        below = (rank - 1).clamp(min=0)
+        if self.values[0] < self.values[-1]:
+            start, stop = highs[below], lows[rank]
+        else:
+            start, stop = lows[count - 1 - below], highs[count - 1 - rank]
+        way = (value - known[below]) / (known[rank] - known[below])
+        is_between = (value > known[below]) & (value < known[rank])
+        return torch.where(is_between, start.lerp(stop, way), nearest)
+
+
+def find_lookups(columns: list[Column]) -> Iterator[Lookup]:
+    columns = [column for column in columns if len(column.distinct) > 1]
+    if len(columns) < 2:
+        return
+    surprise = surprise_needed(len(columns) ** 2)
+    for key, value in best_pairs(_screen(columns)):
+        tie = _fit(columns[key], columns[value], surprise)
+        if tie is not None:
+            yield tie
+
+
+def _screen(columns: list[Column]) -> Floats:
+    """`[keys, values]` positive where, in the order of a key, a column seldom changes or turns."""
+    count = screened_rows(len(columns), 5000)
+    codes = np.stack([column.codes[:count] for column in columns], 1).astype(np.float32)
+    codes[codes < 0] = np.nan
+    differs = np.array([1 - ((one.counts / one.counts.sum()) ** 2).sum() for one in columns])
+    are_numbers = np.array([column.is_number for column in columns])
+    scores = np.zeros((len(columns), len(columns)))
+    for j, key in enumerate(columns):
+        order = np.argsort(codes[:, j], kind="stable")[: key.is_present[:count].sum()]
+        steps = np.diff(codes[order], axis=0)
+        if not key.is_number:
+            steps = steps[steps[:, j] == 0]
+        rises, falls = (steps > 0).sum(0), (steps < 0).sum(0)
+        expected = (rises + falls + (steps == 0).sum(0)) * differs
+        scores[j] = 0.25 - (rises + falls + 1) / (expected + 1)
+        if key.is_number:
+            turns = (np.minimum(rises, falls) + 1) / (rises + falls + 1)
+            scores[j] = np.maximum(scores[j], are_numbers * (0.15 - turns))
+        if key.is_number and _is_key(key):
+            steps = abs(steps[steps[:, j] == 0])
+            changes = ((steps > 0).sum(0) + 1) / ((steps >= 0).sum(0) * differs + 1)
+            scores[j] = np.maximum(scores[j], 0.25 - changes)
+    np.fill_diagonal(scores, 0)
+    return scores
+
+
+def _is_key(column: Column) -> bool:
+    """Whether its values repeat as those of a category do, and unlike those of an id."""
+    is_amount = column.is_number and not column.feature.datetime
+    if len(column.distinct) > _MAX_KEYS and (is_amount or is_identifier_name(column.feature.name)):
+        return False
+    return bool(column.counts[column.counts >= MIN_ROWS].sum() >= 0.6 * column.counts.sum())
+
+
+def _fit(key: Column, value: Column, surprise: float) -> Lookup | None:
+    is_known = key.is_present & value.is_present
+    count = int(is_known.sum())
+    if count < 2:
+        return None
+    keys, modes, sizes = _modes(key.codes[is_known], value.codes[is_known], len(value.distinct))
+    expected = count - np.bincount(value.codes[is_known]).max()
+
+    def is_sound(is_kept: Flags, rows: float, choices: int) -> bool:
+        """`choices` counts the places that were picked to fit, each of which is a further try."""
+        broken = count - sizes[is_kept].sum()
+        needed = surprise + choices * math.log(count)
+        is_rare = is_beyond_luck(broken, expected * rows / count, needed)
+        return bool(is_rare and broken <= MAX_EXCEPTIONS * rows)
+
+    if key.is_number and not is_identifier_name(key.feature.name):
+        is_kept = _in_bands(modes, sizes)
+        bands = len(_run_starts(modes[is_kept]))
+        if 1 < bands <= min(_MAX_BANDS, len(keys) / 2) and is_sound(is_kept, count, bands - 1):
+            return _lookup(key, value, keys[is_kept], modes[is_kept], "bands")
+        if value.is_number and len(keys) > _MAX_BANDS:
+            is_kept = max(_on_curve(modes), _on_curve(-modes), key=np.count_nonzero)
+            if is_sound(is_kept, count, 1):
+                return _lookup(key, value, keys[is_kept], modes[is_kept], "curve")
+    # The first row with each key agrees with itself, so it shows nothing.
+    if _is_key(key) and is_sound(np.ones(len(keys), bool), count - len(keys), 0):
+        return _lookup(key, value, keys, modes, "table")
+    return None
+
+
+def _modes(keys: Indices, values: Indices, width: int) -> tuple[Indices, Indices, Indices]:
+    """Each key in order, its most common value, and the number of rows that have both."""
+    pairs, sizes = np.unique(keys * width + values, return_counts=True)
+    order = np.lexsort((-sizes, pairs // width))
+    best = order[_run_starts(pairs[order] // width)]
+    return pairs[best] // width, pairs[best] % width, sizes[best]
+
+
+def _run_starts(codes: Indices) -> Indices:
+    return np.flatnonzero(np.diff(codes, prepend=-1))
+
+
+def _in_bands(modes: Indices, sizes: Indices) -> Flags:
+    """False for a key in a run of so few rows that they are exceptions."""
+    starts = _run_starts(modes)
+    is_long = np.add.reduceat(sizes, starts) >= _MIN_BAND_ROWS
+    is_only_run = np.bincount(modes[starts])[modes[starts]] == 1
+    return np.repeat(is_long | is_only_run, np.diff(starts, append=len(modes)))
+
+
+def _on_curve(modes: Indices) -> Flags:
+    """Which points to keep, so that they never fall."""
+    # One stray high value would otherwise rule out all that follow it.
+    smooth = np.pad(median_filter(modes, 7, mode="mirror"), 4, mode="edge")
+    is_near = (modes >= smooth[:-8]) & (modes <= smooth[8:])
+    is_near[:4] = modes[:4] <= smooth[8:12]
+    is_near[-4:] = modes[-4:] >= smooth[-12:-8]
+    highest = np.maximum.accumulate(np.where(is_near, modes, modes.min()))
+    is_kept: Flags = is_near & (modes >= highest)
+    return is_kept
+
+
+def _lookup(key: Column, value: Column, keys: Indices, modes: Indices, shape: str) -> Lookup:
+    starts = np.arange(len(keys)) if shape == "table" else _run_starts(modes)
+    ends = np.append(starts[1:], len(keys)) - 1
+    lows, highs = key.distinct[keys[starts]], key.distinct[keys[ends]]
+    is_one_each = len(np.unique(modes)) == len(starts)
+    if shape == "bands" and is_one_each and len(starts) <= 12 and not key.feature.datetime:
+        # As in "65 and over", the outer bands have no end.
+        lows[0] = -math.inf if lows[0] < highs[0] else lows[0]
+        highs[-1] = math.inf if lows[-1] < highs[-1] else highs[-1]
+    usual = None
+    if not key.is_number:
+        order = np.lexsort((-key.counts[keys], modes))
+        usual = key.distinct[keys[order[_run_starts(modes[order])]]]
+
+    is_mutual = is_one_each and len(starts) >= 0.9 * len(keys) and shape != "bands"
+    is_mutual = is_mutual and (shape == "curve" or len(starts) == len(keys))
+    if shape == "bands":
+        text = f"{value.name} is a band of {key.name}"
+    elif shape == "curve":
+        text = f"{value.name} {'rises' if modes[0] < modes[-1] else 'falls'} with {key.name}"
+        text += ", and follows from it"
+    elif is_mutual:
+        text = f"{key.name} and {value.name} determine each other"
+    else:
+        text = f"{key.name} determines {value.name}"
+    return Lookup(
+        features=(key.position, value.position),
+        kind="determines",
+        text=text,
+        determined=(key.position, value.position) if is_mutual else (value.position,),
+        lows=lows,
+        highs=highs,
+        values=value.distinct[modes[starts]],
+        shape=shape,
+        usual=usual,
+        code_limit=value.code_limit,
+        whole=(key.feature.whole, value.feature.whole),
+    )

@@ -1,0 +1,204 @@
+"""`find_ties`: the relations between columns that a table keeps, each fact once."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xai_torch.data.levels import is_identifier_name
+from xai_torch.data.schema import Schema
+from xai_torch.rules.tie import (
+    MAX_EXCEPTIONS,
+    Column,
+    Floats,
+    is_beyond_luck,
+    surprise_needed,
+    with_value,
+)
+from xai_torch.rules.tie import Tie as Tie
+from xai_torch.rules.tie_formulas import Equation, find_equations
+from xai_torch.rules.tie_limits import find_limits
+from xai_torch.rules.tie_lookups import Lookup, find_lookups
+from xai_torch.rules.tie_orders import find_orders
+
+MAX_TIES = 200
+_MAX_ROWS, _MAX_CELLS, _MIN_ROWS = 50_000, 5_000_000, 10
+_MIXED_ROWS, _TRIED_ROWS = 4000, 200
+# A formula with noise must break this share of mixed rows, or it is a mere correlation.
+_MIN_NOISY_STRENGTH = 0.7
+# A tie adds nothing if others rule out this share of what it does.
+_IMPLIED = 0.95
+# A column that is missing this often does not carry a fact from one tie to another.
+_OFTEN_MISSING = 0.2
+_LONG_TABLE = 200
+
+
+def find_ties(schema: Schema, rows: Tensor) -> list[Tie]:
+    """Find the ties of a table, strongest first.
+
+    Args:
+        schema: Its schema. An image or a sequence has no ties.
+        rows: `[n, d]` encoded rows. Of a long table, a fixed sample is read.
+    """
+    if len(schema.shape) > 1 or len(rows) < _MIN_ROWS or rows.shape[1] < 2:
+        return []
+    # Logarithms of 0 and the like become NaN, which stands for unknown.
+    with np.errstate(all="ignore"), torch.no_grad():
+        cells = _sample(schema, rows)
+        columns = [Column(j, one, cells[:, j].copy()) for j, one in enumerate(schema.features)]
+        columns = [column for column in columns if not _is_row_id(column)]
+        found = [
+            *find_equations(columns, cells),
+            *find_lookups(columns),
+            *find_orders(columns),
+            *find_limits(columns),
+        ]
+        kept = _distinct_facts(found, torch.from_numpy(cells))
+    return sorted(kept, key=lambda tie: -tie.strength)
+
+
+def _sample(schema: Schema, rows: Tensor) -> Floats:
+    """Rows in a random order, so that the first few are a sample too."""
+    count = min(len(rows), _MAX_ROWS, max(_MAX_CELLS // rows.shape[1], 1000))
+    random = np.random.default_rng(0)
+    chosen = torch.from_numpy(random.choice(len(rows), count, replace=False))
+    cells: Floats = rows.detach()[chosen.to(rows.device)].cpu().double().numpy()
+    cells[np.isinf(cells)] = np.nan
+    for j, feature in enumerate(schema.features):
+        if feature.levels is not None:
+            cells[cells[:, j] >= len(feature.levels), j] = np.nan
+
+    # Copies of a row, as oversampling makes, are no further evidence. But where no column is
+    # fine enough to tell rows apart, equal rows are different cases.
+    bits = cells.view(np.uint64)
+    hashes = (bits ^ (bits >> 32)) @ random.integers(2**63, size=cells.shape[1], dtype=np.uint64)
+    firsts = np.sort(np.unique(hashes, return_index=True)[1])
+    if count / 20 <= len(firsts) < 0.9 * count:
+        finest = max(len(np.unique(column)) for column in cells[firsts].T)
+        if cells.shape[1] > 2 and finest >= max(len(firsts) / 2, 30):
+            return cells[firsts]
+    return cells
+
+
+def _is_row_id(column: Column) -> bool:
+    count = int(column.counts.sum())
+    if column.feature.datetime or len(column.distinct) < max(0.9 * count, 1):
+        return False
+    if not column.is_number or is_identifier_name(column.feature.name):
+        return True
+    return column.feature.whole and column.distinct[-1] - column.distinct[0] == count - 1
+
+
+def _distinct_facts(found: list[Tie], rows: Tensor) -> list[Tie]:
+    """Measure the candidates, and keep those that do not follow from better ones."""
+    count, width = rows.shape
+    size = min(_MIXED_ROWS, _MAX_CELLS // width)
+    donors = torch.from_numpy(np.random.default_rng(0).integers(count, size=(size, width)))
+    mixed = rows.gather(0, donors)
+    measured = []
+    for tie in found:
+        broken = int((~tie.holds(rows)).sum())
+        strength = float((~tie.holds(mixed)).double().mean())
+        tie = replace(tie, strength=strength, exceptions=broken / count)
+        if isinstance(tie, Equation):
+            known = int((~rows[:, list(tie.features)].isnan().any(1)).sum())
+            testable = float((~mixed[:, list(tie.features)].isnan().any(1)).double().mean())
+            share = strength / max(testable, 1 / size)
+            surprise = surprise_needed(float(width) ** len(tie.features))
+            # Its constants were fitted to the rows, and the chance of a fit is far below e^-1.
+            evidence = (known - len(tie.terms)) * -np.log(max(1 - share, 1e-3))
+            is_sound = is_beyond_luck(broken, evidence, surprise)
+            is_sound &= broken <= 1.5 * MAX_EXCEPTIONS * known
+            if not is_sound or not (tie.is_exact or share >= _MIN_NOISY_STRENGTH):
+                continue
+        measured.append(tie)
+
+    kept: list[Tie] = []
+    for tie in sorted(_best_forms(measured), key=_precedence):
+        if len(kept) < MAX_TIES and not _follows(tie, kept, rows, mixed, donors):
+            kept.append(tie)
+    return kept
+
+
+def _best_forms(ties: list[Tie]) -> list[Tie]:
+    """Of the formulas among the same columns, the tightest; or if it is close, the plainest."""
+
+    def looseness(tie: Equation) -> tuple[float, int]:
+        inverses = sum(term.weight < 0 for term in tie.terms if term.factors)
+        inverses += sum(factor.power < 0 for term in tie.terms for factor in term.factors)
+        slack = (1.02 - tie.strength) * (1.5 if inverses else 1) * (1 if tie.is_exact else 2)
+        return round(float(np.log(slack)) * 5), -tie.features[-1]
+
+    best: dict[frozenset[int], Tie] = {}
+    for tie in sorted((tie for tie in ties if isinstance(tie, Equation)), key=looseness):
+        best.setdefault(frozenset(tie.features), tie)
+    return [*best.values(), *(tie for tie in ties if not isinstance(tie, Equation))]
+
+
+def _precedence(tie: Tie) -> tuple[float, ...]:
+    """Exact and simple facts come first, so that it is the others that follow from them."""
+    if isinstance(tie, Equation):
+        return 0 if tie.is_exact else 2, len(tie.features), -tie.strength
+    if isinstance(tie, Lookup):
+        # Of city, region and country, it is the longest step that follows from the others.
+        step = len(tie.values) / len(np.unique(tie.values))
+        return 1, -len(tie.determined), step, *tie.features
+    if tie.kind == "order":
+        return 3, -tie.strength
+    # Columns that share one state, such as "no internet", are all tied to the first of them.
+    return 4, *sorted(tie.features)
+
+
+def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Tensor) -> bool:
+    features = set(tie.features)
+    equations = [other for other in kept if isinstance(other, Equation)]
+    if isinstance(tie, Equation):
+        if all(j in _closure(features - {j}, kept) for j in features):
+            return True
+        # A formula with noise may be an exact one without its smallest part.
+        known = _closure(features - {tie.features[-1]}, kept)
+        return not tie.is_exact and any(
+            tie.features[-1] in other.features and known & set(other.features)
+            for other in equations
+        )
+    for other in equations:
+        is_close = other.is_exact or len(other.features) > 2
+        if is_close and features <= _closure(set(other.features), equations):
+            return True
+
+    places = (~tie.holds(mixed)).nonzero()[:_TRIED_ROWS, 0]
+    breaking = mixed[places]
+    is_left = torch.ones(len(places), dtype=torch.bool, device="cpu")
+    pairs = [other for other in kept if len(other.features) == 2 and features & {*other.features}]
+    # Nobody would read a fact out of two long tables.
+    pairs = [other for other in pairs if not _is_long(other) or {*other.features} == features]
+    by_features = {frozenset(other.features): other for other in pairs}
+    for other in pairs:
+        if set(other.features) == features:
+            is_left &= other.holds(breaking)
+    first, second = tie.features
+    for third in sorted({j for other in pairs for j in other.features} - features):
+        one, two = (by_features.get(frozenset((j, third))) for j in (first, second))
+        if one is not None and two is not None:
+            # A row is ruled out already if no value of a third column suits both of its own.
+            values = [rows[donors[places, j], third] for j in (first, second)]
+            tried = torch.stack([with_value(breaking, third, value) for value in values])
+            suits = one.holds(tried) & two.holds(tried)
+            if rows[:, third].isnan().double().mean() < _OFTEN_MISSING:
+                suits &= ~tried[..., third].isnan()
+            is_left &= suits.any(0)
+    return len(places) > 0 and float(is_left.double().mean()) <= 1 - _IMPLIED
+
+
+def _is_long(tie: Tie) -> bool:
+    return isinstance(tie, Lookup) and tie.shape == "table" and len(tie.values) > _LONG_TABLE
+
+
+def _closure(known: set[int], ties: list[Tie]) -> set[int]:
+    """The features that follow from the known ones."""
+    while True:
+        further = {j for tie in ties for j in tie.determined if set(tie.features) - known == {j}}
+        if not further:
+            return known
+        known = known | further
