@@ -63,7 +63,7 @@ class Chunks:
 
     Attributes:
         count, size: The rows of the file, and of a chunk.
-        notes: What was left out of the file, or assumed of it.
+        notes: What was left out of the file or assumed of it, and the model's cutoff.
     """
 
     def __init__(self, explainer: RowExplainer, options: Batching) -> None:
@@ -100,7 +100,7 @@ class Chunks:
         cells = {name: head.columns[source] for name, source in self._sources.items()}
         lines = head.lines or range(1, self.count + 1)
         self._types = KnownTypes(file, explainer.columns, cells, lines)
-        self.notes = [*file.notes, *self._types.notes]
+        self.notes = [*file.notes, *self._types.notes, *explainer.cutoff_notes]
 
     def __len__(self) -> int:
         return math.ceil(self.count / self.size)

@@ -216,6 +216,11 @@ def _add_report(add: _Flags) -> None:
         "What a classifier's Shapley values add up to: its probability unless given, or log-odds."
     )
     add("--scale", text, choices=("probability", "raw"))
+    text = (
+        "The probability from which a model of two classes decides for the second, in the model's "
+        "order or else sorted."
+    )
+    add("--cutoff P", text, float)
     add("--seed", "For the split, the default model and all draws.", int, default=0)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.datasets import load_breast_cancer
-from sklearn.metrics import r2_score
+from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
 
 from xai_torch.apps import job
@@ -34,10 +34,11 @@ from xai_torch.io.tables.columns import TypedTable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
-from xai_torch.models.wrapping import box_for, box_for_target, usable_device
+from xai_torch.models.wrapping import box_for, box_for_target, usable_device, with_cutoff
 from xai_torch.progress import status
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules, box_under_rules
+from xai_torch.viz.findings import Check
 from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
@@ -149,7 +150,7 @@ def _is_notice(path: Path) -> bool:
 def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> Explained:
     features, labels = ready.dataset.features, ready.dataset.labels
     label = str(labels.name)
-    box = _with_subject(ready.box, label)
+    box = with_cutoff(_with_subject(ready.box, label), options.cutoff)
     if options.model is not None and options.check_labels:
         with status("Checking the model against the labels", options.progress):
             require_honest_labels(box, features.loc[labels.index], labels, rules)
@@ -167,13 +168,17 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encoded).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
-    quality = f"{measure} {score:.3f} on {len(scored):,} rows {ready.use}"
+    at_cutoff = "" if box.cutoff is None else " at the cutoff,"
+    quality = f"{measure} {score:.3f}{at_cutoff} on {len(scored):,} rows {ready.use}"
     kind = "numbers"
     constant_score = 0.0
     if box.classes is not None:
         kind = f"classes {listing(box.classes, 6)}"
         constant_score = labels.loc[scored].value_counts(normalize=True).max()
         quality += f"; always guessing the commonest class gives {constant_score:.3f}"
+    check = check_quality(measure, score, constant_score, len(scored))
+    if box.cutoff is not None and labels.loc[scored].nunique() == 2:
+        check = _check_ranking(box, features.loc[scored], labels.loc[scored])
     size = f"{counted(len(features), 'row')}, {counted(len(box.schema.names), 'feature')}"
     facts = {"Model": f"{ready.origin}; predicts {kind}", "Data": f"{source}: {size}"}
     facts["Quality"] = quality
@@ -197,7 +202,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             },
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[check_quality(measure, score, constant_score, len(scored))],
+        checks=[check],
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
@@ -349,6 +354,13 @@ def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple
             "Use Python's xt.explain."
         )
     return "R²", float(r2_score(labels, predicted))
+
+
+def _check_ranking(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> Check:
+    """A cutoff gives accuracy up on purpose, so that cannot show whether the model has learnt."""
+    assert box.classes is not None
+    area = roc_auc_score(labels.to_numpy() == box.classes[1], box.predict_proba(rows)[:, 1])
+    return check_quality("area under the ROC curve", float(area), 0.5, len(rows))
 
 
 def _split_notes(ready: _Prepared, options: Options) -> list[str]:

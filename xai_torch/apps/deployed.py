@@ -69,6 +69,7 @@ class RowExplainer:
     Attributes:
         columns: Those that a row must have.
         sample: The result for the bundle's own stored row, which shows every field.
+        cutoff_notes: A sentence that states the model's cutoff, if it has one.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -81,6 +82,8 @@ class RowExplainer:
                 "a local explainer."
             )
         self._device = (self.explainer if self.kind == "NIM" else self.explainer._box).device
+        target = self.explainer._target if self.kind == "NIM" else self.explainer._game.target
+        self.cutoff_notes: tuple[str, ...] = target.outputs.cutoff_notes
         self.sample = self._explain(contents.tensors["checks"]["row"])
         self.schema = self.sample.schema
         self.columns = [column for column in self.schema.columns if not column.is_date_part]

@@ -37,7 +37,7 @@ from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.concepts import in_concepts
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
-from xai_torch.models.wrapping import box_for_target
+from xai_torch.models.wrapping import box_for_target, with_cutoff
 from xai_torch.nim.network import purifiable
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import box_under_rules
@@ -87,6 +87,7 @@ def explain(
     methods: Sequence[str] | None = None,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
+    cutoff: float | None = None,
     fixed: Sequence[str] = (),
     check_labels: bool = True,
     random_state: int = 0,
@@ -107,7 +108,7 @@ def explain(
         scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or
             `"raw"`, the model's own output. For a booster or a logistic model that is the log-odds.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
-        output, classes: As for `wrap`.
+        output, classes, cutoff: As for `wrap`.
         fixed: Players that a contrast may not change.
         check_labels: Stop if the calibration labels show that the model was trained on those rows,
             or has its classes in another order.
@@ -139,6 +140,8 @@ def explain(
         others=[rows, calibration and calibration[0], test and test[0]], is_for_report=True
     )
     box = box_under_rules(model, data, rules, output, classes, hints)
+    if cutoff is not None:
+        box = with_cutoff(box_for_target(box, target, *calibration or ()), cutoff)
     is_calibrated = methods is None or "calibrated" in parts_of(methods)
     if calibration is not None and check_labels and is_calibrated:
         settled = box_for_target(box, target, *calibration)
@@ -240,6 +243,8 @@ def run(
     for part, method in LOCAL_PARTS.items():
         if part in local:
             sentences = [*assumptions.get(PART_NAMES[method], ()), *local[part].notes]
+            # The cutoff stands once, among the facts.
+            sentences = [one for one in sentences if one not in box.outputs.cutoff_notes]
             assumptions[PART_NAMES[method]] = list(dict.fromkeys(sentences))
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
@@ -386,6 +391,7 @@ def _facts(box: BlackBox, count: int) -> dict[str, str]:
     return {
         "Model": f"{box.name}, {kind}",
         "Data": f"{counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
+        **({} if box.cutoff is None else {"Cutoff": box.outputs.cutoff_notes[0]}),
         **({"Note": " ".join(box.notes)} if box.notes else {}),
     }
 
@@ -397,6 +403,7 @@ def _model_record(box: BlackBox) -> dict[str, Any]:
         "task": task,
         "output": box.output,
         "classes": box.classes,
+        "cutoff": box.cutoff,
         "on_host": box.on_host,
         "device": str(box.device),
     }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xai_torch.errors import InputError, require_choice, require_count
+from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.io.tables import Reading
 
 TEACHERS = ("boosted", "forest", "tree", "mlp")
@@ -47,6 +47,7 @@ class Options:
     output: str | None = None
     task: str | None = None
     classes: Sequence[str] = ()
+    cutoff: float | None = None
     keep: Sequence[str] = ()
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
@@ -71,6 +72,8 @@ class Options:
         if self.model is None and (self.trust or self.output or self.classes):
             raise InputError("--trust, --output and --classes go with --model.")
         require_count("--seed", self.seed, 0, 2**32 - 1)
+        if self.cutoff is not None:
+            require_number("--cutoff", self.cutoff, "(0, 1)")
         if self.max_order is not None:
             require_count("--max-order", self.max_order, 1, 4)
         if self.methods:

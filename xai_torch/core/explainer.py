@@ -5,13 +5,14 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from xai_torch.blocks import grouped
-from xai_torch.core.explanation import concatenated
+from xai_torch.core.explanation import Explanation, concatenated
 from xai_torch.core.game import Game
 from xai_torch.core.players import require_few_elements, require_few_players
 from xai_torch.data.conversion import as_table
@@ -138,7 +139,12 @@ def _following(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def following(self: Explainer, *arguments: Any, **options: Any) -> Any:
         self._follow()
-        return method(self, *arguments, **options)
+        result = method(self, *arguments, **options)
+        # Every result has a predicted class, so every result states a cutoff.
+        cutoff_notes = self._box.outputs.cutoff_notes
+        if cutoff_notes and isinstance(result, Explanation):
+            return replace(result, notes=tuple(dict.fromkeys([*result.notes, *cutoff_notes])))
+        return result
 
     return following
 

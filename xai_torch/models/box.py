@@ -45,6 +45,11 @@ class Core(nn.Module):
         return None
 
     @property
+    def gives_labels_alone(self) -> bool:
+        """Whether a classifier has no scores, so that each probability is 0 or 1."""
+        return False
+
+    @property
     def picks_classes(self) -> bool:
         """Whether the model has its own way to pick a class, which is then `decisions`."""
         return False
@@ -74,7 +79,7 @@ class BlackBox(nn.Module):
     """Any model as a module from encoded rows `[n, d]` to raw outputs `[n, k]`, both in float64.
 
     Get one from `wrap`. Its public members are a call of it, `schema`, `output`, `classes`,
-    `device`, `on_host`, `predict` and `predict_proba`.
+    `cutoff`, `device`, `on_host`, `predict` and `predict_proba`.
 
     Attributes:
         schema: Turns tables into encoded rows and back.
@@ -120,6 +125,14 @@ class BlackBox(nn.Module):
         """A classifier's labels."""
         return self.outputs.classes
 
+    @property
+    def cutoff(self) -> float | None:
+        """The probability from which the second of two classes is picked, if one was set."""
+        outputs = self.outputs
+        if outputs.cutoff is None or outputs.cutoff_class == 1:
+            return outputs.cutoff
+        return 1 - outputs.cutoff
+
     def forward(self, rows: Tensor) -> Tensor:
         """Run the model.
 
@@ -149,7 +162,7 @@ class BlackBox(nn.Module):
         return raw if self.outputs.label is None else raw[:, self.outputs.label[0], None]
 
     def predict(self, table: Table) -> NDArray[Any]:
-        """Predict as the original model does.
+        """Predict as the original model does, or by the `cutoff` that it was wrapped with.
 
         Args:
             table: Rows with the columns of `data`.
@@ -229,7 +242,7 @@ def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
 
 def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
     """`[n]` indices of the classes that the model gives to `rows`, whose outputs are `raw`."""
-    if not (box.core.picks_classes and len(rows)):
+    if box.outputs.is_cutoff_given or not (box.core.picks_classes and len(rows)):
         return box.outputs.top_class(raw)
     size = box.core.batch_size or len(rows)
     return in_blocks(lambda block: box.core.decisions(rows[block]), len(rows), size)

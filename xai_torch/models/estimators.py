@@ -1,5 +1,6 @@
 """Any estimator as a `BlackBox`: lowered where that is checked to be right, else on the host."""
 
+import copy
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -38,7 +40,7 @@ class Estimator:
     def __init__(self, model: Any, data: Table, hints: Hints) -> None:
         if isinstance(model, BaseEstimator):
             try:
-                check_is_fitted(model)
+                check_is_fitted(model.estimator if _skips_its_fit(model) else model)
             except NotFittedError as error:
                 raise InputError(
                     f"This {type(model).__name__} is not fitted. Call its `fit` first."
@@ -154,7 +156,19 @@ class Estimator:
         return notes
 
 
+def _skips_its_fit(model: Any) -> bool:
+    """A fixed threshold works without a fit of its own, if its model has had one."""
+    return type(model) is FixedThresholdClassifier and not hasattr(model, "estimator_")
+
+
 def estimator_of(model: Any) -> Any:
+    if _skips_its_fit(model):
+        # A copy with what a fit would have set.
+        model = copy.copy(model)
+        model.estimator_ = model.estimator
+        for name in ("n_features_in_", "feature_names_in_"):
+            if hasattr(model.estimator, name):
+                setattr(model, name, getattr(model.estimator, name))
     return boosters.BareBooster(model) if boosters.is_bare(model) else unwrapped(model)
 
 

@@ -9,8 +9,10 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import expit
 from sklearn.base import BaseEstimator, is_outlier_detector
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 from torch import Tensor
 
@@ -30,6 +32,7 @@ _SEVERAL_LABELS = (
     "This classifier predicts several labels a row. Wrap a function that scores one, or one that "
     "gives [rows, labels] probabilities, with output='multilabel'."
 )
+_THRESHOLDED = (FixedThresholdClassifier, TunedThresholdClassifierCV)
 
 
 class EstimatorCall(Core):
@@ -56,14 +59,18 @@ class EstimatorCall(Core):
 
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, "runs on the host")
-        if self.method == "predict" and self.labels is not None and not self.options:
+        if self.gives_labels_alone:
             return torch.nn.functional.one_hot(self.decisions(rows), len(self.labels)).double()
         return as_tensor(self._call(self.method, rows, **self.options)).to(rows.device)
 
     @property
+    def gives_labels_alone(self) -> bool:
+        return self.labels is not None and self.method == "predict" and not self.options
+
+    @property
     def picks_classes(self) -> bool:
         # A tuned threshold or an SVC need not pick the most probable class.
-        return self.labels is not None and (self.method != "predict" or bool(self.options))
+        return self.labels is not None and not self.gives_labels_alone
 
     def decisions(self, rows: Tensor) -> Tensor:
         """`[rows]` the indices of the labels that `predict` gives."""
@@ -89,7 +96,7 @@ class EstimatorCall(Core):
         answer = self._call_on(
             self.method, self._as_taken(with_unread(self.schema.unread, table)), **self.options
         )
-        if self.method == "predict" and self.labels is not None and not self.options:
+        if self.gives_labels_alone:
             answer = np.asarray(answer).reshape(-1, 1) == self.labels
         return as_tensor(answer)
 
@@ -126,7 +133,34 @@ class Host:
 
 
 def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
-    """The estimator on its raw scale: logits where they are what its probabilities come from."""
+    """The estimator on its raw scale, with the cutoff of a threshold classifier."""
+    host = _on_raw_scale(predict, rows)
+    classifier = threshold_classifier(predict.estimator)
+    if classifier is None:
+        return host
+    return replace(host, outputs=_with_own_cutoff(host.outputs, classifier))
+
+
+def _with_own_cutoff(outputs: Outputs, classifier: Any) -> Outputs:
+    """Unchanged if the threshold is no probability, nor the log-odds of one."""
+    if isinstance(classifier, FixedThresholdClassifier):
+        threshold, positive = classifier.threshold, classifier.pos_label
+    else:
+        # The positive class is an argument of the scorer, and has no public attribute.
+        threshold, positive = classifier.best_threshold_, classifier._curve_scorer._get_pos_label()
+    method = classifier.response_method
+    if method != "decision_function" and hasattr(classifier, "predict_proba"):
+        cutoff = 0.5 if threshold == "auto" else float(threshold)
+    elif outputs.kind == "logit":
+        cutoff = 0.5 if threshold == "auto" else float(expit(threshold))
+    else:
+        return outputs
+    position = 1 if positive is None else classifier.classes_.tolist().index(positive)
+    return outputs.with_own_cutoff(cutoff, position)
+
+
+def _on_raw_scale(predict: EstimatorCall, rows: Tensor) -> Host:
+    """Logits, where they are what the estimator's probabilities come from."""
     estimator, schema, labels = predict.estimator, predict.schema, predict.labels
     answers = call_core(predict, rows)
     if labels is None:
@@ -141,7 +175,9 @@ def host_of(predict: EstimatorCall, rows: Tensor) -> Host:
 
     margin = None
     last = parts_of(estimator)[1]
-    if boosters.library_of(last) and (last is estimator or isinstance(estimator, Pipeline)):
+    # Only a pipeline hands the options of `predict` on to its booster.
+    takes_options = last is estimator or isinstance(estimator, Pipeline)
+    if boosters.library_of(last) and takes_options and threshold_classifier(estimator) is None:
         margin = predict.using(schema, "predict", boosters.margin_options(last))
     elif hasattr(estimator, "decision_function"):
         margin = predict.using(schema, "decision_function")
@@ -172,14 +208,25 @@ def unwrapped(estimator: Any) -> Any:
 
 
 def parts_of(estimator: Any) -> tuple[list[Any], Any]:
-    """The steps that run at prediction, and the estimator after them."""
+    """The steps that run at prediction, and the estimator that scores after them."""
     estimator = unwrapped(estimator)
+    if type(estimator) in _THRESHOLDED:
+        return parts_of(getattr(estimator, "estimator_", estimator.estimator))
     if not isinstance(estimator, Pipeline):
         return [], estimator
     inner, last = parts_of(estimator.steps[-1][1])
     # imbalanced-learn's samplers act only in training.
     steps = [step for _, step in estimator.steps[:-1] if hasattr(step, "transform")]
     return [*map(unwrapped, steps), *inner], last
+
+
+def threshold_classifier(estimator: Any) -> Any:
+    """scikit-learn's threshold classifier, if one makes the estimator's decisions."""
+    estimator = unwrapped(estimator)
+    if isinstance(estimator, Pipeline):
+        return threshold_classifier(estimator.steps[-1][1])
+    # A subclass may decide in another way.
+    return estimator if type(estimator) in _THRESHOLDED else None
 
 
 def members_of(estimator: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What a model's output columns mean."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing, require_choice, require_count
+from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 
 # Each multi-label kind, and the kind of one of its labels.
 _LABEL_KINDS = {"multilabel": "probability", "multilabel_logit": "logit"}
 KINDS = ("value", "logit", "probability", *_LABEL_KINDS)
+# The rounding that a logit is allowed at a cutoff: of a long sum in float64, and of float32.
+_LEAST_ROUNDING, _MOST_ROUNDING = 1e-13, float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,13 @@ class Outputs:
     label: tuple[int, int] | None = None
     # And how all of them are read, unless this comes from a file.
     all_labels: "Outputs | None" = None
+    # Of two classes, `cutoff_class` is picked from this probability on. It replaces `border`.
+    cutoff: float | None = None
+    cutoff_class: int = 1
+    # Whether the user set it. Otherwise it is the model's own, which a refit may move.
+    is_cutoff_given: bool = False
+    # For a converted model, the `epsilon` of the original.
+    original_epsilon: float = 0.0
 
     @property
     def is_multilabel(self) -> bool:
@@ -74,9 +84,72 @@ class Outputs:
         return torch.cat([-raw if self.kind == "logit" else 1 - raw, raw], -1)
 
     def top_class(self, raw: Tensor) -> Tensor:
+        """`[...]` the index of the class that `[..., width]` decides for."""
+        if self.cutoff is not None:
+            direction, border = self.cutoff_boundary()
+            scores = direction[-1] * raw[..., -1]
+            if self.width == 2:
+                scores = scores + direction[0] * raw[..., 0]
+            return (scores > border).long()
         if self.width > 1:
             return raw.argmax(-1)
         return (raw[..., 0] > (self.border if self.kind == "logit" else 0.5)).long()
+
+    def cutoff_boundary(self) -> tuple[tuple[float, ...], float]:
+        """The cutoff as a half-space: the second class is picked if `direction @ raw > border`."""
+        assert self.cutoff is not None
+        is_second = self.cutoff_class == 1
+        if self.kind == "logit":
+            least = _least_logit(self.cutoff, max(self.epsilon, self.original_epsilon))
+            return (1.0,) if self.width == 1 else (-1.0, 1.0), least if is_second else -least
+        # A float32 model that says 0.7 is at the cutoff 0.7, though it is below the float64 one.
+        least = min(self.cutoff, _rounded(self.cutoff, self.epsilon))
+        if is_second:
+            return (1.0,) if self.width == 1 else (0.0, 1.0), math.nextafter(least, -math.inf)
+        return ((1.0,), 1 - least) if self.width == 1 else ((-1.0, 0.0), -least)
+
+    def with_cutoff(self, cutoff: float) -> "Outputs":
+        """The same outputs, which pick the second of two classes from that probability on."""
+        require_number("cutoff", cutoff, "(0, 1)")
+        self.require_known_kind()
+        self.require_settled()
+        need = "`cutoff` is the probability from which a model picks the second of two classes"
+        if self.classes is None:
+            raise InputError(
+                f"{need}, but this is a regressor. For the chance that its target stays under a "
+                "limit, use CalibratedExplainer's `threshold`."
+            )
+        if self.is_multilabel:
+            raise InputError(
+                f"{need}, but this model has {self.width} labels a row. Wrap a function that "
+                "scores one of them."
+            )
+        if len(self.classes) > 2:
+            raise InputError(
+                f"{need}, but this one has {len(self.classes)} classes. Leave it out, or wrap a "
+                "function that gives the probability of one class against the rest."
+            )
+        return replace(
+            self, cutoff=float(cutoff), cutoff_class=1, is_cutoff_given=True, guessed=False
+        )
+
+    def with_own_cutoff(self, cutoff: float | None, position: int) -> "Outputs":
+        """With a model's own cutoff for one of two classes, if this scale can state it."""
+        # A tuned cutoff may be 0 or 1, which leaves can reach and logits cannot.
+        if cutoff is None or not (0 <= cutoff <= 1 if self.is_probability else 0 < cutoff < 1):
+            return self
+        return replace(self, cutoff=cutoff, cutoff_class=position)
+
+    @property
+    def cutoff_notes(self) -> tuple[str, ...]:
+        """A sentence that states the cutoff, if there is one."""
+        if self.cutoff is None or self.classes is None:
+            return ()
+        name = self.class_slot.format(self.classes[self.cutoff_class])
+        return (
+            f'The decision is "{name}" where the model\'s own P({name}) is at least the cutoff, '
+            f"{self.cutoff:.6g}.",
+        )
 
     def labels(self, indices: Tensor) -> NDArray[Any]:
         """Class labels; for a regressor, the output numbers themselves."""
@@ -155,6 +228,20 @@ class Outputs:
             )
         if self.classes is None:
             self.require_settled()
+
+
+def _least_logit(probability: float, epsilon: float) -> float:
+    """Just under its log-odds, so that no rounding takes a row that is on a cutoff below it."""
+    logit = math.log(probability) - math.log1p(-probability)
+    epsilon = min(max(epsilon, _LEAST_ROUNDING), _MOST_ROUNDING)
+    # The first part is the rounding of the model's sum, the second that of its probability.
+    return logit - epsilon * 8 * (1 + abs(logit)) - math.log1p(epsilon / (1 - probability))
+
+
+def _rounded(value: float, epsilon: float) -> float:
+    """The nearest float of the type that has this machine epsilon."""
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(mantissa - math.remainder(mantissa, epsilon / 2), exponent)
 
 
 def infer_outputs(

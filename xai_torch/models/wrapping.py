@@ -107,6 +107,7 @@ def wrap(
     *,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
+    cutoff: float | None = None,
     feature_names: FeatureNames = None,
     categorical: Sequence[str | int] = (),
     one_hot: Mapping[str, Sequence[str | int]] | None = None,
@@ -126,6 +127,8 @@ def wrap(
             estimators, and read from a module or function where it shows. Otherwise a call that
             needs it asks for it.
         classes: A classifier's labels, in the order of its outputs.
+        cutoff: The probability from which a model of two classes decides for the second, in place
+            of its own rule. Exact algorithms still apply.
         feature_names: Names for the columns of a tensor or an array. For several tensors, a tuple
             or dict with a list for each.
         categorical: Number columns to treat as categories.
@@ -147,8 +150,21 @@ def wrap(
     if batch_size is not None:
         require_count("batch_size", batch_size, 1)
     hints = Hints(categorical, one_hot, feature_names=feature_names, batch_size=batch_size)
-    box = box_for(model, data, output, classes, hints, select, device)
+    box = with_cutoff(box_for(model, data, output, classes, hints, select, device), cutoff)
     return box if box.source is None else FollowingBox(box)
+
+
+def with_cutoff(box: BlackBox, cutoff: float | None) -> BlackBox:
+    """The same model, deciding by the user's cutoff if there is one."""
+    if cutoff is None:
+        return box
+    outputs = box.outputs.with_cutoff(cutoff)
+    if box.core.gives_labels_alone:
+        raise InputError(
+            f"`cutoff` needs probabilities, and {box.name} gives labels alone. Leave it out, or "
+            "use a model with `predict_proba`."
+        )
+    return box.with_outputs(outputs)
 
 
 def plain_box(model: Any, data: Table | None) -> BlackBox:
@@ -176,7 +192,7 @@ def current_box(box: BlackBox) -> BlackBox:
         if box.schema.unread and not set(fresh.schema.names) <= set(box.schema.names):
             raise InputError("It now reads a column that was not kept.")
         fresh.schema = replace(fresh.schema, ignored=box.schema.ignored)
-        return fresh
+        return with_cutoff(fresh, outputs.cutoff if outputs.is_cutoff_given else None)
     except (InputError, ModelError) as error:
         raise type(error)(
             f"{box.name} has changed, and no longer fits the data that it was wrapped with. "

@@ -92,6 +92,8 @@ def state_record(state: State) -> dict[str, Any]:
             "classes": None if outputs.classes is None else value_record(tuple(outputs.classes)),
             "subject": outputs.subject,
             "label": outputs.label and list(outputs.label),
+            "cutoff": outputs.cutoff,
+            "cutoff_class": outputs.cutoff_class,
             "target": value_record(state.target.target),
             "scale": state.target.scale,
         },
@@ -119,7 +121,7 @@ def state_from(
         classes=None if classes is None else class_array(classes, len(classes)),
         subject=response["subject"],
         label=tuple(response["label"]) if response.get("label") else None,
-    )
+    ).with_own_cutoff(response.get("cutoff"), response.get("cutoff_class", 1))
     return State(
         target=Target(outputs, value_from(response["target"]), response["scale"], joint=True),
         fidelity=saved["fidelity"],

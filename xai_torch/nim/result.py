@@ -93,7 +93,7 @@ def contributions(
         rows=rows,
         target=fitted.outputs.labels(targets).astype(object),
         predicted_class=_predicted_classes(fitted, decided),
-        notes=tuple(notes),
+        notes=(*notes, *fitted.outputs.cutoff_notes),
         terms=[named(term, players.names) for term in purified.terms],
         values=values,
         base_values=base_values,
@@ -131,13 +131,17 @@ def _predicted_classes(target: Target, values: Tensor) -> NDArray[Any]:
     outputs = target.outputs
     if outputs.classes is None:
         return values[:, 0].cpu().numpy()
+    # The values are on the target's scale, which need not be the model's.
+    kind = "probability" if target.is_probability else "logit"
+    on_scale = replace(outputs, kind=kind, width=values.shape[1], border=0.0)
     if target.index is None and not outputs.is_multilabel:
-        return outputs.labels(values.argmax(1))
+        return outputs.labels(on_scale.top_class(values))
     if not _has_complement(target):
         # Labels do not exclude each other, and one class's score does not say which class wins.
         return np.full(len(values), None)
-    wins = values[:, 0] > (0.5 if target.is_probability else 0.0)
-    return outputs.labels((wins == bool(target.index)).long())
+    if target.index == 0:
+        values = 1 - values if target.is_probability else -values
+    return outputs.labels(on_scale.top_class(values))
 
 
 def largest_terms(row: TermContributions, most: int) -> list[tuple[str, float, float]]:

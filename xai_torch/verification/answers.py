@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,4 +73,6 @@ def _rare_rows(box: BlackBox, data: Tensor) -> Tensor:
 def outputs_on(box: BlackBox, rows: Tensor) -> Tensor:
     if not box.core.picks_classes:
         return Game(box).evaluate(rows.to(box.device))
-    return torch.column_stack(Game(box).predictions(rows.to(box.device)))
+    # The model's own decisions tell it from another, and those of the user's cutoff do not.
+    uncut = box.with_outputs(replace(box.outputs, is_cutoff_given=False))
+    return torch.column_stack(Game(uncut).predictions(rows.to(box.device)))

@@ -119,6 +119,9 @@ class SameDecision(Target):
     def constraints(self, outcomes: Tensor, link: Link) -> list[list[OutputConstraint]]:
         """For each outcome, all ways to change it."""
         axes = np.eye(self.outputs.width)
+        if not self.has_one_sum and self.outputs.cutoff is not None:
+            crossings = self._cutoff_crossings(link)
+            return [[crossings[outcome]] for outcome in outcomes.tolist()]
         if not self.has_one_sum:
             # Of equal scores, the first class wins.
             ways = {
@@ -136,6 +139,19 @@ class SameDecision(Target):
             both = OutputConstraint(down, -floor, True), OutputConstraint(up, top, False)
             found.append([constraint for constraint in both if constraint.limit < np.inf])
         return found
+
+    def _cutoff_crossings(self, link: Link) -> tuple[OutputConstraint, OutputConstraint]:
+        """With a sum for each of two classes, how to leave the first class, and the second."""
+        direction = torch.tensor(self.outputs.cutoff_boundary()[0], device="cpu").double()
+        # Sums that lie one unit along the direction.
+        unit = direction / direction.square().sum()
+
+        def is_first(scores: Tensor) -> Tensor:
+            return self.outputs.top_class(link(scores[:, None] * unit)) == 0
+
+        limit = float(last_true(is_first, unit[:1]))
+        up = OutputConstraint(tuple(direction.tolist()), limit, False)
+        return up, OutputConstraint(tuple((-direction).tolist()), -limit, True)
 
 
 def decision_of(game: Game) -> SameDecision:

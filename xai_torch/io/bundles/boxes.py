@@ -83,8 +83,21 @@ def box_from(
     elif isinstance(schema, ConceptSchema):
         box.source = Source(Watch(schema.model), answers.rows, hints, select)
     if is_inside and model is not None:
-        require_same_model(model, answers, schema, select)
+        _require_same_cutoff(require_same_model(model, answers, schema, select).outputs, outputs)
+    elif isinstance(model, BlackBox) and model.outputs.is_cutoff_given:
+        _require_same_cutoff(model.outputs, outputs)
     return box
+
+
+def _require_same_cutoff(given: Outputs, saved: Outputs) -> None:
+    """The model may come without the cutoff that it was wrapped with, but not with another."""
+    if saved.is_cutoff_given and not given.is_cutoff_given:
+        return
+    if (given.cutoff, given.cutoff_class) != (saved.cutoff, saved.cutoff_class):
+        raise InputError(
+            f"{_ANOTHER_MODEL}: its cutoff is {given.cutoff}, and the bundle's is {saved.cutoff}. "
+            "To change a cutoff, build the explainer again and save that."
+        )
 
 
 def _array_names(schema: Schema) -> list[str]:
@@ -101,8 +114,12 @@ def require_same_model(
     schema: Schema,
     select: Select | None = None,
     label: Sequence[int] | None = None,
-) -> None:
-    """`label` is as in `Outputs`, where the answers are for one label of a multi-label model."""
+) -> BlackBox:
+    """The model's box, if it gives the stored answers.
+
+    Args:
+        label: As in `Outputs`, where the answers are for one label of a multi-label model.
+    """
     try:
         if isinstance(model, BlackBox) and model.schema is schema:
             box, rows = model, answers.rows.to(model.device)
@@ -124,6 +141,7 @@ def require_same_model(
         cause = f"it fails on the stored rows. {error}".rstrip(".")
     if cause:
         raise InputError(f"{_ANOTHER_MODEL}: {cause}.")
+    return box
 
 
 def _with_listed_levels(schema: Schema, rows: Tensor) -> pd.DataFrame:

@@ -23,7 +23,7 @@ from xai_torch.errors import listing
 from xai_torch.models import boosters
 from xai_torch.models.arithmetic import SINGLE
 from xai_torch.models.box import Core, call_core
-from xai_torch.models.host import Host, members_of, parts_of
+from xai_torch.models.host import Host, members_of, parts_of, threshold_classifier
 from xai_torch.models.lowering import layers, tree_readers
 from xai_torch.models.lowering.heads import (
     Forest,
@@ -128,7 +128,16 @@ class Plan:
         else:
             core = dense_model(head.body, inputs, head.link)
         core.refuses_missing = refuses_missing
-        outputs = Outputs(head.kind, core(rows).shape[1], host.outputs.classes, border=head.border)
+        original = host.outputs
+        outputs = Outputs(
+            head.kind,
+            core(rows).shape[1],
+            original.classes,
+            border=head.border,
+            original_epsilon=original.epsilon,
+        ).with_own_cutoff(original.cutoff, original.cutoff_class)
+        if outputs.cutoff is None and threshold_classifier(host.core.estimator) is not None:
+            raise NoTensorForm("its threshold is no probability between 0 and 1")
         probes = probe_rows(core, schema, rows)
         is_float32 = not isinstance(head.body, Forest) and (
             any(SINGLE in chain for chain in inputs.chains)
@@ -255,7 +264,7 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
         return ""
     if outputs.width == 1 and outputs.kind == "logit" and boosters.has_library_rule(last):
         # One cut in a score that matches. The rows on each side of ours show if it is the same.
-        chosen = _around(raw[:, 0], outputs.border)
+        chosen = _around(raw[:, 0], outputs.top_class(raw))
         rows, raw = rows[chosen], raw[chosen]
     decided = torch.cat([host.core.decisions(block) for block in rows.split(size)])
     if core.picks_classes:
@@ -263,14 +272,16 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
     # Rounding may settle a tie either way.
     slack = 2 * tolerance * max(float(raw.abs().max()), 1.0)
     nudge = 2 * decided[:, None] - 1
-    if outputs.width > 1:
+    if outputs.cutoff is not None:
+        nudge = nudge * raw.new_tensor(outputs.cutoff_boundary()[0])
+    elif outputs.width > 1:
         nudge = torch.nn.functional.one_hot(decided, outputs.width)
     return "" if (outputs.top_class(raw + slack * nudge) == decided).all() else _OWN_RULE
 
 
-def _around(scores: Tensor, border: float) -> Tensor:
-    """The positions of the closest scores on each side of a border, and of both extremes."""
-    order, below = scores.argsort(), int((scores <= border).sum())
+def _around(scores: Tensor, classes: Tensor) -> Tensor:
+    """The positions of the closest scores on each side of the border, and of both extremes."""
+    order, below = scores.argsort(), int((classes == 0).sum())
     return torch.cat(
         [order[:1], order[max(below - _CLOSEST_ROWS, 0) : below + _CLOSEST_ROWS], order[-1:]]
     )
