@@ -8,6 +8,24 @@ import torch
 import xai_torch as xt
 from tests.explainers import METHODS
 
+TURNS = 8
+
+
+def pytest_addoption(parser):
+    text = f"'all', or a hexadecimal number that picks one in {TURNS} of the long tests"
+    parser.addoption("--long", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    turn = config.getoption("--long")
+    if turn == "all":
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    chosen = long[int(turn, 16) % TURNS :: TURNS] if turn else []
+    left_out = set(long) - set(chosen)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
 
 def pytest_collection_finish():
     # Otherwise every full collection walks all that was imported.

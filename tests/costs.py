@@ -9,12 +9,12 @@ import xai_torch as xt
 
 
 def long(*values):
-    """A case that runs only with `-m long`."""
+    """A case that runs only with `--long`."""
     return pytest.param(*values, marks=pytest.mark.long)
 
 
 @contextmanager
 def brief_training():
-    """For tests of what is done with a glass-box copy, not of how close it is."""
+    """For tests of what is done with a surrogate, not of how close it is."""
     with patch.dict(xt.MetaANOVA.fit.__wrapped__.__kwdefaults__, steps=300):
         yield

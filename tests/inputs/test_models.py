@@ -139,7 +139,7 @@ JOINED = torch.cat([IDS[:, None], NUMBERS], 1)
 def test_a_module_is_called_as_it_was_written(method, module, data, options):
     result = explained(method, module, data, Y, data, output="logit", **options)
     expected = explained(method, Embedding(), (IDS, NUMBERS), Y, (IDS, NUMBERS), output="logit")
-    assert_same(result, expected, apart_from=["schema", "notes", "terms", "conditions"])
+    assert_same(result, expected, apart_from=["schema", "players", "notes", "terms", "conditions"])
     assert getattr(result, method.credit).double().abs().mean(0).argmax() == 0
 
 

@@ -116,7 +116,7 @@ class TextModel:
             self.limit = max_length
         self.epsilon = torch.finfo(torch.float32).eps
         self.passes = 0
-        self.advance: Callable[[int], Any] = lambda count: None
+        self.advance: Callable[[int], Any] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -198,7 +198,8 @@ class TextModel:
     def _counted_call(self, texts: list[NDArray[np.int64]], start: int, stop: int) -> Tensor:
         logits = self._call(np.stack(texts[start:stop]))
         self.passes += stop - start
-        self.advance(stop - start)
+        if self.advance is not None:
+            self.advance(stop - start)
         return logits
 
     def _call(self, tokens: NDArray[np.int64]) -> Tensor:
