@@ -26,6 +26,7 @@ EXAMPLES = [
     ("docs/concepts.md", "Decision: seven", ["seven.png"]),
     ("docs/text.md", "[not] [bad]", ["text.png", "sentence/report.html"]),
     ("docs/deployment.md", "Contributions to", ["wine-bundle/manifest.json"]),
+    ("docs/rules.md", "internet == 'No' -> streaming == false", []),
     ("docs/players.md", "torch.Size([3, 5, 100, 1])", []),
     ("docs/python.md", "stderr", ["row.png"]),
     ("docs/models.md", "False\nRow 0\nEnough on its own: income is missing", []),

@@ -116,6 +116,32 @@ def test_correlated_columns_are_named():
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda x: (x, x**2),
+        lambda x: (x, np.sin(9 * x)),
+        lambda x: (np.sin(np.pi * x), np.cos(np.pi * x)),
+        lambda x: (x, np.where(abs(x) < 0.5, "middle", "edge")),
+    ],
+)
+def test_columns_on_a_curve_are_named(pair):
+    x, noise = np.random.default_rng(0).uniform(-1, 1, (2, 400))
+    data = pd.DataFrame(dict(zip("abc", (*pair(x), noise), strict=True)))
+    with pytest.warns(UserWarning, match=": a with b\\."):
+        xt.MetaANOVA(lambda f: f["c"], data).screen()
+
+
+@pytest.mark.parametrize("count", [15, 40, 400])
+def test_independent_columns_are_not_named_however_sparse(count):
+    random = np.random.default_rng(count)
+    rare = np.eye(count)[:, random.integers(count, size=40)]
+    data = np.hstack([random.normal(size=(count, 20)), rare])
+    assert not any(
+        "together" in note for note in xt.MetaANOVA(lambda x: x[:, 0], data).screen().notes
+    )
+
+
 @pytest.mark.parametrize("term", [("x0", "y"), ("x0", "x0"), ()])
 def test_a_bad_term_is_refused(term):
     with pytest.raises(xt.InputError, match="term"):

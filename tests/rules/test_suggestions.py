@@ -1,9 +1,13 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import xai_torch as xt
+from tests.rules.tables import PLANTED, churn, dirtied
 from tests.samples import loans
+from xai_torch.rules.values import ValueRules
 
 
 def people(count=3000):
@@ -26,9 +30,8 @@ def test_planted_rules_are_found_once_with_their_support():
     found = xt.suggest_rules(frame).to_frame().set_index("rule")
     assert found["support"].to_dict() == {
         "cats + dogs == pets": 3000,
-        "worked <= age": 3000,
-        "married == true -> wedding is not missing": frame["married"].sum(),
-        "married == false -> wedding is missing": (~frame["married"]).sum(),
+        "worked < age": 3000,
+        "married == false <-> wedding is missing": 3000,
         "mortgage > 0.0 -> housing == 'own'": (frame["mortgage"] > 0).sum(),
         "pregnant == true -> sex == 'F'": frame["pregnant"].sum(),
     }
@@ -36,11 +39,45 @@ def test_planted_rules_are_found_once_with_their_support():
     assert found["excludes"].iloc[-1] == pytest.approx(expected, abs=0.005)
 
 
-def test_one_exception_removes_a_rule():
+def test_one_exception_makes_a_comment_of_a_rule():
     frame = people()[["sex", "pregnant"]]
     assert len(xt.suggest_rules(frame)) == 1
     frame.loc[0] = ["M", True]
-    assert len(xt.suggest_rules(frame)) == 0
+    suggested = xt.suggest_rules(frame)
+    assert len(suggested) == len(xt.Rules.parse(str(suggested))) == 0
+    assert str(suggested).startswith("# pregnant == true -> sex == 'F'  # support")
+    assert str(suggested).endswith("but broken by 1 row")
+
+
+@pytest.mark.parametrize("table", PLANTED)
+@pytest.mark.parametrize("spoil", [pd.DataFrame.copy, dirtied])
+def test_each_tie_is_one_line_that_every_row_obeys(table, spoil):
+    frame = spoil(table())
+    suggested = xt.suggest_rules(frame)
+    lines = suggested.to_frame()
+    named = [
+        {name for name in frame if re.search(rf"\b{name}\b(?!')", rule)} for rule in lines["rule"]
+    ]
+    assert sorted(map(sorted, named)) == sorted(sorted(tie.split()) for tie in PLANTED[table])
+    assert lines["excludes"].is_monotonic_decreasing and lines["excludes"].min() > 0.1
+    assert len(suggested) == (lines["exceptions"] == 0).sum()
+    assert spoil is dirtied or len(suggested) == len(lines)
+    schema = xt.Schema.infer(frame)
+    assert ValueRules(xt.Rules.parse(str(suggested)), schema).obeyed(schema.encode(frame)).all()
+
+
+def test_a_suggested_product_rules_out_a_customer_who_cannot_exist():
+    frame = churn()[["months", "price", "total"]]
+    shap = xt.LogicSHAP(lambda f: f["total"], frame, rules=xt.suggest_rules(frame), background=5)
+    shap.explain(pd.DataFrame({"months": [35], "price": [109.0], "total": [3700.0]}))
+    with pytest.raises(xt.InputError, match="breaks the rule"):
+        shap.explain(pd.DataFrame({"months": [35], "price": [109.0], "total": [3000.0]}))
+
+
+def test_a_table_too_long_for_one_rule_is_still_named():
+    code = np.arange(9000) % 900
+    frame = pd.DataFrame({"town": [f"town number {k}" for k in code], "zone": code % 7})
+    assert str(xt.suggest_rules(frame)).startswith("# town determines zone, which cannot be")
 
 
 @pytest.mark.parametrize("count", [1, 12, 100, 5000])
@@ -64,12 +101,10 @@ def test_any_name_or_level_is_written_so_that_it_reads_back(names):
             explainer.explain(pd.DataFrame([['say "m"', True]], columns=names))
 
 
-def test_dates_are_ordered_and_a_wide_table_is_refused():
+def test_dates_are_ordered():
     days = np.sort(np.random.default_rng(0).integers(900, size=(500, 2)), axis=1).astype(
         "datetime64[D]"
     )
     assert xt.suggest_rules(pd.DataFrame(days, columns=["start", "end"])).to_frame()[
         "rule"
     ].tolist() == ["start <= end"]
-    with pytest.raises(xt.InputError, match="up to 300 features"):
-        xt.suggest_rules(np.zeros((2, 301)))

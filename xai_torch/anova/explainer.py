@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from xai_torch.anova.dependence import dependence_notes
 from xai_torch.anova.scores import (
     Derivatives,
     Scores,
@@ -19,7 +20,7 @@ from xai_torch.anova.scores import (
     require_gradients,
     sufficient_secants,
 )
-from xai_torch.anova.screening import DEFAULT_THRESHOLD, Screening, dependence_notes, scale_notes
+from xai_torch.anova.screening import DEFAULT_THRESHOLD, Screening, scale_notes
 from xai_torch.anova.selection import Search, Selection
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game

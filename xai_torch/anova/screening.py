@@ -4,30 +4,23 @@ import math
 from dataclasses import dataclass, field
 from itertools import combinations, compress
 
-import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
-from scipy.special import betainccinv
 from torch import Tensor
 
 from xai_torch.anova.scores import MaskedOutputs
 from xai_torch.core.game import Game
-from xai_torch.data.features import Feature
 from xai_torch.data.terms import NamedTerm, Term, named
 from xai_torch.distributions.draws import all_subsets, stream, to_device
 from xai_torch.errors import listing, printable, printable_lines
-from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
 from xai_torch.wording import counted, table, term_name
 
 # An interaction with this much of its score in one larger term is really that term.
 DOMINANT_SHARE = 0.75
 DEFAULT_THRESHOLD = 1e-3
-DEPENDENCE_WARNING = "These (columns|players) move together"
 _PRINTED_TERMS = 15
-_STRONG_CORRELATION, _FALSE_ALARMS, _DWARFED_SHARE = 0.8, 0.01, 0.01
-_COMPARED_ROWS, _COMPARED_FEATURES, _LEVEL_COLUMNS, _ROWS_A_LEVEL = 1000, 2000, 4000, 10
+_DWARFED_SHARE = 0.01
 _WORDS, _PAIRED_WORDS, _LEAST_CONTEXTS, _VARIANCE_SHARE = 32, 10, 8, 8
 
 
@@ -151,63 +144,6 @@ def scale_notes(target: Target, values: Tensor) -> list[str]:
         f"largest, so their terms may be missed: {listing(small)}. Explain each alone with "
         "`target`."
     ]
-
-
-def dependence_notes(game: Game, rows: Tensor) -> list[str]:
-    """A caution on players that move together, whose masked inputs the data does not hold."""
-    if len(rows) < 3:
-        return []
-    # Of a large image, evenly spaced elements are compared.
-    chosen = slice(None, None, math.ceil(rows.shape[1] / _COMPARED_FEATURES))
-    cells = spread_rows(rows, _COMPARED_ROWS)[:, chosen].cpu().numpy()
-    strength = _correlation(game.box.schema.features[chosen], cells)
-    ids, names = game.players.ids[chosen], game.players.names
-    is_compared = ids[:, None] < ids
-    # On few rows, some of many pairs correlate by chance. The square then has a beta distribution.
-    by_chance = betainccinv(0.5, len(cells) / 2 - 1, _FALSE_ALARMS / max(is_compared.sum(), 1))
-    strong = np.argwhere(is_compared & (strength > max(_STRONG_CORRELATION, by_chance**0.5)))
-    if not len(strong):
-        return []
-    ranked = ids[strong[np.argsort(-strength[tuple(strong.T)], kind="stable")]]
-    pairs = dict.fromkeys(f"{names[i]} with {names[j]}" for i, j in ranked.tolist())
-    noun = "columns" if game.players.is_identity else "players"
-    return [
-        f"These {noun} move together (correlation beyond ±{_STRONG_CORRELATION}): "
-        f"{listing(pairs, 6)}. Terms are measured with each drawn on its own, so they also cover "
-        "combinations that the data lacks. Make them one player with `players=` to keep them "
-        "together."
-    ]
-
-
-def _correlation(features: tuple[Feature, ...], rows: NDArray[np.float64]) -> NDArray[np.float64]:
-    """`[d, d]` the root of the larger share of one feature's variance that the other accounts for.
-
-    Between numbers that is the rank correlation, and with a category the correlation ratio.
-    """
-    categories = sum(feature.levels is not None for feature in features)
-    most = max(1, min(len(rows) // _ROWS_A_LEVEL, _LEVEL_COLUMNS // max(categories, 1)))
-    ranks = pd.DataFrame(rows).rank()
-    centred_ranks = (ranks - ranks.mean()).fillna(0.0).to_numpy()
-    parts = [
-        centred_ranks[:, j, None] if feature.levels is None else _level_flags(rows[:, j], most)
-        for j, feature in enumerate(features)
-    ]
-    starts = np.cumsum([0, *(part.shape[1] for part in parts[:-1])])
-    columns = np.hstack(parts)
-    centred = columns - columns.mean(0)
-    with np.errstate(invalid="ignore"):
-        # A feature's own columns are orthogonal, so their squared projections add up.
-        explained = np.nan_to_num((columns / np.linalg.norm(columns, axis=0)).T @ centred) ** 2
-        by_feature = np.add.reduceat(np.add.reduceat(explained, starts, 0), starts, 1)
-        share = np.nan_to_num(by_feature / np.add.reduceat((centred**2).sum(0), starts))
-    return np.asarray(np.sqrt(np.maximum(share, share.T)))
-
-
-def _level_flags(cells: NDArray[np.float64], levels: int) -> NDArray[np.float64]:
-    """A column for each of a category's commonest `levels`, and one for the rest."""
-    codes = pd.factorize(cells, use_na_sentinel=False)[0]
-    rank = np.argsort(np.argsort(-np.bincount(codes), kind="stable")).clip(max=levels)
-    return np.asarray(np.eye(rank.max() + 1)[rank[codes]])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,8 +10,9 @@ import pandas as pd
 from torch import Tensor
 
 from xai_torch.abductive.explainer import PAXp, players_named, shutting_out, why_no_ranges
+from xai_torch.anova.dependence import DEPENDENCE_WARNING
 from xai_torch.anova.explainer import MetaANOVA
-from xai_torch.anova.screening import DEPENDENCE_WARNING, Screening
+from xai_torch.anova.screening import Screening
 from xai_torch.anova.selection import LARGE_SHARE
 from xai_torch.apps.checks import (
     check_real_rows,
@@ -24,6 +25,7 @@ from xai_torch.apps.default_rows import varied_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
+from xai_torch.apps.tie_report import tie_findings
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross_validate
 from xai_torch.core.game import Game
@@ -218,7 +220,10 @@ def run(
         )
         skipped = failures | skipped
         if screening is not None:
-            explainers["anova"] = surrogate or anova
+            explainers["anova"] = anova
+    ties = tie_findings(game, whole.rows, encoded, explainers, local.get("reasons"), seed)
+    if surrogate is not None:
+        explainers["anova"] = surrogate
 
     raw, decisions = game.predictions(encoded)
     targets = game.target.targets(decisions)
@@ -263,6 +268,7 @@ def run(
         assumptions=assumptions,
         skipped=skipped,
         has_baseline=setting.baseline is not None,
+        ties=ties,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
     parts |= {"screening": screening, "surrogate": surrogate, "reliability": reliability}

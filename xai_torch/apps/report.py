@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Reasons
@@ -23,7 +24,7 @@ from xai_torch.wording import counted
 if TYPE_CHECKING:
     from xai_torch.nim.module import NIM
 
-_PRINTED_ROWS = 10
+_PRINTED_ROWS, _PRINTED_TIES = 10, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +57,22 @@ class Report:
         """Why each part that was not made is missing."""
         return dict(self._findings.skipped)
 
+    @property
+    def ties(self) -> pd.DataFrame:
+        """The relations between the data's columns, strongest first.
+
+        Each `tie` has its `kind`, its `columns`, the share of the data's rows that are
+        `exceptions`, and for each part the share of its masked inputs that break it.
+        """
+        found = self._findings.ties
+        columns = ["tie", "kind", "columns", "exceptions", *found.broken]
+        return pd.DataFrame(found.records(self._findings.schema), columns=columns)
+
+    @property
+    def proposed_players(self) -> dict[str, list[str]]:
+        """Groups to pass as `players=`, if some columns cannot be told apart; else empty."""
+        return {name: list(columns) for name, columns in self._findings.ties.players.items()}
+
     def __len__(self) -> int:
         return len(self._findings.rows)
 
@@ -71,6 +88,7 @@ class Report:
         findings = self._findings
         facts = [f"  {heading}: {printable(fact)}" for heading, fact in findings.facts.items()]
         blocks = [[printable(findings.title), *facts], list(map(printable, overview(findings)))]
+        blocks.append(list(map(printable, findings.ties.lines(_PRINTED_TIES))))
         blocks += [
             [f"Row {printable(row.name)}", str(row)] for row in findings.rows[:_PRINTED_ROWS]
         ]

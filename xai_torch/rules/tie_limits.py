@@ -180,14 +180,13 @@ def _implied(counts: Indices, premises: States, conclusions: States, surprise: f
     is_settled = _are_empty(known, ~is_usual, surprise)
     if not conclusions.is_number:
         is_settled &= ~is_usual[:, -1]
-    # A rare level that does go with the premise is no error.
-    is_lacking = known * MIN_CONTRAST / 4 <= _expected(known)
-    forbidden[:, :MISSING] = is_settled[:, None] & ~is_usual & is_lacking
+    forbidden[:, :MISSING] = is_settled[:, None] & ~is_usual
 
     is_value = np.arange(counts.shape[1]) < counts.shape[1] - 1
     forbidden[_are_empty(counts, is_value[None], surprise), :MISSING] = True
     forbidden[OTHER] &= premises.is_number
-    return forbidden
+    # A rare level that does go with the premise is no error.
+    return forbidden & (counts * MIN_CONTRAST / 4 <= _expected(counts))
 
 
 def _are_empty(counts: Indices, chosen: Flags, surprise: float) -> Flags:
@@ -195,7 +194,9 @@ def _are_empty(counts: Indices, chosen: Flags, surprise: float) -> Flags:
     observed, expected = (counts * chosen).sum(1), (_expected(counts) * chosen).sum(1)
     is_rare: Flags = is_beyond_luck(observed, expected, surprise)
     is_large = expected >= _MIN_STRENGTH * counts.sum()
-    return is_rare & is_large & (observed <= MAX_EXCEPTIONS * counts.sum(1))
+    # A strong correlation also leaves few exceptions, but more than errors in a table do.
+    allowed = np.minimum(MAX_EXCEPTIONS * counts.sum(1), expected / (2 * MIN_CONTRAST))
+    return np.asarray(is_rare & is_large & (observed <= allowed))
 
 
 def _exclusions(counts: Indices, surprise: float) -> Flags:
@@ -219,12 +220,19 @@ def _text(first: _Coded, second: _Coded, counts: Indices, forbidden: Flags) -> t
             named = is_left.argmax() if is_single else (table.sum(0) * is_out[state]).argmax()
             premise = _state_text(premises, int(state), True)
             conclusion = _state_text(conclusions, int(named), bool(is_single))
-            if premise and conclusion:
-                is_all = is_out.sum() == (is_out[state].sum() if is_single else 1)
-                more = "" if is_all else ", among other limits"
-                is_plain = is_single and " is not " not in premise + conclusion
-                text = f"if {premise}, {conclusion}{more}"
-                options.append((is_plain, weights[state], text, premises is second))
+            if not (premise and conclusion):
+                continue
+            is_said = np.zeros_like(is_out)
+            is_said[state] = is_single or np.arange(len(is_left)) == named
+            rest = is_out & ~is_said
+            others = np.flatnonzero(table[:MISSING].sum(1))
+            text = f"if {premise}, {conclusion}"
+            if is_single and rest[:, named].any() and is_out[others[others != state], named].all():
+                text = f"{premise} exactly when {conclusion}"
+                rest[:, named] = False
+            text += ", among other limits" if rest.any() else ""
+            is_plain = is_single and " is not " not in premise + conclusion
+            options.append((is_plain, weights[state], text, premises is second))
     if not options:
         return f"{first.column.name} limits {second.column.name}", False
     # Where it holds both ways, the earlier column is likely the cause.

@@ -90,12 +90,17 @@ def _is_row_id(column: Column) -> bool:
     return column.feature.whole and column.distinct[-1] - column.distinct[0] == count - 1
 
 
+def mixed_rows(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Rows whose cells each come from a random row, and the positions of those rows."""
+    shape = min(most, max(_MAX_CELLS // rows.shape[1], 100)), rows.shape[1]
+    donors = torch.from_numpy(np.random.default_rng(0).integers(len(rows), size=shape))
+    return rows.gather(0, donors), donors
+
+
 def _distinct_facts(found: list[Tie], rows: Tensor) -> list[Tie]:
     """Measure the candidates, and keep those that do not follow from better ones."""
     count, width = rows.shape
-    size = min(_MIXED_ROWS, _MAX_CELLS // width)
-    donors = torch.from_numpy(np.random.default_rng(0).integers(count, size=(size, width)))
-    mixed = rows.gather(0, donors)
+    mixed, donors = mixed_rows(rows, _MIXED_ROWS)
     measured = []
     for tie in found:
         broken = int((~tie.holds(rows)).sum())
@@ -104,7 +109,7 @@ def _distinct_facts(found: list[Tie], rows: Tensor) -> list[Tie]:
         if isinstance(tie, Equation):
             known = int((~rows[:, list(tie.features)].isnan().any(1)).sum())
             testable = float((~mixed[:, list(tie.features)].isnan().any(1)).double().mean())
-            share = strength / max(testable, 1 / size)
+            share = strength / max(testable, 1 / len(mixed))
             surprise = surprise_needed(float(width) ** len(tie.features))
             # Its constants were fitted to the rows, and the chance of a fit is far below e^-1.
             evidence = (known - len(tie.terms)) * -np.log(max(1 - share, 1e-3))

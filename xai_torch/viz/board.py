@@ -68,6 +68,8 @@ def _texts(findings: Findings) -> dict[str, list[str]]:
         ],
         "overall/assumed": assumed,
     }
+    if findings.ties.lines():
+        texts["overall/ties"] = findings.ties.lines()
     return texts | {
         f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in enumerate(findings.rows)
     }

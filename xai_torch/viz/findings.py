@@ -1,6 +1,6 @@
 """What a page, a TensorBoard run or a JSON file shows: the results, and the facts around them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from xai_torch.calibration.results import CalibratedExplanation, estimate
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable, printable_lines
+from xai_torch.rules.ties import Tie
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.wording import counted, number, term_name
 
@@ -114,6 +115,57 @@ class RowFindings:
 
 
 @dataclass(frozen=True, eq=False)
+class TieFindings:
+    """The relations between columns that the data keeps.
+
+    Attributes:
+        broken: For each part, the share of its masked inputs that break each tie, and last any.
+        players: Groups to pass as `players=`, for columns that cannot be told apart.
+    """
+
+    ties: list[Tie] = field(default_factory=list)
+    broken: dict[str, list[float]] = field(default_factory=dict)
+    players: dict[str, list[str]] = field(default_factory=dict)
+
+    def records(self, schema: Schema) -> list[dict[str, Any]]:
+        return [
+            {
+                "tie": tie.text,
+                "kind": tie.kind,
+                "columns": [schema.names[j] for j in tie.features],
+                "exceptions": tie.exceptions,
+                **{part: shares[k] for part, shares in self.broken.items()},
+            }
+            for k, tie in enumerate(self.ties)
+        ]
+
+    def lines(self, most: int | None = None) -> list[str]:
+        """In words, with the strongest `most` ties."""
+        lines = []
+        if self.ties:
+            lines += ["Ties between the data's columns:"]
+            lines += [f"  {tie.text}" for tie in self.ties[:most]]
+        if len(self.ties[:most]) < len(self.ties):
+            lines.append(f"  ... and {len(self.ties) - len(self.ties[:most])} more")
+        if self.broken:
+            shares = (
+                f"{PART_NAMES[part]} {share_text(shares[-1])}"
+                for part, shares in self.broken.items()
+            )
+            lines.append(f"Masked inputs that broke a tie: {', '.join(shares)}.")
+        if self.players:
+            lines.append(f"To keep together what cannot be told apart: players={self.players!r}")
+        return lines
+
+
+def share_text(share: float) -> str:
+    """Only none at all is 0%, and only all is 100%."""
+    if 0 < share < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= share < 1 - 1e-9 else f"{share:.0%}"
+
+
+@dataclass(frozen=True, eq=False)
 class Findings:
     """A whole report.
 
@@ -143,6 +195,7 @@ class Findings:
     skipped: dict[str, str]
     words: "Words | None" = None
     has_baseline: bool = False
+    ties: TieFindings = field(default_factory=TieFindings)
 
 
 def overview(findings: Findings) -> list[str]:

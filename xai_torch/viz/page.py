@@ -26,7 +26,7 @@ from xai_torch.version import VERSION
 from xai_torch.viz import highlights, shapley
 from xai_torch.viz.canvas import svg_of
 from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts, weights_chart
-from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
+from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview, share_text
 from xai_torch.viz.text import colour_of
 from xai_torch.wording import aligned, counted, number
 
@@ -74,6 +74,7 @@ def _environment() -> Environment:
     # matplotlib escapes the text inside its SVG.
     environment.filters["svg"] = lambda chart: Markup(svg_of(chart, f"chart{next(numbers)}"))
     environment.filters["signed"] = lambda value: number(value, signed=True)
+    environment.filters["share"] = share_text
     environment.filters["colour"] = lambda piece: to_hex(colour_of(piece), keep_alpha=True)
     return environment
 

@@ -79,6 +79,7 @@ def to_json(findings: Findings) -> str:
         "n_rows": findings.n_rows,
         "model": findings.model,
         "rules": findings.rules,
+        "ties": _ties(findings),
         "rows": [_row(findings, row) for row in findings.rows],
         "screening": _screening(findings),
         "surrogate": _surrogate(findings),
@@ -98,6 +99,15 @@ def _players(players: Partition, schema: Schema) -> dict[str, Any]:
         return {}
     members = zip(players.names, players.features, strict=True)
     return {"players": [{"name": name, "features": features} for name, features in members]}
+
+
+def _ties(findings: Findings) -> dict[str, Any]:
+    found = findings.ties
+    return {
+        "found": found.records(findings.schema),
+        "broken": {part: shares[-1] for part, shares in found.broken.items()},
+        "players": found.players,
+    }
 
 
 def _text(words: Words) -> dict[str, Any]:
