@@ -17,6 +17,7 @@ from xai_torch.abductive.oracles import (
     Oracle,
     WorstCaseOracle,
     clopper_pearson,
+    joint_oracle,
     looks,
     proof_oracle,
 )
@@ -110,7 +111,13 @@ class Engine:
     @property
     def samples(self) -> bool:
         """Whether precisions come from Monte Carlo tests."""
-        return self.samples_ranges and not self.is_constant and self.convolution is None
+        is_exact = self.is_constant or self.counts_rows
+        return self.samples_ranges and not is_exact and self.convolution is None
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether the model is run on all that the learned joint can draw, as one tree is quick."""
+        return self.kind == "joint" and self._is_one_tree
 
     @property
     def samples_ranges(self) -> bool:
@@ -370,6 +377,8 @@ class Engine:
     def oracle(self, sampler: MonteCarlo) -> Oracle:
         if self.tree is not None:
             return self.tree.oracle(sampler.rows, sampler.outcomes)
+        if self.counts_rows:
+            return partial(joint_oracle, sampler)
         if self.convolution is not None:
             return self.convolution.oracle(sampler.rows, sampler.outcomes, self.delta)
         return sampler
@@ -383,7 +392,7 @@ class Engine:
     def _precision(self, sampler: MonteCarlo, masks: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds that are as close as one test makes them."""
         candidates = sampler.each_row(masks)
-        if self.tree is not None or self.is_constant:
+        if self.tree is not None or self.is_constant or self.counts_rows:
             return self.oracle(sampler)(candidates)
         if self.convolution is not None:
             low, high = self.convolution.oracle(sampler.rows, sampler.outcomes, None)(candidates)
@@ -409,7 +418,7 @@ class Engine:
         else:
             order = deletion_order(sampler.support(), self.costs)
             found = delete(oracle, sampler.may_matter.repeat(n, 1), order, self.delta, risk)
-        left = [self.budget or (_SAMPLED_SETS if self.samples else _SETS)] * n
+        left = [self.budget or (_SAMPLED_SETS if self.samples or self.counts_rows else _SETS)] * n
         for useful in [None, self._useful_players()][:passes]:
             found = improve(oracle, found, useful, self.costs.tolist(), self.delta, risk, left)
         is_spent = found.mask.new_tensor([passes > 0 and count <= 0 for count in left])
@@ -425,7 +434,7 @@ class Engine:
         if self.tree is not None:
             return players.owning({*self.tree.leaves.feature[1:].tolist(), *rules.features})
         # Keeping a player that the model ignores may still move a conditional distribution.
-        if self.additive is None or rules or self.kind == "custom":
+        if self.additive is None or rules or self.kind in ("custom", "joint"):
             return list(range(len(players)))
         return players.owning(self.additive.features)
 

@@ -11,11 +11,12 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from xai_torch.blocks import block_size, blocks_of
+from xai_torch.blocks import block_size, blocks_of, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Regions, above, below
 from xai_torch.distributions.base import Background, completed
 from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive
 from xai_torch.verification.decision import decision_of
@@ -141,7 +142,10 @@ class MonteCarlo:
 
     @property
     def may_matter(self) -> Tensor:
-        """`[players]` False where neither the model nor a rule looks."""
+        """`[players]` False where neither the model nor a rule looks.
+
+        Under any distribution the others are enough, so a search may start from them.
+        """
         used = self.game.used
         ruled = self.game.players.owning(self.game.rules.features)
         return used.index_fill(0, used.new_tensor(ruled, dtype=torch.long), True)
@@ -220,7 +224,10 @@ class MonteCarlo:
             within[..., j] = _draw_within(
                 batch.ranges, j, self.marginals, uniforms[:, j], rows[:, j]
             )
-        if not isinstance(background, Tensor):
+        if isinstance(game.distribution, Joint):
+            picks = to_device(stream(seed, "parts").random(len(uniforms)), rows)
+            within = background = game.distribution.within(rows, kept, batch.ranges, within, picks)
+        elif not isinstance(background, Tensor):
             # A conditional distribution must see the kept values of each draw, and else the row's.
             background = game.masked(within, batch.masks, rows[:, None])
             for unit in range(len(rows)):
@@ -246,6 +253,36 @@ def _draw_within(
         values = torch.searchsorted(running, uniforms * (mass + missing), right=True).double()
     values = values.masked_fill(uniforms * (mass + missing) >= mass, torch.nan)
     return torch.where(mass + missing > 0, values, fallback[:, None])
+
+
+def joint_oracle(sampler: MonteCarlo, candidates: Candidates) -> tuple[Tensor, Tensor]:
+    """The exact precision under the learned joint: every row that it can draw, by its chance."""
+    game, decision, joint = sampler.game, decision_of(sampler.game), sampler.game.distribution
+    assert isinstance(joint, Joint) and candidates.ranges is None
+
+    def of_block(block: slice) -> Tensor:
+        positions, masks = candidates.rows[block], candidates.masks[block]
+        rows, known = joint.implied(sampler.rows[positions], game.players.expand(masks))
+        chances = joint.chances(rows, known)
+        pairs = chances.nonzero()
+        # What the kept features determine is kept with them.
+        by_feature = game.using(players=game.box.schema.partition)
+
+        def step(units: Tensor) -> Tensor:
+            test, drawn = pairs[units, 0], pairs[units, 1]
+            inputs = by_feature.masked(rows[test], known[test], joint.rows[drawn, None])
+            possible = game.possible(inputs)
+            outcomes = decision.outcomes(game, inputs, possible)
+            hits = decision.agree(outcomes, sampler.outcomes[positions[test], None])
+            counted = torch.ones_like(hits) if possible is None else possible
+            return torch.cat([hits & counted, counted], 1) * chances[test, drawn, None]
+
+        masses = rows.new_zeros(len(rows), 2).index_add(0, pairs[:, 0], game.map(step, len(pairs)))
+        # Where no draw is possible, nothing is shown.
+        return (masses[:, 0] / masses[:, 1]).nan_to_num(0.0).round(decimals=DECIMALS)
+
+    precision = in_blocks(of_block, len(candidates.rows), block_size(8 * len(joint.rows)))
+    return precision, precision
 
 
 def proof_oracle(cases: Sequence[Case], candidates: Candidates) -> tuple[Tensor, Tensor]:

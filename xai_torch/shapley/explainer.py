@@ -19,6 +19,7 @@ from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.joint import is_joint, learned
 from xai_torch.errors import (
     InputError,
     printable_lines,
@@ -38,9 +39,10 @@ from xai_torch.shapley.solver import DRAWS, Setup, Solver
 from xai_torch.shapley.value_functions import Batch
 from xai_torch.wording import counted
 
-_VALUES = ("marginal", "knn", "kernel", "gaussian", "copula", "abductive")
+_VALUES = ("marginal", "knn", "kernel", "gaussian", "copula", "joint", "abductive")
 _DESIGNS = ("auto", "flips", "gibbs")
 _CHEAP_BUDGET = 256
+_JOINT_DRAWS = 256
 _MEAN_ROWS = 2**17
 _TRIES = 8
 _TYPICAL_COALITIONS = 1024
@@ -63,14 +65,15 @@ class LogicSHAP(Explainer):
         rules: Rules on values keep impossible rows from the model. Rules on membership say which
             players may be known together.
         value: The value function: `"marginal"`, `"knn"`, `"kernel"`, `"gaussian"`, `"copula"`,
-            `"abductive"`, an `xt.Distribution`, or a sampler `f(rows, known, noise)` that gives
-            `[rows, draws, features]`.
-        distribution: An `xt.Distribution` of the absent players, the same as passing it as `value`.
+            `"joint"` (conditional on the known players, by a distribution that is learned from
+            `data`), `"abductive"`, an `xt.Distribution`, or a sampler `f(rows, known, noise)` that
+            gives `[rows, draws, features]`.
+        distribution: `"joint"` or an `xt.Distribution`, the same as passing it as `value`.
         baseline: A fixed value for absent players: a number, one input, `"mean"` or `"blur"`.
         background: By default absent players come from all of `data`: exactly for a booster's raw
             output, and else by a stratified sample. A number takes a simple random sample of it,
-            and a table takes its place. It is also the number of draws from a distribution, 100 by
-            default.
+            and a table takes its place. It is also the number of draws from a distribution: by
+            default 100, and 256 from `"joint"`.
         budget: Coalitions for each row of a background that you chose, `max(2048, 16 p)` by
             default. If all feasible ones fit, none is sampled. With the default background, a row
             costs at most 100 times as many calls.
@@ -102,7 +105,7 @@ class LogicSHAP(Explainer):
         players: PlayersLike = None,
         rules: RulesLike = None,
         value: str | Distribution | Callable[[Tensor, Tensor, Tensor], Any] = "marginal",
-        distribution: Distribution | None = None,
+        distribution: str | Distribution | None = None,
         baseline: Any = None,
         background: int | Table | None = None,
         budget: int | None = None,
@@ -139,11 +142,14 @@ class LogicSHAP(Explainer):
             count = len(pool)
         elif background is not None:
             require_count("background", background, 1)
+        elif is_joint(distribution or value):
+            count = _JOINT_DRAWS
         elif len(pool) <= DRAWS:
             # So few rows are their own best sample.
             count = DRAWS
 
-        chosen = chosen_distribution(distribution or value, baseline, box, Encoded(possible))
+        given = learned(distribution or value, box.schema, possible, random_state)
+        chosen = chosen_distribution(given, baseline, box, Encoded(possible))
         game = Game(box, players, chosen, target, value_rules, scale=scale)
         if chosen is not None:
             value = "distribution"
@@ -200,7 +206,7 @@ class LogicSHAP(Explainer):
         if differentiable and value in ("knn", "kernel", "abductive"):
             raise InputError(
                 "differentiable=True needs a game that runs the model on the row's own values, "
-                f'unlike value={value!r}. Use "marginal", "gaussian" or "copula".'
+                f'unlike value={value!r}. Use "marginal", "gaussian", "copula" or "joint".'
             )
         is_multilabel = box.outputs.is_multilabel or box.outputs.label is not None
         if target is not None and (is_multilabel or value == "abductive"):
@@ -392,10 +398,11 @@ def _require_one_kind_of_absence(
 ) -> None:
     if not (callable(value) or isinstance(value, Distribution)):
         require_choice("value", value, _VALUES)
-    if not isinstance(distribution, Distribution | type | None):
+    if not (isinstance(distribution, Distribution | type | None) or is_joint(distribution)):
+        found = repr(distribution) if isinstance(distribution, str) else type(distribution).__name__
         raise InputError(
-            f"`distribution` is an xt.Distribution, not a {type(distribution).__name__}. Name a "
-            "game with `value=`, and pass a table of rows as `background=`."
+            f'`distribution` is an xt.Distribution or "joint", not {found}. Name another game '
+            "with `value=`, and pass a table of rows as `background=`."
         )
     is_given = {
         "`value`": value != "marginal",
@@ -404,7 +411,8 @@ def _require_one_kind_of_absence(
     }
     given = [name for name, flag in is_given.items() if flag]
     # The other value functions take their rows, or their number of draws, from that table.
-    if has_table and (isinstance(value, Distribution) or (given and value == "marginal")):
+    is_drawn = isinstance(value, Distribution) or is_joint(value)
+    if has_table and (is_drawn or (given and value == "marginal")):
         given.append("a table as `background`")
     if len(given) > 1:
         raise InputError(
