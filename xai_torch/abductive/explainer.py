@@ -26,6 +26,7 @@ from xai_torch.data.feature_box import differs
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution, PlayerMarginals, Rows
 from xai_torch.distributions.baseline import chosen_distribution
+from xai_torch.distributions.joint import JOINT, learned
 from xai_torch.distributions.marginals import Marginals, Uniform, Weighted
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import encode
@@ -57,8 +58,10 @@ class PAXp(Explainer):
             naive Bayes.
         players: Groups of columns or an `xt.Players`. By default each column is one.
         distribution: `"marginals"` takes each absent player from a row of its own, and `"rows"`
-            all from one, as is done for the regions of an image or a sequence. Also `"uniform"`,
-            weights such as `{"housing": {"own": 3, "rent": 1}}`, or an `xt.Distribution`.
+            all from one, as is done for the regions of an image or a sequence. `"joint"` takes
+            them from rows that are likely given the kept players, by a distribution that is learned
+            from `data`. Also `"uniform"`, weights such as `{"housing": {"own": 3, "rent": 1}}`, or
+            an `xt.Distribution`.
         baseline: A fixed value for absent players: a number, one input, `"mean"` or `"blur"`. A
             precision is then 0 or 1, whatever `delta` is.
         rules: Rules on values. Rows that break them do not count.
@@ -116,7 +119,7 @@ class PAXp(Explainer):
         possible = game.rules.possible_rows(rows, "data")[0]
         typical = spread_rows(possible, _TOLERANCE_ROWS)
         kind, absent = _distribution_of(
-            distribution, baseline, game, rows, possible, players is not None
+            distribution, baseline, game, rows, possible, players is not None, random_state
         )
         if box.classes is None and tolerance is None:
             tolerance = float(game.table_outputs(typical)[0][:, column].std(correction=0)) / 4
@@ -445,7 +448,13 @@ def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
 
 
 def _distribution_of(
-    given: Any, baseline: Any, game: Game, rows: Tensor, possible: Tensor, has_players: bool
+    given: Any,
+    baseline: Any,
+    game: Game,
+    rows: Tensor,
+    possible: Tensor,
+    has_players: bool,
+    seed: int,
 ) -> tuple[str, Distribution]:
     """The game's distribution, and its name in results."""
     schema = game.box.schema
@@ -456,7 +465,9 @@ def _distribution_of(
         return "baseline" if chosen.is_constant else "custom", chosen
     if isinstance(given, Mapping | list | tuple | np.ndarray | Tensor):
         return "weights", Weighted(schema, rows, given)  # type: ignore[arg-type]
-    require_choice("distribution", given, ["marginals", "uniform", "rows"])
+    require_choice("distribution", given, ["marginals", "uniform", "rows", JOINT])
+    if given == JOINT:
+        return JOINT, learned(given, schema, possible, seed)
     if given == "uniform":
         return given, Uniform(schema, rows)
     if given == "rows" or (has_players and len(schema.shape) > 1):

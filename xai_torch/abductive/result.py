@@ -32,6 +32,7 @@ _DRAWN = {
     "uniform": "rows drawn feature by feature, uniformly",
     "weights": "rows drawn feature by feature, by the given weights",
     "rows": "inputs completed from a real one",
+    "joint": "rows like the data's that meet it",
     "baseline": "rows drawn within the ranges, with the rest at the baseline",
     "custom": "inputs completed by the given distribution",
     "words": "the ways to hide other words",
@@ -59,7 +60,7 @@ class Reasons(Explanation):
         out_of_budget: `[n]` whether a larger budget might prove more.
         confidence: The chance that a row's claims are true; 1 unless they were sampled.
         distribution: What absent players became: `"marginals"`, `"uniform"`, `"weights"`,
-            `"rows"`, `"baseline"` or `"custom"`; for a text, `"words"`.
+            `"rows"`, `"joint"`, `"baseline"` or `"custom"`; for a text, `"words"`.
         tolerance: For a regressor, how far a prediction may move and still count as the same.
             `[n]` if the rows' targets have different ones.
         low, high, missing, levels: From `widen`, what each kept feature may be; see `ranges`.
@@ -126,7 +127,7 @@ class Reasons(Explanation):
     @property
     def _stated(self) -> Tensor:
         """A player with any values goes unsaid only where that is the same as being absent."""
-        if self.distribution not in ("marginals", "uniform", "weights"):
+        if self.distribution not in ("marginals", "uniform", "weights", "joint"):
             return self.mask
         stated = self.players.any(self._stated_features)
         if self.distribution == "marginals" and not self.players.is_identity:

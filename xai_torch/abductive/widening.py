@@ -83,7 +83,9 @@ def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
     for marginals in (engine.marginals, data):
         unbounded &= hold_all(ranges, marginals, engine.proves)
     notes = [_OPEN_ENDS if engine.proves else f"{_AVERAGE} {_OPEN_ENDS}"]
-    if not (engine.proves or engine.marginals is engine.game.distribution):
+    if not (
+        engine.proves or engine.marginals is engine.game.distribution or engine.kind == "joint"
+    ):
         notes.append("Within its range, each kept feature is drawn on its own from the data.")
     counts = real_rows.counts(ranges, kept, outcomes)
     return replace(

@@ -132,6 +132,7 @@ class MetaANOVA(Explainer):
         if not isinstance(distribution, Distribution | None):
             raise InputError(
                 f"`distribution` is an xt.Distribution, not a {type(distribution).__name__}. "
+                'A functional ANOVA needs independent players, so it takes no "joint". '
                 "Without one, each player is drawn from its own distribution in `data`."
             )
         self._is_anchored = anchor is not None

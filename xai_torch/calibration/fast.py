@@ -62,6 +62,7 @@ class FastCalibratedExplainer(Explainer):
             and so are numbers with a very frequent value or a heavy tail.
         severity: The size of the noise.
         baseline, distribution: What a player becomes in those copies, in place of noise.
+            `distribution="joint"` gives it values that are likely given the rest of the row.
         players, output, target, scale, random_state, progress: As for `CalibratedExplainer`.
 
     Attributes:
@@ -88,7 +89,7 @@ class FastCalibratedExplainer(Explainer):
         severity: float = 0.5,
         players: PlayersLike = None,
         baseline: Any = None,
-        distribution: Distribution | None = None,
+        distribution: str | Distribution | None = None,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",

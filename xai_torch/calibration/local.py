@@ -64,6 +64,7 @@ class CalibratedExplainer(Explainer):
             Mondrian group is calibrated alone.
         players: Groups of columns, or an `xt.Players`. By default each feature is a player.
         baseline, distribution: What an absent player becomes, in place of its values in `X_cal`.
+            `distribution="joint"` gives it values that are likely given the rest of the row.
         output, target, scale: As for `wrap` and `LogicSHAP`. Classifiers give probabilities.
         random_state: The seed of all draws.
         progress: Whether to show a bar. By default, in a terminal or notebook.
@@ -89,7 +90,7 @@ class CalibratedExplainer(Explainer):
         groups: OfRows = None,
         players: PlayersLike = None,
         baseline: Any = None,
-        distribution: Distribution | None = None,
+        distribution: str | Distribution | None = None,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",

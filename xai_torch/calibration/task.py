@@ -27,6 +27,7 @@ from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.joint import learned
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.probes import spread_rows
@@ -66,7 +67,7 @@ class Task:
         groups: OfRows = None,
         players: PlayersLike = None,
         baseline: Any = None,
-        distribution: Distribution | None = None,
+        distribution: str | Distribution | None = None,
         output: str | None = None,
         target: Any = None,
         scale: str = "raw",
@@ -95,9 +96,12 @@ class Task:
             validation.require_both_outcomes("y_cal", self.y, threshold)
         self.tables = {"X_cal": rows, "y_cal": self._labels_to_keep(rows, y_cal)}
         possible = Encoded(self.rows)
+        distribution = learned(distribution, box.schema, self.rows, random_state)
         chosen = chosen_distribution(distribution, baseline, box, possible, "calibration rows")
         if chosen is None and distribution is not None:
-            raise InputError(f"`distribution` takes an xt.Distribution, not {distribution!r}.")
+            raise InputError(
+                f'`distribution` takes an xt.Distribution or "joint", not {distribution!r}.'
+            )
         self.game = Game(box, players, chosen, self.target, self.rules)
 
     @property

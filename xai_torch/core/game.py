@@ -16,7 +16,8 @@ from xai_torch.data.layouts import Table
 from xai_torch.distributions.base import Background, Distribution
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import sample_rows, stream
-from xai_torch.errors import InputError, require_count
+from xai_torch.distributions.joint import JOINT, learned
+from xai_torch.errors import InputError, require_choice, require_count
 from xai_torch.models.box import FiniteCheck, decide, encode, is_used
 from xai_torch.models.callables import PinnedStatistics
 from xai_torch.models.targets import Target
@@ -36,8 +37,8 @@ class Game:
     Args:
         model: What `wrap` returns; or with `data`, any model.
         players: Groups of columns or an `xt.Players`. By default each column or element is one.
-        distribution: What absent players become: an `xt.Distribution`, or a table of
-            background rows, by default `data`.
+        distribution: What absent players become: an `xt.Distribution`, `"joint"` for one that is
+            learned from `data`, or a table of background rows, by default `data`.
         target: The class or output to read, as in the explainers.
         rules: Rules on values. A masked input that breaks one never reaches the model.
         data: Rows like those that the model was trained on.
@@ -58,7 +59,7 @@ class Game:
         self,
         model: Any,
         players: PlayersLike = None,
-        distribution: Distribution | Table | None = None,
+        distribution: str | Distribution | Table | None = None,
         target: Any = None,
         rules: RulesLike | ValueRules = None,
         *,
@@ -79,6 +80,12 @@ class Game:
         if not isinstance(rules, ValueRules):
             rules = ValueRules(value_rules_only(rules, "Game"), box.schema)
         self.rules = rules
+        if isinstance(distribution, str):
+            require_choice("distribution", distribution, [JOINT])
+            if data is None or not len(data):
+                raise InputError('distribution="joint" is learned from rows. Pass them as `data`.')
+            possible, _ = rules.possible_rows(encode(box, data), "data")
+            distribution = learned(distribution, box.schema, possible, random_state)
         self.distribution = chosen_distribution(distribution, baseline, box, data)
         if self.distribution is not None and not isinstance(distribution, Distribution | None):
             raise InputError("Pass a table as `distribution`, or `baseline`, not both.")

@@ -25,12 +25,14 @@ from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import Baseline, chosen_distribution
 from xai_torch.distributions.draws import stream
+from xai_torch.distributions.joint import JOINT, SavedJoint, is_joint
 from xai_torch.errors import InputError, listing
 from xai_torch.io.bundles import checks
 from xai_torch.io.bundles.boxes import box_from, box_record, require_same_model
 from xai_torch.io.bundles.format import (
     CODE,
     EXPLAINERS,
+    LEARNED,
     OPTIONS,
     REVISIONS,
     TABLES,
@@ -135,6 +137,9 @@ def _add_options(contents: Contents, explainer: Any, options: Mapping[str, Any])
         key = names.saved(name)
         if callable(value) or isinstance(value, Distribution):
             record[key] = CODE
+        elif key in ("value", "distribution") and is_joint(value):
+            record[key] = LEARNED
+            tensors[key] = explainer._game.distribution.fitted
         elif key == "players" and value is not None:
             # Whatever kind they were, and whatever code assigned them.
             players = explainer._game.players
@@ -333,6 +338,9 @@ def _options(
         name = OPTIONS[manifest["explainer"]].python(key)
         if record == CODE:
             options[name] = functions[name]
+        elif record == LEARNED:
+            options[name] = SavedJoint(JOINT)
+            options[name].fitted = tensors["options"][key]
         elif key == "players" and record is not None:
             options[name] = Partition(value_from(record), tensors["options"][key].numpy())
         elif record == TENSOR and box is not None:

@@ -103,6 +103,8 @@ OPTIONS = {
 # What stands for an option that is code, or for one that is in the tensor file `options`.
 CODE = ["function"]
 TENSOR = ["tensor"]
+# What stands for `"joint"`, whose parts are in that file too.
+LEARNED = ["joint"]
 
 # What a model's outputs mean, and how a module, a function or an estimator is called.
 OUTPUTS = Names(
