@@ -34,6 +34,25 @@ def test_each_planted_tie_is_found_once_and_holds_on_fresh_rows(table, spoil):
         assert tie.holds(fresh).double().mean() > 0.99, tie
 
 
+def test_flags_count_a_product_may_be_a_term_and_a_date_gives_its_parts():
+    frame = orders(800)[["quantity", "price", "voucher", "shipped"]]
+    flags = np.random.default_rng(0).random((3, len(frame))) < 0.4
+    frame = frame.assign(a=flags[0], b=flags[1], c=flags[2], count=flags.sum(0))
+    frame["due"] = frame["quantity"] * frame["price"] - frame["voucher"]
+    frame["day"] = frame["shipped"].dt.day_name()
+    schema, found = ties_of(frame)
+    assert {tie.text for tie in found.values()} == {
+        "count = a + b + c",
+        "due = quantity × price - voucher",
+        "the weekday of shipped determines day",
+    }
+    tie, later = found[frozenset(["shipped", "day"])], frame["shipped"] + pd.Timedelta(days=1)
+    rows = schema.encode(frame.assign(shipped=later)[later < frame["shipped"].max()])
+    rows[:, -1] = tie.mended(rows, rows.shape[1] - 1)
+    mended = schema.decode(rows)
+    assert (mended["day"] == mended["shipped"].dt.day_name()).all()
+
+
 def test_formulas_are_written_as_they_were_planted():
     texts = {tie.text for table in (credit, orders) for tie in ties_of(table())[1].values()}
     assert texts >= {
@@ -51,6 +70,12 @@ def test_independent_columns_have_none_even_if_rows_repeat(count):
     for seed in range(3):
         assert not ties_of(independent(count, seed))[1]
     assert not ties_of(pd.concat([independent(count + 30, 0)] * 8))[1]
+
+
+def test_numbers_too_large_to_square_are_passed_over():
+    a, b = np.random.default_rng(0).normal(size=(2, 100))
+    frame = pd.DataFrame({"a": a * 1e200, "b": b * 1e200, "c": (a + b) * 1e200})
+    assert not ties_of(frame)[1]
 
 
 def test_a_correlation_or_a_repeated_id_is_no_tie():

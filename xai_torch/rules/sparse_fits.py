@@ -11,6 +11,8 @@ _MAX_TARGETS, _MAX_CANDIDATES, _MAX_PARTS = 100, 40, 16
 _MAX_ROWS, _MIN_ROWS = 2000, 10
 # Normal equations cannot tell less noise than this from none.
 _EXACT = 1e-7
+# It keeps columns that are copies of each other from making a system singular.
+_RIDGE = 1e-13
 # Without any one of its parts, a fit must have this many times the noise.
 _MIN_GAIN = 1.5
 # The share of the remaining variance that a further part must explain.
@@ -34,12 +36,12 @@ def sparse_fits(
 
     Args:
         cells: `[rows, columns]`, with NaN for a missing value.
-        owners: For each column, its feature. A fit has each feature once.
+        owners: `[columns, any]` the features behind each column. A fit has each feature once.
         most_noise: Fits with more are left out.
     """
     standard, scales = _standardised(cells)
     for target, candidates in _screen(standard, targets or cells.shape[1]):
-        chosen = np.append(target, candidates[owners[candidates] != owners[target]])
+        chosen = np.append(target, candidates[~np.isin(owners[candidates], owners[target]).any(1)])
         fit = _stepwise(standard[:_MAX_ROWS, chosen], owners[chosen], most_noise)
         if fit is not None:
             parts = chosen[fit.parts]
@@ -88,7 +90,7 @@ def _stepwise(cells: Floats, owners: Indices, most_noise: float) -> SparseFit | 
     fit = _trimmed_fit(cells, is_known, [], np.arange(len(cells)))
     while fit is not None and fit.noise > _EXACT and len(fit.parts) < _MAX_PARTS:
         gains = _gains(cells[fit.rows], is_known[fit.rows], fit.parts)
-        gains[np.isin(owners, owners[[0, *fit.parts]])] = 0
+        gains[np.isin(owners, owners[[0, *fit.parts]]).any(1)] = 0
         best = int(gains.argmax())
         if gains[best] < _MIN_SHARE:
             break
@@ -101,7 +103,7 @@ def _stepwise(cells: Floats, owners: Indices, most_noise: float) -> SparseFit | 
 
     while len(fit.parts) > 1:
         design = cells[fit.rows][:, fit.parts]
-        covariance = np.cov(design.T, bias=True) + 1e-14 * np.eye(len(fit.parts))
+        covariance = np.cov(design.T, bias=True) + _RIDGE * np.eye(len(fit.parts))
         losses = fit.weights**2 / np.linalg.inv(covariance).diagonal() / cells[fit.rows, 0].var()
         if losses.min() > (_MIN_GAIN**2 - 1) * max(fit.noise, _EXACT) ** 2:
             break
@@ -124,7 +126,7 @@ def _trimmed_fit(
     count = len(rows) - int(2 * MAX_EXCEPTIONS * len(rows))
     kept = np.flatnonzero(np.isin(rows, trusted))
     for _ in range(3):
-        gram = design[kept].T @ design[kept] + 1e-12 * np.eye(len(parts) + 1)
+        gram = design[kept].T @ design[kept] + _RIDGE * len(rows) * np.eye(len(parts) + 1)
         weights = np.linalg.solve(gram, design[kept].T @ target[kept])
         errors = target - design @ weights
         if not parts:
@@ -161,7 +163,7 @@ def _partial_fits(base: Floats, filled: Floats, is_known: Flags) -> tuple[Floats
         grams[j] -= lacking.T @ lacking
     crosses = filled.T @ base
     sides = np.stack([grams[:, :-1, -1], crosses[:, :-1]], -1)
-    solved = np.linalg.solve(grams[:, :-1, :-1] + 1e-9 * np.eye(size - 1), sides)
+    solved = np.linalg.solve(grams[:, :-1, :-1] + _RIDGE * len(base) * np.eye(size - 1), sides)
     explained = sides.transpose(0, 2, 1) @ solved
     left = grams[:, -1, -1] - explained[:, 0, 0]
     novel = (filled**2).sum(0) - explained[:, 1, 1]

@@ -106,7 +106,7 @@ def _suggestion(tie: Tie, schema: Schema, rows: Tensor, mixed: Tensor) -> _Sugge
         verdicts = in_blocks(partial(_verdicts, formula, rows), len(rows), _BLOCK_ROWS)
         support, exceptions = verdicts.sum(0).tolist()
         excludes = float((formula(mixed) == 0).double().mean())
-        if not exceptions and excludes >= _MIN_KEPT * strength:
+        if not exceptions and (not tried or excludes >= _MIN_KEPT * strength):
             return _Suggestion(text, support, excludes, 0)
         tried.append(_Suggestion(f"# {text}", support, excludes, exceptions))
     if tried:

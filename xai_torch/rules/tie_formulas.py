@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,12 @@ _SEARCH_ROWS, _FIT_ROWS = 2000, 5000
 # The most noise, as a share of the spread of the result. Whole powers and equal weights seldom
 # come from mere correlation, so they may have more.
 _NOISE_OF_PLAIN, _NOISE_OF_PAIR, _NOISE_OF_WEIGHTED = 0.15, 0.05, 0.02
+_NOISE_OF_PRODUCT, _POWER_ERROR = 0.25, 0.05
 _MAX_POWER, _MAX_REARRANGED = 3, 5
+# Sums of products are sought among at most so many numbers.
+_MAX_MULTIPLIED = 20
+# Beyond this, the squares of products overflow.
+_MAX_SIZE = 1e50
 
 
 class Factor(NamedTuple):
@@ -46,6 +52,7 @@ class Equation(Tie):
     Attributes:
         is_exact: Whether the tolerance is only rounding.
         decimals: Those that each feature is written with, or None.
+        flags: The features that are true or false.
     """
 
     terms: tuple[Term, ...]
@@ -53,6 +60,7 @@ class Equation(Tie):
     relative: float
     is_exact: bool
     decimals: tuple[int | None, ...]
+    flags: tuple[int, ...]
 
     def value(self, rows: Any) -> Any:
         return sum(term.of(rows) for term in self.terms)
@@ -77,6 +85,8 @@ class Equation(Tie):
                 attempts.append((solved * 10**decimals).round() / 10**decimals)
             for attempt in attempts:
                 is_usable = solved.isfinite() & self.holds(with_value(rows, j, attempt))
+                if j in self.flags:
+                    is_usable &= (attempt == 0) | (attempt == 1)
                 mended = torch.where(is_usable, attempt, mended)
         return torch.where(present.isnan(), present, mended)
 
@@ -111,11 +121,17 @@ class Equation(Tie):
 
 
 def find_equations(columns: list[Column], rows: Floats) -> Iterator[Equation]:
-    numbers = {one.position: one for one in columns if one.is_number and len(one.distinct) > 1}
+    numbers = {
+        column.position: column
+        for column in columns
+        if (column.is_number or _is_flag(column)) and len(column.distinct) > 1
+        if 1 / _MAX_SIZE < abs(column.distinct).max() < _MAX_SIZE
+    }
     if len(numbers) < 2:
         return
     sample = rows[: max(_SEARCH_ROWS, 3 * len(numbers))]
     forms = [*_sums(numbers, sample), *_products(numbers, sample)]
+    forms += _sums_of_products(numbers, sample)
     seen = set()
     for form in forms:
         # The noise or the rounding is in one column, and the tolerance is tightest around that.
@@ -125,6 +141,12 @@ def find_equations(columns: list[Column], rows: Floats) -> Iterator[Equation]:
             seen.add(shape)
             if tie is not None:
                 yield tie
+
+
+def _is_flag(column: Column) -> bool:
+    """Whether its codes are False and True, which count as 0 and 1."""
+    levels = column.feature.levels
+    return levels == (False, True) and isinstance(levels[0], bool)
 
 
 _Form = tuple[int, tuple[Term, ...]]
@@ -139,6 +161,8 @@ def _rearranged(target: int, terms: tuple[Term, ...]) -> Iterator[_Form]:
             if abs(own.power) == 1 and not own.shift:
                 rest = [one._replace(power=-one.power * own.power) for one in factors if one != own]
                 yield own.feature, _product(rest)
+        return
+    if any(len(term.factors) > 1 for term in terms):
         return
     weights = {term.factors[0].feature: term.weight for term in terms[:-1]} | {target: -1.0}
     if len(weights) <= _MAX_REARRANGED:
@@ -157,11 +181,31 @@ def _product(factors: list[Factor]) -> tuple[Term, ...]:
 
 def _sums(numbers: dict[int, Column], rows: Floats) -> Iterator[_Form]:
     positions = list(numbers)
-    for fit in sparse_fits(rows[:, positions], np.array(positions), _NOISE_OF_PLAIN):
+    for fit in sparse_fits(rows[:, positions], np.array(positions)[:, None], _NOISE_OF_PLAIN):
         target, parts = positions[fit.target], [positions[k] for k in fit.parts]
         weights = _sum_weights(fit, rows[:, target], rows[:, parts], numbers[target])
         if weights is not None:
             yield target, _sum(dict(zip(parts, weights.tolist(), strict=True)))
+
+
+def _sums_of_products(numbers: dict[int, Column], rows: Floats) -> Iterator[_Form]:
+    """Such as `quantity × price + shipping`."""
+    amounts = [j for j, column in numbers.items() if not column.feature.datetime]
+    if not 4 <= len(amounts) <= _MAX_MULTIPLIED:
+        return
+    members = [*((j,) for j in amounts), *combinations(amounts, 2)]
+    cells = np.stack([rows[:, list(one)].prod(1) for one in members], 1)
+    owners = np.array([(one[0], one[-1]) for one in members])
+    for fit in sparse_fits(cells, owners, _NOISE_OF_WEIGHTED, targets=len(amounts)):
+        if len(fit.parts) < 2 or max(fit.parts) < len(amounts):
+            continue
+        target = amounts[fit.target]
+        weights = _sum_weights(fit, rows[:, target], cells[:, fit.parts], numbers[target])
+        if weights is not None:
+            pairs = zip(weights.tolist(), fit.parts, strict=True)
+            terms = [Term(weight, tuple(map(Factor, members[k]))) for weight, k in pairs]
+            terms.sort(key=lambda term: (term.weight < 0, -len(term.factors)))
+            yield target, (*terms, Term(0.0, ()))
 
 
 def _sum_weights(fit: SparseFit, total: Floats, parts: Floats, column: Column) -> Floats | None:
@@ -169,7 +213,8 @@ def _sum_weights(fit: SparseFit, total: Floats, parts: Floats, column: Column) -
     total, parts = total[fit.rows], parts[fit.rows]
     fitted = (total - parts @ fit.weights).std()
     signs = np.sign(fit.weights)
-    common = np.polyfit(parts @ signs - (parts @ signs).mean(), total, 1)[0]
+    signed = parts @ signs - (parts @ signs).mean()
+    common = signed @ (total - total.mean()) / (signed @ signed)
     if len(signs) > 1:
         for weights in (signs, signs * common):
             if (total - parts @ weights).std() <= 1.1 * fitted + 1e-7 * total.std():
@@ -193,8 +238,8 @@ def _products(numbers: dict[int, Column], rows: Floats) -> Iterator[_Form]:
         factors += [factor for column in amounts for factor in _rates(column)]
     sizes = abs(np.stack([factor.of(rows) for factor in factors], 1))
     logs = np.log(np.where(sizes > 0, sizes, np.nan))
-    owners = np.array([factor.feature for factor in factors])
-    for fit in sparse_fits(logs, owners, _NOISE_OF_PLAIN, targets=plain):
+    owners = np.array([[factor.feature] for factor in factors])
+    for fit in sparse_fits(logs, owners, _NOISE_OF_PRODUCT, targets=plain):
         powers = fit.weights.round().astype(int)
         if not powers.all() or abs(powers).max() > _MAX_POWER:
             continue
@@ -202,6 +247,8 @@ def _products(numbers: dict[int, Column], rows: Floats) -> Iterator[_Form]:
         noise = (total - parts @ powers).std() / total.std()
         # Among many correlated columns, some long product comes close by chance.
         limit = _NOISE_OF_PAIR if len(powers) == 1 else _NOISE_OF_PLAIN / (len(powers) - 1)
+        if len(powers) == 2 and abs(fit.weights - powers).max() <= _POWER_ERROR:
+            limit = _NOISE_OF_PRODUCT
         if noise <= min(limit, 1.25 * fit.noise + 1e-7):
             chosen = zip(fit.parts, powers.tolist(), strict=True)
             found = [factors[k]._replace(power=power) for k, power in chosen]
@@ -228,6 +275,8 @@ def _equation(
     )
     is_known = np.isfinite(values).all(0) & ~np.isnan(rows[:, target])
     values, total = values[:, is_known], rows[is_known, target]
+    if not values.any():
+        return None
 
     is_product = len(terms) == 1
     weights = np.array([term.weight for term in terms])
@@ -256,6 +305,7 @@ def _equation(
         relative=relative,
         is_exact=is_exact,
         decimals=tuple(column.decimals for column in columns),
+        flags=tuple(column.position for column in columns if _is_flag(column)),
     )
     if {factor.feature for term in tie.terms for factor in term.factors} != set(features[:-1]):
         return None
@@ -337,7 +387,7 @@ def terms_text(
 ) -> str:
     """`2 × a / b - c`, in the notation of the caller."""
     text = ""
-    for term in terms:
+    for term in sorted(terms, key=lambda term: term.weight < 0) if terms[0].weight < 0 else terms:
         above: list[str] = []
         below: list[str] = []
         for factor in term.factors:

@@ -1,16 +1,20 @@
 """One column determines another: by a table of its values, by bands, or along a monotone curve."""
 
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.ndimage import median_filter
 from torch import Tensor
 
+from xai_torch.data.features import Feature
 from xai_torch.data.levels import MIN_ROWS, is_identifier_name
 from xai_torch.rules.tie import (
+    MAX_CANDIDATES,
     MAX_EXCEPTIONS,
     Column,
     Flags,
@@ -28,6 +32,14 @@ from xai_torch.rules.tie import (
 _MAX_KEYS = 100
 _MAX_BANDS = 50
 _MIN_BAND_ROWS = 3
+_CODE_NAME = re.compile(r"zip|post(al|code)|code$", re.IGNORECASE)
+_DATE_PARTS = {
+    "month": ("month", "M"),
+    "weekday": ("day_of_week", "D"),
+    "day": ("day", "D"),
+    "hour": ("hour", "h"),
+}
+_MAX_DATES, _MAX_PERIODS = 10, 200_000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -129,10 +141,62 @@ def find_lookups(columns: list[Column]) -> Iterator[Lookup]:
     if len(columns) < 2:
         return
     surprise = surprise_needed(len(columns) ** 2)
+    by_calendar = list(_date_parts(columns, surprise))
+    yield from by_calendar
+    done = {tie.features for tie in by_calendar}
     for key, value in best_pairs(_screen(columns)):
+        if (columns[key].position, columns[value].position) in done:
+            continue
         tie = _fit(columns[key], columns[value], surprise)
         if tie is not None:
             yield tie
+
+
+def _date_parts(columns: list[Column], surprise: float) -> Iterator[Lookup]:
+    """Columns that follow from a date's month, weekday, day or hour, with a band for each one."""
+    few = [column for column in columns if len(column.distinct) <= 31][:MAX_CANDIDATES]
+    dates = [column for column in columns if column.feature.datetime]
+    for date in dates[:_MAX_DATES]:
+        for name, part, edges in _periods(date):
+            places = np.searchsorted(edges, date.cells, "right").clip(1, len(part)) - 1
+            cells = np.where(date.is_present, part[places], np.nan)
+            parts = Column(date.position, Feature(name), cells)
+            # Among few dates, a date's part says no more than the date does.
+            if len(date.distinct) < 2 * len(parts.distinct):
+                continue
+            for value in few:
+                table = None if value is date else _fit(parts, value, surprise, is_table=True)
+                if table is None:
+                    continue
+                is_seen = np.isin(part, table.lows)
+                yield replace(
+                    table,
+                    text=f"the {name} of {date.name} determines {value.name}",
+                    determined=(value.position,),
+                    lows=edges[:-1][is_seen],
+                    highs=edges[1:][is_seen] - (1 if date.feature.whole else 1e-6),
+                    values=table.values[np.searchsorted(table.lows, part[is_seen])],
+                    shape="bands",
+                    whole=(date.feature.whole, value.feature.whole),
+                )
+
+
+def _periods(date: Column) -> Iterator[tuple[str, Floats, Floats]]:
+    """Each part's name, its value in each period of the column's span, and the periods' edges."""
+    encoder = date.feature.datetime
+    if encoder is None or encoder.is_duration:
+        return
+    first, last = encoder.times(date.distinct[[0, -1]]).dt.tz_localize(None)
+    for name, (attribute, frequency) in _DATE_PARTS.items():
+        start, stop = pd.Period(first, frequency), pd.Period(last, frequency) + 1
+        if stop.ordinal - start.ordinal > _MAX_PERIODS or (encoder.in_days and name == "hour"):
+            continue
+        local = pd.period_range(start, stop).to_timestamp()
+        edges = encoder.numbers(pd.Series(local))
+        # A change of the clocks skips an hour or repeats it.
+        is_real = ~np.isnan(edges)
+        if is_real.sum() > 2:
+            yield name, getattr(local, attribute).to_numpy(float)[is_real][:-1], edges[is_real]
 
 
 def _screen(columns: list[Column]) -> Floats:
@@ -164,13 +228,14 @@ def _screen(columns: list[Column]) -> Floats:
 
 def _is_key(column: Column) -> bool:
     """Whether its values repeat as those of a category do, and unlike those of an id."""
-    is_amount = column.is_number and not column.feature.datetime
+    is_code = column.feature.whole and _CODE_NAME.search(column.feature.name)
+    is_amount = column.is_number and not (column.feature.datetime or is_code)
     if len(column.distinct) > _MAX_KEYS and (is_amount or is_identifier_name(column.feature.name)):
         return False
     return bool(column.counts[column.counts >= MIN_ROWS].sum() >= 0.6 * column.counts.sum())
 
 
-def _fit(key: Column, value: Column, surprise: float) -> Lookup | None:
+def _fit(key: Column, value: Column, surprise: float, is_table: bool = False) -> Lookup | None:
     is_known = key.is_present & value.is_present
     count = int(is_known.sum())
     if count < 2:
@@ -185,7 +250,7 @@ def _fit(key: Column, value: Column, surprise: float) -> Lookup | None:
         is_rare = is_beyond_luck(broken, expected * rows / count, needed)
         return bool(is_rare and broken <= MAX_EXCEPTIONS * rows)
 
-    if key.is_number and not is_identifier_name(key.feature.name):
+    if key.is_number and not (is_table or is_identifier_name(key.feature.name)):
         is_kept = _in_bands(modes, sizes)
         bands = len(_run_starts(modes[is_kept]))
         if 1 < bands <= min(_MAX_BANDS, len(keys) / 2) and is_sound(is_kept, count, bands - 1):

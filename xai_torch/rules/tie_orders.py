@@ -21,7 +21,8 @@ from xai_torch.rules.tie import (
 
 _SECONDS_A_DAY = 86_400
 # Independent columns must break an order this often, or it is a matter of their scales.
-_MIN_STRENGTH = 0.01
+# One whose edge no rows reach needs more.
+_MIN_STRENGTH, _MIN_UNTOUCHED_STRENGTH = 0.01, 0.04
 # If they break it this many times as often as the rows do, exceptions of any size are errors.
 _CLEAR_CONTRAST = 300
 _MIN_EDGE_ROWS = 10
@@ -104,7 +105,8 @@ def _fit(low: Column, high: Column, surprise: float) -> Order | None:
     margin = _margin(gaps) if all(whole) and units[0] == units[1] else 0
     broken = int((gaps < margin).sum())
     expected = np.searchsorted(np.sort(highs), np.sort(lows) + margin).mean()
-    if expected < _MIN_STRENGTH * len(gaps) or not is_beyond_luck(broken, expected, surprise):
+    least = _MIN_STRENGTH if (gaps == margin).sum() >= _MIN_EDGE_ROWS else _MIN_UNTOUCHED_STRENGTH
+    if expected < least * len(gaps) or not is_beyond_luck(broken, expected, surprise):
         return None
     if not margin and broken * _CLEAR_CONTRAST > expected and _is_tail(gaps, broken):
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from xai_torch.data.features import Feature
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
-from xai_torch.rules.language import Rules, name_text, value_literal
+from xai_torch.rules.language import MAX_LENGTH, Rules, name_text, value_literal
 from xai_torch.rules.tie import Flags, Floats, Tie
 from xai_torch.rules.tie_formulas import Equation, Term, terms_text
 from xai_torch.rules.tie_limits import MISSING, OTHER, Limits, States
@@ -27,7 +27,9 @@ def rule_texts(tie: Tie, schema: Schema, rows: Tensor, mixed: Tensor) -> Iterato
     if isinstance(tie, Order):
         yield _order(tie, *features)
     elif isinstance(tie, Lookup):
-        yield _joined(_lookup_clauses(tie, *features))
+        # No value is written in under four characters.
+        if tie.shape == "curve" or len(tie.values) <= MAX_LENGTH // 4:
+            yield _joined(_lookup_clauses(tie, *features))
     elif isinstance(tie, Equation):
         yield from _equations(tie, schema, rows.numpy())
     elif isinstance(tie, Limits):
@@ -111,7 +113,7 @@ def _equations(tie: Equation, schema: Schema, rows: Floats) -> Iterator[str]:
     errors = abs(rows[:, tie.features[-1]] - value)
     is_known = np.isfinite(errors)
     # Floats are equal only by the luck of rounding, unless one is a copy of the other.
-    is_whole = all(schema.features[j].whole for j in tie.features)
+    is_whole = all(schema.features[j].whole or j in tie.flags for j in tie.features)
     is_whole &= all(term.weight.is_integer() for term in tie.terms)
     is_copy = written() == name(tie.features[0])
     if (is_whole or is_copy) and tie.is_exact and (errors[is_known] == 0).mean() > 0.9:

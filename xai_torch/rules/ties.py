@@ -26,7 +26,7 @@ MAX_TIES = 200
 _MAX_ROWS, _MAX_CELLS, _MIN_ROWS = 50_000, 5_000_000, 10
 _MIXED_ROWS, _TRIED_ROWS = 4000, 200
 # A formula with noise must break this share of mixed rows, or it is a mere correlation.
-_MIN_NOISY_STRENGTH = 0.7
+_MIN_NOISY_STRENGTH = 0.6
 # A tie adds nothing if others rule out this share of what it does.
 _IMPLIED = 0.95
 # A column that is missing this often does not carry a fact from one tie to another.
@@ -159,7 +159,8 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
     features = set(tie.features)
     equations = [other for other in kept if isinstance(other, Equation)]
     if isinstance(tie, Equation):
-        if all(j in _closure(features - {j}, kept) for j in features):
+        are_known = [j in _closure(features - {j}, kept) for j in features]
+        if all(are_known) or (any(are_known) and not tie.is_exact):
             return True
         # A formula with noise may be an exact one without its smallest part.
         known = _closure(features - {tie.features[-1]}, kept)
