@@ -71,7 +71,7 @@ def _correlation(features: tuple[Feature, ...], rows: Floats, chance: float) -> 
     ]
     share = _explained(plain, plain, chance / 2)
     if bins > 2:
-        places = np.floor((ranks - 0.5) / ranks.count() * bins).to_numpy()
+        places = np.floor(((ranks - 0.5) / ranks.count()).to_numpy() * bins)
         binned, folded = list(plain), list(plain)
         for j in (j for j, feature in enumerate(features) if feature.levels is None):
             binned[j] = _level_flags(places[:, j], bins)

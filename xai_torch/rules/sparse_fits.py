@@ -172,4 +172,4 @@ def _partial_fits(base: Floats, filled: Floats, is_known: Flags) -> tuple[Floats
     is_usable = (novel > 1e-11 * counts) & (left > 0) & (counts >= _MIN_ROWS + 2 * size)
     # Less what a column gains by luck, which is more if few rows have it.
     gains = shared**2 / (left * novel) - 4 / np.maximum(counts, 1)
-    return np.where(is_usable, gains, 0), solved[:, :, 1]
+    return np.where(is_usable, gains, 0), np.asarray(solved[:, :, 1], float)

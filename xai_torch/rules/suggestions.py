@@ -96,7 +96,7 @@ def suggest_rules(
 def _suggestion(tie: Tie, schema: Schema, rows: Tensor, mixed: Tensor) -> _Suggestion:
     """The first wording that every row obeys; or else the closest one, as a comment."""
     strength = float((~tie.holds(mixed)).double().mean())
-    tried = []
+    tried: list[_Suggestion] = []
     for text in rule_texts(tie, schema, rows, mixed):
         try:
             (formula,) = ValueRules(Rules.parse(text), schema).formulas

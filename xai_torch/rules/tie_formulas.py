@@ -67,9 +67,9 @@ class Equation(Tie):
 
     def holds(self, rows: Tensor) -> Tensor:
         rows = rows.double()
-        value = self.value(rows)
+        value: Tensor = self.value(rows)
         error = (rows[..., self.features[-1]] - value).abs()
-        is_within: Tensor = ~(error > self.absolute + self.relative * value.abs())
+        is_within = ~(error > self.absolute + self.relative * value.abs())
         return is_within | value.isinf()
 
     def mended(self, rows: Tensor, j: int, origins: Tensor | None = None) -> Tensor:

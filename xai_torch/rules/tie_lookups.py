@@ -66,7 +66,7 @@ class Lookup(Tie):
         key, value = (rows[..., j].double() for j in self.features)
         before, after = self._neighbours(key)
         left, right = self._values_beside(before, after)
-        is_open = key.isnan() | value.isnan() | (value >= self.code_limit)
+        is_open: Tensor = key.isnan() | value.isnan() | (value >= self.code_limit)
         is_open = is_open | (key < self.lows[0]) | (key > self.highs[-1])
         if self.shape == "table":
             return is_open | (before != after) | (value == left)

@@ -142,12 +142,12 @@ def _rounded_up(number: float) -> float:
 
 def _limits(tie: Limits, forbidden: Flags, is_met: Flags, schema: Schema, mixed: Tensor) -> str:
     """The shortest wording that judges the mixed rows as the table of states does."""
-    sides = [(schema.features[j], one) for j, one in zip(tie.features, tie.states, strict=True)]
-    views = [(*sides, forbidden, is_met), (*sides[::-1], forbidden.T, is_met.T)]
+    one, other = ((schema.features[tie.features[k]], tie.states[k]) for k in range(2))
+    views = [(one, other, forbidden, is_met), (other, one, forbidden.T, is_met.T)]
     on_missing = []
     for first, second, table, met in views:
         if table[MISSING].any() and met[MISSING].any():
-            conclusion = _conclusion(*second, table[MISSING], met.any(0))
+            conclusion = _conclusion(*second, table[MISSING], np.asarray(met.any(0)))
             if met[MISSING, MISSING] and not conclusion.endswith(" is missing"):
                 conclusion = f"{name_text(second[0].name)} is missing or {conclusion}"
             on_missing.append(f"{name_text(first[0].name)} is missing -> {conclusion}")
@@ -183,12 +183,12 @@ def _implications(
     first: tuple[Feature, States], second: tuple[Feature, States], forbidden: Flags, is_met: Flags
 ) -> list[tuple[str, str]]:
     """A premise and a conclusion for each set of states that rule out the same."""
-    is_used = is_met.any(1)
-    forbidden = forbidden & is_met.any(0)
+    is_used, is_reached = np.asarray(is_met.any(1)), np.asarray(is_met.any(0))
+    forbidden = forbidden & is_reached
     return [
         (
             _premise(*first, (forbidden == is_out).all(1), is_used),
-            _conclusion(*second, is_out, is_met.any(0)),
+            _conclusion(*second, is_out, is_reached),
         )
         for is_out in np.unique(forbidden[is_used & forbidden.any(1)], axis=0)[::-1]
     ]

@@ -1,5 +1,6 @@
 """`find_ties`: the relations between columns that a table keeps, each fact once."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -168,9 +169,9 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
             tie.features[-1] in other.features and known & set(other.features)
             for other in equations
         )
-    for other in equations:
-        is_close = other.is_exact or len(other.features) > 2
-        if is_close and features <= _closure(set(other.features), equations):
+    for equation in equations:
+        is_close = equation.is_exact or len(equation.features) > 2
+        if is_close and features <= _closure(set(equation.features), equations):
             return True
 
     places = (~tie.holds(mixed)).nonzero()[:_TRIED_ROWS, 0]
@@ -201,7 +202,7 @@ def _is_long(tie: Tie) -> bool:
     return isinstance(tie, Lookup) and tie.shape == "table" and len(tie.values) > _LONG_TABLE
 
 
-def _closure(known: set[int], ties: list[Tie]) -> set[int]:
+def _closure(known: set[int], ties: Sequence[Tie]) -> set[int]:
     """The features that follow from the known ones."""
     while True:
         further = {j for tie in ties for j in tie.determined if set(tie.features) - known == {j}}
