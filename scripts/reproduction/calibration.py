@@ -22,7 +22,7 @@ _REGRESSIONS = {
 }
 
 
-def _parts(X: Any, y: Any, seed: int) -> list[tuple[Any, Any]]:
+def parts(X: Any, y: Any, seed: int) -> list[tuple[Any, Any]]:
     """Half of the rows to train, a quarter to calibrate and a quarter to test."""
     X, X_rest, y, y_rest = train_test_split(X, y, test_size=0.5, random_state=seed)
     X_cal, X_test, y_cal, y_test = train_test_split(
@@ -37,11 +37,14 @@ def coverage(folder: Path, splits: int = 10) -> Lines:
         table = pd.read_csv(folder / file, dtype={category: "category"})
         # California has five islands, too few for a group.
         table = table[table[category] != "ISLAND"]
-        kinds: dict[str, Any] = {"Plain": {}, '`difficulty="forest"`': {"difficulty": "forest"}}
+        kinds: dict[str, Any] = {
+            "Constant": {"difficulty": None},
+            '`difficulty="forest"`': {"difficulty": "forest"},
+        }
         kinds[f'`groups="{category}"`'] = {"groups": category}
         figures = []
         for seed in range(splits):
-            train, calibration, test = _parts(table.drop(columns=label), table[label], seed)
+            train, calibration, test = parts(table.drop(columns=label), table[label], seed)
             box = xt.wrap(
                 ensemble.HistGradientBoostingRegressor(random_state=0).fit(*train), train[0]
             )
@@ -57,7 +60,7 @@ def coverage(folder: Path, splits: int = 10) -> Lines:
 def overconfidence(folder: Path) -> Lines:
     yield ["Test rows", "Error before", "Error after", "Chance alone"]
     table = pd.read_csv(folder / "adult.csv").drop(columns="split")
-    (X, y), calibration, test = _parts(table.drop(columns="income"), table["income"], 0)
+    (X, y), calibration, test = parts(table.drop(columns="income"), table["income"], 0)
     text = (
         preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False),
         list(X.select_dtypes(exclude="number")),
@@ -89,7 +92,7 @@ def agreement() -> Lines:
         ("Diabetes", diabetes, "Forest", ensemble.RandomForestRegressor(random_state=0)),
         ("Diabetes", diabetes, "Booster", ensemble.GradientBoostingRegressor(random_state=0)),
     ):
-        train, calibration, (rows, _) = _parts(data[0], data[1], 0)
+        train, calibration, (rows, _) = parts(data[0], data[1], 0)
         box = xt.wrap(model.fit(*train), train[0])
         shap = xt.LogicSHAP(box, calibration[0]).explain(rows[:50]).values.numpy()
         explainers: list[Any] = [

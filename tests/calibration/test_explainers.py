@@ -253,7 +253,7 @@ UNEQUAL = value_of(X) + unequal(X) * RANDOM.normal(size=3000)
 
 @pytest.mark.parametrize(
     "options",
-    [{"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}],
+    [{}, {"difficulty": unequal}, {"difficulty": "forest"}, {"groups": lambda x: x[:, 3] > 0}],
 )
 def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature_no_weight(options):
     def coverages(**options):
@@ -268,7 +268,7 @@ def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature
             .mean()
         )
 
-    assert coverages().min() < 0.83
+    assert coverages(difficulty=None).min() < 0.83
     assert coverages(**options).between(0.87, 0.95).all()
 
 

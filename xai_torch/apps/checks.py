@@ -226,7 +226,7 @@ def check_reliability(result: Reliability) -> Check:
         return Check(
             False, "There were too few calibration rows to test a finite interval on others."
         )
-    fault = _remaining_error(result) or _raised_error(result) or _harm(result)
+    fault = _remaining_error(result) or _raised_error(result) or _harm(result) or _uneven(result)
     if fault is None:
         return Check(True, str(result))
     return Check(False, f"{result} {fault}, so do not rely on the calibrated numbers.")
@@ -244,6 +244,17 @@ def _remaining_error(result: Reliability) -> str | None:
     return (
         f"The {worst['stated'] * 100:g}% interval holds {worst['observed']:.1%}, where chance "
         f"explains {worst['least']:.1%} to {worst['most']:.1%}"
+    )
+
+
+def _uneven(result: Reliability) -> str | None:
+    ranges = result.by_range
+    if ranges is None or (ranges["coverage"] >= ranges["least"]).all():
+        return None
+    worst = ranges.iloc[int((ranges["coverage"] - ranges["least"]).argmin())]
+    return (
+        f"For predictions from {number(worst['low'])} to {number(worst['high'])} it holds only "
+        f"{worst['coverage']:.0%}"
     )
 
 

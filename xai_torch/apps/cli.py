@@ -204,6 +204,8 @@ def _add_explain(add: _Flags) -> None:
     text = "The class to explain; of a multi-label model, the output that --label is, from 0."
     add("--target CLASS", text)
     add("--methods METHOD ...", f"Some of: {', '.join(METHODS)}.")
+    text = "What a regressor's intervals scale with; `constant` gives all rows one width."
+    add("--difficulty", text, choices=("auto", "forest", "constant"), default="auto")
     text = "The most features in a term; unless given, pairs, and more where the model has them."
     add("--max-order N", text, int)
 

@@ -206,6 +206,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
+        difficulty=None if options.difficulty == "constant" else options.difficulty,
         fixed=options.fixed,
         test=(unseen, labels.loc[ready.unseen]),
         progress=options.progress,

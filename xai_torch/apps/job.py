@@ -26,8 +26,10 @@ from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.tie_report import tie_findings
+from xai_torch.calibration.bounds import BoundsLike
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross_validate
+from xai_torch.calibration.task import OfRows
 from xai_torch.core.game import Game
 from xai_torch.core.players import MAX_PLAYERS, PlayersLike, require_few_elements
 from xai_torch.data.inference import Hints
@@ -71,6 +73,8 @@ class Setting:
     fixed: Sequence[str] = ()
     test: tuple[Table, Any] | None = None
     scale: str | None = None
+    difficulty: OfRows = "auto"
+    bounds: BoundsLike = "auto"
     progress: bool | None = None
 
 
@@ -86,6 +90,8 @@ def explain(
     baseline: Any = None,
     target: Any = None,
     scale: str | None = None,
+    difficulty: OfRows = "auto",
+    bounds: BoundsLike = "auto",
     methods: Sequence[str] | None = None,
     output: str | None = None,
     classes: Sequence[Any] | None = None,
@@ -109,6 +115,7 @@ def explain(
         target: The class, or a regressor's output index, to explain.
         scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or
             `"raw"`, the model's own output. For a booster or a logistic model that is the log-odds.
+        difficulty, bounds: For a regressor's intervals, as in `CalibratedExplainer`.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         output, classes, cutoff: As for `wrap`.
         fixed: Players that a contrast may not change.
@@ -149,7 +156,15 @@ def explain(
         settled = box_for_target(box, target, *calibration)
         settled.outputs.require_known_kind()
         require_honest_labels(settled, *calibration, rules)
-    setting = Setting(players=players, baseline=baseline, fixed=fixed, test=test, scale=scale)
+    setting = Setting(
+        players=players,
+        baseline=baseline,
+        fixed=fixed,
+        test=test,
+        scale=scale,
+        difficulty=difficulty,
+        bounds=bounds,
+    )
     return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
 
@@ -200,6 +215,7 @@ def run(
     reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
         options = {**shared, "rules": on_values}
+        options |= {"difficulty": setting.difficulty, "bounds": setting.bounds}
         if isinstance(setting.baseline, str) and setting.baseline == "mean":
             # That of the data, as in the other methods, and not that of the calibration rows.
             possible, _ = game.rules.possible_rows(whole.rows, "data")

@@ -58,6 +58,7 @@ class Options:
     methods: Sequence[str] = ()
     max_order: int | None = None
     scale: str | None = None
+    difficulty: str = "auto"
     check_labels: bool = True
     device: str = "cpu"
     seed: int = 0

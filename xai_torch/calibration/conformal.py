@@ -109,17 +109,34 @@ class Residuals(nn.Module):
 
 
 class ValueCalibrator(nn.Module):
-    """The median and the interval of a conformal predictive system. It has one version."""
+    """The median and the interval of a conformal predictive system. It has one version.
+
+    Args:
+        centre: What was taken from each residual before it was divided by its difficulty.
+        median: The point's offset for all rows, in place of one that scales with the difficulty.
+        bounds: The least and the greatest possible label.
+    """
 
     offsets: Tensor
 
-    def __init__(self, residuals: Residuals, confidence: float) -> None:
+    def __init__(
+        self,
+        residuals: Residuals,
+        confidence: float,
+        centre: float,
+        median: float | None,
+        bounds: tuple[float, float],
+    ) -> None:
         super().__init__()
+        self.centre, self.median, self.bounds = centre, median, bounds
         self.register_buffer("offsets", residuals.offsets(confidence)[:, None])
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
-        offsets = context.difficulty[:, None, None] * self.offsets[context.group]
-        return pick(raw, targets)[:, None, None] + offsets
+        offsets = self.centre + context.difficulty[:, None, None] * self.offsets[context.group]
+        if self.median is not None:
+            low, high = offsets[..., 0], offsets[..., 2]
+            offsets = torch.stack([low, low.clamp(min=self.median).minimum(high), high], -1)
+        return (pick(raw, targets)[:, None, None] + offsets).clamp(*self.bounds)
 
 
 class ThresholdCalibrator(nn.Module):

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from pandas.api.types import is_list_like
 from torch import Tensor
 
+from xai_torch.calibration.bounds import BoundsLike
 from xai_torch.calibration.local import shifts_of, weighed
 from xai_torch.calibration.perturbations import Perturbations, is_irregular
 from xai_torch.calibration.results import CalibratedExplanation, Predicted, weight_fields
-from xai_torch.calibration.task import Calibration, Task
+from xai_torch.calibration.task import Calibration, OfRows, Task
 from xai_torch.calibration.venn_abers import without_rounding
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game
@@ -56,6 +57,7 @@ class FastCalibratedExplainer(Explainer):
 
     Args:
         model, X_cal, y_cal, task, threshold, confidence: As for `CalibratedExplainer`.
+        difficulty, bounds: Likewise, for a regressor without a `threshold`.
         perturbation_factor: How many noisy copies of the calibration rows to make.
         noise_type: `"uniform"`, within `severity` times a number's range, or `"gaussian"`, with
             `severity` times its standard deviation. Categories and groups are permuted instead,
@@ -84,6 +86,8 @@ class FastCalibratedExplainer(Explainer):
         *,
         threshold: float | None = None,
         confidence: float = 0.9,
+        difficulty: OfRows = "auto",
+        bounds: BoundsLike = "auto",
         perturbation_factor: int = 5,
         noise_type: str = "uniform",
         severity: float = 0.5,
@@ -104,6 +108,8 @@ class FastCalibratedExplainer(Explainer):
             task,
             threshold=threshold,
             confidence=confidence,
+            difficulty=difficulty,
+            bounds=bounds,
             players=players,
             baseline=baseline,
             distribution=distribution,
@@ -225,6 +231,11 @@ class _Noise:
 
     def calibration(self, task: Task, seed: int, progress: bool | None) -> Calibration:
         """Version 0 is of the rows as they are, and version `1 + j` has noise in player `j`."""
+        if task.difficulty is not None:
+            raise InputError(
+                "The fast method takes no `difficulty` together with a `threshold`. Use "
+                "CalibratedExplainer."
+            )
         used = task.game.used.tolist()
         calls = len(task.rows) * sum(used) * self.perturbation_factor
 
@@ -307,7 +318,7 @@ def _looked_up(
     task = calibration.task
     with task.game.job("Calibrated weights", progress, len(rows)) as game:
         raw, decisions = game.predictions(rows)
-        targets, context = task.target.targets(decisions, target), calibration.context(rows)
+        targets, context = task.target.targets(decisions, target), calibration.context(rows, raw)
 
         def step(units: Tensor) -> Tensor:
             triples: Tensor = calibration.calibrator(raw[units], targets[units], context.at(units))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.blocks import blocks_of
+from xai_torch.calibration.bounds import BoundsLike
 from xai_torch.calibration.conformal import Context
 from xai_torch.calibration.perturbations import Perturbations
 from xai_torch.calibration.reliability import Reliability, cross_validated, on_held_out
@@ -58,8 +59,11 @@ class CalibratedExplainer(Explainer):
         confidence: The coverage of a regressor's interval.
         method: `"local"` compares a value with typical ones, `"factual"` with those beyond a cut.
         rules: Rules on values. The model never sees a row that breaks one.
-        difficulty: For regression, `"forest"` or a function from a table to positive numbers.
-            Intervals scale with it.
+        difficulty: What a regressor's intervals scale with. `"auto"` learns it from some of the
+            rows, if there are 200 and their errors differ in size. Or `"forest"`, a function from
+            a table to positive numbers, or None for one width.
+        bounds: The least and the greatest possible label of a regressor, which no interval leaves.
+            `"auto"` finds those of a count, an amount or a share, and None sets none.
         groups: For regression, a feature's name or a function from a table to labels. Each such
             Mondrian group is calibrated alone.
         players: Groups of columns, or an `xt.Players`. By default each feature is a player.
@@ -86,7 +90,8 @@ class CalibratedExplainer(Explainer):
         confidence: float = 0.9,
         method: str = "local",
         rules: RulesLike = None,
-        difficulty: OfRows = None,
+        difficulty: OfRows = "auto",
+        bounds: BoundsLike = "auto",
         groups: OfRows = None,
         players: PlayersLike = None,
         baseline: Any = None,
@@ -114,6 +119,7 @@ class CalibratedExplainer(Explainer):
             confidence=confidence,
             rules=rules,
             difficulty=difficulty,
+            bounds=bounds,
             groups=groups,
             players=players,
             baseline=baseline,
@@ -230,7 +236,6 @@ def shifts_of(
 ) -> Shifts:
     """A row keeps its difficulty and group while it is weighed. An alternative has its own."""
     task, draws, n = calibration.task, perturbations.draws, len(rows)
-    context = calibration.context(rows)
     players = torch.arange(len(perturbations.game.players), device=rows.device)
     is_what_if = perturbations.kind == "alternatives"
     owner = perturbations.parent if is_what_if else perturbations.player
@@ -250,9 +255,11 @@ def shifts_of(
         counts = task.rules.obeyed(inputs)
         if task.rules:
             inputs = torch.where(counts[:, None], inputs, rows[row])
-        around = calibration.context(inputs, strict=False) if is_what_if else context.at(row)
         outputs = game.evaluate(inputs)
         outputs = without_rounding(task.box.outputs, outputs, raw[row], calibration.spread)
+        around = context.at(row)
+        if is_what_if:
+            around = calibration.context(inputs, outputs, strict=False)
         found = calibrated(outputs, targets[row], around)
         if not is_what_if:
             # An infinite end of an interval stays where it is.
@@ -276,6 +283,7 @@ def shifts_of(
     with perturbations.game.job("Calibrated explanations", progress, calls) as game:
         raw, decisions = game.predictions(rows)
         targets = task.target.targets(decisions, target)
+        context = calibration.context(rows, raw)
         estimates = calibrated(raw, targets, context)
         means = estimates.new_empty(n, owners, 4)
         is_set = estimates.new_empty(n, owners, dtype=torch.bool)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.conformal import stratified_folds
+from xai_torch.calibration.difficulty import ranges_of
 from xai_torch.calibration.task import Calibration, Task
 from xai_torch.calibration.venn_abers import rounding
 from xai_torch.distributions.draws import stream
@@ -27,6 +28,7 @@ _Z = 3.3
 _Z_LEVELS = 3.8
 _COLUMNS = ["stage", "stated", "observed", "rows"]
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
+_RANGES, _ROWS_PER_RANGE = 5, 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +46,9 @@ class Reliability:
         rise_limit: The largest rise of the error that chance in these rows alone explains.
         loss_before, loss_after: A classifier's Brier score, or a regressor's mean absolute error.
         loss_limit: The largest `loss_after` that chance explains. Beyond it, calibration did harm.
+        by_range: For plain regression, a line for each fifth of the model's predictions: its `low`
+            and `high` end, `rows`, `coverage` and median `width`, and the `least` coverage that
+            passes the report's check. Few rows or many ties give fewer lines.
     """
 
     quantity: str
@@ -61,6 +66,7 @@ class Reliability:
     loss_before: float | None = None
     loss_after: float | None = None
     loss_limit: float | None = None
+    by_range: pd.DataFrame | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """Tabulate the reliability diagram.
@@ -77,7 +83,7 @@ class Reliability:
         if self.confidence is not None and self.width is not None:
             return (
                 f"{rows}, the {self.confidence * 100:g}% interval holds {self.coverage:.1%} of the "
-                f"true values. Its median width is {number(self.width)}."
+                f"true values. Its median width is {number(self.width)}.{self._on_ranges()}"
             )
         errors = f"{self.error_after:.3f}"
         if self.error_before is not None:
@@ -86,6 +92,15 @@ class Reliability:
             f"{rows}, the expected calibration error of {printable(self.quantity)} (the mean "
             f"difference between stated and observed shares) is {errors}. Chance alone gives about "
             f"{self.chance:.3f}, and at most {self.error_limit:.3f}."
+        )
+
+    def _on_ranges(self) -> str:
+        if self.by_range is None or len(self.by_range) < 2:
+            return ""
+        *shares, last = (f"{share:.0%}" for share in self.by_range["coverage"])
+        return (
+            f" In {len(self.by_range)} ranges from the lowest predictions to the highest, it holds "
+            f"{', '.join(shares)} and {last}."
         )
 
 
@@ -106,7 +121,7 @@ def cross_validated(task: Task) -> Reliability:
     for fold in range(_FOLDS):
         calibration = Calibration(task.subset(folds != fold))
         held_out = task.subset(folds == fold)
-        is_known = calibration.context(held_out.rows, strict=False).group >= 0
+        is_known = calibration.group_of(held_out.rows, strict=False) >= 0
         frames.append(_scored(calibration, held_out.rows[is_known], held_out.y[is_known]))
     return _reliability(task, pd.concat(frames), crossed=True)
 
@@ -154,11 +169,31 @@ def _coverages(frame: pd.DataFrame, levels: list[float], confidence: float) -> d
         "confidence": confidence,
         "coverage": float(frame[confidence].mean()),
         "width": float(frame["width"].median()),
+        "by_range": _by_range(frame, confidence, calibration_rows),
         **_losses(frame["error before"], frame["error after"], rows_per_table),
     }
 
 
-def _moved(shares: NDArray[np.float64], by: float) -> NDArray[np.float64]:
+def _by_range(frame: pd.DataFrame, confidence: float, calibration_rows: float) -> pd.DataFrame:
+    ranges = ranges_of(frame["prediction"].to_numpy(), _RANGES, _ROWS_PER_RANGE)
+    lines = (
+        frame.rename(columns={confidence: "inside"})
+        .groupby(ranges)
+        .agg(
+            low=("prediction", "min"),
+            high=("prediction", "max"),
+            rows=("prediction", "size"),
+            coverage=("inside", "mean"),
+            width=("width", "median"),
+        )
+    )
+    # No range is promised its coverage, so it may miss half as often again, and more by chance.
+    tolerated = np.array(1 - 1.5 * (1 - confidence))
+    noise = np.sqrt(1 / lines["rows"].to_numpy() + 1 / calibration_rows)
+    return lines.assign(least=_moved(tolerated, -_Z * noise))
+
+
+def _moved(shares: NDArray[np.float64], by: float | NDArray[np.float64]) -> NDArray[np.float64]:
     """On the arcsine scale, where any share of n rows has the standard error 1 / sqrt(n)."""
     angles = np.arcsin(np.sqrt(shares.clip(0, 1))) + by / 2
     return np.asarray(np.sin(angles.clip(0, np.pi / 2)) ** 2)
@@ -222,9 +257,10 @@ def _losses(
 
 def _scored(calibration: Calibration, rows: Tensor, y: Tensor) -> pd.DataFrame:
     """A line for each of some labelled rows that the calibrator has not seen."""
-    task, context = calibration.task, calibration.context(rows)
+    task = calibration.task
     game = task.game.using()
     raw, decisions = game.predictions(rows)
+    context = calibration.context(rows, raw)
     targets = task.target.targets(decisions)
     estimates = game.map(
         lambda at: calibration.calibrator(raw[at], targets[at], context.at(at))[:, 0], len(raw)
@@ -244,6 +280,7 @@ def _scored(calibration: Calibration, rows: Tensor, y: Tensor) -> pd.DataFrame:
     else:
         # A label on an end, as whole ones often are, must not fall out by rounding.
         slack = rounding(task.box.outputs) * (y.abs() + calibration.spread[task.output])
+        columns["prediction"] = pick(raw, targets)
         errors = {"error before": y - pick(raw, targets), "error after": y - estimates[:, 1]}
         columns |= {
             name: error.abs().masked_fill(error.abs() <= slack, 0.0)

@@ -11,6 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.calibration import validation
+from xai_torch.calibration.bounds import (
+    UNBOUNDED,
+    BoundsLike,
+    bounds_notes,
+    given_bounds,
+    natural_bounds,
+)
 from xai_torch.calibration.conformal import (
     Context,
     Residuals,
@@ -18,6 +25,13 @@ from xai_torch.calibration.conformal import (
     ValueCalibrator,
     halves,
     stratified_folds,
+)
+from xai_torch.calibration.difficulty import (
+    MAX_LEARNING_ROWS,
+    Difficulty,
+    error_forest,
+    learned_difficulty,
+    min_rows,
 )
 from xai_torch.calibration.venn_abers import ClassCalibrator, rounding
 from xai_torch.core.game import Game
@@ -37,8 +51,6 @@ from xai_torch.rules.language import RulesLike, value_rules_only
 from xai_torch.rules.values import ValueRules, box_under_rules
 
 OfRows: TypeAlias = str | Callable[[Any], Any] | None
-# Of the forest that learns a row's difficulty. The floor keeps that above 0.
-_TREES, _LEAF_ROWS, _MAX_FOREST_ROWS, _MIN_DIFFICULTY = 40, 25, 10_000, 0.05
 _TOP_LABEL = (
     "What is calibrated is whether the predicted class is right, over all classes together. The "
     "other classes share the rest in the model's proportions."
@@ -51,6 +63,8 @@ class Task:
     Attributes:
         rows, y: The calibration rows that obey the rules, and their labels.
         tables: All that were given, with a label for every output if there were such.
+        difficulty: `"auto"` only where it applies.
+        bounds: None if they are to be found from the labels.
     """
 
     def __init__(
@@ -63,7 +77,8 @@ class Task:
         threshold: float | None = None,
         confidence: float = 0.9,
         rules: RulesLike = None,
-        difficulty: OfRows = None,
+        difficulty: OfRows = "auto",
+        bounds: BoundsLike = "auto",
         groups: OfRows = None,
         players: PlayersLike = None,
         baseline: Any = None,
@@ -86,7 +101,9 @@ class Task:
         # Calibration turns any classifier's scores into probabilities, whatever the scale.
         self.target = Target(box.outputs, target, "probability" if self.is_classifier else "raw")
         self.rules = ValueRules(value_rules_only(rules, "CalibratedExplainer"), box.schema)
-        self.difficulty = self._checked("difficulty", difficulty, ["forest"], '"forest"')
+        self.difficulty = self._checked(
+            "difficulty", difficulty, list(MAX_LEARNING_ROWS), '"auto", "forest" or None'
+        )
         names = box.schema.names
         self.groups = self._checked("groups", groups, names, f"a feature's name ({listing(names)})")
 
@@ -94,6 +111,13 @@ class Task:
         self.rows, self.y, self.dropped = self.labelled(rows, y_cal, "y_cal", "calibration set")
         if not self.is_plain_regression:
             validation.require_both_outcomes("y_cal", self.y, threshold)
+        # Setting rows aside could leave a group without enough.
+        may_adapt = self.is_plain_regression and groups is None
+        if self.difficulty == "auto" and not (may_adapt and len(self.y) >= min_rows(confidence)):
+            self.difficulty = None
+        self.bounds = given_bounds(bounds, self.y)
+        if self.bounds not in (None, UNBOUNDED) and not self.is_plain_regression:
+            raise InputError("`bounds` are for a regressor's value. A probability has its own.")
         self.tables = {"X_cal": rows, "y_cal": self._labels_to_keep(rows, y_cal)}
         possible = Encoded(self.rows)
         distribution = learned(distribution, box.schema, self.rows, random_state)
@@ -168,7 +192,8 @@ class Task:
         return self._encoded_labels(rows, y, "y_cal")
 
     def _checked(self, name: str, value: OfRows, words: list[str], wanted: str) -> OfRows:
-        if value is not None and self.is_classifier:
+        is_default = value is None or (isinstance(value, str) and value == "auto")
+        if self.is_classifier and not is_default:
             raise InputError(
                 "`difficulty` and `groups` are for regression, with or without a threshold."
             )
@@ -225,20 +250,26 @@ class Calibration:
     ) -> None:
         raw = task.game.using().evaluate(task.rows)
         self.spread = raw.std(0, correction=0)
-        self._forest: Game | None = None
-        if task.difficulty == "forest":
+        self._bounds = task.bounds or UNBOUNDED
+        if task.bounds is None and task.is_plain_regression:
+            self._bounds = natural_bounds(task.y, raw[:, task.output])
+        self._difficulty, learns = _learned(task, raw)
+        self._set_aside = 0
+        self._median = None
+        if self._difficulty is not None:
+            if task.difficulty == "auto":
+                # Otherwise a feature that the model ignores could move the prediction.
+                self._median = float(np.median((task.y - raw[:, task.output]).cpu().numpy()))
             # Rows that set the difficulty cannot also give residuals, or coverage would be lost.
-            order = stream(task.seed, "difficulty").permutation(len(raw))
-            trains = to_device(order < min(len(raw) // 2, _MAX_FOREST_ROWS), raw)
-            self._forest = _error_forest(task.subset(trains), raw[trains])
-            task, raw = task.subset(~trains), raw[~trains]
+            self._set_aside = int(learns.sum())
+            task, raw = task.subset(~learns), raw[~learns]
         self.task = task
         self._raw = raw
         self._groups = None
         if task.groups is not None:
             self._groups = validation.Groups(self._group_labels(task.rows), len(raw))
         self.group_count = 1 if self._groups is None else len(self._groups.names)
-        self._context = self.context(task.rows)
+        self._context = self.context(task.rows, raw)
         versions = chain([raw.expand(copies, -1, -1)], perturbed(raw) if perturbed else ())
         self.calibrator = self._fitted(versions)
 
@@ -261,6 +292,12 @@ class Calibration:
                 f"they are like the {count:,} calibration rows. That is an average {within}, not a "
                 "promise for each kind of row."
             ]
+            if self._set_aside:
+                notes.append(
+                    "It is wider for rows like those on which the model errs more. That was "
+                    f"learned from {self._set_aside:,} further rows."
+                )
+            notes += bounds_notes(self._bounds, task.bounds is not None)
         else:
             notes = [
                 f"The interval shows how much of the {count:,} calibration rows' evidence stands "
@@ -272,23 +309,25 @@ class Calibration:
 
     def at_confidence(self, confidence: float) -> ValueCalibrator:
         """Plain regression's calibrator for any coverage."""
-        errors = self.task.y - self._raw[:, self.task.output]
-        return ValueCalibrator(Residuals(errors[None], self._context, self.group_count), confidence)
+        centre = 0.0 if self._difficulty is None else self._difficulty.centre
+        errors = self.task.y - self._raw[:, self.task.output] - centre
+        residuals = Residuals(errors[None], self._context, self.group_count)
+        return ValueCalibrator(residuals, confidence, centre, self._median, self._bounds)
 
-    def context(self, rows: Tensor, strict: bool = True) -> Context:
-        """Unless `strict`, an unseen group is -1."""
-        difficulty, group = Context.plain(rows)
-        if not len(rows):
-            return Context(difficulty, group)
-        if self._forest is not None:
-            difficulty = self._forest.using().evaluate(rows)[:, 0] + _MIN_DIFFICULTY
-        elif callable(self.task.difficulty):
+    def context(self, rows: Tensor, raw: Tensor, strict: bool = True) -> Context:
+        """Of rows with the model's outputs on them. Unless `strict`, an unseen group is -1."""
+        difficulty = Context.plain(rows).difficulty
+        if len(rows) and self._difficulty is not None:
+            difficulty = self._difficulty(rows, raw[:, self.task.output])
+        elif len(rows) and callable(self.task.difficulty):
             given = self._called(self.task.difficulty, rows)
             difficulty = validation.positive("difficulty", given, len(rows)).to(rows.device)
-        if self._groups is not None:
-            indices = self._groups.indices(self._group_labels(rows), len(rows), strict)
-            group = to_device(indices, rows)
-        return Context(difficulty, group)
+        return Context(difficulty, self.group_of(rows, strict))
+
+    def group_of(self, rows: Tensor, strict: bool = True) -> Tensor:
+        if self._groups is None or not len(rows):
+            return Context.plain(rows).group
+        return to_device(self._groups.indices(self._group_labels(rows), len(rows), strict), rows)
 
     def _fitted(self, versions: Iterable[Tensor]) -> nn.Module:
         task, context = self.task, self._context
@@ -316,16 +355,16 @@ class Calibration:
         return function(as_table(self.task.box.schema, rows))
 
 
-def _error_forest(task: Task, raw: Tensor) -> Game:
-    """A forest that guesses the model's error on a row, as a multiple of the mean error."""
-    from sklearn.ensemble import RandomForestRegressor  # It takes a second to import
-
-    if not len(raw):
-        raise InputError(
-            'difficulty="forest" sets half of the calibration rows aside, and there is only one.'
-        )
-    errors = (task.y - raw[:, task.output]).abs()
-    rows = task.rows.cpu().numpy()
-    forest = RandomForestRegressor(_TREES, min_samples_leaf=_LEAF_ROWS, random_state=0)
-    forest.fit(rows, (errors / errors.mean()).nan_to_num(1.0).cpu().numpy())
-    return Game(box_for(forest, rows, device=raw.device))
+def _learned(task: Task, raw: Tensor) -> tuple[Difficulty | None, Tensor]:
+    """The task's difficulty, if it is to be learned, and `[rows]` flags for those that teach it."""
+    if not isinstance(task.difficulty, str):
+        return None, torch.zeros_like(task.y, dtype=torch.bool)
+    order = stream(task.seed, "difficulty").permutation(len(raw))
+    learns = to_device(order < min(len(raw) // 2, MAX_LEARNING_ROWS[task.difficulty]), raw)
+    rows, predictions = task.rows[learns], raw[learns, task.output]
+    residuals = task.y[learns] - predictions
+    if task.difficulty == "forest":
+        return error_forest(rows, residuals), learns
+    is_table = len(task.box.schema.shape) == 1
+    noise = rounding(task.box.outputs) * float(predictions.abs().max())
+    return learned_difficulty(rows if is_table else None, predictions, residuals, noise), learns

@@ -46,7 +46,7 @@ from xai_torch.viz.canvas import (
     wrapped,
 )
 from xai_torch.viz.findings import Findings, RowFindings
-from xai_torch.wording import aligned, counted, term_name
+from xai_torch.wording import aligned, counted, number, term_name
 
 PLOTTED_ROWS = 50
 PLOTTED_TERMS = 60
@@ -73,6 +73,8 @@ def charts_of(result: object) -> list[Chart]:
     require_one_unit(result)
     if type(result) in _CHARTS:
         return [_CHARTS[type(result)](result)]
+    if isinstance(result, Reliability):
+        return [_reliability_chart(result), *_range_charts(result)]
     if isinstance(result, CorpusScreening):
         return text.corpus_charts(result)
     if isinstance(result, RowFindings):
@@ -140,7 +142,7 @@ def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
     if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
         charts["interactions"] = [terms.screening_chart(screening, 1 if nim is None else 2)]
     if findings.reliability is not None:
-        charts["reliability"] = [_reliability_chart(findings.reliability)]
+        charts["reliability"] = charts_of(findings.reliability)
     return charts
 
 
@@ -293,6 +295,26 @@ def _reliability_chart(result: Reliability) -> Chart:
     return Chart(title, draw, 3.4)
 
 
+def _range_charts(result: Reliability) -> list[Chart]:
+    """A regressor's coverage in each range of its predictions, if there are several."""
+    ranges, stated = result.by_range, result.confidence
+    if ranges is None or stated is None or len(ranges) < 2:
+        return []
+    ends = zip(ranges["low"], ranges["high"], strict=True)
+    names = [" to ".join(dict.fromkeys([number(low), number(high)])) for low, high in ends]
+    figures = zip(ranges["coverage"], ranges["width"], strict=True)
+    texts = [f"{share:.0%}, width {number(width)}" for share, width in figures]
+
+    def draw(axes: Axes) -> None:
+        colours = np.where(ranges["coverage"] < ranges["least"], RAISES, LOWERS).tolist()
+        axes.barh(range(len(ranges)), ranges["coverage"], 0.6, color=colours)
+        axes.axvline(stated, color=INK, linewidth=1, linestyle=":")
+        axes.set_xlim(0, 1)
+
+    label = f"True values inside the {stated * 100:g}% interval (dotted)"
+    return [lined_chart("Coverage by range of the prediction", label, names, texts, draw, True)]
+
+
 _CHARTS: dict[type, Any] = {
     Screening: terms.screening_chart,
     WordScreening: text.pairs_chart,
@@ -305,5 +327,4 @@ _CHARTS: dict[type, Any] = {
     Comparison: shapley.side_by_side,
     CalibratedExplanation: weights_chart,
     Alternatives: _alternatives_chart,
-    Reliability: _reliability_chart,
 }

@@ -181,4 +181,6 @@ def _reliability(findings: Findings) -> dict[str, Any] | None:
         for field in fields(result)
         if field.name != "_points"
     }
+    if result.by_range is not None:
+        figures["by_range"] = result.by_range.to_dict("records")
     return {**figures, "points": result.to_frame().to_dict("records")}

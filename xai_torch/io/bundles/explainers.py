@@ -31,6 +31,7 @@ from xai_torch.io.bundles import checks
 from xai_torch.io.bundles.boxes import box_from, box_record, require_same_model
 from xai_torch.io.bundles.format import (
     CODE,
+    EARLIER_OPTIONS,
     EXPLAINERS,
     LEARNED,
     OPTIONS,
@@ -333,7 +334,7 @@ def _options(
     contents: Contents, functions: Mapping[str, Any], box: BlackBox | None
 ) -> dict[str, Any]:
     manifest, tensors = contents
-    options = {}
+    options: dict[str, Any] = dict(EARLIER_OPTIONS.get(manifest["explainer"], {}))
     for key, record in manifest["options"].items():
         name = OPTIONS[manifest["explainer"]].python(key)
         if record == CODE:

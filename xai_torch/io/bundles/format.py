@@ -87,11 +87,11 @@ REVISIONS = {
 # The constructors' arguments. Tables go into a tensor file, and `rules` have a key of their own.
 TABLES = Names("data background X_cal y_cal")
 _SHARED = "target scale random_state players baseline distribution"
-_CALIBRATED = f"{_SHARED} task threshold confidence"
+_CALIBRATED = f"{_SHARED} task threshold confidence difficulty bounds"
 OPTIONS = {
     "PAXp": Names(f"{_SHARED} delta search costs confidence tolerance budget"),
     "LogicSHAP": Names(f"{_SHARED} value background budget design neighbours bandwidth"),
-    "CalibratedExplainer": Names(f"{_CALIBRATED} method difficulty groups"),
+    "CalibratedExplainer": Names(f"{_CALIBRATED} method groups"),
     "FastCalibratedExplainer": Names(f"{_CALIBRATED} perturbation_factor noise_type severity"),
     "MetaANOVA": Names(
         f"{_SHARED} max_order estimator samples threshold max_terms selection step tau pair_search"
@@ -99,6 +99,12 @@ OPTIONS = {
     "WordANOVA": Names(
         "min_count word_sentences top_words min_meetings pair_sentences target max_length"
     ),
+}
+# What a bundle that lacks an option was made with, where the default is now another.
+_PLAIN_INTERVALS = {"difficulty": None, "bounds": None}
+EARLIER_OPTIONS = {
+    "CalibratedExplainer": _PLAIN_INTERVALS,
+    "FastCalibratedExplainer": _PLAIN_INTERVALS,
 }
 # What stands for an option that is code, or for one that is in the tensor file `options`.
 CODE = ["function"]
