@@ -98,7 +98,7 @@ def test_a_rows_ranges_and_contrast_depend_on_the_row_and_the_seed_alone(job):
         assert len(run(data[:0]).to_frame()) == 0
 
 
-@pytest.mark.parametrize("value", ["knn", "kernel", "gaussian", "copula"])
+@pytest.mark.parametrize("value", ["knn", "kernel", "gaussian", "copula", "joint"])
 def test_in_every_game_a_rows_values_depend_on_the_row_and_the_seed_alone(job, value):
     box, data, _ = job
     shap = xt.LogicSHAP(box, data, value=value, background=20, neighbours=5)

@@ -54,6 +54,8 @@ CASES = [
     ("shapley", "net", {"rules": MEMBERSHIP_RULE}),
     ("sampled shapley", "net", {"rules": MEMBERSHIP_RULE, "design": "gibbs"}),
     *(("shapley", "net", {"value": value}) for value in ("knn", "kernel", "gaussian", "copula")),
+    ("shapley", "net", {"value": "joint"}),
+    ("reasons", "tree", {"distribution": "joint"}),
     ("shapley", "tree", {"value": "abductive"}),
     ("anova", "net", {"estimator": "central", "selection": "relative"}),
     ("anova", "regression net", {"pair_search": "groups"}),

@@ -7,6 +7,7 @@ part, so they keep every tie among themselves, and are values that occur.
 """
 
 from functools import partial
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +28,16 @@ Array = NDArray[Any]
 
 JOINT = "joint"
 _MOST_ROWS, _MOST_FEATURES = 20_000, 2000
-_NUMBER_BINS, _MOST_LEVELS = 96, 256
+_NUMBER_BINS, _NUMBER_LINES, _MOST_LEVELS = 96, 2**16, 256
 # Each mask weighs every part, and the table of likelihoods has a cell for each part and bin.
 _MOST_PARTS, _TABLE_CELLS = 4096, 2**24
 _FEWEST_TREES, _MOST_TREES = 6, 16
 _SMALLEST_PART, _DEEPEST = 5, 100
+# The splits that may be tried in all, times the columns. It keeps a wide table to seconds.
+_WORK = 2**20
 # A split is chosen on so many rows, among so many cuts of each column and so many in all.
 _SPLIT_ROWS, _CUTS, _CANDIDATES = 256, 3, 48
+_SCREENING_ROWS = 2048
 # In nats: by how much a split must beat the best one among shuffled columns.
 _PENALTY = 2.0
 # The least share of a part's likelihood that is the whole column's, so that no row is impossible.
@@ -42,6 +46,8 @@ _LEAST_SHRINKAGE = 1e-3
 _NEGLIGIBLE = 1e-4
 # So many rows must be expected to contradict a column that only seems to determine another.
 _EVIDENCE = 20
+# Copies of a row are evidence only for a column whose values have so many rows on average.
+_ROWS_A_LEVEL = 10
 
 
 class SavedJoint(str):
@@ -109,7 +115,8 @@ class Joint(Distribution):
 
         if fitted is None:
             most = min(_MOST_PARTS, _TABLE_CELLS // self._starts[-1])
-            parts = _forest(bins, is_discrete, most, random)
+            related = _related(bins, is_discrete, random)
+            parts = _forest(bins[:, related], is_discrete[related], most, random)
         else:
             parts = fitted[1:].cpu().numpy().astype(np.int64)
         self.fitted = torch.from_numpy(np.vstack([positions, parts]).astype(np.int32))
@@ -245,28 +252,57 @@ def _filled(cells: Tensor) -> Tensor:
 def _bin_edges(cells: Array, is_discrete: Array) -> Array:
     """`[d, any]` each column's commonest levels, or its bins' upper ends. Padded with +inf."""
     edges = np.full((cells.shape[1], 1 + max(_NUMBER_BINS, _MOST_LEVELS)), np.inf)
+    # Fewer bins leave a very wide table room for enough parts.
+    most = min(_NUMBER_BINS, _NUMBER_LINES // cells.shape[1])
     for j, column in enumerate(cells.T):
         values, counts = np.unique(column[np.isfinite(column)], return_counts=True)
         if is_discrete[j]:
             ends = np.sort(values[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
         else:
             ends = np.append(values[:-1] / 2 + values[1:] / 2, values[-1:])
-            if len(values) > _NUMBER_BINS:
+            if len(values) > most:
                 # Narrower in the tails. A frequent value's middle rank is far from all others'.
                 ranks = (counts.cumsum() - counts / 2) / counts.sum()
-                bins = np.floor(_NUMBER_BINS * np.arccos(1 - 2 * ranks) / np.pi)
+                bins = np.floor(most * np.arccos(1 - 2 * ranks) / np.pi)
                 ends = ends[np.append(bins[1:] != bins[:-1], True)]
         edges[j, : len(ends)] = ends
     return edges
 
 
+def _cuts(sample: Array, is_discrete: Array, random: np.random.Generator) -> tuple[Array, ...]:
+    """`[cuts, d]` bins near the quartiles, whether each stands alone, and the rows' sides."""
+    ranks = (np.arange(_CUTS) + 0.5 + random.random(_CUTS)) / (_CUTS + 1)
+    ordered = np.sort(sample, 0)
+    cuts = ordered[(ranks * len(sample)).astype(int)]
+    # A cut at the greatest value parts it from the others.
+    is_level = is_discrete | (cuts == ordered[-1])
+    return cuts, is_level, np.where(is_level, sample[:, None] == cuts, sample[:, None] <= cuts)
+
+
+def _related(bins: Array, is_discrete: Array, random: np.random.Generator) -> Array:
+    """The columns to split. In a wide table, the unrelated ones would drown the others."""
+    sample = bins[sample_positions(len(bins), _SCREENING_ROWS, random)]
+    n, d = sample.shape
+    sides = _cuts(sample, is_discrete, random)[2].astype(np.float32)
+    sides = (sides - sides.mean(0)) / np.maximum(sides.std(0), 1e-6)
+    # The largest correlation of two columns' sides, as nats.
+    strengths = np.zeros((d, d), np.float32)
+    for one, other in combinations_with_replacement(range(_CUTS), 2):
+        strengths = np.maximum(strengths, np.square(sides[:, one].T @ sides[:, other]) / (2 * n))
+    np.fill_diagonal(strengths, 0)
+    best = np.maximum(strengths.max(0), strengths.max(1))
+    count = max(_CANDIDATES // _CUTS, int((best > 2 * np.log(_CUTS * d)).sum()))
+    return np.sort(np.argsort(-best, kind="stable")[:count])
+
+
 def _forest(bins: Array, is_discrete: Array, most: int, random: np.random.Generator) -> Array:
     """`[trees, m]` each row's part in each tree. There are at most `most` parts in all."""
     # A part has about twice the least number of rows, so that about `_FEWEST_TREES` trees fit.
-    smallest = max(_SMALLEST_PART, int(len(bins) * _FEWEST_TREES / most / 2))
+    splits = _WORK // bins.shape[1]
+    smallest = max(_SMALLEST_PART, len(bins) * _FEWEST_TREES // (2 * min(most, splits // 2)))
     trees: list[Array] = []
     count = 0
-    for _ in range(_MOST_TREES):
+    for _ in range(min(_MOST_TREES, splits * smallest // len(bins))):
         parts, _ = _grown(bins, np.arange(len(bins)), is_discrete, smallest, _DEEPEST, random)
         if trees and count + len(parts) > most:
             break
@@ -293,14 +329,8 @@ def _grown(
     """
     if len(rows) < 2 * smallest or not depth:
         return [rows], 0.0
-    chosen = rows if len(rows) <= _SPLIT_ROWS else random.choice(rows, _SPLIT_ROWS, replace=False)
-    sample = bins[chosen]
-    ranks = (np.arange(_CUTS) + 0.5 + random.random(_CUTS)) / (_CUTS + 1)
-    ordered = np.sort(sample, 0)
-    cuts = ordered[(ranks * len(sample)).astype(int)]
-    # A cut at the greatest value parts it from the others.
-    is_level = is_discrete | (cuts == ordered[-1])
-    sides = np.where(is_level, sample[:, None] == cuts, sample[:, None] <= cuts)
+    sample = bins[rows[sample_positions(len(rows), _SPLIT_ROWS, random)]]
+    cuts, is_level, sides = _cuts(sample, is_discrete, random)
     sizes = sides.sum(0).ravel()
     lesser = np.minimum(sizes, len(sample) - sizes) * len(rows) / len(sample)
     candidates = random.permutation(np.flatnonzero(lesser >= smallest))[:_CANDIDATES]
@@ -395,9 +425,11 @@ def _determiners(cells: Array, like: Tensor) -> list[_Determiner]:
     ]
     # The chance that two rows differ in each column.
     variety = np.array([1 - np.square(counts / len(cells)).sum() for *_, counts in columns])
+    distinct_rows = len(np.unique(cells, axis=0))
     found = []
     for j, (values, examples, codes, _) in enumerate(columns):
-        others = np.flatnonzero((len(cells) - len(values)) * variety >= _EVIDENCE)
+        count = len(cells) if len(values) * _ROWS_A_LEVEL <= len(cells) else distinct_rows
+        others = np.flatnonzero((count - len(values)) * variety >= _EVIDENCE)
         others = others[others != j]
         repeats = np.flatnonzero(examples[codes] != np.arange(len(cells)))
         # A few rows rule out most columns.
