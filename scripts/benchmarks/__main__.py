@@ -22,6 +22,7 @@ RACES = {
     "forest_proofs": "reasons",
     "tree_reasons": "reasons",
     "sampled_reasons": "reasons",
+    "recourse": "recourse",
     "sampled_values": "shapley",
     "tree_values": "shapley",
     "neighbour_values": "shapley",
@@ -101,7 +102,7 @@ def main() -> int:
         )
         for i, job in enumerate(jobs)
     ]
-    return int(any(own.returncode for own in runs))
+    return int(any(run.returncode for run in runs))
 
 
 sys.exit(main())

@@ -45,6 +45,7 @@ from xai_torch.models.dense import Additive, Dense, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.progress import progress_bar
+from xai_torch.rules.ties import Tie, find_ties
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover, TreeVerifier
 
@@ -146,6 +147,10 @@ class Engine:
         if self.kind in ("uniform", "weights"):
             return Marginals(self.game.box.schema, self.data)
         return self.marginals
+
+    @cached_property
+    def ties(self) -> list[Tie]:
+        return find_ties(self.game.box.schema, self.possible)
 
     @cached_property
     def is_category(self) -> Tensor:

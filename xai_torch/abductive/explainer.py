@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive import widening
-from xai_torch.abductive.contrast import Contrast, contrast_of, example_count
+from xai_torch.abductive.arguments import costs_of, limits_of
+from xai_torch.abductive.contrast import Contrast
+from xai_torch.abductive.counterfactuals import example_count
 from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.oracles import verdicts
 from xai_torch.abductive.ranges import RealRows, coverage
+from xai_torch.abductive.recourse import contrast_of
 from xai_torch.abductive.result import Enumeration, Reasons
 from xai_torch.abductive.search import MINIMALITY
 from xai_torch.blocks import grouped
@@ -28,7 +31,7 @@ from xai_torch.distributions.base import Distribution, PlayerMarginals, Rows
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.joint import JOINT, learned
 from xai_torch.distributions.marginals import Marginals, Uniform, Weighted
-from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.box import encode
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
@@ -38,6 +41,7 @@ from xai_torch.rules.values import box_under_rules
 from xai_torch.verification.decision import SameDecision, decision_of
 
 MAX_SAMPLED_DELTA = 0.9999
+MAX_OPTIONS = 20
 _TOLERANCE_ROWS = 50_000
 _Part = TypeVar("_Part", Reasons, Contrast, Tensor)
 # What a target's engine does for the rows at some positions.
@@ -66,7 +70,8 @@ class PAXp(Explainer):
             precision is then 0 or 1, whatever `delta` is.
         rules: Rules on values. Rows that break them do not count.
         search: `"local"`, `"subset"` or `"minimum"`: the minimality to seek.
-        costs: A number for each player, or a dict of those that are not 1. Costly ones go first.
+        costs: A number for each player, or a dict of those that are not 1. Reasons and
+            contrasts avoid the costly ones.
         confidence: The chance that all that is claimed for a sampled reason is true.
         tolerance: How far a regressor's prediction may move; by default a quarter of its standard
             deviation.
@@ -132,7 +137,7 @@ class PAXp(Explainer):
             rows,
             possible,
             examples=spread_rows(typical, example_count(rows.shape[1])),
-            costs=rows.new_tensor(_costs_of(costs, game)),
+            costs=rows.new_tensor(costs_of(costs, game)),
             delta=float(delta),
             confidence=confidence,
             search=search,
@@ -205,7 +210,7 @@ class PAXp(Explainer):
         Args:
             reasons: What `explain` returned.
             contrast: What `contrast` returned for the same rows; by default it is found, with
-                nothing `fixed`. No counterfactual of it meets its row's widened reason.
+                nothing `fixed`. A row's first counterfactual never meets its widened reason.
 
         Returns:
             `Reasons` with `ranges()`, and `coverage`, `data_precision` and `data_rows`, each `[n]`.
@@ -238,24 +243,45 @@ class PAXp(Explainer):
         )
         return wide if reasons.rows.ndim == 2 else wide[0]
 
-    def contrast(self, rows: Table, fixed: Sequence[str] = (), target: Any = None) -> Contrast:
-        """Find a counterfactual for each row: a few changes that give another decision.
+    def contrast(
+        self,
+        rows: Table,
+        fixed: Sequence[str] = (),
+        increase: Sequence[str] = (),
+        decrease: Sequence[str] = (),
+        count: int = 1,
+        plausible: bool = True,
+        *,
+        costs: Mapping[str, float] | Sequence[float] | None = None,
+        target: Any = None,
+    ) -> Contrast:
+        """Find counterfactuals for each row: cheap, small changes that give another decision.
+
+        With limits on what may change, this is recourse (Ustun et al., arXiv 1809.06514).
 
         Args:
             rows, target: As for `explain`.
             fixed: The names of players that may not change.
+            increase, decrease: The names of columns or groups that may only rise, or only fall.
+            count: The most options for each row. None changes all the players that another does.
+            plausible: Whether to keep the ties between the data's columns, which then move
+                together, and to make no value missing.
+            costs: Of changing each player, in place of the explainer's.
 
         Returns:
             A `Contrast`. Its values come from the data's range, whatever the distribution is.
 
         Example:
-            >>> contrast = xt.PAXp(model, X).contrast(X[:2], fixed=["age"])
+            >>> contrast = xt.PAXp(model, X).contrast(X[:2], ["age"], increase=["income"], count=2)
             >>> contrast.counterfactuals["age"].equals(X["age"][:2])
             True
         """
-        encoded, held = self._encode(rows), players_named("fixed", fixed, self._game)
+        require_count("count", count, 1, MAX_OPTIONS)
+        prices = self._engine.costs.tolist() if costs is None else costs_of(costs, self._game)
+        limits = limits_of(self._game, prices, fixed, increase, decrease, plausible)
+        encoded = self._encode(rows)
         return self._by_target(
-            encoded, target, lambda engine, part: contrast_of(engine, encoded[part], held)
+            encoded, target, lambda engine, part: contrast_of(engine, encoded[part], limits, count)
         )
 
     def enumerate(self, row: Table, limit: int = 1000, target: Any = None) -> Enumeration:
@@ -318,8 +344,10 @@ class PAXp(Explainer):
         )
 
     def _contrast_to(self, reasons: Reasons, fixed: Sequence[str]) -> Contrast:
-        rows, held = reasons.rows, players_named("fixed", fixed, self._game)
-        return self._by_origin(reasons, lambda engine, part: contrast_of(engine, rows[part], held))
+        rows, limits = reasons.rows, limits_of(self._game, self._engine.costs.tolist(), fixed)
+        return self._by_origin(
+            reasons, lambda engine, part: contrast_of(engine, rows[part], limits)
+        )
 
     def _targets(self, rows: Tensor, target: Any, stacklevel: int) -> list[Any]:
         """For each row, the `target` of the explainer that serves it."""
@@ -427,26 +455,6 @@ def shutting_out(paxp: PAXp, reasons: Reasons, contrast: Contrast) -> Reasons:
     return paxp._by_origin(reasons, complete)
 
 
-def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
-    """The players that an argument names, in order."""
-    names, columns = game.players.names, game.box.schema.names
-    chosen = [str(name) for name in ([chosen] if isinstance(chosen, str | int) else chosen)]
-    for name in chosen:
-        if name not in names and name in columns:
-            group = names[game.players.ids[columns.index(name)]]
-            raise InputError(
-                f"{argument} names {name!r}, which is in the group {group!r}. Name the group, or "
-                "take the column out of it."
-            )
-    if unknown := [repr(name) for name in chosen if name not in names]:
-        noun = game.players.noun
-        raise InputError(
-            f"{argument} names {listing(unknown)}, which is no {noun}. {noun.capitalize()}s: "
-            f"{listing(names)}."
-        )
-    return sorted(set(map(names.index, chosen)))
-
-
 def _distribution_of(
     given: Any,
     baseline: Any,
@@ -475,24 +483,6 @@ def _distribution_of(
     if game.players.is_identity:
         return given, Marginals(schema, rows)
     return given, PlayerMarginals(rows, game.players)
-
-
-def _costs_of(costs: Any, game: Game) -> list[float]:
-    names = game.players.names
-    if costs is None:
-        return [1.0] * len(names)
-    if isinstance(costs, Mapping | pd.Series):
-        given = {str(name): cost for name, cost in costs.items()}
-        players_named("costs", list(given), game)
-        costs = [given.get(name, 1) for name in names]
-    if isinstance(costs, Tensor | np.ndarray):
-        costs = costs.tolist()
-    if not isinstance(costs, list | tuple) or len(costs) != len(names):
-        players = f"{len(names)} {game.players.noun}s"
-        raise InputError(f"costs needs a number for each of the {players}, or a dict by name.")
-    for name, cost in zip(names, costs, strict=True):
-        require_number(f"The cost of {name!r}", cost, "[0, inf)")
-    return list(map(float, costs))
 
 
 def _batch_of(reasons: Reasons) -> Reasons:

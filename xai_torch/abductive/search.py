@@ -188,8 +188,10 @@ def cheapest_reason(case: Case, best: PlayerSet, costs: Sequence[float]) -> tupl
     return best, False
 
 
-def smallest_contrast(case: Case, witness: Point, movable: PlayerSet) -> tuple[Point, int, bool]:
-    """A witness with no more changes than the given one, its minimality, and if none can exist."""
+def cheapest_contrast(
+    case: Case, witness: Point, movable: PlayerSet, costs: Sequence[float]
+) -> tuple[Point, int, bool]:
+    """A witness that costs no more than the given one, its minimality, and if none can exist."""
     if not case.changes(witness):
         answer = case.release(movable)
         if answer.witness is None:
@@ -197,9 +199,9 @@ def smallest_contrast(case: Case, witness: Point, movable: PlayerSet) -> tuple[P
         witness = answer.witness
     witness, is_minimal = _shrunk_contrast(case, witness)
     proved = SUBSET if is_minimal else NOTHING
-    with _HittingSets(case, [1.0] * len(case.prover.game.players)) as sets:
+    with _HittingSets(case, costs) as sets:
         while (candidate := sets.cheapest()) is not None:
-            if len(candidate) >= len(case.changes(witness)):
+            if sets.price(candidate) >= sets.price(case.changes(witness)):
                 return witness, MINIMUM, False
             answer = case.release(candidate)
             if not answer.is_proof:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from xai_torch.abductive.explainer import PAXp, players_named, shutting_out, why_no_ranges
+from xai_torch.abductive.arguments import players_named
+from xai_torch.abductive.explainer import PAXp, shutting_out, why_no_ranges
 from xai_torch.anova.dependence import DEPENDENCE_WARNING
 from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import Screening

@@ -1,0 +1,196 @@
+"""What a counterfactual may change, what that costs, and which columns then move with it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from xai_torch.abductive.engine import Engine
+from xai_torch.abductive.scales import Scale, level_positions
+from xai_torch.data.feature_box import FeatureBox, differs
+from xai_torch.rules.ties import Tie
+from xai_torch.verification.prover import Case
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user allows.
+
+    Attributes:
+        fixed: The players that may not change.
+        rising, falling: The features that may only rise, or only fall.
+        costs: Of changing each player.
+        is_plausible: Whether ties are kept, and no value is made missing for its own sake.
+    """
+
+    fixed: Collection[int]
+    rising: Collection[int]
+    falling: Collection[int]
+    costs: list[float]
+    is_plausible: bool
+
+
+class Actions:
+    """Some columns are changed by choice, and those that are tied to them follow.
+
+    All methods take `[u, d]` changed points, and the `[u, d]` rows that they come from.
+    """
+
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self.engine = engine
+        self.limits = limits
+        self.players = engine.game.players
+        self.costs = engine.data.new_tensor(limits.costs)
+        self.ties = engine.ties if limits.is_plausible else []
+        self._tied = {j for tie in self.ties for j in tie.features}
+        flags = [player not in limits.fixed for player in range(len(self.players))]
+        self.movable = self.costs.new_tensor(flags, dtype=torch.bool)
+        self._directions = dict.fromkeys(limits.rising, 1) | dict.fromkeys(limits.falling, -1)
+        self._scales: dict[int, Scale] = {}
+        if engine.has_columns:
+            self._least = engine.data_marginals.least
+            self._greatest = engine.data_marginals.greatest
+        else:
+            self._least, self._greatest = engine.examples.amin(0), engine.examples.amax(0)
+
+    @cached_property
+    def is_useful(self) -> Tensor:
+        """`[p]` False where a player can change neither the model's answer nor another column."""
+        game = self.engine.game
+        linked = self.players.owning(self._tied | game.rules.features)
+        return game.used | self.movable.new_tensor([i in linked for i in range(len(self.players))])
+
+    def is_ordered(self, j: int) -> bool:
+        schema = self.engine.game.box.schema
+        return schema.features[j].levels is None or level_positions(schema, j) is not None
+
+    def scale(self, j: int) -> Scale:
+        if j not in self._scales:
+            engine = self.engine
+            # A tied column also moves the answer through the thresholds of others.
+            thresholds = () if j in self._tied or not self._thresholds else self._thresholds[j]
+            distinct = engine.data_marginals.distinct(j)
+            schema = engine.game.box.schema
+            self._scales[j] = Scale(schema, j, distinct, len(engine.data), thresholds)
+        return self._scales[j]
+
+    def prices(self, points: Tensor, rows: Tensor) -> Tensor:
+        """`[u]` the sum of the changed players' costs."""
+        return (self.players.any(differs(points, rows)) * self.costs).sum(-1)
+
+    def distances(self, points: Tensor, rows: Tensor) -> Tensor:
+        """`[u, d]` from 0 to 1 for a number, 1 for a level, and 2 to or from a missing value."""
+        apart = ((points - rows).abs() / (self._greatest - self._least)).clamp(max=1)
+        apart = torch.where(self.engine.is_category, apart.ceil(), apart.round(decimals=9))
+        return apart.nan_to_num(2.0) * differs(points, rows)
+
+    def may_choose(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
+        """`[u, d]` False for each change that is not allowed. `movable` is `[u, p]`."""
+        allowed = self.players.expand(movable)
+        if self.limits.is_plausible:
+            allowed = allowed & ~points.isnan()
+        allowed = allowed | ~differs(points, rows)
+        for j in self._directions:
+            allowed[:, j] &= self._keeps_direction(points[:, j], rows[:, j], j)
+        return allowed
+
+    def followed(self, points: Tensor, rows: Tensor, movable: Tensor) -> tuple[Tensor, Tensor]:
+        """The points with their tied columns moved along, and `[u]` whether all ties then hold.
+
+        A tie counts only where one of its columns has changed, since a real row may break it.
+        """
+        holds = movable.new_ones(len(points))
+        if not self.ties:
+            return points, holds
+        points, is_changed = points.clone(), differs(points, rows)
+        is_free = self.players.expand(movable) & ~is_changed
+        # Within its tolerance a formula would hold with one column left behind.
+        is_behind = {k: holds.clone() for k, tie in enumerate(self.ties) if tie.is_formula}
+        has_moved = True
+        while has_moved:
+            has_moved, holds = False, torch.ones_like(holds)
+            for k, tie in enumerate(self.ties):
+                touched = is_changed[:, list(tie.features)].any(1).nonzero()[:, 0]
+                if not len(touched):
+                    continue
+                is_open = ~tie.holds(points[touched])
+                holds[touched] &= ~is_open
+                if k in is_behind:
+                    is_open |= is_behind[k][touched]
+                    is_behind[k][touched] = False
+                has_moved |= self._mend(tie, touched[is_open], points, rows, is_changed, is_free)
+        return points, holds
+
+    def choices_in(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
+        """The points less the changes that follow from others. Numbers stay, as they can shrink."""
+        whole = self.followed(points, rows, movable)[0]
+        results = {tie.features[-1] for tie in self.ties}
+        points = whole
+        for j in sorted(self._tied, key=lambda j: (self.is_ordered(j), j not in results, j)):
+            fewer = points.clone()
+            fewer[:, j] = rows[:, j]
+            is_same = ~differs(self.followed(fewer, rows, movable)[0], whole).any(1)
+            points = torch.where(is_same[:, None], fewer, points)
+        return points
+
+    def limited(self, case: Case) -> Case:
+        """A case whose domain holds every allowed row, whether or not it keeps the ties."""
+        domain = list(case.domain)
+        for j, (box, code) in enumerate(zip(case.domain, case.row, strict=True)):
+            is_missing = case.at_row[j].missing
+            if j in self._directions:
+                domain[j] = case.at_row[j] if is_missing else self._onward(box, code, j)
+            elif self.limits.is_plausible and j not in self._tied:
+                domain[j] = box._replace(missing=is_missing)
+        return replace(case, domain=tuple(domain))
+
+    @cached_property
+    def _thresholds(self) -> list[list[float]]:
+        leaves = self.engine.leaves
+        return [] if leaves is None else leaves.thresholds(len(self._least))
+
+    def _onward(self, box: FeatureBox, code: float, j: int) -> FeatureBox:
+        if not box.levels:
+            ends = (code, torch.inf) if self._directions[j] > 0 else (-torch.inf, code)
+            return box.between(*ends)
+        codes = self.costs.new_tensor(box.codes)
+        onward = codes[self._keeps_direction(codes, torch.full_like(codes, code), j)]
+        return FeatureBox.of_codes(onward.long().tolist())
+
+    def _keeps_direction(self, values: Tensor, starts: Tensor, j: int) -> Tensor:
+        position = self.scale(j).position
+        moves = (position(values) - position(starts)) * self._directions[j]
+        return (moves > 0) | ~differs(values, starts)
+
+    def _mend(
+        self,
+        tie: Tie,
+        units: Tensor,
+        points: Tensor,
+        rows: Tensor,
+        is_changed: Tensor,
+        is_free: Tensor,
+    ) -> bool:
+        """Move one free column of a tie in each of these units, in place. Say if any did."""
+        has_moved = False
+        for j in reversed(tie.features):
+            can_move = is_free[units, j]
+            chosen = units[can_move]
+            if not len(chosen):
+                continue
+            tried, starts = points[chosen], rows[chosen, j]
+            values = tie.mended(tried, j, rows[chosen])
+            tried[:, j] = values
+            is_outside = (values < self._least[j]) | (values > self._greatest[j])
+            is_new = differs(values, starts)
+            fits = tie.holds(tried) & ~(is_outside & is_new)
+            if j in self._directions:
+                fits &= self._keeps_direction(values, starts, j)
+            moved = chosen[fits & is_new]
+            points[moved, j] = values[fits & is_new]
+            is_changed[moved, j], is_free[moved, j] = True, False
+            has_moved |= len(moved) > 0
+            units = torch.cat([units[~can_move], chosen[~fits]])
+        return has_moved
