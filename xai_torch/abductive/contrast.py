@@ -12,7 +12,7 @@ from xai_torch.abductive.result import near
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import differs
 from xai_torch.errors import printable, require_count
-from xai_torch.rules.conditions import describe_exactly, player_label
+from xai_torch.rules.conditions import describe_exactly, exact_text, player_label
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,6 +124,18 @@ class Contrast(Explanation):
 def each_option(row: Contrast) -> list[Contrast]:
     """One row's options; the row itself if it has none."""
     return [row.option(number) for number in range(max(1, int(row.option_count)))]
+
+
+def moves(row: Contrast) -> list[str]:
+    """`age: 31 → 40` for each column that one row changes, or the names of its regions."""
+    if len(row.schema.shape) > 1 and not row.players.is_identity:
+        return contrast_wording(row)[0]
+    before, after, texts = row.rows.tolist(), row.witnesses.tolist(), []
+    for j in differs(row.witnesses, row.rows).nonzero()[:, 0].tolist():
+        feature = row.schema.features[j]
+        old, new = exact_text(feature, before[j]), exact_text(feature, after[j])
+        texts.append(f"{printable(feature.name)}: {old} → {new}")
+    return texts
 
 
 def contrast_wording(row: Contrast) -> tuple[list[str], str]:

@@ -41,8 +41,14 @@ def describe_exactly(feature: Feature, code: float) -> str:
     """With as many digits as it takes to type the same value in again."""
     if not isinstance(feature.decode(code), float) or feature.levels is not None:
         return describe(feature, code)
-    text = str(np.float32(code) if feature.float32 else code)
-    return f"{printable(feature.name)} = {text.removesuffix('.0')}"
+    return f"{printable(feature.name)} = {exact_text(feature, code)}"
+
+
+def exact_text(feature: Feature, code: float) -> str:
+    """The same of a value alone."""
+    if not isinstance(feature.decode(code), float) or feature.levels is not None:
+        return value_text(feature, code)
+    return str(np.float32(code) if feature.float32 else code).removesuffix(".0")
 
 
 def describe_players(schema: Schema, players: Partition, row: Tensor) -> list[str]:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from matplotlib.transforms import Affine2DBase, ScaledTranslation, blended_transform_factory
 
-from xai_torch.abductive.contrast import Contrast, contrast_wording
+from xai_torch.abductive.contrast import Contrast, contrast_wording, each_option, moves
 from xai_torch.abductive.result import Enumeration, Reasons, coverage_wording, wording
 from xai_torch.anova.corpus import CorpusScreening, WordSurrogate
 from xai_torch.anova.screening import Screening, WordScreening
@@ -50,7 +50,7 @@ from xai_torch.wording import aligned, counted, number, term_name
 
 PLOTTED_ROWS = 50
 PLOTTED_TERMS = 60
-_CONDITIONS = 24
+_CONDITIONS, _CARD_LINES = 24, 8
 _BAND = "#c9d6e0"
 _STRIP = 0.6
 
@@ -160,8 +160,18 @@ def _reasons_chart(result: Reasons) -> Chart:
 def _contrast_chart(result: Contrast) -> Chart:
     if len(result) != 1:
         return _shares_chart("Contrasts that change the feature", result)
-    changes, outcome = contrast_wording(result[0])
-    return _conditions_chart(outcome, changes or ["No contrast"])
+    options = each_option(result[0])
+    outcome = contrast_wording(options[0])[1]
+    if len(options) == 1:
+        return _conditions_chart(outcome, moves(options[0]) or ["No contrast"])
+    cards = []
+    for number, option in enumerate(options):
+        lines = [wrapped(text, 56, 2) for text in moves(option)]
+        if len(lines) > _CARD_LINES:
+            lines[_CARD_LINES - 1 :] = [f"and {len(lines) - _CARD_LINES + 1:,} more"]
+        heading = wrapped(f"{number + 1}. {contrast_wording(option)[1]}", 56, 2)
+        cards.append("\n".join([heading, *lines]))
+    return _cards_chart(f"Any one of these {len(options)} options is enough", cards)
 
 
 def _enumeration_chart(result: Enumeration) -> Chart:
@@ -182,6 +192,10 @@ def _conditions_chart(title: str, conditions: list[str]) -> Chart:
     shown = [wrapped(text, 56, 3) for text in conditions[:_CONDITIONS]]
     if len(conditions) > _CONDITIONS:
         shown.append(f"and {len(conditions) - _CONDITIONS:,} more")
+    return _cards_chart(title, shown)
+
+
+def _cards_chart(title: str, shown: list[str]) -> Chart:
     lines = max(text.count("\n") for text in shown)
 
     def draw(axes: Axes) -> None:
