@@ -108,7 +108,7 @@ def test_enumeration_lists_every_axp_and_cxp(family, rules, seed):
 def test_a_smallest_contrast_is_found_whenever_there_is_one(family, rules, seed):
     case = random_case(family, rules, seed)
     for fixed in ("", "ad", "abe"):
-        contrast = case.paxp().contrast(case.rows, list(fixed))
+        contrast = case.paxp().contrast(case.rows, list(fixed), plausible=False)
         for row, truth in zip(contrast, case.truths, strict=True):
             allowed = [
                 players for players in truth.cxps if not players & set(map("abcde".index, fixed))
@@ -123,6 +123,19 @@ def test_a_smallest_contrast_is_found_whenever_there_is_one(family, rules, seed)
                 assert members(row.mask) == members(~truth.equal[point])
                 assert members(row.mask) in allowed
                 assert (row.mask.sum(), row.minimality) == (min(map(len, allowed)), "minimum")
+
+
+@pytest.mark.parametrize(("family", "rules"), ALL)
+def test_a_plausible_contrast_is_the_smallest_that_makes_no_value_missing(family, rules, seed):
+    case = random_case(family, rules, seed)
+    contrast = case.paxp().contrast(case.rows, ["a"])
+    for row, truth in zip(contrast, case.truths, strict=True):
+        makes_missing = (truth.domain.points.isna().to_numpy() & ~truth.equal).any(1)
+        allowed = truth.possible & ~truth.same & truth.equal[:, 0] & ~makes_missing
+        assert (bool(row.found), bool(row.impossible)) == (allowed.any(), not allowed.any())
+        if allowed.any():
+            assert not (row.witnesses.isnan() & row.mask).any()
+            assert row.mask.sum() == (~truth.equal[allowed]).sum(1).min()
 
 
 def allowed_by(reason, truth):

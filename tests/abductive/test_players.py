@@ -128,7 +128,7 @@ def test_proofs_contrasts_and_enumeration_are_over_groups(family, rules):
     local = case.paxp(players=GROUPS, delta=1)
     cheapest = case.paxp(players=GROUPS, delta=1, search="minimum", costs={"first": 3, "c": 1.5})
     reasons, minima = local.explain(case.rows), cheapest.explain(case.rows)
-    contrasts = local.contrast(case.rows, fixed=["second"])
+    contrasts = local.contrast(case.rows, fixed=["second"], plausible=False)
     for row, (truth, wide) in enumerate(zip(case.truths, local.widen(reasons), strict=True)):
         forcing = {members(mask) for mask in MASKS if members(mask[IDS]) in truth.forcing}
         cxps = minimal({members(~mask) for mask in MASKS if members(mask) not in forcing})

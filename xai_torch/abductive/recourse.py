@@ -49,7 +49,7 @@ def contrast_of(engine: Engine, rows: Tensor, limits: Limits, count: int = 1) ->
     among = _among(actions)
     return Contrast(
         **engine.described(rows, outcomes),
-        notes=_notes(actions, among if bool((impossible | (proved > 0)).any()) else None),
+        notes=_notes(actions, among),
         mask=masks[:, 0],
         found=masks[:, 0].any(1),
         impossible=impossible,
@@ -173,7 +173,7 @@ def _among(actions: Actions) -> str:
     return f"{among}, even those that break a tie" if actions.ties else among
 
 
-def _notes(actions: Actions, among: str | None) -> tuple[str, ...]:
+def _notes(actions: Actions, among: str) -> tuple[str, ...]:
     limits, game = actions.limits, actions.engine.game
     notes = [_NOT_CAUSAL]
     if not actions.engine.has_columns:
@@ -190,6 +190,5 @@ def _notes(actions: Actions, among: str | None) -> tuple[str, ...]:
         if len(actions.ties) > _LISTED_TIES:
             ties.append(f"and {len(actions.ties) - _LISTED_TIES:,} more")
         notes.append(f"Contrasts keep the ties in the data: {'; '.join(ties)}.")
-    if among is not None:
-        notes.append(f"A contrast that is proved smallest, or impossible, is so among {among}.")
+    notes.append(f"A contrast that is proved smallest, or impossible, is so among {among}.")
     return tuple(notes)
