@@ -20,6 +20,7 @@ EXAMPLES = [
     ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
     ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
     ("docs/reasons.md", "In every reason", []),
+    ("docs/recourse.md", "or: Would be", ["options.png", "changes.png"]),
     ("docs/shapley.md", "are impossible", ["waterfall.png", "beeswarm.png", "comparison.png"]),
     ("docs/calibration.md", "With one change", ["weights.png", "reliability.png"]),
     ("docs/training.md", "100 tensor", ["logs/plain"]),

@@ -85,6 +85,16 @@ def test_tied_columns_move_together_and_no_further_than_they_must():
     assert (changed.plan, changed.tier, changed.calls) == ("gold", 3, 39)
 
 
+def test_a_row_whose_only_change_would_break_a_tie_is_told_so():
+    frame = customers()[0]
+    paxp = xt.PAXp(
+        DecisionTreeClassifier().fit(frame.iloc[:, :3], frame.total > 3000), frame.iloc[:, :3]
+    )
+    contrast = paxp.contrast(frame.iloc[:5, :3], fixed=["months", "price"])
+    assert not (contrast.found | contrast.impossible).any()
+    assert "gives another decision and keeps the ties" in str(contrast)
+
+
 @pytest.mark.parametrize("as_function", [False, True])
 def test_a_narrow_window_before_the_edge_is_found(as_function):
     random = np.random.default_rng(0)

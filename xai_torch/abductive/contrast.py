@@ -44,6 +44,7 @@ class Contrast(Explanation):
     counterfactual_class: NDArray[Any]
     cost: Tensor
     is_regression: bool
+    _keeps_ties: bool
     # The witnesses, classes and costs of all options, on the second axis.
     _witnesses: Tensor
     _classes: NDArray[Any]
@@ -146,7 +147,8 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
             other = "moves the prediction beyond the tolerance"
         if row.impossible:
             return [], f"No allowed change {other} (proved)"
-        return [], f"No change was found that {other}"
+        ties = " and keeps the ties between the columns" if row._keeps_ties else ""
+        return [], f"No change was found that {other}{ties}"
     schema, codes = row.schema, row.witnesses.tolist()
     is_changed = differs(row.witnesses, row.rows).tolist()
     changes = []

@@ -59,6 +59,7 @@ def contrast_of(engine: Engine, rows: Tensor, limits: Limits, count: int = 1) ->
         counterfactual_class=classes[:, 0],
         cost=costs[:, 0],
         is_regression=game.box.classes is None,
+        _keeps_ties=bool(actions.ties),
         _witnesses=options,
         _classes=classes,
         _costs=costs,
