@@ -186,7 +186,8 @@ def _implied(counts: Indices, premises: States, conclusions: States, surprise: f
     forbidden[_are_empty(counts, is_value[None], surprise), :MISSING] = True
     forbidden[OTHER] &= premises.is_number
     # A rare level that does go with the premise is no error.
-    return np.asarray(forbidden & (counts * MIN_CONTRAST / 4 <= _expected(counts)))
+    forbidden &= counts * MIN_CONTRAST / 4 <= _expected(counts)
+    return forbidden
 
 
 def _are_empty(counts: Indices, chosen: Flags, surprise: float) -> Flags:

@@ -66,8 +66,8 @@ class Lookup(Tie):
         key, value = (rows[..., j].double() for j in self.features)
         before, after = self._neighbours(key)
         left, right = self._values_beside(before, after)
-        is_open: Tensor = key.isnan() | value.isnan() | (value >= self.code_limit)
-        is_open = is_open | (key < self.lows[0]) | (key > self.highs[-1])
+        is_open = key.isnan() | value.isnan() | (value >= self.code_limit)
+        is_open = is_open | (key < float(self.lows[0])) | (key > float(self.highs[-1]))
         if self.shape == "table":
             return is_open | (before != after) | (value == left)
         if self.shape == "bands":
