@@ -147,7 +147,7 @@ def _of_calibration(calibrated: CalibratedExplainer, rows: Tensor) -> _Inputs:
 
 def _proposed_players(game: Game, data: Tensor, ties: list[Tie]) -> dict[str, list[str]]:
     """The present groups, joined where a column follows from others; or none, if none join."""
-    players, names = game.players, game.box.schema.names
+    players, features = game.players, game.box.schema.features
     are_linked = np.zeros((len(players), len(players)), bool)
     for tie in ties:
         if tie.determined:
@@ -162,10 +162,12 @@ def _proposed_players(game: Game, data: Tensor, ties: list[Tie]) -> dict[str, li
     groups = {}
     for label in range(count):
         members = np.flatnonzero(labels == label).tolist()
-        columns = [names[j] for player in members for j in players.features[player]]
+        # The parts of a date are the default model's own, and no columns of the user's table.
+        members = [k for k in members if not features[players.features[k][0]].is_date_part]
+        columns = [features[j].name for player in members for j in players.features[player]]
         name = " + ".join(players.names[player] for player in members[:_NAMED_MEMBERS])
         if len(members) > _NAMED_MEMBERS:
             name += f" + {len(members) - _NAMED_MEMBERS} more"
-        if columns != [name]:
+        if columns not in ([], [name]):
             groups[name] = columns
     return groups

@@ -204,7 +204,7 @@ def _exclusions(counts: Indices, surprise: float) -> Flags:
     expected = _expected(counts)
     is_rare: Flags = is_beyond_luck(counts, expected, surprise)
     is_large = expected >= _MIN_EXCLUSION * counts.sum()
-    return is_rare & is_large & (counts <= MAX_EXCEPTIONS * expected)
+    return np.asarray(is_rare & is_large & (counts <= MAX_EXCEPTIONS * expected))
 
 
 def _text(first: _Coded, second: _Coded, counts: Indices, forbidden: Flags) -> tuple[str, bool]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from xai_torch.models.text import Words
     from xai_torch.nim.module import NIM
 
+_PRINTED_GROUPS_LENGTH = 400
 PART_NAMES = {
     "screening": "Screening",
     "surrogate": "Surrogate",
@@ -154,7 +155,10 @@ class TieFindings:
             )
             lines.append(f"Masked inputs that broke a tie: {', '.join(shares)}.")
         if self.players:
-            lines.append(f"To keep together what cannot be told apart: players={self.players!r}")
+            groups = f"players={self.players!r}"
+            if most is not None and len(groups) > _PRINTED_GROUPS_LENGTH:
+                groups = f"{counted(len(self.players), 'group')}, which the page lists."
+            lines.append(f"To keep together what cannot be told apart: {groups}")
         return lines
 
 
