@@ -165,11 +165,11 @@ def _contrast_chart(result: Contrast) -> Chart:
     if len(options) == 1:
         return _conditions_chart(outcome, moves(options[0]) or ["No contrast"])
     cards = []
-    for number, option in enumerate(options):
+    for place, option in enumerate(options):
         lines = [wrapped(text, 56, 2) for text in moves(option)]
         if len(lines) > _CARD_LINES:
             lines[_CARD_LINES - 1 :] = [f"and {len(lines) - _CARD_LINES + 1:,} more"]
-        heading = wrapped(f"{number + 1}. {contrast_wording(option)[1]}", 56, 2)
+        heading = wrapped(f"{place + 1}. {contrast_wording(option)[1]}", 56, 2)
         cards.append("\n".join([heading, *lines]))
     return _cards_chart(f"Any one of these {len(options)} options is enough", cards)
 
