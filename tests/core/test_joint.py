@@ -168,6 +168,8 @@ def test_what_cannot_be_learned_is_refused_with_a_way_out():
     box = xt.wrap(lambda x: x.sum(1), data, output="value")
     with pytest.raises(xt.InputError, match="as `data`"):
         xt.Game(box, distribution="joint")
+    with pytest.raises(xt.InputError, match="no rows"):
+        xt.LogicSHAP(box, data[:0], value="joint")
     for options in ({"baseline": 0.0}, {"background": data}):
         with pytest.raises(xt.InputError, match="Pass only one"):
             xt.LogicSHAP(box, data, value="joint", **options)

@@ -90,6 +90,8 @@ class Joint(Distribution):
     description = "values from real rows that are likely given the rest (the learned joint)"
 
     def __init__(self, schema: Schema, data: Tensor, seed: int, fitted: Tensor | None) -> None:
+        if not len(data):
+            raise InputError('"joint" is learned from `data`, which has no rows.')
         if data.shape[1] > _MOST_FEATURES:
             raise InputError(
                 f'"joint" learns a table of up to {_MOST_FEATURES:,} columns, and an input here '
@@ -138,7 +140,10 @@ class Joint(Distribution):
     def background(
         self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
     ) -> Background:
-        return partial(self._drawn, torch.from_numpy(random.random((1, count))).to(device))
+        # One draw in each of `count` strata, in no order. A count of hits then varies less than a
+        # binomial one (Hoeffding, 1956), so the bounds of Monte Carlo tests still hold.
+        uniforms = (random.permutation(count) + random.random(count)) / count
+        return partial(self._drawn, torch.from_numpy(uniforms[None]).to(device))
 
     def implied(self, rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
         """`[..., d]` rows and masks, with the features that a present one determines filled in."""
