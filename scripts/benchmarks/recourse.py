@@ -41,17 +41,16 @@ def recourse(setting: Setting) -> Iterator[Race]:
         steps = make_column_transformer((encoder, texts), remainder="passthrough")
         model = make_pipeline(steps, head).fit(data, labels)
         rows = others[model.predict(others) == 0][:_ROWS]
-        for method in ("random", "genetic"):
-            yield Race(
-                f"Recourse, Adult, {name}, {_ROWS:,} rows, with set-up",
-                named("dice-ml", method),
-                partial(_ours, model, data, rows, setting.device),
-                partial(_theirs, model, data.assign(income=labels), rows[:_PEER_ROWS], method),
-                partial(_agreement, model, data, rows[:_PEER_ROWS]),
-                50,
-                500,
-                peer_share=_PEER_ROWS / _ROWS,
-            )
+        yield Race(
+            f"Recourse, Adult, {name}, {_ROWS:,} rows, with set-up",
+            named("dice-ml", "random"),
+            partial(_ours, model, data, rows, setting.device),
+            partial(_theirs, model, data.assign(income=labels), rows[:_PEER_ROWS]),
+            partial(_agreement, model, data, rows[:_PEER_ROWS]),
+            50,
+            500,
+            peer_share=_PEER_ROWS / _ROWS,
+        )
 
 
 def _ours(model: Any, data: pd.DataFrame, rows: pd.DataFrame, device: str) -> pd.DataFrame:
@@ -59,13 +58,13 @@ def _ours(model: Any, data: pd.DataFrame, rows: pd.DataFrame, device: str) -> pd
     return paxp.contrast(rows, fixed=_FIXED).counterfactuals
 
 
-def _theirs(model: Any, table: pd.DataFrame, rows: pd.DataFrame, method: str) -> pd.DataFrame:
+def _theirs(model: Any, table: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """The row itself where it finds none."""
     numbers = list(rows.select_dtypes("number"))
     explainer = dice_ml.Dice(
         dice_ml.Data(dataframe=table, continuous_features=numbers, outcome_name="income"),
         dice_ml.Model(model=model, backend="sklearn"),
-        method=method,
+        method="random",
     )
     free = [name for name in rows if name not in _FIXED]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):

@@ -101,27 +101,26 @@ class Actions:
 
         A tie counts only where one of its columns has changed, since a real row may break it.
         """
-        holds = movable.new_ones(len(points))
         if not self.ties:
-            return points, holds
-        points, is_changed = points.clone(), differs(points, rows)
-        is_free = self.players.expand(movable) & ~is_changed
-        # Within its tolerance a formula would hold with one column left behind.
-        is_behind = {k: holds.clone() for k, tie in enumerate(self.ties) if tie.is_formula}
-        has_moved = True
-        while has_moved:
-            has_moved, holds = False, torch.ones_like(holds)
-            for k, tie in enumerate(self.ties):
-                touched = is_changed[:, list(tie.features)].any(1).nonzero()[:, 0]
-                if not len(touched):
-                    continue
-                is_open = ~tie.holds(points[touched])
-                holds[touched] &= ~is_open
-                if k in is_behind:
-                    is_open |= is_behind[k][touched]
-                    is_behind[k][touched] = False
-                has_moved |= self._mend(tie, touched[is_open], points, rows, is_changed, is_free)
-        return points, holds
+            return points, movable.new_ones(len(points))
+        points, is_new = points.clone(), differs(points, rows)
+        is_free = self.players.expand(movable) & ~is_new
+        is_broken = movable.new_zeros(len(points), len(self.ties))
+        was_seen = torch.zeros_like(is_broken)
+        units = torch.arange(len(points), device=points.device)
+        while len(units):
+            is_touched = is_new[units].float() @ self._members > 0
+            is_new = torch.zeros_like(is_new)
+            for k in is_touched.any(0).nonzero()[:, 0].tolist():
+                tie, touched = self.ties[k], units[is_touched[:, k]]
+                is_broken[touched, k] = is_open = ~tie.holds(points[touched])
+                if tie.is_formula:
+                    # Within its tolerance, it would hold with a column left behind.
+                    is_open = is_open | ~was_seen[touched, k]
+                    was_seen[touched, k] = True
+                self._mend(tie, touched[is_open], points, rows, is_new, is_free)
+            units = is_new.any(1).nonzero()[:, 0]
+        return points, ~is_broken.any(1)
 
     def choices_in(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
         """The points less the changes that follow from others. Numbers stay, as they can shrink."""
@@ -147,6 +146,12 @@ class Actions:
         return replace(case, domain=tuple(domain))
 
     @cached_property
+    def _members(self) -> Tensor:
+        """`[d, ties]` 1 where a column is in a tie."""
+        flags = [[j in tie.features for tie in self.ties] for j in range(len(self._least))]
+        return self.costs.new_tensor(flags, dtype=torch.float32)
+
+    @cached_property
     def _thresholds(self) -> list[list[float]]:
         leaves = self.engine.leaves
         return [] if leaves is None else leaves.thresholds(len(self._least))
@@ -170,27 +175,23 @@ class Actions:
         units: Tensor,
         points: Tensor,
         rows: Tensor,
-        is_changed: Tensor,
+        is_new: Tensor,
         is_free: Tensor,
-    ) -> bool:
-        """Move one free column of a tie in each of these units, in place. Say if any did."""
-        has_moved = False
+    ) -> None:
+        """Move one free column of a tie in each of these units, and note it in the last two."""
         for j in reversed(tie.features):
             can_move = is_free[units, j]
             chosen = units[can_move]
             if not len(chosen):
                 continue
             tried, starts = points[chosen], rows[chosen, j]
-            values = tie.mended(tried, j, rows[chosen])
-            tried[:, j] = values
+            tried[:, j] = values = tie.mended(tried, j, rows[chosen])
             is_outside = (values < self._least[j]) | (values > self._greatest[j])
-            is_new = differs(values, starts)
-            fits = tie.holds(tried) & ~(is_outside & is_new)
+            moves = differs(values, starts)
+            fits = tie.holds(tried) & ~(is_outside & moves)
             if j in self._directions:
                 fits &= self._keeps_direction(values, starts, j)
-            moved = chosen[fits & is_new]
-            points[moved, j] = values[fits & is_new]
-            is_changed[moved, j], is_free[moved, j] = True, False
-            has_moved |= len(moved) > 0
+            moved = chosen[fits & moves]
+            points[moved, j] = values[fits & moves]
+            is_new[moved, j], is_free[moved, j] = True, False
             units = torch.cat([units[~can_move], chosen[~fits]])
-        return has_moved

@@ -6,7 +6,7 @@ the ones that are known into the next.
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, islice
 from typing import NamedTuple, Self
@@ -33,6 +33,7 @@ _LARGEST_ROUND = 512
 _COST_STEPS = 10**4
 # Any sufficient set is a constraint on contrasts, so finding one is not worth a long search.
 _QUICK_NODES = 8
+_FEW_SETS = 64
 _CONFIDENCE = 0.95
 _MOST_DELETED = 12
 _PATIENT_BUDGET = 4096
@@ -154,7 +155,7 @@ def _bounds_of(
 
 
 def _cheaper(
-    players: Sequence[int], best: Sequence[int], costs: list[float]
+    players: Sequence[int], best: Collection[int], costs: Sequence[float]
 ) -> Iterator[tuple[int, ...]]:
     """The sets that cost less than `best`, or as much with fewer members; cheapest first."""
     order = sorted(players, key=costs.__getitem__)
@@ -199,6 +200,15 @@ def cheapest_contrast(
         witness = answer.witness
     witness, is_minimal = _shrunk_contrast(case, witness)
     proved = SUBSET if is_minimal else NOTHING
+    # While the cheaper sets are few, trying each is quicker than learning from each.
+    most = max(_FEW_SETS, len(movable) + 1)
+    cheaper = list(islice(_cheaper(sorted(movable), case.changes(witness), costs), most + 1))
+    if len(cheaper) <= most:
+        for players in filter(None, cheaper):
+            answer = case.release(players)
+            if not answer.is_proof:
+                return answer.witness or witness, MINIMUM if answer.is_sure else proved, False
+        return witness, MINIMUM, False
     with _HittingSets(case, costs) as sets:
         while (candidate := sets.cheapest()) is not None:
             if sets.price(candidate) >= sets.price(case.changes(witness)):
