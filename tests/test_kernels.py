@@ -146,7 +146,7 @@ def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(
     monkeypatch.setattr("xai_torch.shapley.value_functions.MAX_ROWS", most)
     data = X[["x0", "x1", "whole", "few", "constant"]]
     shap = xt.LogicSHAP(
-        lambda own: own["x0"] * own["whole"], data, value="knn", neighbours=neighbours
+        lambda frame: frame["x0"] * frame["whole"], data, value="knn", neighbours=neighbours
     )
     assert_same(shap.explain(NEW[:4]), on_tensors(lambda: shap.explain(NEW[:4])), 1e-11)
 
@@ -179,9 +179,9 @@ class Counted(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         index = args[1] if name in ("__getitem__", "__setitem__") else ()
         masks = [
-            own
-            for own in (index if isinstance(index, tuple) else [index])
-            if getattr(own, "dtype", 0) == torch.bool
+            part
+            for part in (index if isinstance(index, tuple) else [index])
+            if getattr(part, "dtype", 0) == torch.bool
         ]
         self.counts.update(calls=1, reads=name in self.READS or bool(masks))
         return function(*args, **(kwargs or {}))
@@ -210,7 +210,8 @@ def test_ten_times_the_rows_take_no_more_calls_and_no_more_waits(method, model, 
         explainer = method.build(xt.wrap(MODELS[model], ROWS, batch_size=2**20), ROWS, LABELS)
         explainer.explain(ROWS[:4])
         return [
-            counted(lambda own=own: explainer.explain(ROWS[:4].repeat(own, 1))) for own in (1, 10)
+            counted(lambda repeats=repeats: explainer.explain(ROWS[:4].repeat(repeats, 1)))
+            for repeats in (1, 10)
         ]
 
     few, many = on_tensors(counts)

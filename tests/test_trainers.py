@@ -101,7 +101,7 @@ def test_a_config_serves_the_trainers_and_the_command_line(
 def test_the_synthetic_config_runs_each_function():
     seen = []
     experiment.main(
-        lambda own: seen.append(own.data), ["--config", str(ROOT / "configs" / "f1_f10.yaml")]
+        lambda parsed: seen.append(parsed.data), ["--config", str(ROOT / "configs" / "f1_f10.yaml")]
     )
     assert seen == list(FUNCTIONS)
 

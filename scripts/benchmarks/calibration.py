@@ -25,16 +25,17 @@ def calibrated(setting: Setting) -> Iterator[Race]:
     factual = xt.CalibratedExplainer(net, *cal, "classification", method="factual")
     fast = xt.FastCalibratedExplainer(net, *cal, "classification")
     plain, quick = (
-        CalibratedExplainer(OnArrays(net), *cal, fast=own, seed=0) for own in (False, True)
+        CalibratedExplainer(OnArrays(net), *cal, fast=is_fast, seed=0) for is_fast in (False, True)
     )
 
     def agreement(ours: Any, theirs: Any) -> str:
         gap = np.abs(
-            ours.prediction.cpu().numpy() - [own.prediction["predict"] for own in theirs]
+            ours.prediction.cpu().numpy()
+            - [explanation.prediction["predict"] for explanation in theirs]
         ).mean()
         # The two cut and perturb features in their own ways, so their weights can be alike but not
         # equal.
-        weights = np.ravel([own.feature_weights["predict"] for own in theirs])
+        weights = np.ravel([explanation.feature_weights["predict"] for explanation in theirs])
         likeness = np.corrcoef(ours.feature_weights.flatten().cpu(), weights)[0, 1]
         apart = f"apart by {gap:.0e}" if gap else "equal"
         return agreed(

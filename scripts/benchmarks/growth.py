@@ -91,7 +91,7 @@ def growth(setting: Setting) -> Iterator[list[str]]:
             added = [peak - before for before, peak in map(peak_bytes, works)]
             times = list(map(seconds, works))
             memory = (
-                "{:.0f} to {:.0f} MB".format(*(own / 1e6 for own in pair))
+                "{:.0f} to {:.0f} MB".format(*(amount / 1e6 for amount in pair))
                 for pair in (added, results)
             )
             yield [

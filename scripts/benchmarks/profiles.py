@@ -56,7 +56,9 @@ def _operations(work: Callable[[], Any]) -> tuple[float, Counter[str]]:
             work()
             runs += 1
     outermost = [
-        own for own in profile.events() if _is_operation(own) and not _is_operation(own.cpu_parent)
+        call
+        for call in profile.events()
+        if _is_operation(call) and not _is_operation(call.cpu_parent)
     ]
     for event in outermost:
         times[event.name] += event.cpu_time_total / 1e6 / whole

@@ -68,10 +68,7 @@ class Race:
         ]
         ours, theirs = map(median, zip(*rounds, strict=True))
         share = "" if self.model is None else f"{share_inside(self.model, self.ours):.0%}"
-        ratios = [
-            f"{own:,.0f}×" if own >= 10 else f"{own:.2g}×" * bool(own)
-            for own in (theirs / ours, self.floor, self.goal)
-        ]
+        ratios = map(_times, (theirs / ours, self.floor, self.goal))
         memory = f"{peak_bytes(self.ours)[1] / 1e9:.2f} GB"
         return [
             self.job,
@@ -108,7 +105,8 @@ def first_to_reach(level: float, quality: Callable[[T], float], ladder: Iterable
 
 
 def named(package: str, part: str = "") -> str:
-    return f"{package} {metadata.version(package)}{f', {part}' * bool(part)}"
+    name = f"{package} {metadata.version(package)}"
+    return f"{name}, {part}" if part else name
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -159,6 +157,12 @@ def duration(value: float) -> str:
         if value >= 0.9995
         else f"{value * 1000:.3g} ms"
     )
+
+
+def _times(ratio: float) -> str:
+    if not ratio:
+        return ""
+    return f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×"
 
 
 def _peak() -> int:

@@ -30,7 +30,7 @@ def mlp(x: Array, y: Array, steps: int = 1000) -> nn.Module:
     torch.manual_seed(0)
     widths = [x.shape[1], *HIDDEN]
     net = nn.Sequential(
-        *(own for shape in pairwise(widths) for own in (nn.Linear(*shape), nn.ReLU())),
+        *(layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())),
         nn.Linear(widths[-1], 1),
     )
     rows, targets = torch.tensor(x).float(), torch.tensor(y).float()

@@ -49,8 +49,8 @@ def coverage(folder: Path, splits: int = 10) -> Lines:
                 ensemble.HistGradientBoostingRegressor(random_state=0).fit(*train), train[0]
             )
             runs = [
-                xt.CalibratedExplainer(box, *calibration, **own).reliability(*test)
-                for own in kinds.values()
+                xt.CalibratedExplainer(box, *calibration, **keywords).reliability(*test)
+                for keywords in kinds.values()
             ]
             figures.append([(run.coverage, run.width) for run in runs])
         for kind, (share, width) in zip(kinds, np.array(figures, float).mean(0), strict=True):
@@ -96,11 +96,11 @@ def agreement() -> Lines:
         box = xt.wrap(model.fit(*train), train[0])
         shap = xt.LogicSHAP(box, calibration[0]).explain(rows[:50]).values.numpy()
         explainers: list[Any] = [
-            xt.CalibratedExplainer(box, *calibration, method=own) for own in ("local", "factual")
+            xt.CalibratedExplainer(box, *calibration, method=way) for way in ("local", "factual")
         ]
         explainers.append(xt.FastCalibratedExplainer(box, *calibration))
         found = [
-            fast_method.agreement(own.explain(rows[:50]).feature_weights.numpy(), shap)
-            for own in explainers
+            fast_method.agreement(explainer.explain(rows[:50]).feature_weights.numpy(), shap)
+            for explainer in explainers
         ]
-        yield [name, kind, *(own["per_row"] for own in found), found[-1]["overall"]]
+        yield [name, kind, *(agreement["per_row"] for agreement in found), found[-1]["overall"]]

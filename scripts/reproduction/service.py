@@ -52,7 +52,9 @@ def load() -> Lines:
                     )
                     seconds, statuses = np.concatenate(list(shares)).T
                 rate = f"{_REQUESTS / (time.perf_counter() - start):,.0f}"
-                times = [f"{1000 * own:.1f} ms" for own in np.quantile(seconds, [0.5, 0.99])]
+                times = [
+                    f"{1000 * quantile:.1f} ms" for quantile in np.quantile(seconds, [0.5, 0.99])
+                ]
                 yield [f"{done:,}", rate, *times, int((statuses != 200).sum()), *_megabytes(port)]
 
 

@@ -199,14 +199,14 @@ def test_thresholds_agree_with_a_naive_loop_and_are_cached(group_count, monkeypa
     first = halves(system.group, 0).numpy()
 
     def score(i, t):
-        own = (residuals / difficulty)[first & (groups == groups[i])]
-        return (1 + (predictions[i] + difficulty[i] * own <= t).sum()) / (len(own) + 1)
+        scaled = (residuals / difficulty)[first & (groups == groups[i])]
+        return (1 + (predictions[i] + difficulty[i] * scaled <= t).sum()) / (len(scaled) + 1)
 
     for t in (-3, 0, 2.5, 0):
         scores = np.array([score(i, t) for i in range(120)])
         expected = [
-            venn_abers(scores[~first], (predictions + residuals <= t)[~first], own)
-            for own in scores[:30]
+            venn_abers(scores[~first], (predictions + residuals <= t)[~first], score)
+            for score in scores[:30]
         ]
         found = system.probability(
             predictions[:30], t, difficulty=difficulty[:30], groups=groups[:30]

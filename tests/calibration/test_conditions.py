@@ -109,10 +109,10 @@ def test_alternatives_are_the_bins_beside_the_rows_and_the_other_levels(task):
     for (i, name), lines in frame.groupby(["row", "feature"]):
         row = ROWS[i : i + 1]
         if name in NUMBERS and not row[name].isna().all():
-            edges, own = cuts(name, task, 3), row[name].iloc[0]
+            edges, cell = cuts(name, task, 3), row[name].iloc[0]
             sides = [
-                *(f"{name} <= {e}" for e in edges[edges < own][-1:]),
-                *(f"{name} > {e}" for e in edges[edges >= own][:1]),
+                *(f"{name} <= {e}" for e in edges[edges < cell][-1:]),
+                *(f"{name} > {e}" for e in edges[edges >= cell][:1]),
             ]
             ranges = [text for text in lines["condition"] if "missing" not in text]
             assert sorted(len(DATA.query(text)) for text in ranges) == sorted(

@@ -40,9 +40,9 @@ def test_local_weights_are_those_of_a_naive_loop():
         return venn_abers(risk(data), y == "bad", risk(row)[0])
 
     for i in range(len(rows)):
-        own = calibrated(rows[i : i + 1])
+        whole = calibrated(rows[i : i + 1])
         np.testing.assert_allclose(
-            [result.prediction[i], *result.prediction_interval[i]], own[[1, 0, 2]]
+            [result.prediction[i], *result.prediction_interval[i]], whole[[1, 0, 2]]
         )
         for j, (name, column) in enumerate(data.items()):
             settings = column.value_counts(normalize=True, dropna=False).items()
@@ -51,7 +51,7 @@ def test_local_weights_are_those_of_a_naive_loop():
                 for value, share in settings
             )
             actual = [result.feature_weights[i, j], *result.feature_intervals[i, j]]
-            np.testing.assert_allclose(actual, own[1] - without[[1, 2, 0]], atol=1e-12)
+            np.testing.assert_allclose(actual, whole[1] - without[[1, 2, 0]], atol=1e-12)
 
 
 @pytest.mark.parametrize("target", [None, 1])
@@ -276,10 +276,10 @@ def test_difficulty_and_groups_even_out_the_coverage_and_give_an_ignored_feature
 def test_difficulty_and_groups_sharpen_a_thresholds_probability(options):
     truth = norm.cdf((1 - value_of(X[2000:])) / unequal(X[2000:]))
     plain, sharp = (
-        xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], threshold=1, **own)
+        xt.CalibratedExplainer(value_of, X[:2000], UNEQUAL[:2000], threshold=1, **keywords)
         .explain(X[2000:])
         .prediction
-        for own in ({}, options)
+        for keywords in ({}, options)
     )
     assert np.abs(sharp.numpy() - truth).mean() < 0.04 < np.abs(plain.numpy() - truth).mean()
 
@@ -318,19 +318,19 @@ def test_a_saturated_softmax_gives_the_same_alone_and_in_a_batch(classes):
         y = torch.multinomial(net(rows) ** 0.3, 1)[:, 0]
     explainer = xt.CalibratedExplainer(net, rows[:900], y[:900])
     alone = [explainer.explain(rows[i : i + 1]) for i in range(800, 1000)]
-    assert max(abs(own.feature_weights[0, 0]) for own in alone) < 1e-6
+    assert max(abs(single.feature_weights[0, 0]) for single in alone) < 1e-6
     torch.testing.assert_close(
-        torch.cat([own.prediction for own in alone]), explainer.explain(rows[800:]).prediction
+        torch.cat([single.prediction for single in alone]), explainer.explain(rows[800:]).prediction
     )
 
 
 @BOTH
 def test_an_explainer_can_be_pickled(explainer):
-    own = explainer(value_of, X[:99], VALUES[:99], threshold=0)
+    built = explainer(value_of, X[:99], VALUES[:99], threshold=0)
     assert (
-        pickle.loads(pickle.dumps(own))
+        pickle.loads(pickle.dumps(built))
         .explain(X[:3])
-        .feature_weights.equal(own.explain(X[:3]).feature_weights)
+        .feature_weights.equal(built.explain(X[:3]).feature_weights)
     )
 
 

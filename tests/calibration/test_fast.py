@@ -26,9 +26,9 @@ def test_it_keeps_its_tables_and_not_the_copies(y, options):
         """As large as half of one feature's copies."""
         gc.collect()
         return {
-            id(own)
-            for own in gc.get_objects()
-            if type(own) is torch.Tensor and own.numel() >= 50 * len(DATA)
+            id(thing)
+            for thing in gc.get_objects()
+            if type(thing) is torch.Tensor and thing.numel() >= 50 * len(DATA)
         }
 
     before = large_tensors()
@@ -41,17 +41,17 @@ def test_it_keeps_its_tables_and_not_the_copies(y, options):
 
 def test_agreement_is_spearmans_with_factual_weights():
     fast = xt.FastCalibratedExplainer(BOX, DATA, LABELS)
-    own, factual = (
+    quick, factual = (
         explainer.explain(DATA[:30]).feature_weights.numpy()
         for explainer in (fast, xt.CalibratedExplainer(BOX, DATA, LABELS, method="factual"))
     )
     by_row = [
         spearmanr(a, b)[0] if np.ptp(a) and np.ptp(b) else 0
-        for a, b in zip(own, factual, strict=True)
+        for a, b in zip(quick, factual, strict=True)
     ]
     expected = {
         "per_row": np.mean(by_row),
-        "overall": spearmanr(abs(own).mean(0), abs(factual).mean(0))[0],
+        "overall": spearmanr(abs(quick).mean(0), abs(factual).mean(0))[0],
     }
     assert fast.agreement(DATA[:30]) == pytest.approx(expected)
 

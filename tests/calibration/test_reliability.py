@@ -59,7 +59,7 @@ def test_without_other_rows_none_is_judged_by_a_calibrator_that_saw_it():
         return np.mean([judge(explainer, y).error_after for explainer, y in explainers])
 
     assert excess(lambda explainer, _: explainer.reliability()) > 1.5 * excess(
-        lambda own, y: own.reliability(X[59::-1], y[::-1])
+        lambda built, y: built.reliability(X[59::-1], y[::-1])
     )
 
 

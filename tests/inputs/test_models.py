@@ -53,7 +53,9 @@ def test_a_pipeline_is_explained_in_the_columns_of_the_raw_frame(method, head, m
     result = method.build(model, FRAME, LABELS).explain(FRAME[:3])
     assert result.feature_names == list(FRAME)
     plain = xt.wrap(model.decision_function, FRAME, output="logit", classes=model.classes_)
-    assert_same_as_function(method, result, lambda own: own.build(plain, FRAME, LABELS), FRAME[:3])
+    assert_same_as_function(
+        method, result, lambda chosen: chosen.build(plain, FRAME, LABELS), FRAME[:3]
+    )
 
 
 def test_a_function_that_does_not_repeat_itself_is_refused(method):

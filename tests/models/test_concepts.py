@@ -45,9 +45,9 @@ def test_images_and_concepts_come_in_any_form(model):
         values,
         values.numpy(),
     ):
-        for own in (box, xt.wrap(model, given, output="logit")):
+        for wrapped in (box, xt.wrap(model, given, output="logit")):
             np.testing.assert_allclose(
-                own.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6
+                wrapped.predict_proba(given), model(IMAGES).softmax(1).detach(), atol=1e-6
             )
 
 
@@ -80,7 +80,7 @@ def test_gradients_reach_the_encoder_and_the_pixels(model):
     total = xt.LogicSHAP(model, IMAGES).explain(images, differentiable=True).values.sum()
     wanted = [images, model.encoder[2].weight]
     torch.testing.assert_close(
-        *(torch.autograd.grad(own, wanted) for own in (total, model.eval()(images)[:, 1].sum()))
+        *(torch.autograd.grad(value, wanted) for value in (total, model.eval()(images)[:, 1].sum()))
     )
 
 
@@ -122,6 +122,6 @@ def test_mistakes_are_named(model):
 
 def test_it_is_never_explained_in_pixels(model):
     expected = xt.interaction_strength(model.head, model.eval().encoder(IMAGES), [(0, 1)])
-    for own in (model, torch.compile(model, backend="eager")):
-        torch.testing.assert_close(xt.interaction_strength(own, IMAGES, [(0, 1)]), expected)
-        assert xt.wrap(own, IMAGES).schema.names == NAMES
+    for variant in (model, torch.compile(model, backend="eager")):
+        torch.testing.assert_close(xt.interaction_strength(variant, IMAGES, [(0, 1)]), expected)
+        assert xt.wrap(variant, IMAGES).schema.names == NAMES

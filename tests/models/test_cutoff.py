@@ -100,8 +100,8 @@ def test_a_float32_probability_is_at_the_cutoff_that_it_prints_as():
 
 def test_a_cutoff_replaces_the_rule_of_a_model_on_the_host():
     model = neighbors.KNeighborsClassifier(10).fit(X, Y)
-    own = FixedThresholdClassifier(model, threshold=0.8).fit(X, Y)
-    for one in model, own:
+    thresholded = FixedThresholdClassifier(model, threshold=0.8).fit(X, Y)
+    for one in model, thresholded:
         found = xt.wrap(one, X, cutoff=0.3).predict(X)
         np.testing.assert_array_equal(found, by_cutoff(model, 0.3)(X))
 

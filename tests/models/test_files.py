@@ -83,7 +83,7 @@ def test_a_pipeline_that_can_run_code_needs_trust(name, capsys):
     model = pipeline()
     save = {
         "joblib": joblib.dump,
-        "pkl": lambda own, to: Path(to).write_bytes(pickle.dumps(own)),
+        "pkl": lambda thing, to: Path(to).write_bytes(pickle.dumps(thing)),
         "skops": skops.io.dump,
     }
     save[name.partition(".")[2]](model, name)

@@ -85,7 +85,8 @@ HEADS = [
 def random_pipeline(head, seed):
     """The seeds meet every step; some give sparse matrices, some frames."""
     numbers, categories = (
-        make_pipeline(*map(clone, own[seed % len(own)])) for own in (FOR_NUMBERS, FOR_CATEGORIES)
+        make_pipeline(*map(clone, choices[seed % len(choices)]))
+        for choices in (FOR_NUMBERS, FOR_CATEGORIES)
     )
     needs_dense = isinstance(head, naive_bayes.GaussianNB | ensemble.HistGradientBoostingClassifier)
     steps = make_column_transformer(
@@ -150,7 +151,7 @@ def test_a_tree_behind_steps_has_exact_precision_over_the_original_columns(head)
         "dose": [-1.0, 0.0, 2.0],
         "town": ["a", "b", "c"],
     }
-    frame = pd.DataFrame({name: random.choice(own, 300) for name, own in values.items()})
+    frame = pd.DataFrame({name: random.choice(choices, 300) for name, choices in values.items()})
     y = (
         (frame["size"] == 0)
         ^ (frame["town"] == "b")

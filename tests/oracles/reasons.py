@@ -34,8 +34,12 @@ class Domain:
 
     def _compare(self, row, mask, tolerance):
         equal = ((self.points == row) | (self.points.isna() & row.isna())).to_numpy()
-        own = self.outcomes[equal.all(1)][0]
-        same = self.outcomes == own if tolerance is None else abs(self.outcomes - own) <= tolerance
+        outcome = self.outcomes[equal.all(1)][0]
+        same = (
+            self.outcomes == outcome
+            if tolerance is None
+            else abs(self.outcomes - outcome) <= tolerance
+        )
         return equal[:, mask].all(1), same
 
 
@@ -65,19 +69,23 @@ class Subsets:
         return (
             self.forcing
             if delta == 1
-            else {own for own, p in self.precision.items() if p >= delta - 1e-12}
+            else {players for players, p in self.precision.items() if p >= delta - 1e-12}
         )
 
     def is_as_claimed(self, reason, minimality, delta, costs):
         enough = self.enough(delta)
         rivals = {
             "none": [],
-            "local": [own for own in enough if own < reason and len(own) == len(reason) - 1],
-            "subset": [own for own in enough if own < reason],
+            "local": [
+                players
+                for players in enough
+                if players < reason and len(players) == len(reason) - 1
+            ],
+            "subset": [players for players in enough if players < reason],
             "minimum": [
-                own
-                for own in enough
-                if own < reason or costs[list(own)].sum() < costs[list(reason)].sum()
+                players
+                for players in enough
+                if players < reason or costs[list(players)].sum() < costs[list(reason)].sum()
             ],
         }
         return reason in enough and not rivals[minimality]
@@ -88,7 +96,9 @@ class Subsets:
 
     @property
     def cxps(self):
-        return minimal({self.features - own for own in self.precision if own not in self.forcing})
+        return minimal(
+            {self.features - players for players in self.precision if players not in self.forcing}
+        )
 
 
 def members(mask):
@@ -96,7 +106,7 @@ def members(mask):
 
 
 def minimal(sets):
-    return {own for own in sets if not any(other < own for other in sets)}
+    return {players for players in sets if not any(other < players for other in sets)}
 
 
 def deletions(mask):

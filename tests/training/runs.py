@@ -100,7 +100,7 @@ if __name__ == "__main__":
         callback = xt.ExplainCallback(X) if name == "explained" else None
         two = {"devices": 2, "strategy": "ddp", "precision": "bf16-mixed"}
         states["lightning", name] = fitted(
-            f"{out}/lightning-{name}", [callback] * bool(callback), 2, **two
+            f"{out}/lightning-{name}", [callback] if callback else [], 2, **two
         )
         rank = torch.distributed.get_rank()
         states["loop", name] = looped(

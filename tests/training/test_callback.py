@@ -58,7 +58,9 @@ def test_the_curves_show_what_the_net_learns_every_few_epochs(tmp_path):
     callback = xt.ExplainCallback(X, 10, module=lambda task: task.net)
     fitted(tmp_path, [callback], epochs=20)
     logged = curves(tmp_path)
-    pairs = {tag: own[160] for tag, own in logged.items() if tag.startswith("interaction_strength")}
+    pairs = {
+        tag: curve[160] for tag, curve in logged.items() if tag.startswith("interaction_strength")
+    }
     assert max(pairs, key=pairs.get) == "interaction_strength/00_01_x0_×_x1"
     assert list(logged["feature_strength/03_x3"]) == [80, 160]
     with SummaryWriter(tmp_path) as writer:

@@ -114,11 +114,13 @@ either_way = pytest.mark.parametrize("start", [in_one_process, long(in_two_proce
 
 def ranked_pairs(folder):
     pairs = [
-        own
-        for own in json.loads(Path(folder, "results.json").read_text())["screening"]["candidates"]
-        if own["order"] == 2
+        candidate
+        for candidate in json.loads(Path(folder, "results.json").read_text())["screening"][
+            "candidates"
+        ]
+        if candidate["order"] == 2
     ]
-    return sorted(pairs, key=lambda own: -own["score"])
+    return sorted(pairs, key=lambda candidate: -candidate["score"])
 
 
 def test_the_digits_task_shows_its_planted_pair():

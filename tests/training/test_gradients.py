@@ -37,7 +37,9 @@ def test_several_outputs_are_centred_unless_they_are_values():
     batch = normal(50_000, 3)
     options = [{}, {"output": "value"}, {"target": 1}, {"target": 1, "output": "value"}]
     options += [{"output": "multilabel"}, {"output": "multilabel_logit"}]
-    found = [xt.interaction_strength(model, batch, [(0, 1), (2,)], **own) for own in options]
+    found = [
+        xt.interaction_strength(model, batch, [(0, 1), (2,)], **keywords) for keywords in options
+    ]
     np.testing.assert_allclose(
         torch.stack(found), [[0, 0.5], [2, 1], [0, 0.25], [1, 0], [2, 1], [2, 1]], atol=0.08
     )
@@ -126,8 +128,13 @@ def by_definition(net, rows, background):
         return net(torch.where(mask, rows[:, None], background))[..., 0].mean(1)
 
     def value(j):
-        sets = [own for size in range(d) for own in combinations(set(range(d)) - {j}, size)]
-        return sum((worth((*own, j)) - worth(own)) / (d * comb(d - 1, len(own))) for own in sets)
+        sets = [
+            coalition for size in range(d) for coalition in combinations(set(range(d)) - {j}, size)
+        ]
+        return sum(
+            (worth((*coalition, j)) - worth(coalition)) / (d * comb(d - 1, len(coalition)))
+            for coalition in sets
+        )
 
     return torch.stack([value(j) for j in range(d)], 1)
 
@@ -140,7 +147,7 @@ def test_shapley_gradients_are_those_of_the_definition(batch_size):
     both = shap.explain(rows, differentiable=True).values, by_definition(net, rows, data)
     wanted = [rows, net[0].weight, net[2].weight]
     torch.testing.assert_close(
-        *(torch.autograd.grad((own * normal(3, 4)).square().sum(), wanted) for own in both)
+        *(torch.autograd.grad((result * normal(3, 4)).square().sum(), wanted) for result in both)
     )
 
 
@@ -191,7 +198,7 @@ def test_gradients_survive_autocast():
         values = xt.LogicSHAP(net, data).explain(data[:2], differentiable=True).values
     exact = xt.LogicSHAP(net, data).explain(data[:2], differentiable=True).values
     rough, fine = (
-        torch.autograd.grad(own.square().sum(), net[0].weight)[0] for own in (values, exact)
+        torch.autograd.grad(result.square().sum(), net[0].weight)[0] for result in (values, exact)
     )
     assert (rough - fine).norm() < 0.1 * fine.norm()
 
@@ -237,6 +244,8 @@ def test_a_training_pass_before_the_backward_one_changes_no_gradient(batch_size)
         )
         if is_between:
             net(100 * x)
-        gradients.append([torch.autograd.grad(own.square().sum(), net[0].weight) for own in losses])
+        gradients.append(
+            [torch.autograd.grad(one_loss.square().sum(), net[0].weight) for one_loss in losses]
+        )
     torch.testing.assert_close(*gradients)
     assert net[1].num_batches_tracked == 1

@@ -142,7 +142,9 @@ class Explanation(ABC):
 
     def _detached(self) -> Self:
         parts: dict[str, Any] = {
-            name: own.detach() for name, own in self._per_row().items() if isinstance(own, Tensor)
+            name: part.detach()
+            for name, part in self._per_row().items()
+            if isinstance(part, Tensor)
         }
         return replace(self, **parts)
 

@@ -1,4 +1,4 @@
-"""Any estimator as a `BlackBox`: lowered where that is checked to be right, else on the host."""
+"""Any estimator as a `BlackBox`: converted where that is checked to be right, else on the host."""
 
 import copy
 import warnings
@@ -103,7 +103,7 @@ class Estimator:
             if any(one.closed for one in vocabularies)
         ]
         unread = [(position, None) for position in self._matched.unread]
-        # Whatever is lowered makes floats of all the numbers that no encoder reads.
+        # Whatever is converted makes floats of all the numbers that no encoder reads.
         schema = infer_schema(
             self.data, self.hints, known, takes_integers=not self._plan.may_lower, unread=unread
         )
@@ -123,18 +123,20 @@ class Estimator:
         _, verified = probes.probe(host.core, schema, rows)
         notes = (*host.notes, *self._unseen_notes(schema, rows), *unread_note(len(schema.unread)))
         try:
-            lowered = self._plan.lower(host, rows)
+            converted = self._plan.lower(host, rows)
         except NoTensorForm as cause:
             note = f"{name} runs on the host, which is slower, because {cause}."
             if isinstance(cause, Unfaithful):
                 warnings.warn(note, stacklevel=4)
             return BlackBox(schema, host.core, host.outputs, name, cpu, (verified,), (*notes, note))
-        claim = f"The converted {name} matches the original on {lowered.probes:,} probe rows"
-        if isinstance(lowered.core, TreeEnsemble):
+        claim = f"The converted {name} matches the original on {converted.probes:,} probe rows"
+        if isinstance(converted.core, TreeEnsemble):
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
-        notes += lowered.notes
-        return BlackBox(lowered.schema, lowered.core, lowered.outputs, name, cpu, checks, notes)
+        notes += converted.notes
+        return BlackBox(
+            converted.schema, converted.core, converted.outputs, name, cpu, checks, notes
+        )
 
     def _unseen_notes(self, schema: Schema, rows: Tensor) -> list[str]:
         """An encoder that ignores unknown levels hides a misspelt or miscoded column."""

@@ -157,10 +157,14 @@ def _rearranged(target: int, terms: tuple[Term, ...]) -> Iterator[_Form]:
     yield target, terms
     if len(terms) == 1:
         factors = (*terms[0].factors, Factor(target, -1))
-        for own in terms[0].factors:
-            if abs(own.power) == 1 and not own.shift:
-                rest = [one._replace(power=-one.power * own.power) for one in factors if one != own]
-                yield own.feature, _product(rest)
+        for solved in terms[0].factors:
+            if abs(solved.power) == 1 and not solved.shift:
+                rest = [
+                    one._replace(power=-one.power * solved.power)
+                    for one in factors
+                    if one != solved
+                ]
+                yield solved.feature, _product(rest)
         return
     if any(len(term.factors) > 1 for term in terms):
         return

@@ -69,13 +69,15 @@ class Limits(Tie):
 
     def _proposed(self, rows: Tensor, j: int) -> Tensor:
         side = self.features.index(j)
-        own, other = self.states[side], self.states[1 - side]
-        options = beside(rows, np.append(own.stand_ins, np.nan))
-        forbidden = beside(rows, self.forbidden if side else self.forbidden.T)[:, own.of(options)]
+        mending, other = self.states[side], self.states[1 - side]
+        options = beside(rows, np.append(mending.stand_ins, np.nan))
+        forbidden = beside(rows, self.forbidden if side else self.forbidden.T)[
+            :, mending.of(options)
+        ]
         present = rows[..., j]
         # A missing value is the last resort, and only where the tie leaves nothing else.
         costs = torch.arange(len(options), device=rows.device).double()
-        if own.is_number:
+        if mending.is_number:
             distances = (options - present[..., None]).abs().nan_to_num(torch.finfo().max)
             costs = torch.where(present[..., None].isnan(), costs, distances)
         is_out = forbidden[other.of(rows[..., self.features[1 - side]])]

@@ -50,12 +50,12 @@ def find_ties(schema: Schema, rows: Tensor) -> list[Tie]:
         columns = [Column(j, one, cells[:, j].copy()) for j, one in enumerate(schema.features)]
         columns = [column for column in columns if not _is_row_id(column)]
         # A part of a date is tied to its date, and to anything else only through that.
-        own = [column for column in columns if not column.feature.is_date_part]
+        plain = [column for column in columns if not column.feature.is_date_part]
         found = [
-            *find_equations(own, cells),
+            *find_equations(plain, cells),
             *find_lookups(columns),
-            *find_orders(own),
-            *find_limits(own),
+            *find_orders(plain),
+            *find_limits(plain),
         ]
         kept = _distinct_facts(found, torch.from_numpy(cells))
     return sorted(kept, key=lambda tie: -tie.strength)

@@ -53,7 +53,7 @@ class Unfaithful(NoTensorForm):
 
 
 @dataclass(frozen=True)
-class Lowered:
+class Converted:
     schema: Schema
     core: Core
     outputs: Outputs
@@ -87,7 +87,7 @@ class Plan:
     def may_lower(self) -> bool:
         return self._failure is None
 
-    def lower(self, host: Host, rows: Tensor) -> Lowered:
+    def lower(self, host: Host, rows: Tensor) -> Converted:
         """Raises `NoTensorForm` unless the result matches the host on probes from `rows`."""
         if self._failure is not None:
             raise self._failure
@@ -119,7 +119,7 @@ class Plan:
             self._tracer.refuse_missing(lanes)
         return [*steps, *built_in_steps], lanes, head
 
-    def _lower(self, host: Host, rows: Tensor) -> Lowered:
+    def _lower(self, host: Host, rows: Tensor) -> Converted:
         head = self._head
         inputs, schema, refuses_missing = self._inputs(host, rows)
         core: Core
@@ -147,7 +147,7 @@ class Plan:
         if cause:
             raise Unfaithful(cause)
         is_open = [j for j, feature in enumerate(schema.features) if feature.unseen]
-        return Lowered(with_unseen(schema, is_open), core, outputs, len(probes), head.notes)
+        return Converted(with_unseen(schema, is_open), core, outputs, len(probes), head.notes)
 
     def _inputs(self, host: Host, rows: Tensor) -> tuple[Inputs, Schema, tuple[int, ...]]:
         """Also a schema with an unseen level wherever it may be, and what may not be missing."""
@@ -245,7 +245,7 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
 
 
 def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float32: bool) -> str:
-    """Why the lowered model may not stand in for the original; empty if it may."""
+    """Why the converted model may not stand in for the original; empty if it may."""
     steps, last = parts_of(host.core.estimator)
     size = _BLOCK if steps else _BLOCK_WITHOUT_STEPS
     raw, theirs = core(rows), torch.cat([call_core(host.core, block) for block in rows.split(size)])

@@ -154,7 +154,7 @@ def _importable(estimator: Any) -> Any:
         return forest
     importable = copy.copy(estimator)
     if isinstance(estimator, HISTOGRAM):
-        # treelite refuses text categories, so the booster's own encoder is lowered as a step.
+        # treelite refuses text categories, so the booster's own encoder is converted as a step.
         importable._preprocessor = None
     if isinstance(estimator, _BOOSTERS):
         # Early stopping leaves fewer trees than were asked for.
