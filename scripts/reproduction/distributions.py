@@ -70,7 +70,7 @@ def msev(folder: Path) -> Iterator[list[Any]]:
         # shapiq's imputers take numbers, and its Gaussian ones no missing value.
         frame = pd.read_csv(folder / file).drop(columns=dropped).dropna()
         frame = frame.sample(frac=1, random_state=0)[: _ROWS + _DATA_ROWS]
-        texts = [column for column in frame if frame[column].dtype.kind not in "if"]
+        texts = [column for column in frame.columns if frame[column].dtype.kind not in "if"]
         frame[texts] = frame[texts].apply(lambda column: pd.factorize(column, sort=True)[0])
         y = frame.pop(label).to_numpy(float)
         rows, data = np.split(frame.to_numpy(float), [_ROWS])
