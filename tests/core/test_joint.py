@@ -204,13 +204,17 @@ def test_the_cheapest_reason_may_name_a_feature_that_the_tree_ignores():
 
 
 def test_widened_reasons_hold_on_new_rows_and_on_fresh_draws():
-    model, data = tree_case()
-    paxp = xt.PAXp(model, data, distribution="joint", delta=0.9)
-    wide = paxp.widen(paxp.explain(data[:3]))
+    data = schooling()
+    model = DecisionTreeClassifier().fit(data, data[:, 2] > 0)
+    rows = data[np.abs(data[:, 3]) > 1][:3]
+    # These reasons name the last column, so they hold only through what its range implies.
+    paxp = xt.PAXp(model, data, distribution="joint", delta=0.9, search="minimum", costs={"x2": 5})
+    wide = paxp.widen(paxp.explain(rows), paxp.contrast(rows, fixed=["x2"]))
+    assert not wide.mask[:, 2].any()
     summary = paxp.summary(wide)
-    assert (summary.rechecked >= 0.9).all() and (summary.coverage > 0.05).all()
+    assert (summary.rechecked >= 0.9).all() and (summary.coverage > 0.3).all()
     others = schooling(20_000)
-    for reason, row, rechecked in zip(wide, data, summary.rechecked, strict=False):
+    for reason, row, rechecked in zip(wide, rows, summary.rechecked, strict=True):
         inside = (reason.low.numpy() <= others) & (others <= reason.high.numpy())
         met = others[inside[:, reason.mask].all(1)]
         assert abs((model.predict(met) == model.predict(row[None])).mean() - rechecked) < 0.04
