@@ -95,6 +95,47 @@ def test_a_row_whose_only_change_would_break_a_tie_is_told_so():
     assert "gives another decision and keeps the ties" in str(contrast)
 
 
+@pytest.mark.parametrize("fixed", [["price", "shipping"], ["quantity", "shipping"]])
+def test_a_change_runs_down_a_chain_of_formulas(fixed):
+    def billed(frame):
+        net = (frame.quantity * frame.price).round(2)
+        tax = (net * 0.2).round(2)
+        return frame.assign(net=net, tax=tax, total=(net + tax + frame.shipping).round(2))
+
+    random, n = np.random.default_rng(0), 1000
+    columns = {"quantity": random.integers(1, 10, n), "price": random.uniform(5, 90, n).round(2)}
+    frame = billed(pd.DataFrame(columns).assign(shipping=random.choice([0, 4.99, 9.99], n)))
+    paxp = xt.PAXp(lambda x: x.total - 150.001 + 0 * x.sum(axis=1), frame, output="logit")
+    contrast = paxp.contrast(frame[frame.total > 151][:20], fixed)
+    changed = contrast.counterfactuals
+    assert contrast.found.all()
+    np.testing.assert_allclose(changed, billed(changed), atol=0.021)
+    name, step = ("quantity", 1) if "price" in fixed else ("price", 0.02)
+    assert (billed(changed.assign(**{name: changed[name] + step})).total > 150).all()
+
+
+@pytest.mark.parametrize("players", [None, {"terms": ["amount", "months", "payment"]}])
+def test_a_column_that_follows_a_tie_takes_only_its_own_values(players):
+    random, n = np.random.default_rng(0), 1000
+    frame = pd.DataFrame({"amount": random.integers(20, 300, n) * 100.0})
+    frame["months"] = random.choice([12, 24, 36, 48, 60], n)
+    frame["payment"] = (frame.amount / frame.months).round(2)
+    paxp = xt.PAXp(lambda x: x.payment - 500.001, frame, output="logit", players=players)
+    rows = frame[frame.payment > 501][:20].reset_index(drop=True)
+    longer = paxp.contrast(rows, increase="amount").counterfactuals
+    assert longer.amount.equals(rows.amount)
+    assert longer.months.tolist() == (np.ceil(rows.amount / 500 / 12) * 12).tolist()
+    smaller = paxp.contrast(rows, decrease="months").counterfactuals
+    assert smaller.months.equals(rows.months) and smaller.amount.equals(rows.months * 500.0)
+
+
+def test_a_column_that_the_model_never_reads_may_be_fixed():
+    steps = make_column_transformer(("passthrough", ["a", "b"]))
+    model = make_pipeline(steps, DecisionTreeClassifier()).fit(GRID, GRID.a > 1)
+    contrast = xt.PAXp(model, GRID).contrast(GRID[:1], fixed=["c"], increase=["d"])
+    assert contrast.to_frame().changes[0] == "a = 2"
+
+
 @pytest.mark.parametrize("as_function", [False, True])
 def test_a_narrow_window_before_the_edge_is_found(as_function):
     random = np.random.default_rng(0)

@@ -4,13 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.scales import Scale, level_positions
 from xai_torch.data.feature_box import FeatureBox, differs
-from xai_torch.rules.ties import Tie
+from xai_torch.data.partition import Partition
+from xai_torch.rules.tie import Tie, with_value
 from xai_torch.verification.prover import Case
 
 
@@ -45,6 +47,8 @@ class Actions:
         self.costs = engine.data.new_tensor(limits.costs)
         self.ties = engine.ties if limits.is_plausible else []
         self._tied = {j for tie in self.ties for j in tie.features}
+        self.results = {tie.features[-1] for tie in self.ties}
+        self._is_formula = self.costs.new_tensor([tie.is_formula for tie in self.ties]).bool()
         flags = [player not in limits.fixed for player in range(len(self.players))]
         self.movable = self.costs.new_tensor(flags, dtype=torch.bool)
         self._directions = dict.fromkeys(limits.rising, 1) | dict.fromkeys(limits.falling, -1)
@@ -61,6 +65,22 @@ class Actions:
         game = self.engine.game
         linked = self.players.owning(self._tied | game.rules.features)
         return game.used | self.movable.new_tensor([i in linked for i in range(len(self.players))])
+
+    @cached_property
+    def parts(self) -> Partition:
+        """What changes as one: a player, or each column of a group that ties hold together.
+
+        Other groups, such as a category's flags, stay plausible only by taking a real row's values.
+        """
+        keys: list[tuple[int, int]] = [(player, -1) for player in self.players.ids.tolist()]
+        for player in self.players.owning(self._tied):
+            members = set(self.players.features[player])
+            inner = [tie.features for tie in self.ties if members >= set(tie.features)]
+            if members == set().union(*inner) and not all(self.scale(j).is_listed for j in members):
+                for j in members:
+                    keys[j] = player, j
+        numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
+        return Partition(list(map(str, numbers)), np.array([numbers[key] for key in keys]))
 
     def is_ordered(self, j: int) -> bool:
         schema = self.engine.game.box.schema
@@ -106,28 +126,34 @@ class Actions:
         points, is_new = points.clone(), differs(points, rows)
         is_free = self.players.expand(movable) & ~is_new
         is_broken = movable.new_zeros(len(points), len(self.ties))
-        was_seen = torch.zeros_like(is_broken)
+        was_seen, is_due = torch.zeros_like(is_broken), torch.zeros_like(is_broken)
         units = torch.arange(len(points), device=points.device)
         while len(units):
             is_touched = is_new[units].float() @ self._members > 0
-            is_new = torch.zeros_like(is_new)
             for k in is_touched.any(0).nonzero()[:, 0].tolist():
-                tie, touched = self.ties[k], units[is_touched[:, k]]
-                is_broken[touched, k] = is_open = ~tie.holds(points[touched])
-                if tie.is_formula:
-                    # Within its tolerance, it would hold with a column left behind.
-                    is_open = is_open | ~was_seen[touched, k]
-                    was_seen[touched, k] = True
-                self._mend(tie, touched[is_open], points, rows, is_new, is_free)
-            units = is_new.any(1).nonzero()[:, 0]
+                touched = units[is_touched[:, k]]
+                is_broken[touched, k] = ~self.ties[k].holds(points[touched])
+            # Within its tolerance, a formula would hold with a column left behind.
+            is_first = is_touched & ~was_seen[units] & self._is_formula
+            due = is_due[units] | is_first | (is_touched & is_broken[units])
+            was_seen[units] |= is_touched
+            # The ties that leave the least choice go first, so that a total waits for its parts.
+            choices = (is_free[units].float() @ self._members).masked_fill(~due, torch.inf)
+            is_next = due & (choices == choices.amin(1, keepdim=True))
+            is_due[units], is_new = due & ~is_next, torch.zeros_like(is_new)
+            for k in is_next.any(0).nonzero()[:, 0].tolist():
+                # A tie whose columns have just moved is looked at again first.
+                mine = units[is_next[:, k]]
+                is_stale = is_new[mine][:, list(self.ties[k].features)].any(1)
+                self._mend(self.ties[k], mine[~is_stale], points, rows, is_new, is_free)
+            units = units[is_new[units].any(1) | is_due[units].any(1)]
         return points, ~is_broken.any(1)
 
     def choices_in(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
         """The points less the changes that follow from others. Numbers stay, as they can shrink."""
         whole = self.followed(points, rows, movable)[0]
-        results = {tie.features[-1] for tie in self.ties}
         points = whole
-        for j in sorted(self._tied, key=lambda j: (self.is_ordered(j), j not in results, j)):
+        for j in sorted(self._tied, key=lambda j: (self.is_ordered(j), j not in self.results, j)):
             fewer = points.clone()
             fewer[:, j] = rows[:, j]
             is_same = ~differs(self.followed(fewer, rows, movable)[0], whole).any(1)
@@ -169,6 +195,15 @@ class Actions:
         moves = (position(values) - position(starts)) * self._directions[j]
         return (moves > 0) | ~differs(values, starts)
 
+    def _on_scale(self, tie: Tie, points: Tensor, starts: Tensor, j: int) -> Tensor:
+        """A value that the column takes: the nearer neighbour, unless only the other one holds."""
+        values = points[:, j]
+        if self.engine.game.box.schema.features[j].levels is not None:
+            return values
+        nearer, further = self.scale(j).neighbours(values)
+        rounded = nearer.where(tie.holds(with_value(points, j, nearer)), further)
+        return rounded.where(differs(values, starts) & ~values.isnan(), values)
+
     def _mend(
         self,
         tie: Tie,
@@ -185,7 +220,8 @@ class Actions:
             if not len(chosen):
                 continue
             tried, starts = points[chosen], rows[chosen, j]
-            tried[:, j] = values = tie.mended(tried, j, rows[chosen])
+            tried[:, j] = tie.mended(tried, j, rows[chosen])
+            tried[:, j] = values = self._on_scale(tie, tried, starts, j)
             is_outside = (values < self._least[j]) | (values > self._greatest[j])
             moves = differs(values, starts)
             fits = tie.holds(tried) & ~(is_outside & moves)

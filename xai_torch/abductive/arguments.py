@@ -16,7 +16,7 @@ from xai_torch.errors import InputError, listing, require_number
 def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
     """The players that an argument names, in order."""
     names, columns = game.players.names, game.box.schema.names
-    chosen = _names(argument, chosen)
+    chosen = _names(argument, chosen, game)
     for name in chosen:
         if name not in names and name in columns:
             group = names[game.players.ids[columns.index(name)]]
@@ -85,10 +85,10 @@ def limits_of(
 def _ordered_features(argument: str, chosen: Any, game: Game) -> list[int]:
     """The features that an argument names, by themselves or by their group."""
     schema, players = game.box.schema, game.players
-    if len(schema.shape) > 1 and not players.is_identity and _names(argument, chosen):
+    if len(schema.shape) > 1 and not players.is_identity and _names(argument, chosen, game):
         raise InputError(f"`{argument}` is for columns. A region has no one value to move.")
     features = set[int]()
-    for name in _names(argument, chosen):
+    for name in _names(argument, chosen, game):
         if name in schema.names:
             features.add(schema.names.index(name))
         else:
@@ -102,9 +102,12 @@ def _ordered_features(argument: str, chosen: Any, game: Game) -> list[int]:
     return sorted(features)
 
 
-def _names(argument: str, chosen: Any) -> list[str]:
+def _names(argument: str, chosen: Any, game: Game) -> list[str]:
+    """Without the columns that the model never reads, as nothing changes those."""
     if isinstance(chosen, Mapping):
         raise InputError(f"`{argument}` is a list of names, not a dict.")
     if chosen is None:
         return []
-    return [str(name) for name in ([chosen] if np.isscalar(chosen) else chosen)]
+    unread = set(game.box.schema.ignored) - set(game.players.names)
+    names = map(str, [chosen] if np.isscalar(chosen) else chosen)
+    return [name for name in names if name not in unread]

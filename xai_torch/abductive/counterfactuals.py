@@ -66,7 +66,7 @@ class Trials(NamedTuple):
 class CounterfactualSearch:
     """It works on *choices*: rows with the changes that are chosen, and none that follow a tie.
 
-    A group takes its new values together from one real row, unless a proof finds cheaper changes.
+    A part of several columns takes its values from one real row, unless a proof finds cheaper ones.
 
     Args:
         rows, outcomes: `[n, d]` and `[n]`. *Owners* are positions among them.
@@ -79,9 +79,11 @@ class CounterfactualSearch:
         self._actions = actions
         self._engine = engine = actions.engine
         self._game = game
-        self._players = game.players
+        self._parts = actions.parts
+        self._masked = game.using(players=self._parts).masked
+        self._firsts = [features[0] for features in self._parts.features]
         self._rows, self._outcomes, self._movable = rows, outcomes, movable
-        sizes = self._players.sum(torch.ones_like(engine.is_category, dtype=torch.long))
+        sizes = self._parts.sum(torch.ones_like(engine.is_category, dtype=torch.long))
         self._is_column = (sizes == 1) & engine.has_columns
         # No counterfactual costs less than its cheapest player.
         costs = actions.costs.masked_fill(~actions.is_useful, torch.inf)
@@ -135,7 +137,7 @@ class CounterfactualSearch:
         if not self._engine.has_columns:
             return choices
         rows = self._rows[owners]
-        is_loose = self._players.expand(self._is_column | in_groups)
+        is_loose = self._parts.expand(self._is_column | in_groups)
         choices = self._actions.choices_in(choices, rows, self._movable[owners])
         active = self._count(len(owners))
         for round_ in range(_ROUNDS):
@@ -155,6 +157,10 @@ class CounterfactualSearch:
                 break
         return choices
 
+    def _of_parts(self, values: Tensor) -> Tensor:
+        """Each part's value, from its player's."""
+        return self._actions.players.expand(values)[self._firsts]
+
     def _count(self, count: int) -> Tensor:
         return torch.arange(count, device=self._rows.device)
 
@@ -173,7 +179,7 @@ class CounterfactualSearch:
             points, rows, before = points[sent], rows[sent], self._outcomes[owners[sent]]
             raw, decisions = game.predictions(points)
             outcomes = decisions if decision.reads_decisions else decision.outcomes_of(raw)
-            changed = self._players.any(differs(points, rows))
+            changed = actions.players.any(differs(points, rows))
             closeness = decision.closeness(raw[:, None], before)[:, 0]
             if decision.reads_decisions:
                 # Near 1, a probability hides how much a change gains.
@@ -201,8 +207,8 @@ class CounterfactualSearch:
         Where none has one, greedy changes go on from those that come closest.
         """
         engine, actions = self._engine, self._actions
-        drawn = PlayerMarginals(engine.data, self._players).draw
-        if self._players.is_identity:
+        drawn = PlayerMarginals(engine.data, self._parts).draw
+        if self._parts.is_identity:
             drawn = engine.data_marginals.draw
         draws = drawn(example_count(self._rows.shape[1]), stream(engine.seed, "contrast"))
         samples = torch.cat([engine.examples, draws])
@@ -211,12 +217,12 @@ class CounterfactualSearch:
         def make(units: Tensor) -> tuple[Tensor, Tensor]:
             mine, values = owners[units // width], samples[units % width]
             rows = self._rows[mine]
-            stays = self._players.any(~actions.may_choose(values, rows, self._movable[mine]))
-            return mine, self._game.masked(rows, stays, values[:, None])[:, 0].double()
+            stays = self._parts.any(~actions.may_choose(values, rows, self._movable[mine]))
+            return mine, self._masked(rows, stays, values[:, None])[:, 0].double()
 
         def distance(units: Tensor) -> Tensor:
             mine, choices = make(units)
-            apart = self._players.sum(actions.distances(choices, self._rows[mine]))
+            apart = actions.players.sum(actions.distances(choices, self._rows[mine]))
             return (apart * actions.costs).sum(1)
 
         count = len(owners) * width
@@ -247,7 +253,7 @@ class CounterfactualSearch:
 
         def make(units: Tensor) -> tuple[Tensor, Tensor]:
             mine, change = active[units // width], units % width
-            inputs = self._game.masked(points[mine], masks[change], values[change, None])
+            inputs = self._masked(points[mine], masks[change], values[change, None])
             return owners[mine], inputs[:, 0].double()
 
         for _ in range(_GREEDY_STEPS):
@@ -274,24 +280,24 @@ class CounterfactualSearch:
 
     @cached_property
     def _changes(self) -> tuple[Tensor, Tensor]:
-        """`[changes, p]` masks that each lack one player, and `[changes, d]` their values."""
+        """`[changes, p]` masks that each lack one part, and `[changes, d]` their values."""
         rows, d = self._rows, self._rows.shape[1]
-        movable = self._actions.movable & self._actions.is_useful
+        movable = self._of_parts(self._actions.movable & self._actions.is_useful)
         pairs = []
         if columns := (movable & self._is_column).nonzero()[:, 0].tolist():
             data = self._engine.data_marginals
             last = (data.present[:, None] - 1).clamp(min=0)
             quantiles = data.ordered.gather(1, (rows.new_tensor(_SHARES) * last).long()).tolist()
             shares = data.level_shares().cpu().numpy()
-            for player in columns:
-                (j,) = self._players.features[player]
+            for part in columns:
+                (j,) = self._parts.features[part]
                 count = len(data.schema.features[j].levels or ())
                 commonest = np.argsort(-shares[j, :count], kind="stable")[:_LEVELS].tolist()
                 options = set(commonest or quantiles[j])
                 # The quantiles of a column that is mostly 0 say little of its other values.
                 if not count and len(options) < len(_SHARES):
                     options.update(spread_rows(data.distinct(j), len(_SHARES)).tolist())
-                pairs += [(player, value) for value in sorted(filter(math.isfinite, options))]
+                pairs += [(part, value) for value in sorted(filter(math.isfinite, options))]
         table = to_device(np.array(pairs, float).reshape(-1, 2), rows)
         changed, values = table[:, 0].long(), table[:, 1:].expand(-1, d)
         groups = (movable & ~self._is_column).nonzero()[:, 0]
@@ -300,23 +306,25 @@ class CounterfactualSearch:
             sources = spread_rows(self._engine.examples, count)
             changed = torch.cat([changed, groups.repeat_interleave(len(sources))])
             values = torch.cat([values, sources.repeat(len(groups), 1)])
-        return changed[:, None] != self._count(len(self._players)), values
+        return changed[:, None] != self._count(len(self._parts)), values
 
     def _reverted(self, owners: Tensor, choices: Tensor) -> Tensor:
-        """Undo each change that is not needed, the dearest and then the smallest first."""
-        rows, players, actions = self._rows[owners], self._players, self._actions
+        """Undo needless changes: the dearest first, then ties' results, then the smallest."""
+        rows, parts, actions = self._rows[owners], self._parts, self._actions
+        is_result = rows.new_tensor([j in actions.results for j in self._firsts]).bool()
         costs = self.tried(owners, choices).cost
         active = costs.isfinite()
         while active.any():
             start = choices
-            changed = players.any(differs(choices, rows)) & active[:, None]
-            order = players.sum(actions.distances(choices, rows)).argsort(dim=1, stable=True)
-            ranks = torch.where(changed, -actions.costs, torch.inf).gather(1, order)
+            changed = parts.any(differs(choices, rows)) & active[:, None]
+            sizes = parts.sum(actions.distances(choices, rows)).masked_fill(is_result, 0)
+            order = sizes.argsort(dim=1, stable=True)
+            ranks = torch.where(changed, -self._of_parts(actions.costs), torch.inf).gather(1, order)
             order = order.gather(1, ranks.argsort(dim=1, stable=True))
             for position in range(int(changed.sum(1).max())):
-                undone = changed & (self._count(len(players)) == order[:, position, None])
+                undone = changed & (self._count(len(parts)) == order[:, position, None])
                 chosen = undone.any(1).nonzero()[:, 0]
-                fewer = self._game.masked(rows[chosen], undone[chosen], choices[chosen, None])
+                fewer = self._masked(rows[chosen], undone[chosen], choices[chosen, None])
                 fewer = fewer[:, 0].double()
                 new_costs = self.tried(owners[chosen], fewer).cost
                 holds = new_costs <= costs[chosen] * SLACK

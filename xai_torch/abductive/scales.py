@@ -83,12 +83,25 @@ class Scale:
 
     def rounded(self, values: Tensor, starts: Tensor) -> Tensor:
         """The nearest value that the column takes, for changes from `starts`."""
-        if not self.is_listed:
-            step = self.step(values - starts)
-            return self.multiple((values * step[1] / step[0]).round(), step)
-        after = torch.searchsorted(self.grid, values.contiguous()).clamp(max=len(self.grid) - 1)
-        lower, upper = self.grid[(after - 1).clamp(min=0)], self.grid[after]
-        return torch.where(values - lower < upper - values, lower, upper)
+        if self.is_listed:
+            return self.neighbours(values)[0]
+        step = self.step(values - starts)
+        return self.multiple((values * step[1] / step[0]).round(), step)
+
+    def neighbours(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearer and the further of the column's values beside each; without a step, itself."""
+        if self.is_listed and len(self.grid):
+            after = torch.searchsorted(self.grid, values.contiguous())
+            lower = self.grid[(after - 1).clamp(min=0)]
+            upper = self.grid[after.clamp(max=len(self.grid) - 1)]
+        elif self._step is not None:
+            step = self.step(values)
+            below = (values * step[1] / step[0]).floor()
+            lower, upper = self.multiple(below, step), self.multiple(below + 1, step)
+        else:
+            lower = upper = self._stored(values)
+        is_lower = values - lower < upper - values
+        return lower.where(is_lower, upper), upper.where(is_lower, lower)
 
     def _stored(self, values: Tensor) -> Tensor:
         return values.float().double() if self._is_float32 else values
