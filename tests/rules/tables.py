@@ -120,3 +120,28 @@ def independent(count, seed):
             f"empty{k}": np.full(count, np.nan),
         }
     return pd.DataFrame(columns)
+
+
+ADD_ONS = {"security": 5, "backup": 5, "tv": 10, "movies": 12}
+
+
+def subscribers(count=3000, seed=0):
+    """Eight are new, and have no total yet."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"tenure": random.integers(1, 73, count)})
+    frame.loc[:7, "tenure"] = 0
+    frame["phone"] = random.choice(["Yes", "No"], count, p=[0.8, 0.2])
+    internet = random.choice(["DSL", "Fiber", "No"], count)
+    frame["internet"] = np.where(frame["phone"] == "No", "DSL", internet)
+    for name in ADD_ONS:
+        chosen = random.choice(["Yes", "No"], count)
+        frame[name] = np.where(frame["internet"] == "No", "No internet", chosen)
+    frame["contract"] = random.choice(["month", "year"], count)
+    frame["monthly"] = (list_price(frame) + random.uniform(-1, 1, count)).round(2)
+    total = frame["tenure"] * frame["monthly"] * random.normal(1, 0.02, count)
+    return frame.assign(total=total.round(2).where(frame["tenure"] > 0))
+
+
+def list_price(frame):
+    base = 20 * (frame["phone"] == "Yes") + frame["internet"].map({"DSL": 25, "Fiber": 50, "No": 0})
+    return base + sum(price * (frame[name] == "Yes") for name, price in ADD_ONS.items())

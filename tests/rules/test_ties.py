@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xai_torch as xt
-from tests.rules.tables import PLANTED, churn, credit, dirtied, independent, orders
+from tests.rules.tables import PLANTED, churn, credit, dirtied, independent, orders, subscribers
 from xai_torch.rules.ties import find_ties
 
 
@@ -150,3 +150,13 @@ def test_ties_are_found_in_a_table_of_more_columns_than_rows():
     cells = np.random.default_rng(0).lognormal(0, 0.5, (200, 400))
     cells[:, 5], cells[:, 7] = cells[:, 1] + cells[:, 2], cells[:, 3] * cells[:, 4]
     assert set(ties_of(pd.DataFrame(cells).add_prefix("x"))[1]) == columns("x1 x2 x5", "x3 x4 x7")
+
+
+def test_a_few_blanks_go_with_a_zero_and_are_filled_by_the_formula():
+    frame = subscribers()[["tenure", "monthly", "total"]]
+    schema, found = ties_of(frame)
+    tie = found[frozenset(["tenure", "total"])]
+    assert tie.text == "tenure is 0 exactly when total is missing"
+    older = schema.encode(frame[:8].assign(tenure=28))
+    assert tie.mended(older, 2) == pytest.approx(28 * older[:, 1], rel=0.005)
+    assert tie.mended(schema.encode(frame[8:].assign(tenure=0)), 2).isnan().all()

@@ -122,13 +122,18 @@ def surprise_needed(tries: float) -> float:
     return math.log(max(tries, 1) / _FALSE_ALARMS)
 
 
-def is_beyond_luck(observed: Any, expected: Any, surprise: float) -> Any:
+def is_beyond_luck(observed: Any, expected: Any, surprise: float, among: Any = None) -> Any:
     """Whether far fewer rows break a pattern than independent columns would have.
 
-    The chance of so few is bounded as that of a Poisson count (Chernoff).
+    The chance of so few is bounded as that of a Poisson count (Chernoff), or of a binomial one if
+    they are `among` so many rows. That lets a few rows prove a pattern of rare values.
     """
     ratio = np.maximum(observed, 1e-9) / np.maximum(expected, 1e-9)
-    is_rare = expected - observed + observed * np.log(ratio) > surprise
+    others = expected - observed
+    if among is not None:
+        kept = np.maximum(among - observed, 1e-9)
+        others = kept * np.log(kept / np.maximum(among - expected, 1e-9))
+    is_rare = others + observed * np.log(ratio) > surprise
     return is_rare & (observed * MIN_CONTRAST <= expected)
 
 

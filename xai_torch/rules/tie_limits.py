@@ -22,11 +22,12 @@ from xai_torch.rules.tie import (
     best_pairs,
     is_beyond_luck,
     surprise_needed,
+    with_value,
 )
 
 _MAX_LEVELS, _FEW_NUMBERS = 100, 12
 _MAX_STATES, _MAX_WORK = 3000, 2 * 10**10
-_MIN_SPIKE, _MIN_STRENGTH = 0.02, 0.001
+_MIN_SPIKE, _MIN_STRENGTH, _MIN_BLANKS = 0.02, 0.001, 5
 # Two levels that merely never meet are a fact only if this share of mixed rows would have both.
 _MIN_EXCLUSION = 0.01
 OTHER, MISSING = -2, -1
@@ -58,10 +59,24 @@ class States:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Limits(Tie):
-    """`forbidden[s, t]` says that no row has the first feature in state s and the second in t."""
+    """`forbidden[s, t]` says that no row has the first feature in state s and the second in t.
+
+    Attributes:
+        formulas: Those that give a value to a feature that may no longer be missing.
+    """
 
     states: tuple[States, States]
     forbidden: Flags
+    formulas: tuple[Tie, ...] = ()
+
+    @property
+    def is_about_missing(self) -> bool:
+        """Whether a state of one feature leaves the other no value."""
+        tables = self.forbidden.T, self.forbidden
+        return any(
+            table[:, : MISSING if states.is_number else OTHER].all(1).any()
+            for table, states in zip(tables, self.states, strict=True)
+        )
 
     def holds(self, rows: Tensor) -> Tensor:
         first, second = (self.states[k].of(rows[..., self.features[k]]) for k in range(2))
@@ -82,21 +97,25 @@ class Limits(Tie):
             costs = torch.where(present[..., None].isnan(), costs, distances)
         is_out = forbidden[other.of(rows[..., self.features[1 - side]])]
         nearest = options[torch.where(is_out, math.inf, costs).argmin(-1)]
+        for formula in self.formulas:
+            if j in formula.features:
+                filled = formula.mended(with_value(rows, j, nearest), j)
+                nearest = torch.where(present.isnan(), filled, nearest)
         return torch.where(self.holds(rows), present, nearest)
 
 
 class _Coded:
     """A column with the state of each row."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, gaps: Flags) -> None:
         self.column = column
-        self.states = _states(column)
+        self.states = _states(column, gaps)
         self.codes = self.states.of(torch.from_numpy(column.cells)).numpy()
         # The far corners of two ordered scales are empty by mere correlation.
         self.is_scale = column.is_number and len(self.states.values) > 2
 
 
-def _states(column: Column) -> States:
+def _states(column: Column, gaps: Flags) -> States:
     distinct, counts = column.distinct, column.counts
     by_count = np.argsort(-counts, kind="stable")
     if not column.is_number or (len(distinct) <= _FEW_NUMBERS and not column.feature.datetime):
@@ -107,15 +126,22 @@ def _states(column: Column) -> States:
     top = by_count[0]
     stands_out = counts[top] >= 3 * counts[by_count[1]] if len(distinct) > 1 else False
     is_none = distinct[top] == 0 or (top in (0, len(distinct) - 1) and stands_out)
-    if is_none and counts[top] >= _MIN_SPIKE * counts.sum() and not column.feature.datetime:
-        around = distinct[max(top - 1, 0) : top + 2]
-        return States(distinct[[top]], np.append(middle, around), True)
-    return States(np.empty(0), np.array([middle]), True)
+    is_spike = is_none and counts[top] >= _MIN_SPIKE * counts.sum() and not column.feature.datetime
+    special = {top} if is_spike else set()
+    # However rare, so is an end or a zero with which another column is left blank.
+    for code in {0, len(distinct) - 1, *np.flatnonzero(distinct == 0)}:
+        blanks = gaps[column.codes == code].mean(0)
+        if counts[code] >= _MIN_BLANKS and (blanks >= 1 - MAX_EXCEPTIONS).any():
+            special.add(code)
+    around = [distinct[max(code - 1, 0) : code + 2] for code in sorted(special)]
+    return States(distinct[sorted(special)], np.concatenate([[middle], *around]), True)
 
 
 def find_limits(columns: list[Column]) -> Iterator[Limits]:
     few = (one for one in columns if one.is_number or len(one.distinct) <= 2 * _MAX_LEVELS)
-    coded = [_Coded(column) for column in few if len(column.distinct)]
+    gaps = np.array([~one.is_present for one in columns if 0.1 < one.is_present.mean() < 1], bool)
+    gaps = gaps.reshape(len(gaps), len(columns[0].cells) if columns else 0).T
+    coded = [_Coded(column, gaps) for column in few if len(column.distinct)]
     coded = [one for one in coded if (one.codes != one.codes[0]).any()]
     # In a wide table, the columns with the fewest states are kept.
     coded.sort(key=lambda one: len(one.states))
@@ -141,7 +167,7 @@ def _screen(coded: list[_Coded]) -> Floats:
     expected = np.outer(counts.diagonal(), counts.diagonal() / len(codes))
     lacking = expected * (counts * MIN_CONTRAST / 2 <= expected)
     scores = np.add.reduceat(np.add.reduceat(lacking, starts, axis=0), starts, axis=1)
-    return np.triu(scores - 5, 1)
+    return np.triu(scores - _MIN_BLANKS, 1)
 
 
 def _fit(first: _Coded, second: _Coded, surprise: float) -> Limits | None:
@@ -179,27 +205,34 @@ def _implied(counts: Indices, premises: States, conclusions: States, surprise: f
     forbidden = np.zeros(counts.shape, bool)
     known = counts[:, :MISSING]
     is_usual = np.arange(known.shape[1]) == known.argmax(1)[:, None]
-    is_settled = _are_empty(known, ~is_usual, surprise)
+    is_blank = np.arange(len(counts)) == len(counts) - 1
+    is_settled = _are_empty(known, ~is_usual, surprise, is_blank)
     if not conclusions.is_number:
         is_settled &= ~is_usual[:, -1]
     forbidden[:, :MISSING] = is_settled[:, None] & ~is_usual
 
     is_value = np.arange(counts.shape[1]) < counts.shape[1] - 1
-    forbidden[_are_empty(counts, is_value[None], surprise), :MISSING] = True
+    forbidden[_are_empty(counts, is_value[None], surprise, True), :MISSING] = True
     forbidden[OTHER] &= premises.is_number
     # A rare level that does go with the premise is no error.
     forbidden &= counts * MIN_CONTRAST / 4 <= _expected(counts)
     return forbidden
 
 
-def _are_empty(counts: Indices, chosen: Flags, surprise: float) -> Flags:
-    """For each line of the counts, whether its chosen cells are all but empty, and not by luck."""
+def _are_empty(counts: Indices, chosen: Flags, surprise: float, of_blanks: Flags | bool) -> Flags:
+    """For each line of the counts, whether its chosen cells are all but empty, and not by luck.
+
+    Args:
+        of_blanks: Whether it would be a fact about missing values, for which few rows are enough.
+    """
     observed, expected = (counts * chosen).sum(1), (_expected(counts) * chosen).sum(1)
-    is_rare: Flags = is_beyond_luck(observed, expected, surprise)
-    is_large = expected >= _MIN_STRENGTH * counts.sum()
+    is_rare = is_beyond_luck(observed, expected, surprise)
+    is_rare &= expected >= _MIN_STRENGTH * counts.sum()
+    is_few_enough = of_blanks & (expected >= 0.9 * _MIN_BLANKS)
+    is_rare |= is_few_enough & is_beyond_luck(observed, expected, surprise, counts.sum(1))
     # A strong correlation also leaves few exceptions, but more than errors in a table do.
     allowed = np.minimum(MAX_EXCEPTIONS * counts.sum(1), expected / (2 * MIN_CONTRAST))
-    return np.asarray(is_rare & is_large & (observed <= allowed))
+    return np.asarray(is_rare & (observed <= allowed))
 
 
 def _exclusions(counts: Indices, surprise: float) -> Flags:

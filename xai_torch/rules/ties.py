@@ -19,7 +19,7 @@ from xai_torch.rules.tie import (
 )
 from xai_torch.rules.tie import Tie as Tie
 from xai_torch.rules.tie_formulas import Equation, find_equations
-from xai_torch.rules.tie_limits import find_limits
+from xai_torch.rules.tie_limits import Limits, find_limits
 from xai_torch.rules.tie_lookups import Lookup, find_lookups
 from xai_torch.rules.tie_orders import find_orders
 
@@ -58,6 +58,8 @@ def find_ties(schema: Schema, rows: Tensor) -> list[Tie]:
             *find_limits(plain),
         ]
         kept = _distinct_facts(found, torch.from_numpy(cells))
+    formulas = tuple(tie for tie in reversed(kept) if tie.is_formula)
+    kept = [replace(tie, formulas=formulas) if isinstance(tie, Limits) else tie for tie in kept]
     return sorted(kept, key=lambda tie: -tie.strength)
 
 
@@ -171,7 +173,8 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
             tie.features[-1] in other.features and known & set(other.features)
             for other in equations
         )
-    for equation in equations:
+    # A formula says nothing of what is missing.
+    for equation in [] if isinstance(tie, Limits) and tie.is_about_missing else equations:
         is_close = equation.is_exact or len(equation.features) > 2
         if is_close and features <= _closure(set(equation.features), equations):
             return True
