@@ -127,6 +127,24 @@ def test_a_threshold_classifier_is_converted(model):
     assert_reasons_are_exact(box, model.predict, X[:3])
 
 
+@pytest.mark.parametrize("inner", [svm.LinearSVC(), svm.SVC()], ids=["converted", "on the host"])
+@pytest.mark.parametrize("positive", [0, 1])
+def test_a_threshold_on_a_margin_is_stated_as_that_margin(inner, positive, tmp_path):
+    model = FixedThresholdClassifier(inner, threshold=-0.4, pos_label=positive).fit(X, Y)
+    assert xt.wrap(model, X).cutoff is None
+    explainer = xt.PAXp(model, X, delta=0.6)
+    stated = f'"{positive}" where the model\'s own margin for it is at least the cutoff, -0.4.'
+    for one in explainer, xt.load(xt.save(explainer, tmp_path), model):
+        assert one.explain(X[:1]).notes[-1].endswith(stated)
+    with pytest.raises(xt.InputError, match="gives margins"):
+        xt.wrap(model, X, cutoff=0.3)
+
+
+def test_a_large_threshold_on_a_margin_loses_no_digits():
+    model = FixedThresholdClassifier(linear_model.Perceptron(eta0=5), threshold=35.5).fit(X, Y)
+    np.testing.assert_array_equal(xt.wrap(model, X).predict(X), model.predict(X))
+
+
 def test_a_threshold_that_is_no_probability_stays_on_the_host():
     booster = ensemble.GradientBoostingClassifier(loss="exponential", n_estimators=5)
     model = FixedThresholdClassifier(booster, threshold=0.1, response_method="decision_function")
@@ -187,6 +205,9 @@ def test_a_models_own_threshold_is_followed(tmp_path):
         (linear_model.Ridge(), Y, 0.3, "this is a regressor"),
         (MODELS["tree"], X["a"], 0.3, "has 3 classes"),
         (OutputCodeClassifier(MODELS["logistic"], random_state=0), Y, 0.3, "labels alone"),
+        (svm.LinearSVC(), Y, 0.3, "margins.*FixedThresholdClassifier.*CalibratedClassifierCV"),
+        (linear_model.RidgeClassifier(), Y, 0.3, "gives margins"),
+        (make_pipeline(svm.SVC()), Y, 0.3, "gives margins"),
         *[(MODELS["tree"], Y, bad, r"in \(0, 1\)") for bad in (0, 1, 30, np.nan, "0.3")],
     ],
 )

@@ -209,7 +209,8 @@ class Engine:
         rules = sorted(rule.text.strip() for rule in game.rules.rules)
         settings = game.players.names, rules, self.delta, decision.column, decision.tolerance
         digest = hashlib.sha256(repr((settings, game.box.outputs.label)).encode())
-        digest.update(repr(game.box.cutoff).encode())
+        outputs = game.box.outputs
+        digest.update(repr(outputs.cutoff if outputs.is_margin else game.box.cutoff).encode())
         digest.update(game.players.ids.tobytes())
         is_converted = isinstance(game.box.core, TreeEnsemble | Dense)
         parts = list(game.box.core.buffers()) if is_converted else [game.evaluate(self.examples)]

@@ -168,7 +168,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encoded).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
-    at_cutoff = "" if box.cutoff is None else " at the cutoff,"
+    at_cutoff = "" if box.outputs.cutoff is None else " at the cutoff,"
     quality = f"{measure} {score:.3f}{at_cutoff} on {len(scored):,} rows {ready.use}"
     kind = "numbers"
     constant_score = 0.0
@@ -177,7 +177,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         constant_score = labels.loc[scored].value_counts(normalize=True).max()
         quality += f"; always guessing the commonest class gives {constant_score:.3f}"
     check = check_quality(measure, score, constant_score, len(scored))
-    if box.cutoff is not None and labels.loc[scored].nunique() == 2:
+    if box.outputs.cutoff is not None and labels.loc[scored].nunique() == 2:
         check = _check_ranking(box, features.loc[scored], labels.loc[scored])
     size = f"{counted(len(features), 'row')}, {counted(len(box.schema.names), 'feature')}"
     facts = {"Model": f"{ready.origin}; predicts {kind}", "Data": f"{source}: {size}"}

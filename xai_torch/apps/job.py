@@ -414,7 +414,7 @@ def _facts(box: BlackBox, count: int) -> dict[str, str]:
     return {
         "Model": f"{box.name}, {kind}",
         "Data": f"{counted(count, 'row')}, {counted(len(box.schema.names), 'feature')}",
-        **({} if box.cutoff is None else {"Cutoff": box.outputs.cutoff_notes[0]}),
+        **({} if box.outputs.cutoff is None else {"Cutoff": box.outputs.cutoff_notes[0]}),
         **({"Note": " ".join(box.notes)} if box.notes else {}),
     }
 

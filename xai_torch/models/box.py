@@ -129,9 +129,9 @@ class BlackBox(nn.Module):
     def cutoff(self) -> float | None:
         """The probability from which the second of two classes is picked, if one was set."""
         outputs = self.outputs
-        if outputs.cutoff is None or outputs.cutoff_class == 1:
-            return outputs.cutoff
-        return 1 - outputs.cutoff
+        if outputs.cutoff is None or outputs.is_margin:
+            return None
+        return outputs.cutoff if outputs.cutoff_class == 1 else 1 - outputs.cutoff
 
     def forward(self, rows: Tensor) -> Tensor:
         """Run the model.

@@ -26,6 +26,8 @@ from xai_torch.models.box import Core, call_core
 from xai_torch.models.callables import as_tensor, refuse_gradients
 from xai_torch.models.outputs import Outputs, class_array
 
+# Beyond it, the sigmoid rounds a threshold's digits away.
+_LARGEST_LOGIT = 15
 _MARGINS = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
 _LABELS_ALONE = "The model gives labels alone, so each P(...) of its own is 0 or 1."
 _SEVERAL_LABELS = (
@@ -151,7 +153,7 @@ def _with_own_cutoff(outputs: Outputs, classifier: Any) -> Outputs:
     method = classifier.response_method
     if method != "decision_function" and hasattr(classifier, "predict_proba"):
         cutoff = 0.5 if threshold == "auto" else float(threshold)
-    elif outputs.kind == "logit":
+    elif outputs.kind == "logit" and (threshold == "auto" or threshold <= _LARGEST_LOGIT):
         cutoff = 0.5 if threshold == "auto" else float(expit(threshold))
     else:
         return outputs
@@ -187,7 +189,7 @@ def _on_raw_scale(predict: EstimatorCall, rows: Tensor) -> Host:
             as_probabilities, kind="logit", width=scores.shape[1], epsilon=probes.epsilon(scores)
         )
         if stated is None:
-            return Host(margin, as_logits, (_MARGINS,))
+            return Host(margin, replace(as_logits, is_margin=True), (_MARGINS,))
         # XGBoost's "probabilities" under binary:logitraw are the margins themselves.
         if torch.equal(stated[:, -1:], scores) and not ((stated == 0) | (stated == 1)).all():
             return Host(margin, as_logits)

@@ -46,6 +46,9 @@ class Outputs:
     is_cutoff_given: bool = False
     # For a converted model, the `epsilon` of the original.
     original_epsilon: float = 0.0
+    # The "logits" are margins, such as an SVM's, and the model states no probability. Its own
+    # threshold is kept in `cutoff` as the sigmoid of the margin.
+    is_margin: bool = False
 
     @property
     def is_multilabel(self) -> bool:
@@ -129,6 +132,12 @@ class Outputs:
                 f"{need}, but this one has {len(self.classes)} classes. Leave it out, or wrap a "
                 "function that gives the probability of one class against the rest."
             )
+        if self.is_margin:
+            raise InputError(
+                f"{need}, but this model gives margins and no probabilities. To decide from a "
+                "margin on, wrap FixedThresholdClassifier(model, threshold=...). To get "
+                "probabilities, fit CalibratedClassifierCV(model) and wrap that."
+            )
         return replace(
             self, cutoff=float(cutoff), cutoff_class=1, is_cutoff_given=True, guessed=False
         )
@@ -141,14 +150,22 @@ class Outputs:
         return replace(self, cutoff=cutoff, cutoff_class=position)
 
     @property
+    def stated_cutoff(self) -> float | None:
+        """The cutoff as the user gave it: a probability, or a margin."""
+        if self.cutoff is None or not self.is_margin:
+            return self.cutoff
+        return round(math.log(self.cutoff / (1 - self.cutoff)), 9)
+
+    @property
     def cutoff_notes(self) -> tuple[str, ...]:
         """A sentence that states the cutoff, if there is one."""
         if self.cutoff is None or self.classes is None:
             return ()
         name = self.class_slot.format(self.classes[self.cutoff_class])
+        score = "margin for it" if self.is_margin else f"P({name})"
         return (
-            f'The decision is "{name}" where the model\'s own P({name}) is at least the cutoff, '
-            f"{self.cutoff:.6g}.",
+            f'The decision is "{name}" where the model\'s own {score} is at least the cutoff, '
+            f"{self.stated_cutoff:.6g}.",
         )
 
     def labels(self, indices: Tensor) -> NDArray[Any]:

@@ -94,6 +94,7 @@ def state_record(state: State) -> dict[str, Any]:
             "label": outputs.label and list(outputs.label),
             "cutoff": outputs.cutoff,
             "cutoff_class": outputs.cutoff_class,
+            "is_margin": outputs.is_margin,
             "target": value_record(state.target.target),
             "scale": state.target.scale,
         },
@@ -121,6 +122,7 @@ def state_from(
         classes=None if classes is None else class_array(classes, len(classes)),
         subject=response["subject"],
         label=tuple(response["label"]) if response.get("label") else None,
+        is_margin=response.get("is_margin", False),
     ).with_own_cutoff(response.get("cutoff"), response.get("cutoff_class", 1))
     return State(
         target=Target(outputs, value_from(response["target"]), response["scale"], joint=True),

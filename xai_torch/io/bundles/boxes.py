@@ -95,8 +95,8 @@ def _require_same_cutoff(given: Outputs, saved: Outputs) -> None:
         return
     if (given.cutoff, given.cutoff_class) != (saved.cutoff, saved.cutoff_class):
         raise InputError(
-            f"{_ANOTHER_MODEL}: its cutoff is {given.cutoff}, and the bundle's is {saved.cutoff}. "
-            "To change a cutoff, build the explainer again and save that."
+            f"{_ANOTHER_MODEL}: its cutoff is {given.stated_cutoff}, and the bundle's is "
+            f"{saved.stated_cutoff}. To change a cutoff, build the explainer again and save that."
         )
 
 

@@ -135,6 +135,7 @@ class Plan:
             original.classes,
             border=head.border,
             original_epsilon=original.epsilon,
+            is_margin=original.is_margin,
         ).with_own_cutoff(original.cutoff, original.cutoff_class)
         if outputs.cutoff is None and threshold_classifier(host.core.estimator) is not None:
             raise NoTensorForm("its threshold is no probability between 0 and 1")
