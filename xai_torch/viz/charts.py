@@ -321,9 +321,13 @@ def _range_charts(result: Reliability) -> list[Chart]:
 
     def draw(axes: Axes) -> None:
         colours = np.where(ranges["coverage"] < ranges["least"], RAISES, LOWERS).tolist()
-        axes.barh(range(len(ranges)), ranges["coverage"], 0.6, color=colours)
+        # Dots, since the axis starts near the stated coverage and bars would have to start at 0.
+        places, shares = range(len(ranges)), ranges["coverage"]
+        axes.hlines(places, stated, shares, colours, linewidth=2)
+        axes.scatter(shares, places, 45, colours, zorder=3, clip_on=False)
         axes.axvline(stated, color=INK, linewidth=1, linestyle=":")
-        axes.set_xlim(0, 1)
+        reach = max(min(0.14, 2 * (1 - stated)), 1.15 * (shares - stated).abs().max())
+        axes.set_xlim(max(0, stated - reach), min(1 + reach / 10, stated + reach))
 
     label = f"True values inside the {stated * 100:g}% interval (dotted)"
     return [lined_chart("Coverage by range of the prediction", label, names, texts, draw, True)]
