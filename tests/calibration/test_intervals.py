@@ -108,8 +108,47 @@ def test_a_count_is_never_negative_and_loses_no_coverage(build):
     result = kept.explain(X[2000:])
     assert free.explain(X[2000:]).prediction.min() < 0
     assert result.prediction_interval.min() == 0 == result.prediction.min()
-    assert (inside(kept, COUNTS) >= inside(free, COUNTS)).all()
+    assert inside(kept, COUNTS).mean() >= max(0.9, inside(free, COUNTS).mean())
     assert "kept at or above 0" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("difficulty", ["auto", None])
+@pytest.mark.parametrize("kind", ["count", "share", "biased"])
+def test_a_prediction_beyond_a_bound_keeps_a_whole_interval(kind, difficulty):
+    shares = 1 / (1 + np.exp(6 - 12 * X[:, 0] + 0.3 * NOISE))
+    model, y, top = {
+        "count": (
+            lambda x: 100 * x[:, 0] - 25 - 200 * (x[:, 0] < 0.03),
+            100 * shares // 1 + 1,
+            np.inf,
+        ),
+        "share": (lambda x: 1.4 * x[:, 0] - 0.2 + (x[:, 0] > 0.97), shares, 1),
+        "biased": (lambda x: 100 * x[:, 0] - 30, (100 * X[:, 0] + 2 * np.abs(NOISE)) // 1, np.inf),
+    }[kind]
+    explainer = calibrated(model, y, difficulty=difficulty)
+    low, high = explainer.explain(X[2000:]).prediction_interval.numpy().T
+    is_beyond = (model(X[2000:]) < 0) | (model(X[2000:]) > top)
+    assert (high > low).all()
+    assert inside(explainer, y)[is_beyond].mean() > 0.85
+    if kind == "biased":
+        # The bias alone puts these rows below 0, and they still differ from each other.
+        assert (high - low).max() < 6
+    ranges = explainer.reliability(X[2000:], y[2000:]).by_range
+    assert ranges["low"].min() == 0 and ranges["high"].max() <= top
+
+
+def test_the_zeros_of_a_rare_count_are_not_missed_by_a_hair():
+    y = COUNTS * (X[:, 1] < 0.15)
+    explainer = calibrated(lambda x: 1.2 * x[:, 0] ** 3, y, 2000)
+    assert inside(explainer, y)[y[2000:] == 0].all()
+    assert check_reliability(explainer.reliability(X[2000:], y[2000:])).passed
+
+
+@pytest.mark.parametrize(("rows", "is_bounded"), [(19, False), (20, True), (45, True)])
+def test_few_counts_or_shares_show_a_bound_that_the_errors_reach(rows, is_bounded):
+    for model, y in (count, COUNTS), (lambda x: count(x) / 20, COUNTS / 20):
+        low = calibrated(model, y, rows).explain(X[-200:]).prediction_interval.min()
+        assert low == 0 if is_bounded else low < 0
 
 
 @pytest.mark.parametrize("top", [1, 100])

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,45 @@ Bounds: TypeAlias = tuple[float, float]
 BoundsLike: TypeAlias = str | Sequence[float | None] | None
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 # If a bound only seems to hold on n labels, it costs under 1 / (e n) of the coverage.
-_MIN_ROWS = 50
+_MIN_ROWS = 20
+# Fewer labels than this look like counts or shares too easily, so a residual must reach a bound.
+_MANY_ROWS = 50
 # So many labels are expected beyond a bound that has none: a chance of 5% if it is no bound.
 _MISSING_LABELS = 3
 _FAR_SHARE = 0.05
+
+
+class Anchor(NamedTuple):
+    """The value from which a row's residual is measured: its prediction, moved within the bounds.
+
+    An interval around an impossible prediction would be cut to nothing, or nearly.
+
+    Attributes:
+        shift: The model's bias. It comes off first, since it may be all that is out of bounds.
+    """
+
+    bounds: Bounds
+    shift: float
+    is_count: bool
+
+    @classmethod
+    def fitted(cls, bounds: Bounds, y: Tensor, predictions: Tensor) -> "Anchor":
+        if bounds == UNBOUNDED:
+            return cls(bounds, 0.0, False)
+        shift = float(np.median((y - predictions).cpu().numpy()))
+        return cls(bounds, shift, bounds[0] == 0 and _are_whole(y))
+
+    def __call__(self, predictions: Tensor) -> Tensor:
+        return (predictions + self.shift).clamp(*self.bounds)
+
+    def estimates(self, predictions: Tensor, offsets: Tensor) -> Tensor:
+        """`[n, 1, 3]` low, point and high, from their offsets."""
+        found = (self(predictions)[:, None, None] + offsets).clamp(*self.bounds)
+        if self.is_count:
+            # Small counts are often 0, and an end such as 0.1 would miss all of those.
+            low = found[..., :1]
+            found = torch.cat([low.masked_fill(low < 1, 0.0), found[..., 1:]], -1)
+        return found
 
 
 def given_bounds(bounds: BoundsLike, y: Tensor) -> Bounds | None:
@@ -57,16 +93,22 @@ def natural_bounds(y: Tensor, predictions: Tensor) -> Bounds:
     is_far = (predictions < y.min() - span) | (predictions > y.max() + span)
     if is_far.double().mean() > _FAR_SHARE:
         return UNBOUNDED
-    if y.max() <= 1:
-        return 0.0, 1.0
+    top = 1.0 if y.max() <= 1 else 100.0
     residuals = (y - predictions).sort().values
     # How many labels would lie beyond each bound, if any row could have any residual.
     below = torch.searchsorted(residuals, -predictions).sum() / len(y)
-    above = (len(y) - torch.searchsorted(residuals, 100 - predictions, right=True)).sum() / len(y)
-    is_count = bool((y == y.round()).all())
-    low = 0.0 if is_count or below >= _MISSING_LABELS else -math.inf
+    above = (len(y) - torch.searchsorted(residuals, top - predictions, right=True)).sum() / len(y)
+    are_many = len(y) >= _MANY_ROWS
+    if top == 1 and (are_many or above > 0):
+        return 0.0, 1.0
+    is_count_or_share = (top == 1 or _are_whole(y)) and (are_many or below > 0)
+    low = 0.0 if is_count_or_share or below >= _MISSING_LABELS else -math.inf
     is_percentage = y.max() <= 100 and above >= _MISSING_LABELS
     return (0.0, 100.0) if is_percentage else (low, math.inf)
+
+
+def _are_whole(y: Tensor) -> bool:
+    return bool((y == y.round()).all())
 
 
 def bounds_notes(bounds: Bounds, is_given: bool) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xai_torch.calibration.bounds import Anchor
 from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
 from xai_torch.distributions.draws import stream, to_device
 from xai_torch.errors import InputError
@@ -114,7 +115,7 @@ class ValueCalibrator(nn.Module):
     Args:
         centre: What was taken from each residual before it was divided by its difficulty.
         median: The point's offset for all rows, in place of one that scales with the difficulty.
-        bounds: The least and the greatest possible label.
+        anchor: Gives the value that the residuals are measured from, and has the labels' bounds.
     """
 
     offsets: Tensor
@@ -125,10 +126,10 @@ class ValueCalibrator(nn.Module):
         confidence: float,
         centre: float,
         median: float | None,
-        bounds: tuple[float, float],
+        anchor: Anchor,
     ) -> None:
         super().__init__()
-        self.centre, self.median, self.bounds = centre, median, bounds
+        self.centre, self.median, self.anchor = centre, median, anchor
         self.register_buffer("offsets", residuals.offsets(confidence)[:, None])
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
@@ -136,7 +137,7 @@ class ValueCalibrator(nn.Module):
         if self.median is not None:
             low, high = offsets[..., 0], offsets[..., 2]
             offsets = torch.stack([low, low.clamp(min=self.median).minimum(high), high], -1)
-        return (pick(raw, targets)[:, None, None] + offsets).clamp(*self.bounds)
+        return self.anchor.estimates(pick(raw, targets), offsets)
 
 
 class ThresholdCalibrator(nn.Module):

@@ -46,9 +46,9 @@ class Reliability:
         rise_limit: The largest rise of the error that chance in these rows alone explains.
         loss_before, loss_after: A classifier's Brier score, or a regressor's mean absolute error.
         loss_limit: The largest `loss_after` that chance explains. Beyond it, calibration did harm.
-        by_range: For plain regression, a line for each fifth of the model's predictions: its `low`
-            and `high` end, `rows`, `coverage` and median `width`, and the `least` coverage that
-            passes the report's check. Few rows or many ties give fewer lines.
+        by_range: For plain regression, a line for each fifth of the model's predictions, kept
+            within the bounds: its `low` and `high` end, `rows`, `coverage` and median `width`, and
+            the `least` coverage that passes the report's check. Few rows or many ties give fewer.
     """
 
     quantity: str
@@ -280,7 +280,7 @@ def _scored(calibration: Calibration, rows: Tensor, y: Tensor) -> pd.DataFrame:
     else:
         # A label on an end, as whole ones often are, must not fall out by rounding.
         slack = rounding(task.box.outputs) * (y.abs() + calibration.spread[task.output])
-        columns["prediction"] = pick(raw, targets)
+        columns["prediction"] = pick(raw, targets).clamp(*calibration.anchor.bounds)
         errors = {"error before": y - pick(raw, targets), "error after": y - estimates[:, 1]}
         columns |= {
             name: error.abs().masked_fill(error.abs() <= slack, 0.0)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from xai_torch.calibration import validation
 from xai_torch.calibration.bounds import (
     UNBOUNDED,
+    Anchor,
     BoundsLike,
     bounds_notes,
     given_bounds,
@@ -250,16 +251,19 @@ class Calibration:
     ) -> None:
         raw = task.game.using().evaluate(task.rows)
         self.spread = raw.std(0, correction=0)
-        self._bounds = task.bounds or UNBOUNDED
+        predictions = raw[:, 0 if task.is_classifier else task.output]
+        bounds = task.bounds or UNBOUNDED
         if task.bounds is None and task.is_plain_regression:
-            self._bounds = natural_bounds(task.y, raw[:, task.output])
-        self._difficulty, learns = _learned(task, raw)
+            bounds = natural_bounds(task.y, predictions)
+        self.anchor = Anchor.fitted(bounds, task.y, predictions)
+        anchors = self.anchor(predictions)
+        self._difficulty, learns = _learned(task, anchors)
         self._set_aside = 0
         self._median = None
         if self._difficulty is not None:
             if task.difficulty == "auto":
                 # Otherwise a feature that the model ignores could move the prediction.
-                self._median = float(np.median((task.y - raw[:, task.output]).cpu().numpy()))
+                self._median = float(np.median((task.y - anchors).cpu().numpy()))
             # Rows that set the difficulty cannot also give residuals, or coverage would be lost.
             self._set_aside = int(learns.sum())
             task, raw = task.subset(~learns), raw[~learns]
@@ -297,7 +301,7 @@ class Calibration:
                     "It is wider for rows like those on which the model errs more. That was "
                     f"learned from {self._set_aside:,} further rows."
                 )
-            notes += bounds_notes(self._bounds, task.bounds is not None)
+            notes += bounds_notes(self.anchor.bounds, task.bounds is not None)
         else:
             notes = [
                 f"The interval shows how much of the {count:,} calibration rows' evidence stands "
@@ -310,15 +314,15 @@ class Calibration:
     def at_confidence(self, confidence: float) -> ValueCalibrator:
         """Plain regression's calibrator for any coverage."""
         centre = 0.0 if self._difficulty is None else self._difficulty.centre
-        errors = self.task.y - self._raw[:, self.task.output] - centre
+        errors = self.task.y - self.anchor(self._raw[:, self.task.output]) - centre
         residuals = Residuals(errors[None], self._context, self.group_count)
-        return ValueCalibrator(residuals, confidence, centre, self._median, self._bounds)
+        return ValueCalibrator(residuals, confidence, centre, self._median, self.anchor)
 
     def context(self, rows: Tensor, raw: Tensor, strict: bool = True) -> Context:
         """Of rows with the model's outputs on them. Unless `strict`, an unseen group is -1."""
         difficulty = Context.plain(rows).difficulty
         if len(rows) and self._difficulty is not None:
-            difficulty = self._difficulty(rows, raw[:, self.task.output])
+            difficulty = self._difficulty(rows, self.anchor(raw[:, self.task.output]))
         elif len(rows) and callable(self.task.difficulty):
             given = self._called(self.task.difficulty, rows)
             difficulty = validation.positive("difficulty", given, len(rows)).to(rows.device)
@@ -355,13 +359,13 @@ class Calibration:
         return function(as_table(self.task.box.schema, rows))
 
 
-def _learned(task: Task, raw: Tensor) -> tuple[Difficulty | None, Tensor]:
+def _learned(task: Task, anchors: Tensor) -> tuple[Difficulty | None, Tensor]:
     """The task's difficulty, if it is to be learned, and `[rows]` flags for those that teach it."""
     if not isinstance(task.difficulty, str):
         return None, torch.zeros_like(task.y, dtype=torch.bool)
-    order = stream(task.seed, "difficulty").permutation(len(raw))
-    learns = to_device(order < min(len(raw) // 2, MAX_LEARNING_ROWS[task.difficulty]), raw)
-    rows, predictions = task.rows[learns], raw[learns, task.output]
+    order = stream(task.seed, "difficulty").permutation(len(anchors))
+    learns = to_device(order < min(len(order) // 2, MAX_LEARNING_ROWS[task.difficulty]), anchors)
+    rows, predictions = task.rows[learns], anchors[learns]
     residuals = task.y[learns] - predictions
     if task.difficulty == "forest":
         return error_forest(rows, residuals), learns
