@@ -15,6 +15,8 @@ from xai_torch.data.partition import Partition
 from xai_torch.rules.tie import Tie, with_value
 from xai_torch.verification.prover import Case
 
+_PASSES_A_TIE = 4
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -124,11 +126,14 @@ class Actions:
         if not self.ties:
             return points, movable.new_ones(len(points))
         points, is_new = points.clone(), differs(points, rows)
-        is_free = self.players.expand(movable) & ~is_new
+        may_follow = self.players.expand(movable) & ~is_new
         is_broken = movable.new_zeros(len(points), len(self.ties))
         was_seen, is_due = torch.zeros_like(is_broken), torch.zeros_like(is_broken)
         units = torch.arange(len(points), device=points.device)
-        while len(units):
+        # Formulas that share a result could move it back and forth for ever.
+        for _ in range(_PASSES_A_TIE * len(self.ties)):
+            if not len(units):
+                break
             is_touched = is_new[units].float() @ self._members > 0
             for k in is_touched.any(0).nonzero()[:, 0].tolist():
                 touched = units[is_touched[:, k]]
@@ -138,15 +143,18 @@ class Actions:
             due = is_due[units] | is_first | (is_touched & is_broken[units])
             was_seen[units] |= is_touched
             # The ties that leave the least choice go first, so that a total waits for its parts.
-            choices = (is_free[units].float() @ self._members).masked_fill(~due, torch.inf)
+            is_free = may_follow[units] & ~differs(points[units], rows[units])
+            choices = is_free.float() @ self._members
+            choices = (choices + self._is_formula / 2).masked_fill(~due, torch.inf)
             is_next = due & (choices == choices.amin(1, keepdim=True))
             is_due[units], is_new = due & ~is_next, torch.zeros_like(is_new)
             for k in is_next.any(0).nonzero()[:, 0].tolist():
                 # A tie whose columns have just moved is looked at again first.
                 mine = units[is_next[:, k]]
                 is_stale = is_new[mine][:, list(self.ties[k].features)].any(1)
-                self._mend(self.ties[k], mine[~is_stale], points, rows, is_new, is_free)
+                self._mend(self.ties[k], mine[~is_stale], points, rows, is_new, may_follow)
             units = units[is_new[units].any(1) | is_due[units].any(1)]
+        is_broken[units] = True
         return points, ~is_broken.any(1)
 
     def choices_in(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
@@ -211,11 +219,14 @@ class Actions:
         points: Tensor,
         rows: Tensor,
         is_new: Tensor,
-        is_free: Tensor,
+        may_follow: Tensor,
     ) -> None:
-        """Move one free column of a tie in each of these units, and note it in the last two."""
+        """Move one free column of a tie in each unit, in place, and note it in `is_new`."""
         for j in reversed(tie.features):
-            can_move = is_free[units, j]
+            can_move = may_follow[units, j]
+            # Only a formula's result moves twice, as another of its parts may move later.
+            if not (tie.is_formula and j == tie.features[-1]):
+                can_move = can_move & ~differs(points[units, j], rows[units, j])
             chosen = units[can_move]
             if not len(chosen):
                 continue
@@ -223,11 +234,9 @@ class Actions:
             tried[:, j] = tie.mended(tried, j, rows[chosen])
             tried[:, j] = values = self._on_scale(tie, tried, starts, j)
             is_outside = (values < self._least[j]) | (values > self._greatest[j])
-            moves = differs(values, starts)
-            fits = tie.holds(tried) & ~(is_outside & moves)
+            fits = tie.holds(tried) & ~(is_outside & differs(values, starts))
             if j in self._directions:
                 fits &= self._keeps_direction(values, starts, j)
-            moved = chosen[fits & moves]
-            points[moved, j] = values[fits & moves]
-            is_new[moved, j], is_free[moved, j] = True, False
+            moves = fits & differs(values, points[chosen, j])
+            points[chosen[moves], j], is_new[chosen[moves], j] = values[moves], True
             units = torch.cat([units[~can_move], chosen[~fits]])
