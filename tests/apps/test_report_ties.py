@@ -6,6 +6,7 @@ import pytest
 from sklearn.tree import DecisionTreeRegressor
 
 import xai_torch as xt
+from tests.rules.tables import ADD_ONS, list_price, subscribers
 
 METHODS = ["screening", "reasons", "shapley", "calibration"]
 
@@ -94,3 +95,10 @@ def test_near_copies_are_grouped_and_independent_columns_are_not():
     frame["noise"] = x + 0.2 * noise
     near = xt.explain(lambda f: f["x"], frame, output="value", methods=["shapley"])
     assert near.ties.empty and near.proposed_players == {"x + noise": ["x", "noise"]}
+
+
+def test_columns_that_share_a_state_are_one_tie_and_one_group():
+    frame = subscribers(600)
+    report = xt.explain(list_price, frame, output="value", methods=["shapley"])
+    (shared,) = report.ties[report.ties["tie"].str.contains("'No internet'")]["columns"]
+    assert shared == ["internet", *ADD_ONS] and shared in report.proposed_players.values()

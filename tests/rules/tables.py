@@ -145,3 +145,21 @@ def subscribers(count=3000, seed=0):
 def list_price(frame):
     base = 20 * (frame["phone"] == "Yes") + frame["internet"].map({"DSL": 25, "Fiber": 50, "No": 0})
     return base + sum(price * (frame[name] == "Yes") for name, price in ADD_ONS.items())
+
+
+def calendar(count=3000, seed=0):
+    random = np.random.default_rng(seed)
+    day, weekday = random.integers(360, size=count), random.integers(7, size=count)
+    holiday = (random.random(count) < 0.06) & (weekday < 5)
+    temp = random.uniform(0, 30, count)
+    return pd.DataFrame(
+        {
+            "month": day // 30 + 1,
+            "season": (day + 10) // 90 % 4 + 1,
+            "weekday": weekday,
+            "holiday": holiday,
+            "working": (weekday < 5) & ~holiday,
+            "temp": temp,
+            "felt": 0.9 * temp + random.normal(1, 1, count),
+        }
+    )

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import xai_torch as xt
-from tests.rules.tables import PLANTED, churn, dirtied
+from tests.rules.tables import PLANTED, calendar, churn, dirtied, subscribers
 from tests.samples import loans
 from xai_torch.rules.values import ValueRules
 
@@ -58,7 +58,9 @@ def test_each_tie_is_one_line_that_every_row_obeys(table, spoil):
     named = [
         {name for name in frame if re.search(rf"\b{name}\b(?!')", rule)} for rule in lines["rule"]
     ]
-    assert sorted(map(sorted, named)) == sorted(sorted(tie.split()) for tie in PLANTED[table])
+    facts = [tie for tie in PLANTED[table] if "internet" not in tie]
+    facts += ["internet streaming backup"] if table is churn else []
+    assert sorted(map(sorted, named)) == sorted(sorted(tie.split()) for tie in facts)
     assert lines["excludes"].is_monotonic_decreasing and lines["excludes"].min() > 0.1
     assert len(suggested) == (lines["exceptions"] == 0).sum()
     assert spoil is dirtied or len(suggested) == len(lines)
@@ -108,3 +110,23 @@ def test_dates_are_ordered():
     assert xt.suggest_rules(pd.DataFrame(days, columns=["start", "end"])).to_frame()[
         "rule"
     ].tolist() == ["start <= end"]
+
+
+def test_a_shared_state_is_one_line_and_a_tariff_is_named():
+    lines = xt.suggest_rules(subscribers()).to_frame()["rule"]
+    assert len(lines) == 5 and lines.str.count("'No internet'").max() == 4
+    assert lines.str.startswith("# monthly ≈ the sum of an amount for each of phone, ").sum() == 1
+
+
+def test_two_columns_that_give_a_third_are_one_rule():
+    frame = calendar()[["weekday", "holiday", "working"]]
+    schema = xt.Schema.infer(frame)
+    rules = ValueRules(xt.suggest_rules(frame), schema)
+    assert rules.obeyed(schema.encode(frame)).all()
+    assert not rules.obeyed(schema.encode(frame.assign(working=~frame["working"]))).any()
+
+
+def test_a_column_of_text_ids_is_passed_over():
+    numbers = np.arange(10_001)
+    frame = pd.DataFrame({"id": [*numbers[1:], "?"], "a": numbers % 7, "b": numbers % 7})
+    assert "a == 0 <-> b == 0" in str(xt.suggest_rules(frame, categorical=[1, "b"]))

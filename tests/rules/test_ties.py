@@ -6,7 +6,18 @@ import pytest
 import torch
 
 import xai_torch as xt
-from tests.rules.tables import PLANTED, churn, credit, dirtied, independent, orders, subscribers
+from tests.rules.tables import (
+    ADD_ONS,
+    PLANTED,
+    calendar,
+    churn,
+    credit,
+    dirtied,
+    independent,
+    list_price,
+    orders,
+    subscribers,
+)
 from xai_torch.rules.ties import find_ties
 
 
@@ -143,7 +154,7 @@ def test_a_tie_names_no_level_that_could_identify_someone():
     surname = random.choice(["Okafor", "Lindqvist", "Tanaka"], 900)
     plan = np.where(surname == "Okafor", "gold", random.choice(["gold", "plain"], 900))
     (tie,) = ties_of(pd.DataFrame({"surname": surname, "plan": plan}))[1].values()
-    assert tie.text == "surname limits plan"
+    assert tie.text == "some values of surname never occur with some of plan"
 
 
 def test_ties_are_found_in_a_table_of_more_columns_than_rows():
@@ -160,3 +171,50 @@ def test_a_few_blanks_go_with_a_zero_and_are_filled_by_the_formula():
     older = schema.encode(frame[:8].assign(tenure=28))
     assert tie.mended(older, 2) == pytest.approx(28 * older[:, 1], rel=0.005)
     assert tie.mended(schema.encode(frame[8:].assign(tenure=0)), 2).isnan().all()
+
+
+@pytest.mark.parametrize("spoil", [pd.DataFrame.copy, dirtied])
+def test_a_price_is_the_sum_of_its_options_and_no_fact_is_repeated(spoil):
+    schema, found = ties_of(spoil(subscribers()))
+    priced = frozenset(["phone", "internet", *ADD_ONS, "monthly"])
+    others = [f"internet {name}" for name in [*ADD_ONS, "phone"]] + ["tenure monthly total"]
+    assert set(found) - columns("tenure total") == {priced, *columns(*others)}
+
+    frame = subscribers(seed=1).query("tv == 'No'")
+    changed = frame.assign(tv="Yes")
+    before, after = schema.encode(frame), schema.encode(changed)
+    tie, monthly, tv = found[priced], schema.names.index("monthly"), schema.names.index("tv")
+    assert not tie.holds(after).any()
+    assert tie.mended(after, monthly).numpy() == pytest.approx(list_price(changed), abs=0.2)
+    assert tie.mended(after, monthly, before) == pytest.approx(before[:, monthly] + 10, abs=0.2)
+    assert (tie.mended(after, tv) != after[:, tv]).all()
+    assert tie.holds(schema.encode(changed.assign(tv="new"))).all()
+
+
+def test_a_close_line_a_pair_that_gives_a_third_and_the_pairs_that_occur():
+    frame = calendar()
+    schema, found = ties_of(frame)
+    assert set(found) == columns("temp felt", "weekday holiday working", "month season")
+    mixed = frame.apply(lambda one: one.sample(frac=1, random_state=len(one.name)).to_numpy())
+    mixed["season"] = frame["season"]
+    rows = schema.encode(mixed)
+    for names in (["month", "season"], ["weekday", "holiday", "working"]):
+        tie, seen = found[frozenset(names)], pd.MultiIndex.from_frame(frame[names])
+        assert (tie.holds(rows).numpy() == pd.MultiIndex.from_frame(mixed[names]).isin(seen)).all()
+    is_real = (~mixed["holiday"] | (mixed["weekday"] < 5)).to_numpy()
+    working = ((mixed["weekday"] < 5) & ~mixed["holiday"]).to_numpy()
+    assert (tie.mended(rows, 4).numpy() == working)[is_real].all()
+
+
+def test_a_weight_that_stays_below_a_length_is_in_no_order_with_it():
+    random = np.random.default_rng(0)
+    length = random.uniform(0.1, 0.8, 3000)
+    frame = pd.DataFrame({"length": length, "width": length * random.uniform(0.2, 0.9, 3000)})
+    frame["weight"] = length**3 * random.uniform(0.3, 1.4, 3000)
+    assert set(ties_of(frame)[1]) == columns("length width")
+
+
+def test_the_empty_corners_of_two_close_scales_are_no_tie():
+    random = np.random.default_rng(0)
+    scores = 1.1 * random.normal(size=(3000, 1)) + 0.19 * random.normal(size=(3000, 4)) + 3
+    assert not ties_of(pd.DataFrame(scores.round().clip(1, 5)).add_prefix("q"))[1]

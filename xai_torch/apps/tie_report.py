@@ -16,7 +16,8 @@ from xai_torch.blocks import BLOCK_CELLS
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.core.game import Game
 from xai_torch.distributions.draws import stream, to_device
-from xai_torch.rules.ties import Tie, find_ties
+from xai_torch.rules.tie_tariffs import Tariff
+from xai_torch.rules.ties import SharedState, Tie, find_ties, one_line_each
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.value_functions import MeanValue
 from xai_torch.viz.findings import TieFindings
@@ -46,7 +47,7 @@ def tie_findings(
     if len(game.box.schema.shape) > 1:
         return TieFindings()
     possible, _ = game.rules.possible_rows(data, "data")
-    ties = find_ties(game.box.schema, possible)
+    ties = one_line_each(find_ties(game.box.schema, possible), possible)
     rows, random = rows[:_ROWS], stream(seed, "ties")
     inputs = {}
     if "anova" in explainers:
@@ -150,7 +151,8 @@ def _proposed_players(game: Game, data: Tensor, ties: list[Tie]) -> dict[str, li
     players, features = game.players, game.box.schema.features
     are_linked = np.zeros((len(players), len(players)), bool)
     for tie in ties:
-        if tie.determined:
+        # A price that adds up most of the table would join all of it.
+        if isinstance(tie, SharedState) or (tie.determined and not isinstance(tie, Tariff)):
             owners = players.owning(tie.features)
             are_linked[owners[0], owners] = True
     for first, second in dependent_players(game, data, _ALIKE):

@@ -7,21 +7,24 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from xai_torch.blocks import in_blocks
+from xai_torch.data.features import MAX_LEVELS
 from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable, require_count
 from xai_torch.rules.language import MAX_RULES, Rules
 from xai_torch.rules.tie_rules import rule_texts
-from xai_torch.rules.ties import Tie, find_ties, mixed_rows
+from xai_torch.rules.ties import Tie, find_ties, mixed_rows, one_line_each
 from xai_torch.rules.values import Formula, ValueRules
 from xai_torch.wording import counted
 
 _MIXED_ROWS = _BLOCK_ROWS = 20_000
 # A rule that was loosened to let every row through must still exclude this share of what it did.
 _MIN_KEPT = 0.7
+_TEXT_KINDS = ("string", "mixed", "mixed-integer", "categorical")
 
 
 class _Suggestion(NamedTuple):
@@ -31,10 +34,12 @@ class _Suggestion(NamedTuple):
     support: int
     excludes: float
     exceptions: int
+    is_loosened: bool = False
 
     def __str__(self) -> str:
-        broken = f", but broken by {counted(self.exceptions, 'row')}" if self.exceptions else ""
-        return f"{self.rule}  # support {self.support:,}, excludes {self.excludes:.2%}{broken}"
+        remark = f", but broken by {counted(self.exceptions, 'row')}" if self.exceptions else ""
+        remark += ", loosened to let every row through" if self.is_loosened else ""
+        return f"{self.rule}  # support {self.support:,}, excludes {self.excludes:.2%}{remark}"
 
 
 class Suggestions(Rules):
@@ -52,7 +57,7 @@ class Suggestions(Rules):
             share of rows mixed column by column that break it, and `exceptions` counts the rows of
             the table that do. A rule with exceptions begins with `#`, and is not in force.
         """
-        return pd.DataFrame(self._found, columns=list(_Suggestion._fields))
+        return pd.DataFrame(self._found, columns=list(_Suggestion._fields)).iloc[:, :-1]
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._found)) or "# No rule holds by more than luck."
@@ -82,9 +87,19 @@ def suggest_rules(
         age == years  # support 200, excludes ...
     """
     require_count("most", most, 1, MAX_RULES)
+    if isinstance(data, pd.DataFrame):
+        # An id or free text is in no tie, and has more values than a category may.
+        is_text = [
+            infer_dtype(cells) in _TEXT_KINDS and cells.nunique() > MAX_LEVELS
+            for _, cells in data.items()
+        ]
+        if any(is_text) and not all(is_text):
+            names = [data.columns[one] if isinstance(one, int) else one for one in categorical]
+            data = data.loc[:, np.logical_not(is_text)]
+            categorical = [str(name) for name in names if name in data]
     schema = Schema.infer(data, categorical=categorical)
     rows = schema.encode(data).cpu()
-    ties = find_ties(schema, rows)[:most]
+    ties = one_line_each(find_ties(schema, rows), rows)[:most]
     if not ties:
         return Suggestions([])
     mixed, _ = mixed_rows(rows, _MIXED_ROWS)
@@ -107,7 +122,7 @@ def _suggestion(tie: Tie, schema: Schema, rows: Tensor, mixed: Tensor) -> _Sugge
         support, exceptions = verdicts.sum(0).tolist()
         excludes = float((formula(mixed) == 0).double().mean())
         if not exceptions and (not tried or excludes >= _MIN_KEPT * strength):
-            return _Suggestion(text, support, excludes, 0)
+            return _Suggestion(text, support, excludes, 0, bool(tried))
         tried.append(_Suggestion(f"# {text}", support, excludes, exceptions))
     if tried:
         return tried[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, Context
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from xai_torch.rules.tie import MAX_EXCEPTIONS, Column, Floats, Tie, with_value
 _SEARCH_ROWS, _FIT_ROWS = 2000, 5000
 # The most noise, as a share of the spread of the result. Whole powers and equal weights seldom
 # come from mere correlation, so they may have more.
-_NOISE_OF_PLAIN, _NOISE_OF_PAIR, _NOISE_OF_WEIGHTED = 0.15, 0.05, 0.02
+_NOISE_OF_PLAIN, _NOISE_OF_PAIR, _NOISE_OF_WEIGHTED = 0.15, 0.15, 0.02
 _NOISE_OF_PRODUCT, _POWER_ERROR = 0.25, 0.05
 _MAX_POWER, _MAX_REARRANGED = 3, 5
 # Sums of products are sought among at most so many numbers.
@@ -62,14 +63,20 @@ class Equation(Tie):
     decimals: tuple[int | None, ...]
     flags: tuple[int, ...]
 
+    @property
+    def constants(self) -> int:
+        """How many were fitted to the rows."""
+        return len(self.terms)
+
     def value(self, rows: Any) -> Any:
         return sum(term.of(rows) for term in self.terms)
 
     def holds(self, rows: Tensor) -> Tensor:
         rows = rows.double()
-        value: Tensor = self.value(rows)
-        error = (rows[..., self.features[-1]] - value).abs()
-        is_within = ~(error > self.absolute + self.relative * value.abs())
+        return self._admits(rows[..., self.features[-1]], self.value(rows))
+
+    def _admits(self, total: Tensor, value: Tensor) -> Tensor:
+        is_within = ~((total - value).abs() > self.absolute + self.relative * value.abs())
         return is_within | value.isinf()
 
     def mended(self, rows: Tensor, j: int, origins: Tensor | None = None) -> Tensor:
@@ -124,8 +131,7 @@ def find_equations(columns: list[Column], rows: Floats) -> Iterator[Equation]:
     numbers = {
         column.position: column
         for column in columns
-        if (column.is_number or _is_flag(column)) and len(column.distinct) > 1
-        if 1 / _MAX_SIZE < abs(column.distinct).max() < _MAX_SIZE
+        if (column.is_number or _is_flag(column)) and is_summable(column)
     }
     if len(numbers) < 2:
         return
@@ -141,6 +147,10 @@ def find_equations(columns: list[Column], rows: Floats) -> Iterator[Equation]:
             seen.add(shape)
             if tie is not None:
                 yield tie
+
+
+def is_summable(column: Column) -> bool:
+    return len(column.distinct) > 1 and 1 / _MAX_SIZE < abs(column.distinct).max() < _MAX_SIZE
 
 
 def _is_flag(column: Column) -> bool:
@@ -288,16 +298,12 @@ def _equation(
     precision = 5e-7 if any(column.feature.float32 for column in columns) else 1e-12
     size = np.quantile(abs(weights) @ abs(values), 0.98)
     floor = (0.0, precision) if is_product else (4 * precision * size, 0.0)
-    step = 0.0 if columns[-1].decimals is None else 10.0 ** -columns[-1].decimals
     weights = _short(_refitted(weights, values, total), values, total, precision * size)
-    tolerance = _tolerance(total, weights @ values, step, floor)
+    tolerance = fitted_tolerance(total, weights @ values, columns, floor)
     if tolerance is None:
         return None
 
-    absolute, relative = tolerance
-    # The formula's own value must pass once it is rounded as the column is.
-    absolute = max(absolute, step / 2 * (1 + 1e-6) + floor[0])
-    is_exact = relative <= 2 * precision and absolute <= step * len(features) / 2 + 2 * floor[0]
+    absolute, relative, is_exact = tolerance
     weighted = (Term(w, term.factors) for w, term in zip(weights.tolist(), terms, strict=True))
     tie = Equation(
         features=features,
@@ -315,10 +321,19 @@ def _equation(
         return None
     right = terms_text(tie.terms, lambda j: numbers[j].name, "×", "{:.6g}".format)
     text = f"{columns[-1].name} {'=' if is_exact else '≈'} {right}"
-    if not is_exact:
-        is_relative = relative * np.median(abs(total)) > absolute
-        text += f", within {relative * 100:.2g}%" if is_relative else f", within {absolute:,.3g}"
-    return replace(tie, text=text)
+    return replace(tie, text=text + ("" if is_exact else tolerance_text(absolute, relative, total)))
+
+
+def tolerance_text(absolute: float, relative: float, total: Floats) -> str:
+    """Both the share and the amount, unless one is nothing beside the other."""
+    typical = relative * np.median(abs(total))
+    parts = [f"{rounded_up(relative) * 100:g}%"] if 100 * typical > absolute else []
+    parts += [f"{rounded_up(absolute):,.15g}"] if 100 * absolute > typical else []
+    return f", within {' plus '.join(parts)}"
+
+
+def rounded_up(number: float) -> float:
+    return float(Context(2, ROUND_CEILING).create_decimal(f"{number:.4g}"))
 
 
 def _refitted(weights: Floats, values: Floats, total: Floats) -> Floats:
@@ -359,10 +374,15 @@ def _short(weights: Floats, values: Floats, total: Floats, floor: float) -> Floa
     return weights
 
 
-def _tolerance(
-    total: Floats, value: Floats, step: float, floor: tuple[float, float]
-) -> tuple[float, float] | None:
-    """The narrowest absolute and relative tolerance that all but a few gross errors keep."""
+def fitted_tolerance(
+    total: Floats, value: Floats, columns: list[Column], floor: tuple[float, float]
+) -> tuple[float, float, bool] | None:
+    """The narrowest absolute and relative tolerance that all but a few gross errors keep.
+
+    Returns:
+        Those, and whether they are only the rounding of the last column.
+    """
+    step = 0.0 if columns[-1].decimals is None else 10.0 ** -columns[-1].decimals
     errors, sizes = abs(total - value), abs(value)
     typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
     beyond_floor = np.maximum(errors - floor[0] - floor[1] * sizes, 0)
@@ -383,7 +403,11 @@ def _tolerance(
     if not found:
         return None
     absolute, relative = min(found, key=lambda pair: pair[0] + pair[1] * typical)
-    return float(absolute), float(relative)
+    # The formula's own value must pass once it is rounded as the column is.
+    absolute = max(absolute, step / 2 * (1 + 1e-6) + floor[0])
+    is_exact = relative <= max(2 * floor[1], 2e-12)
+    is_exact &= absolute <= step * len(columns) / 2 + 2 * floor[0]
+    return float(absolute), float(relative), bool(is_exact)
 
 
 def terms_text(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.rules.conditions import quoted
+from xai_torch.rules.conditions import value_text
 from xai_torch.rules.tie import (
     MAX_EXCEPTIONS,
     MIN_CONTRAST,
@@ -29,7 +29,7 @@ _MAX_LEVELS, _FEW_NUMBERS = 100, 12
 _MAX_STATES, _MAX_WORK = 3000, 2 * 10**10
 _MIN_SPIKE, _MIN_STRENGTH, _MIN_BLANKS = 0.02, 0.001, 5
 # Two levels that merely never meet are a fact only if this share of mixed rows would have both.
-_MIN_EXCLUSION = 0.01
+_MIN_EXCLUSION, _MIN_UNSEEN = 0.01, 0.25
 OTHER, MISSING = -2, -1
 
 
@@ -62,11 +62,13 @@ class Limits(Tie):
     """`forbidden[s, t]` says that no row has the first feature in state s and the second in t.
 
     Attributes:
+        shared: The state of each feature that comes exactly with the other's, if that is all.
         formulas: Those that give a value to a feature that may no longer be missing.
     """
 
     states: tuple[States, States]
     forbidden: Flags
+    shared: tuple[str, str] | None = None
     formulas: tuple[Tie, ...] = ()
 
     @property
@@ -179,12 +181,13 @@ def _fit(first: _Coded, second: _Coded, surprise: float) -> Limits | None:
     forbidden = forward | backward.T
     if not (first.is_scale or second.is_scale):
         forbidden[:MISSING, :MISSING] |= _exclusions(counts[:MISSING, :MISSING], surprise)
+    forbidden[:OTHER, :OTHER] |= _never_seen(counts[:OTHER, :OTHER], surprise)
     # A rare or unseen level leaves the tie open.
     forbidden[OTHER] &= first.states.is_number
     forbidden[:, OTHER] &= second.states.is_number
     if not forbidden.any() or counts[forbidden].sum() > MAX_EXCEPTIONS * counts.sum():
         return None
-    text, is_backward = _text(first, second, counts, forbidden)
+    text, is_backward, shared = _text(first, second, counts, forbidden)
     if is_backward:
         first, second, forbidden = second, first, forbidden.T
     return Limits(
@@ -193,6 +196,7 @@ def _fit(first: _Coded, second: _Coded, surprise: float) -> Limits | None:
         text=text,
         states=(first.states, second.states),
         forbidden=forbidden,
+        shared=shared,
     )
 
 
@@ -242,8 +246,24 @@ def _exclusions(counts: Indices, surprise: float) -> Flags:
     return np.asarray(is_rare & is_large & (counts <= MAX_EXCEPTIONS * expected))
 
 
-def _text(first: _Coded, second: _Coded, counts: Indices, forbidden: Flags) -> tuple[str, bool]:
-    """Its main implication in words, and whether the premise is on the second column."""
+def _never_seen(counts: Indices, surprise: float) -> Flags:
+    """The empty pairs of states, if all others are well filled, as months and seasons are.
+
+    A mere correlation thins out towards its empty corners, so more rows would fill some.
+    """
+    expected = _expected(counts)
+    is_empty = counts <= MAX_EXCEPTIONS * expected
+    is_thin = ~is_empty & (counts < np.maximum(0.75 * expected, _MIN_BLANKS))
+    is_out: Flags = is_empty & (expected >= _MIN_BLANKS)
+    lacking = expected[is_out].sum()
+    is_sound = is_beyond_luck(counts[is_out].sum(), lacking, surprise + is_out.sum())
+    return is_out & (is_sound and lacking >= _MIN_UNSEEN * counts.sum() and not is_thin.any())
+
+
+def _text(
+    first: _Coded, second: _Coded, counts: Indices, forbidden: Flags
+) -> tuple[str, bool, tuple[str, str] | None]:
+    """Its main implication in words, whether the premise is on the second column, and `shared`."""
     views = [(first, second, counts, forbidden), (second, first, counts.T, forbidden.T)]
     options = []
     for premises, conclusions, table, is_out in views:
@@ -262,15 +282,17 @@ def _text(first: _Coded, second: _Coded, counts: Indices, forbidden: Flags) -> t
             is_said[state] = is_single or np.arange(len(is_left)) == named
             rest = is_out & ~is_said
             others = np.flatnonzero(table[:MISSING].sum(1))
-            text = f"if {premise}, {conclusion}"
+            text, shared = f"if {premise}, {conclusion}", None
             if is_single and rest[:, named].any() and is_out[others[others != state], named].all():
                 text = f"{premise} exactly when {conclusion}"
                 rest[:, named] = False
+                shared = None if rest.any() else (premise, conclusion)
             text += ", among other limits" if rest.any() else ""
             is_plain = is_single and " is not " not in premise + conclusion
-            options.append((is_plain, weights[state], text, premises is second))
+            options.append((is_plain, weights[state], text, premises is second, shared))
     if not options:
-        return f"{first.column.name} limits {second.column.name}", False
+        names = first.column.name, second.column.name
+        return "some values of {} never occur with some of {}".format(*names), False, None
     # Where it holds both ways, the earlier column is likely the cause.
     return max(options, key=lambda one: (one[0], one[1] * (0.9 if one[3] else 1)))[2:]
 
@@ -283,10 +305,13 @@ def _state_text(coded: _Coded, state: int, is_in: bool) -> str:
     elif state == len(values):
         if not coded.states.is_number:
             return ""
-        is_in, value = not is_in, " or ".join(quoted(feature, code) for code in values.tolist())
+        is_in, value = not is_in, " or ".join(value_text(feature, code) for code in values.tolist())
     else:
         code = float(values[state])
-        if feature.levels is not None and feature.decode(code) not in feature.listed_levels:
+        level, value = feature.decode(code), value_text(feature, code)
+        # A yes or a no names nobody, even in a column that is called "phone".
+        is_listed = feature.levels is None or level in feature.listed_levels
+        if not (is_listed or value.lower() in ("yes", "no")):
             return ""
-        value = quoted(feature, code)
+        value = f"'{value}'" if isinstance(level, str) else value
     return f"{coded.column.name} {'is' if is_in else 'is not'} {value}"

@@ -26,6 +26,7 @@ _MIN_STRENGTH, _MIN_UNTOUCHED_STRENGTH = 0.01, 0.04
 # If they break it this many times as often as the rows do, exceptions of any size are errors.
 _CLEAR_CONTRAST = 300
 _MIN_EDGE_ROWS = 10
+_MAX_GROWTH = 2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -105,7 +106,10 @@ def _fit(low: Column, high: Column, surprise: float) -> Order | None:
     margin = _margin(gaps) if all(whole) and units[0] == units[1] else 0
     broken = int((gaps < margin).sum())
     expected = np.searchsorted(np.sort(highs), np.sort(lows) + margin).mean()
-    least = _MIN_STRENGTH if (gaps == margin).sum() >= _MIN_EDGE_ROWS else _MIN_UNTOUCHED_STRENGTH
+    is_touched = (gaps == margin).sum() >= _MIN_EDGE_ROWS
+    if not (low.feature.datetime or (is_touched and all(whole))) and _outgrows(lows, highs):
+        return None
+    least = _MIN_STRENGTH if is_touched else _MIN_UNTOUCHED_STRENGTH
     if expected < least * len(gaps) or not is_beyond_luck(broken, expected, surprise):
         return None
     if not margin and broken * _CLEAR_CONTRAST > expected and _is_tail(gaps, broken):
@@ -119,6 +123,18 @@ def _fit(low: Column, high: Column, surprise: float) -> Order | None:
     return Order(
         features=features, kind="order", text=text, margin=margin, units=units, whole=whole
     )
+
+
+def _outgrows(lows: Floats, highs: Floats) -> bool:
+    """Whether the lower grows as a power of the higher, as a weight does with a length.
+
+    Then they are in different units, and it is lower only as far as the table happens to reach.
+    """
+    is_large = (highs >= np.median(highs)) & (highs > 0) & (lows > 0)
+    if is_large.sum() < _MIN_EDGE_ROWS:
+        return False
+    (variance, shared), (_, other) = np.cov(np.log(highs[is_large]), np.log(lows[is_large]))
+    return bool(shared > _MAX_GROWTH * variance and shared**2 > variance * other / 2)
 
 
 def _is_tail(gaps: Floats, broken: int) -> bool:

@@ -1,7 +1,6 @@
 """A tie in the rule language."""
 
 from collections.abc import Iterator, Sequence
-from decimal import ROUND_CEILING, Context
 
 import numpy as np
 from torch import Tensor
@@ -11,10 +10,12 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
 from xai_torch.rules.language import MAX_LENGTH, Rules, name_text, value_literal
 from xai_torch.rules.tie import Flags, Floats, Tie
-from xai_torch.rules.tie_formulas import Equation, Term, terms_text
+from xai_torch.rules.tie_formulas import Equation, Term, rounded_up, terms_text
 from xai_torch.rules.tie_limits import MISSING, OTHER, Limits, States
 from xai_torch.rules.tie_lookups import Lookup
 from xai_torch.rules.tie_orders import Order
+from xai_torch.rules.tie_triples import Triple
+from xai_torch.rules.ties import SharedState
 from xai_torch.rules.values import ValueRules
 
 # The language has no functions, so a curve is written as so many steps.
@@ -30,7 +31,12 @@ def rule_texts(tie: Tie, schema: Schema, rows: Tensor, mixed: Tensor) -> Iterato
         # No value is written in under four characters.
         if tie.shape == "curve" or len(tie.values) <= MAX_LENGTH // 4:
             yield _joined(_lookup_clauses(tie, *features))
-    elif isinstance(tie, Equation):
+    elif isinstance(tie, Triple):
+        yield _joined(_triple_clauses(tie, features))
+    elif isinstance(tie, SharedState):
+        yield _joined([next(rule_texts(part, schema, rows, mixed)) for part in tie.parts])
+    # The language cannot give a level an amount, so a tariff has no rule.
+    elif type(tie) is Equation:
         yield from _equations(tie, schema, rows.numpy())
     elif isinstance(tie, Limits):
         states = [tie.states[k].of(rows[:, tie.features[k]]).numpy() for k in range(2)]
@@ -126,7 +132,7 @@ def _equations(tie: Equation, schema: Schema, rows: Floats) -> Iterator[str]:
         absolute, relative = scale * tie.absolute, scale * tie.relative
         if relative < 1e-9:
             absolute, relative = absolute + relative * abs(value[is_known]).max(), 0.0
-        absolute, relative = _rounded_up(absolute), _rounded_up(relative)
+        absolute, relative = rounded_up(absolute), rounded_up(relative)
         sides = [1.0] if not relative else np.unique(np.where(value[is_known] < 0, -1.0, 1.0))
         bands = [
             f"{total} >= {written(1 - side * relative, -absolute)} and "
@@ -136,8 +142,21 @@ def _equations(tie: Equation, schema: Schema, rows: Floats) -> Iterator[str]:
         yield " or ".join(bands)
 
 
-def _rounded_up(number: float) -> float:
-    return float(Context(2, ROUND_CEILING).create_decimal(f"{number:.4g}"))
+def _triple_clauses(tie: Triple, features: list[Feature]) -> list[str]:
+    first, second, third = features
+    keys, others, results = (one.values for one in tie.states)
+    clauses = []
+    for k, key in enumerate(keys):
+        seen, forbidden = tie.seen[k, :OTHER, :OTHER], tie.forbidden[k, :OTHER, :OTHER]
+        given = _among(first, [key])
+        clauses += [
+            f"{given} and {_among(second, others[is_in])} -> {_among(third, [result])}"
+            for result, is_in in zip(results, seen.T, strict=True)
+            if is_in.any()
+        ]
+        if forbidden.all(1).any():
+            clauses.append(f"{given} -> {_among(second, others[forbidden.all(1)], False)}")
+    return clauses
 
 
 def _limits(tie: Limits, forbidden: Flags, is_met: Flags, schema: Schema, mixed: Tensor) -> str:

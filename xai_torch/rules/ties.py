@@ -1,7 +1,7 @@
 """`find_ties`: the relations between columns that a table keeps, each fact once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,12 +22,16 @@ from xai_torch.rules.tie_formulas import Equation, find_equations
 from xai_torch.rules.tie_limits import Limits, find_limits
 from xai_torch.rules.tie_lookups import Lookup, find_lookups
 from xai_torch.rules.tie_orders import find_orders
+from xai_torch.rules.tie_tariffs import Tariff, find_tariffs
+from xai_torch.rules.tie_triples import Triple, find_triples
 
 MAX_TIES = 200
 _MAX_ROWS, _MAX_CELLS, _MIN_ROWS = 50_000, 5_000_000, 10
 _MIXED_ROWS, _TRIED_ROWS = 4000, 200
 # A formula with noise must break this share of mixed rows, or it is a mere correlation.
-_MIN_NOISY_STRENGTH = 0.6
+_MIN_NOISY_STRENGTH = 0.55
+# A looser formula of two columns may be a shadow of a longer one.
+_TIGHT_PAIR = 0.85
 # A tie adds nothing if others rule out this share of what it does.
 _IMPLIED = 0.95
 # A column that is missing this often does not carry a fact from one tie to another.
@@ -53,7 +57,9 @@ def find_ties(schema: Schema, rows: Tensor) -> list[Tie]:
         plain = [column for column in columns if not column.feature.is_date_part]
         found = [
             *find_equations(plain, cells),
+            *find_tariffs(plain),
             *find_lookups(columns),
+            *find_triples(plain),
             *find_orders(plain),
             *find_limits(plain),
         ]
@@ -61,6 +67,47 @@ def find_ties(schema: Schema, rows: Tensor) -> list[Tie]:
     formulas = tuple(tie for tie in reversed(kept) if tie.is_formula)
     kept = [replace(tie, formulas=formulas) if isinstance(tie, Limits) else tie for tie in kept]
     return sorted(kept, key=lambda tie: -tie.strength)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SharedState(Tie):
+    """Columns that are all in one state together, such as "no internet"."""
+
+    parts: tuple[Limits, ...]
+
+    def holds(self, rows: Tensor) -> Tensor:
+        return torch.stack([part.holds(rows) for part in self.parts]).all(0)
+
+    def _proposed(self, rows: Tensor, j: int) -> Tensor:
+        return next(part for part in self.parts if j in part.features).mended(rows, j)
+
+
+def one_line_each(ties: list[Tie], rows: Tensor) -> list[Tie]:
+    """The ties for a reader, with those that share one state as one.
+
+    `find_ties` keeps them apart, so that a change to any one column can mend each.
+    """
+    groups: dict[str, list[Limits]] = {}
+    for tie in ties:
+        if isinstance(tie, Limits) and tie.shared:
+            groups.setdefault(tie.shared[0], []).append(tie)
+    for premise, parts in groups.items():
+        if len(parts) == 1:
+            continue
+        parts.sort(key=lambda part: part.features)
+        features = (parts[0].features[0], *(part.features[1] for part in parts))
+        each = ", and when ".join(part.shared[1] for part in parts if part.shared)
+        whole = SharedState(
+            features=features,
+            kind="implies",
+            text=f"{premise} exactly when {each}",
+            parts=tuple(parts),
+        )
+        exceptions = float((~whole.holds(rows)).double().mean())
+        strength = float((~whole.holds(mixed_rows(rows.cpu(), _MIXED_ROWS)[0])).double().mean())
+        ties = [tie for tie in ties if tie not in parts]
+        ties.append(replace(whole, strength=strength, exceptions=exceptions))
+    return sorted(ties, key=lambda tie: -tie.strength)
 
 
 def _sample(schema: Schema, rows: Tensor) -> Floats:
@@ -117,7 +164,7 @@ def _distinct_facts(found: list[Tie], rows: Tensor) -> list[Tie]:
             share = strength / max(testable, 1 / len(mixed))
             surprise = surprise_needed(float(width) ** len(tie.features))
             # Its constants were fitted to the rows, and the chance of a fit is far below e^-1.
-            evidence = (known - len(tie.terms)) * -np.log(max(1 - share, 1e-3))
+            evidence = (known - tie.constants) * -np.log(max(1 - share, 1e-3))
             is_sound = is_beyond_luck(broken, evidence, surprise)
             is_sound &= broken <= 1.5 * MAX_EXCEPTIONS * known
             if not is_sound or not (tie.is_exact or share >= _MIN_NOISY_STRENGTH):
@@ -125,9 +172,15 @@ def _distinct_facts(found: list[Tie], rows: Tensor) -> list[Tie]:
         measured.append(tie)
 
     kept: list[Tie] = []
+    implied: list[Tie] = []
     for tie in sorted(_best_forms(measured), key=_precedence):
-        if len(kept) < MAX_TIES and not _follows(tie, kept, rows, mixed, donors):
+        if len(kept) == MAX_TIES:
+            break
+        # A limit that follows is still a step towards others, in a longer chain.
+        if not _follows(tie, kept + implied, rows, mixed, donors):
             kept.append(tie)
+        elif isinstance(tie, Limits):
+            implied.append(tie)
     return kept
 
 
@@ -141,14 +194,31 @@ def _best_forms(ties: list[Tie]) -> list[Tie]:
         return round(float(np.log(slack)) * 5), -tie.features[-1]
 
     best: dict[frozenset[int], Tie] = {}
-    for tie in sorted((tie for tie in ties if isinstance(tie, Equation)), key=looseness):
+    for tie in sorted((tie for tie in ties if type(tie) is Equation), key=looseness):
         best.setdefault(frozenset(tie.features), tie)
-    return [*best.values(), *(tie for tie in ties if not isinstance(tie, Equation))]
+    limits = {frozenset(tie.features): tie.strength for tie in ties if isinstance(tie, Limits)}
+    tariffs = [tie.features for tie in ties if isinstance(tie, Tariff) and len(tie.features) > 2]
+
+    def is_side_effect(tie: Tie) -> bool:
+        # A price may betray one of the options that it adds up.
+        if isinstance(tie, Lookup) and tie.shape == "bands":
+            return any(tie.features[0] == one[-1] and tie.features[1] in one for one in tariffs)
+        # An order that is a small part of what two columns keep comes from how they are coded.
+        return tie.kind == "order" and limits.get(frozenset(tie.features), 0) >= 2 * tie.strength
+
+    others = (tie for tie in ties if type(tie) is not Equation and not is_side_effect(tie))
+    return [*best.values(), *others]
 
 
 def _precedence(tie: Tie) -> tuple[float, ...]:
     """Exact and simple facts come first, so that it is the others that follow from them."""
+    if isinstance(tie, Tariff):
+        return 2.1, not tie.is_exact, -tie.strength
+    if isinstance(tie, Triple):
+        return 2.2, -tie.alone
     if isinstance(tie, Equation):
+        if not _is_close(tie) and tie.strength < _TIGHT_PAIR:
+            return 2.3, -tie.strength
         return 0 if tie.is_exact else 2, len(tie.features), -tie.strength
     if isinstance(tie, Lookup):
         # Of city, region and country, it is the longest step that follows from the others.
@@ -157,12 +227,15 @@ def _precedence(tie: Tie) -> tuple[float, ...]:
     if tie.kind == "order":
         return 3, -tie.strength
     # Columns that share one state, such as "no internet", are all tied to the first of them.
-    return 4, *sorted(tie.features)
+    return 4, not (isinstance(tie, Limits) and tie.shared), *sorted(tie.features)
 
 
 def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Tensor) -> bool:
     features = set(tie.features)
-    equations = [other for other in kept if isinstance(other, Equation)]
+    equations = [other for other in kept if type(other) is Equation]
+    if isinstance(tie, Tariff | Triple):
+        is_restated = any(set(other.features) == features for other in kept)
+        return is_restated or tie.features[-1] in _closure(set(tie.features[:-1]), kept)
     if isinstance(tie, Equation):
         are_known = [j in _closure(features - {j}, kept) for j in features]
         if all(are_known) or (any(are_known) and not tie.is_exact):
@@ -173,10 +246,11 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
             tie.features[-1] in other.features and known & set(other.features)
             for other in equations
         )
+    # What a formula's columns determine is tied to them too, but not what a loose one suggests.
+    links = [*filter(_is_close, equations), *(one for one in kept if isinstance(one, Lookup))]
     # A formula says nothing of what is missing.
     for equation in [] if isinstance(tie, Limits) and tie.is_about_missing else equations:
-        is_close = equation.is_exact or len(equation.features) > 2
-        if is_close and features <= _closure(set(equation.features), equations):
+        if _is_close(equation) and features <= _closure(set(equation.features), links):
             return True
 
     places = (~tie.holds(mixed)).nonzero()[:_TRIED_ROWS, 0]
@@ -186,9 +260,16 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
     # Nobody would read a fact out of two long tables.
     pairs = [other for other in pairs if not _is_long(other) or {*other.features} == features]
     by_features = {frozenset(other.features): other for other in pairs}
-    for other in pairs:
+    for other in kept:
         if set(other.features) == features:
             is_left &= other.holds(breaking)
+        elif isinstance(other, Triple) and features < set(other.features):
+            side = next(k for k, j in enumerate(other.features) if j not in features)
+            options = [
+                with_value(breaking, other.features[side], value)
+                for value in torch.from_numpy(other.states[side].values)
+            ]
+            is_left &= other.holds(torch.stack(options)).any(0)
     first, second = tie.features
     for third in sorted({j for other in pairs for j in other.features} - features):
         one, two = (by_features.get(frozenset((j, third))) for j in (first, second))
@@ -201,6 +282,10 @@ def _follows(tie: Tie, kept: list[Tie], rows: Tensor, mixed: Tensor, donors: Ten
                 suits &= ~tried[..., third].isnan()
             is_left &= suits.any(0)
     return len(places) > 0 and float(is_left.double().mean()) <= 1 - _IMPLIED
+
+
+def _is_close(equation: Equation) -> bool:
+    return equation.is_exact or len(equation.features) > 2
 
 
 def _is_long(tie: Tie) -> bool:
