@@ -140,6 +140,7 @@ def test_a_threshold_on_a_margin_is_stated_as_that_margin(inner, positive, tmp_p
         xt.wrap(model, X, cutoff=0.3)
 
 
+@pytest.mark.filterwarnings("error:.*runs on the host")
 def test_a_large_threshold_on_a_margin_loses_no_digits():
     model = FixedThresholdClassifier(linear_model.Perceptron(eta0=5), threshold=35.5).fit(X, Y)
     np.testing.assert_array_equal(xt.wrap(model, X).predict(X), model.predict(X))
