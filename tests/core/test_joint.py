@@ -16,6 +16,7 @@ from xai_torch.distributions import joint
 KINDS = np.array(["a", "b", "c"])
 MEANS = np.array([2.0, -2.0, 0.0])
 SHARES_WITH_GAIN = np.array([0.0, 0.6, 0.2])
+PRICES = np.random.default_rng(0).normal(size=30)
 
 
 def curved(count=800):
@@ -46,6 +47,24 @@ def schooling(count=500):
     level = np.minimum(random.geometric(0.4, count), 12)
     x = random.normal(size=count)
     return np.c_[level * 5 % 13, level, x, x + 0.3 * random.normal(size=count)]
+
+
+@cache
+def shops(count=2000):
+    """Five unrelated ties compete for the parts: of levels, of numbers, and of rare values."""
+    random = np.random.default_rng(3)
+    table = pd.DataFrame(random.normal(size=(count, 4)), columns=["a", "b", "c", "d"])
+    table[["b", "d"]] += 3 * table[["a", "c"]].to_numpy()
+    table["shop"] = random.integers(30, size=count)
+    table["region"] = table.shop % 5
+    table.loc[count - 1, "region"] = (table.region[count - 1] + 1) % 5
+    table["price"] = PRICES[table.shop] + 0.1 * random.normal(size=count)
+    table["flag"] = np.arange(count) % 100 == 0
+    table["shifted"] = 10 * table.flag + random.normal(size=count)
+    table[["job", "firm"]] = random.integers(4, size=(count, 2)).astype(float)
+    table.loc[table.index % 100 == 1, ["job", "firm"]] = np.nan
+    table.loc[table.index % 500 == 2, "firm"] = np.nan
+    return table.astype(float)
 
 
 def game_of(function, data, **options):
@@ -123,6 +142,76 @@ def test_numbers_and_a_missing_value_give_the_level_by_bayes_rule():
     shares = (draws[:, 0, :, None] == np.arange(3)).mean(1)
     assert np.abs(shares - likelihoods / likelihoods.sum(1, keepdims=True)).mean() < 0.05
     assert (draws[:, 1] == 2).mean() > 0.99
+
+
+@cache
+def shop_draws():
+    return game_of(lambda frame: np.nan_to_num(frame.to_numpy(), nan=-1), shops(), draws=100)
+
+
+def drawn_given(present, absent, rows):
+    """`[rows, 3, draws]` of one column given another: alone, with half the rest, and with all."""
+    names = shops().columns
+    masks = np.random.default_rng(0).random((len(rows), 3, len(names))) < [[0], [0.5], [1]]
+    masks = (masks | (names == present)) & (names != absent)
+    return shop_draws().outputs(rows, masks)[..., names.get_loc(absent)].numpy()
+
+
+def test_a_level_keeps_its_ties_beside_unrelated_ones_and_despite_a_typo():
+    rows = shops(4000).drop_duplicates("shop")
+    is_right = drawn_given("shop", "region", rows) == rows.region.to_numpy()[:, None, None]
+    assert is_right.mean((0, 2)).min() > 0.95
+    errors = drawn_given("shop", "price", rows).mean(2) - PRICES[rows.shop.astype(int), None]
+    assert np.abs(errors).mean(0).max() < 0.1
+
+
+def test_a_rare_level_and_a_rare_missing_value_keep_their_ties():
+    # These rows are not in the data.
+    rows = shops(4000)
+    assert (drawn_given("job", "firm", rows[rows.job.isna()]) == -1).all()
+    is_shifted = drawn_given("flag", "shifted", rows[rows.flag == 1]) > 5
+    # With half the rest, no row may have both the flag and the shop, and then one must give way.
+    assert (is_shifted.mean((0, 2)) > [0.99, 0.9, 0.99]).all()
+
+
+def test_a_value_that_says_nothing_does_not_narrow_the_draws_to_its_few_rows():
+    data = np.random.default_rng(0).normal(size=(1000, 3))
+    data[:, 0] = np.arange(1000) % 100 == 0
+    draws = game_of(lambda x: x[:, 1], data).outputs(data[:1], [[True, False, False]])
+    assert len(draws.unique()) > 500
+
+
+def test_hundreds_of_levels_with_few_rows_each_keep_their_means():
+    random = np.random.default_rng(0)
+    level, means = random.integers(300, size=3000), random.normal(size=300)
+    price = means[level] + 0.2 * random.normal(size=3000)
+    data = np.c_[level, price]
+    box = xt.wrap(lambda x: x[:, 1], data, output="value", categorical=["x0"])
+    values = xt.Game(box, None, "joint", data=data)(data[:200], [[True, False]])
+    assert np.sqrt(np.square(values[:, 0].numpy() - means[level[:200]]).mean()) < 0.25
+
+
+def test_a_rare_flag_is_a_reason_also_as_a_range():
+    data = shops()[["a", "b", "flag", "shifted"]][:1000]
+    model = DecisionTreeClassifier(max_depth=1).fit(data * [0, 0, 0, 1], data.flag)
+    paxp = xt.PAXp(model, data, distribution="joint", search="minimum", costs={"shifted": 5})
+    reasons = paxp.explain(data[:1])
+    assert reasons.mask.tolist() == [[False, False, True, False]]
+    assert reasons.exact.all() and reasons.precision == 1
+    assert (paxp.summary(paxp.widen(reasons)).rechecked == 1).all()
+
+
+def test_the_base_value_is_the_mean_output_and_seeds_differ_by_no_more_than_the_stated_error():
+    data = curved(400)
+    box = xt.wrap(lambda x: x[:, 1] + x[:, 2], data, output="value")
+    explainers = [xt.LogicSHAP(box, data, value="joint", random_state=seed) for seed in range(4)]
+    results = [explainer.explain(data[:20]) for explainer in explainers]
+    for result in results:
+        np.testing.assert_allclose(result.base_values, data[:, 1:].sum(1).mean())
+        assert result.background_rows == 400 and result.residual.abs().max() < 1e-9
+    spread = torch.stack([result.values for result in results]).var(0).mean().sqrt()
+    assert 0.2 < spread / results[0].stderr.square().mean().sqrt() < 1.2
+    assert "not the error of the learned joint" in " ".join(results[0].notes)
 
 
 def test_a_row_outside_the_data_is_answered_from_the_nearest_rows():

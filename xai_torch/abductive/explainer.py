@@ -124,7 +124,7 @@ class PAXp(Explainer):
         possible = game.rules.possible_rows(rows, "data")[0]
         typical = spread_rows(possible, _TOLERANCE_ROWS)
         kind, absent = _distribution_of(
-            distribution, baseline, game, rows, possible, players is not None, random_state
+            distribution, baseline, game, rows, possible, players is not None
         )
         if box.classes is None and tolerance is None:
             tolerance = float(game.table_outputs(typical)[0][:, column].std(correction=0)) / 4
@@ -462,7 +462,6 @@ def _distribution_of(
     rows: Tensor,
     possible: Tensor,
     has_players: bool,
-    seed: int,
 ) -> tuple[str, Distribution]:
     """The game's distribution, and its name in results."""
     schema = game.box.schema
@@ -475,7 +474,7 @@ def _distribution_of(
         return "weights", Weighted(schema, rows, given)  # type: ignore[arg-type]
     require_choice("distribution", given, ["marginals", "uniform", "rows", JOINT])
     if given == JOINT:
-        return JOINT, learned(given, schema, possible, seed)
+        return JOINT, learned(given, schema, possible)
     if given == "uniform":
         return given, Uniform(schema, rows)
     if given == "rows" or (has_players and len(schema.shape) > 1):

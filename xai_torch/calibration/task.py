@@ -121,7 +121,7 @@ class Task:
             raise InputError("`bounds` are for a regressor's value. A probability has its own.")
         self.tables = {"X_cal": rows, "y_cal": self._labels_to_keep(rows, y_cal)}
         possible = Encoded(self.rows)
-        distribution = learned(distribution, box.schema, self.rows, random_state)
+        distribution = learned(distribution, box.schema, self.rows)
         chosen = chosen_distribution(distribution, baseline, box, possible, "calibration rows")
         if chosen is None and distribution is not None:
             raise InputError(

@@ -85,7 +85,7 @@ class Game:
             if data is None or not len(data):
                 raise InputError('distribution="joint" is learned from rows. Pass them as `data`.')
             possible, _ = rules.possible_rows(encode(box, data), "data")
-            distribution = learned(distribution, box.schema, possible, random_state)
+            distribution = learned(distribution, box.schema, possible)
         self.distribution = chosen_distribution(distribution, baseline, box, data)
         if self.distribution is not None and not isinstance(distribution, Distribution | None):
             raise InputError("Pass a table as `distribution`, or `baseline`, not both.")

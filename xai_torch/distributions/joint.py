@@ -3,32 +3,37 @@
 It is a mixture. Random trees cut the data's rows into *parts*, within which the columns hardly
 depend on each other, as in adversarial random forests (Watson et al., arXiv 2205.09435). Present
 values weigh the parts by Bayes' rule. The absent ones then come together from one real row of a
-part, so they keep every tie among themselves, and are values that occur.
+part, so they keep every tie among themselves, and are values that occur. Where the parts miss what
+a present value says about the absent ones, that row must also share the value.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations_with_replacement
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import ndtr, xlogy
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad, threshold_
 
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import Regions
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Background, Distribution
 from xai_torch.distributions.draws import sample_positions, stream, stream_from, to_device
+from xai_torch.distributions.ties import Ties, Wanted, determiners, rank_steps
 from xai_torch.errors import InputError
 
 Array = NDArray[Any]
 
 JOINT = "joint"
 _MOST_ROWS, _MOST_FEATURES = 20_000, 2000
-_NUMBER_BINS, _NUMBER_LINES, _MOST_LEVELS = 96, 2**16, 256
+_NUMBER_BINS, _NUMBER_LINES = 96, 2**16
+# A column's commonest levels are told apart, and more of them if they have `_SMALLEST_PART` rows.
+_LEVELS, _MOST_LEVELS = 256, 1024
 # Each mask weighs every part, and the table of likelihoods has a cell for each part and bin.
 _MOST_PARTS, _TABLE_CELLS = 4096, 2**24
 _FEWEST_TREES, _MOST_TREES = 6, 16
@@ -42,12 +47,10 @@ _SCREENING_ROWS = 2048
 _PENALTY = 2.0
 # The least share of a part's likelihood that is the whole column's, so that no row is impossible.
 _LEAST_SHRINKAGE = 1e-3
-# A part this much lighter than the heaviest is never drawn from.
+# A row this much lighter than the heaviest is never drawn from.
 _NEGLIGIBLE = 1e-4
-# So many rows must be expected to contradict a column that only seems to determine another.
-_EVIDENCE = 20
-# Copies of a row are evidence only for a column whose values have so many rows on average.
-_ROWS_A_LEVEL = 10
+# Weights that sum to under `_FEW` times the heaviest are flattened, at most so often.
+_FLATTENINGS, _FEW = 2, 3
 
 
 class SavedJoint(str):
@@ -61,20 +64,11 @@ def is_joint(given: Any) -> bool:
     return isinstance(given, str) and given == JOINT
 
 
-def learned(given: Any, schema: Schema, rows: Tensor, seed: int) -> Any:
+def learned(given: Any, schema: Schema, rows: Tensor) -> Any:
     """The distribution of the possible `rows` if `given` names it, and else `given`."""
     if not is_joint(given):
         return given
-    return Joint(schema, rows, seed, given.fitted if isinstance(given, SavedJoint) else None)
-
-
-class _Determiner(NamedTuple):
-    """A feature's sorted `values`, a row that has each, and the features that it determines."""
-
-    feature: int
-    values: Tensor
-    examples: Tensor
-    determined: Tensor
+    return Joint(schema, rows, given.fitted if isinstance(given, SavedJoint) else None)
 
 
 class Joint(Distribution):
@@ -84,12 +78,12 @@ class Joint(Distribution):
 
     Attributes:
         rows: `[m, d]` those that are drawn from.
-        fitted: `[1 + trees, m]` their positions in the data, then their part in each tree.
+        fitted: `[1 + trees, m]` their sorted positions in the data, then their part in each tree.
     """
 
     description = "values from real rows that are likely given the rest (the learned joint)"
 
-    def __init__(self, schema: Schema, data: Tensor, seed: int, fitted: Tensor | None) -> None:
+    def __init__(self, schema: Schema, data: Tensor, fitted: Tensor | None) -> None:
         if not len(data):
             raise InputError('"joint" is learned from `data`, which has no rows.')
         if data.shape[1] > _MOST_FEATURES:
@@ -98,7 +92,9 @@ class Joint(Distribution):
                 f"has {data.shape[1]:,} elements. Leave it out, so that absent regions come from "
                 'one real input, or pass a `baseline` such as "blur" or "mean".'
             )
-        random = stream(seed, "joint")
+        # What is learned depends on the data alone. A seed then moves only the draws, whose error
+        # results can state.
+        random = stream(0, "joint")
         if fitted is None:
             positions = np.sort(sample_positions(len(data), _MOST_ROWS, random))
         else:
@@ -122,16 +118,19 @@ class Joint(Distribution):
         else:
             parts = fitted[1:].cpu().numpy().astype(np.int64)
         self.fitted = torch.from_numpy(np.vstack([positions, parts]).astype(np.int32))
-        counts = np.bincount(parts.ravel())
-        self._parts, self._counts = to_device(parts, data), to_device(counts, data)
-        self._members = to_device(parts.ravel().argsort(kind="stable") % len(cells), data)
-        self._first_members = to_device(counts.cumsum() - counts, data)
+        # Like rows lie together, so that a stratum of the draws holds like rows.
+        order = parts[0].argsort(kind="stable")
+        self.rows, cells = self.rows[to_device(order, data)], cells[order]
+        bins, parts = bins[order], parts[:, order]
+        self._parts = to_device(np.ascontiguousarray(parts.T), data)
+        self._counts = to_device(np.bincount(parts.ravel()), data).double()
         tables = [
             _log_likelihoods(bins[:, j], int(sizes[j]), not is_discrete[j], parts)
             for j in range(len(sizes))
         ]
         self._table = to_device(np.concatenate(tables), data)
-        self._determiners = _determiners(cells, self.rows)
+        self._determiners = determiners(cells, self.rows)
+        self._ties = Ties(bins, is_discrete, tables, parts, data)
 
     def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
         uniforms = to_device(stream_from(generator).random((len(x), 1)), x)
@@ -146,24 +145,20 @@ class Joint(Distribution):
         return partial(self._drawn, torch.from_numpy(uniforms[None]).to(device))
 
     def implied(self, rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """`[..., d]` rows and masks, with the features that a present one determines filled in."""
+        """`[..., d]` rows and masks, with the features that a present value decides filled in."""
         for feature, values, examples, determined in self._determiners:
             cells = _filled(rows[..., feature]).contiguous()
             places = torch.searchsorted(values, cells).clamp(max=len(values) - 1)
             applies = present[..., feature] & (values[places] == cells)
-            follows = applies[..., None] & determined & ~present
+            follows = applies[..., None] & determined[places] & ~present
             rows = torch.where(follows, self.rows[examples[places]], rows)
             present = present | follows
         return rows, present
 
     def chances(self, rows: Tensor, present: Tensor) -> Tensor:
         """`[u, m]` the probability that each of `self.rows` is drawn, for `implied` rows."""
-        weights = self._weights(self._scores(rows, present))
-        each = weights / weights.sum(1, keepdim=True) / self._counts
-        chances = each[:, self._parts[0]]
-        for tree in range(1, len(self._parts)):
-            chances += each[:, self._parts[tree]]
-        return chances
+        weights = self._given(rows, present).double()
+        return weights / weights.sum(1, keepdim=True)
 
     def within(
         self, rows: Tensor, kept: Tensor, ranges: Regions, spare: Tensor, uniforms: Tensor
@@ -175,18 +170,28 @@ class Joint(Distribution):
             spare: `[u, draws, d]` values in the ranges, for where a drawn row's lies outside.
             uniforms: `[draws]`.
         """
-        scores = self._table.new_zeros(len(kept), len(self._counts), dtype=torch.float64)
+        features = kept.any(0).nonzero()[:, 0].tolist()
+        touched = {j: self._bins_within(ranges, j) for j in features}
         is_point = kept.clone()
-        for j in kept.any(0).nonzero()[:, 0].tolist():
-            likelihoods = self._table[self._starts[j] : self._starts[j + 1] - 1].double().exp()
-            touched = self._bins_within(ranges, j)
-            masses = touched.double() @ likelihoods
-            scores += torch.where(kept[:, j, None] & (masses > 0), masses.log(), 0.0)
-            is_point[:, j] &= touched.sum(1) <= 1
+        for j in features:
+            is_point[:, j] &= touched[j].sum(1) <= 1
         # A range of one value says all that the value does.
         rows, known = self.implied(rows, is_point)
-        scores += self._scores(rows, known & ~kept)
-        drawn = self._picked(self._weights(scores), uniforms[None])
+        lines, is_implied = self._first_lines + self._bins(rows), known & ~kept
+
+        def scores(which: Tensor) -> Tensor:
+            total = self._scores(lines, which & is_implied).double()
+            for j in features:
+                likelihoods = self._table[self._starts[j] : self._starts[j + 1] - 1].double().exp()
+                masses = touched[j].double() @ likelihoods
+                is_weighed = (which & kept)[:, j, None] & (masses > 0)
+                total += torch.where(is_weighed, masses.log(), 0.0)
+            return total.float()
+
+        inside = {j: pad(bins, (0, 1)) & kept[:, j, None] for j, bins in touched.items()}
+        wanted = self._ties.of_ranges(inside, kept | known)
+        weights = self._weights(kept | known, wanted, scores)
+        drawn = self._picked(weights, uniforms[None])
         owners = torch.arange(len(kept), device=kept.device).repeat_interleave(len(uniforms))
         is_inside = ranges[owners].hold_each(drawn.flatten(0, 1)).reshape(drawn.shape)
         present = kept[:, None].expand_as(drawn)
@@ -198,30 +203,44 @@ class Joint(Distribution):
         uniforms = uniforms.expand(len(rows), -1)
 
         def of_block(block: slice) -> Tensor:
-            weights = self._weights(self._scores(rows[block], present[block]))
-            return self._picked(weights, uniforms[block])
+            return self._picked(self._given(rows[block], present[block]), uniforms[block])
 
-        drawn = in_blocks(of_block, len(rows), block_size(16 * len(self._counts)))
+        drawn = in_blocks(of_block, len(rows), block_size(8 * len(self.rows)))
         return torch.where(present[:, None], rows[:, None], drawn) if self._determiners else drawn
 
-    def _scores(self, rows: Tensor, present: Tensor) -> Tensor:
-        """`[u, parts]` the log-likelihood of the present values."""
-        lines = self._first_lines + torch.where(present, self._bins(rows), self._sizes + 1)
-        return embedding_bag(lines, self._table, mode="sum").double()
+    def _given(self, rows: Tensor, present: Tensor) -> Tensor:
+        """`[u, m]` the weight of each of `self.rows`, given the present values."""
+        lines = self._first_lines + self._bins(rows)
+        wanted = self._ties.of_values(lines, present)
+        return self._weights(present, wanted, partial(self._scores, lines))
 
-    def _weights(self, scores: Tensor) -> Tensor:
-        ratios = (scores - scores.amax(1, keepdim=True)).clamp_(min=-30).exp_()
-        return ratios.masked_fill_(ratios < _NEGLIGIBLE, 0.0).mul_(self._counts)
+    def _scores(self, lines: Tensor, present: Tensor) -> Tensor:
+        """`[u, parts]` the log-likelihood of the present values."""
+        lines = torch.where(present, lines, self._first_lines + self._sizes + 1)
+        return embedding_bag(lines, self._table, mode="sum")
+
+    def _weights(
+        self, present: Tensor, wanted: Wanted, scores: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`[u, m]` the rows that share the wanted values, weighed by the `scores` of the others."""
+        is_wanted = torch.zeros_like(present).scatter(1, wanted.features, wanted.gains > 0)
+        ratios = _ratios(scores(present & ~is_wanted)).double()
+        masses = ratios * self._counts
+        left = masses.sum(1).square() / (masses * ratios).sum(1) / self._parts.numel()
+        shares, is_shared = self._ties.shared(wanted, present, left)
+        by_part = _ratios(scores(present & ~is_shared)).T.contiguous()
+        weights = shares.mul_(embedding_bag(self._parts, by_part, mode="sum").T)
+        weights /= weights.amax(1, keepdim=True)
+        # Among few rows, the other values would single out one, such as the explained row itself.
+        for _ in range(_FLATTENINGS):
+            is_narrow = is_shared.any(1) & (weights.sum(1) < _FEW)
+            weights[is_narrow] = weights[is_narrow].sqrt_()
+        return threshold_(weights, _NEGLIGIBLE, 0.0)
 
     def _picked(self, weights: Tensor, uniforms: Tensor) -> Tensor:
-        """Each uniform number finds a part, and what is left of it a row of that part."""
-        running = weights.cumsum(1)
-        places = uniforms * running[:, -1:]
-        parts = torch.searchsorted(running, places, right=True).clamp(max=weights.shape[1] - 1)
-        rest = (running.gather(1, parts) - places) / weights.gather(1, parts)
-        counts = self._counts[parts]
-        offsets = ((1 - rest.nan_to_num(1.0)).clamp(min=0) * counts).long().minimum(counts - 1)
-        return self.rows[self._members[self._first_members[parts] + offsets]]
+        running = weights.cumsum(1, dtype=torch.float64)
+        # From above 0, so that a row without weight is never found.
+        return self.rows[torch.searchsorted(running, (1 - uniforms) * running[:, -1:])]
 
     def _bins(self, rows: Tensor) -> Tensor:
         """`[u, d]`. A feature's own bins are followed by missing, and then by any other value."""
@@ -249,6 +268,11 @@ class Joint(Distribution):
         return torch.cat([touched, ranges.missing[:, j, None]], 1)
 
 
+def _ratios(scores: Tensor) -> Tensor:
+    """Likelihoods as shares of the greatest. None is 0, as just those may share a value."""
+    return (scores - scores.amax(1, keepdim=True)).clamp_(min=-60).exp_()
+
+
 def _filled(cells: Tensor) -> Tensor:
     """A missing value as +inf, which no value can be, so that it sorts and equals itself."""
     return cells.nan_to_num(torch.inf)
@@ -262,13 +286,12 @@ def _bin_edges(cells: Array, is_discrete: Array) -> Array:
     for j, column in enumerate(cells.T):
         values, counts = np.unique(column[np.isfinite(column)], return_counts=True)
         if is_discrete[j]:
-            ends = np.sort(values[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+            listed = np.clip((counts >= _SMALLEST_PART).sum(), _LEVELS, _MOST_LEVELS)
+            ends = np.sort(values[np.argsort(-counts, kind="stable")[:listed]])
         else:
             ends = np.append(values[:-1] / 2 + values[1:] / 2, values[-1:])
             if len(values) > most:
-                # Narrower in the tails. A frequent value's middle rank is far from all others'.
-                ranks = (counts.cumsum() - counts / 2) / counts.sum()
-                bins = np.floor(most * np.arccos(1 - 2 * ranks) / np.pi)
+                bins = rank_steps(counts, most)
                 ends = ends[np.append(bins[1:] != bins[:-1], True)]
         edges[j, : len(ends)] = ends
     return edges
@@ -417,31 +440,3 @@ def _bells(counts: Array, overall: Array, size: int) -> Array:
     shares = counts / counts.sum(1, keepdims=True)
     shares[:, :size] = masses / masses.sum(1, keepdims=True) * (1 - shares[:, size, None])
     return np.asarray(shares)
-
-
-def _determiners(cells: Array, like: Tensor) -> list[_Determiner]:
-    """The columns that decide others in every row, as a level decides its code.
-
-    Parts alone would keep such a tie only for values that are common enough to fill one.
-    """
-    columns = [
-        np.unique(column, return_index=True, return_inverse=True, return_counts=True)
-        for column in cells.T
-    ]
-    # The chance that two rows differ in each column.
-    variety = np.array([1 - np.square(counts / len(cells)).sum() for *_, counts in columns])
-    distinct_rows = len(np.unique(cells, axis=0))
-    found = []
-    for j, (values, examples, codes, _) in enumerate(columns):
-        count = len(cells) if len(values) * _ROWS_A_LEVEL <= len(cells) else distinct_rows
-        others = np.flatnonzero((count - len(values)) * variety >= _EVIDENCE)
-        others = others[others != j]
-        repeats = np.flatnonzero(examples[codes] != np.arange(len(cells)))
-        # A few rows rule out most columns.
-        for rows in (repeats[:32], repeats):
-            agree = cells[np.ix_(rows, others)] == cells[np.ix_(examples[codes[rows]], others)]
-            others = others[agree.all(0)]
-        if len(others):
-            arrays = values, examples, np.isin(np.arange(len(columns)), others)
-            found.append(_Determiner(j, *(to_device(array, like) for array in arrays)))
-    return found

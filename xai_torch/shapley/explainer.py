@@ -36,14 +36,13 @@ from xai_torch.shapley.coalitions import EMPTY, FULL, default_budget
 from xai_torch.shapley.membership import clauses_by_rule, infeasible_share, named_players
 from xai_torch.shapley.result import Attribution, Comparison, agreement, close_gap, residual_of
 from xai_torch.shapley.solver import DRAWS, Setup, Solver
-from xai_torch.shapley.value_functions import Batch
+from xai_torch.shapley.value_functions import MEAN_ROWS, Batch
 from xai_torch.wording import counted
 
 _VALUES = ("marginal", "knn", "kernel", "gaussian", "copula", "joint", "abductive")
 _DESIGNS = ("auto", "flips", "gibbs")
 _CHEAP_BUDGET = 256
 _JOINT_DRAWS = 256
-_MEAN_ROWS = 2**17
 _TRIES = 8
 _TYPICAL_COALITIONS = 1024
 _OUTSIDE = (
@@ -148,7 +147,7 @@ class LogicSHAP(Explainer):
             # So few rows are their own best sample.
             count = DRAWS
 
-        given = learned(distribution or value, box.schema, possible, random_state)
+        given = learned(distribution or value, box.schema, possible)
         chosen = chosen_distribution(given, baseline, box, Encoded(possible))
         game = Game(box, players, chosen, target, value_rules, scale=scale)
         if chosen is not None:
@@ -293,8 +292,8 @@ class LogicSHAP(Explainer):
         targets = game.target.targets(decisions)
         batch = Batch(encoded, targets, game.target.read(outputs, targets))
         ends = self._solver.ends(batch)
-        raw, _ = game.table_outputs(spread_rows(self._setup.data, _MEAN_ROWS))
-        scores, size = game.target.columns(raw), min(self._solver.value.size, _MEAN_ROWS)
+        raw, _ = game.table_outputs(spread_rows(self._setup.data, MEAN_ROWS))
+        scores, size = game.target.columns(raw), min(self._solver.value.size, MEAN_ROWS)
         columns = {
             "empty": ends[:, EMPTY],
             "data_mean": scores.mean(0)[targets],

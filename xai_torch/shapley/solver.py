@@ -12,6 +12,7 @@ from xai_torch.blocks import block_size, blocks_of, grouped, joined_each
 from xai_torch.core.game import Game
 from xai_torch.distributions.conditional import ConditionalNormal, Sampler
 from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.progress import progress_bar
@@ -34,6 +35,7 @@ from xai_torch.shapley.result import Attribution, residual_of
 from xai_torch.shapley.value_functions import (
     Batch,
     DrawnValue,
+    JointValue,
     MarginalValue,
     NeighbourValue,
     ValueFunction,
@@ -77,6 +79,8 @@ class Setup:
         if self.value in ("knn", "kernel"):
             count = self.neighbours if self.value == "knn" else None
             return NeighbourValue(game, pool, count, self.bandwidth, random)
+        if isinstance(game.distribution, Joint):
+            return JointValue(game, self.data, size, random)
         if callable(self.value):
             game = game.using(distribution=Sampler(schema, self.value))
         if self.value not in ("gaussian", "copula"):
@@ -194,7 +198,7 @@ class Solver:
             exact=estimator.kind in ("trees", "enumeration"),
             design=estimator.kind,
             convergence=None if estimator.plan is None else estimator.plan.convergence,
-            background_rows=len(self._setup.pool) if self.value.is_stratified else self.value.size,
+            background_rows=self.value.averaged_rows,
             scale="sufficiency" if is_abductive else game.target.scale,
             quantity="the sufficiency for the prediction" if is_abductive else game.target.quantity,
             _start="baseline" if is_baseline else "average",

@@ -15,6 +15,7 @@ from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.distributions.base import Background
 from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.models.probes import spread_rows
 from xai_torch.models.watch import OutputCache
 from xai_torch.shapley.backgrounds import (
     GROUPS,
@@ -31,6 +32,8 @@ from xai_torch.wording import counted, number
 IMPLIED_CREDIT = "What the model ignores can get credit for what it implies about the rest."
 _FEW_POSSIBLE = 12
 MAX_ROWS = 20_000
+# The most rows whose mean output is computed.
+MEAN_ROWS = 2**17
 # Distances that differ by less than this share are tied. A matmul adds terms in no fixed order.
 _TIED = 1e-9
 
@@ -58,7 +61,7 @@ class ValueFunction(ABC):
 
     Attributes:
         used: `[p]` whether each player can change a coalition's value.
-        size: How many rows or draws `v(∅)` averages.
+        size: How many rows or draws a coalition averages.
         calls: Model inputs for each coalition.
         is_stratified: Whether each target has a weighted sample that stands for all of the data.
     """
@@ -87,6 +90,11 @@ class ValueFunction(ABC):
     def missed_variance(self) -> Tensor | None:
         """`[targets, p]` the error of the values that the background's own spread cannot show."""
         return None
+
+    @property
+    def averaged_rows(self) -> int:
+        """How many rows or draws the base value stands for."""
+        return self.size
 
 
 def both_ends(game: Game) -> Tensor:
@@ -229,6 +237,32 @@ class DrawnValue(MeanValue):
         return [" ".join(sentences)]
 
 
+class JointValue(DrawnValue):
+    """Draws from the learned joint. With no player known, that is the data, so nothing is drawn."""
+
+    def __init__(self, game: Game, data: Tensor, size: int, random: np.random.Generator) -> None:
+        super().__init__(game, data.new_ones(size), random)
+        self._data = spread_rows(data, MEAN_ROWS)
+
+    @property
+    def averaged_rows(self) -> int:
+        return len(self._data)
+
+    def __call__(self, game: Game, batch: Batch, coalitions: Tensor) -> Tensor:
+        values = super().__call__(game, batch, coalitions)
+        raw = game.evaluate(self._data) if game.traces else game.table_outputs(self._data)[0]
+        means = game.target.columns(raw).mean(0)[batch.targets, None, None]
+        exact = torch.nn.functional.pad(means, (0, values.shape[2] - 1))
+        return torch.where(coalitions.any(1)[:, None], values, exact)
+
+    def notes(self, game: Game, batch: Batch) -> list[str]:
+        return [
+            *super().notes(game, batch),
+            f"The average is that of {counted(len(self._data), 'row')} of the data. ± covers the "
+            "sampling, but not the error of the learned joint, which can be larger.",
+        ]
+
+
 class MarginalValue(MeanValue):
     """Absent players come together from a background row: the interventional value function.
 
@@ -276,6 +310,10 @@ class MarginalValue(MeanValue):
             order = stream(self._seed, "groups").permutation(len(sample))
             unbalanced = groups[to_device(order, groups)]
         return Draws(sample.rows, sample.weights, sample.groups, unbalanced)
+
+    @property
+    def averaged_rows(self) -> int:
+        return len(self._pool) if self.is_stratified else self.size
 
     def missed_variance(self) -> Tensor | None:
         if self.is_stratified or self.size == len(self._pool):
