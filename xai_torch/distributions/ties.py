@@ -34,12 +34,11 @@ _CONTRADICTIONS = 20
 _ROWS_A_LEVEL = 10
 # The most present values that drawn rows must share.
 _MOST_SHARED = 4
-# A mean over `n` rows costs each absent feature this many nats over `n`.
-_COST = 0.25
+# A mean over `n` rows costs each absent feature this many nats over `n`. Only so many features
+# count, or a wide table would outweigh any one tie.
+_COST, _MOST_ABSENT = 0.25, 32
 # Weights leave about so many rows at the least, as they are flattened where they would not.
 _FEWEST_ROWS = 4
-# A tie of under one nat counts for less, down to this share. Other present values often repeat it.
-_LEAST_WORTH = 0.05
 
 
 class Wanted(NamedTuple):
@@ -124,7 +123,8 @@ class Ties:
         Args:
             left: `[u]` the share of the rows that the other present values leave, in effect.
         """
-        m, absent, ones = self._of_row.shape[1], (~present).sum(1), self._flags.sum(1)
+        m, ones = self._of_row.shape[1], self._flags.sum(1)
+        absent, known = (~present).sum(1).clamp(max=_MOST_ABSENT), present.sum(1)
 
         def noise(count: Tensor, units: Tensor) -> Tensor:
             effective = (count * left[units]).maximum(count.clamp(max=_FEWEST_ROWS))
@@ -138,7 +138,8 @@ class Ties:
                 break
             fewer = bits.index_select(0, units) & wanted.rows(units, features[units])
             count = ones.index_select(0, fewer.flatten().int()).view(fewer.shape).sum(1).double()
-            worth = gains[units] * gains[units].clamp(_LEAST_WORTH, 1)
+            # A tie of under one nat counts for less where other present values may repeat it.
+            worth = gains[units] * gains[units].maximum(1 / known[units].square()).clamp(max=1)
             pays = (count > 0) & (worth > noise(count, units) - noise(counts[units], units))
             units = units[pays]
             bits[units], counts[units] = fewer[pays], count[pays]
@@ -218,7 +219,9 @@ def _strengths(seen: Array, expected: Array, starts: Array) -> Array:
         evidence = np.maximum(evidence, sums - gammaln(rows + prior) + gammaln(prior))
     # Levels with few rows each may show a tie only together.
     together = (evidence - np.log(len(_PRIOR_ROWS)) * (rows > 1)).sum(0)
-    is_real = (evidence > _EVIDENCE) | ((together > _EVIDENCE) & (evidence > 0))
+    # Once a pair of columns is known to be tied, less is asked of its other cells.
+    is_tied = (evidence > _EVIDENCE).any(0) | (together > _EVIDENCE)
+    is_real = is_tied & (evidence > 0)
     # Multiples of a power of two add up exactly, so no batch or device changes a sum.
     return np.asarray(np.round(is_real * evidence / np.maximum(rows, 1) * 256) / 256)
 
