@@ -185,20 +185,35 @@ def test_hundreds_of_levels_with_few_rows_each_keep_their_means():
     random = np.random.default_rng(0)
     level, means = random.integers(300, size=3000), random.normal(size=300)
     price = means[level] + 0.2 * random.normal(size=3000)
-    data = np.c_[level, price]
+    other = random.normal(size=(3000, 1))
+    data = np.c_[level, price, other + 0.3 * random.normal(size=(3000, 2))]
     box = xt.wrap(lambda x: x[:, 1], data, output="value", categorical=["x0"])
-    values = xt.Game(box, None, "joint", data=data)(data[:200], [[True, False]])
+    values = xt.Game(box, None, "joint", data=data)(data[:200], [[True, False, False, False]])
     assert np.sqrt(np.square(values[:, 0].numpy() - means[level[:200]]).mean()) < 0.25
 
 
-def test_a_rare_flag_is_a_reason_also_as_a_range():
+def test_a_rare_flag_is_an_exact_reason():
     data = shops()[["a", "b", "flag", "shifted"]][:1000]
     model = DecisionTreeClassifier(max_depth=1).fit(data * [0, 0, 0, 1], data.flag)
     paxp = xt.PAXp(model, data, distribution="joint", search="minimum", costs={"shifted": 5})
     reasons = paxp.explain(data[:1])
     assert reasons.mask.tolist() == [[False, False, True, False]]
     assert reasons.exact.all() and reasons.precision == 1
-    assert (paxp.summary(paxp.widen(reasons)).rechecked == 1).all()
+
+
+def test_a_reason_widens_to_the_levels_that_imply_the_same():
+    data = shops()[["a", "b", "c", "d", "shop", "price"]].astype({"shop": "category"})
+    ordered = np.sort(PRICES)
+    gap = 5 + np.diff(ordered)[5:-5].argmax()
+    is_dear = PRICES[data.shop.astype(int)] > ordered[gap]
+    model = DecisionTreeClassifier(max_depth=1).fit(data.assign(shop=0), is_dear)
+    box = xt.wrap(model, data)
+    paxp = xt.PAXp(box, data, distribution="joint", search="minimum", costs={"price": 9}, delta=0.9)
+    row = data[data.shop == PRICES.argmin()][:1]
+    wide = paxp.widen(paxp.explain(row), paxp.contrast(row, fixed=["price"]))
+    summary = paxp.summary(wide)
+    assert wide.mask.tolist() == [[False] * 4 + [True, False]]
+    assert (summary.coverage > 0.8 * (~is_dear).mean()).all() and (summary.rechecked > 0.9).all()
 
 
 def test_the_base_value_is_the_mean_output_and_seeds_differ_by_no_more_than_the_stated_error():

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.special import ndtr, xlogy
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad, threshold_
+from torch.nn.functional import embedding_bag, pad
 
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import Regions
@@ -235,7 +235,7 @@ class Joint(Distribution):
         for _ in range(_FLATTENINGS):
             is_narrow = is_shared.any(1) & (weights.sum(1) < _FEW)
             weights[is_narrow] = weights[is_narrow].sqrt_()
-        return threshold_(weights, _NEGLIGIBLE, 0.0)
+        return torch.threshold_(weights, _NEGLIGIBLE, 0.0)
 
     def _picked(self, weights: Tensor, uniforms: Tensor) -> Tensor:
         running = weights.cumsum(1, dtype=torch.float64)
