@@ -112,7 +112,7 @@ class Ties:
             flags = cells[units, j].gather(1, self._of_row[j].long())
             flags = pad(flags, (0, -flags.shape[1] % 8)).unflatten(1, (-1, 8))
             powers = torch.pow(2, torch.arange(7, -1, -1, device=flags.device))
-            return (flags * powers).sum(2).byte()
+            return torch.sum(flags * powers, 2).byte()
 
         return Wanted.of(gains, rows)
 
