@@ -279,7 +279,7 @@ def test_each_row_can_have_its_own_target(output, width):
         ({"baseline": 0, "value": "knn"}, "`value` and `baseline` both"),
         ({"baseline": 0, "background": DATA}, "`baseline` and a table as `background` both"),
         ({"value": Copies(), "distribution": Copies()}, "`value` and `distribution` both"),
-        ({"distribution": "gaussian"}, "Name a game with `value=`"),
+        ({"distribution": "gaussian"}, "Name another game with `value=`"),
         ({"value": Copies}, "Pass an instance"),
         ({"baseline": 9, "rules": "x0 < 8"}, "baseline breaks the rule `x0 < 8`"),
         ({"players": GROUPS, "rules": xt.Rules.from_cnf([[5]])}, "has the literal 5"),
