@@ -1,7 +1,8 @@
-"""Which path a device takes."""
+"""Which path a device takes, and arrays on their way to it or from it."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -14,6 +15,11 @@ def is_host(device: torch.device) -> bool:
 def arrays(*tensors: torch.Tensor) -> list[NDArray[Any]]:
     """For a kernel. They are contiguous, as each other layout would be compiled anew."""
     return [tensor.detach().contiguous().numpy() for tensor in tensors]
+
+
+def to_device(array: NDArray[np.generic], like: torch.Tensor) -> torch.Tensor:
+    """A host array on the device of `like`."""
+    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -13,8 +13,9 @@ from xai_torch.abductive.actions import Actions
 from xai_torch.blocks import block_size
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import differs
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import PlayerMarginals
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.models.probes import spread_rows
 from xai_torch.verification.decision import decision_of
 

@@ -45,7 +45,7 @@ from xai_torch.models.dense import Additive, Dense, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.progress import progress_bar
-from xai_torch.rules.ties import Tie, find_ties
+from xai_torch.rules.ties import Tie, find_ties, one_line_each
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover, TreeVerifier
 
@@ -151,6 +151,11 @@ class Engine:
     @cached_property
     def ties(self) -> list[Tie]:
         return find_ties(self.game.box.schema, self.possible)
+
+    @cached_property
+    def listed_ties(self) -> list[Tie]:
+        """As a reader is told them, one for each fact."""
+        return one_line_each(self.ties, self.possible)
 
     @cached_property
     def is_category(self) -> Tensor:

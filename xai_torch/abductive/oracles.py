@@ -14,8 +14,9 @@ from torch import Tensor
 from xai_torch.blocks import block_size, blocks_of, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Regions, above, below
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background, completed
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive

@@ -9,7 +9,8 @@ from xai_torch.abductive.oracles import MonteCarlo, clopper_pearson
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, differs
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.verification.decision import decision_of
 

@@ -12,7 +12,6 @@ from xai_torch.abductive.search import MINIMUM, cheapest_contrast, minimality_na
 from xai_torch.blocks import block_size
 from xai_torch.data.feature_box import differs
 from xai_torch.errors import listing
-from xai_torch.rules.ties import one_line_each
 from xai_torch.verification.decision import decision_of
 
 _NODES = 10_000
@@ -188,7 +187,7 @@ def _notes(actions: Actions, among: str) -> tuple[str, ...]:
                 f"No contrast {verb} {listing(game.box.schema.names[j] for j in features)}."
             )
     if actions.ties:
-        facts = one_line_each(actions.ties, actions.engine.possible)
+        facts = actions.engine.listed_ties
         ties = [tie.text for tie in facts[:_LISTED_TIES]]
         if len(facts) > _LISTED_TIES:
             ties.append(f"and {len(facts) - _LISTED_TIES:,} more")

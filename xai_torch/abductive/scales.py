@@ -95,13 +95,17 @@ class Scale:
             lower = self.grid[(after - 1).clamp(min=0)]
             upper = self.grid[after.clamp(max=len(self.grid) - 1)]
         elif self._step is not None:
-            step = self.step(values)
-            below = (values * step[1] / step[0]).floor()
-            lower, upper = self.multiple(below, step), self.multiple(below + 1, step)
+            lower, upper = self._steps_around(values)
         else:
             lower = upper = self._stored(values)
         is_lower = values - lower < upper - values
         return lower.where(is_lower, upper), upper.where(is_lower, lower)
+
+    def _steps_around(self, values: Tensor) -> list[Tensor]:
+        """The last multiple of the step that is not above each value, and the next."""
+        step = self.step(values)
+        below = (values * step[1] / step[0]).floor()
+        return [self.multiple(below, step), self.multiple(below + 1, step)]
 
     def _stored(self, values: Tensor) -> Tensor:
         return values.float().double() if self._is_float32 else values
@@ -112,9 +116,7 @@ class Scale:
             gaps = torch.cat([least[None], thresholds, greatest[None]]).diff().abs() / 1000
             sides = [thresholds - gaps[:-1], thresholds + gaps[1:]]
         else:
-            step = self.step(thresholds)
-            below = (thresholds * step[1] / step[0]).floor()
-            sides = [self.multiple(below, step), self.multiple(below + 1, step)]
+            sides = self._steps_around(thresholds)
         values: Tensor = torch.unique(self._stored(torch.cat(sides)).clamp(least, greatest))
         return values
 

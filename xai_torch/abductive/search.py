@@ -18,7 +18,8 @@ from torch import Tensor
 from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, threshold, verdicts
 from xai_torch.abductive.result import Origin, Reasons
 from xai_torch.core.game import Game
-from xai_torch.distributions.draws import all_subsets, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import all_subsets
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.interrupts import interruptible
 from xai_torch.models.box import BlackBox

@@ -22,7 +22,7 @@ from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game
 from xai_torch.data.features import Feature
 from xai_torch.data.terms import NamedTerm
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Outputs

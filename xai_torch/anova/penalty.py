@@ -28,7 +28,7 @@ from xai_torch.data.layouts import (
 )
 from xai_torch.data.schema import Schema
 from xai_torch.data.terms import MAX_ORDER, Term, closure
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.errors import InputError, require_choice, require_count
 from xai_torch.models.box import BlackBox, Core, Select, call_core
 from xai_torch.models.callables import eval_mode, tensor_calls, uncompiled, undistributed

@@ -14,8 +14,9 @@ from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of
 from xai_torch.core.differences import corners, membership, mixed_difference
 from xai_torch.core.game import Game
 from xai_torch.data.terms import Term, named
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import PlayerMarginals, Rows, completed
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox

@@ -11,7 +11,8 @@ from torch import Tensor
 from xai_torch.anova.scores import MaskedOutputs
 from xai_torch.core.game import Game
 from xai_torch.data.terms import NamedTerm, Term, named
-from xai_torch.distributions.draws import all_subsets, stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import all_subsets, stream
 from xai_torch.errors import listing, printable, printable_lines
 from xai_torch.models.targets import Target
 from xai_torch.wording import counted, table, term_name

@@ -13,7 +13,7 @@ from torch import Tensor
 from xai_torch.anova.scores import Scores, Secants
 from xai_torch.anova.screening import DOMINANT_SHARE
 from xai_torch.data.terms import MAX_ORDER, Term
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 
 MAX_CANDIDATES = MAX_BLOCKS = 5000

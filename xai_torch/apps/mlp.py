@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from xai_torch.data.schema import Schema
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.models.dense import TableNet
 from xai_torch.models.training import one_cycle_adam, train
 

@@ -16,7 +16,8 @@ from xai_torch.apps.report import Report
 from xai_torch.core.game import Game
 from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.data.layouts import Encoded
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.targets import Target
 from xai_torch.models.text import TextModel, Words, text_box

@@ -15,7 +15,8 @@ from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.blocks import BLOCK_CELLS
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.core.game import Game
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.rules.tie_tariffs import Tariff
 from xai_torch.rules.ties import SharedState, Tie, find_ties, one_line_each
 from xai_torch.shapley.explainer import LogicSHAP
@@ -47,7 +48,10 @@ def tie_findings(
     if len(game.box.schema.shape) > 1:
         return TieFindings()
     possible, _ = game.rules.possible_rows(data, "data")
-    ties = one_line_each(find_ties(game.box.schema, possible), possible)
+    if "reasons" in explainers:
+        ties = explainers["reasons"]._engine.listed_ties
+    else:
+        ties = one_line_each(find_ties(game.box.schema, possible), possible)
     rows, random = rows[:_ROWS], stream(seed, "ties")
     inputs = {}
     if "anova" in explainers:

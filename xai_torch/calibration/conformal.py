@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from xai_torch.calibration.bounds import Anchor
 from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError
 from xai_torch.models.targets import pick
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from xai_torch.calibration.conformal import rows_needed
 from xai_torch.core.game import Game
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.errors import InputError
 from xai_torch.models.wrapping import box_for
 

@@ -12,7 +12,7 @@ from xai_torch.calibration import validation
 from xai_torch.calibration.conformal import Context, Residuals, ThresholdCalibrator, halves
 from xai_torch.calibration.validation import Groups
 from xai_torch.calibration.venn_abers import ClassCalibrator
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.outputs import Outputs, class_array
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from xai_torch.calibration.task import Task
 from xai_torch.data.feature_box import FeatureBox, above, differs
 from xai_torch.data.features import Feature
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stratified_positions, stream
 from xai_torch.rules.conditions import describe, describe_exactly, value_text
 
 Numbers = NDArray[np.float64]
@@ -136,18 +137,11 @@ def _typical_rows(
     )
     if len(firsts) <= count:
         return firsts.astype(float), sizes.astype(float)
-    # A stratified sample: halve each stratum along its widest column, and draw a row of each.
     filled = np.nan_to_num(cells, nan=np.inf).T
     ranks = np.stack([np.searchsorted(np.sort(column), column) for column in filled], 1)
-    strata = [random.permutation(len(cells))]
-    while 2 * len(strata) <= count:
-        halves = []
-        for rows in strata:
-            widest = ranks[rows].std(0).argmax()
-            halves += np.array_split(rows[ranks[rows, widest].argsort(kind="stable")], 2)
-        strata = halves
-    chosen = [random.choice(rows) for rows in strata]
-    return np.array(chosen, float), np.array([len(rows) for rows in strata], float)
+    order = random.permutation(len(cells))
+    chosen, sizes = stratified_positions(ranks, order, np.std, count, random)
+    return chosen.astype(float), sizes.astype(float)
 
 
 def _typical(player: int, feature: Feature, cells: Numbers) -> list[Perturbation]:

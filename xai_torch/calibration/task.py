@@ -39,9 +39,10 @@ from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
 from xai_torch.data.conversion import as_table
 from xai_torch.data.layouts import Encoded, Table
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import chosen_distribution
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import learned
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
 from xai_torch.models.box import BlackBox, encode

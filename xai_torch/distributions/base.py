@@ -10,7 +10,8 @@ from torch import Tensor
 
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.distributions.draws import stream_from, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stream_from
 from xai_torch.errors import InputError
 
 Background: TypeAlias = Tensor | Callable[[Tensor, Tensor], Tensor]

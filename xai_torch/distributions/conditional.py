@@ -10,8 +10,9 @@ from torch import Tensor
 
 from xai_torch.blocks import blocks_of
 from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background, Distribution, require_valid
-from xai_torch.distributions.draws import stream_from, to_device
+from xai_torch.distributions.draws import stream_from
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 

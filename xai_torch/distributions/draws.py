@@ -1,11 +1,15 @@
 """Random draws that depend on a seed and a named step alone."""
 
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from xai_torch.devices import to_device
 
 
 def stream(seed: int, purpose: str, *steps: int) -> np.random.Generator:
@@ -19,11 +23,6 @@ def stream_from(generator: torch.Generator) -> np.random.Generator:
     return np.random.default_rng(int(seed))
 
 
-def to_device(array: NDArray[np.generic], like: Tensor) -> Tensor:
-    """A host array on the device of `like`."""
-    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device)
-
-
 def sample_positions(total: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
     """`count` different positions, or all `total` in order if there are no more."""
     return np.arange(total) if count >= total else random.choice(total, count, replace=False)
@@ -34,6 +33,28 @@ def sample_rows(rows: Tensor, count: int, random: np.random.Generator) -> Tensor
     if count >= len(rows):
         return rows
     return rows[to_device(sample_positions(len(rows), count, random), rows)]
+
+
+def stratified_positions(
+    points: NDArray[Any],
+    order: NDArray[np.intp],
+    spread: Callable[[NDArray[Any], int], NDArray[Any]],
+    count: int,
+    random: np.random.Generator,
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """One point of each of up to `count` strata, and the strata's sizes.
+
+    Each stratum is halved along its column of greatest `spread`. Equal points keep their `order`.
+    """
+    strata = [order]
+    while 2 * len(strata) <= count:
+        halves = []
+        for members in strata:
+            widest = spread(points[members], 0).argmax()
+            halves += np.array_split(members[points[members, widest].argsort(kind="stable")], 2)
+        strata = halves
+    chosen = [random.choice(members) for members in strata]
+    return np.array(chosen), np.array([len(members) for members in strata])
 
 
 def all_subsets(count: int) -> NDArray[np.bool_]:

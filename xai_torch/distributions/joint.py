@@ -22,8 +22,9 @@ from torch.nn.functional import embedding_bag, pad
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import Regions
 from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background, Distribution
-from xai_torch.distributions.draws import sample_positions, stream, stream_from, to_device
+from xai_torch.distributions.draws import sample_positions, stream, stream_from
 from xai_torch.distributions.ties import Ties, Wanted, determiners, rank_steps
 from xai_torch.errors import InputError
 

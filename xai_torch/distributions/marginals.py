@@ -10,8 +10,8 @@ from torch import Tensor
 
 from xai_torch.blocks import block_size, blocks_of
 from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Unconditional
-from xai_torch.distributions.draws import to_device
 from xai_torch.errors import InputError, listing
 
 

@@ -15,7 +15,7 @@ from scipy.special import gammaln
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 
 Array = NDArray[Any]
 

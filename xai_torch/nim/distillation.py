@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import PlayerMarginals, Unconditional
-from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.distributions.draws import sample_rows, stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.probes import spread_rows

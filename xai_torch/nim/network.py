@@ -19,7 +19,8 @@ from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.data.terms import NamedTerm, Term, named, positions_of
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import stratified_positions, stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, listing
 from xai_torch.wording import term_name
@@ -254,15 +255,7 @@ def _stratified_sample(
     _, first, sizes = np.unique(points, axis=0, return_index=True, return_counts=True)
     if len(first) <= count:
         return first, sizes
-    strata = [np.arange(len(points))]
-    while 2 * len(strata) <= count:
-        halves = []
-        for members in strata:
-            widest = points[members].var(0).argmax()
-            halves += np.array_split(members[points[members, widest].argsort(kind="stable")], 2)
-        strata = halves
-    chosen = [random.choice(members) for members in strata]
-    return np.array(chosen), np.array([len(members) for members in strata])
+    return stratified_positions(points, np.arange(len(points)), np.var, count, random)
 
 
 def _parameter(array: NDArray[np.float64]) -> nn.Parameter:

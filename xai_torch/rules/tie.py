@@ -85,11 +85,6 @@ def with_value(rows: Tensor, j: int, values: Tensor) -> Tensor:
     return changed
 
 
-def beside(rows: Tensor, array: NDArray[Any]) -> Tensor:
-    """A tie's table on the device of the rows."""
-    return torch.from_numpy(np.ascontiguousarray(array)).to(rows.device)
-
-
 class Column:
     """One column of the rows that ties are sought in. `codes` index `distinct`, or are -1."""
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.devices import to_device
 from xai_torch.rules.conditions import value_text
 from xai_torch.rules.tie import (
     MAX_EXCEPTIONS,
@@ -18,7 +19,6 @@ from xai_torch.rules.tie import (
     Floats,
     Indices,
     Tie,
-    beside,
     best_pairs,
     is_beyond_luck,
     surprise_needed,
@@ -50,7 +50,7 @@ class States:
         return len(self.values) + 2
 
     def of(self, cells: Tensor) -> Tensor:
-        values = beside(cells, np.append(self.values, math.inf))
+        values = to_device(np.append(self.values, math.inf), cells)
         cells = cells.double().contiguous()
         places = torch.searchsorted(values, cells).clamp(max=len(self.values))
         states = torch.where(values[places] == cells, places, len(self.values))
@@ -82,13 +82,13 @@ class Limits(Tie):
 
     def holds(self, rows: Tensor) -> Tensor:
         first, second = (self.states[k].of(rows[..., self.features[k]]) for k in range(2))
-        return ~beside(rows, self.forbidden)[first, second]
+        return ~to_device(self.forbidden, rows)[first, second]
 
     def _proposed(self, rows: Tensor, j: int) -> Tensor:
         side = self.features.index(j)
         mending, other = self.states[side], self.states[1 - side]
-        options = beside(rows, np.append(mending.stand_ins, np.nan))
-        forbidden = beside(rows, self.forbidden if side else self.forbidden.T)[
+        options = to_device(np.append(mending.stand_ins, np.nan), rows)
+        forbidden = to_device(self.forbidden if side else self.forbidden.T, rows)[
             :, mending.of(options)
         ]
         present = rows[..., j]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from xai_torch.data.features import Feature
 from xai_torch.data.levels import MIN_ROWS, is_identifier_name
+from xai_torch.devices import to_device
 from xai_torch.rules.tie import (
     MAX_CANDIDATES,
     MAX_EXCEPTIONS,
@@ -21,7 +22,6 @@ from xai_torch.rules.tie import (
     Floats,
     Indices,
     Tie,
-    beside,
     best_pairs,
     is_beyond_luck,
     screened_rows,
@@ -77,17 +77,17 @@ class Lookup(Tie):
     def _neighbours(self, key: Tensor) -> tuple[Tensor, Tensor]:
         """The ranges before and after each key, which are the same if it lies in one."""
         key = key.contiguous()
-        before = torch.searchsorted(beside(key, self.lows), key, right=True) - 1
-        after = torch.searchsorted(beside(key, self.highs), key)
+        before = torch.searchsorted(to_device(self.lows, key), key, right=True) - 1
+        after = torch.searchsorted(to_device(self.highs, key), key)
         return before.clamp(0, len(self.lows) - 1), after.clamp(0, len(self.lows) - 1)
 
     def _values_beside(self, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
-        values = beside(before, self.values)
+        values = to_device(self.values, before)
         left, right = values[before], values[after]
         if self.shape != "bands":
             return left, right
         # A band of one value, such as an amount of 0, does not reach into the gap beside it.
-        is_point = beside(before, self.lows == self.highs)
+        is_point = to_device(self.lows == self.highs, before)
         left = torch.where(is_point[before] & ~is_point[after], right, left)
         return left, torch.where(is_point[after] & ~is_point[before], left, right)
 
@@ -102,7 +102,7 @@ class Lookup(Tie):
     def _value_for(self, key: Tensor) -> Tensor:
         before, after = self._neighbours(key)
         left, right = self._values_beside(before, after)
-        start, stop = beside(key, self.highs)[before], beside(key, self.lows)[after]
+        start, stop = to_device(self.highs, key)[before], to_device(self.lows, key)[after]
         way = torch.where(before == after, 0.0, (key - start) / (stop - start))
         if self.shape == "curve":
             return left.lerp(right, way)
@@ -110,16 +110,16 @@ class Lookup(Tie):
 
     def _key_for(self, key: Tensor, value: Tensor) -> Tensor:
         distinct, ranks = np.unique(self.values, return_inverse=True)
-        known, count = beside(key, distinct), len(ranks)
+        known, count = to_device(distinct, key), len(ranks)
         rank = torch.searchsorted(known, value.contiguous()).clamp(max=len(distinct) - 1)
         if self.usual is not None:
-            return beside(key, self.usual)[rank]
+            return to_device(self.usual, key)[rank]
 
         # Sorted by value and then by place, the nearest ranges with a value are neighbours.
-        tags = beside(key, np.sort(ranks * count + np.arange(count)))
+        tags = to_device(np.sort(ranks * count + np.arange(count)), key)
         place = torch.searchsorted(tags, rank * count + self._neighbours(key)[1])
         found = tags[torch.stack([place - 1, place]).clamp(0, count - 1)]
-        lows, highs = beside(key, self.lows), beside(key, self.highs)
+        lows, highs = to_device(self.lows, key), to_device(self.highs, key)
         keys = key.maximum(lows[found % count]).minimum(highs[found % count])
         distances = torch.where(found // count == rank, (keys - key).abs(), math.inf)
         nearest = torch.where(distances[0] <= distances[1], keys[0], keys[1])

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.devices import to_device
 from xai_torch.rules.sparse_fits import sparse_fits
-from xai_torch.rules.tie import MAX_EXCEPTIONS, Column, Floats, beside
+from xai_torch.rules.tie import MAX_EXCEPTIONS, Column, Floats
 from xai_torch.rules.tie_formulas import (
     Equation,
     Factor,
@@ -47,8 +48,8 @@ class Tariff(Equation):
     def _priced(self, rows: Tensor) -> Tensor:
         """`[levelled features, ...]` what each adds."""
         cells = rows.reshape(-1, rows.shape[-1]).T[list(self.features[: len(self.edges)])]
-        places = torch.searchsorted(beside(rows, self.edges), cells.contiguous())
-        return beside(rows, self.amounts).gather(1, places).reshape(len(cells), *rows.shape[:-1])
+        places = torch.searchsorted(to_device(self.edges, rows), cells.contiguous())
+        return to_device(self.amounts, rows).gather(1, places).reshape(len(cells), *rows.shape[:-1])
 
     def mended(self, rows: Tensor, j: int, origins: Tensor | None = None) -> Tensor:
         k = self.features.index(j)
@@ -59,7 +60,7 @@ class Tariff(Equation):
         value = super().value(rows) + priced.sum(0)
         is_level = np.isfinite(self.amounts[k, 1::2])
         levels, amounts = (
-            beside(rows, one[k, 1::2][is_level]) for one in (self.edges, self.amounts)
+            to_device(one[k, 1::2][is_level], rows) for one in (self.edges, self.amounts)
         )
         others = value - priced[k]
         nearest = (amounts - (total - others)[..., None]).abs().argmin(-1)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.devices import to_device
 from xai_torch.rules.tie import (
     MAX_EXCEPTIONS,
     Column,
     Flags,
     Indices,
     Tie,
-    beside,
     is_beyond_luck,
     surprise_needed,
 )
@@ -40,7 +40,7 @@ class Triple(Tie):
     alone: float
 
     def holds(self, rows: Tensor) -> Tensor:
-        return ~beside(rows, self.forbidden)[self._states_of(rows)]
+        return ~to_device(self.forbidden, rows)[self._states_of(rows)]
 
     def _states_of(self, rows: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.states[k].of(rows[..., j]) for k, j in enumerate(self.features))
@@ -48,8 +48,8 @@ class Triple(Tie):
     def _proposed(self, rows: Tensor, j: int) -> Tensor:
         side = self.features.index(j)
         others = tuple(one for k, one in enumerate(self._states_of(rows)) if k != side)
-        options, present = beside(rows, self.states[side].values), rows[..., j]
-        fits = beside(rows, np.moveaxis(self.seen, side, -1))[others][..., : len(options)]
+        options, present = to_device(self.states[side].values, rows), rows[..., j]
+        fits = to_device(np.moveaxis(self.seen, side, -1), rows)[others][..., : len(options)]
         nearest = torch.where(fits, (options - present[..., None]).abs(), torch.inf).argmin(-1)
         return torch.where(self.holds(rows) | ~fits.any(-1), present, options[nearest])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Region
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.leaves import leaves_of

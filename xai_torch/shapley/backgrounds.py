@@ -21,7 +21,8 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.data.schema import Schema
-from xai_torch.distributions.draws import sample_positions, stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import sample_positions, stream
 from xai_torch.models.probes import spread_rows
 
 GROUPS = 32

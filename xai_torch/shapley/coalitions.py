@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scipy.special import betaln, softmax
 from torch import Tensor
 
-from xai_torch.distributions.draws import all_subsets, stream, to_device
+from xai_torch.devices import to_device
+from xai_torch.distributions.draws import all_subsets, stream
 from xai_torch.errors import InputError, listing
 from xai_torch.shapley.backgrounds import student_factor
 from xai_torch.shapley.membership import Mask, ReducedGame

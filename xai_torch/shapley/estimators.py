@@ -12,7 +12,7 @@ from torch import Tensor
 from xai_torch import devices
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import differs
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.models.box import BlackBox
 from xai_torch.models.leaves import leaves_of
 from xai_torch.models.trees import TreeEnsemble

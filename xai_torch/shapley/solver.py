@@ -10,8 +10,9 @@ from torch import Tensor
 
 from xai_torch.blocks import block_size, blocks_of, grouped, joined_each
 from xai_torch.core.game import Game
+from xai_torch.devices import to_device
 from xai_torch.distributions.conditional import ConditionalNormal, Sampler
-from xai_torch.distributions.draws import stream, to_device
+from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError

@@ -18,7 +18,7 @@ from xai_torch import devices
 from xai_torch.blocks import BLOCK_CELLS, block_size, blocks_of, in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.models.leaves import PlayerLeaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.backgrounds import Sample

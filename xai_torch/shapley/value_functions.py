@@ -13,8 +13,9 @@ from xai_torch import devices
 from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of, in_blocks
 from xai_torch.core.batching import retry_on_oom
 from xai_torch.core.game import Game
+from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background
-from xai_torch.distributions.draws import sample_rows, stream, to_device
+from xai_torch.distributions.draws import sample_rows, stream
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.watch import OutputCache
 from xai_torch.shapley.backgrounds import (

@@ -20,7 +20,7 @@ from torch import Tensor
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Region, above
 from xai_torch.data.schema import Schema
-from xai_torch.distributions.draws import to_device
+from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive
 from xai_torch.models.leaves import Leaves
