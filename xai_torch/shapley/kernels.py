@@ -1,4 +1,4 @@
-"""The loops of `TreeValues`, `LeafMasks`, `LeafPatterns` and `NeighbourValue`, for a CPU."""
+"""The loops of `TreeValues`, `LeafMasks` and `LeafPatterns`, for a CPU."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -20,7 +20,6 @@ BLOCK_WORDS = 32
 # Neighbouring leaves share most sides. They are counted in one pass, until they add this many.
 _MORE_SIDES, _KEY_BITS = 12, 32
 _GOLDEN_RATIO = 0x9E3779B1
-_FEW = 256
 
 
 @compiled
@@ -337,56 +336,3 @@ def _add_by_place(weights: Array, places: Array, sums: Array) -> None:
     for part in range(weights.shape[1]):
         for r in range(len(weights)):
             sums[places[r], part] += weights[r, part]
-
-
-@compiled
-def nearest_means(
-    distances: Array, scores: Array, means: Array, count: int, tied: float, groups: Array
-) -> None:
-    """Fill `means [coalitions, 1 + groups]` from `distances [coalitions, data]` and `scores`."""
-    size = distances.shape[1]
-    lanes = min(size, 2 * count + 28)
-    least = np.empty(lanes)
-    near, places = np.empty(size + 1), np.empty(size + 1, np.int64)
-    for coalition in range(len(distances)):
-        apart = distances[coalition]
-        # Each lane's least distance is some row's, so the count-th shuts out most rows cheaply.
-        for lane in range(lanes):
-            least[lane] = apart[lane]
-        for start in range(lanes, size - lanes + 1, lanes):
-            for lane in range(lanes):
-                least[lane] = min(least[lane], apart[np.uint64(start + lane)])
-        bound, found = _ranked(least, count) * (1 + tied), np.uint64(0)
-        for i in range(size):
-            places[found] = i
-            found += np.uint64(apart[i] <= bound)
-        for i in range(found):
-            near[i] = apart[places[i]]
-        reach = _ranked(near[:found], count) * (1 + tied)
-        origin = scores[places[0]]
-        total, members = 0.0, 0
-        for i in range(found):
-            if near[i] <= reach:
-                origin = origin if members else scores[places[i]]
-                total, members = total + (scores[places[i]] - origin), members + 1
-        means[coalition, 0] = mean = origin + total / members
-        for i in range(found if groups.shape[1] else 0):
-            for group in range(groups.shape[1] if near[i] <= reach else 0):
-                means[coalition, 1 + group] += (
-                    (scores[places[i]] - mean) / members * groups[places[i], group]
-                )
-
-
-@compiled
-def _ranked(values: Array, count: int) -> float:
-    """The `count`-th least. Among few, counting in vector lanes beats a partition's branches."""
-    if len(values) > _FEW:
-        return float(np.partition(values, count - 1)[count - 1])
-    low, high = -np.inf, np.inf
-    for value in values:
-        if low < value < high:
-            at_most = 0
-            for i in range(len(values)):
-                at_most += values[i] <= value
-            low, high = (low, value) if at_most >= count else (value, high)
-    return high

@@ -454,7 +454,7 @@ class NeighbourValue(ValueFunction):
         return means.reshape(*weights.shape[:2], means.shape[1])
 
     def _compiled_means(self, masks: Tensor, squares: Tensor, scores: Tensor, count: int) -> Tensor:
-        from xai_torch.shapley.kernels import nearest_means
+        from xai_torch.shapley.neighbour_kernel import nearest_means
 
         means = scores.new_zeros(len(scores), len(masks), 1 + self._groups.shape[1])
         outputs, groups = devices.arrays(scores, self._groups)
