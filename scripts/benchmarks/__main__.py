@@ -17,7 +17,7 @@ RACES = {
     "exact_values": "boosters",
     "forward": "forward",
     "screening": "anova",
-    "copy": "anova",
+    "surrogate": "surrogate",
     "tree_proofs": "reasons",
     "forest_proofs": "reasons",
     "tree_reasons": "reasons",
