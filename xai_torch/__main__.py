@@ -2,6 +2,6 @@
 
 import sys
 
-from xai_torch.apps.cli import main
+from xai_torch.apps.cli import command
 
-sys.exit(main())
+sys.exit(command())

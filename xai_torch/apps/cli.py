@@ -1,5 +1,6 @@
 """The `xai-torch` command and its flags. Nothing heavy is imported, so `--help` is instant."""
 
+import gc
 import io
 import sys
 import warnings
@@ -29,7 +30,18 @@ from xai_torch.version import VERSION
 Kind = TypeVar("Kind", Options, Reading, Opening, Serving, Batching)
 _MISTAKE = 2
 _INTERRUPTED = 130
+_COLLECTOR_THRESHOLDS = 5000, 10, 100
 _DATA = "A CSV, TSV, xlsx or Parquet file."
+
+
+def command() -> int:
+    """`main`, in a process of its own."""
+    # The libraries make a million objects that live to the end, and the collector would go through
+    # them again and again, and once more on the way out.
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -117,14 +117,15 @@ class Report:
             The page's path.
         """
         # matplotlib and TensorBoard are slow to import.
-        from xai_torch.viz import board, page, record
+        from xai_torch.viz import board, page, record, rendering
 
         folder = require_report_folder(folder, overwrite)
-        files = sealed_files(page.render(self._findings), record.to_json(self._findings))
+        charts = rendering.ReportCharts(self._findings)
+        files = sealed_files(page.render(self._findings, charts), record.to_json(self._findings))
         try:
             (folder / RUNS).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as aside:
-                board.write_board(self._findings, Path(aside))
+                board.write_board(self._findings, charts, Path(aside))
                 for name, content in files.items():
                     Path(aside, name).write_bytes(content)
                 # Again, as drawing takes a while.

@@ -1,19 +1,19 @@
 """The report as a TensorBoard run."""
 
+from itertools import chain
 from pathlib import Path
 
 from xai_torch.anova.screening import strongest
 from xai_torch.nim.result import write_importance
-from xai_torch.viz.canvas import pixels_of
-from xai_torch.viz.charts import PLOTTED_ROWS, charts_of, overall_charts
 from xai_torch.viz.findings import PART_NAMES, Findings, overview
+from xai_torch.viz.rendering import ReportCharts
 from xai_torch.wording import board_name, board_tag, board_text
 
 EVENT_SUFFIX = ".xai_torch"
 _TERMS = 30
 
 
-def write_board(findings: Findings, folder: Path) -> None:
+def write_board(findings: Findings, charts: ReportCharts, folder: Path) -> None:
     from torch.utils.tensorboard import SummaryWriter  # A training run brings its own writer
 
     with SummaryWriter(str(folder), filename_suffix=EVENT_SUFFIX) as writer:
@@ -25,16 +25,13 @@ def write_board(findings: Findings, folder: Path) -> None:
             write_importance(findings.surrogate.importance(), writer, 0)
             for step, loss in findings.surrogate._curve:
                 writer.add_scalar("nim/loss", loss, step)
-        groups = {f"overall_{name}": charts for name, charts in overall_charts(findings).items()}
-        groups |= {
-            _row_tag(i, row.name): charts_of(row)
-            for i, row in enumerate(findings.rows[:PLOTTED_ROWS])
-        }
-        for group, charts in groups.items():
-            for rank, chart in enumerate(charts):
-                writer.add_image(
-                    board_tag(group, rank, chart.title), pixels_of(chart), 0, dataformats="HWC"
-                )
+        groups = {f"overall_{name}": members for name, members in charts.overall.items()}
+        for i, parts in enumerate(charts.rows):
+            groups[_row_tag(i, findings.rows[i].name)] = list(chain.from_iterable(parts.values()))
+        for group, members in groups.items():
+            for rank, chart in enumerate(members):
+                tag = board_tag(group, rank, chart.title)
+                writer.add_image(tag, charts.pixels(chart), 0, dataformats="HWC")
 
 
 def _texts(findings: Findings) -> dict[str, list[str]]:

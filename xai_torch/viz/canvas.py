@@ -1,7 +1,5 @@
 """Figures in one style and their plain charts, without pyplot, which has global state."""
 
-import base64
-import io
 import re
 import textwrap
 import warnings
@@ -18,7 +16,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from xai_torch.wording import aligned, counted
@@ -26,7 +23,6 @@ from xai_torch.wording import aligned, counted
 RAISES, LOWERS, NEUTRAL, INK = "#c8552d", "#2f6db0", "#5f7f94", "#22272e"
 BARS, OVERALL_BARS = 8, 12
 _WIDTH, PICTURE_WIDTH, _MARGIN = 4.3, 3.0, 0.1
-_EMBEDDED_PNG = re.compile(r"data:image/png;base64,([^\"]{20000,})")
 _GROUP_VALUES = re.compile(r" \([^()]* = [^()]*\)")
 _STYLE: Any = {
     # Column names such as $x^2$ are text, not formulas.
@@ -82,7 +78,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
         for row, top in zip(rows, tops, strict=True)
     ]
     layout: Any = None if all(chart.picture for chart in charts) else "constrained"
-    with _styled():
+    with styled():
         figure = Figure((_WIDTH * columns, sum(heights)), layout=layout)
         FigureCanvasAgg(figure)
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
@@ -104,7 +100,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
 
 def draw_into(places: Sequence[Axes], charts: Sequence[Chart]) -> Figure:
     """Each chart in axes of the user's."""
-    with _styled():
+    with styled():
         for axes, chart in zip(places, charts, strict=False):
             chart.draw(axes)
             axes.set_title(_title(chart), pad=6 + 72 * chart.headroom)
@@ -123,38 +119,28 @@ def _title_height(chart: Chart, titled: bool) -> float:
     return 0.35 + 0.18 * _title(chart).count("\n") if titled else 0
 
 
-def svg_of(chart: Chart, prefix: str) -> str:
-    """An `<svg>` element whose ids begin with `prefix`, so that many can share a page."""
-    stream = io.StringIO()
-    with _styled(), mpl.rc_context({"svg.hashsalt": prefix}):
-        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure_of([chart], titled=False).savefig(
-            stream, format="svg", dpi=150, metadata=no_metadata
-        )
-    svg = _EMBEDDED_PNG.sub(_as_jpeg, stream.getvalue())
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
-
-
-def _as_jpeg(found: re.Match[str]) -> str:
-    """A photograph takes a tenth of the room as a JPEG, which cannot be transparent."""
-    picture = Image.open(io.BytesIO(base64.b64decode(found[1]))).convert("RGBA")
-    if np.asarray(picture)[..., 3].min() < 255:
-        return found[0]
-    stream = io.BytesIO()
-    picture.convert("RGB").save(stream, "JPEG", quality=88)
-    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+def title_figure(chart: Chart) -> Figure:
+    """The title alone, to stand above a figure without one."""
+    with styled():
+        figure = Figure((_WIDTH, _title_height(chart, titled=True)))
+        figure.suptitle(_title(chart), y=0.5, va="center", fontsize=10.5)
+    return figure
 
 
 def pixels_of(*charts: Chart) -> NDArray[np.uint8]:
-    """`[height, width, 3]`."""
-    with _styled():
-        canvas = FigureCanvasAgg(figure_of(charts))
+    """The charts in one picture, `[height, width, 3]`."""
+    return rasterised(figure_of(charts))
+
+
+def rasterised(figure: Figure) -> NDArray[np.uint8]:
+    with styled():
+        canvas = FigureCanvasAgg(figure)
         canvas.draw()  # type: ignore[no-untyped-call]
         return np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
+def styled() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the report's text with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")

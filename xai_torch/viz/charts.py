@@ -136,17 +136,23 @@ def plain_charts(result: object) -> list[Chart]:
     if isinstance(result, CorpusScreening):
         return text.corpus_charts(result)
     if isinstance(result, RowFindings):
-        parts = (
-            result.widened or result.reasons,
-            result.contrast,
-            result.shapley,
-            result.comparison,
-            result.interactions,
-            result.calibrated,
-        )
-        charts = [chart for part in parts if part is not None for chart in charts_of(part)]
-        return list(filter(None, [row_picture(result), *charts]))
+        return list(chain.from_iterable(row_charts(result).values()))
     return nim_charts(result, None, 0.0, None)
+
+
+def row_charts(row: RowFindings) -> dict[str, list[Chart]]:
+    """A row's own `picture`, if it has one, and the charts of each part that it has."""
+    parts = {
+        "reasons": row.widened or row.reasons,
+        "contrast": row.contrast,
+        "shapley": row.shapley,
+        "comparison": row.comparison,
+        "interactions": row.interactions,
+        "calibrated": row.calibrated,
+    }
+    charts = {name: charts_of(part) for name, part in parts.items() if part is not None}
+    picture = row_picture(row)
+    return charts if picture is None else {"picture": [picture], **charts}
 
 
 def nim_charts(

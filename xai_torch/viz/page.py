@@ -1,6 +1,6 @@
 """The report as one HTML file that needs no network and runs no script."""
 
-from itertools import compress, count
+from itertools import compress
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -23,9 +23,7 @@ from xai_torch.shapley.result import (
     largest_changes,
 )
 from xai_torch.version import VERSION
-from xai_torch.viz import shapley
-from xai_torch.viz.canvas import svg_of
-from xai_torch.viz.charts import PLOTTED_ROWS, charts_of, overall_charts, pictures_of, row_picture
+from xai_torch.viz.canvas import Chart
 from xai_torch.viz.findings import (
     PART_NAMES,
     Findings,
@@ -36,6 +34,7 @@ from xai_torch.viz.findings import (
     share_text,
 )
 from xai_torch.viz.regions import shows
+from xai_torch.viz.rendering import ReportCharts
 from xai_torch.viz.text import colour_of, page_parts
 from xai_torch.wording import aligned, counted, number
 
@@ -49,21 +48,22 @@ _MINIMALITY = {
 }
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, charts: ReportCharts) -> str:
+    environment = _environment()
+    # matplotlib escapes the text inside its SVG.
+    environment.filters["svg"] = lambda chart: Markup(charts.svg(chart))
     shared = {
         "findings": findings,
-        "charts": overall_charts(findings),
+        "charts": charts.overall,
         "part_names": PART_NAMES,
         "version": VERSION,
     }
     if findings.words is not None:
-        return _environment().get_template("text.html").render(**shared, **page_parts(findings))
-    rows = [_row(findings, row) for row in findings.rows[:PLOTTED_ROWS]]
+        return environment.get_template("text.html").render(**shared, **page_parts(findings))
+    rows = [_row(findings, findings.rows[i], parts) for i, parts in enumerate(charts.rows)]
     words = {"noun": noun_of(findings.schema), "part": part_of(findings.schema)}
-    return (
-        _environment()
-        .get_template("report.html")
-        .render(**shared, **words, overview=overview(findings), rows=rows, groups=_groups(findings))
+    return environment.get_template("report.html").render(
+        **shared, **words, overview=overview(findings), rows=rows, groups=_groups(findings)
     )
 
 
@@ -84,9 +84,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    numbers = count()
-    # matplotlib escapes the text inside its SVG.
-    environment.filters["svg"] = lambda chart: Markup(svg_of(chart, f"chart{next(numbers)}"))
     environment.filters["signed"] = lambda value: number(value, signed=True)
     environment.filters["share"] = share_text
     environment.filters["colour"] = lambda piece: to_hex(colour_of(piece), keep_alpha=True)
@@ -106,10 +103,10 @@ def _groups(findings: Findings) -> list[tuple[str, str]]:
     return groups
 
 
-def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
+def _row(findings: Findings, row: RowFindings, charts: dict[str, list[Chart]]) -> dict[str, Any]:
     prediction = number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}"
     view: dict[str, Any] = {"findings": row, "prediction": prediction, "cells": []}
-    view["picture"] = row_picture(row)
+    view["picture"] = charts["picture"][0] if "picture" in charts else None
     # The elements of an image or a sequence are too many to list, and say little.
     if len(findings.schema.shape) == 1:
         cells = zip(findings.schema.features, row.row.tolist(), strict=True)
@@ -121,24 +118,25 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
         view["coverage"] = None if reasons.coverage is None else coverage_wording(reasons)
         words = {"noun": noun_of(findings.schema), "part": part_of(findings.schema)}
         view["minimality"] = _MINIMALITY[str(reasons.minimality)].format(**words)
-        view["reason_pictures"] = pictures_of(reasons)
+        view["reason_pictures"] = charts["reasons"] if shows(reasons) else []
     if row.contrast is not None:
         view["changes"], view["outcome"] = contrast_wording(row.contrast)
         view["were"] = _present_values(row.contrast, view["cells"])
-        view["contrast_pictures"] = pictures_of(row.contrast) if row.contrast.found else []
+        has_pictures = row.contrast.found and shows(row.contrast)
+        view["contrast_pictures"] = charts["contrast"] if has_pictures else []
     if row.shapley is not None:
-        view["story"], view["shapley_chart"] = _story(row.shapley), charts_of(row.shapley)[0]
+        view["story"], view["shapley_chart"] = _story(row.shapley), charts["shapley"][0]
         view["is_drawn_over"] = shows(row.shapley)
         view["start"] = row.shapley._start
     if row.comparison is not None:
         view["rules_story"] = _rules_story(row.comparison)
-        view["comparison_chart"] = shapley.side_by_side(row.comparison)
+        view["comparison_chart"] = charts["comparison"][0]
     if row.calibrated is not None:
         view["estimate"] = estimate(row.calibrated)
-        view["calibrated_chart"] = charts_of(row.calibrated)[0]
+        view["calibrated_chart"] = charts["calibrated"][0]
         view["is_drawn_over"] = shows(row.calibrated)
     if row.interactions is not None:
-        view["interactions_chart"] = charts_of(row.interactions)[0]
+        view["interactions_chart"] = charts["interactions"][0]
     return view
 
 
