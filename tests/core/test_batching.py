@@ -19,6 +19,17 @@ def test_no_call_exceeds_a_batch_and_every_row_is_counted():
     assert max(map(len, model.tables)) == batch_size_of(game.box) < len(ROWS) == game.evaluations
 
 
+@pytest.mark.parametrize(("batch_size", "largest"), [(None, 1024), (5000, 5000)])
+def test_a_wide_net_gets_pieces_that_stay_in_the_cache_unless_told(batch_size, largest):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
+    rows = (ROWS[:9000] / 9000).float()
+    box, sizes = xt.wrap(net, rows[:50], batch_size=batch_size), []
+    with net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        outputs = box.predict(rows)
+    assert max(sizes) == largest
+    np.testing.assert_allclose(outputs, net(rows)[:, 0].detach(), atol=1e-5)
+
+
 def test_rows_left_out_never_reach_the_model():
     model = Recorder(lambda x: x.sum(1))
     game = xt.Game(xt.wrap(model, ROWS[:5]))

@@ -28,6 +28,8 @@ Reading = Callable[["BlackBox", Tensor, Tensor], Tensor]
 _PREDICT_ROWS = 8192
 # CUDA's attention kernels fail on a larger batch.
 _MOST_INPUTS = 65_535
+# Larger activations leave a CPU's cache, and glibc takes their pages back after every call.
+_ACTIVATION_BYTES, _FEWEST_INPUTS = 2**20, 512
 
 
 class Core(nn.Module):
@@ -38,6 +40,8 @@ class Core(nn.Module):
     batch_size: int | None = None
     # The floating-point operations for one input, where they are enough to limit a budget.
     flops = 0.0
+    # What one row takes in the widest layer of a net of a table.
+    row_bytes = 0
     # The most that an output was seen to move with its batch, if more than float32 explains.
     noise = 0.0
     # Of a model that gives `[rows, steps, outputs]`, which `forward` flattens: how many steps.
@@ -300,6 +304,8 @@ def with_decision(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
 def call_core(core: Core, rows: Tensor) -> Tensor:
     """`[rows, outputs]` in the model's own dtype. What it raises becomes a `ModelError`."""
     most = core.batch_size or (len(rows) if core.live_model is None else _MOST_INPUTS)
+    if core.row_bytes and core.batch_size is None and devices.is_host(rows.device):
+        most = min(most, max(_FEWEST_INPUTS, _ACTIVATION_BYTES // core.row_bytes))
     if len(rows) > most:
         return in_blocks(lambda block: call_core(core, rows[block]), len(rows), most)
     try:

@@ -88,6 +88,9 @@ class ModuleCall(_Callable):
         super().__init__()
         self.module, self.schema, self.call = module, schema, call
         self.fixed_batch = _fixed_batch(module)
+        layers = [part for part in module.modules() if isinstance(part, nn.Linear)]
+        if layers and len(schema.shape) == 1:
+            self.row_bytes = torch.float32.itemsize * max(layer.out_features for layer in layers)
 
     def forward(self, rows: Tensor) -> Tensor:
         count = len(rows)

@@ -93,6 +93,7 @@ class Dense(Core):
         self.shares, self.layers = nn.ModuleList(shares), nn.ModuleList(layers)
         self.activation, self.link = activation, link
         self.register_buffer("bias", bias)
+        self.row_bytes = max((bias.itemsize * len(layer.weight) for layer in layers), default=0)
 
     def forward(self, rows: Tensor) -> Tensor:
         return LINKS[self.link](self._sums(rows))
