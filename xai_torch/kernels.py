@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,10 +15,14 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from xai_torch.threads import on_threads
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 # Below about this many nanoseconds of work, a thread costs more to start than it saves.
-_THREAD_NANOSECONDS = 500_000
+_THREAD_NANOSECONDS = 200_000
 _PIECE_NANOSECONDS = 300_000_000
+# Longer work is cut finer, as some units take longer than others.
+_UNEVEN_NANOSECONDS, _PIECES_A_THREAD = 20_000_000, 4
 
 
 def compiled(function: _Function) -> _Function:
@@ -88,24 +93,32 @@ check_signals = cast(Callable[[], None], intrinsic(_check_signals))
 def shared_out(work: Callable[[slice], object], count: int, nanoseconds_each: float) -> None:
     """Run `work` over `count` units on torch's number of threads.
 
-    numba's own pool is not safe across forks. Long work is cut into pieces, between which Ctrl-C
-    stops every thread.
+    Each thread takes the next piece, so none waits for one that is slow to start. Between pieces,
+    Ctrl-C stops every thread.
     """
     nanoseconds = count * nanoseconds_each
     threads = max(1, min(torch.get_num_threads(), count, int(nanoseconds / _THREAD_NANOSECONDS)))
     rounds = math.ceil(nanoseconds / threads / _PIECE_NANOSECONDS)
+    if threads > 1 and nanoseconds / threads > _UNEVEN_NANOSECONDS:
+        rounds = max(rounds, _PIECES_A_THREAD)
     piece_count = max(1, min(count, threads * rounds))
     edges = [count * i // piece_count for i in range(piece_count + 1)]
-    pieces = [slice(*ends) for ends in pairwise(edges)]
+    pieces = deque(slice(*ends) for ends in pairwise(edges))
+    taking = threading.Lock()
+
+    def take() -> slice | None:
+        with taking:
+            return pieces.popleft() if pieces else None
+
+    def run() -> None:
+        try:
+            for piece in iter(take, None):
+                work(piece)
+        finally:
+            with taking:
+                pieces.clear()
+
     if threads == 1:
-        for piece in pieces:
-            work(piece)
-        return
-    pool = ThreadPoolExecutor(threads - 1)
-    try:
-        others = pool.map(work, [piece for i, piece in enumerate(pieces) if i % threads])
-        for piece in pieces[::threads]:
-            work(piece)
-        list(others)
-    finally:
-        pool.shutdown(cancel_futures=True)
+        run()
+    else:
+        on_threads(run, threads)
