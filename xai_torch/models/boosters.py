@@ -182,9 +182,10 @@ def _xgboost_levels(booster: Any, listed: Mapping[int, list[Any]]) -> dict[int, 
         if "offsets" not in entry:
             stored[j] = entry["values"]
         elif entry["offsets"]:
-            text = bytes(value % 256 for value in entry["values"])
-            # Text beyond ASCII is cut at the wrong places, so the frame's own list stands in.
-            if text.isascii() or j not in listed:
+            is_utf8 = "utf8_bytes" in entry
+            text = bytes(value % 256 for value in entry["utf8_bytes" if is_utf8 else "values"])
+            # Older releases cut text beyond ASCII wrongly, so the frame's own list stands in.
+            if is_utf8 or text.isascii() or j not in listed:
                 ends = pairwise(entry["offsets"])
                 stored[j] = [text[start:stop].decode(errors="replace") for start, stop in ends]
     return stored
