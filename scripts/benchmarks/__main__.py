@@ -30,7 +30,14 @@ RACES = {
     "calibrated": "calibration",
     "prompts": "prompts",
 }
-MODULES = {**RACES, "profiles": "profiles", "waits": "waits", "growth": "growth"}
+MODULES = {
+    **RACES,
+    "command": "command",
+    "threads": "threads",
+    "profiles": "profiles",
+    "waits": "waits",
+    "growth": "growth",
+}
 
 
 def show(cells: list[str], is_header: bool = False) -> None:
