@@ -6,17 +6,19 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from copy import deepcopy
 
 import numba
 import numpy as np
 import pytest
 import torch
 from pysat.examples.genhard import PHP
+from sklearn.ensemble import RandomForestRegressor
 
+import xai_torch as xt
 from xai_torch import kernels
 from xai_torch.abductive import search
 from xai_torch.shapley.membership import Sat
-from xai_torch.verification import branching
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 
@@ -61,32 +63,27 @@ def test_ctrl_c_stops_a_search_for_hitting_sets(monkeypatch):
         search.cheapest_reason(Case, frozenset([0]), [1.0, 1.0])
 
 
-def test_ctrl_c_stops_a_proof_that_would_never_end():
-    # Each tree gains 1 where two of 200 binary features differ. That is the maximum cut of a random
-    # graph.
-    features, random = 200, np.random.default_rng(0)
-    pairs = np.array([random.choice(features, 2, replace=False) for _ in range(2000)])
-    cells = np.array([[0, 1], [1, 0], [0, 0], [1, 1]])
-    indices = (
-        np.arange(features + 1),
-        np.arange(len(pairs)).repeat(4),
-        (1 + 2 * pairs[:, None] + cells).reshape(-1, 2),
-        np.r_[0, np.arange(features).repeat(2)],
-        np.arange(2 * features + 1),
-    )
-    boxes = branching.Boxes(
-        *(part.astype(np.uint32) for part in indices), np.uint64([3] + [1, 2] * features)
-    )
-    problem = (
-        boxes,
-        np.full(features, 3, np.uint64),
-        np.arange(4 * len(pairs)),
-        np.tile([1, 1, 0, 0], len(pairs)),
-        1400,
-    )
-    assert branching.search(*problem, 300)[0] == branching.UNDECIDED
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_proofs_that_would_never_end(threads, monkeypatch):
+    # Each tree gives 1 where two of 200 binary features differ. The greatest prediction is the
+    # maximum cut of a random graph.
+    random = np.random.default_rng(0)
+    data = np.zeros((4, 200))
+    data[:, 0], data[:, 1:] = [0, 0, 1, 1], np.array([[0], [1], [0], [1]])
+    forest = RandomForestRegressor(1, bootstrap=False, random_state=0).fit(data, [0, 1, 1, 0])
+    forest.estimators_ = [deepcopy(forest.estimators_[0]) for _ in range(1000)]
+    forest.n_estimators = 1000
+    for tree in forest.estimators_:
+        tree.tree_.feature[[0, 1, 4]] = random.choice(200, 2, replace=False)[[0, 1, 1]]
+    engine = xt.PAXp(forest, data, delta=1, tolerance=0.76)._engine
+    sampler = engine.sampler(engine.game.using(), engine.data[[0] * 16])
+    nothing = sampler.each_row(torch.zeros(16, 200, dtype=torch.bool))
+    low, high = engine._mask_prover(engine.cases(sampler, 10))(nothing)
+    assert (low < high).all()
+    oracle = engine._mask_prover(engine.cases(sampler, 10**15))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with interrupted():
-        branching.search(*problem, 10**15)
+        oracle(nothing)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

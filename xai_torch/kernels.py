@@ -50,6 +50,8 @@ def inlined(function: _Function) -> _Function:
     """For a helper that makes no array. Counting references would cost more than its work."""
     # numba has no public switch for reference counting.
     options: Any = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+    # Only kernels call it, and a way in from Python would take as long to compile as the helper.
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(_Function, numba.njit(**options)(function))
 
 

@@ -22,6 +22,7 @@ from xai_torch.abductive.oracles import (
     looks,
     proof_oracle,
 )
+from xai_torch.abductive.releases import ReleaseOracle
 from xai_torch.abductive.result import Enumeration, Origin, Reasons
 from xai_torch.abductive.search import (
     MINIMALITY,
@@ -51,13 +52,14 @@ from xai_torch.models.trees import TreeEnsemble
 from xai_torch.progress import progress_bar
 from xai_torch.rules.ties import Tie, find_ties, one_line_each
 from xai_torch.verification.decision import decision_of
-from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover, TreeVerifier
+from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover
+from xai_torch.verification.tree_verifier import TreeVerifier
 
 _NODES, _ENUMERATION_NODES = 200_000, 1_000_000
 _SETS = 100_000
 _SAMPLED_SETS = 2000
-# Proofs go a row at a time, so this only paces the progress bar.
-_PROOF_BLOCK = 32
+# Enough rows to share among threads although a few are hard, and few enough for the progress bar.
+_PROOF_BLOCK = 256
 _SAMPLED_DELTA = 0.95
 _CALLS_A_DIGEST_ROW = 128
 # The product distributions, under which each player is drawn on its own, and how.
@@ -457,7 +459,7 @@ class Engine:
             low, high = clopper_pearson(counts, self.risk)
         is_certain = masks.all(1)
         if self.proves:
-            is_certain = proof_oracle(self.cases(sampler), candidates)[0] == 1
+            is_certain = self._mask_prover(self.cases(sampler))(candidates)[0] == 1
         return low.masked_fill(is_certain, 1.0), high.masked_fill(is_certain, 1.0)
 
     def _reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
@@ -517,8 +519,14 @@ class Engine:
                 return found._replace(proved=torch.full_like(found.proved, MINIMUM))
         else:
             order = deletion_order(sampler.support(), costs)
-            found = delete(partial(proof_oracle, cases), start, order, 1.0, 0.0, proves=True)
+            found = delete(self._mask_prover(cases), start, order, 1.0, 0.0, proves=True)
         return self._cheapest(found, cases) if self.search == "minimum" else found
+
+    def _mask_prover(self, cases: list[Case]) -> Oracle:
+        assert self.prover is not None
+        if cases and isinstance(self.prover.verifier, TreeVerifier):
+            return ReleaseOracle(self.prover.verifier, cases)
+        return partial(proof_oracle, cases)
 
     def _cheapest(self, found: Found, cases: list[Case]) -> Found:
         masks, proved, costs = found.mask.tolist(), found.proved.tolist(), self.listed_costs

@@ -15,7 +15,8 @@ from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.membership import Mask
 from xai_torch.shapley.value_functions import Batch, ValueFunction
 from xai_torch.verification.decision import SameDecision
-from xai_torch.verification.prover import Case, Prover, TreeVerifier, domain_of, extended
+from xai_torch.verification.prover import Case, Prover, domain_of, extended
+from xai_torch.verification.tree_verifier import TreeVerifier
 
 MAX_POINTS = 2**18
 _NODES = 100_000

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.core.game import Game
+from xai_torch.data.feature_box import Region
 from xai_torch.errors import InputError, require_number
 from xai_torch.models.arithmetic import last_true
 from xai_torch.models.box import BlackBox
@@ -23,6 +24,19 @@ class OutputConstraint(NamedTuple):
     direction: tuple[float, ...]
     limit: float
     ties: bool
+
+
+class Verdict(NamedTuple):
+    """A verifier's answer for one output constraint in one region.
+
+    Attributes:
+        region: A part with one outcome that may meet the constraint. None if none is known.
+        is_sure: Whether that part certainly does, or without one, that nothing does.
+    """
+
+    region: Region | None
+    is_sure: bool
+    nodes: int = 1
 
 
 class SameDecision(Target):

@@ -6,7 +6,6 @@ a time.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -18,19 +17,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.core.game import Game
-from xai_torch.data.feature_box import FeatureBox, Region, above
+from xai_torch.data.feature_box import FeatureBox, Region
 from xai_torch.data.schema import Schema
 from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive
-from xai_torch.models.leaves import Leaves
-from xai_torch.models.trees import TreeEnsemble
 from xai_torch.rules.values import Formula, replaced
-from xai_torch.verification.decision import Link, OutputConstraint, decision_of
+from xai_torch.verification.decision import OutputConstraint, Verdict, decision_of
+from xai_torch.verification.tree_verifier import TreeVerifier
 
 MAX_LEAVES = 300_000
-_GAIN_BITS = 40
-_EXACT_BITS = 20
 # Float32 steps may move a sum by about this share of its terms.
 _ROUNDING = 1e-6
 _Floats = NDArray[np.float64]
@@ -38,129 +34,6 @@ Point = list[float]
 # Splitting a region is Python's work, and takes as long as this many compiled nodes.
 _SPLIT_NODES = 20
 _LOCAL_STEPS = 200 * _SPLIT_NODES
-
-
-class Verdict(NamedTuple):
-    """A verifier's answer for one output constraint in one region.
-
-    Attributes:
-        region: A part with one outcome that may meet the constraint. None if none is known.
-        is_sure: Whether that part certainly does, or without one, that nothing does.
-    """
-
-    region: Region | None
-    is_sure: bool
-    nodes: int = 1
-
-
-class TreeVerifier:
-    """Branch and bound, in which regions and leaves are sets of cells, and gains are integers.
-
-    A number's cells lie between its thresholds, and a category's are its levels and then any
-    other. The missing value is last. A set is a Python integer here, and words in the search.
-    """
-
-    # Whether a verdict's region is the one point that comes nearest to the constraint.
-    is_worst = False
-
-    def __init__(self, core: TreeEnsemble, leaves: Leaves) -> None:
-        from xai_torch.verification import branching  # numba takes a second to import
-
-        self.link: Link = core.link
-        self.features: list[int] = leaves.feature[1:].unique().tolist()
-        self._branching = branching
-        self._level_counts = core.level_counts.tolist()
-        self._thresholds = leaves.thresholds(len(self._level_counts))
-        self._missing_cell = [
-            (count or len(cuts)) + 1
-            for count, cuts in zip(self._level_counts, self._thresholds, strict=True)
-        ]
-        self._bytes = [8 * ((cell + 1) // 64 + 1) for cell in self._missing_cell]
-        self._starts = np.cumsum([0, *self._bytes]).tolist()
-        self._words = lru_cache(2**14)(self._words_of)
-        self._narrowed = lru_cache(2**14)(self._narrow)
-        self._gains = lru_cache(64)(self._gains_of)
-        tree = leaves.tree.cpu().numpy()
-        feature = leaves.feature.cpu().numpy()
-        bits = [b"\xff" * self._bytes[0], *map(self._words_of, feature[1:], leaves.boxes[1:])]
-        starts = np.cumsum([0, *map(len, bits[:-1])]) // 8
-        indices = np.array(self._starts) // 8, tree, leaves.sides.cpu().numpy(), feature, starts
-        self._boxes = branching.Boxes._make(
-            [*(index.astype(np.uint32) for index in indices), _array(b"".join(bits))]
-        )
-        self._values = core.value[leaves.node].cpu().numpy()
-        self._base = core.base.cpu().numpy()
-        first_outputs = core.first_output.cpu().numpy()[tree, None]
-        self._outputs = first_outputs + np.arange(self._values.shape[1])
-
-    def verify(self, region: Region, constraint: OutputConstraint, budget: int) -> Verdict:
-        leaves, gains, scale, doubt = self._gains(constraint.direction)
-        needed = constraint.limit - self._base @ constraint.direction
-        limit = float(np.clip(needed, -(2.0**50) / scale, 2.0**50 / scale)) * scale
-        target = math.ceil(limit) if constraint.ties else math.floor(limit) + 1
-        target -= int(_is_rounded(self._base, scale).any())
-        whole = _array(b"".join(map(self._words, range(len(region)), region)))
-        status, nodes, excess = self._branching.search(
-            self._boxes, whole, leaves, gains, target, budget
-        )
-        if status != self._branching.FOUND:
-            return Verdict(None, status == self._branching.NONE, nodes)
-        found, starts = whole.tobytes(), self._starts
-        boxes = (
-            self._narrowed(j, box, found[starts[j] : starts[j + 1]]) for j, box in enumerate(region)
-        )
-        return Verdict(tuple(boxes), excess > doubt, nodes)
-
-    def _gains_of(
-        self, direction: tuple[float, ...]
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64], float, int]:
-        """The leaves that matter in order, all gains, their scale, and what may be rounding.
-
-        Gains are rounded up, by one more where the model's sum may round. So no solution is
-        missed, and an exact tie of votes is none.
-        """
-        tree = self._boxes.tree
-        parts = self._values * np.array(direction)[self._outputs]
-        largest = np.zeros(tree[-1] + 1)
-        np.maximum.at(largest, tree, np.abs(parts).sum(1))
-        total = largest.sum() + np.abs(self._base * direction).sum()
-        scale = 2.0 ** (_GAIN_BITS - math.frexp(total)[1])
-        gains = np.ceil(parts.sum(1) * scale).astype(np.int64) + _is_rounded(parts, scale).any(1)
-        order = np.lexsort((-gains, tree))
-        return order[largest[tree[order]] > 0], gains, scale, 3 * len(largest) + 3
-
-    def _words_of(self, j: int, box: FeatureBox) -> bytes:
-        cuts = self._thresholds[j]
-        other = 1 << self._level_counts[j]
-        cells: int = box.levels % other | (other if box.levels >= other else 0)
-        cells |= box.missing << self._missing_cell[j]
-        if box.has_numbers:
-            cells |= (2 << bisect_left(cuts, box.high)) - (1 << bisect_left(cuts, box.low))
-        if box.whole:
-            for cell in range(1, len(cuts)):
-                if math.floor(cuts[cell - 1]) == math.floor(cuts[cell]):
-                    cells &= ~(1 << cell)
-        return cells.to_bytes(self._bytes[j], "little")
-
-    def _narrow(self, j: int, box: FeatureBox, words: bytes) -> FeatureBox:
-        if words == self._words(j, box):
-            return box
-        missing, cells = divmod(int.from_bytes(words, "little"), 1 << self._missing_cell[j])
-        if not (cells and box.has_numbers):
-            # The cell for any other level stands for all later codes.
-            others = -(cells >> self._level_counts[j]) << self._level_counts[j]
-            return FeatureBox(missing=bool(missing), levels=box.levels & (cells | others))
-        ends = [-math.inf, *self._thresholds[j], math.inf]
-        first, last = (cells & -cells).bit_length(), cells.bit_length()
-        return box.between(above(ends[first - 1]), ends[last])._replace(missing=bool(missing))
-
-
-def _array(words: bytes) -> NDArray[np.uint64]:
-    return np.frombuffer(bytearray(words), "<u8")
-
-
-def _is_rounded(values: _Floats, scale: float) -> NDArray[np.bool_]:
-    return np.asarray(values * (scale / 2**_EXACT_BITS) % 1 != 0)
 
 
 class AdditiveVerifier:
@@ -301,9 +174,13 @@ class Case:
                 region[j] = self.domain[j]
         return self.ask(tuple(region), most)
 
-    def ask(self, region: Region, most: int | None = None) -> Answer:
+    @property
+    def allowance(self) -> int:
         """A question may use half of what is left, so that a hard one does not starve the rest."""
-        floor = self.left - min(most or math.inf, max(self.left // 2, 1))
+        return max(self.left // 2, 1)
+
+    def ask(self, region: Region, most: int | None = None) -> Answer:
+        floor = self.left - min(most or math.inf, self.allowance)
         is_sure = True
         for constraint in self.constraints:
             answer = self._explore(region, floor, partial(self._verify, constraint, floor))
