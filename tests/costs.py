@@ -5,8 +5,6 @@ from unittest.mock import patch
 
 import pytest
 
-import xai_torch as xt
-
 
 def long(*values):
     """A case that runs only with `--long`."""
@@ -16,5 +14,5 @@ def long(*values):
 @contextmanager
 def brief_training():
     """For tests of what is done with a surrogate, not of how close it is."""
-    with patch.dict(xt.MetaANOVA.fit.__wrapped__.__kwdefaults__, steps=300):
+    with patch("xai_torch.nim.distillation.DEFAULT_STEPS", 300):
         yield

@@ -54,6 +54,10 @@ JOBS = {
     "Screening, with set-up": (on_net, screening),
     "A NIM's terms": (
         on_net,
+        lambda box: explaining(xt.MetaANOVA(box, X).fit([("x1", "x2"), "x0"])),
+    ),
+    "A NIM's terms, after training": (
+        on_net,
         lambda box: explaining(xt.MetaANOVA(box, X).fit([("x1", "x2"), "x0"], steps=2)),
     ),
     "Calibrated weights": (on_net, lambda box: explaining(xt.CalibratedExplainer(box, X, Y))),

@@ -14,13 +14,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:These columns move together")
 
 @pytest.fixture(scope="module")
 def loan_nim():
-    return xt.MetaANOVA(loan_risk, loans(1000)[0], output="logit").fit(steps=800)
+    return xt.MetaANOVA(loan_risk, loans(1000)[0], output="logit").fit()
 
 
 def test_purified_shares_are_the_golden_ones():
     case = golden("anova")["cases"][1]
     data = np.random.default_rng(0).random((8000, 3))
-    nim = xt.MetaANOVA(lambda x: x.prod(1), data, max_order=3).fit(steps=1500)
+    nim = xt.MetaANOVA(lambda x: x.prod(1), data, max_order=3).fit()
     by_order = {
         len(key.split(",")): exact(value) / exact(case["variance"])
         for key, value in case["term_variance"].items()
@@ -69,7 +69,7 @@ def test_fidelity_is_measured_on_the_rows_given_and_shows_a_missing_term():
     def model(x):
         return x[:, 0] + 2 * x[:, 0] * x[:, 1]
 
-    nim = xt.MetaANOVA(model, data).fit(["x0"], held_out=held_out, steps=200)
+    nim = xt.MetaANOVA(model, data).fit(["x0"], held_out=held_out)
     assert nim.fidelity == pytest.approx(r2_score(model(held_out), nim.predict(held_out)))
     assert 0.3 < nim.fidelity < 0.55
 
@@ -77,28 +77,26 @@ def test_fidelity_is_measured_on_the_rows_given_and_shows_a_missing_term():
 def test_a_near_copy_of_a_feature_takes_no_credit():
     random = np.random.default_rng(0)
     data = random.normal(size=(1000, 1)) + random.normal(size=(1000, 2)) * 0.02
-    nim = xt.MetaANOVA(lambda x: np.tanh(x[:, 0]), data).fit([("x0",), ("x1",)], steps=500)
+    nim = xt.MetaANOVA(lambda x: np.tanh(x[:, 0]), data).fit([("x0",), ("x1",)])
     assert nim.importance()[("x1",)] < 0.002
 
 
 def test_several_classes_are_distilled_together():
     data = np.random.default_rng(0).normal(size=(1000, 3))
     box = xt.wrap(lambda x: x * [1, 2, 3], data, classes=["a", "b", "c"])
-    result = xt.MetaANOVA(box, data).fit(steps=400).explain(data)
+    result = xt.MetaANOVA(box, data).fit().explain(data)
     assert np.mean(result.predicted_class == box.predict(data)) > 0.95
     assert result.target.tolist() == result.predicted_class.tolist()
 
 
 def test_importance_is_a_share_of_the_model_s_variance_also_where_a_term_is_left_out():
-    nim = xt.MetaANOVA(lambda x: x[:, 0] + 2 * x[:, 1], uniform(2, count=20_000)).fit(
-        ["x0"], steps=600
-    )
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + 2 * x[:, 1], uniform(2, count=20_000)).fit(["x0"])
     assert nim.importance()[("x0",)] == pytest.approx(0.2, abs=0.02)
 
 
 def test_importance_on_real_rows_is_the_covariance_with_the_prediction():
     data = uniform(2) @ [[1, 1], [0, 0.3]]
-    nim = xt.MetaANOVA(lambda x: 2 * x[:, 0] - x[:, 1], data).fit(["x0", "x1"], steps=500)
+    nim = xt.MetaANOVA(lambda x: 2 * x[:, 0] - x[:, 1], data).fit(["x0", "x1"])
     parts = data * [2, -1]
     expected = [np.cov(part, parts.sum(1))[0, 1] / parts.sum(1).var(ddof=1) for part in parts.T]
     assert expected[1] < -0.5
@@ -107,7 +105,7 @@ def test_importance_on_real_rows_is_the_covariance_with_the_prediction():
 
 def test_a_term_of_four_features_is_found_distilled_and_pure():
     data = np.random.default_rng(0).choice([-1.0, 1.0], (2000, 5))
-    nim = xt.MetaANOVA(lambda x: x[:, :4].prod(1) + x[:, 4], data, max_order=4).fit(steps=600)
+    nim = xt.MetaANOVA(lambda x: x[:, :4].prod(1) + x[:, 4], data, max_order=4).fit()
     shares = nim.importance()
     assert [shares["x0", "x1", "x2", "x3"], shares["x4",]] == pytest.approx([0.5, 0.5], abs=0.02)
 
@@ -151,7 +149,7 @@ def test_pruning_keeps_the_terms_that_matter_and_refits():
         return 3 * x[:, 0] * x[:, 1] + x[:, 2] + 0.02 * x[:, 3]
 
     data = uniform(4)
-    nim = xt.MetaANOVA(model, data).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)), steps=500)
+    nim = xt.MetaANOVA(model, data).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)))
     before, pruned = nim.predict(data), nim.prune()
     assert pruned.terms == [("x0",), ("x1",), ("x2",), ("x0", "x1")]
     assert pruned.fidelity > 0.99
@@ -162,7 +160,7 @@ def test_pruning_keeps_the_terms_that_matter_and_refits():
 
 def test_smoothing_removes_a_ripple_and_keeps_the_trend():
     data = uniform(1, count=5000)
-    nim = xt.MetaANOVA(lambda x: x[:, 0] + np.sin(40 * x[:, 0]) / 5, data).fit(steps=600)
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + np.sin(40 * x[:, 0]) / 5, data).fit()
     (x, rough), (_, smooth) = (
         xt.plot(nim, terms=["x0"], smooth=s).axes[0].lines[1].get_data() for s in (0, True)
     )
@@ -171,7 +169,7 @@ def test_smoothing_removes_a_ripple_and_keeps_the_trend():
 
 
 def test_a_triple_is_drawn_as_slices_on_one_scale():
-    nim = xt.MetaANOVA(lambda x: x.prod(1), uniform(3), max_order=3).fit(steps=800)
+    nim = xt.MetaANOVA(lambda x: x.prod(1), uniform(3), max_order=3).fit()
     figure = xt.plot(nim, terms=[("x2", "x0", "x1")])
     low, middle, high = (axes.images[0] for axes in figure.axes if axes.images)
     assert low.get_clim() == middle.get_clim() == high.get_clim()
@@ -184,7 +182,7 @@ def test_a_triple_is_drawn_as_slices_on_one_scale():
 def test_smoothing_keeps_a_step_in_a_column_of_mostly_zeros():
     random = np.random.default_rng(0)
     data = (random.uniform(0, 10, 8000) * (random.random(8000) < 0.08))[:, None]
-    nim = xt.MetaANOVA(lambda x: 1.0 * (x[:, 0] > 5), data).fit(steps=600)
+    nim = xt.MetaANOVA(lambda x: 1.0 * (x[:, 0] > 5), data).fit()
     x, y = xt.plot(nim, terms=["x0"], smooth=True).axes[0].lines[1].get_data()
     assert np.abs(y - y[0] - (x > 5))[np.abs(x - 5) > 1.5].max() < 0.1
 
@@ -193,5 +191,5 @@ def test_a_long_tail_does_not_inflate_a_share():
     random = np.random.default_rng(0)
     data = np.c_[random.lognormal(size=5000), random.uniform(-1, 1, 5000)]
     share = data[:, 0].var() / (data[:, 0].var() + 25 * data[:, 1].var())
-    nim = xt.MetaANOVA(lambda x: x[:, 0] + 5 * x[:, 1], data).fit(steps=1000)
+    nim = xt.MetaANOVA(lambda x: x[:, 0] + 5 * x[:, 1], data).fit()
     assert nim.importance()["x0",] == pytest.approx(share, abs=0.015)

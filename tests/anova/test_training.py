@@ -139,10 +139,11 @@ def test_a_checkpoint_of_a_later_format_is_refused(tmp_path):
 
 def test_curves_importances_and_shapes_reach_tensorboard(tmp_path):
     logger = TensorBoardLogger(tmp_path)
-    nim = loan_anova().fit(trainer=trainer(max_epochs=1, logger=logger), steps=200)
+    runner = trainer(max_epochs=1, logger=logger)
+    nim = loan_anova().fit(trainer=runner, steps=200)
     board = EventAccumulator(logger.log_dir).Reload()
     losses = [event.value for event in board.Scalars("nim/loss")]
-    assert losses[-1] < losses[0] / 3
+    assert len(losses) == 4 and max(losses) < 1e-4
     assert board.Scalars("nim/fidelity")[-1].value == pytest.approx(nim.fidelity)
     shares = [
         board.Scalars(tag)[0].value

@@ -46,7 +46,9 @@ from xai_torch.wording import term_name
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+    from xai_torch.nim.distillation import DistillationData, Schedule
     from xai_torch.nim.module import NIM
+    from xai_torch.nim.solution import Solution
 
 Terms = Sequence[Sequence[str]]
 
@@ -60,6 +62,7 @@ _ROWS_OF_WORK = 2
 # For each player and sample: two contexts, and twice as much for larger terms.
 _CALLS_A_PLAYER = 6
 _KEPT_OUTPUTS = 2**25
+_NETWORK_OPTIONS = frozenset({"hidden", "waves", "learning_rate", "weight_decay"})
 
 
 class MetaANOVA(Explainer):
@@ -254,24 +257,29 @@ class MetaANOVA(Explainer):
         trainer: "Trainer | None" = None,
         *,
         held_out: Table | None = None,
-        steps: int = 3000,
+        steps: int | None = None,
         batch_size: int = 128,
         shuffled_share: float | None = None,
         ckpt_path: str | PathLike[str] | None = None,
         **options: Any,
     ) -> "NIM":
-        """Distil the model into a NIM, a surrogate with one small network for each term.
+        """Distil the model into a NIM, a surrogate that is a sum of one function for each term.
+
+        The terms are tables, solved for by penalised least squares. `steps`, `trainer` or an option
+        of the networks then trains a small network for each term on what the tables leave. With
+        groups of columns or `loss="cross_entropy"`, networks alone are trained.
 
         Its terms are always centred on `data`. A baseline or a distribution only decides which
         ones are screened.
 
         Args:
-            terms: By default the screened ones.
+            terms: By default the screened ones. If those miss over a tenth of the variance and no
+                `max_order` is set, the triples that explain most of the rest are added.
             trainer: Your own, to log or to save checkpoints. Each epoch has `steps` batches.
             held_out: The rows that `fidelity` is measured on; by default a fifth of `data`.
-            steps, batch_size: Of the training.
-            shuffled_share: The part of each batch whose players are drawn independently; by
-                default more for a small table.
+            steps, batch_size: Of the networks' training, if there is any; by default 3,000 steps.
+            shuffled_share: The weight in the loss of rows whose players are drawn independently;
+                by default more for a small table.
             ckpt_path: A checkpoint of the same call, to resume from.
             options: `loss`, `hidden` and the other keywords of `NIM`.
 
@@ -279,35 +287,68 @@ class MetaANOVA(Explainer):
             The trained `NIM`, with the same players.
 
         Example:
-            >>> xt.MetaANOVA(model, X).fit(["income", "debt"], steps=20).predict(X[:3]).shape
+            >>> xt.MetaANOVA(model, X).fit(["income", "debt"]).predict(X[:3]).shape
             torch.Size([3, 2])
         """
         # Lightning takes seconds to import.
-        from xai_torch.nim.distillation import Schedule, distillation_data
-        from xai_torch.nim.module import NIM
+        from xai_torch.nim.distillation import DEFAULT_STEPS, POOL_ROWS, SOLVED_ROWS, Schedule
         from xai_torch.nim.network import purifiable, require_few_features
 
         if "players" in options:
             raise InputError("A NIM has its explainer's players. Pass `players` to `MetaANOVA`.")
-        box, players, target = self._box, self._game.players, self._game.target
+        box, players = self._box, self._game.players
         require_few_features(players)
+        if steps is None and not _NETWORK_OPTIONS.isdisjoint(options):
+            steps = DEFAULT_STEPS
         schedule = Schedule(steps, batch_size, shuffled_share, self._seed, self._progress)
         unseen = None if held_out is None else encode(box, held_out)
         chosen = purifiable(box.schema, players, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
-            options = {"random_state": self._seed, **options}
-            nim = NIM(box.schema, chosen, len(target.labels), players=players, **options)
-            nim._set_target(target)
-            with self._game.job("Labelling rows", self._progress) as game:
-                source = distillation_data(
-                    game.values, box.schema, players, self._rows, unseen, schedule
-                )
+            nim, source = self._unfitted(chosen, unseen, schedule, SOLVED_ROWS, options)
             if terms is not None:
-                _warn(scale_notes(target, source.shuffled_out.labels), 4)
-            nim._distil(source, schedule, model_device(box), trainer, ckpt_path)
+                _warn(scale_notes(self._game.target, source.shuffled_out.labels), 4)
+            solution = nim._solve(source, schedule, model_device(box))
+            triples = self._missed_triples(solution) if terms is None and solution else []
+            if triples:
+                chosen = [*chosen, *triples]
+                nim, source = self._unfitted(chosen, unseen, schedule, POOL_ROWS, options)
+                nim._solve(source, schedule, model_device(box))
+            nim._distil(source, schedule, trainer, ckpt_path)
         nim._model_answers = Answers.of(box, self._rows)
         return nim
+
+    def _unfitted(
+        self,
+        terms: Terms,
+        held_out: Tensor | None,
+        schedule: "Schedule",
+        solved_rows: int,
+        options: dict[str, Any],
+    ) -> tuple["NIM", "DistillationData"]:
+        """A NIM, and the rows for it to learn from."""
+        from xai_torch.nim.distillation import distillation_data
+        from xai_torch.nim.module import NIM
+
+        schema, players, target = self._box.schema, self._game.players, self._game.target
+        options = {"random_state": self._seed, **options}
+        nim = NIM(schema, terms, len(target.labels), players=players, **options)
+        nim._set_target(target)
+        wanted = solved_rows if nim._is_solvable else None
+        with self._game.job("Labelling rows", self._progress) as game:
+            source = distillation_data(
+                game.values, schema, players, self._rows, held_out, schedule, wanted
+            )
+        return nim, source
+
+    def _missed_triples(self, solution: "Solution") -> list[NamedTerm]:
+        """Screening keeps only large triples by default, but many small ones can add up."""
+        selection = self._selection
+        if selection.max_order is not None or len(selection.max_terms) < 2:
+            return []
+        room = selection.max_terms[1] - sum(len(term) == 3 for term in self.screen().terms)
+        triples = solution.missed_triples(selection.threshold, room)
+        return [named(term, self._game.players.names) for term in triples]
 
     def _require_slopes(self) -> None:
         if self._is_anchored:

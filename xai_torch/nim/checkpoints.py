@@ -18,8 +18,8 @@ from xai_torch.errors import InputError
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.targets import Target
 
-# Format 2 adds players. A NIM without them is still written as format 1.
-_PLAIN_FORMAT, _PLAYERS_FORMAT = 1, 2
+# Format 2 adds players, and format 3 solved tables. A NIM is written in the first that holds it.
+_PLAIN_FORMAT, _PLAYERS_FORMAT, _TABLES_FORMAT = 1, 2, 3
 # Lightning passes `hyper_parameters` to `NIM`, so these keys are its keywords too.
 _ARCHITECTURE = ("loss", "hidden", "waves", "knots")
 _OPTIONS = (*_ARCHITECTURE, "learning_rate", "weight_decay", "random_state")
@@ -49,12 +49,15 @@ def arguments_record(
     terms: Sequence[NamedTerm],
     outputs: int,
     options: Mapping[str, Any],
+    has_tables: bool,
 ) -> dict[str, Any]:
     """A checkpoint's `hyper_parameters`."""
     inputs = {"format": _PLAIN_FORMAT, **schema_record(schema)}
     if players != schema.partition:
         inputs["format"] = _PLAYERS_FORMAT
         inputs["players"] = {"names": players.names, "ids": players.ids.tolist()}
+    if has_tables:
+        inputs["format"] = _TABLES_FORMAT
     record = {"schema": inputs, "terms": list(map(list, terms)), "outputs": outputs}
     return record | {name: options[name] for name in _OPTIONS}
 
@@ -65,13 +68,13 @@ def inputs_from(record: Any) -> tuple[Schema, Partition]:
         raise InputError(
             f"A NIM takes a Schema, not a {type(record).__name__}. Make one with `xt.Schema.infer`."
         )
-    if record["format"] not in (_PLAIN_FORMAT, _PLAYERS_FORMAT):
+    if record["format"] not in (_PLAIN_FORMAT, _PLAYERS_FORMAT, _TABLES_FORMAT):
         raise InputError(
             f"This checkpoint has format {record['format']}, of a later version of xai_torch. "
             "Upgrade it."
         )
     schema = schema_from(record)
-    if record["format"] == _PLAIN_FORMAT:
+    if "players" not in record:
         return schema, schema.partition
     players = record["players"]
     return schema, Partition(players["names"], np.array(players["ids"], np.int64))

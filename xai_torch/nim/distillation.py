@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,7 +22,12 @@ from xai_torch.models.targets import Target
 LOSSES = ("squared_error", "cross_entropy")
 MIN_ROWS_FOR_FIDELITY = 10
 _HELD_OUT_ROWS = 5000
-_POOL_ROWS = 100_000
+POOL_ROWS = 100_000
+SOLVED_ROWS = 2**15
+DEFAULT_STEPS = 3000
+# In the solver, a real row weighs at most as much as so many shuffled ones.
+_REAL_WEIGHT = 5
+_LEAST_SHUFFLED_SHARE = 0.25
 _POOL_CELLS = 2**23
 _LEAST_PROBABILITY = 1e-4
 # Hard labels have huge logits, which would start the networks far too steep.
@@ -30,18 +36,26 @@ _MOST_LOGIT_SPREAD = 4.0
 
 @dataclass(frozen=True)
 class Schedule:
-    """How long a NIM is trained, and on which mixture of rows."""
+    """How long a NIM is trained, and on which mixture of rows.
 
-    steps: int = 3000
+    Attributes:
+        steps: Of its networks. With None they are trained only where tables cannot be solved for.
+    """
+
+    steps: int | None = None
     batch_size: int = 128
     shuffled_share: float | None = None
     seed: int = 0
     progress: bool | None = None
 
     def __post_init__(self) -> None:
-        require_count("steps", self.steps, 1)
+        require_count("steps", 1 if self.steps is None else self.steps, 1)
         require_count("batch_size", self.batch_size, 1)
         require_number("shuffled_share", self.shuffled_share or 0, "[0, 1]")
+
+    @property
+    def network_steps(self) -> int:
+        return self.steps or DEFAULT_STEPS
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class DistillationData:
         """A function from a step and a process's rank to rows of the pool and their `targets`."""
         share = schedule.shuffled_share
         if share is None:
-            share = min(max(1 - self.real / 8000, 0.25), 0.75)
+            share = min(max(1 - self.real / 8000, _LEAST_SHUFFLED_SHARE), 0.75)
         shuffled = round(schedule.batch_size * share)
         sizes = [schedule.batch_size - shuffled, shuffled]
         low, high = np.repeat([[0, self.real], [self.real, len(targets)]], sizes, 1)
@@ -87,6 +101,14 @@ class DistillationData:
             return self.pool.rows[chosen], targets[chosen]
 
         return batch
+
+    def row_weights(self, schedule: Schedule) -> NDArray[np.float64]:
+        """For least squares on the pool. They add up to 1."""
+        shuffled = len(self.pool.rows) - self.real
+        share = schedule.shuffled_share
+        if share is None:
+            share = max(shuffled / (shuffled + _REAL_WEIGHT * self.real), _LEAST_SHUFFLED_SHARE)
+        return np.repeat([(1 - share) / self.real, share / shuffled], [self.real, shuffled])
 
     def spread_rows(self, most: int) -> Tensor:
         """Up to `most` real rows, and as many shuffled ones."""
@@ -113,19 +135,22 @@ def distillation_data(
     rows: Tensor,
     held_out: Tensor | None,
     schedule: Schedule,
+    solved_rows: int | None,
 ) -> DistillationData:
     """Label real rows and shuffled ones.
 
     Args:
         label: The model's `[n, outputs]` on some rows.
         held_out: By default a fifth of `rows` is set aside.
+        solved_rows: How many shuffled ones the solver wants; None if only networks are trained.
     """
     random = stream(schedule.seed, "distillation")
     held = 0
     if held_out is None and len(rows) >= MIN_ROWS_FOR_FIDELITY:
         held = min(len(rows) // 5, _HELD_OUT_ROWS)
-    seen = max(schedule.steps * schedule.batch_size, 2000)
-    most = min(_POOL_ROWS, _POOL_CELLS // rows.shape[1], seen)
+    most = min(POOL_ROWS, _POOL_CELLS // rows.shape[1])
+    if solved_rows is None:
+        most = min(most, max(schedule.network_steps * schedule.batch_size, 2000))
     data = rows[to_device(random.permutation(len(rows))[: held + most], rows)]
     held_out = data[:held] if held_out is None else sample_rows(held_out, _HELD_OUT_ROWS, random)
     training: Unconditional
@@ -137,7 +162,7 @@ def distillation_data(
         training = PlayerMarginals(data[held:], players)
         testing = PlayerMarginals(held_out if len(held_out) > 1 else data, players)
     # Shuffled rows stop a player from taking credit for one that it merely resembles.
-    pool = torch.cat([data[held:], training.draw(most, random)])
+    pool = torch.cat([data[held:], training.draw(min(most, solved_rows or most), random)])
     shuffled_out = testing.draw(min(_HELD_OUT_ROWS, most), random)
     return DistillationData(
         pool=Labelled(pool, label(pool)),
@@ -198,10 +223,15 @@ def probabilities(logits: Tensor) -> Tensor:
     return logits.sigmoid() if logits.shape[-1] == 1 else logits.softmax(-1)
 
 
-def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
-    """The best constant for `[n, outputs]` targets, and the size of what the networks must add."""
+def finite(targets: Tensor) -> Tensor:
     if not targets.isfinite().all():
         raise InputError("A NIM's targets must be finite. Leave out the rows without a label.")
+    return targets
+
+
+def centre_and_spread(targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
+    """The best constant for `[n, outputs]` targets, and the size of what the networks must add."""
+    targets = finite(targets)
     if loss == "squared_error":
         return _mean(targets), _variance(targets).sqrt().reshape(1)
     # The slack is for models in half precision.

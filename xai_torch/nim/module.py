@@ -1,12 +1,13 @@
-"""The neural interaction model: a sum of small networks, one for each term."""
+"""The neural interaction model: a sum of terms, each a solved table or a small network, or both."""
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pytorch_lightning as pl
@@ -18,8 +19,8 @@ from xai_torch.blocks import joined
 from xai_torch.core.players import PlayersLike, shared_players
 from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema
-from xai_torch.data.terms import NamedTerm, closure, named, positions_of, subsets
-from xai_torch.devices import converted_table, float64_device
+from xai_torch.data.terms import NamedTerm, Term, closure, named, positions_of, subsets
+from xai_torch.devices import converted_table, float64_device, is_host
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.models.lightning_base import LightningModule
@@ -28,16 +29,23 @@ from xai_torch.models.targets import Target
 from xai_torch.models.training import Batches, is_attached, one_cycle_adam, one_thread, train
 from xai_torch.models.watch import fingerprint
 from xai_torch.nim import checkpoints, distillation
-from xai_torch.nim.distillation import DistillationData, Schedule
+from xai_torch.nim.distillation import SOLVED_ROWS, DistillationData, Schedule
 from xai_torch.nim.network import Encoder, Grid, Subnets, require_few_features
-from xai_torch.nim.purification import Purified, lasso_terms
+from xai_torch.nim.purification import Purified, PurifiedWithTables, lasso_terms
 from xai_torch.nim.result import TermContributions, contributions, write_importance, write_shapes
+from xai_torch.nim.tables import Tables
 from xai_torch.verification.answers import Answers
 from xai_torch.wording import counted, table, term_name
+
+if TYPE_CHECKING:
+    from xai_torch.nim.solution import Solution
 
 # Up to this many rows times networks, a second thread doubles the CPU time and saves a tenth.
 _SMALL_STEP = 2**14
 _ADAPT_BATCHES, _CURVE_STEPS, _LASSO_ROWS, _PROBE_ROWS = 200, 50, 5000, 16
+# The solver holds about ten numbers for each combination of levels and each output.
+_MOST_SOLVED_CELLS = 2**23
+_LEAST_MISSED = 1e-6
 
 Batch = Sequence[Tensor]
 
@@ -45,8 +53,10 @@ Batch = Sequence[Tensor]
 class NIM(LightningModule):
     """A neural interaction model (Choi et al., arXiv 2408.00973): a sum of one function a term.
 
-    `MetaANOVA.fit` returns one that is a surrogate of a model. To train your own, give a Trainer
-    batches of `(schema.encode(X), y)`. `NIM.load_from_checkpoint` needs nothing but the file.
+    `MetaANOVA.fit` returns one that is a surrogate of a model, with a table for each term that it
+    solved for. To train that further, or to train your own, give a Trainer batches of
+    `(schema.encode(X), y)`: it fits a small network for each term to what the tables leave.
+    `NIM.load_from_checkpoint` needs nothing but the file.
     On `mps` the networks run there, and rows, outputs and all else in float64 stay on the host.
 
     Args:
@@ -140,6 +150,8 @@ class NIM(LightningModule):
         self.subnets = Subnets(maximal, widths, len(players), are_logits, random)
         self.register_buffer("centre", torch.zeros(outputs, dtype=torch.float64, device="cpu"))
         self.register_buffer("spread", torch.ones(1, dtype=torch.float64, device="cpu"))
+        self.tables: Tables | None = None
+        self.register_load_state_dict_pre_hook(_take_saved_tables)  # type: ignore[no-untyped-call]
 
     def forward(self, rows: Tensor) -> Tensor:
         """Add up the constant and all terms.
@@ -151,10 +163,19 @@ class NIM(LightningModule):
             `[n, outputs]`, with gradients. Under cross-entropy they are logits.
         """
         self._require_encoded(rows)
-        positions = self.grid.locate(rows.to(self.centre.device).double())
-        encodings = self.encoder(positions, self.grid.counts)
+        rows, sums = rows.to(self.centre.device).double(), self.centre
+        if self.tables is not None:
+            sums = sums + self.tables(rows).sum(0)
+            # Off a CPU, asking would cost more than the networks do.
+            if (
+                not torch.is_grad_enabled()
+                and is_host(self._weights_device)
+                and self.subnets.is_zero
+            ):
+                return sums
+        encodings = self.encoder(self.grid.locate(rows), self.grid.counts)
         values: Tensor = self.subnets(encodings)
-        return self.centre + self.spread * values.sum(0).to(self.centre.device)
+        return sums + self._network_spread * values.sum(0).to(self.centre.device)
 
     def predict(self, table: Table) -> Tensor:
         """Predict on the scale of the model that the NIM was fitted to.
@@ -255,7 +276,8 @@ class NIM(LightningModule):
             pruned = NIM(self.schema, names, outputs, players=self.players, **self._options)
             pruned._target, pruned._is_linked = self._target, self._is_linked
             pruned._model_answers = self._model_answers
-            pruned._distil(source, schedule, self._weights_device, trainer)
+            pruned._solve(source, schedule, self._weights_device)
+            pruned._distil(source, schedule, trainer)
         return pruned
 
     def __str__(self) -> str:
@@ -277,17 +299,20 @@ class NIM(LightningModule):
         return super().transfer_batch_to_device(batch, float64_device(device), dataloader_idx)
 
     def on_train_start(self) -> None:
-        """Place the knots on the first batches, unless they are placed."""
+        """On the first batches, place the knots, or size the networks to what the tables miss."""
         loader = self.trainer.train_dataloader
-        if not isinstance(loader, Batches):
-            self._distillation = None
-        if not self.grid.is_fitted:
-            batches = list(islice(loader or (), _ADAPT_BATCHES))
-            rows = torch.cat([batch[0] for batch in batches]).cpu()
-            targets = torch.cat([batch[1] for batch in batches]).cpu()
-            # Under DDP every process must place its knots alike.
-            rows, targets = self.trainer.strategy.broadcast((rows, targets))
-            self._adapt(rows.double(), self._columns(targets))
+        if isinstance(loader, Batches):
+            return
+        self._distillation = None
+        if self.grid.is_fitted and self.tables is None:
+            return
+        batches = list(islice(loader or (), _ADAPT_BATCHES))
+        rows = torch.cat([batch[0] for batch in batches]).cpu()
+        targets = torch.cat([batch[1] for batch in batches]).cpu()
+        # Under DDP every process must adapt alike.
+        rows, targets = self.trainer.strategy.broadcast((rows, targets))
+        adapt = self._scale_networks if self.grid.is_fitted else self._adapt
+        adapt(rows.double(), self._columns(targets))
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Forget the fidelity of the earlier weights."""
@@ -364,6 +389,8 @@ class NIM(LightningModule):
     # torch has no public way to exempt a buffer from `to`.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         tables = [*self.grid.buffers(), self.centre, self.spread]
+        if self.tables is not None:
+            tables += self.tables.buffers()
 
         def converted(tensor: Tensor) -> Tensor:
             is_table = any(tensor is table for table in tables)
@@ -375,6 +402,24 @@ class NIM(LightningModule):
     @property
     def _weights_device(self) -> torch.device:
         return self.encoder.embedding.device
+
+    @property
+    def _network_spread(self) -> Tensor:
+        return self.spread if self.tables is None else self.spread * self.tables.network_scale
+
+    @property
+    def _is_solvable(self) -> bool:
+        """Whether the fit is least squares on tables. A group has no axis to lay one along."""
+        features = [self.schema.features[j] for j in self.grid.first_feature]
+
+        def least_cells(term: Term) -> int:
+            return math.prod(len(features[player].levels or range(4)) for player in term)
+
+        return (
+            self._options["loss"] == "squared_error"
+            and all(self.grid.groups.keys().isdisjoint(term) for term in self._terms)
+            and sum(map(least_cells, self._terms)) * len(self.centre) <= _MOST_SOLVED_CELLS
+        )
 
     # Training.
 
@@ -399,44 +444,83 @@ class NIM(LightningModule):
         self.centre, self.spread = distillation.centre_and_spread(targets, self._options["loss"])
         self.grid.fit(rows)
 
+    def _scale_networks(self, rows: Tensor, targets: Tensor) -> None:
+        """Give the networks more room if these targets are farther off than the earlier ones."""
+        residuals = distillation.finite(targets) - self._sums(rows)
+        self._make_room(float(residuals.square().sum(1).mean().sqrt() / self.spread))
+
+    def _make_room(self, missed: float) -> None:
+        """Size the networks to residuals of `missed` spreads, so that no step undoes the tables."""
+        assert self.tables is not None
+        # All networks take the same first steps, which add up.
+        scale = max(missed, _LEAST_MISSED) / len(self.subnets.terms) ** 0.5
+        earlier = float(self.tables.network_scale)
+        if scale > 2 * earlier:
+            self.subnets.rescale(earlier / scale)
+            self.tables.network_scale = torch.full_like(self.tables.network_scale, scale)
+
     def _set_target(self, target: Target) -> None:
         by_cross_entropy = self._options["loss"] == "cross_entropy"
         self._target = distillation.logit_target(target) if by_cross_entropy else target
         self._is_linked = by_cross_entropy and target.is_probability
 
+    def _solve(
+        self, source: DistillationData, schedule: Schedule, device: torch.device
+    ) -> "Solution | None":
+        """Place the knots, and solve for the tables if that can be done."""
+        self.to(device)._adapt(source.data, self._targets_of(source))
+        if not (self.terms and self.spread > 0 and self._is_solvable):
+            return None
+        from xai_torch.nim.solution import Solution  # numba is slow to import
+
+        grid = self.grid
+        if len(self._terms[-1]) > 2:
+            # That one is thinned, so that the networks of larger terms can be purified.
+            grid = Grid(self.schema, self.players, [], self._options["knots"])
+            grid.to(self.centre.device).fit(source.data.to(self.centre.device))
+        solution = Solution(grid, self._terms, source, schedule)
+        self.tables = solution.tables().to(self.centre.device)
+        self.centre = solution.constant().to(self.centre.device)
+        self._make_room(solution.missed)
+        return solution
+
+    def _targets_of(self, source: DistillationData) -> Tensor:
+        if self._options["loss"] == "cross_entropy" and not self._is_linked:
+            return distillation.probabilities(source.pool.labels)
+        return source.pool.labels
+
     def _distil(
         self,
         source: DistillationData,
         schedule: Schedule,
-        device: torch.device,
         trainer: pl.Trainer | None = None,
         ckpt_path: str | PathLike[str] | None = None,
     ) -> None:
-        targets = source.pool.labels
-        if self._options["loss"] == "cross_entropy" and not self._is_linked:
-            targets = distillation.probabilities(targets)
-        self.to(device)._adapt(source.data, targets)
+        """After `_solve`, train the networks if that is needed or asked for."""
         self._distillation = source
-        if self.terms and self.spread > 0:
+        is_asked = any(one is not None for one in (schedule.steps, trainer, ckpt_path))
+        if self.terms and self.spread > 0 and (is_asked or self.tables is None):
+            targets, steps = self._targets_of(source), schedule.network_steps
             is_small = len(self.subnets.terms) * schedule.batch_size <= _SMALL_STEP
             batch, label = source.batches(targets, schedule), "Training the surrogate"
             with one_thread() if is_small else nullcontext():
-                train(self, batch, schedule.steps, label, schedule.progress, trainer, ckpt_path)
+                train(self, batch, steps, label, schedule.progress, trainer, ckpt_path)
             if not self._has_stepped:
                 warnings.warn(
                     "No step was left to run, so the NIM is as it was. To train for longer, pass "
                     "a Trainer with more epochs.",
                     stacklevel=4,
                 )
-        self._measure_fidelity(source)
+        self.eval()._measure_fidelity(source)
 
     def _self_labelled(self, data: Table | None, schedule: Schedule) -> DistillationData:
         if data is None:
             rows = self.grid.draw(4 * _LASSO_ROWS, stream(schedule.seed, "nodes"))
         else:
             rows = self._encode(data)
+        solved_rows = SOLVED_ROWS if self._is_solvable else None
         return distillation.distillation_data(
-            self._predict, self.schema, self.players, rows, None, schedule
+            self._predict, self.schema, self.players, rows, None, schedule, solved_rows
         )
 
     def _measure_fidelity(self, source: DistillationData) -> None:
@@ -449,8 +533,9 @@ class NIM(LightningModule):
         self._explained_share = 1.0
 
     def _arguments(self) -> dict[str, Any]:
+        has_tables = self.tables is not None
         return checkpoints.arguments_record(
-            self.schema, self.players, self.terms, len(self.centre), self._options
+            self.schema, self.players, self.terms, len(self.centre), self._options, has_tables
         )
 
     def _probe(self) -> list[float] | None:
@@ -492,6 +577,24 @@ class NIM(LightningModule):
         self._require_trained()
         state = fingerprint(self), self._weights_device
         if self._purified is None or self._purified[0] != state:
-            purified = Purified(self.grid, self.encoder, self.subnets, self.centre, self.spread)
-            self._purified = state, purified
+            self._purified = state, self._purified_anew()
         return self._purified[1]
+
+    def _purified_anew(self) -> Purified:
+        grid, subnets, tables = self.grid, self.subnets, self.tables
+        if tables is not None and subnets.is_zero:
+            return PurifiedWithTables(grid, subnets, tables, self.centre, None)
+        networks = Purified(grid, self.encoder, subnets, self.centre, self._network_spread)
+        if tables is None:
+            return networks
+        return PurifiedWithTables(grid, subnets, tables, self.centre, networks)
+
+
+def _take_saved_tables(nim: NIM, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """The tables' shapes follow from the fit, so they are made anew before a state is loaded."""
+    start = f"{prefix}tables."
+    saved = {key.removeprefix(start): state[key] for key in state if key.startswith(start)}
+    if saved:
+        nim.tables = Tables(nim.schema, nim._terms, saved).to(nim.centre.device)
+    elif f"{prefix}centre" in state:
+        nim.tables = None

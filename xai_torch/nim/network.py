@@ -64,11 +64,11 @@ class Grid(nn.Module):
     ) -> None:
         super().__init__()
         for term in terms:
-            if not _fits_grid(schema, players, term, knots):
+            if not fits_grid(schema, players, term, knots):
                 name = term_name(named(term, players.names))
                 raise InputError(f"The term {name} has too many levels or knots to purify.")
         order = max(map(len, terms), default=1)
-        self.schema, self.players = schema, players
+        self.schema, self.players, self.resolution = schema, players, knots
         self._most_knots = int(knots * _KNOT_SHARES[order])
         self._most_group_nodes = int(knots * _GROUP_SHARES[order])
         self.first_feature = [features[0] for features in players.features]
@@ -114,17 +114,8 @@ class Grid(nn.Module):
             self._fit_groups(rows)
 
     def locate(self, rows: Tensor) -> Tensor:
-        """`[rows, features]` positions.
-
-        A number beyond the knots counts as the nearest, and an unseen category as missing.
-        """
-        x = rows.T.contiguous()
-        last = self.counts[:, None] - 1
-        lower = (torch.searchsorted(self.knots, x, right=True) - 1).clamp(min=0).minimum(last)
-        left, right = self.knots.gather(1, lower), self.knots.gather(1, lower + 1)
-        is_missing = x.isnan() | (self.is_category[:, None] & (x > last))
-        between = lower + ((x - left) / (right - left)).clamp(0, 1)
-        return torch.where(is_missing, last + 1, between).T
+        """`[rows, features]` positions."""
+        return locate(rows.T, self.knots, self.counts, self.is_category).T
 
     def nodes(self) -> tuple[Tensor, list[Tensor]]:
         """`[nodes, features]` positions, and each player's shares of the data on the first ones."""
@@ -219,6 +210,20 @@ class Grid(nn.Module):
             self.group_mass[number, : len(chosen)] = to_device(sizes / len(rows), rows)
 
 
+def locate(columns: Tensor, knots: Tensor, counts: Tensor, is_category: Tensor) -> Tensor:
+    """`[columns, rows]` positions, each column among its own `counts` knots.
+
+    A number beyond the knots counts as the nearest, and an unseen category as missing.
+    """
+    x = columns.contiguous()
+    last = counts[:, None] - 1
+    lower = (torch.searchsorted(knots, x, right=True) - 1).clamp(min=0).minimum(last)
+    left, right = knots.gather(1, lower), knots.gather(1, lower + 1)
+    is_missing = x.isnan() | (is_category[:, None] & (x > last))
+    between = lower + ((x - left) / (right - left)).clamp(0, 1)
+    return torch.where(is_missing, last + 1, between)
+
+
 def require_few_features(players: Partition) -> None:
     if not players.is_identity and len(players.ids) > MAX_PLAYERS:
         raise InputError(
@@ -230,7 +235,7 @@ def require_few_features(players: Partition) -> None:
 def purifiable(schema: Schema, players: Partition, terms: Sequence[NamedTerm]) -> list[NamedTerm]:
     """The screened terms that a NIM can hold, with a warning about the others."""
     positions = dict(zip(terms, positions_of(terms, players.names), strict=True))
-    kept = [term for term in terms if _fits_grid(schema, players, positions[term])]
+    kept = [term for term in terms if fits_grid(schema, players, positions[term])]
     if len(kept) < len(terms):
         names = listing(term_name(term) for term in terms if term not in kept)
         warnings.warn(
@@ -239,7 +244,7 @@ def purifiable(schema: Schema, players: Partition, terms: Sequence[NamedTerm]) -
     return kept
 
 
-def _fits_grid(schema: Schema, players: Partition, term: Term, knots: int = 128) -> bool:
+def fits_grid(schema: Schema, players: Partition, term: Term, knots: int = 128) -> bool:
     """Whether a term has few enough combinations of nodes to be purified."""
 
     def nodes(player: int) -> float:
@@ -366,6 +371,17 @@ class Subnets(nn.Module):
         shape = len(self.members), self.weights[0].shape[2], encodings.shape[2]
         inputs = padded.index_select(0, self.members.flatten()).reshape(shape)
         return self._finish(torch.baddbmm(self.biases[0], self.weights[0], inputs), slice(None))
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether they add nothing, as after a NIM is solved for and before it is trained."""
+        return not (self.weights[-1].any() or self.biases[-1].any())
+
+    @torch.no_grad()
+    def rescale(self, factor: float) -> None:
+        """Multiply every network's output."""
+        self.weights[-1].mul_(factor)
+        self.biases[-1].mul_(factor)
 
     def blocks(self, rows: Tensor, factor: int = 1) -> Iterator[slice]:
         """Of as many rows as are worth running at once."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from xai_torch.blocks import CACHED_CELLS, block_size, in_blocks
 from xai_torch.data.terms import Term, closure, subsets
 from xai_torch.nim.network import Encoder, Grid, Subnets
+from xai_torch.nim.tables import Tables
 
 
 class Purified:
@@ -147,6 +148,40 @@ class Purified:
         for player in term:
             squares = self._expect(squares, 0, player)
         return squares
+
+
+class PurifiedWithTables(Purified):
+    """That of solved tables, which are pure as they are, plus any `networks` trained after them."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        subnets: Subnets,
+        tables: Tables,
+        centre: Tensor,
+        networks: Purified | None,
+    ) -> None:
+        self.grid, self._subnets, self._solved, self._networks = grid, subnets, tables, networks
+        self.terms = closure(subnets.terms)
+        self.mean = centre if networks is None else networks.mean
+        self.variances = dict(zip(self.terms, tables.variances, strict=True))
+        if networks is None:
+            return
+        for term in self.terms:
+            # A table's own variance is exact, and the grid measures only what the networks change.
+            solved = tables.on_grid(term, grid)
+            change = networks._variance(solved + networks.table(term), term)
+            change = change - networks._variance(solved, term)
+            self.variances[term] = (self.variances[term] + change).clamp(min=0)
+
+    def table(self, term: Term) -> Tensor:
+        solved = self._solved.on_grid(term, self.grid)
+        return solved if self._networks is None else solved + self._networks.table(term)
+
+    @torch.no_grad()
+    def values(self, rows: Tensor) -> Tensor:
+        solved: Tensor = self._solved(rows).transpose(0, 1)
+        return solved if self._networks is None else solved + self._networks.values(rows)
 
 
 def _interpolate(table: Tensor, positions: Sequence[Tensor]) -> Tensor:
