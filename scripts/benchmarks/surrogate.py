@@ -13,7 +13,6 @@ import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named
 from trainers.experiment import Experiment
 
-
 _FIDELITY = 0.96
 _QUICK_EBM = {
     "interactions": 36,

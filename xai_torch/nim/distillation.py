@@ -107,7 +107,9 @@ class DistillationData:
         shuffled = len(self.pool.rows) - self.real
         share = schedule.shuffled_share
         if share is None:
-            share = max(shuffled / (shuffled + _REAL_WEIGHT * self.real), _LEAST_SHUFFLED_SHARE)
+            # Further shuffled rows lessen the noise, and do not change what is minimised.
+            usual = min(shuffled, SOLVED_ROWS)
+            share = max(usual / (usual + _REAL_WEIGHT * self.real), _LEAST_SHUFFLED_SHARE)
         return np.repeat([(1 - share) / self.real, share / shuffled], [self.real, shuffled])
 
     def spread_rows(self, most: int) -> Tensor:

@@ -27,6 +27,7 @@ _PRIOR_MARGIN = 0.4
 _MOST_LEVERAGE = 0.8
 # A fit that leaves less than this share of the variance counts as exact.
 _EXACT = 1e-6
+MK = 1
 
 
 class Solver:
@@ -93,8 +94,8 @@ class Solver:
         self.residuals = self._centred(self._targets - self.design.times(self.coefficients))
 
     def missed_share(self) -> float:
-        """Of the variance on shuffled rows, as if each row were left out of the fit."""
-        missed = self.residuals[self._real :].var(0).sum() / (1 - self._leverage) ** 2
+        """Of the variance on the shuffled rows that were fitted. New rows would show more."""
+        missed = self.residuals[self._real :].var(0).sum()
         whole = self._targets[self._real :].var(0).sum()
         return float(missed / whole) if whole else 0.0
 
@@ -149,7 +150,7 @@ class Solver:
         # Real rows can need more. Shrinking leaves `prior² / (prior + noise)` of a prior variance.
         shrunk = np.bincount(bands, self.coefficients**2) / sizes
         in_use = (shrunk + np.sqrt(shrunk**2 + 4 * shrunk * noise)) / 2
-        ratios = np.maximum(on_shuffled, in_use) / noise + _PRIOR_MARGIN * np.sqrt(2 / sizes)
+        ratios = np.maximum(on_shuffled, MK * in_use) / noise + _PRIOR_MARGIN * np.sqrt(2 / sizes)
         freedom = (sizes * ratios / (1 + ratios)).sum() / self.design.outputs
         self._leverage = min(freedom * (self._weights @ self._weights), _MOST_LEVERAGE)
         return np.asarray(1 / ratios[bands])
