@@ -228,7 +228,7 @@ def test_calibrators_alternatives_and_tuning_pass_both_checks(accelerator):
 
 
 def test_the_walks_through_deep_trees_pass_both_checks(accelerator, monkeypatch):
-    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", 0)
+    monkeypatch.setattr("xai_torch.shapley.patterns._MOST_SLOTS", 0)
     expected = explained("shapley", "tree", {}, "cpu").values
     torch.testing.assert_close(explained("shapley", "tree", {}, accelerator).values.cpu(), expected)
     monkeypatch.setattr("xai_torch.devices.is_host", lambda device: False)

@@ -17,8 +17,9 @@ from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
 from xai_torch.shapley.estimators import LeafMasks
-from xai_torch.shapley.trees import LeafPatterns, TreeValues
+from xai_torch.shapley.patterns import LeafPatterns
 from xai_torch.shapley.value_functions import NeighbourValue
+from xai_torch.shapley.walks import Walks
 
 
 def table(count, seed):
@@ -93,14 +94,16 @@ def test_the_sum_of_leaves_at_any_number_of_rows(box, threads, on_tensors):
 @pytest.mark.parametrize("background", [7, X[:12]], ids=["a sample", "a table"])
 @pytest.mark.parametrize("slots", [-1, 32], ids=["walks", "patterns"])
 def test_shapley_values_of_trees(box, threads, on_tensors, background, slots, monkeypatch):
-    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", slots)
-    monkeypatch.setattr("xai_torch.shapley.trees._PAIRS_A_NODE", 0)
+    monkeypatch.setattr("xai_torch.shapley.patterns._MOST_SLOTS", slots)
 
     def explained():
-        return xt.LogicSHAP(box, X, background=background).explain(NEW[:9])
+        shap = xt.LogicSHAP(box, X, background=background, players={"some": ["x0", "whole"]})
+        return shap.explain(NEW[:9]), shap.interactions(NEW[:3])
 
-    assert_same(found := explained(), on_tensors(explained), 1e-11)
-    assert found.design == "trees"
+    found, expected = explained(), on_tensors(explained)
+    assert found[0].design == "trees"
+    for result, other in zip(found, expected, strict=True):
+        assert_same(result, other, 1e-11)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -253,14 +256,14 @@ def outside_the_model(job):
         10, max_depth=14 if job == "walks" else 5, random_state=0
     )
     forest.fit(wide, np.sin(wide).sum(1))
-    return xt.LogicSHAP(forest, wide)
+    return xt.LogicSHAP(forest, wide, background=wide[:10] if job == "walks" else None)
 
 
 @pytest.mark.parametrize(("job", "d"), [("walks", 12), ("patterns", 12), ("knn", 6)])
 def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
     job, d, on_tensors, monkeypatch
 ):
-    monkeypatch.setattr("xai_torch.shapley.trees._MOST_SLOTS", -1 if job == "walks" else 32)
+    monkeypatch.setattr("xai_torch.shapley.patterns._MOST_SLOTS", -1 if job == "walks" else 32)
     shap, rows = outside_the_model(job), np.random.default_rng(1).normal(size=(10, d))
     monkeypatch.setattr("xai_torch.devices.free_bytes", lambda device: 2**36)
     expected = shap.explain(rows)
@@ -270,7 +273,7 @@ def test_work_outside_the_model_fills_a_device_and_is_redone_if_it_overflows(
     )
     assert many == few
 
-    owners = {"knn": (NeighbourValue, "_in_blocks"), "walks": (TreeValues, "_by_walks")}
+    owners = {"knn": (NeighbourValue, "_in_blocks"), "walks": (Walks, "_on_tensors")}
     owner, name = owners.get(job, (LeafPatterns, "_on_tensors"))
     work, tried = getattr(owner, name), []
 

@@ -7,8 +7,8 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import xai_torch as xt
+from xai_torch.shapley.patterns import LeafPatterns
 from xai_torch.shapley.result import residual_of
-from xai_torch.shapley.trees import TreeValues
 from xai_torch.shapley.value_functions import MarginalValue
 
 DATA = np.random.default_rng(0).normal(size=(600, 4))
@@ -63,8 +63,8 @@ def test_values_that_are_wrong_from_the_start_fail(rules, fault, monkeypatch):
 def test_a_fault_in_the_exact_algorithm_for_trees_fails(monkeypatch):
     model = HistGradientBoostingClassifier(max_iter=10).fit(DATA, score(DATA) > 0)
     assert not cautions(model, scale="raw")
-    sums = TreeValues._sums
-    monkeypatch.setattr(TreeValues, "_sums", lambda *arguments: sums(*arguments).flip(-1))
+    sums = LeafPatterns.values
+    monkeypatch.setattr(LeafPatterns, "values", lambda *arguments: sums(*arguments).flip(-1))
     assert "which is more than sampling explains" in cautions(model, scale="raw")
 
 

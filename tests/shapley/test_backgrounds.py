@@ -11,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegress
 
 import xai_torch as xt
 from tests.samples import bumpy
-from xai_torch.shapley import trees
+from xai_torch.shapley import patterns, trees
 
 
 def skewed(count, seed=0):
@@ -60,9 +60,9 @@ def errors_and_coverage(runs, truth):
     ],
     ids=["xgboost", "lightgbm"],
 )
-@pytest.mark.parametrize("cells", [2**26, 2**17], ids=["at once", "in blocks"])
-def test_a_boosters_values_are_exact_over_all_of_the_data(model, cells, monkeypatch):
-    monkeypatch.setattr(trees, "_COUNTED_CELLS", cells)
+@pytest.mark.parametrize("bits", [2**29, 2**17], ids=["at once", "in blocks"])
+def test_a_boosters_values_are_exact_over_all_of_the_data(model, bits, monkeypatch):
+    monkeypatch.setattr(patterns, "_ADMITTED_BITS", bits)
     model.fit(SKEWED, interacting(SKEWED))
     result = xt.LogicSHAP(model, SKEWED).explain(SKEWED[:3])
     assert (result.exact, result.background_rows, bool(result.stderr.any())) == (True, 2000, False)
@@ -87,13 +87,19 @@ def test_a_boosters_probability_is_close_to_that_over_all_of_the_data():
     np.testing.assert_allclose(runs[0].base_values, model.predict_proba(SKEWED)[:, 1].mean())
 
 
-def test_trees_too_large_to_count_take_a_stratified_sample(monkeypatch):
-    monkeypatch.setattr(trees, "_MOST_LEAVES_BY_ROWS", 0)
+@pytest.mark.parametrize("limit", ["_MOST_LEAVES_BY_ROWS", "_MOST_COUNTS"])
+def test_trees_too_large_to_count_take_a_stratified_sample(limit, monkeypatch):
+    monkeypatch.setattr(patterns, limit, 100)
+    # With three trees in two folds, the folds differ in size.
+    monkeypatch.setattr(trees, "_MOST_FOLDS", 2 if limit == "_MOST_COUNTS" else 50)
+    monkeypatch.setattr(trees, "_DRAWS", 300)
     model = RandomForestRegressor(3, random_state=0).fit(SKEWED, interacting(SKEWED))
     truth, box = brute_force(model.predict, SKEWED[:5], SKEWED), xt.wrap(model, SKEWED)
     runs = [xt.LogicSHAP(box, SKEWED, random_state=seed).explain(SKEWED[:5]) for seed in range(20)]
     error, coverage = errors_and_coverage(runs, truth)
     assert error < 0.1 and 0.9 <= coverage <= 0.99
+    assert runs[0].stderr.all() and not runs[0].residual.any()
+    np.testing.assert_allclose(runs[0].base_values, model.predict(SKEWED).mean())
 
 
 @pytest.mark.parametrize("background", [None, 10, 100])

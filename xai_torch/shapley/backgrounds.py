@@ -8,7 +8,7 @@ so that the sample has the data's own mean of the output and of each leading pla
 A pilot first traces how the model varies over the data, which tells what the sample must hold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -172,9 +172,14 @@ class Pilot:
         with game.job() as job:
             self._trace(job)
 
+    @property
+    def has_outputs(self) -> bool:
+        """Whether `scores` are the model's own."""
+        return len(self.table) <= _MOST_SCORED_ROWS
+
     def scores(self, target: int) -> Array:
         """`[rows]` the explained output. In a very large table the sum of the effects stands in."""
-        if len(self.table) > _MOST_SCORED_ROWS:
+        if not self.has_outputs:
             return self.by_row(self.effects, target)
         raw, _ = self._game.table_outputs(self.table)
         return self._game.target.columns(raw)[:, target].cpu().numpy()
@@ -347,24 +352,43 @@ def _by_rank(distinct: Array, counts: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.searchsorted(edges, present.cumsum() - present / 2))
 
 
-def stratified_sample(pilot: Pilot, target: int, size: int, most_groups: int) -> Sample:
-    """An even number of rows, at most `size`. A row may come several times."""
+def stratified_sample(
+    pilot: Pilot,
+    target: int,
+    size: int,
+    most_groups: int,
+    folds: int = 1,
+    outputs: Callable[[Tensor], Tensor] | None = None,
+) -> Sample:
+    """An even number of rows, at most `size`, for each fold in turn. A row may come several times.
+
+    Args:
+        folds: Independent samples of equal weight, for the parts of a model that is a sum. They
+            are raked together.
+        outputs: From all drawn rows to the target as each one's own part estimates it.
+    """
     random, table = stream(pilot.seed, "strata", target), pilot.table
     strata = max(1, size // 2)
-    scores = _standardised(pilot.scores(target))
-    chances = _chances(pilot, target, scores)
-    order = np.lexsort((random.random(len(table)), np.round(scores * _SCORE_STEPS)))
-    drawn = _two_a_stratum(order, chances, strata, random)
-    weights = 1 / chances[drawn]
+    scores = pilot.scores(target)
+    standard = _standardised(scores)
+    chances = _chances(pilot, target, standard)
+    order = np.lexsort((random.random(len(table)), np.round(standard * _SCORE_STEPS)))
+    drawn = np.concatenate([_two_a_stratum(order, chances, strata, random) for _ in range(folds)])
+    rows = table[to_device(drawn, table)]
+    weights = 1 / chances[drawn].reshape(folds, -1)
+    weights = (weights / weights.sum(1, keepdims=True) / folds).ravel()
 
-    controls = _controls(pilot, target, scores, drawn)
+    controls = _controls(pilot, target, standard, drawn)
+    if outputs is not None and folds > 1 and pilot.has_outputs:
+        # So that the base value is still the data's mean output.
+        excess = outputs(rows).cpu().numpy() - scores[drawn]
+        controls = np.column_stack([excess / unit_of(excess), controls])
+    shares = (np.eye(folds)[:, 1:] - 1 / folds).repeat(2 * strata, 0)
     # A sample may not reach the mean of a control that few rows have. The leading ones then do.
-    while (raked := _raked(weights / weights.sum(), controls)) is None:
+    while (raked := _raked(weights, np.hstack([shares, controls]))) is None:
         controls = controls[:, : controls.shape[1] // 2]
-    groups = _groups(raked, controls, min(strata, most_groups))
-    return Sample(
-        table[to_device(drawn, table)], drawn, to_device(raked, table), to_device(groups, table)
-    )
+    groups = _groups(raked, np.hstack([shares, controls]), min(folds * strata, most_groups))
+    return Sample(rows, drawn, to_device(raked, table), to_device(groups, table))
 
 
 def sample_of_levels(

@@ -249,6 +249,10 @@ class Solver:
         self, rows: Tensor, progress: bool | None, notes: Sequence[str], target: Any
     ) -> Interactions:
         """Pairs whose lines sum to the values of `attribution`, from the same calls if possible."""
+        if isinstance(self.estimator, trees.TreeSHAP):
+            read = trees.TreePairs(self.estimator)
+            shapley, (indices, errors) = self._solved(read, rows, progress, notes, False, target)
+            return Interactions._of(shapley, indices, errors, True, [])
         shared, estimator = self._for_pairs
         shapley, (indices, errors) = shared._solved(estimator, rows, progress, notes, False, target)
         pair_notes = estimator.notes
@@ -288,7 +292,7 @@ class Solver:
 
     def _solved(
         self,
-        estimator: Estimator | PairEstimator,
+        estimator: Estimator | PairEstimator | trees.TreePairs,
         rows: Tensor,
         progress: bool | None,
         notes: Sequence[str],
@@ -391,9 +395,9 @@ class Solver:
             if isinstance(value, MarginalValue):
                 return trees.TreeSHAP(game, value)
             whole = trees.TreeSHAP(game, self._marginal(len(pool)))
-            if whole.against(None).patterns is not None:
+            if len(pool) <= whole.enough_draws or whole.patterns is not None:
                 return whole
-            return trees.TreeSHAP(game, self._marginal(DRAWS, True, trees.GROUPS))
+            return trees.TreeSHAP(game, self._marginal(whole.enough_draws, True, trees.GROUPS))
         return self._over_all_rows() if value is None else self._planned(value, self._plan())
 
     def _rotating(self) -> Estimator | None:

@@ -305,7 +305,7 @@ class MarginalValue(MeanValue):
                 random = stream(self._seed, "background")
                 sample = Sample.simple(self._pool, self.size, random, self._groups)
             else:
-                sample = stratified_sample(self._pilot, target, self.size, self._groups)
+                sample = stratified_sample(self.pilot, target, self.size, self._groups)
             self._samples[target] = sample
         return self._samples[target]
 
@@ -353,7 +353,7 @@ class MarginalValue(MeanValue):
         return notes
 
     @cached_property
-    def _pilot(self) -> Pilot:
+    def pilot(self) -> Pilot:
         return Pilot(self._game, self._pool, self.used, self._seed)
 
 
