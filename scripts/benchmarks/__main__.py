@@ -15,6 +15,8 @@ from xai_torch.models.wrapping import usable_device
 RACES = {
     "report_values": "boosters",
     "exact_values": "boosters",
+    "exact_pairs": "boosters",
+    "forest_values": "boosters",
     "forward": "forward",
     "screening": "anova",
     "surrogate": "surrogate",
@@ -24,7 +26,6 @@ RACES = {
     "sampled_reasons": "reasons",
     "recourse": "recourse",
     "sampled_values": "shapley",
-    "tree_values": "shapley",
     "neighbour_values": "shapley",
     "image_values": "images",
     "calibrated": "calibration",

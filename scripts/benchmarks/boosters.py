@@ -1,14 +1,17 @@
-"""Shapley values of boosters on Adult, with default settings and the set-up in the time."""
+"""Shapley values and pairs of trees on Adult, with default settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import lightgbm
 import numpy as np
 import pandas as pd
 import shap
+import woodelf
 import xgboost
+from sklearn.ensemble import RandomForestClassifier
 
 import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, named, relative_error
@@ -17,19 +20,30 @@ from scripts.reproduction.backgrounds import over_all_rows
 from xai_torch import InputError
 
 _ROWS, _TREES = 20_000, 300
-_CHECKED_ROWS = 10
+_EXPLAINED_ROWS, _CHECKED_ROWS = 2000, 5
+# Woodelf's numbers are float32.
+_ROUNDING = 1e-5
+_FOREST_ROWS, _PEERS_FOREST_ROWS = 100, 20
+# A run of the one-row job explains so many rows, one call each, and no run repeats a row.
+_SINGLE_ROWS = 100
 
 
-def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
-    """Each booster's name, itself and its table. Categories are codes, as shap reads no others."""
+def adult(setting: Setting) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
+    """Categories are codes, as shap and Woodelf read no others."""
     path = setting.data / "adult.csv"
     if not path.is_file():
         raise InputError(f"{path} is not there. Name its folder with --data.")
     table = pd.read_csv(path, nrows=_ROWS)
-    X, y = table.drop(columns=["income", "split"]), table["income"] == ">50K"
+    X = table.drop(columns=["income", "split"])
     for name in X.select_dtypes(exclude="number"):
         X[name] = X[name].astype("category").cat.codes
-    X = X.astype(float)
+    # One block of numbers, so that neither side pays for joining a row's columns.
+    return pd.DataFrame(X.to_numpy(float), columns=X.columns), table["income"] == ">50K"
+
+
+def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
+    """Each booster's name, itself and its table."""
+    X, y = adult(setting)
     options: dict[str, Any] = {
         "n_estimators": _TREES,
         "learning_rate": 0.1,
@@ -43,64 +57,147 @@ def report_values(setting: Setting) -> Iterator[Race]:
     """The values that the report shows: those of the probability."""
     for name, model, X in adult_boosters(setting):
         truth = over_all_rows(partial(_probability, model), X.to_numpy(), _CHECKED_ROWS)
-        for count in (100, 1000):
-            yield Race(
-                f"Shapley, the probability, Adult, {name}, {count:,} rows, with set-up",
-                named("shap", "Tree"),
-                partial(_ours, model, X, count, "probability", setting.device),
-                partial(_probability_mode, model, X, count),
-                partial(_errors, truth, 0.05),
-                0.8,
-                3,
-            )
-
-
-def exact_values(setting: Setting) -> Iterator[Race]:
-    """The log-odds. The peer's values follow the trees' paths, so they are another game's."""
-    for name, model, X in adult_boosters(setting):
-        truth = over_all_rows(partial(_log_odds, model), X.to_numpy(), _CHECKED_ROWS)
         yield Race(
-            f"Shapley, exact log-odds, Adult, {name}, 2,000 rows, with set-up",
-            named(type(model).__module__.split(".")[0], "its own values"),
-            partial(_ours, model, X, 2000, "raw", setting.device),
-            partial(_contributions, model, X[:2000]),
-            partial(_errors, truth, 0.02),
+            f"Shapley, the probability, Adult, {name}, 100 rows, with set-up",
+            named("shap", "Tree"),
+            partial(_values, model, X, 100, "probability", setting.device),
+            partial(_probability_mode, model, X, 100),
+            partial(_errors, truth, 0.05),
+            0.8,
             3,
-            20,
         )
 
 
-def _ours(model: Any, X: pd.DataFrame, count: int, scale: str, device: str) -> Array:
-    explainer = xt.LogicSHAP(xt.wrap(model, X, device=device), X, scale=scale, target=1)
-    return explainer.explain(X[:count]).values.cpu().numpy()
+def exact_values(setting: Setting) -> Iterator[Race]:
+    """The log-odds, beside the libraries' own values, which take less time than Woodelf's.
+
+    Those follow the trees' paths, so they are another game's. Woodelf's are the truth.
+    """
+    for name, model, X in adult_boosters(setting):
+        library, rows = type(model).__module__.split(".")[0], X[:_EXPLAINED_ROWS]
+        truth = woodelf.WoodelfExplainer(model, X).shap_values(rows, verbose=False)
+        yield Race(
+            f"Shapley, exact log-odds, Adult, {name}, 2,000 rows, with set-up",
+            named(library, "its own values"),
+            partial(_values, model, X, len(rows), "raw", setting.device),
+            partial(_contributions, model, rows),
+            partial(_errors, truth, _ROUNDING),
+            3,
+            20,
+        )
+        ready = _explainer(model, X, "raw", setting.device)
+        yield Race(
+            f"The same from a ready explainer, {_SINGLE_ROWS} calls of one new row each",
+            named(library, "its own values"),
+            _one_by_one(partial(_explained, ready), X),
+            _one_by_one(partial(_contributions, model), X),
+            partial(_errors, truth[:_SINGLE_ROWS], _ROUNDING),
+            3,
+            10,
+        )
 
 
-def _probability_mode(model: Any, X: pd.DataFrame, count: int) -> Array:
+def exact_pairs(setting: Setting) -> Iterator[Race]:
+    """XGBoost's own pairs take less time than Woodelf's. LightGBM has none."""
+    for name, model, X in adult_boosters(setting):
+        job = f"Exact pairs, Adult, {name}, 2,000 rows, with set-up"
+        rows, ours = X[:_EXPLAINED_ROWS], partial(_pairs, model, X, setting.device)
+        agreement: Callable[[Array, Array], str]
+        if isinstance(model, xgboost.XGBModel):
+            peer, theirs = named("xgboost", "its own pairs"), partial(_own_pairs, model, rows)
+            agreement = partial(_errors, _woodelf_pairs(model, X, rows), _ROUNDING)
+        else:
+            peer, theirs = named("woodelf-explainer"), partial(_woodelf_pairs, model, X, rows)
+            agreement = _distance
+        yield Race(job, peer, ours, theirs, agreement, 5, 20)
+
+
+def forest_values(setting: Setting) -> Iterator[Race]:
+    """scikit-learn has no values of its own, so shap's stand in. They follow the trees' paths."""
+    X, y = adult(setting)
+    model = RandomForestClassifier(50, random_state=0, n_jobs=setting.threads).fit(X, y)
+    whole = xt.LogicSHAP(model, X, background=X, target=1)
+    yield Race(
+        f"Shapley, Adult, a forest of 50 deep trees, {_FOREST_ROWS} rows, with set-up",
+        named("shap", "Tree, by paths"),
+        partial(_values, model, X, _FOREST_ROWS, "raw", setting.device),
+        partial(_by_paths, model, X[:_PEERS_FOREST_ROWS]),
+        partial(_errors, _explained(whole, X[:_CHECKED_ROWS]), 0.05),
+        2,
+        10,
+        peer_share=_PEERS_FOREST_ROWS / _FOREST_ROWS,
+    )
+
+
+def _explainer(model: Any, X: pd.DataFrame, scale: str, device: str) -> xt.LogicSHAP:
+    return xt.LogicSHAP(xt.wrap(model, X, device=device), X, scale=scale, target=1)
+
+
+def _explained(explainer: xt.LogicSHAP, rows: pd.DataFrame) -> Array:
+    return explainer.explain(rows).values.cpu().numpy()
+
+
+def _values(model: Any, X: pd.DataFrame, rows: int, scale: str, device: str) -> Array:
+    return _explained(_explainer(model, X, scale, device), X[:rows])
+
+
+def _pairs(model: Any, X: pd.DataFrame, device: str) -> Array:
+    found = _explainer(model, X, "raw", device).interactions(X[:_EXPLAINED_ROWS])
+    return _above_diagonal(found.values.cpu().numpy())
+
+
+def _one_by_one(explain: Callable[[pd.DataFrame], Array], X: pd.DataFrame) -> Callable[[], Array]:
+    waiting = cycle([X[i : i + 1] for i in range(len(X))])
+    return lambda: np.concatenate([explain(row) for row in islice(waiting, _SINGLE_ROWS)])
+
+
+def _probability_mode(model: Any, X: pd.DataFrame, rows: int) -> Array:
     explainer = shap.TreeExplainer(
         model, X, feature_perturbation="interventional", model_output="probability"
     )
-    return np.asarray(explainer.shap_values(X[:count], check_additivity=False))
+    return np.asarray(explainer.shap_values(X[:rows], check_additivity=False))
+
+
+def _by_paths(model: Any, rows: pd.DataFrame) -> Array:
+    return np.asarray(shap.TreeExplainer(model).shap_values(rows, check_additivity=False))[..., 1]
 
 
 def _contributions(model: Any, rows: pd.DataFrame) -> Array:
     if isinstance(model, xgboost.XGBModel):
-        return np.asarray(model.get_booster().predict(xgboost.DMatrix(rows), pred_contribs=True))[
-            :, :-1
-        ]
-    return np.asarray(model.predict(rows, pred_contrib=True))[:, :-1]
+        found = model.get_booster().predict(xgboost.DMatrix(rows), pred_contribs=True)
+    else:
+        found = model.booster_.predict(rows, pred_contrib=True)
+    return np.asarray(found)[:, :-1]
+
+
+def _own_pairs(model: Any, rows: pd.DataFrame) -> Array:
+    found = model.get_booster().predict(xgboost.DMatrix(rows), pred_interactions=True)
+    return _above_diagonal(found[:, :-1, :-1])
+
+
+def _woodelf_pairs(model: Any, X: pd.DataFrame, rows: pd.DataFrame) -> Array:
+    """Without the main effects, for which it would count the background a second time."""
+    found = woodelf.WoodelfExplainer(model, X).shap_interaction_values(
+        rows, include_interaction_with_itself=False, verbose=False
+    )
+    return _above_diagonal(found)
+
+
+def _above_diagonal(matrices: Array) -> Array:
+    first, second = np.triu_indices(matrices.shape[1], 1)
+    return matrices[:, first, second]
 
 
 def _probability(model: Any, rows: Array) -> Array:
     return np.asarray(model.predict_proba(rows))[:, 1]
 
 
-def _log_odds(model: Any, rows: Array) -> Array:
-    flag = "output_margin" if isinstance(model, xgboost.XGBModel) else "raw_score"
-    return np.asarray(model.predict(rows, **{flag: True}))
+def _distance(ours: Array, theirs: Array) -> str:
+    error = relative_error(ours, theirs)
+    return agreed(error < _ROUNDING, f"Apart by {error:.0e} of their size")
 
 
 def _errors(truth: Array, allowed: float, ours: Array, theirs: Array) -> str:
     error, peers = (relative_error(values[: len(truth)], truth) for values in (ours, theirs))
-    return agreed(
-        error < allowed, f"Error {error:.1%} against all of the data; the peer's {peers:.0%}"
-    )
+    shown = f"{error:.1%}" if error > _ROUNDING else f"{error:.0e}"
+    return agreed(error < allowed, f"Error {shown} against all of the data; the peer's {peers:.0%}")

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 import shap
-import xgboost
 from scipy.special import comb
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import xai_torch as xt
@@ -68,38 +66,6 @@ def _against_kernel(d: int, size: int, count: int, floor: int, goal: int, settin
         goal,
         net,
     )
-
-
-def tree_values(setting: Setting) -> Iterator[Race]:
-    x, y = table(10_000, 20)
-    booster = xgboost.XGBRegressor(n_estimators=100, max_depth=6, n_jobs=setting.threads).fit(x, y)
-    leafwise = HistGradientBoostingRegressor(random_state=0).fit(x, y)
-    forest = RandomForestRegressor(20, max_depth=12, max_features=0.3, random_state=0).fit(x, y)
-
-    def agreement(ours: Any, values: Any) -> str:
-        error = relative_error(values, ours.values.cpu().numpy())
-        return agreed(error < 0.01, f"Apart by {error:.0e} of their size")
-
-    background = x[-100:]
-    for model, job, count, targets in (
-        (booster, "100 trees of depth 6, 1,000 rows", 1000, (10, 50)),
-        (booster, "the same trees, 1 row", 1, (3, 10)),
-        (leafwise, "100 trees of 31 leaves, 300 rows", 300, (0, 0)),
-        (forest, "20 trees of depth 12, 200 rows", 200, (0, 0)),
-    ):
-        ours = xt.LogicSHAP(xt.wrap(model, x, device=setting.device), x, background=background)
-        theirs = shap.TreeExplainer(model, background, feature_perturbation="interventional")
-        sides = (
-            partial(ours.explain, x[:count]),
-            partial(theirs.shap_values, x[:count], check_additivity=False),
-        )
-        yield Race(
-            f"Shapley, 100 background rows, {job}",
-            named("shap", "Tree"),
-            *sides,
-            agreement,
-            *targets,
-        )
 
 
 def neighbour_values(setting: Setting) -> Iterator[Race]:

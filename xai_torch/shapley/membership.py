@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -98,7 +99,7 @@ class ReducedGame:
     def free(self) -> int:
         return self.count - self.bound
 
-    @property
+    @cached_property
     def status(self) -> list[str]:
         has_pair = np.append(self.has_pair, True)[self.index]
         cases = [self.is_null, self.always_in, self.index < 0, ~has_pair, self.ties > 1]

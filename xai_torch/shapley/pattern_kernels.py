@@ -207,37 +207,45 @@ def look_up(
     patterns: Array,
     sums: Array,
     shares: Array,
-    reaching: Array,
+    most_patterns: int,
 ) -> None:
     """Add to `values [rows, parts, players]`, from `admitted [rows, sides]`.
 
-    The arrays from `cells` to `players` are a `_Memo`'s, and `reaching` is scratch space.
+    The arrays from `cells` to `players` are a `_Memo`'s. Short loops overlap their loads.
     """
     rows, parts = values.shape[:2]
+    reaching = np.empty(most_patterns + 1, u32)
+    missed, found = np.empty(len(leaves), u32), np.empty(len(leaves), u32)
     for r in range(rows):
-        side = player = 0
+        side = u64(0)
         for k in range(len(leaves)):
-            leaf, width, slots, first = leaves[k, 0], leaves[k, 1], i64(leaves[k, 2]), leaves[k, 3]
-            side, player = side + width, player + slots
-            value = payoff[leaf]
-            if value == 0:
+            pattern = u64(0)
+            for _ in range(leaves[k, 1]):
+                pattern |= u64(not admitted[r, sides[side]]) << u64(slot[side])
+                side += u64(1)
+            missed[k] = pattern
+        for k in range(len(leaves)):
+            found[k] = places[u64(leaves[k, 3] + missed[k])] if leaves[k, 3] else 0
+        scratch = 0
+        for k in range(len(leaves)):
+            if found[k] or payoff[leaves[k, 0]] == 0:
                 continue
-            missed = u64(0)
-            for i in range(u64(side - width), u64(side)):
-                missed |= u64(not admitted[r, sides[i]]) << u64(slot[i])
-            at = places[first + missed] if first else u32(0)
-            if not at:
-                size = parts * slots
-                if first and places[0] + size <= len(cells):
-                    at = places[first + missed] = places[0]
-                    places[0] += size
-                entries = starts[leaf], starts[leaf + 1]
-                credit = cells[at : at + size]
-                _credit(credit, i64(missed), slots, entries, patterns, sums, shares, reaching)
-            for part in range(parts):
-                for i in range(slots):
-                    share = cells[u64(at + part * slots + i)]
-                    values[r, part, players[u64(player - slots + i)]] += value * share
+            leaf, slots, first = i64(leaves[k, 0]), i64(leaves[k, 2]), leaves[k, 3]
+            if first and places[0] + parts * slots <= len(cells):
+                found[k] = places[first + missed[k]] = places[0]
+                places[0] += parts * slots
+            else:
+                found[k], scratch = scratch, scratch + parts * slots
+            credit = cells[found[k] : found[k] + parts * slots]
+            entries = starts[leaf], starts[leaf + 1]
+            _credit(credit, i64(missed[k]), slots, entries, patterns, sums, shares, reaching)
+        for part in range(parts):
+            player = u64(0)
+            for k in range(len(leaves)):
+                value, at = payoff[leaves[k, 0]], u64(found[k] + part * leaves[k, 2])
+                for i in range(leaves[k, 2]):
+                    values[r, part, players[player]] += value * cells[at + u64(i)]
+                    player += u64(1)
 
 
 @inlined

@@ -99,7 +99,7 @@ class _Memo(NamedTuple):
 
     Attributes:
         cells: The credits, in the order in which they came. Common ones then lie close together.
-            The first cells are scratch space, for a pattern that has no room.
+            The first cells are scratch space, for a row's patterns that have no room.
         places: For each leaf and pattern its first cell, or 0. Entry 0 has the first free cell.
         leaves: `[leaves, 4]` the leaf, its numbers of sides and slots, and its first entry in
             `places` or 0. They are in order of size, which makes the loops predictable.
@@ -121,7 +121,7 @@ class _Memo(NamedTuple):
         sizes = 2**slots * ((2**slots).cumsum() <= _MEMO_CELLS)
         firsts = (1 + sizes.cumsum() - sizes) * (sizes > 0)
         places = np.zeros(1 + sizes.sum(), np.uint32)
-        places[0] = scratch = 1 + parts * slots.max()
+        places[0] = scratch = 1 + parts * slots.sum()
         is_side, is_slot = runs.sides[order] > 0, runs.masks[order] > 0
         return cls(
             np.zeros(scratch + min(_MEMO_CELLS, parts * slots @ sizes)),
@@ -202,9 +202,8 @@ class LeafPatterns:
         values = np.zeros((len(rows), self.sums.shape[1], len(terms)))
         admitted, by_leaf, shares = devices.arrays(self.leaves.admit(rows), payoff, terms.shares)
         counts = self.starts, self.patterns, self.sums
-        reaching = np.empty(self._most_patterns + 1, np.uint32)
         with _MEMO_LOCK:
-            look_up(values, admitted, *self._memo, by_leaf, *counts, shares, reaching)
+            look_up(values, admitted, *self._memo, by_leaf, *counts, shares, self._most_patterns)
         return torch.from_numpy(values)
 
     def _by_runs(self, rows: Tensor, payoff: Tensor, terms: Terms) -> Tensor:
@@ -268,7 +267,7 @@ class LeafPatterns:
 def _count(
     runs: _Runs, block: slice, admitted: tuple[Array, ...], flags: Array, room: int
 ) -> list[tuple[Array, Array, Array]]:
-    """In pieces, each leaf's number of patterns, those, and their counts. Empty if they overflow."""
+    """In pieces, each leaf's number of patterns, those, and their counts. Empty on overflow."""
     from xai_torch.kernels import shared_out
     from xai_torch.shapley.pattern_kernels import count_patterns
 

@@ -350,7 +350,7 @@ class Solver:
             base_values=found.base,
             predictions=found.prediction,
             residual=residual_of(found.values, found.base, found.prediction, self.rounding),
-            status=self.reduced.status,
+            status=list(self.reduced.status),
             exact=kind in ("trees", "enumeration"),
             design=kind,
             convergence=None if made is None else made.convergence,
