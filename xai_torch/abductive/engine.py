@@ -32,6 +32,7 @@ from xai_torch.abductive.search import (
     Found,
     cheapest_reason,
     delete,
+    delete_many,
     deletion_order,
     enumerated,
     improve,
@@ -470,6 +471,7 @@ class Engine:
         n = len(sampler.rows)
         passes = MINIMALITY.index(self.search) - 1
         risk = self.risk / (1 + passes)
+        sampler = sampler.narrowed() if self.samples else sampler
         oracle = self.oracle(sampler)
         if isinstance(oracle, TreeOracle):
             found = oracle.search(self.delta, self.costs)
@@ -479,7 +481,7 @@ class Engine:
             if oracle is sampler:
                 # On the host, the search's many small steps cost neither launches nor waits.
                 start, order = start.cpu(), order.cpu()
-            found = delete(oracle, start, order, self.delta, risk)
+            found = delete_many(oracle, start, order, self.delta, risk)
         left = [self.budget or (_SAMPLED_SETS if self.samples or self.counts_rows else _SETS)] * n
         for useful in [None, self._useful_players()][:passes]:
             found = improve(oracle, found, useful, self.listed_costs, self.delta, risk, left)

@@ -20,6 +20,7 @@ from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive
+from xai_torch.narrowing import narrowed
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import AdditiveVerifier, Case
 
@@ -140,6 +141,13 @@ class MonteCarlo:
 
     def among(self, chosen: Tensor) -> Self:
         return replace(self, rows=self.rows[chosen], outcomes=self.outcomes[chosen])
+
+    def narrowed(self) -> Self:
+        """For candidates without ranges: the same oracle, without columns that no tree tests."""
+        game, columns = narrowed(self.game)
+        if game is self.game or game.distribution is None:
+            return self
+        return replace(self, game=game, rows=self.rows[:, columns], marginals=None)
 
     def each_row(self, masks: Tensor, ranges: Regions | None = None) -> Candidates:
         return Candidates(torch.arange(len(masks), device=masks.device), masks, ranges)

@@ -28,6 +28,8 @@ _COST_STEPS = 10**4
 # Any sufficient set is a constraint on contrasts, so finding one is not worth a long search.
 _QUICK_NODES = 8
 _FEW_SETS = 64
+MANY_PLAYERS = 32
+_BISECTION_RISK = 0.1
 
 
 class Found(NamedTuple):
@@ -64,11 +66,10 @@ def delete(
         share = risk / (sweep * (sweep + 1) * p * 2)
         before = mask
         refuted = refuted | searching
-        for position in range(p):
+        is_held = mask.gather(1, order) & searching[:, None]
+        for position in is_held.any(0).nonzero()[:, 0].tolist():
             deleted = mask & (players == order[:, position, None])
             chosen = (searching & deleted.any(1)).nonzero()[:, 0]
-            if not len(chosen):
-                continue
             smaller = (mask & ~deleted)[chosen]
             low, high = oracle(Candidates(chosen, smaller, None, share, (0, sweep, position)))
             passes = low >= threshold(delta)
@@ -82,6 +83,38 @@ def delete(
         if proves or not searching.any():
             break
     return Found(mask, precision, refuted * (SUBSET if proves else LOCAL))
+
+
+def delete_many(oracle: Oracle, mask: Tensor, order: Tensor, delta: float, risk: float) -> Found:
+    """`delete`, where of many players the first go together, after a few tests."""
+    if mask.shape[1] <= MANY_PLAYERS:
+        return delete(oracle, mask, order, delta, risk)
+    mask, precision = _bisected(oracle, mask, order, delta, _BISECTION_RISK * risk)
+    found = delete(oracle, mask, order, delta, (1 - _BISECTION_RISK) * risk)
+    return found._replace(precision=precision.where((found.mask == mask).all(1), found.precision))
+
+
+def _bisected(
+    oracle: Oracle, mask: Tensor, order: Tensor, delta: float, risk: float
+) -> tuple[Tensor, Tensor]:
+    """The masks and their precisions after as many players have gone, in order, as can at once."""
+    # How many of the players that a mask holds go no later than each.
+    places = mask.gather(1, order).cumsum(1).gather(1, order.argsort(1))
+    passed, failed = torch.zeros_like(places[:, 0]), mask.sum(1) + 1
+    precision = order.new_ones(len(mask), dtype=torch.float64)
+    rounds = mask.shape[1].bit_length()
+    for step in range(rounds):
+        rows = (failed - passed > 1).nonzero()[:, 0]
+        if not len(rows):
+            break
+        middle = (passed[rows] + failed[rows]) // 2
+        smaller = mask[rows] & (places[rows] > middle[:, None])
+        low, _ = oracle(Candidates(rows, smaller, None, risk / (2 * rounds), (0, 0, step)))
+        passes = low >= threshold(delta)
+        passed = passed.index_copy(0, rows[passes], middle[passes])
+        failed = failed.index_copy(0, rows[~passes], middle[~passes])
+        precision = precision.index_copy(0, rows[passes], low[passes])
+    return mask & (places > passed[:, None]), precision
 
 
 def improve(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.data.features import Feature
+from xai_torch.devices import to_device
 from xai_torch.errors import listing
 from xai_torch.models.probes import spread_rows
 
@@ -26,7 +27,8 @@ Floats = NDArray[np.float64]
 def dependence_notes(game: Game, rows: Tensor) -> list[str]:
     """A caution on players that move together, whose masked inputs the data does not hold."""
     names = game.players.names
-    pairs = dependent_players(game, rows, _STRONG_CORRELATION)
+    # What the model ignores may be combined with anything.
+    pairs = dependent_players(game, rows, _STRONG_CORRELATION, game.box.core.used_features)
     if not pairs:
         return []
     noun = "columns" if game.players.is_identity else "players"
@@ -38,17 +40,24 @@ def dependence_notes(game: Game, rows: Tensor) -> list[str]:
     ]
 
 
-def dependent_players(game: Game, rows: Tensor, least: float) -> list[tuple[int, int]]:
-    """The pairs whose correlation is beyond `least` and beyond chance, strongest first."""
-    if len(rows) < 3:
+def dependent_players(
+    game: Game, rows: Tensor, least: float, features: frozenset[int] | None = None
+) -> list[tuple[int, int]]:
+    """The pairs whose correlation is beyond `least` and beyond chance, strongest first.
+
+    Args:
+        features: The positions of those to compare, if not all.
+    """
+    chosen = np.arange(rows.shape[1]) if features is None else np.array(sorted(features))
+    if len(rows) < 3 or len(chosen) < 2:
         return []
     # Of a large image, evenly spaced elements are compared.
-    chosen = slice(None, None, math.ceil(rows.shape[1] / _COMPARED_FEATURES))
-    cells = spread_rows(rows, _COMPARED_ROWS)[:, chosen].cpu().numpy()
+    chosen = chosen[:: math.ceil(len(chosen) / _COMPARED_FEATURES)]
+    cells = spread_rows(rows, _COMPARED_ROWS)[:, to_device(chosen, rows)].cpu().numpy()
     ids = game.players.ids[chosen]
     is_compared = (ids[:, None] < ids) & (ids < len(game.players))
     chance = _FALSE_ALARMS / max(is_compared.sum(), 1)
-    strength = _correlation(game.box.schema.features[chosen], cells, chance)
+    strength = _correlation(tuple(game.box.schema.features[j] for j in chosen), cells, chance)
     strong = np.argwhere(is_compared & (strength > least))
     ranked = ids[strong[np.argsort(-strength[tuple(strong.T)], kind="stable")]]
     return list(dict.fromkeys((i, j) for i, j in ranked.tolist()))

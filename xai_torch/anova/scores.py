@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of
+from xai_torch.anova.first_layer import FirstLayer
+from xai_torch.blocks import BLOCK_CELLS, CACHED_CELLS, block_size, blocks_of, in_blocks
 from xai_torch.core.differences import corners, membership, mixed_difference
 from xai_torch.core.game import Game
 from xai_torch.data.terms import Term, named
-from xai_torch.devices import to_device
+from xai_torch.devices import is_host, to_device
 from xai_torch.distributions.base import PlayerMarginals, Rows, completed
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.box import BlackBox
+from xai_torch.models.dense import Dense
 from xai_torch.models.modes import unfused_kernels
+from xai_torch.narrowing import narrowed
 
 _LEAST_SHARE = 1e-8
 # So many rows must carry the variance, which then has a standard error of a seventh at most.
@@ -30,6 +33,8 @@ _LEAST_GROWTH, _MOST_GROWTH, _POOL_GROWTH = 8, 500, 16
 _WAY_OUT = 'Use estimator="secant" or "central"'
 # By Poincaré's inequality, a smooth term's secant score is at most a few times its derivative's.
 _MOST_RATIO = 8
+# From so many features on, building masked inputs takes longer than a small net.
+_WIDE = 64
 
 Differences = Callable[[Sequence[Term], int], Tensor]
 
@@ -42,8 +47,13 @@ class MaskedOutputs:
     """
 
     def __init__(self, game: Game, rows: Tensor, background: Tensor) -> None:
-        self._game, self._rows, self._background = game, rows, background
-        self._is_used = game.used.tolist()
+        self._game = game
+        self._narrow, columns = narrowed(game)
+        self._rows, self._background = rows[:, columns], background[:, columns]
+        self._first_layer = None
+        if isinstance(game.box.core, Dense) and rows.shape[1] >= _WIDE and is_host(rows.device):
+            self._first_layer = FirstLayer(game.box.core, rows, background)
+        self.is_used: list[bool] = game.used.tolist()
         self.cache: dict[Term, Tensor] = {}
         self.remember([()])
 
@@ -65,7 +75,7 @@ class MaskedOutputs:
         new = [absent for absent in dict.fromkeys(sets) if absent not in self.cache]
         if not new:
             return
-        used = [tuple(filter(self._is_used.__getitem__, absent)) for absent in new]
+        used = [tuple(filter(self.is_used.__getitem__, absent)) for absent in new]
         needed = [absent for absent in dict.fromkeys(used) if absent not in self.cache]
         outputs = self.outputs(needed)
         # Clones, so that each set's memory can be freed alone.
@@ -75,7 +85,7 @@ class MaskedOutputs:
     def outputs(self, sets: Sequence[Term], samples: Tensor | None = None) -> Tensor:
         """`[sets, samples, outputs]`, on all samples or on each set's own `[sets, samples]`."""
         # The background is masked with the rows, since a mask that is mostly False is faster.
-        game, rows, background = self._game, self._rows[:, None], self._background
+        game, rows, background = self._narrow, self._rows[:, None], self._background
         absent = to_device(membership(sets, len(game.players)), rows)
         count = len(rows) if samples is None else samples.shape[1]
 
@@ -92,7 +102,28 @@ class MaskedOutputs:
             )
             return game.values(inputs).reshape(-1, count, len(game.target.labels))
 
+        if self._first_layer is not None and len(sets):
+            values = self._from_first_layer(self._first_layer, game.players.expand(absent), samples)
+            # Otherwise the game finds the row to name in its error.
+            if values.isfinite().all():
+                return values
+        if game is not self._game:
+            self._game.evaluations += len(sets) * count
         return game.map(on_all if samples is None else on_some, len(sets), count)
+
+    def _from_first_layer(
+        self, layer: FirstLayer, absent: Tensor, samples: Tensor | None
+    ) -> Tensor:
+        game, size = self._game, layer.sets_at_once
+
+        def of_block(block: slice) -> Tensor:
+            chosen = None if samples is None else samples[block]
+            raw = game.box.outputs.own_columns(layer.outputs(absent[block], chosen))
+            game.evaluations += len(raw)
+            game._bar.update(len(raw))
+            return game.target.vector(raw).reshape(len(absent[block]), -1, len(game.target.labels))
+
+        return in_blocks(of_block, len(absent), size)
 
 
 class Secants:
@@ -103,6 +134,7 @@ class Secants:
     Attributes:
         factor: How many times a mean square counts that variance, for each player of the set.
         twin: Where `z` is random but unlike `x`, the same secants toward a second draw of it.
+        is_used: For each player, False if it is known never to change an output.
         spread: `[samples]` each sample's part in what scores are divided by, which is their mean.
         last_digit: The share of it that an error in each output's last digit would have.
         rounding: A share below this may be rounding error.
@@ -114,6 +146,7 @@ class Secants:
     def __init__(self, game: Game, x: Tensor, z: Tensor) -> None:
         self.game, self.x, self.z = game, x, z
         self._contexts = MaskedOutputs(game, x, z), MaskedOutputs(game, z, x)
+        self.is_used = self._contexts[0].is_used
         self._ends = torch.stack([context.cache[()] for context in self._contexts])
         self.spread = self._spread()
         errors = game.box.rounding(self._ends)

@@ -79,7 +79,7 @@ class Search:
 
     Attributes:
         rough: Scores from the first few of the same draws. They suffice for the higher-order score
-            of a dropped interaction, which is below the threshold anyway. None in an anchored
+            of a dropped term, which is below the threshold anyway. None in an anchored
             ANOVA, whose terms are not orthogonal: a set's own term can cancel the larger ones, so
             the set passes by either of its scores.
     """
@@ -98,8 +98,11 @@ class Search:
         return self
 
     def _level(self, candidates: list[Term], cap: int) -> list[Term]:
-        for start in range(0, len(candidates), _AT_ONCE):
-            self._measure(candidates[start : start + _AT_ONCE])
+        self.measured.update(dict.fromkeys(candidates, Measurement(0.0, 0.0, 0.0, 0.0)))
+        is_used = self.scores.secants.is_used
+        used = [term for term in candidates if all(is_used[j] for j in term)]
+        for start in range(0, len(used), _AT_ONCE):
+            self._measure(used[start : start + _AT_ONCE])
         if self.rough is None and candidates and len(candidates[0]) == 1:
             # Neighbouring pixels push the same way, so each can be tiny beside all together.
             apart = sum(self.measured[term].score for term in candidates)
@@ -122,7 +125,7 @@ class Search:
         else:
             higher = torch.zeros_like(total)
             scores = zip(terms, total[:, 0].tolist(), strict=True)
-            dropped = [self._is_dropped(term, score) for term, score in scores]
+            dropped = [not self._passes(term, score) for term, score in scores]
             for source, is_dropped in ((self.scores, False), (self.rough, True)):
                 chosen = [i for i in range(len(terms)) if dropped[i] == is_dropped]
                 if chosen:
@@ -130,7 +133,7 @@ class Search:
             self.rough.secants.forget(terms)
         numbers = torch.cat([total, higher], 1).tolist()
         self.measured.update(zip(terms, map(Measurement._make, numbers), strict=True))
-        unneeded = [term for term in terms if self._is_dropped(term, self._strength(term))]
+        unneeded = [term for term in terms if not self._passes(term, self._strength(term))]
         self.scores.secants.forget(unneeded)
 
     def _strength(self, term: Term) -> float:
@@ -143,9 +146,6 @@ class Search:
         if self.selection.rule == "relative" and len(term) > 1:
             return True
         return score > self.selection.threshold
-
-    def _is_dropped(self, term: Term, score: float) -> bool:
-        return len(term) > 1 and not self._passes(term, score)
 
     def _parts(self, term: Term) -> list[Measurement]:
         return [self.measured[part] for part in combinations(term, len(term) - 1)]

@@ -1,7 +1,8 @@
 """Product distributions over the features: their samples, and their mass in an interval."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from torch import Tensor
 from xai_torch.blocks import block_size, blocks_of
 from xai_torch.data.elements import own_name
 from xai_torch.data.schema import Schema
-from xai_torch.devices import to_device
+from xai_torch.devices import is_host, to_device
 from xai_torch.distributions.base import Unconditional
 from xai_torch.errors import InputError, listing
 
@@ -27,7 +28,7 @@ class Marginals(Unconditional):
         self.ordered = rows.new_empty(rows.shape[::-1])
         # Sorting takes several times its input's memory, so it is done a few columns at a time.
         for block in blocks_of(rows.shape[1], block_size(len(rows))):
-            self.ordered[block] = rows[:, block].T.nan_to_num(torch.inf).sort(1).values
+            self.ordered[block] = _sorted(rows[:, block].T.nan_to_num(torch.inf))
         infinity = rows.new_full((rows.shape[1], 1), torch.inf)
         self.present = torch.searchsorted(self.ordered, infinity)[:, 0]
         listed = to_device(np.array([len(one.levels or ()) for one in schema.features]), rows)
@@ -36,6 +37,14 @@ class Marginals(Unconditional):
         self.level_counts = listed.maximum(last_codes + 1) * (listed > 0)
         self.whole = to_device(np.array([one.whole for one in schema.features]), rows)
         self.seen_only = to_device(np.array([one.seen_only for one in schema.features]), rows)
+
+    def among(self, schema: Schema, columns: Tensor) -> Self:
+        """Those of some columns, which are all that `schema` has."""
+        some = copy(self)
+        some.schema = schema
+        for name in ("ordered", "present", "level_counts", "whole", "seen_only"):
+            setattr(some, name, getattr(self, name)[columns])
+        return some
 
     @property
     def least(self) -> Tensor:
@@ -83,8 +92,9 @@ class Marginals(Unconditional):
         return values
 
     def _at(self, ranks: Tensor) -> Tensor:
-        values = self.ordered.T.gather(0, ranks)
-        return torch.where(values.isinf(), torch.nan, values)
+        # A feature at a time, so that its values stay in the cache.
+        values = self.ordered.gather(1, ranks.T).nan_to_num_(posinf=torch.nan)
+        return values.T.clone(memory_format=torch.contiguous_format)
 
 
 class Uniform(Marginals):
@@ -221,6 +231,13 @@ class Weighted(Marginals):
         atoms = np.nan_to_num(codes[order], nan=np.inf)
         below = np.cumsum([0, *sizes[order]])
         return to_device(atoms, self.ordered), to_device(below / below[-1], self.ordered)
+
+
+def _sorted(lines: Tensor) -> Tensor:
+    if is_host(lines.device):
+        # NumPy's sort is vectorised, and ten times as fast.
+        return torch.from_numpy(np.sort(lines.detach().contiguous().numpy()))
+    return lines.sort().values
 
 
 def _count_between(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -107,7 +107,12 @@ class Dense(Core):
         return self._sums(rows).argmax(1)
 
     def _sums(self, rows: Tensor) -> Tensor:
-        hidden = sum((share(rows) for share in self.shares), self.bias.expand(len(rows), -1))
+        return self.later_sums(self.first_sums(rows))
+
+    def first_sums(self, rows: Tensor) -> Tensor:
+        return sum((share(rows) for share in self.shares), self.bias.expand(len(rows), -1))
+
+    def later_sums(self, hidden: Tensor) -> Tensor:
         for layer in self.layers:
             hidden = layer(ACTIVATIONS[self.activation](hidden))
         return hidden

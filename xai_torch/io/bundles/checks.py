@@ -79,6 +79,9 @@ def _uncorrected(explainer: Any, features: int) -> slice:
         options = explainer._options
         if options["design"] != "gibbs" and not split_rules(options["rules"])[1]:
             return slice(None)
+    elif kind == "PAXp" and len(explainer._game.players) <= 32:
+        # Only the search among more players has changed.
+        return slice(None)
     elif kind in ("CalibratedExplainer", "FastCalibratedExplainer"):
         # The weights, which come first, were corrected, and so was the interval of several classes.
         classes = explainer._box.classes

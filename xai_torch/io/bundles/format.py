@@ -77,7 +77,7 @@ EXPLAINERS = Names(
 # Raise a method's revision whenever the same model, rows, options and seed give another answer,
 # and say in `checks.py` what has stayed.
 REVISIONS = {
-    "PAXp": 1,
+    "PAXp": 2,
     "LogicSHAP": 2,
     "IntegratedGradients": 1,
     "CalibratedExplainer": 2,
