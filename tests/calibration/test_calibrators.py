@@ -92,8 +92,7 @@ def test_golden_thresholded_regression(case, query):
     assert_equal(xt.ConformalPredictiveSystem(y[:4]).cdf(raw, threshold), query, ["cdf"])
 
 
-def test_tables_equal_isotonic_regression_refitted_for_each_score(monkeypatch):
-    monkeypatch.setattr("xai_torch.calibration.venn_abers._BLOCK_BORDERS", 7)
+def test_tables_equal_isotonic_regression_refitted_for_each_score():
     random = np.random.default_rng(0)
     for _ in range(40):
         count, weight = random.integers(1, 80), int(random.integers(1, 4))

@@ -177,3 +177,19 @@ def test_plots_show_the_prediction_the_weights_and_the_alternatives(task):
     )
     for result in (alternatives, alternatives[:0], explainer.reliability()):
         xt.plot(result).canvas.draw()
+
+
+@pytest.mark.parametrize("classes", [0, 2, 7])
+def test_cuts_are_those_of_scikit_learns_trees(classes):
+    random = np.random.default_rng(classes)
+    x = random.integers(60, size=(900, 1)) * 2.0
+    y = np.sin(x[:, 0] / 15) + random.normal(size=len(x))
+    tree = DecisionTreeRegressor(max_depth=3)
+    if classes:
+        y = y.argsort().argsort() * classes // len(y)
+        tree = DecisionTreeClassifier(criterion="entropy", max_depth=3)
+    nodes = tree.fit(x, y).tree_
+    explainer = xt.CalibratedExplainer(tree, x, y, method="factual")
+    cuts = {float(text.split()[-1]) for text in explainer.alternatives(x[:1]).conditions}
+    assert cuts == set(nodes.threshold[nodes.feature >= 0])
+    assert float(explainer.explain(x[:1]).conditions[0, 0].split()[-1]) == nodes.threshold[0]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.calibration.bounds import Anchor
-from xai_torch.calibration.venn_abers import Steps, StepTables, fitted_steps
+from xai_torch.calibration.venn_abers import Steps, StepTables, each_fitted, fitted_steps
 from xai_torch.devices import to_device
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError
@@ -149,7 +149,7 @@ class ThresholdCalibrator(nn.Module):
 
     def __init__(
         self,
-        versions: Iterable[Tensor],
+        versions: Iterable[Tensor | None],
         y: Tensor,
         threshold: float,
         first: Tensor,
@@ -174,7 +174,7 @@ class ThresholdCalibrator(nn.Module):
             self.residuals = residuals
             return steps
 
-        self.tables = StepTables(map(fitted, versions))
+        self.tables = StepTables(each_fitted(fitted, versions))
 
     def forward(self, raw: Tensor, targets: Tensor, context: Context) -> Tensor:
         bounds = self._bounds(pick(raw, targets), context)

@@ -18,7 +18,7 @@ from xai_torch.calibration.local import shifts_of, weighed
 from xai_torch.calibration.perturbations import Perturbations, is_irregular
 from xai_torch.calibration.results import CalibratedExplanation, Predicted, weight_fields
 from xai_torch.calibration.task import Calibration, OfRows, Task
-from xai_torch.calibration.venn_abers import without_rounding
+from xai_torch.calibration.venn_abers import rounding_limits, without_rounding
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
@@ -34,6 +34,7 @@ from xai_torch.errors import (
     require_count,
     require_number,
 )
+from xai_torch.narrowing import narrowed
 from xai_torch.progress import progress_bar
 from xai_torch.ranks import rank_correlation
 
@@ -240,14 +241,18 @@ class _Noise:
         used = task.game.used.tolist()
         calls = len(task.rows) * sum(used) * self.perturbation_factor
 
-        def versions(plain: Tensor) -> Iterator[Tensor]:
-            spread = plain.std(0, correction=0)
+        def versions(plain: Tensor) -> Iterator[Tensor | None]:
+            limits = rounding_limits(task.box, plain, plain.std(0, correction=0))
+            narrow, rows = game, task.rows
+            if game.distribution is None and game.players.is_identity:
+                narrow, columns = narrowed(game)
+                rows = rows[:, columns]
             for player, is_used in enumerate(used):
                 if is_used:
-                    noisy = self._outputs(game, task.rows, player, stream(seed, "noise", player))
-                    yield without_rounding(task.box, noisy, plain, spread)
+                    noisy = self._outputs(narrow, rows, player, stream(seed, "noise", player))
+                    yield without_rounding(noisy, plain, limits)
                 else:
-                    yield plain.expand(self.perturbation_factor, -1, -1)
+                    yield None
 
         with task.game.job("Calibrating each feature", progress, calls) as game:
             return Calibration(task, self.perturbation_factor, versions)

@@ -21,7 +21,7 @@ from xai_torch.calibration.results import (
     weight_fields,
 )
 from xai_torch.calibration.task import Calibration, OfRows, Task
-from xai_torch.calibration.venn_abers import without_rounding
+from xai_torch.calibration.venn_abers import rounding_limits, without_rounding
 from xai_torch.core.explainer import Explainer
 from xai_torch.core.players import PlayersLike
 from xai_torch.data.layouts import Encoded, Table
@@ -256,7 +256,7 @@ def shifts_of(
         if task.rules:
             inputs = torch.where(counts[:, None], inputs, rows[row])
         outputs = game.evaluate(inputs)
-        outputs = without_rounding(task.box, outputs, raw[row], calibration.spread)
+        outputs = without_rounding(outputs, raw[row], limits[row])
         around = context.at(row)
         if is_what_if:
             around = calibration.context(inputs, outputs, strict=False)
@@ -284,6 +284,7 @@ def shifts_of(
         raw, decisions = game.predictions(rows)
         targets = task.target.targets(decisions, target)
         context = calibration.context(rows, raw)
+        limits = rounding_limits(task.box, raw, calibration.spread)
         estimates = calibrated(raw, targets, context)
         means = estimates.new_empty(n, owners, 4)
         is_set = estimates.new_empty(n, owners, dtype=torch.bool)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from torch import Tensor
 
 from xai_torch.calibration.task import Task
@@ -30,6 +29,7 @@ _MAX_PULL, _MAX_RANGE = 0.25, 20
 # How far a printed cut may lie from the midpoint, as a share of the two values' distance.
 _LEEWAY = 0.01
 _ALTERNATIVE_DEPTH = 3
+_TIED = 1e-12
 _MOST_COMPARED = 128
 # Samples of a group or a distribution. A model of images or sequences costs more a call.
 _TABLE_SAMPLES, _TENSOR_SAMPLES, _LEAST_SAMPLES = 256, 32, 4
@@ -209,20 +209,39 @@ def _cuts(
     feature: Feature, values: Numbers, outcomes: NDArray[np.generic], depth: int
 ) -> list[float]:
     """Those of a small tree for the labels, the root's first. If it has none, the middle."""
-    # Ranks, as scikit-learn works in float32. Standardised labels, for its absolute tolerance.
-    distinct, ranks = np.unique(values, return_inverse=True)
-    if outcomes.dtype.kind == "f":
-        numbers = outcomes.astype(np.float64)
-        tree = DecisionTreeRegressor(max_depth=depth, random_state=0)
-        tree.fit(ranks[:, None], (numbers - numbers.mean()) / (numbers.std() or 1))
-    else:
-        tree = DecisionTreeClassifier(criterion="entropy", max_depth=depth, random_state=0)
-        tree.fit(ranks[:, None], outcomes)
-    places = tree.tree_.threshold[tree.tree_.feature >= 0].astype(int).tolist()
-    return [
-        _midpoint(feature, float(distinct[place]), float(distinct[place + 1]))
-        for place in places or [(len(distinct) - 1) // 2]
-    ]
+    order = values.argsort()
+    values, outcomes = values[order], outcomes[order]
+
+    def places(start: int, stop: int, depth: int) -> list[int]:
+        """The first position above each cut."""
+        borders = 1 + np.flatnonzero(values[start + 1 : stop] != values[start : stop - 1])
+        labels = outcomes[start:stop]
+        if not depth or not len(borders) or (labels == labels[0]).all():
+            return []
+        purity = _purity(labels)[borders - 1] + _purity(labels[::-1])[len(labels) - borders - 1]
+        # The first of the best, whatever their rounding.
+        is_best = purity >= purity.max() - _TIED * np.abs(purity).max()
+        best = start + int(borders[is_best.argmax()])
+        return [best, *places(start, best, depth - 1), *places(best, stop, depth - 1)]
+
+    ends = [values[place - 1 : place + 1] for place in places(0, len(values), depth)]
+    if not ends:
+        distinct = np.unique(values)
+        ends = [distinct[(len(distinct) - 1) // 2 :]]
+    return [_midpoint(feature, float(pair[0]), float(pair[1])) for pair in ends]
+
+
+def _purity(labels: NDArray[Any]) -> Numbers:
+    """Of each start of the labels: minus its total entropy, or what its mean explains."""
+    sizes = np.arange(1, len(labels) + 1)
+    if labels.dtype.kind == "f":
+        return np.asarray(np.cumsum(labels - labels.mean()) ** 2 / sizes)
+    # The `k`th label of a class raises that class's `k log k`.
+    order = labels.argsort(kind="stable")
+    counts = np.empty_like(sizes)
+    counts[order] = sizes - np.searchsorted(labels[order], labels[order])
+    k_log_k = np.concatenate([[0], sizes * np.log(sizes)])
+    return np.asarray(np.cumsum(k_log_k[counts] - k_log_k[counts - 1]) - k_log_k[1:])
 
 
 def _midpoint(feature: Feature, low: float, high: float) -> float:
@@ -254,7 +273,7 @@ def bin_means(feature: Feature, values: Numbers) -> tuple[Numbers, Numbers]:
     def mean(numbers: Numbers, part: slice) -> float:
         # Measured from its first value, a bin of one value has exactly that mean.
         first = numbers[part.start]
-        return float(first + np.average(numbers[part] - first, weights=masses[part]))
+        return float(first + (numbers[part] - first) @ masses[part] / masses[part].sum())
 
     def sum_of_squares(part: slice) -> float:
         return float(masses[part] @ (scaled[part] - mean(scaled, part)) ** 2)

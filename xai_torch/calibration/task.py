@@ -275,14 +275,15 @@ class Calibration:
 
     Args:
         copies: How many times each calibration row stands in a version.
-        perturbed: Makes further versions from the model's outputs on the rows.
+        perturbed: Makes further versions from the model's outputs on the rows, with None for one
+            that is no different.
     """
 
     def __init__(
         self,
         task: Task,
         copies: int = 1,
-        perturbed: Callable[[Tensor], Iterable[Tensor]] | None = None,
+        perturbed: Callable[[Tensor], Iterable[Tensor | None]] | None = None,
     ) -> None:
         raw = task.predictions()[0]
         self.spread = raw.std(0, correction=0)
@@ -368,13 +369,13 @@ class Calibration:
             return Context.plain(rows).group
         return to_device(self._groups.indices(self._group_labels(rows), len(rows), strict), rows)
 
-    def _fitted(self, versions: Iterable[Tensor]) -> nn.Module:
+    def _fitted(self, versions: Iterable[Tensor | None]) -> nn.Module:
         task, context = self.task, self._context
         if task.is_classifier:
             return ClassCalibrator(versions, task.y, task.box.outputs)
         if task.threshold is None:
             return self.at_confidence(task.confidence)
-        predictions = (version[..., task.output] for version in versions)
+        predictions = (None if one is None else one[..., task.output] for one in versions)
         first, slack = halves(context.group, task.seed), rounding(task.box.outputs)
         return ThresholdCalibrator(
             predictions, task.y, task.threshold, first, context, self.group_count, slack

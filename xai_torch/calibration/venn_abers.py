@@ -2,21 +2,23 @@
 
 A calibrator is fitted on several *versions* of the calibration rows' outputs, each
 `[copies, rows, outputs]`. It answers for all at once, as `[n, versions, 3]`: low, point and high.
+A version that is None is the same as the first.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from xai_torch.blocks import blocks_of, joined_each
+from xai_torch.blocks import CACHED_CELLS, block_size, blocks_of, joined_each
+from xai_torch.devices import is_host
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import pick
 
-_BLOCK_BORDERS = 2**16
 _SATURATED = 0.999
+_FEW_SCORES = 100
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -28,8 +30,8 @@ def rounding(outputs: Outputs) -> float:
     return 8 * min(outputs.epsilon, _FLOAT32.eps)
 
 
-def without_rounding(box: BlackBox, raw: Tensor, before: Tensor, spread: Tensor) -> Tensor:
-    """`raw`, with what differs from `before` by rounding alone put back.
+def rounding_limits(box: BlackBox, before: Tensor, spread: Tensor) -> Tensor:
+    """How far each of the outputs `before` may move by rounding alone.
 
     Args:
         spread: Of all outputs, since one near 0 is rounded as coarsely as the terms that cancel.
@@ -38,8 +40,12 @@ def without_rounding(box: BlackBox, raw: Tensor, before: Tensor, spread: Tensor)
         size = before.abs() * (1 + (1 - before).abs() * _logit_size(before))
     else:
         size = before.abs() / 4 + spread
-    allowed = (rounding(box.outputs) * size).clamp(min=2 * box.core.noise)
-    return torch.where((raw - before).abs() <= allowed, before, raw)
+    return (rounding(box.outputs) * size).clamp(min=2 * box.core.noise)
+
+
+def without_rounding(raw: Tensor, before: Tensor, limits: Tensor) -> Tensor:
+    """`raw`, with what differs from `before` within the `rounding_limits` put back."""
+    return torch.where((raw - before).abs_() <= limits, before, raw)
 
 
 def _logit_size(probabilities: Tensor) -> Tensor:
@@ -71,6 +77,16 @@ class StepTables(nn.Module):
 
     def forward(self, scores: Tensor, slack: Tensor | float = 0.0) -> Tensor:
         """`[n, columns, 3]` from `[n, columns]` or `[n, 1]`. Scores within `slack` are tied."""
+        is_shared = scores.shape[1] < len(self.low_edges)
+        if is_shared and len(scores) > _FEW_SCORES and is_host(scores.device):
+            # In order, a CPU foresees the branches of each table's search.
+            order = _sorting_order(scores[:, 0])
+            slack = slack[order] if isinstance(slack, Tensor) else slack
+            triples = self._looked_up(scores[order], slack)
+            return torch.empty_like(triples).index_copy_(0, order, triples)
+        return self._looked_up(scores, slack)
+
+    def _looked_up(self, scores: Tensor, slack: Tensor | float) -> Tensor:
         shape = len(self.low_edges), len(scores)
         upper = (scores + slack).T.expand(shape).contiguous()
         lower = (scores - slack).T.expand(shape).contiguous()
@@ -80,41 +96,67 @@ class StepTables(nn.Module):
         return torch.stack([low, high / (1 - low + high), high], -1)
 
 
+def each_fitted(
+    fit: Callable[[Tensor], Steps], versions: Iterable[Tensor | None]
+) -> Iterator[Steps]:
+    first = None
+    for version in versions:
+        steps = first if version is None else fit(version)
+        assert steps is not None
+        first = first or steps
+        yield steps
+
+
 def fitted_steps(scores: Tensor, labels: Tensor, weight: int) -> Steps:
     """The new point counts for `weight` calibration points."""
-    ordered, order = scores.sort()
+    order = _sorting_order(scores)
+    ordered = scores[order]
     is_last = torch.cat([ordered[1:] != ordered[:-1], labels.new_ones(1, dtype=torch.bool)])
     ends = is_last.nonzero()[:, 0]
     zero = ends.new_zeros(1)
     counts = torch.cat([zero, ends + 1])
     ones = torch.cat([zero, labels[order].long().cumsum(0)[ends]])
-    rise, run = _tangents(counts, ones, weight)
+    hull = _lower_hull(counts, ones)
+    rise, run = _tangents(counts, ones, hull, weight)
     p1 = (rise.double() / run).cummax(0).values
     # p0 is p1 seen in a mirror: the order reversed and the labels swapped.
     zeros = counts - ones
-    rise, run = _tangents(counts[-1] - counts.flip(0), zeros[-1] - zeros.flip(0), weight)
+    mirrored = counts[-1] - counts.flip(0), zeros[-1] - zeros.flip(0), len(ends) - hull.flip(0)
+    rise, run = _tangents(*mirrored, weight)
     p0 = ((run - rise).double() / run).cummin(0).values.flip(0)
     return Steps(*_steps(ordered[ends], p0), *_steps(ordered[ends], p1))
 
 
-def _tangents(counts: Tensor, ones: Tensor, weight: int) -> list[Tensor]:
-    """For each border, the least slope (rise, run) to a later hull vertex, with a new positive."""
-    hull = _lower_hull(counts, ones)
-    borders = torch.arange(len(counts), device=hull.device)
+def _sorting_order(scores: Tensor) -> Tensor:
+    if is_host(scores.device):
+        # NumPy's sort is vectorised. The order of ties does not matter, as they are pooled.
+        return torch.from_numpy(scores.detach().numpy().argsort())
+    return scores.argsort()
 
-    def bisected(block: slice) -> tuple[Tensor, Tensor]:
-        x, y = counts[block] - weight, ones[block] - weight
-        low = torch.searchsorted(hull, borders[block])
-        high = torch.full_like(low, len(hull) - 1)
-        for _ in range(len(hull).bit_length()):
-            middle = (low + high) // 2
-            here, later = hull[middle], hull[(middle + 1).clamp(max=len(hull) - 1)]
-            falls = (ones[later] - y) * (counts[here] - x) < (ones[here] - y) * (counts[later] - x)
-            low = torch.where(falls, middle + 1, low)
-            high = torch.where(falls, high, middle)
-        return ones[hull[low]] - y, counts[hull[low]] - x
 
-    return joined_each(map(bisected, blocks_of(len(counts), _BLOCK_BORDERS)), len(counts))
+def _tangents(counts: Tensor, ones: Tensor, hull: Tensor, weight: int) -> tuple[Tensor, Tensor]:
+    """For each border, the least slope (rise, run) to a later hull vertex, with a new positive.
+
+    It is given as 0 for a border too far above the hull to exceed that of the vertex before it.
+    """
+    x, y, hull_x, hull_y = counts - weight, ones - weight, counts[hull], ones[hull]
+    # Each border's edge ends at the first vertex that is not before it.
+    sizes = hull.diff(prepend=hull[:1] - 1)
+    edges = [hull_x, hull_y, hull_x.diff(prepend=hull_x[:1] - 1), hull_y.diff(prepend=hull_y[:1])]
+    end_x, end_y, run, rise = torch.stack(edges).repeat_interleave(sizes, 1, output_size=len(x))
+    near = ((end_y - y) * run > rise * (end_x - x)).nonzero()[:, 0]
+    x, y = x[near], y[near]
+    low = torch.searchsorted(hull, near)
+    high = torch.full_like(low, len(hull) - 1)
+    for _ in range(len(hull).bit_length()):
+        middle = (low + high) // 2
+        later = (middle + 1).clamp(max=len(hull) - 1)
+        rise, run = hull_y[middle] - y, hull_x[middle] - x
+        falls = (hull_y[later] - y) * run < rise * (hull_x[later] - x)
+        low = torch.where(falls, middle + 1, low)
+        high = torch.where(falls, high, middle)
+    rise = torch.zeros_like(counts).index_copy(0, near, hull_y[low] - y)
+    return rise, torch.ones_like(counts).index_copy(0, near, hull_x[low] - x)
 
 
 def _lower_hull(x: Tensor, y: Tensor) -> Tensor:
@@ -147,7 +189,7 @@ class ClassCalibrator(nn.Module):
     rest would not do: Venn-Abers never says 0, so their small floors add up and drain the top one.
     """
 
-    def __init__(self, versions: Iterable[Tensor], labels: Tensor, outputs: Outputs) -> None:
+    def __init__(self, versions: Iterable[Tensor | None], labels: Tensor, outputs: Outputs) -> None:
         super().__init__()
         self.outputs = outputs
         self.is_binary = outputs.width <= 2
@@ -155,10 +197,17 @@ class ClassCalibrator(nn.Module):
 
         def fitted(version: Tensor) -> Steps:
             raw, copies = version.flatten(0, 1), len(version)
-            events = labels.repeat(copies) == self._event_class(raw)
-            return fitted_steps(self._scores(raw)[:, 0], events, copies)
+            repeated = labels.repeat(copies)
+            # With many classes, each step over all outputs would leave the cache.
+            size = block_size(raw.shape[1], CACHED_CELLS) if is_host(raw.device) else len(raw)
+            parts = (
+                (self._scores(raw[block])[:, 0], repeated[block] == self._event_class(raw[block]))
+                for block in blocks_of(len(raw), size)
+            )
+            scores, events = joined_each(parts, len(raw))
+            return fitted_steps(scores, events, copies)
 
-        self.tables = StepTables(map(fitted, versions))
+        self.tables = StepTables(each_fitted(fitted, versions))
 
     def forward(self, raw: Tensor, targets: Tensor, context: object) -> Tensor:
         event = self._calibrated_event(raw, 0.0)
@@ -179,7 +228,7 @@ class ClassCalibrator(nn.Module):
         return torch.where(_is_top(raw)[:, None], event[..., None], rest[..., None] * shares)
 
     def _event_class(self, raw: Tensor) -> Tensor | int:
-        return 1 if self.is_binary else raw.argmax(1)
+        return 1 if self.is_binary else _top_class(raw)[:, 0]
 
     def _calibrated_event(self, raw: Tensor, tie: float) -> Tensor:
         """`[n, versions, 3]`."""
@@ -221,13 +270,20 @@ class ClassCalibrator(nn.Module):
             scores = torch.where(is_saturated, complement, raw)
             if self.is_binary:
                 return scores[:, 1:]
-            return scores.gather(1, raw.argmax(1, keepdim=True))
+            return scores.gather(1, _top_class(raw))
         if self.is_binary:
             return raw[:, 1:] - raw[:, :1]
-        others = raw.masked_fill(_is_top(raw), -torch.inf)
-        return raw.amax(1, keepdim=True) - others.logsumexp(1, keepdim=True)
+        top = _top_class(raw)
+        return raw.gather(1, top) - raw.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
 
 
 def _is_top(raw: Tensor) -> Tensor:
     """`[n, classes]` flags one class a row, the first of any that tie."""
-    return torch.arange(raw.shape[1], device=raw.device) == raw.argmax(1, keepdim=True)
+    return torch.arange(raw.shape[1], device=raw.device) == _top_class(raw)
+
+
+def _top_class(raw: Tensor) -> Tensor:
+    """`[n, 1]`. NumPy finds it several times as fast."""
+    if is_host(raw.device):
+        return torch.from_numpy(raw.detach().numpy().argmax(1, keepdims=True))
+    return raw.argmax(1, keepdim=True)
