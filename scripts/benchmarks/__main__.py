@@ -38,6 +38,7 @@ MODULES = {
     "profiles": "profiles",
     "waits": "waits",
     "growth": "growth",
+    "wide": "wide",
 }
 
 

@@ -1,95 +1,93 @@
 """Screening pairs."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import shapiq
 from interpret.utils import measure_interactions
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import xai_torch as xt
-from scripts.benchmarks.race import Race, Setting, agreed, first_to_reach, named
-from scripts.benchmarks.samples import Array, OnArrays, mlp
+from scripts.benchmarks.race import Race, Setting, agreed, named
+from scripts.benchmarks.samples import Array, OnArrays, mlp, table
 from trainers.synthetic import FUNCTIONS
 
-_PAIRS = list(combinations(range(10), 2))
-_NEARLY = 0.01
+_ROWS, _MANY_FEATURES = 20_000, 50
+Scores = dict[tuple[int, ...], float]
 
-Scorer = Callable[[nn.Module, Array, int], Any]
+
+class _Case(NamedTuple):
+    net: nn.Module
+    x: Array
+    true_pairs: set[tuple[int, ...]]
 
 
 def screening(setting: Setting) -> Iterator[Race]:
-    """Each side takes the fewest rows that bring it within 0.01 of the best AUROC both reach."""
-    tables = [function.table(20_000, 0).to_numpy() for function in FUNCTIONS.values()]
-    cases = [(mlp(xy[:, :-1], xy[:, -1], 2000).to(setting.device), xy[:, :-1]) for xy in tables]
-    truths = [
-        [(f"x{i + 1}", f"x{j + 1}") in function.pairs for i, j in _PAIRS]
-        for function in FUNCTIONS.values()
-    ]
-
-    def scores(scorer: Scorer, rows: int) -> list[Any]:
-        return [scorer(net, x, rows) for net, x in cases]
-
-    def auroc(found: list[Any]) -> float:
-        return float(np.mean(list(map(roc_auc_score, truths, found))))
-
-    def agreement(sizes: list[int], ours: Any, theirs: Any) -> str:
-        finding = f"AUROC {auroc(ours):.3f} from {sizes[0]:,} rows; "
-        finding += f"the peer's {auroc(theirs):.3f} from {sizes[1]:,}"
-        return agreed(auroc(ours) > auroc(theirs) - _NEARLY, finding)
-
-    quality = cache(lambda scorer, rows: auroc(scores(scorer, rows)))
-    doubling = [2**k for k in range(2, 15)]
-    for peer, scorer, ladder in (
-        (named("interpret-core", "FAST"), _fast, doubling[6:]),
-        (named("shapiq"), _shapiq, doubling[:4]),
+    """Ours is the whole default `screen()`, from the net and its data. FAST gets the same."""
+    functions = []
+    for function in FUNCTIONS.values():
+        xy = function.table(_ROWS, 0).to_numpy()
+        net = mlp(xy[:, :-1], xy[:, -1], 2000).to(setting.device)
+        pairs = {tuple(int(name[1:]) - 1 for name in pair) for pair in function.pairs}
+        functions.append(_Case(net, xy[:, :-1], pairs))
+    x, y = table(_ROWS, _MANY_FEATURES)
+    planted = {tuple(sorted((j, (j - 1) % x.shape[1]))) for j in range(0, x.shape[1], 2)}
+    wide = [_Case(mlp(x, y, 2000).to(setting.device), x, planted)]
+    for job, cases, options in (
+        ("MLPs of F1 to F10", functions, {}),
+        (f"an MLP of {_MANY_FEATURES} features", wide, {}),
+        (
+            "the ten with `samples=32, max_order=2`",
+            functions,
+            {"samples": 32, "max_order": 2},
+        ),
     ):
-        level = (
-            min(max(quality(scorer, rows) for rows in ladder), quality(_secants, 2048)) - _NEARLY
-        )
-        sizes = [
-            first_to_reach(level, partial(quality, side), steps)
-            for side, steps in ((_secants, doubling), (scorer, ladder))
-        ]
-        sides = partial(scores, _secants, sizes[0]), partial(scores, scorer, sizes[1])
         yield Race(
-            "Pair screening, MLPs of F1 to F10, at equal AUROC",
-            peer,
-            *sides,
-            partial(agreement, sizes),
-            4,
-            20,
+            f"Pair screening, {job}, with set-up",
+            named("interpret-core", "FAST"),
+            partial(_each, partial(_screened, options), cases),
+            partial(_each, _fast, cases),
+            partial(_agreement, cases),
+            floor=0 if options else 2,
+            goal=0 if options else 10,
         )
 
 
-def _secants(net: nn.Module, x: Array, rows: int) -> Any:
-    pairs = [(f"x{i}", f"x{j}") for i, j in _PAIRS]
-    return xt.MetaANOVA(net, x[: max(rows, 256)], samples=rows).score(pairs).cpu()
+def _each(score: Callable[[_Case], Scores], cases: list[_Case]) -> list[Scores]:
+    return list(map(score, cases))
 
 
-def _fast(net: nn.Module, x: Array, rows: int) -> Any:
-    """The main effects come from least squares on hinges, far quicker than from boosting."""
-    x, y = x[:rows], OnArrays(net)(x[:rows])
-    hinges = np.maximum(
-        x[..., None] - np.quantile(x, np.linspace(0, 0.875, 8), axis=0).T, 0
-    ).reshape(rows, -1)
+def _screened(options: dict[str, Any], case: _Case) -> Scores:
+    found = xt.MetaANOVA(case.net, case.x, progress=False, **options).screen()
+    terms = [tuple(int(name[1:]) for name in term) for term in found.candidates]
+    return dict(zip(terms, found.scores.tolist(), strict=True))
+
+
+def _fast(case: _Case) -> Scores:
+    """FAST ranks the pairs in what the main effects leave."""
+    x, y = case.x, OnArrays(case.net)(case.x)
+    options = {"feature_types": ["continuous"] * x.shape[1], "objective": "rmse"}
+    return dict(measure_interactions(x, y, init_score=_main_effects(x, y), **options))
+
+
+def _main_effects(x: Array, y: Array) -> Any:
+    """By least squares on eight hinges a feature, which is far quicker than interpret's EBM."""
+    knots = np.quantile(x, np.linspace(0, 0.875, 8), axis=0).T
+    hinges = np.maximum(x[..., None] - knots, 0).reshape(len(x), -1)
     hinges -= hinges.mean(0)
-    additive = y.mean() + hinges @ np.linalg.solve(hinges.T @ hinges, hinges.T @ y)
-    strengths = dict(
-        measure_interactions(
-            x, y, init_score=additive, feature_types=["continuous"] * 10, objective="rmse"
-        )
-    )
-    return [strengths[pair] for pair in _PAIRS]
+    return y.mean() + hinges @ np.linalg.solve(hinges.T @ hinges, hinges.T @ y)
 
 
-def _shapiq(net: nn.Module, x: Array, rows: int) -> Any:
-    explainer = shapiq.TabularExplainer(
-        OnArrays(net), x[-256:], index="SII", sample_size=4, random_state=0
-    )
-    found = [explainer.explain(row, budget=256) for row in x[:rows]]
-    return np.square([[values[pair] for pair in _PAIRS] for values in found]).mean(0)
+def _agreement(cases: list[_Case], ours: list[Scores], theirs: list[Scores]) -> str:
+    mine, other = (np.mean(list(map(_auroc, cases, side))) for side in (ours, theirs))
+    return agreed(mine >= other, f"AUROC {mine:.3f}; the peer's {other:.3f}")
+
+
+def _auroc(case: _Case, scores: Scores) -> float:
+    """A pair that was ruled out without a score of its own counts as 0."""
+    pairs = list(combinations(range(case.x.shape[1]), 2))
+    truth = [pair in case.true_pairs for pair in pairs]
+    return float(roc_auc_score(truth, [scores.get(pair, 0.0) for pair in pairs]))
