@@ -26,8 +26,8 @@ class Axis:
         mass: `[nodes]` their shares of the data.
         functions: `[nodes, k]` at the nodes, and linear between them; sparse for many levels.
             They are 0 at a node that the data does not hold.
-        rotation: `[nodes, k]` the functions times the root of the nodes' Gram matrix. Its columns
-            are orthonormal, and each row still stands for one node.
+        rotation: `[nodes, k]` the functions times the Cholesky factor of the nodes' Gram matrix.
+            Its columns are orthonormal, and each row still stands for one node.
         projection: `[k, nodes]` from a number's values at the nodes to coefficients.
         octaves: `[k]` how rough each function is. Those of one octave share their prior variance.
         is_interpolated: Whether the data has values between the knots.
@@ -94,10 +94,9 @@ def number_axis(feature: int, knots: Numbers, data: Placed) -> Axis:
     octaves = np.zeros(0, np.int64)
     if len(held) > 1:
         differences = _differences(knots, has_missing=bool(gram[-1, -1]))[:, held]
-        sizes, directions = linalg.eigh(gram[np.ix_(held, held)])
-        inverse_root = (directions / np.sqrt(sizes)) @ directions.T
+        inverse_root = linalg.lapack.dtrtri(linalg.cholesky(gram[np.ix_(held, held)]))[0]
         steps = differences @ inverse_root
-        roughness, vectors = linalg.eigh(steps.T @ steps)
+        roughness, vectors = np.linalg.eigh(steps.T @ steps)
         # The first is the constant.
         rotation[held] = vectors[:, 1:]
         functions[held] = inverse_root @ vectors[:, 1:]

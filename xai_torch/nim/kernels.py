@@ -33,17 +33,91 @@ def _first_cells(term: Integers, lower: Nodes, start: int, cells: Nodes) -> None
 
 @inlined
 def _corner(term: Integers, corner: int, fraction: Fractions, start: int, weights: Numbers) -> int:
-    """Weigh one corner along all interpolated axes but the first, and give its offset."""
+    """Weigh one corner along the interpolated axes after the first two, and give its offset."""
     offset = 0
     for i in range(len(weights)):
         weights[i] = 1.0
-    for k in range(1, term[2]):
-        is_upper = (corner >> (k - 1)) & 1
+    for k in range(2, term[2]):
+        is_upper = (corner >> (k - 2)) & 1
         offset += is_upper * term[4 + 2 * k]
         shares, base, sign = fraction[term[3 + 2 * k], start:], 1.0 - is_upper, 2.0 * is_upper - 1
         for i in range(len(weights)):
             weights[i] *= base + sign * shares[u64(i)]
     return offset
+
+
+@inlined
+def _on_lines(
+    table: Numbers, cells: Nodes, step: int, right: Fractions, values: Numbers, is_transposed: bool
+) -> None:
+    """For one output, and at most one interpolated axis."""
+    for i in range(u64(len(cells))):
+        first, second = u64(cells[i]), u64(cells[i] + step)
+        if is_transposed:
+            moved = values[i] * right[i]
+            table[first] += values[i] - moved
+            table[second] += moved
+        else:
+            values[i] += table[first] + right[i] * (table[second] - table[first])
+
+
+@inlined
+def _on_squares(
+    table: Numbers,
+    cells: Nodes,
+    steps: tuple[int, int],
+    right: Fractions,
+    up: Fractions,
+    weights: Numbers,
+    values: Numbers,
+    is_transposed: bool,
+) -> None:
+    """For one output. The corners `a` and `b` are below `c` and `d`."""
+    for i in range(u64(len(cells))):
+        a, c = u64(cells[i]), u64(cells[i] + steps[1])
+        b, d = a + u64(steps[0]), c + u64(steps[0])
+        if is_transposed:
+            whole = weights[i] * values[i]
+            above = whole * up[i]
+            below = whole - above
+            at_b, at_d = below * right[i], above * right[i]
+            table[a] += below - at_b
+            table[b] += at_b
+            table[c] += above - at_d
+            table[d] += at_d
+        else:
+            below = table[a] + right[i] * (table[b] - table[a])
+            above = table[c] + right[i] * (table[d] - table[c])
+            values[i] += weights[i] * (below + up[i] * (above - below))
+
+
+@inlined
+def _on_outputs(
+    table: Numbers,
+    cells: Nodes,
+    steps: tuple[int, int],
+    right: Fractions,
+    up: Fractions,
+    weights: Numbers,
+    values: Numbers,
+    outputs: int,
+    is_transposed: bool,
+) -> None:
+    """For several outputs. A step is 0 along an axis that is not interpolated."""
+    width = u64(outputs)
+    for i in range(u64(len(cells))):
+        row = i * width
+        for y in range(2 if steps[1] else 1):
+            height = weights[i] * ((up[i] if y else 1.0 - up[i]) if steps[1] else 1.0)
+            for x in range(2 if steps[0] else 1):
+                weight = height * ((right[i] if x else 1.0 - right[i]) if steps[0] else 1.0)
+                cell = u64(cells[i] + x * steps[0] + y * steps[1]) * width
+                if weight and is_transposed:
+                    for j in range(width):
+                        table[cell + j] += weight * values[row + j]
+                elif weight:
+                    for j in range(width):
+                        values[row + j] += weight * table[cell + j]
 
 
 @compiled
@@ -59,37 +133,23 @@ def pass_over_rows(
 ) -> None:
     """Add the terms at some rows to their flat `values`, or the values to the flat `tables`."""
     all_cells, all_weights = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK)
-    count, width = len(values) // outputs, u64(outputs)
+    count = len(values) // outputs
     for t in range(len(layout)):
         term = layout[t]
-        step = u64(term[4] * outputs if term[2] else 0)
+        steps = term[4] * (term[2] > 0), term[6] * (term[2] > 1)
         for done in range(0, count, _BLOCK):
             start, size = first_row + done, min(_BLOCK, count - done)
-            cells, weights = all_cells[:size], all_weights[:size]
-            shares, block = fraction[term[3], start:], values[done * outputs :]
+            cells, weights, block = all_cells[:size], all_weights[:size], values[done * outputs :]
+            right, up = fraction[term[3], start:], fraction[term[5], start:]
             _first_cells(term, lower, start, cells)
-            for corner in range(1 << max(term[2] - 1, 0)):
+            if outputs == 1 and term[2] < 2:
+                _on_lines(tables, cells, steps[0], right, block, is_transposed)
+                continue
+            for corner in range(1 << max(term[2] - 2, 0)):
                 table = tables[_corner(term, corner, fraction, start, weights) * outputs :]
-                if outputs == 1 and is_transposed:
-                    for i in range(u64(size)):
-                        whole = weights[i] * block[i]
-                        upper = whole * shares[i]
-                        table[u64(cells[i])] += whole - upper
-                        table[cells[i] + step] += upper
-                elif outputs == 1:
-                    for i in range(u64(size)):
-                        below, above = table[u64(cells[i])], table[cells[i] + step]
-                        block[i] += weights[i] * (below + shares[i] * (above - below))
+                if outputs == 1:
+                    _on_squares(table, cells, steps, right, up, weights, block, is_transposed)
                 else:
-                    for i in range(u64(size)):
-                        upper = weights[i] * shares[i]
-                        cell, row = cells[i] * width, i * width
-                        for weight, at in ((weights[i] - upper, cell), (upper, cell + step)):
-                            if weight == 0:
-                                continue
-                            if is_transposed:
-                                for j in range(width):
-                                    table[at + j] += weight * block[row + j]
-                            else:
-                                for j in range(width):
-                                    block[row + j] += weight * table[at + j]
+                    _on_outputs(
+                        table, cells, steps, right, up, weights, block, outputs, is_transposed
+                    )

@@ -17,7 +17,7 @@ from xai_torch.nim.design import Columns, Design
 
 _RESOLUTIONS = (4, 6, 8, 12, 16, 24, 32, 64, 128)
 _ALL_KNOTS = 2**31
-_FIRST_CELLS, _CELLS_A_COEFFICIENT, _CANDIDATE_CELLS = 128, 24, 256
+_FIRST_CELLS, _CELLS_A_COEFFICIENT = 256, 24
 _MOST_TERM_CELLS, _MOST_CELLS = 2**14, 2**21
 _CANDIDATES_AT_ONCE = 32
 # A descent ends when two steps together gain less than this share of what is left.
@@ -27,7 +27,6 @@ _PRIOR_MARGIN = 0.4
 _MOST_LEVERAGE = 0.8
 # A fit that leaves less than this share of the variance counts as exact.
 _EXACT = 1e-6
-MK = 1
 
 
 class Solver:
@@ -104,7 +103,7 @@ class Solver:
         small = [term for term in candidates if self._cells(term, 4) <= _MOST_TERM_CELLS]
         whole, shares = self._targets[self._real :].var(0).sum(), {}
         for block in blocks_of(len(small), _CANDIDATES_AT_ONCE) if small else ():
-            design = self._design(dict.fromkeys(small[block], _CANDIDATE_CELLS))
+            design = self._design(dict.fromkeys(small[block], _FIRST_CELLS))
             coefficients, noise = self._missed_coefficients(design)
             for term, span in design.spans.items():
                 count = span.stop - span.start
@@ -150,7 +149,7 @@ class Solver:
         # Real rows can need more. Shrinking leaves `prior² / (prior + noise)` of a prior variance.
         shrunk = np.bincount(bands, self.coefficients**2) / sizes
         in_use = (shrunk + np.sqrt(shrunk**2 + 4 * shrunk * noise)) / 2
-        ratios = np.maximum(on_shuffled, MK * in_use) / noise + _PRIOR_MARGIN * np.sqrt(2 / sizes)
+        ratios = np.maximum(on_shuffled, in_use) / noise + _PRIOR_MARGIN * np.sqrt(2 / sizes)
         freedom = (sizes * ratios / (1 + ratios)).sum() / self.design.outputs
         self._leverage = min(freedom * (self._weights @ self._weights), _MOST_LEVERAGE)
         return np.asarray(1 / ratios[bands])

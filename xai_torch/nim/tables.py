@@ -72,8 +72,8 @@ class Tables(nn.Module):
         lower = positions.long()
         fraction = positions - lower
         # For each axis of each term and each row, the two neighbours.
-        weights = torch.stack([1 - fraction, fraction], 2)[self.members]
-        offsets = torch.stack([lower, positions.ceil().long()], 2)[self.members]
+        weights = torch.stack([1 - fraction, fraction], 1).index_select(0, self.members)
+        offsets = torch.stack([lower, positions.ceil().long()], 1).index_select(0, self.members)
         offsets = offsets * self.strides[:, None, None]
         values, first_term, first = [], 0, 0
         for order, count in self._orders:
@@ -81,8 +81,8 @@ class Tables(nn.Module):
             starts = self.starts[first_term : first_term + count, None, None]
             cells, shares = starts + offsets[first:stop:order], weights[first:stop:order]
             for k in range(first + 1, first + order):
-                cells = (cells[..., None] + offsets[k:stop:order, :, None]).flatten(2)
-                shares = (shares[..., None] * weights[k:stop:order, :, None]).flatten(2)
+                cells = (cells[:, :, None] + offsets[k:stop:order, None]).flatten(1, 2)
+                shares = (shares[:, :, None] * weights[k:stop:order, None]).flatten(1, 2)
             values.append(_weighted_sums(self.cells, cells, shares))
             first_term, first = first_term + count, stop
         return torch.cat(values)
@@ -103,7 +103,11 @@ class Tables(nn.Module):
 
 
 def _weighted_sums(table: Tensor, cells: Tensor, weights: Tensor) -> Tensor:
-    """`[terms, rows, outputs]` from `[terms, rows, corners]`, without a copy of each corner."""
+    """`[terms, rows, outputs]` from `[terms, corners, rows]`, without a copy of each corner."""
+    if table.shape[1] == 1:
+        # A bag of single numbers is several times slower.
+        return (table.take(cells) * weights).sum(1)[..., None]
+    cells, weights = cells.mT, weights.mT
     sums = nn.functional.embedding_bag(
         cells.flatten(0, 1), table, mode="sum", per_sample_weights=weights.flatten(0, 1)
     )
