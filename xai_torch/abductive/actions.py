@@ -137,11 +137,15 @@ class Actions:
             is_touched = is_new[units].float() @ self._members > 0
             for k in is_touched.any(0).nonzero()[:, 0].tolist():
                 touched = units[is_touched[:, k]]
-                is_broken[touched, k] = ~self.ties[k].holds(points[touched])
+                is_broken[touched, k] = ~self.ties[k].holds(points.index_select(0, touched))
             # Within its tolerance, a formula would hold with a column left behind.
             is_first = is_touched & ~was_seen[units] & self._is_formula
             due = is_due[units] | is_first | (is_touched & is_broken[units])
             was_seen[units] |= is_touched
+            waiting = due.any(1).nonzero()[:, 0]
+            units, due = units[waiting], due[waiting]
+            if not len(units):
+                break
             # The ties that leave the least choice go first, so that a total waits for its parts.
             is_free = may_follow[units] & ~differs(points[units], rows[units])
             choices = is_free.float() @ self._members

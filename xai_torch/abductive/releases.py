@@ -1,8 +1,6 @@
 """Proofs on trees for many rows at once: can the features outside a mask change the outcome?"""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.abductive.oracles import Candidates
-from xai_torch.blocks import blocks_of
 from xai_torch.devices import to_device
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import Case
@@ -20,8 +17,7 @@ if TYPE_CHECKING:
     from xai_torch.verification.branching import Searches
 
 Array = NDArray[Any]
-_TASKS = 32
-_NANOSECONDS_A_LEAF = 20
+_NANOSECONDS_A_LEAF = 100
 
 
 class ReleaseOracle:
@@ -96,30 +92,25 @@ class ReleaseOracle:
         return np.asarray(np.bitwise_or.reduceat(regions, self._first_words, 1) != 0)
 
     def _search(self, searches: "Searches", rows: Array) -> None:
-        """A few rows take most of the time, so each thread takes its next task when it is free."""
         from xai_torch.kernels import shared_out
 
-        tasks: SimpleQueue[tuple[int, Array]] = SimpleQueue()
         groups = self._groups[rows]
-        for group in np.unique(groups).tolist():
-            tests = np.flatnonzero(groups == group)
-            for block in blocks_of(len(tests), 1 + len(rows) // _TASKS):
-                tasks.put((group, tests[block]))
+        order = groups.argsort(kind="stable")
 
-        def work(_: slice) -> None:
+        def work(part: slice) -> None:
             try:
-                with suppress(Empty):
-                    while True:
-                        group, tests = tasks.get_nowait()
-                        for k, direction in enumerate(self._directions[group]):
-                            targets = self._targets[k, rows[tests]]
-                            self._verifier.search(searches, direction, tests, targets)
+                for group in np.unique(groups[order[part]]).tolist():
+                    tests = order[part][groups[order[part]] == group]
+                    for k, direction in enumerate(self._directions[group]):
+                        targets = self._targets[k, rows[tests]]
+                        self._verifier.search(searches, direction, tests, targets)
             except BaseException:
                 # Ctrl-C reaches only the main thread. This ends the searches of the others.
                 searches.left[:] = 0
                 raise
 
-        shared_out(work, len(rows), _NANOSECONDS_A_LEAF * len(self._verifier.boxes.tree))
+        leaves = len(self._verifier.boxes.tree)
+        shared_out(work, len(rows), _NANOSECONDS_A_LEAF * leaves * len(self._targets))
 
     def _witnesses(self, searches: "Searches", tests: Array, rows: Array) -> Array:
         """`[n, d]` a point of each part that was found, with the row's own values where it can."""
