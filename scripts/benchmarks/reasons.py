@@ -1,9 +1,9 @@
-"""Sufficient reasons."""
+"""Sufficient reasons, with default settings and the set-up in the time."""
 
 import atexit
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import chdir, redirect_stdout
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -11,15 +11,16 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
-from scripts.benchmarks.race import Race, Setting, agreed, named
+from scripts.benchmarks.race import Race, Setting, agreed, named, seconds
 from scripts.benchmarks.samples import Array, labels, table
 
 _DELTA = 0.95
+_PEER_ROWS, _ANCHOR_ROWS = 20, 5
 
 
 def _large_tree() -> tuple[Any, Array, Array]:
@@ -31,32 +32,34 @@ def _large_tree() -> tuple[Any, Array, Array]:
     )
 
 
+def _explainer(model: Any, x: Array, delta: float, setting: Setting) -> xt.PAXp:
+    return xt.PAXp(xt.wrap(model, x, device=setting.device), x, delta=delta)
+
+
+def _share(set_up: Callable[[], Any], whole: Callable[[], Any], share_of_rows: float) -> float:
+    """The share of its time that a peer spends on a share of the rows, as it sets up only once."""
+    set_up()
+    fixed, total = seconds(set_up), seconds(whole)
+    return total / (fixed + (total - fixed) / share_of_rows)
+
+
 def tree_proofs(setting: Setting) -> Iterator[Race]:
-    yield _against_pyxai(
-        "Proofs, a tree of 1,000 leaves, 1,000 rows", *_large_tree(), 50, 100, 5000, setting
-    )
+    yield _against_pyxai("a tree of 1,000 leaves", *_large_tree(), 734, 5000, setting)
 
 
 def forest_proofs(setting: Setting) -> Iterator[Race]:
-    x, y = load_breast_cancer(return_X_y=True)
-    forest = RandomForestClassifier(100, max_depth=6, random_state=0).fit(x, y)
-    # PyXAI's trees vote, and scikit-learn averages probabilities. With pure leaves these agree.
-    for tree in forest.estimators_:
-        tree.tree_.value[:, 0] = np.eye(2)[tree.tree_.value[:, 0].argmax(1)]
-    yield _against_pyxai(
-        "Proofs, 100 trees of depth 6, breast cancer, 10 rows",
-        forest,
-        x,
-        x[::57],
-        10,
-        1,
-        10,
-        setting,
-    )
+    tables = {"breast cancer": load_breast_cancer, "wine's 3 classes": load_wine}
+    for name, load in tables.items():
+        x, y = load(return_X_y=True)
+        forest = RandomForestClassifier(100, max_depth=6, random_state=0).fit(x, y)
+        # PyXAI's trees vote, and scikit-learn averages probabilities. With pure leaves these agree.
+        for tree in forest.estimators_:
+            tree.tree_.value[:, 0] = np.eye(forest.n_classes_)[tree.tree_.value[:, 0].argmax(1)]
+        yield _against_pyxai(f"100 trees of depth 6, {name}", forest, x, x, 5, 30, setting)
 
 
 def _against_pyxai(
-    job: str, model: Any, x: Array, rows: Array, done: int, floor: int, goal: int, setting: Setting
+    name: str, model: Any, x: Array, rows: Array, floor: int, goal: int, setting: Setting
 ) -> Race:
     # PyXAI reads the command line when it is imported, and prints as it goes.
     with patch.object(sys, "argv", sys.argv[:1]), redirect_stdout(io.StringIO()):
@@ -64,78 +67,72 @@ def _against_pyxai(
 
         # One of its own imports would print a warning at the exit.
         atexit.unregister(sys.modules["pycsp3"].end)
+    done = np.linspace(0, len(rows) - 1, _PEER_ROWS).astype(int)
 
-        explainer = Explaining.initialize(
-            Learning.ModelIO.import_models(model, instances_type="tabular")[1]
-        )
-    paxp = xt.PAXp(xt.wrap(model, x, device=setting.device), x, delta=1)
+    def set_up() -> Any:
+        with redirect_stdout(io.StringIO()):
+            imported = Learning.ModelIO.import_models(model, instances_type="tabular")
+            return Explaining.initialize(imported[1])
 
-    def theirs() -> list[Any]:
-        reasons = []
+    def theirs() -> tuple[Any, list[Any]]:
+        explainer, reasons = set_up(), []
         with TemporaryDirectory() as folder, chdir(folder):
-            for row in rows[:done]:
+            for row in rows[done]:
                 explainer.set_instance(row)
                 reasons.append(explainer.sufficient_reason())
-        return reasons
+        return explainer, reasons
 
-    def agreement(ours: Any, reasons: list[Any]) -> str:
-        masks = np.zeros((done, x.shape[1]), bool)
+    def agreement(ours: Any, found: tuple[Any, list[Any]]) -> str:
+        explainer, reasons = found
+        masks = np.zeros((len(done), x.shape[1]), bool)
         for mask, reason in zip(masks, reasons, strict=True):
-            mask[
-                [
-                    explainer.to_features([literal], details=True).popitem()[1][0]["id"] - 1
-                    for literal in reason
-                ]
-            ] = True
-        sizes = f"{ours.mask[:done].sum() / done:.1f} features, the peer's {masks.sum() / done:.1f}"
-        is_proved = (paxp.precision(rows[:done], masks) == 1).all() and (
-            ours.minimality == "subset"
-        ).all()
-        return agreed(is_proved, f"Its reasons are proofs here too; ours have {sizes}")
+            for literal in reason:
+                details = explainer.to_features([literal], details=True).popitem()[1]
+                mask[details[0]["id"] - 1] = True
+        size, other = ours.mask[done].sum() / len(done), masks.sum() / len(done)
+        are_proofs = (_explainer(model, x, 1, setting).precision(rows[done], masks) == 1).all()
+        return agreed(
+            are_proofs and (ours.minimality == "subset").all() and size <= other,
+            f"Its reasons are proofs here too; ours have {size:.1f} features, the peer's "
+            f"{other:.1f}",
+        )
 
     return Race(
-        job,
+        f"Proofs, {name}, {len(rows):,} rows, with set-up",
         named("pyxai"),
-        partial(paxp.explain, rows),
+        lambda: _explainer(model, x, 1, setting).explain(rows),
         theirs,
         agreement,
         floor,
         goal,
-        None,
-        done / len(rows),
+        peer_share=_share(set_up, theirs, len(done) / len(rows)),
     )
 
 
 def tree_reasons(setting: Setting) -> Iterator[Race]:
-    (model, x, rows), done = _large_tree(), 50
-    paxp, counter = (
-        xt.PAXp(xt.wrap(model, x, device=setting.device), x, delta=_DELTA),
-        _PathCounter(model, x),
-    )
+    (model, x, rows), done = _large_tree(), 100
 
-    def agreement(ours: Any, theirs: list[tuple[list[bool], float]]) -> str:
-        masks, precisions = map(np.array, zip(*theirs, strict=True))
-        error = np.abs(paxp.precision(rows[:done], masks).cpu().numpy() - precisions).max()
+    def theirs() -> list[tuple[list[bool], float]]:
+        return list(map(_PathCounter(model, x).reason, rows[:done].tolist()))
+
+    def agreement(ours: Any, found: list[tuple[list[bool], float]]) -> str:
+        masks, precisions = map(np.array, zip(*found, strict=True))
+        measured = _explainer(model, x, _DELTA, setting).precision(rows[:done], masks)
         size, other = ours.mask[:done].sum() / done, masks.sum() / done
         return agreed(
-            error < 1e-9 and size <= other,
+            np.abs(measured.cpu().numpy() - precisions).max() < 1e-9 and size <= other,
             f"The same precisions; {size:.1f} features, the peer's {other:.1f}",
         )
 
-    job, theirs = (
-        "Reasons at 0.95, a tree of 1,000 leaves, 1,000 rows",
-        lambda: list(map(counter.reason, rows[:done].tolist())),
-    )
     yield Race(
-        job,
+        "Reasons at 0.95, a tree of 1,000 leaves, 1,000 rows, with set-up",
         "Path counting in plain Python",
-        partial(paxp.explain, rows),
+        lambda: _explainer(model, x, _DELTA, setting).explain(rows),
         theirs,
         agreement,
         10,
         300,
-        None,
-        done / len(rows),
+        peer_share=_share(partial(_PathCounter, model, x), theirs, done / len(rows)),
     )
 
 
@@ -195,45 +192,37 @@ class _PathCounter:
 def sampled_reasons(setting: Setting) -> Iterator[Race]:
     from anchor.anchor_tabular import AnchorTabularExplainer
 
-    (x, y), done = load_breast_cancer(return_X_y=True), 10
-    model, rows = (
-        GradientBoostingClassifier(n_estimators=50, max_depth=4, random_state=0).fit(x, y),
-        x[4:504:5],
-    )
-    box = xt.wrap(model, x, device=setting.device)
-    paxp, anchors = (
-        xt.PAXp(box, x, delta=_DELTA),
-        AnchorTabularExplainer(["0", "1"], box.schema.names, x),
-    )
+    x, y = load_breast_cancer(return_X_y=True)
+    model = GradientBoostingClassifier(n_estimators=50, max_depth=4, random_state=0).fit(x, y)
+    rows = x[4:504:5]
+    done = slice(None, None, len(rows) // _ANCHOR_ROWS)
+
+    def set_up() -> Any:
+        return AnchorTabularExplainer(["0", "1"], list(map(str, range(x.shape[1]))), x)
 
     def theirs() -> list[Any]:
         np.random.seed(0)  # noqa: NPY002
-        return [
-            anchors.explain_instance(row, model.predict, threshold=_DELTA, delta=0.05)
-            for row in rows[:: len(rows) // done]
-        ]
+        anchors = set_up()
+        # Its default risk is twice ours.
+        return [anchors.explain_instance(row, model.predict, delta=0.05) for row in rows[done]]
 
     def agreement(ours: Any, found: list[Any]) -> str:
         claims = float(ours.precision.min()), min(anchor.precision() for anchor in found)
-        size, other = (
-            ours.mask[:: len(rows) // done].sum() / done,
-            np.mean([len({*anchor.features()}) for anchor in found]),
-        )
-        sizes = f"{size:.1f} features, the peer's {other:.1f}"
+        size = ours.mask[done].sum() / _ANCHOR_ROWS
+        other = np.mean([len({*anchor.features()}) for anchor in found])
         return agreed(
             min(claims) >= _DELTA,
-            f"Each claims {min(claims):.2f} or more by its own draws; {sizes}",
+            f"Each claims {min(claims):.2f} or more by its own draws; {size:.1f} features, the "
+            f"peer's {other:.1f}",
         )
 
-    job = "Reasons at 0.95, 50 boosted trees, breast cancer, 100 rows"
     yield Race(
-        job,
+        "Reasons at 0.95, 50 boosted trees, breast cancer, 100 rows, with set-up",
         named("anchor-exp"),
-        partial(paxp.explain, rows),
+        lambda: _explainer(model, x, _DELTA, setting).explain(rows),
         theirs,
         agreement,
-        100,
+        329,
         1000,
-        box.core,
-        done / len(rows),
+        peer_share=_share(set_up, theirs, _ANCHOR_ROWS / len(rows)),
     )
