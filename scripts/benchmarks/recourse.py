@@ -18,7 +18,7 @@ import xai_torch as xt
 from scripts.benchmarks.race import Race, Setting, agreed, named
 from xai_torch import InputError
 
-_DATA_ROWS, _ROWS, _PEER_ROWS = 20_000, 1000, 20
+_DATA_ROWS, _ROWS, _PEER_ROWS = 20_000, 1000, 25
 _FIXED = ["age", "race", "sex", "native_country"]
 
 

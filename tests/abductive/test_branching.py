@@ -9,6 +9,7 @@ import torch
 from sklearn import ensemble
 
 import xai_torch as xt
+from xai_torch.abductive import counterfactuals
 from xai_torch.data.feature_box import FeatureBox
 from xai_torch.verification import tally
 from xai_torch.verification.decision import OutputConstraint
@@ -116,3 +117,27 @@ def test_a_proof_covers_a_row_beyond_the_data_and_between_whole_numbers():
     for row, mask in zip(wide[:12].to_numpy(), reasons.mask.numpy(), strict=True):
         assert forces(row, mask)
         assert not any(forces(row, mask & (np.arange(3) != j)) for j in mask.nonzero()[0])
+
+
+@pytest.mark.parametrize("costs", [None, {"loss": 0}])
+def test_proofs_spare_only_the_scans_that_would_find_nothing(costs, monkeypatch):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.integers(1, 300, (800, 3)) * 1.0, columns=["gain", "loss", "age"])
+    has_gain = random.random(800) < 0.5
+    table = table.assign(gain=table["gain"] * has_gain, loss=table["loss"] * ~has_gain)
+    table["kind"] = pd.Categorical(random.choice(list("xyz"), 800))
+    table.loc[::9, "age"] = np.nan
+    score = table["gain"] - table["loss"] / 2 + 40 * (table["kind"] == "x")
+    model = ensemble.HistGradientBoostingClassifier(max_iter=30, min_samples_leaf=3)
+    paxp = xt.PAXp(model.fit(table, score + random.normal(0, 60, 800) > 100), table, costs=costs)
+    verdicts, may_overturn = [], counterfactuals.CounterfactualSearch._may_overturn
+
+    def watched(*arguments):
+        verdicts.append(may_overturn(*arguments))
+        return verdicts[-1]
+
+    monkeypatch.setattr(counterfactuals.CounterfactualSearch, "_may_overturn", watched)
+    found = paxp.contrast(table[:60])
+    assert 0 < torch.cat(verdicts).double().mean() < 1
+    monkeypatch.setattr(counterfactuals, "_FEW_SCANNED", 10**9)
+    pd.testing.assert_frame_equal(found.counterfactuals, paxp.contrast(table[:60]).counterfactuals)

@@ -161,6 +161,12 @@ class Actions:
         is_broken[units] = True
         return points, ~is_broken.any(1)
 
+    def may_lead(self, points: Tensor, choices: Tensor, j: int) -> Tensor:
+        """`[u]` whether another choice for `j` may move other columns, and cost no more."""
+        has_followers = differs(points, choices).any(1)
+        may_be_free = not self.players.is_identity or min(self.limits.costs) == 0
+        return (has_followers | may_be_free) & (j in self._tied)
+
     def choices_in(self, points: Tensor, rows: Tensor, movable: Tensor) -> Tensor:
         """The points less the changes that follow from others. Numbers stay, as they can shrink."""
         whole = self.followed(points, rows, movable)[0]

@@ -18,6 +18,8 @@ from xai_torch.distributions.base import PlayerMarginals
 from xai_torch.distributions.draws import stream
 from xai_torch.models.probes import spread_rows
 from xai_torch.verification.decision import decision_of
+from xai_torch.verification.row_searches import RowSearches
+from xai_torch.verification.tree_verifier import TreeVerifier
 
 _SAMPLES, _NEAREST_SAMPLES, _RESTARTS = 256, 6, 3
 _CELLS = 2**23
@@ -25,7 +27,7 @@ _SHARES = [0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0]
 _LEVELS = 32
 _GREEDY_STEPS = 8
 _FRACTIONS = 8
-_SCANNED = 512
+_SCANNED, _FEW_SCANNED, _LINE_NODES = 512, 12, 16
 _ROUNDS = 4
 # Prices that differ by less are equal sums, added in another order.
 SLACK = 1 + 1e-9
@@ -380,6 +382,10 @@ class CounterfactualSearch:
             low = (low - (is_between & (ends < starts)).long()).clamp(min=0)
             high = (high + (is_between & (ends > starts)).long()).clamp(max=len(grid))
         sizes = (high - low).clamp(min=0)
+        if self._line_searches is not None and not scale.is_listed:
+            long = (sizes > _FEW_SCANNED).nonzero()[:, 0]
+            line = grid[low[long]], grid[high[long] - 1]
+            sizes[long] *= self._may_overturn(owners[long], choices[long], j, *line)
         turns = self._count(max(1, min(_SCANNED, int(sizes.max()))))
         places = low[:, None] + turns * sizes.clamp(min=_SCANNED)[:, None] // _SCANNED
         units = (turns < sizes[:, None]).flatten().nonzero()[:, 0]
@@ -399,6 +405,29 @@ class CounterfactualSearch:
         choices = choices.clone()
         choices[:, j] = torch.where(holds.any(1), nearest, choices[:, j])
         return choices
+
+    @cached_property
+    def _line_searches(self) -> tuple[TreeVerifier, RowSearches] | None:
+        """On trees, one proof costs as much as a few points of a scan, and spares most scans."""
+        prover = self._engine.prover
+        if prover is None or not isinstance(prover.verifier, TreeVerifier):
+            return None
+        constraints = decision_of(self._game).constraints(self._outcomes, prover.verifier.link)
+        return prover.verifier, RowSearches(prover.verifier, constraints)
+
+    def _may_overturn(
+        self, owners: Tensor, choices: Tensor, j: int, low: Tensor, high: Tensor
+    ) -> Tensor:
+        """False where it is proved that no value of `j` from `low` to `high` will do."""
+        from xai_torch.verification.branching import NONE
+
+        assert self._line_searches is not None
+        verifier, searches = self._line_searches
+        points = self._actions.followed(choices, self._rows[owners], self._movable[owners])[0]
+        regions = verifier.lines(points.cpu().numpy(), j, low.cpu().numpy(), high.cpu().numpy())
+        found = searches.run(owners.cpu().numpy(), regions, np.full(len(owners), _LINE_NODES))
+        is_open = to_device(found.verdicts != NONE, points)
+        return is_open | self._actions.may_lead(points, choices, j)
 
     def _bisected(self, owners: Tensor, choices: Tensor, limits: Tensor, j: int) -> Tensor:
         scale, data = self._actions.scale(j), self._engine.data_marginals

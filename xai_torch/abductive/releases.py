@@ -11,13 +11,13 @@ from xai_torch.abductive.oracles import Candidates
 from xai_torch.devices import to_device
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import Case
+from xai_torch.verification.row_searches import RowSearches
 from xai_torch.verification.tree_verifier import TreeVerifier
 
 if TYPE_CHECKING:
     from xai_torch.verification.branching import Searches
 
 Array = NDArray[Any]
-_NANOSECONDS_A_LEAF = 100
 
 
 class ReleaseOracle:
@@ -39,15 +39,7 @@ class ReleaseOracle:
         self._is_whole = np.array([[box.whole for box in case.domain] for case in cases])
         self._first_words = verifier.boxes.words[:-1].astype(np.int64)
         self._word_counts = np.diff(verifier.boxes.words)
-        # Rows with the same directions are searched together.
-        groups: dict[tuple[tuple[float, ...], ...], int] = {}
-        self._groups = np.zeros(len(cases), np.int64)
-        self._targets = np.zeros((max(len(case.constraints) for case in cases), len(cases)), int)
-        for i, case in enumerate(cases):
-            directions = tuple(constraint.direction for constraint in case.constraints)
-            self._groups[i] = groups.setdefault(directions, len(groups))
-            self._targets[: len(directions), i] = list(map(verifier.target, case.constraints))
-        self._directions = list(groups)
+        self._searches = RowSearches(verifier, [case.constraints for case in cases])
         # For each row, the features that its last proof kept.
         self._proved = np.zeros(self._rows.shape, bool)
         self._proved[:, cases[0].prover.features] = True
@@ -59,8 +51,7 @@ class ReleaseOracle:
         kept = self._game.players.expand(candidates.masks).cpu().numpy()
         cases = [self._cases[row] for row in rows.tolist()]
         budgets = np.array([case.allowance for case in cases], np.int64)
-        searches = self._verifier.searches(self._unproved(rows, kept), budgets.copy())
-        self._search(searches, rows)
+        searches = self._searches.run(rows, self._unproved(rows, kept), budgets.copy())
         is_proof, is_refuted = searches.verdicts == NONE, searches.verdicts == FOUND
         is_doubted = is_refuted.copy()
         if not self._game.rules:
@@ -90,27 +81,6 @@ class ReleaseOracle:
     def _by_feature(self, regions: Array) -> Array:
         """`[n, d]` whether each feature has a cell."""
         return np.asarray(np.bitwise_or.reduceat(regions, self._first_words, 1) != 0)
-
-    def _search(self, searches: "Searches", rows: Array) -> None:
-        from xai_torch.kernels import shared_out
-
-        groups = self._groups[rows]
-        order = groups.argsort(kind="stable")
-
-        def work(part: slice) -> None:
-            try:
-                for group in np.unique(groups[order[part]]).tolist():
-                    tests = order[part][groups[order[part]] == group]
-                    for k, direction in enumerate(self._directions[group]):
-                        targets = self._targets[k, rows[tests]]
-                        self._verifier.search(searches, direction, tests, targets)
-            except BaseException:
-                # Ctrl-C reaches only the main thread. This ends the searches of the others.
-                searches.left[:] = 0
-                raise
-
-        leaves = len(self._verifier.boxes.tree)
-        shared_out(work, len(rows), _NANOSECONDS_A_LEAF * leaves * len(self._targets))
 
     def _witnesses(self, searches: "Searches", tests: Array, rows: Array) -> Array:
         """`[n, d]` a point of each part that was found, with the row's own values where it can."""

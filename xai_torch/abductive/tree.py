@@ -28,9 +28,6 @@ class Tree(PlayerLeaves):
 
     Args:
         joint_rows: The data, if a player's features come together from one of its rows.
-
-    Attributes:
-        mass: `[sides]` the chance that a draw lies inside each side.
     """
 
     def __init__(
@@ -51,19 +48,29 @@ class Tree(PlayerLeaves):
         self.outcomes = decision_of(game).outcomes_of(
             core.link(core.base + core.value[leaves.node])
         )
-        self.mass = self.joined(_side_masses(leaves, marginals)[None])[0]
-        if joint_rows is not None and len(self.members):
-            counts, plain = torch.zeros_like(self.mass), len(leaves.feature)
-            for block in blocks_of(len(joint_rows), block_size(2 * len(self.player))):
-                counts += self.admit(joint_rows[block]).sum(0)
-            self.mass = torch.cat([self.mass[:plain], counts[plain:] / len(joint_rows)])
+        self._joint_rows = joint_rows
+
+    @cached_property
+    def mass(self) -> Tensor:
+        """`[sides]` the chance that a draw lies inside each side."""
+        mass, rows = (
+            self.joined(_side_masses(self.leaves, self.marginals)[None])[0],
+            self._joint_rows,
+        )
+        if rows is None or not len(self.members):
+            return mass
+        counts, plain = torch.zeros_like(mass), len(self.leaves.feature)
+        for block in blocks_of(len(rows), block_size(2 * len(self.player))):
+            counts += self.admit(rows[block]).sum(0)
+        return torch.cat([mass[:plain], counts[plain:] / len(rows)])
 
     def oracle(self, rows: Tensor, outcomes: Tensor, proves: bool = False) -> "TreeOracle":
         """If it `proves`, leaves count if they can be reached, which no rounding can blur."""
         inside = self.leaves.admit(rows)
-        free = self.mass.expand(len(rows), -1)
         if proves:
             free = self.joined(inside | _sides_in_domain(self.leaves, self.marginals, rows))
+        else:
+            free = self.mass.expand(len(rows), -1)
         groups = [self._ruled(table, rows) for table in self.tables]
         ruled = [player for group in groups for player in group.players]
         is_ruled = torch.isin(self.player, self.player.new_tensor(ruled))
@@ -82,7 +89,7 @@ class Tree(PlayerLeaves):
 
     def sides_of(self, feature: int) -> Tensor:
         """Side 0, which admits everything, and then a feature's plain sides."""
-        numbers = torch.arange(len(self.leaves.feature), device=self.mass.device)
+        numbers = torch.arange(len(self.leaves.feature), device=self.player.device)
         return ((self.leaves.feature == feature) | (numbers == 0)).nonzero()[:, 0]
 
     def cell_weights(self, feature: int, ranges: Regions, cells: Tensor) -> Tensor:

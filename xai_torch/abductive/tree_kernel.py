@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xai_torch.kernels import compiled, inlined, lowest_bit
+from xai_torch.kernels import bit_count, compiled, inlined, lowest_bit
 
 Array = NDArray[Any]
 NO_FLIP, ADDING, REMOVING = range(3)
@@ -55,11 +55,7 @@ def weigh(
     weights, before = np.empty((sides.shape[1], 2)), np.ones(sides.shape[1] + 1)
     for test in range(len(rows)):
         row, line = u64(rows[test]), u64(min(rows[test], len(free) - 1))
-        once[:], twice[:] = 0, 0
-        for j in range(masks.shape[1]):
-            for word in range(len(once) if masks[test, j] else 0):
-                twice[word] |= once[word] & shut[row, j, word]
-                once[word] |= shut[row, j, word]
+        _mark_shut(once, twice, shut, row, masks, test)
         for word in range(len(once)):
             bits = wrong[row, word] & ~once[word]
             while bits:
@@ -85,6 +81,32 @@ def weigh(
                         weights[0, 0], weights[0, 1] = free[line, side], held[row, side]
                         weight *= weights[0, u64(masks[test, player] & (player != j))]
                     totals[test, 1 + j] += weight
+
+
+@compiled
+def count(rows: Array, masks: Array, totals: Array, wrong: Array, shut: Array) -> None:
+    """`weigh` for a proof, in which each `wrong` leaf weighs 1 unless it is shut."""
+    once, twice = np.empty(wrong.shape[1], u64), np.empty(wrong.shape[1], u64)
+    for test in range(len(rows)):
+        row = u64(rows[test])
+        _mark_shut(once, twice, shut, row, masks, test)
+        for word in range(len(once)):
+            totals[test, 0] += bit_count(wrong[row, word] & ~once[word])
+        for j in range(masks.shape[1]):
+            others, flipped = twice if masks[test, j] else once, u64(0)
+            for word in range(len(once)):
+                flipped += u64(bit_count(wrong[row, word] & shut[row, j, word] & ~others[word]))
+            totals[test, 1 + j] = float(flipped) if masks[test, j] else -float(flipped)
+
+
+@inlined
+def _mark_shut(once: Array, twice: Array, shut: Array, row: Any, masks: Array, test: int) -> None:
+    """The leaves that at least one of a mask's players shuts, and at least two."""
+    once[:], twice[:] = 0, 0
+    for j in range(masks.shape[1]):
+        for word in range(len(once) if masks[test, j] else 0):
+            twice[word] |= once[word] & shut[row, j, word]
+            once[word] |= shut[row, j, word]
 
 
 @inlined

@@ -164,6 +164,11 @@ class WrongLeaves:
     def _is_compiled(self) -> bool:
         return not self.groups and devices.is_host(self.held.device)
 
+    @property
+    def _counts(self) -> bool:
+        """Whether sides only say what can be reached, as in a proof."""
+        return self.free.dtype == torch.bool
+
     @cached_property
     def _tested(self) -> tuple[Tensor, Tensor]:
         """The players that the tree tests, and for each side of each leaf its place among them."""
@@ -179,12 +184,17 @@ class WrongLeaves:
             torch.arange(len(self.held), device=tested.device)[:, None],
             torch.arange(len(self.sides), device=tested.device),
         )
-        lines = self.free[:1] if self.free.stride(0) == 0 else self.free
-        wrong, shuts, held, free = devices.arrays(is_wrong, self.held.T == 0, self.held, lines)
+        wrong, shuts = devices.arrays(is_wrong, self.held.T == 0)
         sides, players = self.sides.numpy().astype(np.uint32), places.numpy().astype(np.uint32)
         shut = shut_leaves(shuts, sides, players, len(tested)).transpose(2, 0, 1).copy()
         padded = np.pad(wrong, ((0, 0), (0, -len(sides) % 64)))
         words = np.packbits(padded, 1, "little").view("<u8")
+        if self._counts:
+            # No mask reaches a leaf that lies outside the domain.
+            (is_outside,) = devices.arrays(~self.free.T)
+            return [words & ~shut_leaves(is_outside, sides, players * 0, 1)[0].T, shut]
+        lines = self.free[:1] if self.free.stride(0) == 0 else self.free
+        held, free = devices.arrays(self.held, lines)
         return [words, shut, held, free, sides, players, np.count_nonzero(sides, 1)]
 
     def _compiled(self, rows: Tensor, masks: Tensor, removing: bool | None) -> Tensor:
@@ -198,9 +208,12 @@ class WrongLeaves:
         totals = np.zeros((len(rows), 1 + len(tested)))
 
         def weigh(part: slice) -> None:
-            kernel.weigh(positions[part], held[part], totals[part], flips, *shared)
+            if self._counts:
+                kernel.count(positions[part], held[part], totals[part], *shared)
+            else:
+                kernel.weigh(positions[part], held[part], totals[part], flips, *shared)
 
-        shared_out(weigh, len(rows), 2 * len(self.sides))
+        shared_out(weigh, len(rows), len(self.sides) * (0.3 if self._counts else 2))
         found = torch.from_numpy(totals)
         columns = torch.cat([tested.new_zeros(1), tested + 1])
         return found.new_zeros(len(rows), 1 + masks.shape[1]).index_copy_(1, columns, found)

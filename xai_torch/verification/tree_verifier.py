@@ -26,6 +26,8 @@ _CACHED_GAINS = 2**24
 _Floats = NDArray[np.float64]
 _Integers = NDArray[np.int64]
 _Words = NDArray[np.uint64]
+# The bits below each place in a word.
+_BELOW = np.array([2**place - 1 for place in range(65)], np.uint64)
 _ONLY = np.zeros(1, np.int64)
 
 
@@ -107,6 +109,18 @@ class TreeVerifier:
     def words(self, region: Region) -> _Words:
         return _array(b"".join(map(self._words, range(len(region)), region)))
 
+    def lines(self, points: _Floats, j: int, low: _Floats, high: _Floats) -> _Words:
+        """`[n, words]` each point, with its number `j` anywhere from `low` to `high`."""
+        regions = np.zeros((len(points), self.boxes.words[-1]), np.uint64)
+        for k, codes in enumerate(points.T):
+            word, place = np.divmod(self._cells(k, codes), 64)
+            regions[np.arange(len(points)), word] = _BELOW[place] + np.uint64(1)
+        words = np.arange(*self.boxes.words[j : j + 2].tolist())
+        first = (self._cells(j, low)[:, None] - 64 * words).clip(0, 64)
+        end = (self._cells(j, high)[:, None] + 1 - 64 * words).clip(0, 64)
+        regions[:, words] = _BELOW[end] & ~_BELOW[first]
+        return regions
+
     def searches(self, regions: _Words, budgets: _Integers) -> "Searches":
         points = np.zeros((len(regions), len(self._bytes)), np.uint32)
         verdicts = np.full(len(regions), self._branching.NONE)
@@ -139,6 +153,12 @@ class TreeVerifier:
             cells[0] = range(count + 1) if count else [-math.inf, *map(above, cuts)]
             cells[1] = [*(range(count) if count else cuts), math.inf]
         return ends
+
+    def _cells(self, j: int, codes: _Floats) -> _Integers:
+        count = self._level_counts[j]
+        cells = np.fmin(codes, count) if count else np.searchsorted(self._thresholds[j], codes)
+        cells = np.where(np.isnan(codes), self._missing_cell[j], cells)
+        return 8 * int(self._starts[j]) + cells.astype(np.int64)
 
     def _direction_of(self, direction: tuple[float, ...]) -> _Direction:
         """Gains are rounded up, by one more where the model's sum may round.
