@@ -62,6 +62,12 @@ class Leaves:
         parts = self.low.tolist(), self.high.tolist(), self.missing.tolist(), levels
         return [FeatureBox(*box) for box in zip(*parts, strict=True)]
 
+    @cached_property
+    def side_arrays(self) -> list[Array]:
+        """For a kernel: `feature`, `low`, `high`, `missing`, `level_count` and `levels`."""
+        parts = self.feature, self.low, self.high, self.missing, self.level_count, self.levels
+        return devices.arrays(*(part.cpu() for part in parts))
+
     @property
     def is_category(self) -> Tensor:
         return self.level_count > 0
@@ -83,8 +89,7 @@ class Leaves:
         if devices.is_host(rows.device):
             from xai_torch.models.tree_walk import admitted
 
-            boxes = self.low, self.high, self.missing, self.level_count, self.levels
-            return torch.from_numpy(admitted(*devices.arrays(rows.T, self.feature, *boxes))).T
+            return torch.from_numpy(admitted(*devices.arrays(rows.T), *self.side_arrays).T)
         x = rows[:, self.feature]
         codes = x.nan_to_num(0.0).clamp(min=0).minimum(self.level_count).long()
         is_between = (self.low <= x) & (x <= self.high)

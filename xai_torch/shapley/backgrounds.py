@@ -91,9 +91,10 @@ class Sample:
 
     def mean(self, values: Tensor) -> Tensor:
         """`[..., 1 + groups]` the mean of `[..., size]`, and then its deviations."""
-        flat = values.reshape(-1, len(self))
-        means = weighted_mean(flat, self.weights.expand_as(flat), self.groups)
-        return means.reshape(*values.shape[:-1], means.shape[1])
+        # Measured from one of the values, a constant's mean has no rounding error.
+        origin = values[..., :1]
+        means = (values - origin) @ self.mean_and_deviations
+        return torch.cat([origin + means[..., :1], means[..., 1:]], -1)
 
 
 def grouping(

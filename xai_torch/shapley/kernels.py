@@ -18,6 +18,9 @@ u8, u32, u64 = np.uint8, np.uint32, np.uint64
 _ROW, _BACKGROUND, _FREE = range(3)
 # The masks of so many words stay in the processor's cache for a whole permutation.
 BLOCK_WORDS = 32
+_ALL, _ALIKE, _SO_FAR = range(3)
+# A word's 64 leaves, and the value 0 for a word that has none left.
+_BITS = 65
 
 
 @compiled
@@ -125,44 +128,46 @@ def sum_steps(
 ) -> None:
     """Add to `sums [units, 2, steps - 1, outputs]`, from both rows' bins `[units, steps]`."""
     steps = explained.shape[1]
-    changes = np.empty(steps, np.int64)
-    # For each direction, the leaves that the changes so far admit, and those from each one on.
-    before, after = np.empty((2, BLOCK_WORDS), u64), np.empty((2 * steps + 2, BLOCK_WORDS), u64)
+    # The steps at which the rows differ, both rows' bins there, and the bins of the other steps.
+    changes, bins = np.empty(steps, np.int64), np.empty((2, steps), np.int64)
+    alike = np.empty(steps, np.int64)
+    # The leaves that are reached after each change, and those that some of the steps admit.
+    reached, admitted = np.empty((steps, BLOCK_WORDS), u64), np.full((3, BLOCK_WORDS), ~u64(0))
+    words = reached.reshape(-1)
     for block in range(len(masks)):
-        lines, payoff = masks[block], values[block]
-        output = outputs[block]
+        lines, payoff = masks[block], values[block].reshape(-1)
+        output = u64(outputs[block])
         for unit in range(len(explained)):
             count = 0
-            before[0] = ~u64(0)
             for step in range(steps):
-                if explained[unit, step] != others[unit, step]:
-                    changes[count] = step
-                    count += 1
-                else:
-                    _intersect(before, 0, before, 0, lines, explained[unit, step])
-            _intersect(before, 1, before, 0, before, 0)
-            _intersect(after, 2 * count, before, 0, before, 0)
-            _intersect(after, 2 * count + 1, before, 0, before, 0)
-            for k in range(count - 1, 0, -1):
-                _intersect(after, 2 * k, after, 2 * k + 2, lines, others[unit, changes[k]])
-                _intersect(after, 2 * k + 1, after, 2 * k + 3, lines, explained[unit, changes[k]])
-            for k in range(count - 1):
-                _intersect(before, 0, before, 0, lines, explained[unit, changes[k]])
-                _intersect(before, 1, before, 1, lines, others[unit, changes[k]])
-                for direction in range(2):
-                    reached = _sum_of_leaves(
-                        payoff, before, u64(direction), after, u64(2 * k + 2 + direction)
-                    )
-                    sums[unit, direction, changes[k], output] += reached
+                mine, theirs = explained[unit, step], others[unit, step]
+                changes[u64(count)], alike[u64(step - count)] = step, mine
+                bins[0, u64(count)], bins[1, u64(count)] = mine, theirs
+                count += mine != theirs
+            for k in range(steps - count):
+                _intersect(admitted, _ALIKE, admitted, _ALIKE if k else _ALL, lines, alike[k])
+            for first in range(2 if count > 1 else 0):
+                start, last = _ALIKE if count < steps else _ALL, count - 1
+                _intersect(reached, last - 1, admitted, start, lines, bins[1 - first, u64(last)])
+                for k in range(last - 1, 0, -1):
+                    _intersect(reached, k - 1, reached, k, lines, bins[1 - first, u64(k)])
+                for k in range(last):
+                    earlier = _SO_FAR if k else _ALL
+                    _intersect(admitted, _SO_FAR, admitted, earlier, lines, bins[first, k])
+                    _intersect(reached, k, reached, k, admitted, _SO_FAR)
+                for k in range(last):
+                    sums[unit, first, u64(changes[k]), output] += _sum_of_leaves(payoff, words, k)
 
 
 @inlined
-def _sum_of_leaves(payoff: Array, first: Array, i: Any, second: Array, j: Any) -> float:
+def _sum_of_leaves(payoff: Array, words: Array, line: int) -> float:
+    """Both arrays are flat, so that each offset is a constant."""
     # Two sums, as each addition waits for the one before it.
     even = odd = 0.0
+    start = u64(line * BLOCK_WORDS)
     for word in range(0, BLOCK_WORDS, 2):
-        even += payoff[word, u64(lowest_bit(first[i, word] & second[j, word]))]
-        odd += payoff[word + 1, u64(lowest_bit(first[i, word + 1] & second[j, word + 1]))]
+        even += payoff[u64(_BITS * word) + u64(lowest_bit(words[start + u64(word)]))]
+        odd += payoff[u64(_BITS * word + _BITS) + u64(lowest_bit(words[start + u64(word + 1)]))]
     return even + odd
 
 

@@ -306,13 +306,10 @@ def _admitted(leaves: Leaves, columns: Array, key_sides: Array) -> tuple[Array, 
     from xai_torch.kernels import shared_out
     from xai_torch.shapley.pattern_kernels import admit_bits
 
-    is_used = np.bincount(key_sides.ravel()) > 0
+    is_used = np.bincount(key_sides.ravel(), minlength=len(leaves.feature)) > 0
     is_used[0] = True
-    parts = [leaves.feature, leaves.low, leaves.high, leaves.missing]
-    parts += [leaves.level_count, leaves.levels]
-    sides = np.flatnonzero(is_used)
-    boxes = [part.cpu().numpy()[sides] for part in parts]
-    bits = np.zeros((len(sides), columns.shape[2]), np.uint64)
+    boxes = [array[is_used] for array in leaves.side_arrays]
+    bits = np.zeros((is_used.sum(), columns.shape[2]), np.uint64)
 
     def work(part: slice) -> None:
         admit_bits(bits[part], columns, *(array[part] for array in boxes))
