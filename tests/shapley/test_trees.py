@@ -112,13 +112,13 @@ def test_pairs_of_columns_and_of_groups_equal_brute_force_over_all_of_the_data(n
     for player_of in ([0, 1, 2, 3, 4], [0, 1, 2, 1, 0]):
         players = xt.Players.mask(player_of)
         explainer = xt.LogicSHAP(box, FRAME, players=players, target=first)
-        result = explainer.interactions(FRAME[:20])
+        result = explainer.interactions(FRAME[:40])
         assert result.exact and not result.stderr.any()
         # The first row has no housing, and the second no income.
         for i in (0, FRAME["income"].isna().argmax()):
             expected = brute_force_pairs(output, FRAME.iloc[i], FRAME, player_of)
             np.testing.assert_allclose(result.values[i], expected, atol=2e-6)
-        assert_same(result.attribution, explainer.explain(FRAME[:20]), 1e-12)
+        assert_same(result.attribution, explainer.explain(FRAME[:40]), 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -34,7 +34,7 @@ _KEY_BITS = 12, 4
 # The most bits that say, at one time, which sides admit which rows.
 _ADMITTED_BITS = 2**29
 # Up to so many rows look their patterns up one by one, in a memo of at most so many numbers.
-_FEW_ROWS, _MEMO_CELLS = 16, 2**22
+_FEW_ROWS, _MEMO_CELLS = 32, 2**22
 _MEMO_LOCK = threading.Lock()
 # Each thread's piece of work has sums of its own, which are added up after about so many seconds.
 _ROUND_SECONDS = 1.0

@@ -31,6 +31,7 @@ _MOST_DEPTH, _KEPT_TARGETS = 400, 16
 _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 # A sample of the data has about so many draws in all, in at most so many folds.
 _DRAWS, _MOST_FOLDS = 3200, 50
+_DRAWS_IN_A_BOOSTER = 128
 
 
 def is_sum_of_trees(game: Game) -> bool:
@@ -75,12 +76,14 @@ class TreeSHAP(Estimator):
         self.cells = players * (1 + GROUPS)
         self.notes = ["The values are exact for this background, read from the trees."]
         if value.is_stratified and self._folds > 1:
-            self.notes.append(f"The trees take turns among {self._folds} such samples.")
+            self.notes.insert(0, f"The trees take turns among {self._folds} such samples.")
 
     @property
     def enough_draws(self) -> int:
         """For each tree, if the trees are too large for `patterns`."""
-        return _DRAWS // self._folds // 2 * 2
+        draws = _DRAWS // self._folds // 2 * 2
+        # A booster's first trees carry most of its output, so fewer of its errors cancel.
+        return draws if self._core.divisor > 1 else max(draws, _DRAWS_IN_A_BOOSTER)
 
     @cached_property
     def patterns(self) -> LeafPatterns | None:
