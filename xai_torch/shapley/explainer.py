@@ -233,8 +233,9 @@ class LogicSHAP(Explainer):
     def interactions(self, rows: Table, *, target: Any = None) -> Interactions:
         """Split each row's Shapley values into main effects and signed interactions of pairs.
 
-        They are exact if all coalitions fit the `budget`. Otherwise they are fitted to that many,
-        and to each player alone and each player left out.
+        Where `explain` reads a sum of trees, they are read from the same leaves, for the same
+        background. Otherwise they are exact if all coalitions fit the `budget`, and else fitted to
+        that many, and to each player alone and each player left out.
 
         Args:
             rows: The rows to explain, with the same columns as `data`.
