@@ -12,7 +12,7 @@ import xai_torch as xt
 from tests.oracles import shapley as oracle
 from tests.samples import Recorder
 from xai_torch import devices
-from xai_torch.shapley import trees
+from xai_torch.shapley import patterns
 
 DATA = np.random.default_rng(0).normal(size=(400, 7)) + np.linspace(0, 1, 400)[:, None]
 GROUPS = {"a": ["x0", "x3"], "b": ["x2", "x5", "x6"]}
@@ -101,8 +101,7 @@ def booster():
 @pytest.mark.parametrize("slots", [-1, 32], ids=["walks", "patterns"])
 def test_trees_stay_exact_for_groups_and_a_baseline(booster, slots, is_host, monkeypatch):
     box = xt.wrap(booster, DATA)
-    monkeypatch.setattr(trees, "_MOST_SLOTS", slots)
-    monkeypatch.setattr(trees, "_PAIRS_A_NODE", 0)
+    monkeypatch.setattr(patterns, "_MOST_SLOTS", slots)
     monkeypatch.setattr(devices, "is_host", lambda device: is_host)
     for options, background in [({"background": DATA[:50]}, DATA[:50]), ({"baseline": 0.5}, 0.5)]:
         result = xt.LogicSHAP(box, DATA, players=GROUPS, **options).explain(DATA[-3:])
