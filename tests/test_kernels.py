@@ -16,6 +16,7 @@ import xai_torch as xt
 from tests.explainers import assert_same
 from tests.samples import net
 from xai_torch import devices, kernels
+from xai_torch.devices import select
 from xai_torch.shapley.estimators import LeafMasks
 from xai_torch.shapley.patterns import LeafPatterns
 from xai_torch.shapley.value_functions import NeighbourValue
@@ -152,6 +153,24 @@ def test_the_nearest_rows_with_ties_gaps_and_a_sampled_pool(
         lambda frame: frame["x0"] * frame["whole"], data, value="knn", neighbours=neighbours
     )
     assert_same(shap.explain(NEW[:4]), on_tensors(lambda: shap.explain(NEW[:4])), 1e-11)
+
+
+@pytest.mark.parametrize("far", [1.0, 1e7, 1e30])
+def test_the_nearest_rows_on_many_players_where_float32_cannot_order_them(on_tensors, far):
+    data = np.random.default_rng(0).normal(size=(700, 31))
+    rows = data[:2] + np.eye(31)[3] * far
+    options = {"players": {"both": ["x0", "x7"]}, "value": "knn", "budget": 200}
+    shap = xt.LogicSHAP(lambda x: np.tanh(x).sum(1), data, **options)
+    assert_same(shap.explain(rows), on_tensors(lambda: shap.explain(rows)), 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_mask_selects_every_bit(dtype):
+    values = torch.tensor([0.0, -0.0, 1e-40, -3.0, torch.inf, torch.nan], dtype=dtype)
+    first, second = values[torch.from_numpy(np.random.default_rng(0).integers(0, 6, (2, 9, 1, 50)))]
+    mask = torch.from_numpy(np.random.default_rng(1).random((9, 64, 50)) < 0.5)
+    found, expected = select(mask, first, second), torch.where(mask, first, second)
+    assert found.numpy().tobytes() == expected.numpy().tobytes()
 
 
 class Counted(TorchFunctionMode):

@@ -26,6 +26,7 @@ RACES = {
     "sampled_reasons": "reasons",
     "recourse": "recourse",
     "sampled_values": "shapley",
+    "many_players": "shapley",
     "neighbour_values": "shapley",
     "image_values": "images",
     "calibrated": "calibration",

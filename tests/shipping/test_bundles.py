@@ -61,9 +61,13 @@ def test_every_explainer_answers_alike_in_a_new_process(tmp_path):
 def test_saved_bundles_open_without_alarm_and_give_their_answers(folder):
     expected = json.loads((folder.parent / "answers.json").read_text())[folder.name]
     explainer = xt.load(folder, {"function": loan_risk, "label": two_labels}.get(folder.name))
-    found = row_records(explainer.explain(pd.DataFrame(expected["rows"])))
+    result = explainer.explain(pd.DataFrame(expected["rows"]))
+    found = row_records(result)
     # Its weights are from before each bin counted by its share of the rows.
     tolerance = 0.02 if folder == FORMAT_1 / "teacher" else 1e-6
+    if folder == FORMAT_1 / "sampled":
+        # Its values are from plain least squares on the same coalitions.
+        tolerance = 2 * float(result.stderr.max())
     np.testing.assert_allclose(
         [one[expected["field"]] for one in found], expected["values"], atol=tolerance
     )

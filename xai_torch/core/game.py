@@ -13,6 +13,7 @@ from xai_torch.blocks import Batcher
 from xai_torch.core.players import PlayersLike, partition_of
 from xai_torch.data.layouts import Table
 from xai_torch.data.repeats import Memo
+from xai_torch.devices import select
 from xai_torch.distributions.base import Background, Distribution
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import sample_rows, stream
@@ -180,7 +181,7 @@ class Game:
         present = present if present.ndim == 3 else present[:, None]
         rows = rows if rows.ndim == 3 else rows[:, None]
         dtype = self.box.schema.dtype
-        return torch.where(present, rows.to(dtype), samples.to(dtype))
+        return select(present, rows.to(dtype), samples.to(dtype))
 
     def possible(self, inputs: Tensor) -> Tensor | None:
         """`[...]` whether each input obeys the rules; None if there are none."""

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 _KEPT_CELLS, _KEPT_ROWS = 2**22, 2**17
-# After so many rows the saving is judged. If it is too small, the search rests for many more.
-_TRIAL_ROWS, _RESTING_ROWS = 2**12, 2**17
+# After so many rows the saving is judged. If it is too small, the search rests for many more,
+# and longer each time in a row.
+_TRIAL_ROWS, _RESTING_ROWS, _LONGEST_REST = 2**12, 2**17, 2**20
 
 
 class Memo:
@@ -27,7 +28,7 @@ class Memo:
 
     def __init__(self, least_saving: float) -> None:
         self._least_saving = least_saving
-        self._seen = self._saved = self._resting = 0
+        self._seen = self._saved = self._resting = self._last_rest = 0
         self._forget()
 
     def answers(self, rows: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -66,7 +67,8 @@ class Memo:
         self._seen, self._saved = self._seen + seen, self._saved + saved
         if self._seen >= _TRIAL_ROWS:
             if self._saved < self._least_saving * self._seen:
-                self._resting = _RESTING_ROWS
+                self._resting = min(max(_RESTING_ROWS, 4 * self._last_rest), _LONGEST_REST)
+            self._last_rest = max(self._resting, 0)
             self._seen = self._saved = 0
         if len(self._places) > min(_KEPT_ROWS, _KEPT_CELLS // width):
             self._forget()

@@ -17,14 +17,16 @@ from xai_torch.distributions.draws import all_subsets, stream
 from xai_torch.errors import InputError, listing
 from xai_torch.shapley.backgrounds import student_factor
 from xai_torch.shapley.membership import Mask, ReducedGame
+from xai_torch.shapley.refinement import LEAST_PLAYERS, Refinement
+from xai_torch.shapley.regression import EMPTY as EMPTY
+from xai_torch.shapley.regression import FULL as FULL
+from xai_torch.shapley.regression import PairedRegression, is_determined
 from xai_torch.shapley.samplers import GOOD_CONVERGENCE, Chains, ChainsDisagree, Compiled, Rounds
 
-EMPTY, FULL = 0, 1
 _MOST_CELLS = 2**27
 _ENOUGH_OF_THE_BUDGET = 0.8
 _RETRIES = 2
 _FREEDOM = 4
-_SIZE_KNOTS, _PLAYERS_A_KNOT = 4, 10
 _ROUNDING = 1e-12
 
 
@@ -39,12 +41,14 @@ class LinearEstimator:
         deviations: Turns `v [rows, coalitions]` into `[rows, any, players]` deviations of the raw
             values, whose squares sum to their sampling variance. None if nothing was sampled.
         variance: Gives that `[rows, players]` variance directly, where there is a quicker way.
+        refined: Gives better values than `weights`, and their variance, by a fit to each row.
     """
 
     coalitions: Tensor
     weights: Tensor
     deviations: Callable[[Tensor], Tensor] | None = None
     variance: Callable[[Tensor], Tensor] | None = None
+    refined: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 def lifted(players: ReducedGame, reduced: LinearEstimator) -> LinearEstimator:
@@ -62,6 +66,7 @@ def lifted(players: ReducedGame, reduced: LinearEstimator) -> LinearEstimator:
         lift.split(weights),
         None if reduced.deviations is None else lift.deviations,
         None if reduced.variance is None else lift.variance,
+        None if reduced.refined is None else lift.refined,
     )
 
 
@@ -84,6 +89,11 @@ class _Lift:
     def variance(self, v: Tensor) -> Tensor:
         assert self.reduced.variance is not None
         return self.split(self.reduced.variance(v[:, self.places])) / self.ties
+
+    def refined(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.reduced.refined is not None
+        values, variance = self.reduced.refined(v[:, self.places])
+        return self.split(values), self.split(variance) / self.ties
 
 
 def distinct(masks: Mask) -> tuple[Mask, NDArray[np.int64]]:
@@ -121,17 +131,16 @@ def paired_sampling(
     budget: int,
     random: np.random.Generator,
     like: Tensor,
-    fits_sizes: bool = False,
     is_noisy: bool = False,
+    seeks_triples: bool = True,
 ) -> LinearEstimator:
-    """KernelSHAP's least squares on coalitions that are drawn with their complements.
+    """A regression on coalitions that are drawn with their complements.
 
     There are at most `budget`, equally many of each size, and none of them twice.
 
     Args:
-        fits_sizes: Whether the fit also has a curve in a coalition's size. That is no part of any
-            player's value, and in a small sample it would be taken for noise.
         is_noisy: Whether each value has an error of its own, which listing all does not remove.
+        seeks_triples: As for a `Refinement`.
     """
     sizes = range(1, players // 2 + 1)
     available = [comb(players, size) // (2 if 2 * size == players else 1) for size in sizes]
@@ -139,71 +148,21 @@ def paired_sampling(
     kernel = [(0.5 if 2 * size == players else 1) / (size * (players - size)) for size in sizes]
     weight = to_device(np.repeat(np.divide(kernel, counts), counts), like)
     unsampled = [1 - count / most for count, most in zip(counts, available, strict=True)]
-    if is_noisy:
-        unsampled = [1.0] * len(counts)
-    knots = min(_SIZE_KNOTS, players // _PLAYERS_A_KNOT) if fits_sizes else 0
-    curves = to_device(_hats(1 - 2 * np.repeat(sizes, counts) / players, knots), like)
-    curve_solver = weight[:, None] * (
-        curves @ torch.linalg.inv(curves.T @ (weight[:, None] * curves))
-    )
     while True:
         drawn = [
             _of_one_size(players, size, count, most, random)
             for size, count, most in zip(sizes, counts, available, strict=True)
         ]
         masks = to_device(np.vstack(drawn), like)
-        share = masks.double().mean(1)
-        centred = masks.double() - share[:, None]
-        if knots:
-            centred = centred - curves @ (curve_solver.T @ centred)
-        # The constant fills the one direction that efficiency fixes, and leaves the solution alone.
-        gram = centred.T @ (weight[:, None] * centred) + 1 / players
         # A very small budget can miss a direction.
-        if torch.linalg.matrix_rank(gram, hermitian=True) == players:
+        if is_determined(masks):
             break
-    solver = weight[:, None] * torch.linalg.solve(gram, centred.T).T
-    through_total = 1 / players - (share - 0.5) @ solver
-    weights = torch.cat([-through_total[None], through_total[None], solver / 2, -solver / 2])
-
-    centred, hat = torch.cat([centred, curves], 1), torch.cat([solver, curve_solver], 1)
-    leverage = (hat * centred).sum(1)
-    # A fit shrinks each residual by its leverage, and a size that was listed whole adds no error.
-    correction = to_device(np.repeat(unsampled, counts), like) / (1 - leverage).clamp(min=1e-9)
-    if is_noisy:
-        correction = correction * student_factor(max(1, len(masks) - players - knots + 1)) ** 2
-    errors = _FitErrors(share, centred, hat, solver, correction.sqrt())
+    fit = PairedRegression(masks, weight, to_device(np.repeat(unsampled, counts), like), is_noisy)
+    is_refined = players >= LEAST_PLAYERS and not is_noisy
+    refined = Refinement(fit, seeks_triples) if is_refined else None
     empty = torch.zeros_like(masks[:1])
     coalitions = torch.cat([empty, ~empty, masks, ~masks])
-    return LinearEstimator(coalitions, weights, errors.deviations, errors.variance)
-
-
-@dataclass(frozen=True)
-class _FitErrors:
-    """The fit's sampling error, from its residuals. Each tensor has a line for each pair."""
-
-    share: Tensor
-    design: Tensor
-    design_solver: Tensor
-    solver: Tensor
-    widening: Tensor
-
-    def deviations(self, v: Tensor) -> Tensor:
-        return self._residuals(v)[..., None] * self.solver
-
-    def variance(self, v: Tensor) -> Tensor:
-        return self._residuals(v).square() @ self.solver.square()
-
-    def _residuals(self, v: Tensor) -> Tensor:
-        pairs = len(self.share)
-        total = v[:, FULL, None] - v[:, EMPTY, None]
-        odd = (v[:, 2 : 2 + pairs] - v[:, 2 + pairs :]) / 2 - (self.share - 0.5) * total
-        return (odd - odd @ self.design_solver @ self.design.T) * self.widening
-
-
-def _hats(places: NDArray[np.float64], knots: int) -> NDArray[np.float64]:
-    """`[places, knots]` a basis of the piecewise linear curves on [0, 1] that start from 0."""
-    distances = np.abs(places[:, None] * knots - np.arange(1, knots + 1))
-    return np.asarray(np.maximum(0, 1 - distances))
+    return LinearEstimator(coalitions, fit.weights, fit.deviations, fit.variance, refined)
 
 
 def _allocate(available: list[int], pairs: int) -> list[int]:
@@ -305,14 +264,14 @@ def plan(
     like: Tensor,
     wanted: Sequence[int] | None = None,
     sample_size: int | None = None,
-    fits_sizes: bool = False,
+    seeks_triples: bool = True,
 ) -> Plan:
     """All feasible coalitions if they fit the budget, and else a sample.
 
     Args:
         wanted: The only players of the reduced game that a sample gives values.
         sample_size: If it is less than the budget.
-        fits_sizes: As for `paired_sampling`.
+        seeks_triples: As for a `Refinement`.
     """
     require_budget(players, budget, is_sampled=False)
     is_forced = kind == "gibbs" and players.bound > 0
@@ -326,7 +285,9 @@ def plan(
     if kind == "auto" and not players.bound and wanted is None:
         # Where the rules force a player, the game's two ends are coalitions of their own.
         ends = 2 if (~players.is_null & (players.index < 0)).any() else 0
-        estimator = paired_sampling(players.count, budget - ends, random, like, fits_sizes)
+        estimator = paired_sampling(
+            players.count, budget - ends, random, like, False, seeks_triples
+        )
         if players.count < len(players.index):
             estimator = lifted(players, estimator)
         return Plan(estimator, "paired", 2**players.count)

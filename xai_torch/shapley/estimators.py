@@ -196,7 +196,11 @@ class SharedCoalitions(Estimator):
         solved, totals = gains @ linear.weights, gains[..., FULL]
         raw, deviations = solved[:, :1], solved[:, 1:]
         total, total_deviations = totals[:, :1], totals[:, 1:]
-        if linear.variance is not None and not self._closes_gap:
+        # A loss needs values that are smooth in the model's outputs.
+        if linear.refined is not None and not (self._closes_gap or v.requires_grad):
+            values, variance = linear.refined(gains[:, 0])
+            raw, deviations = values[:, None], torch.cat([deviations, variance.sqrt()[:, None]], 1)
+        elif linear.variance is not None and not self._closes_gap:
             sampling = linear.variance(gains[:, 0].detach()).sqrt()[:, None]
             deviations = torch.cat([deviations, sampling], 1)
         elif linear.deviations is not None:
@@ -224,6 +228,7 @@ class ShuffledCoalitions(Estimator):
 
     # All masked inputs of a row and a background row are built at once.
     MOST_CELLS = 2**22
+    _MOST_KEPT_CELLS = 2**24
     value: MarginalValue
     plan: Plan
 
@@ -242,6 +247,14 @@ class ShuffledCoalitions(Estimator):
         orders = np.tile(np.arange(len(value.used)), (value.size, 1))
         orders[:, is_movable] = random.permuted(orders[:, is_movable], axis=1)
         self._orders = to_device(orders, self._columns)
+        self._kept_masks = None
+        if value.size * self._columns.numel() <= self._MOST_KEPT_CELLS:
+            self._kept_masks = self._masks(self._orders)
+
+    def _masks(self, orders: Tensor) -> Tensor:
+        """`[orders, coalitions, p]`."""
+        columns = self._columns.index_select(0, orders.flatten())
+        return columns.unflatten(0, orders.shape).mT.contiguous()
 
     def __call__(self, game: Game, batch: Batch) -> Estimate:
         linear, sample = self.plan.estimator, self.value.sample(batch.shared_target)
@@ -250,10 +263,8 @@ class ShuffledCoalitions(Estimator):
         def step(units: Tensor) -> Tensor:
             assert linear.variance is not None
             row, draw = units // size, units % size
-            order = self._orders[draw]
-            # With the coalitions innermost in memory, masking is five times faster on a CPU.
-            masks = self._columns.index_select(0, order.T.flatten())
-            masks = masks.reshape(p, len(units), len(self.plan)).permute(1, 2, 0)
+            order, kept = self._orders[draw], self._kept_masks
+            masks = self._masks(order) if kept is None else kept.index_select(0, draw)
             inputs = game.masked(batch.rows[row], masks, sample.rows[draw, None])
             v = game.target.read(game.evaluate(inputs), batch.targets[row])
             gains = v - v[:, EMPTY, None]
@@ -331,8 +342,10 @@ class Permutations(Estimator):
         if game.players.has_bypass:
             others = without_players(game, rows, others).to(rows.dtype)
         order = self._orders[draw]
-        steps = torch.arange(order.shape[1] - 1, device=rows.device)
-        so_far = self._ranks[draw, None] <= steps[:, None]
+        steps = torch.arange(1, order.shape[1], dtype=torch.int16, device=rows.device)
+        # Whether a rank is below the step. On a CPU, a comparison would not run in vector lanes.
+        so_far = (steps[:, None] - self._ranks[draw, None].short()).clamp_(0, 1)
+        so_far = so_far.to(torch.uint8).view(torch.bool)
         # The reverse order is the same masks with the two rows swapped.
         both = torch.stack([rows, others], 1)
         swapped = both.flip(1).flatten(0, 1)[:, None]

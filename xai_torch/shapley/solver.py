@@ -412,7 +412,7 @@ class Solver:
             return None
         require_budget(self.reduced, budget, is_sampled=2**p > budget)
         random = stream(setup.seed, "coalitions")
-        linear = paired_sampling(p, budget, random, setup.pool, fits_sizes=True, is_noisy=True)
+        linear = paired_sampling(p, budget, random, setup.pool, is_noisy=True)
         size = max(_ROWS_OF_LISTED, draws * len(linear.coalitions) // _CALLS_A_ROTATING_ROW)
         value = RotatingValue(self.game, setup.pool, setup.seed, size, draws)
         return SharedCoalitions(value, Plan(linear, "paired", 2**p), False, False)
@@ -446,7 +446,10 @@ class Solver:
     def _plan(self, sample_size: int | None = None) -> Plan:
         seed, like = self._setup.seed, self._setup.pool
         budget = self._budget or default_budget(len(self.game.players))
-        options = self._wanted, sample_size, self.is_costly
+        # A small net's interactions are dense, and looking for triples takes longer than its calls.
+        core = self.game.box.core
+        is_small_net = core.row_bytes > 0 and not core.flops
+        options = self._wanted, sample_size, not is_small_net
         return plan(self.reduced, budget, self._design, seed, like, *options)
 
     def _planned(self, value: ValueFunction, made: Plan) -> Estimator:

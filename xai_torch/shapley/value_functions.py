@@ -10,14 +10,7 @@ import torch
 from torch import Tensor
 
 from xai_torch import devices
-from xai_torch.blocks import (
-    BLOCK_CELLS,
-    CACHED_CELLS,
-    block_size,
-    blocks_of,
-    in_blocks,
-    retry_on_oom,
-)
+from xai_torch.blocks import BLOCK_CELLS, block_size, blocks_of, in_blocks, retry_on_oom
 from xai_torch.core.game import Game
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background
@@ -370,7 +363,7 @@ class NeighbourValue(ValueFunction):
     ) -> None:
         data = sample_rows(pool, MAX_ROWS, random)
         self.size, self.used = len(data), np.ones(len(game.players), bool)
-        self._count, self._bandwidth = count, bandwidth
+        self._count, self._bandwidth = count and min(count, self.size), bandwidth
         self._players = game.players
         self._player_sizes = game.players.sum(data.new_ones(data.shape[1]))
         self._groups = grouping(len(data), len(pool), data)
@@ -400,7 +393,8 @@ class NeighbourValue(ValueFunction):
         rows = counted(self.size, "real row")
         notes = [f"A coalition's value is the mean output of {near} {rows}. {IMPLIED_CREDIT}"]
         if len(batch.rows):
-            miss = (self.ends(game, batch)[:, FULL] - batch.predictions).abs().max()
+            unpinned = self._unpinned(batch, both_ends(game)[FULL:])[:, 0, 0]
+            miss = (unpinned - batch.predictions).abs().max()
             notes.append(
                 "With everything known the game is pinned to the prediction. Its neighbours "
                 f"missed that by up to {number(float(miss))}."
@@ -408,6 +402,8 @@ class NeighbourValue(ValueFunction):
         return notes
 
     def _unpinned(self, batch: Batch, coalitions: Tensor) -> Tensor:
+        if self._count and devices.is_host(batch.rows.device):
+            return self._compiled_means(batch, coalitions, self._count)
         work = partial(self._in_blocks, batch.rows, batch.targets, coalitions.double())
         return retry_on_oom(work, batch.rows.device)
 
@@ -438,12 +434,9 @@ class NeighbourValue(ValueFunction):
         return torch.where(x.isnan() | data.isnan(), (x.isnan() != data.isnan()).double(), apart)
 
     def _means(self, masks: Tensor, squares: Tensor, scores: Tensor) -> Tensor:
-        count = min(self._count or 0, self.size)
-        if count and devices.is_host(masks.device):
-            return self._compiled_means(masks, squares.contiguous(), scores[:, 0], count)
         distances = masks @ squares
-        if count:
-            nearest = distances.topk(count, largest=False, sorted=False).values
+        if self._count:
+            nearest = distances.topk(self._count, largest=False, sorted=False).values
             weights = (distances <= nearest.amax(-1, keepdim=True) * (1 + _TIED)).double()
         else:
             known_features = (masks @ self._player_sizes).clamp(min=1)[:, None]
@@ -453,14 +446,27 @@ class NeighbourValue(ValueFunction):
         )
         return means.reshape(*weights.shape[:2], means.shape[1])
 
-    def _compiled_means(self, masks: Tensor, squares: Tensor, scores: Tensor, count: int) -> Tensor:
-        from xai_torch.shapley.neighbour_kernel import nearest_means
+    def _compiled_means(self, batch: Batch, coalitions: Tensor, count: int) -> Tensor:
+        from xai_torch.kernels import shared_out
+        from xai_torch.shapley.neighbour_kernel import Scratch, nearest_means
 
-        means = scores.new_zeros(len(scores), len(masks), 1 + self._groups.shape[1])
-        outputs, groups = devices.arrays(scores, self._groups)
-        for row in range(len(scores)):
-            for block in blocks_of(len(masks), block_size(self.size, CACHED_CELLS)):
-                distances = (masks[block] @ squares[row]).numpy()
-                found = means.numpy()[row, block]
-                nearest_means(distances, outputs[row], found, count, _TIED, groups)
-        return means
+        rows, targets, masks = devices.arrays(batch.rows, batch.targets, coalitions)
+        # Sorted, most coalitions add one player to a beginning of the one before.
+        order = np.lexsort(masks.T[::-1])
+        factors = torch.where(self._scale > 0, 1 / self._scale, 0.0)
+        arguments = (
+            masks[order],
+            *devices.arrays(self._columns, factors, self._is_category),
+            self._players.ids,
+            *devices.arrays(self._outputs, self._groups),
+            count,
+            _TIED,
+        )
+        means = np.empty((len(rows), len(masks), 1 + self._groups.shape[1]))
+
+        def work(part: slice) -> None:
+            scratch = Scratch.of(masks.shape[1], self.size, count)
+            nearest_means(means[part], rows[part], targets[part], *arguments, scratch)
+
+        shared_out(work, len(rows), (len(masks) + masks.sum() / 4) * self.size / 4)
+        return torch.from_numpy(means[:, order.argsort()])

@@ -66,18 +66,20 @@ def gives_stored_answer(explainer: Any, row: Tensor, stored: Tensor, revision: i
         return False
     differences = (answer - stored).abs()
     if revision != REVISIONS[kind_of(explainer)]:
-        differences = differences[_uncorrected(explainer, row.shape[1])]
+        differences = differences[_uncorrected(explainer, row.shape[1], revision)]
     return bool((differences <= _ROUNDING * stored.abs().max()).all())
 
 
-def _uncorrected(explainer: Any, features: int) -> slice:
-    """The part of a `sample_answer` that is as it was at the first revision."""
+def _uncorrected(explainer: Any, features: int, revision: int) -> slice:
+    """The part of a `sample_answer` that is as it was at an earlier revision."""
     kind = kind_of(explainer)
     if kind == "LogicSHAP":
-        # A bundle states its background, so only the Gibbs chains have changed, which rules on
-        # membership may need.
+        # A bundle states its background. Revision 3 changed the fit to paired coalitions, but not
+        # the base value, and revision 2 the Gibbs chains, which rules on membership may need.
         options = explainer._options
-        if options["design"] != "gibbs" and not split_rules(options["rules"])[1]:
+        if explainer._solver.estimator.kind == "paired":
+            return slice(-1, None)
+        if revision > 1 or (options["design"] != "gibbs" and not split_rules(options["rules"])[1]):
             return slice(None)
     elif kind == "PAXp" and len(explainer._game.players) <= 32:
         # Only the search among more players has changed.

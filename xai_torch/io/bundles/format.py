@@ -78,7 +78,7 @@ EXPLAINERS = Names(
 # and say in `checks.py` what has stayed.
 REVISIONS = {
     "PAXp": 2,
-    "LogicSHAP": 2,
+    "LogicSHAP": 3,
     "IntegratedGradients": 1,
     "CalibratedExplainer": 2,
     "FastCalibratedExplainer": 2,
