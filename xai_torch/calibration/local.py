@@ -248,33 +248,40 @@ def shifts_of(
 
     def shifted(row: Tensor, setting: Tensor) -> Tensor:
         """`[pairs, 5]` the four shifts times the setting's mass, and that mass."""
-        masks = perturbations.player[setting, None] != players
-        inputs = game.masked(rows[row], masks, perturbations.background(setting)).flatten(0, 1)
+        masks = _at(perturbations.player, setting)[:, None] != players
+        inputs = game.masked(_at(rows, row), masks, perturbations.background(setting)).flatten(0, 1)
         if draws > 1:
             row = row[:, None].expand(-1, draws).flatten()
         counts = task.rules.obeyed(inputs)
         if task.rules:
             inputs = torch.where(counts[:, None], inputs, rows[row])
         outputs = game.evaluate(inputs)
-        outputs = without_rounding(outputs, raw[row], limits[row])
+        outputs = without_rounding(outputs, _at(raw, row), _at(limits, row))
         around = context.at(row)
         if is_what_if:
             around = calibration.context(inputs, outputs, strict=False)
-        found = calibrated(outputs, targets[row], around)
+        found = calibrated(outputs, _at(targets, row), around)
         if not is_what_if:
             # An infinite end of an interval stays where it is.
-            found = (found - estimates[row]).nan_to_num(0.0)
+            found = (found - _at(estimates, row)).nan_to_num(0.0)
         terms = torch.cat([found, torch.ones_like(found[:, :1])], 1)
-        terms = torch.where((counts & (around.group >= 0))[:, None], terms, 0.0)
-        return terms.reshape(-1, draws, 5).sum(1) * perturbations.mass[setting, None]
+        if task.rules or is_what_if:
+            terms = torch.where((counts & (around.group >= 0))[:, None], terms, 0.0)
+        if draws > 1:
+            terms = terms.reshape(-1, draws, 5).sum(1)
+        return terms * _at(perturbations.mass, setting)[:, None]
 
     def needed(block: slice) -> Tensor:
         return perturbations.apply_to(rows[block])[:, perturbations.parent] & is_needed
 
     def averaged(block: slice) -> tuple[Tensor, Tensor]:
         pairs, count = needed(block).nonzero(), len(rows[block])
-        row, setting = pairs[:, 0], pairs[:, 1]
-        terms = game.map(lambda at: shifted(block.start + row[at], setting[at]), len(pairs), draws)
+        row, setting = pairs.T.contiguous()
+
+        def step(units: Tensor) -> Tensor:
+            return shifted(block.start + _at(row, units), _at(setting, units))
+
+        terms = game.map(step, len(pairs), draws)
         sums = terms.new_zeros(count * owners, 5).index_add(0, row * owners + owner[setting], terms)
         sums = sums.reshape(count, owners, 5)
         return torch.where(sums[..., 4:] > 0, sums[..., :4] / sums[..., 4:], 0.0), sums[..., 4] > 0
@@ -291,6 +298,11 @@ def shifts_of(
         for block in blocks_of(n, max(1, _BLOCK_SETTINGS // len(owner))):
             means[block], is_set[block] = averaged(block)
     return Shifts(Predicted(rows, raw, decisions, targets), estimates, means, is_set)
+
+
+def _at(values: Tensor, positions: Tensor) -> Tensor:
+    """`values[positions]`, which takes several times as long."""
+    return values.index_select(0, positions)
 
 
 def weighed(
