@@ -59,7 +59,7 @@ from xai_torch.verification.tree_verifier import TreeVerifier
 _NODES, _ENUMERATION_NODES = 200_000, 1_000_000
 _SETS = 100_000
 _SAMPLED_SETS = 2000
-# Enough rows to share among threads although a few are hard, and few enough for the progress bar.
+# For each thread: enough rows that a hard one keeps no thread waiting, and few for a progress bar.
 _PROOF_BLOCK = 256
 _SAMPLED_DELTA = 0.95
 _CALLS_A_DIGEST_ROW = 128
@@ -281,10 +281,11 @@ class Engine:
     def _block_rows(self) -> int:
         if self.tree is not None:
             return self.tree.block
-        if self.proves and self.additive is None:
-            return _PROOF_BLOCK
         # A search keeps some tens of masks and scores for each row.
-        return block_size(32 * len(self.costs))
+        size = block_size(32 * len(self.costs))
+        if self.proves and self.additive is None:
+            return min(size, _PROOF_BLOCK * torch.get_num_threads())
+        return size
 
     def explain(self, rows: Tensor, support: Tensor | None = None) -> Reasons:
         """`support` spares a costly model the calls for an order, as in `FrugalSearch.run`."""
