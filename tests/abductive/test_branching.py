@@ -141,3 +141,15 @@ def test_proofs_spare_only_the_scans_that_would_find_nothing(costs, monkeypatch)
     assert 0 < torch.cat(verdicts).double().mean() < 1
     monkeypatch.setattr(counterfactuals, "_FEW_SCANNED", 10**9)
     pd.testing.assert_frame_equal(found.counterfactuals, paxp.contrast(table[:60]).counterfactuals)
+
+
+def test_proofs_and_contrasts_on_a_device_are_those_on_the_host(accelerator, monkeypatch):
+    monkeypatch.setattr("xai_torch.abductive.explainer.host_twin", lambda *_: None)
+    data = np.random.default_rng(0).integers(200, size=(300, 3)) * 1.0
+    model = ensemble.RandomForestClassifier(4, random_state=0).fit(data, data.sum(1) > 300)
+
+    def job(device):
+        paxp = xt.PAXp(xt.wrap(model, data, device=device), data, delta=1, rules="x0 + x1 < 400")
+        return str(paxp.explain(data[:3])), str(paxp.contrast(data[:3]))
+
+    assert job(accelerator) == job("cpu")

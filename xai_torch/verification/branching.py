@@ -3,6 +3,8 @@
 Each feature's values are cut into cells, and a set of cells is a run of 64-bit words. The bound is
 the sum of each tree's best leaf that the region still reaches, less the `penalties` that no point
 avoids. The *slack* is what those leaves have beyond the target.
+
+Where a variable takes both signed and unsigned values, numba makes it a float. Hence the casts.
 """
 
 from typing import NamedTuple

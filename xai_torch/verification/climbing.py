@@ -53,7 +53,7 @@ def _list_moves(
         for entry in range(leaves.start[leaf], leaves.start[leaf + 1]):
             is_missed = not has(leaves.bits, point[leaves.feature[entry]], leaves.offset[entry])
             misses += is_missed
-            missed += is_missed * np.int64(entry)
+            missed += is_missed * int(np.int64(entry))
         leaves.only_miss[leaf] = missed if misses == 1 else -1
         if not misses:
             reached[tree] = leaf

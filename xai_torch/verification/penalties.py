@@ -211,7 +211,7 @@ def _costliest_feature(tally: Tally, features: int, slack: int) -> tuple[int, in
             rivals += (1 - (tally.loss[run] - least) * rate) ** 4
         score = least * rate - _RIVALS_WEIGHT * math.log(rivals)
         if score > best_score:
-            best, best_run, best_score = k, cheapest, score
+            best, best_run, best_score = k, int(cheapest), score
     return best, best_run
 
 
@@ -235,8 +235,8 @@ def _settled(tally: Tally, count: int, first: Any, end: Any) -> float:
     hits = runs = 0
     for span in range(count):
         low, high = spans[span, LOW], spans[span, HIGH]
-        hits += np.int64(tally.chosen[high]) - np.int64(tally.chosen[low])
-        runs += np.int64(high) - np.int64(low)
+        hits += int(np.int64(tally.chosen[high] - tally.chosen[low]))
+        runs += int(np.int64(high - low))
         if span + 1 == count or spans[span + 1, PENALTY] != spans[span, PENALTY]:
             inside += tally.amounts[span] * (hits == size)
             outside += tally.amounts[span] * (runs - hits == np.int64(end) - np.int64(first) - size)

@@ -85,7 +85,7 @@ def add_spans(
         carry = covered >> _LAST
         tally.edges[word] |= edges
         while edges:
-            cell = 64 * np.int64(word) + lowest_bit(edges)
+            cell = 64 * int(np.int64(word)) + lowest_bit(edges)
             edges &= edges - ONE
             if start >= 0 and spans < len(tally.amounts):
                 span = np.uint32(spans)
