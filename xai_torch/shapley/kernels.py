@@ -27,6 +27,7 @@ _BITS = 65
 def by_walks(
     values: Array,
     rows: Array,
+    stride: int,
     background: Array,
     weights: Array,
     roots: Array,
@@ -34,7 +35,6 @@ def by_walks(
     payoff: Array,
     player_of: Array,
     shares: Array,
-    stride: int,
     links: Array,
     threshold: Array,
     level_right: Array,

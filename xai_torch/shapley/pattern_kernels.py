@@ -130,6 +130,8 @@ def count_patterns(
 def meet_patterns(
     values: Array,
     runs: Array,
+    stride: int,
+    most_patterns: int,
     admitted: Array,
     key_lines: Array,
     firsts: Array,
@@ -141,8 +143,6 @@ def meet_patterns(
     patterns: Array,
     sums: Array,
     shares: Array,
-    stride: int,
-    most_patterns: int,
 ) -> None:
     """Add to `values [terms, parts, rows]`.
 
@@ -252,7 +252,7 @@ def look_up(
 def _credit(
     credit: Array,
     missed: Any,
-    slots: int,
+    slots: Any,
     entries: tuple[int, int],
     patterns: Array,
     sums: Array,

@@ -222,10 +222,8 @@ class LeafPatterns:
 
         # By runs, not by rows, since rows share their work at a leaf.
         def work(block: Array, part: slice) -> None:
-            pieces[part.start] = np.zeros(total.shape) if part.start else total
-            meet_patterns(
-                pieces[part.start], block[part], *tables, terms.stride, self._most_patterns
-            )
+            sums = pieces[part.start] = np.zeros(total.shape) if part.start else total
+            meet_patterns(sums, block[part], terms.stride, self._most_patterns, *tables)
 
         crossed = np.diff(self.starts) @ np.minimum(np.diff(self.starts), len(rows))
         handed = len(rows) * terms.at_a_leaf(runs.masks.shape[1]) * parts

@@ -187,7 +187,7 @@ def _sums_by_fold(
     core: TreeEnsemble, roots: Tensor, payoff: Tensor, folds: int, rows: Tensor
 ) -> Tensor:
     """`[folds * draws]` the sum of the leaves that each row reaches in its own fold."""
-    trees = np.arange(-(-len(roots) // folds) * folds).reshape(-1, folds).T
-    trees = to_device(trees.repeat(len(rows) // folds, 0), rows)
+    by_fold = np.arange(-(-len(roots) // folds) * folds).reshape(-1, folds).T
+    trees = to_device(by_fold.repeat(len(rows) // folds, 0), rows)
     leaves = core.walk(rows, roots=roots[trees % len(roots)])
     return (payoff[leaves] * (trees < len(roots))).sum(1)

@@ -78,7 +78,7 @@ class Walks:
         tables += devices.arrays(self.payoff, self.player_of, terms.shares)
 
         def work(part: slice) -> None:
-            by_walks(values[part], cells[part], *tables, terms.stride, *self.core.layout[:4])
+            by_walks(values[part], cells[part], terms.stride, *tables, *self.core.layout[:4])
 
         shared_out(work, len(rows), 50 * self.core.depth * len(roots) * draws)
         return torch.from_numpy(values)
