@@ -32,7 +32,6 @@ def on_threads(run: Callable[[], None], count: int) -> None:
         return
     errors: list[BaseException] = []
 
-    @_Task
     def task(_: object) -> None:
         try:
             run()
@@ -41,8 +40,9 @@ def on_threads(run: Callable[[], None], count: int) -> None:
 
     # A smaller team would end the other threads, and the next operation would start them again.
     team_size = torch.get_num_threads()
+    callback = _Task(task)
     try:
-        openmp.GOMP_parallel_start(task, None, team_size)
+        openmp.GOMP_parallel_start(callback, None, team_size)
         run()
     finally:
         openmp.GOMP_parallel_end()

@@ -19,8 +19,11 @@ def test_no_call_exceeds_a_batch_and_every_row_is_counted():
     assert max(map(len, model.tables)) == batch_size_of(game.box) < len(ROWS) == game.evaluations
 
 
-@pytest.mark.parametrize(("batch_size", "largest"), [(None, 1024), (5000, 5000)])
-def test_a_wide_net_gets_pieces_that_stay_in_the_cache_unless_told(batch_size, largest):
+@pytest.mark.parametrize(("batch_size", "largest"), [(None, 2048), (5000, 5000)])
+def test_a_wide_net_gets_pieces_that_stay_in_the_cache_unless_told(
+    batch_size, largest, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     net = torch.nn.Sequential(torch.nn.Linear(2, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
     rows = (ROWS[:9000] / 9000).float()
     box, sizes = xt.wrap(net, rows[:50], batch_size=batch_size), []

@@ -28,7 +28,7 @@ Reading = Callable[["BlackBox", Tensor, Tensor], Tensor]
 _PREDICT_ROWS = 8192
 # CUDA's attention kernels fail on a larger batch.
 _MOST_INPUTS = 65_535
-# Larger activations leave a CPU's cache, and glibc takes their pages back after every call.
+# Larger activations leave a core's cache, and glibc takes their pages back after every call.
 _ACTIVATION_BYTES, _FEWEST_INPUTS = 2**20, 512
 
 
@@ -305,7 +305,8 @@ def call_core(core: Core, rows: Tensor) -> Tensor:
     """`[rows, outputs]` in the model's own dtype. What it raises becomes a `ModelError`."""
     most = core.batch_size or (len(rows) if core.live_model is None else _MOST_INPUTS)
     if core.row_bytes and core.batch_size is None and devices.is_host(rows.device):
-        most = min(most, max(_FEWEST_INPUTS, _ACTIVATION_BYTES // core.row_bytes))
+        for_a_thread = max(_FEWEST_INPUTS, _ACTIVATION_BYTES // core.row_bytes)
+        most = min(most, for_a_thread * torch.get_num_threads())
     if len(rows) > most:
         return in_blocks(lambda block: call_core(core, rows[block]), len(rows), most)
     try:

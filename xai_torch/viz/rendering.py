@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -14,6 +14,7 @@ from xai_torch.viz.canvas import Chart, figure_of, rasterised, styled, title_fig
 from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts, row_charts
 from xai_torch.viz.findings import Findings
 
+_NO_LAYOUT: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
 _EMBEDDED_PNG = re.compile(r"data:image/png;base64,([^\"]{20000,})")
 
 
@@ -53,8 +54,7 @@ def _rendered(chart: Chart, salt: str) -> _Rendering:
     figure = figure_of([chart], titled=False)
     pixels = rasterised(figure)
     stream = io.StringIO()
-    no_layout = dict.fromkeys(("figure.autolayout", "figure.constrained_layout.use"), False)
-    with styled(), mpl.rc_context({"svg.hashsalt": salt, **no_layout}):
+    with styled(), mpl.rc_context(_NO_LAYOUT | {"svg.hashsalt": salt}):
         # The layout takes longer than the drawing, and is done.
         figure.set_layout_engine(None)
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
