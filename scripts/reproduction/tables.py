@@ -25,6 +25,7 @@ _TABLES = {
         data="german_credit.csv", label="credit_risk", task="classification"
     ),
 }
+_LETTERS = Experiment(data="letter_recognition.csv", label="letter", task="classification")
 _WITH_TRIPLES = ("California", "Bike")
 _OVERTRAINED = ("California", "Adult")
 _LEADERS = 3
@@ -33,7 +34,7 @@ _LEADERS = 3
 def absent_files(folder: Path) -> list[str]:
     names = [
         *(table.data for table in _TABLES.values()),
-        "letter_recognition.csv",
+        _LETTERS.data,
         "titanic.csv",
         "sst2.csv",
         "mnist_5k.npz",
@@ -42,7 +43,8 @@ def absent_files(folder: Path) -> list[str]:
 
 
 def _split(name: str, folder: Path) -> Split:
-    return replace(_TABLES[name], data=str(folder / _TABLES[name].data)).split()
+    table = _LETTERS if name == "Letters" else _TABLES[name]
+    return replace(table, data=str(folder / table.data)).split()
 
 
 def surrogates(folder: Path) -> Lines:
@@ -57,16 +59,19 @@ def surrogates(folder: Path) -> Lines:
         "NIM's",
         "CPU-seconds",
     ]
-    for name in _TABLES:
+    for name in [*_TABLES, "Letters"]:
         split = _split(name, folder)
-        teachers = {TEACHERS[kind]: trained(kind, split) for kind in ("xgboost", "mlp")}
+        kinds = ["mlp"] if name == "Letters" else ["xgboost", "mlp"]
+        teachers = {TEACHERS[kind]: trained(kind, split) for kind in kinds}
         if name in _OVERTRAINED:
             teachers["MLP, 4 times longer"] = trained("mlp", split, LONG_RUN)
         for kind, model in teachers.items():
             box = boxed(model, split)
-            orders: list[int | None] = [2]
-            if kind == "XGBoost":
-                orders += [3, None] if name in _WITH_TRIPLES else [None]
+            orders: list[int | None] = [None]
+            if kind == "XGBoost" and name in _WITH_TRIPLES:
+                orders += [2, 3]
+            elif kind not in TEACHERS.values():
+                orders += [2]
             for order in orders:
                 nim, seconds = timed_surrogate(box, split, order)
                 scores = (
@@ -81,7 +86,7 @@ def surrogates(folder: Path) -> Lines:
                     len(nim.terms),
                     *fidelities,
                     *scores,
-                    round(seconds),
+                    f"{seconds:.1f}",
                 ]
 
 

@@ -144,7 +144,7 @@ def distillation_data(
     Args:
         label: The model's `[n, outputs]` on some rows.
         held_out: By default a fifth of `rows` is set aside.
-        solved_rows: How many shuffled ones the solver wants; None if only networks are trained.
+        solved_rows: The fewest shuffled ones for the solver; None if only networks are trained.
     """
     random = stream(schedule.seed, "distillation")
     held = 0
@@ -164,7 +164,8 @@ def distillation_data(
         training = PlayerMarginals(data[held:], players)
         testing = PlayerMarginals(held_out if len(held_out) > 1 else data, players)
     # Shuffled rows stop a player from taking credit for one that it merely resembles.
-    pool = torch.cat([data[held:], training.draw(min(most, solved_rows or most), random)])
+    shuffled = most if solved_rows is None else min(most, max(solved_rows, 2 * (len(data) - held)))
+    pool = torch.cat([data[held:], training.draw(shuffled, random)])
     shuffled_out = testing.draw(min(_HELD_OUT_ROWS, most), random)
     return DistillationData(
         pool=Labelled(pool, label(pool)),
