@@ -116,5 +116,5 @@ def orders() -> Lines:
             f"{fmean(fidelities):.4f}",
             f"{min(fidelities):.4f}",
             round(terms),
-            round(max(seconds)),
+            f"{max(seconds):.1f}",
         ]

@@ -20,8 +20,9 @@ from xai_torch.progress import progress_bar
 _COARSE_STEPS, _FINE_STEPS = 7, 20
 # A direction of the outputs with less of their variance is rounding error.
 _LEAST_VARIANCE = 1e-12
-# Triples are sought if the terms miss more than this share of the variance on shuffled rows.
-_MOST_MISSED = 0.1
+# Triples are sought if the terms miss more than this share of the variance on the shuffled rows
+# that were fitted. On new ones that is about a tenth.
+_MOST_MISSED = 0.08
 _MOST_CANDIDATES = 1000
 
 
