@@ -273,7 +273,7 @@ class MetaANOVA(Explainer):
         ones are screened.
 
         Args:
-            terms: By default the screened ones. If those miss over a tenth of the variance and no
+            terms: By default the screened ones. If those miss about a tenth of the variance and no
                 `max_order` is set, the triples that explain most of the rest are added.
             trainer: Your own, to log or to save checkpoints. Each epoch has `steps` batches.
             held_out: The rows that `fidelity` is measured on; by default a fifth of `data`.

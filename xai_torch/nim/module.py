@@ -68,7 +68,8 @@ class NIM(LightningModule):
             outputs are then logits, and a single one is that of the second of two classes.
         hidden: The widths of each network's layers.
         waves: Fourier features: learned frequencies of a number's rank, each with sine and cosine.
-        knots: The most quantiles of a number; half as many with triples, an eighth at order 4.
+        knots: The most quantiles of a number. Plots, and the means that purify the networks, have
+            half as many with triples, and an eighth at order 4.
         learning_rate, weight_decay: For AdamW. The rate is the peak of one cycle.
         random_state: The seed of the first weights.
 
