@@ -89,6 +89,17 @@ def test_fine_detail_on_correlated_features_is_resolved():
     assert min(nim.fidelity, nim.shuffled_fidelity) > 0.98
 
 
+def test_near_copies_with_long_tails_do_not_stall_the_solver():
+    random = np.random.default_rng(0)
+    x = np.exp(random.normal(size=(8000, 1)) + random.normal(size=(8000, 4)) / 5)
+
+    def model(x):
+        return np.tanh(x[:, 0] - x[:, 1]) + np.tanh(x[:, 2] - x[:, 3]) + np.log(x[:, 0] + x[:, 2])
+
+    nim = xt.MetaANOVA(model, x).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)))
+    assert min(nim.fidelity, nim.shuffled_fidelity) > 0.99
+
+
 def test_noise_that_no_term_can_hold_is_not_followed():
     def signal(x):
         return x[:, 0] * x[:, 1] + np.sin(3 * x[:, 2])
@@ -123,7 +134,9 @@ def test_held_out_rows_have_no_say_in_the_fit():
 
 
 def test_a_trainer_keeps_the_solved_fit_and_can_move_it_to_other_labels():
-    nim, fresh = xt.MetaANOVA(mixed_model, MIXED).fit(PAIRS), mixed_table(2000, 1)
+    nim = xt.MetaANOVA(mixed_model, MIXED).fit([*PAIRS, ("a", "b", "kind")])
+    random = np.random.default_rng(1)
+    fresh = MIXED.apply(lambda column: random.permutation(column.to_numpy()))
     missed = 1 - r2_score(mixed_model(fresh), nim.predict(fresh))
     trainer(max_epochs=1).fit(nim, loader(nim.schema, MIXED, mixed_model(MIXED).to_numpy()))
     assert 1 - r2_score(mixed_model(fresh), nim.predict(fresh)) < 1.1 * missed

@@ -164,15 +164,14 @@ class NIM(LightningModule):
             `[n, outputs]`, with gradients. Under cross-entropy they are logits.
         """
         self._require_encoded(rows)
-        rows, sums = rows.to(self.centre.device).double(), self.centre
+        rows = rows.to(self.centre.device).double()
+        sums = self.centre
         if self.tables is not None:
-            sums = sums + self.tables(rows).sum(0)
+            solved: Tensor = self.tables(rows)
+            sums = sums + solved.sum(0)
             # Off a CPU, asking would cost more than the networks do.
-            if (
-                not torch.is_grad_enabled()
-                and is_host(self._weights_device)
-                and self.subnets.is_zero
-            ):
+            may_skip = is_host(self._weights_device) and not torch.is_grad_enabled()
+            if may_skip and self.subnets.is_zero:
                 return sums
         encodings = self.encoder(self.grid.locate(rows), self.grid.counts)
         values: Tensor = self.subnets(encodings)

@@ -64,16 +64,16 @@ class Solver:
         for _ in range(most_steps):
             scaled = design.damped(gradient, self._damping) / (1 + penalties)
             preconditioned = design.damped(scaled, self._damping)
-            size = gradient @ preconditioned
+            size = float(gradient @ preconditioned)
             if not size > 0:
                 break
             direction = preconditioned + size / last_size * direction
             change = self._centred(design.times(direction))
             weighted = self._weighted(change)
-            length = size / (np.vdot(weighted, change) + penalties @ direction**2)
+            length = size / float(np.vdot(weighted, change) + penalties @ direction**2)
             self.coefficients += length * direction
             self.residuals -= length * change
-            loss = np.vdot(self._weighted(self.residuals), self.residuals)
+            loss = float(np.vdot(self._weighted(self.residuals), self.residuals))
             gain = length * size
             if gain + last_gain < _LEAST_GAIN * max(loss, _EXACT):
                 break
