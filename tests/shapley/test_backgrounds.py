@@ -11,6 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegress
 
 import xai_torch as xt
 from tests.samples import bumpy
+from xai_torch.io.bundles.checks import gives_stored_answer, sample_answer
 from xai_torch.shapley import patterns, trees
 
 
@@ -100,6 +101,15 @@ def test_trees_too_large_to_count_take_a_stratified_sample(limit, monkeypatch):
     assert error < 0.1 and 0.9 <= coverage <= 0.99
     assert runs[0].stderr.all() and not runs[0].residual.any()
     np.testing.assert_allclose(runs[0].base_values, model.predict(SKEWED).mean())
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_earlier_bundle_may_hold_another_sample_only_for_large_trees(is_large, monkeypatch):
+    monkeypatch.setattr(patterns, "_MOST_LEAVES_BY_ROWS", 0 if is_large else 2**34)
+    model = RandomForestRegressor(3, max_depth=3, random_state=0).fit(SKEWED, interacting(SKEWED))
+    explainer = xt.LogicSHAP(model, SKEWED)
+    row = explainer._encode(SKEWED[:1])
+    assert gives_stored_answer(explainer, row, 1.05 * sample_answer(explainer, row), 2) == is_large
 
 
 @pytest.mark.parametrize("background", [None, 10, 100])

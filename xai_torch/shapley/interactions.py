@@ -68,9 +68,9 @@ class Interactions(Explanation):
     ) -> Self:
         """From whole indices and their errors, with each line's sum on the diagonal."""
         halves, errors = indices / 2, errors / 2
-        main = shapley.values - halves.diagonal(dim1=1, dim2=2)
-        main_errors = torch.hypot(shapley.stderr, errors.diagonal(dim1=1, dim2=2))
-        is_main = torch.eye(main.shape[1], dtype=torch.bool, device=main.device)
+        main, main_errors = halves.diagonal(dim1=1, dim2=2), errors.diagonal(dim1=1, dim2=2)
+        main.copy_(shapley.values - main)
+        main_errors.copy_(torch.hypot(shapley.stderr, main_errors))
         return cls(
             schema=shapley.schema,
             players=shapley.players,
@@ -78,8 +78,8 @@ class Interactions(Explanation):
             target=shapley.target,
             predicted_class=shapley.predicted_class,
             notes=(*shapley.notes, *notes),
-            values=torch.where(is_main, main[..., None], halves),
-            stderr=torch.where(is_main, main_errors[..., None], errors),
+            values=halves,
+            stderr=errors,
             attribution=shapley,
             exact=exact and shapley.exact,
         )

@@ -320,8 +320,18 @@ def _add_at_bits(credit: Array, start: int, bits: Any, amount: float) -> None:
 
 @inlined
 def _add_taken(total: Array, source: Array, places: Array, step: int, factor: float) -> None:
-    for k in range(len(total)):
-        total[k] += factor * source[u64(step) * places[k]]
+    """Four loads come before any store, so that the additions can share one instruction."""
+    stride = u64(step)
+    for quad in range(len(total) // 4):
+        k0, k1, k2, k3 = u64(4 * quad), u64(4 * quad + 1), u64(4 * quad + 2), u64(4 * quad + 3)
+        total[k0], total[k1], total[k2], total[k3] = (
+            total[k0] + factor * source[stride * places[k0]],
+            total[k1] + factor * source[stride * places[k1]],
+            total[k2] + factor * source[stride * places[k2]],
+            total[k3] + factor * source[stride * places[k3]],
+        )
+    for k in range(u64(len(total) // 4 * 4), u64(len(total))):
+        total[k] += factor * source[stride * places[k]]
 
 
 @inlined

@@ -172,15 +172,20 @@ class TreePairs:
         sums = sums.unflatten(2, (len(game.players), -1))
         estimate = _estimate(sums.diagonal(dim1=2, dim2=3), base, batch)
         indices = sums + sums.mT
-        indices.diagonal(dim1=2, dim2=3).zero_()
-        indices = (indices + indices.sum(3).diag_embed()).contiguous()
-        return [*estimate, indices[:, 0], indices[:, 1:].norm(dim=1)]
+        diagonal = indices.diagonal(dim1=2, dim2=3).zero_()
+        diagonal.copy_(indices.sum(3))
+        return [*estimate, *_with_errors(indices)]
 
 
 def _estimate(sums: Tensor, base: Tensor, batch: Batch) -> Estimate:
-    values = sums[:, 0].contiguous()
-    stderr = sums[:, 1:].norm(dim=1) if sums.shape[1] > 1 else torch.zeros_like(values)
+    values, stderr = _with_errors(sums)
     return Estimate(values, values, stderr, base, batch.predictions)
+
+
+def _with_errors(sums: Tensor) -> tuple[Tensor, Tensor]:
+    """The terms and their standard errors, from `[rows, 1 + groups, ...]`."""
+    values = sums[:, 0].contiguous()
+    return values, sums[:, 1:].norm(dim=1) if sums.shape[1] > 1 else torch.zeros_like(values)
 
 
 def _sums_by_fold(

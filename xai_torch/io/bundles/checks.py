@@ -79,6 +79,10 @@ def _uncorrected(explainer: Any, features: int, revision: int) -> slice:
         options = explainer._options
         if explainer._solver.estimator.kind == "paired":
             return slice(-1, None)
+        # It also gave large trees other samples of the default background.
+        estimator = explainer._solver.estimator
+        if estimator.kind == "trees" and explainer._setup.count is None and not estimator.patterns:
+            return slice(0)
         if revision > 1 or (options["design"] != "gibbs" and not split_rules(options["rules"])[1]):
             return slice(None)
     elif kind == "PAXp" and len(explainer._game.players) <= 32:
