@@ -76,9 +76,10 @@ class Walks:
         )
         tables = [background, weights, roots, np.arange(len(roots)) % folds]
         tables += devices.arrays(self.payoff, self.player_of, terms.shares)
+        tables += self.core.layout[:4]
 
         def work(part: slice) -> None:
-            by_walks(values[part], cells[part], terms.stride, *tables, *self.core.layout[:4])
+            by_walks(values[part], cells[part], terms.stride, *tables)
 
         shared_out(work, len(rows), 50 * self.core.depth * len(roots) * draws)
         return torch.from_numpy(values)
