@@ -184,14 +184,14 @@ def python(code):
     ).stdout
 
 
-def test_help_loads_no_torch_and_local_methods_no_lightning():
+def test_help_loads_no_torch_and_a_report_no_lightning():
     assert python("import sys, xai_torch.apps.cli; print('torch' in sys.modules)") == "False\n"
     code = """import sys, numpy as np, xai_torch as xt
 x = np.random.default_rng(0).normal(size=(50, 2))
-methods = ["reasons", "shapley", "calibration"]
-xt.plot(xt.explain(lambda x: x, x, calibration=(x, x.argmax(1)), methods=methods))
-print("pytorch_lightning" in sys.modules)"""
-    assert python(code) == "False\n"
+report = xt.explain(lambda x: x, x, calibration=(x, x.argmax(1)))
+xt.plot(report)
+print("pytorch_lightning" in sys.modules, type(report.surrogate) is xt.NIM)"""
+    assert python(code) == "False True\n"
 
 
 def assert_whole_report(arguments, out):

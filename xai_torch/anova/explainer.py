@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from xai_torch.nim.distillation import DistillationData, Schedule
     from xai_torch.nim.module import NIM
     from xai_torch.nim.solution import Solution
+    from xai_torch.nim.surrogate import Surrogate
 
 Terms = Sequence[Sequence[str]]
 
@@ -290,31 +291,52 @@ class MetaANOVA(Explainer):
             >>> xt.MetaANOVA(model, X).fit(["income", "debt"]).predict(X[:3]).shape
             torch.Size([3, 2])
         """
-        # Lightning takes seconds to import.
-        from xai_torch.nim.distillation import DEFAULT_STEPS, POOL_ROWS, SOLVED_ROWS, Schedule
-        from xai_torch.nim.network import purifiable, require_few_features
+        from xai_torch.nim.distillation import DEFAULT_STEPS, Schedule
+        from xai_torch.nim.module import as_nim  # Lightning takes seconds to import
 
         if "players" in options:
             raise InputError("A NIM has its explainer's players. Pass `players` to `MetaANOVA`.")
-        box, players = self._box, self._game.players
-        require_few_features(players)
         if steps is None and not _NETWORK_OPTIONS.isdisjoint(options):
             steps = DEFAULT_STEPS
         schedule = Schedule(steps, batch_size, shuffled_share, self._seed, self._progress)
+        return as_nim(self._surrogate(held_out, terms, schedule, trainer, ckpt_path, **options))
+
+    def _surrogate(
+        self,
+        held_out: Table | None,
+        terms: Terms | None = None,
+        schedule: "Schedule | None" = None,
+        trainer: "Trainer | None" = None,
+        ckpt_path: str | PathLike[str] | None = None,
+        /,
+        **options: Any,
+    ) -> "Surrogate":
+        """`fit`, which imports Lightning only if there are networks to train."""
+        from xai_torch.nim.distillation import POOL_ROWS, SOLVED_ROWS, Schedule
+        from xai_torch.nim.network import purifiable, require_few_features
+
+        box, players = self._box, self._game.players
+        require_few_features(players)
+        schedule = schedule or Schedule(seed=self._seed, progress=self._progress)
         unseen = None if held_out is None else encode(box, held_out)
         chosen = purifiable(box.schema, players, self.screen().terms) if terms is None else terms
         # Tensors made under the caller's inference mode could not be trained.
         with torch.inference_mode(False):
             nim, source = self._unfitted(chosen, unseen, schedule, SOLVED_ROWS, options)
             if terms is not None:
-                _warn(scale_notes(self._game.target, source.shuffled_out.labels), 4)
+                _warn(scale_notes(self._game.target, source.shuffled_out.labels), 5)
             solution = nim._solve(source, schedule, model_device(box))
             triples = self._missed_triples(solution) if terms is None and solution else []
             if triples:
                 chosen = [*chosen, *triples]
                 nim, source = self._unfitted(chosen, unseen, schedule, POOL_ROWS, options)
                 nim._solve(source, schedule, model_device(box))
-            nim._distil(source, schedule, trainer, ckpt_path)
+            is_asked = any(one is not None for one in (schedule.steps, trainer, ckpt_path))
+            if nim._needs_training(is_asked):
+                from xai_torch.nim.module import as_nim
+
+                as_nim(nim)._train(source, schedule, trainer, ckpt_path)
+            nim._finish(source)
         nim._model_answers = Answers.of(box, self._rows)
         return nim
 
@@ -325,14 +347,14 @@ class MetaANOVA(Explainer):
         schedule: "Schedule",
         solved_rows: int,
         options: dict[str, Any],
-    ) -> tuple["NIM", "DistillationData"]:
+    ) -> tuple["Surrogate", "DistillationData"]:
         """A NIM, and the rows for it to learn from."""
         from xai_torch.nim.distillation import distillation_data
-        from xai_torch.nim.module import NIM
+        from xai_torch.nim.surrogate import Surrogate
 
         schema, players, target = self._box.schema, self._game.players, self._game.target
         options = {"random_state": self._seed, **options}
-        nim = NIM(schema, terms, len(target.labels), players=players, **options)
+        nim = Surrogate(schema, terms, len(target.labels), players=players, **options)
         nim._set_target(target)
         wanted = solved_rows if nim._is_solvable else None
         with self._game.job("Labelling rows", self._progress) as game:

@@ -21,7 +21,7 @@ from xai_torch.viz.findings import Check, noun_of
 from xai_torch.wording import counted, number, percent_at_least
 
 if TYPE_CHECKING:
-    from xai_torch.nim.module import NIM
+    from xai_torch.nim.surrogate import Surrogate
 
 GOOD_FIDELITY = 0.8
 _FRESH_DRAWS = 4000
@@ -47,7 +47,7 @@ def check_quality(measure: str, score: float, guessing: float, rows: int) -> Che
     return Check(False, f"{finding} {cause}")
 
 
-def check_surrogate(nim: "NIM") -> Check:
+def check_surrogate(nim: "Surrogate") -> Check:
     if nim.fidelity is None:
         return Check(
             False, "There were too few rows to test the surrogate on any that it had not seen."

@@ -135,7 +135,9 @@ def require_bundles_folder(folder: Path, methods: Iterable[str], overwrite: bool
 
 def save_bundles(folder: Path, done: Explained, overwrite: bool) -> None:
     """A bundle for each method, and a notice of what they hold."""
-    explainers = done.report._explainers
+    explainers = dict(done.report._explainers)
+    if done.report.surrogate is not None:
+        explainers["anova"] = done.report.surrogate
     require_bundles_folder(folder, explainers, overwrite)
     with files.writing(f"the bundles to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)

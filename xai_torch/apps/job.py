@@ -47,7 +47,6 @@ from xai_torch.models.cuts import LayerSchema, layer_notes
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
 from xai_torch.models.wrapping import box_for_target, with_cutoff
-from xai_torch.nim.network import purifiable
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import box_under_rules
 from xai_torch.shapley.explainer import LogicSHAP
@@ -56,7 +55,7 @@ from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, Row
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
-    from xai_torch.nim.module import NIM
+    from xai_torch.nim.surrogate import Surrogate
 
 _NO_CAUSES = "Every finding describes the model, not causes in the world."
 _FEWEST_SAMPLES = 100
@@ -275,8 +274,6 @@ def run(
         if screening is not None:
             explainers["anova"] = anova
     ties = tie_findings(game, whole.rows, encoded, explainers, local.get("reasons"), seed)
-    if surrogate is not None:
-        explainers["anova"] = surrogate
 
     raw, decisions = game.predictions(encoded)
     targets = game.target.targets(decisions)
@@ -295,6 +292,7 @@ def run(
     assumptions = {"Model and data": [_NO_CAUSES, *box.notes, *setting.notes, *notes]}
     if screening is not None:
         on_terms = _on_terms(screening, setting.max_order, game)
+        on_terms += _on_added_triples(screening, surrogate)
         assumptions["Terms and the surrogate"] = on_terms
     for part, method in LOCAL_PARTS.items():
         if part in local:
@@ -326,7 +324,7 @@ def run(
         ties=ties,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
-    parts |= {"screening": screening, "surrogate": surrogate, "reliability": reliability}
+    parts |= {"screening": screening, "reliability": reliability}
     return Report(**parts, _findings=findings, _explainers=explainers)
 
 
@@ -428,7 +426,7 @@ def _has_interactions(shap: LogicSHAP) -> bool:
 
 def _overall_results(
     build: Callable[[], MetaANOVA], wants_surrogate: bool, held_out: Table | None, has_rules: bool
-) -> tuple[MetaANOVA | None, Screening | None, "NIM | None", dict[str, str]]:
+) -> tuple[MetaANOVA | None, Screening | None, "Surrogate | None", dict[str, str]]:
     """The explainer, its screening, the surrogate, and why either could not be made."""
     anova = screening = None
     try:
@@ -439,8 +437,7 @@ def _overall_results(
             screening = anova.screen()
         if not wants_surrogate:
             return anova, screening, None, {}
-        terms = purifiable(anova._box.schema, anova._game.players, screening.terms)
-        return anova, screening, anova.fit(terms, held_out=held_out), {}
+        return anova, screening, anova._surrogate(held_out), {}
     except ModelError as error:
         if not has_rules:
             raise
@@ -474,6 +471,16 @@ def _on_terms(screening: Screening, order: int | None, game: Game) -> list[str]:
     if game.rules:
         sentences.append("This part steps outside the rules: its draws may break them.")
     return [*sentences, *screening.notes]
+
+
+def _on_added_triples(screening: Screening, surrogate: "Surrogate | None") -> list[str]:
+    terms = set(surrogate.terms if surrogate else ()) - set(screening.terms)
+    count = sum(len(term) == 3 for term in terms)
+    added = (
+        f"The screened terms missed much of the model, so the surrogate has "
+        f"{counted(count, 'weaker term')} of three as well."
+    )
+    return [added] if count else []
 
 
 def _row_findings(

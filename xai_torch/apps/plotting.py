@@ -159,6 +159,6 @@ def _of_report(report: Report) -> list[Chart]:
         last = [chart for part in parts if part is not None for chart in charts_of(part)]
         return charts + [replace(chart, starts_line=not i) for i, chart in enumerate(last)]
     reasons = report.widened or report.reasons
-    results: list[Any] = [report.screening, report.surrogate, reasons, report.contrast]
+    results: list[Any] = [report.screening, findings.surrogate, reasons, report.contrast]
     results += [report.shapley, report.comparison, report.calibrated, report.reliability]
     return [chart for part in results if part is not None for chart in charts_of(part)]

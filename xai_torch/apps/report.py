@@ -35,7 +35,7 @@ class Report:
     `report[i]` is one explained row; printing it gives its explanation in words.
 
     Attributes:
-        screening, surrogate: Meta-ANOVA's terms, and the NIM that was fitted on them.
+        screening: Meta-ANOVA's terms.
         reasons, widened, contrast: The rows' sufficient reasons, those as ranges, and contrasts.
         shapley, comparison: Their Shapley values, and under rules how ordinary ones differ.
         interactions: For images and sequences, the signed interactions of each one's players.
@@ -43,7 +43,6 @@ class Report:
     """
 
     screening: Screening | None
-    surrogate: "NIM | None"
     reasons: Reasons | None
     widened: Reasons | None
     contrast: Contrast | None
@@ -54,6 +53,15 @@ class Report:
     _findings: Findings
     _explainers: Mapping[str, Any] = field(default_factory=dict)
     interactions: Interactions | None = None
+
+    @property
+    def surrogate(self) -> "NIM | None":
+        """The NIM that was fitted on the screened terms."""
+        if self._findings.surrogate is None:
+            return None
+        from xai_torch.nim.module import as_nim  # Lightning takes seconds to import
+
+        return as_nim(self._findings.surrogate)
 
     @property
     def skipped(self) -> dict[str, str]:

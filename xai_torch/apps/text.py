@@ -174,7 +174,7 @@ def _report(findings: Findings) -> TextReport:
     shapley, reasons = highlights.parts_of(findings)
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS)
     local |= {"reasons": reasons._as_batch(), "shapley": shapley._as_batch()}
-    return TextReport(findings.screening, None, **local, reliability=None, _findings=findings)
+    return TextReport(findings.screening, **local, reliability=None, _findings=findings)
 
 
 def _require_suitable(

@@ -32,6 +32,7 @@ from xai_torch.evaluation.concept_report import ConceptReport
 from xai_torch.evaluation.interventions import InterventionCurve
 from xai_torch.evaluation.result import Faithfulness
 from xai_torch.nim.result import TermContributions, has_shape
+from xai_torch.nim.surrogate import Surrogate
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.shapley.tokens import TokenAttribution
@@ -158,9 +159,7 @@ def row_charts(row: RowFindings) -> dict[str, list[Chart]]:
 def nim_charts(
     nim: object, wanted: Sequence[Sequence[str]] | None, smooth: float, target: Any
 ) -> list[Chart]:
-    from xai_torch.nim.module import NIM  # Only now, since it loads Lightning
-
-    if not isinstance(nim, NIM):
+    if not isinstance(nim, Surrogate):
         raise InputError(
             f"plot takes a method's result, a NIM or a Report, not a {type(nim).__name__}."
             if wanted is None and not smooth and target is None

@@ -22,7 +22,7 @@ from xai_torch.wording import aligned, counted, number, table, term_name
 
 if TYPE_CHECKING:
     from xai_torch.models.text import Words
-    from xai_torch.nim.module import NIM
+    from xai_torch.nim.surrogate import Surrogate
 
 _PRINTED_GROUPS_LENGTH, _PRINTED_PAIRS = 400, 3
 # A pair below this share of the largest effect is the model's rounding.
@@ -253,7 +253,7 @@ class Findings:
     n_rows: int
     rules: list[str]
     screening: Screening | None
-    surrogate: "NIM | None"
+    surrogate: "Surrogate | None"
     reliability: Reliability | None
     rows: list[RowFindings]
     local_parts: list[str]

@@ -29,7 +29,7 @@ from xai_torch.viz.canvas import (
 from xai_torch.wording import term_name
 
 if TYPE_CHECKING:
-    from xai_torch.nim.module import NIM
+    from xai_torch.nim.surrogate import Surrogate
 
 _POINTS = 1000
 # The parts of a pure interaction hold only training noise, which a plot would blow up to full size.
@@ -64,7 +64,7 @@ def terms_chart(result: TermContributions) -> Chart:
     )
 
 
-def importance_chart(nim: "NIM") -> Chart:
+def importance_chart(nim: "Surrogate") -> Chart:
     shares = dict(islice(nim.importance().items(), OVERALL_BARS))
     names, label = [term_name(term) for term in shares], "Share of the model's variance"
     return bar_chart(
@@ -72,7 +72,7 @@ def importance_chart(nim: "NIM") -> Chart:
     )
 
 
-def leading_terms(nim: "NIM", counts: Sequence[int]) -> list[NamedTerm]:
+def leading_terms(nim: "Surrogate", counts: Sequence[int]) -> list[NamedTerm]:
     """The most important terms of each order that have a shape, as many as `counts` says."""
     shares = nim.importance()
     terms = [term for term in shares if shares[term] >= _LEAST_SHARE and has_shape(nim.grid, term)]
@@ -83,7 +83,7 @@ def leading_terms(nim: "NIM", counts: Sequence[int]) -> list[NamedTerm]:
 
 
 def shape_charts(
-    nim: "NIM", terms: Sequence[NamedTerm], smooth: float = 0.0, target: Any = None
+    nim: "Surrogate", terms: Sequence[NamedTerm], smooth: float = 0.0, target: Any = None
 ) -> list[Chart]:
     shares = nim.importance()
     charts = []
@@ -93,7 +93,7 @@ def shape_charts(
     return charts
 
 
-def fidelity_chart(nim: "NIM") -> Chart | None:
+def fidelity_chart(nim: "Surrogate") -> Chart | None:
     if nim._distillation is None or nim.fidelity is None:
         return None
     held_out = nim._distillation.held_out.to(nim.centre.device)
