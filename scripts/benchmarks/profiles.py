@@ -13,18 +13,18 @@ from scripts.benchmarks.race import Setting
 from scripts.benchmarks.samples import labels, mlp, table
 
 _NET = {"The net's layers": ("linear", "relu")}
-_HYBRIDS = {"Mixing rows": ("where",), "Casts": ("to",)}
+_HYBRIDS = {"Mixing rows": ("neg", "bitwise_and_", "bitwise_xor_"), "Casts": ("to",)}
 
 
 def profiles(setting: Setting) -> Iterator[list[str]]:
     (wide, y), (narrow, z), (x, values) = table(5000, 50), table(2100, 8), table(4000, 20)
-    sampled = xt.LogicSHAP(mlp(wide, y).to(setting.device), wide, background=wide[-32:], budget=431)
+    sampled = xt.LogicSHAP(mlp(wide, y).to(setting.device), wide, background=wide[-32:], budget=362)
     near = xt.LogicSHAP(mlp(narrow, z).to(setting.device), narrow[100:], value="knn")
     net = mlp(x[2000:], labels(values)[2000:], 400).to(setting.device)
     fast = xt.FastCalibratedExplainer(net, x[:2000], labels(values)[:2000], "classification")
     jobs: list[tuple[str, Callable[[], Any], Mapping[str, Sequence[str]]]] = [
         ("Shapley, MLP, 50 features", partial(sampled.explain, wide[:10]), _NET | _HYBRIDS),
-        ("The kNN game, 100 rows", partial(near.explain, narrow[:100]), {"Distances": ("matmul",)}),
+        ("The kNN game, 100 rows", partial(near.explain, narrow[:100]), {}),
         ("Fast calibrated, 1 row", partial(fast.explain, x[:1]), _NET),
     ]
     yield ["Job", "Tensor operations a call", "Where its time goes"]

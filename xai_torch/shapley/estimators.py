@@ -254,7 +254,7 @@ class ShuffledCoalitions(Estimator):
     def _masks(self, orders: Tensor) -> Tensor:
         """`[orders, coalitions, p]`."""
         columns = self._columns.index_select(0, orders.flatten())
-        return columns.unflatten(0, orders.shape).mT.contiguous()
+        return columns.view(*orders.shape, len(self.plan)).mT.contiguous()
 
     def __call__(self, game: Game, batch: Batch) -> Estimate:
         linear, sample = self.plan.estimator, self.value.sample(batch.shared_target)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from xai_torch.kernels import bit_count, compiled, inlined, lowest_bit
 
 Array = NDArray[Any]
-u64 = np.uint64
+u64, i64 = np.uint64, cast(Callable[[Any], int], np.int64)
 _WORD, _KEY_BITS = 64, 15
 # Above the key of any distance, an infinite one too.
 _NO_KEY = 2**_KEY_BITS - 1
@@ -95,7 +95,7 @@ def nearest_means(
     near, near_keys, members, doubtful, distances = scratch[6:]
     for row in range(len(rows)):
         _fill_squares(squares, rounded, rows[row], columns, factors, is_category, player_of)
-        scores, depth = outputs[targets[row]], np.int64(0)
+        scores, depth = outputs[targets[row]], i64(0)
         for coalition in range(len(masks)):
             depth = _fill_keys(keys, sums, known, depth, masks[coalition], rounded)
             # Each lane's least key is some row's, so the count-th shuts out most rows cheaply.
@@ -209,7 +209,7 @@ def _count_below(keys: Array, size: int, bound: int) -> int:
     """Among the first `size`, whose last word must be padded."""
     below = 0
     for word in range((size + _WORD - 1) // _WORD):
-        below += np.int64(bit_count(_at_most(keys, word, bound - 1)))
+        below += i64(bit_count(_at_most(keys, word, bound - 1)))
     return below
 
 
@@ -218,7 +218,7 @@ def _list_at_most(places: Array, keys: Array, bound: int) -> int:
     found = 0
     for word in range(len(keys) // _WORD):
         bits, at = _at_most(keys, word, bound), found
-        found += np.int64(bit_count(bits))
+        found += i64(bit_count(bits))
         # Writing a few places too many is cheaper than a mispredicted branch.
         while True:
             for k in range(_UNROLLED):

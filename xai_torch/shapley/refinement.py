@@ -237,7 +237,7 @@ def _lines(tables: Tensor, index: Tensor) -> Tensor:
     """`[n, k, width]` the lines `[n, k]` of each of `[n or 1, lines, width]`."""
     starts = tables.shape[1] * torch.arange(len(tables), device=index.device)
     lines = tables.flatten(0, 1).index_select(0, (index + starts[:, None]).flatten())
-    return lines.unflatten(0, index.shape)
+    return lines.view(*index.shape, tables.shape[2])
 
 
 def _relative(values: Tensor) -> Tensor:

@@ -42,6 +42,10 @@ class PairedRegression:
         is_kriged: Whether the remainder has a covariance.
     """
 
+    _residual_maker: Tensor
+    _hat: Tensor
+    _squared_influence: Tensor
+
     def __init__(self, masks: Tensor, kernel: Tensor, unsampled: Tensor, is_noisy: bool) -> None:
         m, p = masks.shape
         self.masks = masks

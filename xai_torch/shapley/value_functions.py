@@ -453,20 +453,19 @@ class NeighbourValue(ValueFunction):
         rows, targets, masks = devices.arrays(batch.rows, batch.targets, coalitions)
         # Sorted, most coalitions add one player to a beginning of the one before.
         order = np.lexsort(masks.T[::-1])
-        factors = torch.where(self._scale > 0, 1 / self._scale, 0.0)
-        arguments = (
-            masks[order],
-            *devices.arrays(self._columns, factors, self._is_category),
-            self._players.ids,
-            *devices.arrays(self._outputs, self._groups),
-            count,
-            _TIED,
+        inverse_scale = torch.where(self._scale > 0, 1 / self._scale, 0.0)
+        columns, factors, is_category, outputs, groups = devices.arrays(
+            self._columns, inverse_scale, self._is_category, self._outputs, self._groups
         )
+        data = columns, factors, is_category, self._players.ids, outputs, groups
+        masks = masks[order]
         means = np.empty((len(rows), len(masks), 1 + self._groups.shape[1]))
 
         def work(part: slice) -> None:
             scratch = Scratch.of(masks.shape[1], self.size, count)
-            nearest_means(means[part], rows[part], targets[part], *arguments, scratch)
+            nearest_means(
+                means[part], rows[part], targets[part], masks, *data, count, _TIED, scratch
+            )
 
         shared_out(work, len(rows), (len(masks) + masks.sum() / 4) * self.size / 4)
         return torch.from_numpy(means[:, order.argsort()])
