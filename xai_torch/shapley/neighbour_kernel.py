@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from xai_torch.kernels import bit_count, compiled, inlined, lowest_bit
 
 Array = NDArray[Any]
-u64, i64 = np.uint64, cast(Callable[[Any], int], np.int64)
+# Unsigned indices spare numba a test for negative ones.
+u64, i64 = (cast(Callable[[Any], int], kind) for kind in (np.uint64, np.int64))
 _WORD, _KEY_BITS = 64, 15
 # Above the key of any distance, an infinite one too.
 _NO_KEY = 2**_KEY_BITS - 1

@@ -44,6 +44,7 @@ class PairedRegression:
 
     _residual_maker: Tensor
     _hat: Tensor
+    _influence: Tensor
     _squared_influence: Tensor
 
     def __init__(self, masks: Tensor, kernel: Tensor, unsampled: Tensor, is_noisy: bool) -> None:
