@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from scripts.benchmarks.race import Disagreement, Setting, agreed, duration
 
 _RELEASE = "94ca5dd"
+# It does not import beside a later one.
+_RELEASE_NEEDS = "scikit-learn==1.9.1"
 _ROOT = Path(__file__).parents[2]
 _RACED = "german_credit.csv --label credit_risk"
 _OTHERS = (
@@ -38,6 +40,8 @@ def command(setting: Setting) -> Iterator[list[str]]:
         archive = subprocess.check_output(["git", "archive", _RELEASE, "xai_torch"], cwd=_ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(release, filter="data")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", release]
+        subprocess.run([*pip, _RELEASE_NEEDS], check=True)
         # The first round compiles.
         rounds = [
             (_run(_ROOT, _RACED, setting), _run(Path(release), _RACED, setting))

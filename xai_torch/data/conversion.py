@@ -30,7 +30,7 @@ _LARGE_INPUT, _MOST_CELLS = 2000, 2**24
 def as_numbers(schema: Schema, rows: Tensor) -> Tensor:
     """`[rows, columns]` with a category of numbers back at its values. Text levels stay codes."""
     numbers = rows = schema.spread(rows)
-    for j, feature in enumerate(schema.columns):
+    for j, feature in schema.categorical_columns:
         values = feature.level_numbers
         if values and values != list(range(len(values))):
             numbers = rows.clone() if numbers is rows else numbers
@@ -76,7 +76,7 @@ def as_tensors(
         table = schema.layout.build(numbers, dtype, device)
     else:
         table = private_copy(numbers, dtype or torch.float64).to(device)
-    for j, feature in enumerate(schema.columns):
+    for j, feature in schema.categorical_columns:
         # The column is a view, as the tensors are contiguous.
         column = integer_column(tensor_parts(table) or (), j) if holds_large_ids(feature) else None
         if column is not None:

@@ -233,6 +233,11 @@ class Schema:
                     is_wrong[..., start:stop] = is_outside | (part % 1 != 0)
         return is_wrong
 
+    @cached_property
+    def categorical_columns(self) -> list[tuple[int, Feature]]:
+        """Those of `columns`, with their positions. Each call of a model goes through them."""
+        return [(j, column) for j, column in enumerate(self.columns) if column.levels is not None]
+
     @property
     def columns(self) -> tuple[Feature, ...]:
         """The table's own columns, of which a one-hot group has several."""
