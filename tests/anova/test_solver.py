@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 import xai_torch as xt
 from tests.anova.test_training import SAVED, loader, trainer
 from tests.samples import uniform
+from xai_torch.nim.tails import Tails
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -98,6 +99,56 @@ def test_near_copies_with_long_tails_do_not_stall_the_solver():
 
     nim = xt.MetaANOVA(model, x).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)))
     assert min(nim.fidelity, nim.shuffled_fidelity) > 0.99
+
+
+def long_tails(count, seed):
+    random = np.random.default_rng(seed)
+    return np.exp(0.8 * random.normal(size=(count, 1)) + 0.3 * random.normal(size=(count, 4)))
+
+
+def hinges(x):
+    """Like a ReLU net, it grows in the tails, and no sum of pairs holds it there."""
+    random = np.random.default_rng(0)
+    return np.maximum((x - 1.4) @ random.normal(size=(4, 12)) + 0.5, 0) @ random.normal(size=12)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_pair_at_the_end_of_a_long_tail_is_the_models_own(seed):
+    x = long_tails(4000, seed)
+    nim = xt.MetaANOVA(hinges, x).fit(list(combinations(["x0", "x1", "x2", "x3"], 2)))
+    shuffled = np.random.default_rng(2).permuted(x, axis=0)
+
+    def mean_at(**held):
+        return hinges(pd.DataFrame(shuffled, columns=list("abcd")).assign(**held).to_numpy()).mean()
+
+    end, along = x[:, 0].max(), np.quantile(x[:, 1], np.linspace(0.02, 0.98, 40))
+    pair = np.array([mean_at(a=end, b=b) - mean_at(b=b) for b in along])
+    pair += mean_at() - mean_at(a=end)
+    result = nim.explain(np.c_[np.full(40, end), along, x[:40, 2:]])
+    errors = result.values[:, result.terms.index(("x0", "x1"))].numpy() - pair
+    assert np.abs(errors).max() < 0.25 * hinges(x).std()
+    assert min(nim.fidelity, nim.shuffled_fidelity) > 0.95
+
+
+def test_a_ratio_of_correlated_counts_is_matched_on_real_rows():
+    x = np.ceil(100 * long_tails(6000, 0)[:, :2] ** 1.5)
+    nim = xt.MetaANOVA(lambda x: x[:, 0] / x[:, 1], x).fit()
+    assert min(nim.fidelity, nim.shuffled_fidelity) > 0.99
+
+
+def test_further_rows_in_the_tails_are_the_datas_values_and_keep_its_shares():
+    x = long_tails(3000, 0).round(1)
+    x[::7, 1] = np.nan
+    random, tails = np.random.default_rng(0), Tails(x, range(4))
+    ends, plain = {(0, 1), (1, 0), (1, 1)}, random.permuted(np.tile(x, (10, 1)), axis=0)
+    drawn, weights = tails.shuffled(ends, plain, 20_000, random)
+    beside, real_weights = tails.neighbours(ends, x, 2000, random)
+    assert np.isin(np.nan_to_num(np.r_[drawn, beside]), np.nan_to_num(x)).all()
+    assert real_weights.sum() == pytest.approx(len(x))
+    far = np.quantile(x[:, 0], 0.995)
+    assert (drawn[:, 0] > far).mean() > 0.1
+    for event in (lambda x: x[:, 0] > far, lambda x: np.isnan(x[:, 1]), lambda x: x[:, 1] < 0.25):
+        assert weights @ event(np.r_[plain, drawn]) == pytest.approx(event(x).mean(), rel=0.05)
 
 
 def test_noise_that_no_term_can_hold_is_not_followed():

@@ -325,12 +325,13 @@ class MetaANOVA(Explainer):
             nim, source = self._unfitted(chosen, unseen, schedule, SOLVED_ROWS, options)
             if terms is not None:
                 _warn(scale_notes(self._game.target, source.shuffled_out.labels), 5)
-            solution = nim._solve(source, schedule, model_device(box))
+            solution = nim._solve(source, schedule, model_device(box), self._labels)
             triples = self._missed_triples(solution) if terms is None and solution else []
             if triples:
                 chosen = [*chosen, *triples]
                 nim, source = self._unfitted(chosen, unseen, schedule, POOL_ROWS, options)
-                nim._solve(source, schedule, model_device(box))
+                solution = nim._solve(source, schedule, model_device(box), self._labels)
+            source = solution.source if solution else source
             is_asked = any(one is not None for one in (schedule.steps, trainer, ckpt_path))
             if nim._needs_training(is_asked):
                 from xai_torch.nim.module import as_nim
@@ -362,6 +363,10 @@ class MetaANOVA(Explainer):
                 game.values, schema, players, self._rows, held_out, schedule, wanted
             )
         return nim, source
+
+    def _labels(self, rows: Tensor) -> Tensor:
+        with self._game.job("Labelling rows", False) as game:
+            return game.values(rows)
 
     def _missed_triples(self, solution: "Solution") -> list[NamedTerm]:
         """Screening keeps only large triples by default, but many small ones can add up."""

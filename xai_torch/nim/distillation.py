@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ from xai_torch.errors import InputError, require_count, require_number
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
 
+if TYPE_CHECKING:
+    from xai_torch.nim.tails import End, Tails
+
+Label = Callable[[Tensor], Tensor]
+"""The model's `[n, outputs]` on some rows."""
+
 LOSSES = ("squared_error", "cross_entropy")
 MIN_ROWS_FOR_FIDELITY = 10
 _HELD_OUT_ROWS = 5000
@@ -27,6 +34,10 @@ SOLVED_ROWS = 2**15
 DEFAULT_STEPS = 3000
 # In the solver, a real row weighs at most as much as so many shuffled ones.
 _REAL_WEIGHT = 5
+# With many neighbours to share it, a real row in a tail is not followed at a greater weight.
+_THOROUGH_REAL_WEIGHT = 12
+# Long tails get a row for so many shuffled ones before any fit.
+_FEW_TAIL_ROWS = 8
 _LEAST_SHUFFLED_SHARE = 0.25
 _POOL_CELLS = 2**23
 _LEAST_PROBABILITY = 1e-4
@@ -68,6 +79,14 @@ class Labelled:
 
 
 @dataclass(frozen=True)
+class Weighted(Labelled):
+    """`real` rows in or beside the data, then shuffled ones. Each part's `shares` sum to 1."""
+
+    real: int
+    shares: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
 class DistillationData:
     """Rows with the model's outputs.
 
@@ -75,6 +94,8 @@ class DistillationData:
         pool: To train on: `real` rows of the data, then rows with shuffled players.
         data: The real ones, and any that were set aside.
         held_out, shuffled_out: To measure the fidelity on.
+        with_tails: For the solver, the pool and further rows in the tails, if those were needed.
+        is_thorough: Whether those are many, since a first fit missed the tails.
     """
 
     pool: Labelled
@@ -83,6 +104,15 @@ class DistillationData:
     held_out: Labelled
     shuffled_out: Labelled
     schedule: Schedule
+    with_tails: Weighted | None = None
+    is_thorough: bool = False
+
+    @property
+    def solved(self) -> Weighted:
+        """The rows for least squares."""
+        sizes = np.array([self.real, len(self.pool.rows) - self.real])
+        even = Weighted(self.pool.rows, self.pool.labels, self.real, np.repeat(1 / sizes, sizes))
+        return self.with_tails or even
 
     def batches(
         self, targets: Tensor, schedule: Schedule
@@ -103,14 +133,39 @@ class DistillationData:
         return batch
 
     def row_weights(self, schedule: Schedule) -> NDArray[np.float64]:
-        """For least squares on the pool. They add up to 1."""
+        """Of the `solved` rows. They add up to 1."""
         shuffled = len(self.pool.rows) - self.real
         share = schedule.shuffled_share
         if share is None:
             # Further shuffled rows lessen the noise, and do not change what is minimised.
             usual = min(shuffled, SOLVED_ROWS)
-            share = max(usual / (usual + _REAL_WEIGHT * self.real), _LEAST_SHUFFLED_SHARE)
-        return np.repeat([(1 - share) / self.real, share / shuffled], [self.real, shuffled])
+            weight = _THOROUGH_REAL_WEIGHT if self.is_thorough else _REAL_WEIGHT
+            share = max(usual / (usual + weight * self.real), _LEAST_SHUFFLED_SHARE)
+        solved = self.solved
+        return solved.shares * np.where(np.arange(len(solved.rows)) < solved.real, 1 - share, share)
+
+    def filled(
+        self, tails: "Tails", ends: set["End"], label: Label, is_thorough: bool
+    ) -> "DistillationData":
+        """With further rows in these `ends`, in place of any earlier ones."""
+        random, pool = stream(self.schedule.seed, "tails"), self.pool
+        real, plain = np.split(pool.rows.cpu().numpy(), [self.real])
+        count = len(plain) if is_thorough else len(plain) // _FEW_TAIL_ROWS
+        beside, real_shares = tails.neighbours(ends, real, count // 4, random)
+        drawn, shares = tails.shuffled(ends, plain, count, random)
+        added = to_device(np.concatenate([beside, drawn]), pool.rows)
+
+        def merged(old: Tensor, new: Tensor) -> Tensor:
+            parts = old[: self.real], new[: len(beside)], old[self.real :], new[len(beside) :]
+            return torch.cat(parts)
+
+        weighted = Weighted(
+            rows=merged(pool.rows, added),
+            labels=merged(pool.labels, label(added)),
+            real=len(real_shares),
+            shares=np.concatenate([real_shares / real_shares.sum(), shares / shares.sum()]),
+        )
+        return replace(self, with_tails=weighted, is_thorough=is_thorough)
 
     def spread_rows(self, most: int) -> Tensor:
         """Up to `most` real rows, and as many shuffled ones."""
@@ -131,7 +186,7 @@ class DistillationData:
 
 
 def distillation_data(
-    label: Callable[[Tensor], Tensor],
+    label: Label,
     schema: Schema,
     players: Partition,
     rows: Tensor,
@@ -142,7 +197,6 @@ def distillation_data(
     """Label real rows and shuffled ones.
 
     Args:
-        label: The model's `[n, outputs]` on some rows.
         held_out: By default a fifth of `rows` is set aside.
         solved_rows: The fewest shuffled ones for the solver; None if only networks are trained.
     """

@@ -99,8 +99,9 @@ class NIM(Surrogate, LightningModule):
         if steps is not None:
             schedule = replace(schedule, steps=steps)
         with torch.inference_mode(False):
+            label = None
             if source is None or data is not None:
-                source = self._self_labelled(data, schedule)
+                source, label = self._self_labelled(data, schedule), self._predict
             rows = source.spread_rows(_LASSO_ROWS).to(self.centre.device)
             covariance = self._purify().covariance(rows).cpu().numpy()
             kept = lasso_terms(covariance, self._terms, tolerance, max_terms)
@@ -109,7 +110,8 @@ class NIM(Surrogate, LightningModule):
             pruned = NIM(self.schema, names, outputs, players=self.players, **self._options)
             pruned._target, pruned._is_linked = self._target, self._is_linked
             pruned._model_answers = self._model_answers
-            pruned._solve(source, schedule, self._weights_device)
+            solution = pruned._solve(source, schedule, self._weights_device, label)
+            source = solution.source if solution else source
             if pruned._needs_training(schedule.steps is not None or trainer is not None):
                 pruned._train(source, schedule, trainer)
             pruned._finish(source)

@@ -184,7 +184,9 @@ class Grid(nn.Module):
         half = (self._most_knots - even) // 2
         steps = torch.arange(half, device=device)
         by_row = marginals.ordered[feature][steps * (marginals.present[feature] - 1) // (half - 1)]
-        by_value = distinct[(2 * steps + 1) * len(distinct) // (2 * half)]
+        # These crowd toward the ends, where a ratio or a rare jump varies most among few rows.
+        shares = np.sin(np.pi / 2 * (np.arange(half) + 0.5) / half) ** 2
+        by_value = distinct[to_device((shares * len(distinct)).astype(int), distinct)]
         knots: Tensor = torch.unique(torch.cat([by_row, by_value, by_distance]))
         return knots
 

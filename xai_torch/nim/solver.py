@@ -15,7 +15,7 @@ from xai_torch.data.terms import Term
 from xai_torch.nim.bases import Numbers
 from xai_torch.nim.design import Columns, Design
 
-_RESOLUTIONS = (4, 6, 8, 12, 16, 24, 32, 64, 128)
+_RESOLUTIONS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _ALL_KNOTS = 2**31
 _FIRST_CELLS, _CELLS_A_COEFFICIENT = 256, 24
 _MOST_TERM_CELLS, _MOST_CELLS = 2**14, 2**21
@@ -35,6 +35,7 @@ class Solver:
     Args:
         weights: `[rows]`, with the sum 1.
         real: So many of the rows are real, and the others are shuffled.
+        shares: `[rows]` the weights within each of those two parts.
 
     Attributes:
         constant: `[outputs]`.
@@ -42,9 +43,16 @@ class Solver:
     """
 
     def __init__(
-        self, columns: Columns, terms: Sequence[Term], targets: Numbers, weights: Numbers, real: int
+        self,
+        columns: Columns,
+        terms: Sequence[Term],
+        targets: Numbers,
+        weights: Numbers,
+        real: int,
+        shares: Numbers,
     ) -> None:
         self._columns, self._targets, self._weights, self._real = columns, targets, weights, real
+        self._shuffled_shares = shares[real:]
         # The share of a row's own noise that the fit follows.
         self._leverage = 0.0
         self._use(self._design(dict.fromkeys(terms, _FIRST_CELLS)))
@@ -55,7 +63,7 @@ class Solver:
     def constant(self) -> Numbers:
         return self._weights @ (self._targets - self.design.times(self.coefficients))
 
-    def descend(self, most_steps: int) -> None:
+    def descend(self, most_steps: int, least_gain: float = _LEAST_GAIN) -> None:
         """Choose the penalties anew, and go on by preconditioned conjugate gradients."""
         design, penalties = self.design, self._penalties()
         gradient = design.transposed_times(self._weighted(self.residuals))
@@ -75,7 +83,7 @@ class Solver:
             self.residuals -= length * change
             loss = float(np.vdot(self._weighted(self.residuals), self.residuals))
             gain = length * size
-            if gain + last_gain < _LEAST_GAIN * max(loss, _EXACT):
+            if gain + last_gain < least_gain * max(loss, _EXACT):
                 break
             gradient -= length * (design.transposed_times(weighted) + penalties * direction)
             last_size, last_gain = size, gain
@@ -94,14 +102,14 @@ class Solver:
 
     def missed_share(self) -> float:
         """Of the variance on the shuffled rows that were fitted. New rows would show more."""
-        missed = self.residuals[self._real :].var(0).sum()
-        whole = self._targets[self._real :].var(0).sum()
+        missed = self._shuffled_variance(self.residuals)
+        whole = self._shuffled_variance(self._targets)
         return float(missed / whole) if whole else 0.0
 
     def missed_shares(self, candidates: Sequence[Term]) -> dict[Term, float]:
         """What further terms would explain of that variance, less three standard errors."""
         small = [term for term in candidates if self._cells(term, 4) <= _MOST_TERM_CELLS]
-        whole, shares = self._targets[self._real :].var(0).sum(), {}
+        whole, shares = self._shuffled_variance(self._targets), {}
         for block in blocks_of(len(small), _CANDIDATES_AT_ONCE) if small else ():
             design = self._design(dict.fromkeys(small[block], _FIRST_CELLS))
             coefficients, noise = self._missed_coefficients(design)
@@ -135,10 +143,14 @@ class Solver:
 
     def _missed_coefficients(self, design: Design) -> tuple[Numbers, float]:
         """Those of the residuals on shuffled rows, and the variance of their noise."""
-        residuals = self.residuals[self._real :]
-        scaled = (residuals - residuals.mean(0)) / len(residuals) / (1 - self._leverage)
+        residuals, shares = self.residuals[self._real :], self._shuffled_shares
+        scaled = (residuals - shares @ residuals) * shares[:, None] / (1 - self._leverage)
         noise = np.square(scaled).sum() / design.outputs
         return design.transposed_times(scaled, self._real), float(noise)
+
+    def _shuffled_variance(self, values: Numbers) -> float:
+        values, shares = values[self._real :], self._shuffled_shares
+        return float(shares @ np.square(values - shares @ values).sum(1))
 
     def _penalties(self) -> Numbers:
         """For each coefficient, the noise over the prior variance of its band."""

@@ -21,7 +21,7 @@ from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import fingerprint
 from xai_torch.nim import checkpoints, distillation
-from xai_torch.nim.distillation import DistillationData, Schedule
+from xai_torch.nim.distillation import DistillationData, Label, Schedule
 from xai_torch.nim.network import Encoder, Grid, Subnets, require_few_features
 from xai_torch.nim.purification import Purified, PurifiedWithTables
 from xai_torch.nim.result import TermContributions, contributions
@@ -266,7 +266,11 @@ class Surrogate(nn.Module):
         self._is_linked = by_cross_entropy and target.is_probability
 
     def _solve(
-        self, source: DistillationData, schedule: Schedule, device: torch.device
+        self,
+        source: DistillationData,
+        schedule: Schedule,
+        device: torch.device,
+        label: Label | None,
     ) -> "Solution | None":
         """Place the knots, and solve for the tables if that can be done."""
         self.to(device)._adapt(source.data, self._targets_of(source))
@@ -279,7 +283,7 @@ class Surrogate(nn.Module):
             # That one is thinned, so that the networks of larger terms can be purified.
             grid = Grid(self.schema, self.players, [], self._options["knots"])
             grid.to(self.centre.device).fit(source.data.to(self.centre.device))
-        solution = Solution(grid, self._terms, source, schedule)
+        solution = Solution(grid, self._terms, source, schedule, label)
         self.tables = solution.tables().to(self.centre.device)
         self.centre = solution.constant().to(self.centre.device)
         self._make_room(solution.missed)
