@@ -69,7 +69,7 @@ class Refinement:
         m, p = fit.masks.shape
         self._fit, self._spare = fit, m - p
         has_room = self._spare >= _SPARE_PAIRS_A_TRIPLE * _ROUNDS * _TRIPLES_A_ROUND
-        self._seeks_triples = seeks_triples and fit.is_kriged and has_room
+        self._seeks_triples = seeks_triples and has_room
         if not self._seeks_triples:
             return
         self._signs = (2 * fit.masks.double() - 1).T.contiguous()

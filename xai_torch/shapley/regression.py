@@ -4,7 +4,12 @@ Shapley values read only a game's odd part, `(v(S) - v(not S)) / 2`. What a line
 is no independent noise: coalitions that share most players leave much the same. So the remainder is
 taken as a Gaussian process over coalitions (universal kriging), and its Shapley values are added to
 the slopes. Its covariance treats all players alike, so one matrix of weights serves all rows.
+
+The process is fitted to a limited number of pairs, its *anchors*. What it leaves of all the pairs
+goes to least squares, so the error keeps falling with their number, in linear time.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +17,7 @@ from numpy.typing import NDArray
 from scipy.special import roots_legendre
 from torch import Tensor
 
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.devices import to_device
 from xai_torch.shapley.backgrounds import student_factor
 
@@ -21,17 +27,49 @@ EMPTY, FULL = 0, 1
 # interactions of a few players, and the fast ones those of many.
 _RATES, _WEIGHTS = (3.0, 10.0, 30.0), (1.0, 0.05, 0.01)
 _NODES = 24
-# Inverting the covariance takes the cube of the pairs. More are fitted as if independent.
-_MOST_CORRELATED_PAIRS = 2048
+# Inverting the covariance takes the cube of the anchors, and each is kept beside each pair.
+_MOST_ANCHORS, _MOST_COVARIANCES = 2048, 2**25
+# The slopes would leave too little of fewer anchors to learn from.
+_LEAST_ANCHORS_A_PLAYER = 1.5
 _SIZE_KNOTS, _PLAYERS_A_KNOT = 4, 10
 _LEAST_FREEDOM = 1e-9
+
+
+class _Kriging(NamedTuple):
+    """The Gaussian process, as a sum of one term for each anchor.
+
+    Attributes:
+        anchors: `[anchors]` among the pairs, in order.
+        covariance: `[anchors, m]` each term at each pair.
+        residual_maker: `[anchors, anchors]` from the anchors' remainders to the terms' weights.
+        values: `[anchors, p]` each term's Shapley values.
+    """
+
+    anchors: Tensor
+    covariance: Tensor
+    residual_maker: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, masks: Tensor, design: Tensor, count: int) -> "_Kriging":
+        """The anchors are the first pairs of each size: those that a smaller budget would draw."""
+        p, sizes = masks.shape[1], masks.sum(1)
+        places = torch.arange(len(masks), device=masks.device) - torch.searchsorted(sizes, sizes)
+        anchors = places.argsort(stable=True)[:count].sort().values
+        covariance, design = _covariance(masks[anchors], masks), design[anchors]
+        precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance[:, anchors]))
+        weighted = precision @ design
+        hat = torch.linalg.solve(_gram(design, weighted, p), weighted.T).T
+        leads = to_device(_leads_of_members(p), design)[sizes[anchors], None]
+        residual_maker = precision.addmm_(hat, weighted.T, alpha=-1)
+        return cls(anchors, covariance, residual_maker, leads * design[:, :p])
 
 
 class PairedRegression:
     """The fit for `m` pairs. Its `v` holds both ends, the `masks`, and then their complements.
 
     Args:
-        masks: `[m, p]` the smaller coalition of each pair.
+        masks: `[m, p]` the smaller coalition of each pair, by rising size.
         kernel: `[m]` Shapley's weight of each pair's size, shared among the pairs of that size.
         unsampled: `[m]` the share of that size's pairs that were not drawn.
         is_noisy: Whether each value has an error of its own, which listing all does not remove.
@@ -39,38 +77,40 @@ class PairedRegression:
     Attributes:
         solver: `[m, p]` turns `remainder` into the values, less an equal share of the total.
         weights: `[2 + 2 m, p]` turns `v` into the values.
-        is_kriged: Whether the remainder has a covariance.
     """
-
-    _residual_maker: Tensor
-    _hat: Tensor
-    _influence: Tensor
-    _squared_influence: Tensor
 
     def __init__(self, masks: Tensor, kernel: Tensor, unsampled: Tensor, is_noisy: bool) -> None:
         m, p = masks.shape
         self.masks = masks
-        self.is_kriged = m <= _MOST_CORRELATED_PAIRS and not is_noisy
         self._tilt = masks.double().mean(1) - 0.5
-        design = _design(masks)
+        self._design = _design(masks)
+        self._hat, freedom = _least_squares(self._design, kernel, p)
+        self.solver, self._scales, precision = self._hat[:, :p], kernel, kernel * freedom
 
-        weighted = kernel[:, None] * design
-        hat = torch.linalg.solve(_gram(design, weighted, p), weighted.T).T
-        freedom = (1 - (hat * design).sum(1)).clamp(min=_LEAST_FREEDOM)
-        if self.is_kriged:
-            self.solver, self._residual_maker = _kriged(masks, design)
-            precision = self._residual_maker.diagonal()
-            precision = precision.clamp(min=_LEAST_FREEDOM * precision.mean())
-        else:
-            self.solver, precision = hat[:, :p], kernel * freedom
-            self._kernel, self._hat, self._weighted = kernel, hat, weighted
+        self._kriging = None
+        count = min(m, _MOST_ANCHORS, _MOST_COVARIANCES // m)
+        if not is_noisy and count >= min(m, _LEAST_ANCHORS_A_PLAYER * p):
+            self._kriging = kriging = _Kriging.of(masks, self._design, count)
+            anchors, sizes = kriging.anchors, masks.sum(1)
+            # The process's own Shapley values replace what least squares makes of it.
+            missed = kriging.values - kriging.covariance @ self.solver
+            self.solver = self.solver.index_add(0, anchors, kriging.residual_maker @ missed)
+            of_anchors = kriging.residual_maker.diagonal()
+            of_anchors = of_anchors.clamp(min=_LEAST_FREEDOM * of_anchors.mean())
+            anchors_freedom = _least_squares(self._design[anchors], kernel[anchors], p)[1]
+            # Another pair is predicted about as well as an anchor of its size is from the rest.
+            is_alike = (sizes[anchors] == torch.arange(p + 1, device=masks.device)[:, None]).double()
+            self._scales = (is_alike @ of_anchors / (is_alike @ anchors_freedom))[sizes]
+            precision = (self._scales * freedom).index_copy(0, anchors, of_anchors)
+            freedom = freedom.index_copy(0, anchors, anchors_freedom)
 
         through_total = 1 / p - self._tilt @ self.solver
         halves = self.solver / 2
         self.weights = torch.cat([-through_total[None], through_total[None], halves, -halves])
 
         if is_noisy:
-            unsampled = torch.ones_like(kernel) * student_factor(max(1, m - hat.shape[1] + 1)) ** 2
+            spare = max(1, m - self._design.shape[1] + 1)
+            unsampled = torch.ones_like(kernel) * student_factor(spare) ** 2
         # The jackknife: a residual over its precision is that of a fit without its pair, which is
         # too large by its leverage. A size that was listed whole adds no error.
         self._influence = ((unsampled * freedom).sqrt() / precision)[:, None] * self.solver
@@ -84,9 +124,17 @@ class PairedRegression:
 
     def residuals(self, remainder: Tensor) -> Tensor:
         """`[..., m]` what the fit leaves, times its precision."""
-        if self.is_kriged:
-            return remainder @ self._residual_maker
-        return remainder * self._kernel - remainder @ self._hat @ self._weighted.T
+        if self._kriging is None:
+            return self._left_by_slopes(remainder)
+        anchors, covariance, residual_maker, _ = self._kriging
+        if len(anchors) == len(self.masks):
+            return remainder @ residual_maker
+        of_anchors = remainder[..., anchors] @ residual_maker
+        left = self._left_by_slopes(remainder - of_anchors @ covariance)
+        return left.index_copy(-1, anchors, of_anchors)
+
+    def _left_by_slopes(self, remainder: Tensor) -> Tensor:
+        return (remainder - remainder @ self._hat @ self._design.T) * self._scales
 
     def variance_of(self, residuals: Tensor) -> Tensor:
         """`[rows, p]` the sampling variance of the values."""
@@ -125,28 +173,31 @@ def _gram(design: Tensor, weighted: Tensor, p: int) -> Tensor:
     return gram
 
 
-def _kriged(masks: Tensor, design: Tensor) -> tuple[Tensor, Tensor]:
-    """The `[m, p]` solver, and the `[m, m]` matrix that makes the residuals."""
-    p = masks.shape[1]
-    precision = torch.cholesky_inverse(torch.linalg.cholesky(_covariance(masks)))
-    weighted = precision @ design
+def _least_squares(design: Tensor, kernel: Tensor, p: int) -> tuple[Tensor, Tensor]:
+    """`[m, columns]` from the pairs to the slopes, and `[m]` 1 less each pair's leverage."""
+    weighted = kernel[:, None] * design
     hat = torch.linalg.solve(_gram(design, weighted, p), weighted.T).T
-    residual_maker = precision.addmm_(hat, weighted.T, alpha=-1)
-    leads = to_device(_leads_of_members(p), design)[masks.sum(1), None]
-    return hat[:, :p] + residual_maker @ (leads * design[:, :p]), residual_maker
+    return hat, (1 - (hat * design).sum(1)).clamp(min=_LEAST_FREEDOM)
 
 
-def _covariance(masks: Tensor) -> Tensor:
-    """`[m, m]` of the odd part, less the share of the total that `remainder` takes out."""
-    p = masks.shape[1]
-    signs, shares = 2 * masks.double() - 1, np.arange(p + 1) / p
-    even_and_odd = np.exp(-np.outer(shares, _RATES)) @ _WEIGHTS
-    by_distance = to_device((even_and_odd - even_and_odd[::-1]) / 2, signs)
-    distances = (signs @ signs.T).sub_(p).div_(-2).long()
-    covariance = by_distance.take(distances)
-    means = signs.mean(1)
-    with_total = by_distance[p - masks.sum(1)] - means * by_distance[0] / 2
-    return covariance.addr_(means, with_total, alpha=-1).addr_(with_total, means, alpha=-1)
+def _covariance(first: Tensor, second: Tensor) -> Tensor:
+    """`[first, second]` of the odd part, less the share of the total that `remainder` takes out."""
+    p = first.shape[1]
+    even_and_odd = np.exp(-np.outer(np.arange(p + 1) / p, _RATES)) @ _WEIGHTS
+    by_distance = to_device((even_and_odd - even_and_odd[::-1]) / 2, first)
+    signs = 2 * second.double() - 1
+
+    def with_total(masks: Tensor) -> tuple[Tensor, Tensor]:
+        means = 2 * masks.double().mean(1) - 1
+        return means, by_distance[p - masks.sum(1)] - means * by_distance[0] / 2
+
+    def between(block: slice) -> Tensor:
+        distances = ((2 * first[block].double() - 1) @ signs.T).sub_(p).div_(-2).long()
+        return by_distance.take(distances)
+
+    covariance = in_blocks(between, len(first), block_size(len(second)))
+    left, right = torch.stack(with_total(first), 1), torch.stack(with_total(second)[::-1])
+    return covariance.addmm_(left, right, alpha=-1)
 
 
 def _leads_of_members(p: int) -> Array:

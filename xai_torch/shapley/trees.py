@@ -10,7 +10,9 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.blocks import grouped
@@ -32,6 +34,9 @@ _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 # A sample of the data has about so many draws in all, in at most so many folds.
 _DRAWS, _MOST_FOLDS = 3200, 50
 _DRAWS_IN_A_BOOSTER = 128
+# A fold's draws may all miss a rare level, and then agree. So two standard errors always allow for
+# one more draw that moves a tree across all of its leaves' values.
+_MISSED_DRAWS = 0.5
 
 
 def is_sum_of_trees(game: Game) -> bool:
@@ -48,10 +53,25 @@ class _Sum(NamedTuple):
     Attributes:
         values: From rows to `[rows, 1 + groups, terms]`: the terms, and then their deviations.
         base: The mean output over the background.
+        missed: `[trees, players]` the error that a stratified sample's spread cannot show.
     """
 
     values: Callable[[Tensor, Terms], Tensor]
     base: float
+    missed: Tensor | None = None
+
+    def terms(self, rows: Tensor, terms: Terms) -> Tensor:
+        """`values`, with one more deviation for what no draw has met."""
+        values = self.values(rows, terms)
+        if self.missed is None:
+            return values
+        is_used = (self.missed > 0).double()
+        # The mean over the trees that have the player, or both of a pair.
+        if terms.stride:
+            squares = (self.missed.square().T @ is_used / (is_used.T @ is_used).clamp(min=1)).triu()
+        else:
+            squares = self.missed.square().sum(0) / is_used.sum(0).clamp(min=1)
+        return torch.cat([values, squares.sqrt().flatten().expand(len(rows), 1, -1)], 1)
 
 
 class TreeSHAP(Estimator):
@@ -73,7 +93,7 @@ class TreeSHAP(Estimator):
         self._sums: dict[int, _Sum] = {}
         players = len(game.players)
         self.terms = Terms(leaf_shares(min(core.depth, players), core.value), players)
-        self.cells = players * (1 + GROUPS)
+        self.cells = players * (2 + GROUPS)
         self.notes = ["The values are exact for this background, read from the trees."]
         if value.is_stratified and self._folds > 1:
             self.notes.insert(0, f"The trees take turns among {self._folds} such samples.")
@@ -111,8 +131,8 @@ class TreeSHAP(Estimator):
             if self.patterns is None or len(self._sums) < _KEPT_TARGETS:
                 self._sums[target] = trees
             if len(positions) == 1:
-                return trees.values(rows, terms), rows.new_full((len(rows),), trees.base)
-            values.append(trees.values(rows[chosen], terms))
+                return trees.terms(rows, terms), rows.new_full((len(rows),), trees.base)
+            values.append(trees.terms(rows[chosen], terms))
             bases.append(rows.new_full((len(chosen),), trees.base))
         return torch.cat(values)[back], torch.cat(bases)[back]
 
@@ -141,15 +161,17 @@ class TreeSHAP(Estimator):
             size = self.value.size
             sample = stratified_sample(self.value.pilot, target, size, GROUPS, folds, outputs)
             scores = outputs(sample.rows)
+            spans = _spans(core, roots, payoff, self._game.players.ids, self.terms.players)
+            missed = _MISSED_DRAWS * abs(scale) * spans / size
         else:
-            folds, sample = 1, self.value.sample(None)
+            folds, sample, missed = 1, self.value.sample(None), None
             with self._game.job() as game:
                 scores = game.target.columns(game.evaluate(sample.rows))[:, target]
         background = sample.rows.unflatten(0, (folds, -1))
         weights = scale * folds * sample.mean_and_deviations.unflatten(0, (folds, -1))
         player_of = to_device(self._game.players.ids, payoff)
         walks = Walks(core, roots, payoff, player_of, background, weights)
-        return _Sum(walks.values, float(sample.mean(scores)[0]))
+        return _Sum(walks.values, float(sample.mean(scores)[0]), missed)
 
 
 class TreePairs:
@@ -164,7 +186,7 @@ class TreePairs:
     def __init__(self, shapley: TreeSHAP) -> None:
         self._shapley = shapley
         self._terms = replace(shapley.terms, stride=shapley.terms.players)
-        self.cells = len(self._terms) * (1 + GROUPS)
+        self.cells = len(self._terms) * (2 + GROUPS)
 
     def __call__(self, game: Game, batch: Batch) -> list[Tensor]:
         """As a `PairEstimator`."""
@@ -174,6 +196,9 @@ class TreePairs:
         indices = sums + sums.mT
         diagonal = indices.diagonal(dim1=2, dim2=3).zero_()
         diagonal.copy_(indices.sum(3))
+        if self._shapley.value.is_stratified:
+            # What was missed of each pair has no sign, so a line's does not simply add up.
+            diagonal[:, -1] = (sums[:, -1] + sums[:, -1].mT).norm(dim=2)
         return [*estimate, *_with_errors(indices)]
 
 
@@ -186,6 +211,27 @@ def _with_errors(sums: Tensor) -> tuple[Tensor, Tensor]:
     """The terms and their standard errors, from `[rows, 1 + groups, ...]`."""
     values = sums[:, 0].contiguous()
     return values, sums[:, 1:].norm(dim=1) if sums.shape[1] > 1 else torch.zeros_like(values)
+
+
+def _spans(
+    core: TreeEnsemble, roots: Tensor, payoff: Tensor, player_of: NDArray[np.int64], players: int
+) -> Tensor:
+    """`[trees, players]` the range of each tree's leaves, or 0 if it never splits on the player."""
+    children, feature, value, node = (
+        part.cpu().numpy() for part in (core.branches, core.feature, payoff, roots)
+    )
+    tree, is_used = np.arange(len(node)), np.zeros((len(node), players), bool)
+    low, high = np.full(len(node), np.inf), np.full(len(node), -np.inf)
+    while len(node):
+        is_leaf = children[node, 0] == node
+        np.minimum.at(low, tree[is_leaf], value[node[is_leaf]])
+        np.maximum.at(high, tree[is_leaf], value[node[is_leaf]])
+        tree, node = tree[~is_leaf], node[~is_leaf]
+        is_used[tree, player_of[feature[node]]] = True
+        # Nodes may be shared.
+        below = pd.unique((tree[:, None] * len(value) + children[node]).ravel())
+        tree, node = np.divmod(below, len(value))
+    return to_device((high - low)[:, None] * is_used, payoff)
 
 
 def _sums_by_fold(
