@@ -103,6 +103,24 @@ def test_trees_too_large_to_count_take_a_stratified_sample(limit, monkeypatch):
     np.testing.assert_allclose(runs[0].base_values, model.predict(SKEWED).mean())
 
 
+def test_error_bars_of_large_trees_allow_for_levels_that_their_draws_miss(monkeypatch):
+    monkeypatch.setattr(patterns, "_MOST_LEAVES_BY_ROWS", 0)
+    monkeypatch.setattr(trees, "_DRAWS", 320)
+    random = np.random.default_rng(0)
+    data = 1.0 * (random.random((1500, 30)) < np.geomspace(0.5, 0.003, 30))
+    y = data @ random.normal(size=30) + random.normal(size=1500) > 0
+    data[:, 5] = 0
+    box = xt.wrap(RandomForestRegressor(10, max_features=5, random_state=0).fit(data, y), data)
+    truth = xt.LogicSHAP(box, data, background=data).interactions(data[:4])
+    pairs = [xt.LogicSHAP(box, data, random_state=seed).interactions(data[:4]) for seed in range(8)]
+    for runs, exact in ((pairs, truth), ([run.attribution for run in pairs], truth.attribution)):
+        errors = np.abs([(run.values - exact.values).numpy() for run in runs])
+        stderr = np.array([run.stderr.numpy() for run in runs])
+        assert (errors <= 2 * stderr)[:, exact.values.numpy() != 0].mean() > 0.94
+        assert stderr[errors > 1e-12].all() and not stderr[:, :, 5].any()
+        assert np.linalg.norm(stderr) < 2.5 * np.linalg.norm(errors)
+
+
 @pytest.mark.parametrize("is_large", [False, True])
 def test_an_earlier_bundle_may_hold_another_sample_only_for_large_trees(is_large, monkeypatch):
     monkeypatch.setattr(patterns, "_MOST_LEAVES_BY_ROWS", 0 if is_large else 2**34)

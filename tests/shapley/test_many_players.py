@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import xai_torch as xt
+from xai_torch.shapley import regression
 from xai_torch.shapley.coalitions import paired_sampling
 
 
@@ -86,7 +87,33 @@ def test_triples_that_were_chosen_on_the_sample_do_not_narrow_the_error_bars():
     assert 0.8 < scores.std() < 1.05
 
 
-def test_a_row_gets_the_same_alone_in_any_unit_and_on_any_device(device):
+@pytest.mark.parametrize("game", [DEEP, FEW_PLAYERS], ids=["deep", "few players"])
+def test_the_error_keeps_falling_when_not_all_pairs_are_anchors(game, monkeypatch):
+    monkeypatch.setattr(regression, "_MOST_ANCHORS", 400)
+    errors = []
+    for budget in (802, 840, 1600, 3200):
+        runs = [game.explainer(budget, seed).explain(game.rows) for seed in range(3)]
+        errors.append(np.mean([game.error(run.values) for run in runs]))
+        scores = [(run.values.numpy() - game.values) / run.stderr.numpy() for run in runs]
+        assert (np.abs(scores) <= 2).mean() > 0.92
+    assert errors[1] < 1.1 * errors[0]
+    assert errors[2] < 0.8 * errors[0] and errors[3] < 0.8 * errors[2]
+
+
+@pytest.mark.parametrize("orders", [[6], [12], [2, 3, 3, 4, 5, 6]], ids=str)
+def test_the_few_players_that_matter_have_no_bias_and_are_covered(orders):
+    game = Conjunctions(60, orders, decay=1)
+    rows, truth = game.rows[:1], game.values[0]
+    runs = [game.explainer(1400, seed).explain(rows) for seed in range(20)]
+    scores = np.array([(run.values[0].numpy() - truth) / run.stderr[0].numpy() for run in runs])
+    scores = (scores * np.sign(truth))[:, truth != 0]
+    assert abs(scores.mean()) < 0.3
+    assert (np.abs(scores) <= 2).mean() > 0.93
+
+
+@pytest.mark.parametrize("anchors", [2048, 300])
+def test_a_row_gets_the_same_alone_in_any_unit_and_on_any_device(device, anchors, monkeypatch):
+    monkeypatch.setattr(regression, "_MOST_ANCHORS", anchors)
     rows = np.vstack([DEEP.rows[:3], np.zeros(60), np.eye(60)[0]])
     shap = DEEP.explainer(1024)
     together = shap.explain(rows)

@@ -34,6 +34,7 @@ _LEAST_IMPORTANCE = 0.3
 _LEAST_LEAD, _SURE_LEAD = 2.0, 4.0
 # Stein's count of the degrees of freedom misses the search among many triples, which adds as many.
 _SEARCH_FACTOR = 2
+_MOST_LEVERAGE = 0.5
 _SIZE_POWERS = 4
 # The prior's variances, in powers of 4 times the noise.
 _LEAST_POWER, _MOST_POWER = -2, 12
@@ -79,7 +80,8 @@ class Refinement:
         leaders = min(p, _LEADERS)
         self._all_pairs = to_device(np.column_stack(np.triu_indices(leaders, 1)), fit.masks)
         # All triples are alike under the design, so a few tell how much of one the fit leaves.
-        some = self._signs[:-2] * self._signs[1:-1] * self._signs[2:] - self._means
+        signs = self._signs[:leaders]
+        some = signs[:-2] * signs[1:-1] * signs[2:] - self._means
         self._information = (fit.residuals(some) * some).sum(1).mean()
 
     def __call__(self, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -209,13 +211,18 @@ class Refinement:
         # Chosen on these same pairs, a triple takes more than one degree of freedom: by Stein's
         # lemma, the derivative of its thresholded slope.
         freedom = (excess / (1 + excess) * (1 + passed.clamp(max=1))).sum(1, keepdim=True)
-        return changes, residuals * (1 + _SEARCH_FACTOR * freedom / (self._spare - freedom))
+        # Most is taken from the few pairs on which the values of the triples' own players rest.
+        covariance = torch.linalg.solve_ex(system, variances.diag_embed()).result
+        leverage = ((covariance @ leftovers) * leftovers).sum(1).clamp(min=0) / self._fit.precision
+        leverage = (_relative(leverage) * freedom / self._spare).clamp(max=_MOST_LEVERAGE)
+        return changes, residuals * (1 + _SEARCH_FACTOR * leverage / (1 - leverage))
 
 
 def shrunk(values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """Posterior means `[rows, p]` under a mixture of normals around 0, fitted to each row by EM.
 
-    The prior may be wrong about a player, so no variance becomes smaller.
+    The prior may be wrong about a player, so no variance becomes smaller, and no standard error is
+    less than what was taken from its value.
     """
     noise = variance.mean(1, keepdim=True)
     signal = 4.0 ** torch.arange(_LEAST_POWER, _MOST_POWER + 1, device=values.device).double()
@@ -230,7 +237,8 @@ def shrunk(values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     removed = torch.where(signal < signal[-1], 1 / (1 + signal), 0.0)
     share = chances @ removed
     doubt = values.square() * (chances * (removed - share[..., None]).square()).sum(2)
-    return values * (1 - share), variance.maximum((1 - share) * noise + doubt)
+    variance = variance.maximum((1 - share) * noise + doubt).maximum((values * share).square())
+    return values * (1 - share), variance
 
 
 def _lines(tables: Tensor, index: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ EMPTY, FULL = 0, 1
 # interactions of a few players, and the fast ones those of many.
 _RATES, _WEIGHTS = (3.0, 10.0, 30.0), (1.0, 0.05, 0.01)
 _NODES = 24
+# Among so few players the bias is well within the error, and removing it only adds noise.
+_FEW_PLAYERS = 20
 # Inverting the covariance takes the cube of the anchors, and each is kept beside each pair.
 _MOST_ANCHORS, _MOST_COVARIANCES = 2048, 2**25
 # The slopes would leave too little of fewer anchors to learn from.
@@ -77,6 +79,7 @@ class PairedRegression:
     Attributes:
         solver: `[m, p]` turns `remainder` into the values, less an equal share of the total.
         weights: `[2 + 2 m, p]` turns `v` into the values.
+        precision: `[m]` by which `residuals` weighs each pair.
     """
 
     def __init__(self, masks: Tensor, kernel: Tensor, unsampled: Tensor, is_noisy: bool) -> None:
@@ -95,14 +98,17 @@ class PairedRegression:
             # The process's own Shapley values replace what least squares makes of it.
             missed = kriging.values - kriging.covariance @ self.solver
             self.solver = self.solver.index_add(0, anchors, kriging.residual_maker @ missed)
+            if p > _FEW_PLAYERS:
+                self.solver = self.solver - self._bias(sizes)
             of_anchors = kriging.residual_maker.diagonal()
             of_anchors = of_anchors.clamp(min=_LEAST_FREEDOM * of_anchors.mean())
             anchors_freedom = _least_squares(self._design[anchors], kernel[anchors], p)[1]
             # Another pair is predicted about as well as an anchor of its size is from the rest.
-            is_alike = (sizes[anchors] == torch.arange(p + 1, device=masks.device)[:, None]).double()
-            self._scales = (is_alike @ of_anchors / (is_alike @ anchors_freedom))[sizes]
+            self._scales = _ratios(of_anchors, anchors_freedom, sizes[anchors], p)[sizes]
             precision = (self._scales * freedom).index_copy(0, anchors, of_anchors)
             freedom = freedom.index_copy(0, anchors, anchors_freedom)
+
+        self.precision = precision
 
         through_total = 1 / p - self._tilt @ self.solver
         halves = self.solver / 2
@@ -115,6 +121,18 @@ class PairedRegression:
         # too large by its leverage. A size that was listed whole adds no error.
         self._influence = ((unsampled * freedom).sqrt() / precision)[:, None] * self.solver
         self._squared_influence = self._influence.square()
+
+    def _bias(self, sizes: Tensor) -> Tensor:
+        """`[m, p]` the part of `solver` that weighs the sizes otherwise than Shapley does.
+
+        It would bias a player whose effect changes with the size, as in a long conjunction.
+        """
+        p = self.masks.shape[1]
+        centred = self._design[:, :p]
+        excess = ((self.solver - self._hat[:, :p]) * centred).sum(1)
+        bias = _ratios(excess, centred.square().sum(1), sizes, p)[sizes, None] * centred
+        # A linear game stays exact.
+        return bias - self._hat @ (self._design.T @ bias)
 
     def remainder(self, v: Tensor) -> Tensor:
         """`[rows, m]` the odd part of the game, less that of equal shares of the total."""
@@ -178,6 +196,12 @@ def _least_squares(design: Tensor, kernel: Tensor, p: int) -> tuple[Tensor, Tens
     weighted = kernel[:, None] * design
     hat = torch.linalg.solve(_gram(design, weighted, p), weighted.T).T
     return hat, (1 - (hat * design).sum(1)).clamp(min=_LEAST_FREEDOM)
+
+
+def _ratios(above: Tensor, below: Tensor, sizes: Tensor, p: int) -> Tensor:
+    """By size, one sum over its pairs divided by the other."""
+    has_size = (sizes == torch.arange(p // 2 + 1, device=sizes.device)[:, None]).double()
+    return has_size @ above / (has_size @ below)
 
 
 def _covariance(first: Tensor, second: Tensor) -> Tensor:

@@ -34,9 +34,8 @@ _LEAVES_A_TREE, _LEAVES_IN_ALL = 256, 2**13
 # A sample of the data has about so many draws in all, in at most so many folds.
 _DRAWS, _MOST_FOLDS = 3200, 50
 _DRAWS_IN_A_BOOSTER = 128
-# A fold's draws may all miss a rare level, and then agree. So two standard errors always allow for
-# one more draw that moves a tree across all of its leaves' values.
-_MISSED_DRAWS = 0.5
+# Two leaves differ by √2 standard deviations, and a player shares that with at least one other.
+_SHARED_JUMP = 2**0.5 / 2
 
 
 def is_sum_of_trees(game: Game) -> bool:
@@ -53,25 +52,12 @@ class _Sum(NamedTuple):
     Attributes:
         values: From rows to `[rows, 1 + groups, terms]`: the terms, and then their deviations.
         base: The mean output over the background.
-        missed: `[trees, players]` the error that a stratified sample's spread cannot show.
+        draw_effects: `[trees, players]` how far one draw of a stratified sample may move a value.
     """
 
     values: Callable[[Tensor, Terms], Tensor]
     base: float
-    missed: Tensor | None = None
-
-    def terms(self, rows: Tensor, terms: Terms) -> Tensor:
-        """`values`, with one more deviation for what no draw has met."""
-        values = self.values(rows, terms)
-        if self.missed is None:
-            return values
-        is_used = (self.missed > 0).double()
-        # The mean over the trees that have the player, or both of a pair.
-        if terms.stride:
-            squares = (self.missed.square().T @ is_used / (is_used.T @ is_used).clamp(min=1)).triu()
-        else:
-            squares = self.missed.square().sum(0) / is_used.sum(0).clamp(min=1)
-        return torch.cat([values, squares.sqrt().flatten().expand(len(rows), 1, -1)], 1)
+    draw_effects: Tensor | None = None
 
 
 class TreeSHAP(Estimator):
@@ -93,7 +79,7 @@ class TreeSHAP(Estimator):
         self._sums: dict[int, _Sum] = {}
         players = len(game.players)
         self.terms = Terms(leaf_shares(min(core.depth, players), core.value), players)
-        self.cells = players * (2 + GROUPS)
+        self.cells = players * (1 + GROUPS)
         self.notes = ["The values are exact for this background, read from the trees."]
         if value.is_stratified and self._folds > 1:
             self.notes.insert(0, f"The trees take turns among {self._folds} such samples.")
@@ -116,7 +102,30 @@ class TreeSHAP(Estimator):
         return LeafPatterns.counted(leaves, self._game.players.ids, self.value.sample(None))
 
     def __call__(self, game: Game, batch: Batch) -> Estimate:
-        return _estimate(*self.summed(batch, self.terms), batch)
+        return self.estimate(*self.summed(batch, self.terms), batch)
+
+    def estimate(self, sums: Tensor, base: Tensor, batch: Batch) -> Estimate:
+        values, stderr = _with_errors(sums)
+        return Estimate(values, values, self.floored(stderr, batch), base, batch.predictions)
+
+    def floored(self, stderr: Tensor, batch: Batch) -> Tensor:
+        """Errors `[rows, p]` or `[rows, p, p]`, raised to what a stratified sample may have missed.
+
+        A fold's draws may all miss a rare level, and then agree. So no error is less than one more
+        draw's, which moves a tree's output by as much as its leaves differ.
+        """
+        if not self.value.is_stratified or not len(stderr):
+            return stderr
+        assert batch.shared_target is not None
+        effects = self._sums[batch.shared_target].draw_effects
+        assert effects is not None
+        is_used = (effects > 0).double()
+        # The mean over the trees that have the player, or both of a pair.
+        if stderr.ndim == 2:
+            squares = effects.square().sum(0) / is_used.sum(0).clamp(min=1)
+        else:
+            squares = effects.square().T @ is_used / (is_used.T @ is_used).clamp(min=1)
+        return stderr.maximum(squares.sqrt())
 
     def summed(self, batch: Batch, terms: Terms) -> tuple[Tensor, Tensor]:
         """`[rows, 1 + groups, terms]` the terms and their deviations, and `[rows]` base values."""
@@ -131,8 +140,8 @@ class TreeSHAP(Estimator):
             if self.patterns is None or len(self._sums) < _KEPT_TARGETS:
                 self._sums[target] = trees
             if len(positions) == 1:
-                return trees.terms(rows, terms), rows.new_full((len(rows),), trees.base)
-            values.append(trees.terms(rows[chosen], terms))
+                return trees.values(rows, terms), rows.new_full((len(rows),), trees.base)
+            values.append(trees.values(rows[chosen], terms))
             bases.append(rows.new_full((len(chosen),), trees.base))
         return torch.cat(values)[back], torch.cat(bases)[back]
 
@@ -161,17 +170,17 @@ class TreeSHAP(Estimator):
             size = self.value.size
             sample = stratified_sample(self.value.pilot, target, size, GROUPS, folds, outputs)
             scores = outputs(sample.rows)
-            spans = _spans(core, roots, payoff, self._game.players.ids, self.terms.players)
-            missed = _MISSED_DRAWS * abs(scale) * spans / size
+            spreads = _spreads(core, roots, payoff, self._game.players.ids, self.terms.players)
+            effects = _SHARED_JUMP * abs(scale) * spreads / size
         else:
-            folds, sample, missed = 1, self.value.sample(None), None
+            folds, sample, effects = 1, self.value.sample(None), None
             with self._game.job() as game:
                 scores = game.target.columns(game.evaluate(sample.rows))[:, target]
         background = sample.rows.unflatten(0, (folds, -1))
         weights = scale * folds * sample.mean_and_deviations.unflatten(0, (folds, -1))
         player_of = to_device(self._game.players.ids, payoff)
         walks = Walks(core, roots, payoff, player_of, background, weights)
-        return _Sum(walks.values, float(sample.mean(scores)[0]), missed)
+        return _Sum(walks.values, float(sample.mean(scores)[0]), effects)
 
 
 class TreePairs:
@@ -186,25 +195,18 @@ class TreePairs:
     def __init__(self, shapley: TreeSHAP) -> None:
         self._shapley = shapley
         self._terms = replace(shapley.terms, stride=shapley.terms.players)
-        self.cells = len(self._terms) * (2 + GROUPS)
+        self.cells = len(self._terms) * (1 + GROUPS)
 
     def __call__(self, game: Game, batch: Batch) -> list[Tensor]:
         """As a `PairEstimator`."""
         sums, base = self._shapley.summed(batch, self._terms)
         sums = sums.unflatten(2, (len(game.players), -1))
-        estimate = _estimate(sums.diagonal(dim1=2, dim2=3), base, batch)
+        estimate = self._shapley.estimate(sums.diagonal(dim1=2, dim2=3), base, batch)
         indices = sums + sums.mT
         diagonal = indices.diagonal(dim1=2, dim2=3).zero_()
         diagonal.copy_(indices.sum(3))
-        if self._shapley.value.is_stratified:
-            # What was missed of each pair has no sign, so a line's does not simply add up.
-            diagonal[:, -1] = (sums[:, -1] + sums[:, -1].mT).norm(dim=2)
-        return [*estimate, *_with_errors(indices)]
-
-
-def _estimate(sums: Tensor, base: Tensor, batch: Batch) -> Estimate:
-    values, stderr = _with_errors(sums)
-    return Estimate(values, values, stderr, base, batch.predictions)
+        indices, errors = _with_errors(indices)
+        return [*estimate, indices, self._shapley.floored(errors, batch)]
 
 
 def _with_errors(sums: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,25 +215,27 @@ def _with_errors(sums: Tensor) -> tuple[Tensor, Tensor]:
     return values, sums[:, 1:].norm(dim=1) if sums.shape[1] > 1 else torch.zeros_like(values)
 
 
-def _spans(
+def _spreads(
     core: TreeEnsemble, roots: Tensor, payoff: Tensor, player_of: NDArray[np.int64], players: int
 ) -> Tensor:
-    """`[trees, players]` the range of each tree's leaves, or 0 if it never splits on the player."""
+    """`[trees, players]` the standard deviation of each tree's leaves, if it splits on the player."""
     children, feature, value, node = (
         part.cpu().numpy() for part in (core.branches, core.feature, payoff, roots)
     )
     tree, is_used = np.arange(len(node)), np.zeros((len(node), players), bool)
-    low, high = np.full(len(node), np.inf), np.full(len(node), -np.inf)
+    leaves = []
     while len(node):
         is_leaf = children[node, 0] == node
-        np.minimum.at(low, tree[is_leaf], value[node[is_leaf]])
-        np.maximum.at(high, tree[is_leaf], value[node[is_leaf]])
+        leaves.append((tree[is_leaf], value[node[is_leaf]]))
         tree, node = tree[~is_leaf], node[~is_leaf]
         is_used[tree, player_of[feature[node]]] = True
         # Nodes may be shared.
         below = pd.unique((tree[:, None] * len(value) + children[node]).ravel())
         tree, node = np.divmod(below, len(value))
-    return to_device((high - low)[:, None] * is_used, payoff)
+    tree, value = map(np.concatenate, zip(*leaves, strict=True))
+    counts = np.bincount(tree)
+    centred = value - (np.bincount(tree, value) / counts)[tree]
+    return to_device(np.sqrt(np.bincount(tree, centred**2) / counts)[:, None] * is_used, payoff)
 
 
 def _sums_by_fold(
