@@ -218,7 +218,7 @@ def _with_errors(sums: Tensor) -> tuple[Tensor, Tensor]:
 def _spreads(
     core: TreeEnsemble, roots: Tensor, payoff: Tensor, player_of: NDArray[np.int64], players: int
 ) -> Tensor:
-    """`[trees, players]` the standard deviation of each tree's leaves, if it splits on the player."""
+    """`[trees, players]` the standard deviation of a tree's leaves, if it has the player."""
     children, feature, value, node = (
         part.cpu().numpy() for part in (core.branches, core.feature, payoff, roots)
     )
