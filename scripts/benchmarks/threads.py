@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 import torch
+from sklearn.datasets import load_breast_cancer
+from sklearn.ensemble import RandomForestClassifier
 
 import xai_torch as xt
 from scripts.benchmarks.boosters import adult_boosters
@@ -33,6 +35,8 @@ def _jobs(setting: Setting) -> dict[str, Callable[[], object]]:
     net = mlp(x, y, 400)
     inputs = torch.tensor(x[:2000])
     _, booster, adult = next(adult_boosters(setting))
+    cases, diagnoses = load_breast_cancer(return_X_y=True)
+    forest = RandomForestClassifier(100, max_depth=6, random_state=0).fit(cases, diagnoses)
 
     @torch.no_grad()
     def forward() -> None:
@@ -53,7 +57,11 @@ def _jobs(setting: Setting) -> dict[str, Callable[[], object]]:
         "Calibrated, MLP, 6,000 rows": lambda: xt.CalibratedExplainer(
             classifier(), x[:2000], y[:2000]
         ).explain(x[2000:]),
-        "Shapley, a booster's probability, Adult, 300 rows": lambda: of_booster("probability", 300),
+        "Shapley, a booster's probability, Adult, 400 rows": lambda: of_booster("probability", 400),
         "Shapley, its exact log-odds, 20,000 rows": lambda: of_booster("raw", len(adult)),
         "Reasons, the booster, 100 rows": lambda: xt.PAXp(booster, adult).explain(adult[:100]),
+        "The surrogate of the booster": lambda: xt.MetaANOVA(booster, adult).fit(),
+        "Proofs, a forest, breast cancer, 569 rows": lambda: xt.PAXp(
+            forest, cases, delta=1
+        ).explain(cases),
     }
