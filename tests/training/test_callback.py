@@ -239,7 +239,7 @@ def test_by_default_logs_take_a_small_share_of_the_work_and_the_last_is_at_the_e
     net.register_forward_pre_hook(count)
     logger = pl.loggers.CSVLogger(tmp_path, "", "")
     trainer = pl.Trainer(max_steps=300, callbacks=[xt.ExplainCallback(X)], logger=logger, **QUIET)
-    with mock.patch("xai_torch.models.wrapping.flops_of", return_value=1e8):
+    with mock.patch("xai_torch.models.callable_boxes.flops_of", return_value=1e8):
         trainer.fit(task_of(pl, net), torch.utils.data.DataLoader([X.repeat(2, 1)] * 300, None))
     steps = pd.read_csv(tmp_path / "metrics.csv")["step"].tolist()
     assert len(steps) >= 4 and steps[-1] == 300

@@ -36,9 +36,10 @@ from xai_torch.errors import InputError, listing, require_choice, require_count,
 from xai_torch.models.box import encode, encode_data
 from xai_torch.models.cost import affordable_calls
 from xai_torch.models.cuts import layer_notes
+from xai_torch.models.placement import model_device
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
-from xai_torch.models.wrapping import box_for, box_for_target, model_device
+from xai_torch.models.wrapping import box_for, box_for_target
 from xai_torch.progress import progress_bar
 from xai_torch.verification.answers import Answers
 from xai_torch.wording import term_name
