@@ -27,9 +27,10 @@ from xai_torch.models.cuts import LayerSchema
 from xai_torch.models.dense import Affine, Dense, Levels, Numbers, TableNet
 from xai_torch.models.layers import LayerCut
 from xai_torch.models.outputs import Outputs, class_array
+from xai_torch.models.placement import converted_device, on_device
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.watch import Watch
-from xai_torch.models.wrapping import box_for, converted_device, on_device
+from xai_torch.models.wrapping import box_for
 from xai_torch.verification.answers import Answers, outputs_on
 
 Record = Mapping[str, Any]
