@@ -16,6 +16,7 @@ from pandas.api import types
 from torch import Tensor
 
 from xai_torch.data.datetimes import DatetimeEncoder
+from xai_torch.data.level_hashes import level_hash
 from xai_torch.data.levels import Spellings, common_levels, level_listing
 from xai_torch.errors import InputError, cell_error, listing
 
@@ -51,6 +52,8 @@ class Feature:
         unknown_levels: Those of `levels` that the data has, but that the model never met.
         common_levels: Those of `levels` that identify nobody. None where the levels are not from
             the data's cells.
+        hashes: Those of the further levels that the model knows, though not by name (CatBoost).
+            The first codes after those of `levels` are kept for them.
     """
 
     name: str
@@ -63,6 +66,7 @@ class Feature:
     unseen: dict[Any, int] | None = field(default=None, compare=False)
     unknown_levels: tuple[Any, ...] = field(default=(), compare=False)
     common_levels: tuple[Any, ...] | None = field(default=None, compare=False)
+    hashes: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def kind(self) -> str:
@@ -76,7 +80,15 @@ class Feature:
     @property
     def all_levels(self) -> tuple[Any, ...]:
         """The level of each code, unseen ones included."""
-        return (*(self.levels or ()), *list(self.unseen or ()))
+        levels = self.levels or ()
+        if not self.hashes:
+            return (*levels, *list(self.unseen or ()))
+        met = {code: level for level, code in list((self.unseen or {}).items())}
+        codes = range(len(levels), 1 + max([len(levels) + len(self.hashes) - 1, *met]))
+        # A code that no row has had yet gets a made-up level of the same type.
+        is_text = any(isinstance(level, str) for level in levels)
+        made_up = (f"(unnamed level {code})" if is_text else -(2**40) - code for code in codes)
+        return (*levels, *map(met.get, codes, made_up))
 
     @property
     def level_numbers(self) -> list[float] | None:
@@ -121,7 +133,7 @@ class Feature:
         """Which codes stand for a level that the model never met."""
         if self.levels is None:
             return np.zeros(codes.shape, bool)
-        return (codes >= len(self.levels)) | np.isin(codes, self._unknown_codes)
+        return (codes >= len(self.levels) + len(self.hashes)) | np.isin(codes, self._unknown_codes)
 
     def decode(self, code: float) -> Any:
         """One value as the user wrote it; None if it is missing."""
@@ -149,8 +161,10 @@ class Feature:
         is_foreign = kinds and isinstance(value, str) not in kinds
         if self.unseen is None or is_foreign:
             raise self.refusal(value)
+        if self.hashes and (hashed := level_hash(value)) in self.hashes:
+            return self.unseen.setdefault(value, len(levels) + self.hashes.index(hashed))
         with _ADMITTING:
-            return self.unseen.setdefault(value, len(levels) + len(self.unseen))
+            return self.unseen.setdefault(value, len(levels) + len(self.hashes) + len(self.unseen))
 
     @cached_property
     def _codes(self) -> dict[Any, int]:

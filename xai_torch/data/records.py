@@ -139,6 +139,7 @@ def _feature_record(feature: Feature) -> dict[str, Any]:
         "common_levels": value_record(feature.common_levels),
         "takes_unseen": feature.unseen is not None,
         "clock": times,
+        **({"level_hashes": list(feature.hashes)} if feature.hashes else {}),
     }
 
 
@@ -158,6 +159,7 @@ def _feature_from(record: Record) -> Feature:
         common_levels=value_from(record.get("common_levels")),
         unseen={} if record["takes_unseen"] else None,
         datetime=times,
+        hashes=tuple(record.get("level_hashes", ())),
     )
 
 

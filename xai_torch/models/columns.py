@@ -28,7 +28,7 @@ from xai_torch.models.trials import unread_by_trial
 _SAMPLE_ROWS = 8
 Scores = Callable[[Table], Tensor]
 """Calls an estimator on a table as it takes it."""
-_LIBRARIES = ("sklearn.", "xgboost", "lightgbm", "xai_torch.")
+_LIBRARIES = ("sklearn.", "xgboost", "lightgbm", "catboost", "xai_torch.")
 _COLUMN_BY_COLUMN = (
     preprocessing.PowerTransformer,
     preprocessing.QuantileTransformer,

@@ -176,6 +176,7 @@ def estimator_of(model: Any) -> Any:
 
 def _name_of(model: Any) -> str:
     if boosters.is_bare(model):
-        return "XGBoost booster" if boosters.library_of(model) == "xgboost" else "LightGBM booster"
+        libraries = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
+        return f"{libraries[str(boosters.library_of(model))]} booster"
     steps, last = parts_of(model)
     return f"{type(last).__name__} pipeline" if steps else type(last).__name__
