@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scripts.benchmarks.race import HEADER, Disagreement, Setting
 from xai_torch import InputError
-from xai_torch.models.wrapping import usable_device
+from xai_torch.models.placement import usable_device
 
 RACES = {
     "report_values": "boosters",

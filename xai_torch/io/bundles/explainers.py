@@ -46,9 +46,10 @@ from xai_torch.io.bundles.format import (
     write_contents,
 )
 from xai_torch.models.box import BlackBox, encode
+from xai_torch.models.placement import on_device, usable_device
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.watch import state_of
-from xai_torch.models.wrapping import Device, on_device, usable_device
+from xai_torch.models.wrapping import Device
 from xai_torch.rules.language import rules_from, rules_record, split_rules
 from xai_torch.rules.values import ValueRules
 from xai_torch.verification.answers import Answers
