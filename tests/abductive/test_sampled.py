@@ -92,4 +92,4 @@ def test_the_default_tolerance_is_a_quarter_of_the_spread():
 )
 def test_what_cannot_be_done_is_refused(options, message):
     with pytest.raises(xt.InputError, match=message):
-        xt.PAXp(lambda x: x[:, 0], binary_points(2), **options)
+        xt.PAXp(lambda x: x[:, 0], binary_points(2) / 2, **options)

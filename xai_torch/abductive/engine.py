@@ -53,6 +53,7 @@ from xai_torch.models.trees import TreeEnsemble
 from xai_torch.progress import progress_bar
 from xai_torch.rules.ties import Tie, find_ties, one_line_each
 from xai_torch.verification.decision import decision_of
+from xai_torch.verification.enumeration import Enumerator
 from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover
 from xai_torch.verification.tree_verifier import TreeVerifier
 
@@ -62,6 +63,7 @@ _SAMPLED_SETS = 2000
 # For each thread: enough rows that a hard one keeps no thread waiting, and few for a progress bar.
 _PROOF_BLOCK = 256
 _SAMPLED_DELTA = 0.95
+_FEW_ELEMENTS = 64
 _CALLS_A_DIGEST_ROW = 128
 # The product distributions, under which each player is drawn on its own, and how.
 _PRODUCTS = {
@@ -226,7 +228,23 @@ class Engine:
             return Prover(TreeVerifier(core, self.leaves), self.game, self.marginals)
         if self.additive is not None:
             return Prover(AdditiveVerifier(self.additive), self.game, self.marginals)
+        # Enumeration is complete, so it comes before any bounds.
+        if self.enumerator is not None and self.enumerator.obstacle is None:
+            return self.enumerator
         return None
+
+    @cached_property
+    def enumerator(self) -> Enumerator | None:
+        """None for a large image or sequence, whose domain is not worth working out."""
+        is_small = self.has_columns or self.data.shape[1] <= _FEW_ELEMENTS
+        return Enumerator(self.game, self.marginals) if is_small else None
+
+    @cached_property
+    def thresholds(self) -> list[list[float]] | None:
+        """For each number, where the outcome may change, if those places are known."""
+        if self.leaves is not None:
+            return self.leaves.thresholds(self.data.shape[1])
+        return self.prover.thresholds if isinstance(self.prover, Enumerator) else None
 
     @cached_property
     def digest(self) -> str:
@@ -258,7 +276,12 @@ class Engine:
         ruled = " Rows that break a rule do not count." if game.rules else ""
         if self.proves:
             grouped = "" if game.players.is_identity else " A group's features vary independently."
-            return (f"The proof covers {_DOMAIN}.{grouped}{ruled}",)
+            ids = ""
+            if isinstance(self.prover, Enumerator) and self.prover.has_unseen_ids:
+                ids = (
+                    " A whole number that may be an id takes only the data's values and the row's."
+                )
+            return (f"The proof covers {_DOMAIN}.{ids}{grouped}{ruled}",)
         assert game.distribution is not None
         if self.kind not in _PRODUCTS:
             drawn = f"Absent players take {game.distribution.description}."
@@ -415,6 +438,10 @@ class Engine:
             lack = "runs on the host" if box.on_host else "is not one of those"
             need = (
                 f"need trees, or scikit-learn's linear models or naive Bayes, and {box.name} {lack}"
+            )
+        if self.enumerator is not None:
+            need += (
+                f". Any model has them on a small discrete domain, but {self.enumerator.obstacle}"
             )
         raise InputError(f"{cause}. Proofs {need}.{way_out}")
 

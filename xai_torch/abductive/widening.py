@@ -258,8 +258,7 @@ def _widen(
 def _moves(engine: Engine, starts: list[int], heeds_data: bool) -> list[_Move]:
     """Ends stop at a model's thresholds or at quantiles. A proof may let in levels of no mass."""
     data, moves = engine.marginals, []
-    leaves = None if engine.samples_ranges else engine.leaves
-    thresholds = None if leaves is None else leaves.thresholds(len(data.schema.features))
+    thresholds = None if engine.samples_ranges else engine.thresholds
     has_missing = (data.present < data.count if engine.proves else data.missing_share > 0).tolist()
     for j, feature in enumerate(data.schema.features):
         if feature.levels is None:
