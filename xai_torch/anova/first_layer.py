@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import CACHED_CELLS, block_size
-from xai_torch.models.arithmetic import LINKS, apply
+from xai_torch.models.arithmetic import apply
 from xai_torch.models.box import level_slots
+from xai_torch.models.curves import link_function
 from xai_torch.models.dense import Dense, Levels, Numbers
 
 
@@ -37,7 +38,7 @@ class FirstLayer:
                 sums = sums + self._changes(share, moved, flags[:, moved].to(sums.dtype))
         if samples is not None:
             sums = sums.take_along_dim(samples[..., None], 1)
-        return LINKS[self._model.link](self._model.later_sums(sums.flatten(0, 1)))
+        return link_function(self._model.link)(self._model.later_sums(sums.flatten(0, 1)))
 
     def _changes(self, share: Numbers | Levels, moved: Tensor, flags: Tensor) -> Tensor:
         """`[sets, samples, units]` from `[sets, moved]` flags of some of the share's inputs."""

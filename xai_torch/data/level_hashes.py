@@ -7,6 +7,8 @@ because the packages of that name have later versions, which give other numbers.
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 _WORD = 2**64 - 1
 _K0, _K1, _K2, _K3 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F, 0xC949D7C7509E6557
 _MIXER = 0x9DDFEA08EB382D69
@@ -14,7 +16,7 @@ _MIXER = 0x9DDFEA08EB382D69
 
 def level_hash(level: Any) -> int:
     """A signed 32-bit number. A whole number or a boolean has the hash of its digits."""
-    if isinstance(level, Real) and float(level).is_integer():
+    if isinstance(level, Real | np.bool_) and float(level).is_integer():
         level = int(level)  # type: ignore[call-overload]
     data = level if isinstance(level, bytes) else str(level).encode(errors="surrogatepass")
     if len(data) <= 32:

@@ -88,7 +88,7 @@ def _ordered(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 63) & _MAGNITUDE)
 
 
-def _one_against_rest(scores: Tensor) -> Tensor:
+def shares(scores: Tensor) -> Tensor:
     """Each class's own probability, scaled so that they sum to 1."""
     if scores.shape[-1] == 1:
         return scores
@@ -104,7 +104,9 @@ LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "step": lambda sums: (sums > 0).double(),
     "softplus": lambda sums: torch.logaddexp(sums, sums.new_zeros(())),
     "signed_square": lambda sums: sums * sums.abs(),
+    # CatBoost's second sum is the logarithm of a standard deviation.
+    "mean_and_variance": lambda sums: torch.stack([sums[..., 0], (2 * sums[..., 1]).exp()], -1),
     "log_softmax": lambda sums: sums.log_softmax(-1),
-    "sigmoid_shares": lambda sums: _one_against_rest(sums.sigmoid()),
-    "huber_shares": lambda sums: _one_against_rest((sums.clamp(-1, 1) + 1) / 2),
+    "sigmoid_shares": lambda sums: shares(sums.sigmoid()),
+    "huber_shares": lambda sums: shares((sums.clamp(-1, 1) + 1) / 2),
 }
