@@ -165,10 +165,15 @@ def test_the_nearest_rows_on_many_players_where_float32_cannot_order_them(on_ten
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_large_mask_selects_every_bit(dtype):
+@pytest.mark.parametrize(
+    ("masks", "samples"), [((9, 64), (9, 1)), ((9, 1), (64,)), ((9, 1), (9, 64))]
+)
+def test_a_large_mask_selects_every_bit(dtype, masks, samples):
     values = torch.tensor([0.0, -0.0, 1e-40, -3.0, torch.inf, torch.nan], dtype=dtype)
-    first, second = values[torch.from_numpy(np.random.default_rng(0).integers(0, 6, (2, 9, 1, 50)))]
-    mask = torch.from_numpy(np.random.default_rng(1).random((9, 64, 50)) < 0.5)
+    random = np.random.default_rng(0)
+    first = values[torch.from_numpy(random.integers(0, 6, (9, 1, 50)))]
+    second = values[torch.from_numpy(random.integers(0, 6, (*samples, 50)))]
+    mask = torch.from_numpy(random.random((*masks, 50)) < 0.5)
     found, expected = select(mask, first, second), torch.where(mask, first, second)
     assert found.numpy().tobytes() == expected.numpy().tobytes()
 
