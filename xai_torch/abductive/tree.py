@@ -1,8 +1,10 @@
 """Exact precision and reasons on one tree, whose players are drawn independently."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from xai_torch.abductive.wrong_leaves import RuledFeatures, RuleTable, WrongLeav
 from xai_torch.blocks import block_size, blocks_of, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Regions, above
+from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.leaves import Leaves, PlayerLeaves
 from xai_torch.models.trees import TreeEnsemble
@@ -222,11 +225,12 @@ def _grown(wrong: WrongLeaves, tested: Tensor, allowance: float, costs: Tensor) 
     active = torch.arange(len(tested), device=tested.device)
     prices = costs + costs.max().clamp(min=torch.finfo(costs.dtype).tiny ** 0.5) * 1e-6
     while len(active):
-        error, errors = wrong.with_each_flip(active, mask[active], removing=False)
-        addable = (tested & ~mask)[active] & (error > allowance)[:, None]
+        kept = mask.index_select(0, active)
+        error, errors = wrong.with_each_flip(active, kept, removing=False)
+        addable = tested.index_select(0, active) & ~kept & (error > allowance)[:, None]
         # A proof counts leaves, and an impossible mask is infinitely bad.
         gains = (error[:, None].clamp(max=1e9) - errors.clamp(max=1e9)) / prices
-        best = gains.masked_fill(~addable, -torch.inf).argmax(1)
+        best = gains.masked_fill(~addable, -torch.inf).max(1).indices
         grows = addable.any(1)
         mask = mask.index_put((active, best), mask[active, best] | grows)
         active = active[grows & (errors.gather(1, best[:, None])[:, 0] > allowance)]
@@ -237,10 +241,11 @@ def _shrunk(wrong: WrongLeaves, mask: Tensor, allowance: float, costs: Tensor) -
     """Of the costliest players that can go, drop the one that is missed least, until none can."""
     active = torch.arange(len(mask), device=mask.device)
     while len(active):
-        _, errors = wrong.with_each_flip(active, mask[active], removing=True)
-        prices = torch.where(mask[active] & (errors <= allowance), costs, -1.0)
+        kept = mask.index_select(0, active)
+        _, errors = wrong.with_each_flip(active, kept, removing=True, limit=allowance)
+        prices = torch.where(kept & (errors <= allowance), costs, -1.0)
         dearest = prices.amax(1, keepdim=True)
-        best = errors.masked_fill(prices < dearest, torch.inf).argmin(1)
+        best = errors.masked_fill(prices < dearest, torch.inf).min(1).indices
         shrinks = dearest[:, 0] >= 0
         active = active[shrinks]
         mask = mask.index_put((active, best[shrinks]), mask.new_zeros(()))
@@ -250,9 +255,12 @@ def _shrunk(wrong: WrongLeaves, mask: Tensor, allowance: float, costs: Tensor) -
 def _side_masses(leaves: Leaves, marginals: Marginals) -> Tensor:
     shares = marginals.level_shares()
     mass = (leaves.admit_codes(shares.shape[1]) * shares[leaves.feature]).sum(1)
-    for j in set(leaves.feature[~leaves.is_category].tolist()):
-        between = marginals.share_between(j, leaves.low, leaves.high)
-        mass = torch.where((leaves.feature == j) & ~leaves.is_category, between, mass)
+    numbers = defaultdict(list)
+    for side, j in enumerate(leaves.feature.masked_fill(leaves.is_category, -1).tolist()):
+        numbers[j].append(side)
+    for j in numbers.keys() - {-1}:
+        sides = to_device(np.array(numbers[j]), mass)
+        mass[sides] = marginals.share_between(j, leaves.low[sides], leaves.high[sides])
     mass = mass + leaves.missing * marginals.missing_share[leaves.feature]
     return torch.cat([mass.new_ones(1), mass[1:]])
 
@@ -274,4 +282,5 @@ def _sides_in_domain(leaves: Leaves, data: Marginals, rows: Tensor) -> Tensor:
     has_level = (leaves.admit_codes(len(codes)) & (codes < data.level_counts[feature, None])).any(1)
     found = torch.where(leaves.is_category, has_level, has_number)
     found |= leaves.missing & (data.present < data.count)[feature]
-    return found[:1].expand(len(rows), -1).index_copy(0, unusual, found[1:])
+    # Laid out side by side, as `Leaves.admit` gives its answers.
+    return found[:1].T.repeat(1, len(rows)).index_copy_(1, unusual, found[1:].T).T

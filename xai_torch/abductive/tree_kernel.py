@@ -36,6 +36,7 @@ def weigh(
     masks: Array,
     totals: Array,
     flips: int,
+    limit: float,
     wrong: Array,
     shut: Array,
     held: Array,
@@ -47,12 +48,13 @@ def weigh(
     """Fill `totals [tests, 1 + players]` with the wrong leaves' weight, and what each flip adds.
 
     Args:
+        limit: A removal's total is added up only until it passes this.
         wrong, shut: `[rows, words]` and `[rows, players, words]`.
         free: One line serves all rows, if there is only one.
         sizes: How many of each leaf's slots are no padding.
     """
     once, twice = np.empty(wrong.shape[1], u64), np.empty(wrong.shape[1], u64)
-    weights, before = np.empty((sides.shape[1], 2)), np.ones(sides.shape[1] + 1)
+    factors, changes = np.empty(sides.shape[1] + 2), np.empty(sides.shape[1])
     for test in range(len(rows)):
         row, line = u64(rows[test]), u64(min(rows[test], len(free) - 1))
         _mark_shut(once, twice, shut, row, masks, test)
@@ -61,25 +63,30 @@ def weigh(
             while bits:
                 leaf = u64(64 * word + lowest_bit(bits))
                 bits &= bits - u64(1)
-                for slot in range(sizes[leaf]):
-                    side = sides[leaf, slot]
-                    weights[slot, 0], weights[slot, 1] = free[line, side], held[row, side]
-                    before[slot + 1] = (
-                        before[slot] * weights[slot, u64(masks[test, players[leaf, slot]])]
-                    )
-                totals[test, 0] += before[sizes[leaf]]
+                size, weight = u64(sizes[leaf]), 1.0
+                for slot in range(size):
+                    side, is_held = sides[leaf, slot], masks[test, players[leaf, slot]]
+                    if_held, if_free = held[row, side], free[line, side]
+                    factor = if_held if is_held else if_free
+                    flipped = if_free if is_held else if_held
+                    factors[slot], changes[slot] = factor, (flipped - factor) * weight
+                    weight *= factor
+                totals[test, 0] += weight
                 if flips:
-                    _add_flips(totals, test, masks, players, leaf, sizes[leaf], weights, before)
-            for j in range(masks.shape[1] if flips == REMOVING else 0):
-                bits = wrong[row, word] & shut[row, j, word] & ~twice[word] & -u64(masks[test, j])
+                    _add_flips(totals, test, players, leaf, size, factors, changes)
+        for j in range(masks.shape[1] if flips == REMOVING else 0):
+            for word in range(len(once) if masks[test, j] else 0):
+                if totals[test, 0] + totals[test, 1 + j] > limit:
+                    break
+                bits = wrong[row, word] & shut[row, j, word] & ~twice[word]
                 while bits:
                     leaf = u64(64 * word + lowest_bit(bits))
                     bits &= bits - u64(1)
                     weight = 1.0
-                    for slot in range(sizes[leaf]):
+                    for slot in range(u64(sizes[leaf])):
                         side, player = sides[leaf, slot], players[leaf, slot]
-                        weights[0, 0], weights[0, 1] = free[line, side], held[row, side]
-                        weight *= weights[0, u64(masks[test, player] & (player != j))]
+                        factors[0], factors[1] = free[line, side], held[row, side]
+                        weight *= factors[u64(masks[test, player] & (player != j))]
                     totals[test, 1 + j] += weight
 
 
@@ -111,22 +118,15 @@ def _mark_shut(once: Array, twice: Array, shut: Array, row: Any, masks: Array, t
 
 @inlined
 def _add_flips(
-    totals: Array,
-    test: int,
-    masks: Array,
-    players: Array,
-    leaf: Any,
-    size: int,
-    weights: Array,
-    before: Array,
+    totals: Array, test: int, players: Array, leaf: Any, size: Any, factors: Array, changes: Array
 ) -> None:
-    """Products from both ends leave out one factor without dividing by a zero."""
+    """Products from both ends leave out one factor without dividing by a zero.
+
+    Args:
+        changes: What a flip adds to each slot's factor, times the factors before it.
+    """
     after = 1.0
     for step in range(size):
-        slot = u64(size - 1 - step)
-        j = players[leaf, slot]
-        is_held = u64(masks[test, j])
-        totals[test, 1 + j] += (
-            (weights[slot, is_held ^ u64(1)] - weights[slot, is_held]) * before[slot] * after
-        )
-        after *= weights[slot, is_held]
+        slot = size - u64(1) - u64(step)
+        totals[u64(test), u64(1) + players[leaf, slot]] += changes[slot] * after
+        after *= factors[slot]

@@ -137,10 +137,15 @@ class WrongLeaves:
             total = total.index_add(0, tests, factors.prod(1))
         return self._conditioned(total[:, None], rows, masks)[:, 0]
 
-    def with_each_flip(self, rows: Tensor, masks: Tensor, removing: bool) -> tuple[Tensor, Tensor]:
-        """The total, and `[tests, players]` that with one player added or, if `removing`, out."""
+    def with_each_flip(
+        self, rows: Tensor, masks: Tensor, removing: bool, limit: float = math.inf
+    ) -> tuple[Tensor, Tensor]:
+        """The total, and `[tests, players]` that with one player added or, if `removing`, out.
+
+        Of a total above `limit`, only that much may be known.
+        """
         if self._is_compiled:
-            found = self._compiled(rows, masks, removing)
+            found = self._compiled(rows, masks, removing, limit + 10.0**-DECIMALS)
             totals = found[:, :1] + found[:, 1:]
             return found[:, 0].round(decimals=DECIMALS), totals.round(decimals=DECIMALS)
         total = rows.new_zeros(len(rows), dtype=torch.float64)
@@ -184,34 +189,36 @@ class WrongLeaves:
             torch.arange(len(self.held), device=tested.device)[:, None],
             torch.arange(len(self.sides), device=tested.device),
         )
-        wrong, shuts = devices.arrays(is_wrong, self.held.T == 0)
+        wrong, shuts = is_wrong.numpy(), np.logical_not(self.held.numpy().T, order="C")
         sides, players = self.sides.numpy().astype(np.uint32), places.numpy().astype(np.uint32)
         shut = shut_leaves(shuts, sides, players, len(tested)).transpose(2, 0, 1).copy()
         padded = np.pad(wrong, ((0, 0), (0, -len(sides) % 64)))
         words = np.packbits(padded, 1, "little").view("<u8")
         if self._counts:
             # No mask reaches a leaf that lies outside the domain.
-            (is_outside,) = devices.arrays(~self.free.T)
+            is_outside = np.logical_not(self.free.numpy().T, order="C")
             return [words & ~shut_leaves(is_outside, sides, players * 0, 1)[0].T, shut]
         lines = self.free[:1] if self.free.stride(0) == 0 else self.free
         held, free = devices.arrays(self.held, lines)
         return [words, shut, held, free, sides, players, np.count_nonzero(sides, 1)]
 
-    def _compiled(self, rows: Tensor, masks: Tensor, removing: bool | None) -> Tensor:
+    def _compiled(
+        self, rows: Tensor, masks: Tensor, removing: bool | None, limit: float = math.inf
+    ) -> Tensor:
         """`[tests, 1 + players]` the total, and what each flip adds to it."""
         from xai_torch.abductive import tree_kernel as kernel
         from xai_torch.kernels import shared_out
 
         tested, shared = self._tested[0], self._arrays
         flips = {None: kernel.NO_FLIP, False: kernel.ADDING, True: kernel.REMOVING}[removing]
-        positions, held = devices.arrays(rows, masks[:, tested])
+        positions, held = devices.arrays(rows, masks.index_select(1, tested))
         totals = np.zeros((len(rows), 1 + len(tested)))
 
         def weigh(part: slice) -> None:
             if self._counts:
                 kernel.count(positions[part], held[part], totals[part], *shared)
             else:
-                kernel.weigh(positions[part], held[part], totals[part], flips, *shared)
+                kernel.weigh(positions[part], held[part], totals[part], flips, limit, *shared)
 
         shared_out(weigh, len(rows), len(self.sides) * (0.3 if self._counts else 2))
         found = torch.from_numpy(totals)
