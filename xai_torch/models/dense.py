@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from xai_torch.models.arithmetic import LINKS, apply, last_input
+from xai_torch.models.arithmetic import apply, last_input
 from xai_torch.models.box import Core, level_slots
+from xai_torch.models.curves import Curve, link_function
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -87,7 +88,7 @@ class Dense(Core):
         bias: Tensor,
         layers: Sequence[Affine],
         activation: str,
-        link: str,
+        link: str | Curve,
     ) -> None:
         super().__init__()
         self.shares, self.layers = nn.ModuleList(shares), nn.ModuleList(layers)
@@ -96,12 +97,12 @@ class Dense(Core):
         self.row_bytes = max((bias.itemsize * len(layer.weight) for layer in layers), default=0)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return LINKS[self.link](self._sums(rows))
+        return link_function(self.link)(self._sums(rows))
 
     @property
     def picks_classes(self) -> bool:
         # These links saturate, so classes whose sums differ may tie in probability.
-        return self.link.endswith("shares") and len(self.bias) > 1
+        return self.link in ("sigmoid_shares", "huber_shares") and len(self.bias) > 1
 
     def decisions(self, rows: Tensor) -> Tensor:
         return self._sums(rows).argmax(1)
@@ -133,7 +134,7 @@ class Additive:
 
     def __init__(self, core: Core) -> None:
         assert isinstance(core, Dense)
-        self.bias, self.link = core.bias, LINKS[core.link]
+        self.bias, self.link = core.bias, link_function(core.link)
         self._chains: dict[int, list[tuple[Numbers, list[int]]]] = defaultdict(list)
         self._tables: dict[int, Tensor] = {}
         self.kinks: dict[int, set[float]] = defaultdict(set)

@@ -145,7 +145,9 @@ OPERATIONS = Names(
 )
 ACTIVATIONS = Names("identity logistic tanh relu")
 LINKS = Names(
-    "identity exp sigmoid step softplus signed_square log_softmax sigmoid_shares huber_shares"
+    "identity exp sigmoid step softplus signed_square log_softmax sigmoid_shares huber_shares "
+    "mean_and_variance affine power interpolate box_cox yeo_johnson log logit sinh normal_cdf "
+    "softmax shares last"
 )
 
 
