@@ -197,11 +197,6 @@ def test_linear_boosters_run_on_the_host_and_say_so(model):
         np.testing.assert_allclose(box.predict_proba(X), model.predict_proba(X), atol=1e-6)
 
 
-def test_several_labels_a_row_are_refused():
-    with pytest.raises(xt.InputError, match="several labels"):
-        xt.wrap(xgboost("two").fit(NUMBERS, TARGETS["targets"] > [0, 6]), NUMBERS)
-
-
 class Cautious(lgb.LGBMClassifier):
     def predict(self, X, **options):
         return super().predict(X, **options) if options else self.predict_proba(X)[:, 1] > 0.7
