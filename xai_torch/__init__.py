@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     from xai_torch.nim.module import NIM as NIM
     from xai_torch.nim.result import TermContributions as TermContributions
     from xai_torch.rules.language import Rules as Rules
+    from xai_torch.rules.models import RuleList as RuleList
+    from xai_torch.rules.models import RuleSet as RuleSet
     from xai_torch.rules.suggestions import suggest_rules as suggest_rules
     from xai_torch.shapley.explainer import LogicSHAP as LogicSHAP
     from xai_torch.shapley.gradients import IntegratedGradients as IntegratedGradients
@@ -98,6 +100,8 @@ _HOMES = {
     "Reasons": "abductive.result",
     "Reliability": "calibration.reliability",
     "Report": "apps.report",
+    "RuleList": "rules.models",
+    "RuleSet": "rules.models",
     "Rules": "rules.language",
     "SameDecision": "verification.decision",
     "Schema": "data.schema",

@@ -115,8 +115,8 @@ class Rules:
         """
         numbered = enumerate(text.splitlines(), 1)
         lines = [(n, line) for n, line in numbered if line.strip()[:1] not in ("", "#")]
-        _require_few(len(lines))
-        return cls([_parse_line(line, n) for n, line in lines])
+        require_few(len(lines))
+        return cls([parse_line(line, n) for n, line in lines])
 
     @classmethod
     def from_cnf(cls, clauses: Sequence[Sequence[int]]) -> "Rules":
@@ -128,7 +128,7 @@ class Rules:
         Returns:
             A rule for each clause.
         """
-        _require_few(len(clauses))
+        require_few(len(clauses))
         return cls([_clause_rule(clause, n) for n, clause in enumerate(clauses, 1)])
 
     def __iter__(self) -> Iterator[Rule]:
@@ -180,7 +180,7 @@ def rules_from(record: Sequence[dict[str, Any]]) -> Rules:
     for entry in record:
         text, n = entry["text"], entry["line"]
         # Only a clause from `from_cnf` begins with `[`.
-        rules.append(_clause_rule(json.loads(text), n) if text[0] == "[" else _parse_line(text, n))
+        rules.append(_clause_rule(json.loads(text), n) if text[0] == "[" else parse_line(text, n))
     return Rules(rules)
 
 
@@ -217,7 +217,7 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, parser="lalr", propagate_positions=True)
 
 
-def _parse_line(text: str, line: int) -> Rule:
+def parse_line(text: str, line: int) -> Rule:
     if len(text) > MAX_LENGTH:
         raise InputError(
             f"The rule on line {line} has {len(text):,} characters, and the limit is "
@@ -257,7 +257,7 @@ def _clause_rule(clause: Sequence[int], line: int) -> Rule:
     return Rule(str([int(literal) for literal in clause]), line, Tree("any", nodes))
 
 
-def _require_few(count: int) -> None:
+def require_few(count: int) -> None:
     if count > MAX_RULES:
         raise InputError(f"There are {count:,} rules, and the limit is {MAX_RULES:,}.")
 

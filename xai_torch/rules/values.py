@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, product
 from typing import Any, NamedTuple
 
@@ -116,8 +117,7 @@ class Formula:
         if self.kind not in CONNECTIVES:
             truths = _test_truths(self, region)
             return min(truths), max(truths)
-        lows, highs = zip(*(part.truth_range(region) for part in self.parts), strict=True)
-        return _joined(self.kind, lows, highs), _joined(self.kind, highs, lows)
+        return joined_range(self.kind, [part.truth_range(region) for part in self.parts])
 
     def open_test(self, region: Region) -> "Formula":
         """A test that a region leaves open; a plain one if there is any."""
@@ -181,7 +181,7 @@ class _Binder:
         raise self.rule.error(node, "expected a condition here, such as `age >= 18`")
 
     def number(self, node: Node, beside: Feature | None = None) -> Formula:
-        constant = self._literal(node)
+        constant = literal_of(node)
         if constant is not None and not isinstance(constant, str):
             # In a float32 column the cell written 0.1 is not the float64 0.1.
             return _constant(
@@ -200,7 +200,7 @@ class _Binder:
                 return self._code(node)
             if feature.level_numbers is None:
                 raise self.rule.error(node, f"{feature.name!r} holds text. Use ==, != or in")
-            return Formula("lookup", (self._code(node),), lambda: feature.level_numbers)
+            return Formula("lookup", (self._code(node),), partial(_level_numbers, feature))
         if node.data != "minus" and node.data not in ARITHMETIC:
             raise self.rule.error(node, "expected a number here")
         return Formula(str(node.data), tuple(map(self.number, node.children)))
@@ -217,23 +217,15 @@ class _Binder:
 
     def _code_among(self, feature: Feature, node: Node) -> Formula | None:
         """A literal or another category, as a code among `feature`'s levels."""
-        if (literal := self._literal(node)) is not None:
+        if (literal := literal_of(node)) is not None:
             if (code := feature.known_code(literal)) is None:
                 levels = feature.level_listing(repr)
                 cause = f"{feature.name!r} has no level {literal!r}. Its levels: {levels}"
                 raise self.rule.error(node, cause)
             return _constant(code)
         if (other := self._feature(node)) and other.levels is not None:
-            return Formula("lookup", (self._code(node),), lambda: _codes_among(feature, other))
+            return Formula("lookup", (self._code(node),), partial(_codes_among, feature, other))
         return None
-
-    def _literal(self, node: Node) -> float | str | None:
-        if node.data == "minus" and isinstance(inner := self._literal(node.children[0]), float):
-            return -inner
-        if node.data in ("true", "false"):
-            return node.data == "true"
-        read: dict[str, Callable[[str], float | str]] = {"number": float, "text": unquoted}
-        return read[node.data](str(node.children[0])) if node.data in read else None
 
     def _feature(self, node: Node) -> Feature | None:
         return self.schema.features[self._code(node).value] if node.data == "column" else None
@@ -242,8 +234,22 @@ class _Binder:
         return Formula("code", value=feature_position(self.rule, column, self.schema.names))
 
 
+def literal_of(node: Node) -> float | str | None:
+    """The number, text or boolean that a node is, if it is one."""
+    if node.data == "minus" and isinstance(inner := literal_of(node.children[0]), float):
+        return -inner
+    if node.data in ("true", "false"):
+        return node.data == "true"
+    read: dict[str, Callable[[str], float | str]] = {"number": float, "text": unquoted}
+    return read[node.data](str(node.children[0])) if node.data in read else None
+
+
 def _constant(value: float) -> Formula:
     return Formula("constant", value=value)
+
+
+def _level_numbers(feature: Feature) -> list[float] | None:
+    return feature.level_numbers
 
 
 def _codes_among(feature: Feature, other: Feature) -> list[int]:
@@ -282,6 +288,12 @@ def _pieces(test: Formula, region: Region, feature: int) -> list[FeatureBox]:
     return [part, *box.outside(part)]
 
 
+def joined_range(kind: str, ranges: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Bounds on a connective's truth, from those of its parts."""
+    lows, highs = zip(*ranges, strict=True)
+    return _joined(kind, lows, highs), _joined(kind, highs, lows)
+
+
 def _joined(kind: str, same: Sequence[float], opposite: Sequence[float]) -> float:
     """One bound of a connective, from the same bounds of its parts and from the opposite ones."""
     if kind in ("all", "any"):
@@ -295,16 +307,21 @@ def _joined(kind: str, same: Sequence[float], opposite: Sequence[float]) -> floa
 
 
 def _test_truths(test: Formula, region: Region) -> set[float]:
-    parts = [_numbers(part, region) for part in test.parts]
     if test.kind == "missing":
-        return {
-            truth for truth, may in ((0.0, parts[0].ranges), (1.0, parts[0].may_be_missing)) if may
-        }
-    truths = {0.5} if parts[0].may_be_missing or parts[1].may_be_missing else set()
-    for (a, b), (c, d) in product(parts[0].ranges, parts[1].ranges):
-        signs = [sign for sign, may in ((-1, a < d), (0, a <= d and c <= b), (1, b > c)) if may]
-        truths |= {float(COMPARISONS[test.kind](sign, 0)) for sign in signs}
-    return truths
+        ranges, may_be_missing = _numbers(test.parts[0], region)
+        return {truth for truth, may in ((0.0, ranges), (1.0, may_be_missing)) if may}
+    signs, may_be_unknown = signs_of(test, region)
+    truths = {float(COMPARISONS[test.kind](sign, 0)) for sign in signs}
+    return truths | {0.5} if may_be_unknown else truths
+
+
+def signs_of(comparison: Formula, region: Region) -> tuple[set[int], bool]:
+    """The signs that its left side less its right may have, and whether one may be missing."""
+    left, right = (_numbers(part, region) for part in comparison.parts)
+    signs = set[int]()
+    for (a, b), (c, d) in product(left.ranges, right.ranges):
+        signs |= {sign for sign, may in ((-1, a < d), (0, a <= d and c <= b), (1, b > c)) if may}
+    return signs, left.may_be_missing or right.may_be_missing
 
 
 def _numbers(formula: Formula, region: Region) -> _Numbers:
