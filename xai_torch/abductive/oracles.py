@@ -11,7 +11,8 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from xai_torch.blocks import block_size, blocks_of, in_blocks
+from xai_torch.abductive.convolution import Sums, Term
+from xai_torch.blocks import block_size, in_blocks
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Regions, above, below
 from xai_torch.devices import is_host, sent, to_device
@@ -19,21 +20,22 @@ from xai_torch.distributions.base import Background, Rows, completed
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import Joint
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.models.dense import Additive
+from xai_torch.models.dense import Additive, is_additive
 from xai_torch.narrowing import narrowed
+from xai_torch.rules.model_core import RuleCore
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import AdditiveVerifier, Case
 
 # Sums of masses are rounded, so that a precision of exactly delta counts as delta.
 DECIMALS = 13
 _LOOKS_AT_95 = (32, 192, 512, 2048)
+# Further looks for a cheap model, as far as their draws times its terms stay under the limit.
+_LATE_LOOKS, _LATE_TERMS = (2**13, 2**15, 2**17, 2**19), 2**25
 _DRAWS_AT_ONCE = 2048
 _DRAWN_CELLS = 2**24
 _ORDERING_DRAWS = 64
 # The bounds part with each term, and past these sampling gives closer ones.
 MAX_TERMS = 128
-_GRIDS = (2**11, 2**14, 2**17)
-_GRID_CELLS = 2**22
 _SLICES = 4096
 _CLOSE_ENOUGH = 1e-3
 
@@ -111,6 +113,7 @@ class MonteCarlo:
 
     Attributes:
         marginals: From which a kept feature is drawn within its range.
+        late_looks: After the usual ones.
     """
 
     game: Game
@@ -120,6 +123,7 @@ class MonteCarlo:
     outcomes: Tensor
     most_looks: int = len(_LOOKS_AT_95)
     marginals: Marginals | None = None
+    late_looks: tuple[int, ...] = ()
 
     def __call__(self, candidates: Candidates) -> tuple[Tensor, Tensor]:
         """From as few fresh draws as put delta outside the bounds."""
@@ -128,12 +132,13 @@ class MonteCarlo:
             return hits, hits
         counts = candidates.no_counts()
         undecided = torch.arange(len(counts), device=counts.device)
-        drawn = 0
-        for look, draws in enumerate(looks(self.delta)[: self.most_looks]):
+        drawn, purpose = 0, "retest" if self.late_looks else "test"
+        risk = candidates.risk / (len(_LOOKS_AT_95) + len(self.late_looks))
+        for look, draws in enumerate([*looks(self.delta)[: self.most_looks], *self.late_looks]):
             asked = candidates.among(undecided)._replace(steps=(*candidates.steps, look))
-            counts = counts.index_add(0, undecided, self.count(asked, draws - drawn, "test"))
+            counts = counts.index_add(0, undecided, self.count(asked, draws - drawn, purpose))
             drawn = draws
-            low, high = clopper_pearson(counts, candidates.risk / len(_LOOKS_AT_95))
+            low, high = clopper_pearson(counts, risk)
             undecided = ((low < self.delta) & (high >= self.delta)).nonzero()[:, 0]
             if not len(undecided):
                 break
@@ -141,6 +146,19 @@ class MonteCarlo:
 
     def among(self, chosen: Tensor) -> Self:
         return replace(self, rows=self.rows[chosen], outcomes=self.outcomes[chosen])
+
+    def patient(self) -> Self | None:
+        """With fresh draws, and enough to tell a near miss from delta. None if that is too slow."""
+        core, usual = self.game.box.core, looks(self.delta)[-1]
+        if isinstance(core, RuleCore):
+            terms = len(core.logic.rules)
+        elif is_additive(core):
+            terms = self.rows.shape[1] * self.game.box.outputs.width
+        else:
+            return None
+        late = tuple(draws for draws in _LATE_LOOKS if usual < draws <= _LATE_TERMS / terms)
+        # A few more draws would cost time and settle little.
+        return replace(self, late_looks=late) if _LATE_LOOKS[-2] in late else None
 
     def narrowed(self) -> Self:
         """For candidates without ranges: the same oracle, without columns that no tree tests."""
@@ -406,17 +424,8 @@ class WorstCaseOracle:
         return proved, proved
 
 
-class _Term(NamedTuple):
-    """A term's values in slices: each one's mass, and `[2, slices]` its least and greatest."""
-
-    mass: Tensor
-    ends: Tensor
-
-
 class Convolution:
     """Bounds on the precision of an additive model with one sum, by convolving its terms.
-
-    Each term is rounded down and up to a grid. The sums' distributions enclose the true one.
 
     Args:
         groups: The features of each independent term. Several come from one of the `data`'s rows.
@@ -434,15 +443,11 @@ class Convolution:
         self._decision = decision_of(game)
         self._groups = groups
         self._players = [int(game.players.ids[group[0]]) for group in groups]
-        self._terms = [
+        terms = [
             self._sliced(group[0], marginals) if len(group) == 1 else self._counted(group, data)
             for group in groups
         ]
-        self._least = torch.stack([term.ends.min() for term in self._terms])
-        self._spans = torch.stack([term.ends.max() for term in self._terms]) - self._least
-        finest = 2 ** int(math.log2(_GRID_CELLS / len(self._terms)))
-        self._grids = sorted({min(size, finest) for size in _GRIDS})
-        self._spectra: dict[int, Tensor] = {}
+        self._sums = Sums(terms)
 
     def oracle(self, rows: Tensor, outcomes: Tensor, delta: float | None) -> Oracle:
         """With no `delta` to compare with, the bounds come within 0.001 or as near as they can."""
@@ -454,56 +459,20 @@ class Convolution:
         self, terms: Tensor, window: Tensor, delta: float | None, candidates: Candidates
     ) -> tuple[Tensor, Tensor]:
         is_free = ~candidates.masks[:, self._players]
-        terms = terms[candidates.rows]
-        least_sums = torch.where(is_free, self._least, terms).sum(1, keepdim=True)
-        room = window[candidates.rows] - least_sums
-        # The model's own rounding may decide a sum that lies this near a limit.
-        blur = 1e-7 * torch.where(is_free, self._least.abs() + self._spans, terms.abs()).sum(1)
-        is_open = is_free.any(1)
-        low, high = (~is_open).double(), terms.new_ones(len(terms))
-        for size in self._grids:
-            chosen = is_open.nonzero()[:, 0]
-            if not len(chosen):
-                break
-            for part in blocks_of(len(chosen), block_size(8 * size)):
-                block = chosen[part]
-                bounds = self._on_grid(size, is_free[block], room[block], blur[block])
-                low[block], high[block] = bounds[0], bounds[1]
+        kept = terms[candidates.rows].masked_fill(is_free, 0.0)
+        room = window[candidates.rows] - kept.sum(1, keepdim=True)
+        is_whole_row = ~is_free.any(1)
+
+        def rounded(bound: Tensor) -> Tensor:
+            return bound.round(decimals=DECIMALS - 1).clamp(0, 1).masked_fill(is_whole_row, 1.0)
+
+        def is_open(low: Tensor, high: Tensor) -> Tensor:
             if delta is None:
-                is_open = high - low > _CLOSE_ENOUGH
-            else:
-                is_open = (low < threshold(delta)) & (high >= threshold(delta))
-        return low, high
+                return rounded(high) - rounded(low) > _CLOSE_ENOUGH
+            return (rounded(low) < threshold(delta)) & (rounded(high) >= threshold(delta))
 
-    def _on_grid(self, size: int, is_free: Tensor, room: Tensor, blur: Tensor) -> Tensor:
-        # Rounding up adds at most one step a term, so the sum never wraps around.
-        step = float(self._spans.sum()) / (size - len(self._terms) - 2) or 1.0
-        if size not in self._spectra:
-            self._spectra[size] = torch.stack(
-                [self._spectrum(i, step, size) for i in range(len(self._terms))]
-            )
-        spectra = self._spectra[size]
-        product = spectra.new_ones(len(is_free), *spectra.shape[1:])
-        for i in is_free.any(0).nonzero()[:, 0].tolist():
-            product = product * torch.where(is_free[:, i, None, None], spectra[i], 1.0)
-        running = torch.nn.functional.pad(torch.fft.irfft(product, size).cumsum(-1), (1, 0))
-
-        def at_most(limit: Tensor, rounded_up: bool) -> Tensor:
-            places = (limit / step).floor().clamp(-1, size - 1).long() + 1
-            return running[:, int(rounded_up)].gather(1, places[:, None])[:, 0]
-
-        low = at_most(room[:, 1] - blur, True) - at_most(room[:, 0] + blur, False)
-        high = at_most(room[:, 1] + blur, False) - at_most(room[:, 0] - blur, True)
-        return torch.stack([low, high]).round(decimals=DECIMALS - 1).clamp(0, 1)
-
-    def _spectrum(self, number: int, step: float, size: int) -> Tensor:
-        term = self._terms[number]
-        places = (term.ends - self._least[number]) / step
-        places = torch.stack([places[0].floor(), places[1].ceil()]).long()
-        spectrum: Tensor = torch.fft.rfft(
-            term.mass.new_zeros(2, size).scatter_add(1, places, term.mass.expand(2, -1))
-        )
-        return spectrum
+        low, high = self._sums.within(is_free, room, kept.abs().sum(1), is_open)
+        return rounded(low), rounded(high)
 
     def _term(self, feature: int, values: Tensor) -> Tensor:
         return self._model.term(feature, values)[:, self._decision.column]
@@ -511,11 +480,11 @@ class Convolution:
     def _sum(self, group: list[int], rows: Tensor) -> Tensor:
         return torch.stack([self._term(j, rows[:, j]) for j in group]).sum(0)
 
-    def _counted(self, group: list[int], data: Tensor) -> _Term:
+    def _counted(self, group: list[int], data: Tensor) -> Term:
         sums, counts = self._sum(group, data).unique(return_counts=True)
-        return _Term(counts.double() / len(data), sums.expand(2, -1))
+        return Term(counts.double() / len(data), sums.expand(2, -1))
 
-    def _sliced(self, j: int, marginals: Marginals) -> _Term:
+    def _sliced(self, j: int, marginals: Marginals) -> Term:
         if count := len(marginals.schema.features[j].all_levels):
             mass = marginals.code_shares(j, count)
             values = torch.arange(count, device=mass.device).double().expand(3, -1)
@@ -530,7 +499,7 @@ class Convolution:
         terms = self._term(j, values[:, kept].flatten()).reshape(3, -1)
         # Between three points, a parabola leaves them by at most this.
         bend = (terms[0] - 2 * terms[1] + terms[2]).abs() / 8
-        return _Term(mass[kept], torch.stack([terms.amin(0) - bend, terms.amax(0) + bend]))
+        return Term(mass[kept], torch.stack([terms.amin(0) - bend, terms.amax(0) + bend]))
 
     def _edges(self, j: int, marginals: Marginals) -> Tensor:
         """They give each common value a slice of its own, and leave no kink inside one."""
