@@ -44,6 +44,19 @@ def cell_error(template: str, row: object = None, column: str | None = None) -> 
     return error
 
 
+def gist(error: BaseException) -> str:
+    """Someone else's error in one line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # These begin with a heading or a traceback, and end in the cause.
+    ends_in_cause = "TorchScript" in lines[0] or lines[0].startswith("predict requires")
+    line = lines[0]
+    if ends_in_cause:
+        line = next((one for one in reversed(lines) if "Error" in one), lines[-1])
+    elif line.endswith((":", "indices")):
+        line = " ".join(lines[:2])
+    return f"{type(error).__name__}: {line}"
+
+
 def listing(items: Iterable[object], most: int = 20) -> str:
     """`a, b, c`, cut off with a count where it would flood a message."""
     words = [printable(item) for item in items]

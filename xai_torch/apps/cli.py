@@ -2,13 +2,14 @@
 
 import gc
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TextIO, TypeVar
 
 from jsonargparse import ArgumentParser
 
@@ -30,6 +31,7 @@ from xai_torch.version import VERSION
 Kind = TypeVar("Kind", Options, Reading, Opening, Serving, Batching)
 _MISTAKE = 2
 _INTERRUPTED = 130
+_PIPE_CLOSED = 141
 _COLLECTOR_THRESHOLDS = 5000, 10, 100
 _DATA = "A CSV, TSV, xlsx or Parquet file."
 
@@ -39,9 +41,23 @@ def command() -> int:
     # The libraries make a million objects that live to the end, and the collector would go through
     # them again and again, and once more on the way out.
     gc.set_threshold(*_COLLECTOR_THRESHOLDS)
-    code = main()
-    gc.freeze()
-    return code
+    try:
+        return main()
+    except BrokenPipeError:
+        return _PIPE_CLOSED
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            _print("", stream, end="")
+        gc.freeze()
+
+
+def _print(text: str, stream: TextIO, end: str = "\n") -> None:
+    """A reader that has left, as `head` does, is no failure of the work."""
+    try:
+        print(text, file=stream, end=end, flush=True)
+    except BrokenPipeError:
+        # Python would flush the stream once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -56,14 +72,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if parsed.command == "serve":
                 _serve(flags, caught)
             elif parsed.command == "batch":
-                print(printable_lines(_batch(flags)))
+                _print(printable_lines(_batch(flags)), sys.stdout)
             else:
-                print(printable_lines(_explain(parsed.command, flags)))
+                _print(printable_lines(_explain(parsed.command, flags)), sys.stdout)
     except (InputError, ModelError) as error:
-        print(f"xai-torch: {error}", file=sys.stderr)
+        _print(f"xai-torch: {error}", sys.stderr)
         return _MISTAKE
     except KeyboardInterrupt:
-        print("xai-torch: interrupted.", file=sys.stderr)
+        _print("xai-torch: interrupted.", sys.stderr)
         return _INTERRUPTED
     # Held back until now, so that a mistake gets one message only.
     _show(caught)
@@ -77,7 +93,7 @@ def _show(caught: list[warnings.WarningMessage]) -> None:
 
 
 def _warn(message: object, *_: object, **__: object) -> None:
-    print(f"xai-torch: warning: {printable(message)}", file=sys.stderr)
+    _print(f"xai-torch: warning: {printable(message)}", sys.stderr)
 
 
 def _explain(command: str, flags: Any) -> str:
@@ -259,7 +275,7 @@ def _add_serve(add: _Flags) -> None:
 
 
 def _add_model(add: _Flags) -> None:
-    files = "an XGBoost, LightGBM, .skops, .pt2, joblib or pickle file"
+    files = "an XGBoost, LightGBM, CatBoost, .onnx, .skops, .pt2, joblib or pickle file"
     add("--model FILE", f"Your model: {files}, or package.module:factory.")
     add("--trust", "Load a --model file although it can run code.", action="store_true")
     kinds = ("value", "logit", "probability", "multilabel", "multilabel_logit")

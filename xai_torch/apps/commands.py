@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import spearmanr
 from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
@@ -31,16 +32,14 @@ from xai_torch.io.bundles.explainers import save
 from xai_torch.io.bundles.format import MANIFEST, require_bundle_folder
 from xai_torch.io.models import load_model
 from xai_torch.io.tables.columns import TypedTable
+from xai_torch.models.adapters import adapted, answering_method
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.columns import stored_names
 from xai_torch.models.estimators import estimator_of
-from xai_torch.models.wrapping import (
-    box_for,
-    box_for_target,
-    converted_device,
-    usable_device,
-    with_cutoff,
-)
+from xai_torch.models.foreign import Foreign
+from xai_torch.models.placement import converted_device, usable_device
+from xai_torch.models.roles import ORDERING_ROLES, ROLES
+from xai_torch.models.wrapping import box_for, box_for_target, with_cutoff
 from xai_torch.progress import status
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules, box_under_rules
@@ -48,6 +47,7 @@ from xai_torch.viz.findings import Check
 from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
+_MEASURES = {"accuracy": "accuracy", "R²": "r2", "rank correlation": "spearman"}
 _SUSPICIOUS_SCORE = 0.998
 _LEAK = (
     "The model is almost never wrong. If a column gives the label away, leave it out with --drop."
@@ -170,15 +170,14 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     encoded = encode(box, unseen)
     chosen = list(options.rows)
     if not chosen:
-        scale = "raw" if box.classes is None else "probability"
-        game = Game(box, target=target, rules=value_rules, scale=scale)
+        game = Game(box, target=target, rules=value_rules, scale=box.outputs.usual_scale)
         chosen = unseen.index[varied_rows(game, encoded)].tolist()
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encoded).cpu().numpy()]
     measure, score = _score(box, features.loc[scored], labels.loc[scored])
     at_cutoff = "" if box.outputs.cutoff is None else " at the cutoff,"
     quality = f"{measure} {score:.3f}{at_cutoff} on {len(scored):,} rows {ready.use}"
-    kind = "numbers"
+    kind = ROLES[box.outputs.role].score or "numbers"
     constant_score = 0.0
     if box.classes is not None:
         kind = f"classes {listing(box.classes, 6)}"
@@ -204,7 +203,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             "teacher": options.teacher_kind,
             "source": options.model,
             "test_score": {
-                "measure": "r2" if box.classes is None else "accuracy",
+                "measure": _MEASURES[measure],
                 "value": score,
                 "rows": len(scored),
             },
@@ -289,14 +288,21 @@ def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -
         dataset.has_classes("regression")
     else:
         box, dataset = _matched_classes(box, dataset, model, options.classes)
-    is_module = isinstance(model, nn.Module)
-    if is_module or (hasattr(model, "predict") and not stored_names(estimator_of(model))):
+    if _reads_by_position(adapted(model, dataset.features)):
         names = listing(box.schema.names)
         note = f"The model stores no column names, so it gets the file's in their order: {names}."
         dataset = replace(dataset, notes=[*dataset.notes, note])
     data, calibration = dataset.split([0.6, 0.4], box.classes is not None, options.seed)
     origin = f"{box.name} from {options.model}"
     return _Prepared(box, dataset, data, calibration, data, origin, "of the file")
+
+
+def _reads_by_position(model: Any) -> bool:
+    if isinstance(model, Foreign):
+        return not model.columns
+    if answering_method(model):
+        return not stored_names(estimator_of(model))
+    return isinstance(model, nn.Module)
 
 
 def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
@@ -306,7 +312,7 @@ def _one_label(box: BlackBox, label: str, target: str | None) -> BlackBox:
             f"The model gives {box.outputs.width} labels a row. "
             f"Say which of them {label!r} is with --target, from 0."
         )
-    return box.with_outputs(replace(box.outputs.of_label(target), classes=np.arange(2)))
+    return box.with_outputs(replace(box.outputs.of_label(target), classes=np.arange(2), role=""))
 
 
 def _matched_classes(
@@ -349,7 +355,9 @@ def _shown_labels(dataset: Dataset) -> str:
 
 def _with_subject(box: BlackBox, label: str) -> BlackBox:
     """Classes such as 0 and 1, or yes and no, say nothing without the label's name."""
-    if box.classes is None or not all(_MUTE_CLASS.fullmatch(str(name)) for name in box.classes):
+    if box.classes is None or box.outputs.naming_role:
+        return box
+    if not all(_MUTE_CLASS.fullmatch(str(name)) for name in box.classes):
         return box
     return box.with_outputs(replace(box.outputs, subject=label))
 
@@ -363,6 +371,9 @@ def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple
             f"The model gives {predicted.shape[1]} values a row, but the file has one label. "
             "Use Python's xt.explain."
         )
+    if box.outputs.role in ORDERING_ROLES:
+        # A higher risk goes with a shorter time.
+        return "rank correlation", abs(float(spearmanr(labels, predicted).statistic))
     return "R²", float(r2_score(labels, predicted))
 
 

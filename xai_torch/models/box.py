@@ -1,7 +1,8 @@
 """The one interface that every method sees a model through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from xai_torch.data.features import Feature
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Encoded, Table, batch_shape
 from xai_torch.data.schema import Schema
-from xai_torch.errors import ROW, InputError, ModelError, cell_error, listing, printable
+from xai_torch.errors import ROW, InputError, ModelError, cell_error, gist, listing, printable
 from xai_torch.models.cuts import LayerSchema
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.watch import OutputCache, Watch
@@ -36,6 +37,8 @@ class Core(nn.Module):
     """A model of one family, from `[rows, features]` in float64 to `[rows, outputs]`."""
 
     on_host = False
+    # Whether the model takes the user's kind of table, and so has `table` and `answer_as_given`.
+    takes_tables = False
     # The user's limit on the inputs in one call.
     batch_size: int | None = None
     # The floating-point operations for one input, where they are enough to limit a budget.
@@ -44,6 +47,8 @@ class Core(nn.Module):
     row_bytes = 0
     # The most that an output was seen to move with its batch, if more than float32 explains.
     noise = 0.0
+    # Whether the model has answered rows of the data, so that a failure is about other rows.
+    is_probed = False
     # Of a model that gives `[rows, steps, outputs]`, which `forward` flattens: how many steps.
     steps = 0
     # The features in which the model is known to take no missing value.
@@ -54,6 +59,11 @@ class Core(nn.Module):
     @property
     def why_no_gradients(self) -> str | None:
         return "runs on the host" if self.on_host else None
+
+    @property
+    def may_round_by_batch(self) -> bool:
+        """Whether a small change with the batch is rounding, and no statistic of other rows."""
+        return not self.on_host
 
     @property
     def live_model(self) -> Any:
@@ -71,8 +81,26 @@ class Core(nn.Module):
         return False
 
     def decisions(self, rows: Tensor) -> Tensor:
-        """`[rows]` class indices."""
+        """`[rows]` class indices, or `[rows, labels]` 0s and 1s."""
         raise NotImplementedError
+
+    def predictions(self, rows: Tensor) -> NDArray[Any]:
+        """What `decisions` rests on, in the model's own labels."""
+        raise NotImplementedError
+
+    def table(self, rows: Tensor) -> Any:
+        """Encoded rows as the model gets them."""
+        raise NotImplementedError
+
+    def answer_as_given(self, table: Table) -> Any:
+        """What the model returns for a table that nothing here has touched."""
+        raise NotImplementedError
+
+
+class Failure(ModelError):
+    """A model raised an error, or gave no finite number, when `core` called it."""
+
+    core: Core
 
 
 @dataclass(frozen=True)
@@ -81,7 +109,7 @@ class Source:
 
     Attributes:
         sample: A few encoded rows, from which the same schema follows as from all the data.
-        classes: The user's names for them.
+        classes, output: The user's, as in `wrap`.
     """
 
     watch: Watch
@@ -89,6 +117,7 @@ class Source:
     hints: Hints
     select: Select | None = None
     classes: Sequence[Any] | None = None
+    output: str | None = None
 
 
 class BlackBox(nn.Module):
@@ -169,7 +198,11 @@ class BlackBox(nn.Module):
         )
         if not len(rows):
             return rows.new_zeros(0, self.outputs.width, dtype=torch.float64)
-        raw = call_core(self.core, rows)
+        try:
+            raw = call_core(self.core, rows)
+        except Failure as failure:
+            cause = _failing_part(self.core, self.schema, rows)
+            raise ModelError(f"{str(failure).rstrip('.')}. {cause}".strip()) from failure.__cause__
         if raw.shape[1] != self.outputs.model_width:
             raise ModelError(
                 f"The model gave {self.outputs.model_width} outputs a row at first, then "
@@ -189,6 +222,8 @@ class BlackBox(nn.Module):
         rows = encode(self, table)
         raw = self._checked_outputs(rows)
         if self.outputs.is_multilabel:
+            if self.core.picks_classes and len(rows):
+                return self.core.predictions(rows)
             return (self.outputs.probabilities(raw) > 0.5).long().cpu().numpy()
         if self.classes is not None:
             return self.outputs.labels(decide(self, rows, raw))
@@ -290,10 +325,13 @@ def level_slots(codes: Tensor, counts: Tensor) -> Tensor:
 
 def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
     """`[n]` indices of the classes that the model gives to `rows`, whose outputs are `raw`."""
-    if box.outputs.is_cutoff_given or not (box.core.picks_classes and len(rows)):
-        return box.outputs.top_class(raw)
+    outputs = box.outputs
+    has_own_rule = box.core.picks_classes and not (outputs.is_cutoff_given or outputs.is_multilabel)
+    if not (has_own_rule and len(rows)):
+        return outputs.top_class(raw)
     size = box.core.batch_size or len(rows)
-    return in_blocks(lambda block: box.core.decisions(rows[block]), len(rows), size)
+    decisions = in_blocks(lambda block: box.core.decisions(rows[block]), len(rows), size)
+    return decisions if outputs.label is None else decisions[:, outputs.label[0]]
 
 
 def with_decision(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
@@ -309,23 +347,66 @@ def call_core(core: Core, rows: Tensor) -> Tensor:
         most = min(most, for_a_thread * torch.get_num_threads())
     if len(rows) > most:
         return in_blocks(lambda block: call_core(core, rows[block]), len(rows), most)
-    try:
+    with calling_model(core, rows):
         raw: Tensor = core(rows)
+    return one_line_each(raw, len(rows))
+
+
+@contextmanager
+def calling_model(core: Core, rows: Tensor) -> Iterator[None]:
+    """What the model raises inside becomes a `Failure`."""
+    try:
+        yield
     except (InputError, ModelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ModelError(
-            f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {cause}"
-        ) from error
+        failure = Failure(
+            f"The model failed on {len(rows):,} rows of {rows.shape[1]} features. {gist(error)}"
+        )
+        failure.core = core
+        raise failure from error
+
+
+def one_line_each(raw: Tensor, count: int) -> Tensor:
+    """`[count, outputs]`, from a model's answer to so many rows."""
     # `squeeze()` drops the axis of a single row.
-    raw = raw[None] if len(rows) == 1 and raw.ndim < 2 else raw
-    if raw.ndim not in (1, 2) or len(raw) != len(rows) or not raw.numel():
+    raw = raw[None] if count == 1 and raw.ndim < 2 else raw
+    if raw.ndim not in (1, 2) or len(raw) != count or not raw.numel():
         raise ModelError(
-            f"The model gave the shape {list(raw.shape)} for {len(rows)} rows. It must give "
+            f"The model gave the shape {list(raw.shape)} for {count} rows. It must give "
             "[rows], [rows, outputs] or [rows, steps, outputs]."
         )
-    return raw.reshape(len(rows), -1)
+    return raw.reshape(count, -1)
+
+
+def _failing_part(core: Core, schema: Schema, rows: Tensor) -> str:
+    """What it is about some rows that a model of a table fails on, found by halving them."""
+    if not schema.is_table or schema.is_hidden or not core.is_probed:
+        return ""
+
+    def fails(some: Tensor) -> bool:
+        try:
+            call_core(core, some)
+        except (InputError, ModelError):
+            return True
+        return False
+
+    while len(rows) > 1:
+        half = next((half for half in rows.tensor_split(2) if fails(half)), None)
+        if half is None:
+            return f"It answers each half of them. Try `wrap(..., batch_size={len(rows) // 2})`."
+        rows = half
+    if core.batch_size != 1 and not fails(rows.repeat(2, 1)):
+        return "It takes no single row, as after `squeeze()`. Make it keep the first axis."
+    return (
+        f"It answered rows of `data`, but fails on {_shown_row(schema, rows[0])}. If you did not "
+        "pass that row, xai_torch made it, by mixing or moving the values of others. Exclude such "
+        "rows with `rules`, or name a column of codes in `categorical`."
+    )
+
+
+def _shown_row(schema: Schema, row: Tensor) -> str:
+    return f"this row: {listing(map(_shown_cell, schema.features, row.tolist()), 40)}"
 
 
 @torch.no_grad()
@@ -387,10 +468,10 @@ def require_finite(raw: Tensor, rows: Tensor, schema: Schema) -> None:
         if schema.axes is not None:
             cause = _shown_input(schema, schema.axes.noun, rows[row].detach())
             raise ModelError(f"The model returned {value} for {cause}")
-        shown = listing(map(_shown_cell, schema.features, rows[row].tolist()), 40)
         raise ModelError(
-            f"The model returned {value} for this row: {shown}. Explanations also mix the values "
-            "of different rows, so the model must give a finite number for each such mixture."
+            f"The model returned {value} for {_shown_row(schema, rows[row])}. Explanations also "
+            "mix the values of different rows, so the model must give a finite number for each "
+            "such mixture."
         )
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from xai_torch.data.conversion import bounded, with_unread
-from xai_torch.data.frames import FrameLayout, as_frame, is_named, with_columns
+from xai_torch.data.frames import FrameLayout, as_frame, is_named, labels_of, with_columns
 from xai_torch.data.inference import Hints, without_hints_on
 from xai_torch.data.layouts import Table, TensorLayout, is_input_list, stacked, tensor_parts
 from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import probes
+from xai_torch.models.blame import blaming
 from xai_torch.models.box import BlackBox, Select, Source
 from xai_torch.models.callables import (
     Call,
@@ -32,6 +33,7 @@ from xai_torch.models.callables import (
     needs_several_arguments,
 )
 from xai_torch.models.cost import flops_of
+from xai_torch.models.foreign import Foreign
 from xai_torch.models.placement import converted_device, on_device
 from xai_torch.models.probes import require_same_data
 from xai_torch.models.steps import outputs_along, outputs_of, time_axis_by_layers
@@ -61,7 +63,7 @@ def callable_box(
             callable_box, output=output, classes=classes, hints=hints, select=select, device=device
         )
         return _box_of_list(partial(build, model), data, needs_several_arguments(model))
-    data = bounded(data)
+    given = data = bounded(data)
     notes: tuple[str, ...] = ()
     if isinstance(model, nn.Module):
         schema = _module_schema(model, data, hints)
@@ -69,18 +71,26 @@ def callable_box(
         device = device or device_of(model)
     else:
         live = model
+        data, hints = _cut_to_columns(model, data, hints)
         data, schema = _function_schema(model, data, hints, select)
         notes = unread_note(len(schema.unread))
     everything = schema.encode(data)
     device = device or (tensor_parts(data) or [everything])[0].device
     everything = everything.to(float64_device(device))
     rows = probes.spread_rows(everything)
-    core, raw, verified = _first_working(
-        live, schema, data, everything, select, hints.batch_size, device
-    )
+    with blaming(given, rows, probes.spread_positions(everything)):
+        core, raw, verified = _first_working(
+            live, schema, data, everything, select, hints.batch_size, device
+        )
     if not (len(hints.categorical) or hints.one_hot) and hints.feature_names is None:
         core.schema = schema = with_tokens(core, everything)
     core.flops = flops_of(core, schema, rows)
+    role = ""
+    if isinstance(model, Foreign) and select is None:
+        stated = model.output_of(raw)
+        if output in (None, stated):
+            output, role = stated, model.role
+            classes = model.classes if classes is None and stated != "value" else classes
     is_unknown = output is None and raw.shape[1] > 1
     declared = declared_output(core, rows, raw.double()) if is_unknown else None
     known = output, classes, probes.epsilon(raw), declared
@@ -90,16 +100,35 @@ def callable_box(
         outputs = outputs_of(raw.double(), core.steps, *known)
     if classes is None:
         outputs = outputs.with_own_names(declared_classes(core, outputs.width))
+    outputs = replace(outputs, role=role)
     name = getattr(model, "__name__", type(model).__name__)
     if core.on_host:
         converted_device(device, name)
-        notes += (f"{name} is a function of host tables, so it runs on the host.",)
+        cause = (
+            "has no tensor form" if isinstance(model, Foreign) else "is a function of host tables"
+        )
+        notes += (f"{name} {cause}, so it runs on the host.",)
     source = (
         None
         if core.live_model is model
         else source_of(Watch(model), schema, everything, hints, select)
     )
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
+
+
+def _cut_to_columns(model: Any, data: Table, hints: Hints) -> tuple[Table, Hints]:
+    """Without the columns that a model is known not to read."""
+    if not (isinstance(model, Foreign) and model.columns and is_named(data)):
+        return data, hints
+    labels = labels_of(data)
+    if absent := [repr(name) for name in model.columns if name not in map(str, labels)]:
+        raise InputError(
+            f"The model was fitted on columns that the table lacks: {listing(absent)}."
+        )
+    unread = [j for j, label in enumerate(labels) if str(label) not in model.columns]
+    hints = without_hints_on(hints, labels, unread)
+    hints = replace(hints, categorical=[*hints.categorical, *model.categorical])
+    return with_columns(data, [label for label in labels if str(label) in model.columns]), hints
 
 
 def _box_of_list(build: Callable[[Table], BlackBox], data: list[Any], is_several: bool) -> BlackBox:
@@ -130,7 +159,7 @@ def _first_working(
             core = ModuleCall(model, schema, call)
         else:
             core = FunctionCall(model, schema, call, device)
-        core.batch_size = getattr(core, "fixed_batch", None) or batch_size
+        core.batch_size = min(filter(None, (core.batch_size, batch_size)), default=None)
         try:
             raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
             # A module takes no frame or array as it is.

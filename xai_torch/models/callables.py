@@ -29,6 +29,7 @@ from xai_torch.data.schema import Schema
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models.box import Core, Select
+from xai_torch.models.foreign import Foreign
 from xai_torch.models.modes import eval_mode
 from xai_torch.models.steps import shortened, steps_first, time_axis
 from xai_torch.models.watch import device_of, state_of
@@ -69,6 +70,17 @@ class Call:
         return answer if self.select is None else self.select(answer)
 
 
+class ScriptedFunction(nn.Module):
+    """A TorchScript function or method takes tensors only, as a module does."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function, self.__name__ = function, function.name
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.function(*inputs, **named)
+
+
 class _Callable(Core):
     schema: Schema
 
@@ -87,25 +99,30 @@ class ModuleCall(_Callable):
     def __init__(self, module: nn.Module, schema: Schema, call: Call) -> None:
         super().__init__()
         self.module, self.schema, self.call = module, schema, call
-        self.fixed_batch = _fixed_batch(module)
+        self.least_batch, self.batch_size = _batch_limits(module)
+        self.takes_tables = isinstance(schema.layout, TensorLayout) and not schema.layout.is_array
         layers = [part for part in module.modules() if isinstance(part, nn.Linear)]
         if layers and len(schema.shape) == 1:
             self.row_bytes = torch.float32.itemsize * max(layer.out_features for layer in layers)
 
     def forward(self, rows: Tensor) -> Tensor:
-        count = len(rows)
-        if self.fixed_batch is not None and count < self.fixed_batch:
-            rows = torch.cat([rows, rows[-1:].expand(self.fixed_batch - count, -1)])
         raw = self.flat(as_tensor(self.answer(rows))).to(rows.device)
-        return raw if len(rows) == count else raw[:count]
+        return raw[: len(rows)] if len(rows) < self.least_batch else raw
 
     def answer(self, rows: Tensor, change: Callable[[Any], Any] | None = None) -> Any:
+        inputs = self.table(rows)
+        return self.answer_as_given(inputs if change is None else change(inputs))
+
+    def table(self, rows: Tensor) -> Table:
+        if len(rows) < self.least_batch:
+            rows = torch.cat([rows, rows[-1:].expand(self.least_batch - len(rows), -1)])
         device = device_of(self.module) or rows.device
         dtype = float_dtype(self.module) if self.call.casts else None
-        inputs = as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
-        inputs = inputs if change is None else change(inputs)
+        return as_tensors(self.schema, rows, torch.int64 if self.call.as_ids else dtype, device)
+
+    def answer_as_given(self, table: Table) -> Any:
         with eval_mode(self.module):
-            return self.call.answer(self.module, inputs)
+            return self.call.answer(self.module, table)
 
     def direct(self, table: Table) -> Tensor:
         """The outputs on the user's own tensors, which are only moved."""
@@ -130,13 +147,15 @@ class FunctionCall(_Callable):
 
     # Where it takes its tensors, if the rows cannot be there.
     home: torch.device | None = None
+    takes_tables = True
 
     def __init__(
         self, function: Callable[..., Any], schema: Schema, call: Call, device: torch.device
     ) -> None:
         super().__init__()
         self.function, self.schema, self.call = function, schema, call
-        self.on_host = not isinstance(schema.layout, TensorLayout) or schema.layout.is_array
+        is_host_table = not isinstance(schema.layout, TensorLayout) or schema.layout.is_array
+        self.on_host = is_host_table or isinstance(function, Foreign)
         if not self.on_host and float64_device(device) != device:
             self.home = device
 
@@ -146,10 +165,15 @@ class FunctionCall(_Callable):
         return self.flat(as_tensor(self.answer(rows))).to(rows.device)
 
     def answer(self, rows: Tensor, change: Callable[[Any], Any] | None = None) -> Any:
+        inputs = self.table(rows)
+        return self.answer_as_given(inputs if change is None else change(inputs))
+
+    def table(self, rows: Tensor) -> Table:
         inputs = as_table(self.schema, rows)
-        if self.home is not None:
-            inputs = map_tensors(lambda part: part.to(self.home), inputs)
-        return self.call.answer(self.function, inputs if change is None else change(inputs))
+        return inputs if self.home is None else map_tensors(lambda one: one.to(self.home), inputs)
+
+    def answer_as_given(self, table: Table) -> Any:
+        return self.call.answer(self.function, table)
 
     def direct(self, table: Table) -> Tensor:
         """The outputs on a table of the user's own."""
@@ -162,16 +186,25 @@ class FunctionCall(_Callable):
         return self.schema.is_float_tensor
 
     @property
+    def may_round_by_batch(self) -> bool:
+        return not self.on_host or getattr(self.function, "is_net", False)
+
+    @property
     def live_model(self) -> Callable[..., Any]:
         return self.function
 
 
-def _fixed_batch(module: nn.Module) -> int | None:
-    """The one batch size that a module takes, if it was exported without a dynamic one."""
+def _batch_limits(module: nn.Module) -> tuple[int, int | None]:
+    """The fewest and the most inputs that a module takes, if it was exported with such limits."""
     nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
-    example = next((node.meta.get("val") for node in nodes if node.op == "placeholder"), None)
-    size = example.shape[0] if isinstance(example, Tensor) and example.ndim else None
-    return size if isinstance(size, int) else None
+    examples = (node.meta.get("val") for node in nodes if node.op == "placeholder")
+    size = next((one.shape[0] for one in examples if isinstance(one, Tensor) and one.ndim), None)
+    if isinstance(size, int):
+        return size, size
+    limits = getattr(module, "range_constraints", {}).get(size is not None and size.node.expr)
+    if limits is None:
+        return 0, None
+    return int(limits.lower), int(limits.upper) if limits.upper.is_Integer else None
 
 
 def in_batches(model: Callable[[Table], Tensor], size: int | None, table: Table) -> Tensor:
@@ -191,6 +224,16 @@ def likely_calls(
     model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None
 ) -> list[Call]:
     """The ways to call a model that its author may have meant, the likeliest first."""
+    calls = _calls_for_table(model, schema, rows, select)
+    if not _hides_weights(model):
+        return calls
+    # The table's own floats lose no digits, if it takes them.
+    return list(dict.fromkeys([*(replace(call, casts=False) for call in calls), *calls]))
+
+
+def _calls_for_table(
+    model: Callable[..., Any], schema: Schema, rows: Tensor, select: Select | None
+) -> list[Call]:
     layout = schema.layout
     if isinstance(layout, TensorLayout):
         calls = tensor_calls(model, layout, select)
@@ -222,7 +265,13 @@ def float_dtype(module: nn.Module) -> torch.dtype | None:
     if dtype is None and any(".quantized." in type(part).__module__ for part in module.modules()):
         # Its packed weights are no tensors, and take nothing else.
         return torch.float32
-    return dtype
+    return torch.float32 if dtype is None and _hides_weights(module) else dtype
+
+
+def _hides_weights(model: Any) -> bool:
+    """Frozen TorchScript and a traced function hold theirs as constants."""
+    is_scripted = isinstance(model, torch.jit.ScriptModule | ScriptedFunction)
+    return is_scripted and not any(tensor.is_floating_point() for tensor in state_of(model))
 
 
 def tensor_calls(
@@ -349,7 +398,17 @@ def uncompiled(model: Any) -> Any:
 
 def has_embedding(model: Any) -> bool:
     parts = model.modules() if isinstance(model, nn.Module) else ()
-    return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in parts)
+    return any(map(_looks_up_ids, parts))
+
+
+def _looks_up_ids(part: nn.Module) -> bool:
+    """A scripted or an exported model has its layers as operations of a graph."""
+    if isinstance(part, torch.fx.GraphModule):
+        return any(str(node.target).startswith("aten.embedding") for node in part.graph.nodes)
+    if isinstance(part, torch.jit.ScriptModule | ScriptedFunction):
+        code = part.function if isinstance(part, ScriptedFunction) else part
+        return "aten::embedding" in str(getattr(code, "inlined_graph", ""))
+    return isinstance(part, nn.Embedding | nn.EmbeddingBag)
 
 
 def refuse_gradients(rows: Tensor, why: str) -> None:

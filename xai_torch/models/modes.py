@@ -20,6 +20,11 @@ _FLAGS, _SHARED_STATE = threading.Lock(), threading.RLock()
 _EVAL_USERS: dict[int, int] = {}
 
 
+def is_training(module: nn.Module) -> bool:
+    """Frozen TorchScript has no such flag."""
+    return getattr(module, "training", False)
+
+
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
     """Train mode returns when the last thread has left, or a slower one would meet dropout."""
@@ -27,7 +32,7 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
     # In eval mode, cuDNN's recurrent layers have no backward pass.
     is_recurrent = torch.is_grad_enabled() and any(isinstance(one, nn.RNNBase) for one in parts)
     with _FLAGS:
-        held = [part for part in parts if part.training or id(part) in _EVAL_USERS]
+        held = [part for part in parts if is_training(part) or id(part) in _EVAL_USERS]
         for part in held:
             _EVAL_USERS[id(part)] = _EVAL_USERS.get(id(part), 0) + 1
             # Flags are set one by one: `.train()` would overwrite a frozen submodule's own flag.

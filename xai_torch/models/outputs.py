@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.models.roles import ROLES, Template, class_name
 
 # Each multi-label kind, and the kind of one of its labels.
 _LABEL_KINDS = {"multilabel": "probability", "multilabel_logit": "logit"}
 KINDS = ("value", "logit", "probability", *_LABEL_KINDS)
 # The rounding that a logit is allowed at a cutoff: of a long sum in float64, and of float32.
 _LEAST_ROUNDING, _MOST_ROUNDING = 1e-13, float(np.finfo(np.float32).eps)
+_SLACK = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,8 @@ class Outputs:
     step: int | None = None
     # The classes have the model's own names, and an integer stands for the class at that position.
     takes_positions: bool = False
+    # One of `ROLES`, for a model that is no plain classifier or regressor.
+    role: str = ""
 
     @property
     def is_multilabel(self) -> bool:
@@ -85,7 +89,54 @@ class Outputs:
     def class_slot(self) -> str:
         """A template that names a class."""
         subject = self.subject.replace("{", "{{").replace("}", "}}")
-        return (f"{subject} = {{}}" if subject else "{}") + self.at_step
+        return self.naming((f"{subject} = {{}}" if subject else "{}") + self.at_step)
+
+    @property
+    def naming_role(self) -> str:
+        """The role by which classes are put in words, unless the user has numbered them anew."""
+        if self.classes is None or (self.role == "outliers" and self.classes.tolist() != [-1, 1]):
+            return ""
+        return self.role
+
+    def naming(self, words: str) -> str:
+        """A template whose `format` puts a class in words, such as "outlier" for -1."""
+        if not self.naming_role:
+            return words
+        template = Template(words)
+        template.role = self.naming_role
+        return template
+
+    @property
+    def usual_scale(self) -> str:
+        """That of a report: probabilities, if the model states any."""
+        return "raw" if self.classes is None or self.is_margin else "probability"
+
+    @property
+    def description(self) -> str:
+        """What kind of model this is, as in "a regressor"."""
+        if ROLES[self.role].noun:
+            return ROLES[self.role].noun
+        if self.classes is None:
+            return "a regressor"
+        if self.is_multilabel or self.label is not None:
+            count = self.width if self.label is None else self.label[1]
+            return f"a classifier of {count} labels a row"
+        return f"a classifier of {len(self.classes)} classes"
+
+    def converted(self, kind: str, width: int, border: float) -> "Outputs":
+        """Those of the model's conversion, which may be on another scale."""
+        if self.is_multilabel:
+            kind = "multilabel_logit" if kind == "logit" else "multilabel"
+        outputs = Outputs(
+            kind,
+            width,
+            self.classes,
+            border=border,
+            original_epsilon=self.epsilon,
+            is_margin=self.is_margin,
+            role=self.role,
+        )
+        return outputs.with_own_cutoff(self.cutoff, self.cutoff_class)
 
     def own_columns(self, raw: Tensor) -> Tensor:
         """`[n, width]` from all that the model gives, `[n, model_width]`."""
@@ -272,9 +323,10 @@ class Outputs:
         labels = self.classes.tolist()
         # The command line can only spell a label as text.
         texts = [str(label) for label in labels]
+        names = [class_name(self.naming_role, label) for label in labels]
         folded = [text.strip().casefold() for text in texts]
         spellings = (target, labels), (str(target), texts), (str(target).strip().casefold(), folded)
-        for wanted, known in spellings:
+        for wanted, known in (*spellings, (str(target), names)):
             if known.count(wanted) == 1:
                 return int(known.index(wanted))
         raise InputError(
@@ -320,6 +372,8 @@ class Outputs:
             steps=self.steps,
             step=self.step,
             takes_positions=self.takes_positions,
+            is_margin=self.is_margin,
+            role=self.role,
         )
 
     def as_classes(self, labels: NDArray[Any]) -> NDArray[Any]:
@@ -394,7 +448,7 @@ def infer_outputs(
         declared: The kind that the model's own make-up points to.
     """
     width = raw.shape[1]
-    slack = max(1e-4, 4 * epsilon)
+    slack = max(_SLACK, 4 * epsilon)
     in_range = bool(((raw >= -slack) & (raw <= 1 + slack)).all())
     sums_to_one = in_range and bool(((raw.sum(1) - 1).abs() <= slack).all())
     is_unsettled = False
@@ -435,6 +489,16 @@ def infer_outputs(
             "`classes` needs a classifier: pass output='logit' or output='probability'."
         )
     return outputs
+
+
+def may_be_probabilities(raw: Tensor) -> bool:
+    """Whether outputs `[n, k]` lie between 0 and 1, up to rounding."""
+    return bool(((raw >= -_SLACK) & (raw <= 1 + _SLACK)).all())
+
+
+def are_shares(raw: Tensor) -> bool:
+    """Whether they are also each row's shares of 1."""
+    return may_be_probabilities(raw) and bool(((raw.sum(1) - 1).abs() <= _SLACK).all())
 
 
 def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from xai_torch.data.conversion import take_rows, take_rows_as_they_are
-from xai_torch.data.features import has_large_integers
 from xai_torch.data.frames import as_frame
 from xai_torch.data.inference import MAX_FEATURES
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema
-from xai_torch.errors import InputError, ModelError, listing
-from xai_torch.models.box import BlackBox, Core, call_core, encode, require_finite
+from xai_torch.errors import InputError, ModelError
+from xai_torch.models.blame import OUR_FAULT, what_differs
+from xai_torch.models.box import BlackBox, Core, Failure, call_core, encode, require_finite
 from xai_torch.models.callables import in_batches
 
 _PROBE_ROWS, _FEWEST_PROBE_ROWS, _PROBE_CELLS = 256, 8, 2**20
@@ -41,10 +41,15 @@ def spread_rows(rows: Tensor, count: int | None = None) -> Tensor:
     return rows[torch.arange(count, device=rows.device) * len(rows) // count]
 
 
+def spread_positions(rows: Tensor) -> list[int]:
+    """Those of the rows that a probe takes."""
+    count = len(spread_rows(rows))
+    return [i * len(rows) // count for i in range(count)]
+
+
 def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
     """Rows that show all that a schema rests on: each level, a missing value, a fraction."""
-    count = len(spread_rows(rows))
-    positions = {i * len(rows) // count for i in range(count)}
+    positions = set(spread_positions(rows))
     if len(positions) == len(rows) or len(schema.features) > MAX_FEATURES:
         return sorted(positions)
     for feature, cells in zip(schema.features, rows.cpu().numpy().T, strict=True):
@@ -65,7 +70,12 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
     """
     with torch.random.fork_rng(devices=[]):
         first = call_core(core, rows)
-        require_finite(first, rows, schema)
+        try:
+            require_finite(first, rows, schema)
+        except ModelError as error:
+            failure = Failure(*error.args)
+            failure.core = core
+            raise failure from None
         # Fewer rows in another order also expose a model whose rows affect each other.
         half = min(len(rows), max(2, len(rows) // 2))
         again = call_core(core, rows[:half].flip(0)).flip(0)
@@ -79,7 +89,7 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
             "pass the module itself. If it reads a row's index or the other rows, make what it "
             "needs a column. A recurrent or attention layer needs `batch_first=True`."
         )
-    core.noise = distance
+    core.noise, core.is_probed = distance, True
     claim = f"The model's answers on {len(rows):,} rows of the data are finite, and repeat"
     if distance > _tolerance(first, first):
         return first, f"{claim} up to {distance:.2g}, by which its rounding depends on the batch."
@@ -106,7 +116,7 @@ def _is_rounding(core: Core, rows: Tensor, first: Tensor, distance: float) -> bo
     if distance <= _tolerance(first, first):
         return True
     is_small = distance <= _ROUNDED_SHARE * float((first.amax(0) - first.amin(0)).max())
-    return is_small and not core.on_host and not disagreement(first, call_core(core, rows))
+    return is_small and core.may_round_by_batch and not disagreement(first, call_core(core, rows))
 
 
 def disagreement(
@@ -163,10 +173,11 @@ def require_same_data(
         ours = call_core(core, rows[positions])
     distance = disagreement(theirs.to(ours.device), ours, noise=core.noise)
     if distance:
-        cause = _cause(schema, take_rows(data, positions), rows[positions])
+        cause = what_differs(take_rows_as_they_are(data, positions), core.table(rows[positions]))
         raise InputError(
             f"The model answers otherwise, by up to {distance:.3g}, on rows that are rebuilt from "
-            f"their values than on `data` itself, so no explanation would hold. {cause}"
+            f"their values than on `data` itself, so no explanation would hold. {OUR_FAULT} "
+            f"{cause}"
         )
 
 
@@ -181,33 +192,6 @@ def _spelt_as_known(schema: Schema, data: Table, positions: list[int]) -> list[i
             levels = set(column.all_levels)
             is_kept &= [not isinstance(cell, str) or cell in levels for cell in cells.tolist()]
     return [position for position, kept in zip(positions, is_kept, strict=True) if kept]
-
-
-def _cause(schema: Schema, table: Table, rows: Tensor) -> str:
-    if tensor_parts(table) is not None:
-        return "Give the tensors the dtypes that the model takes, and ids an integer dtype."
-    given = [cells for _, cells in as_frame(table).items()]
-    rebuilt = [cells for _, cells in schema.decode(rows).items()]
-    changed = [j for j in range(len(given)) if _texts(given[j]) != _texts(rebuilt[j])]
-    large = [repr(schema.columns[j].name) for j in changed if has_large_integers(given[j])]
-    if large:
-        return (
-            f"Whole numbers above 2^53 are rounded in {listing(large)}, which has too many of them "
-            "to be a category. Pass fewer rows, or number them anew."
-        )
-    if changed:
-        return (
-            "The values or their types change in "
-            f"{listing(repr(schema.columns[j].name) for j in changed)}. Give such a column a plain "
-            "dtype, round times to microseconds, and spell all its missing values alike."
-        )
-    return (
-        "It seems to read more than a row's cells, such as the table's index. Make that a column."
-    )
-
-
-def _texts(cells: "pd.Series[Any]") -> list[str]:
-    return [str(cells.dtype), *map(repr, cells.tolist())]
 
 
 def labels_show_classes(box: BlackBox, rows: Table, labels: Any) -> bool:

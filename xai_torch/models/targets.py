@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xai_torch.errors import InputError, require_choice
 from xai_torch.models.outputs import Outputs
+from xai_torch.models.roles import ROLES
 
 
 class Target:
@@ -62,19 +63,29 @@ class Target:
     @property
     def quantity(self) -> str:
         """The number's name, with `{}` for the target."""
-        if self.outputs.classes is None:
-            if self.outputs.steps and self.outputs.step is None:
+        return self.outputs.naming(self._words)
+
+    @property
+    def _words(self) -> str:
+        outputs, score = self.outputs, ROLES[self.outputs.role].score
+        if outputs.classes is None:
+            if outputs.steps and outputs.step is None:
                 return "the prediction at step {}"
-            name = "the prediction" if self.outputs.width == 1 else "output {}"
-            return name + self.outputs.at_step
+            if outputs.width == 1:
+                return (score or "the prediction") + outputs.at_step
+            return (f"{score} of output {{}}" if score else "output {}") + outputs.at_step
         if self.is_probability:
-            return f"P({self.outputs.class_slot})"
+            return f"P({outputs.class_slot})"
+        if outputs.is_margin and score:
+            return score.format(outputs.class_slot)
+        noun = "margin" if outputs.is_margin else "logit"
         if self._is_centred:
-            return f"the centred logit of {self.outputs.class_slot}"
-        if self.outputs.is_unsettled:
-            return "output {}" + self.outputs.at_step
-        is_log_odds = self.outputs.width == 1 or self.outputs.is_multilabel
-        return f"the {'log-odds' if is_log_odds else 'logit'} of {self.outputs.class_slot}"
+            return f"the centred {noun} of {outputs.class_slot}"
+        if outputs.is_unsettled:
+            return "output {}" + outputs.at_step
+        if noun == "logit" and (outputs.width == 1 or outputs.is_multilabel):
+            noun = "log-odds"
+        return f"the {noun} of {outputs.class_slot}"
 
     @property
     def labels(self) -> list[Any]:

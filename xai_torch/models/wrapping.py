@@ -18,14 +18,16 @@ from xai_torch.data.layouts import Table
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, require_count
 from xai_torch.models import probes
+from xai_torch.models.adapters import adapted, answering_method
+from xai_torch.models.blame import blaming
 from xai_torch.models.box import BlackBox, Select, call_core, encode_data
 from xai_torch.models.callable_boxes import callable_box, source_of
-from xai_torch.models.callables import uncompiled, undistributed
+from xai_torch.models.callables import uncompiled
 from xai_torch.models.concepts import ConceptBottleneck, ConceptCut, concept_box
 from xai_torch.models.cuts import LayerSchema
 from xai_torch.models.hooks import Layer, named_layer
 from xai_torch.models.layers import layer_box
-from xai_torch.models.modes import PinnedStatistics
+from xai_torch.models.modes import PinnedStatistics, is_training
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.placement import converted_device as converted_device
 from xai_torch.models.placement import copied_to
@@ -33,6 +35,7 @@ from xai_torch.models.placement import model_device as model_device
 from xai_torch.models.placement import on_device as on_device
 from xai_torch.models.placement import usable_device as usable_device
 from xai_torch.models.probes import labels_show_classes
+from xai_torch.models.roles import estimator_type
 from xai_torch.models.steps import outputs_along, outputs_of
 from xai_torch.models.watch import Watch, device_of
 
@@ -186,10 +189,11 @@ def current_box(box: BlackBox) -> BlackBox:
     try:
         if isinstance(model, nn.Module):
             # Training changes a module's weights, not what its outputs mean.
-            known = source.hints, source.select, model_device(box), layer
-            fresh = box_for(model, sample, "value", None, *known)
+            where = model_device(box), layer
+            fresh = box_for(model, sample, "value", None, source.hints, source.select, *where)
             return fresh.with_outputs(outputs)
-        fresh = box_for(model, sample, None, source.classes, source.hints, None, box.device)
+        known = source.output, source.classes, source.hints, None, box.device
+        fresh = box_for(model, sample, *known)
         if box.schema.unread and not set(fresh.schema.names) <= set(box.schema.names):
             raise InputError("It now reads a column that was not kept.")
         fresh.schema = replace(fresh.schema, ignored=box.schema.ignored)
@@ -238,8 +242,7 @@ def box_for(
         raise InputError(
             f"`select` is a function of the model's output, such as `lambda out: out[{select!r}]`."
         )
-    is_exported = isinstance(model, torch.export.ExportedProgram)
-    model = model.module() if is_exported else undistributed(model)
+    model = adapted(model, data, select is not None)
     if layer is not None or isinstance(uncompiled(model), ConceptBottleneck):
         return _cut_box(uncompiled(model), data, output, classes, hints, select, target, layer)
     if isinstance(model, BlackBox):
@@ -254,34 +257,46 @@ def box_for(
         if hints.batch_size is not None:
             box = _with_batch_size(box, hints.batch_size)
         return _relabelled(box, data, output, classes)
-    if not isinstance(model, nn.Module) and hasattr(model, "predict"):
-        from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
-
+    if answering_method(model):
         if select:
             raise InputError(
                 "`select` is for modules and functions. An estimator's outputs are known."
             )
-        watch = Watch(model)
-        estimator = Estimator(model, data, hints)
-        schema = estimator.schema()
-        rows = schema.encode(estimator.data)
-        target = target and converted_device(target, type(model).__name__)
-        box = estimator.box(schema, probes.spread_rows(rows).cpu()).to(target or rows.device)
-        box.core.batch_size = hints.batch_size
-        estimator.require_same_data(schema, rows.cpu())
-        watch.settle()
-        box.source = source_of(watch, schema, rows, estimator.hints)
-        return _relabelled(_noting_ignored(box, data), estimator.data, output, classes)
-    if not callable(model):
-        raise InputError(
-            f"A model is a torch module, an estimator or a function, not a {type(model).__name__}."
-        )
+        return _estimator_box(model, data, output, classes, hints, target)
     # A function runs its modules as they are. In train mode a probe would move their statistics.
     inside = [] if isinstance(model, nn.Module) else Watch(model).modules
-    training = [one for one in inside if any(part.training for part in one.modules())]
+    training = [one for one in inside if any(map(is_training, one.modules()))]
     with PinnedStatistics(nn.ModuleList(training)):
         box = callable_box(model, data, output, classes, hints, select, target)
     return _noting_ignored(box, data)
+
+
+def _estimator_box(
+    model: Any,
+    data: Table,
+    output: str | None,
+    classes: Sequence[Any] | None,
+    hints: Hints,
+    device: torch.device | None,
+) -> BlackBox:
+    from xai_torch.models.estimators import Estimator  # scikit-learn takes a second to import
+
+    watch = Watch(model)
+    estimator = Estimator(model, data, hints)
+    schema = estimator.schema()
+    rows = schema.encode(estimator.data)
+    device = device and converted_device(device, type(model).__name__)
+    tried = probes.spread_rows(rows).cpu()
+    with blaming(data, tried, probes.spread_positions(rows)):
+        box = estimator.box(schema, tried).to(device or rows.device)
+    box.core.batch_size = hints.batch_size
+    estimator.require_same_data(schema, rows.cpu())
+    watch.settle()
+    box.source = source_of(watch, schema, rows, estimator.hints)
+    if output not in (None, box.output) and box.classes is None and not estimator_type(model):
+        # Only the user knows what a bare booster's own loss makes of its sums.
+        box = box.with_outputs(replace(box.outputs, guessed=True))
+    return _relabelled(_noting_ignored(box, data), estimator.data, output, classes)
 
 
 def _noting_ignored(box: BlackBox, data: Table) -> BlackBox:
@@ -365,6 +380,7 @@ def _relabelled(
     if outputs is box.outputs:
         return box
     box = box.with_outputs(outputs)
-    if box.source is not None and classes is not None:
-        box.source = replace(box.source, classes=copy.copy(classes))
+    if box.source is not None:
+        classes = box.source.classes if classes is None else copy.copy(classes)
+        box.source = replace(box.source, classes=classes, output=output or box.source.output)
     return box

@@ -98,6 +98,7 @@ def state_record(state: State) -> dict[str, Any]:
             "cutoff": outputs.cutoff,
             "cutoff_class": outputs.cutoff_class,
             "is_margin": outputs.is_margin,
+            **({"role": outputs.role} if outputs.role else {}),
             "target": value_record(state.target.argument),
             **({"steps": outputs.steps, "step": outputs.step} if outputs.steps else {}),
             "scale": state.target.scale,
@@ -127,6 +128,7 @@ def state_from(
         subject=response["subject"],
         label=tuple(response["label"]) if response.get("label") else None,
         is_margin=response.get("is_margin", False),
+        role=response.get("role", ""),
         steps=response.get("steps", 0),
         step=response.get("step"),
     ).with_own_cutoff(response.get("cutoff"), response.get("cutoff_class", 1))

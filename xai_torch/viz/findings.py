@@ -140,8 +140,8 @@ class RowFindings:
     def verdict(self) -> str:
         """The decision or the prediction, in words."""
         if self.decision is None:
-            step = "".join(self.quantity.partition(" at step ")[1:])
-            return f"Prediction{step}: {number(self.prediction, 4)}"
+            name = self.quantity.removeprefix("the ").capitalize()
+            return f"{name}: {number(self.prediction, 4)}"
         return f"Decision: {printable(self.class_slot.format(self.decision))}"
 
     @property
@@ -155,12 +155,25 @@ class RowFindings:
         return f"{quantity} is {number(float(self.shapley.predictions))}"
 
     @property
+    def calibrated_quantity(self) -> str:
+        """What was calibrated, if not `quantity`: a probability, where the model gives margins."""
+        if self.calibrated is None or self.decision is None:
+            return ""
+        quantity = self.calibrated.quantity.format(self.calibrated.target)
+        return "" if quantity == self.quantity else quantity
+
+    @property
     def headline(self) -> str:
         """The verdict, with the model's own and the calibrated number."""
-        calibrated = "" if self.calibrated is None else f"calibrated {estimate(self.calibrated)}"
+        calibrated = ""
+        if self.calibrated is not None:
+            parts = "calibrated", self.calibrated_quantity, estimate(self.calibrated)
+            calibrated = " ".join(filter(None, parts))
         if self.decision is None:
             return ", ".join(filter(None, [self.verdict, calibrated]))
         model = f"Model {self.quantity} {self.prediction:.3f}"
+        if not self.quantity.startswith("P("):
+            model = f"For the model, {self.quantity} is {number(self.prediction)}"
         if self.raw_score:
             model += f" ({self.raw_score})"
         return printable(", ".join(filter(None, [f"{self.verdict}.  {model}", calibrated])))

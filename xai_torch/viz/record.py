@@ -48,7 +48,8 @@ def row_records(result: Explanation) -> list[dict[str, Any]]:
         if not isinstance(value, Explanation)
     }
     if "quantity" in columns:
-        columns["quantity"] = list(map(str.format, columns["quantity"], columns["target"]))
+        pairs = zip(columns["quantity"], columns["target"], strict=True)
+        columns["quantity"] = [quantity.format(target) for quantity, target in pairs]
     if isinstance(batch, Reasons):
         columns["conditions"] = [wording(row)[0] for row in batch]
         are_regions = has_regions(batch.schema, batch.players)
