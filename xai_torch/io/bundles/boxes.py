@@ -31,6 +31,7 @@ from xai_torch.models.placement import converted_device, on_device
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.watch import Watch
 from xai_torch.models.wrapping import box_for
+from xai_torch.rules.model_core import Logic, RuleCore
 from xai_torch.verification.answers import Answers, outputs_on
 
 Record = Mapping[str, Any]
@@ -64,10 +65,10 @@ def box_from(
     device: torch.device,
 ) -> BlackBox:
     record = contents.manifest["model"]
-    is_inside = record["kind"] in ("trees", "dense", "teacher")
+    is_inside = record["kind"] in ("trees", "dense", "teacher", "rules")
     if is_inside:
         device = converted_device(device, record["name"])
-        core = _inner_core(record, contents.tensors["model"], schema).to(device)
+        core = _inner_core(record, contents.tensors.get("model", {}), schema).to(device)
     elif model is None:
         raise InputError(
             f"The model, {record['name']}, is not inside this bundle. Pass it as `model=`, or "
@@ -189,6 +190,8 @@ def _core_record(core: Core) -> tuple[Record, Tensors]:
         return record, names.TREES.write(core)
     if isinstance(core, Dense):
         return _dense_record(core)
+    if isinstance(core, RuleCore):
+        return {"kind": "rules", **core.logic.record()}, {}
     if isinstance(core, ModuleCall) and isinstance(core.module, TableNet):
         return {"kind": "teacher"}, names.TABLE_NET.write(core.module)
     if isinstance(core, ModuleCall | FunctionCall):
@@ -248,6 +251,8 @@ def _dense_from(record: Record, tensors: Tensors) -> Dense:
 def _inner_core(record: Record, tensors: Tensors, schema: Schema) -> Core:
     if record["kind"] == "dense":
         return _dense_from(record, tensors)
+    if record["kind"] == "rules":
+        return RuleCore(Logic.from_record(record), schema)
     if len(tensors["level_counts"]) != len(schema.features):
         raise ValueError("the model is of other features")
     if record["kind"] == "trees":

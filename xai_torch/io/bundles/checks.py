@@ -13,6 +13,7 @@ from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing
 from xai_torch.io.bundles.format import EXPLAINERS, REVISIONS
+from xai_torch.models.dense import is_additive
 from xai_torch.models.targets import Target
 from xai_torch.rules.language import split_rules
 
@@ -85,9 +86,10 @@ def _uncorrected(explainer: Any, features: int, revision: int) -> slice:
             return slice(0)
         if revision > 1 or (options["design"] != "gibbs" and not split_rules(options["rules"])[1]):
             return slice(None)
-    elif kind == "PAXp" and len(explainer._game.players) <= 32:
-        # Only the search among more players has changed.
-        return slice(None)
+    elif kind == "PAXp" and not is_additive(explainer._box.core):
+        # Revision 3 changed additive models' bounds and tests, and 2 the search among many players.
+        if revision > 1 or len(explainer._game.players) <= 32:
+            return slice(None)
     elif kind in ("CalibratedExplainer", "FastCalibratedExplainer"):
         # The weights, which come first, were corrected, and so was the interval of several classes.
         classes = explainer._box.classes
