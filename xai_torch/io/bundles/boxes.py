@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from xai_torch.errors import InputError, ModelError
 from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.format import Contents, Tensors
 from xai_torch.io.bundles.layers import cut_again, layer_record
+from xai_torch.models.adapters import adapted, answering_method
 from xai_torch.models.box import BlackBox, Core, Select, Source, encode
 from xai_torch.models.callables import Call, FunctionCall, ModuleCall, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptCut
@@ -76,7 +78,8 @@ def box_from(
         )
     else:
         tensors = contents.tensors.get("model", {})
-        core, schema = _outer_core(record, tensors, schema, undistributed(model), select, device)
+        model = undistributed(model)
+        core, schema = _outer_core(record, tensors, schema, answers.rows, model, select, device)
     core.refuses_missing = tuple(record["refuses_gaps"])
     core.batch_size = record.get("batch_size")
     if isinstance(model, BlackBox) and model.core.batch_size is not None:
@@ -270,6 +273,7 @@ def _outer_core(
     record: Record,
     tensors: Tensors,
     schema: Schema,
+    rows: Tensor,
     model: Any,
     select: Select | None,
     device: torch.device,
@@ -297,12 +301,10 @@ def _outer_core(
             raise InputError(f"{_ANOTHER_MODEL}: it has other concepts.")
         schema = cut.schema_of(schema)
         model = model.head
-    if isinstance(model, nn.Module):
-        kind = "module"
-    elif hasattr(model, "predict"):
-        kind = "estimator"
-    else:
-        kind = "function" if callable(model) else ""
+    if _kind_of(model) != record["kind"]:
+        with suppress(InputError):
+            model = adapted(model, as_table(schema, rows[:2]), select is not None)
+    kind = _kind_of(model)
     if kind != record["kind"]:
         raise InputError(f"{_ANOTHER_MODEL}, which is the {record['kind']} {record['name']}.")
     if kind == "estimator":
@@ -311,6 +313,12 @@ def _outer_core(
     if kind == "module":
         return ModuleCall(on_device(model, device), schema, call), schema
     return FunctionCall(model, schema, call, device), schema
+
+
+def _kind_of(model: Any) -> str:
+    if isinstance(model, nn.Module):
+        return "module"
+    return "estimator" if answering_method(model) else "function" if callable(model) else ""
 
 
 def _unwrapped(box: BlackBox) -> Any:
@@ -329,7 +337,8 @@ def _estimator_core(record: Record, schema: Schema, model: Any) -> Core:
     known = dict(enumerate(stored_names(estimator)))
     columns = value_from(record["columns"])
     columns = columns and [known.get(j) if one is None else one for j, one in enumerate(columns)]
-    core = EstimatorCall(estimator, schema, columns, **names.ESTIMATOR_CALL.read(record))
+    call = names.ESTIMATOR_CALL.read(record)
+    core = EstimatorCall(estimator, schema, columns, **call, labels=value_from(record["labels"]))
     if json.dumps(value_record(core.labels)) != json.dumps(record["labels"]):
         raise InputError(f"{_ANOTHER_MODEL}: it has other classes.")
     return core

@@ -128,15 +128,7 @@ class Plan:
         else:
             core = dense_model(head.body, inputs, head.link)
         core.refuses_missing = refuses_missing
-        original = host.outputs
-        outputs = Outputs(
-            head.kind,
-            core(rows).shape[1],
-            original.classes,
-            border=head.border,
-            original_epsilon=original.epsilon,
-            is_margin=original.is_margin,
-        ).with_own_cutoff(original.cutoff, original.cutoff_class)
+        outputs = host.outputs.converted(head.kind, core(rows).shape[1], head.border)
         if outputs.cutoff is None and threshold_classifier(host.core.estimator) is not None:
             raise NoTensorForm("its threshold is no probability between 0 and 1")
         probes = probe_rows(core, schema, rows)
@@ -272,6 +264,9 @@ def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float3
         return "" if (core.decisions(rows) == decided).all() else _OWN_RULE
     # Rounding may settle a tie either way.
     slack = 2 * tolerance * max(float(raw.abs().max()), 1.0)
+    if outputs.is_multilabel:
+        is_given = outputs.probabilities(raw + slack * (2 * decided - 1)) > 0.5
+        return "" if (is_given == decided).all() else _OWN_RULE
     nudge = 2 * decided[:, None] - 1
     if outputs.cutoff is not None:
         nudge = nudge * raw.new_tensor(outputs.cutoff_boundary()[0])

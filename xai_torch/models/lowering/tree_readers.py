@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from sklearn.utils import get_tags
 from xai_torch.data.features import Vocabulary
 from xai_torch.models import boosters
 from xai_torch.models.arithmetic import SINGLE, Chain
+from xai_torch.models.host import label_pairs
 from xai_torch.models.lowering.heads import Forest, Head, NoTensorForm
 
 _SET_SPLIT = 2
@@ -136,11 +138,25 @@ def read_sklearn(estimator: Any) -> Head:
     kind, link = meaning(model, is_classifier(estimator))
     if kind == "logit" and not isinstance(estimator, (*_BOOSTERS, *HISTOGRAM)):
         kind = "probability"
+        forest = forest if estimator.n_outputs_ == 1 else _of_labels(forest, estimator)
     chain = () if isinstance(estimator, HISTOGRAM) else (SINGLE,)
     inputs = [(j, chain) for j in range(estimator.n_features_in_)]
     # This booster alone gives a logit of exactly 0 to the second class.
     border = -math.ulp(0.0) if isinstance(estimator, _BOOSTERS) else 0.0
     return Head(forest, inputs, kind, link, border, get_tags(estimator).input_tags.allow_nan)
+
+
+def _of_labels(forest: Forest, estimator: Any) -> Forest:
+    """Of several outputs, a leaf holds the shares of all classes. Each label takes its own."""
+    count, classes = estimator.n_outputs_, estimator.classes_
+    shares = forest.value.reshape(len(forest.value), count, -1)
+    labels = [
+        shares[:, j, np.flatnonzero(classes[j] == label)].sum(1)
+        for j, label in label_pairs(estimator, count)
+    ]
+    if len(labels) > count:
+        raise NoTensorForm("it picks one of several classes for each of several outputs")
+    return replace(forest, value=np.column_stack(labels), base=np.zeros(count))
 
 
 def _importable(estimator: Any) -> Any:
@@ -191,6 +207,11 @@ def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
 def read_lightgbm(estimator: Any) -> Head:
     booster = boosters.booster_of(estimator)
     text = booster.model_to_string()
+    count = booster.num_model_per_iteration()
+    has_own_loss = "\nobjective=" not in text
+    if has_own_loss and count > 1:
+        # treelite reads several outputs only under this objective.
+        text = text.replace("\n", f"\nobjective=multiclass num_class:{count}\n", 1)
     if "\nis_linear=1" in text:
         raise NoTensorForm("LightGBM's linear leaves have no tensor form")
     rewritten = re.sub(r"\ndecision_type=(.*)", _with_nan_as_missing, text)
@@ -206,7 +227,9 @@ def read_lightgbm(estimator: Any) -> Head:
     if rewritten != text:
         number += (("blank", 0.0),)
     inputs = [(j, () if j in categories else number) for j in range(model.num_feature)]
-    kind, link = meaning(model, hasattr(estimator, "classes_"))
+    is_classifier = hasattr(estimator, "classes_")
+    kind, link = meaning(model, is_classifier or has_own_loss)
+    kind = kind if is_classifier else "value"
     return Head(forest, inputs, kind, link, 0.0, True, categories)
 
 
