@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import spatial, stats
 
+from xai_torch.data.infinities import is_infinite
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, ModelError
 
@@ -127,12 +128,18 @@ def _sharpened(probabilities: Numbers, power: int) -> Numbers:
 
 
 def _scaler(rows: Numbers) -> Callable[[Numbers], Numbers]:
-    """Standardises the columns, with a missing value below all others."""
-    present = np.ma.masked_invalid(rows)
+    """Standardises the columns, with infinities at the ends and a missing value below those."""
+    present = np.ma.masked_where(np.isnan(rows) | is_infinite(rows), rows)
     centre, spread = present.mean(0).filled(0), present.std(0).filled(0)
     spread[spread == 0] = 1
-    below = (present.min(0).filled(0) - centre) / spread - 1
-    return lambda cells: np.where(np.isnan(cells), below, (cells - centre) / spread)
+    low, high = ((end.filled(0) - centre) / spread for end in (present.min(0), present.max(0)))
+
+    def scaled(cells: Numbers) -> Numbers:
+        ends = np.where(cells < 0, low - 0.5, high + 0.5)
+        standard = np.where(is_infinite(cells), ends, (cells - centre) / spread)
+        return np.where(np.isnan(cells), low - 1, standard)
+
+    return scaled
 
 
 class Subject(NamedTuple):

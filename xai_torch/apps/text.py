@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
+from torch import nn
 
 from xai_torch.abductive.explainer import MAX_SAMPLED_DELTA
 from xai_torch.apps.report import Report
 from xai_torch.apps.text_job import Settings, TextJob
 from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.models.box import BlackBox
 from xai_torch.models.generation import ResponseModel, is_chat, is_generative
+from xai_torch.models.raw_text import RawTextModel
 from xai_torch.models.text import Reader, TextModel
 from xai_torch.models.words import UNITS, Words
 from xai_torch.progress import progress_bar
@@ -58,8 +61,8 @@ class TextReport(Report):
 
 def explain_text(
     model: Any,
-    tokenizer: Any,
-    sentence: Any,
+    tokenizer: Any = None,
+    sentence: Any = None,
     *,
     pair: str | Iterable[str | None] | None = None,
     response: str | Iterable[str | None] | None = None,
@@ -79,9 +82,12 @@ def explain_text(
     Args:
         model, tokenizer: From Hugging Face: a sequence classifier, a causal model or an
             encoder-decoder. A classifier's absent word is masked, or deleted if there is no mask
-            token. A prompt's is deleted.
+            token. A prompt's is deleted. Or, with no tokenizer, a model that takes raw text: a
+            Pipeline, a function of a list of texts, or what `wrap` makes of either. The text may
+            then stand second.
         sentence: The text or the prompt, which may be a chat's list of messages. Or a list of
-            texts, of prompts or of (text, pair) tuples.
+            texts, of prompts or of (text, pair) tuples. For a Pipeline that reads other columns
+            beside its text, a pandas frame, whose rows each give a report.
         pair: A classifier's second text, such as the passage for a query. Both have players.
         response: The text whose log-probability is explained, exactly as it follows the prompt:
             mind the leading space. By default the model's own greedy answer.
@@ -117,16 +123,29 @@ def explain_text(
     require_count("max_new_tokens", max_new_tokens, 1)
     require_count("batch_size", 1 if batch_size is None else batch_size, 1)
     require_count("random_state", random_state, 0)
+    is_raw = not isinstance(model, nn.Module) or isinstance(model, BlackBox)
+    if sentence is None and (is_raw or isinstance(tokenizer, str)):
+        tokenizer, sentence = None, tokenizer
+    is_raw = is_raw and tokenizer is None and not hasattr(model, "tokenizer")
     reading = model, tokenizer, max_length, batch_size
-    generates = is_generative(model)
-    _require_suitable(Reader(*reading), generates, pair, response, target)
+    generates = not is_raw and is_generative(model)
+    if is_raw:
+        _require_no_tokens(pair=pair, response=response, max_length=max_length, delete=delete)
+        if isinstance(sentence, pd.DataFrame):
+            sentence = [sentence.iloc[[row]] for row in range(len(sentence))]
+    else:
+        _require_suitable(Reader(*reading), generates, pair, response, target)
     cases, is_list = _cases(
-        not generates, sentence=sentence, pair=pair, response=response, target=target
+        not (generates or is_raw), sentence=sentence, pair=pair, response=response, target=target
     )
 
     def job_of(case: dict[str, Any], name: str) -> TextJob:
-        reader: Reader
-        if generates:
+        reader: RawTextModel | ResponseModel | TextModel
+        cautions = []
+        if is_raw:
+            reader = RawTextModel(model, case["sentence"], unit, batch_size)
+            words = reader.words
+        elif generates:
             reader = ResponseModel(
                 *reading,
                 prompt=case["sentence"],
@@ -134,13 +153,14 @@ def explain_text(
                 response=case["response"],
                 max_new_tokens=max_new_tokens,
             )
-            words, cautions = reader.words, []
+            words = reader.words
         else:
             reader = TextModel(*reading, case["pair"] is not None if delete is None else delete)
             words = reader.words(case["sentence"], unit, case["pair"])
             cautions = _separator(reader, words)
         _require_players(words)
-        cautions += _truncation(reader, words)
+        if isinstance(reader, Reader):
+            cautions += _truncation(reader, words)
         for caution in cautions:
             warnings.warn(name + caution, stacklevel=3)
         return TextJob(reader, words, Settings(float(delta), budget, random_state), cautions)
@@ -162,11 +182,8 @@ def explain_text(
             # A job that is done lets go of its cache.
             job = jobs.pop(0)
             job.reader.advance = bar.update
-            if generates:
-                reports.append(_report(job.of_response()))
-            else:
-                findings = job.of_classifier(case["sentence"], case["pair"], case["target"])
-                reports.append(_report(findings))
+            findings = job.of_response() if generates else job.of_classifier(case["target"])
+            reports.append(_report(findings))
     return reports if is_list else reports[0]
 
 
@@ -175,6 +192,15 @@ def _report(findings: Findings) -> TextReport:
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS)
     local |= {"reasons": reasons._as_batch(), "shapley": shapley._as_batch()}
     return TextReport(findings.screening, **local, reliability=None, _findings=findings)
+
+
+def _require_no_tokens(delete: bool | None, **arguments: Any) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    if given or delete is False:
+        raise InputError(
+            f"`{given[0] if given else 'delete=False'}` needs a Hugging Face model and its "
+            "tokenizer. A model of raw text gets one whole text, with its absent words deleted."
+        )
 
 
 def _require_suitable(

@@ -22,7 +22,7 @@ from xai_torch.models.cost import with_flops
 from xai_torch.models.generation import ResponseModel
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.targets import Target
-from xai_torch.models.text import OneText, Reader, TextModel
+from xai_torch.models.text import Classifier, OneText, Scorer, TextModel
 from xai_torch.models.words import Words
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
@@ -65,17 +65,16 @@ class TextJob:
     """
 
     def __init__(
-        self, reader: Reader, words: Words, settings: Settings, cautions: list[str]
+        self, reader: Scorer, words: Words, settings: Settings, cautions: list[str]
     ) -> None:
         self.reader, self.words, self.settings, self.cautions = reader, words, settings, cautions
         self.text = OneText(reader, words)
         self.whole = torch.ones(1, len(words.spans), dtype=torch.float64, device=reader.device)
 
-    def of_classifier(self, text: str, pair: str | None, target: Any) -> Findings:
+    def of_classifier(self, target: Any) -> Findings:
         reader = self.reader
-        assert isinstance(reader, TextModel)
-        logits, flops = with_flops(lambda: reader.plain_logits(text, pair))
-        plain = reader.raw(logits)
+        assert isinstance(reader, Classifier)
+        plain, flops = with_flops(lambda: reader.plain_scores(self.words))
         if reader.outputs.is_multilabel and target is None:
             target = reader.outputs.labels(plain.argmax(1))[0]
         chosen = reader.target(target)
@@ -98,8 +97,10 @@ class TextJob:
             "",
             **_local_parts(shapley, reasons),
         )
-        setting = [f"A hidden {self.words.unit} is {reader.hiding}, with all its pieces."]
-        if is_classifier and box.outputs.width > 1:
+        has_tokens = isinstance(reader, TextModel)
+        how = ", with all its pieces" if has_tokens else " before the model gets the text"
+        setting = [f"A hidden {self.words.unit} is {reader.hiding}{how}."]
+        if has_tokens and is_classifier and box.outputs.width > 1:
             setting.append("A class's logit is measured from the mean logit of all classes.")
         return Findings(**self._findings(box, row, screening, checks, setting))
 

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor
 
+from xai_torch.data.containers import SERIES, container_of
 from xai_torch.data.features import exact_ids, holds_large_ids
-from xai_torch.data.frames import as_frame, is_named, labels_of, with_columns
+from xai_torch.data.frames import FrameLayout, as_frame, is_named, labels_of, with_columns
 from xai_torch.data.layouts import (
     Table,
     TensorLayout,
@@ -21,6 +24,7 @@ from xai_torch.data.layouts import (
     private_copy,
     tensor_parts,
 )
+from xai_torch.data.matrices import Matrix, like
 from xai_torch.data.schema import Schema
 from xai_torch.devices import to_device
 
@@ -71,9 +75,13 @@ def as_tensors(
         inputs = private_copy(rows, dtype or schema.dtype).to(device)
         assert isinstance(schema.layout, TensorLayout)
         return schema.layout.holding([inputs.reshape(len(rows), *schema.shape)])
+    layout = schema.layout
+    if isinstance(layout, FrameLayout) and layout.matrix and layout.matrix.width > rows.shape[1]:
+        entries = layout.entries(schema.columns, schema.spread(rows).detach().cpu().numpy())
+        return torch.from_numpy(entries.toarray()).to(dtype or torch.float64).to(device)
     numbers = as_numbers(schema, rows)
-    if isinstance(schema.layout, TensorLayout):
-        table = schema.layout.build(numbers, dtype, device)
+    if isinstance(layout, TensorLayout):
+        table = layout.build(numbers, dtype, device)
     else:
         table = private_copy(numbers, dtype or torch.float64).to(device)
     for j, feature in schema.categorical_columns:
@@ -107,17 +115,25 @@ def bounded(data: Table) -> Table:
 
 def take_rows_as_they_are(table: Table, positions: list[int]) -> Table:
     """A copy of some rows, in the table's own library."""
-    if isinstance(table, pd.DataFrame):
+    if isinstance(table, pd.DataFrame | pd.Series):
         return table.iloc[positions].copy()
-    if is_named(table):
-        return nw.from_native(table)[positions].to_native()
+    if is_named(table) or container_of(table) == SERIES:
+        return nw.from_native(table, allow_series=True)[positions].to_native()
+    if isinstance(table, list | tuple) and tensor_parts(table) is None:
+        return [copy(table[position]) for position in positions]
     return take_rows(table, positions)
 
 
 def take_rows(table: Table, positions: list[int]) -> Table:
     """Some rows of any table. A pandas frame keeps their index labels."""
-    if isinstance(table, np.ndarray):
+    if isinstance(table, np.ndarray | pd.Index | pd.api.extensions.ExtensionArray):
         return table[positions]
+    if sparse.issparse(table):
+        return like(table.tocsr()[positions], Matrix.of(table).kind)
+    if container_of(table):
+        return take_rows_as_they_are(table, positions)
+    if isinstance(table, pd.DataFrame):
+        return table.iloc[positions]
     if tensor_parts(table) is not None:
         return map_tensors(lambda part: part[positions], table)
     return as_frame(table).iloc[positions]

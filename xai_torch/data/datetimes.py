@@ -16,26 +16,33 @@ _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 
 @dataclass(frozen=True)
 class DatetimeEncoder:
-    """Days since 1970 in a column of plain dates, and else seconds, to the microsecond."""
+    """Days since 1970 in a column of plain dates, and else seconds, to the microsecond.
+
+    Attributes:
+        period: The frequency of a column of periods, each of which counts as its start.
+    """
 
     in_days: bool = False
     zone: tzinfo | None = None
     is_duration: bool = False
+    period: str | None = None
 
     @classmethod
     def of(cls, column: "pd.Series[Any]", is_duration: bool) -> "DatetimeEncoder":
         if is_duration:
             return cls(is_duration=True)
-        times = pd.DatetimeIndex(column.dropna())
-        return cls(times.tz is None and bool((times == times.normalize()).all()), times.tz)
+        period = pd.PeriodIndex(column).freqstr if _holds_periods(column) else None
+        times = pd.DatetimeIndex(_as_times(column).dropna())
+        in_days = times.tz is None and bool((times == times.normalize()).all())
+        return cls(in_days, times.tz, period=period)
 
     def numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         """NaN for a cell that is neither a time nor one in ISO notation."""
         times: Any
         if self.is_duration:
-            times = pd.to_timedelta(column, errors="coerce")
+            times = pd.to_timedelta(_as_times(column), errors="coerce")
         else:
-            times = pd.to_datetime(column, errors="coerce", format="ISO8601")
+            times = pd.to_datetime(_as_times(column), errors="coerce", format="ISO8601")
             if self.zone is not None and times.dt.tz is None:
                 times = times.dt.tz_localize(self.zone, ambiguous="NaT", nonexistent="NaT")
         ticks = pd.Index(times).as_unit("us").asi8
@@ -61,11 +68,28 @@ class DatetimeEncoder:
 
     def value(self, number: float) -> Any:
         time = self.times(np.array([number]))[0]
+        if self.period is not None:
+            return time.to_period(self.period)
         return time.date() if self.in_days and number.is_integer() else time
 
     @property
     def _unit(self) -> int:
         return _TICKS_A_DAY if self.in_days else _TICKS_A_SECOND
+
+
+def _holds_periods(column: "pd.Series[Any]") -> bool:
+    return pd.api.types.infer_dtype(column, skipna=True) == "period"
+
+
+def _as_times(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Periods as their starts, and Arrow's times in NumPy's dtypes."""
+    if _holds_periods(column):
+        return pd.Series(pd.PeriodIndex(column).start_time)
+    if not (isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "mM"):
+        return column
+    if column.dtype.kind == "m":
+        return column.astype(column.dtype.numpy_dtype)
+    return pd.Series(pd.DatetimeIndex(column))
 
 
 def date_part(times: "pd.Series[Any]", part: str) -> "pd.Series[Any]":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from threading import Lock
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,11 +16,16 @@ from pandas.api import types
 from torch import Tensor
 
 from xai_torch.data.datetimes import DatetimeEncoder
+from xai_torch.data.infinities import decoded_number
 from xai_torch.data.level_hashes import level_hash
-from xai_torch.data.levels import Spellings, common_levels, level_listing
+from xai_torch.data.levels import MAX_LISTED_LEVELS, Spellings, common_levels, level_listing
+from xai_torch.data.number_objects import SHORTEST, as_floats, cell_type_of, format_of
 from xai_torch.errors import InputError, cell_error, listing
 
+MAX_FEATURES = 2000
 MAX_LEVELS = 10_000
+# Texts of so many words on average are prose, and no names of levels.
+_PROSE_WORDS = 3
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _ADMITTING = Lock()
 # From here on, two whole numbers may be the same float64.
@@ -54,6 +59,9 @@ class Feature:
             the data's cells.
         hashes: Those of the further levels that the model knows, though not by name (CatBoost).
             The first codes after those of `levels` are kept for them.
+        cell_type: How the table holds a number, if as an object or as text (`number_objects`).
+        is_free: Its levels are free text, or the rows of a bag. So there may be any number of them,
+            each is taken as it is spelt, and a new one is nothing unusual.
     """
 
     name: str
@@ -67,6 +75,8 @@ class Feature:
     unknown_levels: tuple[Any, ...] = field(default=(), compare=False)
     common_levels: tuple[Any, ...] | None = field(default=None, compare=False)
     hashes: tuple[int, ...] = field(default=(), compare=False)
+    cell_type: str | None = None
+    is_free: bool = False
 
     @property
     def kind(self) -> str:
@@ -124,14 +134,14 @@ class Feature:
         """The code of the level that a value is, in any case, spacing or Unicode form; or None."""
         if value in self._codes:
             return self._codes[value]
-        matches = self._spellings.matches(value)
+        matches = [] if self.is_free else self._spellings.matches(value)
         if len(matches) > 1:
             raise _ambiguity(self.name, value, matches)
         return self._codes[matches[0]] if matches else None
 
     def is_unknown(self, codes: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Which codes stand for a level that the model never met."""
-        if self.levels is None:
+        if self.levels is None or self.is_free:
             return np.zeros(codes.shape, bool)
         return (codes >= len(self.levels) + len(self.hashes)) | np.isin(codes, self._unknown_codes)
 
@@ -140,9 +150,10 @@ class Feature:
         if np.isnan(code):
             return None
         if self.levels is not None:
-            return self.all_levels[int(code)]
+            return (self.levels if code < len(self.levels) else self.all_levels)[int(code)]
         if self.datetime is not None:
             return self.datetime.value(code)
+        code = decoded_number(code)
         return int(code) if self.whole and code.is_integer() else code
 
     def refusal(self, value: Any) -> InputError:
@@ -157,8 +168,7 @@ class Feature:
         """The code of a level that `levels` lacks."""
         levels = self.levels or ()
         # The text "3" in a column of numbers is a mistake, not a new level.
-        kinds = {isinstance(level, str) for level in levels}
-        is_foreign = kinds and isinstance(value, str) not in kinds
+        is_foreign = levels and isinstance(value, str) not in self._are_texts
         if self.unseen is None or is_foreign:
             raise self.refusal(value)
         if self.hashes and (hashed := level_hash(value)) in self.hashes:
@@ -171,6 +181,10 @@ class Feature:
         return {level: code for code, level in enumerate(self.levels or ())}
 
     @cached_property
+    def _are_texts(self) -> set[bool]:
+        return {isinstance(level, str) for level in self.levels or ()}
+
+    @cached_property
     def _spellings(self) -> Spellings:
         return Spellings(self.levels or ())
 
@@ -180,20 +194,17 @@ class Feature:
         return np.array([self._codes[level] for level in known], np.float64)
 
     def _numbers(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
-        if not self.datetime and isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
-            cells = column.to_numpy(np.float64)
-            if not np.isinf(cells).any():
-                return cells
+        if not self.datetime and column.dtype.kind in "fiub":
+            # Arrow keeps a NaN apart from a null, and both are missing values here.
+            is_plain = isinstance(column.dtype, np.dtype)
+            return column.to_numpy(np.float64) if is_plain else as_floats(column)
         if column.dtype.kind in ("fiub" if self.datetime else "mM"):
             numbers = np.full(len(column), np.nan)
         elif self.datetime:
             numbers = self.datetime.numbers(column)
         else:
-            numbers = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        # Arrow keeps a NaN apart from a null, and both are missing values here.
-        is_float = column.dtype.kind == "f" and not self.datetime
-        unusable = np.isinf(numbers) if is_float else ~np.isfinite(numbers)
-        unusable &= column.notna().to_numpy()
+            numbers = as_floats(column)
+        unusable = np.isnan(numbers) & column.notna().to_numpy()
         if unusable.any():
             row = int(unusable.argmax())
             kind, remedy = ("times", "a time") if self.datetime else ("numbers", "a finite number")
@@ -209,19 +220,53 @@ class Word(Feature):
     """A word of a text, with the levels False and True for absent and present."""
 
 
-def infer_feature(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary] = ()) -> Feature:
-    """Text, bool and categorical columns are categories, and so is any with `known` levels."""
+def infer_feature(
+    name: str,
+    column: "pd.Series[Any]",
+    known: Sequence[Vocabulary] = (),
+    reads_as: Literal["text", "number"] | None = None,
+) -> Feature:
+    """Text, bool and categorical columns are categories, and so is any with `known` levels.
+
+    Args:
+        reads_as: What the model is known to make of a column of text.
+    """
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     contents = types.infer_dtype(column, skipna=True)
     if contents == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
-    is_time = contents.startswith(("date", "timedelta"))
-    if known or not (is_time or contents in _NUMBER_KINDS):
+    cell_type = cell_type_of(column)
+    if contents in ("string", "bytes") and not known:
+        texts = pd.Series(column.dropna().unique(), dtype=object)
+        is_text = contents == "string" and len(texts) and reads_as != "text"
+        cell_type = _format_of_numbers(texts, reads_as == "number") if is_text else None
+        if cell_type is None and (reads_as == "text" or _is_prose(texts)):
+            return Feature(name, tuple(sorted(texts)), common_levels=(), is_free=True)
+    is_time = contents.startswith(("date", "timedelta", "period"))
+    if known or not (is_time or cell_type or contents in _NUMBER_KINDS):
         return _category(name, column, known)
     encoder = DatetimeEncoder.of(column, contents.startswith("timedelta")) if is_time else None
     numbers = Feature(name, datetime=encoder).encode(column)
-    whole = not (np.abs(numbers - np.round(numbers)) > 0).any()
+    whole = not (np.floor(numbers) < numbers).any()
     is_float32 = str(column.dtype).lower() in ("float32", "float[pyarrow]")
-    return Feature(name, whole=whole, float32=is_float32, datetime=encoder)
+    return Feature(name, whole=whole, float32=is_float32, datetime=encoder, cell_type=cell_type)
+
+
+def _format_of_numbers(texts: "pd.Series[Any]", are_read_so: bool) -> str | None:
+    """That of distinct texts that are numbers. Digits alone may as well be codes."""
+    found = format_of(texts)
+    if found is None:
+        return None
+    text_format, is_exact = found
+    has_fractions = text_format == SHORTEST or "." in texts.iloc[0]
+    are_many = len(texts) > (MAX_LISTED_LEVELS if has_fractions else MAX_LEVELS)
+    return text_format if are_read_so or (is_exact and are_many) else None
+
+
+def _is_prose(texts: "pd.Series[Any]") -> bool:
+    words = sum(len(text.split()) for text in texts[:MAX_LEVELS])
+    return len(texts) > MAX_LISTED_LEVELS and words >= _PROSE_WORDS * len(texts[:MAX_LEVELS])
 
 
 def _category(name: str, column: "pd.Series[Any]", known: Sequence[Vocabulary]) -> Feature:

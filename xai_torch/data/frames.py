@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import narwhals as nw
@@ -10,10 +11,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
+from scipy import sparse
 
+from xai_torch.data import containers
+from xai_torch.data.containers import COLUMNS, DICTS, RECORDS, SERIES, container_of
 from xai_torch.data.features import LARGE, Feature, has_large_integers
+from xai_torch.data.infinities import infinity_decoded
 from xai_torch.data.layouts import Table, require_distinct, require_two_axes
-from xai_torch.errors import InputError
+from xai_torch.data.matrices import Matrix, cast_if_exact, is_sparse
+from xai_torch.data.number_objects import as_objects
+from xai_torch.errors import InputError, listing
 
 
 def is_named(table: Table) -> bool:
@@ -22,11 +29,18 @@ def is_named(table: Table) -> bool:
 
 
 def as_frame(table: Table) -> pd.DataFrame:
-    """A frame or array as a pandas frame whose column names, as text, are distinct."""
-    if isinstance(table, pd.Series):
-        frame = table.to_frame().T.infer_objects()
+    """Any table but tensors as a pandas frame whose column names, as text, are distinct."""
+    container = container_of(table)
+    if is_sparse(table):
+        frame = Matrix.of(table).frame(table, 0.0)
     elif isinstance(table, pd.DataFrame):
         frame = table
+    elif container == DICTS:
+        frame = containers.frame_of_dicts(table, containers.keys_of(table))
+    elif container in RECORDS:
+        frame = _of_structured(table)
+    elif container is not None:
+        frame = _of_column(table)
     elif is_named(table):
         require_distinct(getattr(table, "column_names", ()))
         columns = nw.from_native(table).iter_columns()
@@ -43,11 +57,39 @@ def as_frame(table: Table) -> pd.DataFrame:
         )
     else:
         raise InputError(
-            "A table is a pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or "
-            f"dict of tensors, not a {type(table).__name__}."
+            "A table is a pandas, Polars or Arrow frame, a column, a NumPy array, a sparse matrix, "
+            "a list of dicts or of texts, a tensor, or a tuple or dict of tensors, not a "
+            f"{type(table).__name__}."
         )
     require_distinct([str(label) for label in frame.columns])
     return frame
+
+
+def _of_structured(records: NDArray[Any]) -> pd.DataFrame:
+    names = records.dtype.names or ()
+    if nested := [repr(name) for name in names if records.dtype[name].kind == "V"]:
+        raise InputError(
+            f"These fields hold several values a row: {listing(nested)}. Give each its own field."
+        )
+    return pd.DataFrame({name: pd.Series(records[name]) for name in names})
+
+
+def _of_column(cells: Table) -> pd.DataFrame:
+    if isinstance(cells, list | tuple):
+        column = pd.Series(cells, dtype=object)
+        column = column if column.hasnans else column.infer_objects()
+    elif container_of(cells) == SERIES and not isinstance(cells, pd.Series):
+        native = nw.from_native(cells, series_only=True)
+        column = _from_native(native).rename(native.name or None)
+    else:
+        column = pd.Series(cells)
+    unnamed = "text" if types.infer_dtype(column, skipna=True) == "string" else "x0"
+    return column.to_frame(unnamed if column.name is None else column.name)
+
+
+def as_row(cells: "pd.Series[Any]") -> pd.DataFrame:
+    """A row that was taken out of a frame."""
+    return as_frame(cells.to_frame().T.infer_objects())
 
 
 def labels_of(frame: Table) -> list[Any]:
@@ -57,7 +99,8 @@ def labels_of(frame: Table) -> list[Any]:
 def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
     """A frame of any library with just these columns. Those that it lacks hold missing values."""
     if isinstance(frame, pd.DataFrame | pd.Series):
-        return as_frame(frame).reindex(columns=list(labels))
+        frame = frame if isinstance(frame, pd.DataFrame) else as_frame(frame)
+        return frame.reindex(columns=list(labels))
     native = nw.from_native(frame)
     blanks = [
         nw.lit(None, nw.Float64()).alias(label) for label in labels if label not in native.columns
@@ -67,7 +110,8 @@ def with_columns(frame: Table, labels: Sequence[Any]) -> Table:
 
 def plain_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """In the dtype that `read_csv` would give the same values, with NaN for a missing one."""
-    if column.dtype.kind in "mM" or (isinstance(column.dtype, np.dtype) and column.dtype != object):
+    is_numpy = isinstance(column.dtype, np.dtype) and column.dtype != object
+    if is_numpy or column.dtype.kind in "mM" or isinstance(column.dtype, pd.SparseDtype):
         return column
     if types.infer_dtype(column) == "decimal":
         return column.astype(float)
@@ -85,6 +129,12 @@ class FrameLayout:
     Attributes:
         missing: Each column's own missing value, as encoders tell None from NaN.
         backend, native_dtypes: Those of a frame that is not from pandas.
+        level_names: Those of the index of a frame's columns, if it has any, or several levels.
+        container: One of `containers`, if the table is one column or a record for each row.
+        nullable_keys: Those that dicts have also for a missing value.
+        ignores_other_keys: Whether the model is known to read no further key of a dict.
+        matrix: The form of a sparse table.
+        absent_is_missing: Whether an entry that a sparse table leaves out is missing, and not 0.
     """
 
     labels: tuple[Any, ...]
@@ -93,6 +143,12 @@ class FrameLayout:
     array_dtype: np.dtype[Any] | None = None
     backend: nw.Implementation | None = None
     native_dtypes: tuple[Any, ...] = ()
+    level_names: tuple[Any, ...] = ()
+    container: str | None = None
+    nullable_keys: tuple[Any, ...] = ()
+    ignores_other_keys: bool = False
+    matrix: Matrix | None = None
+    absent_is_missing: bool = False
 
     @classmethod
     def of(cls, table: Table, frame: pd.DataFrame) -> "FrameLayout":
@@ -100,13 +156,77 @@ class FrameLayout:
         for _, column in frame.items():
             spellings = column[column.isna()] if column.dtype == object else ()
             missing.append(next(iter(spellings), np.nan))
-        columns = tuple(frame.columns), tuple(frame.dtypes), tuple(missing)
-        if not is_named(table):
-            return cls(*columns, getattr(table, "dtype", None) or frame.to_numpy().dtype)
+        container = container_of(table)
+        layout = cls(tuple(frame.columns), tuple(frame.dtypes), tuple(missing), container=container)
         if isinstance(table, pd.DataFrame | pd.Series):
-            return cls(*columns)
-        native = nw.from_native(table)
-        return cls(*columns, None, native.implementation, tuple(native.schema.dtypes()))
+            names = tuple(frame.columns.names)
+            return replace(layout, level_names=() if names == (None,) else names)
+        if container == DICTS:
+            return replace(layout, nullable_keys=containers.keys_with_missing_values(table))
+        if is_named(table) or container == SERIES:
+            native = nw.from_native(table, allow_series=True)
+            dtypes = [native.dtype] if container else native.schema.dtypes()
+            return replace(layout, backend=native.implementation, native_dtypes=tuple(dtypes))
+        dtype = getattr(table, "dtype", None)
+        return replace(
+            layout, array_dtype=dtype if isinstance(dtype, np.dtype) else frame.to_numpy().dtype
+        )
+
+    @property
+    def has_names(self) -> bool:
+        """Whether a table's columns are matched by name alone."""
+        is_frame = self.array_dtype is None and self.container is None
+        return is_frame or self.container in RECORDS
+
+    @property
+    def is_bag(self) -> bool:
+        return self.matrix is not None and self.matrix.is_bag
+
+    @property
+    def absent(self) -> float:
+        """The code of an entry that a sparse table leaves out."""
+        return np.nan if self.absent_is_missing else 0.0
+
+    def frame_of(self, table: Table) -> pd.DataFrame:
+        """`as_frame` for a table that is meant to have these columns."""
+        container = container_of(table)
+        if container == DICTS and (self.container == DICTS or self.is_bag):
+            self._require_known_keys(table)
+        if self.is_bag or (self.matrix is not None and sparse.issparse(table)):
+            assert self.matrix is not None
+            return self.matrix.frame(table, self.absent)
+        if sparse.issparse(table):
+            return replace(Matrix.of(table), width=len(self.labels)).frame(table, self.absent)
+        if container == self.container == DICTS:
+            return containers.frame_of_dicts(table, self.labels)
+        is_one_column = len(self.labels) == 1
+        may_be_row = isinstance(table, pd.Series) and self.container not in COLUMNS
+        if may_be_row and (not is_one_column or self.labels[0] in table.index):
+            return as_row(table)
+        is_no_row = isinstance(table, list) and not table
+        if is_no_row and self.container is not None:
+            return pd.DataFrame(columns=self._index)
+        if container not in COLUMNS:
+            return as_frame(table)
+        if not is_one_column:
+            require_two_axes([len(table)])
+        return _of_column(table).set_axis(self._index, axis=1)
+
+    def _require_known_keys(self, dicts: Table) -> None:
+        labels = self.labels if self.matrix is None else self.matrix.labels or ()
+        others = [] if self.ignores_other_keys else set(containers.keys_of(dicts)) - set(labels)
+        if others:
+            raise InputError(
+                f"No dict in `data` has the keys {listing(sorted(map(repr, others)))}, and the "
+                "model may read them. Give `data` a row with each, or take them out."
+            )
+
+    @cached_property
+    def _index(self) -> "pd.Index[Any]":
+        if len(self.level_names) > 1:
+            return pd.MultiIndex.from_tuples(self.labels, names=self.level_names)
+        name = self.level_names[0] if self.level_names else None
+        return pd.Index(list(self.labels), name=name, tupleize_cols=False)
 
     def lists_levels(self, position: int) -> bool:
         """Whether a column's dtype fixes its levels and their order, whatever the rows."""
@@ -119,44 +239,73 @@ class FrameLayout:
         is_float = isinstance(dtype, np.dtype) and dtype.kind == "f"
         if is_float and all(other == dtype for other in self.dtypes) and _are_numbers(features):
             # Going column by column would take far longer than a small model.
-            return pd.DataFrame(codes.astype(dtype), columns=list(self.labels), copy=False)
+            return pd.DataFrame(codes.astype(dtype), columns=self._index.copy(), copy=False)
         columns = map(column_of, features, codes.T, self.dtypes, self.missing)
-        return pd.DataFrame(dict(zip(self.labels, columns, strict=True)), copy=False)
+        frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+        frame.columns = self._index.copy()
+        return frame
 
     def build(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> Table:
-        if self.array_dtype is not None:
-            if _are_numbers(features):
-                return _cast(codes, self.array_dtype)
-            frame = self.frame(features, codes)
-            if (frame.dtypes == self.array_dtype).all() or self.array_dtype.kind == "O":
-                return frame.to_numpy(self.array_dtype, copy=True)
-            array = frame.to_numpy()
-            is_numeric = self.array_dtype.kind in "fiub"
-            return _cast(array.astype(float), self.array_dtype) if is_numeric else array
+        """The kind of table that the user gave."""
+        if self.matrix is not None:
+            return self.matrix.build(self.entries(features, codes))
+        container, dtype = self.container, self.array_dtype
+        if container is None and dtype is not None:
+            return self._array(features, codes, dtype)
         frame = self.frame(features, codes)
-        if self.backend is None:
+        if self.backend is not None:
+            pairs = zip(frame.items(), self.native_dtypes, strict=True)
+            native = nw.from_dict({str(n): _to_native(c, t, self.backend) for (n, c), t in pairs})
+            return (native[:, 0] if container else native).to_native()
+        if container is None:
             return frame
-        columns = zip(frame.items(), self.native_dtypes, strict=True)
-        return nw.from_dict(
-            {str(n): _to_native(c, dtype, self.backend) for (n, c), dtype in columns}
-        ).to_native()
+        if container == DICTS:
+            return containers.as_dicts(frame, self.nullable_keys)
+        if dtype is not None and container in RECORDS:
+            return containers.as_structured(frame, dtype, container == containers.RECARRAY)
+        if dtype is not None and container == containers.VECTOR:
+            return containers.as_vector(frame.iloc[:, 0], dtype)
+        return COLUMNS[container](frame.iloc[:, 0])
+
+    def entries(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> Any:
+        """A sparse table as a CSR array of its full width."""
+        assert self.matrix is not None
+        if self.matrix.is_bag:
+            rows = features[0].all_levels
+            return self.matrix.of_rows([rows[code] for code in codes[:, 0].astype(int).tolist()])
+        cells = codes if _are_numbers(features) else self.frame(features, codes).to_numpy(float)
+        return self.matrix.of_cells(cells, self.absent)
+
+    def _array(
+        self, features: Sequence[Feature], codes: NDArray[np.float64], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        if _are_numbers(features) and dtype.kind != "O":
+            return cast_if_exact(codes, dtype)
+        frame = self.frame(features, codes)
+        if (frame.dtypes == dtype).all() or dtype.kind == "O":
+            return frame.to_numpy(dtype, copy=True)
+        if dtype.kind in "fiub":
+            return cast_if_exact(frame.to_numpy().astype(float), dtype)
+        return np.column_stack([containers.as_vector(cells, dtype) for _, cells in frame.items()])
 
 
 def column_of(
     feature: Feature, codes: NDArray[np.float64], dtype: Any = None, missing: Any = np.nan
 ) -> "pd.Series[Any]":
     """Codes as the user's values, in the user's dtype wherever that can hold them."""
+    if isinstance(dtype, pd.SparseDtype):
+        dense = column_of(feature, codes, dtype.subtype, missing).to_numpy()
+        return pd.Series(pd.arrays.SparseArray(dense, fill_value=dtype.fill_value))
     if feature.datetime is not None:
         times = feature.datetime.times(codes)
+        if feature.datetime.period is not None:
+            times = times.dt.to_period(feature.datetime.period)
         is_dates = feature.datetime.in_days and not np.nan_to_num(codes % 1).any()
-        if dtype == np.dtype(object) and is_dates:
+        if dtype == np.dtype(object) and is_dates and feature.datetime.period is None:
             return pd.Series(times.dt.date)
         return times if dtype in (None, np.int64) else times.astype(dtype)
     if feature.levels is None:
-        if isinstance(dtype, pd.api.extensions.ExtensionDtype):
-            fits = dtype.kind == "f" or (np.nan_to_num(codes) % 1 == 0).all()
-            return pd.Series(codes.copy()).astype(dtype if fits else "Float64")
-        return pd.Series(_cast(codes, np.dtype(dtype)), copy=False)
+        return _number_column(feature, infinity_decoded(codes), dtype, missing)
     # Only the levels in use count, since one that the dtype cannot hold changes the whole column's.
     positions, used = pd.factorize(codes, use_na_sentinel=False)
     levels = feature.all_levels
@@ -171,8 +320,25 @@ def column_of(
     return pd.Series(cast.array.take(positions), dtype=cast.dtype, copy=False)
 
 
+def _number_column(
+    feature: Feature, numbers: NDArray[np.float64], dtype: Any, missing: Any
+) -> "pd.Series[Any]":
+    holds_objects = getattr(dtype, "kind", "f") in "OU"
+    if holds_objects and feature.cell_type is not None:
+        objects = as_objects(numbers, feature.cell_type, missing)
+        return _in_dtype(pd.Series(objects, dtype=object), dtype)
+    if not isinstance(dtype, pd.api.extensions.ExtensionDtype):
+        cells = cast_if_exact(numbers, np.dtype(dtype))
+        if holds_objects:
+            cells[np.isnan(numbers)] = missing
+        return pd.Series(cells, dtype=cells.dtype, copy=False)
+    known = numbers[~np.isnan(numbers)]
+    fits = dtype.kind == "f" or cast_if_exact(known, dtype.numpy_dtype).dtype.kind != "f"  # type: ignore[attr-defined]
+    return pd.Series(numbers).astype(dtype if fits else "Float64")
+
+
 def _are_numbers(features: Sequence[Feature]) -> bool:
-    return all(feature.levels is None and feature.datetime is None for feature in features)
+    return all(one.levels is None and not (one.datetime or one.cell_type) for one in features)
 
 
 def _categorical(
@@ -205,13 +371,6 @@ def _in_dtype(values: "pd.Series[Any]", dtype: Any) -> "pd.Series[Any]":
     return cast if is_faithful else values.infer_objects()
 
 
-def _cast(numbers: NDArray[np.float64], dtype: np.dtype[Any]) -> NDArray[Any]:
-    with np.errstate(invalid="ignore"):
-        cast = numbers.astype(dtype)
-    # An integer dtype must not truncate a fraction or swallow a missing value.
-    return cast if dtype.kind not in "iub" or (cast == numbers).all() else numbers.copy()
-
-
 def _from_native(column: "nw.Series[Any]") -> "pd.Series[Any]":
     dtype = column.dtype
     if isinstance(dtype, nw.Enum | nw.Categorical):
@@ -233,7 +392,9 @@ def _to_native(cells: "pd.Series[Any]", dtype: Any, backend: Any) -> "nw.Series[
         numbers = cells.to_numpy()
         column = nw.new_series("", numbers, backend=backend)
         column = column.fill_nan(None) if cells.hasnans else column
-        has_fraction = dtype.is_integer() and np.nan_to_num(numbers % 1).any()
+        has_fraction = (
+            dtype.is_integer() and ((np.floor(numbers) < numbers) | np.isinf(numbers)).any()
+        )
         return column if has_fraction else column.cast(dtype)
     values = cells.astype(object).where(cells.notna(), None).tolist()
     if isinstance(dtype, nw.Enum | nw.Categorical):

@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from pandas.api import types
 
+from xai_torch.data.containers import COLUMNS, DICTS, RECORDS, container_of, frame_of_dicts, keys_of
 from xai_torch.data.elements import axis_names_of, own_name, time_axis_of
 from xai_torch.data.features import (
     LARGE,
@@ -20,6 +21,7 @@ from xai_torch.data.features import (
     has_large_integers,
     infer_feature,
 )
+from xai_torch.data.features import MAX_FEATURES as MAX_FEATURES
 from xai_torch.data.frames import FrameLayout, as_frame, is_named
 from xai_torch.data.layouts import (
     Table,
@@ -29,14 +31,15 @@ from xai_torch.data.layouts import (
     join_tensors,
     require_distinct,
     require_two_axes,
+    row_count,
     tensor_parts,
 )
+from xai_torch.data.matrices import Matrix, is_sparse
 from xai_torch.data.one_hot import OneHot, grouped
 from xai_torch.data.regions import axes_of
 from xai_torch.data.scales import ValueRange, value_range
 from xai_torch.errors import InputError, listing
 
-MAX_FEATURES = 2000
 MAX_COLUMNS = 20_000
 # Of an image or a sequence, whose elements `players=` joins into fewer.
 MAX_ELEMENTS = 2**20
@@ -58,6 +61,10 @@ class Hints:
             ignores. Elsewhere such a column stays unless it looks identifying, as callers read
             results by position.
         time_axis: Of one input's two axes, the one that the model shows to be time.
+        reads_as: By position, what the model makes of a column of text.
+        keys: All that the model reads of a dict, if that is known.
+        absent_is_missing: Whether the model takes an entry that a sparse table leaves out for a
+            missing value.
     """
 
     categorical: Columns = ()
@@ -69,6 +76,9 @@ class Hints:
     feature_names: FeatureNames = None
     batch_size: int | None = None
     time_axis: int | None = None
+    reads_as: Mapping[int, Literal["text", "number"]] = field(default_factory=dict)
+    keys: Sequence[Any] | None = None
+    absent_is_missing: bool = False
 
     def needs(self, position: int, label: Any) -> bool:
         """Whether the rules need a column."""
@@ -84,6 +94,7 @@ class Inferred(NamedTuple):
     one_hot: OneHot | None = None
     exact_columns: tuple[int, ...] = ()
     value_range: ValueRange | None = None
+    infinite_columns: set[int] | None = None
 
 
 def without_hints_on(hints: Hints, names: Sequence[Any], unread: Sequence[int]) -> Hints:
@@ -117,6 +128,13 @@ def inferred(
     frame, layout = _frame_and_layout(data, hints, unread)
     names = [str(label) for label in frame.columns]
     require_distinct(names)
+    if isinstance(layout, FrameLayout) and layout.is_bag:
+        if len(hints.categorical) or hints.one_hot:
+            raise InputError(
+                f"A sparse table of over {MAX_FEATURES:,} columns is explained on each row's own "
+                "entries, so it takes no `categorical` or `one_hot`."
+            )
+        return Inferred((infer_feature(names[0], frame.iloc[:, 0], reads_as="text"),), layout)
     if not isinstance(hints.one_hot, Mapping | None):
         raise InputError(
             'one_hot maps names to columns, as in {"colour": ["red", "green", "blue"]}.'
@@ -127,7 +145,7 @@ def inferred(
     }
     members = {j for group in groups.values() for j in group}
     chosen = _positions("categorical", hints.categorical, names)
-    others = [as_frame(table) for table in hints.others if is_named(table)]
+    others = [as_frame(table) for table in hints.others if is_named(table) and not is_sparse(table)]
 
     columns, exact = [], []
     integer_tensors = set(layout.integer_columns() if isinstance(layout, TensorLayout) else ())
@@ -148,21 +166,33 @@ def inferred(
                 exact.append(j)
             elif cells.nunique() <= MAX_LEVELS or j in integer_tensors:
                 vocabularies.append(Vocabulary(partial=True))
-        columns.append(infer_feature(names[j], cells, vocabularies))
+        is_alone = getattr(layout, "container", None) in COLUMNS
+        reads_as = hints.reads_as.get(j, "text" if is_alone else None)
+        columns.append(infer_feature(names[j], cells, vocabularies, reads_as))
     if isinstance(layout, TensorLayout):
         columns = [
             _of_dtype(column, dtype)
             for column, (_, dtype) in zip(columns, layout.columns(), strict=True)
         ]
+    infinite = _infinite_columns(frame, columns) or None
     if not groups:
-        return Inferred(tuple(columns), layout, None, tuple(exact))
+        return Inferred(tuple(columns), layout, None, tuple(exact), infinite_columns=infinite)
     flags = {
         j: torch.from_numpy(columns[j].encode(frame.iloc[:, j]).astype(np.float32)) for j in members
     }
     features, one_hot = grouped(columns, groups, flags)
     require_distinct([feature.name for feature in features])
     _require_size(len(frame), len(features), MAX_FEATURES)
-    return Inferred(features, layout, one_hot, tuple(exact))
+    return Inferred(features, layout, one_hot, tuple(exact), infinite_columns=infinite)
+
+
+def _infinite_columns(frame: pd.DataFrame, columns: Sequence[Feature]) -> set[int]:
+    pairs = enumerate(zip(columns, frame.items(), strict=True))
+    return {
+        j
+        for j, (column, (_, cells)) in pairs
+        if column.levels is None and not column.datetime and np.isinf(column.encode(cells)).any()
+    }
 
 
 def require_size(data: Table, hints: Hints) -> None:
@@ -171,9 +201,11 @@ def require_size(data: Table, hints: Hints) -> None:
         require_two_axes(data.shape)
     if (parts := tensor_parts(data)) is not None:
         shape = (len(parts[0]) if parts[0].ndim else 1, TensorLayout.of(data, parts).width)
+    elif is_sparse(data):
+        shape = row_count(data), min(Matrix.of(data).width, MAX_FEATURES)
     else:
         is_matrix = is_named(data) or getattr(data, "ndim", 0) == 2
-        has_shape = is_matrix and not isinstance(data, pd.Series)
+        has_shape = is_matrix and not container_of(data)
         shape = data.shape if has_shape and hasattr(data, "__array__") else as_frame(data).shape
     most = MAX_COLUMNS if hints.one_hot else MAX_FEATURES
     most = MAX_ELEMENTS if _is_float_tensor(data, hints) else most
@@ -278,19 +310,21 @@ def _frame_and_layout(
     data: Table, hints: Hints, unread: Sequence[tuple[int, Any]]
 ) -> tuple[pd.DataFrame, FrameLayout | TensorLayout]:
     if (parts := tensor_parts(data)) is None:
-        frame = as_frame(data)
-        if is_named(data) and hints.feature_names is not None:
+        container = container_of(data)
+        has_names = container in RECORDS if container else is_named(data)
+        if has_names and hints.feature_names is not None:
             raise InputError(
                 "`feature_names` is for tensors and arrays. A frame has its own names."
             )
-        if not is_named(data):
-            # An array's columns keep their numbers.
-            numbered = [f"x{j}" for j in range(frame.shape[1] + len(unread))]
-            names = _column_names(numbered, hints.feature_names)
-            frame.columns = pd.Index(
-                np.delete(names, [position for position, _ in unread]).tolist()
-            )
-        return frame, FrameLayout.of(data, frame)
+        if is_sparse(data, hints.keys or ()):
+            frame, found = _sparse(data, hints)
+        else:
+            frame, found = _dense(data, hints, unread)
+        return frame, replace(
+            found,
+            ignores_other_keys=hints.keys is not None,
+            absent_is_missing=hints.absent_is_missing,
+        )
     layout, names = _named_layout(data, parts, hints)
     cells = join_tensors(parts).cpu().numpy()
     frame = pd.DataFrame(cells, columns=names, copy=False)
@@ -299,6 +333,35 @@ def _frame_and_layout(
         if integers is not None and np.abs(cells[:, j]).max() >= LARGE:
             frame.isetitem(j, integers.cpu().numpy())
     return frame, layout
+
+
+def _dense(
+    data: Table, hints: Hints, unread: Sequence[tuple[int, Any]]
+) -> tuple[pd.DataFrame, FrameLayout]:
+    container = container_of(data)
+    if container == DICTS:
+        keys = list(dict.fromkeys([*keys_of(data), *(hints.keys or ())]))
+        frame = frame_of_dicts(data, keys)
+    else:
+        frame = as_frame(data)
+    if hints.feature_names is not None or not (container or is_named(data)):
+        # An array's columns keep their numbers.
+        numbered = [f"x{j}" for j in range(frame.shape[1] + len(unread))]
+        names = _column_names(numbered, hints.feature_names)
+        frame.columns = pd.Index(np.delete(names, [position for position, _ in unread]).tolist())
+    return frame, FrameLayout.of(data, frame)
+
+
+def _sparse(data: Table, hints: Hints) -> tuple[pd.DataFrame, FrameLayout]:
+    matrix = Matrix.of(data, hints.keys or ())
+    if hints.feature_names is not None:
+        names = _column_names([""] * matrix.width, hints.feature_names)
+        matrix = replace(matrix, labels=tuple(names))
+    if matrix.labels is not None:
+        require_distinct(list(map(str, matrix.labels)))
+    frame = matrix.frame(data, np.nan if hints.absent_is_missing else 0.0)
+    layout = FrameLayout.of(frame, frame)
+    return frame, replace(layout, array_dtype=np.dtype(np.float64), matrix=matrix)
 
 
 def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:

@@ -15,7 +15,7 @@ from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, listing
 
 Table: TypeAlias = Any
-"""A pandas, Polars or Arrow frame, a NumPy array, a tensor, or a tuple or dict of tensors."""
+"""A frame, a column, an array, a sparse matrix, records, or a tensor or several."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ def batch_shape(table: Table) -> tuple[int, ...]:
         return tuple(table.shape)
     parts = tensor_parts(table) or ()
     return tuple(parts[0].shape) if len(parts) == 1 else ()
+
+
+def row_count(table: Table) -> int:
+    """Of any table. A sparse matrix has no `len`."""
+    first = (tensor_parts(table) or [table])[0]
+    return int(first.shape[0]) if hasattr(first, "nnz") else len(first)
 
 
 def is_input_list(table: Table) -> bool:

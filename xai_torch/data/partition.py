@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.devices import sent
+from xai_torch.errors import InputError
 
 
 class Partition:
@@ -81,3 +82,15 @@ class Partition:
 
     def _ids_on(self, device: torch.device) -> Tensor:
         return sent(torch.from_numpy(self.ids), device)
+
+
+class Entries(Partition):
+    """The players of a bag, which are each row's own entries. `models/bags` finds them."""
+
+    varies = True
+
+    def of(self, row: Tensor) -> Partition:
+        raise InputError(
+            "Each row of a wide sparse table has players of its own, so no mask fits all rows. Use "
+            "LogicSHAP, PAXp or CalibratedExplainer."
+        )

@@ -5,7 +5,9 @@ Each key is written out here, and never changes: saved files hold it.
 
 import datetime
 import decimal
+import fractions
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +17,12 @@ import pandas as pd
 import torch
 from narwhals.dtypes import DType
 
+from xai_torch.data.containers import COLUMNS, RECORDS
 from xai_torch.data.datetimes import DatetimeEncoder
 from xai_torch.data.features import Feature
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.layouts import TensorLayout
+from xai_torch.data.matrices import FORMATS, Matrix
 from xai_torch.data.one_hot import OneHot
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
@@ -32,6 +36,7 @@ _SPELLED: dict[str, tuple[Any, Any]] = {
     "time of day": (datetime.time, datetime.time.fromisoformat),
     "duration": (datetime.timedelta, pd.Timedelta),
     "decimal": (decimal.Decimal, decimal.Decimal),
+    "fraction": (fractions.Fraction, fractions.Fraction),
 }
 _COMPOUND: dict[str, Any] = {
     "tuple": lambda *items: items,
@@ -39,13 +44,18 @@ _COMPOUND: dict[str, Any] = {
     "interval": pd.Interval,
     "period": pd.Period,
     "float": float,
+    "bytes": bytes.fromhex,
 }
 # The arguments of narwhals' dtypes, in their order.
 _NATIVE = ("categories", "time_unit", "time_zone", "precision", "scale")
+# A file must not name any other format, class or container.
+_CELL_TYPE = re.compile(r"decimal|fraction|integer|%r|%\.\d{1,3}f")
+_MATRIX = re.compile(f"({'|'.join(FORMATS)})_(array|matrix)")
 
 
 def schema_record(schema: Schema) -> Record:
     """All that `encode` and `decode` need."""
+    schema.require_no_bag("A bundle")
     one_hot = schema.one_hot and {
         "columns": [_feature_record(column) for column in schema.one_hot.columns],
         "feature_of": list(schema.one_hot.feature_of),
@@ -58,6 +68,8 @@ def schema_record(schema: Schema) -> Record:
         # By position, so that a bundle can hold a run of them as one entry.
         record["features"] = [one | {"name": f"x{j}"} for j, one in enumerate(features)]
         record["named_by_axes"] = True
+    if schema.infinite_columns is not None:
+        record["infinite_columns"] = sorted(schema.infinite_columns)
     optional = {
         "unread": schema.unread,
         "exact_columns": schema.exact_columns,
@@ -84,6 +96,7 @@ def schema_from(record: Record) -> Schema:
         exact_columns=value_from(record.get("exact_columns", ())),
         value_range=value_from(record.get("value_range")),
         token_steps=record.get("token_steps", 0),
+        infinite_columns=set(record["infinite_columns"]) if "infinite_columns" in record else None,
     )
 
 
@@ -102,6 +115,8 @@ def value_record(value: Any) -> Any:
         return ["dict", *map(value_record, value.items())]
     if isinstance(value, tuple | list | range):
         return ["tuple", *map(value_record, value)]
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
     if isinstance(value, pd.Interval):
         return ["interval", value_record(value.left), value_record(value.right), value.closed]
     if isinstance(value, pd.Period):
@@ -127,6 +142,7 @@ def _feature_record(feature: Feature) -> dict[str, Any]:
         "in_days": encoder.in_days,
         "zone": encoder.zone and str(encoder.zone),
         "is_duration": encoder.is_duration,
+        **_if_set(period=encoder.period),
     }
     return {
         "name": feature.name,
@@ -140,14 +156,22 @@ def _feature_record(feature: Feature) -> dict[str, Any]:
         "takes_unseen": feature.unseen is not None,
         "clock": times,
         **({"level_hashes": list(feature.hashes)} if feature.hashes else {}),
+        **_if_set(cell_type=feature.cell_type, is_free=feature.is_free),
     }
+
+
+def _if_set(**values: Any) -> dict[str, Any]:
+    return {key: value_record(value) for key, value in values.items() if value}
 
 
 def _feature_from(record: Record) -> Feature:
     times = record["clock"]
     if times is not None:
         zone = pd.Timestamp(0, tz=times["zone"]).tzinfo
-        times = DatetimeEncoder(times["in_days"], zone, times["is_duration"])
+        times = DatetimeEncoder(times["in_days"], zone, times["is_duration"], times.get("period"))
+    cell_type = record.get("cell_type")
+    if cell_type is not None and not _CELL_TYPE.fullmatch(cell_type):
+        raise ValueError(f"{cell_type} is no type of cell")
     return Feature(
         name=record["name"],
         levels=None if record["levels"] is None else tuple(map(value_from, record["levels"])),
@@ -160,6 +184,8 @@ def _feature_from(record: Record) -> Feature:
         unseen={} if record["takes_unseen"] else None,
         datetime=times,
         hashes=tuple(record.get("level_hashes", ())),
+        cell_type=cell_type,
+        is_free=record.get("is_free", False),
     )
 
 
@@ -174,13 +200,24 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
             **({"axis_names": value_record(layout.axis_names)} if layout.axis_names else {}),
             **({} if layout.time_axis is None else {"time_axis": layout.time_axis}),
         }
+    dtype, matrix = layout.array_dtype, layout.matrix
+    fields = [] if dtype is None else [(name, str(dtype[name])) for name in dtype.names or ()]
     return {
         "labels": value_record(layout.labels),
         "dtypes": list(map(_dtype_record, layout.dtypes)),
         "gap_is_none": [missing is None for missing in layout.missing],
-        "array_dtype": None if layout.array_dtype is None else str(layout.array_dtype),
+        "array_dtype": None if dtype is None or dtype.names else str(dtype),
         "backend": layout.backend and str(layout.backend),
         "native_dtypes": list(map(_native_record, layout.native_dtypes)),
+        **_if_set(
+            fields=fields,
+            level_names=layout.level_names,
+            container=layout.container,
+            nullable_keys=layout.nullable_keys,
+            ignores_other_keys=layout.ignores_other_keys,
+            matrix=matrix and (matrix.kind, str(matrix.dtypes[0]), matrix.labels is not None),
+            absent_is_missing=layout.absent_is_missing,
+        ),
     }
 
 
@@ -191,18 +228,40 @@ def _layout_from(record: Record) -> FrameLayout | TensorLayout:
         keys, names = value_from(record["keys"]), value_from(record.get("axis_names", ()))
         is_array, time = record.get("is_array", False), record.get("time_axis")
         return TensorLayout(shapes, dtypes, keys, record["single"], is_array, names, time)
-    backend = record.get("backend")
+    backend, container = record.get("backend"), record.get("container")
+    if container not in (None, *COLUMNS, *RECORDS):
+        raise ValueError(f"{container} is no container")
+    labels, matrix = value_from(record["labels"]), value_from(record.get("matrix"))
+    if matrix is not None:
+        kind, dtype, has_labels = matrix
+        if not _MATRIX.fullmatch(kind):
+            raise ValueError(f"{kind} is no sparse matrix")
+        matrix = Matrix(kind, len(labels), (np.dtype(dtype),), labels if has_labels else None)
+    array_dtype = list(value_from(record.get("fields", ()))) or record["array_dtype"]
     return FrameLayout(
-        value_from(record["labels"]),
+        labels,
         tuple(map(_dtype_from, record["dtypes"])),
         tuple(None if is_none else np.nan for is_none in record["gap_is_none"]),
-        record["array_dtype"] and np.dtype(record["array_dtype"]),
+        array_dtype and np.dtype(array_dtype),
         backend and nw.Implementation(backend),
         tuple(map(_native_from, record.get("native_dtypes", ()))),
+        value_from(record.get("level_names", ())),
+        container,
+        value_from(record.get("nullable_keys", ())),
+        record.get("ignores_other_keys", False),
+        matrix,
+        record.get("absent_is_missing", False),
     )
 
 
 def _dtype_record(dtype: Any) -> Any:
+    if isinstance(dtype, pd.SparseDtype):
+        return {"sparse": str(dtype.subtype), "fill": value_record(dtype.fill_value)}
+    if isinstance(dtype, pd.ArrowDtype):
+        import pyarrow as pa
+
+        # pandas cannot read most of these dtypes' names.
+        return {"arrow": pa.schema([("", dtype.pyarrow_dtype)]).serialize().hex().decode()}
     if dtype == "category":
         return [value_record(tuple(dtype.categories)), dtype.ordered]
     return str(dtype)
@@ -211,6 +270,13 @@ def _dtype_record(dtype: Any) -> Any:
 def _dtype_from(record: Any) -> Any:
     if isinstance(record, str):
         return pd.api.types.pandas_dtype(record)
+    if isinstance(record, Mapping) and "arrow" in record:
+        import pyarrow as pa
+
+        stored = pa.py_buffer(bytes.fromhex(record["arrow"]))
+        return pd.ArrowDtype(pa.ipc.read_schema(stored).field(0).type)
+    if isinstance(record, Mapping):
+        return pd.SparseDtype(record["sparse"], value_from(record["fill"]))
     return pd.CategoricalDtype(list(value_from(record[0])), record[1])
 
 

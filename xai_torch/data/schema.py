@@ -14,11 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.containers import RECORDS, container_of
 from xai_torch.data.datetimes import date_part, source_of
 from xai_torch.data.elements import AxisNames, own_name
-from xai_torch.data.features import LARGE, Feature, Vocabulary, holds_large_ids
-from xai_torch.data.frames import FrameLayout, as_frame, column_of, is_named
+from xai_torch.data.features import LARGE, MAX_FEATURES, Feature, Vocabulary, holds_large_ids
+from xai_torch.data.frames import FrameLayout, as_frame, as_row, column_of, is_named
 from xai_torch.data.inference import Hints, inferred
+from xai_torch.data.infinities import infinity_coded, infinity_decoded
 from xai_torch.data.layouts import (
     Encoded,
     Table,
@@ -31,7 +33,7 @@ from xai_torch.data.layouts import (
     tensor_parts,
 )
 from xai_torch.data.one_hot import OneHot
-from xai_torch.data.partition import Partition
+from xai_torch.data.partition import Entries, Partition
 from xai_torch.data.regions import Axes, axes_of
 from xai_torch.data.scales import ValueRange, scale_cautions
 from xai_torch.errors import ROW, InputError, cell_error, listing
@@ -44,8 +46,9 @@ _EMPTY_ROW = "Every value of this row is missing, so its result says nothing abo
 class Schema:
     """Turns tables into `[rows, features]` and back.
 
-    A category is the code of its level, and a missing value is NaN. Get a schema from
-    `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode` and `decode`.
+    A category is the code of its level, a missing value is NaN, and an infinity is about ±1.7e38.
+    Get a schema from `wrap(model, data).schema`. Its public members are `infer`, `names`, `encode`
+    and `decode`.
 
     Example:
         >>> schema = xt.Schema.infer(X)
@@ -66,6 +69,8 @@ class Schema:
     value_range: ValueRange | None = field(default=None, compare=False)
     # The length of the inputs' token ids `[n, time]`, if they have any.
     token_steps: int = field(default=0, compare=False)
+    # The columns in which an infinity was met so far. None if the model takes none.
+    infinite_columns: set[int] | None = field(default=None, compare=False)
     # Whether the features are a hidden layer's activations.
     is_hidden = False
 
@@ -94,7 +99,12 @@ class Schema:
     @cached_property
     def partition(self) -> Partition:
         """Each feature as a player of its own."""
-        return Partition(self.names)
+        return Entries(self.names) if self.is_bag else Partition(self.names)
+
+    @property
+    def is_bag(self) -> bool:
+        """Whether it is of a wide sparse table, whose one feature is the whole row (`matrices`)."""
+        return isinstance(self.layout, FrameLayout) and self.layout.is_bag
 
     @cached_property
     def shape(self) -> torch.Size:
@@ -120,8 +130,8 @@ class Schema:
 
     @property
     def is_table(self) -> bool:
-        """False if an input has an image, a sequence or tokens, whose elements go together."""
-        return not self.shaped_parts
+        """False for a bag, and for an image, a sequence or tokens, whose elements go together."""
+        return not (self.shaped_parts or self.is_bag)
 
     @property
     def time_axis(self) -> int | None:
@@ -165,6 +175,8 @@ class Schema:
     @cached_property
     def input_shape(self) -> torch.Size:
         """`shape`, but with the user's own columns: unread ones, and each of a one-hot group."""
+        if self.is_bag:
+            return torch.Size([self.layout.matrix.width])  # type: ignore[union-attr]
         is_plain = not self.unread and self.one_hot is None
         return self.shape if is_plain else torch.Size([len(self.feature_of)])
 
@@ -179,6 +191,7 @@ class Schema:
 
     def features_named(self, argument: str, columns: Iterable[Any]) -> list[int]:
         """The features behind names or positions of the user's columns, but for unread ones."""
+        self.require_no_bag(argument)
         known: dict[Any, int] = dict(enumerate(self.feature_of.tolist()))
         known |= dict.fromkeys(self.ignored, -1)
         read = self.feature_of[self.feature_of >= 0].tolist()
@@ -197,8 +210,17 @@ class Schema:
             positions.append(known[key])
         return [j for j in positions if j >= 0]
 
+    def require_no_bag(self, what: str) -> None:
+        if self.is_bag:
+            raise InputError(
+                f"{what} is not available for a sparse table of over {MAX_FEATURES:,} columns, "
+                "where each row is explained by taking its own entries out. For it, use a model of "
+                f"up to {MAX_FEATURES:,} columns."
+            )
+
     def ids_of_features(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """`[features]` from an id for each of the user's columns."""
+        self.require_no_bag("`players`")
         is_read = self.feature_of >= 0
         features, ids = self.feature_of[is_read], ids[is_read]
         found = ids[np.unique(features, return_index=True)[1]]
@@ -215,7 +237,7 @@ class Schema:
         padded = torch.cat([values, values.new_zeros(*batch, 1)], -1)
         cells = padded[..., torch.from_numpy(self.feature_of).to(values.device)]
         if isinstance(layout, FrameLayout):
-            return cells
+            return cells if layout.matrix is None else layout.matrix.at_full_width(cells)
         edges = pairwise(accumulate(map(math.prod, layout.shapes), initial=0))
         pairs = zip(edges, layout.shapes, strict=True)
         parts = [cells[..., a:b].reshape((*batch, *shape)) for (a, b), shape in pairs]
@@ -279,7 +301,7 @@ class Schema:
         if isinstance(table, Encoded):
             return table.rows
         table = self.as_batch(table)
-        parts = tensor_parts(table)
+        parts = None if self.is_bag else tensor_parts(table)
         if len(self.shape) > 1 and isinstance(table, np.ndarray) and table.dtype.kind in "fiub":
             parts = parts or [torch.tensor(np.ascontiguousarray(table))]
         if parts is None:
@@ -291,14 +313,31 @@ class Schema:
         if isinstance(self.layout, TensorLayout) and self.layout.integer_columns():
             cause = "is an integer tensor, but has a fraction, a missing value or an overflow"
             self._refuse(self.cannot_hold(cells), range(cells.shape[1]), cause)
+        is_infinite = cells.isinf()
+        if is_infinite.any():
+            cells = self._with_infinities_coded(cells, is_infinite)
         exact = list(self.exact_columns)
         if exact:
             cause = (
                 "would be rounded, unless `data` has such a value too: it has a whole number above "
                 "2^53"
             )
-            self._refuse(cells[:, exact].abs() >= LARGE, exact, cause)
+            self._refuse((cells[:, exact].abs() >= LARGE) & ~is_infinite[:, exact], exact, cause)
         return cells if self.one_hot is None else self.one_hot.gather(cells, self.features)
+
+    def _with_infinities_coded(self, cells: Tensor, is_infinite: Tensor) -> Tensor:
+        if self.infinite_columns is not None:
+            self.infinite_columns.update(is_infinite.any(0).nonzero()[:, 0].tolist())
+            return infinity_coded(cells)
+        if self.axes is not None:
+            self._refuse(is_infinite, range(cells.shape[1]), "has an infinite value")
+        row, column = is_infinite.nonzero()[0].tolist()
+        name = self.columns[column].name
+        message = (
+            f"Column {name!r} holds numbers, but row {ROW} has {float(cells[row, column])}, which "
+            "the model is not known to take. Use a finite number, or NaN for a missing value."
+        )
+        raise cell_error(message, row, name)
 
     def decode(self, rows: Tensor) -> pd.DataFrame:
         """Undo `encode`.
@@ -307,13 +346,14 @@ class Schema:
             rows: `[rows, features]`.
 
         Returns:
-            A pandas frame of the user's own columns and values.
+            A pandas frame of the user's own columns and values; for a sparse table of over 2,000
+            columns, such a table.
         """
         require_two_axes(rows.shape)
         _require_width(rows.shape[1], len(self.features))
         codes = self.spread(rows.detach().cpu().double()).numpy()
         if isinstance(self.layout, FrameLayout):
-            return self.layout.frame(self.columns, codes)
+            return (self.layout.build if self.is_bag else self.layout.frame)(self.columns, codes)  # type: ignore[no-any-return]
         return pd.DataFrame(
             {
                 column.name: column_of(column, cells, np.int64 if column.seen_only else None)
@@ -322,8 +362,9 @@ class Schema:
         )
 
     def spread(self, rows: Tensor) -> Tensor:
-        """`[rows, columns]` from `[rows, features]`."""
-        return rows if self.one_hot is None else self.one_hot.spread(rows)
+        """`[rows, columns]` from `[rows, features]`, with infinities as themselves."""
+        cells = rows if self.one_hot is None else self.one_hot.spread(rows)
+        return infinity_decoded(cells) if self.infinite_columns else cells
 
     def __repr__(self) -> str:
         return f"Schema({listing(self.names)})"
@@ -347,13 +388,18 @@ class Schema:
             or table.shape[1:] != (len(labels),)
         ):
             return None
-        numbers = table.astype(np.float64, order="C")
-        return None if np.isinf(numbers).any() else numbers
+        return table.astype(np.float64, order="C")
 
     def _encode_frame(self, table: Table) -> Tensor:
         if (numbers := self._plain_numbers(table)) is not None:
             return torch.from_numpy(numbers)
-        frame, columns = as_frame(table), self.columns
+        columns, layout = self.columns, self.layout
+        if isinstance(layout, FrameLayout):
+            frame = layout.frame_of(table)
+        else:
+            frame = as_row(table) if isinstance(table, pd.Series) else as_frame(table)
+        if frame is not table and (numbers := self._plain_numbers(frame)) is not None:
+            return torch.from_numpy(numbers)
         given = {str(label): cells for label, cells in frame.items()}
         for column in columns:
             source = source_of(column.name)[0] if column.is_date_part else None
@@ -361,11 +407,12 @@ class Schema:
                 dates = self.features[self.names.index(source)]
                 given[column.name] = self._date_part(column.name, dates.encode(given[source]))
         absent = [column.name for column in columns if column.name not in given]
-        had_names = isinstance(self.layout, FrameLayout) and self.layout.array_dtype is None
+        had_names = isinstance(layout, FrameLayout) and layout.has_names
+        has_names = is_named(table) or container_of(table) in RECORDS
         matched: list[pd.Series[Any]] = list(given.values())
-        if is_named(table) and not absent:
+        if has_names and not absent:
             matched = [given[column.name] for column in columns]
-        elif is_named(table) and (had_names or len(absent) < len(columns)):
+        elif has_names and (had_names or len(absent) < len(columns)):
             raise InputError(f"The table lacks these columns: {listing(map(repr, absent))}.")
         matched = [matched[j] for j in self._read_positions(len(matched))]
         codes = np.empty((len(frame), len(columns)))
@@ -402,7 +449,6 @@ class Schema:
         cells = join_tensors(parts, traced)
         positions = self._read_positions(cells.shape[1])
         cells = cells[:, positions] if len(positions) < cells.shape[1] else cells
-        self._refuse(cells.isinf(), range(len(columns)), "has an infinite value")
         self._require_scale(parts[0].dtype, cells)
         for j, column in enumerate(() if self.is_float_tensor else columns):
             if column.levels is not None:
@@ -466,7 +512,7 @@ def infer_schema(
 
 
 def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
-    """The schema for a model that is asked about unseen levels, except in the `closed` columns."""
+    """For a model that is asked about infinities, and unseen levels but in the `closed` columns."""
     if schema.is_float_tensor:
         return schema
     refusing = {schema.columns[j].name for j in closed}
@@ -478,7 +524,8 @@ def opened(schema: Schema, closed: Sequence[int] = ()) -> Schema:
         is_flag = any(isinstance(level, bool) for level in feature.levels)
         if not is_flag and (not feature.seen_only or holds_large_ids(feature)):
             positions.append(j)
-    return with_unseen(schema, positions)
+    infinite = set(schema.infinite_columns or ())
+    return replace(with_unseen(schema, positions), infinite_columns=infinite)
 
 
 def with_unseen(schema: Schema, positions: Sequence[int]) -> Schema:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.data.frames import is_named
+from xai_torch.data.infinities import finite_only
 from xai_torch.data.layouts import Encoded, Table, TensorLayout, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Background, Distribution, Unconditional
@@ -224,7 +225,7 @@ def _broadcast(cells: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def mean_row(schema: Schema, rows: Tensor) -> Tensor:
     """`[d]`. A category or an id has no mean, so it takes its most frequent value."""
-    row = rows.nanmean(0)
+    row = finite_only(rows).nanmean(0)
     for j, feature in enumerate(schema.features):
         if feature.is_discrete:
             values, counts = rows[~rows[:, j].isnan(), j].unique(return_counts=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.blocks import blocks_of
+from xai_torch.data.infinities import finite_only
 from xai_torch.data.schema import Schema
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background, Distribution, require_valid
@@ -74,6 +75,8 @@ class ConditionalNormal(Distribution):
     """
 
     def __init__(self, schema: Schema, data: Tensor, rows: Tensor, is_copula: bool) -> None:
+        # A normal distribution has no infinities, so they are treated as missing values are.
+        data = data if is_copula else finite_only(data)
         marginals = Marginals(schema, data)
         varies = marginals.least < marginals.greatest
         columns = ((marginals.level_counts == 0) & ~marginals.seen_only & varies).nonzero()[:, 0]
@@ -135,12 +138,14 @@ class ConditionalNormal(Distribution):
         miss = torch.where(is_given[:, None], given[:, None] - free, 0.0)
         moved = free + torch.cholesky_solve(miss.mT, factor).mT @ self._correlation
         numbers = self._numbers(self._mean + self._scale * moved)
-        numbers = numbers.masked_fill(others[..., self._columns].isnan(), torch.nan)
+        drawn = others[..., self._columns]
+        has_no_score = drawn.isnan() if self._is_copula else finite_only(drawn).isnan()
+        numbers = torch.where(has_no_score, drawn, numbers)
         return others.expand(len(rows), -1, -1).index_copy(2, self._columns, numbers)
 
     def _scores(self, numbers: Tensor) -> Tensor:
         if not self._is_copula:
-            return numbers
+            return finite_only(numbers)
         cells = numbers.T.contiguous()
         ranks = torch.searchsorted(self._ordered, cells)
         ranks += torch.searchsorted(self._ordered, cells, right=True)

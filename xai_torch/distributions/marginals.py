@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xai_torch.blocks import block_size, blocks_of
 from xai_torch.data.elements import own_name
+from xai_torch.data.infinities import infinity_coded, is_infinite
 from xai_torch.data.schema import Schema
 from xai_torch.devices import is_host, to_device
 from xai_torch.distributions.base import Unconditional
@@ -99,6 +100,15 @@ class Marginals(Unconditional):
 
 class Uniform(Marginals):
     """Every level alike, and every number in a column's range. Never a missing value."""
+
+    def __init__(self, schema: Schema, rows: Tensor) -> None:
+        if schema.infinite_columns and is_infinite(rows).any():
+            name = schema.names[int(is_infinite(rows).nonzero()[0, 1])]
+            raise InputError(
+                f'distribution="uniform" needs a finite range, and {name!r} has an infinity. Use '
+                'the default, "marginals".'
+            )
+        super().__init__(schema, rows)
 
     @property
     def missing_share(self) -> Tensor:
@@ -213,7 +223,7 @@ class Weighted(Marginals):
             for value in values:
                 if feature.levels and not (pd.isna(value) or value in feature.all_levels):
                     raise feature.refusal(value)
-            codes = feature.encode(pd.Series(values, dtype=object).infer_objects())
+            codes = infinity_coded(feature.encode(pd.Series(values, dtype=object).infer_objects()))
         elif feature.levels:
             codes = np.arange(len(feature.levels), dtype=float)
         else:

@@ -4,26 +4,29 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction import DictVectorizer, text
 from sklearn.feature_selection import SelectorMixin
 from sklearn.pipeline import FeatureUnion, Pipeline
 from torch import Tensor
 
-from xai_torch.data.conversion import with_unread
-from xai_torch.data.frames import as_frame, is_named, plain_column, with_columns
-from xai_torch.data.layouts import Table, tensor_parts
+from xai_torch.data.containers import COLUMNS, container_of
+from xai_torch.data.conversion import take_rows_as_they_are, with_unread
+from xai_torch.data.frames import as_frame, as_row, is_named, plain_column, with_columns
+from xai_torch.data.layouts import Table, require_two_axes, row_count, tensor_parts
+from xai_torch.data.matrices import is_sparse
 from xai_torch.errors import InputError, listing
 from xai_torch.models import boosters
 from xai_torch.models.boosters import library_of
 from xai_torch.models.callables import as_tensor
 from xai_torch.models.host import as_fitted, members_of, parts_of, tensor_array, unwrapped
 from xai_torch.models.lowering.steps import Lane, Tracer
-from xai_torch.models.trials import unread_by_trial
+from xai_torch.models.trials import try_on, unread_by_trial
 
 _SAMPLE_ROWS = 8
 Scores = Callable[[Table], Tensor]
@@ -56,11 +59,11 @@ class Matched:
         """A few rows as the estimator takes them, and each column's position in `data`, or -1."""
         if (parts := tensor_parts(self.data)) is not None:
             rows = tensor_array([part[:_SAMPLE_ROWS] for part in parts])
-        elif isinstance(self.data, pd.DataFrame | pd.Series | list):
-            rows = as_frame(self.data).iloc[:_SAMPLE_ROWS]
+        elif isinstance(self.data, list) and not container_of(self.data):
+            rows = as_frame(self.data[:_SAMPLE_ROWS])
         else:
-            rows = self.data[:_SAMPLE_ROWS]
-        positions = list(range(rows.shape[1]))
+            rows = first_rows(self.data)
+        positions = list(range(_width_of(rows)))
         for position in self.unread:
             positions.insert(position, -1)
         return self.as_taken(rows), positions
@@ -70,6 +73,14 @@ class Matched:
         if self.columns is not None:
             return as_fitted(rows, self.columns)
         return with_unread([(position, None) for position in self.unread], rows)
+
+
+def first_rows(table: Table) -> Table:
+    return take_rows_as_they_are(table, list(range(min(row_count(table), _SAMPLE_ROWS))))
+
+
+def _width_of(table: Table) -> int:
+    return int((as_frame(table) if container_of(table) else table).shape[1])
 
 
 def stored_names(estimator: Any) -> list[str]:
@@ -84,10 +95,14 @@ def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
     steps, last = parts_of(estimator)
     library = None if steps else boosters.library_of(last)
     names = stored_names(estimator)
+    if container_of(data) in COLUMNS:
+        data = _as_fitted_on(estimator, data, names)
+    if container_of(data) or is_sparse(data):
+        return Matched(data)
     if names and isinstance(data, np.ndarray) and data.shape[1:] == (len(names),):
         data = pd.DataFrame(data, columns=names, copy=False).infer_objects()
     elif is_named(data):
-        data = for_estimator(estimator, data)
+        data = for_estimator(estimator, scores, data)
     else:
         # An array of numbers is read by position, and so are its results: it keeps every column.
         has_text = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "O"
@@ -97,6 +112,19 @@ def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
     else:
         matched = _by_position(estimator, scores, data)
     return replace(matched, data=_with_categories(last, matched.data)) if library else matched
+
+
+def _as_fitted_on(estimator: Any, column: Table, names: list[str]) -> Table:
+    """A lone column stays one, unless the estimator was fitted on a table."""
+    width = len(names) or getattr(estimator, "n_features_in_", 0)
+    if width == 1:
+        frame = as_frame(column)
+        return frame.set_axis(names, axis=1) if names else frame
+    if width and isinstance(column, pd.Series):
+        return as_row(column)
+    if width:
+        require_two_axes([len(column)])
+    return column
 
 
 def _by_position(estimator: Any, scores: Scores, data: Table) -> Matched:
@@ -125,6 +153,9 @@ def _by_name(
     # LightGBM stores a space in a name as an underscore.
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
     labels |= {str(label): label for label in frame.columns}
+    # XGBoost joins the levels of a MultiIndex.
+    joined = {" ".join(map(str, label)): label for label in frame if isinstance(label, tuple)}
+    labels = joined | labels
     # A model that was fitted on a padded file knows " age".
     padded = {}
     for name in names:
@@ -249,22 +280,52 @@ class Reach(NamedTuple):
     Attributes:
         read: They reach an estimator that is fitted on them.
         unknown: They enter code that cannot be followed, so only a trial can tell.
+        texts: They enter a vectorizer of text, and are among the `unknown` unless they are `read`.
     """
 
     read: set[int]
     unknown: set[int]
+    texts: set[int]
 
 
 def reach_of(estimator: Any, sample: Any) -> Reach:
     """`sample` is a few rows as the estimator takes them."""
-    follower, width = _Follower(), sample.shape[1]
+    follower, width = _Follower(), _width_of(sample)
     try:
         with warnings.catch_warnings(action="ignore"):
             follower.run(estimator, [Lane(j) for j in range(width)], sample)
     except Exception:
         # Other people's code runs here.
-        return Reach(set(), set(range(width)))
-    return Reach(follower.read - {-1}, follower.unknown - follower.read - {-1})
+        return Reach(set(), set(range(width)), follower.texts - {-1})
+    read, unknown = follower.read - {-1}, follower.unknown - follower.read - {-1}
+    return Reach(read, unknown, follower.texts - {-1})
+
+
+def text_readings(
+    estimator: Any, sample: Any, positions: list[int], may_lower: bool
+) -> dict[int, Literal["text", "number"]]:
+    """What an estimator makes of the columns that no encoder reads, should they hold text.
+
+    Args:
+        sample, positions: From `Matched.sample`.
+    """
+    reach = reach_of(estimator, sample)
+    # Without an encoder, scikit-learn and all that is converted cast a cell to a float.
+    casts = may_lower or type(parts_of(estimator)[1]).__module__.startswith("sklearn.")
+    readings: dict[int, Literal["text", "number"]] = {}
+    readings |= {positions[j]: "number" for j in reach.read if casts}
+    return readings | {positions[j]: "text" for j in reach.texts}
+
+
+def keys_read(estimator: Any) -> list[Any] | None:
+    """Those of a dict, if the first step is a `DictVectorizer`."""
+    first = next(iter(parts_of(estimator)[0]), None)
+    if type(first) is not DictVectorizer:
+        return None
+    # The column of a text value is named `key=value`.
+    names = first.feature_names_
+    keys = (name.partition(first.separator)[0] if isinstance(name, str) else name for name in names)
+    return list(dict.fromkeys(keys))
 
 
 def hands_table_on(estimator: Any) -> list[Any]:
@@ -279,6 +340,7 @@ class _Follower(Tracer):
         super().__init__()
         self.read: set[int] = set()
         self.unknown: set[int] = set()
+        self.texts: set[int] = set()
 
     def run(self, estimator: Any, lanes: list[Lane], sample: Any) -> None:
         steps, last = parts_of(estimator)
@@ -294,6 +356,8 @@ class _Follower(Tracer):
     def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         if isinstance(step, _COLUMN_BY_COLUMN):
             return lanes
+        if isinstance(step, text.CountVectorizer | text.HashingVectorizer):
+            self.texts.update(lane.column for lane in lanes)
         if isinstance(step, SelectorMixin):
             # It chooses anew in each fit, as a tree does.
             self.read.update(lane.column for lane in lanes)
@@ -304,19 +368,23 @@ class _Follower(Tracer):
         return after
 
 
-def for_estimator(estimator: Any, data: Table) -> Table:
+def for_estimator(estimator: Any, scores: Scores, data: Table) -> Table:
     """A Polars, Arrow or nullable frame as a plain pandas one, unless its own kind may matter.
 
     An imputer that looks for NaN would pass over their nulls, and several steps refuse them.
+    But a booster that takes nullable flags refuses the objects that they would become.
     """
     is_pandas = isinstance(data, pd.DataFrame | pd.Series)
     is_plain = is_pandas and not any(map(_is_nullable, as_frame(data).dtypes))
     if is_plain or any(map(_may_need_original, _parts(estimator))):
         return data
-    columns = {}
-    for name, column in as_frame(data).items():
-        columns[name] = column if column.dtype == "category" else plain_column(column)
-    return pd.DataFrame(columns, copy=False)
+    frame = as_frame(data)
+    columns = [one if one.dtype == "category" else plain_column(one) for _, one in frame.items()]
+    plain = pd.DataFrame(dict(enumerate(columns)), copy=False).set_axis(frame.columns, axis=1)
+    has_objects = len(plain) and (plain.dtypes == np.dtype(object)).any()
+    if has_objects and try_on(scores, first_rows(plain)) is None:
+        return plain if try_on(scores, first_rows(data)) is None else data
+    return plain
 
 
 def _is_nullable(dtype: Any) -> bool:

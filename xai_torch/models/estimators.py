@@ -8,30 +8,43 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from xai_torch.data.containers import DICTS, container_of
 from xai_torch.data.frames import as_frame, is_named
-from xai_torch.data.inference import Hints, require_size, without_hints_on
-from xai_torch.data.layouts import Table
+from xai_torch.data.inference import MAX_FEATURES, Hints, require_size, without_hints_on
+from xai_torch.data.infinities import INFINITY
+from xai_torch.data.layouts import Table, tensor_parts
+from xai_torch.data.matrices import is_sparse
 from xai_torch.data.schema import Schema, infer_schema, opened
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, ModelError
 from xai_torch.models import boosters, probes
 from xai_torch.models.box import BlackBox
 from xai_torch.models.callables import in_batches
-from xai_torch.models.columns import match_columns, scores_of
-from xai_torch.models.host import EstimatorCall, host_of, parts_of, unwrapped
+from xai_torch.models.columns import keys_read, match_columns, scores_of, text_readings
+from xai_torch.models.host import EstimatorCall, Host, host_of, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
-from xai_torch.models.lowering.plan import Plan, Unfaithful
+from xai_torch.models.lowering.plan import Converted, Plan, Unfaithful, difference
 from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.probes import require_same_data
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.models.trials import levels_behind_steps, levels_by_trial, unread_note
+from xai_torch.models.trials import (
+    levels_behind_steps,
+    levels_by_trial,
+    tells_zero_from_absent,
+    text_columns,
+    unread_note,
+)
 
 _SOME_ROWS = 0.05
+_WHOLE_TEXT = "A text is one feature here. `xt.explain_text` explains it word by word."
+_INFINITE_ROWS, _INFINITE_SHARE = 64, 0.3
 
 
 class Estimator:
@@ -53,15 +66,34 @@ class Estimator:
         self._matched = match_columns(self._model, self._scores, data)
         self.hints = without_hints_on(hints, self._matched.labels, self._matched.unread)
         require_size(self._matched.data, hints)
+        keys = keys_read(self._model) if container_of(self.data) == DICTS else None
+        self.hints = replace(self.hints, keys=keys, absent_is_missing=self._absent_is_missing())
         sample, positions = self._matched.sample()
+        if not parts_of(self._model)[0]:
+            sample = _as_last_step_gets(self._model, sample)
         self._plan = Plan(self._model, sample, positions)
+        if tensor_parts(self.data) is not None or is_sparse(self.data):
+            return
+        frame = as_frame(self.data)
         if not self._plan.may_lower:
-            self._find_other_levels(positions)
+            self._find_other_levels(frame, positions)
+        texts = set(text_columns(frame))
+        if any(label in texts and j not in self._plan.known for j, label in enumerate(frame)):
+            readings = text_readings(self._model, sample, positions, self._plan.may_lower)
+            self.hints = replace(self.hints, reads_as=readings)
 
-    def _find_other_levels(self, positions: list[int]) -> None:
+    def _absent_is_missing(self) -> bool:
+        """Whether an entry that a sparse matrix leaves out is something else than a stored 0."""
+        if is_sparse(self.data) and not sparse.issparse(self.data):
+            # XGBoost fills sparse columns in.
+            return False
+        is_xgboost = boosters.library_of(self._model) == "xgboost"
+        return is_xgboost or tells_zero_from_absent(self._scores, self.data)
+
+    def _find_other_levels(self, frame: pd.DataFrame, positions: list[int]) -> None:
         """Those of the columns that no encoder is seen to read directly."""
         known, is_array = self._plan.known, isinstance(self.data, np.ndarray)
-        if not (is_array or is_named(self.data)):
+        if container_of(self.data) or not (is_array or is_named(self.data)):
             return
 
         def taken(rows: Table) -> Table:
@@ -75,7 +107,6 @@ class Estimator:
                 j for j, vocabularies in known.items() if any(one.levels for one in vocabularies)
             ]
 
-        frame = as_frame(self.data)
         if self._plan.arrivals:
             known.update(levels_behind_steps(arrivals_of, frame, settled()))
         data = frame if is_array else self.data
@@ -122,7 +153,11 @@ class Estimator:
         self._host = host = host_of(predict, rows)
         _, verified = probes.probe(host.core, schema, rows)
         notes = (*host.notes, *self._unseen_notes(schema, rows), *unread_note(len(schema.unread)))
+        if "text" in self.hints.reads_as.values():
+            notes += (_WHOLE_TEXT,)
         try:
+            if schema.is_bag:
+                raise NoTensorForm("its table is sparse and wide")
             converted = self._plan.lower(host, rows)
         except NoTensorForm as cause:
             note = f"{name} runs on the host, which is slower, because {cause}."
@@ -134,9 +169,10 @@ class Estimator:
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
         notes += converted.notes
-        return BlackBox(
-            converted.schema, converted.core, converted.outputs, name, cpu, checks, notes
-        )
+        schema = converted.schema
+        if not (schema.infinite_columns or _takes_infinities(converted, host, rows)):
+            schema = replace(schema, infinite_columns=None)
+        return BlackBox(schema, converted.core, converted.outputs, name, cpu, checks, notes)
 
     def _unseen_notes(self, schema: Schema, rows: Tensor) -> list[str]:
         """An encoder that ignores unknown levels hides a misspelt or miscoded column."""
@@ -156,6 +192,35 @@ class Estimator:
                 if share > 0.5:
                     warnings.warn(notes[-1], stacklevel=5)
         return notes
+
+
+def _as_last_step_gets(estimator: Any, sample: Table) -> Table:
+    """Whether it is sparse decides what a conversion makes of a 0 and of a missing value."""
+    if boosters.library_of(estimator):
+        # XGBoost's absent entries are encoded as missing values already.
+        is_narrow = sparse.issparse(sample) and sample.shape[1] <= MAX_FEATURES
+        is_xgboost = boosters.library_of(estimator) == "xgboost"
+        return sample.toarray() if is_xgboost and is_narrow else sample
+    # scikit-learn makes a matrix of a frame whose columns are all sparse.
+    return sparse.csr_array(sample.to_numpy(float)) if hasattr(sample, "sparse") else sample
+
+
+def _takes_infinities(converted: Converted, host: Host, rows: Tensor) -> bool:
+    """Whether the original does, and the conversion then agrees. The data has none to show it."""
+    if not isinstance(converted.core, TreeEnsemble):
+        return False
+    schema, random = host.core.schema, np.random.default_rng(0)
+    cells = rows[:_INFINITE_ROWS].numpy()
+    is_number = np.array([not (one.is_discrete or one.datetime) for one in schema.features])
+    is_changed = is_number & (random.random(cells.shape) < _INFINITE_SHARE)
+    infinities = random.choice([-INFINITY, INFINITY], cells.shape)
+    tried = torch.from_numpy(np.where(is_changed, infinities, cells))
+    host = host.over(replace(schema, infinite_columns=set(range(len(schema.columns)))))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return not difference(converted.core, converted.outputs, host, tried, False)
+    except ModelError:
+        return False
 
 
 def _skips_its_fit(model: Any) -> bool:

@@ -34,23 +34,80 @@ _CPU_TOKENS, _GPU_TOKENS = 2**11, 2**15
 _NO_LIMIT = 10**6
 
 
-class Reader:
-    """A model of texts with its tokenizer: what classifiers and generative models share.
+class Scorer:
+    """Any model that scores the variants of a text.
+
+    Attributes:
+        passes: The variants that were run. `advance` is told of each batch of them.
+    """
+
+    name: str
+
+    def __init__(self) -> None:
+        self.epsilon = torch.finfo(torch.float32).eps
+        self.passes = 0
+        self.advance: Callable[[int], Any] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        raise NotImplementedError
+
+    @property
+    def hiding(self) -> str:
+        """What happens to an absent word."""
+        return "deleted"
+
+    def scores(self, variants: Sequence[Variant]) -> Tensor:
+        """`[variants, outputs]` in float64."""
+        raise NotImplementedError
+
+    def count(self, variants: int) -> None:
+        self.passes += variants
+        if self.advance is not None:
+            self.advance(variants)
+
+    def require_finite(self, scores: Tensor, variants: Sequence[Variant]) -> Tensor:
+        is_finite = scores.isfinite().all(1)
+        if not is_finite.all():
+            text = variants[int((~is_finite).nonzero()[0])][0].text
+            raise ModelError(f"The model gave no finite logits for a variant of {text[:80]!r}.")
+        return scores
+
+
+class Classifier(Scorer):
+    """A model that gives a text classes or values, as its `outputs` describe its scores."""
+
+    outputs: Outputs
+
+    def plain_scores(self, words: Words) -> Tensor:
+        """`[1, outputs]` on the whole text, from a call such as a user would make."""
+        raise NotImplementedError
+
+    def target(self, label: Any) -> Target:
+        """One label of a multi-label model becomes a model of two classes."""
+        if self.outputs.is_multilabel:
+            return Target(self.outputs.of_label(label))
+        return Target(self.outputs, label)
+
+
+class Reader(Scorer):
+    """A Hugging Face model with its tokenizer: what classifiers and generative models share.
 
     Attributes:
         limit: The most tokens that it reads.
         batch_size: The user's limit on the variants in one call.
-        passes: The variants that were run. `advance` is told of each batch of them.
     """
 
     def __init__(
         self, model: Any, tokenizer: Any, max_length: int | None, batch_size: int | None = None
     ) -> None:
+        super().__init__()
         self.module, self.tokenizer = undistributed(model), tokenizer
         if not (isinstance(self.module, nn.Module) and hasattr(self.module, "config")):
             raise InputError(
                 "The model must be a Hugging Face sequence classifier or language model, not a "
-                f"{type(model).__name__}. Of a pipeline, pass its `.model` and `.tokenizer`."
+                f"{type(model).__name__}. Of a pipeline, pass its `.model` and `.tokenizer`. "
+                "A model of raw text, such as scikit-learn's, takes no tokenizer."
             )
         if not hasattr(tokenizer, "model_max_length"):
             raise InputError(
@@ -64,9 +121,6 @@ class Reader:
             require_count("max_length", max_length, least, self.limit)
             self.limit = max_length
         self.batch_size = batch_size
-        self.epsilon = torch.finfo(torch.float32).eps
-        self.passes = 0
-        self.advance: Callable[[int], Any] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -76,15 +130,6 @@ class Reader:
     def home(self) -> torch.device:
         """Where the model's inputs go."""
         return device_of(self.module) or torch.device("cpu")
-
-    @property
-    def hiding(self) -> str:
-        """What happens to an absent word."""
-        return "deleted"
-
-    def scores(self, variants: Sequence[Variant]) -> Tensor:
-        """`[variants, outputs]` in float64."""
-        raise NotImplementedError
 
     def in_batches(
         self,
@@ -125,11 +170,6 @@ class Reader:
         )
         return argument in inspect.signature(inner.forward).parameters
 
-    def count(self, variants: int) -> None:
-        self.passes += variants
-        if self.advance is not None:
-            self.advance(variants)
-
     def run(self, call: Callable[..., Any], input_ids: Tensor, **inputs: Any) -> Any:
         """The module, or a method of it, in eval mode. What it raises becomes a `ModelError`."""
         try:
@@ -153,13 +193,6 @@ class Reader:
         ids = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0
         return np.array([[next(token for token in ids if token is not None)], [0]])
 
-    def require_finite(self, scores: Tensor, variants: Sequence[Variant]) -> Tensor:
-        is_finite = scores.isfinite().all(1)
-        if not is_finite.all():
-            text = variants[int((~is_finite).nonzero()[0])][0].text
-            raise ModelError(f"The model gave no finite logits for a variant of {text[:80]!r}.")
-        return scores
-
     def _longest_input(self) -> int | None:
         limits = [self.tokenizer.model_max_length]
         limits.append(getattr(self.config.get_text_config(), "max_position_embeddings", None))
@@ -172,7 +205,7 @@ class Reader:
         return min(known, default=None)
 
 
-class TextModel(Reader):
+class TextModel(Reader, Classifier):
     """A sequence classifier.
 
     Attributes:
@@ -217,12 +250,6 @@ class TextModel(Reader):
                 raise InputError(f"Sentence {row}: {error}") from error
         return texts
 
-    def target(self, label: Any) -> Target:
-        """One label of a multi-label model becomes a model of two classes."""
-        if self.outputs.is_multilabel:
-            return Target(self.outputs.of_label(label))
-        return Target(self.outputs, label)
-
     def raw(self, logits: Tensor) -> Tensor:
         """`[..., outputs.width]`."""
         if self.outputs.kind != "logit":
@@ -244,6 +271,11 @@ class TextModel(Reader):
         pads = getattr(self.config.get_text_config(), "pad_token_id", None) is not None
         logits = self.in_batches(self._call, texts, kinds, None if pads else 1)
         return self.require_finite(logits, variants)
+
+    def plain_scores(self, words: Words) -> Tensor:
+        text, start = words.text, words.pair_start
+        texts = [text] if start is None else [text[: start - 1], text[start:]]
+        return self.raw(self.plain_logits(*texts))
 
     def plain_logits(self, text: str, pair: str | None = None) -> Tensor:
         """`[1, labels]` as a user would get them."""
@@ -286,7 +318,7 @@ def _outputs_of(problem_type: str | None, labels: list[str]) -> Outputs:
 class TextCore(Core):
     """Each row stands for a variant of a text. No variant is run twice, whichever method asks."""
 
-    def __init__(self, model: Reader) -> None:
+    def __init__(self, model: Scorer) -> None:
         super().__init__()
         self.model = model
         self._known: dict[bytes, NDArray[np.float64]] = {}
@@ -317,7 +349,7 @@ class TextCore(Core):
 class OneText(TextCore):
     """The model on the variants of one text. A row has 1 for each word that is present, else 0."""
 
-    def __init__(self, model: Reader, words: Words) -> None:
+    def __init__(self, model: Scorer, words: Words) -> None:
         super().__init__(model)
         self.words = words
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from torch import Tensor
 
 from xai_torch.data.conversion import take_rows_as_they_are, with_unread
@@ -165,6 +166,20 @@ def _without_plain_effect(
         return suspects
     pairs = zip(suspects, usual[chosen].split(_ROWS_EACH), answers.split(_ROWS_EACH), strict=True)
     return [label for label, before, after in pairs if not disagreement(before, after, usual)]
+
+
+def tells_zero_from_absent(answer: Callable[[Table], Tensor], data: Table) -> bool:
+    """Whether a model answers otherwise if a sparse matrix leaves its stored zeros out."""
+    if not sparse.issparse(data) or data.ndim != 2:
+        return False
+    stored = data.tocoo()
+    positions = np.unique(stored.row[stored.data == 0])[:_COMPARED_ROWS].tolist()
+    if not positions:
+        return False
+    rows = take_rows_as_they_are(data, positions)
+    without = rows.tocsr(copy=True)
+    without.eliminate_zeros()
+    return not _is_same(try_on(answer, rows), try_on(answer, without.asformat(rows.format)))
 
 
 def takes_other_names(

@@ -79,6 +79,20 @@ class Words:
             return self.tokens[:, kept]
         return np.stack([np.where(kept, self.tokens[0], mask_token), self.tokens[1]])
 
+    def text_of(self, present: NDArray[np.bool_]) -> str:
+        """The text with each absent word deleted. Words that were apart stay apart."""
+        if present.all():
+            return self.text
+        pieces, last = [], -1
+        for word in np.flatnonzero(present).tolist():
+            start, stop = self.spans[word]
+            if last >= 0:
+                gap = self.text[self.spans[word - 1][1] : start]
+                pieces.append(gap if last == word - 1 else gap or " ")
+            pieces.append(self.text[start:stop])
+            last = word
+        return "".join(pieces)
+
 
 Variant = tuple[Words, NDArray[np.bool_]]
 """A text, and which of its words are present."""
@@ -92,6 +106,14 @@ def words_of(
     for one in texts:
         require_text(one)
     return _words([(one, _segments(one, unit)) for one in texts], tokenizer, limit, unit)
+
+
+def plain_words(text: Any, unit: str) -> Words:
+    """For a model that takes the text as a string. Each word counts as one token."""
+    require_text(text)
+    spans = _segments(text, unit)
+    numbers = np.arange(len(spans))
+    return Words(text, spans, np.stack([numbers, 0 * numbers]), numbers, 0, unit=unit)
 
 
 def prompt_words(

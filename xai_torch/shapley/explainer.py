@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from numbers import Number
@@ -15,6 +16,7 @@ from torch import Tensor
 from xai_torch.core.explainer import Explainer, following
 from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
+from xai_torch.data.infinities import finite_only
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Distribution
@@ -29,6 +31,7 @@ from xai_torch.errors import (
     require_number,
 )
 from xai_torch.host_jobs import host_twin, moved
+from xai_torch.models.bags import OneRow
 from xai_torch.models.box import encode, encode_data
 from xai_torch.models.cuts import require_no_bypass
 from xai_torch.models.probes import spread_rows
@@ -142,6 +145,7 @@ class LogicSHAP(Explainer):
         pool = possible
         count: Any = background
         if is_table:
+            box.schema.require_no_bag("A table as `background`")
             tables["background"] = encode(box, background)
             require_count("background's number of rows", len(tables["background"]), 1)
             pool, dropped = value_rules.possible_rows(tables["background"], "background")
@@ -150,8 +154,8 @@ class LogicSHAP(Explainer):
             require_count("background", background, 1)
         elif is_joint(distribution or value):
             count = _JOINT_DRAWS
-        elif len(pool) <= DRAWS:
-            # So few rows are their own best sample.
+        elif len(pool) <= DRAWS or box.schema.is_bag:
+            # So few rows are their own best sample, and a bag's rows need none.
             count = DRAWS
 
         given = learned(distribution or value, box.schema, possible)
@@ -379,6 +383,27 @@ class LogicSHAP(Explainer):
         means = pd.concat(frames).groupby(level=0).mean()
         return means.rename(columns={"relative_error": "relative_change"})
 
+    def _on_entries(self, one: OneRow) -> "LogicSHAP":
+        """For one row of a bag.
+
+        Planning the coalitions takes ten times as long as using them. So the last plan is kept, and
+        serves the next row with as many entries, whose baseline is the same.
+        """
+        last = self._siblings.get("entries")
+        is_alike = last is not None and len(last._game.players) == one.row.shape[1]
+        if last is None or not is_alike or one.box.core.used_features is not None:
+            fresh = LogicSHAP(one.box, one.ends, **one.options(self._options))
+            if one.box.core.used_features is None and not self._has_game_for_each_target:
+                self._siblings["entries"] = fresh
+            return fresh
+        other = copy(last)
+        other._box, other._siblings = one.box, {}
+        other._game = last._game.using(box=one.box, players=one.box.schema.partition)
+        other._solver = copy(last._solver)
+        other._solver.game = other._game
+        vars(other._solver).pop("_for_pairs", None)
+        return other
+
     @property
     def _serves_any_weights(self) -> bool:
         box = self._box
@@ -539,7 +564,8 @@ def _nudged(
     features = rules.schema.features
     is_number = to_device(np.array([not feature.is_discrete for feature in features]), rows)
     is_whole = to_device(np.array([feature.whole for feature in features]), rows)
-    deviation = (data - data.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
+    finite = finite_only(data)
+    deviation = (finite - finite.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
     scale = noise * deviation * is_number
     moved = rows[:, None] + scale * to_device(random.standard_normal((_TRIES, len(features))), rows)
     moved = torch.where(is_whole & (scale > 0), moved.round(), moved)

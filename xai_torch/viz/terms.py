@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from xai_torch.anova.screening import Screening, score_name, strongest
 from xai_torch.data.features import Feature
+from xai_torch.data.infinities import INFINITY, is_infinite
 from xai_torch.data.terms import NamedTerm
 from xai_torch.nim.result import Shape, TermContributions, has_shape, largest_terms, shape_of
 from xai_torch.rules.conditions import value_text
@@ -132,7 +133,7 @@ class _Axis:
 
 
 def _tick_name(feature: Feature, value: float) -> str:
-    if feature.levels is not None or np.isnan(value):
+    if feature.levels is not None or np.isnan(value) or abs(value) == INFINITY:
         return value_text(feature, value)
     if feature.datetime is not None:
         return value_text(feature, float(round(value)))
@@ -159,7 +160,12 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
     knots, mass = shape.knots[0], shape.mass[0]
     marker = "o" if len(knots) <= _LEVELS else None
     rug = shape.quantile_nodes(0, np.linspace(_TAIL, 1 - _TAIL, 100))
-    shown = slice(None) if len(knots) <= _LEVELS else slice(rug[0], rug[-1] + 1)
+    shown = np.arange(len(knots)) if len(knots) <= _LEVELS else np.arange(rug[0], rug[-1] + 1)
+    # A value that has no place on the axis gets a level line.
+    apart = {len(knots): ("when missing", ":")} if mass[-1] > 0 else {}
+    for node in np.flatnonzero(is_infinite(knots)).tolist():
+        apart[node] = ("at inf", "--") if knots[node] > 0 else ("at -inf", "-.")
+    shown, rug = (nodes[~is_infinite(knots[nodes])] for nodes in (shown, np.asarray(rug)))
 
     def draw(axes: Axes) -> None:
         axes.axhline(0, color=INK, linewidth=0.5)
@@ -168,9 +174,9 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
             label = f"for {shape.labels[output]}" if len(outputs) > 1 else None
             curve = shape.values[:-1, output]
             axes.plot(knots[shown], curve[shown], color=colour, marker=marker, label=label)
-            if mass[-1] > 0:
-                label = None if number else "when missing"
-                axes.axhline(shape.values[-1, output], color=colour, linestyle=":", label=label)
+            for node, (name, dashes) in apart.items():
+                height, label = shape.values[node, output], None if number else name
+                axes.axhline(height, color=colour, linestyle=dashes, label=label)
         along_x = axes.get_xaxis_transform()
         axes.vlines(knots[rug], 0, 0.04, transform=along_x, color=INK, alpha=0.3, linewidth=0.8)
         _label_axes(axes, feature.name, effect, whole=feature.whole)

@@ -1,0 +1,208 @@
+"""A model of a wide sparse table, as a model of one row's own entries.
+
+An absent player is an entry that is taken out, so the other columns never change. Each row is
+explained in a narrow table of its own, and the results are then joined over the columns that any
+of the rows has.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.data.features import MAX_FEATURES, Feature
+from xai_torch.data.frames import FrameLayout
+from xai_torch.data.infinities import infinity_coded
+from xai_torch.data.layouts import Encoded
+from xai_torch.data.matrices import entries_of, is_entry
+from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
+from xai_torch.errors import ROW, InputError, cell_error
+from xai_torch.models.box import BlackBox
+
+NOTE = (
+    "The players are each row's own entries, and the baseline is the row with all of them taken "
+    "out. No entry is ever added, so a column in which a row has none gets nothing."
+)
+_AMONG = "the ways to take some of the row's entries out"
+# Numbers in one tensor of a joined result.
+_MOST_CELLS = 2**26
+# The options that would say otherwise what a player is, or what an absent one becomes.
+_USUAL_OPTIONS = {
+    "players": (None,),
+    "value": ("marginal",),
+    "distribution": (None,),
+    "baseline": (None, 0),
+    "costs": (None,),
+    "method": ("local",),
+    "groups": (None,),
+    "difficulty": (None, "auto"),
+}
+# The fields of results that hold cells, and those that hold a number for each player.
+_CELLS = {"rows", "witnesses", "_witnesses"}
+_BY_PLAYER = {"values", "raw_values", "stderr", "mask"}
+_BY_PLAYER |= {"feature_weights", "feature_intervals", "uncalibrated_weights"}
+
+
+class OneRow(NamedTuple):
+    """A row of a bag in the table of its own entries.
+
+    Attributes:
+        row, empty: `[1, entries]` with all of them, and with none.
+    """
+
+    box: BlackBox
+    row: Tensor
+    empty: Tensor
+
+    @property
+    def ends(self) -> Encoded:
+        """Both rows, as an explainer's `data`."""
+        return Encoded(torch.cat([self.empty, self.row]))
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a bag's explainer, for this row's."""
+        return {**given, "baseline": Encoded(self.empty), "progress": False}
+
+
+def require_usual(schema: Schema, explainer: Any, method: str, options: Mapping[str, Any]) -> None:
+    """Refuse what cannot be done on a row's own entries."""
+    if not hasattr(explainer, "_on_entries"):
+        schema.require_no_bag(type(explainer).__name__)
+    if method not in ("explain", "interactions", "contrast"):
+        schema.require_no_bag(f"`{method}`")
+    for name in ("rules", "fixed", "increase", "decrease"):
+        if options.get(name):
+            schema.require_no_bag(f"`{name}`")
+    for name, usual in _USUAL_OPTIONS.items():
+        given = options.get(name, usual[0])
+        if not (isinstance(given, str | int | float | None) and given in usual):
+            schema.require_no_bag(f"`{name}`")
+
+
+def by_length(schema: Schema, codes: Sequence[float]) -> list[int]:
+    """The positions of rows, ordered so that those with as many entries follow each other."""
+    return sorted(range(len(codes)), key=lambda i: len(schema.features[0].decode(codes[i])))
+
+
+def one_row(box: BlackBox, code: float, number: int) -> OneRow:
+    """The row with this code in the bag's one column, which messages call row `number`."""
+    layout = _layout_of(box.schema)
+    entries = entries_of(box.schema.features[0].decode(code))
+    entries = entries[is_entry(entries["value"], layout.absent)]
+    if len(entries) > MAX_FEATURES:
+        raise cell_error(
+            f"Row {ROW} has {len(entries):,} entries, and the limit is {MAX_FEATURES:,}. Explain a "
+            "shorter row.",
+            number,
+        )
+    # A game needs a player, even if that can change nothing.
+    columns = entries["column"].tolist() or [0]
+    values = entries["value"].copy() if len(entries) else np.array([layout.absent])
+    schema = _on_columns(box.schema, columns, np.isinf(values).any())
+    core = copy.copy(box.core)
+    core.schema = schema
+    narrow = BlackBox(schema, core, box.outputs, box.name, box.device, box.verified, box.notes)
+    row = torch.from_numpy(infinity_coded(values)[None]).to(box.device)
+    return OneRow(narrow, row, torch.full_like(row, layout.absent))
+
+
+def joined(bag: Schema, schemas: Sequence[Schema], parts: Sequence[Any]) -> Any:
+    """The results of single rows as one, whose players are the columns that any of them has.
+
+    Args:
+        schemas: Those of the rows' own tables.
+    """
+    columns = [_columns_of(schema) for schema in schemas]
+    every = np.unique(np.concatenate(columns))
+    has_infinity = any(schema.infinite_columns for schema in schemas)
+    schema = _on_columns(bag, every.tolist(), has_infinity)
+    places = [np.searchsorted(every, some) for some in columns]
+    result = _joined(schema, parts, places)
+    # The data of a row's own table is that row, with its entries and without.
+    notes = [note for note in result.notes if "data's range" not in note]
+    among = {"among": _AMONG} if hasattr(result, "among") else {}
+    return replace(result, notes=(NOTE, *notes), **among)
+
+
+def _joined(schema: Schema, parts: Sequence[Any], places: Sequence[NDArray[np.intp]]) -> Any:
+    # The longest row's notes and estimator stand for all, as the others' are at least as exact.
+    longest = parts[int(np.argmax(list(map(len, places))))]
+    changes: dict[str, Any] = {"schema": schema, "players": schema.partition}
+    for name in {field.name for field in fields(longest)} - changes.keys():
+        values = [getattr(part, name) for part in parts]
+        if isinstance(values[0], Tensor):
+            is_wide = name in _CELLS | _BY_PLAYER
+            changes[name] = _spread(name, values, places, schema) if is_wide else torch.cat(values)
+        elif isinstance(values[0], np.ndarray):
+            changes[name] = np.concatenate(values)
+        elif hasattr(values[0], "players"):
+            changes[name] = _joined(schema, values, places)
+        elif name == "status":
+            changes[name] = ["ok"] * len(schema.features)
+        elif name == "exact":
+            changes[name] = all(values)
+        elif name in ("quantity", "tolerance") and len(set(values)) > 1:
+            raise InputError(
+                f"These targets differ in their {name}, so one result cannot hold them. Explain "
+                "each target's rows in a call of their own."
+            )
+    return replace(longest, **changes)
+
+
+def _spread(
+    name: str, parts: Sequence[Tensor], places: Sequence[NDArray[np.intp]], schema: Schema
+) -> Tensor:
+    """Each row's numbers at its own columns, with no entry or no credit at the others."""
+    first = parts[0]
+    # Cells have their columns last, and interactions have players on both axes.
+    axes = [first.ndim - 1] if name in _CELLS else [1]
+    axes = [1, 2] if first.ndim == 3 and name in ("values", "stderr") else axes
+    shape = [len(schema.features) if axis in axes else n for axis, n in enumerate(first.shape)]
+    shape[0] = len(parts)
+    if np.prod(shape) > _MOST_CELLS:
+        raise InputError(
+            f"These {len(parts):,} rows have entries in {len(schema.features):,} columns, which is "
+            "too many for one result. Explain fewer rows at a time."
+        )
+    whole = first.new_full(shape, _layout_of(schema).absent if name in _CELLS else 0)
+    for i, (part, some) in enumerate(zip(parts, places, strict=True)):
+        at = to_device(some, first)
+        index = (at[:, None], at) if len(axes) == 2 else (*[slice(None)] * (axes[0] - 1), at)
+        whole[(i, *index)] = part[0]
+    return whole
+
+
+def _on_columns(bag: Schema, columns: list[int], has_infinity: Any) -> Schema:
+    layout = _layout_of(bag)
+    assert layout.matrix is not None
+    dtype = getattr(layout.matrix.dtypes[0], "subtype", layout.matrix.dtypes[0])
+    names = tuple(map(layout.matrix.name_of, columns))
+    # An entry stays or goes, and takes no value in between.
+    is_whole, is_float32 = dtype.kind != "f", dtype == np.float32
+    features = (Feature(name, None, is_whole, is_float32, seen_only=True) for name in names)
+    narrow = replace(
+        layout,
+        labels=names,
+        dtypes=(np.dtype(np.float64),) * len(names),
+        missing=(np.nan,) * len(names),
+        matrix=replace(layout.matrix, columns=tuple(columns)),
+    )
+    infinite = set(range(len(names)) if has_infinity else ())
+    return Schema(tuple(features), narrow, infinite_columns=infinite)
+
+
+def _layout_of(schema: Schema) -> FrameLayout:
+    assert isinstance(schema.layout, FrameLayout)
+    return schema.layout
+
+
+def _columns_of(schema: Schema) -> tuple[int, ...]:
+    matrix = _layout_of(schema).matrix
+    assert matrix is not None and matrix.columns is not None
+    return matrix.columns
