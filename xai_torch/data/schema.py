@@ -32,6 +32,7 @@ from xai_torch.data.layouts import (
     stacked,
     tensor_parts,
 )
+from xai_torch.data.matrices import is_entry
 from xai_torch.data.one_hot import OneHot
 from xai_torch.data.partition import Entries, Partition
 from xai_torch.data.regions import Axes, axes_of
@@ -209,6 +210,14 @@ class Schema:
                 )
             positions.append(known[key])
         return [j for j in positions if j >= 0]
+
+    def shown_features(self, row: Tensor) -> NDArray[np.bool_] | slice:
+        """Picks one row's own features: all, or in a result on a bag, the row's entries."""
+        layout = self.layout
+        if not (isinstance(layout, FrameLayout) and layout.matrix and layout.matrix.columns):
+            return slice(None)
+        has_entry = is_entry(row.detach().cpu().numpy(), layout.absent)
+        return has_entry if has_entry.any() else slice(1)
 
     def require_no_bag(self, what: str) -> None:
         if self.is_bag:

@@ -150,7 +150,7 @@ class Estimator:
         name, cpu = self._name, rows.device
         predict = EstimatorCall(self._model, schema, self._matched.columns)
         predict.batch_size = self.hints.batch_size
-        self._host = host = host_of(predict, rows)
+        self._host = host = host_of(predict, rows, self.data)
         _, verified = probes.probe(host.core, schema, rows)
         notes = (*host.notes, *self._unseen_notes(schema, rows), *unread_note(len(schema.unread)))
         if "text" in self.hints.reads_as.values():

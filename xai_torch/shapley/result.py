@@ -179,7 +179,10 @@ class Attribution(Explanation):
 
 def contributions(row: Attribution, most: int) -> list[tuple[str, float, float]]:
     """One row's largest (label, value, standard error), then the others' sum and any residual."""
-    lines = ranked(row.player_labels(), row.values.tolist(), row.stderr.tolist(), most)
+    shown = row.schema.shown_features(row.rows)
+    parts = np.array(row.player_labels(), object), row.values.tolist(), row.stderr.tolist()
+    labels, values, errors = (np.asarray(part)[shown].tolist() for part in parts)
+    lines = ranked(labels, values, errors, most)
     if row.residual:
         lines.append((row._residual_name, float(row.residual), 0.0))
     return lines
