@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 # Where `cell_error` puts the row's number.
 ROW = "\0"
@@ -69,6 +70,23 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
         raise InputError(
             f"{name}={value!r} is not available. Choose from: {listing(map(repr, choices))}."
         )
+
+
+def require_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """`wanted` is `kind` in words, such as "a path"."""
+    if not isinstance(value, kind):
+        raise InputError(f"`{name}` must be {wanted}, not {_shown(value)}.")
+
+
+def require_list(name: str, value: object, entries: str) -> None:
+    """Require a list, a tuple, an array or the like, of what `entries` says in words."""
+    if not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        raise InputError(f"`{name}` must be a list of {entries}, not {_shown(value)}.")
+
+
+def _shown(value: object) -> str:
+    is_short = value is None or isinstance(value, Real)
+    return repr(value) if is_short else f"of the type {type(value).__name__}"
 
 
 def require_count(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -19,7 +19,7 @@ from xai_torch.models.trials import try_on
 _METHODS = ("predict", "predict_proba", "decision_function", "score_samples")
 _SIGNS_OF_AN_ESTIMATOR = (
     *("get_params", "classes_", "feature_names_in_", "cluster_centers_"),
-    *("predict_proba", "decision_function"),
+    *("predict_proba", "decision_function", "_as_box"),
 )
 
 

@@ -307,7 +307,10 @@ def encode_data(box: BlackBox, data: Table) -> Tensor:
     """`data` as rows, or that sample of it."""
     data = box.schema.as_batch(data)
     positions = data_positions(box, data)
-    return encode(box, data if positions is None else take_rows(data, positions))
+    rows = encode(box, data if positions is None else take_rows(data, positions))
+    if not len(rows):
+        raise InputError("`data` has no rows. Pass some like those that the model was trained on.")
+    return rows
 
 
 def is_used(box: BlackBox) -> Tensor:

@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pandas.api.types import is_hashable
 from torch import Tensor
 
-from xai_torch.errors import InputError, listing, require_choice, require_count, require_number
+from xai_torch.errors import (
+    InputError,
+    listing,
+    require_choice,
+    require_count,
+    require_list,
+    require_number,
+)
 from xai_torch.models.roles import ROLES, Template, class_name
 
 # Each multi-label kind, and the kind of one of its labels.
@@ -504,7 +512,10 @@ def are_shares(raw: Tensor) -> bool:
 def class_array(classes: Sequence[Any] | None, count: int) -> NDArray[Any]:
     if classes is None:
         return np.arange(count)
+    require_list("classes", classes, "labels")
     labels = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else list(classes)
+    if not all(map(is_hashable, labels)):
+        raise InputError("`classes` must be a flat list, with one label for each class.")
     if len(labels) != count or len(set(labels)) != count:
         raise InputError(
             f"The model has {count} classes, so `classes` needs {count} different labels: {labels}."

@@ -18,7 +18,7 @@ from xai_torch.models.watch import device_of
 def usable_device(device: str | torch.device) -> torch.device:
     try:
         return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(
             f"device={device!r} cannot be used here: {str(error).splitlines()[0]}"
         ) from error

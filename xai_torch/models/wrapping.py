@@ -29,11 +29,12 @@ from xai_torch.models.hooks import Layer, named_layer
 from xai_torch.models.layers import layer_box
 from xai_torch.models.modes import PinnedStatistics, is_training
 from xai_torch.models.outputs import Outputs, class_array
-from xai_torch.models.placement import converted_device as converted_device
-from xai_torch.models.placement import copied_to
-from xai_torch.models.placement import model_device as model_device
-from xai_torch.models.placement import on_device as on_device
-from xai_torch.models.placement import usable_device as usable_device
+from xai_torch.models.placement import (
+    converted_device,
+    copied_to,
+    model_device,
+    usable_device,
+)
 from xai_torch.models.probes import labels_show_classes
 from xai_torch.models.roles import estimator_type
 from xai_torch.models.steps import outputs_along, outputs_of
@@ -262,7 +263,12 @@ def box_for(
             raise InputError(
                 "`select` is for modules and functions. An estimator's outputs are known."
             )
-        return _estimator_box(model, data, output, classes, hints, target)
+        if not hasattr(type(model), "_as_box"):
+            return _estimator_box(model, data, output, classes, hints, target)
+        # A rule list or a rule set lies above this layer, and makes its own box.
+        box = model._as_box(data, hints)
+        box = box.to(converted_device(target, box.name)) if target else box
+        return _relabelled(_noting_ignored(box, data), data, output, classes)
     # A function runs its modules as they are. In train mode a probe would move their statistics.
     inside = [] if isinstance(model, nn.Module) else Watch(model).modules
     training = [one for one in inside if any(map(is_training, one.modules()))]
