@@ -32,7 +32,7 @@ from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema, infer_schema
 from xai_torch.data.terms import MAX_ORDER, Term, closure, positions_of
 from xai_torch.devices import float64_device, to_device
-from xai_torch.errors import InputError, require_choice, require_count
+from xai_torch.errors import InputError, require_choice, require_count, require_list
 from xai_torch.models.box import BlackBox, Core, Select, call_core
 from xai_torch.models.callables import tensor_calls, uncompiled, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptCut
@@ -88,6 +88,7 @@ def interaction_strength(
     rows = core.rows()
     box = _UnprobedBox(core)
     partition = box.schema.partition
+    require_list("terms", terms, "tuples of players")
     if players is not None or _has_names(terms):
         partition = shared_players(players, _named_schema(core.layout, pickle.dumps(feature_names)))
     absent, corners_by_term = _sets_of(_checked(terms, partition), len(partition))

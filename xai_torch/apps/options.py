@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_list,
+    require_number,
+)
 from xai_torch.io.tables import Reading
 
 TEACHERS = ("boosted", "forest", "tree", "mlp")
@@ -30,6 +36,8 @@ _SELECTORS = {
 def parts_of(methods: Sequence[str]) -> set[str]:
     """The parts of a report that the methods make."""
     methods = [methods] if isinstance(methods, str) else methods
+    require_list("methods", methods, "names")
+    methods = list(methods)
     if not methods:
         raise InputError(f"`methods` is empty. Choose from: {', '.join(METHODS)}.")
     for method in methods:

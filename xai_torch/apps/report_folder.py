@@ -4,6 +4,7 @@ import json
 from os import PathLike
 from pathlib import Path
 
+from xai_torch.errors import require_type
 from xai_torch.io.files import (
     BLANK_DIGEST,
     is_ours,
@@ -22,6 +23,7 @@ _EVENT_HEADER_BYTES = 64
 
 def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
     """Refuse a folder in which a report cannot be written, or would replace a user's file."""
+    require_type("folder", folder, str | PathLike, "a path")
     folder = Path(folder).expanduser()
     for needed in (folder, folder / RUNS):
         require_folder(needed, f"the report to {folder}")

@@ -15,7 +15,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor
 
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, require_type
 from xai_torch.progress import progress_bar
 
 # Both packages write through the logger of whichever was imported last.
@@ -72,6 +72,9 @@ def train(
             the same ones.
         trainer: Without one, nothing is logged or saved.
     """
+    if trainer is not None and not hasattr(trainer, "fit_loop"):
+        raise InputError(f"`trainer` must be a Lightning Trainer, not a {type(trainer).__name__}.")
+    require_type("ckpt_path", ckpt_path, str | PathLike | None, "a path")
     if trainer is not None and trainer.global_step and not ckpt_path:
         raise InputError(
             "This Trainer has already run, and Lightning would count those steps as done. "

@@ -62,7 +62,8 @@ class Schedule:
     def __post_init__(self) -> None:
         require_count("steps", 1 if self.steps is None else self.steps, 1)
         require_count("batch_size", self.batch_size, 1)
-        require_number("shuffled_share", self.shuffled_share or 0, "[0, 1]")
+        if self.shuffled_share is not None:
+            require_number("shuffled_share", self.shuffled_share, "[0, 1]")
 
     @property
     def network_steps(self) -> int:

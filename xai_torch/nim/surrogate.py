@@ -16,7 +16,14 @@ from xai_torch.data.schema import Schema
 from xai_torch.data.terms import NamedTerm, Term, closure, named, positions_of, subsets
 from xai_torch.devices import converted_table, is_host
 from xai_torch.distributions.draws import stream
-from xai_torch.errors import InputError, require_choice, require_count, require_number
+from xai_torch.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_list,
+    require_number,
+    require_type,
+)
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import fingerprint
@@ -67,6 +74,7 @@ class Surrogate(nn.Module):
         if not isinstance(schema, Schema):
             schema, players = checkpoints.inputs_from(schema)
         require_choice("loss", loss, distillation.LOSSES)
+        require_list("hidden", hidden, "widths")
         for count in (outputs, *hidden):
             require_count("Each of outputs and hidden", count, 1)
         require_count("waves", waves, 0)
@@ -318,6 +326,7 @@ class Surrogate(nn.Module):
         return self.schema.encode(table).to(self.centre.device)
 
     def _require_encoded(self, rows: Tensor) -> None:
+        require_type("rows", rows, Tensor, "a tensor from `schema.encode`")
         if rows.ndim != 2 or rows.shape[1] != len(self.schema.features):
             raise InputError(
                 f"This NIM takes [rows, {len(self.schema.features)}], not {list(rows.shape)}. "
