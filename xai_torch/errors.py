@@ -31,6 +31,10 @@ class InputError(ValueError):
         return printable_lines(super().__str__())
 
 
+class PositionError(InputError, IndexError):
+    """A result has no such row. Python's iteration and users' programs expect an `IndexError`."""
+
+
 class ModelError(RuntimeError):
     """The model failed, or gave answers that no explanation can rest on."""
 

@@ -16,7 +16,8 @@ from xai_torch.anova.screening import Screening
 from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_folder, sealed_files
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import CalibratedExplanation
-from xai_torch.errors import InputError, printable, printable_lines
+from xai_torch.data.layouts import row_positions
+from xai_torch.errors import InputError, PositionError, printable, printable_lines
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, noun_of, overview
@@ -89,8 +90,9 @@ class Report:
 
     def __getitem__(self, index: int) -> RowFindings:
         if np.ndim(index):
-            raise IndexError("For several rows, index a part, as in `report.shapley[rows]`.")
-        return self._findings.rows[index]
+            raise PositionError("For several rows, index a part, as in `report.shapley[rows]`.")
+        rows = self._findings.rows
+        return rows[index if isinstance(index, slice) else row_positions(index, len(rows))]
 
     def __iter__(self) -> Iterator[RowFindings]:
         return iter(self._findings.rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,13 @@ def _verdict(core: Core, data: Table, rows: Tensor, positions: list[int]) -> str
         return ""
     # The rows as they are, which only the model's own limit on a batch may cut.
     rows, positions = rows[: core.batch_size], positions[: core.batch_size]
-    theirs = take_rows_as_they_are(data, positions)
-    if _works(lambda: core.answer_as_given(take_rows_as_they_are(data, positions))):
+    theirs = partial(take_rows_as_they_are, data, positions)
+    if _works(lambda: core.answer_as_given(theirs())):
         if _works(lambda: call_core(core, rows)):
             return f"It did answer {len(rows):,} rows of `data`. {_ANY_BATCH}"
         return (
             "It answers the same rows of `data` as you gave them, and fails on those that are "
-            f"rebuilt from their values. {OUR_FAULT} {what_differs(theirs, core.table(rows))}"
+            f"rebuilt from their values. {OUR_FAULT} {what_differs(theirs(), core.table(rows))}"
         )
     if core.batch_size is None and _works(lambda: core.answer_as_given(data)):
         return f"It answers `data` as a whole, but not the part that xai_torch took. {_ANY_BATCH}"
