@@ -113,10 +113,16 @@ class Actions:
         allowed = self.players.expand(movable)
         if self.limits.is_plausible:
             allowed = allowed & ~points.isnan()
+        if self.engine.radius is not None:
+            allowed = allowed & self.engine.radius.holds(points, rows)
         allowed = allowed | ~differs(points, rows)
         for j in self._directions:
             allowed[:, j] &= self._keeps_direction(points[:, j], rows[:, j], j)
         return allowed
+
+    def near(self, points: Tensor, rows: Tensor) -> Tensor:
+        """The points, moved to within the explainer's radius if it has one."""
+        return points if self.engine.radius is None else self.engine.radius.clamped(points, rows)
 
     def followed(self, points: Tensor, rows: Tensor, movable: Tensor) -> tuple[Tensor, Tensor]:
         """The points with their tied columns moved along, and `[u]` whether all ties then hold.
@@ -245,6 +251,8 @@ class Actions:
             tried[:, j] = values = self._on_scale(tie, tried, starts, j)
             is_outside = (values < self._least[j]) | (values > self._greatest[j])
             fits = tie.holds(tried) & ~(is_outside & differs(values, starts))
+            if self.engine.radius is not None:
+                fits &= self.engine.radius.holds(tried, rows[chosen])[:, j]
             if j in self._directions:
                 fits &= self._keeps_direction(values, starts, j)
             moves = fits & differs(values, points[chosen, j])

@@ -11,7 +11,7 @@ from xai_torch.abductive.actions import Limits
 from xai_torch.abductive.scales import level_positions
 from xai_torch.core.game import Game
 from xai_torch.data.elements import own_name
-from xai_torch.errors import InputError, listing, require_number
+from xai_torch.errors import InputError, listing, require_list, require_number
 
 
 def players_named(argument: str, chosen: Any, game: Game) -> list[int]:
@@ -110,6 +110,8 @@ def _names(argument: str, chosen: Any, game: Game) -> list[str]:
     if chosen is None:
         return []
     unread = set(game.box.schema.ignored) - set(game.players.names)
-    names = map(str, [chosen] if np.isscalar(chosen) else chosen)
+    chosen = [chosen] if np.isscalar(chosen) else chosen
+    require_list(argument, chosen, "names")
+    names = map(str, chosen)
     columns = game.box.schema.names
     return [own_name(name, columns) for name in names if name not in unread]

@@ -12,6 +12,7 @@ from xai_torch.abductive.result import listed, near
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import differs
 from xai_torch.errors import printable, require_count
+from xai_torch.models.roles import class_name
 from xai_torch.rules.conditions import describe_exactly, exact_text, player_label
 
 
@@ -49,6 +50,7 @@ class Contrast(Explanation):
     _witnesses: Tensor
     _classes: NDArray[Any]
     _costs: Tensor
+    _role: str = ""
 
     @property
     def counterfactuals(self) -> pd.DataFrame:
@@ -158,7 +160,7 @@ def contrast_wording(row: Contrast) -> tuple[list[str], str]:
         values = [describe_exactly(schema.features[j], codes[j]) for j in shown if is_changed[j]]
         label = player_label(schema, row.players, player, values)
         changes.append(label if values else f"other values in {label}")
-    outcome = f'"{printable(row.counterfactual_class)}"'
+    outcome = f'"{printable(class_name(row._role, row.counterfactual_class))}"'
     if row.is_regression:
         # With the digits that show the move, however large the prediction is.
         new = float(row.counterfactual_class)

@@ -220,6 +220,7 @@ class CounterfactualSearch:
         def make(units: Tensor) -> tuple[Tensor, Tensor]:
             mine, values = owners[units // width], samples[units % width]
             rows = self._rows[mine]
+            values = actions.near(values, rows)
             stays = self._parts.any(~actions.may_choose(values, rows, self._movable[mine]))
             return mine, self._masked(rows, stays, values[:, None])[:, 0].double()
 
@@ -257,7 +258,7 @@ class CounterfactualSearch:
         def make(units: Tensor) -> tuple[Tensor, Tensor]:
             mine, change = active[units // width], units % width
             inputs = self._masked(points[mine], masks[change], values[change, None])
-            return owners[mine], inputs[:, 0].double()
+            return owners[mine], self._actions.near(inputs[:, 0].double(), self._rows[owners[mine]])
 
         for _ in range(_GREEDY_STEPS):
             if not (len(active) and width):
@@ -409,7 +410,7 @@ class CounterfactualSearch:
     @cached_property
     def _line_searches(self) -> tuple[TreeVerifier, RowSearches] | None:
         """On trees, one proof costs as much as a few points of a scan, and spares most scans."""
-        prover = self._engine.prover
+        prover = self._engine.complete_prover
         if prover is None or not isinstance(prover.verifier, TreeVerifier):
             return None
         constraints = decision_of(self._game).constraints(self._outcomes, prover.verifier.link)

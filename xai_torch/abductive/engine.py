@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.frugal import USUAL_CALLS_A_PLAYER, FrugalSearch
+from xai_torch.abductive.net_search import NetSearch, with_proofs
 from xai_torch.abductive.oracles import (
     MAX_TERMS,
     Convolution,
@@ -22,6 +23,7 @@ from xai_torch.abductive.oracles import (
     looks,
     proof_oracle,
 )
+from xai_torch.abductive.radius import Radius
 from xai_torch.abductive.releases import ReleaseOracle
 from xai_torch.abductive.result import Enumeration, Origin, Reasons
 from xai_torch.abductive.search import (
@@ -37,10 +39,11 @@ from xai_torch.abductive.search import (
     enumerated,
     improve,
     minimality_names,
+    retested,
 )
 from xai_torch.abductive.tree import Tree, TreeOracle
 from xai_torch.abductive.wrong_leaves import rule_tables
-from xai_torch.blocks import block_size, blocks_of, joined_each
+from xai_torch.blocks import block_size, blocks_of, in_blocks, joined_each
 from xai_torch.core.game import Game
 from xai_torch.devices import to_device
 from xai_torch.distributions.draws import stream
@@ -51,18 +54,24 @@ from xai_torch.models.dense import Additive, Dense, is_additive
 from xai_torch.models.leaves import Leaves, leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.progress import progress_bar
+from xai_torch.rules.model_core import RuleCore
 from xai_torch.rules.ties import Tie, find_ties, one_line_each
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.enumeration import Enumerator
-from xai_torch.verification.prover import MAX_LEAVES, AdditiveVerifier, Case, Prover
+from xai_torch.verification.nets.prover import NetProver, NoProofs
+from xai_torch.verification.nets.symbols import Unreadable
+from xai_torch.verification.prover import MAX_LEAVES, USUAL_NODES, AdditiveVerifier, Case, Prover
+from xai_torch.verification.rule_verifier import RuleVerifier
 from xai_torch.verification.tree_verifier import TreeVerifier
 
-_NODES, _ENUMERATION_NODES = 200_000, 1_000_000
+_ENUMERATION_NODES = 1_000_000
 _SETS = 100_000
 _SAMPLED_SETS = 2000
 # For each thread: enough rows that a hard one keeps no thread waiting, and few for a progress bar.
 _PROOF_BLOCK = 256
 _SAMPLED_DELTA = 0.95
+# From here on, a test takes more draws than bounds take work.
+_HEAD_START_DELTA = 0.99
 _FEW_ELEMENTS = 64
 _CALLS_A_DIGEST_ROW = 128
 # The product distributions, under which each player is drawn on its own, and how.
@@ -86,6 +95,7 @@ class Engine:
         kind: Of its distribution, as `Reasons.distribution` names it.
         target: The explainer's argument.
         possible, examples: The rows of the `data` that obey the rules, and a few of them.
+        radius: It narrows the domain of each proof, and the game's draws keep to it.
     """
 
     game: Game
@@ -101,6 +111,7 @@ class Engine:
     budget: int | None
     seed: int
     progress: bool | None
+    radius: Radius | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """The verifiers hold memos that cannot be pickled, and are built again when needed."""
@@ -135,7 +146,7 @@ class Engine:
     @property
     def counts_rows(self) -> bool:
         """Whether the model is run on all that the learned joint can draw, as one tree is quick."""
-        return self.kind == "joint" and self._is_one_tree
+        return self.kind == "joint" and self._is_one_tree and self.radius is None
 
     @property
     def samples_ranges(self) -> bool:
@@ -198,7 +209,7 @@ class Engine:
 
     @cached_property
     def tree(self) -> Tree | None:
-        if self.kind not in _PRODUCTS or not self._is_one_tree or self.leaves is None:
+        if not self._is_product or not self._is_one_tree or self.leaves is None:
             return None
         rules, players = self.game.rules, self.game.players
         if any(len(players.features[player]) > 1 for player in players.owning(rules.features)):
@@ -212,7 +223,7 @@ class Engine:
     @cached_property
     def convolution(self) -> Convolution | None:
         game, model = self.game, self.additive
-        if self.kind not in _PRODUCTS or model is None or game.rules:
+        if not self._is_product or model is None or game.rules:
             return None
         groups = [[j] for j in model.features]
         if self.joins_groups:
@@ -223,15 +234,34 @@ class Engine:
 
     @cached_property
     def prover(self) -> Prover | None:
+        if self.complete_prover is None and isinstance(self._net, NetProver):
+            return self._net
+        return self.complete_prover
+
+    @cached_property
+    def complete_prover(self) -> Prover | None:
+        """Any but a net's, for which the model has to be traced."""
         core = self.game.box.core
         if isinstance(core, TreeEnsemble) and self.leaves is not None:
             return Prover(TreeVerifier(core, self.leaves), self.game, self.marginals)
         if self.additive is not None:
             return Prover(AdditiveVerifier(self.additive), self.game, self.marginals)
+        if isinstance(core, RuleCore):
+            return Prover(RuleVerifier(core), self.game, self.marginals)
         # Enumeration is complete, so it comes before any bounds.
         if self.enumerator is not None and self.enumerator.obstacle is None:
             return self.enumerator
         return None
+
+    @cached_property
+    def _net(self) -> NetProver | str:
+        """Or why the model cannot be read as a net."""
+        if isinstance(self.game.box.core, TreeEnsemble):
+            return "is none of those"
+        try:
+            return NetProver(self.game, self.marginals, self.examples)
+        except Unreadable as cause:
+            return str(cause)
 
     @cached_property
     def enumerator(self) -> Enumerator | None:
@@ -244,7 +274,10 @@ class Engine:
         """For each number, where the outcome may change, if those places are known."""
         if self.leaves is not None:
             return self.leaves.thresholds(self.data.shape[1])
-        return self.prover.thresholds if isinstance(self.prover, Enumerator) else None
+        prover = self.complete_prover
+        if prover is not None and isinstance(prover.verifier, RuleVerifier):
+            return prover.verifier.thresholds
+        return prover.thresholds if isinstance(prover, Enumerator) else None
 
     @cached_property
     def digest(self) -> str:
@@ -254,6 +287,7 @@ class Engine:
         settings = game.players.names, rules, self.delta, decision.column, decision.tolerance
         read = game.box.outputs.label, game.box.outputs.step
         digest = hashlib.sha256(repr((settings, read)).encode())
+        digest.update(repr(self.radius and self.radius.distances).encode())
         outputs = game.box.outputs
         digest.update(repr(outputs.cutoff if outputs.is_margin else game.box.cutoff).encode())
         digest.update(game.players.ids.tobytes())
@@ -281,7 +315,8 @@ class Engine:
                 ids = (
                     " A whole number that may be an id takes only the data's values and the row's."
                 )
-            return (f"The proof covers {_DOMAIN}.{ids}{grouped}{ruled}",)
+            near = "" if self.radius is None else f" {self.radius.note}"
+            return (f"The proof covers {_DOMAIN}.{near}{ids}{grouped}{ruled}",)
         assert game.distribution is not None
         if self.kind not in _PRODUCTS:
             drawn = f"Absent players take {game.distribution.description}."
@@ -306,6 +341,8 @@ class Engine:
             return self.tree.block
         # A search keeps some tens of masks and scores for each row.
         size = block_size(32 * len(self.costs))
+        if self.proves and isinstance(self.prover, NetProver):
+            return min(size, self.prover.block_rows)
         if self.proves and self.additive is None:
             return min(size, _PROOF_BLOCK * torch.get_num_threads())
         return size
@@ -343,6 +380,7 @@ class Engine:
             distribution=self.kind,
             background_rows=len(self.possible) if self.kind == "rows" and not self.proves else None,
             tolerance=decision_of(self.game).tolerance,
+            radius=None if self.radius is None else self.radius.given,
             _origin=np.full(len(rows), Origin(self.target, self.digest)),
         )
 
@@ -378,7 +416,9 @@ class Engine:
         self.require_proofs("Sampling cannot list a row's proofs")
         (case,) = self.cases(self.sampler(self.game.using(), row), _ENUMERATION_NODES)
         # A player is in every reason exactly if it is a contrast alone, which needs no full list.
-        in_all = {j for j in case.prover.players if case.release([j]).witness is not None}
+        players = case.prover.players
+        alone = case.prover.answers([case] * len(players), [case.released([j]) for j in players])
+        in_all = {j for j, answer in zip(players, alone, strict=True) if answer.witness is not None}
         axps, cxps, is_complete = enumerated(case, limit)
 
         def named(players: Iterable[int]) -> tuple[str, ...]:
@@ -426,6 +466,7 @@ class Engine:
             "rows": rows,
             "target": target,
             "predicted_class": predicted,
+            "_role": self.game.box.outputs.naming_role,
         }
 
     def require_proofs(self, cause: str, way_out: str = "") -> None:
@@ -435,9 +476,9 @@ class Engine:
         if isinstance(box.core, TreeEnsemble):
             need = f"take ensembles of up to {MAX_LEAVES:,} leaves, and {box.name} has more"
         else:
-            lack = "runs on the host" if box.on_host else "is not one of those"
             need = (
-                f"need trees, or scikit-learn's linear models or naive Bayes, and {box.name} {lack}"
+                "need trees, a linear model, naive Bayes or a net of the usual layers, and "
+                f"{box.name} {self._net}"
             )
         if self.enumerator is not None:
             need += (
@@ -452,9 +493,11 @@ class Engine:
         marginals = self.marginals if self.has_columns else None
         return MonteCarlo(game, delta, self.seed, rows, outcomes, marginals=marginals)
 
-    def cases(self, sampler: MonteCarlo, usual: int = _NODES) -> list[Case]:
+    def cases(self, sampler: MonteCarlo, usual: int = USUAL_NODES) -> list[Case]:
         assert self.prover is not None
-        return self.prover.cases(sampler.rows, sampler.outcomes, self.budget or usual)
+        budget = self.budget or self.prover.budget(usual)
+        cases = self.prover.cases(sampler.rows, sampler.outcomes, budget)
+        return cases if self.radius is None else list(map(self.radius.narrowed, cases))
 
     def oracle(self, sampler: MonteCarlo) -> Oracle:
         if self.tree is not None:
@@ -481,14 +524,18 @@ class Engine:
         candidates = sampler.each_row(masks)
         if self.tree is not None or self.is_constant or self.counts_rows:
             return self.oracle(sampler)(candidates)
-        if self.convolution is not None:
-            low, high = self.convolution.oracle(sampler.rows, sampler.outcomes, None)(candidates)
-        else:
-            counts = sampler.count(candidates, 4 * looks(sampler.delta)[-1], "recount")
-            low, high = clopper_pearson(counts, self.risk)
         is_certain = masks.all(1)
         if self.proves:
             is_certain = self._mask_prover(self.cases(sampler))(candidates)[0] == 1
+        if self.convolution is not None:
+            low, high = self.convolution.oracle(sampler.rows, sampler.outcomes, None)(candidates)
+        else:
+            chosen = (~is_certain).nonzero()[:, 0]
+            counts = sampler.count(
+                candidates.among(chosen), 4 * looks(sampler.delta)[-1], "recount"
+            )
+            counts = candidates.no_counts().index_copy(0, chosen, counts)
+            low, high = clopper_pearson(counts, self.risk)
         return low.masked_fill(is_certain, 1.0), high.masked_fill(is_certain, 1.0)
 
     def _reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
@@ -507,15 +554,43 @@ class Engine:
             order = deletion_order(sampler.support(), self.costs)
             start = sampler.may_matter.repeat(n, 1)
             if oracle is sampler:
+                oracle = self._with_head_start(sampler, order)
                 # On the host, the search's many small steps cost neither launches nor waits.
                 start, order = start.cpu(), order.cpu()
             found = delete_many(oracle, start, order, self.delta, risk)
+            if self.samples and self.kind in _PRODUCTS and not passes:
+                found = retested(sampler.patient(), found, order, self.delta, risk)
         left = [self.budget or (_SAMPLED_SETS if self.samples or self.counts_rows else _SETS)] * n
         for useful in [None, self._useful_players()][:passes]:
             found = improve(oracle, found, useful, self.listed_costs, self.delta, risk, left)
         found = found.to(sampler.rows.device)
         is_spent = to_device((np.array(left) <= 0) & (passes > 0), found.mask)
         return found, is_spent & (found.proved < MINIMALITY.index(self.search))
+
+    def _with_head_start(self, sampler: MonteCarlo, order: Tensor) -> Oracle:
+        """The first deletions from a net's reason need no draws, where bounds prove them."""
+        # The draws of these distributions lie in the domain of a proof.
+        is_covered = self.kind in ("marginals", "uniform", "rows") and not self.game.rules
+        if self.delta < _HEAD_START_DELTA or not is_covered or not len(order):
+            return sampler
+        prover = self.prover
+        if not isinstance(prover, NetProver):
+            return sampler
+
+        def of_block(block: slice) -> Tensor:
+            rows, outcomes = sampler.rows[block], sampler.outcomes[block]
+            search = NetSearch(prover, prover.cases(rows, outcomes, 1), rows)
+            return search.proved_start(order[block])
+
+        try:
+            return with_proofs(sampler, in_blocks(of_block, len(order), prover.block_rows).cpu())
+        except NoProofs:
+            return sampler
+
+    @property
+    def _is_product(self) -> bool:
+        """Whether all rows share one distribution, with independent players."""
+        return self.kind in _PRODUCTS and self.radius is None
 
     @property
     def _is_one_tree(self) -> bool:
@@ -540,7 +615,9 @@ class Engine:
         cases, verifier = self.cases(sampler), self.prover.verifier
         start = costs.new_zeros(len(cases), len(costs), dtype=torch.bool)
         start[:, self.prover.players] = True
-        if isinstance(verifier, AdditiveVerifier) and not rules:
+        if cases and isinstance(self.prover, NetProver):
+            found = NetSearch(self.prover, cases, sampler.rows).run(costs)
+        elif isinstance(verifier, AdditiveVerifier) and not rules:
             worst = WorstCaseOracle(verifier, cases, sampler)
             found = delete(worst, start, deletion_order(worst.losses, costs), 1.0, 0.0, proves=True)
             # With one constraint and equal costs, dropping the least losses first drops the most.

@@ -16,6 +16,7 @@ from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.counterfactuals import example_count
 from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.oracles import verdicts
+from xai_torch.abductive.radius import Nearby, Radius
 from xai_torch.abductive.ranges import RealRows, coverage
 from xai_torch.abductive.recourse import contrast_of
 from xai_torch.abductive.result import Enumeration, Reasons
@@ -60,8 +61,10 @@ class PAXp(Explainer):
     Args:
         model: A module, an estimator, a function, or what `wrap` returns.
         data: Gives the distribution of the absent players, and the domain of a proof.
-        delta: The precision to reach. 1 asks for a proof, which needs trees, a linear model or
-            naive Bayes.
+        delta: The precision to reach. 1 asks for a proof, which needs trees, a linear model,
+            naive Bayes, a net of the usual layers, or a small discrete domain.
+        radius: For a proof, how far a free number may move from the row's value, within its range:
+            one distance for all, or a dict for some columns. Contrasts keep to it too.
         players: Groups of columns or an `xt.Players`. By default each column is one.
         distribution: `"marginals"`, a table's default, takes each absent player from a row of its
             own. `"rows"`, that of an image or a sequence, takes all from one. `"joint"` takes
@@ -98,6 +101,7 @@ class PAXp(Explainer):
         data: Table,
         *,
         delta: float = 0.95,
+        radius: float | Mapping[str, float] | None = None,
         players: PlayersLike = None,
         distribution: str | Mapping[str, Any] | Sequence[Any] | Distribution | None = None,
         baseline: Any = None,
@@ -131,8 +135,15 @@ class PAXp(Explainer):
             tolerance = float(game.table_outputs(typical)[0][:, column].std(correction=0)) / 4
         game = game.using(distribution=absent, target=SameDecision(box, target, tolerance))
         super().__init__(game, {"data": rows}, typical)
+        near = None if radius is None else Radius.of(radius, box.schema)
+        if near is not None and (delta < 1 or absent.is_constant):
+            cause = f"delta={delta:g} is about draws" if delta < 1 else "a baseline is one input"
+            raise InputError(
+                f"`radius` limits the domain of a proof, and {cause}. Pass delta=1 and no "
+                "baseline, or leave `radius` out."
+            )
         self._engine = engine = Engine(
-            game,
+            game if near is None else game.using(distribution=Nearby(absent, near)),
             kind,
             target,
             rows,
@@ -145,6 +156,7 @@ class PAXp(Explainer):
             budget=budget,
             seed=random_state,
             progress=progress,
+            radius=near,
         )
         way_out = f" Use a delta of at most {MAX_SAMPLED_DELTA}."
         if engine.proves and kind == "custom":
@@ -299,7 +311,8 @@ class PAXp(Explainer):
     def enumerate(self, row: Table, limit: int = 1000, target: Any = None) -> Enumeration:
         """List a row's minimal proofs (AXps) and contrasts (CXps), whatever `delta` is.
 
-        They hold over the data's range, so no distribution or baseline has a part in them.
+        They hold over the data's range, within any `radius`, so no distribution or baseline has a
+        part in them.
 
         Args:
             row: A table of one row.

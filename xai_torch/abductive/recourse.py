@@ -1,5 +1,8 @@
 """Makes a `Contrast`: the search's best, what proofs say of it, and options that differ from it."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,11 +11,13 @@ from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.counterfactuals import SLACK, CounterfactualSearch
 from xai_torch.abductive.engine import Engine
 from xai_torch.abductive.oracles import MonteCarlo
-from xai_torch.abductive.search import MINIMUM, cheapest_contrast, minimality_names
+from xai_torch.abductive.search import MINIMUM, NOTHING, cheapest_contrast, minimality_names
 from xai_torch.blocks import block_size
 from xai_torch.data.feature_box import differs
 from xai_torch.errors import listing
 from xai_torch.verification.decision import decision_of
+from xai_torch.verification.nets.prover import NoProofs
+from xai_torch.verification.prover import USUAL_NODES
 
 _NODES = 10_000
 _POINTS_A_ROW = 256
@@ -77,11 +82,13 @@ def _cheapest(actions: Actions, sampler: MonteCarlo) -> tuple[Tensor, Tensor, Te
     choices = search.run()
     proved = rows.new_zeros(len(rows), dtype=torch.long)
     impossible, bounds = proved.bool(), rows
-    if engine.prover is not None and len(rows):
-        everyone = torch.arange(len(rows), device=rows.device)
-        costs = search.tried(everyone, choices).cost
-        owners = ((costs > search.least_prices) | costs.isinf()).nonzero()[:, 0]
-        points, levels, flags = _proofs(actions, sampler, owners, search.witnesses(choices))
+    owners = _worth_proofs(engine, search, choices)
+    if len(owners) and engine.prover is not None:
+        costs = search.tried(torch.arange(len(rows), device=rows.device), choices).cost
+        points = search.witnesses(choices)[owners]
+        levels, flags = proved[owners], impossible[owners]
+        with suppress(NoProofs):
+            points, levels, flags = _proofs(actions, sampler.among(owners), points)
         cheaper = owners[search.tried(owners, points).cost * SLACK < costs[owners]]
         bounds = rows.index_copy(0, owners, points)
         choices = choices.index_copy(0, cheaper, search.shrunk(cheaper, bounds[cheaper], True))
@@ -96,22 +103,43 @@ def _cheapest(actions: Actions, sampler: MonteCarlo) -> tuple[Tensor, Tensor, Te
     return witnesses, proved * changed.any(1), impossible
 
 
+def _worth_proofs(engine: Engine, search: CounterfactualSearch, choices: Tensor) -> Tensor:
+    """The rows with no counterfactual, and those that may have a cheaper one.
+
+    A net's proofs take far longer than the search, so they seek a cheaper one only at `delta=1`.
+    """
+    everyone = torch.arange(len(choices), device=choices.device)
+    if not len(choices):
+        return everyone
+    costs = search.tried(everyone, choices).cost
+    seeks_cheaper = engine.proves or engine.complete_prover is not None
+    return (costs.isinf() | (costs > search.least_prices) & seeks_cheaper).nonzero()[:, 0]
+
+
 def _proofs(
-    actions: Actions, sampler: MonteCarlo, owners: Tensor, witnesses: Tensor
+    actions: Actions, sampler: MonteCarlo, witnesses: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`cheapest_contrast` for some rows, as tensors."""
-    prover = actions.engine.prover
+    engine, prover = actions.engine, actions.engine.prover
     assert prover is not None
     movable = frozenset(prover.players) - frozenset(actions.limits.fixed)
-    budget = actions.engine.budget or _NODES
-    cases = prover.cases(sampler.rows[owners], sampler.outcomes[owners], budget)
-    results = [
-        cheapest_contrast(actions.limited(case), witness, movable, actions.limits.costs)
-        for case, witness in zip(cases, witnesses[owners].tolist(), strict=True)
-    ]
+    cases = list(map(actions.limited, engine.cases(sampler, _NODES)))
+    results = [(point, NOTHING, False) for point in witnesses.tolist()]
+    lacking = [i for i, case in enumerate(cases) if not case.changes(results[i][0])]
+    # That none exists is the claim that matters most, so it gets a budget like a reason's.
+    asked = [replace(cases[i], left=engine.budget or prover.budget(USUAL_NODES)) for i in lacking]
+    answers = prover.answers(asked, [case.released(movable) for case in asked])
+    for i, answer in zip(lacking, answers, strict=True):
+        results[i] = answer.witness or results[i][0], NOTHING, answer.is_proof
+    for i, case in enumerate(cases):
+        if case.changes(results[i][0]):
+            results[i] = (
+                *cheapest_contrast(case, results[i][0], movable, actions.limits.costs),
+                False,
+            )
     points = witnesses.new_tensor([result[0] for result in results])
-    levels = owners.new_tensor([result[1] for result in results])
-    flags = owners.new_tensor([result[2] for result in results]).bool()
+    levels = witnesses.new_tensor([result[1] for result in results]).long()
+    flags = witnesses.new_tensor([result[2] for result in results]).bool()
     return points.reshape(-1, witnesses.shape[1]), levels, flags
 
 
@@ -162,6 +190,8 @@ def _without_supersets(actions: Actions, options: Tensor, rows: Tensor) -> Tenso
 
 def _among(actions: Actions) -> str:
     limits, conditions = actions.limits, []
+    if actions.engine.radius is not None:
+        conditions.append("stay within the radius")
     if actions.engine.game.rules:
         conditions.append("obey the rules")
     if limits.fixed or limits.rising or limits.falling:
@@ -177,6 +207,8 @@ def _among(actions: Actions) -> str:
 def _notes(actions: Actions, among: str) -> tuple[str, ...]:
     limits, game = actions.limits, actions.engine.game
     notes = [_NOT_CAUSAL]
+    if actions.engine.radius is not None:
+        notes.append(actions.engine.radius.note)
     if not actions.engine.has_columns:
         notes.append(_REGIONS)
     if limits.fixed:

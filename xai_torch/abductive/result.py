@@ -13,6 +13,7 @@ from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import Regions
 from xai_torch.data.schema import Schema
 from xai_torch.errors import listing, printable
+from xai_torch.models.roles import class_name
 from xai_torch.rules.conditions import (
     describe_box,
     describe_exactly,
@@ -69,6 +70,7 @@ class Reasons(Explanation):
             `"sentences"`.
         tolerance: For a regressor, how far a prediction may move and still count as the same.
             `[n]` if the rows' targets have different ones.
+        radius: How near to the row's values a proof keeps the free numbers, if that was set.
         background_rows: With `"rows"`, how many real inputs the absent players came from.
         low, high, missing, levels: From `widen`, what each kept feature may be; see `ranges`.
         unbounded: `[n, features]` from `widen`, those that grew to all values.
@@ -95,6 +97,7 @@ class Reasons(Explanation):
     distribution: str
     tolerance: float | Tensor | None
     _origin: NDArray[Any]
+    radius: float | dict[str, float] | None = None
     background_rows: int | None = None
     low: Tensor | None = None
     high: Tensor | None = None
@@ -105,6 +108,7 @@ class Reasons(Explanation):
     data_precision: Tensor | None = None
     data_rows: Tensor | None = None
     _innermost: Tensor | None = None
+    _role: str = ""
 
     def ranges(self) -> list[dict[str, dict[str, Any]]]:
         """List what each reason requires of the features, also of those in a group.
@@ -187,12 +191,17 @@ class Reasons(Explanation):
 def wording(reason: Reasons) -> tuple[list[str], str]:
     """One row's conditions, and what they are claimed to do."""
     conditions, is_whole_row = _conditions(reason)
-    outcome = f'"{printable(reason.predicted_class)}"'
+    outcome = f'"{printable(class_name(reason._role, reason.predicted_class))}"'
     if reason.tolerance is not None:
         outcome = _describe_interval(float(reason.predicted_class), float(reason.tolerance))
     is_baseline = reason.distribution == "baseline"
     if reason.delta == 1 and not is_baseline:
-        others = "whatever values in the data's range the other features take"
+        near = ""
+        if isinstance(reason.radius, dict):
+            near = " and within their radius"
+        elif reason.radius is not None:
+            near = f" and within {reason.radius:g} of their own"
+        others = f"whatever values in the data's range{near} the other features take"
         return conditions, f"gives {outcome} {others} (proved)"
     if is_whole_row:
         whole = "text" if reason.distribution in _TEXT_UNITS else "row"

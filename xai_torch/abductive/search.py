@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.oracles import Candidates, Oracle, threshold
+from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, threshold
 from xai_torch.devices import sent, to_device
 from xai_torch.interrupts import interruptible
 from xai_torch.verification.prover import Case, Point
@@ -92,6 +92,21 @@ def delete_many(oracle: Oracle, mask: Tensor, order: Tensor, delta: float, risk:
     mask, precision = _bisected(oracle, mask, order, delta, _BISECTION_RISK * risk)
     found = delete(oracle, mask, order, delta, (1 - _BISECTION_RISK) * risk)
     return found._replace(precision=precision.where((found.mask == mask).all(1), found.precision))
+
+
+def retested(
+    oracle: MonteCarlo | None, found: Found, order: Tensor, delta: float, risk: float
+) -> Found:
+    """Go on from `delete_many` with longer tests, in the rows where one was left undecided."""
+    if oracle is None or not len(rows := (found.proved == NOTHING).nonzero()[:, 0]):
+        return found
+    # `delete` sweeps at most p + 1 times, so it has left this much of its risk.
+    risk *= (1 - _BISECTION_RISK) / (order.shape[1] + 2)
+    oracle = oracle.among(sent(rows, oracle.rows.device))
+    again = delete(oracle, found.mask[rows], order[rows], delta, risk)
+    is_same = (again.mask == found.mask[rows]).all(1)
+    again = again._replace(precision=found.precision[rows].where(is_same, again.precision))
+    return Found(*(old.index_copy(0, rows, new) for old, new in zip(found, again, strict=True)))
 
 
 def _bisected(
@@ -217,13 +232,8 @@ def cheapest_reason(case: Case, best: PlayerSet, costs: Sequence[float]) -> tupl
 
 def cheapest_contrast(
     case: Case, witness: Point, movable: PlayerSet, costs: Sequence[float]
-) -> tuple[Point, int, bool]:
-    """A witness that costs no more than the given one, its minimality, and if none can exist."""
-    if not case.changes(witness):
-        answer = case.release(movable)
-        if answer.witness is None:
-            return witness, NOTHING, answer.is_sure
-        witness = answer.witness
+) -> tuple[Point, int]:
+    """A witness that costs no more than the given one, and its minimality."""
     witness, is_minimal = _shrunk_contrast(case, witness)
     proved = SUBSET if is_minimal else NOTHING
     # While the cheaper sets are few, trying each is quicker than learning from each.
@@ -233,17 +243,17 @@ def cheapest_contrast(
         for players in filter(None, cheaper):
             answer = case.release(players)
             if not answer.is_proof:
-                return answer.witness or witness, MINIMUM if answer.is_sure else proved, False
-        return witness, MINIMUM, False
+                return answer.witness or witness, MINIMUM if answer.is_sure else proved
+        return witness, MINIMUM
     with _HittingSets(case, costs) as sets:
         while (candidate := sets.cheapest()) is not None:
             if sets.price(candidate) >= sets.price(case.changes(witness)):
-                return witness, MINIMUM, False
+                return witness, MINIMUM
             answer = case.release(candidate)
             if not answer.is_proof:
-                return answer.witness or witness, MINIMUM if answer.is_sure else proved, False
+                return answer.witness or witness, MINIMUM if answer.is_sure else proved
             sets.add(movable - _grown_release(case, candidate, sorted(movable), _QUICK_NODES)[0])
-    return witness, proved, False
+    return witness, proved
 
 
 def enumerated(case: Case, limit: int) -> tuple[list[PlayerSet], list[PlayerSet], bool]:

@@ -78,7 +78,11 @@ def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
     ranges = Regions(reasons.schema, low, high, missing, levels)
     if not engine.proves and engine.marginals is data:
         ranges = rounded_outward(ranges, data, rows, witnesses)
-    kept = players.expand(mask)
+    kept = limited = players.expand(mask)
+    if engine.radius is not None:
+        # The proof is of rows near this one, so only those meet the reason.
+        ranges = engine.radius.around(ranges, rows, kept)
+        limited = kept | engine.radius.limits(rows)
     unbounded = kept & ranges.hold_each(witnesses)
     for marginals in (engine.marginals, data):
         unbounded &= hold_all(ranges, marginals, engine.proves)
@@ -87,7 +91,7 @@ def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
         engine.proves or engine.marginals is engine.game.distribution or engine.kind == "joint"
     ):
         notes.append("Within its range, each kept feature is drawn on its own from the data.")
-    counts = real_rows.counts(ranges, kept, outcomes)
+    counts = real_rows.counts(ranges, limited, outcomes)
     return replace(
         _with_mask(reasons, mask, precision),
         notes=(*reasons.notes, *notes),
@@ -96,10 +100,10 @@ def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
         confidence=engine.confidence if is_sampled else 1.0,
         low=ranges.low,
         high=ranges.high,
-        missing=missing,
+        missing=ranges.missing,
         levels=levels,
         unbounded=unbounded,
-        coverage=coverage(ranges, kept, engine.data),
+        coverage=coverage(ranges, limited, engine.data),
         data_precision=counts[:, 0] / counts[:, 1],
         data_rows=counts[:, 1].long(),
         _innermost=innermost(ranges, data, rows),

@@ -39,7 +39,7 @@ from xai_torch.data.layouts import Encoded, Table, batch_shape, tensor_parts
 from xai_torch.data.regions import axes_of
 from xai_torch.data.schema import cautions_of
 from xai_torch.distributions.baseline import is_only_input, mean_row
-from xai_torch.errors import InputError, ModelError, require_count
+from xai_torch.errors import InputError, ModelError, require_count, require_type
 from xai_torch.models.box import BlackBox, data_positions, encode, encode_data
 from xai_torch.models.concepts import has_cut, is_bottleneck, read_once
 from xai_torch.models.cost import affordable_calls
@@ -124,7 +124,7 @@ def explain(
         players: Groups of columns, or an `xt.Players`. By default each feature is a player.
         baseline: What an absent player becomes in every method, in place of values from the data.
         target: The class, or a regressor's output index, to explain.
-        scale: What Shapley values add up to: `"probability"`, which is a classifier's default, or
+        scale: What Shapley values add up to: `"probability"`, the default where a model has one, or
             `"raw"`, the model's own output. For a booster or a logistic model that is the log-odds.
             A costly model of images or sequences gets its logits by default.
         difficulty, bounds: For a regressor's intervals, as in `CalibratedExplainer`.
@@ -154,6 +154,7 @@ def explain(
             )
     if test and not calibration:
         raise InputError("`test` tests the calibration, so it needs calibration=(X, y) too.")
+    require_type("images", images, Callable | None, "a function of a row's name")
     images = images or _pictures(model, data if rows is None else rows)
     # Once, or every method would run the model up to its layer again.
     data = read_once(model, data) if is_bottleneck(model) else data
@@ -213,7 +214,7 @@ def run(
     box.outputs.require_known_kind()
     box = _caching(box)
     on_values, on_membership = split_rules(rules)
-    scale = "raw" if box.classes is None else "probability"
+    scale = box.outputs.usual_scale
     game = Game(box, setting.players, target=target, rules=on_values, scale=scale)
     skipped = _skipped_parts(game, methods, calibration is not None)
     clauses_by_rule(on_membership, game)
@@ -521,9 +522,8 @@ def _facts(box: BlackBox, count: int, given: int) -> dict[str, str]:
         data = f"{counted(given, noun_of(box.schema))} of {shape}"
     if count < given:
         data += f", of which a random {count:,} stand for all"
-    kind = "a regressor" if box.classes is None else f"a classifier of {len(box.classes)} classes"
     return {
-        "Model": f"{box.name}, {kind}",
+        "Model": f"{box.name}, {box.outputs.description}",
         "Data": data,
         **({} if box.outputs.cutoff is None else {"Cutoff": box.outputs.cutoff_notes[0]}),
         **({"Note": " ".join(box.notes)} if box.notes else {}),

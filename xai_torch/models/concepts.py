@@ -16,7 +16,12 @@ from xai_torch.data.frames import as_frame, is_named
 from xai_torch.data.layouts import Encoded, Table, require_distinct
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
-from xai_torch.errors import InputError, ModelError, listing, require_count
+from xai_torch.errors import (
+    InputError,
+    ModelError,
+    listing,
+    require_count,
+)
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.callables import as_tensor, float_dtype, uncompiled
 from xai_torch.models.cuts import Cut, LayerSchema
@@ -179,6 +184,8 @@ class ConceptCut(Cut):
                 "A concept bottleneck takes a tensor or array of images, or a frame from its "
                 f"`concept_table`, not a {type(table).__name__}."
             )
+        if isinstance(table, np.ndarray) and table.dtype.kind not in "fiub":
+            raise InputError(f"Images hold numbers, and these have the dtype {table.dtype}.")
         images = table if isinstance(table, Tensor) else torch.from_numpy(np.array(table))
         if not len(images):
             return self.read(images.new_zeros(1, *images.shape[1:]))[:0]

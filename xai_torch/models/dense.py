@@ -97,7 +97,7 @@ class Dense(Core):
         self.row_bytes = max((bias.itemsize * len(layer.weight) for layer in layers), default=0)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return link_function(self.link)(self._sums(rows))
+        return link_function(self.link)(self.sums(rows))
 
     @property
     def picks_classes(self) -> bool:
@@ -105,9 +105,9 @@ class Dense(Core):
         return self.link in ("sigmoid_shares", "huber_shares") and len(self.bias) > 1
 
     def decisions(self, rows: Tensor) -> Tensor:
-        return self._sums(rows).argmax(1)
+        return self.sums(rows).argmax(1)
 
-    def _sums(self, rows: Tensor) -> Tensor:
+    def sums(self, rows: Tensor) -> Tensor:
         return self.later_sums(self.first_sums(rows))
 
     def first_sums(self, rows: Tensor) -> Tensor:

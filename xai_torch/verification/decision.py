@@ -1,7 +1,7 @@
 """The target "same decision": a row's class, or its prediction within a tolerance."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import Region
-from xai_torch.errors import InputError, require_number
+from xai_torch.errors import InputError, require_number, require_type
 from xai_torch.models.arithmetic import last_true
 from xai_torch.models.box import BlackBox
 from xai_torch.models.targets import Target, pick
@@ -32,11 +32,35 @@ class Verdict(NamedTuple):
     Attributes:
         region: A part with one outcome that may meet the constraint. None if none is known.
         is_sure: Whether that part certainly does, or without one, that nothing does.
+        is_guess: Whether other points may meet it even if that part does not.
     """
 
     region: Region | None
     is_sure: bool
     nodes: int = 1
+    is_guess: bool = False
+
+
+class Verifier(Protocol):
+    """What a family of models must answer to have proofs. It knows nothing of rules or players.
+
+    Attributes:
+        features: Those that the model may read.
+        is_worst: Whether a verdict's region is one point, the nearest to the constraint that is
+            known. Otherwise it is a part in which the model does not change.
+    """
+
+    features: list[int]
+    is_worst: bool
+
+    @property
+    def link(self) -> Link:
+        """From the sums that constraints speak of to the model's outputs."""
+        ...
+
+    def verify(self, region: Region, constraint: OutputConstraint, budget: int) -> Verdict:
+        """Can a point of the region meet the constraint? It may take `budget` search nodes."""
+        ...
 
 
 class SameDecision(Target):
@@ -57,6 +81,7 @@ class SameDecision(Target):
     """
 
     def __init__(self, box: BlackBox, target: Any = None, tolerance: float | None = None) -> None:
+        require_type("box", box, BlackBox, "a model from `xt.wrap`")
         if box.outputs.is_multilabel:
             raise InputError(
                 "A multi-label model makes a decision for each label. For one of them, use "

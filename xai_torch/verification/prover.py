@@ -1,6 +1,6 @@
 """Proofs that no possible row in a region changes an outcome, or a row that does.
 
-A verifier, for trees or for additive models, says whether a point of a region can meet an output
+A verifier, for trees, additive models or nets, says whether a point of a region can meet an output
 constraint. The prover splits regions until the rules are settled too. This is host work, a row at
 a time.
 """
@@ -23,17 +23,18 @@ from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.models.dense import Additive
 from xai_torch.rules.values import Formula, replaced
-from xai_torch.verification.decision import OutputConstraint, Verdict, decision_of
-from xai_torch.verification.tree_verifier import TreeVerifier
+from xai_torch.verification.decision import OutputConstraint, Verdict, Verifier, decision_of
 
 MAX_LEAVES = 300_000
+# The default budget of a row's proof. Those of other jobs are set beside it.
+USUAL_NODES = 200_000
 # Float32 steps may move a sum by about this share of its terms.
 _ROUNDING = 1e-6
 _Floats = NDArray[np.float64]
 Point = list[float]
 # Splitting a region is Python's work, and takes as long as this many compiled nodes.
-_SPLIT_NODES = 20
-_LOCAL_STEPS = 200 * _SPLIT_NODES
+SPLIT_NODES = 20
+_LOCAL_STEPS = 200 * SPLIT_NODES
 
 
 class AdditiveVerifier:
@@ -132,9 +133,7 @@ class Prover:
         features, players: Those that the model or a rule reads.
     """
 
-    def __init__(
-        self, verifier: TreeVerifier | AdditiveVerifier, game: Game, data: Marginals
-    ) -> None:
+    def __init__(self, verifier: Verifier, game: Game, data: Marginals) -> None:
         self.verifier = verifier
         self.game = game
         self.features = sorted({*verifier.features, *game.rules.features})
@@ -148,6 +147,14 @@ class Prover:
             domain = extended(self._domain, row, self.game.box.schema)
             cases.append(Case(self, row, domain, self.region_at(row), outcome, ways, budget))
         return cases
+
+    def budget(self, usual: int) -> int:
+        """The default nodes for a job that gets `usual` ones on trees."""
+        return usual
+
+    def answers(self, cases: Sequence["Case"], regions: Sequence[Region]) -> list[Answer]:
+        """Ask each case about its region."""
+        return [case.ask(region) for case, region in zip(cases, regions, strict=True)]
 
     def region_at(self, row: Point) -> Region:
         return tuple(map(FeatureBox.only, self.game.box.schema.features, row))
@@ -166,13 +173,16 @@ class Case:
     left: int
 
     def release(self, players: Collection[int], most: int | None = None) -> Answer:
-        """Ask about the row with each feature of these players anywhere in its domain."""
+        return self.ask(self.released(players), most)
+
+    def released(self, players: Collection[int]) -> Region:
+        """The row with each feature of these players anywhere in its domain."""
         region = list(self.at_row)
         features = self.prover.game.players.features
         for player in players:
             for j in features[player]:
                 region[j] = self.domain[j]
-        return self.ask(tuple(region), most)
+        return tuple(region)
 
     @property
     def allowance(self) -> int:
@@ -213,8 +223,8 @@ class Case:
                 return Answer(None, False)
             if self._broken(region) is not None:
                 continue
-            self.left -= _SPLIT_NODES if depth else 0
-            found, is_certain, _ = verify(region) if verify else Verdict(region, True)
+            self.left -= SPLIT_NODES if depth else 0
+            found, is_certain, _, is_guess = verify(region) if verify else Verdict(region, True)
             if found is None:
                 is_sure &= is_certain
                 continue
@@ -224,7 +234,8 @@ class Case:
             if test is None:
                 if is_certain or self._changes_outcome(point):
                     return Answer(point, True)
-                parts = [] if is_worst else list(_without(region, found, prover.features))
+                is_sure &= not is_guess
+                parts = [] if is_worst else list(without(region, found, prover.features))
             elif test.is_plain or not verify or is_worst:
                 parts = test.split(region, depth)
             else:
@@ -235,7 +246,7 @@ class Case:
                     return answer
                 is_sure &= answer.is_sure
                 settled = sorted(rules.features) if witness is None else prover.features
-                parts = list(_without(region, found, settled))
+                parts = list(without(region, found, settled))
             waiting += [(part, depth + 1) for part in reversed(parts)]
         return Answer(None, is_sure)
 
@@ -252,7 +263,7 @@ class Case:
         return not decision.agree(found, found.new_tensor([self.outcome]))[0]
 
 
-def _without(region: Region, part: Region, features: Sequence[int]) -> Iterator[Region]:
+def without(region: Region, part: Region, features: Sequence[int]) -> Iterator[Region]:
     """The pieces of a region that lie outside a part in one of these features."""
     for j in features:
         if region[j] != part[j]:

@@ -12,7 +12,7 @@ from xai_torch.models.leaves import leaves_of
 from xai_torch.rules.model_core import RuleCore
 from xai_torch.rules.values import Formula, signs_of
 from xai_torch.verification.decision import OutputConstraint, Verdict
-from xai_torch.verification.prover import _SPLIT_NODES, _without
+from xai_torch.verification.prover import SPLIT_NODES, without
 from xai_torch.verification.tree_verifier import TreeVerifier
 
 # Added to each vote, it lets a tie count. That of all rules together is less than one vote.
@@ -51,14 +51,14 @@ class RuleVerifier:
                 return Verdict(None, False, nodes)
             verdict = self._trees.verify(part, way, max(1, budget - nodes))
             found, is_certain = verdict.region, verdict.is_sure
-            nodes += verdict.nodes + (_SPLIT_NODES if depth else 0)
+            nodes += verdict.nodes + (SPLIT_NODES if depth else 0)
             if found is None:
                 is_sure &= is_certain
                 continue
             pieces = self._unsettled(found[:d], found[d:], depth)
             if not pieces:
                 return Verdict(found[:d], is_certain, nodes)
-            pieces += _without(part[:d], found, self.features)
+            pieces += without(part[:d], found, self.features)
             waiting += ((self._with_signs(piece), way, depth + 1) for piece in pieces)
         return Verdict(None, is_sure, max(nodes, 1))
 

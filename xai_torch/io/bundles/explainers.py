@@ -27,7 +27,7 @@ from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import Baseline, chosen_distribution
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import JOINT, SavedJoint, is_joint
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, listing, require_type
 from xai_torch.io.bundles import checks
 from xai_torch.io.bundles.boxes import box_from, box_record, require_same_model
 from xai_torch.io.bundles.format import (
@@ -87,6 +87,7 @@ def save(
         ...     (bundle / "manifest.json").is_file()
         True
     """
+    require_type("folder", folder, str | PathLike, "a path")
     folder = Path(folder).expanduser()
     kind = checks.kind_of(explainer)
     require_bundle_folder(folder, overwrite)

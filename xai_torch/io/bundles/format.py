@@ -77,7 +77,7 @@ EXPLAINERS = Names(
 # Raise a method's revision whenever the same model, rows, options and seed give another answer,
 # and say in `checks.py` what has stayed.
 REVISIONS = {
-    "PAXp": 2,
+    "PAXp": 3,
     "LogicSHAP": 3,
     "IntegratedGradients": 1,
     "CalibratedExplainer": 2,
@@ -91,7 +91,7 @@ TABLES = Names("data background X_cal y_cal")
 _SHARED = "target scale random_state players baseline distribution"
 _CALIBRATED = f"{_SHARED} task threshold confidence difficulty bounds"
 OPTIONS = {
-    "PAXp": Names(f"{_SHARED} delta search costs confidence tolerance budget"),
+    "PAXp": Names(f"{_SHARED} delta search costs confidence tolerance budget radius"),
     "LogicSHAP": Names(f"{_SHARED} value background budget design neighbours bandwidth"),
     "IntegratedGradients": Names("target scale random_state players baseline background steps"),
     "CalibratedExplainer": Names(f"{_CALIBRATED} method groups"),
@@ -120,10 +120,11 @@ LEARNED = ["joint"]
 # What a model's outputs mean, and how a module, a function or an estimator is called.
 OUTPUTS = Names(
     "kind width classes guessed border subject epsilon is_unsettled label all_labels "
-    "cutoff cutoff_class is_cutoff_given original_epsilon is_margin steps step takes_positions"
+    "cutoff cutoff_class is_cutoff_given original_epsilon is_margin steps step takes_positions "
+    "role"
 )
 CALL = Names("spreads as_ids casts")
-ESTIMATOR_CALL = Names("method options")
+ESTIMATOR_CALL = Names("method options predicts")
 
 # The tensors of the models that are inside a bundle.
 TREES = Names(

@@ -1,0 +1,135 @@
+"""`radius=`: free numbers stay near the row's own values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xai_torch.data.feature_box import FeatureBox, Regions, differs
+from xai_torch.data.schema import Schema
+from xai_torch.devices import to_device
+from xai_torch.distributions.base import Background, Distribution
+from xai_torch.errors import InputError, listing, require_number
+from xai_torch.verification.prover import Case
+
+
+@dataclass(frozen=True)
+class Radius:
+    """A number with a radius never becomes missing, and one that is missing stays so.
+
+    Attributes:
+        given: One for all numbers, or one for each of some by name.
+        distances: For each feature; infinite for a category, and for a number without a radius.
+    """
+
+    schema: Schema
+    given: float | dict[str, float]
+    distances: tuple[float, ...]
+
+    @classmethod
+    def of(cls, radius: Any, schema: Schema) -> "Radius":
+        is_number = [feature.levels is None for feature in schema.features]
+        if not isinstance(radius, Mapping | pd.Series):
+            require_number("radius", radius, "(0, inf)")
+            if not any(is_number):
+                raise InputError("`radius` is for numbers, and every column is a category.")
+            return cls(schema, float(radius), tuple(np.where(is_number, radius, np.inf).tolist()))
+        distances = [math.inf] * len(is_number)
+        for name, distance in radius.items():
+            require_number(f"The radius of {name!r}", distance, "[0, inf)")
+            for j in schema.features_named("radius", [name]):
+                if not is_number[j]:
+                    raise InputError(f"radius names {name!r}, whose levels have no distance.")
+                distances[j] = float(distance)
+        pairs = zip(schema.names, distances, strict=True)
+        given = {name: distance for name, distance in pairs if distance < math.inf}
+        if not given:
+            raise InputError("radius names no column that the model reads. Leave it out.")
+        return cls(schema, given, tuple(distances))
+
+    @property
+    def note(self) -> str:
+        if isinstance(self.given, dict):
+            each = listing(f"{name} within {distance:g}" for name, distance in self.given.items())
+            near = f"Only values near the row's own count: {each}."
+        else:
+            near = f"Only numbers within a radius of {self.given:g} of the row's own count."
+        if any(feature.levels is not None for feature in self.schema.features):
+            near += " A category may take any level."
+        if self.schema.is_table:
+            near += " A number with a radius is missing only where the row's is."
+        return near
+
+    def narrowed(self, case: Case) -> Case:
+        return replace(case, domain=tuple(map(_near, case.domain, case.row, self.distances)))
+
+    def holds(self, points: Tensor, rows: Tensor) -> Tensor:
+        """`[..., d]` whether each value is near its row's."""
+        distances = to_device(np.array(self.distances), rows)
+        is_near = (rows - distances <= points) & (points <= rows + distances)
+        return is_near | distances.isinf() | ~differs(points, rows)
+
+    def clamped(self, points: Tensor, rows: Tensor) -> Tensor:
+        """`[..., d]` the nearest values that are, and that their columns can hold."""
+        features = self.schema.features
+        columns = self.distances, [one.whole for one in features], [one.float32 for one in features]
+        distances, is_whole, is_single = (to_device(np.array(one), rows) for one in columns)
+        rows, ends = rows.double(), []
+        for sign in (-1, 1):
+            end = sign * rows + distances
+            single = end.float()
+            single = single.where(single <= end, single.nextafter(single - 1))
+            end = end.floor().where(is_whole, single.double().where(is_single, end))
+            ends.append(sign * end.maximum(sign * rows))
+        near = rows.where(points.isnan(), points.double().clamp(*ends))
+        return points.double().where(distances.isinf(), near)
+
+    def around(self, ranges: Regions, rows: Tensor, kept: Tensor) -> Regions:
+        """The `kept` features' ranges cut to the radius, and the others' at the radius."""
+        distances = to_device(np.array(self.distances), rows)
+        is_limited = distances.isfinite()
+        low, high = rows - distances, rows + distances
+        return replace(
+            ranges,
+            low=low.maximum(ranges.low).where(kept, low).where(is_limited, ranges.low),
+            high=high.minimum(ranges.high).where(kept, high).where(is_limited, ranges.high),
+            missing=rows.isnan().where(is_limited, ranges.missing),
+        )
+
+    def limits(self, like: Tensor) -> Tensor:
+        """`[d]` the features that have a radius."""
+        return to_device(np.isfinite(self.distances), like)
+
+
+class Nearby(Distribution):
+    """Draws of another distribution, each moved to within the radius of its row."""
+
+    def __init__(self, inner: Distribution, radius: Radius) -> None:
+        self._inner, self._radius = inner, radius
+
+    def sample(self, x: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        drawn = self._inner.sample(x, mask, generator).flatten(1)
+        return self._radius.clamped(drawn, x.flatten(1)).to(x.dtype).reshape(x.shape)
+
+    def background(
+        self, schema: Schema, count: int, random: np.random.Generator, device: torch.device
+    ) -> Background:
+        return partial(self._near, self._inner.background(schema, count, random, device))
+
+    def _near(self, background: Background, rows: Tensor, present: Tensor) -> Tensor:
+        drawn = background if isinstance(background, Tensor) else background(rows, present)
+        return self._radius.clamped(drawn, rows[:, None])
+
+
+def _near(box: FeatureBox, code: float, distance: float) -> FeatureBox:
+    if distance == math.inf:
+        return box
+    if math.isnan(code):
+        return FeatureBox(missing=True)
+    return box.between(code - distance, code + distance)

@@ -1,0 +1,1 @@
+"""Proofs for neural nets: a traced reading, linear bounds on it, and branch and bound."""

@@ -1,0 +1,201 @@
+"""Runs the user's own model on one row, and follows the row through each of torch's operations.
+
+The model's Python code runs as it is, with its hooks. Wherever that code could see a value that
+depends on the row, the trace ends, since another row might then take another branch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xai_torch.models.callables import eagerly
+from xai_torch.verification.nets import operations
+from xai_torch.verification.nets.calls import Call, Operand, names, operands_in
+from xai_torch.verification.nets.symbols import CONSTANT, Array, Builder, Symbols, Unreadable
+
+MAX_ELEMENTS = 2**22
+# They read a tensor's memory without an operation.
+_READS = names("tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage __deepcopy__")
+# Their results depend on a tensor's shape alone.
+_OF_SHAPE = names(
+    "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
+    "new_full _assert_tensor_metadata is_same_size"
+)
+
+
+@dataclass
+class _Memory:
+    """What a tensor and its views share. `symbols` is None while it holds constants alone."""
+
+    base: Tensor
+    symbols: Symbols | None = None
+
+
+class Tracer(TorchDispatchMode):
+    """Keeps the symbols of each tensor's memory, so that views and writes in place need no rules.
+
+    Attributes:
+        unit, largest: The coarsest rounding and the least range of any type that the row is in.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.builder = builder
+        self.unit, self.largest = 0.0, float("inf")
+        # Each tensor is kept, so that no other gets its id.
+        self._memories: dict[int, tuple[Tensor, _Memory]] = {}
+        self._elements = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first operation would import the compiler, which takes seconds."""
+        return False
+
+    def run(self, model: Callable[[Tensor], Tensor], row: Tensor) -> Symbols:
+        """The elements of the model's answer to one encoded row, `[1, d]`."""
+        self._write(row, self.builder.features())
+        with torch.random.fork_rng(devices=[]), eagerly(), _Guard(self), self:
+            answer = model(row)
+        return self.symbols(answer) or self.builder.constants(_on_host(answer).double().numpy())
+
+    def symbols(self, tensor: Tensor) -> Symbols | None:
+        """None if the tensor does not depend on the row."""
+        symbols = self._memory(tensor).symbols
+        symbols = symbols and symbols.take(_addresses(tensor))
+        return symbols if symbols and (symbols.owner != CONSTANT).any() else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            # It arrives whole where all its operands were made in inference mode.
+            with self:
+                return func.decompose(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return self._viewed(name, args[0], func(*args, **kwargs))
+        tensors = _tensors([*args, *kwargs.values()])
+        if name in _OF_SHAPE or all(self._memory(one).symbols is None for one in tensors):
+            return func(*args, **kwargs)
+        given = _bound(func, args, kwargs)
+        arguments = {key: self._operands(value) for key, value in given.items()}
+        result = func(*args, **kwargs)
+        written = [
+            given[one.name] for one in func._schema.arguments if one.is_write and one.name in given
+        ]
+        outputs = _tensors([result])
+        outputs += [one for one in _tensors(written) if not any(one is known for known in outputs)]
+        if not any(operand.traced for operand in operands_in(list(arguments.values()))):
+            for tensor in _tensors(written):
+                self._write(tensor, self.builder.constants(_on_host(tensor).double().numpy()))
+            return result
+        if not outputs or _has_dependent_shape(func, arguments):
+            raise _control_flow("item" if name == "_local_scalar_dense" else name)
+        self._record(Call(self.builder, func, arguments, outputs[0]), outputs)
+        return result
+
+    def _record(self, call: Call, outputs: list[Tensor]) -> None:
+        self._elements += sum(tensor.numel() for tensor in outputs) * self.builder.depth
+        if self._elements > MAX_ELEMENTS:
+            raise Unreadable(f"computes over {MAX_ELEMENTS:,} numbers for one input, the limit")
+        if call.result.is_floating_point():
+            facts = torch.finfo(call.result.dtype)
+            self.unit, self.largest = max(self.unit, facts.eps / 2), min(self.largest, facts.max)
+        with np.errstate(all="ignore"):
+            is_plain = call["out"] is None and not call.result.is_complex() and call.result.numel()
+            self._write(call.result, operations.read(call) if is_plain else call.unknown())
+        for tensor in outputs[1:]:
+            self._write(tensor, call.unknown(tensor.numel()))
+
+    def _viewed(self, name: str, base: Tensor, views: Any) -> Any:
+        memory = self._memory(base)
+        for view in _tensors([views]):
+            is_other_type = view.dtype != base.dtype or name in ("set_", "resize_")
+            if is_other_type and memory.symbols is not None:
+                raise Unreadable(f"uses `{name}` on the memory of a tensor")
+            self._memories[id(view)] = view, memory
+        return views
+
+    def _memory(self, tensor: Tensor) -> _Memory:
+        if id(tensor) not in self._memories:
+            self._memories[id(tensor)] = tensor, _Memory(tensor)
+        return self._memories[id(tensor)][1]
+
+    def _operands(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(self._operands, value))
+        return Operand(_on_host(value), self.symbols(value)) if isinstance(value, Tensor) else value
+
+    def _write(self, tensor: Tensor, symbols: Symbols) -> None:
+        memory, addresses = self._memory(tensor), _addresses(tensor)
+        known, base = memory.symbols, _addresses(memory.base)
+        if known is None:
+            values = np.zeros(base.max(initial=-1) + 1)
+            if tensor is not memory.base:
+                values[base] = _on_host(memory.base).double().numpy().ravel()
+            known = Symbols(*map(np.array, self.builder.constants(values)))
+        for part, new in zip(known, symbols, strict=True):
+            part[..., addresses] = new
+        memory.symbols = known
+
+
+class _Guard(TorchFunctionMode):
+    """Sees the calls that never become operations."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # A list of tensors that becomes a tensor is read too.
+        is_listed = name in ("tensor", "as_tensor") and args and not isinstance(args[0], Tensor)
+        if (name in _READS or is_listed) and any(map(self._tracer.symbols, _tensors(args[:1]))):
+            raise _control_flow(name)
+        if name == "one_hot" and (count := [*args[1:], kwargs.get("num_classes", -1)][0]) > 0:
+            # Its own check of the ids would read them.
+            return (args[0][..., None] == torch.arange(count, device=args[0].device)).long()
+        return func(*args, **kwargs)
+
+
+def _control_flow(name: str) -> Unreadable:
+    return Unreadable(
+        f"reads a value that depends on its input, by `{name}`, as an `if` on a tensor does. "
+        "Another input might then take another path"
+    )
+
+
+def _has_dependent_shape(func: Any, arguments: dict[str, Any]) -> bool:
+    if func.overloadpacket.__name__ == "index":
+        indices = operands_in(arguments["indices"])
+        return any(one.traced and one.value.dtype in (torch.bool, torch.uint8) for one in indices)
+    return torch.Tag.dynamic_output_shape in func.tags
+
+
+def _bound(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name, with the defaults."""
+    declared = func._schema.arguments
+    defaults = {one.name: one.default_value for one in declared if one.has_default_value()}
+    return defaults | dict(zip((one.name for one in declared), args, strict=False)) | kwargs
+
+
+def _addresses(tensor: Tensor) -> Array:
+    """Where in its memory each element lies, in the order of a flat copy."""
+    addresses = np.array([tensor.storage_offset()])
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        addresses = (addresses[:, None] + stride * np.arange(size)).ravel()
+    return addresses
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
