@@ -12,7 +12,9 @@ from torch import nn
 import xai_torch as xt
 from tests.abductive import test_brute_force as checks
 from tests.abductive.cases import RULES, random_case
+from tests.explainers import assert_same
 from tests.oracles.reasons import Domain, Subsets, members
+from tests.test_devices import no_default_device
 
 PROMISES = [
     checks.test_proofs_are_sound_and_minimal,
@@ -137,6 +139,18 @@ def test_ids_take_only_the_values_of_the_data_and_the_row():
     assert reasons.mask.tolist() == [[False, True]]
     assert seen == {0, 5, 7, 900}
     assert "may be an id" in reasons.notes[0]
+
+
+def test_another_device_gives_the_same_proofs(accelerator):
+    def job(device):
+        box = xt.wrap(net, data, output="logit", device=device)
+        return xt.PAXp(box, data, delta=1, rules="x0 or x1").explain(rows)
+
+    net, data = binary_net(5)
+    rows = data[data[:, 0] == 1][:4]
+    with no_default_device():
+        on_cpu = job("cpu")
+    assert_same(job(accelerator), on_cpu, 1e-9)
 
 
 def test_a_training_step_is_followed():

@@ -69,6 +69,8 @@ class _RuleModel:
         Returns:
             `[n]` labels or numbers.
         """
+        if isinstance(table, pd.Series):
+            table = pd.DataFrame([table.to_dict()])
         if not len(table):
             return np.zeros(0) if self._classes is None else self._classes[:0]
         if is_named(table):
@@ -88,7 +90,7 @@ class _RuleModel:
         return outputs[:, 0] if self._classes is None else self._classes[outputs.argmax(1)]
 
     def __str__(self) -> str:
-        lines = []
+        lines: list[str] = []
         for rule, outcome in zip(self._logic.rules, self._outcomes, strict=False):
             word = "else if" if lines and self._logic.overlap == "first" else "if"
             lines.append(f"{word} {rule.statement}: {value_literal(outcome)}")
@@ -134,7 +136,7 @@ class _RuleModel:
             cause = f"would have over {MAX_TREE_LEAVES:,} leaves"
             if rules.comparisons:
                 cause = "cannot compare columns or do arithmetic"
-            notes.append(f"One tree {cause}, so all but proofs are sampled for this {name}.")
+            notes.append(f"One tree {cause}, so this {name}'s reasons are sampled below delta=1.")
         outputs = Outputs("value", 1)
         if self._classes is not None:
             outputs = Outputs("probability", len(self._classes), self._classes.copy())

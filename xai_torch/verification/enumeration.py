@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,13 +212,13 @@ class _EnumeratedCase(Case):
     def _nearest(self, grid: Grid, is_other: NDArray[np.bool_]) -> Point | None:
         """The point with another outcome that has the fewest changes, and then the smallest."""
         row, features = self.row, self.prover.features
-        steps = []
-        for j in features:
+        distances = np.zeros(1)
+        for j in reversed(features):
             values = grid[j]
             apart = np.abs(values - row[j])
             size = np.nan_to_num(apart / (1 + apart), nan=1.0)
-            steps.append(~_same(values, row[j]) * (len(features) + size))
-        distances = reduce(lambda sums, step: np.add.outer(step, sums).ravel(), steps[::-1], 0.0)
+            steps = ~_same(values, row[j]) * (len(features) + size)
+            distances = np.add.outer(steps, distances).ravel()
         # The row itself differs only where the model rounds differently in another batch.
         distances = np.where(is_other & (distances > 0), distances, np.inf)
         place = int(distances.argmin())
