@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
 from xai_torch.data.elements import own_name
-from xai_torch.errors import InputError, listing, printable
+from xai_torch.errors import InputError, listing, printable, require_list, require_type
 
 MAX_RULES = 2000
 MAX_LENGTH = 10_000
@@ -101,7 +101,10 @@ class Rules:
     """
 
     def __init__(self, rules: Sequence[Rule] = ()) -> None:
+        require_list("rules", rules, "rules")
         self._rules = tuple(rules)
+        if not all(isinstance(rule, Rule) for rule in self._rules):
+            raise InputError("To make rules from text, call `xt.Rules.parse(text)`.")
 
     @classmethod
     def parse(cls, text: str) -> "Rules":
@@ -113,6 +116,7 @@ class Rules:
         Returns:
             The rules. Their names are checked when an explainer takes them.
         """
+        require_type("text", text, str, "text with one rule a line")
         numbered = enumerate(text.splitlines(), 1)
         lines = [(n, line) for n, line in numbered if line.strip()[:1] not in ("", "#")]
         require_few(len(lines))
@@ -128,6 +132,9 @@ class Rules:
         Returns:
             A rule for each clause.
         """
+        require_list("clauses", clauses, "lists of literals")
+        for clause in clauses:
+            require_list("clauses[i]", clause, "literals")
         require_few(len(clauses))
         return cls([_clause_rule(clause, n) for n, clause in enumerate(clauses, 1)])
 
