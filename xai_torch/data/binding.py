@@ -1,7 +1,7 @@
 """From the ids or the groups that a user gives to a `Partition` of a schema's features."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -114,7 +114,7 @@ def by_groups(groups: Mapping[str, Sequence[str | int]], schema: Schema) -> Part
     """Each group stands where its first column does."""
     group_of: dict[int, str] = {}
     for group, columns in groups.items():
-        if isinstance(columns, str | int) or not len(columns):
+        if isinstance(columns, str) or not isinstance(columns, Sized) or not len(columns):
             raise InputError(f"The group {group!r} needs a list of columns, not {columns!r}.")
         for j in schema.features_named(f"The group {group!r}", columns):
             if group_of.setdefault(j, group) != group:

@@ -38,7 +38,7 @@ from xai_torch.data.matrices import Matrix, is_sparse
 from xai_torch.data.one_hot import OneHot, grouped
 from xai_torch.data.regions import axes_of
 from xai_torch.data.scales import ValueRange, value_range
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, listing, require_list
 
 MAX_COLUMNS = 20_000
 # Of an image or a sequence, whose elements `players=` joins into fewer.
@@ -79,6 +79,9 @@ class Hints:
     reads_as: Mapping[int, Literal["text", "number"]] = field(default_factory=dict)
     keys: Sequence[Any] | None = None
     absent_is_missing: bool = False
+
+    def __post_init__(self) -> None:
+        require_list("categorical", self.categorical, "columns")
 
     def needs(self, position: int, label: Any) -> bool:
         """Whether the rules need a column."""
@@ -375,7 +378,9 @@ def _of_dtype(feature: Feature, dtype: torch.dtype) -> Feature:
 
 def _positions(argument: str, chosen: Any, names: list[str]) -> list[int]:
     positions = []
-    for column in [chosen] if isinstance(chosen, str | int) else chosen:
+    chosen = [chosen] if isinstance(chosen, str | int) else chosen
+    require_list(argument, chosen, "columns")
+    for column in chosen:
         if (name := own_name(str(column), names)) in names:
             positions.append(names.index(name))
         elif isinstance(column, int | np.integer) and 0 <= column < len(names):

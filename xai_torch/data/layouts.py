@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xai_torch.data.elements import AxisNames, element_names
 from xai_torch.devices import float64_device
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, PositionError, listing
 
 Table: TypeAlias = Any
 """A frame, a column, an array, a sparse matrix, records, or a tensor or several."""
@@ -123,14 +123,16 @@ def row_positions(index: Any, count: int) -> Any:
     """One position, or a list of them from a mask or from positions."""
     chosen = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
     if chosen.ndim > 1 or (chosen.dtype.kind not in "biu" and chosen.size):
-        raise IndexError("Index a result by a row, a slice, a list of rows or a mask of the rows.")
+        raise PositionError(
+            "Index a result by a row, a slice, a list of rows or a mask of the rows."
+        )
     if chosen.dtype.kind == "b":
         if chosen.shape != (count,):
-            raise IndexError(f"A mask needs an entry for each of the {count} explained rows.")
+            raise PositionError(f"A mask needs an entry for each of the {count} explained rows.")
         chosen = np.flatnonzero(chosen)
     outside = chosen[(chosen < -count) | (chosen >= count)]
     if outside.size:
-        raise IndexError(f"Row {outside[0]} is not among the {count} explained rows.")
+        raise PositionError(f"Row {outside[0]} is not among the {count} explained rows.")
     return chosen.tolist()
 
 

@@ -37,7 +37,7 @@ from xai_torch.data.one_hot import OneHot
 from xai_torch.data.partition import Entries, Partition
 from xai_torch.data.regions import Axes, axes_of
 from xai_torch.data.scales import ValueRange, scale_cautions
-from xai_torch.errors import ROW, InputError, cell_error, listing
+from xai_torch.errors import ROW, InputError, cell_error, listing, require_type
 
 _SHOWN_CHARACTERS = 60
 _EMPTY_ROW = "Every value of this row is missing, so its result says nothing about it."
@@ -358,6 +358,7 @@ class Schema:
             A pandas frame of the user's own columns and values; for a sparse table of over 2,000
             columns, such a table.
         """
+        require_type("rows", rows, Tensor, "a tensor from `encode`")
         require_two_axes(rows.shape)
         _require_width(rows.shape[1], len(self.features))
         codes = self.spread(rows.detach().cpu().double()).numpy()

@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from xai_torch.data.elements import own_name
-from xai_torch.errors import InputError, listing
+from xai_torch.errors import InputError, listing, require_list
 
 MAX_ORDER = 4
 
@@ -15,6 +15,7 @@ NamedTerm = tuple[str, ...]
 
 def positions_of(terms: Iterable[Any], names: Sequence[str]) -> list[Term]:
     """Read users' terms: tuples of the players' `names`, or a bare name for a single player."""
+    require_list("terms", terms, "tuples of players")
     position_of = {name: position for position, name in enumerate(names)}
     found = []
     for term in [terms] if isinstance(terms, str) else terms:

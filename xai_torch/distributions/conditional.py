@@ -15,7 +15,7 @@ from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background, Distribution, require_valid
 from xai_torch.distributions.draws import stream_from
 from xai_torch.distributions.marginals import Marginals
-from xai_torch.errors import InputError
+from xai_torch.errors import InputError, gist
 
 # It keeps the correlations invertible where columns repeat each other, and moves a conditional
 # mean by about as little.
@@ -51,7 +51,12 @@ class Sampler(Distribution):
         if not len(rows):
             return rows.new_zeros(shape)
         known = rows.masked_fill(~present, torch.nan)
-        drawn = self._function(known, present.clone(), noise.clone())
+        try:
+            drawn = self._function(known, present.clone(), noise.clone())
+        except TypeError as error:
+            raise InputError(
+                f"The sampler in `value` is called with (rows, present, noise). {gist(error)}"
+            ) from error
         if not isinstance(drawn, Tensor | np.ndarray) or list(drawn.shape) != shape:
             found = list(drawn.shape) if hasattr(drawn, "shape") else f"a {type(drawn).__name__}"
             raise InputError(

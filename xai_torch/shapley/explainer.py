@@ -226,7 +226,7 @@ class LogicSHAP(Explainer):
                 rows, target, differentiable=differentiable
             )
             return result
-        traces = differentiable and torch.is_grad_enabled()
+        traces = bool(differentiable) and torch.is_grad_enabled()
         encoded = self._encode(rows, traces)
         if twin := host_twin(self, len(encoded)):
             return moved(twin.explain(Encoded(encoded), target=target), encoded.device)
