@@ -151,6 +151,12 @@ class BlackBox(nn.Module):
         self.register_buffer("_anchor", torch.zeros(1, device=device), persistent=False)
 
     @property
+    def full_core(self) -> Core:
+        """The core of all the model's outputs, of which `core` may give one label alone."""
+        core: Core = getattr(self, "core_of_all_labels", self.core)
+        return core
+
+    @property
     def device(self) -> torch.device:
         """Where the methods run."""
         return self._anchor.device
@@ -203,7 +209,8 @@ class BlackBox(nn.Module):
         except Failure as failure:
             cause = _failing_part(self.core, self.schema, rows)
             raise ModelError(f"{str(failure).rstrip('.')}. {cause}".strip()) from failure.__cause__
-        if raw.shape[1] != self.outputs.model_width:
+        is_cut = self.outputs.label is not None and raw.shape[1] == 1
+        if raw.shape[1] != self.outputs.model_width and not is_cut:
             raise ModelError(
                 f"The model gave {self.outputs.model_width} outputs a row at first, then "
                 f"{raw.shape[1]}."
@@ -260,7 +267,10 @@ class BlackBox(nn.Module):
     def with_outputs(self, outputs: Outputs) -> "BlackBox":
         """The same model, whose outputs are read in another way."""
         known = self.verified, self.notes, self.source
-        return BlackBox(self.schema, self.core, outputs, self.name, self.device, *known)
+        box = BlackBox(self.schema, self.full_core, outputs, self.name, self.device, *known)
+        if self.core is not self.full_core and outputs.label == self.outputs.label:
+            box.core, box.core_of_all_labels = self.core, self.full_core
+        return box
 
     def for_step(self, target: Any) -> "BlackBox":
         """The same model, read at the step that a target names."""

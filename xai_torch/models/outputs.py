@@ -150,7 +150,8 @@ class Outputs:
         """`[n, width]` from all that the model gives, `[n, model_width]`."""
         if self.step is not None:
             raw = raw.reshape(len(raw), self.steps, -1)[:, self.step]
-        return raw if self.label is None else raw[:, self.label[0], None]
+        # A converted model may have been cut to its one label already.
+        return raw if self.label is None or raw.shape[1] == 1 else raw[:, self.label[0], None]
 
     def split(self, target: Any) -> tuple[int | None, Any]:
         """The step that a target names, by default this one, and its class or output, if any."""

@@ -28,6 +28,7 @@ from xai_torch.models.cuts import LayerSchema
 from xai_torch.models.hooks import Layer, named_layer
 from xai_torch.models.layers import layer_box
 from xai_torch.models.modes import PinnedStatistics, is_training
+from xai_torch.models.one_label import cut_to_label
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.placement import (
     converted_device,
@@ -221,7 +222,7 @@ def box_for_target(
     box = box.for_step(target)
     outputs = box.outputs
     if outputs.is_multilabel:
-        return box.with_outputs(outputs.of_label(target))
+        return cut_to_label(box.with_outputs(outputs.of_label(target)))
     if outputs.is_unsettled and labels is not None and labels_show_classes(box, rows, labels):
         return box.with_outputs(outputs.settled())
     return box
@@ -257,7 +258,7 @@ def box_for(
             box = copied_to(box, target)
         if hints.batch_size is not None:
             box = _with_batch_size(box, hints.batch_size)
-        return _relabelled(box, data, output, classes)
+        return cut_to_label(_relabelled(box, data, output, classes))
     if answering_method(model):
         if select:
             raise InputError(
