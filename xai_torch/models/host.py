@@ -228,7 +228,7 @@ def _as_found(predict: EstimatorCall, rows: Tensor, data: Table) -> Host:
         core.labels is not None or kind == "classifier" or (has_scores and kind != "regressor")
     )
     if not (is_classifier or answer.dtype.kind in "OUb"):
-        return _of_numbers(core, last, one_line_each(torch.from_numpy(answer), len(rows)))
+        return _of_numbers(core, last, one_line_each(as_tensor(answer), len(rows)))
     has_fractions = answer.dtype.kind == "f" and bool((answer % 1 != 0).any())
     classes = [] if core.labels is None else core.labels.tolist()
     notes: tuple[str, ...] = ()
@@ -387,8 +387,9 @@ def _array(answer: Any) -> NDArray[Any]:
     if isinstance(answer, Tensor | tuple | Mapping):
         return as_tensor(answer).detach().cpu().numpy()
     array = np.atleast_1d(answer.toarray() if sparse.issparse(answer) else np.asarray(answer))
-    is_mixed = array.dtype.kind != "O" or len(set(map(type, array.flat))) > 1
-    return array if is_mixed else np.array(array.tolist())
+    # Beside text, NumPy would make text of numbers.
+    is_plain = array.dtype.kind == "O" and len({isinstance(one, str) for one in array.flat}) == 1
+    return np.array(array.tolist()) if is_plain else array
 
 
 def unwrapped(estimator: Any) -> Any:
