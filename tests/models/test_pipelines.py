@@ -233,8 +233,9 @@ def test_any_other_step_runs_on_the_host_with_the_original_dtypes():
     [
         (lambda model: model, False),
         (lambda model: GridSearchCV(model, {"logisticregression__C": [1]}, cv=2), False),
-        (lambda model: CalibratedClassifierCV(model, cv=2), True),
-        (lambda model: ensemble.VotingClassifier([("only", model)], voting="soft"), True),
+        (lambda model: CalibratedClassifierCV(model, cv=2), False),
+        (lambda model: ensemble.VotingClassifier([("only", model)], voting="soft"), False),
+        (lambda model: ensemble.VotingClassifier([("only", model)]), True),
         (lambda model: make_pipeline(model[0], PCA(2), model[1]), True),
     ],
 )

@@ -17,7 +17,7 @@ _MIXER = 0x9DDFEA08EB382D69
 def level_hash(level: Any) -> int:
     """A signed 32-bit number. A whole number or a boolean has the hash of its digits."""
     if isinstance(level, Real | np.bool_) and float(level).is_integer():
-        level = int(level)  # type: ignore[call-overload]
+        level = int(level)  # type: ignore[arg-type]
     data = level if isinstance(level, bytes) else str(level).encode(errors="surrogatepass")
     if len(data) <= 32:
         value = _of_short(data)

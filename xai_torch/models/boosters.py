@@ -1,11 +1,12 @@
-"""XGBoost and LightGBM as estimators. Neither is imported unless one of its models is here."""
+"""XGBoost, LightGBM and CatBoost as estimators. None is imported without one of its models."""
 
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import combinations, islice, pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,29 @@ from numpy.typing import NDArray
 
 from xai_torch.data.features import Vocabulary
 from xai_torch.data.frames import as_frame, is_named
+from xai_torch.data.level_hashes import level_hash
 from xai_torch.errors import InputError
 
 _MOST_CHOICES = 10_000
+# For each library, what makes `predict` give the sums of the trees.
+_MARGIN_OPTIONS: dict[str, dict[str, Any]] = {
+    "xgboost": {"output_margin": True},
+    "lightgbm": {"raw_score": True},
+    "catboost": {"prediction_type": "RawFormulaVal"},
+}
 
 
 def library_of(model: Any) -> str | None:
-    """`"xgboost"` or `"lightgbm"`, for a wrapper or a booster."""
+    """`"xgboost"`, `"lightgbm"` or `"catboost"`, for a wrapper or a booster."""
     model = model.booster if isinstance(model, BareBooster) else model
     homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    return next((library for library in ("xgboost", "lightgbm") if library in homes), None)
+    return next((library for library in _MARGIN_OPTIONS if library in homes), None)
 
 
 def is_bare(model: Any) -> bool:
     library = library_of(model)
+    if library == "catboost":
+        return type(model) is sys.modules[library].CatBoost
     return library is not None and isinstance(model, sys.modules[library].Booster)
 
 
@@ -40,12 +50,20 @@ def has_library_rule(estimator: Any) -> bool:
 def booster_of(estimator: Any) -> Any:
     if isinstance(estimator, BareBooster):
         return estimator.booster
+    if library_of(estimator) == "catboost":
+        return estimator
     return estimator.get_booster() if library_of(estimator) == "xgboost" else estimator.booster_
 
 
-def margin_options(estimator: Any) -> dict[str, bool]:
+def margin_options(estimator: Any) -> dict[str, Any]:
     """What makes `predict` give the sums of the trees."""
-    return {"output_margin" if library_of(estimator) == "xgboost" else "raw_score": True}
+    return dict(_MARGIN_OPTIONS[str(library_of(estimator))])
+
+
+def catboost_loss(model: Any) -> str:
+    """Its name without parameters. A sum of models has none."""
+    params = json.loads(model.get_metadata().get("params") or "{}")
+    return str(params.get("loss_function", {}).get("type", ""))
 
 
 def xgboost_rounds(estimator: Any) -> int:
@@ -59,8 +77,12 @@ def stored_names(estimator: Any) -> list[str]:
     booster = booster_of(estimator)
     if library_of(booster) == "xgboost":
         return list(booster.feature_names or ())
-    names = list(booster.feature_name())
-    return [] if names == [f"Column_{j}" for j in range(len(names))] else names
+    if library_of(booster) == "catboost":
+        names, prefix = list(booster.feature_names_ or ()), ""
+    else:
+        names, prefix = list(booster.feature_name()), "Column_"
+    is_numbered = names == [f"{prefix}{j}" for j in range(len(names))]
+    return [] if is_numbered or not all(names) else names
 
 
 def category_positions(booster: Any) -> list[int]:
@@ -77,6 +99,11 @@ class BareBooster:
 
     def __init__(self, booster: Any) -> None:
         self.booster = booster
+        if library_of(booster) == "catboost":
+            self._lacks_probabilities = False
+            if len(booster.classes_):
+                self.classes_ = np.asarray(booster.classes_)
+            return
         if library_of(booster) == "xgboost":
             learner = json.loads(booster.save_config())["learner"]
             objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
@@ -88,22 +115,32 @@ class BareBooster:
         if objective.startswith(("binary", "multi")) and targets == 1:
             self.classes_ = np.arange(max(width, 2))
 
-    def predict(self, table: Any, **options: bool) -> NDArray[Any]:
+    def predict(self, table: Any, **options: Any) -> NDArray[Any]:
         if options or not hasattr(self, "classes_"):
             return self._answer(table, **options)
+        if library_of(self.booster) == "catboost":
+            return self._answer(table, prediction_type="Class")
         return np.asarray(self.predict_proba(table).argmax(1))
 
-    def predict_proba(self, table: Any) -> NDArray[Any]:
+    @property
+    def predict_proba(self) -> Callable[[Any], NDArray[Any]]:
+        if not hasattr(self, "classes_"):
+            raise AttributeError("Only a booster that classifies has probabilities.")
+        return self._probabilities
+
+    def _probabilities(self, table: Any) -> NDArray[Any]:
         from scipy.special import expit, softmax
 
+        if library_of(self.booster) == "catboost":
+            return self._answer(table, prediction_type="Probability")
         scores = self._answer(table, **(margin_options(self) if self._lacks_probabilities else {}))
         if self._lacks_probabilities:
             scores = expit(scores) if scores.ndim == 1 else softmax(scores, 1)
         return np.column_stack([1 - scores, scores]) if scores.ndim == 1 else scores
 
-    def _answer(self, table: Any, **options: bool) -> NDArray[Any]:
+    def _answer(self, table: Any, **options: Any) -> NDArray[Any]:
         booster = self.booster
-        if library_of(booster) == "lightgbm":
+        if library_of(booster) != "xgboost":
             return np.asarray(booster.predict(table, **options))
         matrix = sys.modules["xgboost"].DMatrix(table, enable_categorical=True)
         return np.asarray(booster.predict(matrix, validate_features=False, **options))
@@ -117,7 +154,7 @@ class CategoryCodes:
 
     @classmethod
     def of(cls, estimator: Any, table: Any) -> "CategoryCodes":
-        if not is_named(table):
+        if not is_named(table) or library_of(estimator) == "catboost":
             return cls({})
         booster = booster_of(estimator)
         columns = [column for _, column in as_frame(table).items()]
@@ -139,12 +176,30 @@ class CategoryCodes:
         columns = []
         for j, (_, column) in enumerate(as_frame(table).items()):
             if j in self.vocabularies:
-                levels = pd.Index(self.vocabularies[j].levels, dtype=object)
-                codes = levels.get_indexer(column.to_numpy(object))
-                columns.append(np.where(codes < 0, np.nan, codes))
+                columns.append(self._codes(j, column))
             else:
                 columns.append(column.to_numpy(np.float64, na_value=np.nan))
         return np.column_stack(columns)
+
+    def _codes(self, j: int, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        levels = pd.Index(self.vocabularies[j].levels, dtype=object)
+        codes = levels.get_indexer(column.to_numpy(object))
+        return np.where(codes < 0, np.nan, codes)
+
+
+class CategoryHashes(CategoryCodes):
+    """The same for CatBoost, which keeps no list of its levels, and takes no missing one."""
+
+    @classmethod
+    def of(cls, estimator: Any, table: Any) -> "CategoryHashes":
+        positions = booster_of(estimator).get_cat_feature_indices()
+        return cls(dict.fromkeys(positions, Vocabulary(partial=True)))
+
+    def _codes(self, j: int, column: "pd.Series[Any]") -> NDArray[np.float64]:
+        codes, levels = pd.factorize(column.to_numpy(object), use_na_sentinel=False)
+        if not all(isinstance(level, str | bytes | Integral | np.bool_) for level in levels):
+            raise ValueError("CatBoost's levels are text or whole numbers.")
+        return np.array(list(map(level_hash, levels.tolist())), np.float64)[codes]
 
 
 def _lightgbm_positions(booster: Any, columns: list["pd.Series[Any]"]) -> list[int]:

@@ -21,7 +21,7 @@ def _interpolated(x: Tensor, knots: Tensor) -> Tensor:
     x0, x1, y0, y1 = (part.gather(0, upper - back) for part in (xs, ys) for back in (1, 0))
     share = (flat - x0) / (x1 - x0).where(x1 > x0, 1.0)
     # Rounding must not lift a point above the next knot, or the order would break.
-    return (y0 + share * (y1 - y0)).minimum(y1).reshape(x.shape)
+    return torch.minimum(y0 + share * (y1 - y0), y1).reshape(x.shape)
 
 
 def _log_odds(x: Tensor, least: Tensor) -> Tensor:

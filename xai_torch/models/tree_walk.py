@@ -74,9 +74,8 @@ def laid_out(ensemble: Mapping[str, Array]) -> Walk:
     bound[flagged] = flags @ (1 << bits)
     depths = ensemble["depths"]
     trees = [ensemble["roots"], depths, depths - levels, ensemble["first_output"]]
-    links = [ensemble["branches"], 2 * feature + ensemble["missing_right"], starts]
     return Walk(
-        np.column_stack(links).astype(u32),
+        links_of(ensemble),
         ensemble["threshold"],
         ensemble["level_right"],
         counts,
@@ -88,6 +87,12 @@ def laid_out(ensemble: Mapping[str, Array]) -> Walk:
         np.column_stack([np.append(used, 0), np.cumsum([0, *map(len, cuts)])]).astype(u32),
         np.concatenate([np.zeros(0), *cuts]),
     )
+
+
+def links_of(ensemble: Mapping[str, Array]) -> Array:
+    """`Walk.links`."""
+    tests = 2 * ensemble["feature"] + ensemble["missing_right"]
+    return np.column_stack([ensemble["branches"], tests, ensemble["level_start"]]).astype(u32)
 
 
 def sum_leaves(rows: Array, walk: Walk) -> Array:

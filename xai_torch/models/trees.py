@@ -12,11 +12,12 @@ from torch import Tensor
 
 from xai_torch import devices
 from xai_torch.blocks import in_blocks
-from xai_torch.models.arithmetic import LINKS
 from xai_torch.models.box import Core, level_slots
 from xai_torch.models.callables import refuse_gradients
+from xai_torch.models.curves import Curve, link_function
 
 if TYPE_CHECKING:
+    from xai_torch.models.grids import Grids
     from xai_torch.models.tree_walk import Walk
 
 _TENSOR_WALK_CELLS = 2**24
@@ -76,7 +77,7 @@ class TreeEnsemble(Core):
         first_output: NDArray[np.int64],
         base: NDArray[np.float64],
         divisor: float,
-        link: str,
+        link: str | Curve,
     ) -> None:
         super().__init__()
         self.register_load_state_dict_post_hook(_forget_layout)  # type: ignore[no-untyped-call]
@@ -105,7 +106,7 @@ class TreeEnsemble(Core):
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(array)))
 
     @classmethod
-    def from_buffers(cls, buffers: Mapping[str, Tensor], divisor: float, link: str) -> Self:
+    def from_buffers(cls, buffers: Mapping[str, Tensor], divisor: float, link: str | Curve) -> Self:
         """The compiled walk checks no index, so all are checked here."""
         core = cls.__new__(cls)
         Core.__init__(core)
@@ -149,12 +150,21 @@ class TreeEnsemble(Core):
         return self.link(self.tensor_sum(rows))
 
     def link(self, total: Tensor) -> Tensor:
-        return LINKS[self.link_name](total if self.divisor == 1 else total / self.divisor)
+        return link_function(self.link_name)(total if self.divisor == 1 else total / self.divisor)
 
     def compiled_sum(self, rows: Tensor) -> Tensor:
         from xai_torch.models.tree_walk import sum_leaves
 
-        return torch.from_numpy(sum_leaves(devices.arrays(rows)[0], self.layout))
+        (cells,) = devices.arrays(rows)
+        grids = self.grids
+        return torch.from_numpy(grids.sums(cells) if grids else sum_leaves(cells, self.layout))
+
+    @cached_property
+    def grids(self) -> "Grids | None":
+        """For a large ensemble of oblivious trees, each tree as a table."""
+        from xai_torch.models.grids import grids_of
+
+        return grids_of({name: buffer.cpu().numpy() for name, buffer in self.named_buffers()})
 
     @cached_property
     def layout(self) -> "Walk":
@@ -194,5 +204,5 @@ class TreeEnsemble(Core):
 
 
 def _forget_layout(core: TreeEnsemble, _: Any) -> None:
-    for name in ("layout", "used_features"):
+    for name in ("layout", "grids", "used_features"):
         vars(core).pop(name, None)

@@ -29,7 +29,7 @@ Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
 _LIBRARIES = {"lightgbm", "narwhals", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"}
-_LIBRARIES |= {"xai_torch", "xgboost"}
+_LIBRARIES |= {"catboost", "xai_torch", "xgboost"}
 
 
 class _Members(NamedTuple):
@@ -249,6 +249,8 @@ def _digest_for(part: Any) -> Callable[[Any], Any] | None:
         return _array_digest
     if type(part).__name__ == "Tree" and type(part).__module__.startswith("sklearn."):
         return _tree_digest
+    if _is_model(part) and hasattr(part, "get_leaf_values") and boosters.library_of(part):
+        return _catboost_digest
     if _is_model(part) and boosters.is_bare(part):
         return _xgboost_digest if boosters.library_of(part) == "xgboost" else _lightgbm_digest
     return None
@@ -278,6 +280,14 @@ def _xgboost_digest(booster: Any) -> tuple[Any, ...]:
 
 def _lightgbm_digest(booster: Any) -> tuple[int, float, float]:
     return booster.num_trees(), booster.lower_bound(), booster.upper_bound()
+
+
+def _catboost_digest(model: Any) -> tuple[Any, ...]:
+    if not model.is_fitted():
+        return ()
+    notes = map(model.get_metadata().get, ("model_guid", "binclass_probability_threshold"))
+    leaves = zlib.crc32(model.get_leaf_values())
+    return leaves, model.get_scale_and_bias(), model.feature_names_, *notes
 
 
 def modules_of(module: nn.Module) -> list[nn.Module]:

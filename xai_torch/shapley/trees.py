@@ -1,7 +1,7 @@
 """Exact Shapley values and pairs of a sum of trees in the marginal game, with no coalitions.
 
 The game is a sum of `leaf_games`. Small trees count a background of any size by `patterns`, and
-large ones are taken by `walks`, whose time grows with the background.
+oblivious ones by `grids`. Large ones are taken by `walks`, whose time grows with the background.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from xai_torch.models.leaves import leaves_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.backgrounds import stratified_sample
 from xai_torch.shapley.estimators import Estimate, Estimator
+from xai_torch.shapley.grids import GridMarginals
 from xai_torch.shapley.leaf_games import Terms, leaf_shares
 from xai_torch.shapley.patterns import LeafPatterns
 from xai_torch.shapley.value_functions import Batch, MarginalValue
@@ -40,7 +41,7 @@ _SHARED_JUMP = 2**0.5 / 2
 
 def is_sum_of_trees(game: Game) -> bool:
     core, outputs = game.box.core, game.box.outputs
-    if not isinstance(core, TreeEnsemble) or outputs.label is not None:
+    if not isinstance(core, TreeEnsemble):
         return False
     is_linear = game.target.scale == "raw" or outputs.is_probability
     return core.link_name == "identity" and is_linear and core.depth <= _MOST_DEPTH
@@ -92,10 +93,16 @@ class TreeSHAP(Estimator):
         return draws if self._core.divisor > 1 else max(draws, _DRAWS_IN_A_BOOSTER)
 
     @cached_property
-    def patterns(self) -> LeafPatterns | None:
-        """None if the trees are too large for them."""
+    def patterns(self) -> LeafPatterns | GridMarginals | None:
+        """The background, counted once. None if the trees are too large for that."""
         if self.value.is_stratified:
             return None
+        if grids := self._core.grids:
+            marginals = GridMarginals.counted(
+                grids, self._game.players.ids, self.value.sample(None)
+            )
+            if marginals is not None:
+                return marginals
         leaves = leaves_of(self._core, max(_LEAVES_IN_ALL, _LEAVES_A_TREE * len(self._core.roots)))
         if leaves is None:
             return None
@@ -156,7 +163,9 @@ class TreeSHAP(Estimator):
         payoff, scale = core.value[:, column % width], sign / core.divisor
         offset = scale * core.base[column] + float(sign < 0 and box.outputs.is_probability)
         if (patterns := self.patterns) is not None:
-            payoff = scale * payoff[patterns.leaves.node] * is_counted[patterns.leaves.tree]
+            if isinstance(patterns, LeafPatterns):
+                payoff = payoff[patterns.leaves.node] * is_counted[patterns.leaves.tree]
+            payoff = scale * payoff
             base = offset + payoff @ patterns.reached
             return _Sum(partial(patterns.values, payoff), float(base))
 

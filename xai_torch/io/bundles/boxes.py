@@ -19,14 +19,16 @@ from xai_torch.data.schema import Schema
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError
 from xai_torch.io.bundles import format as names
+from xai_torch.io.bundles.converted import CONVERTED, converted_from, converted_record
 from xai_torch.io.bundles.format import Contents, Tensors
 from xai_torch.io.bundles.layers import cut_again, layer_record
 from xai_torch.models.adapters import adapted, answering_method
+from xai_torch.models.blends import Blend
 from xai_torch.models.box import BlackBox, Core, Select, Source, encode
 from xai_torch.models.callables import Call, FunctionCall, ModuleCall, undistributed
 from xai_torch.models.concepts import ConceptBottleneck, ConceptCut
 from xai_torch.models.cuts import LayerSchema
-from xai_torch.models.dense import Affine, Dense, Levels, Numbers, TableNet
+from xai_torch.models.dense import Dense, TableNet
 from xai_torch.models.layers import LayerCut
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.placement import converted_device, on_device
@@ -44,7 +46,7 @@ def box_record(box: BlackBox) -> tuple[Record, Tensors]:
     """For the manifest, and for the tensor file of a model that is inside."""
     cut = box.schema.cut if isinstance(box.schema, LayerSchema) else None
     core_record, tensors = (
-        layer_record(cut) if isinstance(cut, LayerCut) else _core_record(box.core)
+        layer_record(cut) if isinstance(cut, LayerCut) else _core_record(box.full_core)
     )
     record = {
         "name": box.name,
@@ -67,7 +69,7 @@ def box_from(
     device: torch.device,
 ) -> BlackBox:
     record = contents.manifest["model"]
-    is_inside = record["kind"] in ("trees", "dense", "teacher", "rules")
+    is_inside = record["kind"] in (*CONVERTED, "teacher", "rules")
     if is_inside:
         device = converted_device(device, record["name"])
         core = _inner_core(record, contents.tensors.get("model", {}), schema).to(device)
@@ -187,12 +189,8 @@ def _outputs_from(record: Record) -> Outputs:
 
 
 def _core_record(core: Core) -> tuple[Record, Tensors]:
-    if isinstance(core, TreeEnsemble):
-        link = names.LINKS.saved(core.link_name)
-        record = {"kind": "trees", "divisor": float(core.divisor), "link": link}
-        return record, names.TREES.write(core)
-    if isinstance(core, Dense):
-        return _dense_record(core)
+    if isinstance(core, TreeEnsemble | Dense | Blend):
+        return converted_record(core)
     if isinstance(core, RuleCore):
         return {"kind": "rules", **core.logic.record()}, {}
     if isinstance(core, ModuleCall) and isinstance(core.module, TableNet):
@@ -211,56 +209,13 @@ def _core_record(core: Core) -> tuple[Record, Tensors]:
     return {"kind": "estimator", **known, **names.ESTIMATOR_CALL.write(core)}, {}
 
 
-def _dense_record(core: Dense) -> tuple[Record, Tensors]:
-    tensors = names.DENSE.write(core)
-    steps: list[list[str] | None] = []
-    for i, share in enumerate(core.shares):
-        if isinstance(share, Numbers):
-            steps.append(list(map(names.OPERATIONS.saved, share.kinds)))
-            tensors |= names.DENSE_NUMBERS.write(share, f"shares.{i}.")
-        else:
-            steps.append(None)
-            tensors |= names.DENSE_LEVELS.write(share, f"shares.{i}.")
-    for i, layer in enumerate(core.layers):
-        tensors |= names.DENSE_LAYER.write(layer, f"layers.{i}.")
-    record = {
-        "kind": "dense",
-        "steps": steps,
-        "layers": len(core.layers),
-        "activation": names.ACTIVATIONS.saved(core.activation),
-        "link": names.LINKS.saved(core.link),
-    }
-    return record, tensors
-
-
-def _dense_from(record: Record, tensors: Tensors) -> Dense:
-    shares: list[Numbers | Levels] = []
-    for i, steps in enumerate(record["steps"]):
-        if steps is None:
-            shares.append(Levels(**names.DENSE_LEVELS.read(tensors, f"shares.{i}.")))
-        else:
-            kinds = tuple(map(names.OPERATIONS.python, steps))
-            shares.append(Numbers(kinds=kinds, **names.DENSE_NUMBERS.read(tensors, f"shares.{i}.")))
-    layers = [names.DENSE_LAYER.read(tensors, f"layers.{i}.") for i in range(record["layers"])]
-    return Dense(
-        shares,
-        layers=[Affine(**layer) for layer in layers],
-        activation=names.ACTIVATIONS.python(record["activation"]),
-        link=names.LINKS.python(record["link"]),
-        **names.DENSE.read(tensors),
-    )
-
-
 def _inner_core(record: Record, tensors: Tensors, schema: Schema) -> Core:
-    if record["kind"] == "dense":
-        return _dense_from(record, tensors)
+    if record["kind"] in CONVERTED:
+        return converted_from(record, tensors, len(schema.features))
     if record["kind"] == "rules":
         return RuleCore(Logic.from_record(record), schema)
     if len(tensors["level_counts"]) != len(schema.features):
         raise ValueError("the model is of other features")
-    if record["kind"] == "trees":
-        link = names.LINKS.python(record["link"])
-        return TreeEnsemble.from_buffers(names.TREES.read(tensors), record["divisor"], link)
     with torch.random.fork_rng(devices=[]):
         net = TableNet(tensors["level_counts"].tolist(), record["outputs"]["width"])
     net.load_state_dict(names.TABLE_NET.read(tensors))

@@ -1,9 +1,9 @@
 """A pipeline's last estimator as arrays, and its inputs as functions of the table's features."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -31,6 +31,7 @@ class Forest:
         threshold: An input goes right above it; also on it, if `is_strict`.
         sets: For each split on a set of categories, the set and whether its members go right.
         first_output: `[trees]` the first of the outputs that a tree's `value` adds to.
+        table, tables: As in `Nodes`, for the splits that are stated in a category's slots already.
     """
 
     input: NDArray[np.int64]
@@ -44,6 +45,14 @@ class Forest:
     first_output: NDArray[np.int64]
     base: NDArray[np.float64]
     divisor: float
+    table: NDArray[np.int64] | None = None
+    tables: Sequence[NDArray[np.bool_]] = ()
+
+
+class UnplacedTrees(Protocol):
+    """Trees whose splits can only be stated once the table's levels are known."""
+
+    def forest(self, inputs: "Inputs") -> Forest: ...
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,11 @@ class Head:
     Attributes:
         inputs: For each input of `body`, the estimator's column behind it and what the library
             first does to it.
-        kind, border: As in `Outputs`, after `link`.
+        kind, border, cutoff: As in `Outputs`, after `link`.
         categories: The estimator's columns that it reads as categories without encoding them.
     """
 
-    body: Forest | Layers
+    body: Forest | UnplacedTrees | Layers
     inputs: Sequence[tuple[int, Chain]]
     kind: str
     link: str = "identity"
@@ -74,6 +83,7 @@ class Head:
     takes_missing: bool = False
     categories: Mapping[int, Vocabulary] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    cutoff: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,8 @@ class Inputs:
         outputs: `[slots, lanes]` the steps' outputs, with a line for each level, then for any
             other, then for a missing value.
         lane: `[inputs]` columns of `outputs`.
+        hashes: Each feature's `Feature.hashes`. They are the last of its `counts`, and to the steps
+            they are like any other level.
     """
 
     feature: NDArray[np.int64]
@@ -95,11 +107,20 @@ class Inputs:
     counts: NDArray[np.int64]
     outputs: Any
     lane: NDArray[np.int64]
+    hashes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+
+    def over(self, schema: Schema) -> "Inputs":
+        """With a slot for each level that the model knows by its hash alone."""
+        hashes = {j: feature.hashes for j, feature in enumerate(schema.features) if feature.hashes}
+        counts = self.counts + np.array([len(one.hashes) for one in schema.features], np.int64)
+        return replace(self, counts=counts, hashes=hashes)
 
     def slot_values(self, inputs: Sequence[int]) -> Tensor:
         """`[levels + 2, inputs]` for inputs of one category."""
-        count = self.counts[self.feature[inputs[0]]]
-        values = self.outputs[:, self.lane[list(inputs)]].toarray()[[*range(count), -2, -1]]
+        feature = int(self.feature[inputs[0]])
+        unnamed = len(self.hashes.get(feature, ()))
+        lines = [*range(self.counts[feature] - unnamed), *[-2] * unnamed, -2, -1]
+        values = self.outputs[:, self.lane[list(inputs)]].toarray()[lines]
         return apply_each([self.chains[i] for i in inputs], torch.from_numpy(values))
 
 

@@ -3,9 +3,8 @@
 What it knows of the columns shapes the schema, and then the schema shapes its tensors.
 """
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +21,20 @@ from xai_torch.data.schema import Schema, with_unseen
 from xai_torch.errors import listing
 from xai_torch.models import boosters
 from xai_torch.models.arithmetic import SINGLE
+from xai_torch.models.blends import ensembles_in
 from xai_torch.models.box import Core, call_core
 from xai_torch.models.host import Host, members_of, parts_of, threshold_classifier
-from xai_torch.models.lowering import layers, tree_readers
+from xai_torch.models.lowering import layers, tree_readers, wrappers
+from xai_torch.models.lowering.catboost_reader import (
+    CatBoostTrees,
+    read_catboost,
+    with_known_levels,
+)
 from xai_torch.models.lowering.heads import (
     Forest,
     Head,
     Inputs,
+    Layers,
     NoTensorForm,
     tabulate,
     with_unseen_level,
@@ -45,6 +51,7 @@ _BLOCK, _BLOCK_WITHOUT_STEPS = 1024, 8192
 _CLOSEST_ROWS = 128
 # Shares of the largest output. Naive Bayes cancels huge terms, and XGBoost sums in float32.
 _TREE_TOLERANCE, _LAYER_TOLERANCE, _FLOAT32_TOLERANCE = 1e-11, 1e-6, 5e-5
+_FLOAT32_ROUNDING = 1e-6
 _OWN_RULE = "it picks classes by a rule of its own"
 
 
@@ -59,6 +66,26 @@ class Converted:
     outputs: Outputs
     probes: int
     notes: tuple[str, ...]
+    tolerance: float
+
+
+@dataclass(frozen=True, eq=False)
+class _Model:
+    """An estimator that scores, with all the steps before it."""
+
+    estimator: Any
+    steps: list[Any]
+    lanes: list[Lane]
+    head: Head
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    estimator: Any
+    members: "list[_Model | _Wrapper]"
+
+
+_Part = _Model | _Wrapper
 
 
 class Plan:
@@ -67,16 +94,20 @@ class Plan:
     Args:
         sample: A few rows as the estimator takes them.
         columns: For each column of `sample`, its position in the table, or -1.
+
+    Attributes:
+        hashes: For each column that CatBoost reads as a category, those of some levels it knows.
     """
 
     def __init__(self, estimator: Any, sample: Any, columns: Sequence[int]) -> None:
         self._tracer = Tracer()
         self.known, self.arrivals = self._tracer.known, self._tracer.arrivals
+        self.hashes: dict[int, set[int]] = {}
         self._failure: NoTensorForm | None = None
         try:
             with warnings.catch_warnings(action="ignore"):
                 lanes = [Lane(j) for j in columns]
-                self._steps, self._lanes, self._head = self._read(estimator, lanes, sample)
+                self._whole = self._read(estimator, lanes, sample)
         except NoTensorForm as failure:
             self._failure = failure
         except Exception as error:
@@ -100,51 +131,79 @@ class Plan:
             raise Unfaithful(f"its conversion could not be checked ({_cause(error)})") from error
 
     def _read(
-        self, estimator: Any, lanes: list[Lane], sample: Any
-    ) -> tuple[list[Any], list[Lane], Head]:
+        self, estimator: Any, lanes: list[Lane], sample: Any, before: Sequence[Any] = ()
+    ) -> _Part:
         steps, last = parts_of(estimator)
         lanes, sample = self._tracer.follow(steps, lanes, sample)
-        for member in _members(last):
-            # They run on the host, but their encoders still know the levels.
-            with contextlib.suppress(NoTensorForm):
-                self._read(member, lanes, sample)
-        built_in_steps = _built_in_steps(last, sample)
-        lanes, _ = self._tracer.follow(built_in_steps, lanes, sample)
-        head = _head(last, sparse.issparse(sample))
+        steps, is_wrapper = [*before, *steps], wrappers.is_wrapper(last)
+        parts, failures = [], []
+        # Also where they run on the host, their encoders know the levels.
+        for member in members_of(last) if is_wrapper else _members(last):
+            try:
+                parts.append(self._read(member, lanes, sample, steps))
+            except NoTensorForm as failure:
+                failures.append(failure)
+        if is_wrapper and failures:
+            raise failures[0]
+        if is_wrapper:
+            return _Wrapper(last, parts)
+        unchanged = {j: lane.column for j, lane in enumerate(lanes) if not lane.is_changed}
+        built_in_steps, hashed = _built_in_steps(last, sample), {}
+        for step in built_in_steps:
+            lanes = self._tracer.through_last(step, lanes, sample)
+            if isinstance(step, boosters.CategoryHashes):
+                for j in unchanged.keys() & step.vocabularies.keys():
+                    hashed[j] = self.hashes.setdefault(unchanged[j], set())
+        head = _head(last, sparse.issparse(sample), list(unchanged))
+        if isinstance(head.body, CatBoostTrees):
+            for j, hashes in hashed.items():
+                hashes.update(head.body.listed_hashes(j))
         lanes = self._tracer.encode(lanes, head.categories)
         if self._tracer.obstacles:
             obstacles = listing(dict.fromkeys(self._tracer.obstacles))
             raise NoTensorForm(f"these steps have no tensor form: {obstacles}")
         if not head.takes_missing:
             self._tracer.refuse_missing(lanes)
-        return [*steps, *built_in_steps], lanes, head
+        return _Model(last, [*steps, *built_in_steps], lanes, head)
 
     def _lower(self, host: Host, rows: Tensor) -> Converted:
-        head = self._head
-        inputs, schema, refuses_missing = self._inputs(host, rows)
-        core: Core
-        if isinstance(head.body, Forest):
-            core = tree_ensemble(head.body, inputs, head.link)
-        else:
-            core = dense_model(head.body, inputs, head.link)
-        core.refuses_missing = refuses_missing
-        outputs = host.outputs.converted(head.kind, core(rows).shape[1], head.border)
+        models = list(_models_in(self._whole))
+        all_inputs, all_open, all_refusing = zip(
+            *(self._inputs(model, host, rows) for model in models), strict=True
+        )
+        inputs = dict(zip(models, all_inputs, strict=True))
+        is_open = sorted(set.intersection(*all_open))
+        hashed = [
+            (model.head.body, inputs[model])
+            for model in models
+            if isinstance(model.head.body, CatBoostTrees)
+        ]
+        schema = with_known_levels(with_unseen(host.core.schema, is_open), hashed)
+        core, kind, steepness = _converted(self._whole, inputs, schema, rows)
+        core.refuses_missing = tuple(sorted(set.union(*all_refusing)))
+
+        head, is_plain = models[0].head, isinstance(self._whole, _Model)
+        outputs = host.outputs.converted(kind, core(rows).shape[1], head.border * is_plain)
+        if is_plain and outputs.cutoff is None:
+            outputs = outputs.with_own_cutoff(head.cutoff, 1)
         if outputs.cutoff is None and threshold_classifier(host.core.estimator) is not None:
             raise NoTensorForm("its threshold is no probability between 0 and 1")
-        probes = probe_rows(core, schema, rows)
-        is_float32 = not isinstance(head.body, Forest) and (
-            any(SINGLE in chain for chain in inputs.chains)
-            or any(feature.float32 for feature in schema.features)
-        )
-        cause = difference(core, outputs, host.over(schema), probes, is_float32)
+
+        trial = with_unseen_level(schema, is_open)
+        probes = probe_rows(core, trial, rows)
+        tolerance = max(_tolerance(model, inputs[model], schema) for model in models)
+        if not is_plain:
+            is_float32 = tolerance >= _FLOAT32_TOLERANCE
+            tolerance = max(tolerance, _LAYER_TOLERANCE, is_float32 * _FLOAT32_ROUNDING * steepness)
+        cause = difference(core, outputs, host.over(trial), probes, tolerance)
         if cause:
             raise Unfaithful(cause)
-        is_open = [j for j, feature in enumerate(schema.features) if feature.unseen]
-        return Converted(with_unseen(schema, is_open), core, outputs, len(probes), head.notes)
+        notes = tuple(dict.fromkeys(note for model in models for note in model.head.notes))
+        return Converted(schema, core, outputs, len(probes), notes, tolerance)
 
-    def _inputs(self, host: Host, rows: Tensor) -> tuple[Inputs, Schema, tuple[int, ...]]:
-        """Also a schema with an unseen level wherever it may be, and what may not be missing."""
-        schema, lanes = host.core.schema, self._lanes
+    def _inputs(self, model: _Model, host: Host, rows: Tensor) -> tuple[Inputs, set[int], set[int]]:
+        """Also the features that may have an unseen level, and those that may not be missing."""
+        schema, lanes, head = host.core.schema, model.lanes, model.head
         if any(feature.levels == () for feature in schema.features):
             raise NoTensorForm("one of its categories has no levels")
         counts = np.array([len(feature.levels or ()) for feature in schema.features])
@@ -158,7 +217,7 @@ class Plan:
 
         def transform(encoded: Tensor) -> Any:
             table = host.over(trial).core.table(encoded)
-            for step in self._steps:
+            for step in model.steps:
                 table = step.transform(table)
             return table
 
@@ -166,20 +225,49 @@ class Plan:
             transform, trial, rows[:1], set(range(len(counts))) - refusing
         )
         refusing |= set(np.flatnonzero(counts).tolist()) - set(takes_missing)
-        if not self._head.takes_missing:
+        if not head.takes_missing:
             is_nan = np.isnan(outputs[-2:].toarray()) & (counts[source] > 0)
             takes_unseen = [j for j in takes_unseen if j not in source[is_nan[0]]]
             refusing |= set(source[is_nan[1]].tolist())
-        read = np.array([j for j, _ in self._head.inputs])
+        read = np.array([j for j, _ in head.inputs])
         chains = [
-            chain if counts[source[j]] else (*lanes[j].chain, *chain)
-            for j, chain in self._head.inputs
+            chain if counts[source[j]] else (*lanes[j].chain, *chain) for j, chain in head.inputs
         ]
         inputs = Inputs(source[read], chains, counts, outputs, read)
-        return inputs, with_unseen_level(schema, takes_unseen), tuple(sorted(refusing))
+        return inputs, set(takes_unseen), refusing
 
 
-def _head(estimator: Any, is_sparse: bool) -> Head:
+def _models_in(part: _Part) -> Iterator[_Model]:
+    if isinstance(part, _Model):
+        yield part
+    else:
+        for member in part.members:
+            yield from _models_in(member)
+
+
+def _converted(
+    part: _Part, inputs: Mapping[_Model, Inputs], schema: Schema, rows: Tensor
+) -> wrappers.Scores:
+    if isinstance(part, _Wrapper):
+        members = [_converted(member, inputs, schema, rows) for member in part.members]
+        return wrappers.combined(part.estimator, members, rows)
+    head, slots = part.head, inputs[part].over(schema)
+    if isinstance(head.body, Layers):
+        return wrappers.Scores(dense_model(head.body, slots, head.link), head.kind)
+    forest = head.body if isinstance(head.body, Forest) else head.body.forest(slots)
+    return wrappers.Scores(tree_ensemble(forest, slots, head.link), head.kind)
+
+
+def _tolerance(model: _Model, inputs: Inputs, schema: Schema) -> float:
+    if not isinstance(model.head.body, Layers):
+        is_float32 = boosters.library_of(model.estimator) == "xgboost"
+        return _FLOAT32_TOLERANCE if is_float32 else _TREE_TOLERANCE
+    has_float32 = any(feature.float32 for feature in schema.features)
+    is_float32 = has_float32 or any(SINGLE in chain for chain in inputs.chains)
+    return _FLOAT32_TOLERANCE if is_float32 else _LAYER_TOLERANCE
+
+
+def _head(estimator: Any, is_sparse: bool, unchanged: Sequence[int]) -> Head:
     if isinstance(estimator, tree_readers.FAMILY):
         return tree_readers.read_sklearn(estimator)
     if isinstance(estimator, layers.FAMILY):
@@ -188,13 +276,17 @@ def _head(estimator: Any, is_sparse: bool) -> Head:
         return tree_readers.read_xgboost(estimator, is_sparse)
     if boosters.library_of(estimator) == "lightgbm":
         return tree_readers.read_lightgbm(estimator)
+    if boosters.library_of(estimator) == "catboost":
+        return read_catboost(estimator, unchanged)
     raise NoTensorForm(f"{type(estimator).__name__} has no tensor form")
 
 
 def _built_in_steps(estimator: Any, sample: Any) -> list[Any]:
     """The encoder that a booster has built in."""
     if boosters.library_of(estimator):
-        codes = boosters.CategoryCodes.of(estimator, sample)
+        is_hashed = boosters.library_of(estimator) == "catboost"
+        encoder = boosters.CategoryHashes if is_hashed else boosters.CategoryCodes
+        codes = encoder.of(estimator, sample)
         return [codes] if codes.vocabularies else []
     has_encoder = (
         isinstance(estimator, tree_readers.HISTOGRAM) and estimator._preprocessor is not None
@@ -231,19 +323,19 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
     # Counted from the last, so that an unseen level is always among them.
     codes = counts - 1 - np.arange(min(counts.max(), _MOST_LEVELS))[:, None] % counts.clip(1)
     tried.append(np.where(counts > 0, codes, np.resize(data, codes.shape)))
-    if isinstance(core, TreeEnsemble):
-        tried += _near_thresholds(core, mixed, stays_whole, may_miss, random)
+    for trees in ensembles_in(core):
+        tried += _near_thresholds(trees, mixed, stays_whole, may_miss, random)
     # The user's dtypes may round a threshold, and both models must see the same number.
     return schema.encode(as_table(schema, torch.from_numpy(np.concatenate(tried))))
 
 
-def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, is_float32: bool) -> str:
+def difference(core: Core, outputs: Outputs, host: Host, rows: Tensor, tolerance: float) -> str:
     """Why the converted model may not stand in for the original; empty if it may."""
     steps, last = parts_of(host.core.estimator)
     size = _BLOCK if steps else _BLOCK_WITHOUT_STEPS
     raw, theirs = core(rows), torch.cat([call_core(host.core, block) for block in rows.split(size)])
-    tolerance = _TREE_TOLERANCE if isinstance(core, TreeEnsemble) else _LAYER_TOLERANCE
-    tolerance = _FLOAT32_TOLERANCE if is_float32 or theirs.dtype == torch.float32 else tolerance
+    is_float32 = theirs.dtype == torch.float32
+    tolerance = max(tolerance, _FLOAT32_TOLERANCE if is_float32 else _TREE_TOLERANCE)
     ours, theirs = raw, theirs.double()
     is_alike = (outputs.kind, outputs.width) == (host.outputs.kind, host.outputs.width)
     if outputs.classes is not None and not is_alike:

@@ -17,7 +17,7 @@ from sklearn.utils import _safe_indexing, check_array, get_tags
 from xai_torch.data.features import Vocabulary
 from xai_torch.data.frames import as_frame
 from xai_torch.models.arithmetic import SINGLE, Chain, Op
-from xai_torch.models.boosters import CategoryCodes
+from xai_torch.models.boosters import CategoryCodes, CategoryHashes
 
 _SCALERS = (
     preprocessing.StandardScaler,
@@ -99,6 +99,10 @@ class Tracer:
     def refuse_missing(self, lanes: Iterable[Lane]) -> None:
         self.refuses_missing |= {lane.column for lane in lanes if lane.keeps_missing}
 
+    def through_last(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
+        """The lanes after a step whose output is not needed, so that it may refuse the sample."""
+        return self._through(step, lanes, sample)
+
     def _through(self, step: Any, lanes: list[Lane], sample: Any) -> list[Lane]:
         if isinstance(step, compose.ColumnTransformer | pipeline.FeatureUnion):
             return self._branched(step, lanes, sample)
@@ -108,6 +112,8 @@ class Tracer:
         if isinstance(step, CategoryCodes):
             levels = {j: vocabulary.levels for j, vocabulary in step.vocabularies.items()}
             self._note_arrivals(levels, lanes, sample)
+            if isinstance(step, CategoryHashes):
+                self.refuse_missing(lanes[j] for j in levels)
             return self.encode(lanes, step.vocabularies)
         if isinstance(step, _SCALERS):
             return _scaled(step, lanes, sample)

@@ -98,8 +98,9 @@ def _level_tables(
     forest: Forest, inputs: Inputs, nodes: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], list[NDArray[np.bool_]]]:
     """For each node the number of its table, or -1, and the tables: which slots go right."""
-    table = np.full(len(forest.input), -1)
+    table = np.full(len(forest.input), -1) if forest.table is None else forest.table.copy()
     numbers: dict[bytes, int] = {}
+    nodes = nodes[table[nodes] < 0]
     nodes = nodes[np.argsort(forest.input[nodes], kind="stable")]
     starts = np.flatnonzero(np.diff(forest.input[nodes])) + 1
     for splits in np.split(nodes, starts) if len(nodes) else ():
@@ -119,5 +120,5 @@ def _level_tables(
             else:
                 right = values > forest.threshold[node]
             right[is_missing] = forest.missing_right[node]
-            table[node] = numbers.setdefault(right.tobytes(), len(numbers))
-    return table, [np.frombuffer(right, bool) for right in numbers]
+            table[node] = len(forest.tables) + numbers.setdefault(right.tobytes(), len(numbers))
+    return table, [*forest.tables, *(np.frombuffer(right, bool) for right in numbers)]
