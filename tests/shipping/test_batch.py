@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
 
 import xai_torch as xt
 from tests.samples import loan_risk, loans
@@ -321,3 +322,31 @@ def test_levels_that_differ_in_padding_stay_apart(source):
         batch(f"bundle {source} --out out.csv --model tests.shipping.test_batch:length_model") == 0
     )
     assert read("out.csv")["predictions"].tolist() == [4, 5, 7]
+
+
+def birth_model():
+    return lambda rows: rows["born"].dt.year + rows["debt"]
+
+
+def test_two_digit_years_are_those_of_explain_whatever_the_other_rows():
+    born = pd.Series(pd.date_range("1941-01-13", "2003-01-13", periods=len(FRAME))).dt.normalize()
+    frame = pd.DataFrame({"born": born, "debt": FRAME["debt"].fillna(0)})
+    xt.save(xt.LogicSHAP(birth_model(), frame), "bundle")
+    rows = frame.iloc[[0, 5, -1]]
+    for part in (rows, rows[:1]):
+        part.assign(born=part["born"].dt.strftime("%d.%m.%y")).to_csv("in.csv", index=False)
+        flags = "--model tests.shipping.test_batch:birth_model --day-first true --overwrite true"
+        assert batch(f"bundle in.csv --out out.csv {flags}") == 0
+        np.testing.assert_allclose(read("out.csv")["predictions"], birth_model()(part))
+
+
+def test_a_header_with_a_line_break_and_a_column_twice():
+    frame = FRAME[["age", "debt"]].dropna().set_axis(["age\n(years)", "debt"], axis=1)
+    explainer = xt.LogicSHAP(Ridge().fit(frame, frame.sum(axis=1)), frame)
+    xt.save(explainer, "bundle")
+    rows = frame[:3].assign(copy=[*frame["debt"][:2], -1])
+    rows.set_axis([*frame, "debt"], axis=1).to_csv("in.csv", index=False)
+    assert batch("bundle in.csv --out out.csv") == 2
+    found = read("out.csv")
+    np.testing.assert_allclose(found["predictions"][:2], explainer.explain(frame[:2]).predictions)
+    assert "two columns named 'debt' have different cells" in found["error"][2]

@@ -72,10 +72,35 @@ def column(cells, separator=","):
         "# exported 2024-01-01\n" + CLEAN + "(3 rows)\n",
         "".join([*LINES[:2], LINES[0], *LINES[2:]]),
         "".join([LINES[0], "m²,pieces,,,\n", *LINES[1:]]),
+        "size count plan paid since\n1.5  3\tNone True 2024-01-31\n  ?  4\tgold False 2024-02-01 \n"
+        '0.25 1500\t"a, b" True NA\n',
+        "# size count plan paid since\n1,5 3 None True 31.01.2024\nNA 4 gold False 01.02.2024\n"
+        '0,25 1500 "a, b" True NA\n',
+        "Loans\n"
+        "size  count  plan   paid       since\n"
+        " 1.5      3  None   True  2024-01-31\n"
+        "          4  gold  False  2024-02-01\n"
+        "\n"
+        "0.25   1500  a, b   True\n",
+        "".join(f"{line.rstrip()},{line.split(',')[1]}\n" for line in LINES),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
     pd.testing.assert_frame_equal(read(text), EXPECTED)
+
+
+def test_spaces_inside_cells_are_no_separator(read):
+    for separator in ("\t", ",", ", ", ";"):
+        lines = [("full name", "paid"), ("Ann Lee", "1"), ("Bo Diaz", "0")]
+        text = "".join(separator.join(line) + "\n" for line in lines)
+        assert read(text)["full name"].tolist() == ["Ann Lee", "Bo Diaz"]
+    table = pd.DataFrame({"home town": ["New York", "Rome", "Oslo", "La Paz"], "paid": range(4)})
+    pd.testing.assert_frame_equal(read(table.to_string(index=False)), table)
+
+
+def test_without_a_header_a_tab_among_spaces_is_one_of_them(read):
+    frame = read('18.0   8   307.0\t"a b"\n15.0   8   350.0\t"c"\n', header=False)
+    assert frame.to_numpy().tolist() == [[18, 8, 307, "a b"], [15, 8, 350, "c"]]
 
 
 def test_what_is_left_out_is_noted(read):
@@ -315,7 +340,7 @@ TOTALS = "k,a,paid\nx,1,2\ny,2,3\nz,2,3\n{},5,8\n"
             {"quotes": False},
             ['"big', "mid", "12", "end"],
         ),
-        ("a paid\n1 2\n", "--separator", {"separator": " "}, [1]),
+        ("a:paid\n1:2\n", "--separator", {"separator": ":"}, [1]),
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, options, first):
@@ -332,7 +357,8 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, text, message, o
         ("", "is empty"),
         ("a,b\n", "no rows"),
         ("a,b\n1,2\n".encode("utf-16-le").decode(), "not plain text.*--encoding"),
-        ("a,a\n1,2\n", "more than once"),
+        ("a,a\n1,1\n1,2\n", "more than once .* line 3"),
+        ("a b paid\n1 2 3\n10 20 30\n4 5\n100 2 3\n1 200 3\n7 8 9\n", "2 cells in line 4"),
         ("a,paid\n1,2\n1,2,3\n", "3 cells in line 3"),
         ("a,paid\n1,5,x\n2,6,y\n", "row names"),
         (column(["$1", "€2"]), "mixes the units"),

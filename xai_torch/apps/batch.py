@@ -99,7 +99,7 @@ class Chunks:
         head = file.chunk(self._names, *first)
         cells = {name: head.columns[source] for name, source in self._sources.items()}
         lines = head.lines or range(1, self.count + 1)
-        self._types = KnownTypes(file, explainer.columns, cells, lines)
+        self._types = KnownTypes(file, explainer.columns, cells, lines, explainer.middles)
         self.notes = [*file.notes, *self._types.notes, *explainer.cutoff_notes]
 
     def __len__(self) -> int:

@@ -71,6 +71,7 @@ class RowExplainer:
     Attributes:
         columns: Those that a row must have.
         sample: The result for the bundle's own stored row, which shows every field.
+        middles: For each feature of times, the middle of their range in the bundle's data.
         cutoff_notes: A sentence that states the model's cutoff, if it has one.
     """
 
@@ -97,6 +98,11 @@ class RowExplainer:
             else column
             for j, column in enumerate(self._own_columns)
         ]
+        self.middles = {}
+        for j, feature in enumerate(self.schema.features if self.schema.is_table else ()):
+            edges = contents.tensors.get("reference", {}).get(f"edges.{j}")
+            if feature.datetime and edges is not None and len(edges):
+                self.middles[feature.name] = float(edges[0] + edges[-1]) / 2
         self.is_slow = self.kind in ("PAXp", "LogicSHAP", "IntegratedGradients")
 
     def explained(

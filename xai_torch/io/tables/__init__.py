@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from xai_torch.errors import InputError, require_count
 
+_SEPARATORS: dict[str | None, str] = {"tab": "\t", r"\t": "\t", "space": " "}
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -26,8 +28,10 @@ class Reading:
         require_count("--skip", self.skip or 0, 0)
         require_count("--footer", self.footer or 0, 0)
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise InputError(f"--separator takes one character, or `tab`, not {self.separator!r}.")
+            raise InputError(
+                f"--separator takes one character, `tab` or `space`, not {self.separator!r}."
+            )
 
     @property
     def delimiter(self) -> str | None:
-        return "\t" if self.separator in ("tab", r"\t") else self.separator
+        return _SEPARATORS.get(self.separator, self.separator)

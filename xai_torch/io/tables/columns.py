@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from xai_torch.data.features import LARGE, Feature
+from xai_torch.data.level_hashes import level_hash
 from xai_torch.data.levels import caseless_key, common_levels
 from xai_torch.errors import InputError, listing
 from xai_torch.io.tables import spellings
@@ -198,6 +199,8 @@ class KnownTypes:
 
     Args:
         head, lines: The first cells of each feature, which settle the notation, and their lines.
+        middles: For each feature of times, the middle of the bundle's own. A two-digit year is
+            the one nearest to it, whatever the other rows are.
     """
 
     def __init__(
@@ -206,6 +209,7 @@ class KnownTypes:
         features: Sequence[Feature],
         head: Mapping[str, Any],
         lines: Sequence[int],
+        middles: Mapping[str, float] | None = None,
     ) -> None:
         self._flagged = set(file.reading.missing)
         self._missing = MISSING | self._flagged
@@ -222,6 +226,18 @@ class KnownTypes:
         whole = {feature.name for feature in features if feature.whole}
         self._decimal = {one.name: notation.decimal(one, one.name in whole) for one in numbers}
         self._day_first = {one.name: notation.day_first(one) for one in times}
+        self._years: dict[str, dict[str, int]] = {}
+        encoders = {feature.name: feature.datetime for feature in features}
+        for column in times:
+            encoder, middle = encoders[column.name], (middles or {}).get(column.name)
+            if encoder is None or encoder.is_duration or middle is None:
+                continue
+            first = encoder.value(middle).year - 49
+            years = range(first, first + 100)
+            self._years[column.name] = {f"{year % 100:02}": year for year in years}
+            if spellings.years_and_zones(column.values.tolist())[0]:
+                span = f"from {years[0]} to {years[-1]}, around the bundle's own dates"
+                notation.note(column, f"has two-digit years, and they are read as running {span}")
         self.notes = [note for notes in notation.notes.values() for note in notes]
 
     def typed(self, feature: Feature, cells: Any) -> tuple[Any, dict[int, str]]:
@@ -243,7 +259,7 @@ class KnownTypes:
             wanted = "a finite number with a decimal comma" if has_comma else "a finite number"
         else:
             values = self._times(feature, column.values)
-            wanted = "a time with a clear day, month and four-digit year"
+            wanted = "a time with a clear day, month and year"
             wanted = "a duration such as 1:30:00" if feature.datetime.is_duration else wanted
         numbers = np.append(values, np.nan)[column.codes]
         rows = np.flatnonzero((column.codes >= 0) & ~np.isfinite(numbers)).tolist()
@@ -263,6 +279,8 @@ class KnownTypes:
         for spelling in (str(value), text):
             if spelling in self._levels[feature.name]:
                 return self._levels[feature.name][spelling]
+        if feature.hashes and not feature.level_numbers and level_hash(text) in feature.hashes:
+            return text
         # pandas reads "None" as missing, so a model that does not know the word met it so.
         if text in self._missing or text == "None":
             return None
@@ -282,14 +300,15 @@ class KnownTypes:
         return int(number) if whole is None or isinstance(feature.all_levels[0], float) else whole
 
     def _times(self, feature: Feature, texts: NDArray[Any]) -> NDArray[np.float64]:
-        """No cell's value may depend on the others in its chunk, as a two-digit year's would."""
+        """No cell's value may depend on the others in its chunk."""
         assert feature.datetime is not None
         numbers = np.full(len(texts), np.nan)
         zones = np.array(list(map(spellings.zone_of, texts)))
         for zone in set(zones):
             if (zone == "duration") == feature.datetime.is_duration:
                 alike = texts[zones == zone].tolist()
-                times = spellings.parse_times(alike, self._day_first[feature.name], {})
+                years = self._years.get(feature.name, {})
+                times = spellings.parse_times(alike, self._day_first[feature.name], years)
                 numbers[zones == zone] = feature.datetime.numbers(times)
         return numbers
 

@@ -1,14 +1,13 @@
 """A CSV, TSV, workbook or Parquet file: read whole, or a chunk of rows at a time.
 
-Python decodes and splits text, CleverCSV finds its delimiter, calamine reads workbooks and pyarrow
-reads Parquet. What is left is to find the table among the lines that people put around it.
+`text` splits a text file, calamine reads workbooks and pyarrow reads Parquet. What is left is to
+find the table among the lines that people put around it.
 """
 
-import csv
 import datetime
 import re
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -16,7 +15,6 @@ from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import clevercsv
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -30,18 +28,14 @@ from xai_torch.errors import InputError, listing
 from xai_torch.io.files import reading_of
 from xai_torch.io.tables import Reading
 from xai_torch.io.tables.spellings import MISSING, TEXT
+from xai_torch.io.tables.text import HEAD_LINES, Line, text_lines
 from xai_torch.wording import counted
 
-_HEAD_LINES = 100
-_SAMPLE_CHARACTERS = 50_000
 _BLOCK_CELLS = 2**18
 _BUFFER_BYTES = 2**20
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PLAIN_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
-
-Line = tuple[int, list[str]]
-"""Its number in the file, and its cells."""
 
 
 class Chunk(NamedTuple):
@@ -66,6 +60,8 @@ class TextFile:
         notes: What was left out. None quotes the file: a report is passed on, and such lines may
             name someone.
         categories: The columns whose levels a file lists in an order, as a module needs them.
+        copies: For each column that repeats an earlier one's name, that name. Its own is the one
+            that pandas would give it, and its cells must be the same.
     """
 
     def __init__(self, path: Path, reading: Reading, label: str) -> None:
@@ -73,11 +69,11 @@ class TextFile:
         self.reading = reading
         self.notes: list[str] = []
         self.categories: dict[str, pd.Series[Any]] = {}
-        self._label = label.strip().casefold()
+        self._label = _name_key(label)
         self._has_header = reading.header is not False
         lines, self.delimiter = self._lines()
         self._unread, ahead = tee(lines)
-        numbered = list(islice(filter(_has_value, ahead), _HEAD_LINES))
+        numbered = list(islice(filter(_has_value, ahead), HEAD_LINES))
         if not numbered:
             raise InputError(f"{path} is empty.")
         head = [[cell.strip() for cell in cells] for _, cells in numbered]
@@ -93,6 +89,13 @@ class TextFile:
             # pandas gives these names too, so a model that was fitted on its frame finds them.
             joined = [re.sub(r"\s*\n\s*", " ", cell) for cell in self._first]
             self.names = [name or f"Unnamed: {j}" for j, name in enumerate(joined)]
+        self.copies: dict[str, str] = {}
+        counts = Counter[str]()
+        for j, name in enumerate(self.names):
+            if counts[name]:
+                self.names[j] = f"{name}.{counts[name]}"
+                self.copies[self.names[j]] = name
+            counts[name] += 1
         require_distinct(self.names)
         if start:
             place = f"above the table, which starts in line {self._first_number}"
@@ -126,6 +129,14 @@ class TextFile:
         for j, column in enumerate((cells if is_row.all() else cells[is_row]).T):
             if (self._has_header and self._first[j]) or (column != "").any():
                 columns[self.names[j if self._has_header else len(columns)]] = column
+        for copy, name in self.copies.items():
+            differs = columns.pop(copy) != columns[name]
+            if differs.any():
+                raise InputError(
+                    f"The column name {name!r} occurs more than once in {self.path}, with other "
+                    f"cells in line {lines[differs.argmax()]}. Rename one of those columns."
+                )
+            self.notes.append(f"A copy of the column {name!r}, with the same cells, left out.")
         for name, column in columns.items() if self.reading.footer is None else ():
             if _TOTAL.fullmatch(column[-1]) and (column == column[-1]).sum() == 1:
                 raise totals_error(self.path, lines[-1], f"its {name} is {column[-1]!r}")
@@ -149,6 +160,11 @@ class TextFile:
             if self._is_broken(cells)
         }
         grid = self._grid(block, object)
+        for copy, name in self.copies.items():
+            pairs = grid[:, [self.names.index(name), self.names.index(copy)]].astype(TEXT)
+            first, second = np.strings.strip(pairs).T
+            for row in np.flatnonzero(first != second).tolist() if name in names else ():
+                broken.setdefault(row, f"Its two columns named {name!r} have different cells.")
         columns = {name: grid[:, self.names.index(name)] for name in names}
         return Chunk(columns, broken, [number for number, _ in block])
 
@@ -159,10 +175,7 @@ class TextFile:
             raise InputError(f"{path} is compressed. Unpack it first.")
         if path.suffix.lower() in _WORKBOOKS:
             return islice(_sheet_lines(path, reading.sheet, self._label), reading.skip, None), ""
-        texts = islice(_decoded(path, reading.encoding), reading.skip, None)
-        head = list(islice(texts, _HEAD_LINES))
-        delimiter = reading.delimiter or _delimiter("".join(head)[:_SAMPLE_CHARACTERS], path)
-        return _records(chain(head, texts), delimiter, reading, path), delimiter
+        return text_lines(path, reading)
 
     def _require_header(self, below: list[list[str]]) -> None:
         path, first = self.path, self._first
@@ -178,7 +191,8 @@ class TextFile:
         if self._has_header and first[-1] and lengths == {len(first) + 1}:
             raise InputError(
                 f"The rows of {path} have one cell more than its header. If the first holds row "
-                "names, begin the header with a separator. Otherwise add the name that it lacks."
+                'names, begin the header with "" and a separator. Otherwise add the name that it '
+                "lacks."
             )
 
     def _below_header(self, lines: Iterator[Line]) -> Iterator[Line]:
@@ -237,6 +251,7 @@ class ParquetFile:
         self.reading = reading
         self.notes: list[str] = []
         self.categories: dict[str, pd.Series[Any]] = {}
+        self.copies: dict[str, str] = {}
         with self._opened() as file:
             self._empty = file.schema_arrow.empty_table()
             self._count = max(0, int(file.metadata.num_rows) - (reading.footer or 0))
@@ -306,16 +321,21 @@ def open_table(path: Path, reading: Reading, label: str = "") -> TextFile | Parq
 
 
 def matching_columns(columns: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
-    """The column for each name that has one: in another letter case if that singles one out."""
+    """The column for each name that has one: in another case or spacing if that singles one out."""
     alike: dict[str, list[str]] = {}
     for column in columns:
-        alike.setdefault(column.casefold(), []).append(column)
+        alike.setdefault(_name_key(column), []).append(column)
     found = {}
     for name in wanted:
-        candidates = alike.get(name.strip().casefold(), [])
+        candidates = alike.get(_name_key(name), [])
         if name in candidates or len(candidates) == 1:
             found[name] = name if name in candidates else candidates[0]
     return found
+
+
+def _name_key(name: str) -> str:
+    """A header cell may be broken over several lines."""
+    return " ".join(name.split()).casefold()
 
 
 def require_pyarrow() -> None:
@@ -330,62 +350,6 @@ def totals_error(path: Path, line: int, sign: str) -> InputError:
     )
 
 
-def _decoded(path: Path, encoding: str) -> Iterator[str]:
-    remedy = ", or name its own as in --encoding cp1252 or --encoding utf-16"
-    try:
-        with reading_of(path, "table", remedy), path.open(encoding=encoding) as file:
-            yield from file
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding!r} is not a known text encoding.") from error
-
-
-def _delimiter(sample: str, path: Path) -> str:
-    if not sample.strip():
-        raise InputError(f"{path} is empty.")
-    try:
-        dialect = clevercsv.Detector().detect(sample, list(",;\t|"))
-    except clevercsv.Error as error:
-        raise InputError(f"{path} is not plain text: {error}. See --encoding.") from error
-    if not (dialect and dialect.delimiter):
-        raise InputError(f"Cannot tell what separates the columns of {path}. Pass --separator.")
-    return str(dialect.delimiter)
-
-
-def _records(texts: Iterator[str], delimiter: str, reading: Reading, path: Path) -> Iterator[Line]:
-    """Not by `read_csv`, which pads a short line and so hides a lost delimiter."""
-    quoting: Any = csv.QUOTE_NONE if reading.quotes is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
-    skipped = reading.skip or 0
-    start = skipped + 1
-    width = 0
-    try:
-        for record in reader:
-            end = skipped + reader.line_num
-            if end > start and reading.quotes is None and _holds_rows(record, delimiter, width):
-                raise InputError(
-                    f"A quote in line {start} of {path} runs to line {end}, over what look like "
-                    "rows. Pass --quotes false if quotes are ordinary characters there, or "
-                    "--quotes true if this is one cell."
-                )
-            yield start, record
-            start = end + 1
-            width = len(record) or width
-    except csv.Error as error:
-        raise InputError(
-            f"{path} cannot be read at line {start}: {error}. Is a quote left open? See --quotes."
-        ) from error
-
-
-def _holds_rows(record: list[str], delimiter: str, width: int) -> bool:
-    """Whether a cell has a row's delimiters for each line end, and those that its own row lacks."""
-    width = max(width, len(record))
-    lacking = width - len(record)
-    return any(
-        cell.count(delimiter) == cell.rstrip("\n").count("\n") * (width - 1) + lacking > 2
-        for cell in record
-    )
-
-
 def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
     try:
         with reading_of(path, "table"), path.open("rb") as file:
@@ -397,7 +361,7 @@ def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
     if wanted is not None:
         chosen = [sheet for name, sheet in sheets.items() if name.casefold() == wanted.casefold()]
     elif len(chosen) > 1:
-        chosen = [sheet for sheet in chosen if _mentions(sheet.to_python(nrows=_HEAD_LINES), label)]
+        chosen = [sheet for sheet in chosen if _mentions(sheet.to_python(nrows=HEAD_LINES), label)]
     if len(chosen) != 1:
         raise InputError(
             f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}."
@@ -412,7 +376,7 @@ def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
 
 
 def _mentions(rows: list[list[Any]], label: str) -> bool:
-    return any(str(cell).strip().casefold() == label for cell in chain(*rows))
+    return any(_name_key(str(cell)) == label for cell in chain(*rows))
 
 
 def _cell_text(cell: Any) -> str:
@@ -438,7 +402,7 @@ def _first_line(head: list[list[str]], label: str) -> int:
     """The header holds the label, or else is the first line that is nearly as full as any."""
     filled = [sum(map(bool, cells)) for cells in head]
     full = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
-    labelled = [i for i in full if label and label in map(str.casefold, head[i])]
+    labelled = [i for i in full if label and label in map(_name_key, head[i])]
     if labelled:
         # A line such as "Label,risk" in a title block is less full than the header below it.
         return max(labelled, key=filled.__getitem__)
@@ -451,7 +415,7 @@ def _looks_like_data(first: list[str], below: list[list[str]], label: str) -> bo
     like_data = [
         cell for j, cell in enumerate(first) if _PLAIN_NUMBER.fullmatch(cell) or (j, cell) in values
     ]
-    names = {cell.casefold() for cell in set(first).difference(like_data)}
+    names = {_name_key(cell) for cell in set(first).difference(like_data)}
     return label not in names and 2 * len(like_data) >= sum(map(bool, first))
 
 
@@ -470,7 +434,7 @@ def _end(cells: NDArray[Any], footer: int | None) -> int:
 def _starts_with_units(cells: NDArray[Any]) -> bool:
     """Whether the first row has words, and no number, above the columns of numbers."""
     units = []
-    for column in cells[:_HEAD_LINES].T.tolist():
+    for column in cells[:HEAD_LINES].T.tolist():
         below = column[1:]
         if any(below) and all(_PLAIN_NUMBER.fullmatch(one) or one in MISSING for one in below):
             units.append(column[0])
