@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import sys
+import zipfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.boosters import catboost_loss
 
 _RUN_CODE = (".joblib", ".pkl", ".pickle", ".sav", ".pt2")
 _PACKED = (".gz", ".z", ".bz2", ".xz", ".lzma")
 _TRUST = "If you trust its source, add --trust."
 _KINDS = (
-    "XGBoost's .json or .ubj, LightGBM's text, .skops, .pt2 from torch.export, .joblib or .pkl, "
-    "or package.module:factory"
+    "XGBoost's .json or .ubj, LightGBM's text, CatBoost's .cbm or .json, .onnx, .skops, .pt2 from "
+    "torch.export, TorchScript, .joblib or .pkl, or package.module:factory"
 )
 
 
@@ -46,8 +48,7 @@ def _load_file(path: Path, trust: bool) -> Any:
     suffix = path.suffix.lower()
     # joblib also reads what it has compressed, such as model.joblib.gz.
     if suffix in _RUN_CODE or (suffix in _PACKED and Path(path.stem).suffix.lower() in _RUN_CODE):
-        if not trust:
-            raise InputError(f"Loading {path} can run any code that it holds. {_TRUST}")
+        _require_trust(path, trust)
         return _exported(path) if suffix == ".pt2" else importlib.import_module("joblib").load(path)
     if suffix == ".skops":
         skops = _library("skops.io", path)
@@ -58,8 +59,17 @@ def _load_file(path: Path, trust: bool) -> Any:
                 f"{listing(unknown)}. {_TRUST}"
             )
         return skops.load(path, trusted=unknown)
+    if suffix in (".onnx", ".ort"):
+        runtime = _library("onnxruntime", path)
+        return runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     with path.open("rb") as file:
         start = file.read(64)
+    if start.startswith(b"PK"):
+        return _torch_archive(path, trust)
+    if start.startswith(b"CBM1"):
+        return _catboost(path, "cbm")
+    if re.match(rb'\s*{\s*"(ctr_data|features_info|model_info|oblivious_trees)"', start):
+        return _catboost(path, "json")
     if start.startswith((b"tree\n", b"tree\r\n")):
         return _library("lightgbm", path).Booster(model_str=path.read_text(encoding="utf-8"))
     if b'"tree"' in start:
@@ -69,6 +79,40 @@ def _load_file(path: Path, trust: bool) -> Any:
     if start.lstrip().startswith(b"{"):
         return _xgboost(path)
     raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
+
+
+def _require_trust(path: Path, trust: bool) -> None:
+    if not trust:
+        raise InputError(f"Loading {path} can run any code that it holds. {_TRUST}")
+
+
+def _catboost(path: Path, form: str) -> Any:
+    """A file does not say which class saved it, so its loss does."""
+    catboost = _library("catboost", path)
+    model = catboost.CatBoost().load_model(str(path), form)
+    if len(model.classes_):
+        return catboost.CatBoostClassifier().load_model(str(path), form)
+    # Under a loss such as Poisson, only a regressor undoes the logarithm.
+    is_regressor = catboost.core.is_regression_objective(catboost_loss(model) or "RMSE")
+    return catboost.CatBoostRegressor().load_model(str(path), form) if is_regressor else model
+
+
+def _torch_archive(path: Path, trust: bool) -> torch.nn.Module:
+    with zipfile.ZipFile(path) as archive:
+        names = {name.partition("/")[2] for name in archive.namelist()}
+    if not names & {"constants.pkl", "archive_format", "data.pkl"}:
+        raise InputError(f"{path} is no model that --model takes: {_KINDS}.")
+    if not names & {"constants.pkl", "archive_format"}:
+        raise InputError(
+            f"{path} is from torch.save, which stores no model's code. Save the model with "
+            "torch.export.save or torch.jit.save, or name a function that builds it and loads "
+            "this file, as package.module:factory."
+        )
+    _require_trust(path, trust)
+    if "archive_format" in names:
+        return _exported(path)
+    module: torch.nn.Module = torch.jit.load(path, map_location="cpu")
+    return module
 
 
 def _xgboost(path: Path) -> Any:
