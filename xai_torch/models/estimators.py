@@ -25,6 +25,7 @@ from xai_torch.data.matrices import is_sparse
 from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models import boosters, probes
+from xai_torch.models.blends import ensembles_in
 from xai_torch.models.box import BlackBox
 from xai_torch.models.callables import in_batches
 from xai_torch.models.columns import keys_read, match_columns, scores_of, text_readings
@@ -33,7 +34,6 @@ from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Converted, Plan, Unfaithful, difference
 from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.probes import require_same_data
-from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.trials import (
     levels_behind_steps,
     levels_by_trial,
@@ -126,6 +126,11 @@ class Estimator:
             if j < len(names)
         }
 
+    def known_hashes(self) -> dict[str, set[int]]:
+        """The same for CatBoost's categories, whose levels it keeps as hashes."""
+        names = list(as_frame(self.data).columns)
+        return {names[j]: hashes for j, hashes in self._plan.hashes.items() if 0 <= j < len(names)}
+
     def schema(self) -> Schema:
         known = self._plan.known
         closed = [
@@ -152,7 +157,7 @@ class Estimator:
         predict.batch_size = self.hints.batch_size
         self._host = host = host_of(predict, rows, self.data)
         _, verified = probes.probe(host.core, schema, rows)
-        notes = (*host.notes, *self._unseen_notes(schema, rows), *unread_note(len(schema.unread)))
+        notes = unread_note(len(schema.unread))
         if "text" in self.hints.reads_as.values():
             notes += (_WHOLE_TEXT,)
         try:
@@ -163,12 +168,13 @@ class Estimator:
             note = f"{name} runs on the host, which is slower, because {cause}."
             if isinstance(cause, Unfaithful):
                 warnings.warn(note, stacklevel=4)
-            return BlackBox(schema, host.core, host.outputs, name, cpu, (verified,), (*notes, note))
+            notes = (*host.notes, *self._unseen_notes(schema, rows), *notes, note)
+            return BlackBox(schema, host.core, host.outputs, name, cpu, (verified,), notes)
         claim = f"The converted {name} matches the original on {converted.probes:,} probe rows"
-        if isinstance(converted.core, TreeEnsemble):
+        if ensembles_in(converted.core):
             claim += ", which include values on and next to its thresholds"
         checks = verified, f"{claim}."
-        notes += converted.notes
+        notes = (*host.notes, *self._unseen_notes(converted.schema, rows), *notes, *converted.notes)
         schema = converted.schema
         if not (schema.infinite_columns or _takes_infinities(converted, host, rows)):
             schema = replace(schema, infinite_columns=None)
@@ -180,14 +186,18 @@ class Estimator:
         for j, vocabularies in self._plan.known.items():
             column = schema.columns[j]
             known = [level for one in vocabularies if not one.partial for level in one.levels]
+            if j in self._plan.hashes and column.unknown_levels:
+                # CatBoost lists no levels, but its conversion shows which of them it never met.
+                known += [one for one in column.levels or () if one not in column.unknown_levels]
             values = [column.decode(code) for code in cells[:, j].tolist()]
             is_known = {*known, None}
             share = sum(value not in is_known for value in values) / len(values)
-            if known and share >= _SOME_ROWS:
+            if (known or column.unknown_levels) and share >= _SOME_ROWS:
                 levels = replace(column, levels=tuple(known)).level_listing(repr)
                 notes.append(
                     f"In about {share:.0%} of the rows, column {column.name!r} has a value that "
-                    f"the model never met, and it treats all those alike. It knows {levels}."
+                    "the model never met, and it treats all those alike."
+                    + (f" It knows {levels}." if known else "")
                 )
                 if share > 0.5:
                     warnings.warn(notes[-1], stacklevel=5)
@@ -207,7 +217,7 @@ def _as_last_step_gets(estimator: Any, sample: Table) -> Table:
 
 def _takes_infinities(converted: Converted, host: Host, rows: Tensor) -> bool:
     """Whether the original does, and the conversion then agrees. The data has none to show it."""
-    if not isinstance(converted.core, TreeEnsemble):
+    if not ensembles_in(converted.core):
         return False
     schema, random = host.core.schema, np.random.default_rng(0)
     cells = rows[:_INFINITE_ROWS].numpy()
@@ -218,7 +228,9 @@ def _takes_infinities(converted: Converted, host: Host, rows: Tensor) -> bool:
     host = host.over(replace(schema, infinite_columns=set(range(len(schema.columns)))))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return not difference(converted.core, converted.outputs, host, tried, False)
+            return not difference(
+                converted.core, converted.outputs, host, tried, converted.tolerance
+            )
     except ModelError:
         return False
 
