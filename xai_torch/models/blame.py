@@ -15,7 +15,7 @@ from xai_torch.data.features import has_large_integers
 from xai_torch.data.frames import as_frame, is_named
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.errors import ModelError, listing
-from xai_torch.models.box import Core, Failure, call_core
+from xai_torch.models.box import CallingCore, Core, Failure, call_core
 
 OUR_FAULT = "The fault lies with xai_torch, not with the model."
 _ANY_BATCH = (
@@ -40,7 +40,7 @@ def blaming(data: Table, rows: Tensor, positions: list[int]) -> Iterator[None]:
 
 
 def _verdict(core: Core, data: Table, rows: Tensor, positions: list[int]) -> str:
-    if not core.takes_tables:
+    if not (isinstance(core, CallingCore) and core.takes_tables):
         return ""
     # The rows as they are, which only the model's own limit on a batch may cut.
     rows, positions = rows[: core.batch_size], positions[: core.batch_size]

@@ -37,8 +37,6 @@ class Core(nn.Module):
     """A model of one family, from `[rows, features]` in float64 to `[rows, outputs]`."""
 
     on_host = False
-    # Whether the model takes the user's kind of table, and so has `table` and `answer_as_given`.
-    takes_tables = False
     # The user's limit on the inputs in one call.
     batch_size: int | None = None
     # The floating-point operations for one input, where they are enough to limit a budget.
@@ -87,6 +85,13 @@ class Core(nn.Module):
     def predictions(self, rows: Tensor) -> NDArray[Any]:
         """What `decisions` rests on, in the model's own labels."""
         raise NotImplementedError
+
+
+class CallingCore(Core):
+    """One that calls the user's own model."""
+
+    # Whether the model takes the user's kind of table. A module takes no frame.
+    takes_tables = True
 
     def table(self, rows: Tensor) -> Any:
         """Encoded rows as the model gets them."""

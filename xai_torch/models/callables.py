@@ -28,7 +28,7 @@ from xai_torch.data.layouts import Table, TensorLayout, map_tensors, tensor_part
 from xai_torch.data.schema import Schema
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError, listing
-from xai_torch.models.box import Core, Select
+from xai_torch.models.box import CallingCore, Select
 from xai_torch.models.foreign import Foreign
 from xai_torch.models.modes import eval_mode
 from xai_torch.models.steps import shortened, steps_first, time_axis
@@ -81,7 +81,7 @@ class ScriptedFunction(nn.Module):
         return self.function(*inputs, **named)
 
 
-class _Callable(Core):
+class _Callable(CallingCore):
     schema: Schema
 
     def flat(self, raw: Tensor) -> Tensor:
@@ -147,7 +147,6 @@ class FunctionCall(_Callable):
 
     # Where it takes its tensors, if the rows cannot be there.
     home: torch.device | None = None
-    takes_tables = True
 
     def __init__(
         self, function: Callable[..., Any], schema: Schema, call: Call, device: torch.device

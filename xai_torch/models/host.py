@@ -24,7 +24,7 @@ from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError, listing
 from xai_torch.models import boosters, probes
 from xai_torch.models.adapters import answering_method
-from xai_torch.models.box import Core, call_core, calling_model, one_line_each
+from xai_torch.models.box import CallingCore, call_core, calling_model, one_line_each
 from xai_torch.models.callables import as_tensor, refuse_gradients
 from xai_torch.models.outputs import Outputs, are_shares, class_array, may_be_probabilities
 from xai_torch.models.roles import estimator_type, role_of_values
@@ -48,7 +48,7 @@ _LEAST_AGREEMENT = 0.8
 _THRESHOLDED = (FixedThresholdClassifier, TunedThresholdClassifierCV)
 
 
-class EstimatorCall(Core):
+class EstimatorCall(CallingCore):
     """One of an estimator's methods. A classifier's plain `predict` gives one-hot rows.
 
     Args:
@@ -59,7 +59,7 @@ class EstimatorCall(Core):
         labels: Its classes as they were found, if it does not state them.
     """
 
-    on_host = takes_tables = True
+    on_host = True
 
     def __init__(
         self,

@@ -19,7 +19,15 @@ from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.blame import OUR_FAULT, what_differs
-from xai_torch.models.box import BlackBox, Core, Failure, call_core, encode, require_finite
+from xai_torch.models.box import (
+    BlackBox,
+    CallingCore,
+    Core,
+    Failure,
+    call_core,
+    encode,
+    require_finite,
+)
 from xai_torch.models.callables import in_batches
 
 _PROBE_ROWS, _FEWEST_PROBE_ROWS, _PROBE_CELLS = 256, 8, 2**20
@@ -148,7 +156,7 @@ def epsilon(raw: Tensor) -> float:
 
 @torch.no_grad()
 def require_same_data(
-    core: Core, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor
+    core: CallingCore, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor
 ) -> None:
     """Refuse a model that answers otherwise on decoded rows than on the table itself.
 
