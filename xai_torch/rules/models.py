@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -21,7 +21,7 @@ from xai_torch.data.inference import Hints, without_hints_on
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.devices import float64_device
-from xai_torch.errors import InputError, listing, printable
+from xai_torch.errors import InputError, listing, printable, require_list, require_type
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.trials import identifying_columns, text_columns, unread_note
@@ -69,6 +69,7 @@ class _RuleModel:
         Returns:
             `[n]` labels or numbers.
         """
+        require_type("table", table, Sized, "a table of rows")
         if isinstance(table, pd.Series):
             table = pd.DataFrame([table.to_dict()])
         if not len(table):
@@ -269,6 +270,7 @@ def _outcome(value: Any) -> str | bool | int | float:
 
 def _labels(outcomes: list[Any], classes: Sequence[Any] | None) -> list[Any]:
     if classes is not None:
+        require_list("classes", classes, "labels")
         labels = list(map(_outcome, classes))
     elif len({isinstance(outcome, str) for outcome in outcomes}) > 1:
         raise InputError(
