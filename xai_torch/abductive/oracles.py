@@ -369,7 +369,7 @@ def proof_oracle(cases: Sequence[Case], candidates: Candidates) -> tuple[Tensor,
     """An `Oracle` that gives 1 for a proof, 0 for a refutation, and both if it is undecided."""
     masks, ranges = candidates.masks, candidates.ranges
     features = cases[0].prover.game.players.expand(masks) if cases else masks
-    bounds = []
+    asked, regions = [], []
     for test, (row, kept) in enumerate(
         zip(candidates.rows.tolist(), features.tolist(), strict=True)
     ):
@@ -377,8 +377,10 @@ def proof_oracle(cases: Sequence[Case], candidates: Candidates) -> tuple[Tensor,
         held = case.at_row
         if ranges is not None:
             held = tuple(map(FeatureBox.intersection, case.domain, ranges.region(test)))
-        answer = case.ask(tuple(held[j] if kept[j] else box for j, box in enumerate(case.domain)))
-        bounds.append([answer.is_proof, answer.witness is None])
+        asked.append(case)
+        regions.append(tuple(held[j] if kept[j] else box for j, box in enumerate(case.domain)))
+    answers = cases[0].prover.answers(asked, regions) if asked else []
+    bounds = [[answer.is_proof, answer.witness is None] for answer in answers]
     both = masks.new_tensor(bounds).double().reshape(-1, 2)
     return both[:, 0], both[:, 1]
 
