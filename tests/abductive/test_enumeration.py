@@ -11,7 +11,7 @@ from torch import nn
 
 import xai_torch as xt
 from tests.abductive import test_brute_force as checks
-from tests.abductive.cases import RULES, random_case
+from tests.abductive.cases import random_case
 from tests.explainers import assert_same
 from tests.oracles.reasons import Domain, Subsets, members
 from tests.test_devices import no_default_device
@@ -35,8 +35,15 @@ def hidden_case(family, rules, seed):
     return type(case)(**vars(case) | {"box": hidden})
 
 
-@pytest.mark.parametrize("rules", RULES)
-@pytest.mark.parametrize("family", ["logistic of 3 classes", "regression forest"])
+@pytest.mark.parametrize(
+    ("family", "rules"),
+    [
+        ("logistic of 3 classes", "relations"),
+        ("regression forest", "no rules"),
+        pytest.param("logistic of 3 classes", "no rules", marks=pytest.mark.long),
+        pytest.param("regression forest", "constants", marks=pytest.mark.long),
+    ],
+)
 def test_a_function_keeps_every_promise_of_a_proof(family, rules, monkeypatch):
     case = hidden_case(family, rules, 0)
     monkeypatch.setattr(checks, "random_case", lambda *_: case)

@@ -100,7 +100,7 @@ class RuleCore(Core):
         closed: The categories that are read as numbers, so that unseen levels are not alike.
     """
 
-    table: Tensor
+    outcomes: Tensor
 
     def __init__(self, logic: Logic, schema: Schema) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ class RuleCore(Core):
         ]
         places = range(len(conditions))
         self.matches = cells.ensemble(self._trees, self._flags, places, np.zeros(len(places)))
-        self.register_buffer("table", torch.from_numpy(logic.table.copy()))
+        self.register_buffer("outcomes", torch.from_numpy(logic.table.copy()))
         self.row_bytes = 8 * len(places)
 
     @property
@@ -145,7 +145,7 @@ class RuleCore(Core):
             left, right = (part(rows) for part in comparison.parts)
             sign = (left > right).double() - (left < right).double()
             signs.append(sign.masked_fill(left.isnan() | right.isnan(), torch.nan))
-        return self.logic.outputs(self.matches(torch.column_stack([rows, *signs])), self.table)
+        return self.logic.outputs(self.matches(torch.column_stack([rows, *signs])), self.outcomes)
 
     def simplest(self) -> Core:
         """The same model as one tree or a sum of trees, which have exact algorithms, or itself."""
@@ -158,7 +158,7 @@ class RuleCore(Core):
             matches = np.zeros((len(distinct), count))
             for matched, i in distinct.items():
                 matches[i, list(matched)] = 1
-            values = logic.outputs(torch.from_numpy(matches), self.table).numpy()
+            values = logic.outputs(torch.from_numpy(matches), self.outcomes).numpy()
             values = values[[distinct[matched] for matched in tree.leaves.values()]]
             return cells.ensemble([tree], [values], [0], np.zeros(values.shape[1]))
         if logic.overlap == "sum":

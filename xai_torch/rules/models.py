@@ -142,7 +142,7 @@ class _RuleModel:
         if self._classes is not None:
             outputs = Outputs("probability", len(self._classes), self._classes.copy())
         core.batch_size = hints.batch_size
-        device = float64_device((tensor_parts(data) or [rules.table])[0].device)
+        device = float64_device((tensor_parts(data) or [rules.outcomes])[0].device)
         return BlackBox(schema, core.to(device), outputs, name, device, notes=tuple(notes))
 
     def _unnamed(self, labels: Sequence[Any]) -> list[Any]:
