@@ -14,7 +14,7 @@ from tests.oracles.reasons import Domain, deletions
 from xai_torch.abductive.convolution import Sums, Term
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.long) for i in (2, 3))])
 def test_bounds_enclose_the_chance_closely_with_tails_of_any_size_on_either_side(seed):
     random = np.random.default_rng(seed)
     values, masses = random.normal(size=(5, 8)), random.dirichlet([1, 1] + [20] * 6, 5)
