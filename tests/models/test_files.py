@@ -187,3 +187,34 @@ def test_classes_in_the_wrong_order_are_refused_and_can_be_named(capsys):
     assert "P(bad)" in printed
     assert "Caution" not in printed
     assert run("model.json --classes good fine", "numbers.csv") == 2
+
+
+def test_a_model_finds_its_columns_as_pandas_named_them():
+    header = ["age\n(years)", "debt", "debt", "risk"]
+    NUMBERS.assign(copy=NUMBERS["debt"], risk=LABELS).to_csv("odd.csv", header=header, index=False)
+    table = pd.read_csv("odd.csv").drop(columns="risk")
+    model = lgb.LGBMClassifier(n_estimators=5, verbose=-1)
+    model = make_pipeline(SimpleImputer(), model).fit(table, LABELS)
+    joblib.dump(model, "model.joblib")
+    assert_explains("model.joblib --trust", model.predict_proba(table), "odd.csv")
+
+
+@pytest.mark.parametrize("name", ["model.pt", pytest.param("model.onnx", marks=pytest.mark.long)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_and_onnx(name, capsys):
+    module, x = net(2, 2).eval(), torch.tensor(NUMBERS.to_numpy(), dtype=torch.float32)
+    flags = f"{name} --check-labels false --output logit"
+    if name == "model.pt":
+        torch.save(module.state_dict(), name)
+        assert run(flags, "numbers.csv") == 2 and "torch.jit.save" in capsys.readouterr().err
+        torch.jit.save(torch.jit.script(module), name)
+        assert run(flags, "numbers.csv") == 2 and "add --trust" in capsys.readouterr().err
+        flags += " --trust"
+    else:
+        torch.onnx.export(
+            module, (x,), name, input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False
+        )
+    assert run(flags, "numbers.csv") == 0
+    rows = json.loads(Path("xai-report/results.json").read_text())["rows"]
+    expected = module(x).softmax(1)[ROWS, 1].detach()
+    np.testing.assert_allclose([row["prediction"] for row in rows], expected, 1e-4)

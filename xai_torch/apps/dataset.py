@@ -17,6 +17,7 @@ from xai_torch.apps.default_models import MAX_DEFAULT_MODEL_LEVELS
 from xai_torch.apps.options import Options
 from xai_torch.data.datetimes import PARTS, date_part, part_name
 from xai_torch.data.inference import Hints
+from xai_torch.data.level_hashes import level_hash
 from xai_torch.data.levels import Spellings
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, listing
@@ -144,6 +145,7 @@ def read_dataset(
     if is_estimator:
         # The file may have the model's columns in another letter case.
         wanted = stored_names(estimator_of(model))
+        raw = raw | {copy: raw[name] for copy, name in file.copies.items() if copy in wanted}
         found = matching_columns(raw, wanted)
         renamed = {column: name for name, column in found.items() if column not in wanted}
         raw = {renamed.get(name, name): column for name, column in raw.items()}
@@ -185,17 +187,31 @@ def _in_spelling_of(
     model: Any, frame: pd.DataFrame, label: str, texts: dict[str, Any]
 ) -> pd.DataFrame:
     """A model may know the levels or classes "?", " Private" or "007" as they stood in the file."""
-    known = {label: list(getattr(model, "classes_", ()))}
+    known = {label: list(getattr(estimator_of(model), "classes_", ()))}
     done: set[str] = set()
     # A step that fails on the present spelling hides the steps after it, so this is repeated.
     while True:
-        known |= Estimator(model, frame.drop(columns=label), Hints()).known_levels()
+        estimator = Estimator(model, frame.drop(columns=label), Hints())
+        known |= estimator.known_levels()
         if known.keys() <= done:
             return frame
+        hashes = estimator.known_hashes()
         for name in (known.keys() - done) & texts.keys():
             if any(isinstance(level, str) for level in known[name]):
                 frame = frame.assign(**{name: _respelled(texts[name], frame[name], known[name])})
+            elif name in hashes:
+                frame = frame.assign(**{name: _as_hashed(texts[name], frame[name], hashes[name])})
         done |= known.keys()
+
+
+def _as_hashed(cells: Any, typed: "pd.Series[Any]", hashes: set[int]) -> "pd.Series[Any]":
+    """The spelling of which CatBoost knows most. It takes no missing level, so "?" is one."""
+    texts = pd.Series(cells.astype(object)).infer_objects()
+    texts = texts.mask(texts == "") if level_hash("") not in hashes else texts
+    spellings = [texts, " " + texts]
+    if typed.dtype.kind in "iub":
+        spellings.insert(0, typed)
+    return max(spellings, key=lambda one: len(hashes & set(map(level_hash, one.dropna().unique()))))
 
 
 def _respelled(cells: Any, typed: "pd.Series[Any]", levels: Sequence[Any]) -> "pd.Series[Any]":
