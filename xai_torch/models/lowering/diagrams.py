@@ -5,18 +5,19 @@ diagrams. Paths that leave the same questions open share their nodes, which keep
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from xai_torch.blocks import block_size, blocks_of
 from xai_torch.models.lowering.heads import NoTensorForm
 
 Array = NDArray[Any]
 # The most entries, in all, of the tables that say which levels go right.
-_MOST_ENTRIES = 2**27
+_MOST_ENTRIES, _BLOCK_CELLS = 2**27, 2**18
 TOO_MANY_LEVELS = "its combinations of categories have too many levels"
 
 
@@ -108,12 +109,12 @@ class _Product:
         self._starts, self._children = starts, children
         self._node_count, self._state_count, self._entries = leaves, 0, 0
         self._nodes = [np.zeros((0, 4), np.int64)]
-        self._tables: list[Array] = []
+        self._tables: dict[bytes, int] = {}
 
     def splits(self, variables: Sequence[Variable], states: Array) -> Splits:
         trees = self._state_count = len(states)
         numbers, settled = np.arange(trees), []
-        first = self._variable[states[:, 1:]].min(1)
+        first = _least(self._variable[states[:, 1:]])
         while len(states):
             # Levels wait for all earlier variables, so that equal states meet.
             is_chosen = self._outcomes[first] == 0
@@ -122,10 +123,13 @@ class _Product:
                 is_chosen = is_test if is_test.any() else first == first.min()
             distinct, kinds = _distinct(states[is_chosen])
             born = self._state_count
-            nodes, later = self._expand(distinct)
+            outcomes = int(self._outcomes[first[is_chosen.argmax()]])
+            blocks = blocks_of(len(distinct), block_size(outcomes + states.shape[1], _BLOCK_CELLS))
+            parts = [self._expand(distinct[block], outcomes) for block in blocks]
+            nodes, later = map(np.concatenate, zip(*parts, strict=True))
             settled.append((numbers[is_chosen], nodes[kinds]))
             numbers = np.append(numbers[~is_chosen], np.arange(born, self._state_count))
-            first = np.append(first[~is_chosen], self._variable[later[:, 1:]].min(1))
+            first = np.append(first[~is_chosen], _least(self._variable[later[:, 1:]]))
             states = np.concatenate([states[~is_chosen], later])
         node_of = np.empty(self._state_count, np.int64)
         for numbers, nodes in settled:
@@ -133,20 +137,22 @@ class _Product:
         found = np.concatenate(self._nodes)
         children = found[:, 2:]
         children[children < 0] = node_of[~children[children < 0]]
-        return Splits(variables, found[:, 0], children, found[:, 1], self._tables, node_of[:trees])
+        tables = [np.frombuffer(right, bool) for right in self._tables]
+        return Splits(variables, found[:, 0], children, found[:, 1], tables, node_of[:trees])
 
-    def _expand(self, states: Array) -> tuple[Array, Array]:
-        """Each state's node, and the states that follow. Their variables have as many outcomes."""
+    def _expand(self, states: Array, outcomes: int) -> tuple[Array, Array]:
+        """Each state's node, and the states that follow. A leaf's state has no `outcomes`."""
         reached = states[:, 1:]
-        variable = self._variable[reached].min(1)
-        outcomes = int(self._outcomes[variable[0]])
         if not outcomes:
             return states[:, 0] + reached @ (1 << np.arange(reached.shape[1])), states[:0]
-        moves = self._variable[reached] == variable[:, None]
+        variables = self._variable[reached]
+        variable = _least(variables)
+        moves = variables == variable[:, None]
         groups, parent, outcome = self._groups(reached, moves, outcomes)
         later = states[parent]
-        places = (self._starts[reached[parent]] + outcome[:, None])[moves[parent]]
-        later[:, 1:][moves[parent]] = self._children[places]
+        for split, is_moving in enumerate(moves.T, 1):
+            moved = np.flatnonzero(is_moving[parent])
+            later[moved, split] = self._children[self._starts[later[moved, split]] + outcome[moved]]
 
         # A state with `g` groups gets the nodes 1 to `g - 1`. Node `m` parts the first `m` groups
         # from the others, and the nodes form a balanced search tree.
@@ -177,9 +183,6 @@ class _Product:
         """
         if outcomes == 2:
             return (np.zeros((0, 2)), *np.divmod(np.arange(2 * len(reached)), 2))
-        # The keys take 8 bytes an entry, but are soon let go.
-        if 8 * len(reached) * outcomes > _MOST_ENTRIES:
-            raise NoTensorForm(TOO_MANY_LEVELS)
         keys = np.zeros((len(reached), outcomes), np.int64)
         for nodes, is_moving, salt in zip(reached.T, moves.T, _salts(len(moves.T)), strict=True):
             places = self._starts[nodes[is_moving], None] + np.arange(outcomes)
@@ -194,9 +197,8 @@ class _Product:
 
     def _add_tables(self, right: Array) -> Array:
         examples, kinds = _distinct(np.packbits(right, 1))
-        first = len(self._tables)
-        self._tables += list(np.unpackbits(examples, 1, right.shape[1]).view(bool))
-        return first + kinds
+        tables = map(np.ndarray.tobytes, np.unpackbits(examples, 1, right.shape[1]))
+        return np.array([self._tables.setdefault(one, len(self._tables)) for one in tables])[kinds]
 
     def _spend(self, entries: int) -> None:
         self._entries += entries
@@ -215,6 +217,11 @@ def _distinct(lines: Array) -> tuple[Array, Array]:
 @cache
 def _salts(count: int) -> Array:
     return np.random.default_rng(0).integers(2**63, size=count)
+
+
+def _least(lines: Array) -> Array:
+    """Of each line. NumPy is slow along a short axis."""
+    return np.asarray(reduce(np.minimum, lines.T))
 
 
 def _highest_bit(numbers: Array) -> Array:
