@@ -5,6 +5,7 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from scripts.reproduction.backgrounds import over_all_rows
 from xai_torch import InputError
 
 _ROWS, _TREES = 20_000, 300
-_EXPLAINED_ROWS, _CHECKED_ROWS = 2000, 5
+_EXPLAINED_ROWS, _CHECKED_ROWS, _CHECKED_CATBOOST_ROWS = 2000, 5, 2
 # Woodelf's numbers are float32.
 _ROUNDING = 1e-5
 _FOREST_ROWS, _PEERS_FOREST_ROWS = 100, 20
@@ -28,17 +29,21 @@ _FOREST_ROWS, _PEERS_FOREST_ROWS = 100, 20
 _SINGLE_ROWS = 100
 
 
-def adult(setting: Setting) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
-    """Categories are codes, as shap and Woodelf read no others."""
+def raw_adult(setting: Setting) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
     path = setting.data / "adult.csv"
     if not path.is_file():
         raise InputError(f"{path} is not there. Name its folder with --data.")
     table = pd.read_csv(path, nrows=_ROWS)
-    X = table.drop(columns=["income", "split"])
+    return table.drop(columns=["income", "split"]), table["income"] == ">50K"
+
+
+def adult(setting: Setting) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
+    """Categories are codes, as shap and Woodelf read no others."""
+    X, y = raw_adult(setting)
     for name in X.select_dtypes(exclude="number"):
         X[name] = X[name].astype("category").cat.codes
     # One block of numbers, so that neither side pays for joining a row's columns.
-    return pd.DataFrame(X.to_numpy(float), columns=X.columns), table["income"] == ">50K"
+    return pd.DataFrame(X.to_numpy(float), columns=X.columns), y
 
 
 def adult_boosters(setting: Setting) -> Iterator[tuple[str, Any, pd.DataFrame]]:
@@ -112,6 +117,35 @@ def exact_pairs(setting: Setting) -> Iterator[Race]:
         yield Race(job, peer, ours, theirs, agreement, 5, 20)
 
 
+def catboost_values(setting: Setting) -> Iterator[Race]:
+    """The default model of 1,000 oblivious trees. Its own values follow the trees' paths.
+
+    The truth is sampled from CatBoost's own answers, with an error of about 1%.
+    """
+    texts, y = raw_adult(setting)
+    categories = list(texts.select_dtypes(exclude="number"))
+    texts[categories] = texts[categories].fillna("?").astype("category")
+    for name, X in (("numbers alone", adult(setting)[0]), ("with its categories", texts)):
+        model = catboost.CatBoostClassifier(
+            cat_features=list(X.select_dtypes("category")),
+            thread_count=setting.threads,
+            allow_writing_files=False,
+            verbose=0,
+        ).fit(X, y)
+        # The sampler mixes the numbers of rows, and each cell is then looked up in its row.
+        places = np.arange(len(X))[:, None].repeat(X.shape[1], 1)
+        truth = over_all_rows(partial(_catboost_sums, model, X), places, _CHECKED_CATBOOST_ROWS)
+        yield Race(
+            f"Shapley, exact log-odds, Adult, CatBoost, {name}, 2,000 rows, with set-up",
+            named("catboost", "its own values"),
+            partial(_values, model, X, _EXPLAINED_ROWS, "raw", setting.device),
+            partial(_catboost_values, model, X[:_EXPLAINED_ROWS], setting.threads),
+            partial(_errors, truth, 0.02),
+            1,
+            5,
+        )
+
+
 def forest_values(setting: Setting) -> Iterator[Race]:
     """scikit-learn has no values of its own, so shap's stand in. They follow the trees' paths."""
     X, y = adult(setting)
@@ -168,6 +202,17 @@ def _contributions(model: Any, rows: pd.DataFrame) -> Array:
     else:
         found = model.booster_.predict(rows, pred_contrib=True)
     return np.asarray(found)[:, :-1]
+
+
+def _catboost_values(model: Any, rows: pd.DataFrame, threads: int) -> Array:
+    pool = catboost.Pool(rows, cat_features=model.get_cat_feature_indices(), thread_count=threads)
+    found = model.get_feature_importance(pool, type="ShapValues", thread_count=threads)
+    return np.asarray(found)[:, :-1]
+
+
+def _catboost_sums(model: Any, X: pd.DataFrame, places: Array) -> Array:
+    columns = {name: X[name].array.take(places[:, j]) for j, name in enumerate(X)}
+    return np.asarray(model.predict(pd.DataFrame(columns), "RawFormulaVal"))
 
 
 def _own_pairs(model: Any, rows: pd.DataFrame) -> Array:
