@@ -22,6 +22,7 @@ RACES = {
     "surrogate": "surrogate",
     "tree_proofs": "reasons",
     "forest_proofs": "reasons",
+    "net_proofs": "nets",
     "tree_reasons": "reasons",
     "sampled_reasons": "reasons",
     "recourse": "recourse",
