@@ -16,6 +16,7 @@ RACES = {
     "report_values": "boosters",
     "exact_values": "boosters",
     "exact_pairs": "boosters",
+    "catboost_values": "boosters",
     "forest_values": "boosters",
     "forward": "forward",
     "screening": "anova",

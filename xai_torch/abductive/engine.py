@@ -60,7 +60,14 @@ from xai_torch.verification.decision import decision_of
 from xai_torch.verification.enumeration import Enumerator
 from xai_torch.verification.nets.prover import NetProver, NoProofs
 from xai_torch.verification.nets.symbols import Unreadable
-from xai_torch.verification.prover import MAX_LEAVES, USUAL_NODES, AdditiveVerifier, Case, Prover
+from xai_torch.verification.prover import (
+    MAX_LEAVES,
+    MAX_OBLIVIOUS_LEAVES,
+    USUAL_NODES,
+    AdditiveVerifier,
+    Case,
+    Prover,
+)
 from xai_torch.verification.rule_verifier import RuleVerifier
 from xai_torch.verification.tree_verifier import TreeVerifier
 
@@ -201,7 +208,7 @@ class Engine:
         core = self.game.box.core
         if not isinstance(core, TreeEnsemble):
             return None
-        return leaves_of(core) if self._is_one_tree else leaves_of(core, MAX_LEAVES)
+        return leaves_of(core) if self._is_one_tree else leaves_of(core, _most_leaves(core))
 
     @cached_property
     def additive(self) -> Additive | None:
@@ -474,7 +481,7 @@ class Engine:
             return
         box = self.game.box
         if isinstance(box.core, TreeEnsemble):
-            need = f"take ensembles of up to {MAX_LEAVES:,} leaves, and {box.name} has more"
+            need = f"take ensembles of up to {_most_leaves(box.core):,} leaves, and {box.name} has more"
         else:
             need = (
                 "need trees, a linear model, naive Bayes or a net of the usual layers, and "
@@ -644,3 +651,7 @@ class Engine:
             proved[i] = MINIMUM if is_minimum else proved[i]
         mask = found.mask.new_tensor(masks).reshape(found.mask.shape)
         return Found(mask, found.precision, found.proved.new_tensor(proved))
+
+
+def _most_leaves(core: TreeEnsemble) -> int:
+    return MAX_LEAVES if core.grids is None else MAX_OBLIVIOUS_LEAVES

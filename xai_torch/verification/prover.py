@@ -25,7 +25,8 @@ from xai_torch.models.dense import Additive
 from xai_torch.rules.values import Formula, replaced
 from xai_torch.verification.decision import OutputConstraint, Verdict, Verifier, decision_of
 
-MAX_LEAVES = 300_000
+# Oblivious trees have many paths, but soon few that matter.
+MAX_LEAVES, MAX_OBLIVIOUS_LEAVES = 300_000, 1_500_000
 # The default budget of a row's proof. Those of other jobs are set beside it.
 USUAL_NODES = 200_000
 # Float32 steps may move a sum by about this share of its terms.
