@@ -481,7 +481,8 @@ class Engine:
             return
         box = self.game.box
         if isinstance(box.core, TreeEnsemble):
-            need = f"take ensembles of up to {_most_leaves(box.core):,} leaves, and {box.name} has more"
+            most = _most_leaves(box.core)
+            need = f"take ensembles of up to {most:,} leaves, and {box.name} has more"
         else:
             need = (
                 "need trees, a linear model, naive Bayes or a net of the usual layers, and "

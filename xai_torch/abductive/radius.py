@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.data.feature_box import FeatureBox, Regions, differs
@@ -71,15 +72,13 @@ class Radius:
 
     def holds(self, points: Tensor, rows: Tensor) -> Tensor:
         """`[..., d]` whether each value is near its row's."""
-        distances = to_device(np.array(self.distances), rows)
+        distances = self._columns(rows)[0]
         is_near = (rows - distances <= points) & (points <= rows + distances)
         return is_near | distances.isinf() | ~differs(points, rows)
 
     def clamped(self, points: Tensor, rows: Tensor) -> Tensor:
         """`[..., d]` the nearest values that are, and that their columns can hold."""
-        features = self.schema.features
-        columns = self.distances, [one.whole for one in features], [one.float32 for one in features]
-        distances, is_whole, is_single = (to_device(np.array(one), rows) for one in columns)
+        distances, is_whole, is_single = self._columns(rows)
         rows, ends = rows.double(), []
         for sign in (-1, 1):
             end = sign * rows + distances
@@ -92,7 +91,7 @@ class Radius:
 
     def around(self, ranges: Regions, rows: Tensor, kept: Tensor) -> Regions:
         """The `kept` features' ranges cut to the radius, and the others' at the radius."""
-        distances = to_device(np.array(self.distances), rows)
+        distances = self._columns(rows)[0]
         is_limited = distances.isfinite()
         low, high = rows - distances, rows + distances
         return replace(
@@ -104,7 +103,16 @@ class Radius:
 
     def limits(self, like: Tensor) -> Tensor:
         """`[d]` the features that have a radius."""
-        return to_device(np.isfinite(self.distances), like)
+        return self._columns(like)[0].isfinite()
+
+    @cached_property
+    def _arrays(self) -> list[NDArray[Any]]:
+        flags = [(one.whole, one.float32) for one in self.schema.features]
+        return [np.array(self.distances), *np.array(flags).T]
+
+    def _columns(self, like: Tensor) -> list[Tensor]:
+        """`[d]` the distances, and which features hold whole numbers, and which float32."""
+        return [to_device(part, like) for part in self._arrays]
 
 
 class Nearby(Distribution):

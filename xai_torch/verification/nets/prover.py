@@ -136,21 +136,25 @@ class NetProver(Prover):
 
     def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list[Case]:
         self.verifier.follow()
-        return super().cases(rows, outcomes, budget)
+        return [_NetCase(**vars(case)) for case in super().cases(rows, outcomes, budget)]
 
     def budget(self, usual: int) -> int:
         return max(_FEWEST_NODES, round(usual / USUAL_NODES * self._usual_nodes))
 
-    def answers(self, cases: Sequence[Case], regions: Sequence[Region]) -> list[Answer]:
+    def answers(
+        self, cases: Sequence[Case], regions: Sequence[Region], most: int | None = None
+    ) -> list[Answer]:
         """Bounds know no rule, so a question that they leave open goes on to its case."""
         answers = [Answer(None, False)] * len(cases)
-        network = self.verifier.covering(regions)
         asked = [i for i, case in enumerate(cases) if case.left > 0]
+        network = self.verifier.covering([regions[i] for i in asked])
         for block in blocks_of(len(asked), self.block_rows) if asked else ():
             own = [cases[i] for i in asked[block]]
             boxes = network.inputs.boxes([regions[i] for i in asked[block]])
             questions = self.verifier.questions(boxes, [case.constraints for case in own])
-            known = [(case.row, case.outcome, case.allowance) for case in own]
+            known = [
+                (case.row, case.outcome, min(case.allowance, most or case.left)) for case in own
+            ]
             rows, outcomes, budgets = (
                 to_device(np.array(part), boxes.low) for part in zip(*known, strict=True)
             )
@@ -160,7 +164,7 @@ class NetProver(Prover):
                 cases[i].left -= nodes
                 answers[i] = Answer(point if verdict == REFUTED else None, verdict != UNDECIDED)
                 if verdict == UNDECIDED and self.game.rules:
-                    answers[i] = cases[i].ask(regions[i])
+                    answers[i] = Case.ask(cases[i], regions[i], most)
         # The row alone needs no bounds, which a tie between classes would defeat.
         pairs = zip(answers, cases, regions, strict=True)
         return [Answer(None, True) if _is_row(case, one) else answer for answer, case, one in pairs]
@@ -193,6 +197,14 @@ class NetProver(Prover):
         is_other = ~decision.agree(decision.outcomes(game, points, possible), outcomes)
         is_other &= differs(points, rows).any(1)
         return is_other if possible is None else is_other & possible
+
+
+class _NetCase(Case):
+    prover: NetProver
+
+    def ask(self, region: Region, most: int | None = None) -> Answer:
+        """All constraints share one set of bounds."""
+        return self.prover.answers([self], [region], most)[0]
 
 
 @torch.no_grad()
