@@ -116,7 +116,9 @@ def wrap(
 
     Args:
         model: Is never changed or moved, and is followed when it is trained or refitted.
-            A function is called with the same kind of table as `data`.
+            A function is called with the same kind of table as `data`. TorchScript, an
+            `ExportedProgram`, an ONNX Runtime session, statsmodels' results and any object with
+            a `predict` are taken too.
         data: Rows like those that the model was trained on. They give the features' names and
             levels.
         layer: A submodule or its name, or `(layer, i)` for its call `i`. Its units or channels are
@@ -375,9 +377,8 @@ def _relabelled(
         if box.outputs.takes_positions:
             outputs = outputs.with_own_names(known)
     elif output not in (None, outputs.kind):
-        raise InputError(
-            f"output={output!r} does not fit: {box.name} is known to give output={outputs.kind!r}."
-        )
+        known = "margins, which need no `output`" if outputs.is_margin else f"output={box.output!r}"
+        raise InputError(f"output={output!r} does not fit: {box.name} is known to give {known}.")
     if classes is not None:
         if outputs.classes is None:
             outputs.require_settled()
