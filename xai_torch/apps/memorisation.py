@@ -137,7 +137,7 @@ def _scaler(rows: Numbers) -> Callable[[Numbers], Numbers]:
     def scaled(cells: Numbers) -> Numbers:
         ends = np.where(cells < 0, low - 0.5, high + 0.5)
         standard = np.where(is_infinite(cells), ends, (cells - centre) / spread)
-        return np.where(np.isnan(cells), low - 1, standard)
+        return np.asarray(np.where(np.isnan(cells), low - 1, standard))
 
     return scaled
 

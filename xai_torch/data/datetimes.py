@@ -88,7 +88,7 @@ def _as_times(column: "pd.Series[Any]") -> "pd.Series[Any]":
     if not (isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "mM"):
         return column
     if column.dtype.kind == "m":
-        return column.astype(column.dtype.numpy_dtype)
+        return column.astype("timedelta64[us]")
     return pd.Series(pd.DatetimeIndex(column))
 
 

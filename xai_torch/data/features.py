@@ -232,7 +232,7 @@ def infer_feature(
         reads_as: What the model is known to make of a column of text.
     """
     if isinstance(column.dtype, pd.SparseDtype):
-        column = column.sparse.to_dense()
+        column = pd.Series(np.asarray(column))
     contents = types.infer_dtype(column, skipna=True)
     if contents == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")

@@ -226,7 +226,8 @@ class FrameLayout:
         if len(self.level_names) > 1:
             return pd.MultiIndex.from_tuples(self.labels, names=self.level_names)
         name = self.level_names[0] if self.level_names else None
-        return pd.Index(list(self.labels), name=name, tupleize_cols=False)
+        index: pd.Index[Any] = pd.Index(list(self.labels), name=name, tupleize_cols=False)
+        return index
 
     def lists_levels(self, position: int) -> bool:
         """Whether a column's dtype fixes its levels and their order, whatever the rows."""

@@ -1,6 +1,6 @@
 """Infinite cells. Methods average, bisect and sort values, so an infinity has a finite code."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -29,9 +29,9 @@ def decoded_number(code: float) -> float:
     return code * np.inf if abs(code) == INFINITY else code
 
 
-def is_infinite(codes: _Cells) -> _Cells:
+def is_infinite(codes: Tensor | NDArray[Any]) -> Any:
     """Flags for the codes of both infinities."""
-    return abs(codes) == INFINITY  # type: ignore[no-any-return]
+    return abs(codes) == INFINITY
 
 
 def finite_only(codes: Tensor) -> Tensor:

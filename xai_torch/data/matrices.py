@@ -46,7 +46,9 @@ def is_sparse(table: Table, keys: Sequence[Any] = ()) -> bool:
 
 def _leaves_nothing_out(dtype: Any) -> bool:
     """Whether a column is sparse, and only its stored cells have a value other than 0."""
-    return isinstance(dtype, pd.SparseDtype) and not np.nan_to_num(dtype.fill_value)
+    return isinstance(dtype, pd.SparseDtype) and (
+        dtype.fill_value == 0 or pd.isna(dtype.fill_value)
+    )
 
 
 def like(matrix: Any, kind: str) -> Any:

@@ -363,7 +363,7 @@ class Schema:
         _require_width(rows.shape[1], len(self.features))
         codes = self.spread(rows.detach().cpu().double()).numpy()
         if isinstance(self.layout, FrameLayout):
-            return (self.layout.build if self.is_bag else self.layout.frame)(self.columns, codes)  # type: ignore[no-any-return]
+            return (self.layout.build if self.is_bag else self.layout.frame)(self.columns, codes)
         return pd.DataFrame(
             {
                 column.name: column_of(column, cells, np.int64 if column.seen_only else None)

@@ -23,6 +23,7 @@ from xai_torch.data.matrices import entries_of, is_entry
 from xai_torch.data.schema import Schema
 from xai_torch.devices import to_device
 from xai_torch.errors import ROW, InputError, cell_error
+from xai_torch.models.bag_trees import BagTrees
 from xai_torch.models.box import BlackBox
 
 NOTE = (
@@ -85,6 +86,13 @@ def require_usual(schema: Schema, explainer: Any, method: str, options: Mapping[
             schema.require_no_bag(f"`{name}`")
 
 
+def with_schema(box: BlackBox, schema: Schema) -> BlackBox:
+    """A model that is called as it is, on rows of another schema for the same kind of table."""
+    core: Any = copy.copy(box.core)
+    core.schema = schema
+    return BlackBox(schema, core, box.outputs, box.name, box.device, box.verified, box.notes)
+
+
 def by_length(schema: Schema, codes: Sequence[float]) -> list[int]:
     """The positions of rows, ordered so that those with as many entries follow each other."""
     return sorted(range(len(codes)), key=lambda i: len(schema.features[0].decode(codes[i])))
@@ -104,10 +112,10 @@ def one_row(box: BlackBox, code: float, number: int) -> OneRow:
     # A game needs a player, even if that can change nothing.
     columns = entries["column"].tolist() or [0]
     values = entries["value"].copy() if len(entries) else np.array([layout.absent])
-    schema = _on_columns(box.schema, columns, np.isinf(values).any())
-    core = copy.copy(box.core)
-    core.schema = schema
-    narrow = BlackBox(schema, core, box.outputs, box.name, box.device, box.verified, box.notes)
+    schema = on_columns(box.schema, columns, np.isinf(values).any())
+    narrow = with_schema(box, schema)
+    if isinstance(trees := getattr(box.core, "bag_trees", None), BagTrees):
+        narrow.core = trees.on_entries(columns, layout.absent).to(box.device)
     row = torch.from_numpy(infinity_coded(values)[None]).to(box.device)
     return OneRow(narrow, row, torch.full_like(row, layout.absent))
 
@@ -121,7 +129,7 @@ def joined(bag: Schema, schemas: Sequence[Schema], parts: Sequence[Any]) -> Any:
     columns = [_columns_of(schema) for schema in schemas]
     every = np.unique(np.concatenate(columns))
     has_infinity = any(schema.infinite_columns for schema in schemas)
-    schema = _on_columns(bag, every.tolist(), has_infinity)
+    schema = on_columns(bag, every.tolist(), has_infinity)
     places = [np.searchsorted(every, some) for some in columns]
     result = _joined(schema, parts, places)
     # The data of a row's own table is that row, with its entries and without.
@@ -173,12 +181,13 @@ def _spread(
     whole = first.new_full(shape, _layout_of(schema).absent if name in _CELLS else 0)
     for i, (part, some) in enumerate(zip(parts, places, strict=True)):
         at = to_device(some, first)
-        index = (at[:, None], at) if len(axes) == 2 else (*[slice(None)] * (axes[0] - 1), at)
+        index: Any = (at[:, None], at) if len(axes) == 2 else (*[slice(None)] * (axes[0] - 1), at)
         whole[(i, *index)] = part[0]
     return whole
 
 
-def _on_columns(bag: Schema, columns: list[int], has_infinity: Any) -> Schema:
+def on_columns(bag: Schema, columns: list[int], has_infinity: Any) -> Schema:
+    """The schema of the table that has entries in these columns alone."""
     layout = _layout_of(bag)
     assert layout.matrix is not None
     dtype = getattr(layout.matrix.dtypes[0], "subtype", layout.matrix.dtypes[0])

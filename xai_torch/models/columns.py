@@ -151,11 +151,13 @@ def _by_name(
 ) -> Matched:
     frame = as_frame(data)
     # LightGBM stores a space in a name as an underscore.
+    labels: dict[str, Any]
     labels = {str(label).replace(" ", "_"): label for label in frame.columns if has_underscores}
     labels |= {str(label): label for label in frame.columns}
     # XGBoost joins the levels of a MultiIndex.
-    joined = {" ".join(map(str, label)): label for label in frame if isinstance(label, tuple)}
-    labels = joined | labels
+    for label in frame.columns.tolist():
+        if isinstance(label, tuple):
+            labels.setdefault(" ".join(map(str, label)), label)
     # A model that was fitted on a padded file knows " age".
     padded = {}
     for name in names:
@@ -319,8 +321,8 @@ def text_readings(
 
 def keys_read(estimator: Any) -> list[Any] | None:
     """Those of a dict, if the first step is a `DictVectorizer`."""
-    first = next(iter(parts_of(estimator)[0]), None)
-    if type(first) is not DictVectorizer:
+    first: Any = next(iter(parts_of(estimator)[0]), None)
+    if not isinstance(first, DictVectorizer):
         return None
     # The column of a text value is named `key=value`.
     names = first.feature_names_

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from xai_torch.data.containers import DICTS, container_of
-from xai_torch.data.frames import as_frame, is_named
+from xai_torch.data.frames import FrameLayout, as_frame, is_named
 from xai_torch.data.inference import MAX_FEATURES, Hints, require_size, without_hints_on
 from xai_torch.data.infinities import INFINITY
 from xai_torch.data.layouts import Table, tensor_parts
@@ -25,6 +25,8 @@ from xai_torch.data.matrices import is_sparse
 from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models import boosters, probes
+from xai_torch.models.bag_trees import BagTrees
+from xai_torch.models.bags import on_columns
 from xai_torch.models.blends import ensembles_in
 from xai_torch.models.box import BlackBox
 from xai_torch.models.callables import in_batches
@@ -34,6 +36,7 @@ from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Converted, Plan, Unfaithful, difference
 from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.probes import require_same_data
+from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.trials import (
     levels_behind_steps,
     levels_by_trial,
@@ -42,7 +45,7 @@ from xai_torch.models.trials import (
     unread_note,
 )
 
-_SOME_ROWS = 0.05
+_SOME_ROWS, _BAG_ROWS = 0.05, 64
 _WHOLE_TEXT = "A text is one feature here. `xt.explain_text` explains it word by word."
 _INFINITE_ROWS, _INFINITE_SHARE = 64, 0.3
 
@@ -71,7 +74,10 @@ class Estimator:
         sample, positions = self._matched.sample()
         if not parts_of(self._model)[0]:
             sample = _as_last_step_gets(self._model, sample)
-        self._plan = Plan(self._model, sample, positions)
+        # A bag has too many columns to follow each, unless there are trees to convert.
+        is_bag = len(positions) > MAX_FEATURES and is_sparse(self.data)
+        self._sample = sample
+        self._plan = Plan(self._model, sample, [] if is_bag else positions)
         if tensor_parts(self.data) is not None or is_sparse(self.data):
             return
         frame = as_frame(self.data)
@@ -160,9 +166,10 @@ class Estimator:
         notes = unread_note(len(schema.unread))
         if "text" in self.hints.reads_as.values():
             notes += (_WHOLE_TEXT,)
+        if schema.is_bag:
+            claims = verified, *self._add_trees(host, rows)
+            return BlackBox(schema, host.core, host.outputs, name, cpu, claims, host.notes)
         try:
-            if schema.is_bag:
-                raise NoTensorForm("its table is sparse and wide")
             converted = self._plan.lower(host, rows)
         except NoTensorForm as cause:
             note = f"{name} runs on the host, which is slower, because {cause}."
@@ -170,15 +177,40 @@ class Estimator:
                 warnings.warn(note, stacklevel=4)
             notes = (*host.notes, *self._unseen_notes(schema, rows), *notes, note)
             return BlackBox(schema, host.core, host.outputs, name, cpu, (verified,), notes)
-        claim = f"The converted {name} matches the original on {converted.probes:,} probe rows"
-        if ensembles_in(converted.core):
-            claim += ", which include values on and next to its thresholds"
-        checks = verified, f"{claim}."
+        checks = verified, _claim(name, converted)
         notes = (*host.notes, *self._unseen_notes(converted.schema, rows), *notes, *converted.notes)
         schema = converted.schema
         if not (schema.infinite_columns or _takes_infinities(converted, host, rows)):
             schema = replace(schema, infinite_columns=None)
         return BlackBox(schema, converted.core, converted.outputs, name, cpu, checks, notes)
+
+    def _add_trees(self, host: Host, rows: Tensor) -> list[str]:
+        """Give a bag's core its trees, converted on the columns that they test, and say so."""
+        bag, tested = host.core.schema, getattr(self._plan, "tested_columns", [])
+        is_direct = sparse.issparse(self.data) and not parts_of(self._model)[0]
+        if not (is_direct and 0 < len(tested) <= MAX_FEATURES):
+            return []
+        schema = on_columns(bag, tested, False)
+        features = tuple(replace(feature, seen_only=False) for feature in schema.features)
+        schema, positions = replace(schema, features=features), np.full(bag.input_shape[0], -1)
+        positions[tested] = np.arange(len(tested))
+        assert isinstance(bag.layout, FrameLayout)
+        cells = schema.encode(bag.layout.entries(bag.features, rows[:_BAG_ROWS].numpy()))
+        try:
+            plan = Plan(self._model, self._sample, positions.tolist())
+            converted = plan.lower(host.over(schema), cells)
+        except NoTensorForm:
+            return []
+        ours, theirs = converted.outputs, host.outputs
+        is_alike = (ours.kind, ours.width, ours.border) == (
+            theirs.kind,
+            theirs.width,
+            theirs.border,
+        )
+        if not (is_alike and type(converted.core) is TreeEnsemble):
+            return []
+        vars(host.core)["bag_trees"] = BagTrees(converted.core, np.array(tested))
+        return [_claim(self._name, converted)]
 
     def _unseen_notes(self, schema: Schema, rows: Tensor) -> list[str]:
         """An encoder that ignores unknown levels hides a misspelt or miscoded column."""
@@ -204,13 +236,19 @@ class Estimator:
         return notes
 
 
+def _claim(name: str, converted: Converted) -> str:
+    claim = f"The converted {name} matches the original on {converted.probes:,} probe rows"
+    if ensembles_in(converted.core):
+        claim += ", which include values on and next to its thresholds"
+    return f"{claim}."
+
+
 def _as_last_step_gets(estimator: Any, sample: Table) -> Table:
     """Whether it is sparse decides what a conversion makes of a 0 and of a missing value."""
     if boosters.library_of(estimator):
         # XGBoost's absent entries are encoded as missing values already.
-        is_narrow = sparse.issparse(sample) and sample.shape[1] <= MAX_FEATURES
         is_xgboost = boosters.library_of(estimator) == "xgboost"
-        return sample.toarray() if is_xgboost and is_narrow else sample
+        return sample.tocsr()[:1].toarray() if is_xgboost and sparse.issparse(sample) else sample
     # scikit-learn makes a matrix of a frame whose columns are all sparse.
     return sparse.csr_array(sample.to_numpy(float)) if hasattr(sample, "sparse") else sample
 

@@ -1,6 +1,5 @@
 """A model that takes raw text, such as a Pipeline with a vectorizer, as a function of the words."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from xai_torch.data.frames import FrameLayout
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.bags import with_schema
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.text import Classifier
 from xai_torch.models.words import Variant, Words, plain_words
@@ -60,11 +60,10 @@ class RawTextModel(Classifier):
     def scores(self, variants: Sequence[Variant]) -> Tensor:
         texts = tuple(words.text_of(present) for words, present in variants)
         # The variants are the levels of a schema that lasts for this call alone.
-        box, j = self._box.with_outputs(self.outputs), self._column
-        features = list(box.schema.features)
+        schema, j = self._box.schema, self._column
+        features = list(schema.features)
         features[j] = replace(features[j], levels=texts, unseen=None)
-        box.core = copy.copy(box.core)
-        box.schema = box.core.schema = replace(box.schema, features=tuple(features))
+        box = with_schema(self._box, replace(schema, features=tuple(features)))
         rows = self._row.repeat(len(texts), 1)
         rows[:, j] = torch.arange(len(texts), device=rows.device)
         scores = box(rows)

@@ -318,7 +318,7 @@ def _outputs_of(problem_type: str | None, labels: list[str]) -> Outputs:
 class TextCore(Core):
     """Each row stands for a variant of a text. No variant is run twice, whichever method asks."""
 
-    def __init__(self, model: Scorer) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self._known: dict[bytes, NDArray[np.float64]] = {}

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -383,7 +383,7 @@ class LogicSHAP(Explainer):
         means = pd.concat(frames).groupby(level=0).mean()
         return means.rename(columns={"relative_error": "relative_change"})
 
-    def _on_entries(self, one: OneRow) -> "LogicSHAP":
+    def _on_entries(self, one: OneRow) -> Self:
         """For one row of a bag.
 
         Planning the coalitions takes ten times as long as using them. So the last plan is kept, and
@@ -392,7 +392,7 @@ class LogicSHAP(Explainer):
         last = self._siblings.get("entries")
         is_alike = last is not None and len(last._game.players) == one.row.shape[1]
         if last is None or not is_alike or one.box.core.used_features is not None:
-            fresh = LogicSHAP(one.box, one.ends, **one.options(self._options))
+            fresh: Self = self._class(one.box, one.ends, **one.options(self._options))
             if one.box.core.used_features is None and not self._has_game_for_each_target:
                 self._siblings["entries"] = fresh
             return fresh
