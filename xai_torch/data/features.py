@@ -60,8 +60,8 @@ class Feature:
         hashes: Those of the further levels that the model knows, though not by name (CatBoost).
             The first codes after those of `levels` are kept for them.
         cell_type: How the table holds a number, if as an object or as text (`number_objects`).
-        is_free: Its levels are free text, or the rows of a bag. So there may be any number of them,
-            each is taken as it is spelt, and a new one is nothing unusual.
+        is_free: Its levels are free text, vectors, or the rows of a bag. So there may be any
+            number of them, each is taken as it is spelt, and a new one is nothing unusual.
     """
 
     name: str
@@ -122,7 +122,7 @@ class Feature:
     def encode(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         if self.levels is None:
             return self._numbers(column)
-        positions, seen = pd.factorize(column)
+        positions, seen = pd.factorize(_with_vectors(column) if self.is_free else column)
         return np.array([*map(self.code, seen.tolist()), np.nan])[positions]
 
     def code(self, level: Any) -> int:
@@ -216,6 +216,29 @@ class Feature:
         return numbers
 
 
+class Vector(tuple[float, ...]):
+    """A cell that holds an embedding, in a form that can be a level."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"[{listing((f'{number:.3g}' for number in self), 3)}]"
+
+
+def _is_vector(cell: Any) -> bool:
+    return (
+        isinstance(cell, list | np.ndarray)
+        and np.ndim(cell) == 1
+        and all(isinstance(number, Real) for number in cell[:1])
+    )
+
+
+def _with_vectors(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    if column.dtype != object:
+        return column
+    return column.map(lambda cell: Vector(np.asarray(cell).tolist()) if _is_vector(cell) else cell)
+
+
 class Word(Feature):
     """A word of a text, with the levels False and True for absent and present."""
 
@@ -236,6 +259,9 @@ def infer_feature(
     contents = types.infer_dtype(column, skipna=True)
     if contents == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
+    if contents == "mixed" and all(map(_is_vector, column.dropna())):
+        vectors = tuple(_with_vectors(column).dropna().unique())
+        return Feature(name, vectors, common_levels=(), is_free=True)
     cell_type = cell_type_of(column)
     if contents in ("string", "bytes") and not known:
         texts = pd.Series(column.dropna().unique(), dtype=object)
