@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.data.frames import FrameLayout
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Table
 from xai_torch.errors import InputError, ModelError, listing
@@ -102,8 +101,12 @@ def _box_of_texts(model: Any, texts: list[str], hints: Hints) -> BlackBox:
 def _text_column(box: BlackBox) -> int:
     """The position of the feature whose words are explained."""
     schema = box.schema
-    texts = [j for j, feature in enumerate(schema.features) if feature.is_free]
-    if len(texts) == 1 and isinstance(schema.layout, FrameLayout) and not schema.is_bag:
+    texts = [
+        j
+        for j, feature in enumerate(schema.features)
+        if feature.is_free and all(isinstance(level, str) for level in feature.all_levels[:1])
+    ]
+    if len(texts) == 1:
         return texts[0]
     found = listing(repr(schema.names[j]) for j in texts) or "none"
     raise InputError(

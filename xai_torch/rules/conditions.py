@@ -13,17 +13,21 @@ from torch import Tensor
 from xai_torch.data.feature_box import FeatureBox
 from xai_torch.data.features import Feature, Word
 from xai_torch.data.frames import column_of
+from xai_torch.data.infinities import INFINITY, decoded_number
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable
 
-_SHOWN_MEMBERS = 4
+_SHOWN_MEMBERS, _SHOWN_CHARACTERS = 4, 80
+_HALF_WAY = 0.49
 
 
 def value_text(feature: Feature, code: float) -> str:
     value = feature.decode(code)
     if value is None:
         return "missing"
+    if feature.is_free and isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
+        return f"{printable(value[: _SHOWN_CHARACTERS - 1])}…"
     if not isinstance(value, float):
         return str(value).removeprefix("0 days ") if feature.datetime else printable(value)
     # Seven digits hide the noise of float32 and of arithmetic, but no digit before the point.
@@ -48,6 +52,7 @@ def exact_text(feature: Feature, code: float) -> str:
     """The same of a value alone."""
     if not isinstance(feature.decode(code), float) or feature.levels is not None:
         return value_text(feature, code)
+    code = decoded_number(code)
     return str(np.float32(code) if feature.float32 else code).removesuffix(".0")
 
 
@@ -113,6 +118,8 @@ def _shows_values(schema: Schema, features: list[int]) -> bool:
 
 def quoted(feature: Feature, code: float) -> str:
     text = value_text(feature, code)
+    if feature.is_free and isinstance(feature.decode(code), str):
+        return f'"{text}"'
     # Unquoted, these would read as a comparison, as two conditions or as nothing.
     return f'"{text}"' if not text or text[0] in "<>=" or ", " in text or " or " in text else text
 
@@ -133,6 +140,8 @@ def describe_box(
     or_missing = " or missing" if box.missing else ""
     if box.levels:
         codes, count = box.codes, len(feature.levels or ())
+        if feature.is_free and len(codes) > 1:
+            return f"{name} is as here, or one of {len(codes) - 1:,} others{or_missing}"
         others = [code for code in range(count) if not box.holds(code)]
         if len(others) + 1 < len(codes) and codes[-1] < count:
             but = f" but {' or '.join(quoted(feature, code) for code in others)}" if others else ""
@@ -157,6 +166,10 @@ def _bound(
     feature: Feature, end: float, side: int, inside: float, least_digits: int
 ) -> tuple[str, str]:
     """An `=` if the written end is included, and that end. It lies from `end` to `inside`."""
+    if _HALF_WAY * INFINITY <= abs(end) <= INFINITY:
+        # From there on, the data has only the infinity.
+        is_included = side * end >= INFINITY or side * end < 0
+        return "=" if is_included else "", "inf" if end > 0 else "-inf"
     if end.is_integer() and (feature.whole or feature.datetime is not None):
         return "=", value_text(feature, end)
     if feature.datetime is not None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xai_torch.data.infinities import is_infinite
 from xai_torch.data.levels import is_identifier_name
 from xai_torch.data.schema import Schema
 from xai_torch.rules.tie import (
@@ -116,10 +117,11 @@ def _sample(schema: Schema, rows: Tensor) -> Floats:
     random = np.random.default_rng(0)
     chosen = torch.from_numpy(random.choice(len(rows), count, replace=False))
     cells: Floats = rows.detach()[chosen.to(rows.device)].cpu().double().numpy()
-    cells[np.isinf(cells)] = np.nan
+    cells[np.isinf(cells) | is_infinite(cells)] = np.nan
     for j, feature in enumerate(schema.features):
         if feature.levels is not None:
-            cells[cells[:, j] >= len(feature.levels), j] = np.nan
+            # Free text is no key to look other columns up by, and no tie should quote it.
+            cells[(cells[:, j] >= len(feature.levels)) | feature.is_free, j] = np.nan
 
     # Copies of a row, as oversampling makes, are no further evidence. But where no column is
     # fine enough to tell rows apart, equal rows are different cases.
