@@ -120,7 +120,7 @@ def exact_pairs(setting: Setting) -> Iterator[Race]:
 def catboost_values(setting: Setting) -> Iterator[Race]:
     """The default model of 1,000 oblivious trees. Its own values follow the trees' paths.
 
-    The truth is sampled from CatBoost's own answers, with an error of about 1%.
+    The truth is sampled from CatBoost's own answers, with an error of about 0.1%.
     """
     texts, y = raw_adult(setting)
     categories = list(texts.select_dtypes(exclude="number"))
@@ -140,7 +140,7 @@ def catboost_values(setting: Setting) -> Iterator[Race]:
             named("catboost", "its own values"),
             partial(_values, model, X, _EXPLAINED_ROWS, "raw", setting.device),
             partial(_catboost_values, model, X[:_EXPLAINED_ROWS], setting.threads),
-            partial(_errors, truth, 0.02),
+            partial(_errors, truth, 0.005),
             1,
             5,
         )

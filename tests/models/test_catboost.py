@@ -300,6 +300,17 @@ def test_what_cannot_be_converted_runs_on_the_host(model, monkeypatch):
         np.testing.assert_allclose(box.predict_proba(frame), hosted.predict_proba(table))
 
 
+@long
+def test_an_embedding_is_one_feature_on_the_host():
+    vectors = np.random.default_rng(0).normal(size=(100, 4))
+    frame = pd.DataFrame({"size": SCORE[:100], "vector": list(vectors)})
+    model = CatBoostClassifier(5, embedding_features=["vector"], **QUIET)
+    model.fit(frame, frame["size"] + 3 * vectors[:, 0] > 0)
+    result = xt.LogicSHAP(model, frame[:50], target=True).explain(frame[90:])
+    total = result.base_values + result.values.sum(1)
+    np.testing.assert_allclose(total, model.predict(frame[90:], "RawFormulaVal"))
+
+
 @pytest.mark.parametrize(
     ("target", "form"), [("two", "cbm"), pytest.param("positive", "json", marks=long)]
 )

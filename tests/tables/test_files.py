@@ -96,6 +96,9 @@ def test_spaces_inside_cells_are_no_separator(read):
         assert read(text)["full name"].tolist() == ["Ann Lee", "Bo Diaz"]
     table = pd.DataFrame({"home town": ["New York", "Rome", "Oslo", "La Paz"], "paid": range(4)})
     pd.testing.assert_frame_equal(read(table.to_string(index=False)), table)
+    # The spaces within these cells lie one above the other.
+    text = "home town  paid\n New York     1\n     Rome     0\n"
+    assert read(text)["home town"].tolist() == ["New York", "Rome"]
 
 
 def test_without_a_header_a_tab_among_spaces_is_one_of_them(read):

@@ -36,11 +36,18 @@ def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:
         return _records(texts, delimiter, reading, path), delimiter
     widths = _widths(head, " ")
     if len(set(widths)) > 1 and '"' not in "".join(head):
-        # Some cells are blank or hold a space. A title or a footnote says nothing of their number.
+        # Some cells hold a space, or are blank.
+        first, counts = (
+            1 + (reading.skip or 0),
+            {len(_between_gaps(line)) for line in head if line.strip()},
+        )
+        if len(counts) == 1 and min(counts) >= max(2, min(widths)):
+            return enumerate(map(_between_gaps, texts), first), delimiter
         lines = list(texts)
+        # A title or a footnote says nothing of the number of columns.
         cells = _by_position(lines, min(widths[len(widths) // 4 : 3 * len(widths) // 4 + 1]))
         if cells is not None:
-            return enumerate(cells, 1 + (reading.skip or 0)), delimiter
+            return enumerate(cells, first), delimiter
         texts = iter(lines)
     return _records(map(_spaced, texts), delimiter, reading, path), delimiter
 
@@ -92,6 +99,10 @@ def _widths(lines: Iterable[str], delimiter: str) -> list[int]:
 def _spaced(line: str) -> str:
     """Tabs count as spaces, and `numpy.savetxt` writes its header as a comment."""
     return line.replace("\t", " ").strip().removeprefix("# ") + "\n"
+
+
+def _between_gaps(line: str) -> list[str]:
+    return re.split(r" *\t *|  +", line.strip())
 
 
 def _by_position(lines: list[str], least: int) -> list[list[str]] | None:
