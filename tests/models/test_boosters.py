@@ -221,7 +221,7 @@ def test_a_conversion_that_decides_at_another_score_is_caught(border, monkeypatc
     rows, y = noisy_classes()
     read = tree_readers.read_lightgbm
     monkeypatch.setattr(
-        tree_readers, "read_lightgbm", lambda model: replace(read(model), border=border)
+        tree_readers, "read_lightgbm", lambda *given: replace(read(*given), border=border)
     )
     with pytest.warns(UserWarning, match="rule of its own"):
         assert xt.wrap(lgb.LGBMClassifier(n_estimators=20, verbose=-1).fit(rows, y), rows).on_host

@@ -55,6 +55,9 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
     # The test for training rows has forests copy the model, from many calls on mixed rows.
     if rows.shape[1] > MAX_FEATURES or affordable_calls(box) < MOST_CALLS:
         return
+    # They cannot read a text or a bag, so any model that does would seem too good.
+    if any(feature.is_free for feature in box.schema.features):
+        return
     cells, predict = rows.cpu().numpy(), _predictor(box, value_rules)
     is_category = np.array([feature.levels is not None for feature in box.schema.features])
     is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)

@@ -5,7 +5,7 @@ What it knows of the columns shapes the schema, and then the schema shapes its t
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from sklearn.pipeline import Pipeline
 from torch import Tensor
 
 from xai_torch.data.conversion import as_table
+from xai_torch.data.infinities import INFINITY, infinity_apart
 from xai_torch.data.schema import Schema, with_unseen
 from xai_torch.errors import listing
 from xai_torch.models import boosters
@@ -117,6 +118,15 @@ class Plan:
     @property
     def may_lower(self) -> bool:
         return self._failure is None
+
+    @property
+    def tested_columns(self) -> list[int]:
+        """Those of the last estimator's columns that its trees test; none for any other model."""
+        head = self._whole.head if self.may_lower and isinstance(self._whole, _Model) else None
+        if head is None or not isinstance(head.body, Forest):
+            return []
+        is_split = head.body.children[:, 0] != head.body.children[:, 1]
+        return sorted({head.inputs[i][0] for i in head.body.input[is_split].tolist()})
 
     def lower(self, host: Host, rows: Tensor) -> Converted:
         """Raises `NoTensorForm` unless the result matches the host on probes from `rows`."""
@@ -255,7 +265,10 @@ def _converted(
     if isinstance(head.body, Layers):
         return wrappers.Scores(dense_model(head.body, slots, head.link), head.kind)
     forest = head.body if isinstance(head.body, Forest) else head.body.forest(slots)
-    return wrappers.Scores(tree_ensemble(forest, slots, head.link), head.kind)
+    trees = tree_ensemble(forest, slots, head.link)
+    if not (rows.abs() > INFINITY).any():
+        trees.threshold = infinity_apart(trees.threshold)
+    return wrappers.Scores(trees, head.kind)
 
 
 def _tolerance(model: _Model, inputs: Inputs, schema: Schema) -> float:
@@ -269,13 +282,15 @@ def _tolerance(model: _Model, inputs: Inputs, schema: Schema) -> float:
 
 def _head(estimator: Any, is_sparse: bool, unchanged: Sequence[int]) -> Head:
     if isinstance(estimator, tree_readers.FAMILY):
-        return tree_readers.read_sklearn(estimator)
+        head = tree_readers.read_sklearn(estimator)
+        # These trees take a missing value only in a dense table.
+        return replace(head, takes_missing=False) if is_sparse else head
     if isinstance(estimator, layers.FAMILY):
         return layers.read(estimator)
     if boosters.library_of(estimator) == "xgboost":
         return tree_readers.read_xgboost(estimator, is_sparse)
     if boosters.library_of(estimator) == "lightgbm":
-        return tree_readers.read_lightgbm(estimator)
+        return tree_readers.read_lightgbm(estimator, is_sparse)
     if boosters.library_of(estimator) == "catboost":
         return read_catboost(estimator, unchanged)
     raise NoTensorForm(f"{type(estimator).__name__} has no tensor form")

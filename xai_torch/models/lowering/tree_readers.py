@@ -204,7 +204,7 @@ def read_xgboost(estimator: Any, is_sparse: bool) -> Head:
     return Head(forest, inputs, kind, link, border, True, categories, notes)
 
 
-def read_lightgbm(estimator: Any) -> Head:
+def read_lightgbm(estimator: Any, is_sparse: bool) -> Head:
     booster = boosters.booster_of(estimator)
     text = booster.model_to_string()
     count = booster.num_model_per_iteration()
@@ -223,7 +223,8 @@ def read_lightgbm(estimator: Any) -> Head:
     forest = read_forest(model, scale=scale)
 
     categories = listed_levels(forest, boosters.category_positions(booster))
-    number: Chain = (("snap", _LIGHTGBM_ZERO),)
+    # Of a dense row, LightGBM leaves out what is all but 0. A sparse one it takes as it is.
+    number: Chain = () if is_sparse and rewritten == text else (("snap", _LIGHTGBM_ZERO),)
     if rewritten != text:
         number += (("blank", 0.0),)
     inputs = [(j, () if j in categories else number) for j in range(model.num_feature)]
