@@ -59,7 +59,8 @@ def gist(error: BaseException) -> str:
         line = next((one for one in reversed(lines) if "Error" in one), lines[-1])
     elif line.endswith((":", "indices")):
         line = " ".join(lines[:2])
-    return f"{type(error).__name__}: {line}"
+    heading = f"{type(error).__name__}: "
+    return heading + line.removeprefix(heading)
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

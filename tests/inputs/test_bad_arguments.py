@@ -179,7 +179,7 @@ def calls():
     }
 
 
-QUICK = ("wrap a function", "LogicSHAP", "PAXp.contrast")
+QUICK = ("LogicSHAP", "Rules.from_cnf")
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ ARGUMENTS = {
 }
 # Its score is drawn at random, so it is refused.
 RANDOM_SCORES = {"BernoulliRBM"}
-QUICK = {"Birch", "KernelDensity", "ClassifierChain", "RidgeClassifier", "ExtraTreeClassifier"}
+QUICK = {"Birch", "KernelDensity", "RidgeClassifier", "ExtraTreeClassifier"}
 QUICK |= {"OneClassSVM", "KNeighborsClassifier", "PLSRegression", "GaussianMixture"}
 BOOSTERS = [xgboost.XGBClassifier, xgboost.XGBRegressor, xgboost.XGBRFClassifier]
 BOOSTERS += [lightgbm.LGBMClassifier, lightgbm.LGBMRegressor]

@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 import torch
 from skl2onnx import to_onnx
+from skl2onnx.common.data_types import StringTensorType
 from sklearn import cluster, compose, ensemble, linear_model, pipeline, preprocessing, svm
+from sklearn.feature_extraction.text import CountVectorizer
 from torch import nn
 
 import xai_torch as xt
@@ -73,7 +75,7 @@ FORMS = {
     "ONNX": torch_session,
     "ONNX for one size": lambda *given: torch_session(*given, is_dynamic=False),
 }
-QUICK = ("scripted in train mode", "frozen", "traced function", "ONNX for one size")
+QUICK = ("frozen", "ONNX for one size")
 EACH_FORM = pytest.mark.parametrize(
     "form", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in FORMS]
 )
@@ -151,7 +153,7 @@ def converted(model, table, **options):
     return session_of(to_onnx(model, table[:1], options=options or None).SerializeToString())
 
 
-@pytest.mark.parametrize("zipmap", [True, False, "columns"])
+@pytest.mark.parametrize("zipmap", [True, False, pytest.param("columns", marks=pytest.mark.long)])
 @pytest.mark.parametrize("y", [NAMES[THREE], (THREE > 0) * 7], ids=["words", "numbers"])
 def test_an_onnx_pipeline_takes_a_frame_with_text_by_name(zipmap, y):
     frame = X.astype(np.float32).assign(town=np.array(list("uvw"))[IDS % 3], rooms=IDS.numpy())
@@ -169,6 +171,16 @@ def test_an_onnx_pipeline_takes_a_frame_with_text_by_name(zipmap, y):
     np.testing.assert_allclose(box.predict_proba(table), model.predict_proba(frame), atol=1e-5)
     with pytest.raises(xt.InputError, match="no column for: 'town'"):
         xt.wrap(session, table.drop(columns="town"))
+
+
+def test_an_onnx_model_of_raw_text_takes_a_series():
+    texts = pd.Series(["late and rude", "kind", "late", "fine and kind"] * 5, name="text")
+    steps = CountVectorizer(), linear_model.LogisticRegression()
+    model = pipeline.make_pipeline(*steps).fit(texts, texts.str.contains("late") * 1)
+    inputs, options = [("input", StringTensorType([None]))], {CountVectorizer: {"locale": "C"}}
+    session = session_of(to_onnx(model, initial_types=inputs, options=options).SerializeToString())
+    box = xt.wrap(session, texts)
+    np.testing.assert_allclose(box.predict_proba(texts), model.predict_proba(texts), atol=1e-6)
 
 
 @pytest.mark.parametrize(

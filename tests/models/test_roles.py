@@ -265,6 +265,19 @@ def test_statsmodels_gives_probabilities_where_its_model_has_classes(name):
         assert_adds_up(box, last, f"P({classes[-1]})", table, target=classes[-1])
 
 
+@pytest.mark.parametrize("name", ["Logit", "MNLogit", "GLM of a text"])
+def test_statsmodels_keeps_its_columns_and_classes_without_its_data(name):
+    results = STATSMODELS[name][0]().fit(disp=0)
+    table = FRAME.assign(const=1.0).iloc[:, ::-1]
+    before = xt.wrap(results, table)
+    expected = before.predict_proba(table)
+    results.remove_data()
+    after = xt.wrap(results, table)
+    assert after.classes.tolist() == before.classes.tolist()
+    np.testing.assert_allclose(after.predict_proba(table), expected)
+
+
+@pytest.mark.long
 def test_a_formula_s_categories_take_no_value_in_between():
     results = STATSMODELS["logit formula"][0]().fit(disp=0)
     contrast = xt.PAXp(results, FRAME).contrast(FRAME[:2])
@@ -364,6 +377,7 @@ def test_classes_that_a_model_does_not_state_are_found(model):
         np.testing.assert_allclose(box.predict_proba(table), model.predict_proba(table))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "target"),
     [

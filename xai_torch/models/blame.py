@@ -56,7 +56,7 @@ def _verdict(core: Core, data: Table, rows: Tensor, positions: list[int]) -> str
         return f"It answers `data` as a whole, but not the part that xai_torch took. {_ANY_BATCH}"
     return (
         "It does so on `data` as you gave it too, so the cause is in the model or in that table. "
-        "Check that it is the table that the model was trained on."
+        "Pass the kind of table that it was trained on, without rows that it has no answer for."
     )
 
 

@@ -118,7 +118,8 @@ def callable_box(
 
 def _cut_to_columns(model: Any, data: Table, hints: Hints) -> tuple[Table, Hints]:
     """Without the columns that a model is known not to read."""
-    if not (isinstance(model, Foreign) and model.columns and is_named(data)):
+    is_frame = is_named(data) and not isinstance(data, pd.Series)
+    if not (isinstance(model, Foreign) and model.columns and is_frame):
         return data, hints
     labels = labels_of(data)
     if absent := [repr(name) for name in model.columns if name not in map(str, labels)]:

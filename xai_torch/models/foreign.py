@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ class StatsmodelsResults(Foreign):
         self.role = "log hazard" if self._is_cox else ""
         self._formula = getattr(model, "formula", None)
         if self._formula is None:
-            self.columns = list(map(str, getattr(model.data.orig_exog, "columns", ())))
+            self.columns = _fitted_columns(model)
         elif isinstance(self._formula, str):
             terms = self._formula.partition("~")[2]
             frame = getattr(model.data, "frame", None)
@@ -94,11 +94,17 @@ class StatsmodelsResults(Foreign):
         if "OrderedModel" in kinds:
             self.classes = list(model.labels)
         elif "MultinomialModel" in kinds:
-            self.classes = _levels(model.data.orig_endog)
+            # After `remove_data`, only this has the classes.
+            response = model.data.orig_endog
+            self.classes = (
+                _named(model._ynames_map.values()) if response is None else _levels(response)
+            )
         elif "BinaryModel" in kinds or is_binomial:
             self.classes = _two_classes(model)
 
     def __call__(self, table: Table) -> Any:
+        if isinstance(table, pd.Series):
+            table = table.to_frame()
         if is_named(table):
             table = as_frame(table)
             if self._formula is None and self.columns:
@@ -110,20 +116,34 @@ class StatsmodelsResults(Foreign):
         return "probability" if self.classes and may_be_probabilities(raw) else "value"
 
 
+def _fitted_columns(model: Any) -> list[str]:
+    """Their names, unless statsmodels made them up for an array."""
+    if model.data.orig_exog is not None:
+        return list(map(str, getattr(model.data.orig_exog, "columns", ())))
+    # The data has been removed. An ordered model lists its thresholds after its columns.
+    names = list(map(str, model.data.xnames or ()))[: getattr(model, "k_vars", None)]
+    return [] if all(re.fullmatch(r"const|x\d+", name) for name in names) else names
+
+
 def _is_in(terms: str, before: str, name: str) -> bool:
     """Whether a formula has the variable, and not just a function of that name."""
     return re.search(rf"{before}{re.escape(name)}(?![\w(.])", terms) is not None
 
 
 def _levels(response: Any) -> list[Any]:
-    """In order. A formula makes columns such as `y[no]` and `y[yes]` of text and flags."""
+    """The classes of a response, in order."""
     if np.ndim(response) == 1 or np.shape(response)[1] == 1:
         column = response if isinstance(response, pd.Series) else pd.Series(np.ravel(response))
         levels = pd.Categorical(column).categories.tolist()
         # A formula makes floats of all numbers.
         is_whole = all(isinstance(level, float) and level.is_integer() for level in levels)
         return list(map(int, levels) if is_whole else levels)
-    names = list(getattr(response, "columns", range(np.shape(response)[1])))
+    return _named(getattr(response, "columns", range(np.shape(response)[1])))
+
+
+def _named(columns: Iterable[Any]) -> list[Any]:
+    """A formula makes columns such as `y[no]` and `y[yes]` of text and flags."""
+    names = list(columns)
     found = [re.fullmatch(r".*?\[(.*)\]", str(name)) for name in names]
     levels = [match[1] for match in found if match]
     if len(levels) < len(names):
@@ -135,9 +155,9 @@ def _two_classes(model: Any) -> list[Any] | None:
     """The second is the one whose probability is predicted. None if the response is a share."""
     if model.endog is not None and not np.isin(model.endog, (0, 1)).all():
         return None
-    response = model.data.orig_endog
     # Of two columns, statsmodels takes the first for the successes.
-    return _levels(response)[::-1] if np.shape(response)[1:] == (2,) else [0, 1]
+    names = model.endog_names
+    return _named(names)[::-1] if isinstance(names, list) and len(names) == 2 else [0, 1]
 
 
 def as_arrays(table: Table) -> Any:

@@ -33,7 +33,7 @@ class Session(Foreign):
         self.output_names = [one.name for one in session.get_outputs()]
         sizes = (shape[0] for _, shape in self._inputs.values() if shape)
         self._fixed_batch = next((size for size in sizes if isinstance(size, int) and size), None)
-        if is_named(data):
+        if is_named(data) and not isinstance(data, pd.Series):
             self.columns = self._matched([str(label) for label in labels_of(data)])
 
     def __call__(self, table: Table) -> Any:
