@@ -10,10 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from xai_torch.blocks import BLOCK_CELLS
 from xai_torch.data.conversion import bounded, with_unread
 from xai_torch.data.frames import FrameLayout, as_frame, is_named, labels_of, with_columns
 from xai_torch.data.inference import Hints, without_hints_on
 from xai_torch.data.layouts import Table, TensorLayout, is_input_list, stacked, tensor_parts
+from xai_torch.data.matrices import is_sparse
 from xai_torch.data.schema import Schema, infer_schema, opened
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError, listing
@@ -42,6 +44,7 @@ from xai_torch.models.trials import (
     identifying_columns,
     levels_by_trial,
     takes_other_names,
+    tells_zero_from_absent,
     text_columns,
     unread_by_trial,
     unread_note,
@@ -160,6 +163,9 @@ def _first_working(
             core = ModuleCall(model, schema, call)
         else:
             core = FunctionCall(model, schema, call, device)
+        if schema.is_bag and isinstance(core, ModuleCall):
+            # A module takes dense rows.
+            batch_size = batch_size or max(1, BLOCK_CELLS // schema.input_shape[0])
         core.batch_size = min(filter(None, (core.batch_size, batch_size)), default=None)
         try:
             raw, verified = probes.probe(core, schema, probes.spread_rows(rows))
@@ -181,7 +187,8 @@ def _function_schema(
     unread: list[tuple[int, Any]] = []
     answer = partial(in_batches, partial(Call(select), function), hints.batch_size)
     known = {}
-    if is_named(data) and not isinstance(data, pd.Series) and len(data):
+    hints = replace(hints, absent_is_missing=tells_zero_from_absent(answer, data))
+    if is_named(data) and not (isinstance(data, pd.Series) or is_sparse(data)) and len(data):
         frame = as_frame(data)
         labels = list(frame.columns)
         doubtful, dropped = set(identifying_columns(frame)), []
@@ -225,6 +232,8 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
     layout = schema.layout
     if schema.is_float_tensor and not has_embedding(module):
         return schema
+    if schema.is_bag:
+        return opened(schema)
     coded = [j for j, column in enumerate(schema.columns) if column.level_numbers is None]
     if isinstance(layout, FrameLayout):
         texts = [j for j in coded if schema.columns[j].levels]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -24,7 +25,7 @@ from xai_torch.data.conversion import (
     with_unread,
 )
 from xai_torch.data.features import holds_large_ids
-from xai_torch.data.layouts import Table, TensorLayout, map_tensors, tensor_parts
+from xai_torch.data.layouts import Table, TensorLayout, map_tensors, row_count
 from xai_torch.data.schema import Schema
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError, ModelError, listing
@@ -63,7 +64,8 @@ class Call:
 
     def answer(self, model: Callable[..., Any], inputs: Any) -> Any:
         """What the model returns, or the part of it that the user selects."""
-        if self.spreads and isinstance(inputs, tuple | dict):
+        # SciPy's DOK format is a dict too.
+        if self.spreads and isinstance(inputs, tuple | dict) and not sparse.issparse(inputs):
             answer = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
         else:
             answer = model(inputs)
@@ -208,7 +210,7 @@ def _batch_limits(module: nn.Module) -> tuple[int, int | None]:
 
 def in_batches(model: Callable[[Table], Tensor], size: int | None, table: Table) -> Tensor:
     """The model's outputs on a table of the user's own, asked for at most `size` rows at once."""
-    positions = list(range(len((tensor_parts(table) or [table])[0])))
+    positions = list(range(row_count(table)))
     if size is None or len(positions) <= size:
         return model(table)
 

@@ -55,10 +55,10 @@ class Matched:
     unread: tuple[int, ...] = ()
     labels: tuple[Any, ...] = ()
 
-    def sample(self) -> tuple[Any, list[int]]:
+    def sample(self, estimator: Any) -> tuple[Any, list[int]]:
         """A few rows as the estimator takes them, and each column's position in `data`, or -1."""
         if (parts := tensor_parts(self.data)) is not None:
-            rows = tensor_array([part[:_SAMPLE_ROWS] for part in parts])
+            rows = tensor_array([part[:_SAMPLE_ROWS] for part in parts], estimator)
         elif isinstance(self.data, list) and not container_of(self.data):
             rows = as_frame(self.data[:_SAMPLE_ROWS])
         else:

@@ -71,7 +71,7 @@ class Estimator:
         require_size(self._matched.data, hints)
         keys = keys_read(self._model) if container_of(self.data) == DICTS else None
         self.hints = replace(self.hints, keys=keys, absent_is_missing=self._absent_is_missing())
-        sample, positions = self._matched.sample()
+        sample, positions = self._matched.sample(self._model)
         if not parts_of(self._model)[0]:
             sample = _as_last_step_gets(self._model, sample)
         # A bag has too many columns to follow each, unless there are trees to convert.

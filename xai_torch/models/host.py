@@ -147,7 +147,7 @@ class EstimatorCall(CallingCore):
 
     def _as_taken(self, table: Table) -> Any:
         if (parts := tensor_parts(table)) is not None:
-            return tensor_array(parts)
+            return tensor_array(parts, self.estimator)
         return table if self.columns is None else as_fitted(table, self.columns)
 
     def using(
@@ -447,7 +447,12 @@ def as_fitted(frame: Any, columns: Sequence[str]) -> Any:
     return with_columns(frame, columns)
 
 
-def tensor_array(parts: Sequence[Tensor]) -> Any:
+def tensor_array(parts: Sequence[Tensor], estimator: Any) -> Any:
+    """Images and sequences keep their axes, unless the estimator was fitted on them flattened."""
+    first = parts[0].detach().cpu()
+    is_flat = getattr(estimator, "n_features_in_", None) == first.shape[1:].numel()
+    if len(parts) == 1 and first.ndim > 2 and not (is_flat or boosters.library_of(estimator)):
+        return (first.float() if first.dtype == torch.bfloat16 else first).numpy()
     array = join_tensors(parts).cpu().numpy()
     return array.astype(np.float32) if all(part.dtype == torch.float32 for part in parts) else array
 

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from xai_torch.data.containers import container_of
 from xai_torch.data.conversion import take_rows, take_rows_as_they_are
-from xai_torch.data.frames import as_frame
+from xai_torch.data.frames import FrameLayout
 from xai_torch.data.inference import MAX_FEATURES
+from xai_torch.data.infinities import is_infinite
 from xai_torch.data.layouts import Table, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
@@ -64,9 +66,8 @@ def telling_positions(schema: Schema, rows: Tensor) -> list[int]:
         if feature.levels is not None:
             positions.update(np.flatnonzero(~pd.Index(cells).duplicated()).tolist())
         else:
-            positions.update(
-                int(is_odd.argmax()) for is_odd in (np.isnan(cells), np.floor(cells) < cells)
-            )
+            kinds = np.isnan(cells), np.floor(cells) < cells, is_infinite(cells)
+            positions.update(int(is_odd.argmax()) for is_odd in kinds)
     return sorted(positions)
 
 
@@ -164,7 +165,7 @@ def require_same_data(
         direct: Calls the model on a table as it is.
         rows: All of `data`, encoded, on the model's device.
     """
-    if isinstance(data, list | pd.Series) and tensor_parts(data) is None:
+    if isinstance(data, list) and not container_of(data) and tensor_parts(data) is None:
         return
     positions = telling_positions(schema, rows)
     positions = _spelt_as_known(schema, data, positions[:: -(-len(positions) // _COMPARED_ROWS)])
@@ -191,10 +192,10 @@ def require_same_data(
 
 def _spelt_as_known(schema: Schema, data: Table, positions: list[int]) -> list[int]:
     """Another spelling of a level is meant to reach the model as that level."""
-    if tensor_parts(data) is not None:
+    if not isinstance(schema.layout, FrameLayout):
         return positions
     is_kept = np.ones(len(positions), bool)
-    frame = as_frame(take_rows(data, positions))
+    frame = schema.layout.frame_of(take_rows(data, positions))
     for column, (_, cells) in zip(schema.columns, frame.items(), strict=True):
         if column.levels is not None:
             levels = set(column.all_levels)

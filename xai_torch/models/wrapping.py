@@ -309,7 +309,7 @@ def _estimator_box(
 
 
 def _noting_ignored(box: BlackBox, data: Table) -> BlackBox:
-    if is_named(data) and not isinstance(data, pd.Series):
+    if is_named(data) and not (isinstance(data, pd.Series) or box.schema.is_bag):
         read = {column.name for column in box.schema.columns}
         ignored = tuple(str(label) for label in labels_of(data) if str(label) not in read)
         box.schema = replace(box.schema, ignored=ignored) if ignored else box.schema

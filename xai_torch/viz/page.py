@@ -3,6 +3,7 @@
 from itertools import compress
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.colors import to_hex
@@ -124,6 +125,8 @@ def _row(findings: Findings, row: RowFindings, charts: dict[str, list[Chart]]) -
         view["were"] = _present_values(row.contrast, view["cells"])
         has_pictures = row.contrast.found and shows(row.contrast)
         view["contrast_pictures"] = charts["contrast"] if has_pictures else []
+    shown = np.arange(len(view["cells"]))[findings.schema.shown_features(row.row)]
+    view["cells"] = [view["cells"][j] for j in shown]
     if row.shapley is not None:
         view["story"], view["shapley_chart"] = _story(row.shapley), charts["shapley"][0]
         view["is_drawn_over"] = shows(row.shapley)

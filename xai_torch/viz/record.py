@@ -12,6 +12,7 @@ from torch import Tensor
 from xai_torch.abductive.contrast import Contrast, contrast_wording
 from xai_torch.abductive.result import Reasons, wording
 from xai_torch.core.explanation import Explanation
+from xai_torch.data.features import Feature
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.models.words import Words
@@ -22,6 +23,7 @@ from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, leading_p
 from xai_torch.viz.highlights import ResponseFindings
 
 _LISTED_PAIRS = 50
+_INFINITIES = {math.inf: "Infinity", -math.inf: "-Infinity"}
 # These stand once for all rows, or are codes that mean nothing without the schema.
 _LEFT_OUT = {"schema", "players", "rows", "notes"}
 _LEFT_OUT |= {"low", "high", "missing", "levels", "unbounded", "witnesses"}
@@ -53,9 +55,19 @@ def row_records(result: Explanation) -> list[dict[str, Any]]:
     if isinstance(batch, Reasons):
         columns["conditions"] = [wording(row)[0] for row in batch]
         are_regions = has_regions(batch.schema, batch.players)
-        columns["ranges"] = [{} for _ in batch] if are_regions else plain(batch.ranges())
+        columns["ranges"] = (
+            [{} for _ in batch] if are_regions else list(map(_ranges, batch.ranges()))
+        )
     columns["caution"] = [text or None for text in batch.caution]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _ranges(ranges: dict[str, dict[str, Any]]) -> Any:
+    """An open end is null, so a range that holds only an infinity spells it out."""
+    for one in ranges.values():
+        if one.get("low") == math.inf or one.get("high") == -math.inf:
+            one["low"] = one["high"] = _INFINITIES[one["low"]]
+    return plain(ranges)
 
 
 def plain(value: Any) -> Any:
@@ -160,9 +172,9 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
 
 
 def _values(schema: Schema, row: Tensor) -> list[Any]:
-    return [
-        feature.decode(code) for feature, code in zip(schema.features, row.tolist(), strict=True)
-    ]
+    """An infinity is spelt out, as null stands for a missing value."""
+    values = map(Feature.decode, schema.features, row.tolist())
+    return [_INFINITIES.get(one, one) if isinstance(one, float) else one for one in values]
 
 
 def _local(row: RowFindings, part: str) -> dict[str, Any]:
