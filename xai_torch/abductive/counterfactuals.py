@@ -29,6 +29,8 @@ _GREEDY_STEPS = 8
 _FRACTIONS = 8
 _SCANNED, _FEW_SCANNED, _LINE_NODES = 512, 12, 16
 _ROUNDS = 4
+# The share of its outputs' size by which a net may answer otherwise in another batch.
+_BATCH_ROUNDING = 1e-5
 # Prices that differ by less are equal sums, added in another order.
 SLACK = 1 + 1e-9
 
@@ -45,12 +47,14 @@ class Trials(NamedTuple):
         price: Infinite where the point is not allowed.
         distance: Its changes' number, and under 1 for their size. It settles equal prices.
         closeness: How firmly it keeps the row's outcome.
+        is_firm: Whether it would overturn that in a batch that a net rounds otherwise, too.
     """
 
     price: Tensor
     distance: Tensor
     closeness: Tensor
     overturns: Tensor
+    is_firm: Tensor
 
     @property
     def cost(self) -> Tensor:
@@ -95,11 +99,11 @@ class CounterfactualSearch:
     def run(self) -> Tensor:
         """`[n, d]` the best choices that are found; the row itself where there is none."""
         everyone = self._count(len(self._rows))
-        greedy = self._reverted(everyone, self._greedy(everyone, self._rows))
+        greedy = self.reverted(everyone, self._greedy(everyone, self._rows))
         owners = (self.tried(everyone, greedy).cost > self.least_prices).nonzero()[:, 0]
         nearest = self._nearest(owners)
         each = owners.repeat_interleave(nearest.shape[1])
-        nearest = self._reverted(each, nearest.flatten(0, 1)).reshape(nearest.shape)
+        nearest = self.reverted(each, nearest.flatten(0, 1)).reshape(nearest.shape)
         # Two finalists, as the sizes of their changes are not known until they have shrunk.
         other = greedy.index_copy(0, owners, self.best_of(owners, nearest))
         finalists = torch.stack([greedy, other], 1)
@@ -154,7 +158,7 @@ class CounterfactualSearch:
             # One smaller change may let another shrink or go.
             has_several = differs(points, rows[active]).sum(1) > 1
             again = (has_several & differs(points, before).any(1)).nonzero()[:, 0]
-            points = points.index_copy(0, again, self._reverted(mine[again], points[again]))
+            points = points.index_copy(0, again, self.reverted(mine[again], points[again]))
             choices, active = choices.index_copy(0, active, points), active[again]
             if not len(active):
                 break
@@ -192,12 +196,28 @@ class CounterfactualSearch:
                 changed.sum(1) + actions.distances(points, rows).mean(1) / 3,
                 closeness.float().double(),
                 (~decision.agree(outcomes, before) & changed.any(1)).double(),
+                self._is_firm(raw, before).double(),
             ]
-            refused = rows.new_tensor([torch.inf, torch.inf, torch.inf, 0]).repeat(len(units), 1)
+            refused = rows.new_tensor([torch.inf, torch.inf, torch.inf, 0, 0]).repeat(len(units), 1)
             return refused.index_copy(0, sent, torch.stack(columns, 1))
 
         table = game.map(step, count)
-        return Trials(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0)
+        return Trials(table[:, 0], table[:, 1], table[:, 2], table[:, 3] > 0, table[:, 4] > 0)
+
+    def _is_firm(self, raw: Tensor, before: Tensor) -> Tensor:
+        """Many changes that have each shrunk to the edge would leave less than the rounding."""
+        box, decision = self._game.box, decision_of(self._game)
+        if not isinstance(box.core.live_model, torch.nn.Module):
+            return torch.ones_like(before, dtype=torch.bool)
+        size = raw.abs().amax(1, keepdim=True).clamp(min=float(decision.reads_decisions))
+        doubt = (2 * box.rounding(size)).maximum(_BATCH_ROUNDING * size)
+        if not decision.reads_decisions:
+            back = (before[:, None] - raw).sign()
+        elif raw.shape[1] == 1:
+            back = 2 * before[:, None] - 1
+        else:
+            back = self._count(raw.shape[1]) == before[:, None]
+        return ~decision.agree(decision.outcomes_of(raw + doubt * back), before)
 
     def _tried_each(self, owners: Tensor, choices: Tensor) -> Trials:
         """`[u, k]` from `[u, k, d]`."""
@@ -250,7 +270,7 @@ class CounterfactualSearch:
         masks, values = self._changes
         width = len(values)
         found, active = self._rows[owners], self._count(len(owners))
-        paid, _, closeness, _ = self.tried(owners, points)
+        paid, _, closeness, *_ = self.tried(owners, points)
         best_costs = torch.full_like(paid, torch.inf)
         # A change that costs nothing more must still gain enough to be worth a step.
         least = min(filter(None, self._actions.limits.costs), default=1.0) / 2
@@ -312,7 +332,7 @@ class CounterfactualSearch:
             values = torch.cat([values, sources.repeat(len(groups), 1)])
         return changed[:, None] != self._count(len(self._parts)), values
 
-    def _reverted(self, owners: Tensor, choices: Tensor) -> Tensor:
+    def reverted(self, owners: Tensor, choices: Tensor) -> Tensor:
         """Undo needless changes: the dearest first, then ties' results, then the smallest."""
         rows, parts, actions = self._rows[owners], self._parts, self._actions
         is_result = rows.new_tensor([j in actions.results for j in self._firsts]).bool()
@@ -444,7 +464,8 @@ class CounterfactualSearch:
             values = scale.multiple(signs[chosen] * steps, (top[chosen], bottom[chosen]))
             points = choices[chosen]
             points[:, j] = values.clamp(least[chosen], greatest[chosen])
-            holds = self.tried(owners[chosen], points).cost <= limits[chosen]
+            trials = self.tried(owners[chosen], points)
+            holds = (trials.cost <= limits[chosen]) & trials.is_firm
             return choices.index_copy(0, chosen[holds], points[holds]), holds
 
         choices = moved(self._count(len(owners)), far)[0]

@@ -91,8 +91,11 @@ def _cheapest(actions: Actions, sampler: MonteCarlo) -> tuple[Tensor, Tensor, Te
             points, levels, flags = _proofs(actions, sampler.among(owners), points)
         cheaper = owners[search.tried(owners, points).cost * SLACK < costs[owners]]
         bounds = rows.index_copy(0, owners, points)
-        choices = choices.index_copy(0, cheaper, search.shrunk(cheaper, bounds[cheaper], True))
         proved = proved.index_copy(0, owners, levels)
+        # A proof that ran out of budget has left changes that are not needed.
+        loose = cheaper[proved[cheaper] == NOTHING]
+        bounds = bounds.index_copy(0, loose, search.reverted(loose, bounds[loose]))
+        choices = choices.index_copy(0, cheaper, search.shrunk(cheaper, bounds[cheaper], True))
         impossible = impossible.index_copy(0, owners, flags)
     witnesses = search.confirmed(choices)
     changed = actions.players.any(differs(witnesses, rows))
