@@ -13,6 +13,7 @@ from xai_torch.abductive.actions import Actions
 from xai_torch.blocks import block_size
 from xai_torch.core.game import Game
 from xai_torch.data.feature_box import differs
+from xai_torch.data.infinities import INFINITY, clamped_to_finite, finite_only, is_infinite
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import PlayerMarginals
 from xai_torch.distributions.draws import stream
@@ -146,12 +147,14 @@ class CounterfactualSearch:
         rows = self._rows[owners]
         is_loose = self._parts.expand(self._is_column | in_groups)
         choices = self._actions.choices_in(choices, rows, self._movable[owners])
+        if self._game.box.schema.infinite_columns:
+            choices = self._finite_or_infinite(owners, choices)
         active = self._count(len(owners))
         for round_ in range(_ROUNDS):
             mine, before = owners[active], choices[active]
             points = self._scaled(mine, before, is_loose) if round_ == 0 else before
             may_shrink = differs(points, rows[active]) & is_loose
-            may_shrink &= (points + rows[active]).isfinite()
+            may_shrink &= (finite_only(points) + finite_only(rows[active])).isfinite()
             for j in filter(self._actions.is_ordered, may_shrink.any(0).nonzero()[:, 0].tolist()):
                 chosen = may_shrink[:, j].nonzero()[:, 0]
                 points = points.index_copy(0, chosen, self._nearer(mine[chosen], points[chosen], j))
@@ -162,6 +165,22 @@ class CounterfactualSearch:
             choices, active = choices.index_copy(0, active, points), active[again]
             if not len(active):
                 break
+        return choices
+
+    def _finite_or_infinite(self, owners: Tensor, choices: Tensor) -> Tensor:
+        """A change past the data's finite values moves to their end, or else to the infinity."""
+        rows, data = self._rows[owners], self._engine.data
+        limits = self.tried(owners, choices).cost * SLACK
+        for j in is_infinite(data).any(0).nonzero()[:, 0].tolist():
+            values, column = choices[:, j], data[:, j : j + 1]
+            low, high = clamped_to_finite(column.new_tensor([[-INFINITY], [INFINITY]]), column)
+            is_past = ((values < low) | (values > high)) & (values != rows[:, j])
+            infinity = torch.full_like(values, INFINITY).where(values > high, -INFINITY)
+            for other in (infinity, values.clamp(low, high)):
+                tried = choices.clone()
+                tried[:, j] = other
+                holds = is_past & (self.tried(owners, tried).cost <= limits)
+                choices = torch.where(holds[:, None], tried, choices)
         return choices
 
     def _of_parts(self, values: Tensor) -> Tensor:
@@ -361,7 +380,7 @@ class CounterfactualSearch:
         """Several numbers shrink together first, or one would stay at the end of its range."""
         rows = self._rows[owners]
         is_number = differs(choices, rows) & is_loose & ~self._engine.is_category
-        is_number &= (choices + rows).isfinite()
+        is_number &= (finite_only(choices) + finite_only(rows)).isfinite()
         chosen = (is_number.sum(1) > 1).nonzero()[:, 0]
         fractions = (self._count(_FRACTIONS - 1).double() + 1) / _FRACTIONS
         steps = choices[chosen, None].repeat(1, _FRACTIONS, 1)

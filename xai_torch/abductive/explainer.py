@@ -35,6 +35,7 @@ from xai_torch.distributions.joint import JOINT, learned
 from xai_torch.distributions.marginals import Marginals, Uniform, Weighted
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.host_jobs import host_twin, moved
+from xai_torch.models.bags import OneRow
 from xai_torch.models.box import encode_data
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
@@ -368,6 +369,11 @@ class PAXp(Explainer):
             contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality
         )
 
+    def _on_entries(self, one: OneRow) -> "PAXp":
+        """For one row of a bag, with the tolerance of all the data."""
+        tolerance = decision_of(self._game).tolerance
+        return PAXp(one.box, one.ends, **one.options(self._options | {"tolerance": tolerance}))
+
     def _contrast_to(self, reasons: Reasons, fixed: Sequence[str]) -> Contrast:
         rows, limits = reasons.rows, limits_of(self._game, self._engine.listed_costs, fixed)
         return self._by_origin(
@@ -436,6 +442,8 @@ class PAXp(Explainer):
 
 def why_no_ranges(paxp: PAXp) -> str | None:
     """Why this explainer cannot widen its reasons, if it cannot."""
+    if paxp._box.schema.is_bag:
+        return "`widen` gives ranges of columns, and a row's own entries have none."
     if not paxp._engine.has_columns:
         return (
             "`widen` gives ranges of columns, and the regions of an image or a sequence have none. "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.feature_box import Regions
+from xai_torch.data.infinities import decoded_number
 from xai_torch.data.schema import Schema
 from xai_torch.errors import listing, printable
 from xai_torch.models.roles import class_name
@@ -124,7 +125,10 @@ class Reasons(Explanation):
             ranges: dict[str, dict[str, Any]] = {}
             for j in stated.nonzero()[:, 0].tolist():
                 feature, box = self.schema.features[j], region[j]
-                values: dict[str, Any] = {"low": box.low, "high": box.high}
+                values: dict[str, Any] = {
+                    "low": decoded_number(box.low),
+                    "high": decoded_number(box.high),
+                }
                 if not box.has_numbers:
                     values = {"levels": list(map(feature.decode, box.codes))}
                 ranges[feature.name] = {**values, "missing": box.missing}

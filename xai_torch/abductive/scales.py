@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xai_torch.data.features import LARGE
 from xai_torch.data.frames import FrameLayout
+from xai_torch.data.infinities import is_infinite
 from xai_torch.data.schema import Schema
 
 _FEW_VALUES, _ROWS_A_VALUE = 16, 4
@@ -59,6 +60,8 @@ class Scale:
             distinct = distinct[self.position(distinct).argsort()]
         has_few = len(distinct) <= min(_FEW_VALUES, count / _ROWS_A_VALUE)
         self.is_listed = feature.is_discrete or has_few
+        if not self.is_listed:
+            distinct = distinct[~is_infinite(distinct)]
         self._step = _step_of(distinct.cpu().numpy(), feature.whole, feature.float32)
         self.grid = distinct
         if len(thresholds) and len(distinct) and not self.is_listed:

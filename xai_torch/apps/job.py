@@ -229,7 +229,8 @@ def run(
     positions = varied_rows(game, whole.rows) if rows is None else None
     encoded = encode(box, rows) if positions is None else whole.rows[positions]
     table = data if rows is None else rows
-    if isinstance(table, pd.DataFrame):
+    is_column = isinstance(table, pd.Series) and getattr(box.schema.layout, "container", None)
+    if isinstance(table, pd.DataFrame) or is_column:
         names = (table.index if positions is None else table.index[labels][positions]).tolist()
     else:
         names = [labels[i] for i in positions] if positions else list(range(len(encoded)))
@@ -283,7 +284,8 @@ def run(
         checks.append(check_surrogate(surrogate))
     if reliability is not None:
         checks.append(check_reliability(reliability))
-    if "reasons" in explainers and len(encoded):
+    is_bag = box.schema.is_bag
+    if "reasons" in explainers and len(encoded) and not is_bag:
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
         checks += reason_checks(explainers["reasons"], reasons, others, names)
@@ -302,6 +304,10 @@ def run(
             facts = (*box.outputs.cutoff_notes, *box.notes)
             sentences = [one for one in sentences if one not in facts]
             assumptions[PART_NAMES[method]] = list(dict.fromkeys(sentences))
+    # The results on a bag have the columns in which the explained rows have entries.
+    shown = next(iter(local.values())) if is_bag and local and len(encoded) else None
+    if is_bag and shown is None:
+        raise InputError("A wide sparse table is explained by its rows, and none was.")
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
         facts={
@@ -309,19 +315,21 @@ def run(
             **setting.facts,
         },
         model={**_model_record(box), **setting.model, "random_state": seed},
-        schema=box.schema,
-        players=game.players,
+        schema=box.schema if shown is None else shown.schema,
+        players=game.players if shown is None else shown.players,
         n_rows=setting.n_rows or len(whole.rows),
         rules=[rule.text.strip() for rule in (*on_values, *on_membership)],
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=_row_findings(game, names, encoded, raw, decisions, local, setting),
+        rows=_row_findings(
+            game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
+        ),
         local_parts=list(local),
         checks=checks,
         assumptions=assumptions,
         skipped=skipped,
-        has_baseline=setting.baseline is not None,
+        has_baseline=setting.baseline is not None or is_bag,
         ties=ties,
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
@@ -354,7 +362,10 @@ def _skipped_parts(game: Game, methods: Sequence[str] | None, has_labels: bool) 
         why = "It needs labelled rows that the model was not trained on: calibration=(X, y)."
         skipped.setdefault("calibrated", why)
     samples = affordable_samples(game)
-    if game.players.varies:
+    if game.box.schema.is_bag:
+        why = "Each row of a wide sparse table has players of its own, so no term holds for all."
+        skipped = dict.fromkeys(["screening", "surrogate"], why) | skipped
+    elif game.players.varies:
         why = "Superpixels differ from image to image, so no term holds for all images."
         skipped = dict.fromkeys(["screening", "surrogate"], why) | skipped
     elif methods is None and samples < _FEWEST_SAMPLES:
@@ -365,6 +376,9 @@ def _skipped_parts(game: Game, methods: Sequence[str] | None, has_labels: bool) 
         skipped.setdefault("surrogate", why)
     if samples < _FEWEST_SAMPLES:
         why = "The model is too costly to label its training rows. MetaANOVA.fit does so anyway."
+        skipped.setdefault("surrogate", why)
+    if methods is None and any(feature.is_free for feature in game.box.schema.features):
+        why = 'It cannot read a text, so it would fail on new ones. Name "anova" among the methods.'
         skipped.setdefault("surrogate", why)
     if methods is None and _has_many_pieces(game):
         why = 'With so many players it is slow and hard to read. Name "anova" among the methods.'
@@ -494,7 +508,7 @@ def _row_findings(
     setting: Setting,
 ) -> list[RowFindings]:
     outputs, targets = game.box.outputs, game.target.targets(decisions)
-    cautions = cautions_of(game.box.schema, rows)
+    cautions = [""] * len(rows) if game.box.schema.is_bag else cautions_of(game.box.schema, rows)
     decided, explained = outputs.labels(decisions).tolist(), outputs.labels(targets).tolist()
     predictions = game.target.read(raw, targets).tolist()
     return [
@@ -517,6 +531,8 @@ def _row_findings(
 def _facts(box: BlackBox, count: int, given: int) -> dict[str, str]:
     features = box.schema.players if isinstance(box.schema, LayerSchema) else box.schema.features
     data = f"{counted(count, 'row')}, {counted(len(features), 'feature')}"
+    if box.schema.is_bag:
+        data = f"{counted(count, 'sparse row')} of {box.schema.input_shape[0]:,} columns"
     if box.schema.axes is not None:
         shape = " × ".join(map(str, box.schema.shape))
         data = f"{counted(given, noun_of(box.schema))} of {shape}"
