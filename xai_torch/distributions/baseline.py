@@ -125,6 +125,11 @@ def chosen_distribution(
     """
     if isinstance(given, type) and issubclass(given, Distribution):
         raise InputError(f"Pass an instance of the distribution, as in `{given.__name__}()`.")
+    if box.schema.is_bag and baseline is not None:
+        # Each row gets its own, which has no entries.
+        if not (isinstance(baseline, Real) and baseline == 0):
+            box.schema.require_no_bag("`baseline`")
+        baseline = None
     if not isinstance(given, Distribution):
         return None if baseline is None else _baseline_of(baseline, box, data, role)
     if baseline is not None:

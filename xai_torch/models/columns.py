@@ -351,6 +351,8 @@ class _Follower(Tracer):
         members = [member for member in hands_table_on(last) if hasattr(member, "predict")]
         for member in members:
             self.run(member, lanes, sample)
+        if library_of(last) == "catboost" and hasattr(last, "get_text_feature_indices"):
+            self.texts.update(lanes[j].column for j in last.get_text_feature_indices())
         if not members:
             is_library = type(last).__module__.startswith(_LIBRARIES)
             (self.read if is_library else self.unknown).update(lane.column for lane in lanes)

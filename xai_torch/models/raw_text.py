@@ -101,11 +101,11 @@ def _box_of_texts(model: Any, texts: list[str], hints: Hints) -> BlackBox:
 def _text_column(box: BlackBox) -> int:
     """The position of the feature whose words are explained."""
     schema = box.schema
-    texts = [
-        j
-        for j, feature in enumerate(schema.features)
-        if feature.is_free and all(isinstance(level, str) for level in feature.all_levels[:1])
-    ]
+    firsts = [next(iter(feature.all_levels), None) for feature in schema.features]
+    texts = [j for j, level in enumerate(firsts) if isinstance(level, str)]
+    # Of a function, only the cells show which column holds words.
+    has_words = [j for j in texts if len(texts) == 1 or len(str(firsts[j]).split()) > 1]
+    texts = [j for j in texts if schema.features[j].is_free] or (has_words if box.on_host else [])
     if len(texts) == 1:
         return texts[0]
     found = listing(repr(schema.names[j]) for j in texts) or "none"
