@@ -31,11 +31,12 @@ from xai_torch.models.blends import ensembles_in
 from xai_torch.models.box import BlackBox
 from xai_torch.models.callables import in_batches
 from xai_torch.models.columns import keys_read, match_columns, scores_of, text_readings
-from xai_torch.models.host import EstimatorCall, Host, host_of, parts_of, unwrapped
+from xai_torch.models.host import EstimatorCall, Host, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Converted, Plan, Unfaithful, difference
 from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.probes import require_same_data
+from xai_torch.models.readings import host_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.trials import (
     levels_behind_steps,
