@@ -255,6 +255,16 @@ def test_grids_give_the_error_bars_of_patterns(model, monkeypatch):
 
 
 @long
+def test_grids_answer_on_any_device(model, device, monkeypatch):
+    monkeypatch.setattr(grids, "_FEWEST_NODES", 0)
+    monkeypatch.setattr("xai_torch.host_jobs.MOST_ROWS", 0)
+    result = xt.LogicSHAP(xt.wrap(model, FRAME, device=device), FRAME).explain(FRAME[:9])
+    assert result.values.device.type == torch.device(device).type
+    expected = xt.LogicSHAP(model, FRAME).explain(FRAME[:9])
+    torch.testing.assert_close(result.values.cpu(), expected.values)
+
+
+@long
 def test_a_proof_holds_for_catboost_itself(model):
     reasons = xt.PAXp(model, FRAME, delta=1).explain(FRAME[:10])
     others = pd.DataFrame({name: np.random.default_rng(j).choice(column, 3000)

@@ -199,7 +199,8 @@ def test_a_model_finds_its_columns_as_pandas_named_them():
     assert_explains("model.joblib --trust", model.predict_proba(table), "odd.csv")
 
 
-@pytest.mark.parametrize("name", ["model.pt", pytest.param("model.onnx", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["model.pt", "model.onnx"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_and_onnx(name, capsys):
     module, x = net(2, 2).eval(), torch.tensor(NUMBERS.to_numpy(), dtype=torch.float32)
