@@ -123,8 +123,8 @@ def catboost_values(setting: Setting) -> Iterator[Race]:
     The truth is sampled from CatBoost's own answers, with an error of about 0.1%.
     """
     texts, y = raw_adult(setting)
-    categories = list(texts.select_dtypes(exclude="number"))
-    texts[categories] = texts[categories].fillna("?").astype("category")
+    for column in texts.select_dtypes(exclude="number"):
+        texts[column] = texts[column].fillna("?").astype("category")
     for name, X in (("numbers alone", adult(setting)[0]), ("with its categories", texts)):
         model = catboost.CatBoostClassifier(
             cat_features=list(X.select_dtypes("category")),
