@@ -19,7 +19,7 @@ X = pd.DataFrame({"a": A, "b": A + 1}, index=pd.date_range("2020", periods=400))
 
 
 def weekday(table):
-    return table.assign(a=table.index.weekday)
+    return table.assign(a=table.index.day_of_week)
 
 
 @pytest.mark.parametrize(
