@@ -158,6 +158,22 @@ def test_other_forms_of_the_table(form):
     np.testing.assert_allclose(box.predict(given), model.predict(table))
 
 
+@long
+def test_categories_in_an_array_of_integers():
+    table = np.column_stack([FRAME["zone"], 10 * FRAME["steps"], FRAME["flag"]]).astype(int)
+    model = CatBoostRegressor(iterations=20, cat_features=[0], **QUIET).fit(table, SCORE)
+    assert_same_as_library(xt.wrap(model, table), model, table)
+
+
+@long
+@pytest.mark.parametrize("mode", ["Min", "Max"])
+def test_infinities_beside_missing_values(mode):
+    tiny = FRAME["tiny"].mask(SCORE > 3, np.inf).mask(SCORE < -3, -np.inf)
+    frame = FRAME.assign(tiny=tiny)
+    model = fitted(frame=frame, nan_mode=mode)
+    assert_same_as_library(xt.wrap(model, frame), model, frame)
+
+
 def test_behind_the_steps_of_a_pipeline():
     frame = mixed_table(0)[0][["huge", "marked", "town", "zone"]]
     steps = make_column_transformer(

@@ -100,7 +100,8 @@ class BareBooster:
     def __init__(self, booster: Any) -> None:
         self.booster = booster
         if library_of(booster) == "catboost":
-            self._lacks_probabilities = False
+            if not booster.is_fitted():
+                raise InputError("This CatBoost is not fitted. Call its `fit` first.")
             if len(booster.classes_):
                 self.classes_ = np.asarray(booster.classes_)
             return

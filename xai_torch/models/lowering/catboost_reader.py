@@ -37,8 +37,10 @@ def read_catboost(estimator: Any, unchanged: Collection[int]) -> Head:
     width = len(model.feature_names_)
     inputs = [(j, () if j in saved.categories else (SINGLE,)) for j in range(width)]
     loss, kind, link = boosters.catboost_loss(model), "value", "identity"
-    if hasattr(estimator, "predict_proba") and len(model.classes_):
-        kind, link = ("probability", "sigmoid") if loss == "MultiClassOneVsAll" else ("logit", link)
+    if loss == "MultiClassOneVsAll" and hasattr(estimator, "predict_proba"):
+        kind, link = "probability", "sigmoid"
+    elif len(model.classes_):
+        kind = "logit"
     elif isinstance(model, sys.modules["catboost"].CatBoostRegressor):
         link = _REGRESSION_LINKS.get(loss, link)
     threshold = model.get_metadata().get("binclass_probability_threshold")
@@ -109,7 +111,8 @@ class CatBoostTrees:
             j, feature = element.input, int(inputs.feature[element.input])
             test = Variable(int(inputs.counts[feature]), feature, 2, j)
             if element.above is not None:
-                missing_right = j in self._saved.missing_right
+                # Such a missing value is read as infinity, which a border may be too.
+                missing_right = j in self._saved.missing_right and element.above < np.inf
                 return test._replace(threshold=element.above, missing_right=missing_right)
             if element.equals is not None:
                 return test._replace(right=(hashes[j] == element.equals).tobytes())

@@ -103,6 +103,7 @@ class Plan:
     def __init__(self, estimator: Any, sample: Any, columns: Sequence[int]) -> None:
         self._tracer = Tracer()
         self.known, self.arrivals = self._tracer.known, self._tracer.arrivals
+        self._is_integer_array = isinstance(sample, np.ndarray) and sample.dtype.kind in "iu"
         self.hashes: dict[int, set[int]] = {}
         self._failure: NoTensorForm | None = None
         try:
@@ -200,7 +201,8 @@ class Plan:
             raise NoTensorForm("its threshold is no probability between 0 and 1")
 
         trial = with_unseen_level(schema, is_open)
-        probes = probe_rows(core, trial, rows)
+        # CatBoost finds no category in an array that a fraction has turned into floats.
+        probes = probe_rows(core, trial, rows, self._is_integer_array and bool(self.hashes))
         tolerance = max(_tolerance(model, inputs[model], schema) for model in models)
         if not is_plain:
             is_float32 = tolerance >= _FLOAT32_TOLERANCE
@@ -321,7 +323,7 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
+def probe_rows(core: Core, schema: Schema, rows: Tensor, keeps_integers: bool = False) -> Tensor:
     """`rows`, and copies with mixed columns, each level, missing values, and thresholds."""
     random, data = np.random.default_rng(0), rows.numpy()
     # Beside float32 columns, a fraction or a NaN among integers changes the steps' precision.
@@ -329,6 +331,7 @@ def probe_rows(core: Core, schema: Schema, rows: Tensor) -> Tensor:
     has_float32 = any(feature.float32 for feature in features)
     is_integer = np.array([one.whole and not one.float32 for one in features])
     stays_whole = np.array([one.seen_only for one in features]) | (is_integer & has_float32)
+    stays_whole |= keeps_integers
     may_miss = ~stays_whole & np.array([one.levels != (False, True) for one in features])
     may_miss[list(core.refuses_missing)] = False
 
