@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 
+import catboost
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -34,6 +35,7 @@ SCORE = (X.a + X.b / 2 + RANDOM.normal(size=160)).to_numpy()
 TWO, THREE = (SCORE > 0) * 1, np.digitize(SCORE, [-0.6, 0.6])
 NAMES = np.array(["low", "mid", "top"])
 LABELS = (X > 0).to_numpy(int)
+CATBOOST = {"iterations": 4, "depth": 2, "verbose": 0, "allow_writing_files": False}
 LGBM = {"n_estimators": 6, "verbose": -1}
 
 
@@ -92,6 +94,11 @@ def test_a_bare_booster_with_a_custom_loss_gives_what_the_user_says(library):
             xgboost.XGBRegressor(n_estimators=3, objective="survival:cox"),
             "predict",
             "the hazard ratio",
+        ),
+        (
+            catboost.CatBoostRegressor(loss_function="Cox", **CATBOOST),
+            "predict",
+            "the log hazard ratio",
         ),
         (lightgbm.LGBMRegressor(**LGBM), "predict", "the prediction"),
         (neighbors.KernelDensity(), "score_samples", "the log-density"),
@@ -171,6 +178,10 @@ def test_several_labels_a_row_stay_on_the_fast_path(model):
         ensemble.RandomForestClassifier(3, max_depth=3, random_state=0),
         xgboost.XGBClassifier(n_estimators=3, max_depth=2),
         linear_model.RidgeClassifier(),
+        pytest.param(
+            catboost.CatBoostClassifier(loss_function="MultiLogloss", **CATBOOST),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=lambda model: type(model).__name__,
 )

@@ -92,8 +92,8 @@ class Report:
         if np.ndim(index):
             raise PositionError("For several rows, index a part, as in `report.shapley[rows]`.")
         rows = self._findings.rows
-        index = index if isinstance(index, slice) else row_positions(index, len(rows))
-        return rows[index]
+        position: int = index if isinstance(index, slice) else row_positions(index, len(rows))
+        return rows[position]
 
     def __iter__(self) -> Iterator[RowFindings]:
         return iter(self._findings.rows)
