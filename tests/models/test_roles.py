@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import warnings
 
 import catboost
 import lightgbm
@@ -138,6 +139,13 @@ def test_an_outlier_is_called_one_in_results_and_the_report(tmp_path):
     assert "log-odds" not in page + str(report)
     record = json.loads((tmp_path / "results.json").read_text())
     assert record["rows"][0]["quantity"] == record["shapley"][0]["quantity"] == name
+
+
+def test_a_class_with_an_infinite_logit_is_explained_by_its_probability():
+    model = catboost.CatBoostClassifier(loss_function="MultiClass", classes_count=4, **CATBOOST)
+    with warnings.catch_warnings(action="ignore"):
+        box = xt.wrap(model.fit(X, TWO), X)
+    np.testing.assert_allclose(box.predict_proba(X), model.predict_proba(X), atol=1e-9)
 
 
 def test_a_cluster_is_called_one():

@@ -196,7 +196,8 @@ def _on_raw_scale(predict: EstimatorCall, rows: Tensor, answer: NDArray[Any]) ->
     is_of_classes = is_multilabel or stated.shape[1] == 1 or are_shares(stated)
     is_of_classes = has_each_class(stated) and (is_of_classes or fits_decisions(stated))
     if is_of_classes and may_be_probabilities(stated) and not (is_raw or proba.gives_labels_alone):
-        if margin is not proba and has_each_class(scores):
+        # CatBoost gives -inf to a class that it was told of but never met.
+        if margin is not proba and has_each_class(scores) and scores.isfinite().all():
             implied = as_logits.probabilities(scores.double())[:, -stated.shape[1] :]
             if torch.allclose(implied, stated.double(), 1e-4, 1e-6):
                 return Host(margin, as_logits)
