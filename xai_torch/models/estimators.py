@@ -34,11 +34,11 @@ from xai_torch.models.columns import keys_read, match_columns, scores_of, text_r
 from xai_torch.models.host import EstimatorCall, Host, parts_of, unwrapped
 from xai_torch.models.lowering.heads import NoTensorForm
 from xai_torch.models.lowering.plan import Converted, Plan, Unfaithful, difference
-from xai_torch.models.lowering.steps import Arrival
 from xai_torch.models.probes import require_same_data
 from xai_torch.models.readings import host_of
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.models.trials import (
+    Arrival,
     levels_behind_steps,
     levels_by_trial,
     tells_zero_from_absent,

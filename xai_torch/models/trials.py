@@ -6,7 +6,7 @@ An unread column is no feature, so nothing keeps or shows its values.
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -27,9 +27,6 @@ _TRIED_ROWS, _COMPARED_ROWS = 256, 20_000
 _TRIED_APART, _ROWS_EACH = 8, 4
 _FEW_LEVELS, _MANY_LEVELS = 8, 50
 _LONG_NUMBER = 100_000
-if TYPE_CHECKING:
-    from xai_torch.models.lowering.steps import Arrival
-
 _SPELLING_ROWS, _MOST_TRIED = 64, 32
 # "a" and "A" may well be two codes.
 _LONGEST_CODE = 2
@@ -52,6 +49,13 @@ class _Tripwire:
         # NumPy and pandas look for private protocols in any object.
         self.was_read |= not name.startswith("_")
         raise AttributeError(name)
+
+
+class Arrival(NamedTuple):
+    """An encoder's levels for one of its columns, and the cells that reached it there."""
+
+    levels: tuple[Any, ...]
+    cells: NDArray[Any]
 
 
 def identifying_columns(frame: pd.DataFrame) -> list[Any]:
@@ -223,7 +227,7 @@ def unread_note(count: int) -> tuple[str, ...]:
 
 
 def levels_behind_steps(
-    arrivals_of: Callable[[pd.DataFrame], Sequence["Arrival"]],
+    arrivals_of: Callable[[pd.DataFrame], Sequence[Arrival]],
     frame: pd.DataFrame,
     settled: Collection[int],
 ) -> dict[int, list[Vocabulary]]:
@@ -269,7 +273,7 @@ def _follows_alone(arrived: NDArray[Any], in_block: NDArray[np.bool_]) -> bool:
     return len(set(codes[in_block])) > 1 and len(set(codes[~in_block])) <= 1
 
 
-def _levels_of(arrival: "Arrival", cells: NDArray[Any], in_block: NDArray[np.bool_]) -> list[Any]:
+def _levels_of(arrival: Arrival, cells: NDArray[Any], in_block: NDArray[np.bool_]) -> list[Any]:
     """The values that arrive as known levels, and if values get through, the encoder's others."""
     arrived = pd.Series(arrival.cells[in_block], dtype=object)
     pairs = list(zip(cells[in_block], arrived, strict=True))

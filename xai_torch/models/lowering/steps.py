@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import sparse
 from sklearn import compose, impute, pipeline, preprocessing
 from sklearn.feature_selection import SelectorMixin
@@ -18,6 +17,7 @@ from xai_torch.data.features import Vocabulary
 from xai_torch.data.frames import as_frame
 from xai_torch.models.arithmetic import SINGLE, Chain, Op
 from xai_torch.models.boosters import CategoryCodes, CategoryHashes
+from xai_torch.models.trials import Arrival
 
 _SCALERS = (
     preprocessing.StandardScaler,
@@ -48,11 +48,6 @@ class Lane:
     is_encoded: bool = False
     keeps_missing: bool = True
     placeholders: tuple[Any, ...] = ()
-
-
-class Arrival(NamedTuple):
-    levels: tuple[Any, ...]
-    cells: NDArray[Any]
 
 
 class Tracer:
