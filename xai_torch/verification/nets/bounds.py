@@ -14,10 +14,10 @@ from torch import Tensor
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.verification.nets.activations import Relaxation
 from xai_torch.verification.nets.boxes import Boxes
-from xai_torch.verification.nets.network import Network
+from xai_torch.verification.nets.network import Layer, Network
 
 # What one region may spend on the bounds of its hidden layers, in multiplications.
-_TIGHTENING_WORK = 2e9
+_TIGHTENING_WORK = 5e8
 _PASS_CELLS = 2**18
 _SINGLE_RANGE = 1e38
 Interval = tuple[Tensor, Tensor]
@@ -115,10 +115,14 @@ def quotas(network: Network) -> dict[int, int]:
         sources = [term.source for term in layer.terms]
         is_exact.append(all(is_exact[i] and i not in network.activated for i in sources))
     deeper = [i for i in network.activated if not is_exact[i]]
-    return {
-        i: min(len(network.layers[i]), int(_TIGHTENING_WORK / (2 * len(deeper) * network.work[i])))
-        for i in deeper
-    }
+    # What the layers that are cheap to finish leave over goes to the others.
+    deeper.sort(key=lambda i: len(network.layers[i]) * network.work[i])
+    counts, left = {}, _TIGHTENING_WORK
+    for done, i in enumerate(deeper):
+        affordable = int(left / (len(deeper) - done) / (2 * network.work[i]))
+        counts[i] = min(len(network.layers[i]), affordable)
+        left -= 2 * counts[i] * network.work[i]
+    return counts
 
 
 def propagated(
@@ -133,11 +137,13 @@ def propagated(
         centres.append((low + high) / 2)
         radii.append((high - low) / 2)
         sizes.append(high.maximum(-low))
-        errors = layer.relative * layer.magnitudes(sizes) + layer.absolute
-        centre, radius = layer.sums(centres), layer.magnitudes(radii) + errors
+        low, high, errors = _interval(layer, centres, radii, sizes)
+        if layer.rivals:
+            first, second = (_interval(rival, centres, radii, sizes) for rival in layer.rivals)
+            low, high = first[0].maximum(second[0]), first[1].maximum(second[1])
         if network.largest < _SINGLE_RANGE:
-            errors = errors.masked_fill(centre.abs() + radius > network.largest, torch.nan)
-        low, high, bounds.errors[i] = centre - radius, centre + radius, errors
+            errors = errors.masked_fill(high.maximum(-low) > network.largest, torch.nan)
+        bounds.errors[i] = errors
         if layer.activation is None:
             continue
         if required is not None:
@@ -149,6 +155,15 @@ def propagated(
         bounds.intervals[i], bounds.lines[i] = (low, high), layer.activation.relaxed(low, high)
         low, high = layer.activation.image(low, high)
     return bounds
+
+
+def _interval(
+    layer: Layer, centres: list[Tensor], radii: list[Tensor], sizes: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ends of a layer's sums by interval arithmetic, and the rounding that they allow for."""
+    errors = layer.relative * layer.magnitudes(sizes) + layer.absolute
+    centre, radius = layer.sums(centres), layer.magnitudes(radii) + errors
+    return centre - radius, centre + radius, errors
 
 
 def _tightened(bounds: Bounds, i: int, low: Tensor, high: Tensor, most: int) -> Interval:

@@ -74,7 +74,9 @@ def greater(builder: Builder, first: Symbols, second: Symbols) -> Symbols:
         first, second = second, first
     if second.varies.any():
         excess = _rectified(builder, _sum(builder, first, second.affine(-1, 0), Rounding()), 0.0)
-        return _sum(builder, excess, second, Rounding())
+        greatest = _sum(builder, excess, second, Rounding())
+        builder.mark_greater(first, second)
+        return greatest
     is_finite = np.isfinite(second.shift)
     limit = np.where(is_finite, second.shift, 0.0)
     above = _rectified(builder, first.affine(1, -limit), 0.0).affine(1, limit)

@@ -1,6 +1,6 @@
 """A net as bounds need it: layers that each sum linear maps of earlier ones, and may activate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -31,6 +31,9 @@ class Layer:
     """`activation(z)`, where `z` is the `bias` plus the terms plus the model's own rounding.
 
     That rounding is at most `relative * (Σ magnitudes of |sources|) + absolute`.
+
+    Attributes:
+        rivals: If `z` is the greater of two sums, those. They give it a closer interval.
     """
 
     terms: tuple[Term, ...]
@@ -38,9 +41,19 @@ class Layer:
     relative: float
     absolute: Tensor
     activation: Activation | None = None
+    rivals: tuple["Layer", ...] = ()
 
     def __len__(self) -> int:
         return len(self.bias)
+
+    @property
+    def sources(self) -> set[int]:
+        return {term.source for layer in (self, *self.rivals) for term in layer.terms}
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Self:
+        terms = tuple(term._replace(source=numbers[term.source]) for term in self.terms)
+        rivals = tuple(rival.renumbered(numbers) for rival in self.rivals)
+        return replace(self, terms=terms, rivals=rivals)
 
     def sums(self, earlier: Sequence[Tensor]) -> Tensor:
         start = self.bias.expand(len(earlier[0]), -1)
@@ -65,6 +78,7 @@ class Layer:
             bias=sent(self.bias, device),
             absolute=sent(self.absolute, device),
             activation=self.activation and self.activation.to(device),
+            rivals=tuple(rival.to(device) for rival in self.rivals),
         )
 
 
@@ -115,6 +129,8 @@ class Network:
         sums = self._forward(points)
         pending = {len(sums) - 1: directions}
         for i in range(len(sums) - 1, 0, -1):
+            if i not in pending:
+                continue
             layer, weights = self.layers[i], pending.pop(i)
             if layer.activation is not None:
                 weights = weights * layer.activation.slope(sums[i])

@@ -14,6 +14,7 @@ from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
 from xai_torch.models.box import is_used
+from xai_torch.rules.values import replaced
 from xai_torch.verification.decision import Link, OutputConstraint, Verdict, decision_of
 from xai_torch.verification.nets.bounds import pass_cells
 from xai_torch.verification.nets.boxes import Boxes, holds_whole_numbers
@@ -150,7 +151,7 @@ class NetProver(Prover):
         network = self.verifier.covering([regions[i] for i in asked])
         for block in blocks_of(len(asked), self.block_rows) if asked else ():
             own = [cases[i] for i in asked[block]]
-            boxes = network.inputs.boxes([regions[i] for i in asked[block]])
+            boxes = network.inputs.boxes([_unproved(cases[i], regions[i]) for i in asked[block]])
             questions = self.verifier.questions(boxes, [case.constraints for case in own])
             known = [
                 (case.row, case.outcome, min(case.allowance, most or case.left)) for case in own
@@ -164,7 +165,9 @@ class NetProver(Prover):
                 cases[i].left -= nodes
                 answers[i] = Answer(point if verdict == REFUTED else None, verdict != UNDECIDED)
                 if verdict == UNDECIDED and self.game.rules:
-                    answers[i] = Case.ask(cases[i], regions[i], most)
+                    answers[i] = Case.ask(cases[i], _unproved(cases[i], regions[i]), most)
+                if answers[i].is_proof and isinstance(case := cases[i], _NetCase):
+                    case.proved = regions[i]
         # The row alone needs no bounds, which a tie between classes would defeat.
         pairs = zip(answers, cases, regions, strict=True)
         return [Answer(None, True) if _is_row(case, one) else answer for answer, case, one in pairs]
@@ -201,6 +204,8 @@ class NetProver(Prover):
 
 class _NetCase(Case):
     prover: NetProver
+    # The region of its last proof.
+    proved: Region | None = None
 
     def ask(self, region: Region, most: int | None = None) -> Answer:
         """All constraints share one set of bounds."""
@@ -210,6 +215,20 @@ class _NetCase(Case):
 @torch.no_grad()
 def searched(network: Network, questions: Questions, budgets: Tensor) -> Answers:
     return BranchAndBound(network, questions, budgets).run()
+
+
+def _unproved(case: Case, region: Region) -> Region:
+    """A region that goes one step beyond the last proof, as in widening, needs only that step."""
+    proved = case.proved if isinstance(case, _NetCase) else None
+    if proved is None:
+        return region
+    pieces = [
+        (j, piece)
+        for j, (box, known) in enumerate(zip(region, proved, strict=True))
+        if box != known
+        for piece in box.outside(known)
+    ]
+    return replaced(region, *pieces[0]) if len(pieces) == 1 else region
 
 
 def _is_row(case: Case, region: Region) -> bool:

@@ -23,7 +23,7 @@ from xai_torch.verification.decision import Link
 from xai_torch.verification.nets.activations import Curve
 from xai_torch.verification.nets.bounds import propagated
 from xai_torch.verification.nets.boxes import Inputs
-from xai_torch.verification.nets.network import Network, Term
+from xai_torch.verification.nets.network import Network
 from xai_torch.verification.nets.symbols import Builder, Symbols, Unreadable
 from xai_torch.verification.nets.tracing import Tracer
 
@@ -162,10 +162,9 @@ def _network(builder: Builder, link: str, tracer: Tracer, box: BlackBox) -> Netw
         weights = [layer.bias, layer.absolute, *(term.magnitude.weight for term in layer.terms)]
         if not all(part.isfinite().all() for part in weights):
             raise Unreadable(_NOT_FINITE)
-        terms = tuple(Term(number[source], *maps) for source, *maps in layer.terms)
         share = original * sum(len(builder.layers[term.source]) + 8 for term in layer.terms)
         rounding = layer.relative + share, layer.absolute + share * layer.bias.abs()
-        layer = replace(layer, terms=terms, relative=rounding[0], absolute=rounding[1])
+        layer = replace(layer.renumbered(number), relative=rounding[0], absolute=rounding[1])
         layers.append(layer.to(box.device))
     inputs = replace(
         builder.inputs,

@@ -197,6 +197,12 @@ class Builder:
         layer = Layer(tuple(terms), bias, relative, absolute + rounding.absolute)
         return self._add(self._simplified(layer))
 
+    def mark_greater(self, first: Symbols, second: Symbols) -> None:
+        """Note that the last layer is the greater of these."""
+        ones = np.ones((first.size, 1))
+        rivals = tuple(self._simplified(self._sums(one, ones, EXACT)) for one in (first, second))
+        self.layers[-1] = replace(self.layers[-1], rivals=rivals)
+
     def before_activation(self, layer: int) -> Symbols:
         return self._add(replace(self.layers[layer], activation=None))
 
@@ -214,7 +220,7 @@ class Builder:
         needed = {0, len(self.layers) - 1}
         for i in reversed(range(len(self.layers))):
             if i in needed:
-                needed.update(term.source for term in self.layers[i].terms)
+                needed |= self.layers[i].sources
         return sorted(needed)
 
     def _add(self, layer: Layer) -> Symbols:
@@ -318,7 +324,7 @@ def _composed(
     inner: Layer, linear: LinearMap, magnitude: LinearMap, outer: Layer
 ) -> list[Term] | None:
     """The terms of a map of a layer, over that layer's own sources, if those are no more work."""
-    if inner.activation is not None or not inner.terms:
+    if inner.activation is not None or inner.rivals or not inner.terms:
         return None
     if all(_is_dense(term.map) for term in inner.terms) and len(outer) <= len(inner):
         return [
