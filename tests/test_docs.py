@@ -20,6 +20,7 @@ EXAMPLES = [
     ("README.md", "Enough on its own", ["audit/report.html", "shapley.png"]),
     ("docs/anova.md", "dose × age", ["shapes.png", "nim.ckpt"]),
     ("docs/reasons.md", "In every reason", []),
+    ("docs/proofs.md", "gives another decision (proved)", ["proofs-region.png"]),
     ("docs/recourse.md", "or: Would be", ["options.png", "changes.png"]),
     ("docs/shapley.md", "are impossible", ["waterfall.png", "beeswarm.png", "comparison.png"]),
     ("docs/gradients.md", "error of the integral", ["gradients-digits.png"]),

@@ -1,5 +1,6 @@
 """Proved reasons for nets, against mixed-integer programs, attacks and the models themselves."""
 
+from copy import deepcopy
 from itertools import pairwise, product
 
 import numpy as np
@@ -254,6 +255,26 @@ def test_no_recourse_is_proved_exactly_where_none_exists(delta):
     exists = [excess(net, data, row, kept) > 0 for row in data[:12]]
     assert contrast.found.tolist() == (~contrast.impossible).tolist() == exists
     assert 0 < sum(exists) < 12
+
+
+def test_a_contrast_makes_up_no_id():
+    table = nn.Embedding.from_pretrained(torch.tensor([[1.0], [-5.0], [1.0]]))
+    net = Net(lambda table, ids, x: table(ids[:, 0]) + x / 10, table)
+    data = 2 * (torch.arange(40) % 2)[:, None], numbers(1)
+    contrast = xt.PAXp(net, data, delta=1, output="logit").contrast((data[0][:1], data[1][:1]))
+    assert not (contrast.found | contrast.impossible).any()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_net_and_the_random_state_are_untouched(mode):
+    net, data = seeded(NETS["train mode"][0]), numbers(6)
+    weights, state = deepcopy(net.state_dict()), torch.get_rng_state()
+    with mode():
+        xt.PAXp(net, data, delta=1, radius=0.5, output="logit").explain(data[:2])
+    torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
+    assert net.training
+    assert torch.get_rng_state().equal(state)
+    assert data.equal(numbers(6))
 
 
 def test_a_small_budget_gives_a_longer_reason_and_claims_no_minimality():

@@ -73,6 +73,11 @@ def by_hand(first, second, x):
     return torch.einsum("oi,ni->no", second.weight, hidden.reshape(len(x), -1)) - x[:, [0, 2, 2]]
 
 
+def with_zeros(first, second, x):
+    dead = (0 * first(x) + 2).tanh()
+    return second(torch.cat([dead, x], 1).sigmoid().mul(first(x).zero_()[:, :1] + 3))
+
+
 def with_hook():
     net = mlp(nn.ReLU())
     net[0].register_forward_hook(lambda module, inputs, output: 1 - 3 * output)
@@ -104,6 +109,7 @@ NETS = {
     "log_softmax": (lambda: mlp(nn.ReLU(), last=[nn.LogSoftmax(-1)]), (6,)),
     "in place": (lambda: Net(in_place, nn.Linear(6, 8), nn.Linear(10, 3)), (6,)),
     "by hand": (lambda: Net(by_hand, nn.Linear(6, 8), nn.Linear(8, 3)), (6,)),
+    "zeros": (lambda: Net(with_zeros, nn.Linear(6, 4), nn.Linear(10, 3)), (6,)),
     "hook": (with_hook, (6,)),
     "float64": (lambda: mlp(nn.ReLU()).double(), (6,)),
     "float16": (lambda: mlp(nn.ReLU()).half(), (6,)),
@@ -179,7 +185,7 @@ def test_bounds_enclose_the_model(name):
 def embedded(first, second, head, ids, values):
     levels = F.one_hot(ids[:, 1], 3).float()
     return head(
-        torch.cat([first(ids[:, 0]), second(ids + torch.tensor([0, 5])), levels, values], 1)
+        torch.cat([first(ids[:, 0]), second(ids + ids.new_tensor([0, 5])), levels, values], 1)
     )
 
 
@@ -210,6 +216,7 @@ def people(n=120):
         }
     )
     score = (frame.age - 40) / 20 + frame.income.isna() * 2 - 2 * frame.debt + (frame.city == "b")
+    frame.loc[0, ["income", "city"]] = None
     return frame, score + 0.5
 
 
@@ -284,6 +291,21 @@ def test_a_scripted_net_and_one_made_in_inference_mode_are_read():
         paxp = xt.PAXp(net, numbers(6), delta=1, output="logit")
         require_enclosed(paxp, data[:4])
         paxp.explain(data[:1])
+
+
+@pytest.mark.long
+def test_an_exported_and_a_compiled_net_are_read():
+    net, data = seeded(lambda: mlp(nn.BatchNorm1d(8), nn.ReLU())).eval(), numbers(6)
+    exported = torch.export.export(net, (data,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    for model in (exported, torch.compile(net, backend="eager")):
+        require_enclosed(xt.PAXp(model, data, delta=1, output="logit"), data[:4])
+
+
+def test_a_net_is_read_again_under_autocast():
+    paxp = xt.PAXp(seeded(lambda: mlp(nn.ReLU())), numbers(6), delta=1, output="logit")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert require_enclosed(paxp, numbers(6)[:4]).unit == 2**-8
+    assert require_enclosed(paxp, numbers(6)[:4]).unit == 2**-24
 
 
 def branch(layer, x):

@@ -89,7 +89,8 @@ def _cheapest(actions: Actions, sampler: MonteCarlo) -> tuple[Tensor, Tensor, Te
         levels, flags = proved[owners], impossible[owners]
         with suppress(NoProofs):
             points, levels, flags = _proofs(actions, sampler.among(owners), points)
-        cheaper = owners[search.tried(owners, points).cost * SLACK < costs[owners]]
+        is_cheaper = search.tried(owners, points).cost * SLACK < costs[owners]
+        cheaper = owners[is_cheaper & _has_known_ids(engine, points, rows[owners])]
         bounds = rows.index_copy(0, owners, points)
         proved = proved.index_copy(0, owners, levels)
         # A proof that ran out of budget has left changes that are not needed.
@@ -117,6 +118,17 @@ def _worth_proofs(engine: Engine, search: CounterfactualSearch, choices: Tensor)
     costs = search.tried(everyone, choices).cost
     seeks_cheaper = engine.proves or engine.complete_prover is not None
     return (costs.isinf() | (costs > search.least_prices) & seeks_cheaper).nonzero()[:, 0]
+
+
+def _has_known_ids(engine: Engine, points: Tensor, rows: Tensor) -> Tensor:
+    """`[n]`. A net's proof covers all ids in the data's range, but none is made up for a person."""
+    is_known = ~differs(points, rows)
+    for j, feature in enumerate(engine.game.box.schema.features):
+        is_id = feature.seen_only and feature.levels is None
+        is_known[:, j] |= (
+            not is_id or torch.isin(points[:, j], engine.data[:, j]) | points[:, j].isnan()
+        )
+    return is_known.all(1)
 
 
 def _proofs(

@@ -53,7 +53,8 @@ def elementwise(call: Call) -> Symbols:
             for name, one in given.items()
         }
         owner = reduce(_common_owner, (one.owner for one in given.values()))
-    varies = np.any([one.varies for one in given.values()], 0)
+    # Only an element of one feature has a table.
+    varies = np.any([one.varies for one in given.values()], 0) | (owner == MIXED)
     if not varies.any():
         return _rounded_tables(call, builder.tabulated(_table(call, given), owner))
     rule = _RULES.get(call.name)
@@ -195,7 +196,8 @@ def _whole(call: Call, given: Operands) -> Symbols:
     symbols, builder = given["self"], call.builder
     is_whole = builder.is_feature(symbols) & builder.is_whole[builder.features_of(symbols)]
     builder.assumed_whole.update(symbols.neuron[is_whole].tolist())
-    if (is_whole | ~symbols.varies).all():
+    is_whole |= ~symbols.varies & (symbols.shift % 1 == 0) & (symbols.absolute == 0)
+    if is_whole.all():
         return symbols
     if call.name == "round" and not call["decimals"]:
         return symbols._replace(absolute=symbols.absolute + 0.5 * ~is_whole)

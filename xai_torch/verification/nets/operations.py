@@ -11,7 +11,7 @@ import torch
 from xai_torch.verification.nets.calls import Call, Operand, names, operands_in
 from xai_torch.verification.nets.elementwise import elementwise, greater, is_elementwise
 from xai_torch.verification.nets.maps import Convolution, Matrix
-from xai_torch.verification.nets.symbols import Array, Opaque, Rounding, Symbols, joined
+from xai_torch.verification.nets.symbols import MIXED, Array, Opaque, Rounding, Symbols, joined
 
 # The arguments whose elements an operation only moves.
 _MOVED = ("self", "input", "tensors", "values", "source", "src")
@@ -68,7 +68,7 @@ def _looked_up(call: Call) -> Symbols | None:
         return None
     width = math.prod(lines.value.shape[1:])
     owner = ids.owner.repeat(width)
-    if ids.varies.any():
+    if (ids.varies | (ids.owner == MIXED)).any():
         return call.unknown(len(owner), owner)._replace(owner=owner)
     table = lines.numbers[ids.table.astype(np.int64)].reshape(call.builder.depth, -1)
     return call.builder.tabulated(table, owner)
@@ -233,6 +233,7 @@ def _softmax(call: Call) -> Symbols:
 _READERS: dict[str, Callable[[Call], Symbols | None]] = {
     **dict.fromkeys(_MOVERS, _moved),
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
+    "zero": lambda call: call.builder.constants(np.zeros(call.result.numel())),
     "embedding": _looked_up,
     "_embedding_bag": _embedding_bag,
     "_embedding_bag_forward_only": _embedding_bag,

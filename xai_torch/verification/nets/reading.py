@@ -98,7 +98,7 @@ def _inputs(domain: Region, row: list[float], listed: Collection[int]) -> Inputs
             slots.append(math.nan)
         if slots:
             codes[j] = slots
-        anchors.append(values.low if math.isnan(code) and values.has_numbers else code)
+        anchors.append(0.0 if j in listed else values.low if math.isnan(code) else code)
     return Inputs(torch.from_numpy(np.array(anchors)), codes, frozenset(listed))
 
 
@@ -107,7 +107,7 @@ def _trace(box: BlackBox, tracer: Tracer) -> str:
     builder = tracer.builder
     model, link = _sums_of(box)
     try:
-        outputs = tracer.run(model, builder.inputs.anchors[None].to(box.device, copy=True))
+        outputs = tracer.run(model, box.device)
     except Exception as error:
         cause = str(error.__cause__ or error).splitlines()[:1]
         raise Unreadable(f"could not be traced: {''.join(cause)}") from error

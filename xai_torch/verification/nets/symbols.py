@@ -45,7 +45,7 @@ class Symbols(NamedTuple):
     Attributes:
         neuron: Counted over all layers.
         owner: The one feature that it depends on.
-        table: `[1 + slots, n]` its value at that feature's anchor, and at each of its slots.
+        table: `[1 + slots, n]` its value in the traced row, and at each of that feature's slots.
     """
 
     neuron: Array
@@ -131,8 +131,10 @@ class Builder:
         self._add(_empty(d + sum(counts)))
 
     def features(self) -> Symbols:
-        """The elements of an encoded row."""
-        anchors = self.inputs.anchors.numpy()
+        """The elements of the row to trace. Each is at its anchor, or else at its first slot."""
+        anchors = self.inputs.anchors.numpy().copy()
+        for j in self.inputs.listed:
+            anchors[j] = self.inputs.codes[j][0]
         table = np.tile(anchors, (self.depth, 1))
         for j, codes in self.inputs.codes.items():
             table[1 : 1 + len(codes), j] = codes

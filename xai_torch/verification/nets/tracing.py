@@ -57,9 +57,11 @@ class Tracer(TorchDispatchMode):
         """Otherwise the first operation would import the compiler, which takes seconds."""
         return False
 
-    def run(self, model: Callable[[Tensor], Tensor], row: Tensor) -> Symbols:
+    def run(self, model: Callable[[Tensor], Tensor], device: torch.device) -> Symbols:
         """The elements of the model's answer to one encoded row, `[1, d]`."""
-        self._write(row, self.builder.features())
+        features = self.builder.features()
+        row = torch.from_numpy(features.table[:1].copy()).to(device)
+        self._write(row, features)
         with torch.random.fork_rng(devices=[]), eagerly(), _Guard(self), self:
             answer = model(row)
         return self.symbols(answer) or self.builder.constants(_on_host(answer).double().numpy())
