@@ -8,9 +8,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xai_torch.errors import InputError
+
 HOST = torch.device("cpu")
 _INTEGERS = {torch.float64: torch.int64, torch.float32: torch.int32}
 _MANY_CELLS = 2**14
+
+
+def tensor_of(name: str, numbers: Any, device: torch.device) -> torch.Tensor:
+    """An argument of the user's as a tensor on the device."""
+    try:
+        return torch.as_tensor(numbers, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"`{name}` must be a tensor, an array or nested lists of numbers."
+        ) from error
 
 
 def is_host(device: torch.device) -> bool:

@@ -126,6 +126,7 @@ def calls():
             xt.FastCalibratedExplainer.tune,
             labelled(m) | {"perturbation_factor": 1, "noise_type": "uniform", "severity": 0.5},
         ),
+        "VennAbers": lambda m: (xt.VennAbers, {"scores": X.a, "labels": Y}),
         "VennAbers.forward": lambda m: (xt.VennAbers(X.a, Y).forward, {"scores": X.a}),
         "ConformalPredictiveSystem": lambda m: (xt.ConformalPredictiveSystem, {"residuals": X.a}),
         "ConformalPredictiveSystem.forward": lambda m: (system().forward, {"predictions": X.a}),
@@ -148,6 +149,10 @@ def calls():
         ),
         "faithfulness": lambda m: (xt.faithfulness, data(m) | row | {"values": ROWS[:1]}),
         "Game": lambda m: (xt.Game, data(m)),
+        "Game.outputs": lambda m: (
+            xt.Game(**data(m)).outputs,
+            {"x": X[:1], "masks": torch.ones(1, 3, dtype=torch.bool)},
+        ),
         "SameDecision": lambda m: (xt.SameDecision, {"box": m.box}),
         "Players.mask": lambda m: (xt.Players.mask, {"ids": [0, 0, 1]}),
         "Players.axis": lambda m: (xt.Players.axis, {"dim": 1}),

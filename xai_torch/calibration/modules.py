@@ -325,7 +325,7 @@ def _plain(threshold: Any) -> Any:
 
 
 def _score_columns(scores: Tensor) -> Tensor:
-    if scores.ndim > 2:
+    if scores.ndim > 2 or 0 in scores.shape[1:]:
         raise InputError(f"`scores` must be [rows] or [rows, classes], not {list(scores.shape)}.")
     return scores[:, None] if scores.ndim == 1 else scores
 

@@ -13,7 +13,7 @@ from xai_torch.blocks import Batcher
 from xai_torch.core.players import PlayersLike, partition_of
 from xai_torch.data.layouts import Table
 from xai_torch.data.repeats import Memo
-from xai_torch.devices import select
+from xai_torch.devices import select, tensor_of
 from xai_torch.distributions.base import Background, Distribution
 from xai_torch.distributions.baseline import chosen_distribution
 from xai_torch.distributions.draws import sample_rows, stream
@@ -292,7 +292,7 @@ class Game:
         decides: bool = False,
         first: int = 0,
     ) -> Tensor:
-        masks = torch.as_tensor(masks, device=rows.device)
+        masks = tensor_of("masks", masks, rows.device)
         n, p = len(rows), len(self.players)
         has_shape = masks.ndim > 1 and masks.shape[:-2] in ((), (n,)) and masks.shape[-1] == p
         if not has_shape or (masks != masks.bool()).any():
