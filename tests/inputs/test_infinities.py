@@ -77,7 +77,7 @@ def test_a_contrast_names_it_or_stays_among_the_finite_values():
     assert changed(lambda table: np.tanh(table["a"] - 0.7)) == pytest.approx(0.7, abs=0.01)
 
 
-@pytest.mark.parametrize("options", [{"value": "gaussian"}, {"baseline": "mean"}])
+@pytest.mark.parametrize("options", [{"value": "knn"}, {"value": "gaussian"}, {"baseline": "mean"}])
 def test_it_swamps_no_mean_or_spread(options):
     def function(table):
         return table["a"].clip(-1, 1) + table["b"].clip(-1, 1)

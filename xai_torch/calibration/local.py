@@ -1,8 +1,9 @@
 """`CalibratedExplainer`: weights and alternatives from setting one player at a time."""
 
 import warnings
+from copy import copy
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,10 +24,12 @@ from xai_torch.calibration.results import (
 from xai_torch.calibration.task import Calibration, OfRows, Task
 from xai_torch.calibration.venn_abers import rounding_limits, without_rounding
 from xai_torch.core.explainer import Explainer
+from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
 from xai_torch.data.layouts import Encoded, Table
 from xai_torch.distributions.base import Distribution
 from xai_torch.errors import InputError, require_choice
+from xai_torch.models.bags import OneRow
 from xai_torch.models.box import encode
 from xai_torch.rules.conditions import describe_player
 from xai_torch.rules.language import RulesLike
@@ -201,6 +204,14 @@ class CalibratedExplainer(Explainer):
                 "These are the calibration rows. Pass others, or none to cross-validate them."
             )
         return on_held_out(self._calibration, rows, labels)
+
+    def _on_entries(self, one: OneRow) -> Self:
+        """For one row of a bag. The calibration, which needs only scores, stays that of all."""
+        other, task = copy(self), copy(self._task)
+        task.box = other._box = one.box
+        task.game = other._game = Game(one.box, target=task.target, baseline=Encoded(one.empty))
+        other._perturbations, other._progress = Perturbations(task, "local"), False
+        return other
 
     @cached_property
     def _what_ifs(self) -> Perturbations:

@@ -13,6 +13,7 @@ from torch import Tensor
 from xai_torch.calibration.task import Task
 from xai_torch.data.feature_box import FeatureBox, above, differs
 from xai_torch.data.features import Feature
+from xai_torch.data.infinities import INFINITY
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background
 from xai_torch.distributions.draws import stratified_positions, stream
@@ -247,6 +248,9 @@ def _purity(labels: NDArray[Any]) -> Numbers:
 def _midpoint(feature: Feature, low: float, high: float) -> float:
     """With as few digits as leave it there. A condition then holds as it is printed."""
     middle = low / 2 + high / 2
+    if INFINITY in (-low, high) and -low != high:
+        # The cut stays at the finite side.
+        return low if high == INFINITY else _midpoint(feature, high - 1 - abs(high), high)
     if feature.whole or feature.datetime:
         return max(float(math.floor(middle)), low)
     for digits in range(17):

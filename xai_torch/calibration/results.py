@@ -163,7 +163,8 @@ def largest_weights(row: CalibratedExplanation, most: int) -> list[Line]:
     """Of one row. Calibration has plateaus, so the model's own change breaks ties."""
     weights, intervals = row.feature_weights.tolist(), row.feature_intervals.tolist()
     tie_breaks = weights if row.uncalibrated_weights is None else row.uncalibrated_weights.tolist()
-    order = sorted(range(len(weights)), key=lambda j: (-abs(weights[j]), -abs(tie_breaks[j])))
+    shown = np.arange(len(weights))[row.schema.shown_features(row.rows)].tolist()
+    order = sorted(shown, key=lambda j: (-abs(weights[j]), -abs(tie_breaks[j])))
     conditions = row.player_labels() if row.conditions is None else row.conditions.tolist()
     return [(conditions[j], weights[j], intervals[j][0], intervals[j][1]) for j in order[:most]]
 

@@ -405,6 +405,6 @@ def _learned(task: Task, anchors: Tensor) -> tuple[Difficulty | None, Tensor]:
     residuals = task.y[learns] - predictions
     if task.difficulty == "forest":
         return error_forest(rows, residuals), learns
-    is_table = len(task.box.schema.shape) == 1
+    is_table = len(task.box.schema.shape) == 1 and not task.box.schema.is_bag
     noise = rounding(task.box.outputs) * float(predictions.abs().max())
     return learned_difficulty(rows if is_table else None, predictions, residuals, noise), learns

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xai_torch.blocks import Batcher
 from xai_torch.core.players import PlayersLike, partition_of
-from xai_torch.data.layouts import Table
+from xai_torch.data.layouts import Table, row_count
 from xai_torch.data.repeats import Memo
 from xai_torch.devices import select, tensor_of
 from xai_torch.distributions.base import Background, Distribution
@@ -92,7 +92,7 @@ class Game:
         self.rules = rules
         if isinstance(distribution, str):
             require_choice("distribution", distribution, [JOINT])
-            if data is None or not len(data):
+            if data is None or not row_count(data):
                 raise InputError('distribution="joint" is learned from rows. Pass them as `data`.')
             possible, _ = rules.possible_rows(encode_data(box, data), "data")
             distribution = learned(distribution, box.schema, possible)
@@ -279,7 +279,7 @@ class Game:
             draws = 1 if self.distribution.is_constant else draws
             return self.draw(draws, random), draws
         table: Table = self._settings["data"] if self._parts[1] is None else self._parts[1]
-        if table is None or not len(table):
+        if table is None or not row_count(table):
             raise InputError("Say what absent players become, with `distribution` or `baseline`.")
         possible, _ = self.rules.possible_rows(encode_data(self.box, table), "background")
         return sample_rows(possible, draws, random), min(draws, len(possible))

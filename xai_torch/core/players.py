@@ -155,6 +155,7 @@ def partition_of(players: PlayersLike, schema: Schema) -> Partition:
 
 def shared_players(players: PlayersLike, schema: Schema) -> Partition:
     """For results about all inputs together."""
+    schema.require_no_bag("A term for all rows together")
     partition = partition_of(players, schema)
     if partition.varies:
         raise InputError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from xai_torch import devices
 from xai_torch.blocks import BLOCK_CELLS, block_size, blocks_of, in_blocks, retry_on_oom
 from xai_torch.core.game import Game
+from xai_torch.data.infinities import clamped_to_finite
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Background
 from xai_torch.distributions.draws import sample_rows, stream
@@ -364,12 +365,14 @@ class NeighbourValue(ValueFunction):
         data = sample_rows(pool, MAX_ROWS, random)
         self.size, self.used = len(data), np.ones(len(game.players), bool)
         self._count, self._bandwidth = count and min(count, self.size), bandwidth
-        self._players = game.players
+        self._players, self._schema = game.players, game.box.schema
         self._player_sizes = game.players.sum(data.new_ones(data.shape[1]))
         self._groups = grouping(len(data), len(pool), data)
         self._outputs = game.target.columns(game.table_outputs(data)[0]).T
         categories = [feature.is_discrete for feature in game.box.schema.features]
         self._is_category = to_device(np.array(categories), data)
+        # An infinity is as far away as the furthest finite value.
+        data = clamped_to_finite(data, data)
         shifted = data - data.nan_to_num(-torch.inf).amax(0)
         self._scale = (shifted - shifted.nanmean(0)).square().nanmean(0).sqrt()
         self._columns = data.T.contiguous()
@@ -402,6 +405,8 @@ class NeighbourValue(ValueFunction):
         return notes
 
     def _unpinned(self, batch: Batch, coalitions: Tensor) -> Tensor:
+        if self._schema.infinite_columns:
+            batch = batch._replace(rows=clamped_to_finite(batch.rows, self._columns.T))
         if self._count and devices.is_host(batch.rows.device):
             return self._compiled_means(batch, coalitions, self._count)
         work = partial(self._in_blocks, batch.rows, batch.targets, coalitions.double())
