@@ -4,7 +4,6 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -17,7 +16,7 @@ from xai_torch.core.game import Game
 from xai_torch.core.players import require_few_players
 from xai_torch.data.conversion import as_table
 from xai_torch.data.layouts import Encoded, Table
-from xai_torch.distributions.base import Distribution
+from xai_torch.distributions.base import snapshot
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.cuts import KeptInputs
 from xai_torch.models.targets import row_targets
@@ -172,7 +171,7 @@ def _recording(cls: type[Explainer]) -> Callable[..., None]:
         construct(self, *arguments, **options)
         # The box holds `output`, and `progress` is no part of an answer.
         skipped = {"output", "progress", *self._tables}
-        self._options = {name: _snapshot(given[name]) for name in optional if name not in skipped}
+        self._options = {name: snapshot(given[name]) for name in optional if name not in skipped}
         tables = {name: given[name] for name in self._tables if name != LABELS}
         self._inputs = KeptInputs(self._box.schema, tables)
         # What a mere call changes, such as a log of the calls, is no part of the model.
@@ -182,10 +181,3 @@ def _recording(cls: type[Explainer]) -> Callable[..., None]:
             self._watch.settle()
 
     return recording
-
-
-def _snapshot(option: Any) -> Any:
-    """Safe from what the caller does to it later, unless it is code."""
-    if callable(option) or isinstance(option, Distribution):
-        return option
-    return deepcopy(option.detach() if isinstance(option, Tensor) else option)

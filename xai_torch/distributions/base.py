@@ -1,8 +1,9 @@
 """What an absent player becomes, and the distributions that are made of real rows."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -200,3 +201,10 @@ class PlayerMarginals(Unconditional):
             players = Partition([*players.names, "bypass"], players.ids)
         chosen = random.integers(len(self.rows), size=(count, len(players)))
         return self.rows.gather(0, players.expand(to_device(chosen, self.rows)))
+
+
+def snapshot(option: Any) -> Any:
+    """An explainer's option, safe from what the caller does to it later, unless it is code."""
+    if callable(option) or isinstance(option, Distribution):
+        return option
+    return deepcopy(option.detach() if isinstance(option, Tensor) else option)

@@ -6,7 +6,7 @@ of the rows has.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from xai_torch.devices import to_device
 from xai_torch.errors import ROW, InputError, cell_error
 from xai_torch.models.bag_trees import BagTrees
 from xai_torch.models.box import BlackBox
+from xai_torch.progress import progress_bar
 
 NOTE = (
     "The players are each row's own entries, and the baseline is the row with all of them taken "
@@ -71,7 +72,24 @@ class OneRow(NamedTuple):
         return {**given, "baseline": Encoded(self.empty), "progress": False}
 
 
-def require_usual(schema: Schema, explainer: Any, method: str, options: Mapping[str, Any]) -> None:
+def by_entries(
+    method: Callable[..., Any], explainer: Any, rows: Tensor, arguments: Sequence[dict[str, Any]]
+) -> Any:
+    """Join a method's results on each row's own entries. Each row has its own `arguments`."""
+    box, codes = explainer._box, rows[:, 0].tolist()
+    _require_usual(box.schema, explainer, method.__name__, explainer._options | arguments[0])
+    schemas: list[Any] = [None] * len(codes)
+    parts: list[Any] = [None] * len(codes)
+    with progress_bar("Explaining rows", len(rows), explainer._progress) as bar:
+        for i in _by_length(box.schema, codes):
+            one = _one_row(box, codes[i], i)
+            narrow = arguments[i] | {"rows": Encoded(one.row)}
+            parts[i], schemas[i] = method(explainer._on_entries(one), **narrow), one.box.schema
+            bar.update(1)
+    return joined(box.schema, schemas, parts)
+
+
+def _require_usual(schema: Schema, explainer: Any, method: str, options: Mapping[str, Any]) -> None:
     """Refuse what cannot be done on a row's own entries."""
     if not hasattr(explainer, "_on_entries"):
         schema.require_no_bag(type(explainer).__name__)
@@ -93,12 +111,12 @@ def with_schema(box: BlackBox, schema: Schema) -> BlackBox:
     return BlackBox(schema, core, box.outputs, box.name, box.device, box.verified, box.notes)
 
 
-def by_length(schema: Schema, codes: Sequence[float]) -> list[int]:
+def _by_length(schema: Schema, codes: Sequence[float]) -> list[int]:
     """The positions of rows, ordered so that those with as many entries follow each other."""
     return sorted(range(len(codes)), key=lambda i: len(schema.features[0].decode(codes[i])))
 
 
-def one_row(box: BlackBox, code: float, number: int) -> OneRow:
+def _one_row(box: BlackBox, code: float, number: int) -> OneRow:
     """The row with this code in the bag's one column, which messages call row `number`."""
     layout = _layout_of(box.schema)
     entries = entries_of(box.schema.features[0].decode(code))
