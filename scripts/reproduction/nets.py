@@ -55,7 +55,7 @@ def nets(folder: Path) -> Lines:
     yield _line(name, convolutional, images, unseen[:30], **options)
     yield _line(name, convolutional, images, unseen[:30], players=xt.Players.patches(4), **options)
     table = pd.read_csv(folder / "adult.csv")
-    X, y = table.drop(columns="income"), table["income"]
+    X, y = table.drop(columns=["income", "split"]), table["income"]
     levels = OneHotEncoder(handle_unknown="ignore"), list(X.select_dtypes(exclude="number"))
     model = make_pipeline(
         make_column_transformer(levels, remainder=StandardScaler()),

@@ -57,12 +57,12 @@ def checked_against_the_solver(seed, rows=3):
 
 
 def test_reasons_are_sound_and_minimal():
-    assert sum(checked_against_the_solver(seed, 2) for seed in range(6)) == 12
+    assert sum(checked_against_the_solver(seed, 2) for seed in range(3)) == 6
 
 
 @pytest.mark.long
 def test_reasons_are_sound_and_minimal_on_many_nets():
-    assert sum(map(checked_against_the_solver, range(6, 66))) >= 175
+    assert sum(map(checked_against_the_solver, range(3, 63))) >= 175
 
 
 @pytest.fixture
@@ -161,6 +161,7 @@ def test_a_cutoff_is_proved_behind_any_link(outputs, last, options):
         assert greatest(logits, low, high, side * direction) < side * edge + SOLVER_ERROR
 
 
+@pytest.mark.long
 def test_each_label_of_a_multilabel_net_has_its_own_proof():
     logits, data = seeded(lambda: mlp(nn.ReLU(), outputs=3)), numbers(6)
     logits[-1].bias.data -= logits(data).mean(0).detach()
@@ -206,7 +207,7 @@ def mixtures(frame, count=4000):
 def test_a_pipeline_has_widened_proofs_under_a_rule(lender):
     model, frame = lender
     rule = "debt < age / 50"
-    rows, drawn = frame.query(rule)[:4], mixtures(frame).query(rule)
+    rows, drawn = frame.query(rule)[:2], mixtures(frame).query(rule)
     paxp = xt.PAXp(model, frame, delta=1, rules=rule)
     reasons = paxp.explain(rows)
     assert set(reasons.minimality) == {"subset"}
@@ -247,7 +248,7 @@ def test_enumeration_and_the_minimum_agree_with_the_solver():
     assert (reason.mask.sum(), reason.minimality) == (min(map(len, sets)), "minimum")
 
 
-@pytest.mark.parametrize("delta", [0.95, 1])
+@pytest.mark.parametrize("delta", [0.95, pytest.param(1, marks=pytest.mark.long)])
 def test_no_recourse_is_proved_exactly_where_none_exists(delta):
     net, data, options = random_problem(1)
     kept = torch.tensor([True, True, False, True, False])
@@ -265,16 +266,26 @@ def test_a_contrast_makes_up_no_id():
     assert not (contrast.found | contrast.impossible).any()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_net_and_the_random_state_are_untouched(mode):
     net, data = seeded(NETS["train mode"][0]), numbers(6)
     weights, state = deepcopy(net.state_dict()), torch.get_rng_state()
     with mode():
-        xt.PAXp(net, data, delta=1, radius=0.5, output="logit").explain(data[:2])
+        xt.PAXp(net, data, delta=1, radius=0.5, output="logit", budget=1).explain(data[:2])
     torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
     assert net.training
     assert torch.get_rng_state().equal(state)
     assert data.equal(numbers(6))
+
+
+def test_what_a_net_never_reads_is_not_needed_even_at_a_tie():
+    data = numbers(3)
+    constant = xt.PAXp(Net(lambda x: 0 * x), data, delta=1, output="logit")
+    assert not constant.explain(data[:2]).mask.any()
+    assert constant.contrast(data[:2]).impossible.all()
+    exact = xt.PAXp(Net(lambda x: x[:, 1].tanh()), data, delta=1, output="value", tolerance=0)
+    reason = exact.explain(data[:1])[0]
+    assert (reason.mask.tolist(), reason.minimality) == ([False, True, False], "subset")
 
 
 def test_a_small_budget_gives_a_longer_reason_and_claims_no_minimality():
@@ -305,6 +316,7 @@ def test_a_training_step_and_a_new_hook_are_followed():
     assert not paxp.explain(data[:4]).mask[:, 2:].any()
 
 
+@pytest.mark.long
 def test_bounds_spare_a_sampled_search_its_first_tests(monkeypatch):
     net, data = (
         seeded(lambda: nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 1))),

@@ -107,6 +107,7 @@ NETS = {
     "train mode": (lambda: mlp(nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout()), (6,)),
     "softmax": (lambda: mlp(nn.ReLU(), last=[nn.Softmax(1)]), (6,)),
     "log_softmax": (lambda: mlp(nn.ReLU(), last=[nn.LogSoftmax(-1)]), (6,)),
+    "exp of log_softmax": (lambda: Net(lambda one, x: one(x).log_softmax(1).exp(), mlp()), (6,)),
     "in place": (lambda: Net(in_place, nn.Linear(6, 8), nn.Linear(10, 3)), (6,)),
     "by hand": (lambda: Net(by_hand, nn.Linear(6, 8), nn.Linear(8, 3)), (6,)),
     "zeros": (lambda: Net(with_zeros, nn.Linear(6, 4), nn.Linear(10, 3)), (6,)),
@@ -177,7 +178,7 @@ def require_enclosed(paxp, rows, seed=0):
 def test_bounds_enclose_the_model(name):
     make, shape = NETS[name]
     net, data = seeded(make), numbers(*shape)
-    output = "probability" if name == "softmax" else "logit"
+    output = "probability" if name in ("softmax", "exp of log_softmax") else "logit"
     require_enclosed(xt.PAXp(net, data, delta=1, output=output), data[:8])
     assert net.training
 
@@ -253,6 +254,18 @@ def test_the_default_net_is_read():
     net = seeded(lambda: TableNet([0, 0, 0, 4], 1))
     net.adapt(xt.Schema.infer(frame).encode(frame), torch.tensor(score.to_numpy()))
     require_enclosed(xt.PAXp(net, frame, delta=1, output="value"), frame[:8])
+
+
+def test_missing_values_that_a_net_fills_in_are_read():
+    def filled(layer, x):
+        flags = x.isnan()
+        x[flags] = 0.5
+        return layer(torch.cat([x.tanh(), flags], 1))
+
+    data = numbers(3)
+    data[::3, 1] = torch.nan
+    net = seeded(lambda: Net(filled, mlp(nn.ReLU())))
+    require_enclosed(xt.PAXp(net, data, delta=1, output="logit"), data[:8])
 
 
 def test_one_hot_columns_bytes_and_functions_are_read():

@@ -29,7 +29,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "radius"), [*product(MODELS, [2.5]), ("forest", {"a": 1, "c": 0}), ("net", {"b": 1})]
+    ("name", "radius"),
+    [
+        *product(["tree", "linear", "net"], [2.5]),
+        ("forest", {"a": 1, "c": 0}),
+        pytest.param("enumerated", 2.5, marks=pytest.mark.long),
+        pytest.param("net", {"b": 1}, marks=pytest.mark.long),
+    ],
 )
 def test_all_that_is_proved_is_about_the_rows_within_the_radius(name, radius, monkeypatch):
     if name == "net":

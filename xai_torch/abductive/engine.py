@@ -263,7 +263,7 @@ class Engine:
     @cached_property
     def _net(self) -> NetProver | str:
         """Or why the model cannot be read as a net."""
-        if isinstance(self.game.box.core, TreeEnsemble):
+        if isinstance(self.game.box.core, TreeEnsemble | RuleCore):
             return "is none of those"
         try:
             return NetProver(self.game, self.marginals, self.examples)
@@ -581,7 +581,7 @@ class Engine:
         is_covered = self.kind in ("marginals", "uniform", "rows") and not self.game.rules
         if self.delta < _HEAD_START_DELTA or not is_covered or not len(order):
             return sampler
-        prover = self.prover
+        prover = self._net if self.additive is None else None
         if not isinstance(prover, NetProver):
             return sampler
 

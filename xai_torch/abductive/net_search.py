@@ -56,7 +56,9 @@ class NetSearch:
         can_move = (inputs.value_counts(self._domains) > 1) | (
             self._domains.high > self._domains.low
         )
-        self._free = ~self._players.any(can_move) | ~self._is_read()
+        is_read = to_device(np.array(self._network.reads), rows)
+        # These need no bounds, which a tie between classes would defeat.
+        self._free = ~self._players.any(can_move & is_read)
         self._needed = torch.zeros_like(self._free)
 
     @torch.no_grad()
@@ -114,10 +116,6 @@ class NetSearch:
             is_proved = self._ask(rows, places < middle[:, None], never, never) == PROVED
             passed, failed = middle.where(is_proved, passed), failed.where(is_proved, middle)
         return places >= passed[:, None]
-
-    def _is_read(self) -> Tensor:
-        flags = np.isin(np.arange(len(self._players)), self._prover.players)
-        return to_device(flags, self._rows)
 
     def _with_candidates(self, given_up: Tensor) -> Tensor:
         has_some = ~(self._free | self._needed | given_up).all(1)

@@ -24,14 +24,14 @@ from xai_torch.verification.nets.relaxed import (
 )
 
 PROVED, REFUTED, UNDECIDED = range(3)
-_TUNING_STEPS, _LONG_ATTACK, _SHORT_ATTACK = 8, 6, 1
+_TUNING_STEPS, _LONG_ATTACK, _SHORT_ATTACK = 5, 6, 1
+# Through the net, for tuning, attacking and splitting.
+_PASSES_A_NODE = 24
 # Python's own work on a round of nodes takes as long as so many multiplications. The first bound
 # is a small part of a round.
 _ROUND_WORK, _LEAST_NODE_WORK, _FIRST_BOUNDS_A_ROUND = 3e7, 1e6, 4
 # The slack under an activation counts for less, as tuning its slope takes most of it away.
 _LOWER_SHARE = 0.25
-# Halving a feature takes about this share of the slack that it causes.
-_HALVING_GAIN = 1.0
 _LEAST_MULTIPLIER = 1e-9
 # Where every activation is a line, halving helps only among few features. Among more, the node is
 # tuned again so often.
@@ -86,7 +86,7 @@ def node_work(network: Network) -> float:
         2 * min(count, len(network.layers[i]) / 3) * network.work[i]
         for i, count in quotas(network).items()
     )
-    return max(tightening + 3 * _TUNING_STEPS * network.work[-1], _LEAST_NODE_WORK)
+    return max(tightening + _PASSES_A_NODE * network.work[-1], _LEAST_NODE_WORK)
 
 
 def round_nodes(network: Network) -> int:
@@ -219,7 +219,7 @@ def _parted(nodes: _Nodes, bounds: Bounds, bound: Pass) -> tuple[_Nodes, Tensor]
         points.append(activation.split_point(low, high))
         room = (lines.upper_offset - lines.lower_offset) * activation.is_loose(low, high)
         slacks[i] = (room * weights.maximum(-_LOWER_SHARE * weights)).nan_to_num(0.0)
-    on_features = _HALVING_GAIN * _feature_slacks(bounds, bound, slacks)
+    on_features = _feature_slacks(bounds, bound, slacks)
     slack, best = joined([on_features, *slacks.values()], like).max(1, keepdim=True)
     # What is left then is the slack of the earlier splits' multipliers.
     widths = {i: high - low for i, (low, high) in bounds.intervals.items()}

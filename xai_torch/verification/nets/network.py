@@ -120,6 +120,18 @@ class Network:
             )
         )
 
+    @cached_property
+    def reads(self) -> list[bool]:
+        """For each feature, whether any path of weights leads from it to an output."""
+        last = self.layers[-1].bias.new_ones(1, len(self.layers[-1]))
+        pending = {len(self.layers) - 1: last}
+        for i in range(len(self.layers) - 1, 0, -1):
+            if i in pending:
+                self.layers[i].pass_back(pending.pop(i).sign(), pending, absolute=True)
+        weights, d = self.on_inputs(pending, last), len(self.inputs.anchors)
+        flags = weights[:, :d] + self.inputs.greatest_by_feature(weights[:, d:], 0) > 0
+        return list(flags[0].tolist())
+
     def sums(self, points: Tensor) -> Tensor:
         """`[n, outputs]` for `[n, d]` encoded rows."""
         return self._forward(points)[-1]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,13 +25,30 @@ _BATCH_NORMS = names(
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
     "_batch_norm_no_update cudnn_batch_norm miopen_batch_norm"
 )
+_SOFTMAX_CHANGES = {"log": ("_softmax", "_log_softmax"), "exp": ("_log_softmax", "_softmax")}
 
 
 def read(call: Call) -> Symbols:
     """The elements of a call's result."""
+    call = _as_masked_fill(call)
+    if converted := _other_softmax(call):
+        return converted
     if call.name in _READERS:
         return _READERS[call.name](call) or call.unknown()
     return elementwise(call) if is_elementwise(call) else call.unknown()
+
+
+def _as_masked_fill(call: Call) -> Call:
+    """`x[mask] = number` is elementwise."""
+    if call.name != "index_put" or call["accumulate"] or len(call["indices"]) > 1:
+        return call
+    mask, value = call["indices"][0], call["values"]
+    if mask.value.dtype != torch.bool or mask.value.shape != call.result.shape:
+        return call
+    if value.traced or value.value.ndim:
+        return call
+    arguments = {"self": call["self"], "mask": mask, "value": value.value.item()}
+    return replace(call, function=torch.ops.aten.masked_fill.Scalar, arguments=arguments)
 
 
 def _moved(call: Call) -> Symbols | None:
@@ -228,6 +246,20 @@ def _softmax(call: Call) -> Symbols:
     logits = call.symbols(call["self"]).take(lines), lines.shape[-1]
     found = call.builder.unknown(positions.size, Opaque(call.name, logits=logits))
     return found.take(lines.ravel().argsort())
+
+
+def _other_softmax(call: Call) -> Symbols | None:
+    """The logarithm of a softmax, or the exponential of a log-softmax."""
+    if call.name not in _SOFTMAX_CHANGES:
+        return None
+    before, after = _SOFTMAX_CHANGES[call.name]
+    layer, places = call.builder.only_layer(call.symbols(call["self"]))
+    opaque = call.builder.opaque.get(layer)
+    if opaque is None or opaque.logits is None or opaque.operation != before:
+        return None
+    return call.builder.unknown(opaque.logits[0].size, replace(opaque, operation=after)).take(
+        places
+    )
 
 
 _READERS: dict[str, Callable[[Call], Symbols | None]] = {

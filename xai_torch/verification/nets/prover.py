@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -146,9 +147,11 @@ class NetProver(Prover):
         self, cases: Sequence[Case], regions: Sequence[Region], most: int | None = None
     ) -> list[Answer]:
         """Bounds know no rule, so a question that they leave open goes on to its case."""
-        answers = [Answer(None, False)] * len(cases)
-        asked = [i for i, case in enumerate(cases) if case.left > 0]
-        network = self.verifier.covering([regions[i] for i in asked])
+        network = self.verifier.covering(regions)
+        # The row alone needs no bounds, which a tie between classes would defeat.
+        pairs = zip(cases, regions, strict=True)
+        answers = [Answer(None, _is_row(case, region, network.reads)) for case, region in pairs]
+        asked = [i for i, case in enumerate(cases) if case.left > 0 and not answers[i].is_sure]
         for block in blocks_of(len(asked), self.block_rows) if asked else ():
             own = [cases[i] for i in asked[block]]
             boxes = network.inputs.boxes([_unproved(cases[i], regions[i]) for i in asked[block]])
@@ -168,9 +171,7 @@ class NetProver(Prover):
                     answers[i] = Case.ask(cases[i], _unproved(cases[i], regions[i]), most)
                 if answers[i].is_proof and isinstance(case := cases[i], _NetCase):
                     case.proved = regions[i]
-        # The row alone needs no bounds, which a tie between classes would defeat.
-        pairs = zip(answers, cases, regions, strict=True)
-        return [Answer(None, True) if _is_row(case, one) else answer for answer, case, one in pairs]
+        return answers
 
     @property
     def block_rows(self) -> int:
@@ -231,8 +232,10 @@ def _unproved(case: Case, region: Region) -> Region:
     return replaced(region, *pieces[0]) if len(pieces) == 1 else region
 
 
-def _is_row(case: Case, region: Region) -> bool:
-    return all(own[:4] == box[:4] for own, box in zip(case.at_row, region, strict=True))
+def _is_row(case: Case, region: Region, reads: list[bool]) -> bool:
+    """In all that the net reads."""
+    pairs = compress(zip(case.at_row, region, strict=True), reads)
+    return all(own == box._replace(whole=False) for own, box in pairs if own is not box)
 
 
 def _hull(boxes: Sequence[FeatureBox]) -> FeatureBox:

@@ -27,7 +27,7 @@ from xai_torch.verification.nets.network import Network
 from xai_torch.verification.nets.symbols import Builder, Symbols, Unreadable
 from xai_torch.verification.nets.tracing import Tracer
 
-MAX_IDS = 10_000
+MAX_IDS, MAX_FLOPS = 10_000, 10**9
 NET_LINKS: dict[str, Link] = LINKS | {"softmax": lambda sums: sums.softmax(-1)}
 _PROBES, _CALLS_A_PROBE = 32, 128
 _NOT_FINITE = "gives no finite number for some values in the data's range"
@@ -55,6 +55,8 @@ def read_network(game: Game, domain: Region, examples: Tensor) -> Reading:
     box = game.box
     if box.on_host:
         raise Unreadable("runs on the host")
+    if box.core.flops > MAX_FLOPS:
+        raise Unreadable(f"takes over {MAX_FLOPS:,} operations for one input, the limit")
     listed = {j for j, feature in enumerate(box.schema.features) if feature.levels is not None}
     listed |= {j for j, values in enumerate(domain) if not values.has_numbers}
     first = examples[0].tolist()
@@ -130,11 +132,11 @@ def _sums_of(box: BlackBox) -> tuple[Callable[[Tensor], Tensor], str | None]:
 
 def _before_link(builder: Builder, outputs: Symbols, box: BlackBox) -> tuple[Symbols, str]:
     """Without a last softmax or sigmoid, whose input decides as well and has closer bounds."""
-    layers, places = builder.places(outputs)
-    last = int(layers[0])
-    if last < 0 or not ((layers == last) & (outputs.scale == 1) & (outputs.shift == 0)).all():
+    last, places = builder.only_layer(outputs)
+    if last < 0:
         return outputs, "identity"
-    by_threshold = box.classes is None or outputs.size == 1 or box.outputs.cutoff is not None
+    has_cutoff = box.outputs.cutoff is not None and box.outputs.is_probability
+    by_threshold = box.classes is None or outputs.size == 1 or has_cutoff
     activation, opaque = builder.layers[last].activation, builder.opaque.get(last)
     if isinstance(activation, Curve) and activation.name == "sigmoid" and by_threshold:
         return builder.before_activation(last).take(places), "sigmoid"

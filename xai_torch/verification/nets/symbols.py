@@ -23,6 +23,8 @@ Array: TypeAlias = NDArray[Any]
 # An element's neuron where it has none, and its owner where that is no one feature.
 NONE, CONSTANT, MIXED = -1, -1, -2
 _MOST_DENSE = 2**22
+# Above the error of an activation itself in float32.
+_MERE_ROUNDING = 4e-6
 
 
 class Unreadable(BaseException):
@@ -216,6 +218,13 @@ class Builder:
         """Each element's layer, which is -1 without a neuron, and its position there."""
         layers = np.searchsorted(self._starts, symbols.neuron, "right") - 1
         return layers, symbols.neuron - np.array(self._starts)[layers]
+
+    def only_layer(self, symbols: Symbols) -> tuple[int, Array]:
+        """The layer whose own neurons they all are, or else -1, and their positions there."""
+        layers, positions = self.places(symbols)
+        is_own = (layers == layers[0]) & (symbols.scale == 1) & (symbols.shift == 0)
+        is_own &= ~self.has_slots(symbols) & (symbols.absolute < _MERE_ROUNDING)
+        return int(layers[0]) if is_own.all() else -1, positions
 
     def needed(self) -> list[int]:
         """The layers that the last one depends on, and the inputs."""

@@ -79,7 +79,7 @@ class Tracer(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        if func.is_view or name.startswith("unsafe_split") or torch.Tag.inplace_view in func.tags:
             return self._viewed(name, args[0], func(*args, **kwargs))
         tensors = _tensors([*args, *kwargs.values()])
         if name in _OF_SHAPE or all(self._memory(one).symbols is None for one in tensors):
