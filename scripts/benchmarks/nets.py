@@ -49,6 +49,7 @@ def net_proofs(setting: Setting) -> Iterator[Race]:
         50,
         500,
         peer_share=_PEER_IMAGES / _IMAGES,
+        rounds=1,
     )
 
 

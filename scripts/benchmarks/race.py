@@ -48,6 +48,7 @@ class Race:
         floor, goal: The ratios to reach; 0 where none is set.
         model: The module in which our evaluations run, if the job makes any.
         peer_share: The part of the rows that a slow peer does. Its time is scaled up from that.
+        rounds: How often both sides are timed.
     """
 
     job: str
@@ -59,12 +60,13 @@ class Race:
     goal: float
     model: nn.Module | None = None
     peer_share: float = 1.0
+    rounds: int = _ROUNDS
 
     def line(self) -> list[str]:
         agreement = self.agreement(self.ours(), self.theirs())
         # In turns, so that a busy moment of the machine slows both.
         rounds = [
-            (seconds(self.ours), seconds(self.theirs) / self.peer_share) for _ in range(_ROUNDS)
+            (seconds(self.ours), seconds(self.theirs) / self.peer_share) for _ in range(self.rounds)
         ]
         ours, theirs = map(median, zip(*rounds, strict=True))
         share = "" if self.model is None else f"{share_inside(self.model, self.ours):.0%}"
