@@ -249,7 +249,10 @@ def test_the_encoders_say_which_columns_are_categories_and_their_levels(around, 
     box = xt.wrap(model, frame[:1])
     assert box.on_host == on_host
     assert box.schema.features[-1].levels == (3, 12, 70)
-    np.testing.assert_allclose(box.predict_proba(frame), model.predict_proba(frame))
+    np.testing.assert_array_equal(box.predict(frame), model.predict(frame))
+    # A hard vote has no probabilities.
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_allclose(box.predict_proba(frame), model.predict_proba(frame))
     with pytest.raises(xt.InputError, match=r"'zone' has the value 4.*3, 12, 70"):
         box.predict(frame.assign(zone=4))
 

@@ -20,7 +20,7 @@ def one_by_one(method: Callable[..., Any], explainer: Any, *arguments: Any, **op
     bound = inspect.signature(method).bind(explainer, *arguments, **options).arguments
     given = dict(list(bound.items())[1:])
     name, first = next(iter(given.items()), ("", None))
-    rows = first._as_batch().rows if isinstance(first, Explanation) else ()
+    rows: Any = first._as_batch().rows if isinstance(first, Explanation) else ()
     if name == "rows":
         rows = encode(explainer._box, first, given.get("differentiable", False))
     if isinstance(first, Explanation):

@@ -267,7 +267,7 @@ def infer_feature(
         texts = pd.Series(column.dropna().unique(), dtype=object)
         is_text = contents == "string" and len(texts) and reads_as != "text"
         cell_type = _format_of_numbers(texts, reads_as == "number") if is_text else None
-        if cell_type is None and (reads_as == "text" or _is_prose(texts)):
+        if cell_type is None and (reads_as == "text" or _is_prose(texts, column.count())):
             return Feature(name, tuple(sorted(texts)), common_levels=(), is_free=True)
     is_time = contents.startswith(("date", "timedelta", "period"))
     if known or not (is_time or cell_type or contents in _NUMBER_KINDS):
@@ -290,7 +290,10 @@ def _format_of_numbers(texts: "pd.Series[Any]", are_read_so: bool) -> str | None
     return text_format if are_read_so or (is_exact and are_many) else None
 
 
-def _is_prose(texts: "pd.Series[Any]") -> bool:
+def _is_prose(texts: "pd.Series[Any]", cells: int) -> bool:
+    """Names of towns or of jobs have several words too, but they repeat."""
+    if len(texts) <= min(cells / 2, MAX_LEVELS):
+        return False
     words = sum(len(text.split()) for text in texts[:MAX_LEVELS])
     return len(texts) > MAX_LISTED_LEVELS and words >= _PROSE_WORDS * len(texts[:MAX_LEVELS])
 
