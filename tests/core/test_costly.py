@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import xai_torch as xt
+from tests.costs import long
 
 RESNET_FLOPS, RESNET_CALLS = 3.93e9, 320
 PATCHES = xt.Players.patches(2)
@@ -112,7 +113,7 @@ def test_with_a_baseline_no_player_of_a_costly_reason_can_go(digits):
         assert torch.equal(paxp.precision(images[:4], less) == 0, reasons.mask[:, j])
 
 
-@pytest.mark.parametrize("baseline", [None, 0])
+@pytest.mark.parametrize("baseline", [long(None), 0])
 def test_a_costly_models_shapley_values_have_honest_errors(digits, baseline):
     net, images, _ = digits
     data, rows = images[:12], images[100:110]

@@ -184,7 +184,7 @@ def calls():
     }
 
 
-QUICK = ("LogicSHAP", "Rules.from_cnf")
+QUICK = ("Rules.from_cnf",)
 
 
 @pytest.mark.parametrize(

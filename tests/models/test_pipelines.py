@@ -100,11 +100,11 @@ def random_pipeline(head, seed):
     return make_pipeline(steps, clone(head))
 
 
-# By default each head meets each seed's steps once, and the widths of float take turns.
+# By default each head meets every other seed's steps, and the widths of float take turns.
 @pytest.mark.parametrize(
     ("head", "seed", "dtype"),
     [
-        (long if (place + seed + width) % 2 else pytest.param)(head, seed, dtype)
+        (long if (place + seed + 2 * width) % 4 else pytest.param)(head, seed, dtype)
         for place, head in enumerate(HEADS)
         for seed in range(len(FOR_NUMBERS))
         for width, dtype in enumerate([np.float64, np.float32])

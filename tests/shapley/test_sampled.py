@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import xai_torch as xt
+from tests.costs import long
 from tests.samples import bumpy
 from xai_torch.shapley.coalitions import paired_sampling
 
@@ -45,11 +46,11 @@ def test_sampling_comes_close_to_enumeration():
     ("rules", "background", "budget"),
     [
         (None, 200, 200),
-        (None, 20, 1024),
+        long(None, 20, 1024),
         (None, 20, 200),
         ("x0 + 2 > x1", 40, 1024),
         ("known(x0) -> known(x1)\nknown(x2) <-> known(x3)", 200, 190),
-        ("known(x0) -> known(x1)\nknown(x5)", 30, 190),
+        long("known(x0) -> known(x1)\nknown(x5)", 30, 190),
     ],
 )
 def test_two_standard_errors_cover_the_truth(rules, background, budget):
@@ -67,6 +68,7 @@ def test_two_standard_errors_cover_the_truth(rules, background, budget):
     assert 0.9 <= covered[..., np.array(truth.status) != "always_in"].double().mean() <= 0.99
 
 
+@pytest.mark.long
 def test_a_thousand_features_and_none_is_zeroed():
     data, slopes = normal(2, 1000), np.linspace(1, 2, 1000)
     result = xt.LogicSHAP(lambda x: x @ slopes, data, background=data[1:]).explain(data[:1])
