@@ -1,6 +1,8 @@
 """The report's checks: of the model, its surrogate, reasons, Shapley values and calibration."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -31,9 +33,24 @@ _LEAST_FRESH_DRAWS, _CHECKED_SHARE = 32, 10
 _FALSE_ALARM = 0.01
 # Two estimates may be apart by so many of their standard errors, and this share of their size.
 _STANDARD_ERRORS, _SHARE = 3, 0.05
-_RECHECKED_ROWS = 2
+_RECHECKED_ROWS, _RECHECKED_REASONS = 2, 200
 # A calibrator that adds this much error is of no use, even if unlucky calibration rows explain it.
 _LARGE_RISE = 0.075
+
+
+DOUBTS = {
+    "quality": "The model does no better than giving the same answer every time.",
+    "surrogate": "The simpler imitation of the model, which draws the shapes and the pairs, may "
+    "not match it well. Read those as a sketch.",
+    "calibrated": "The calibrated numbers did not hold up on other cases. Do not rely on them.",
+    "reasons": "The reasons that are called enough for an answer may not always be enough.",
+    "shapley": "The amounts by which each part moves an answer are uncertain.",
+}
+
+
+def on_part(part: str, checks: Iterable[Check]) -> list[Check]:
+    """With what their failure means in plain words."""
+    return [replace(check, doubt=DOUBTS[part]) for check in checks]
 
 
 def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
@@ -66,6 +83,11 @@ def reason_checks(
     paxp: PAXp, reasons: Reasons, others: list[Tensor], names: list[object]
 ) -> list[Check]:
     """`others` are encoded tables that may be held out."""
+    if len(reasons) > _RECHECKED_REASONS:
+        some = [i * len(reasons) // _RECHECKED_REASONS for i in range(_RECHECKED_REASONS)]
+        checks = reason_checks(paxp, reasons[some], others, [names[i] for i in some])
+        scope = f"Of {len(reasons):,} reasons, {len(some)} were checked."
+        return [replace(check, finding=f"{scope} {check.finding}") for check in checks]
     checks = [check_reasons(paxp, reasons)]
     if reasons.coverage is not None:
         checks.append(check_real_rows(paxp, reasons, paxp._engine.data, others, names))

@@ -165,7 +165,7 @@ class _Flags:
     def __init__(self, parser: Any) -> None:
         self._parser = parser
 
-    def __call__(self, usage: str, text: str, kind: type = str, **options: Any) -> None:
+    def __call__(self, usage: str, text: str, kind: Any = str, **options: Any) -> None:
         name, *values = usage.split()
         if name.startswith("--"):
             options["dest"] = name[2:].replace("-", "_")
@@ -228,7 +228,10 @@ def _add_explain(add: _Flags) -> None:
     add("--categorical COLUMN ...", "Number columns to treat as categories.")
     add("--rules FILE", "Rules, one a line.")
     add("--fixed COLUMN ...", "Columns that a contrast may not change.")
-    add("--rows N ...", "Rows to explain, from 0; five varied ones unless given.", int)
+    text = "Rows to explain, from 0, or `all`; five varied ones unless given."
+    add("--rows N ...", text, int | str)
+    add("--id COLUMN", "The column that names the rows. The default model does not get it.")
+    add("--cohorts COLUMN ...", "Columns to break the results down by, also dropped ones.")
     text = "The class to explain; of a multi-label model, the output that --label is, from 0."
     add("--target CLASS", text)
     add("--methods METHOD ...", f"Some of: {', '.join(METHODS)}.")
@@ -251,6 +254,8 @@ def _add_report(add: _Flags) -> None:
         "order or else sorted."
     )
     add("--cutoff P", text, float)
+    text = "Put the model's trees in the page, for exact what-if answers. Its readers then have it."
+    add("--embed-model", text, bool, default=False)
     add("--seed", "For the split, the default model and all draws.", int, default=0)
 
 

@@ -1,9 +1,10 @@
 """What `xai-torch explain` and `xai-torch demo` do."""
 
+import hashlib
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
 
 from xai_torch.apps import job
-from xai_torch.apps.checks import check_quality
-from xai_torch.apps.dataset import Dataset, read_dataset
+from xai_torch.apps.checks import check_quality, on_part
+from xai_torch.apps.columns import CohortColumn, ids_of
+from xai_torch.apps.dataset import Dataset, Extras, read_dataset
 from xai_torch.apps.default_models import train_default_model
-from xai_torch.apps.default_rows import varied_rows
+from xai_torch.apps.default_rows import every_row, varied_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
@@ -86,6 +88,8 @@ class _Prepared:
     unseen: "pd.Index[Any]"
     origin: str
     use: str
+    extras: Extras = field(default_factory=Extras)
+    files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -99,10 +103,10 @@ class Explained:
 def explain_file(path: Path, label: str, options: Options) -> Explained:
     model = None if options.model is None else load_model(options.model, options.trust)
     with status("Reading the table", options.progress):
-        dataset, categorical, table = read_dataset(path, label, options, model)
+        dataset, categorical, table, extras = read_dataset(path, label, options, model)
     rules = Rules.parse(files.read_text(Path(options.rules), "rules file") if options.rules else "")
     count = len(dataset.features)
-    outside = [row for row in options.rows if not 0 <= row < count]
+    outside = [row for row in options.row_numbers if not 0 <= row < count]
     if outside:
         raise InputError(
             f"--rows {listing(outside)}: the table's rows are numbered from 0 to {count - 1}."
@@ -116,7 +120,18 @@ def explain_file(path: Path, label: str, options: Options) -> Explained:
         table.require_typed(used)
         ready = _with_model(dataset, model, box, options)
     dataset = replace(ready.dataset, notes=[*table.notes_on(used), *ready.dataset.notes])
-    return _explain(replace(ready, dataset=dataset), rules, path.name, options)
+    ready = replace(ready, dataset=dataset, extras=extras, files=_digests(path, options.model))
+    return _explain(ready, rules, path.name, options)
+
+
+def _digests(data: Path, model: str | None) -> dict[str, str]:
+    """As `sha256sum` gives them. A model may be a factory's name, and no file."""
+    digests = {}
+    for name, path in {"model file": Path(model or ""), "data file": data}.items():
+        if path.expanduser().is_file():
+            with path.expanduser().open("rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def demo(options: Options) -> Explained:
@@ -168,9 +183,11 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     unseen = features.loc[ready.unseen]
     value_rules = ValueRules(split_rules(rules)[0], box.schema)
     encoded = encode(box, unseen)
-    chosen = list(options.rows)
-    if not chosen:
-        game = Game(box, target=target, rules=value_rules, scale=box.outputs.usual_scale)
+    chosen = options.row_numbers
+    game = Game(box, target=target, rules=value_rules, scale=box.outputs.usual_scale)
+    if options.explains_all:
+        chosen = features.index[every_row(game, encode(box, features))].tolist()
+    elif not chosen:
         chosen = unseen.index[varied_rows(game, encoded)].tolist()
     # The model need not have an answer for a row that the rules forbid.
     scored = unseen.index[value_rules.obeyed(encoded).cpu().numpy()]
@@ -194,7 +211,17 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         notes.append(_LEAK if options.model is None else _TRAINED_OR_LEAK)
     if notes:
         facts["Note"] = " ".join(notes)
+    ids, cohorts = ready.extras
+    parts = ready.data, ready.unseen, chosen
     setting = job.Setting(
+        ids=None if ids is None else ids_of(ids.loc[chosen], ids, "rows"),
+        cohorts=[
+            CohortColumn.of(str(name), *(column.loc[part] for part in parts))
+            for name, column in ({} if cohorts is None else cohorts).items()
+        ],
+        explains_all=options.explains_all,
+        embeds_model=options.embed_model,
+        files=ready.files,
         title=f"How the model predicts {label}",
         n_rows=len(features),
         facts=facts,
@@ -209,7 +236,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             },
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=[check],
+        checks=on_part("quality", [check]),
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,

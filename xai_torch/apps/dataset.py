@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -131,10 +131,17 @@ class Dataset:
         return parts
 
 
+class Extras(NamedTuple):
+    """The columns of `--id` and `--cohorts`, which need not be features."""
+
+    ids: "pd.Series[Any] | None" = None
+    cohorts: pd.DataFrame | None = None
+
+
 def read_dataset(
     path: Path, label: str, options: Options, model: Any
-) -> tuple[Dataset, list[str], TypedTable]:
-    """Also the features that `--categorical` names, and what is amiss in each column.
+) -> tuple[Dataset, list[str], TypedTable, Extras]:
+    """Also the features that `--categorical` names, what is amiss in each column, and the extras.
 
     `model` is None where the default model will be trained.
     """
@@ -155,6 +162,19 @@ def read_dataset(
     kept = _columns(raw, "--keep", options.keep)
     if label in dropped:
         raise InputError(f"{label!r} is the label, so it cannot be dropped.")
+    ids = cohorts = None
+    if options.id is not None:
+        (name,) = _columns(raw, "--id", [options.id])
+        if name == label:
+            raise InputError(f"{label!r} is the label, so it cannot name the rows.")
+        # As it is spelt, with any leading zeros.
+        ids = pd.Series(raw[name], dtype=object).replace("", None)
+        if name not in kept and not (is_estimator and name in wanted):
+            dropped = [*dropped, name]
+    if options.cohorts:
+        names = _columns(raw, "--cohorts", options.cohorts)
+        some = cells._replace(columns={name: raw[name] for name in names})
+        cohorts = TypedTable(file, some, categorical).frame
     raw = {name: column for name, column in raw.items() if name not in dropped}
     table = TypedTable(file, cells._replace(columns=raw), categorical, model is not None)
     frame = table.frame
@@ -168,7 +188,7 @@ def read_dataset(
         listed = features & file.categories.keys()
         frame = frame.assign(**{name: file.categories[name] for name in listed})
     dataset = Dataset.of(frame, label, [name for name in kept if name in features])
-    return dataset, [name for name in categorical if name in features], table
+    return dataset, [name for name in categorical if name in features], table, Extras(ids, cohorts)
 
 
 def _columns(names: Collection[str], flag: str, wanted: Sequence[str]) -> list[str]:

@@ -6,8 +6,21 @@ import torch
 from torch import Tensor
 
 from xai_torch.core.game import Game
+from xai_torch.errors import InputError
 
-VARIED_ROWS = 5
+VARIED_ROWS, MOST_ROWS = 5, 20_000
+
+
+def every_row(game: Game, rows: Tensor) -> list[int]:
+    """The positions of all possible rows."""
+    if len(rows) > MOST_ROWS:
+        raise InputError(
+            f"A report holds up to {MOST_ROWS:,} rows, and the table has {len(rows):,}. Give it a "
+            "part of the table, or explain them all with `xai-torch batch`."
+        )
+    game.rules.possible_rows(rows, "data")
+    positions: list[int] = game.rules.obeyed(rows).nonzero()[:, 0].tolist()
+    return positions
 
 
 def varied_rows(game: Game, rows: Tensor) -> list[int]:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -20,12 +20,17 @@ from xai_torch.anova.selection import LARGE_SHARE
 from xai_torch.apps.checks import (
     check_reliability,
     check_surrogate,
+    on_part,
     reason_checks,
     shapley_checks,
 )
-from xai_torch.apps.default_rows import varied_rows
+from xai_torch.apps.columns import CohortColumn, cohort_columns, ids_of, without_ids
+from xai_torch.apps.default_rows import every_row, varied_rows
+from xai_torch.apps.effects import for_all_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
+from xai_torch.apps.overall import overall_findings
+from xai_torch.apps.quality import provenance_of
 from xai_torch.apps.report import Report
 from xai_torch.apps.tie_report import tie_findings
 from xai_torch.calibration.bounds import BoundsLike
@@ -44,6 +49,7 @@ from xai_torch.models.box import BlackBox, data_positions, encode, encode_data
 from xai_torch.models.concepts import has_cut, is_bottleneck, read_once
 from xai_torch.models.cost import affordable_calls
 from xai_torch.models.cuts import LayerSchema, layer_notes
+from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
 from xai_torch.models.wrapping import box_for_target, with_cutoff
@@ -52,6 +58,7 @@ from xai_torch.rules.values import box_under_rules
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.membership import clauses_by_rule
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings, noun_of
+from xai_torch.viz.what_if import what_if_of, why_not_embedded
 from xai_torch.wording import counted
 
 if TYPE_CHECKING:
@@ -63,6 +70,8 @@ _MOST_PAIRED = 256
 # For each player.
 _CALLS_FOR_A_PROBABILITY = 128
 _MANY_PIECES = 100
+# Ranges take ten times as long as all else for a row.
+_MOST_WIDENED = 100
 
 
 @dataclass(frozen=True)
@@ -86,13 +95,22 @@ class Setting:
     bounds: BoundsLike = "auto"
     progress: bool | None = None
     images: Callable[[Any], Any] | None = None
+    # One for each of the rows, or of the data if no rows are given.
+    ids: Sequence[Any] | None = None
+    cohorts: Sequence[CohortColumn] = ()
+    explains_all: bool = False
+    embeds_model: bool = False
+    # The digests of the files that were read.
+    files: Mapping[str, str] = field(default_factory=dict)
 
 
 def explain(
     model: Any,
     data: Table,
     *,
-    rows: Table | None = None,
+    rows: Table | Literal["all"] | None = None,
+    ids: str | Sequence[Any] | None = None,
+    cohorts: str | Sequence[str] = (),
     calibration: tuple[Table, Any] | None = None,
     test: tuple[Table, Any] | None = None,
     rules: RulesLike = None,
@@ -109,6 +127,7 @@ def explain(
     fixed: Sequence[str] = (),
     check_labels: bool = True,
     images: Callable[[Any], Any] | None = None,
+    embed_model: bool = False,
     random_state: int = 0,
 ) -> Report:
     """Explain a model overall and on some rows, with every method that applies.
@@ -117,7 +136,11 @@ def explain(
         model: A `BlackBox`, or anything that `wrap` takes.
         data: Rows like those that the model was trained on.
         rows: The rows to explain; by default five varied ones from `data`, with the rarest classes
-            among them.
+            among them. `"all"` explains every row of `data`.
+        ids: The column that names the rows, or a name for each row. It is no feature, unless the
+            model is known to read it.
+        cohorts: Columns to break the results down by, which the model need not read. `data`,
+            `rows` and the labelled rows must have them.
         calibration: `(X, y)` that the model was not trained on. Reasons are checked on them too.
         test: Further `(X, y)` to test the calibration on; by default it is cross-validated.
         rules: Rules on values and on membership.
@@ -135,6 +158,8 @@ def explain(
             or has its classes in another order.
         images: Gives the picture to show for a row's name, as for a table of concepts. A concept
             model or a hidden layer that is given images shows those by itself.
+        embed_model: Put the model's trees in the page, so that its what-if answers are the model's
+            own and not the surrogate's. Whoever has the page then has the model.
         random_state: The seed of all draws.
 
     Returns:
@@ -155,6 +180,19 @@ def explain(
     if test and not calibration:
         raise InputError("`test` tests the calibration, so it needs calibration=(X, y) too.")
     require_type("images", images, Callable | None, "a function of a row's name")
+    require_type("embed_model", embed_model, bool, "True or False")
+    explains_all = isinstance(rows, str) and rows == "all"
+    rows = None if explains_all else rows
+    labelled = test or calibration
+    tables = {"data": data, "test" if test else "calibration": labelled and labelled[0]}
+    tables["rows"] = rows
+    names = None
+    if ids is not None:
+        role = "data" if rows is None else "rows"
+        names = ids_of(ids, tables[role], role)
+        data, rows = without_ids(model, ids, data), without_ids(model, ids, rows)
+        calibration = calibration and (without_ids(model, ids, calibration[0]), calibration[1])
+        test = test and (without_ids(model, ids, test[0]), test[1])
     images = images or _pictures(model, data if rows is None else rows)
     # Once, or every method would run the model up to its layer again.
     data = read_once(model, data) if is_bottleneck(model) else data
@@ -184,6 +222,10 @@ def explain(
         difficulty=difficulty,
         bounds=bounds,
         images=images,
+        ids=names,
+        cohorts=cohort_columns(box, () if cohorts is None else cohorts, tables),
+        explains_all=explains_all,
+        embeds_model=embed_model,
     )
     return run(box, data, rows, calibration, rules, target, methods, random_state, setting)
 
@@ -219,6 +261,8 @@ def run(
     skipped = _skipped_parts(game, methods, calibration is not None)
     clauses_by_rule(on_membership, game)
     players_named("fixed", setting.fixed, game)
+    if setting.embeds_model and (why := why_not_embedded(box)):
+        raise InputError(f"The page cannot hold this model. {why} Leave that option out.")
     shapley_scale = _default_shapley_scale(game) if setting.scale is None else setting.scale
     shapley_target = Target(box.outputs, target, shapley_scale)
 
@@ -226,7 +270,8 @@ def run(
     whole = Encoded(encode_data(box, data))
     is_table = box.schema.axes is None
     labels = data_positions(box, data) or list(range(len(whole.rows)))
-    positions = varied_rows(game, whole.rows) if rows is None else None
+    choose = every_row if setting.explains_all else varied_rows
+    positions = choose(game, whole.rows) if rows is None else None
     encoded = encode(box, rows) if positions is None else whole.rows[positions]
     table = data if rows is None else rows
     is_column = isinstance(table, pd.Series) and getattr(box.schema.layout, "container", None)
@@ -234,6 +279,12 @@ def run(
         names = (table.index if positions is None else table.index[labels][positions]).tolist()
     else:
         names = [labels[i] for i in positions] if positions else list(range(len(encoded)))
+    # Each explained row's place in the table that the user gave.
+    places = list(range(len(encoded))) if positions is None else [labels[i] for i in positions]
+    if setting.ids is not None:
+        given = len(encoded) if positions is None else _row_count(box, data, whole)
+        if len(setting.ids) != given:
+            raise InputError(f"`ids` has {len(setting.ids):,} names for {counted(given, 'row')}.")
     if not is_table and setting.baseline is None and is_only_input(whole.rows, encoded):
         # No other input is there to take the absent players from.
         setting = replace(setting, baseline="blur")
@@ -247,8 +298,11 @@ def run(
     explainers: dict[str, Any] = {}
     if "reasons" not in skipped:
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
+    build_shap = partial(LogicSHAP, box, whole, rules=rules, scale=shapley_target.scale, **shared)
     if "shapley" not in skipped:
-        shap = LogicSHAP(box, whole, rules=rules, scale=shapley_target.scale, **shared)
+        shap = build_shap()
+        if setting.explains_all:
+            shap = for_all_rows(shap, build_shap, len(encoded))
         explainers["shapley"] = shap
     reliability = screening = surrogate = None
     if calibration is not None and "calibrated" not in skipped:
@@ -263,7 +317,7 @@ def run(
         if setting.test or can_cross_validate(calibrated._task):
             reliability = calibrated.reliability(*setting.test or ())
     has_rules = bool(on_values or on_membership)
-    local, notes = _local_results(explainers, Encoded(encoded), setting.fixed, has_rules)
+    local, notes = _local_results(explainers, Encoded(encoded), setting, has_rules)
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         has_logits = box.output == "logit" and box.outputs.width > 1
@@ -281,17 +335,18 @@ def run(
     targets = game.target.targets(decisions)
     checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
     if surrogate is not None:
-        checks.append(check_surrogate(surrogate))
+        checks += on_part("surrogate", [check_surrogate(surrogate)])
     if reliability is not None:
-        checks.append(check_reliability(reliability))
+        checks += on_part("calibrated", [check_reliability(reliability)])
     is_bag = box.schema.is_bag
     if "reasons" in explainers and len(encoded) and not is_bag:
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
-        checks += reason_checks(explainers["reasons"], reasons, others, names)
+        checks += on_part("reasons", reason_checks(explainers["reasons"], reasons, others, names))
     if "shapley" in explainers and len(encoded):
         totals = shapley_target.read(raw, targets)
-        checks += shapley_checks(shap, local["shapley"], totals, box.relative_rounding(totals))
+        epsilon = box.relative_rounding(totals)
+        checks += on_part("shapley", shapley_checks(shap, local["shapley"], totals, epsilon))
     assumptions = {"Model and data": [_NO_CAUSES, *box.notes, *setting.notes, *notes]}
     if screening is not None:
         on_terms = _on_terms(screening, setting.max_order, game)
@@ -308,12 +363,25 @@ def run(
     shown = next(iter(local.values())) if is_bag and local and len(encoded) else None
     if is_bag and shown is None:
         raise InputError("A wide sparse table is explained by its rows, and none was.")
+    overall = overall_findings(
+        game,
+        whole.rows,
+        explainers,
+        build_shap,
+        local.get("shapley"),
+        setting.explains_all,
+        calibration,
+        setting.test,
+        [replace(column, data=column.data[labels]) for column in setting.cohorts],
+        seed,
+    )
+    found = _row_findings(
+        game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
+    )
+    answers = partial(_some_answers, game, whole.rows)
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
-        facts={
-            **_facts(box, len(whole.rows), len(whole.rows) if is_table else batch_shape(data)[0]),
-            **setting.facts,
-        },
+        facts={**_facts(box, len(whole.rows), _row_count(box, data, whole)), **setting.facts},
         model={**_model_record(box), **setting.model, "random_state": seed},
         schema=box.schema if shown is None else shown.schema,
         players=game.players if shown is None else shown.players,
@@ -322,19 +390,41 @@ def run(
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=_row_findings(
-            game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
-        ),
+        rows=[_named(row, place, setting) for row, place in zip(found, places, strict=True)],
         local_parts=list(local),
         checks=checks,
         assumptions=assumptions,
         skipped=skipped,
         has_baseline=setting.baseline is not None or is_bag,
         ties=ties,
+        outputs=box.outputs,
+        provenance=provenance_of(box, whole.rows, answers, setting.files),
+        what_if=what_if_of(box, game.target, surrogate, setting.embeds_model, raw, targets),
+        **overall._asdict(),
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
     parts |= {"screening": screening, "reliability": reliability}
     return Report(**parts, _findings=findings, _explainers=explainers)
+
+
+def _row_count(box: BlackBox, data: Table, whole: Encoded) -> int:
+    """Of the user's table. Of many large inputs, `whole` is a sample."""
+    return len(whole.rows) if box.schema.axes is None else batch_shape(data)[0]
+
+
+def _some_answers(game: Game, data: Tensor) -> Tensor:
+    """The outputs on a few rows, by which a model without weights is known again."""
+    some = spread_rows(data)
+    return game.using().evaluate(some[game.rules.obeyed(some)] if game.rules else some)
+
+
+def _named(row: RowFindings, place: int, setting: Setting) -> RowFindings:
+    """With the id and the cohorts that stand at this `place` in the user's table."""
+    columns = [column.data if column.rows is None else column.rows for column in setting.cohorts]
+    row = replace(row, cohorts=tuple(str(column[place]) for column in columns))
+    if setting.ids is None or setting.ids[place] is None:
+        return row
+    return replace(row, name=setting.ids[place], number=row.name)
 
 
 def _default_shapley_scale(game: Game) -> str:
@@ -397,7 +487,7 @@ def _has_many_pieces(game: Game) -> bool:
 
 
 def _local_results(
-    explainers: Mapping[str, Any], rows: Encoded, fixed: Sequence[str], has_rules: bool
+    explainers: Mapping[str, Any], rows: Encoded, setting: Setting, has_rules: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Each part's result, and notes on any that could not be made."""
     local: dict[str, Any] = {}
@@ -416,11 +506,13 @@ def _local_results(
     if is_frugal:
         notes.append("The model is costly, so no contrast was sought. PAXp.contrast finds one.")
     elif paxp is not None:
-        contrast = paxp.contrast(rows, fixed)
+        contrast = paxp.contrast(rows, setting.fixed)
         # A counterfactual's other players are not at the baseline, so it refutes no such reason.
         if local["reasons"].distribution != "baseline":
             local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
-        if why_no_ranges(paxp) is None and not _has_many_pieces(paxp._game):
+        if setting.explains_all and len(rows.rows) > _MOST_WIDENED:
+            notes.append("With so many rows, a reason gives its row's own values and no ranges.")
+        elif why_no_ranges(paxp) is None and not _has_many_pieces(paxp._game):
             local["widened"] = paxp.widen(local["reasons"], contrast)
         local["contrast"] = contrast
     if "shapley" in explainers and has_rules:

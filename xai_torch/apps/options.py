@@ -61,7 +61,10 @@ class Options:
     categorical: Sequence[str] = ()
     rules: str | None = None
     fixed: Sequence[str] = ()
-    rows: Sequence[int] = ()
+    rows: Sequence[int | str] = ()
+    id: str | None = None
+    cohorts: Sequence[str] = ()
+    embed_model: bool = False
     target: str | None = None
     methods: Sequence[str] = ()
     max_order: int | None = None
@@ -87,6 +90,16 @@ class Options:
             require_count("--max-order", self.max_order, 1, 4)
         if self.methods:
             parts_of(self.methods)
+        if not self.explains_all and any(isinstance(row, str) for row in self.rows):
+            raise InputError("--rows takes numbers of rows, from 0, or the one word `all`.")
+
+    @property
+    def explains_all(self) -> bool:
+        return list(self.rows) == ["all"]
+
+    @property
+    def row_numbers(self) -> list[int]:
+        return [row for row in self.rows if not isinstance(row, str)]
 
     @property
     def chosen_methods(self) -> list[str]:

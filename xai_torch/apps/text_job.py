@@ -12,7 +12,8 @@ from xai_torch.abductive.oracles import rounded_weights
 from xai_torch.abductive.result import Reasons
 from xai_torch.abductive.words import WordSearch
 from xai_torch.anova.words import WordScreening, half_hidden, screen_words
-from xai_torch.apps.checks import check_draws, check_shapley
+from xai_torch.apps.checks import check_draws, check_shapley, on_part
+from xai_torch.apps.quality import provenance_of
 from xai_torch.core.game import Game
 from xai_torch.data.layouts import Encoded
 from xai_torch.devices import to_device
@@ -42,6 +43,7 @@ _TOKEN_BUDGET, _LONG_TEXT_BUDGET, _USUAL_BUDGET, _LEAST_BUDGET = 2**16, 512, 204
 _SEARCHING_BUDGET = 1024
 _TOLERANCE_DRAWS = 128
 _RESPONSE = "the log-probability of the response"
+_MISREAD = "The model did not read the text quite as it was written."
 _SKIPPED = {
     "surrogate": "One text has too few terms to need one. WordANOVA fits one to a corpus.",
     "calibrated": "It needs labelled rows with the same features, and texts differ in their words.",
@@ -233,11 +235,12 @@ class TextJob:
         search = WordSearch(deciding, decision, self.settings.delta, budget, seed, known)
         reasons = search.reasons(order, support, unit)
 
-        checks = [Check(False, caution) for caution in self.cautions]
+        checks = [Check(False, caution, _MISREAD) for caution in self.cautions]
         if not is_frugal:
-            checks.append(check_draws(*search.recheck(reasons)))
+            checks += on_part("reasons", [check_draws(*search.recheck(reasons))])
         predictions = game.target.vector(plain)[:, 0]
-        checks.append(check_shapley(shapley, predictions, self.reader.epsilon, "The start"))
+        adds_up = check_shapley(shapley, predictions, self.reader.epsilon, "The start")
+        checks += on_part("shapley", [adds_up])
         return shapley, screening, reasons, checks
 
     def _findings(
@@ -279,6 +282,8 @@ class TextJob:
             },
             "skipped": _SKIPPED,
             "words": self.words,
+            "outputs": box.outputs,
+            "provenance": provenance_of(box, self.words.text, row.shapley.values.clone, {}),
         }
 
 

@@ -116,6 +116,11 @@ def cross_validated(task: Task) -> Reliability:
             "Pass other rows."
         )
     task = task.for_scoring().thinned(_MAX_CROSS_VALIDATED_ROWS)
+    return _reliability(task, cross_scored(task), crossed=True)
+
+
+def cross_scored(task: Task) -> pd.DataFrame:
+    """A line for each calibration row, indexed by its position."""
     folds = stratified_folds(torch.zeros_like(task.y), _FOLDS, stream(task.seed, "folds"))
     frames = []
     for fold in range(_FOLDS):
@@ -123,13 +128,24 @@ def cross_validated(task: Task) -> Reliability:
         held_out = task.subset(folds == fold)
         is_known = calibration.group_of(held_out.rows, strict=False) >= 0
         known = held_out.subset(is_known)
-        frames.append(_scored(calibration, known.rows, known.y, *known.predictions()))
-    return _reliability(task, pd.concat(frames), crossed=True)
+        frame = _scored(calibration, known.rows, known.y, *known.predictions())
+        frames.append(frame.set_axis((folds == fold).nonzero()[is_known, 0].tolist()))
+    return pd.concat(frames)
+
+
+def row_scores(calibration: Calibration, rows: Tensor, y: Tensor) -> pd.DataFrame:
+    """A line for each of some other labelled rows."""
+    return _scored(calibration, rows, y, *calibration.task.game.using().predictions(rows))
 
 
 def on_held_out(calibration: Calibration, rows: Tensor, y: Tensor) -> Reliability:
-    frame = _scored(calibration, rows, y, *calibration.task.game.using().predictions(rows))
-    return _reliability(calibration.task, frame, crossed=False)
+    return _reliability(calibration.task, row_scores(calibration, rows, y), crossed=False)
+
+
+def calibration_error(frame: pd.DataFrame, stage: str = "after") -> float:
+    """The expected calibration error of scored rows."""
+    bins = _binned(frame, stage)
+    return float((bins.stated - bins.observed).abs() @ bins.rows / len(frame))
 
 
 def _levels(task: Task) -> list[float]:
@@ -204,10 +220,7 @@ def _moved(shares: NDArray[np.float64], by: float | NDArray[np.float64]) -> NDAr
 def _calibration_errors(frame: pd.DataFrame) -> dict[str, Any]:
     n, calibration_rows = len(frame), float(frame["calibration_rows"].mean())
     stages = {stage: _binned(frame, stage) for stage in ("before", "after") if stage in frame}
-    errors = {
-        stage: float((bins.stated - bins.observed).abs() @ bins.rows / n)
-        for stage, bins in stages.items()
-    }
+    errors = {stage: calibration_error(frame, stage) for stage in stages}
     bins = stages["after"]
     figures = {
         "chance": float(np.sqrt(2 / np.pi * bins.stated * (1 - bins.stated) * bins.rows).sum() / n),

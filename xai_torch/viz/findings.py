@@ -9,15 +9,18 @@ from torch import Tensor
 
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Reasons
-from xai_torch.anova.screening import Screening, strongest
+from xai_torch.anova.screening import Screening, strongest_terms
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import CalibratedExplanation, estimate
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
+from xai_torch.data.terms import NamedTerm
 from xai_torch.errors import printable, printable_lines
+from xai_torch.models.outputs import Outputs
 from xai_torch.rules.ties import Tie
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
+from xai_torch.viz.aggregates import Cohorts, Domain, Effects, Provenance, Quality, WhatIf
 from xai_torch.wording import aligned, counted, number, table, term_name
 
 if TYPE_CHECKING:
@@ -98,10 +101,15 @@ def _on_pairs(row: Interactions) -> str:
 
 @dataclass(frozen=True)
 class Check:
-    """Something that was tested for this report, and whether it held."""
+    """Something that was tested for this report, and whether it held.
+
+    Attributes:
+        doubt: What a failure means, for a reader outside the field.
+    """
 
     passed: bool
     finding: str
+    doubt: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,7 +117,7 @@ class RowFindings:
     """One explained row.
 
     Attributes:
-        name: The row's index label or number.
+        name: The row's id, or else its index label or number.
         decision: The predicted label; None for a regressor.
         class_slot: A template that names it.
         prediction: The model's own value of `quantity`.
@@ -117,6 +125,8 @@ class RowFindings:
         caution: Why the row's result may not be trusted, such as an unknown level.
         interactions: The signed interactions of an image's or a sequence's players, or None.
         image: The picture behind a row of concepts, or None.
+        number: Its index label or number, if it is named by an id; else None.
+        cohorts: Its cohort in each column that results are broken down by.
     """
 
     name: Any
@@ -135,6 +145,8 @@ class RowFindings:
     caution: str = ""
     interactions: Interactions | None = None
     image: Any = None
+    number: Any = None
+    cohorts: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> str:
@@ -256,6 +268,8 @@ class Findings:
         assumptions: Sentences under the name of the part that they qualify.
         skipped: Why each absent part is absent.
         words: Those of the one text, if that is what was explained.
+        outputs: What the model's outputs mean.
+        domains: For a table, what may be shown of each feature's values.
     """
 
     title: str
@@ -276,6 +290,27 @@ class Findings:
     words: "Words | None" = None
     has_baseline: bool = False
     ties: TieFindings = field(default_factory=TieFindings)
+    outputs: Outputs = field(kw_only=True)
+    provenance: Provenance = field(kw_only=True)
+    quality: Quality | None = None
+    effects: Effects | None = None
+    cohorts: list[Cohorts] = field(default_factory=list)
+    domains: list[Domain] = field(default_factory=list)
+    what_if: WhatIf | None = None
+
+
+def term_shares(findings: Findings) -> dict[NamedTerm, float]:
+    """Each term's share of the variance, largest first: the one number that a report gives it.
+
+    A screened score also counts the larger terms that hold the term, so it only serves where there
+    is no surrogate.
+    """
+    if findings.surrogate is not None:
+        return findings.surrogate.importance()
+    if findings.screening is None:
+        return {}
+    lines = strongest_terms(findings.screening, len(findings.screening.terms))
+    return {term: score for term, score, _ in lines}
 
 
 def overview(findings: Findings) -> list[str]:
@@ -286,7 +321,7 @@ def overview(findings: Findings) -> list[str]:
     if any(shares.values()):
         first, *next_two = list(shares)[:3]
         named = [first, *(term for term in next_two if round(shares[term], 2) > 0)]
-        leaders = ", ".join(f"{term_name(term)} ({shares[term]:.0%})" for term in named)
+        leaders = ", ".join(f"{term_name(term)} ({shares[term]:.1%})" for term in named)
         alone = sum(share for term, share in shares.items() if len(term) == 1)
         together = max(sum(shares.values()) - alone, 0)
         singles = "features" if findings.players.is_identity else "features and groups"
@@ -298,7 +333,7 @@ def overview(findings: Findings) -> list[str]:
             f"{together:.0%}.",
         ]
     if screening is not None:
-        sentences.append(_on_screening(screening))
+        sentences.append(_on_screening(screening, term_shares(findings)))
     if nim is not None and nim.fidelity is not None:
         sentences.append(
             f"The surrogate matches the model with R² {nim.fidelity:.3f} on held-out rows."
@@ -306,14 +341,15 @@ def overview(findings: Findings) -> list[str]:
     return sentences
 
 
-def _on_screening(screening: Screening) -> str:
+def _on_screening(screening: Screening, shares: dict[NamedTerm, float]) -> str:
     if not screening.terms:
         return "No feature changed the model's output enough to be kept."
-    pairs = strongest(screening, len(screening.terms), 2)
+    kept = set(screening.terms)
+    pairs = [term for term in shares if len(term) > 1 and term in kept]
     whole = "the mean squared effect" if screening.anchored else "the model's variance"
     if not pairs:
         return f"No interaction reached {100 * screening.threshold:.2g}% of {whole}."
-    name, share, _ = pairs[0]
+    name, share = term_name(pairs[0]), shares[pairs[0]]
     return (
         f"Screening kept {counted(len(pairs), 'interaction')}; the strongest is {name} "
         f"({share:.1%} of {whole})."

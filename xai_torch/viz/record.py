@@ -19,6 +19,7 @@ from xai_torch.models.words import Words
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Comparison
 from xai_torch.version import VERSION
+from xai_torch.viz.aggregates import Cohorts
 from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, leading_pairs
 from xai_torch.viz.highlights import ResponseFindings
 
@@ -105,7 +106,11 @@ def to_json(findings: Findings) -> str:
         "reliability": _reliability(findings),
         **local,
         **({} if findings.words is None else {"text": _text(findings, findings.words)}),
-        "checks": [asdict(check) for check in findings.checks],
+        "quality": findings.quality and asdict(findings.quality),
+        "effects": _effects(findings),
+        "cohorts": list(map(_cohorts, findings.cohorts)),
+        "provenance": asdict(findings.provenance),
+        "checks": [{"passed": one.passed, "finding": one.finding} for one in findings.checks],
         "assumptions": findings.assumptions,
         "skipped": findings.skipped,
     }
@@ -137,6 +142,21 @@ def _regions(schema: Schema, players: Partition) -> list[dict[str, Any]]:
     ]
 
 
+def _effects(findings: Findings) -> dict[str, Any] | None:
+    effects = findings.effects
+    if effects is None:
+        return None
+    return {"quantity": effects.quantity, "rows": effects.rows, "mean_absolute": effects.sizes}
+
+
+def _cohorts(cohorts: Cohorts) -> dict[str, Any]:
+    return vars(cohorts) | {"groups": cohorts.groups.to_dict("records")}
+
+
+def _key(row: RowFindings) -> Any:
+    return row.name if row.number is None else row.number
+
+
 def _ties(findings: Findings) -> dict[str, Any]:
     found = findings.ties
     return {
@@ -164,7 +184,8 @@ def _row(findings: Findings, row: RowFindings) -> dict[str, Any]:
     if players.varies:
         described["players"] = _regions(schema, players.of(row.row))
     return {
-        "row": row.name,
+        "row": _key(row),
+        **({} if row.number is None else {"id": row.name}),
         "values": None if has_regions(schema, players) else _values(schema, row.row),
         **described,
         "caution": row.caution or None,
@@ -182,7 +203,7 @@ def _local(row: RowFindings, part: str) -> dict[str, Any]:
     if isinstance(result, Interactions):
         # The whole matrix would be most of the file.
         pairs = [pair._asdict() for pair in leading_pairs(result, _LISTED_PAIRS)]
-        return {"row": row.name, "exact": result.exact, "pairs": pairs}
+        return {"row": _key(row), "exact": result.exact, "pairs": pairs}
     (record,) = row_records(result)
     if isinstance(result, Contrast):
         are_regions = has_regions(result.schema, result.players)
@@ -194,7 +215,7 @@ def _local(row: RowFindings, part: str) -> dict[str, Any]:
             "ruled": result.ruled.values,
             "change": result.change,
         }
-    return {"row": row.name, **record}
+    return {"row": _key(row), **record}
 
 
 def _screening(findings: Findings) -> dict[str, Any] | None:

@@ -1,0 +1,152 @@
+"""Shapley values over the data, reduced so far that no single row can be read from them."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xai_torch.data.features import Feature
+from xai_torch.data.infinities import is_infinite
+from xai_torch.data.levels import MAX_LISTED_LEVELS, MIN_ROWS, common_levels
+from xai_torch.data.schema import Schema
+from xai_torch.rules.conditions import value_text
+from xai_torch.shapley.explainer import LogicSHAP
+from xai_torch.shapley.result import Attribution
+from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
+
+_MOST_ROWS, _ROWS_FOR_LARGE_TREES, _FEWEST_ROWS = 400, 150, 40
+# Model calls for the whole sample, and the background that a row gets where they are short.
+_CALLS, _LIGHT_BACKGROUND = 500_000, 24
+# The same where every row of a table is explained.
+_CALLS_FOR_ALL, _BACKGROUND_FOR_ALL = 100_000_000, 50
+_MOST_DOTS, _DOTS_A_STRIP, _DOTTED_PLAYERS = 120, 3, 200
+_SHOWN_LEVELS, _FEW_VALUES = 12, 12
+
+
+def for_all_rows(shap: LogicSHAP, build: Callable[..., LogicSHAP], count: int) -> LogicSHAP:
+    """`shap`, or one with a smaller budget if so many rows would take it too long."""
+    calls = _CALLS_FOR_ALL // max(count, 1)
+    if shap._solver.estimator.calls <= calls or shap._solver.is_costly:
+        return shap
+    return _lighter(shap, build, _BACKGROUND_FOR_ALL, calls)
+
+
+def for_a_sample(shap: LogicSHAP, build: Callable[..., LogicSHAP]) -> tuple[LogicSHAP, int]:
+    """An explainer for a sample of the data, and the rows that it can afford, which may be 0."""
+    if shap._solver.is_costly or not shap._box.schema.is_table or shap._box.schema.is_hidden:
+        return shap, 0
+    estimator = shap._solver.estimator
+    if estimator.kind == "trees":
+        return shap, _ROWS_FOR_LARGE_TREES if shap._solver.value.is_stratified else _MOST_ROWS
+    if estimator.calls * _MOST_ROWS > 2 * _CALLS:
+        shap = _lighter(shap, build, _LIGHT_BACKGROUND, _CALLS // _MOST_ROWS)
+    count = min(_MOST_ROWS, _CALLS // max(1, shap._solver.estimator.calls))
+    return shap, count if count >= _FEWEST_ROWS else 0
+
+
+def _lighter(
+    shap: LogicSHAP, build: Callable[..., LogicSHAP], background: int, calls: int
+) -> LogicSHAP:
+    budget = max(4 * len(shap._game.players), calls // background)
+    with warnings.catch_warnings():
+        # The first explainer has given them.
+        warnings.simplefilter("ignore")
+        return build(background=background, budget=budget)
+
+
+def domains_of(schema: Schema, data: Tensor) -> list[Domain]:
+    """One for each feature of a table."""
+    if not schema.is_table:
+        return []
+    return list(map(_domain, schema.features, data.cpu().numpy().T))
+
+
+def _domain(feature: Feature, codes: NDArray[np.float64]) -> Domain:
+    has_missing = bool(np.isnan(codes).any())
+    present = codes[~np.isnan(codes) & ~is_infinite(codes)]
+    if feature.is_free or not len(present):
+        return Domain([], None, has_missing)
+    if feature.levels is not None:
+        counts = pd.Series(present.astype(np.int64)).value_counts().head(MAX_LISTED_LEVELS)
+        by_level = {feature.decode(code): count for code, count in counts.to_dict().items()}
+        listed = common_levels(feature.name, by_level)
+        levels = [int(code) for code in counts.index if feature.decode(code) in listed]
+        return Domain(levels, None, has_missing)
+    ordered = np.sort(present)
+    inward = min(max(MIN_ROWS - 1, len(ordered) // 200), (len(ordered) - 1) // 2)
+    low, high = float(ordered[inward]), float(ordered[-1 - inward])
+    step = 10.0 ** math.floor(math.log10((high - low) / 10 or abs(high) / 10 or 1))
+    step = max(step, 1.0) if feature.whole else step
+    ends = math.floor(low / step) * step, math.ceil(high / step) * step
+    return Domain([], (float(f"{ends[0]:.12g}"), float(f"{ends[1]:.12g}")), has_missing)
+
+
+def effects_of(
+    result: Attribution, domains: list[Domain], is_sample: bool, are_explained: bool
+) -> Effects:
+    """Unless the rows `are_explained`, and so in the report anyway, a dot stands for several."""
+    values = result.values.cpu().numpy()
+    targets = set(result.target.tolist())
+    quantity = result.quantity.format(
+        next(iter(targets)) if len(targets) == 1 else "the predicted class"
+    )
+    size = max(1 if are_explained else MIN_ROWS, math.ceil(len(values) / _MOST_DOTS))
+    effects = Effects(quantity, len(values), np.abs(values).mean(0), is_sample, size)
+    if domains and is_sample:
+        codes = result.rows.cpu().numpy()
+        for player in effects.order[:_DOTTED_PLAYERS]:
+            first, *others = result.players.features[player]
+            feature = None if others else result.schema.features[first]
+            dots = _dots(feature, domains[first], codes[:, first], values[:, player], size)
+            effects.dots[player] = dots
+    return effects
+
+
+def _dots(
+    feature: Feature | None,
+    domain: Domain,
+    codes: NDArray[np.float64],
+    values: NDArray[np.float64],
+    size: int,
+) -> pd.DataFrame:
+    """Means of at least `size` rows that are alike in the feature and in its Shapley value."""
+    everyone, is_missing = np.arange(len(codes)), np.isnan(codes)
+    ranks = pd.Series(codes).rank(pct=True).to_numpy()
+    strata: list[tuple[str | None, NDArray[np.int64]]]
+    if feature is None or feature.is_free:
+        strata = [(OTHER, everyone)]
+    elif feature.levels is not None:
+        shown = [code for code in domain.levels[:_SHOWN_LEVELS] if (codes == code).sum() >= size]
+        strata = [(value_text(feature, code), everyone[codes == code]) for code in sorted(shown)]
+        strata.append((OTHER, everyone[~np.isin(codes, shown) & ~is_missing]))
+        strata.append((MISSING, everyone[is_missing]))
+    else:
+        present = everyone[~is_missing & ~is_infinite(codes)]
+        strata = [(None, strip) for strip in _strips(present, codes, size)]
+        strata.append((MISSING, everyone[is_missing]))
+    lines = []
+    for level, members in strata:
+        for group in _parts(members[values[members].argsort(kind="stable")], size):
+            line: dict[str, Any] = {"shapley": values[group].mean(), "level": level}
+            if level is None:
+                line |= {"value": codes[group].mean(), "rank": ranks[group].mean()}
+            lines.append(line)
+    return pd.DataFrame(lines, columns=["shapley", "value", "rank", "level"])
+
+
+def _strips(rows: NDArray[np.int64], codes: NDArray[np.float64], size: int) -> list[Any]:
+    """Rows with near values. Means within a strip keep the spread that interactions cause."""
+    distinct = np.unique(codes[rows])
+    if len(distinct) <= _FEW_VALUES:
+        return [rows[codes[rows] == value] for value in distinct]
+    ordered = rows[codes[rows].argsort(kind="stable")]
+    return _parts(ordered, 1 if size == 1 else size * _DOTS_A_STRIP) or [ordered]
+
+
+def _parts(rows: NDArray[np.int64], least: int) -> list[NDArray[np.int64]]:
+    return np.array_split(rows, len(rows) // least) if len(rows) >= least else []

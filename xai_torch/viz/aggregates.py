@@ -1,0 +1,111 @@
+"""What a report knows beyond its explained rows. None of it holds another row's own values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+OTHER, MISSING = "(others)", "(missing)"
+
+
+@dataclass(frozen=True, eq=False)
+class Quality:
+    """How the model does on labelled rows.
+
+    Attributes:
+        measures: Those that apply of `accuracy`, `auc` and `log_loss`, or of `r2`, `rmse`, `mae`,
+            `bias` and `spearman`.
+        guess: The accuracy, or the mean absolute error, of the best constant answer.
+        confusion: `[true class, decided class]` numbers of rows.
+    """
+
+    rows: int
+    measures: dict[str, float]
+    guess: float | None = None
+    confusion: NDArray[np.int64] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """Shapley values over many rows.
+
+    Attributes:
+        sizes: `[players]` the mean absolute value.
+        is_sample: Whether the rows stand for the data, or are the explained ones.
+        rows_a_dot: The fewest rows that a dot is the mean of.
+        dots: For each leading player, a line for each dot: its `shapley` value, and either the
+            feature's `value` and its `rank` from 0 to 1, or a `level`.
+    """
+
+    quantity: str
+    rows: int
+    sizes: NDArray[np.float64]
+    is_sample: bool
+    rows_a_dot: int = 1
+    dots: dict[int, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def order(self) -> list[int]:
+        """The players that have any effect, the strongest first."""
+        return [int(j) for j in np.argsort(-self.sizes, kind="stable") if self.sizes[j] > 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Cohorts:
+    """The results for each value, or range of values, of one column.
+
+    Attributes:
+        groups: A line for each cohort, with the figures that could be measured.
+        effects: `[cohorts, players]` mean Shapley values; NaN for too few rows.
+        player: The column's own, or None if the model does not read it.
+        changed: The share of decisions that change when the column gets another row's value. For
+            a regressor, the mean absolute change.
+    """
+
+    column: str
+    groups: pd.DataFrame
+    effects: NDArray[np.float64] | None
+    player: int | None
+    changed: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """What may be shown of one feature's values.
+
+    Attributes:
+        levels: The codes of a category's levels that identify nobody.
+        span: A number's usual range, rounded outward.
+    """
+
+    levels: list[int]
+    span: tuple[float, float] | None
+    has_missing: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """When and with what a report was made, and SHA-256 digests of what it is about."""
+
+    date: str
+    versions: dict[str, str]
+    fingerprints: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class WhatIf:
+    """What a page needs to answer for a changed row, as plain values.
+
+    Attributes:
+        source: `"model"` or `"surrogate"`.
+        outputs: `[rows, width]` the model's own raw outputs on the explained rows.
+        targets: `[rows]` the class or output that is shown.
+    """
+
+    source: str
+    engine: dict[str, Any]
+    reading: dict[str, Any]
+    outputs: list[list[float]]
+    targets: list[int]
