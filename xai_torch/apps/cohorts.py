@@ -76,8 +76,11 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
             effects.append(values.mean(0) if is_enough else np.full(values.shape[1], np.nan))
     names = game.box.schema.names if game.box.schema.is_table else []
     feature = names.index(column.name) if column.name in names else None
+    target = game.target.target
     return Cohorts(
         column.name,
+        game.target.quantity.format("the predicted class" if target is None else target),
+        "" if target is None else game.box.outputs.class_slot.format(target),
         pd.DataFrame(lines),
         np.array(effects) if effects else None,
         None if feature is None else int(game.players.ids[feature]),

@@ -339,10 +339,19 @@ def run(
     if reliability is not None:
         checks += on_part("calibrated", [check_reliability(reliability)])
     is_bag = box.schema.is_bag
+    # The results on a bag have the columns in which the explained rows have entries.
+    shown = next(iter(local.values())) if is_bag and local and len(encoded) else None
+    if is_bag and shown is None:
+        raise InputError("A wide sparse table is explained by its rows, and none was.")
+    found = _row_findings(
+        game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
+    )
+    found = [_named(row, place, setting) for row, place in zip(found, places, strict=True)]
     if "reasons" in explainers and len(encoded) and not is_bag:
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
-        checks += on_part("reasons", reason_checks(explainers["reasons"], reasons, others, names))
+        called = [row.name for row in found]
+        checks += on_part("reasons", reason_checks(explainers["reasons"], reasons, others, called))
     if "shapley" in explainers and len(encoded):
         totals = shapley_target.read(raw, targets)
         epsilon = box.relative_rounding(totals)
@@ -359,10 +368,6 @@ def run(
             facts = (*box.outputs.cutoff_notes, *box.notes)
             sentences = [one for one in sentences if one not in facts]
             assumptions[PART_NAMES[method]] = list(dict.fromkeys(sentences))
-    # The results on a bag have the columns in which the explained rows have entries.
-    shown = next(iter(local.values())) if is_bag and local and len(encoded) else None
-    if is_bag and shown is None:
-        raise InputError("A wide sparse table is explained by its rows, and none was.")
     overall = overall_findings(
         game,
         whole.rows,
@@ -374,9 +379,6 @@ def run(
         setting.test,
         [replace(column, data=column.data[labels]) for column in setting.cohorts],
         seed,
-    )
-    found = _row_findings(
-        game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
     )
     answers = partial(_some_answers, game, whole.rows)
     findings = Findings(
@@ -390,7 +392,7 @@ def run(
         screening=screening,
         surrogate=surrogate,
         reliability=reliability,
-        rows=[_named(row, place, setting) for row, place in zip(found, places, strict=True)],
+        rows=found,
         local_parts=list(local),
         checks=checks,
         assumptions=assumptions,

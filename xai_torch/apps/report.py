@@ -33,7 +33,8 @@ _PRINTED_ROWS, _PRINTED_TIES = 10, 8
 class Report:
     """What `explain` returns. A part that was not made is None, and `skipped` says why.
 
-    `report[i]` is one explained row; printing it gives its explanation in words.
+    `report[i]` is one explained row; printing it gives its explanation in words. A notebook shows
+    the report's page.
 
     Attributes:
         screening: Meta-ANOVA's terms.
@@ -113,6 +114,11 @@ class Report:
         blocks.append([f"{PART_NAMES[part]} left out: {why}" for part, why in self.skipped.items()])
         return printable_lines("\n\n".join("\n".join(block) for block in blocks if block))
 
+    def _repr_html_(self) -> str:
+        from xai_torch.viz.page import render_frame
+
+        return render_frame(self._findings)
+
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Write `report.html`, `results.json` and `tensorboard/`.
 
@@ -127,7 +133,7 @@ class Report:
         Returns:
             The page's path.
         """
-        # matplotlib and TensorBoard are slow to import.
+        # The charts' libraries and TensorBoard are slow to import.
         from xai_torch.viz import board, page, record, rendering
 
         folder = require_report_folder(folder, overwrite)

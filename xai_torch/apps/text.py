@@ -54,7 +54,7 @@ class TextReport(Report):
         return highlights.summary(self._findings)
 
     def _repr_html_(self) -> str:
-        from xai_torch.viz.page import render_highlights  # matplotlib is slow to import
+        from xai_torch.viz.page import render_highlights
 
         return render_highlights(self._findings)
 

@@ -57,6 +57,7 @@ class Cohorts:
     """The results for each value, or range of values, of one column.
 
     Attributes:
+        quantity, target: What is averaged, and the class that rates are of.
         groups: A line for each cohort, with the figures that could be measured.
         effects: `[cohorts, players]` mean Shapley values; NaN for too few rows.
         player: The column's own, or None if the model does not read it.
@@ -65,6 +66,8 @@ class Cohorts:
     """
 
     column: str
+    quantity: str
+    target: str
     groups: pd.DataFrame
     effects: NDArray[np.float64] | None
     player: int | None

@@ -4,13 +4,17 @@ from itertools import chain
 from pathlib import Path
 
 from xai_torch.anova.screening import strongest
+from xai_torch.calibration.results import largest_weights
 from xai_torch.nim.result import write_importance
-from xai_torch.viz.findings import PART_NAMES, Findings, overview
-from xai_torch.viz.rendering import ReportCharts
+from xai_torch.shapley.result import contributions
+from xai_torch.viz.figures import Figure, bars
+from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, overview
+from xai_torch.viz.rendering import DRAWN_PAIRS, ReportCharts
 from xai_torch.wording import board_name, board_tag, board_text
 
 EVENT_SUFFIX = ".xai_torch"
-_TERMS = 30
+_TERMS, _SHAPES, _BARS = 30, 6, 8
+_DRAWN_ROWS, _WORDED_ROWS = 10, 200
 
 
 def write_board(findings: Findings, charts: ReportCharts, folder: Path) -> None:
@@ -26,12 +30,31 @@ def write_board(findings: Findings, charts: ReportCharts, folder: Path) -> None:
             for step, loss in findings.surrogate._curve:
                 writer.add_scalar("nim/loss", loss, step)
         groups = {f"overall_{name}": members for name, members in charts.overall.items()}
-        for i, parts in enumerate(charts.rows):
-            groups[_row_tag(i, findings.rows[i].name)] = list(chain.from_iterable(parts.values()))
+        shapes = [drawn.shape for drawn in charts.features.values()][:_SHAPES]
+        shapes += list(charts.pairs.values())[:DRAWN_PAIRS]
+        groups["overall_shapes"] = list(filter(None, shapes))
+        for i, (row, pictures) in enumerate(zip(findings.rows, charts.rows, strict=False)):
+            drawn = list(chain.from_iterable(pictures.values()))
+            is_plain = i < _DRAWN_ROWS and "shapley" not in pictures
+            groups[_row_tag(i, row.name)] = drawn + (_row_bars(row) if is_plain else [])
         for group, members in groups.items():
             for rank, chart in enumerate(members):
                 tag = board_tag(group, rank, chart.title)
                 writer.add_image(tag, charts.pixels(chart), 0, dataformats="HWC")
+
+
+def _row_bars(row: RowFindings) -> list[Figure]:
+    """What the page shows of a row as tables."""
+    found = []
+    if row.shapley is not None:
+        names, values, _ = zip(*contributions(row.shapley, _BARS), strict=True)
+        label = f"Change in {row.shapley.quantity.format(row.shapley.target)}"
+        found.append(bars("Shapley values", label, names, values))
+    if row.calibrated is not None:
+        names, values, _, _ = zip(*largest_weights(row.calibrated, _BARS), strict=True)
+        label = f"Weight in {row.calibrated.quantity.format(row.calibrated.target)}"
+        found.append(bars("Calibrated weights", label, names, values))
+    return found
 
 
 def _texts(findings: Findings) -> dict[str, list[str]]:
@@ -50,9 +73,8 @@ def _texts(findings: Findings) -> dict[str, list[str]]:
     }
     if findings.ties.lines():
         texts["overall/ties"] = findings.ties.lines()
-    return texts | {
-        f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in enumerate(findings.rows)
-    }
+    rows = enumerate(findings.rows[:_WORDED_ROWS])
+    return texts | {f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in rows}
 
 
 def _scalars(findings: Findings) -> dict[str, float]:

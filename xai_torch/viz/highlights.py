@@ -1,9 +1,9 @@
 """An explained text in words, and as the pieces that a page or a plot highlights."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xai_torch.abductive.result import Reasons
+from xai_torch.abductive.result import Reasons, wording
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.words import WordScreening
 from xai_torch.errors import printable, printable_lines
@@ -102,6 +102,20 @@ def strongest_pairs(
     half = _NAME_CHARACTERS // 2
     names = [term_name(tuple(shortened(name, half) for name in term)) for term in lines["term"]]
     return list(zip(names, lines["score"], lines["stderr"], lines["mean_difference"], strict=True))
+
+
+def highlight_parts(findings: Findings) -> dict[str, Any]:
+    """What templates/highlights.html is filled with."""
+    values, reasons = parts_of(findings)
+    conditions, claim = wording(reasons)
+    return {
+        "pieces": pieces(findings),
+        "unit": unit_of(findings),
+        "pairs": strongest_pairs(findings.screening, 3),
+        "quantity": values.quantity.format(values.target),
+        "conditions": conditions,
+        "claim": claim,
+    }
 
 
 def values_heading(findings: Findings) -> str:

@@ -1,82 +1,108 @@
-"""The report as one HTML file that needs no network and runs no script."""
+"""The report as one HTML file. It needs no network, and reads in full without its script."""
 
-from itertools import compress
+import base64
+import gzip
+import hashlib
+import html
+import json
+from functools import cache
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from matplotlib.colors import to_hex
 
-from xai_torch.abductive.contrast import Contrast, contrast_wording
-from xai_torch.abductive.result import coverage_wording, wording
-from xai_torch.calibration.results import estimate
-from xai_torch.data.feature_box import differs
-from xai_torch.errors import listing
+from xai_torch.errors import listing, printable
 from xai_torch.rules.conditions import value_text
-from xai_torch.shapley.result import (
-    NO_CHANGE,
-    Attribution,
-    Comparison,
-    cause,
-    contributions,
-    impossible_wording,
-    largest_changes,
+from xai_torch.viz import figures, summary, tables
+from xai_torch.viz.cards import card_of
+from xai_torch.viz.findings import PART_NAMES, Findings, share_text
+from xai_torch.viz.highlights import highlight_parts
+from xai_torch.viz.record import plain
+from xai_torch.viz.rendering import (
+    DRAWN_FEATURES,
+    DRAWN_PAIRS,
+    PLAIN_ROWS,
+    ReportCharts,
+    vega_script,
 )
-from xai_torch.version import VERSION
-from xai_torch.viz.canvas import Chart
-from xai_torch.viz.findings import (
-    PART_NAMES,
-    Findings,
-    RowFindings,
-    noun_of,
-    overview,
-    part_of,
-    share_text,
-)
-from xai_torch.viz.regions import shows
-from xai_torch.viz.rendering import ReportCharts
-from xai_torch.viz.text import colour_of, page_parts
-from xai_torch.wording import aligned, counted, number
+from xai_torch.wording import aligned, counted, number, term_name
 
-# A smaller share of a value is left out of a sentence.
-_NOTABLE_ERROR = 0.1
-_MINIMALITY = {
-    "none": "A shorter reason may exist.",
-    "local": "For this {noun}, none of these {part}s can be left out.",
-    "subset": "For this {noun}, no smaller part of these {part}s is enough.",
-    "minimum": "For this {noun}, no better set of {part}s is enough.",
-}
+_PACKED_ROWS = 100
+_MOST_LISTED_VALUES = 500_000
+_FRAME_HEIGHT = 720
 
 
 def render(findings: Findings, charts: ReportCharts) -> str:
-    environment = _environment()
-    # matplotlib escapes the text inside its SVG.
-    environment.filters["svg"] = lambda chart: Markup(charts.svg(chart))
-    shared = {
+    specs: list[Any] = []
+
+    def spec_number(figure: figures.Figure) -> int:
+        specs.append(figure.spec)
+        return len(specs) - 1
+
+    context: dict[str, Any] = {
         "findings": findings,
-        "charts": charts.overall,
+        "charts": charts,
         "part_names": PART_NAMES,
-        "version": VERSION,
+        # Both libraries escape the text inside their SVG.
+        "svg": lambda figure: Markup(charts.svg(figure)),
+        "spec_number": spec_number,
+        "text": None if findings.words is None else highlight_parts(findings),
+        **summary.words_of(findings),
     }
-    if findings.words is not None:
-        return environment.get_template("text.html").render(**shared, **page_parts(findings))
-    rows = [_row(findings, findings.rows[i], parts) for i, parts in enumerate(charts.rows)]
-    words = {"noun": noun_of(findings.schema), "part": part_of(findings.schema)}
-    return environment.get_template("report.html").render(
-        **shared, **words, overview=overview(findings), rows=rows, groups=_groups(findings)
+    cards = [card_of(findings, row) for row in findings.rows]
+    template = _environment().get_template("card.html")
+    articles = [
+        template.render(context, card=card, pictures=charts.rows[i] if i < PLAIN_ROWS else {})
+        for i, card in enumerate(cards)
+    ]
+    body = (
+        _environment()
+        .get_template("report.html")
+        .render(
+            context,
+            cards=cards,
+            articles=list(map(Markup, articles[:PLAIN_ROWS])),
+            agreement=_agreement(cards),
+            **_overall(findings, charts),
+        )
+    )
+    scripts = [vega_script()] if specs else []
+    data = None
+    if specs or len(cards) > 1 or findings.what_if is not None:
+        scripts.append(_environment().get_template("script.js").render())
+        data = _script_data(findings, charts, cards, specs, articles[PLAIN_ROWS:])
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            findings=findings,
+            body=Markup(body),
+            data=data,
+            scripts=list(map(Markup, scripts)),
+            # The browser runs no script but these, whatever else may come to stand in the page.
+            allowed=Markup(" ".join(map(_script_hash, scripts)) or "'none'"),
+        )
+    )
+
+
+def render_frame(findings: Findings) -> str:
+    """The page inside a notebook, whose own styles and scripts it cannot touch."""
+    page = html.escape(render(findings, ReportCharts(findings)))
+    style = f"width: 100%; height: {_FRAME_HEIGHT}px; border: 1px solid #d0d7de; background: #fff"
+    title = html.escape(findings.title)
+    return (
+        f'<iframe title="{title}" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
     )
 
 
 def render_highlights(findings: Findings) -> str:
     """The highlighted text alone, for a notebook."""
-    return (
-        _environment()
-        .get_template("highlights.html")
-        .render(findings=findings, **page_parts(findings))
-    )
+    template = _environment().get_template("highlights.html")
+    return template.render(findings=findings, text=highlight_parts(findings), is_alone=True)
 
 
+@cache
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("xai_torch.viz", "templates"),
@@ -86,9 +112,67 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters["signed"] = lambda value: number(value, signed=True)
-    environment.filters["share"] = share_text
-    environment.filters["colour"] = lambda piece: to_hex(colour_of(piece), keep_alpha=True)
+    environment.filters |= {"share": share_text, "counted": counted, "tint": _tint}
     return environment
+
+
+def _tint(heat: float, most: float = 0.4) -> str:
+    """Red above 0 and blue below, and the more opaque the further."""
+    return f"{figures.RAISES if heat > 0 else figures.LOWERS}{round(255 * most * abs(heat)):02x}"
+
+
+def _script_hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def _overall(findings: Findings, charts: ReportCharts) -> dict[str, Any]:
+    effects, names = findings.effects, findings.players.names
+    pairs = [
+        {
+            "name": printable(term_name(term)),
+            "term": term,
+            "share": f"{share:.1%}",
+            "link": charts.pair_links.get(term),
+            "shape": charts.pairs.get(term),
+            "players": [(names.index(name), printable(name)) for name in term],
+        }
+        for term, share in charts.interactions.items()
+    ]
+    features = []
+    for player, drawn in charts.features.items():
+        feature = {"player": player, "name": printable(names[player]), **drawn._asdict()}
+        feature |= {"size": None, "trend": summary.trend(findings, player), "colours": {}}
+        feature["pairs"] = [pair for pair in pairs if names[player] in pair["term"]]  # type: ignore[operator]
+        if effects is not None and player in effects.dots:
+            feature["size"] = aligned(float(effects.sizes[player]), float(effects.sizes.max()))
+            feature["colours"] = figures.level_colours(effects.dots[player])
+        features.append(feature)
+    is_sampled = effects is not None and effects.is_sample
+    return {
+        "purpose": summary.purpose(findings),
+        "merit": summary.merit(findings),
+        "drivers": summary.drivers(findings),
+        "doubts": summary.doubts(findings),
+        "measures": tables.measures(findings),
+        "confusion": tables.confusion(findings),
+        "by_range": tables.coverage_by_range(findings),
+        "cohorts": [tables.cohort_view(findings, one) for one in findings.cohorts],
+        "quantity": effects and summary.plain_quantity(findings, effects.quantity),
+        "features": features,
+        "idle": listing(printable(names[j]) for j in np.flatnonzero(effects.sizes == 0))
+        if effects is not None and is_sampled
+        else "",
+        "pairs": pairs,
+        "groups": _groups(findings),
+        "limits": {"features": DRAWN_FEATURES, "pairs": DRAWN_PAIRS, "swarms": figures.SWARMS},
+    }
+
+
+def _agreement(cards: list[dict[str, Any]]) -> dict[str, tuple[int, int]]:
+    """For each method, the rows on which it has the largest Shapley value's player, of how many."""
+    parts = dict.fromkeys(part for card in cards for part in card["agrees"])
+    votes = {part: [c["agrees"][part] for c in cards if part in c["agrees"]] for part in parts}
+    return {part: (sum(cast), len(cast)) for part, cast in votes.items()}
 
 
 def _groups(findings: Findings) -> list[tuple[str, str]]:
@@ -104,80 +188,73 @@ def _groups(findings: Findings) -> list[tuple[str, str]]:
     return groups
 
 
-def _row(findings: Findings, row: RowFindings, charts: dict[str, list[Chart]]) -> dict[str, Any]:
-    prediction = number(row.prediction, 4) if row.decision is None else f"{row.prediction:.3f}"
-    view: dict[str, Any] = {"findings": row, "prediction": prediction, "cells": []}
-    view["picture"] = charts["picture"][0] if "picture" in charts else None
-    # The elements of an image or a sequence are too many to list, and say little.
-    if len(findings.schema.shape) == 1:
-        cells = zip(findings.schema.features, row.row.tolist(), strict=True)
-        view["cells"] = [(feature.name, value_text(feature, code)) for feature, code in cells]
-    # Regions have no ranges to widen.
-    reasons = row.widened or row.reasons
-    if reasons is not None:
-        view["conditions"], view["claim"] = wording(reasons)
-        view["coverage"] = None if reasons.coverage is None else coverage_wording(reasons)
-        words = {"noun": noun_of(findings.schema), "part": part_of(findings.schema)}
-        view["minimality"] = _MINIMALITY[str(reasons.minimality)].format(**words)
-        view["reason_pictures"] = charts["reasons"] if shows(reasons) else []
-    if row.contrast is not None:
-        view["changes"], view["outcome"] = contrast_wording(row.contrast)
-        view["were"] = _present_values(row.contrast, view["cells"])
-        has_pictures = row.contrast.found and shows(row.contrast)
-        view["contrast_pictures"] = charts["contrast"] if has_pictures else []
-    shown = np.arange(len(view["cells"]))[findings.schema.shown_features(row.row)]
-    view["cells"] = [view["cells"][j] for j in shown]
-    if row.shapley is not None:
-        view["story"], view["shapley_chart"] = _story(row.shapley), charts["shapley"][0]
-        view["is_drawn_over"] = shows(row.shapley)
-        view["start"] = row.shapley._start
-    if row.comparison is not None:
-        view["rules_story"] = _rules_story(row.comparison)
-        view["comparison_chart"] = charts["comparison"][0]
-    if row.calibrated is not None:
-        view["estimate"] = estimate(row.calibrated)
-        view["calibrated_chart"] = charts["calibrated"][0]
-        view["is_drawn_over"] = shows(row.calibrated)
-    if row.interactions is not None:
-        view["interactions_chart"] = charts["interactions"][0]
-    return view
+def _script_data(
+    findings: Findings,
+    charts: ReportCharts,
+    cards: list[dict[str, Any]],
+    specs: list[Any],
+    articles: list[str],
+) -> Markup:
+    """All that the script knows, as JSON that cannot end its element."""
+    has_values = bool(findings.domains)
+    if findings.what_if is None:
+        has_values &= len(cards) * len(findings.domains) <= _MOST_LISTED_VALUES
+    players = [j for j, drawn in charts.features.items() if drawn.dependence] if has_values else []
+    rows = []
+    for card in cards:
+        row = card["row"]
+        decision = None if row.decision is None else printable(row.class_slot.format(row.decision))
+        line = {"name": card["name"], "decision": decision, "score": row.prediction}
+        line |= {"shown": card["prediction"], "leader": card["pointed"].get("shapley", "")}
+        line |= {"disagrees": card["agrees"].get("calibrated") is False, "cohorts": row.cohorts}
+        line["quantity"] = summary.plain_quantity(findings, row.quantity)
+        if has_values:
+            line["codes"] = [
+                int(c) if c.is_integer() and abs(c) < 1e15 else c for c in row.row.tolist()
+            ]
+        else:
+            line["words"] = " ".join(card.get("conditions", ()))
+        if row.shapley is not None and players:
+            line["shapley"] = [float(f"{one:.4g}") for one in row.shapley.values[players].tolist()]
+        rows.append(line)
+    packs = [articles[at : at + _PACKED_ROWS] for at in range(0, len(articles), _PACKED_ROWS)]
+    data = {
+        "specs": specs,
+        "rows": rows,
+        "features": _features(findings) if has_values else [],
+        "players": [[j, findings.players.features[j]] for j in players],
+        "what_if": findings.what_if and vars(findings.what_if),
+        "plain_rows": PLAIN_ROWS,
+        "packed_rows": _PACKED_ROWS,
+        "packs": [
+            base64.b64encode(gzip.compress(json.dumps(pack).encode(), 6, mtime=0)).decode()
+            for pack in packs
+        ],
+    }
+    text = json.dumps(plain(data), separators=(",", ":"), allow_nan=False)
+    return Markup(text.replace("<", "\\u003c"))
 
 
-def _present_values(row: Contrast, cells: list[tuple[str, str]]) -> list[str]:
-    """For each player that a contrast changes, what its changed features are now, if listed."""
-    is_changed = differs(row.witnesses, row.rows).tolist()
-    return [
-        ", ".join(cells[j][1] for j in members if cells and is_changed[j])
-        for members in compress(row.players.features, row.mask.tolist())
-    ]
-
-
-def _story(row: Attribution) -> str:
-    """A row's Shapley values in a sentence or two."""
-    lines = contributions(row, len(row.feature_names))[: len(row.feature_names)]
-    base, largest = float(row.base_values), abs(lines[0][1])
-    quantity, start = row.quantity.format(row.target), aligned(base, largest or base)
-    if row._start == "baseline":
-        story = f"At the baseline, {quantity} is {start}."
-    else:
-        rows = counted(row.background_rows, noun_of(row.schema))
-        story = f"Over {rows} of the data, {quantity} averages {start}."
-    for verb, sign in (("raises", 1), ("lowers", -1)):
-        # A change that would be written as 0 is not worth a sentence.
-        pulls = [line for line in lines if sign * line[1] > max(largest / 200, 2 * line[2])]
-        if pulls:
-            name, value, error = pulls[0]
-            doubt = f" ± {aligned(error, largest)}" if error > _NOTABLE_ERROR * abs(value) else ""
-            story += f" Here {name} {verb} it most, by {aligned(abs(value), largest)}{doubt}."
-    if not row._is_sure.any():
-        return f"{story} No {part_of(row.schema)} moves it by more than the error of sampling."
-    return story if largest else f"{story} No {part_of(row.schema)} moves it."
-
-
-def _rules_story(row: Comparison) -> str:
-    changes = [
-        " ".join(filter(None, [row.feature_names[j], cause(row, j)]))
-        for j in largest_changes(row, 2)
-    ]
-    story = f"Changed most: {', and then '.join(changes)}." if changes else NO_CHANGE
-    return f"{story} {impossible_wording(row)}".strip()
+def _features(findings: Findings) -> list[dict[str, Any]]:
+    """What the search and the what-if controls need. Only common or explained levels are named."""
+    seen = np.array([row.row.tolist() for row in findings.rows]).reshape(-1, len(findings.domains))
+    found = []
+    for feature, domain, codes in zip(
+        findings.schema.features, findings.domains, seen.T, strict=True
+    ):
+        levels = None
+        if feature.levels is not None:
+            named = sorted({*domain.levels, *map(int, codes[~np.isnan(codes)])})
+            levels = {code: value_text(feature, code) for code in named}
+        found.append(
+            {
+                "name": printable(feature.name),
+                "levels": levels,
+                "span": domain.span,
+                "is_whole": feature.whole,
+                "is_fixed": feature.is_free or (levels is None and feature.seen_only),
+                "may_be_missing": domain.has_missing,
+                "milliseconds": figures.milliseconds(feature),
+            }
+        )
+    return found

@@ -1,56 +1,175 @@
-"""A report's charts as SVG for the page and as pixels for TensorBoard, laid out once for both."""
+"""Which figures a report has, and each as SVG for the page and as pixels for TensorBoard."""
 
 import base64
 import io
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import matplotlib as mpl
 import numpy as np
+import vl_convert
 from numpy.typing import NDArray
 from PIL import Image
 
-from xai_torch.viz.canvas import Chart, figure_of, rasterised, styled, title_figure
-from xai_torch.viz.charts import PLOTTED_ROWS, overall_charts, row_charts
-from xai_torch.viz.findings import Findings
+from xai_torch.data.terms import NamedTerm
+from xai_torch.nim.result import Shape, has_shape, shape_of
+from xai_torch.viz import figures
+from xai_torch.viz.aggregates import Domain
+from xai_torch.viz.figures import Figure
+from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, term_shares
+from xai_torch.viz.record import plain
 
+if TYPE_CHECKING:
+    from xai_torch.viz.canvas import Chart
+
+# So many rows stand in the page as they are. The script unpacks the others.
+PLAIN_ROWS = 50
+# So many features and pairs are drawn in advance, and so many at all.
+DRAWN_FEATURES, DRAWN_PAIRS = 12, 3
+_FEATURES, _PAIRS = 200, 30
+# A smaller share of the variance is the fit's noise, which a plot would blow up to full size.
+_LEAST_SHARE = 5e-4
 _NO_LAYOUT: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
 _EMBEDDED_PNG = re.compile(r"data:image/png;base64,([^\"]{20000,})")
+_VEGA_ID = re.compile(r'(id="|url\(#)(gradient_|clip)(\d+)')
 
 
-class _Rendering(NamedTuple):
-    svg: str
-    pixels: NDArray[np.uint8]
+class FeatureFigures(NamedTuple):
+    dependence: Figure | None
+    shape: Figure | None
 
 
 class ReportCharts:
-    """The charts of one report.
+    """The figures of one report.
 
     Attributes:
         overall: Those of the whole model, by their heading.
-        rows: Those of each plotted row, by their part.
+        features: By player, the strongest first.
+        interactions: The shares of the terms of several players, and `pairs` their shapes.
+        rows: The pictures of the first rows, by their part.
     """
 
     def __init__(self, findings: Findings) -> None:
-        self.overall = overall_charts(findings)
-        self.rows = [row_charts(row) for row in findings.rows[:PLOTTED_ROWS]]
-        self._renderings: dict[Chart, _Rendering] = {}
+        self._findings = findings
+        self._svgs: dict[Figure, str] = {}
+        self._pixels: dict[Figure, NDArray[np.uint8]] = {}
+        shares = {} if findings.words is not None else term_shares(findings)
+        self.interactions = {
+            term: share for term, share in shares.items() if len(term) > 1 and share >= _LEAST_SHARE
+        }
+        pairs = {term: share for term, share in self.interactions.items() if len(term) == 2}
+        self.pairs = {pair: self._pair(pair) for pair in list(pairs)[:_PAIRS]}
+        self.pair_links = {pair: f"pair-{rank}" for rank, pair in enumerate(self.pairs)}
+        self.features = self._features(shares)
+        self.overall = _overall_pictures(findings)
+        if findings.effects is not None and any(map(len, findings.effects.dots.values())):
+            self.overall["beeswarm"] = [figures.beeswarm(findings.effects, findings.players.names)]
+        if pairs:
+            self.overall["map"] = [figures.interaction_map(pairs, self.pair_links)]
+        if findings.reliability is not None:
+            self.overall["reliability"] = [figures.reliability(findings.reliability)]
+        self.rows = [_row_pictures(findings, row) for row in findings.rows[:PLAIN_ROWS]]
 
-    def svg(self, chart: Chart) -> str:
-        """An `<svg>` element without the title. No two charts share an id."""
-        return self._rendering(chart).svg
+    def svg(self, figure: Figure) -> str:
+        """An `<svg>` element without the title. No two figures share an id."""
+        if figure not in self._svgs:
+            salt = f"chart{len(self._svgs)}"
+            if figure.chart is not None:
+                self._svgs[figure], self._pixels[figure] = _drawn(figure.chart, salt)
+            else:
+                # No address is allowed, so nothing is ever fetched.
+                svg = vl_convert.vegalite_to_svg(plain(figure.spec), allowed_base_urls=[])
+                self._svgs[figure] = _VEGA_ID.sub(rf"\1{salt}\2\3", svg)
+        return self._svgs[figure]
 
-    def pixels(self, chart: Chart) -> NDArray[np.uint8]:
-        """`[height, width, 3]`, with the title."""
-        return np.vstack([rasterised(title_figure(chart)), self._rendering(chart).pixels])
+    def pixels(self, figure: Figure) -> NDArray[np.uint8]:
+        """`[height, width, 3]`."""
+        svg = self.svg(figure)
+        if figure.chart is None:
+            return np.asarray(Image.open(io.BytesIO(vl_convert.svg_to_png(svg))).convert("RGB"))
+        from xai_torch.viz.canvas import rasterised, title_figure
 
-    def _rendering(self, chart: Chart) -> _Rendering:
-        if chart not in self._renderings:
-            self._renderings[chart] = _rendered(chart, f"chart{len(self._renderings)}")
-        return self._renderings[chart]
+        return np.vstack([rasterised(title_figure(figure.chart)), self._pixels[figure]])
+
+    def _features(self, shares: dict[NamedTerm, float]) -> dict[int, FeatureFigures]:
+        findings = self._findings
+        effects, players = findings.effects, findings.players
+        dots = {} if effects is None else effects.dots
+        shaped = [] if findings.surrogate is None else [term for term in shares if len(term) == 1]
+        order = dict.fromkeys([*dots, *(players.names.index(name) for (name,) in shaped)])
+        found = {}
+        for player in list(order)[: _FEATURES if findings.domains else DRAWN_FEATURES]:
+            name, (first, *others) = players.names[player], players.features[player]
+            dependence = None
+            if effects is not None and len(dots.get(player, ())):
+                feature = None if others else findings.schema.features[first]
+                dependence = figures.dependence(effects, player, name, feature)
+            shape = self._shape((name,))
+            drawn = shape and figures.shape_of_one(shape, self._domain(name))
+            if dependence or drawn:
+                found[player] = FeatureFigures(dependence, drawn)
+        return found
+
+    def _pair(self, pair: NamedTerm) -> Figure | None:
+        shape = self._shape(pair)
+        return shape and figures.shape_of_pair(shape, list(map(self._domain, pair)))
+
+    def _shape(self, term: NamedTerm) -> Shape | None:
+        nim = self._findings.surrogate
+        if nim is None or term not in nim.terms or not has_shape(nim.grid, term):
+            return None
+        return shape_of(nim._purify(), nim._target, term)
+
+    def _domain(self, name: str) -> Domain | None:
+        players, domains = self._findings.players, self._findings.domains
+        return domains[players.features[players.names.index(name)][0]] if domains else None
 
 
-def _rendered(chart: Chart, salt: str) -> _Rendering:
+@cache
+def vega_script() -> str:
+    """Vega, Vega-Lite and Vega-Embed, which vl-convert carries with it."""
+    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
+
+
+def _wrapped(charts: "Iterable[Chart]") -> list[Figure]:
+    return [Figure(chart.title, chart=chart) for chart in charts]
+
+
+def _overall_pictures(findings: Findings) -> dict[str, list[Figure]]:
+    if findings.screening is None or (findings.words is None and findings.schema.axes is None):
+        return {}
+    # matplotlib is slow to import, and a table needs none of it.
+    from xai_torch.viz import charts, text
+
+    if findings.words is not None:
+        return {name: _wrapped(found) for name, found in text.text_charts(findings).items()}
+    return {"regions": _wrapped(charts.pictures_of(findings.screening))}
+
+
+def _row_pictures(findings: Findings, row: RowFindings) -> dict[str, list[Figure]]:
+    """An image or a sequence itself, and its results drawn over it."""
+    if findings.schema.axes is None and row.image is None:
+        return {}
+    from xai_torch.viz import charts
+
+    results = {part: getattr(row, part) for part in LOCAL_PARTS if part != "comparison"}
+    results["reasons"] = results.pop("widened") or row.reasons
+    found = {"picture": list(filter(None, [charts.row_picture(row)]))}
+    for part, result in results.items():
+        if result is not None and (part != "contrast" or result.found):
+            found[part] = (charts.charts_of if part == "interactions" else charts.pictures_of)(
+                result
+            )
+    return {part: _wrapped(pictures) for part, pictures in found.items() if pictures}
+
+
+def _drawn(chart: "Chart", salt: str) -> tuple[str, NDArray[np.uint8]]:
+    """A matplotlib chart as SVG and as pixels, laid out once for both."""
+    import matplotlib as mpl
+
+    from xai_torch.viz.canvas import figure_of, rasterised, styled
+
     figure = figure_of([chart], titled=False)
     pixels = rasterised(figure)
     stream = io.StringIO()
@@ -60,7 +179,7 @@ def _rendered(chart: Chart, salt: str) -> _Rendering:
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(stream, format="svg", dpi=150, metadata=no_metadata)
     svg = _EMBEDDED_PNG.sub(_as_jpeg, stream.getvalue())
-    return _Rendering(re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]), pixels)
+    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]), pixels
 
 
 def _as_jpeg(found: re.Match[str]) -> str:

@@ -2,19 +2,16 @@
 
 import re
 import unicodedata
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 
-from xai_torch.abductive.result import wording
 from xai_torch.anova.corpus import CorpusScreening, leaders
 from xai_torch.anova.screening import Screening
 from xai_torch.anova.word_surrogate import WordSurrogate
 from xai_torch.errors import printable
 from xai_torch.shapley.tokens import TokenAttribution
-from xai_torch.viz import highlights
 from xai_torch.viz.canvas import BARS, INK, LOWERS, OVERALL_BARS, RAISES, Chart, bar_chart, wrapped
 from xai_torch.viz.findings import Findings
 from xai_torch.viz.highlights import (
@@ -139,22 +136,6 @@ def text_charts(findings: Findings) -> dict[str, list[Chart]]:
     if isinstance(findings, ResponseFindings) and len(findings.by_token) > 1:
         charts["tokens"] = [tokens_chart(findings.by_token)]
     return charts
-
-
-def page_parts(findings: Findings) -> dict[str, Any]:
-    """What the templates of one text need."""
-    values, reasons = parts_of(findings)
-    conditions, claim = wording(reasons)
-    return {
-        "pieces": pieces(findings),
-        "unit": unit_of(findings),
-        "pairs": strongest_pairs(findings.screening, 3),
-        "quantity": values.quantity.format(values.target),
-        "values_heading": highlights.values_heading(findings),
-        "shapley_chart": bars(values),
-        "conditions": conditions,
-        "claim": claim,
-    }
 
 
 def pairs_chart(screening: Screening) -> Chart:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.errors import printable
 from xai_torch.models.box import BlackBox
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
@@ -21,6 +22,7 @@ _LINKS = ("identity", "exp", "sigmoid", "softplus", "log_softmax")
 _MOST_NODES, _MOST_CELLS = 200_000, 600_000
 # A knot is some row's value, so it is moved by up to this share of the way to the next.
 _BLUR = 0.05
+_STEPS = 50_000
 
 
 def why_not_embedded(box: BlackBox) -> str | None:
@@ -65,7 +67,7 @@ def _reading(outputs: Outputs, target: Target) -> dict[str, Any]:
     reading["decides"] = outputs.classes is not None
     if outputs.classes is None:
         return reading
-    reading["classes"] = [outputs.class_slot.format(label) for label in outputs.classes.tolist()]
+    reading["classes"] = [printable(outputs.class_slot.format(one)) for one in outputs.classes]
     if outputs.cutoff is not None:
         reading["direction"], reading["border"] = outputs.cutoff_boundary()
     elif outputs.width == 1:
@@ -101,11 +103,13 @@ def _tables(surrogate: "Surrogate", outputs: Outputs) -> dict[str, Any] | None:
         places = places if is_category[axis] else blurred(places)
         axes.append({"feature": int(feature), "knots": places, "is_category": is_category[axis]})
     cells = tables.cells.cpu().numpy()
-    digits = 5 - math.floor(math.log10(np.abs(cells).max(initial=0) or 1))
+    # Whole numbers take the least room.
+    unit = float(np.abs(cells).max(initial=0)) / _STEPS or 1.0
     return {
         "axes": axes,
         "terms": [{"axes": members, "start": at} for members, _, at in tables._layout.values()],
-        "cells": cells.round(digits).ravel(),
+        "cells": (cells / unit).round().astype(np.int64).ravel(),
+        "unit": unit,
         "to_raw": to_raw,
     }
 

@@ -1,0 +1,179 @@
+"""A page's first screen: what the model does, how well, and by what, in plain words."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from xai_torch.errors import listing, printable
+from xai_torch.models.roles import ROLES
+from xai_torch.viz.aggregates import OTHER
+from xai_torch.viz.findings import Findings, noun_of, part_of, term_shares
+from xai_torch.viz.highlights import ResponseFindings, shortened
+from xai_torch.wording import aligned, counted, number
+
+_DRIVERS, _NAMED_CLASSES = 5, 6
+_SUSPICIOUS_SCORE = 0.998
+# A rank correlation from which a trend is called steady.
+_STEADY = 0.7
+_PROBABILITY = re.compile(r"^P\((.*)\)$", re.DOTALL)
+
+
+class Driver(NamedTuple):
+    """`length` is its bar's, from 0 to 1."""
+
+    player: int
+    name: str
+    amount: str
+    length: float
+    trend: str
+
+
+def words_of(findings: Findings) -> dict[str, str]:
+    """What one input is called, and one of its players."""
+    if findings.words is not None:
+        return {"noun": "text", "part": findings.words.unit}
+    return {"noun": noun_of(findings.schema), "part": part_of(findings.schema)}
+
+
+def plain_quantity(findings: Findings, quantity: str) -> str:
+    """`P(bad)` as `the probability of “bad”`."""
+    label = findings.model.get("label")
+    if quantity == "the prediction" and label:
+        return printable(f"the predicted {label}")
+    if quantity == "P(the predicted class)":
+        return "the probability of its answer"
+    return printable(_PROBABILITY.sub(r"the probability of “\1”", quantity))
+
+
+def purpose(findings: Findings) -> str:
+    outputs, schema, label = findings.outputs, findings.schema, findings.model.get("label")
+    if isinstance(findings, ResponseFindings):
+        response = shortened(printable(findings.response), 200)
+        return f"It continues a text. This page is about one of its responses: “{response}”."
+    noun = words_of(findings)["noun"]
+    reads = f"It reads {'an' if noun == 'image' else 'a'} {noun}"
+    if noun == "row" and schema.is_table and not schema.is_hidden and findings.domains:
+        reads = f"It reads {counted(len(schema.features), 'fact')} about a case, called features,"
+    if outputs.classes is None:
+        output = ROLES[outputs.role].score or printable(label or "a number")
+        return f"{reads} and estimates {output}."
+    slot = "{}" if outputs.subject else outputs.class_slot
+    names = [f"“{printable(slot.format(one))}”" for one in outputs.classes.tolist()]
+    answers = f"{', '.join(names[:-1])} or {names[-1]}"
+    verb = f"says whether {printable(label)} is" if label else "answers"
+    if len(names) > _NAMED_CLASSES:
+        answers = f"{len(names)} possible answers, such as {listing(names[:3])}"
+        verb = f"picks its {printable(label)} from" if label else "picks one of"
+    sentence = f"{reads} and {verb} {answers}."
+    if outputs.cutoff is not None and not outputs.is_margin:
+        sentence += (
+            f" It says {names[outputs.cutoff_class]} when it finds that at least "
+            f"{100 * outputs.cutoff:.4g}% likely."
+        )
+    return sentence
+
+
+def merit(findings: Findings) -> str:
+    quality = findings.quality
+    if quality is None:
+        return "That was not measured, as no cases with known answers were given."
+    measures, tested = quality.measures, f"On {counted(quality.rows, 'case')} with known answers,"
+    if "accuracy" in measures:
+        sentence = (
+            f"{tested} it was right {measures['accuracy']:.1%} of the time. Always giving the "
+            f"commonest answer would be right {quality.guess:.1%} of the time."
+        )
+        outputs = findings.outputs
+        if quality.confusion is not None and len(quality.confusion) == 2:
+            assert outputs.classes is not None
+            counts = quality.confusion.sum(1)
+            rarer = int(counts.argmin())
+            name = printable(outputs.class_slot.format(outputs.classes[rarer]))
+            if counts[rarer]:
+                found = quality.confusion[rarer, rarer]
+                sentence += f" Of the {counts[rarer]:,} that were “{name}”, it found {found:,}."
+    elif "mae" in measures and quality.guess is not None:
+        sentence = (
+            f"{tested} it missed by {number(measures['mae'])} on average. Always giving the middle "
+            f"value would miss by {number(quality.guess)}."
+        )
+    elif "spearman" in measures:
+        sentence = (
+            f"{tested} the order of its scores agrees with theirs by {measures['spearman']:.2f}, "
+            "where 0 is chance and 1 is perfect."
+        )
+    else:
+        return f"{tested} nothing could be measured, as the answers or its scores are all alike."
+    if max(measures.get("accuracy", 0), measures.get("r2", 0)) > _SUSPICIOUS_SCORE:
+        sentence += (
+            " It is almost never wrong. Unless the task is that easy, it has seen these cases, or "
+            "something that it reads gives the answer away."
+        )
+    return sentence
+
+
+def drivers(findings: Findings) -> tuple[str, list[Driver]]:
+    """A sentence on what the amounts mean, and the strongest players."""
+    effects, words, names = findings.effects, words_of(findings), findings.players.names
+    shares = {term[0]: share for term, share in term_shares(findings).items() if len(term) == 1}
+    are_shares = False
+    if findings.words is not None:
+        shapley = findings.rows[0].shapley
+        assert shapley is not None
+        sizes = shapley.values.cpu().numpy()
+        quantity = plain_quantity(findings, shapley.quantity.format(shapley.target))
+        heading = f"How far each {words['part']} moves {quantity} in this text."
+    elif effects is not None and (effects.is_sample or not shares):
+        sizes = effects.sizes
+        rows = counted(effects.rows, "case" if effects.is_sample else f"explained {words['noun']}")
+        quantity = plain_quantity(findings, effects.quantity)
+        heading = f"How far each {words['part']} moves {quantity}, on average over {rows}."
+        heading += " A probability runs from 0 to 1." if effects.quantity.startswith("P(") else ""
+        heading += "" if effects.is_sample else " Others may differ."
+    elif shares:
+        sizes, are_shares = np.array([shares.get(name, 0.0) for name in names]), True
+        heading = f"Each {words['part']}'s share in how much the model's answers vary."
+    else:
+        return f"That is only known for each explained {words['noun']}, below.", []
+    order = [int(j) for j in np.argsort(-np.abs(sizes), kind="stable")[:_DRIVERS] if sizes[j]]
+    if not order:
+        return f"No {words['part']} changes its answers.", []
+    largest, is_signed = abs(float(sizes[order[0]])), findings.words is not None
+    lines = []
+    for j in order:
+        amount = aligned(float(sizes[j]), largest, signed=is_signed)
+        amount = f"{sizes[j]:.1%}" if are_shares else amount
+        name = shortened(printable(names[j]), 80)
+        lines.append(Driver(j, name, amount, abs(sizes[j]) / largest, trend(findings, j)))
+    return heading, lines
+
+
+def trend(findings: Findings, player: int) -> str:
+    """Which of a feature's values raise the output, in a few words."""
+    effects = findings.effects
+    if effects is None or player not in effects.dots or "the predicted class" in effects.quantity:
+        return ""
+    dots = effects.dots[player]
+    numbers = dots.dropna(subset="value")
+    if numbers["value"].nunique() > 1 and numbers["shapley"].nunique() > 1:
+        pair = numbers[["value", "shapley"]].astype(float)
+        agreement = float(pair["value"].rank().corr(pair["shapley"].rank()))
+        if abs(agreement) < _STEADY:
+            return "no steady trend"
+        feature = findings.schema.features[findings.players.features[player][0]]
+        is_date = feature.datetime is not None and not feature.datetime.is_duration
+        verb = "raise" if agreement > 0 else "lower"
+        return f"{'later dates' if is_date else 'higher values'} tend to {verb} it"
+    means: pd.Series[float] = dots[dots["level"] != OTHER].groupby("level")["shapley"].mean()
+    if len(means) < 2:
+        return ""
+    highest, lowest = (shortened(str(level), 40) for level in (means.idxmax(), means.idxmin()))
+    return f"highest for “{highest}”, lowest for “{lowest}”"
+
+
+def doubts(findings: Findings) -> list[str]:
+    """What the failed checks mean."""
+    failed = [check for check in findings.checks if not check.passed]
+    return list(dict.fromkeys(check.doubt or check.finding for check in failed))

@@ -1,0 +1,177 @@
+// A changed row's output, from the model's trees or the surrogate's tables. A missing value is null.
+
+const FIRST_CONTROLS = 6;
+const sigmoid = (x) => 1 / (1 + Math.exp(-x));
+
+function logSoftmax(sums) {
+  const top = Math.max(...sums);
+  const whole = top + Math.log(sums.reduce((total, sum) => total + Math.exp(sum - top), 0));
+  return sums.map((sum) => sum - whole);
+}
+
+const LINKS = {
+  identity: (sums) => sums,
+  exp: (sums) => sums.map(Math.exp),
+  sigmoid: (sums) => sums.map(sigmoid),
+  softplus: (sums) => sums.map((sum) => Math.max(sum, 0) + Math.log1p(Math.exp(-Math.abs(sum)))),
+  log_softmax: logSoftmax,
+};
+
+// As `TreeEnsemble.child`.
+function goesRight(trees, node, codes) {
+  const feature = trees.feature[node], code = codes[feature], start = trees.level_start[node];
+  if (start > 0) {
+    const count = trees.level_counts[feature];
+    return trees.level_right[start + (code === null ? count + 1 : Math.min(code, count))];
+  }
+  return code === null ? trees.missing_right[node] : code > (trees.threshold[node] ?? Infinity);
+}
+
+function treeOutputs(trees, codes) {
+  const sums = [...trees.base];
+  trees.roots.forEach((node, tree) => {
+    while (trees.branches[node][0] !== node) {
+      node = trees.branches[node][Number(goesRight(trees, node, codes))];
+    }
+    trees.value[node].forEach((value, k) => { sums[trees.first_output[tree] + k] += value; });
+  });
+  return LINKS[trees.link](sums.map((sum) => sum / trees.divisor));
+}
+
+// The nodes around a value and their weights, as `locate`. The last node is for a missing value.
+function neighbours({ knots, is_category }, code) {
+  if (code === null || (is_category && code >= knots.length)) return [[knots.length, 1]];
+  const upper = knots.findIndex((knot) => knot > code);
+  if (upper <= 0) return [[upper ? knots.length - 1 : 0, 1]];
+  const share = (code - knots[upper - 1]) / (knots[upper] - knots[upper - 1]);
+  return [[upper - 1, 1 - share], [upper, share]];
+}
+
+function tableSums(tables, codes) {
+  const sums = tables.to_raw.map(() => 0);
+  const around = tables.axes.map((axis) => neighbours(axis, codes[axis.feature]));
+  for (const term of tables.terms) {
+    let corners = [[0, 1]];
+    for (const axis of term.axes) {
+      const size = tables.axes[axis].knots.length + 1;
+      corners = corners.flatMap(([cell, weight]) =>
+        around[axis].map(([node, share]) => [cell * size + node, weight * share]));
+    }
+    for (const [cell, weight] of corners) {
+      for (const k of sums.keys()) sums[k] += weight * tables.cells[(term.start + cell) * sums.length + k];
+    }
+  }
+  return sums.map((sum) => sum * tables.unit);
+}
+
+function rawOutputs(number, codes) {
+  const { source, engine, outputs } = data.what_if;
+  if (source === "model") return treeOutputs(engine, codes);
+  const before = tableSums(engine, data.rows[number].codes), after = tableSums(engine, codes);
+  return outputs[number].map((output, column) => engine.to_raw.reduce(
+    (sum, shares, k) => sum + shares[column] * (after[k] - before[k]), output ?? -Infinity));
+}
+
+// As `Target.read` and `Outputs.top_class`.
+function read(raw, target) {
+  const { kind, scale, classes, decides, direction, border } = data.what_if.reading;
+  if (!classes) return { score: raw[target] };
+  const isLogit = kind === "logit";
+  let columns = raw.length > 1 ? raw : [isLogit ? -raw[0] : 1 - raw[0], raw[0]];
+  if (!isLogit) columns = columns.map((share) => Math.min(1, Math.max(0, share)));
+  else if (scale === "probability") {
+    columns = raw.length > 1 ? logSoftmax(raw).map(Math.exp) : columns.map(sigmoid);
+  }
+  const decided = direction
+    ? Number(direction.reduce((sum, weight, k) => sum + weight * raw[k], 0) > border)
+    : raw.indexOf(Math.max(...raw));
+  return { score: columns[target], decision: decides ? classes[decided] : undefined };
+}
+
+function control(feature, code, change) {
+  const label = element("label", {}, element("span", {}, feature.name));
+  const box = element("div", { className: "input" }, label);
+  const set = (value) => {
+    box.classList.toggle("changed", value !== code);
+    change(value);
+  };
+  const mayBeMissing = feature.may_be_missing || code === null;
+  if (feature.levels) {
+    const options = Object.entries(feature.levels).map(([level, name]) => new Option(name, level));
+    const select = element("select", {}, ...options, ...(mayBeMissing ? [new Option("missing", "")] : []));
+    select.value = code ?? "";
+    select.oninput = () => set(select.value === "" ? null : Number(select.value));
+    label.append(select);
+    return box;
+  }
+  const unit = feature.milliseconds ?? 1;
+  const field = element("input", { type: feature.milliseconds ? "date" : "number" });
+  if (!feature.milliseconds) field.step = feature.is_whole ? 1 : "any";
+  const write = (value) => { field.value = value === null ? "" : valueText(feature, value); };
+  write(code);
+  const original = field.value, [low, high] = feature.span ?? [0, 1];
+  field.placeholder = mayBeMissing ? "missing" : "";
+  const usable = code !== null && Math.abs(code) < 1.6e38 ? code : low;
+  const step = feature.is_whole ? 1 : 10 ** Math.floor(Math.log10((high - low || 1) / 200));
+  const min = Math.floor(Math.min(low, usable) / step) * step, max = Math.max(high, usable);
+  const slider = element("input", { type: "range", min, max, step, value: usable });
+  slider.setAttribute("aria-label", `${feature.name}, as a slider`);
+  field.oninput = () => {
+    if (field.value === "" && !mayBeMissing) return;
+    const typed = field.value === "" ? null : field.valueAsNumber / unit;
+    slider.value = typed ?? usable;
+    // The field shows a rounded value, which stands for the row's own.
+    set(field.value === original ? code : typed);
+  };
+  slider.oninput = () => {
+    write(slider.valueAsNumber);
+    field.oninput();
+  };
+  label.append(field);
+  box.append(slider);
+  return box;
+}
+
+function addWhatIf(panel, number) {
+  if (!data.what_if || panel.querySelector(".what-if")) return;
+  const box = byId("what-if").content.firstElementChild.cloneNode(true);
+  const row = data.rows[number], output = box.querySelector("output");
+  const isProbability = data.what_if.reading.scale === "probability";
+  const text = (score) => (isProbability
+    ? score.toFixed(3) : score.toLocaleString("en", { maximumSignificantDigits: 4 }));
+  let codes;
+
+  function answer() {
+    const isChanged = codes.some((code, j) => code !== row.codes[j]);
+    const { score, decision } = isChanged
+      ? read(rawOutputs(number, codes), data.what_if.targets[number]) : row;
+    const about = isChanged && data.what_if.source === "surrogate" ? "about " : "";
+    const amount = isChanged ? `${row.shown} → ${about}${text(score)}` : row.shown;
+    const verdict = !decision ? "" : decision === row.decision
+      ? `. Decision: ${decision}` : `. The decision ${about ? "would likely become" : "becomes"} ${decision}`;
+    output.textContent = `${row.quantity[0].toUpperCase()}${row.quantity.slice(1)}: ${amount}${verdict}`;
+    output.dataset.score = score;
+    output.classList.toggle("flipped", Boolean(decision) && decision !== row.decision);
+  }
+
+  function reset() {
+    codes = [...row.codes];
+    const sizes = data.features.map(() => -1);
+    data.players.forEach(([, members], place) => {
+      for (const j of members) sizes[j] = Math.abs(row.shapley[place]);
+    });
+    const order = [...sizes.keys()].filter((j) => !data.features[j].is_fixed);
+    const controls = order.sort((a, b) => sizes[b] - sizes[a]).map((j) =>
+      control(data.features[j], codes[j], (value) => { codes[j] = value; answer(); }));
+    const [first, rest] = all(".inputs", box);
+    first.replaceChildren(...controls.slice(0, FIRST_CONTROLS));
+    rest.replaceChildren(...controls.slice(FIRST_CONTROLS));
+    rest.parentElement.hidden = controls.length <= FIRST_CONTROLS;
+    answer();
+  }
+
+  box.querySelector("button").onclick = reset;
+  reset();
+  const article = panel.querySelector("article");
+  article.insertBefore(box, article.querySelector(":scope > details"));
+}
