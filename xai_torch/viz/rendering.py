@@ -4,8 +4,12 @@ import base64
 import io
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import vl_convert
@@ -129,7 +133,18 @@ class ReportCharts:
 @cache
 def vega_script() -> str:
     """Vega, Vega-Lite and Vega-Embed, which vl-convert carries with it."""
-    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    # Bundling takes seconds, so the result is kept where numba keeps its kernels.
+    kept = Path(__file__).with_name("__pycache__") / f"vega-{version('vl-convert-python')}.js"
+    with suppress(OSError):
+        return kept.read_bytes().decode()
+    script = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    with suppress(OSError):
+        kept.parent.mkdir(exist_ok=True)
+        # Whole or not at all, as another process may be reading.
+        aside = kept.with_suffix(f".{uuid4().hex}")
+        aside.write_bytes(script.encode())
+        aside.replace(kept)
+    return script
 
 
 def _wrapped(charts: "Iterable[Chart]") -> list[Figure]:
