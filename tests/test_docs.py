@@ -107,6 +107,7 @@ def test_the_readmes_command_runs(tmp_path, monkeypatch):
     (command,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("xai-torch")]
     assert main(shlex.split(command)[1:]) == 0
     assert {path.name for path in Path("audit").iterdir()} == {
+        "reasons.csv",
         "report.html",
         "results.json",
         "tensorboard",

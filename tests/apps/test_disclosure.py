@@ -51,6 +51,7 @@ def test_bundles_are_written_only_when_asked_for_and_say_what_they_hold(capsys):
     command = "explain t.csv --label y --teacher tree --methods reasons --rows 0 --out out"
     assert run(command) == 0
     assert {path.name for path in Path("out").iterdir()} == {
+        "reasons.csv",
         "report.html",
         "results.json",
         "tensorboard",

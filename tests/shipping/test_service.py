@@ -71,6 +71,9 @@ def test_each_local_explainer_is_served_with_its_own_answers(tmp_path, name):
     expected, field = explainer.explain(rows), WEIGHTS[type(explainer).__name__]
     with served(xt.save(explainer, tmp_path), None if needs is None else model()) as client:
         answer = explain(client, rows[rows.columns[::-1]].assign(id=1)).json()
+        for result in answer["results"]:
+            names = [" × ".join(term) for term in result.get("terms", zip(FRAME))]
+            assert result["feature_names"] == names and len(names) == len(result[field])
         assert (
             answer["bundle_version"]
             == json.loads((tmp_path / "manifest.json").read_text())["checksum"][:12]

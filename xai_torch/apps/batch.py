@@ -18,10 +18,10 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, distributed
+from torch import distributed
 
-from xai_torch.abductive.result import Reasons, wording
-from xai_torch.apps.deployed import RowError, RowExplainer, open_from_flags, weight_names
+from xai_torch.apps.batch_lines import ReasonLines, field_lines
+from xai_torch.apps.deployed import RowError, RowExplainer, open_from_flags
 from xai_torch.apps.options import Batching, Opening
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.schema import forgetting
@@ -29,9 +29,9 @@ from xai_torch.errors import ROW, InputError, ModelError, listing, printable
 from xai_torch.io import files
 from xai_torch.io.tables.columns import KnownTypes
 from xai_torch.io.tables.reader import Chunk, matching_columns, open_table, require_pyarrow
+from xai_torch.io.tables.writer import csv_bytes
 from xai_torch.progress import progress_bar, status
 from xai_torch.version import VERSION
-from xai_torch.viz.record import plain, shown_fields
 from xai_torch.wording import counted
 
 _HEAD_CELLS = 2**18
@@ -40,9 +40,6 @@ _SLOW_ROWS = 256
 _LEAST_CHUNKS = 32
 _GROUP_ROWS = 2**15
 _GROUP_BYTES = 2**26
-_NULLABLE = {"b": "boolean", "i": "Int64", "u": "Int64", "f": "Float64"}
-_FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _SHOWN_ERRORS = 5
 _PART = re.compile(r"\d{8}\.part|\.\d{8}\.part\.xai-torch-writing")
 T = TypeVar("T")
@@ -80,27 +77,26 @@ class Chunks:
             )
         self.file = file = open_table(path, options.reading, explainer.columns[0].name)
         self._sources = self._matched()
-        self._no_lines = _result_lines(explainer.sample).iloc[:0]
-        for name in options.keep:
-            if name not in file.names:
-                raise InputError(f"--keep {name!r} is no column. Columns: {listing(file.names)}.")
-            if name in ("row", "error", *self._no_lines):
-                raise InputError(f"--keep {name!r} is the name of a result's column.")
-        self._names = list(dict.fromkeys([*self._sources.values(), *options.keep]))
+        self._reasons = ReasonLines(explainer, options) if options.reasons else None
+        self._lines_of: Callable[[Explanation], pd.DataFrame] = self._reasons or field_lines
+        self._no_lines = self._lines_of(explainer.sample).iloc[:0]
+        self._copied = self._copied_columns()
+        self._names = list(dict.fromkeys([*self._sources.values(), *self._copied.values()]))
 
         self.count = file.count()
         width = max(len(file.names), len(self._no_lines.columns))
         most = min(_CHUNK_CELLS // width, math.ceil(self.count / _LEAST_CHUNKS))
-        self.size = options.chunk_rows or max(
-            1, min(most, _SLOW_ROWS) if explainer.is_slow else most
-        )
+        is_slow = explainer.is_slow or (self._reasons is not None and self._reasons.is_slow)
+        self.size = options.chunk_rows or max(1, min(most, _SLOW_ROWS) if is_slow else most)
 
         first = islice(file.blocks(self._names, max(1, _HEAD_CELLS // len(file.names))), 1)
         head = file.chunk(self._names, *first)
         cells = {name: head.columns[source] for name, source in self._sources.items()}
         lines = head.lines or range(1, self.count + 1)
         self._types = KnownTypes(file, explainer.columns, cells, lines, explainer.middles)
-        self.notes = [*file.notes, *self._types.notes, *explainer.cutoff_notes]
+        self.notes = [*file.notes, *self._types.notes, *explainer.outputs.cutoff_notes]
+        if self._reasons is not None:
+            self.notes += self._reasons.notes
 
     def __len__(self) -> int:
         return math.ceil(self.count / self.size)
@@ -115,7 +111,10 @@ class Chunks:
         """What must be the same in every process, and when the job is resumed."""
         with files.reading_of(self.file.path, "table"):
             data = files.file_digest(self.file.path).decode()
-        flags = [asdict(self._options.reading), list(self._options.keep), self.size]
+        options = self._options
+        flags: list[Any] = [asdict(options.reading), self._copied, self.size]
+        if self._reasons is not None:
+            flags += [self._reasons.phrases, list(options.fixed), options.recourse]
         return {
             "bundle": self._explainer.version,
             "data file": data,
@@ -135,15 +134,15 @@ class Chunks:
                 template = f"Column {column.name!r} in row {ROW} has {found}."
                 errors.setdefault(row, RowError(column.name, template))
         with forgetting(self._explainer.schema):
-            results = self._explainer.explained(cells, errors)
-            frames = [_result_lines(result).set_axis(rows) for rows, result in results]
+            results = self._explainer.explained(cells, errors, self._lines_of)
+            frames = [found.set_axis(rows) for rows, found in results]
         start = self.rows_before(number)
         messages = {}
         for row in sorted(errors):
             place = f" (line {chunk.lines[row]} of the file)" if chunk.lines else ""
             messages[row] = f"{errors[row].message(start + row).rstrip('.')}{place}."
         lines = self._lines(start, chunk, frames, messages)
-        content = _csv(lines) if self._is_csv else _parquet(lines)
+        content = csv_bytes(lines, header=False) if self._is_csv else _parquet(lines)
         return Part(content, list(messages.values()), int(lines["caution"].count()))
 
     def join(self, parts: Iterable[Path], out: BinaryIO) -> None:
@@ -151,7 +150,7 @@ class Chunks:
         columns = self._lines(0, self.file.chunk(self._names), [], {})
         if not self._is_csv:
             return _join_parquet(columns, parts, out)
-        out.write(_csv(columns, header=True))
+        out.write(csv_bytes(columns))
         out.writelines(map(Path.read_bytes, parts))
 
     def _lines(
@@ -159,12 +158,24 @@ class Chunks:
     ) -> pd.DataFrame:
         count = len(chunk.columns[self._names[0]])
         before: dict[str, Any] = {"row": np.arange(start, start + count)}
-        for name in self._options.keep:
-            cells = chunk.columns[name]
+        for name, source in self._copied.items():
+            cells = chunk.columns[source]
             before[name] = cells if isinstance(cells, pd.Series) else pd.array(cells, "string")
         results = pd.concat(frames or [self._no_lines]).reindex(range(count))
         errors = pd.Series(map(messages.get, range(count)), dtype="string", name="error")
         return pd.concat([pd.DataFrame(before), results, errors], axis=1)
+
+    def _copied_columns(self) -> dict[str, str]:
+        """The file's name for each column that the output repeats."""
+        options, names = self._options, self.file.names
+        copied = {} if options.id is None else {"id": options.id}
+        for flag, wanted in (("--id", copied.values()), ("--keep", options.keep)):
+            if absent := [name for name in wanted if name not in names]:
+                raise InputError(f"{flag} {absent[0]!r} is no column. Columns: {listing(names)}.")
+        for name in options.keep:
+            if name in ("row", "error", *self._no_lines) or copied.setdefault(name, name) != name:
+                raise InputError(f"--keep {name!r} is the name of a result's column.")
+        return copied
 
     def _matched(self) -> dict[str, str]:
         """The file's name for each of the bundle's columns."""
@@ -180,52 +191,6 @@ class Chunks:
                 f"It has: {listing(names)}."
             )
         return found
-
-
-def _result_lines(result: Explanation) -> pd.DataFrame:
-    """A line a row. A field with a value for each player has a column each, as `values:age`."""
-    columns: dict[str, Any] = {}
-    per_row = result._per_row()
-    names = weight_names(result)
-    for field in filter(per_row.__contains__, shown_fields(result)):
-        values = per_row[field]
-        values = values.cpu().numpy() if isinstance(values, Tensor) else values
-        parts = {field: values}
-        if "interval" in field:
-            parts = {f"{field}_low": values[..., 0], f"{field}_high": values[..., 1]}
-        for prefix, part in parts.items():
-            if part.ndim == 1:
-                columns[prefix] = _nullable(part)
-            else:
-                for name, column in zip(names, part.T, strict=True):
-                    columns[f"{prefix}:{name}"] = _nullable(column)
-    if isinstance(result, Reasons):
-        columns["reason"] = pd.array([", ".join(wording(row)[0]) for row in result], "string")
-    columns["caution"] = pd.array([text or None for text in result.caution], "string")
-    return pd.DataFrame(columns)
-
-
-def _nullable(values: Any) -> Any:
-    if values.dtype.kind in _NULLABLE:
-        return pd.array(values, _NULLABLE[values.dtype.kind])
-    return pd.array([None if value is None else str(value) for value in plain(values)], "string")
-
-
-def _csv(lines: pd.DataFrame, header: bool = False) -> bytes:
-    texts = {
-        str(name): column.map(_inert, "ignore")
-        for name, column in lines.items()
-        if column.dtype.kind in "OU"
-    }
-    names: Any = header and list(map(_inert, lines.columns))
-    # With this line end, a cell that holds either of its characters is quoted.
-    return lines.assign(**texts).to_csv(index=False, header=names, lineterminator="\r\n").encode()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
 
 
 def _parquet(lines: pd.DataFrame) -> bytes:
@@ -419,7 +384,7 @@ def run(opening: Opening, options: Batching) -> str:
     if group.size > 1:
         lines.append(share)
     lines.append(f"Wrote {counted(chunks.count, 'row')} to {out}.")
-    return _summary(lines, checkpoint)
+    return _summary(lines, checkpoint, options.reasons)
 
 
 def _explain(
@@ -479,11 +444,12 @@ def _finish(chunks: Chunks, checkpoint: Checkpoint, out: Path, options: Batching
         checkpoint.remove()
 
 
-def _summary(lines: list[str], checkpoint: Checkpoint) -> str:
+def _summary(lines: list[str], checkpoint: Checkpoint, has_reasons: bool) -> str:
     if checkpoint.cautioned:
+        causes = "no value, or no reason" if has_reasons else "or no value"
         lines.append(
-            f"{counted(checkpoint.cautioned, 'row')} had a level that the model does not know, or "
-            "no value. See the column `caution`."
+            f"{counted(checkpoint.cautioned, 'row')} had a level that the model does not know, "
+            f"{causes}. See the column `caution`."
         )
     summary = "\n".join(map(printable, lines))
     if checkpoint.bad:

@@ -34,6 +34,7 @@ _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 _COLLECTOR_THRESHOLDS = 5000, 10, 100
 _DATA = "A CSV, TSV, xlsx or Parquet file."
+_PHRASES = "Your words for the table of reasons: a CSV with the columns feature, decision, phrase."
 
 
 def command() -> int:
@@ -111,7 +112,9 @@ def _explain(command: str, flags: Any) -> str:
         done = commands.explain_file(Path(flags.data), flags.label, options)
     with status("Writing the report", options.progress):
         page = printable(done.report.save(folder, overwrite=flags.overwrite))
-        text = f"{done.report}\n\nWrote {page}, with results.json and tensorboard/ beside it."
+        table = "" if done.report.reason_table is None else "reasons.csv, "
+        text = f"{done.report}\n\nWrote {page}, with {table}results.json and tensorboard/"
+        text += " beside it."
         if bundles is not None:
             commands.save_bundles(bundles, done, flags.overwrite)
             text += f"\nWrote bundles to {printable(bundles)}. {BUNDLES_HOLD}"
@@ -232,6 +235,7 @@ def _add_explain(add: _Flags) -> None:
     add("--rows N ...", text, int | str)
     add("--id COLUMN", "The column that names the rows. The default model does not get it.")
     add("--cohorts COLUMN ...", "Columns to break the results down by, also dropped ones.")
+    add("--phrases FILE", _PHRASES)
     text = "The class to explain; of a multi-label model, the output that --label is, from 0."
     add("--target CLASS", text)
     add("--methods METHOD ...", f"Some of: {', '.join(METHODS)}.")
@@ -262,7 +266,13 @@ def _add_report(add: _Flags) -> None:
 def _add_batch(add: _Flags) -> None:
     add("data", _DATA)
     add("--out FILE", "A .csv or .parquet file.", required=True)
-    add("--keep COLUMN ...", "Columns to copy into the output, such as an id.")
+    add("--id COLUMN", "The column that names the rows. It becomes the output's `id`.")
+    add("--keep COLUMN ...", "Further columns to copy into the output.")
+    text = "Write each row's decision, top four reasons and recourse, in place of the numbers."
+    add("--reasons", text, action="store_true")
+    add("--phrases FILE", _PHRASES)
+    add("--fixed COLUMN ...", "Columns that the recourse may not change.")
+    add("--recourse", "Whether to search for it, which takes the most time.", bool, default=True)
     add("--chunk-rows N", "Rows that are explained and saved together.", int)
     add("--restart", "Discard an unfinished job for the same --out.", action="store_true")
 

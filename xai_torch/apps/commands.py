@@ -242,6 +242,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         scale=options.scale,
         difficulty=None if options.difficulty == "constant" else options.difficulty,
         fixed=options.fixed,
+        phrases=options.phrases,
         test=(unseen, labels.loc[ready.unseen]),
         progress=options.progress,
     )

@@ -1,8 +1,8 @@
 """A bundle at work in `serve` and `batch`. A bad row fails alone, and is named."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,10 +19,12 @@ from xai_torch.errors import ROW, InputError, ModelError
 from xai_torch.io.bundles.checks import WEIGHTS
 from xai_torch.io.bundles.explainers import Bundle, open_bundle
 from xai_torch.io.models import load_model
+from xai_torch.models.outputs import Outputs
 from xai_torch.wording import term_name
 
 Column = NDArray[np.float64] | Sequence[Any]
 """Numbers, or a category's levels with None for a missing value."""
+T = TypeVar("T")
 
 
 def open_from_flags(options: Opening, device: str) -> Bundle:
@@ -72,7 +74,7 @@ class RowExplainer:
         columns: Those that a row must have.
         sample: The result for the bundle's own stored row, which shows every field.
         middles: For each feature of times, the middle of their range in the bundle's data.
-        cutoff_notes: A sentence that states the model's cutoff, if it has one.
+        outputs: What the model's outputs mean.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -86,7 +88,7 @@ class RowExplainer:
             )
         self._device = (self.explainer if self.kind == "NIM" else self.explainer._box).device
         target = self.explainer._target if self.kind == "NIM" else self.explainer._game.target
-        self.cutoff_notes: tuple[str, ...] = target.outputs.cutoff_notes
+        self.outputs: Outputs = target.outputs
         self.sample = self._explain(contents.tensors["checks"]["row"])
         self.schema = self.sample.schema
         self._own_columns = [column for column in self.schema.columns if not column.is_date_part]
@@ -106,23 +108,26 @@ class RowExplainer:
         self.is_slow = self.kind in ("PAXp", "LogicSHAP", "IntegratedGradients")
 
     def explained(
-        self, cells: Sequence[Column], errors: dict[int, RowError]
-    ) -> Iterator[tuple[list[int], Explanation]]:
-        """Row numbers with their result, for the rows without an error. New errors are added."""
+        self, cells: Sequence[Column], errors: dict[int, RowError], read: Callable[[Explanation], T]
+    ) -> Iterator[tuple[list[int], T]]:
+        """Row numbers with what is `read` of their result, for the rows without an error.
+
+        New errors are added, also those of `read`, which may call the model.
+        """
         codes = self._codes(cells, errors)
         # A part that fails is halved, until the bad rows stand alone.
         waiting = [[row for row in range(len(codes)) if row not in errors]]
         while waiting and waiting[-1]:
             rows = waiting.pop()
             try:
-                result = self._explain(self.schema._gather(torch.from_numpy(codes[rows])))
+                found = read(self._explain(self.schema._gather(torch.from_numpy(codes[rows]))))
             except (InputError, ModelError) as error:
                 if len(rows) == 1:
                     errors[rows[0]] = RowError.of(error)
                 else:
                     waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
             else:
-                yield rows, result
+                yield rows, found
 
     def _explain(self, rows: torch.Tensor) -> Explanation:
         result: Explanation = self.explainer.explain(Encoded(rows.to(self._device)))

@@ -30,7 +30,9 @@ from xai_torch.apps.effects import for_all_rows
 from xai_torch.apps.label_check import require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.overall import overall_findings
+from xai_torch.apps.phrases import Phrases, PhrasesLike
 from xai_torch.apps.quality import provenance_of
+from xai_torch.apps.reason_table import report_table
 from xai_torch.apps.report import Report
 from xai_torch.apps.tie_report import tie_findings
 from xai_torch.calibration.bounds import BoundsLike
@@ -89,6 +91,7 @@ class Setting:
     players: PlayersLike = None
     baseline: Any = None
     fixed: Sequence[str] = ()
+    phrases: PhrasesLike = None
     test: tuple[Table, Any] | None = None
     scale: str | None = None
     difficulty: OfRows = "auto"
@@ -125,6 +128,7 @@ def explain(
     classes: Sequence[Any] | None = None,
     cutoff: float | None = None,
     fixed: Sequence[str] = (),
+    phrases: PhrasesLike = None,
     check_labels: bool = True,
     images: Callable[[Any], Any] | None = None,
     embed_model: bool = False,
@@ -154,6 +158,8 @@ def explain(
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         output, classes, cutoff: As for `wrap`.
         fixed: Players that a contrast may not change.
+        phrases: Your words for the table of reasons: by player, a text or one for each decision,
+            where `{value}` stands for the row's value. Or the path of a CSV file of those.
         check_labels: Stop if the calibration labels show that the model was trained on those rows,
             or has its classes in another order.
         images: Gives the picture to show for a row's name, as for a table of concepts. A concept
@@ -217,6 +223,7 @@ def explain(
         players=players,
         baseline=baseline,
         fixed=fixed,
+        phrases=phrases,
         test=test,
         scale=scale,
         difficulty=difficulty,
@@ -263,6 +270,8 @@ def run(
     players_named("fixed", setting.fixed, game)
     if setting.embeds_model and (why := why_not_embedded(box)):
         raise InputError(f"The page cannot hold this model. {why} Leave that option out.")
+    known = None if game.players.varies else game.players.names
+    phrases = Phrases.of(setting.phrases, known, box.outputs)
     shapley_scale = _default_shapley_scale(game) if setting.scale is None else setting.scale
     shapley_target = Target(box.outputs, target, shapley_scale)
 
@@ -406,6 +415,7 @@ def run(
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
     parts |= {"screening": screening, "reliability": reliability}
+    parts["reason_table"] = report_table([row.name for row in found], local, explainers, phrases)
     return Report(**parts, _findings=findings, _explainers=explainers)
 
 

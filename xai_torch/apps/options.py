@@ -65,6 +65,7 @@ class Options:
     id: str | None = None
     cohorts: Sequence[str] = ()
     embed_model: bool = False
+    phrases: str | None = None
     target: str | None = None
     methods: Sequence[str] = ()
     max_order: int | None = None
@@ -149,7 +150,12 @@ class Serving:
 class Batching:
     data: str
     out: str
+    id: str | None = None
     keep: Sequence[str] = ()
+    reasons: bool = False
+    phrases: str | None = None
+    fixed: Sequence[str] = ()
+    recourse: bool = True
     chunk_rows: int | None = None
     restart: bool = False
     overwrite: bool = False
@@ -158,6 +164,8 @@ class Batching:
 
     def __post_init__(self) -> None:
         require_count("--chunk-rows", 1 if self.chunk_rows is None else self.chunk_rows, 1)
+        if not self.reasons and (self.phrases or self.fixed or not self.recourse):
+            raise InputError("--phrases, --fixed and --recourse go with --reasons.")
         if Path(self.out).suffix.lower() not in (".csv", ".parquet", ".pq"):
             raise InputError(
                 f"--out {self.out} must end in .csv or .parquet, which says its format."

@@ -13,11 +13,19 @@ import pandas as pd
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.result import Reasons
 from xai_torch.anova.screening import Screening
-from xai_torch.apps.report_folder import PAGE, RUNS, move_in, require_report_folder, sealed_files
+from xai_torch.apps.report_folder import (
+    PAGE,
+    REASONS,
+    RUNS,
+    move_in,
+    require_report_folder,
+    sealed_files,
+)
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import CalibratedExplanation
 from xai_torch.data.layouts import row_positions
 from xai_torch.errors import InputError, PositionError, printable, printable_lines
+from xai_torch.io.tables.writer import csv_bytes
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz.findings import PART_NAMES, Findings, RowFindings, noun_of, overview
@@ -42,6 +50,8 @@ class Report:
         shapley, comparison: Their Shapley values, and under rules how ordinary ones differ.
         interactions: For images and sequences, the signed interactions of each one's players.
         calibrated, reliability: Their calibrated weights, and how well the calibration holds.
+        reason_table: A line for each row: its `id`, `decision`, `reason_1` to `reason_4`,
+            `recourse`, the `basis` of the reasons, and any `caution`.
     """
 
     screening: Screening | None
@@ -55,6 +65,7 @@ class Report:
     _findings: Findings
     _explainers: Mapping[str, Any] = field(default_factory=dict)
     interactions: Interactions | None = None
+    reason_table: pd.DataFrame | None = None
 
     @property
     def surrogate(self) -> "NIM | None":
@@ -120,15 +131,15 @@ class Report:
         return render_frame(self._findings)
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write `report.html`, `results.json` and `tensorboard/`.
+        """Write `report.html`, `reasons.csv`, `results.json` and `tensorboard/`.
 
         An earlier report there is replaced, and its files keep their permissions. Everything is
         written aside first, so a failure leaves it whole. Other files stay.
 
         Args:
             folder: Is made if need be.
-            overwrite: Replace a `report.html` or `results.json` that is no report's or was edited,
-                instead of refusing.
+            overwrite: Replace a file of those names that is no report's or was edited, instead of
+                refusing.
 
         Returns:
             The page's path.
@@ -139,6 +150,8 @@ class Report:
         folder = require_report_folder(folder, overwrite)
         charts = rendering.ReportCharts(self._findings)
         files = sealed_files(page.render(self._findings, charts), record.to_json(self._findings))
+        if self.reason_table is not None:
+            files[REASONS] = csv_bytes(self.reason_table)
         try:
             (folder / RUNS).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as aside:

@@ -7,6 +7,8 @@ from pathlib import Path
 from xai_torch.errors import require_type
 from xai_torch.io.files import (
     BLANK_DIGEST,
+    attach_digest,
+    has_attached_digest,
     is_ours,
     keep_permissions,
     require_folder,
@@ -15,7 +17,7 @@ from xai_torch.io.files import (
     with_digest,
 )
 
-PAGE, RESULTS, RUNS = "report.html", "results.json", "tensorboard"
+PAGE, RESULTS, REASONS, RUNS = "report.html", "results.json", "reasons.csv", "tensorboard"
 _RESULT_KEYS = "version features n_rows model rules rows checks assumptions skipped"
 _FOOTER = b"<footer>Made with xai_torch "
 _EVENT_HEADER_BYTES = 64
@@ -29,6 +31,7 @@ def require_report_folder(folder: str | PathLike[str], overwrite: bool) -> Path:
         require_folder(needed, f"the report to {folder}")
     require_replaceable(folder / PAGE, _is_page, "report", overwrite)
     require_replaceable(folder / RESULTS, _is_results, "report's results", overwrite)
+    require_replaceable(folder / REASONS, has_attached_digest, "table of reasons", overwrite)
     return folder
 
 
@@ -42,7 +45,7 @@ def sealed_files(page: str, results: str) -> dict[str, bytes]:
 
 
 def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
-    """Move a page, its results and its event files from `aside` in place of an earlier report's."""
+    """Move a report's files from `aside` in place of an earlier report's."""
     earlier = [
         path
         for path in (folder / RUNS).glob(f"events.out.tfevents.*{event_suffix}")
@@ -52,7 +55,14 @@ def move_in(aside: Path, folder: Path, event_suffix: str) -> None:
     for source in moves:
         if earlier:
             keep_permissions(earlier[0], source)
-    for name in (RESULTS, PAGE):
+    names = [RESULTS, PAGE]
+    if (aside / REASONS).exists():
+        attach_digest(aside / REASONS, folder / REASONS)
+        names.insert(0, REASONS)
+    elif is_ours(folder / REASONS, has_attached_digest):
+        # It would pass for this report's.
+        earlier.append(folder / REASONS)
+    for name in names:
         keep_permissions(folder / name, aside / name)
         moves[aside / name] = folder / name
     for source, target in moves.items():

@@ -14,7 +14,7 @@ from pydantic import Field, StrictBool, TypeAdapter, ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from xai_torch.apps.deployed import Column, RowError, RowExplainer
+from xai_torch.apps.deployed import Column, RowError, RowExplainer, weight_names
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.features import Feature
 from xai_torch.data.schema import forgetting
@@ -96,7 +96,7 @@ class RequestDecoder:
         """The route's types. It reads its own body, so FastAPI cannot tell them."""
         request = self._adapter.json_schema()
         request["properties"]["rows"]["items"] = request.pop("$defs")["Row"]
-        fields = {name: _json_type(value) for name, value in row_records(sample)[0].items()}
+        fields = {name: _json_type(value) for name, value in _records(sample)[0].items()}
         results = _array(_object(fields | {"caution": {"type": ["string", "null"]}}))
         answer = _object({"bundle_version": {"type": "string"}, "results": results})
         refusal = _content(_object({"detail": _array(TypeAdapter(Problem).json_schema())}))
@@ -277,18 +277,29 @@ class Worker:
     def _outcomes(self, rows: Sequence[Row]) -> list[Outcome]:
         explainer = self._explainer
         errors: dict[int, RowError] = {}
-        answers = {}
+        answers: dict[int, Answer] = {}
         with forgetting(explainer.schema):
-            for numbers, result in explainer.explained(self._decoder.cells(rows, errors), errors):
-                parts = (
-                    self.drift_columns.of(result.rows),
-                    scores_of(explainer.explainer, result.rows),
-                    getattr(result, WEIGHTS[explainer.kind]),
-                )
-                lines = np.column_stack([part.cpu().numpy() for part in parts])
-                for number, record, line in zip(numbers, row_records(result), lines, strict=True):
-                    answers[number] = Answer(to_json(record), line.copy())
+            cells = self._decoder.cells(rows, errors)
+            for numbers, found in explainer.explained(cells, errors, self._answers):
+                answers.update(zip(numbers, found, strict=True))
         return [answers.get(number) or _for_client(errors[number]) for number in range(len(rows))]
+
+    def _answers(self, result: Explanation) -> list[Answer]:
+        explainer = self._explainer
+        parts = (
+            self.drift_columns.of(result.rows),
+            scores_of(explainer.explainer, result.rows),
+            getattr(result, WEIGHTS[explainer.kind]),
+        )
+        lines = np.column_stack([part.cpu().numpy() for part in parts])
+        pairs = zip(_records(result), lines, strict=True)
+        return [Answer(to_json(record), line.copy()) for record, line in pairs]
+
+
+def _records(result: Explanation) -> list[dict[str, Any]]:
+    """Each has the names that its lists follow, so that it can be stored and read alone."""
+    names = weight_names(result)
+    return [{"feature_names": names, **record} for record in row_records(result)]
 
 
 def _for_client(error: RowError) -> RowError:
