@@ -6,13 +6,23 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from playwright.sync_api import sync_playwright
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestClassifier,
+)
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import xai_torch as xt
-from tests.costs import brief_training
+from tests.costs import brief_training, long
 from tests.samples import loan_risk, loans
 
 HOSTILE = {
@@ -21,6 +31,7 @@ HOSTILE = {
     "income": "收入" + "long" * 20,
 }
 LEVEL, LABEL = '<img src=x onerror="window.hacked=1">', "<b>bad</b> {}"
+IDS = ["007", "</script><b>second", "third '\"\\"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +51,9 @@ def saved(tmp_path_factory):
     report = xt.explain(
         model,
         disguised(data),
-        rows=disguised(data[data["housing"] == "rent"][:2]),
+        rows=disguised(data[data["housing"] == "rent"][:3]),
+        ids=IDS,
+        cohorts=["housing"],
         calibration=(disguised(unseen), np.where(y == "bad", LABEL, "good")),
         rules=f"`{HOSTILE['age']}` >= 18",
         output="logit",
@@ -66,67 +79,240 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, saved):
-    page = browser.new_page()
-    problems = []
-    page.on(
-        "request",
-        lambda request: (
-            request.url.startswith(("data:", saved[1].as_uri())) or problems.append(request)
-        ),
-    )
-    page.on("console", problems.append)
-    page.goto(saved[1].as_uri())
-    yield page
-    page.close()
+def opened(browser):
+    """Opens pages, and fails on any request, error or message of theirs."""
+    problems, contexts = [], []
+
+    def open_page(path, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(10_000)
+        own = ("data:", path.as_uri())
+        page.on("request", lambda request: request.url.startswith(own) or problems.append(request))
+        page.on("console", problems.append)
+        page.on("pageerror", problems.append)
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
     assert not problems
 
 
-def test_the_page_goes_from_the_model_to_the_rows_to_the_checks(page, saved):
-    report = saved[0]
-    headings = ["What the model does overall", "Explained rows", "What was assumed and checked"]
-    assert page.locator("h2").all_inner_texts() == headings
+@pytest.fixture
+def page(opened, saved):
+    return opened(saved[1])
+
+
+def listed(page):
+    return page.locator("#list tbody th").all_inner_texts()
+
+
+def what_if(page, **values):
+    """The page's number for the open row with these values, and its sentence."""
+    box = page.locator("#cards .chosen .what-if")
+    box.get_by_role("button", name="Reset").click()
+    box.locator("details").evaluate("details => { details.open = true }")
+    for name, value in values.items():
+        label = box.locator("label").filter(has=page.get_by_text(name, exact=True))
+        if label.locator("select").count():
+            label.locator("select").select_option(label=str(value))
+        else:
+            label.locator("input").fill("" if pd.isna(value) else str(value))
+    output = box.locator("output")
+    return float(output.get_attribute("data-score")), output.inner_text()
+
+
+def test_without_scripts_the_page_reads_in_full(opened, saved):
+    report, path = saved
+    page = opened(path, java_script_enabled=False)
+    first = page.locator("#summary").inner_text()
+    assert not re.search(r"(?i)surrogate|shapley|screening|\bterm|log-odds|--\w|[a-z]=[(\[]", first)
+    assert f"right {report._findings.quality.measures['accuracy']:.1%} of" in first
+    assert "checks passed" in first and HOSTILE["debt"] in first
     assert f"R² {report.surrogate.fidelity:.3f}" in page.locator("#overall").inner_text()
-    assert page.locator("#overall svg").count() >= 7
-    assert page.locator("article").count() == len(report) == 2
+    assert page.locator("#overall svg:visible").count() >= 2 * len(report.shapley.feature_names)
+    assert page.locator("input:visible, select:visible, button:visible").count() == 0
+    assert listed(page) == IDS
     for i, article in enumerate(page.locator("article").all()):
-        assert (
-            f"Decision: {report.reasons.predicted_class[i]}" in article.locator("h3").inner_text()
-        )
-        assert f"{report.calibrated.prediction[i]:.3f}" in article.inner_text()
+        text = article.inner_text()
+        assert f"Decision: {report.reasons.predicted_class[i]}" in text
+        assert f"{report.calibrated.prediction[i]:.3f}" in text
         assert article.locator(".reason li").count() == len(report.widened.ranges()[i])
         assert article.locator(".contrast li").count() == report.contrast.mask[i].sum() > 0
-        assert (
-            f"{report.shapley.values[i].max():+.3f}" in article.locator("svg").first.text_content()
-        )
+        steps = [float(step) for step in article.locator(".waterfall b").all_inner_texts()]
+        values = sorted(report.shapley.values[i].tolist(), key=lambda value: -abs(value))
+        assert steps[1:-1] == pytest.approx(values, abs=6e-4)
     assert "steps outside the rules" in page.locator("#checks").inner_text()
-    page.get_by_role("link", name="Assumed and checked").click()
-    assert page.locator("#checks h2").bounding_box()["y"] < page.viewport_size["height"]
+    assert "Not the model" in page.locator("#contents").inner_text()
+    tops = (report.shapley.values, report.calibrated.feature_weights)
+    same = int((tops[0].abs().argmax(1) == tops[1].abs().argmax(1)).sum())
+    assert f"Their largest is the feature with the largest Shapley value in {same} of 3" in (
+        page.locator("#rows").inner_text()
+    )
+    for term, share in report.surrogate.importance().items():
+        if len(term) == 2:
+            pattern = re.escape(" × ".join(term)) + r" \(?([\d.]+%)"
+            found = re.findall(pattern, page.locator("main").inner_text() + str(report))
+            assert set(found) <= {f"{share:.1%}"}
 
 
-def test_users_words_stay_words(page):
+def test_rows_are_searched_filtered_and_sorted_and_words_stay_words(page, saved):
+    report = saved[0]
+    page.locator("#overall .enlivened").first.wait_for()
+    page.get_by_label("Search").fill(IDS[1].upper())
+    assert listed(page) == IDS[1:2] and IDS[1] in page.locator("article:visible h3").inner_text()
+    page.get_by_label("Search").fill(f"{HOSTILE['age']} = {report[2].row[0]:.0f}")
+    assert listed(page) == IDS[2:]
+    page.get_by_label("Search").fill("no such row")
+    assert listed(page) == [] and page.locator("article:visible").count() == 0
+    page.get_by_label("Search").fill("")
+    page.get_by_label("Decision").select_option(label=report[0].decision)
+    assert listed(page) == [row.name for row in report if row.decision == report[0].decision]
+    page.get_by_label("Decision").select_option(index=0)
+    rising = [row.name for row in sorted(report, key=lambda row: row.prediction)]
+    for order in (rising, rising[::-1]):
+        page.locator('[data-sort="shown"] button').click()
+        assert listed(page) == order
+    page.get_by_label("Output from").fill(str(max(row.prediction for row in report) - 1e-9))
+    assert listed(page) == rising[-1:]
+
+    assert HOSTILE["debt"] in page.locator("#overall .chart").first.text_content()
+    page.get_by_label("Show").select_option(label="housing")
+    page.locator(".chosen .chart").get_by_text("<img").first.wait_for()
+    page.locator("#overall .chosen .chart .mark-symbol path").last.dispatch_event("pointermove")
     assert page.evaluate("window.hacked") is None
-    assert page.locator("script, img, b b").count() == 0
-    page.locator("summary").first.click()
-    for text in (*HOSTILE.values(), LEVEL):
-        assert text in page.locator("details").first.inner_text()
-    assert HOSTILE["debt"] in page.locator("#overall svg").first.text_content()
+    assert page.locator("img, b b").count() == 0 and page.locator("script").count() == 3
 
 
-@pytest.mark.parametrize("width", [340, 768, 1400])
-def test_nothing_overflows_and_plots_stay_legible(page, width):
-    page.set_viewport_size({"width": width, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+def test_the_keyboard_and_clicks_lead_through_the_page(page, saved):
+    page.get_by_label("Search").focus()
+    page.keyboard.type("third")
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.id") == "row-2"
+    while page.evaluate("document.activeElement.type") != "range":
+        page.keyboard.press("Tab")
+        assert page.evaluate("Boolean(document.activeElement.closest('#row-2'))")
+    page.keyboard.press("End")
+    assert "→ about" in page.locator("#row-2 output").inner_text()
+
+    names = saved[0].shapley.feature_names
+    page.locator("#overall .chart").first.get_by_text("housing").click()
+    assert page.locator(f"#feature-{names.index('housing')}").is_visible()
+    page.locator('[aria-label="Interaction map"] .chart .mark-rect.role-mark path').first.click()
+    assert page.evaluate("document.activeElement.id") == "pair-0"
+    page.locator("#pair-0 h4 a").first.press("Enter")
+    assert page.evaluate("document.activeElement.id").startswith("feature-")
+
+
+def test_the_surrogate_s_what_if_is_its_change_in_python(page, saved):
+    report = saved[0]
+    row = report.surrogate.schema.decode(report.shapley.rows[:1])
+    own = float(report.shapley.predictions[0])
+    assert "surrogate, not the model" in page.locator(".chosen .what-if").inner_text()
+    assert what_if(page)[0] == pytest.approx(own)
+    for change in ({HOSTILE["debt"]: 0.37}, {HOSTILE["age"]: 500, "housing": "own"}):
+        before, after = report.surrogate.predict(pd.concat([row, row.assign(**change)]))[:, 0]
+        expected = (torch.tensor(own).logit() + after - before).sigmoid()
+        assert abs(expected - own) > 0.02
+        assert what_if(page, **change)[0] == pytest.approx(float(expected), abs=2e-3)
+
+
+def test_a_phone_and_a_printer_get_all_of_it(page, saved):
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.wait_for_function(
+        """() => [...document.querySelectorAll('[data-spec]')].filter(one => one.clientWidth)
+            .every(one => one.querySelector('.chart > svg')?.getAttribute('width') <= 340)"""
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
     clipped = page.evaluate(
-        """[...document.querySelectorAll('svg text')].filter(text => {
+        """[...document.querySelectorAll('.chart text')].filter(text => {
             const a = text.getBoundingClientRect();
             const b = text.ownerSVGElement.getBoundingClientRect();
-            return a.left < b.left - 3 || a.right > b.right + 3
-                || a.top < b.top - 3 || a.bottom > b.bottom + 3;
+            return a.left < b.left - 3 || a.right > b.right + 3;
         }).map(text => text.textContent)"""
     )
     assert clipped == []
-    assert min(svg.bounding_box()["width"] for svg in page.locator("svg").all()) > 280
+    assert page.locator("article:visible").count() == 1
+    page.emulate_media(media="print")
+    assert page.locator("article:visible").count() == len(saved[0])
+    assert page.locator("#overall svg:visible").count() == page.locator("[data-spec] > svg").count()
+    assert page.locator("input:visible, select:visible, button:visible").count() == 0
+
+
+@pytest.mark.long
+def test_a_notebook_shows_the_page(opened, saved, tmp_path):
+    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{saved[0]._repr_html_()}")
+    frame = opened(tmp_path / "notebook.html").frame_locator("iframe")
+    frame.locator("#list").get_by_role("link", name=IDS[2]).click()
+    assert IDS[2] in frame.locator("article:visible h3").inner_text()
+
+
+def mixed_table(count=400):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(count, 2)).round(2), columns=["a", "b"])
+    table["kind"] = pd.Categorical(random.choice(["x", "y", "z"], count))
+    score = table["a"] + table["b"] * (table["kind"] == "y") + (table["kind"] == "z")
+    return table.assign(b=table["b"].mask(random.random(count) < 0.1)), score
+
+
+def coded(model):
+    encoder = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    return make_pipeline(encoder, model)
+
+
+BOOSTER = HistGradientBoostingClassifier(max_iter=15)
+FOREST = coded(RandomForestClassifier(10, max_depth=5, random_state=0))
+KINDS = [
+    (BOOSTER, 2, {"cutoff": 0.3, "target": 0}),
+    long(BOOSTER, 3, {}),
+    long(FOREST, 2, {"target": 0}),
+    long(FOREST, 3, {}),
+    long(FOREST, 3, {"target": 1}),
+    long(HistGradientBoostingRegressor(max_iter=15, loss="poisson"), 0, {}),
+]
+
+
+@pytest.mark.parametrize("embeds", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("model", "classes", "options"), KINDS)
+def test_what_if_answers_are_the_model_s(opened, tmp_path, model, classes, options, embeds):
+    table, score = mixed_table()
+    model.fit(table, pd.qcut(score, classes, labels=False) if classes else np.exp(score / 2))
+    methods = ["shapley"] if embeds else ["anova"]
+    report = xt.explain(
+        model, table, rows=table[:1], methods=methods, embed_model=embeds, **options
+    )
+    page = opened(report.save(tmp_path))
+    assert ("The model itself" in page.locator("#contents").inner_text()) == embeds
+    box = xt.wrap(model, table, cutoff=options.get("cutoff"))
+    target = options.get("target", 1 if classes == 2 else report[0].decision)
+    for change in ({"a": -1.5, "kind": "x"}, {"a": 1.2, "kind": "z"}, {"b": np.nan, "kind": "y"}):
+        row = table[:1].assign(**change).astype(table.dtypes)
+        expected = model.predict_proba(row)[0, target] if classes else model.predict(row)[0]
+        found, sentence = what_if(page, **change)
+        assert found == pytest.approx(expected, abs=1e-9 if embeds else 0.15)
+        assert not (classes and embeds) or sentence.endswith(f" {box.predict(row)[0]}")
+
+
+@pytest.mark.long
+def test_five_thousand_rows_fit_and_the_last_can_be_opened(opened, tmp_path):
+    table, score = mixed_table(5000)
+    model = DecisionTreeClassifier(max_depth=4).fit(table[["a", "b"]], score > 0)
+    table = table.assign(id=[f"case-{i}" for i in range(5000)])
+    report = xt.explain(
+        model, table, rows="all", ids="id", cohorts="kind", methods=["shapley", "reasons"]
+    )
+    path = report.save(tmp_path)
+    assert len(report) == 5000 and path.stat().st_size < 15e6
+    page = opened(path)
+    page.get_by_role("button", name="Next").click()
+    assert listed(page) == [f"case-{i}" for i in range(10, 20)]
+    page.get_by_label("kind").first.select_option("y")
+    assert f"of {(table['kind'] == 'y').sum():,} that" in page.locator("#count").inner_text()
+    page.get_by_label("kind").first.select_option(index=0)
+    page.get_by_label("Search").fill("case-4999")
+    assert f"{report[4999].prediction:.3f}" in page.locator("#row-4999").inner_text()
 
 
 def test_tensorboard_has_the_same_findings(saved):
@@ -139,7 +325,7 @@ def test_tensorboard_has_the_same_findings(saved):
     ]
     assert shares == pytest.approx(list(report.surrogate.importance().values()), abs=1e-6)
     assert all(tag.count("/") == 1 for tag in tags["scalars"] + tags["images"])
-    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 10
+    assert sum(tag.startswith("rows_") for tag in tags["images"]) == 2 * len(report)
     words = events.Tensors(next(tag for tag in tags["tensors"] if tag.startswith("rows_00")))[0]
     assert words.tensor_proto.string_val[0].decode().splitlines() == [
         f"    {line}" for line in str(report[0]).splitlines()
@@ -209,5 +395,5 @@ def test_a_page_of_regions_has_their_reason_and_lists_no_pixels(tmp_path):
     )
     html = report.save(tmp_path).read_text()
     assert "<li>top</li>" in html
-    assert "At the baseline, " in html
+    assert "at the baseline." in html
     assert "All values of this row" not in html

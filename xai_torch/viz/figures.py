@@ -50,6 +50,8 @@ _CONFIG = {
         "domainColor": GREY,
         "tickColor": GREY,
     },
+    "axisX": {"titleLimit": {"expr": "width + 10"}},
+    "axisY": {"titleLimit": {"expr": "height + 20"}},
     "axisQuantitative": {"tickCount": 5},
     "axisTemporal": {"tickCount": 4},
     "axisDiscrete": {"ticks": False, "domain": False, "labelPadding": 6},
@@ -161,10 +163,11 @@ def beeswarm(effects: Effects, names: Sequence[str]) -> Figure:
     x = _amount("shapley", f"Shapley value: change in {effects.quantity}")
     dot_mark = {"type": "circle", "size": 30, "opacity": 0.9, "cursor": "pointer"}
     text = {"type": "text", "align": "left", "fontSize": 13, "color": "#1f5c9e"}
+    text |= {"cursor": "pointer", "limit": {"expr": "width"}}
     layers = [
         _zero("x") | {"mark": {"type": "rule", "color": GREY, "strokeWidth": 0.7}},
         _layer(points, dot_mark, x=x, y=y, **_OWN_COLOUR, **_TIP),
-        _layer(headings, text | {"cursor": "pointer"}, x={"value": 0}, y=y, text={"field": "tip"}),
+        _layer(headings, text, x={"value": 0}, y=y, text={"field": "tip"}),
     ]
     return _figure("How each feature moves the answer", layers, _SWARM_HEIGHT * len(players))
 

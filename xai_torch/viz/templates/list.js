@@ -19,7 +19,7 @@ function haystack(row) {
 
 // `age = 31` asks for one feature's value. Other words may each stand anywhere in the row.
 function searcher(query) {
-  const words = query.split(/\s+/), exact = `\n${query.replace(/\s*=\s*/, "=")}\n`;
+  const words = query.split(/\s+/), exact = `\n${query.replace(/\s*=\s*/g, "=")}\n`;
   const hasWords = query.includes("=")
     ? (text) => text.includes(query) : (text) => words.every((word) => text.includes(word));
   return (row) => !query || hasWords(haystack(row)) || row.values.includes(exact);
