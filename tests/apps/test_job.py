@@ -187,7 +187,7 @@ def test_saving_replaces_only_its_own_files_and_only_when_it_succeeds(
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises((xt.InputError, KeyboardInterrupt)):
-        patch.setattr(board, "board_tag", fail)
+        patch.setattr(board, "board_text", fail)
         second.save(tmp_path)
     assert contents(tmp_path) == before
     second.save(tmp_path)

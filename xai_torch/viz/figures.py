@@ -296,7 +296,12 @@ def shape_of_pair(shape: Shape, domains: Sequence[Domain | None]) -> Figure | No
     scale = {"domain": [-limit, 0, limit], "range": [LOWERS, "#f7f7f7", RAISES]}
     legend = {"title": shortened(printable(_effect(shape)), 40), "titleFontWeight": "normal"}
     colour = {"field": "effect", "type": "quantitative", "scale": scale | {"interpolate": "rgb"}}
-    colour["legend"] = {**legend, "titleLimit": 260, "gradientLength": 170, "tickCount": 3}
+    colour["legend"] = {
+        **legend,
+        "titleLimit": {"expr": "width"},
+        "gradientLength": 170,
+        "tickCount": 3,
+    }
     upward = list(sides[0]) if features[0].levels is not None else list(sides[0])[::-1]
     x = _labels("x", list(sides[1]), names[1], labelAngle=-40, labelLimit=100)
     y = _labels("y", upward, names[0])

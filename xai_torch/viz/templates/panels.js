@@ -64,11 +64,11 @@ function rings({ player, levels }) {
 }
 
 // A drawn chart gives way to one that fits the width, has tooltips and takes clicks.
-async function enliven(holder) {
-  const width = Math.min(holder.clientWidth, 620);
-  if (!width || holder.dataset.width === String(width)) return;
-  holder.dataset.width = width;
-  const spec = { ...structuredClone(data.specs[holder.dataset.spec]), width };
+async function enliven(place) {
+  const width = Math.min(place.clientWidth, 620);
+  if (!width || place.dataset.width === String(width)) return;
+  place.dataset.width = width;
+  const spec = { ...structuredClone(data.specs[place.dataset.spec]), width };
   if (width < 400) spec.config.axis.labelLimit = 90;
   let renderer = "svg";
   if ("player" in spec.usermeta) {
@@ -82,13 +82,13 @@ async function enliven(holder) {
   const chart = element("div", { className: "chart" });
   // With `ast`, Vega interprets its expressions, as the page allows no eval.
   const embedded = await vegaEmbed(chart, spec, { actions: false, ast: true, renderer });
-  if (holder.dataset.width !== String(width)) return embedded.finalize();
+  if (place.dataset.width !== String(width)) return embedded.finalize();
   embedded.view.addEventListener("click", (_, item) => item?.datum?.link && open(item.datum.link));
-  holder.embedded?.finalize();
-  holder.querySelector(".chart")?.remove();
-  holder.embedded = embedded;
-  holder.classList.add("enlivened");
-  holder.prepend(chart);
+  place.embedded?.finalize();
+  place.querySelector(".chart")?.remove();
+  place.embedded = embedded;
+  place.classList.add("enlivened");
+  place.prepend(chart);
 }
 
 function startPanels() {
@@ -110,7 +110,7 @@ function startPanels() {
     if (matchMedia("print").matches) return;
     for (const { target } of entries) setTimeout(enliven, 0, target);
   });
-  for (const holder of all("[data-spec]")) sizes.observe(holder);
+  for (const place of all("[data-spec]")) sizes.observe(place);
 
   let folded = [];
   addEventListener("beforeprint", () => {
