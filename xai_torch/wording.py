@@ -27,6 +27,11 @@ def aligned(value: float, beside: float, *, signed: bool = False) -> str:
     return f"{rounded:{'+' if signed and rounded else ''},.{decimals}f}"
 
 
+def plus_minus(error: str) -> str:
+    """`± 0.2` of an error as it is written. One too small to show in those digits is left out."""
+    return f"± {error}" if error.strip("0.%") else ""
+
+
 def percent_at_least(share: float) -> str:
     """Rounded down, so that "at least" stays true."""
     return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from pandas.api.types import is_list_like
 
 from xai_torch.anova.screening import Screening
 from xai_torch.apps.report import Report
+from xai_torch.calibration.reliability import Reliability
 from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, require_choice, require_number
+from xai_torch.nim.surrogate import Surrogate
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz import interactions
@@ -25,12 +28,14 @@ from xai_torch.viz.charts import (
     require_same_players,
     row_picture,
 )
+from xai_torch.viz.cohort_bars import cohorts_chart
+from xai_torch.viz.dependence import Weighted, dependence_chart
 from xai_torch.viz.findings import RowFindings, noun_of
 from xai_torch.viz.images import image_chart
 from xai_torch.viz.shapley import KINDS
 
 _USUAL_SMOOTHING = 0.05
-_KINDS = [*KINDS, "heatmap", "interactions", "matrix"]
+_KINDS = [*KINDS, "dependence", "cohorts", "heatmap", "interactions", "matrix"]
 _PICTURED_ROWS = 5
 
 
@@ -39,6 +44,9 @@ def plot(
     *,
     kind: str | None = None,
     ax: Axes | Sequence[Axes] | None = None,
+    feature: str | Sequence[str] | None = None,
+    by: str | bool | None = True,
+    cohorts: Any = None,
     terms: Sequence[Sequence[str]] | None = None,
     smooth: float = 0.0,
     target: Any = None,
@@ -50,11 +58,18 @@ def plot(
         result: One row gives its own explanation, and several give each player's mean size.
             A result on images or sequences is drawn over them, up to nine in a grid.
         kind: `"bar"` for the chart that a table would get; `"waterfall"` or `"beeswarm"` for
-            Shapley values; `"heatmap"` over an image or a sequence; `"interactions"` for the
-            pairs of `Interactions`, a screening or a report, which `"matrix"` draws as a matrix
-            also for an image or a sequence.
+            Shapley values; `"dependence"` or `"cohorts"` for those or calibrated weights;
+            `"heatmap"` over an image or a sequence; `"interactions"` for the pairs of
+            `Interactions`, a screening or a report, which `"matrix"` draws as a matrix also for an
+            image or a sequence.
         ax: Your own axes to draw into, one for each chart. In one, several images or sequences
-            are drawn as their mean.
+            are drawn as their mean, and a NIM as its importances.
+        feature: For a dependence plot, a column or a group, or a list for a chart each; by default
+            the strongest.
+        by: The column that colours its dots. True takes the one that best explains their spread,
+            if any does, and False none.
+        cohorts: For a cohort plot, a column's name or a label for each row; by default the model's
+            decision.
         terms: Of a NIM, the shapes to draw; by default the importances and the leading terms of
             each order. A term with a group of features has no shape.
         smooth: For those, the width of a smoothing kernel, as a share of the data. True is 0.05.
@@ -78,15 +93,24 @@ def plot(
     require_number("smooth", width, "[0, 1]")
     places = None if ax is None else _axes_list(ax)
     as_one = places is not None and len(places) == 1
+    kind = _kind_of_arguments(kind, feature is not None or by is not True, cohorts is not None)
     if terms is not None or width or target is not None:
         charts = nim_charts(result, terms, width, target)
+    elif kind == "dependence":
+        batch = _weighted_rows(result, kind)
+        names: Any = feature if is_list_like(feature) else [feature]
+        charts = [dependence_chart(batch, name, False if by is None else by) for name in names]
+    elif kind == "cohorts":
+        charts = [cohorts_chart(_weighted_rows(result, kind), cohorts)]
     elif kind is not None:
-        require_choice("kind", kind, _KINDS)
         charts = _of_kind(result, kind, as_one)
     elif isinstance(result, Report):
         charts = _of_report(result)
     else:
         charts = pictures_of(result, as_one) or plain_charts(result)
+        # Their first chart is the summary, and the others are details.
+        if as_one and isinstance(result, Surrogate | Reliability):
+            charts = charts[:1]
     if not charts:
         raise InputError("There is nothing to plot: no method explained this, or `terms` is empty.")
     charts = charts if image is None else [image_chart(image), *charts]
@@ -98,6 +122,41 @@ def plot(
             "plot one part, as in `report.shapley[0]`."
         )
     return draw_into(places, charts)
+
+
+def _kind_of_arguments(kind: str | None, has_feature: bool, has_cohorts: bool) -> str | None:
+    """An argument that only one kind has implies that kind."""
+    if kind is not None:
+        require_choice("kind", kind, _KINDS)
+    owners = (
+        ("dependence", "`feature` and `by` go", has_feature),
+        ("cohorts", "`cohorts` goes", has_cohorts),
+    )
+    for owner, subject, is_given in owners:
+        if is_given and kind not in (None, owner):
+            raise InputError(f'{subject} with kind="{owner}", not "{kind}".')
+        kind = owner if is_given else kind
+    return kind
+
+
+def _shapley_part(result: object) -> object:
+    """The Shapley values that a larger result holds, or else the result."""
+    if isinstance(result, Report | RowFindings) and result.shapley is not None:
+        return result.shapley
+    return result.attribution if isinstance(result, Interactions) else result
+
+
+def _weighted_rows(result: object, kind: str) -> Weighted:
+    result = _shapley_part(result)
+    if not isinstance(result, Weighted):
+        raise InputError(
+            f'kind="{kind}" needs Shapley values, integrated gradients or calibrated weights, and '
+            f"this {type(result).__name__} has none. For a NIM's shapes, pass `terms`."
+        )
+    if not len(result):
+        raise InputError("There is nothing to plot: the result has no rows.")
+    require_same_players(result)
+    return result[:]
 
 
 def _axes_list(ax: Any) -> list[Axes]:
@@ -121,6 +180,7 @@ def _of_kind(result: object, kind: str, as_one: bool) -> list[Chart]:
         return charts[:1] if isinstance(result, Screening) else charts
     if kind == "bar" and isinstance(result, Explanation | Screening):
         return plain_charts(result)
+    result = _shapley_part(result)
     if not isinstance(result, Attribution):
         raise InputError(f"`kind` is for Shapley values, such as `report.shapley`, not a {name}.")
     require_same_players(result)

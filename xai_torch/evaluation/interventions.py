@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.evaluation.concepts import Concepts
-from xai_torch.wording import counted, table
+from xai_torch.wording import counted, plus_minus, table
 
 POLICIES = {
     "random": "at random",
@@ -67,7 +67,11 @@ class InterventionCurve:
         images = counted(len(self.order), "image")
         heading = f"Accuracy on {images} as concepts are corrected, {POLICIES[self.policy]}:"
         cells = [
-            (f"{count} corrected", f"{self.accuracy[count]:.3f}", f"± {self.stderr[count]:.3f}")
+            (
+                f"{count} corrected",
+                f"{self.accuracy[count]:.3f}",
+                plus_minus(f"{self.stderr[count]:.3f}"),
+            )
             for count in printed_counts(len(self.concepts))
         ]
         return "\n".join([heading, table(cells), *(f"Note: {note}" for note in self.notes)])

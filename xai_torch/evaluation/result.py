@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xai_torch.core.explanation import Explanation
 from xai_torch.errors import printable
-from xai_torch.wording import aligned, table
+from xai_torch.wording import aligned, plus_minus, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +50,7 @@ class Faithfulness(Explanation):
         ]
         cells = []
         for name, area, error, better in lines:
-            margin = f"± {aligned(float(error), size)} " if error else ""
+            margin = f"{plus_minus(aligned(float(error), size))} ".lstrip()
             cells.append((name, aligned(float(area), size), f"{margin}({better} is better)"))
         heading = (
             f"Areas under {self.quantity.format(self.target)}, which is {aligned(end, size)} with "

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.viz.fonts import settle_texts
 from xai_torch.wording import aligned, counted
 
 RAISES, LOWERS, NEUTRAL, INK = "#c8552d", "#2f6db0", "#5f7f94", "#22272e"
@@ -60,6 +63,9 @@ def wrapped(text: str, width: int, lines: int = 3) -> str:
     text = re.sub(r"[\x00-\x1f]", " ", text)
     if len(text) > 2 * width or "(" in text:
         text = text.replace(" = ", "\0=\0")
+    # Chinese, Japanese and Korean letters take the room of two.
+    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    width = round(width / (1 + wide / len(text))) if wide else width
     parts = textwrap.wrap(text, width, break_on_hyphens=False)
     return "\n".join(parts[:lines]).replace("\0", " ") + ("…" if len(parts) > lines else "")
 
@@ -95,6 +101,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
                 chart.draw(panel.add_subplot())
             if titled:
                 panel.suptitle(_title(chart), fontsize=10.5)
+        settle_texts(figure)
     return figure
 
 
@@ -102,11 +109,12 @@ def draw_into(places: Sequence[Axes], charts: Sequence[Chart]) -> Figure:
     """Each chart in axes of the user's."""
     with styled():
         for axes, chart in zip(places, charts, strict=False):
+            others = set(axes.figure.axes) - {axes}
             chart.draw(axes)
             axes.set_title(_title(chart), pad=6 + 72 * chart.headroom)
-            # Ticks are made again when the figure is drawn, which is outside this style.
-            for label in axes.get_xticklabels() + axes.get_yticklabels():
-                label.set_parse_math(False)
+            # A colour bar may have come with it.
+            for drawn in set(axes.figure.axes) - others:
+                settle_texts(drawn)
     return places[0].figure.figure
 
 
@@ -124,6 +132,7 @@ def title_figure(chart: Chart) -> Figure:
     with styled():
         figure = Figure((_WIDTH, _title_height(chart, titled=True)))
         figure.suptitle(_title(chart), y=0.5, va="center", fontsize=10.5)
+        settle_texts(figure)
     return figure
 
 
@@ -142,7 +151,7 @@ def rasterised(figure: Figure) -> NDArray[np.uint8]:
 @contextmanager
 def styled() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        # The browser draws the report's text with its own fonts.
+        # Where the system has no font for a name, a browser may still have one.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
@@ -162,6 +171,40 @@ def draw_colour_bar(axes: Axes, cells: Any, label: str, extend: str = "neither")
     scale.ax.tick_params(labelsize=8)
     scale.set_label(wrapped(label, 32), fontsize=8.5)
     scale.outline.set_visible(False)
+
+
+def draw_legend(
+    axes: Axes, title: str, names: Sequence[str], colours: Sequence[str], marker: str = "o"
+) -> None:
+    """Above the axes, where it hides nothing. It needs the `legend_height`."""
+    marks = [Line2D([], [], color=colour, marker=marker, linewidth=0) for colour in colours]
+    legend = axes.legend(
+        marks,
+        # matplotlib would leave out a name that starts with an underscore.
+        ["name"] * len(names),
+        title=wrapped(title, 46, 1),
+        title_fontsize=8.5,
+        fontsize=8.5,
+        ncols=_legend_columns(names),
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        borderaxespad=0,
+        handletextpad=0.1,
+        columnspacing=0.6,
+        labelspacing=0.3,
+        frameon=False,
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(wrapped(name, 46, 1))
+
+
+def _legend_columns(names: Sequence[str]) -> int:
+    return max(1, 50 // (max(map(len, names)) + 5))
+
+
+def legend_height(names: Sequence[str], has_title: bool = True) -> float:
+    """In inches."""
+    return 0.08 + 0.165 * (-(-len(names) // _legend_columns(names)) + has_title)
 
 
 def bar_chart(

@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, TextArea
 from numpy.typing import NDArray
 
+from xai_torch.calibration.results import CalibratedExplanation
 from xai_torch.errors import InputError
 from xai_torch.evaluation.result import Faithfulness
 from xai_torch.shapley.result import (
@@ -30,16 +32,18 @@ from xai_torch.viz.canvas import (
     bar_chart,
     draw_ranges,
     lined_chart,
+    wrapped,
 )
 from xai_torch.viz.regions import Scene
+from xai_torch.viz.splits import PALE, Split
 from xai_torch.wording import aligned, counted
 
 Numbers = NDArray[np.float64]
-_PALE = "#b9c2cb"
-_LOW_TO_HIGH = LinearSegmentedColormap.from_list(
+LOW_TO_HIGH = LinearSegmentedColormap.from_list(
     "low to high", [LOWERS, "#9a7aa8", RAISES]
-).with_extremes(bad=_PALE)
-_SWARM_BINS, _VECTOR_DOTS = 60, 300
+).with_extremes(bad=PALE)
+_SWARM_BINS, VECTOR_DOTS = 60, 300
+_SWARM_LEVELS, _LEVEL_LETTERS = 4, 40
 
 
 def bars(result: Attribution) -> Chart:
@@ -79,13 +83,13 @@ def waterfall(result: Attribution) -> Chart:
     largest = max(map(abs, values))
     levels, places = base + np.cumsum([0, *values]), np.arange(1, len(values) + 1)
     colours = [RAISES if value > 0 else LOWERS for value in values]
-    colours[-1] = _PALE if row.residual else colours[-1]
+    colours[-1] = PALE if row.residual else colours[-1]
 
     def draw(axes: Axes) -> None:
         axes.use_sticky_edges = False
         axes.barh(places, values, 0.66, levels[:-1], color=colours)
         tops = np.arange(len(levels))
-        axes.vlines(levels, tops, tops + 1, _PALE, linewidth=0.8, zorder=0)
+        axes.vlines(levels, tops, tops + 1, PALE, linewidth=0.8, zorder=0)
         axes.plot([base, prediction], [0, len(levels)], "D", color=INK, markersize=4)
         draw_ranges(axes, places, _ranges(levels[1:], np.array(errors)))
 
@@ -102,23 +106,32 @@ def beeswarm(result: Attribution) -> Chart:
     values = _with_residual(batch)
     shown = _leaders(np.abs(values).sum(0), batch)
     heat = _value_ranks(batch)[:, shown]
-    grey = "text" if batch.players.is_identity else "group, text"
+    grey = "missing" if batch.players.is_identity else "a group, or missing"
+    splits = {place: split for place, j in enumerate(shown) if (split := _levels_of(batch, j))}
 
     def draw(axes: Axes) -> None:
         width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
         heights = np.array([place + _swarm(values[:, j], width) for place, j in enumerate(shown)])
+        for place, split in splits.items():
+            # The upper part of the line is for the levels' names.
+            heights[place] = place + 0.15 + 0.65 * (heights[place] - place)
         dots = axes.scatter(
             values[:, shown].T.ravel(),
             heights.ravel(),
             9,
             heat.T.ravel(),
-            cmap=_LOW_TO_HIGH,
+            cmap=LOW_TO_HIGH,
             vmin=0,
             vmax=1,
             linewidths=0,
             plotnonfinite=True,
-            rasterized=len(values) > _VECTOR_DOTS,
+            rasterized=len(values) > VECTOR_DOTS,
         )
+        for place, split in splits.items():
+            colours = np.array(split.colours)[split.ids]
+            style: dict[str, Any] = {"linewidths": 0, "rasterized": len(values) > VECTOR_DOTS}
+            axes.scatter(values[:, shown[place]], heights[place], 9, colours, zorder=2, **style)
+            _name_levels(axes, place - 0.3, split)
         axes.axvline(0, color=INK, linewidth=0.7, zorder=0)
         if np.isnan(heat).all():
             return
@@ -126,7 +139,7 @@ def beeswarm(result: Attribution) -> Chart:
         scale.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
         # On a tall bar the label fits between the two ticks.
         padding = -14 if len(shown) > 5 else 2
-        scale.set_label(f"Value (grey: {grey} or none)", fontsize=8, labelpad=padding)
+        scale.set_label(f"Value (grey: {grey})", fontsize=8, labelpad=padding)
         scale.outline.set_visible(False)
 
     names = [*batch.feature_names, batch._residual_name]
@@ -134,6 +147,32 @@ def beeswarm(result: Attribution) -> Chart:
     return lined_chart(
         title, f"Change in {quantity_of(batch)}", [names[j] for j in shown], [], draw, least_lines=2
     )
+
+
+def _levels_of(batch: Attribution, player: int) -> Split | None:
+    """The rows by their level, for a player that is one category with no order."""
+    if player == len(batch.players) or len(batch.players.features[player]) > 1:
+        return None
+    (column,) = batch.players.features[player]
+    feature = batch.schema.features[column]
+    if feature.levels is None or feature.level_numbers:
+        return None
+    return Split.of_feature(feature, batch.rows[:, column].cpu().numpy(), _SWARM_LEVELS)
+
+
+def _name_levels(axes: Axes, height: float, split: Split) -> None:
+    """Side by side at that height, each in its colour."""
+    letters = _LEVEL_LETTERS // len(split.names)
+    words: list[Any] = [
+        TextArea(wrapped(name, letters, 1), textprops={"color": colour, "fontsize": 7})
+        for name, colour in zip(split.names, split.colours, strict=True)
+    ]
+    place: dict[str, Any] = {"bbox_to_anchor": (0.5, height), "pad": 0, "borderpad": 0}
+    line = HPacker(children=words, sep=5, pad=0)
+    box = AnchoredOffsetbox(
+        "center", child=line, frameon=False, bbox_transform=axes.get_yaxis_transform(), **place
+    )
+    axes.add_artist(box).set_in_layout(False)
 
 
 KINDS: dict[str, Callable[[Attribution], Chart]] = {
@@ -163,7 +202,7 @@ def side_by_side(result: Comparison) -> Chart:
 
     def draw(axes: Axes) -> None:
         styles = (
-            (-0.19, _PALE, "ordinary", batch.ordinary),
+            (-0.19, PALE, "ordinary", batch.ordinary),
             (0.19, NEUTRAL, "with rules", batch.ruled),
         )
         for lengths, (shift, colour, name, side) in zip(values, styles, strict=True):
@@ -201,7 +240,7 @@ def _leaders(sizes: Numbers, batch: Attribution) -> list[int]:
     return [*leaders, len(sizes) - 1] if batch.residual.any() else list(leaders)
 
 
-def quantity_of(result: Attribution | Faithfulness) -> str:
+def quantity_of(result: Attribution | CalibratedExplanation | Faithfulness) -> str:
     batch = result[:]
     targets = batch.target.tolist()
     if len(set(targets)) == 1:

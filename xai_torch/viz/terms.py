@@ -129,10 +129,10 @@ class _Axis:
             # Among many ranks, a missing value's one line would be too thin to see.
             nodes = np.append(nodes, [nodes[-1]] * (len(nodes) // 8))
         values = np.append(shape.knots[position], np.nan)[nodes].tolist()
-        return cls(nodes, [_tick_name(feature, value) for value in values], label)
+        return cls(nodes, [tick_name(feature, value) for value in values], label)
 
 
-def _tick_name(feature: Feature, value: float) -> str:
+def tick_name(feature: Feature, value: float) -> str:
     if feature.levels is not None or np.isnan(value) or abs(value) == INFINITY:
         return value_text(feature, value)
     if feature.datetime is not None:
@@ -182,7 +182,7 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
         _label_axes(axes, feature.name, effect, whole=feature.whole)
         if feature.datetime is not None:
             ends = np.linspace(knots[shown][0], knots[shown][-1], 3).tolist()
-            axes.set_xticks(ends, [_tick_name(feature, end).replace(" ", "\n") for end in ends])
+            axes.set_xticks(ends, [tick_name(feature, end).replace(" ", "\n") for end in ends])
         if axes.get_legend_handles_labels()[0]:
             # Above the axes, where it hides no curve.
             columns = 4 if max(len(str(shape.labels[output])) for output in outputs) < 4 else 2
@@ -209,7 +209,7 @@ def _heat_maps(shape: Shape, title: str, effect: str) -> list[Chart]:
 
     def condition(axis: int, node: int) -> str:
         feature, value = shape.features[axis], np.append(shape.knots[axis], np.nan)[node]
-        return f"{feature.name} = {_tick_name(feature, float(value))}"
+        return f"{feature.name} = {tick_name(feature, float(value))}"
 
     charts = []
     for nodes, cells in slices.items():

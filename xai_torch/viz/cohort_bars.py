@@ -1,0 +1,74 @@
+"""Each player's mean attribution in each cohort of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from pandas.api.types import is_list_like
+from torch import Tensor
+
+from xai_torch.errors import InputError
+from xai_torch.viz.canvas import BARS, INK, Chart, draw_legend, legend_height, lined_chart
+from xai_torch.viz.dependence import Weighted, column_named, weights_of
+from xai_torch.viz.shapley import Numbers, quantity_of
+from xai_torch.viz.splits import COLOURS, Split
+
+
+def cohorts_chart(batch: Weighted, cohorts: Any) -> Chart:
+    """By a column's name, by a label for each row, or else by the model's decision."""
+    column, split = _split(batch, cohorts)
+    noun, weights = weights_of(batch)
+    members = [split.ids == place for place in range(len(split.names))]
+    means = np.array([weights[rows].mean(0) for rows in members])
+    names = [
+        f"{name} (n = {rows.sum():,})" for name, rows in zip(split.names, members, strict=True)
+    ]
+    quantity = quantity_of(batch)
+    return means_chart(noun, quantity, column, names, batch.feature_names, means, split.colours)
+
+
+def _split(batch: Weighted, cohorts: Any) -> tuple[str, Split]:
+    most = len(COLOURS)
+    if cohorts is None:
+        is_regression = (batch.target.dtype.kind, batch.predicted_class.dtype.kind) == ("i", "f")
+        split = Split.of_labels(batch.predicted_class, most, are_classes=not is_regression)
+        return "prediction" if is_regression else "decision", split
+    if not is_list_like(cohorts):
+        column = column_named(batch, "cohorts", cohorts)
+        feature = batch.schema.features[column]
+        return feature.name, Split.of_feature(feature, batch.rows[:, column].cpu().numpy(), most)
+    labels = cohorts.tolist() if isinstance(cohorts, Tensor) else cohorts
+    if np.ndim(labels) != 1 or len(labels) != len(batch):
+        raise InputError(
+            f"`cohorts` is a column's name, or a label for each of the {len(batch):,} rows. This "
+            f"has the shape {list(np.shape(labels))}."
+        )
+    return str(getattr(cohorts, "name", None) or "cohort"), Split.of_labels(labels, most)
+
+
+def means_chart(
+    noun: str,
+    quantity: str,
+    column: str,
+    cohorts: Sequence[str],
+    players: Sequence[str],
+    means: Numbers,
+    colours: Sequence[str],
+) -> Chart:
+    """Of `means` `[cohorts, players]`, the players that move some cohort most."""
+    shown = np.argsort(-np.abs(means).max(0), kind="stable")[:BARS]
+    thickness = 0.8 / len(cohorts)
+
+    def draw(axes: Axes) -> None:
+        for place, colour in enumerate(colours):
+            heights = np.arange(len(shown)) - 0.4 + thickness * (place + 0.5)
+            axes.barh(heights, means[place, shown], thickness, color=colour)
+        axes.axvline(0, color=INK, linewidth=0.7)
+        draw_legend(axes, "", cohorts, colours, "s")
+
+    title, label = f"Mean {noun}s by {column}", f"Mean change in {quantity}"
+    names = [players[j] for j in shown]
+    chart = lined_chart(title, label, names, [], draw, least_lines=(len(cohorts) + 2) // 2)
+    room = legend_height(cohorts, has_title=False)
+    return Chart(title, chart.draw, chart.height + room, room)
