@@ -112,7 +112,7 @@ def beeswarm(result: Attribution) -> Chart:
     def draw(axes: Axes) -> None:
         width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
         heights = np.array([place + _swarm(values[:, j], width) for place, j in enumerate(shown)])
-        for place, split in splits.items():
+        for place in splits:
             # The upper part of the line is for the levels' names.
             heights[place] = place + 0.15 + 0.65 * (heights[place] - place)
         dots = axes.scatter(
@@ -170,8 +170,10 @@ def _name_levels(axes: Axes, height: float, split: Split) -> None:
     place: dict[str, Any] = {"bbox_to_anchor": (0.5, height), "pad": 0, "borderpad": 0}
     line = HPacker(children=words, sep=5, pad=0)
     box = AnchoredOffsetbox(
-        "center", child=line, frameon=False, bbox_transform=axes.get_yaxis_transform(), **place
+        "center", child=line, bbox_transform=axes.get_yaxis_transform(), **place
     )
+    # Its white ground keeps the line at 0 from striking through a name.
+    box.patch.set(edgecolor="none", facecolor="white")
     axes.add_artist(box).set_in_layout(False)
 
 
