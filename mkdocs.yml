@@ -66,6 +66,7 @@ nav:
       - Audit a model:
           - From the command line: command-line.md
           - From Python: python.md
+          - Draw a result: plots.md
       - Ask a question:
           - What does the model use?: anova.md
           - What moved this prediction?: shapley.md

@@ -44,6 +44,7 @@ EXAMPLES = [
     ("docs/sequences.md", "For the output at step 9", []),
     ("docs/distributions.md", "rows like the data's that meet it (exact)", []),
     ("docs/python.md", "stderr", []),
+    ("docs/plots.md", "", []),
     ("docs/models.md", "False\nEnough on its own: income is missing", []),
 ]
 
