@@ -67,6 +67,7 @@ nav:
           - From the command line: command-line.md
           - From Python: python.md
           - Draw a result: plots.md
+          - Give the reasons for each decision: reason-table.md
       - Ask a question:
           - What does the model use?: anova.md
           - What moved this prediction?: shapley.md

@@ -45,6 +45,7 @@ EXAMPLES = [
     ("docs/distributions.md", "rows like the data's that meet it (exact)", []),
     ("docs/python.md", "stderr", []),
     ("docs/plots.md", "", []),
+    ("docs/reason-table.md", "Income too low", []),
     ("docs/models.md", "False\nEnough on its own: income is missing", []),
 ]
 

@@ -89,6 +89,15 @@ def test_a_cohort_s_bars_are_its_means(cohorts, labels):
     np.testing.assert_allclose([bars.datavalues for bars in axes.containers], means[order])
 
 
+def test_a_report_draws_its_own_cohorts():
+    report = xt.explain(model, X, output="value", methods=["shapley"], cohorts=[ODD])
+    (axes,) = xt.plot(report, kind="cohorts").axes
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_own", "rent"]
+    line = [label.get_text() for label in axes.get_yticklabels()].index(ODD)
+    own, rent = (bars.datavalues[line] for bars in axes.containers)
+    assert own < 0 < rent
+
+
 @pytest.mark.parametrize("kind", ["bar", "waterfall", "beeswarm", "dependence", "cohorts"])
 def test_in_the_user_s_axes_names_stay_text_and_nothing_else_changes(kind):
     figure, before = Figure(), dict(mpl.rcParams)

@@ -28,11 +28,11 @@ from xai_torch.viz.charts import (
     require_same_players,
     row_picture,
 )
-from xai_torch.viz.cohort_bars import cohorts_chart
+from xai_torch.viz.cohort_bars import cohorts_chart, report_cohort_charts
 from xai_torch.viz.dependence import Weighted, dependence_chart
 from xai_torch.viz.findings import RowFindings, noun_of
 from xai_torch.viz.images import image_chart
-from xai_torch.viz.shapley import KINDS
+from xai_torch.viz.shapley import KINDS, quantity_of
 
 _USUAL_SMOOTHING = 0.05
 _KINDS = [*KINDS, "dependence", "cohorts", "heatmap", "interactions", "matrix"]
@@ -68,8 +68,8 @@ def plot(
             the strongest.
         by: The column that colours its dots. True takes the one that best explains their spread,
             if any does, and False none.
-        cohorts: For a cohort plot, a column's name or a label for each row; by default the model's
-            decision.
+        cohorts: For a cohort plot, a column's name or a label for each row; by default a report's
+            own cohorts, or else the model's decision.
         terms: Of a NIM, the shapes to draw; by default the importances and the leading terms of
             each order. A term with a group of features has no shape.
         smooth: For those, the width of a smoothing kernel, as a share of the data. True is 0.05.
@@ -101,7 +101,7 @@ def plot(
         names: Any = feature if is_list_like(feature) else [feature]
         charts = [dependence_chart(batch, name, False if by is None else by) for name in names]
     elif kind == "cohorts":
-        charts = [cohorts_chart(_weighted_rows(result, kind), cohorts)]
+        charts = _of_cohorts(result, cohorts)
     elif kind is not None:
         charts = _of_kind(result, kind, as_one)
     elif isinstance(result, Report):
@@ -157,6 +157,13 @@ def _weighted_rows(result: object, kind: str) -> Weighted:
         raise InputError("There is nothing to plot: the result has no rows.")
     require_same_players(result)
     return result[:]
+
+
+def _of_cohorts(result: object, cohorts: Any) -> list[Chart]:
+    batch, charts = _weighted_rows(result, "cohorts"), []
+    if isinstance(result, Report) and not is_list_like(cohorts):
+        charts = report_cohort_charts(result._findings, quantity_of(batch), cohorts)
+    return charts or [cohorts_chart(batch, cohorts)]
 
 
 def _axes_list(ax: Any) -> list[Axes]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from xai_torch.errors import InputError
 from xai_torch.viz.canvas import BARS, INK, Chart, draw_legend, legend_height, lined_chart
 from xai_torch.viz.dependence import Weighted, column_named, weights_of
+from xai_torch.viz.findings import Findings
 from xai_torch.viz.shapley import Numbers, quantity_of
 from xai_torch.viz.splits import COLOURS, Split
 
@@ -25,7 +26,29 @@ def cohorts_chart(batch: Weighted, cohorts: Any) -> Chart:
         f"{name} (n = {rows.sum():,})" for name, rows in zip(split.names, members, strict=True)
     ]
     quantity = quantity_of(batch)
-    return means_chart(noun, quantity, column, names, batch.feature_names, means, split.colours)
+    return _means_chart(noun, quantity, column, names, batch.feature_names, means, split.colours)
+
+
+def report_cohort_charts(findings: Findings, quantity: str, column: Any) -> list[Chart]:
+    """The report's own breakdowns, by one `column` or by all. Those rest on more than its rows."""
+    charts = []
+    for found in findings.cohorts:
+        if found.effects is None or not (column is None or str(column) == found.column):
+            continue
+        # A cohort of too few rows has no means. Of many, the largest are drawn.
+        sizes = found.groups["rows"].where(np.isfinite(found.effects).all(1)).dropna()
+        shown = sorted(sizes.nlargest(len(COLOURS)).index)
+        names = [str(name) for name in found.groups["cohort"].iloc[shown]]
+        means, colours = found.effects[shown], COLOURS[: len(shown)]
+        title = found.column
+        if len(shown) < len(found.groups):
+            title += f", for {len(shown)} of {len(found.groups)} cohorts"
+        if shown:
+            players = list(findings.players.names)
+            charts.append(
+                _means_chart("Shapley value", quantity, title, names, players, means, colours)
+            )
+    return charts
 
 
 def _split(batch: Weighted, cohorts: Any) -> tuple[str, Split]:
@@ -47,7 +70,7 @@ def _split(batch: Weighted, cohorts: Any) -> tuple[str, Split]:
     return str(getattr(cohorts, "name", None) or "cohort"), Split.of_labels(labels, most)
 
 
-def means_chart(
+def _means_chart(
     noun: str,
     quantity: str,
     column: str,

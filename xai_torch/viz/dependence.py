@@ -112,7 +112,7 @@ def _bins(batch: Weighted, column: int) -> NDArray[Any]:
     """`[n]` a category's levels, or a number's quantile bins. Missing values are one more."""
     codes = pd.Series(batch.rows[:, column].cpu().numpy())
     if batch.schema.features[column].levels is None and codes.nunique() > _BINS:
-        codes = np.ceil(codes.rank(pct=True) * _BINS)
+        codes = pd.Series(np.ceil(codes.rank(pct=True) * _BINS))
     return np.asarray(pd.factorize(codes)[0])
 
 
@@ -182,8 +182,9 @@ def _draw_shaded(
     low, high = np.quantile(finite, [0.05, 0.95])
     if low == high:
         low, high = finite.min(), finite.max()
-    shades = {"cmap": LOW_TO_HIGH, "vmin": low, "vmax": high, "plotnonfinite": True}
-    drawn = axes.scatter(*dots, c=codes.clip(low, high), **shades, **style)
+    shades: dict[str, Any] = {"cmap": LOW_TO_HIGH, "vmin": low, "vmax": high, "plotnonfinite": True}
+    places, values, size = dots
+    drawn = axes.scatter(places, values, size, codes.clip(low, high), **shades, **style)
     grey = " (grey: missing)" if np.isnan(codes).any() else ""
     draw_colour_bar(axes, drawn, feature.name + grey, "both")
     if feature.datetime is not None:
