@@ -1,6 +1,7 @@
-"""MkDocs hooks: they take the README and the changelog into the site."""
+"""MkDocs hooks, which fit Markdown that is written for GitHub into the site."""
 
 from pathlib import Path
+from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
@@ -14,3 +15,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         text = (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
         files.append(File.generated(config, name, content=text))
     return files
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    # GitHub needs a bar escaped in a table's code, and MkDocs would show the backslash.
+    return markdown.replace("\\|", "|")
