@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import xai_torch as xt
-from scripts.manual.examples import CUT, PAGES, ROOT, SCREENSHOT, pictures_of, run_examples
+from scripts.manual.examples import CUT, EXAMPLE, PAGES, ROOT, SCREENSHOT, pictures_of, run_examples
 from tests.costs import brief_training
 from tests.samples import loans
 from xai_torch.apps.cli import main
@@ -23,6 +23,7 @@ EXAMPLES = [
     ("docs/tutorial.md", 'Would be "approved" with: debt', ["audit/report.html"]),
     ("docs/choosing.md", "[0.16 0.16]\nCalibrated weights: [0. 0.]", []),
     ("docs/migrating.md", "True\nall rows: 0% apart", []),
+    ("docs/command-line.md", "Wrote xai-report", ["xai-report/report.html"]),
     ("docs/anova.md", "dose × age", ["nim.ckpt"]),
     ("docs/reasons.md", "In every reason", []),
     ("docs/proofs.md", "gives another decision (proved)", []),
@@ -54,6 +55,8 @@ EXAMPLES = [
 LONG = {"docs/images.md": pytest.mark.long}
 # It downloads distilgpt2.
 LONG["docs/prompts.md"] = pytest.mark.long
+# It runs the whole demo.
+LONG["docs/command-line.md"] = pytest.mark.long
 # shap compiles its maskers.
 LONG["docs/migrating.md"] = pytest.mark.long
 
@@ -89,7 +92,7 @@ def test_examples_print_and_draw_what_their_page_shows(
 
 
 def test_no_other_page_has_an_example_that_is_not_run():
-    assert {page for page in PAGES if blocks(page, "python")} == {
+    assert {page for page in PAGES if EXAMPLE.search(page.read_text(encoding="utf-8"))} == {
         ROOT / page for page, _, _ in EXAMPLES
     }
 

@@ -1,4 +1,4 @@
-"""The Python examples of the manual's pages.
+"""The examples of the manual's pages.
 
 A page's examples build on each other. A `text` block right after one shows what it prints; a last
 line of `...` says that the rest is cut. A picture `pictures/NAME.png` is one that an example saves
@@ -11,9 +11,15 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from xai_torch.apps.cli import main
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"```python\n(?P<code>.*?)```\n(?:\n```text\n(?P<shown>.*?)```\n)?", re.DOTALL)
+EXAMPLE = re.compile(
+    # Of the commands, only the demo needs no file of the reader's.
+    r"```(?:python\n(?P<code>.*?)|sh\nxai-torch demo\n)```\n(?:\n```text\n(?P<shown>.*?)```\n)?",
+    re.DOTALL,
+)
 CUT = "..."
 # The one picture that is taken by a browser, of the report that a page saves.
 SCREENSHOT = "report.png"
@@ -24,7 +30,10 @@ def run_examples(text: str) -> Iterator[tuple[re.Match[str], str]]:
     names: dict[str, object] = {}
     for example in EXAMPLE.finditer(text):
         with redirect_stdout(io.StringIO()) as printed:
-            exec(example["code"], names)
+            if example["code"]:
+                exec(example["code"], names)
+            else:
+                main(["demo"])
         yield example, printed.getvalue()
 
 
