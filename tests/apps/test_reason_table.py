@@ -147,6 +147,7 @@ def test_a_batch_gives_the_report_s_reasons_and_a_recourse_that_works():
         assert line["decision"] not in outcome
 
 
+@pytest.mark.long
 def test_a_sufficient_reason_is_ranked_by_what_it_loses_without_each_feature():
     # Without `b` the decision is kept one time in ten, and without `a` nine times.
     limits = X["a"].quantile(0.1), X["b"].quantile(0.9)

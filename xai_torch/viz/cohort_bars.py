@@ -36,7 +36,8 @@ def report_cohort_charts(findings: Findings, quantity: str, column: Any) -> list
         if found.effects is None or not (column is None or str(column) == found.column):
             continue
         # A cohort of too few rows has no means. Of many, the largest are drawn.
-        sizes = found.groups["rows"].where(np.isfinite(found.effects).all(1)).dropna()
+        has_means = np.asarray(np.isfinite(found.effects).all(1))
+        sizes = found.groups["rows"].where(has_means).dropna()
         shown = sorted(sizes.nlargest(len(COLOURS)).index)
         names = [str(name) for name in found.groups["cohort"].iloc[shown]]
         means, colours = found.effects[shown], COLOURS[: len(shown)]
