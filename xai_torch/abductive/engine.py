@@ -318,7 +318,9 @@ class Engine:
         if self.proves:
             grouped = "" if game.players.is_identity else " A group's features vary independently."
             ids = ""
-            if isinstance(self.prover, Enumerator) and self.prover.has_unseen_ids:
+            # One tree needs no prover for its reasons.
+            prover = self.prover if self.tree is None else None
+            if isinstance(prover, Enumerator) and prover.has_unseen_ids:
                 ids = (
                     " A whole number that may be an id takes only the data's values and the row's."
                 )

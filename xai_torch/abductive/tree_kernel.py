@@ -18,15 +18,15 @@ u64 = np.uint64
 
 
 @compiled
-def shut_leaves(shuts: Array, sides: Array, players: Array, count: int) -> Array:
+def shut_leaves(admits: Array, sides: Array, players: Array, count: int) -> Array:
     """`[players, words, rows]` from `[sides, rows]`, and each leaf's sides and their players."""
-    shut = np.zeros((count, (len(sides) + 63) // 64, shuts.shape[1]), u64)
+    shut = np.zeros((count, (len(sides) + 63) // 64, admits.shape[1]), u64)
     for leaf in range(len(sides)):
         word, place = u64(leaf // 64), u64(leaf % 64)
         for slot in range(sides.shape[1]):
             side, j = sides[leaf, slot], players[leaf, slot]
-            for row in range(shuts.shape[1] if side else 0):
-                shut[j, word, row] |= u64(shuts[side, row]) << place
+            for row in range(admits.shape[1] if side else 0):
+                shut[j, word, row] |= u64(not admits[side, row]) << place
     return shut
 
 

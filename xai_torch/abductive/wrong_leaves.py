@@ -189,15 +189,15 @@ class WrongLeaves:
             torch.arange(len(self.held), device=tested.device)[:, None],
             torch.arange(len(self.sides), device=tested.device),
         )
-        wrong, shuts = is_wrong.numpy(), np.logical_not(self.held.numpy().T, order="C")
+        wrong, admits = devices.arrays(is_wrong, self.held.T.bool())
         sides, players = self.sides.numpy().astype(np.uint32), places.numpy().astype(np.uint32)
-        shut = shut_leaves(shuts, sides, players, len(tested)).transpose(2, 0, 1).copy()
+        shut = shut_leaves(admits, sides, players, len(tested)).transpose(2, 0, 1).copy()
         padded = np.pad(wrong, ((0, 0), (0, -len(sides) % 64)))
         words = np.packbits(padded, 1, "little").view("<u8")
         if self._counts:
             # No mask reaches a leaf that lies outside the domain.
-            is_outside = np.logical_not(self.free.numpy().T, order="C")
-            return [words & ~shut_leaves(is_outside, sides, players * 0, 1)[0].T, shut]
+            (in_domain,) = devices.arrays(self.free.T)
+            return [words & ~shut_leaves(in_domain, sides, players * 0, 1)[0].T, shut]
         lines = self.free[:1] if self.free.stride(0) == 0 else self.free
         held, free = devices.arrays(self.held, lines)
         return [words, shut, held, free, sides, players, np.count_nonzero(sides, 1)]

@@ -26,10 +26,8 @@ class Marginals(Unconditional):
     def __init__(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self.count = schema, len(rows)
         # Missing values sort last as +inf, which no value can be.
-        self.ordered = rows.new_empty(rows.shape[::-1])
-        # Sorting takes several times its input's memory, so it is done a few columns at a time.
-        for block in blocks_of(rows.shape[1], block_size(len(rows))):
-            self.ordered[block] = _sorted(rows[:, block].T.nan_to_num(torch.inf))
+        self.ordered = rows.new_empty(rows.shape[::-1]).copy_(rows.detach().T)
+        _sort_lines(self.ordered.nan_to_num_(torch.inf))
         infinity = rows.new_full((rows.shape[1], 1), torch.inf)
         self.present = torch.searchsorted(self.ordered, infinity)[:, 0]
         listed = to_device(np.array([len(one.levels or ()) for one in schema.features]), rows)
@@ -243,11 +241,14 @@ class Weighted(Marginals):
         return to_device(atoms, self.ordered), to_device(below / below[-1], self.ordered)
 
 
-def _sorted(lines: Tensor) -> Tensor:
+def _sort_lines(lines: Tensor) -> None:
     if is_host(lines.device):
         # NumPy's sort is vectorised, and ten times as fast.
-        return torch.from_numpy(np.sort(lines.detach().contiguous().numpy()))
-    return lines.sort().values
+        lines.numpy().sort()
+        return
+    # Sorting takes several times its input's memory, so it is done a few lines at a time.
+    for block in blocks_of(len(lines), block_size(lines.shape[1])):
+        lines[block] = lines[block].sort().values
 
 
 def _count_between(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:
