@@ -106,7 +106,7 @@ class TypedTable:
             present = figures.codes[figures.codes >= 0]
             sample = figures.values[present[:: 1 + len(present) // _SAMPLED_CELLS]].tolist()
             may_be_times = sample and not (keeps_dates or column.name in self._categorical)
-            if 2 * np.isfinite(spellings.parse_numbers(sample)[0]).any(0).sum() > len(sample):
+            if _are_mostly_numbers(sample):
                 numbers[column.name] = figures
             elif may_be_times and spellings.share_of_times(sample) >= _MOSTLY:
                 times[column.name] = figures
@@ -232,12 +232,16 @@ class KnownTypes:
             encoder, middle = encoders[column.name], (middles or {}).get(column.name)
             if encoder is None or encoder.is_duration or middle is None:
                 continue
-            first = encoder.value(middle).year - 49
-            years = range(first, first + 100)
+            centre = encoder.value(middle).year
+            years = range(centre - 49, centre + 51)
             self._years[column.name] = {f"{year % 100:02}": year for year in years}
-            if spellings.years_and_zones(column.values.tolist())[0]:
-                span = f"from {years[0]} to {years[-1]}, around the bundle's own dates"
-                notation.note(column, f"has two-digit years, and they are read as running {span}")
+            short = spellings.years_and_zones(column.values.tolist())[0]
+            found = sorted(year for text, year in self._years[column.name].items() if text in short)
+            if found:
+                ends = dict.fromkeys([found[0], found[-1]])
+                examples = " and ".join(f"{year % 100:02} is {year}" for year in ends)
+                rule = f"Each is read as the one nearest to the bundle's own dates, so {examples}"
+                notation.note(column, f"has two-digit years. {rule}")
         self.notes = [note for notes in notation.notes.values() for note in notes]
 
     def typed(self, feature: Feature, cells: Any) -> tuple[Any, dict[int, str]]:
@@ -249,20 +253,19 @@ class KnownTypes:
         if _is_typed(feature, cells):
             if feature.datetime:
                 return feature.datetime.numbers(pd.Series(_objects(cells))), {}
-            numbers = cells.to_numpy(np.float64, na_value=np.nan)
-            rows = np.flatnonzero(np.isinf(numbers)).tolist()
-            return numbers, {row: f"'{numbers[row]}', not a finite number" for row in rows}
+            return cells.to_numpy(np.float64, na_value=np.nan), {}
         column = self._figures(feature, cells, ())
         if feature.datetime is None:
             values = column.numbers(self._decimal[feature.name])
             has_comma = self._decimal[feature.name] == ","
-            wanted = "a finite number with a decimal comma" if has_comma else "a finite number"
+            wanted = "a number with a decimal comma" if has_comma else "a number"
         else:
             values = self._times(feature, column.values)
             wanted = "a time with a clear day, month and year"
             wanted = "a duration such as 1:30:00" if feature.datetime.is_duration else wanted
         numbers = np.append(values, np.nan)[column.codes]
-        rows = np.flatnonzero((column.codes >= 0) & ~np.isfinite(numbers)).tolist()
+        # Whether an infinity is taken is for the model to say.
+        rows = np.flatnonzero((column.codes >= 0) & np.isnan(numbers)).tolist()
         texts = {row: column.values[column.codes[row]][:60] for row in rows}
         return numbers, {row: f"{text!r}, not {wanted}" for row, text in texts.items()}
 
@@ -313,6 +316,14 @@ class KnownTypes:
         return numbers
 
 
+def _are_mostly_numbers(cells: list[str]) -> bool:
+    """An infinity is one among numbers, and a word among words, so it has no say."""
+    others = [cell for cell in cells if not spellings.INFINITE.fullmatch(cell)]
+    if not others:
+        return bool(cells)
+    return bool(2 * np.isfinite(spellings.parse_numbers(others)[0]).any(0).sum() > len(others))
+
+
 def _are_codes(column: TextColumn) -> bool:
     return len(column.values) > 2 and all(map(_CODE.fullmatch, column.values))
 
@@ -336,6 +347,8 @@ def _long_integers(column: TextColumn, decimal: str) -> "pd.Series[Any] | None":
 
 
 def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
+    if np.isinf(values).any():
+        return False
     above = np.nan_to_num(values[:-1])
     is_sum = np.isclose(values[-1], above.sum(), 1e-4, 0)
     return bool(is_sum and 2 * np.abs(above).max() < abs(values[-1]))

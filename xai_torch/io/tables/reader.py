@@ -27,7 +27,7 @@ from xai_torch.data.layouts import require_distinct
 from xai_torch.errors import InputError, listing
 from xai_torch.io.files import reading_of
 from xai_torch.io.tables import Reading
-from xai_torch.io.tables.spellings import MISSING, TEXT
+from xai_torch.io.tables.spellings import INFINITE, MISSING, TEXT
 from xai_torch.io.tables.text import HEAD_LINES, Line, text_lines
 from xai_torch.wording import counted
 
@@ -83,7 +83,7 @@ class TextFile:
         self._width = len(self._first)
         # A line may leave out the cells that have no name.
         self._named = max(j + 1 for j, cell in enumerate(self._first) if cell)
-        self._require_header(head[start + 1 :])
+        self._require_header(head[:start], head[start + 1 :])
         self.names = [f"x{j}" for j in range(self._width)]
         if self._has_header:
             # pandas gives these names too, so a model that was fitted on its frame finds them.
@@ -177,11 +177,18 @@ class TextFile:
             return islice(_sheet_lines(path, reading.sheet, self._label), reading.skip, None), ""
         return text_lines(path, reading)
 
-    def _require_header(self, below: list[list[str]]) -> None:
+    def _require_header(self, above: list[list[str]], below: list[list[str]]) -> None:
         path, first = self.path, self._first
         if len(first) > MAX_COLUMNS:
             raise InputError(f"{path} has {len(first):,} columns. The limit is {MAX_COLUMNS:,}.")
         if self.reading.header is None and _looks_like_data(first, below, self._label):
+            if self.delimiter == " " and above and 1 < len(above[0]) < len(first):
+                raise InputError(
+                    f"Cannot tell the columns of {path}: it starts with {len(above[0])} words, "
+                    f"line {self._first_number} has {len(first)}, and they are not aligned. Quote "
+                    "the cells that hold a space, or save the table with commas or tabs. Leave a "
+                    "title out with --skip."
+                )
             raise InputError(
                 f"{path} seems to have no header: line {self._first_number} reads {_shown(first)}. "
                 "Pass --header false to name the columns x0, x1 and so on, or --header true if "
@@ -402,7 +409,9 @@ def _first_line(head: list[list[str]], label: str) -> int:
     """The header holds the label, or else is the first line that is nearly as full as any."""
     filled = [sum(map(bool, cells)) for cells in head]
     full = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
-    labelled = [i for i in full if label and label in map(_name_key, head[i])]
+    # Above pandas' index, the header has a blank cell.
+    headers = [i for i, cells in enumerate(head) if i in full or cells[:1] + cells[2:] == [""]]
+    labelled = [i for i in headers if label and label in map(_name_key, head[i])]
     if labelled:
         # A line such as "Label,risk" in a title block is less full than the header below it.
         return max(labelled, key=filled.__getitem__)
@@ -438,6 +447,8 @@ def _starts_with_units(cells: NDArray[Any]) -> bool:
         below = column[1:]
         if any(below) and all(_PLAIN_NUMBER.fullmatch(one) or one in MISSING for one in below):
             units.append(column[0])
+    if any(map(INFINITE.fullmatch, units)):
+        return False
     if any(unit.strip("$€£% ")[:1].isdigit() or _PLAIN_NUMBER.fullmatch(unit) for unit in units):
         return False
     return len(units) > 1 and not MISSING.issuperset(units)

@@ -35,6 +35,7 @@ PLACEHOLDER = re.compile(
     r"[-.\u2013\u2014]+|#[A-Z/0]+[!?]?|n\.?/?a\.?|null|nan|none|missing|unknown", re.IGNORECASE
 )
 
+INFINITE = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 DECIMALS = (".", ",")
 _UNIT = r"[$€£¥₹₩%]|USD|EUR|GBP|CHF|JPY|R\$|US\$"
 _NUMBER = re.compile(
@@ -301,6 +302,8 @@ def whole_number(cell: str, decimal: str) -> int | None:
 def is_serial(distinct: NDArray[np.float64]) -> bool:
     """Whether distinct numbers are whole, and lie so densely that measurements would repeat."""
     count = len(distinct)
+    if not np.isfinite(distinct).all():
+        return False
     return bool((distinct % 1 == 0).all() and np.ptp(distinct) < min(3, max(1, count / 30)) * count)
 
 
@@ -318,6 +321,8 @@ def _python_spellings(cell: str) -> tuple[list[str], str]:
     """The cell under each decimal separator as Python spells a number, or "nan"; and its unit."""
     # Spreadsheets mark a number as text with a leading apostrophe, or as ="1".
     text = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES).lstrip("'=").strip('"')
+    if INFINITE.fullmatch(text):
+        return [text, text], ""
     match = _NUMBER.fullmatch(text)
     signs = match and match["sign"] + match["inner"] + match["end"]
     if not match or signs not in ("", "+", "-", "()"):

@@ -1,10 +1,9 @@
 """A text file as lines of cells.
 
-Python decodes and splits it, CleverCSV finds its delimiter, and pandas its aligned columns.
+Python decodes and splits it, CleverCSV finds its delimiter, and `aligned` its aligned columns.
 """
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -13,11 +12,11 @@ from statistics import median_low
 from typing import Any
 
 import clevercsv
-import pandas as pd
 
 from xai_torch.errors import InputError
 from xai_torch.io.files import reading_of
 from xai_torch.io.tables import Reading
+from xai_torch.io.tables.aligned import aligned_cells
 
 HEAD_LINES = 100
 _SAMPLE_CHARACTERS = 50_000
@@ -34,22 +33,42 @@ def text_lines(path: Path, reading: Reading) -> tuple[Iterator[Line], str]:
     delimiter, texts = reading.delimiter or _delimiter(head, path), chain(head, texts)
     if delimiter != " ":
         return _records(texts, delimiter, reading, path), delimiter
-    widths = _widths(head, " ")
-    if len(set(widths)) > 1 and '"' not in "".join(head):
+    if len(set(_widths(head, " "))) > 1 or _hides_spaces(head, path, reading):
         # Some cells hold a space, or are blank.
-        first, counts = (
-            1 + (reading.skip or 0),
-            {len(_between_gaps(line)) for line in head if line.strip()},
-        )
-        if len(counts) == 1 and min(counts) >= max(2, min(widths)):
-            return enumerate(map(_between_gaps, texts), first), delimiter
         lines = list(texts)
-        # A title or a footnote says nothing of the number of columns.
-        cells = _by_position(lines, min(widths[len(widths) // 4 : 3 * len(widths) // 4 + 1]))
+        cells = _unquoted_cells(lines, path)
         if cells is not None:
-            return enumerate(cells, first), delimiter
+            return enumerate(cells, 1 + (reading.skip or 0)), delimiter
         texts = iter(lines)
     return _records(map(_spaced, texts), delimiter, reading, path), delimiter
+
+
+def _hides_spaces(head: list[str], path: Path, reading: Reading) -> bool:
+    """Whether printed lines with as many words each have a space in a name, or in a later cell."""
+    if len({len(line.rstrip("\n")) for line in head}) > 1:
+        return False
+    words = head[0].split()
+    cells = aligned_cells(head, len(words), path)
+    if cells is not None and cells[0] != words:
+        return True
+    lines = islice(_decoded(path, reading.encoding), reading.skip, None)
+    return any(len(line.split()) not in (0, len(words)) for line in lines)
+
+
+def _unquoted_cells(lines: list[str], path: Path) -> list[list[str]] | None:
+    """Those between wide gaps, or else in aligned columns. None if neither parts the lines."""
+    head = lines[:HEAD_LINES]
+    widths = _widths(head, " ")
+    by_gaps = list(map(_between_gaps, lines))
+    counts = [len(cells) for cells in by_gaps if any(cells)]
+    has_gaps = len(set(counts[: len(widths)])) == 1 and counts[0] >= max(2, min(widths))
+    cells: list[list[str]] | None = by_gaps
+    if not has_gaps or len(set(counts)) > 1:
+        # A title or a footnote says nothing of the number of columns.
+        least = min(widths[len(widths) // 4 : 3 * len(widths) // 4 + 1])
+        cells = aligned_cells(lines, least, path) or (by_gaps if has_gaps else None)
+    first_cells = chain(*(cells or [])[:HEAD_LINES])
+    return None if any(cell.startswith('"') for cell in first_cells) else cells
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
@@ -76,7 +95,11 @@ def _delimiter(head: list[str], path: Path) -> str:
         widths = _widths(head, found)
         has_gap = [bool(_GAP.search(line.split(found)[0])) for line in head if line.strip()]
         is_even, is_uneven = len(set(spaced)) == 1, len(set(widths)) > 1
-        is_better = all(has_gap) or (is_uneven and (is_even or median_low(has_gap)))
+        is_better = all(has_gap) or (is_uneven and (is_even or bool(median_low(has_gap))))
+        # Printed lines are equally long, and a delimiter would part those alike.
+        length = median_low(map(len, head))
+        printed = [line for line in head if len(line) == length]
+        is_better |= len(printed) > 0.9 * len(widths) and len(set(_widths(printed, found))) > 1
         return " " if is_better and median_low(spaced) > median_low(widths) else found
     if median_low(spaced) < 2:
         raise InputError(f"Cannot tell what separates the columns of {path}. Pass --separator.")
@@ -103,14 +126,6 @@ def _spaced(line: str) -> str:
 
 def _between_gaps(line: str) -> list[str]:
     return re.split(r" *\t *|  +", line.strip())
-
-
-def _by_position(lines: list[str], least: int) -> list[list[str]] | None:
-    """Cells between the places that are blank in all lines, if there are so many."""
-    text = io.StringIO("".join(line.expandtabs() for line in lines))
-    options: dict[str, Any] = {"na_filter": False, "skip_blank_lines": False}
-    frame = pd.read_fwf(text, header=None, dtype=str, infer_nrows=len(lines), **options)
-    return frame.fillna("").to_numpy().tolist() if frame.shape[1] >= max(2, least) else None
 
 
 def _records(texts: Iterator[str], delimiter: str, reading: Reading, path: Path) -> Iterator[Line]:
