@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from sklearn import datasets, ensemble, linear_model, neighbors, tree
+from sklearn import compose, datasets, ensemble, impute, linear_model, neighbors, pipeline, tree
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 import xai_torch as xt
 from tests.commands import run
@@ -203,3 +204,34 @@ def test_a_model_needs_no_answer_for_rows_that_the_rules_forbid():
     Path("rules.txt").write_text("age >= 25")
     command = f"{EXPLAIN} tests.apps.test_labels:adults_only"
     assert [run(command), run(f"{command} --rules rules.txt")] == [2, 0]
+
+
+def named(frame, seed):
+    """With a name that says nothing, most of whose words occur once."""
+    numbers = np.random.default_rng(seed).integers(5000, size=(len(frame), 3))
+    return frame.assign(name=[f"Mr n{a} n{b} n{c} junior" for a, b, c in numbers])
+
+
+def with_words(head, **options):
+    steps = compose.make_column_transformer(
+        (TfidfVectorizer(**options), "name"), (impute.SimpleImputer(), ["age", "debt"])
+    )
+    return pipeline.make_pipeline(steps, head)
+
+
+@pytest.mark.parametrize("words", [pytest.param(None, marks=pytest.mark.long), 4])
+def test_a_forest_that_reads_a_name_is_stopped_on_its_training_rows(words):
+    head = ensemble.RandomForestClassifier(20, random_state=0)
+    model = with_words(head, max_features=words).fit(named(X, 0), Y)
+    check(model, named(NEW, 1), NEW_Y)
+    with pytest.raises(xt.InputError, match="trained on these rows"):
+        check(model, named(X, 0), Y)
+
+
+def test_a_model_that_finds_the_label_in_a_text_is_honest():
+    def telling(frame, y, seed):
+        frame = named(frame, seed)
+        return frame.assign(name=frame["name"] + " " + np.asarray(y, object))
+
+    model = with_words(linear_model.LogisticRegression(C=100)).fit(telling(X, Y, 0), Y)
+    check(model, telling(NEW, NEW_Y, 1), NEW_Y)

@@ -11,16 +11,21 @@ import torch
 from numpy.typing import NDArray
 from scipy import optimize, sparse, special, stats
 
+from xai_torch.apps.free_text import knows_every_word, text_embedding
 from xai_torch.apps.memorisation import MOST_CALLS, Examples, Numbers, Subject, memorisation
 from xai_torch.calibration.validation import label_array
 from xai_torch.core.game import Game
 from xai_torch.data.inference import MAX_FEATURES
-from xai_torch.data.layouts import Table
-from xai_torch.errors import InputError, listing, printable
+from xai_torch.data.layouts import Encoded, Table
+from xai_torch.distributions.draws import stream
+from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.models.box import BlackBox, encode
 from xai_torch.models.callables import FunctionCall, ModuleCall
 from xai_torch.models.cost import affordable_calls
+from xai_torch.models.outputs import may_be_probabilities
+from xai_torch.models.probes import spread_rows
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.models.wrapping import box_for
 from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import ValueRules
 
@@ -30,8 +35,26 @@ FALSE_ALARM = 0.001
 _REVERSED_AUC = 0.45
 _MAX_CELLS = 10**8
 _MIN_LEAVES = 100
+_MOST_ROWS = 2000
 # Subsampling leaves a misfit on training rows too. Similar trees can halve it on others.
 _MAX_SHARE = 0.25
+
+
+def read_by_labels(box: BlackBox, table: Table, y: Any) -> BlackBox:
+    """One number a row is a probability, if it stays between 0 and 1 and the labels are those."""
+    outputs = box.outputs
+    if not (outputs.guessed and outputs.model_width == 1 and outputs.classes is None):
+        return box
+    if set(label_array(y).ravel().tolist()) != {0, 1}:
+        return box
+    rows = spread_rows(encode(box, table), _MOST_ROWS)
+    try:
+        with torch.no_grad():
+            raw = box(rows)
+    except ModelError:
+        # The caller reports such rows, or leaves them out by its rules.
+        return box
+    return box_for(box, Encoded(rows), "probability") if may_be_probabilities(raw) else box
 
 
 def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike = None) -> None:
@@ -55,13 +78,26 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
     # The test for training rows has forests copy the model, from many calls on mixed rows.
     if rows.shape[1] > MAX_FEATURES or affordable_calls(box) < MOST_CALLS:
         return
-    # They cannot read a text or a bag, so any model that does would seem too good.
-    if any(feature.is_free for feature in box.schema.features):
-        return
-    cells, predict = rows.cpu().numpy(), _predictor(box, value_rules)
-    is_category = np.array([feature.levels is not None for feature in box.schema.features])
-    is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
+    cells, features = rows.cpu().numpy(), box.schema.features
     were_leaves_fitted = partial(fits_leaves, box, cells, truth)
+    # They cannot read a text, so a model that does would seem too good unless they share its
+    # reading. But that of a text that it was fitted on would give the label away.
+    texts = [j for j, feature in enumerate(features) if feature.is_free]
+    texts = [j for j in texts if not knows_every_word(box, features[j], cells[:, j])]
+    if len(texts) == len(features):
+        return
+    if texts:
+        some = stream(0, "texts").permutation(len(cells))[:_MOST_ROWS]
+        cells, truth, predicted = cells[some], truth[some], predicted[some]
+    try:
+        embeddings = [text_embedding(cells, j, partial(_predicted, Game(box))) for j in texts]
+    except (InputError, ModelError):
+        # The explainers say what is wrong with a model that fails on mixtures.
+        return
+    cells, predict = _embedded(cells, embeddings), _predictor(box, value_rules, embeddings)
+    is_category = np.zeros(cells.shape[1], bool)
+    is_category[: len(features)] = [feature.levels is not None for feature in features]
+    is_fitted = not isinstance(box.core, FunctionCall | ModuleCall)
     subject = Subject(predict, is_category, box.classes is not None, is_fitted, were_leaves_fitted)
     found = memorisation(subject, cells, truth, predicted)
     if found is not None:
@@ -101,15 +137,25 @@ def _as_outputs(box: BlackBox, y: Any, count: int) -> Any:
     return None if len(positions) != count or -1 in positions else np.eye(len(position))[positions]
 
 
-def _predictor(box: BlackBox, rules: ValueRules) -> Callable[[Numbers], Examples]:
+def _predictor(
+    box: BlackBox, rules: ValueRules, embeddings: list[Callable[[Numbers], Numbers]]
+) -> Callable[[Numbers], Examples]:
     game = Game(box)
 
     def predict(cells: Numbers) -> Examples:
-        rows = torch.from_numpy(cells).to(box.device)
-        rows = rows[rules.obeyed(rows)]
-        return rows.cpu().numpy(), _as_predicted(box, game.evaluate(rows))
+        cells = cells[:, : len(box.schema.features)]
+        cells = cells[rules.obeyed(torch.from_numpy(cells).to(box.device)).cpu().numpy()]
+        return _embedded(cells, embeddings), _predicted(game, cells)
 
     return predict
+
+
+def _embedded(cells: Numbers, embeddings: list[Callable[[Numbers], Numbers]]) -> Numbers:
+    return np.column_stack([cells, *(embedding(cells) for embedding in embeddings)])
+
+
+def _predicted(game: Game, cells: Numbers) -> Numbers:
+    return _as_predicted(game.box, game.evaluate(torch.from_numpy(cells).to(game.box.device)))
 
 
 def _as_predicted(box: BlackBox, raw: torch.Tensor) -> Numbers:
