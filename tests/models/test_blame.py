@@ -101,3 +101,17 @@ def test_a_closed_pipe_prints_no_traceback(arguments):
     run = subprocess.run(command, **streams, env=os.environ | {"PYTHONUNBUFFERED": ""}, check=False)
     os.close(writer)
     assert (run.returncode, run.stderr) == ((0, b"") if arguments == "--help" else (2, None))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause", "other"),
+    [
+        (lambda table: table["a"] + table.index, "the table's index", "dropout|BatchNorm"),
+        (lambda table: table["a"] - table["a"].mean(), "the other rows", "dropout|index"),
+        (lambda table: np.random.default_rng().random(len(table)), "random draw", "index"),
+    ],
+)
+def test_answers_that_differ_are_put_down_to_their_own_cause(model, cause, other):
+    with pytest.raises(xt.ModelError, match=cause) as caught:
+        xt.wrap(model, X.reset_index(drop=True))
+    assert not any(word in str(caught.value) for word in other.split("|"))

@@ -91,18 +91,38 @@ def probe(core: Core, schema: Schema, rows: Tensor) -> tuple[Tensor, str]:
         require_finite(again, rows[:half], schema)
         distance = _noise(core, rows, first, again)
         is_rounding = not distance or _is_rounding(core, rows, first, distance)
-    if not is_rounding:
-        raise ModelError(
-            f"The model answered the same rows differently, by up to {distance:.3g}. The likely "
-            "cause is dropout or BatchNorm in train mode, or a random draw. Call `.eval()`, or "
-            "pass the module itself. If it reads a row's index or the other rows, make what it "
-            "needs a column. A recurrent or attention layer needs `batch_first=True`."
-        )
+        if not is_rounding:
+            raise ModelError(
+                f"The model answered the same rows differently, by up to {distance:.3g}. "
+                + _why_different(core, rows, first)
+            )
     core.noise, core.is_probed = distance, True
     claim = f"The model's answers on {len(rows):,} rows of the data are finite, and repeat"
     if distance > _tolerance(first, first):
         return first, f"{claim} up to {distance:.2g}, by which its rounding depends on the batch."
     return first, f"{claim} when asked again."
+
+
+def _why_different(core: Core, rows: Tensor, first: Tensor) -> str:
+    """Whether the answers change by chance, with a row's place, or with the other rows."""
+    if disagreement(first, call_core(core, rows)):
+        return (
+            "It does so in the very same call, so the likely cause is dropout in train mode, or a "
+            "random draw. Call `.eval()`, pass the module itself, or fix the seed."
+        )
+    with suppress(ModelError):
+        copies = call_core(core, rows[:1].repeat(len(rows), 1))
+        if disagreement(copies, copies[:1].expand_as(copies), first):
+            return (
+                "Its answer depends on a row's place, so it seems to read the table's index or "
+                "the rows before. Make what it needs a column. A recurrent layer needs "
+                "`batch_first=True`."
+            )
+    return (
+        "Its answer depends on the other rows in the call, as with BatchNorm in train mode or a "
+        "statistic of the table. Call `.eval()`, pass the module itself, or make what it needs a "
+        "column. A recurrent or attention layer needs `batch_first=True`."
+    )
 
 
 def _noise(core: Core, rows: Tensor, first: Tensor, again: Tensor) -> float:
