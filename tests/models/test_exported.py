@@ -210,3 +210,33 @@ def test_an_onnx_estimator_answers_as_the_original(model, y, output, tmp_path):
     xt.save(explainer, tmp_path / "bundle")
     loaded = xt.load(tmp_path / "bundle", model=session)
     assert str(loaded.explain(X[:1])) == str(explainer.explain(X[:1]))
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "options", "quantity"),
+    [
+        (svm.SVC(), (THREE > 0) * 1, {}, "the margin of 1"),
+        (svm.SVC(), NAMES[(THREE > 0) * 1], {"zipmap": False}, "the margin of mid"),
+        (svm.LinearSVC(), (THREE > 0) * 1, {}, "the margin of 1"),
+        (svm.OneClassSVM(), None, {}, "the anomaly score (higher means inlier)"),
+        (
+            ensemble.IsolationForest(n_estimators=1, max_samples=8, random_state=0),
+            None,
+            {},
+            "the anomaly score (higher means inlier)",
+        ),
+    ],
+)
+def test_an_onnx_score_has_the_sign_and_the_name_of_the_original(
+    model, y, options, quantity, tmp_path
+):
+    array = ROWS.numpy()
+    opsets = {"": 17, "ai.onnx.ml": 3}
+    graph = to_onnx(model.fit(array, y), array[:1], options=options or None, target_opset=opsets)
+    session = session_of(graph.SerializeToString())
+    explainer = xt.LogicSHAP(session, array, background=4)
+    result = explainer.explain(array[:3])
+    np.testing.assert_allclose(result.predictions, model.decision_function(array[:3]), atol=1e-5)
+    assert quantity in str(result)
+    xt.save(explainer, tmp_path / "bundle")
+    assert str(xt.load(tmp_path / "bundle", model=session).explain(array[:3])) == str(result)

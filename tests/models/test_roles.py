@@ -154,9 +154,18 @@ def test_a_cluster_is_called_one():
     assert f'gives "cluster {model.labels_[0]}"' in str(xt.PAXp(model, X).explain(X[:1]))
 
 
-def test_the_scores_of_pairs_of_classes_are_not_taken_for_those_of_classes():
-    model = svm.SVC(decision_function_shape="ovo").fit(X, THREE)
-    assert_adds_up(model, model.predict(X) == 1, "P(1)", target=1)
+@pytest.mark.parametrize("y", [THREE, THREE + 3 * (X.c > 1)], ids=["three", "six"])
+def test_the_margins_of_pairs_of_classes_become_those_of_classes(y):
+    model = svm.SVC(decision_function_shape="ovo").fit(X, y)
+    expected = svm.SVC(decision_function_shape="ovr").fit(X, y).decision_function(X)
+    assert_adds_up(model, expected[:, 1], "the margin of 1", target=1)
+
+
+def test_only_calibration_makes_a_probability_of_a_margin():
+    model = svm.LinearSVC().fit(X, TWO)
+    squashed = expit(model.decision_function(X))
+    assert_adds_up(model, squashed, "the sigmoid of the margin of 1", scale="probability")
+    assert "P(1)" in str(xt.CalibratedExplainer(model, X, TWO).explain(X[:1]))
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,9 @@ class Task:
 
     @property
     def quantity(self) -> str:
+        outputs = self.box.outputs
+        if self.threshold is None and outputs.is_margin:
+            return outputs.naming(f"P({outputs.class_slot})")
         if self.threshold is None:
             return self.target.quantity
         return f"P(y{self.box.outputs.at_step} <= {self.threshold:,.12g})"

@@ -104,7 +104,14 @@ class EstimatorCall(CallingCore):
             pairs = label_pairs(self.estimator, len(answer))
             classes = getattr(self.estimator, "classes_", [np.arange(2)] * len(answer))
             answer = np.column_stack([answer[j][:, classes[j] == one].sum(1) for j, one in pairs])
+        if self.method == "decision_function" and self._scores_pairs:
+            return _one_against_rest(as_tensor(answer), len(self.labels))
         return as_tensor(answer)
+
+    @property
+    def _scores_pairs(self) -> bool:
+        shape = getattr(parts_of(self.estimator)[1], "decision_function_shape", None)
+        return shape == "ovo" and self.labels is not None and len(self.labels) > 2
 
     def _chosen(self, predicted: NDArray[Any]) -> Tensor:
         """`[rows, classes or labels]` whether `predict` gave each."""
@@ -167,6 +174,16 @@ class Host:
 
     def over(self, schema: Schema) -> "Host":
         return replace(self, core=self.core.using(schema, self.core.method, self.core.options))
+
+
+def _one_against_rest(margins: Tensor, count: int) -> Tensor:
+    """`[rows, classes]` from an SVC's `[rows, pairs]`, as under `decision_function_shape="ovr"`."""
+    pairs = torch.triu_indices(count, count, 1, device=margins.device)
+    first, second = torch.nn.functional.one_hot(pairs, count).to(margins.dtype)
+    wins = (margins >= 0).to(margins.dtype)
+    sums = margins @ (first - second)
+    # The margins only break ties between the votes.
+    return wins @ first + (1 - wins) @ second + sums / (3 * (sums.abs() + 1))
 
 
 def _array(answer: Any) -> NDArray[Any]:

@@ -126,8 +126,8 @@ class Session(Foreign):
         return cast.reshape(len(cast), *(one if isinstance(one, int) else -1 for one in shape[1:]))
 
 
-class OnnxClassifier:
-    """A session that gives a label, with an estimator's methods. Its classes are found by trial."""
+class OnnxEstimator:
+    """A session that gives a label, with an estimator's methods."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -137,6 +137,21 @@ class OnnxClassifier:
     def predict(self, table: Table) -> Any:
         outputs = self.session.run(table)
         return next(outputs[name] for name in _LABEL_OUTPUTS if name in outputs)
+
+
+class OnnxOutlierDetector(OnnxEstimator):
+    _estimator_type = "outlier_detector"
+
+    def decision_function(self, table: Table) -> Any:
+        return self.session.run(table)["scores"]
+
+
+class OnnxClassifier(OnnxEstimator):
+    """Its classes are found by trial."""
+
+    def margin(self, table: Table, is_first: bool) -> Any:
+        """One of its two scores."""
+        return np.asarray(self.predict_proba(table))[:, 0 if is_first else 1]
 
     def predict_proba(self, table: Table) -> Any:
         """Its scores, which need not be probabilities."""
@@ -156,12 +171,16 @@ def is_session(model: Any) -> bool:
     return "onnxruntime" in homes and hasattr(model, "get_inputs")
 
 
-def onnx_model(session: Any, data: Table, is_function: bool) -> Session | OnnxClassifier:
+def onnx_model(session: Any, data: Table, is_function: bool) -> Session | OnnxEstimator:
     """`is_function` leaves it to the user to pick one of the outputs."""
     function = Session(session, data)
     names = function.output_names
     has_label = len(names) > 1 and any(name in _LABEL_OUTPUTS for name in names)
-    return OnnxClassifier(function) if has_label and not is_function else function
+    if is_function or not has_label:
+        return function
+    # skl2onnx calls a classifier's scores probabilities, and gives a clustering one a cluster.
+    widths = {one.name: _width(one.shape) for one in session.get_outputs()}
+    return OnnxOutlierDetector(function) if widths.get("scores") == 1 else OnnxClassifier(function)
 
 
 def _width(shape: list[Any]) -> int | None:

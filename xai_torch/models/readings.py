@@ -26,12 +26,13 @@ from xai_torch.models.host import (
     role_of_classes,
     threshold_classifier,
 )
+from xai_torch.models.onnx_sessions import OnnxClassifier
 from xai_torch.models.outputs import Outputs, are_shares, class_array, may_be_probabilities
 from xai_torch.models.roles import estimator_type, role_of_values
 
 # Beyond it, the sigmoid rounds a threshold's digits away.
 _LARGEST_LOGIT = 15
-_MARGINS = "The model gives margins, not probabilities. Each P(...) is a logistic function of them."
+_MARGINS = "The model gives margins, not probabilities."
 _LABELS_ALONE = "The model gives labels alone, so each P(...) of its own is 0 or 1."
 _OUTLIERS = (
     "The model's label -1 is an outlier, and 1 an inlier. Its anomaly score is its "
@@ -103,12 +104,28 @@ def _as_found(predict: EstimatorCall, rows: Tensor, data: Table) -> Host:
         notes = _find_classes(core, probes.spread_rows(many, _LABELLED_ROWS))
         answer = core.answers(rows) if notes else answer
     host = _on_raw_scale(core, rows, answer)
+    if isinstance(estimator, OnnxClassifier):
+        host = _with_one_margin(host, rows)
     outputs = replace(
         host.outputs, role="labels" if core.predicts == "labels" else role_of_classes(last)
     )
     if outputs.role == "outliers" and outputs.is_margin:
         return Host(host.core, outputs, (_OUTLIERS,))
     return Host(host.core, outputs, (*notes, *host.notes))
+
+
+def _with_one_margin(host: Host, rows: Tensor) -> Host:
+    """ONNX gives the margin of two classes beside its negative, an SVC's in the wrong order."""
+    outputs = host.outputs
+    if not (outputs.is_margin and outputs.kind == "logit" and outputs.width == 2):
+        return host
+    first, second = call_core(host.core, rows).T
+    if not first.equal(-second):
+        return host
+    labels = host.core.labels
+    core = host.core.using(host.core.schema, "margin", {"is_first": bool(labels[0] > labels[1])})
+    core.labels = np.sort(labels)
+    return Host(core, replace(outputs, width=1, classes=class_array(core.labels, 2)), host.notes)
 
 
 def _of_numbers(core: EstimatorCall, last: Any, raw: Tensor) -> Host:
@@ -137,7 +154,11 @@ def _find_classes(core: EstimatorCall, rows: Tensor) -> tuple[str, ...]:
     top, positions = _top(scores), np.arange(max(scores.shape[1], 2))
     heads = getattr(proba.answer(proba.table(rows[:2][: core.batch_size])), "columns", ())
     commonest = pd.Series(predicted).groupby(top).agg(lambda group: group.mode()[0])
-    for labels in map(np.array, (list(heads), positions, commonest.tolist())):
+    orders = [list(heads), positions, commonest.tolist()]
+    if scores.shape[1] == 2 and not are_shares(scores):
+        # Where the rows show one class alone, ONNX's two margins may still be swapped.
+        orders += [list(heads)[::-1], positions[::-1]]
+    for labels in map(np.array, orders):
         is_whole = len(labels) == len(set(labels)) == len(positions)
         if is_whole and set(predicted) <= set(labels) and _mostly(labels[top] == predicted):
             core.labels = labels

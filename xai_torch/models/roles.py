@@ -88,9 +88,9 @@ def role_of_values(estimator: Any) -> str:
 
 def _objective(estimator: Any) -> str:
     """A booster's; empty for any other model."""
-    if hasattr(estimator, "get_all_params"):
-        return str(estimator.get_all_params().get("loss_function", ""))
     library = boosters.library_of(estimator)
+    if library == "catboost":
+        return boosters.catboost_loss(boosters.booster_of(estimator))
     if library == "xgboost":
         config = json.loads(boosters.booster_of(estimator).save_config())
         return str(config["learner"]["objective"]["name"])
