@@ -26,7 +26,7 @@ def shut_leaves(admits: Array, sides: Array, players: Array, count: int) -> Arra
         for slot in range(sides.shape[1]):
             side, j = sides[leaf, slot], players[leaf, slot]
             for row in range(admits.shape[1] if side else 0):
-                shut[j, word, row] |= u64(not admits[side, row]) << place
+                shut[j, word, row] |= (u64(admits[side, row]) ^ u64(1)) << place
     return shut
 
 
