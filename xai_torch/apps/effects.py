@@ -25,6 +25,8 @@ _CALLS, _LIGHT_BACKGROUND = 500_000, 24
 # The same where every row of a table is explained.
 _CALLS_FOR_ALL, _BACKGROUND_FOR_ALL = 100_000_000, 50
 _MOST_DOTS, _DOTS_A_STRIP, _DOTTED_PLAYERS = 120, 3, 200
+# So small a share of the largest effect is none.
+_ROUNDING = 1e-6
 _SHOWN_LEVELS, _FEW_VALUES = 12, 12
 
 
@@ -96,7 +98,9 @@ def effects_of(
         next(iter(targets)) if len(targets) == 1 else "the predicted class"
     )
     size = max(1 if are_explained else MIN_ROWS, math.ceil(len(values) / _MOST_DOTS))
-    effects = Effects(quantity, len(values), np.abs(values).mean(0), is_sample, size)
+    sizes = np.abs(values).mean(0)
+    sizes[sizes < _ROUNDING * sizes.max()] = 0
+    effects = Effects(quantity, len(values), sizes, is_sample, size)
     if domains and is_sample:
         codes = result.rows.cpu().numpy()
         for player in effects.order[:_DOTTED_PLAYERS]:

@@ -67,7 +67,8 @@ def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
     shown = np.arange(len(card["cells"]))[findings.schema.shown_features(row.row)]
     card["cells"] = [card["cells"][j] for j in shown]
     if row.shapley is not None:
-        card["steps"], card["start"] = waterfall(row.shapley), _start(findings, row.shapley)
+        start = row.shapley._start.capitalize() if findings.words is None else "All hidden"
+        card["steps"], card["start"] = waterfall(row.shapley, start), _start(findings, row.shapley)
     if row.comparison is not None:
         card["rules_story"], card["ruled"] = _rules_story(row.comparison), _ruled(row.comparison)
     if row.calibrated is not None:
@@ -75,7 +76,7 @@ def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
     return card | _agreement(findings, row)
 
 
-def waterfall(row: Attribution) -> list[Step]:
+def waterfall(row: Attribution, origin: str) -> list[Step]:
     """From the start, by each of the largest Shapley values, to the model's output."""
     lines = contributions(row, _STEPS)
     values = [value for _, value, _ in lines]
@@ -83,7 +84,7 @@ def waterfall(row: Attribution) -> list[Step]:
     places = (100 * (levels - levels.min()) / (np.ptp(levels) or 1)).round(1).tolist()
     largest = max(map(abs, values)) or abs(float(row.predictions))
     start, end = (aligned(float(one), largest) for one in (row.base_values, row.predictions))
-    steps = [Step(row._start.capitalize(), start, "", places[0], 0, "end")]
+    steps = [Step(origin, start, "", places[0], 0, "end")]
     for (name, value, error), before, after in zip(lines, places, places[1:], strict=False):
         amount, doubt = aligned(value, largest, signed=True), aligned(error, largest)
         doubt = f"± {doubt}" if doubt.strip("0.") else ""

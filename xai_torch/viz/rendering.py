@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 # So many rows stand in the page as they are. The script unpacks the others.
 PLAIN_ROWS = 50
 # So many features and pairs are drawn in advance, and so many at all.
-DRAWN_FEATURES, DRAWN_PAIRS = 12, 3
-_FEATURES, _PAIRS = 200, 30
+DRAWN_FEATURES, DRAWN_PAIRS = 24, 3
+_FEATURES, _PIECES, _PAIRS = 200, 12, 30
 # A smaller share of the variance is the fit's noise, which a plot would blow up to full size.
 _LEAST_SHARE = 5e-4
 _NO_LAYOUT: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
@@ -66,7 +66,8 @@ class ReportCharts:
         self.pairs = {pair: self._pair(pair) for pair in list(pairs)[:_PAIRS]}
         self.pair_links = {pair: f"pair-{rank}" for rank, pair in enumerate(self.pairs)}
         self.features = self._features(shares)
-        self.overall = _overall_pictures(findings)
+        # The surrogate's pairs have numbers of their own, and a pair gets only one.
+        self.overall = _overall_pictures(findings, bool(pairs) and findings.surrogate is None)
         if findings.effects is not None and any(map(len, findings.effects.dots.values())):
             self.overall["beeswarm"] = [figures.beeswarm(findings.effects, findings.players.names)]
         if pairs:
@@ -103,7 +104,7 @@ class ReportCharts:
         shaped = [] if findings.surrogate is None else [term for term in shares if len(term) == 1]
         order = dict.fromkeys([*dots, *(players.names.index(name) for (name,) in shaped)])
         found = {}
-        for player in list(order)[: _FEATURES if findings.domains else DRAWN_FEATURES]:
+        for player in list(order)[: _FEATURES if findings.domains else _PIECES]:
             name, (first, *others) = players.names[player], players.features[player]
             dependence = None
             if effects is not None and len(dots.get(player, ())):
@@ -151,7 +152,7 @@ def _wrapped(charts: "Iterable[Chart]") -> list[Figure]:
     return [Figure(chart.title, chart=chart) for chart in charts]
 
 
-def _overall_pictures(findings: Findings) -> dict[str, list[Figure]]:
+def _overall_pictures(findings: Findings, has_pairs: bool) -> dict[str, list[Figure]]:
     if findings.screening is None or (findings.words is None and findings.schema.axes is None):
         return {}
     # matplotlib is slow to import, and a table needs none of it.
@@ -159,7 +160,7 @@ def _overall_pictures(findings: Findings) -> dict[str, list[Figure]]:
 
     if findings.words is not None:
         return {name: _wrapped(found) for name, found in text.text_charts(findings).items()}
-    return {"regions": _wrapped(charts.pictures_of(findings.screening))}
+    return {"regions": _wrapped(charts.pictures_of(findings.screening)[: 1 + has_pairs])}
 
 
 def _row_pictures(findings: Findings, row: RowFindings) -> dict[str, list[Figure]]:
@@ -173,9 +174,8 @@ def _row_pictures(findings: Findings, row: RowFindings) -> dict[str, list[Figure
     found = {"picture": list(filter(None, [charts.row_picture(row)]))}
     for part, result in results.items():
         if result is not None and (part != "contrast" or result.found):
-            found[part] = (charts.charts_of if part == "interactions" else charts.pictures_of)(
-                result
-            )
+            draw = charts.charts_of if part == "interactions" else charts.pictures_of
+            found[part] = draw(result)
     return {part: _wrapped(pictures) for part, pictures in found.items() if pictures}
 
 

@@ -1,6 +1,7 @@
 """A page's first screen: what the model does, how well, and by what, in plain words."""
 
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from xai_torch.errors import listing, printable
 from xai_torch.models.roles import ROLES
-from xai_torch.viz.aggregates import OTHER
+from xai_torch.viz.aggregates import OTHER, Quality
 from xai_torch.viz.findings import Findings, noun_of, part_of, term_shares
 from xai_torch.viz.highlights import ResponseFindings, shortened
 from xai_torch.wording import aligned, counted, number
@@ -18,6 +19,7 @@ _SUSPICIOUS_SCORE = 0.998
 # A rank correlation from which a trend is called steady.
 _STEADY = 0.7
 _PROBABILITY = re.compile(r"^P\((.*)\)$", re.DOTALL)
+_SCORE = re.compile(r"^the (?:log-odds|logit|margin) of (.*)$", re.DOTALL)
 
 
 class Driver(NamedTuple):
@@ -44,6 +46,11 @@ def plain_quantity(findings: Findings, quantity: str) -> str:
         return printable(f"the predicted {label}")
     if quantity == "P(the predicted class)":
         return "the probability of its answer"
+    if isinstance(findings, ResponseFindings):
+        return "its score for that response"
+    quantity = _SCORE.sub(r"its score for “\1”", quantity).replace(
+        "“the predicted class”", "its answer"
+    )
     return printable(_PROBABILITY.sub(r"the probability of “\1”", quantity))
 
 
@@ -106,6 +113,8 @@ def merit(findings: Findings) -> str:
         )
     else:
         return f"{tested} nothing could be measured, as the answers or its scores are all alike."
+    if _is_guessing(findings, quality):
+        sentence += " So it does no better than guessing."
     if max(measures.get("accuracy", 0), measures.get("r2", 0)) > _SUSPICIOUS_SCORE:
         sentence += (
             " It is almost never wrong. Unless the task is that easy, it has seen these cases, or "
@@ -114,10 +123,31 @@ def merit(findings: Findings) -> str:
     return sentence
 
 
+def _is_guessing(findings: Findings, quality: Quality) -> bool:
+    measures = quality.measures
+    if findings.outputs.cutoff is not None:
+        # A cutoff gives accuracy up on purpose.
+        return measures.get("auc", 1) <= 0.5
+    if quality.confusion is None or quality.guess is None:
+        return measures.get("r2", 1) <= 0
+    return measures["accuracy"] <= quality.guess
+
+
+def _player_shares(findings: Findings) -> dict[str, float]:
+    """Each one's share of the variance, with its part in interactions."""
+    shares: dict[str, float] = defaultdict(float)
+    for term, share in term_shares(findings).items():
+        # A screened player's score holds its interactions already.
+        if len(term) == 1 or findings.surrogate is not None:
+            for name in term:
+                shares[name] += share / len(term)
+    return shares
+
+
 def drivers(findings: Findings) -> tuple[str, list[Driver]]:
     """A sentence on what the amounts mean, and the strongest players."""
     effects, words, names = findings.effects, words_of(findings), findings.players.names
-    shares = {term[0]: share for term, share in term_shares(findings).items() if len(term) == 1}
+    shares = _player_shares(findings)
     are_shares = False
     if findings.words is not None:
         shapley = findings.rows[0].shapley

@@ -84,10 +84,10 @@ def confusion(findings: Findings) -> Table | None:
     if len(names) <= _MATRIX_CLASSES:
         heats = counts / counts.sum(1, keepdims=True).clip(1) * (1 - 2 * np.eye(len(names)))
         lines = [
-            (f"Truly {name}", [Cell(f"{n:,}", heat) for n, heat in zip(line, heat, strict=True)])
+            (name, [Cell(f"{n:,}", heat) for n, heat in zip(line, heat, strict=True)])
             for name, line, heat in zip(names, counts, heats, strict=True)
         ]
-        return Table(["", *(f"Decided {name}" for name in names)], lines)
+        return Table(["Truly ↓ decided →", *names], lines)
     wrong = counts - np.diag(counts.diagonal())
     worst = np.argsort(-wrong, axis=None, kind="stable")[:_CONFUSIONS]
     lines = [

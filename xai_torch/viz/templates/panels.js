@@ -73,6 +73,7 @@ async function enliven(place) {
   let renderer = "svg";
   if ("player" in spec.usermeta) {
     spec.datasets = { rows: rings(spec.usermeta) };
+    if (!spec.datasets.rows.length) spec.layer = spec.layer.filter((layer) => !layer.data.name);
     if (spec.datasets.rows.length > 100) {
       renderer = "canvas";
       const mark = spec.layer.find((layer) => layer.data.name).mark;
