@@ -126,9 +126,9 @@ def test_the_command_names_rows_and_breaks_down_a_dropped_column():
         ({"ids": 3}, "takes a column's name"),
         ({"cohorts": ["key"]}, "makes no cohorts"),
         ({"cohorts": "region", "rows": X[:1]}, "no column of `rows`"),
-        ({"embed_model": True}, "cannot hold this model"),
+        ({"embed_model": True, "output": "logit", "model": lambda t: t["a"]}, "cannot hold this"),
     ],
 )
 def test_a_mistake_is_named(options, message):
     with pytest.raises(xt.InputError, match=message):
-        findings(MODEL, **options)
+        findings(**{"model": MODEL, **options})

@@ -16,8 +16,11 @@ from sklearn.ensemble import (
     HistGradientBoostingRegressor,
     RandomForestClassifier,
 )
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -257,9 +260,9 @@ def mixed_table(count=400):
     return table.assign(b=table["b"].mask(random.random(count) < 0.1)), score
 
 
-def coded(model):
+def coded(model, *steps):
     encoder = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
-    return make_pipeline(encoder, model)
+    return make_pipeline(encoder, *steps, model)
 
 
 BOOSTER = HistGradientBoostingClassifier(max_iter=15)
@@ -267,6 +270,12 @@ FOREST = coded(RandomForestClassifier(10, max_depth=5, random_state=0))
 KINDS = [
     (BOOSTER, 2, {"cutoff": 0.3, "target": 0}),
     long(BOOSTER, 3, {}),
+    long(coded(LogisticRegression(), SimpleImputer(add_indicator=True), StandardScaler()), 3, {}),
+    long(
+        coded(MLPClassifier((8, 8), solver="lbfgs", alpha=3, random_state=0), SimpleImputer()),
+        2,
+        {},
+    ),
     long(FOREST, 2, {"target": 0}),
     long(FOREST, 3, {}),
     long(FOREST, 3, {"target": 1}),

@@ -258,7 +258,7 @@ def _add_report(add: _Flags) -> None:
         "order or else sorted."
     )
     add("--cutoff P", text, float)
-    text = "Put the model's trees in the page, for exact what-if answers. Its readers then have it."
+    text = "Put the model in the page, for exact what-if answers. Its readers then have it."
     add("--embed-model", text, bool, default=False)
     add("--seed", "For the split, the default model and all draws.", int, default=0)
 

@@ -120,7 +120,9 @@ def _dots(
 ) -> pd.DataFrame:
     """Means of at least `size` rows that are alike in the feature and in its Shapley value."""
     everyone, is_missing = np.arange(len(codes)), np.isnan(codes)
-    ranks = pd.Series(codes).rank(pct=True).to_numpy()
+    # Among the distinct values, so that the least is low however many rows have it.
+    places = pd.Series(codes).rank(method="dense") - 1
+    ranks = (places / max(1, places.max())).to_numpy()
     strata: list[tuple[str | None, NDArray[np.int64]]]
     if feature is None or feature.is_free:
         strata = [(OTHER, everyone)]

@@ -164,8 +164,9 @@ def explain(
             or has its classes in another order.
         images: Gives the picture to show for a row's name, as for a table of concepts. A concept
             model or a hidden layer that is given images shows those by itself.
-        embed_model: Put the model's trees in the page, so that its what-if answers are the model's
-            own and not the surrogate's. Whoever has the page then has the model.
+        embed_model: Put the model in the page, so that what-if answers are its own and not the
+            surrogate's. Whoever has the page then has the model. It works for trees, linear models
+            and scikit-learn's MLP.
         random_state: The seed of all draws.
 
     Returns:

@@ -1,14 +1,16 @@
-"""A surrogate's tables, or a model's trees, as the plain values that a page computes with."""
+"""A surrogate's tables, or a converted model, as the plain values that a page computes with."""
 
+import json
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from xai_torch.errors import printable
 from xai_torch.models.box import BlackBox
+from xai_torch.models.dense import Dense, Numbers
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 # Those that templates/what_if.js has.
 _LINKS = ("identity", "exp", "sigmoid", "softplus", "log_softmax")
-_MOST_NODES, _MOST_CELLS = 200_000, 600_000
+_MOST_NUMBERS, _MOST_CELLS = 1_500_000, 600_000
 # A knot is some row's value, so it is moved by up to this share of the way to the next.
 _BLUR = 0.05
 _STEPS = 50_000
@@ -28,12 +30,17 @@ _STEPS = 50_000
 def why_not_embedded(box: BlackBox) -> str | None:
     """Why a page cannot hold this model, if it cannot."""
     core = box.core
-    if not (isinstance(core, TreeEnsemble) and box.schema.is_table):
-        return "A page can only run a tree, a forest or a booster on a table."
-    if core.link_name not in _LINKS or len(core.base) != box.outputs.width:
-        return "A page cannot repeat what this model does to the sum of its trees."
-    if len(core.feature) > _MOST_NODES:
-        return f"Its trees have {len(core.feature):,} nodes, and a page takes {_MOST_NODES:,}."
+    if not (isinstance(core, TreeEnsemble | Dense) and box.schema.is_table):
+        return "A page can only run trees, a linear model or scikit-learn's MLP, on a table."
+    if isinstance(core, TreeEnsemble):
+        link, width = core.link_name, len(core.base)
+    else:
+        link, width = core.link, len([core, *core.layers][-1].get_buffer("bias"))
+    if link not in _LINKS or width != box.outputs.width:
+        return "A page cannot repeat this model's last step."
+    size = sum(buffer.numel() for buffer in core.buffers())
+    if size > _MOST_NUMBERS:
+        return f"It consists of {size:,} numbers, and a page takes {_MOST_NUMBERS:,}."
     return None
 
 
@@ -50,6 +57,8 @@ def what_if_of(
     engine = None
     if embeds_model and isinstance(box.core, TreeEnsemble):
         engine = _trees(box.core)
+    elif embeds_model and isinstance(box.core, Dense):
+        engine = _dense(box.core)
     elif surrogate is not None and box.schema.is_table and not box.schema.is_hidden:
         engine = _tables(surrogate, box.outputs)
         if box.classes is not None and len(box.classes) > 2:
@@ -76,8 +85,24 @@ def _reading(outputs: Outputs, target: Target) -> dict[str, Any]:
     return reading
 
 
+def _arrays(module: nn.Module) -> dict[str, Any]:
+    return {name: buffer.tolist() for name, buffer in module.named_buffers(recurse=False)}
+
+
+def _dense(core: Dense) -> dict[str, Any]:
+    shares = list(map(_arrays, core.shares))
+    for arrays, share in zip(shares, core.shares, strict=True):
+        if isinstance(share, Numbers):
+            # As text, since JSON has no infinity.
+            constants = [list(map(json.dumps, line)) for line in arrays["constants"]]
+            arrays |= {"kinds": list(share.kinds), "constants": constants}
+    layers = list(map(_arrays, core.layers))
+    parts = {"shares": shares, "layers": layers, "activation": core.activation, "link": core.link}
+    return _arrays(core) | parts
+
+
 def _trees(core: TreeEnsemble) -> dict[str, Any]:
-    arrays = {name: buffer.tolist() for name, buffer in core.named_buffers(recurse=False)}
+    arrays = _arrays(core)
     for name in ("missing_right", "level_right"):
         arrays[name] = list(map(int, arrays[name]))
     arrays["threshold"] = [None if one == math.inf else one for one in arrays["threshold"]]

@@ -1,4 +1,4 @@
-// A changed row's output, from the model's trees or the surrogate's tables. A missing value is null.
+// A changed row's output, from the model or the surrogate's tables. A missing value is null.
 
 const FIRST_CONTROLS = 6;
 const sigmoid = (x) => 1 / (1 + Math.exp(-x));
@@ -17,13 +17,12 @@ const LINKS = {
   log_softmax: logSoftmax,
 };
 
+const levelSlot = (code, count) => (code === null ? count + 1 : Math.min(code, count));
+
 // As `TreeEnsemble.child`.
 function goesRight(trees, node, codes) {
   const feature = trees.feature[node], code = codes[feature], start = trees.level_start[node];
-  if (start > 0) {
-    const count = trees.level_counts[feature];
-    return trees.level_right[start + (code === null ? count + 1 : Math.min(code, count))];
-  }
+  if (start > 0) return trees.level_right[start + levelSlot(code, trees.level_counts[feature])];
   return code === null ? trees.missing_right[node] : code > (trees.threshold[node] ?? Infinity);
 }
 
@@ -36,6 +35,45 @@ function treeOutputs(trees, codes) {
     trees.value[node].forEach((value, k) => { sums[trees.first_output[tree] + k] += value; });
   });
   return LINKS[trees.link](sums.map((sum) => sum / trees.divisor));
+}
+
+// As in models/arithmetic.py and models/dense.py.
+const STEPS = {
+  add: (x, value) => x + value,
+  multiply: (x, value) => x * value,
+  divide: (x, value) => x / value,
+  at_least: Math.max,
+  at_most: Math.min,
+  single: Math.fround,
+  snap: (x, radius) => (Math.abs(x) <= radius ? 0 : x),
+  blank: (x, value) => (x === value ? NaN : x),
+  fill: (x, value) => (Number.isNaN(x) ? value : x),
+  flag: (x) => Number(Number.isNaN(x)),
+  above: (x, value) => (Number.isNaN(x) ? x : Number(x > value)),
+  equals: (x, value) => (Number.isNaN(x) ? x : Number(Math.trunc(x) === value)),
+  square: (x) => x * x,
+};
+const ACTIVATIONS = { identity: (x) => x, logistic: sigmoid, tanh: Math.tanh, relu: (x) => Math.max(x, 0) };
+
+function denseOutputs(net, codes) {
+  const plus = (sums, weights, x) => sums.map((sum, k) => sum + x * weights[k]);
+  let sums = net.bias;
+  for (const share of net.shares) {
+    share.features.forEach((feature, i) => {
+      const code = codes[feature];
+      if (share.table) {
+        sums = plus(sums, share.table[share.starts[i] + levelSlot(code, share.counts[i])], 1);
+      } else {
+        const x = share.kinds.reduce(
+          (value, kind, step) => STEPS[kind](value, Number(share.constants[step][i])), code ?? NaN);
+        sums = plus(sums, share.weight[i], x);
+      }
+    });
+  }
+  for (const { weight, bias } of net.layers) {
+    sums = sums.reduce((next, x, i) => plus(next, weight[i], ACTIVATIONS[net.activation](x)), bias);
+  }
+  return LINKS[net.link](sums);
 }
 
 // The nodes around a value and their weights, as `locate`. The last node is for a missing value.
@@ -66,7 +104,7 @@ function tableSums(tables, codes) {
 
 function rawOutputs(number, codes) {
   const { source, engine, outputs } = data.what_if;
-  if (source === "model") return treeOutputs(engine, codes);
+  if (source === "model") return (engine.roots ? treeOutputs : denseOutputs)(engine, codes);
   const before = tableSums(engine, data.rows[number].codes), after = tableSums(engine, codes);
   return outputs[number].map((output, column) => engine.to_raw.reduce(
     (sum, shares, k) => sum + shares[column] * (after[k] - before[k]), output ?? -Infinity));

@@ -1,0 +1,49 @@
+"""Redraws the screenshots of docs/report.md. It needs playwright, and Chromium on PATH."""
+
+import io
+import os
+import re
+import shutil
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from PIL import Image
+from playwright.sync_api import Page, sync_playwright
+
+DOCS = Path(__file__).parents[2] / "docs"
+_WIDTH, _COLOURS = 1100, 256
+
+
+def screenshots() -> None:
+    """Run the page's example, and take pictures of the report that it saves."""
+    manual = (DOCS / "report.md").read_text(encoding="utf-8")
+    chromium = os.environ.get("XAI_TORCH_BROWSER") or shutil.which("chromium")
+    with TemporaryDirectory() as folder, chdir(folder), sync_playwright() as playwright:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": _WIDTH, "height": 800})
+        page.goto(Path("audit/report.html").resolve().as_uri())
+        page.locator('[aria-label="Interaction map"] .chart').wait_for()
+        _save(page, "report.png", "#summary", "#facts")
+        _save(page, "report-overall.png", "#overall", "#pair-0")
+        _save(page, "report-cohorts.png", "#cohorts", "#cohorts")
+        page.get_by_label("Decision").select_option("refused")
+        page.get_by_label("Search").fill("L-204")
+        page.locator(".chosen .what-if").get_by_label("debt", exact=True).fill("9000")
+        _save(page, "report-row.png", "#rows", "#cards")
+
+
+def _save(page: Page, name: str, first: str, last: str) -> None:
+    """The part of the page from the top of one element to the bottom of another."""
+    page.evaluate("scrollTo(0, 0)")
+    top, bottom = (page.locator(selector).bounding_box() for selector in (first, last))
+    assert top is not None and bottom is not None
+    whole = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
+    part = whole.crop((0, int(top["y"]) - 8, _WIDTH, int(bottom["y"] + bottom["height"]) + 16))
+    small = part.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    small.save(DOCS / "pictures" / name, optimize=True)
+
+
+if __name__ == "__main__":
+    screenshots()
