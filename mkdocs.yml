@@ -66,6 +66,7 @@ nav:
       - Audit a model:
           - From the command line: command-line.md
           - From Python: python.md
+          - Share a report: report.md
           - Draw a result: plots.md
           - Give the reasons for each decision: reason-table.md
       - Ask a question:

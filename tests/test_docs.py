@@ -21,6 +21,7 @@ def blocks(page, language):
 EXAMPLES = [
     ("README.md", "Enough on its own", ["audit/report.html"]),
     ("docs/tutorial.md", 'Would be "approved" with: debt', ["audit/report.html"]),
+    ("docs/report.md", "L-2040", ["audit/report.html"]),
     ("docs/choosing.md", "[0.16 0.16]\nCalibrated weights: [0. 0.]", []),
     ("docs/migrating.md", "True\nall rows: 0% apart", []),
     ("docs/command-line.md", "Wrote xai-report", ["xai-report/report.html"]),
@@ -87,7 +88,7 @@ def test_examples_print_and_draw_what_their_page_shows(
         stale = wording(example["shown"] or "") - wording(printed) - {CUT}
         assert not stale, f"Run `scripts/docs redraw {Path(page).stem}`."
     assert phrase in "".join(printed for _, printed in results)
-    drawn = [name for name in pictures_of(text) if name != SCREENSHOT]
+    drawn = [name for name in pictures_of(text) if not name.startswith(SCREENSHOT)]
     assert all(Path(name).stat().st_size for name in written + drawn)
 
 

@@ -21,8 +21,8 @@ EXAMPLE = re.compile(
     re.DOTALL,
 )
 CUT = "..."
-# The one picture that is taken by a browser, of the report that a page saves.
-SCREENSHOT = "report.png"
+# How the names of the pictures begin that a browser takes, in scripts/reproduction/screenshots.py.
+SCREENSHOT = "report"
 
 
 def run_examples(text: str) -> Iterator[tuple[re.Match[str], str]]:

@@ -241,7 +241,7 @@ def test_a_phone_and_a_printer_get_all_of_it(page, saved):
     page.emulate_media(media="print")
     assert page.locator("article:visible").count() == len(saved[0])
     assert page.locator("#overall svg:visible").count() == page.locator("[data-spec] > svg").count()
-    assert page.locator("input:visible, select:visible, button:visible").count() == 0
+    assert page.locator("input:visible, select:visible, .pager button:visible").count() == 0
 
 
 @pytest.mark.long

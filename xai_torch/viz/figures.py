@@ -46,6 +46,8 @@ _CONFIG = {
         "titleFontSize": 12,
         "titleFontWeight": "normal",
         "labelLimit": _LABEL,
+        # A reader's font may be wider than the one that the drawn charts were laid out with.
+        "titlePadding": 10,
         "gridColor": "#eef0f2",
         "domainColor": GREY,
         "tickColor": GREY,
@@ -55,7 +57,13 @@ _CONFIG = {
     "axisQuantitative": {"tickCount": 5},
     "axisTemporal": {"tickCount": 4},
     "axisDiscrete": {"ticks": False, "domain": False, "labelPadding": 6},
-    "legend": {"orient": "top", "labelFontSize": 12, "title": None, "labelLimit": 110},
+    "legend": {
+        "orient": "top",
+        "labelFontSize": 12,
+        "title": None,
+        "labelLimit": 110,
+        "columnPadding": 20,
+    },
 }
 _TIP = {"tooltip": {"field": "tip", "type": "nominal"}}
 _OWN_COLOUR = {"color": {"field": "colour", "type": "nominal", "scale": None}}

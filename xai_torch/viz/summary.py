@@ -16,8 +16,10 @@ from xai_torch.wording import aligned, counted, number
 
 _DRIVERS, _NAMED_CLASSES = 5, 6
 _SUSPICIOUS_SCORE = 0.998
-# A rank correlation from which a trend is called steady.
+# The correlation with a value's rank from which a trend is called steady.
 _STEADY = 0.7
+# A smaller share of the largest effect may be noise, and is given no trend.
+_NOTABLE = 0.02
 _PROBABILITY = re.compile(r"^P\((.*)\)$", re.DOTALL)
 _SCORE = re.compile(r"^the (?:log-odds|logit|margin) of (.*)$", re.DOTALL)
 
@@ -185,11 +187,13 @@ def trend(findings: Findings, player: int) -> str:
     effects = findings.effects
     if effects is None or player not in effects.dots or "the predicted class" in effects.quantity:
         return ""
+    if effects.sizes[player] < _NOTABLE * effects.sizes.max():
+        return ""
     dots = effects.dots[player]
     numbers = dots.dropna(subset="value")
     if numbers["value"].nunique() > 1 and numbers["shapley"].nunique() > 1:
         pair = numbers[["value", "shapley"]].astype(float)
-        agreement = float(pair["value"].rank().corr(pair["shapley"].rank()))
+        agreement = float(pair["value"].rank().corr(pair["shapley"]))
         if abs(agreement) < _STEADY:
             return "no steady trend"
         feature = findings.schema.features[findings.players.features[player][0]]
