@@ -134,7 +134,7 @@ def test_without_scripts_the_page_reads_in_full(opened, saved):
     assert not re.search(r"(?i)surrogate|shapley|screening|\bterm|log-odds|--\w|[a-z]=[(\[]", first)
     assert f"right {report._findings.quality.measures['accuracy']:.1%} of" in first
     assert "checks passed" in first and HOSTILE["debt"] in first
-    assert f"R² {report.surrogate.fidelity:.3f}" in page.locator("#overall").inner_text()
+    assert f"R² {report._findings.surrogate.fidelity:.3f}" in page.locator("#overall").inner_text()
     assert page.locator("#overall svg:visible").count() >= 2 * len(report.shapley.feature_names)
     assert page.locator("input:visible, select:visible, button:visible").count() == 0
     assert listed(page) == IDS
@@ -154,7 +154,7 @@ def test_without_scripts_the_page_reads_in_full(opened, saved):
     assert f"Their largest is the feature with the largest Shapley value in {same} of 3" in (
         page.locator("#rows").inner_text()
     )
-    for term, share in report.surrogate.importance().items():
+    for term, share in report._findings.surrogate.importance().items():
         if len(term) == 2:
             pattern = re.escape(" × ".join(term)) + r" \(?([\d.]+%)"
             found = re.findall(pattern, page.locator("main").inner_text() + str(report))
@@ -272,7 +272,9 @@ KINDS = [
     long(BOOSTER, 3, {}),
     long(coded(LogisticRegression(), SimpleImputer(add_indicator=True), StandardScaler()), 3, {}),
     long(
-        coded(MLPClassifier((8, 8), solver="lbfgs", alpha=3, random_state=0), SimpleImputer()),
+        coded(
+            MLPClassifier((8, 8), learning_rate_init=0.1, tol=0.1, random_state=0), SimpleImputer()
+        ),
         2,
         {},
     ),
@@ -281,6 +283,19 @@ KINDS = [
     long(FOREST, 3, {"target": 1}),
     long(HistGradientBoostingRegressor(max_iter=15, loss="poisson"), 0, {}),
 ]
+
+
+def by_surrogate(report, box, row, changed, target):
+    """The model's own answer, moved as far as the surrogate's is."""
+    shift = (report.surrogate.predict(changed) - report.surrogate.predict(row))[0]
+    if box.classes is None:
+        return box.predict(row)[0] + float(shift)
+    own = torch.tensor(box.predict_proba(row)[0])
+    if box.output == "probability":
+        return float((own[target] + shift[target if len(shift) > 1 else 0]).clamp(0, 1))
+    if len(shift) == 1:
+        return float((own[target].logit() + shift).sigmoid())
+    return float((own.log() + shift).softmax(0)[target])
 
 
 @pytest.mark.parametrize("embeds", [True, pytest.param(False, marks=pytest.mark.long)])
@@ -299,8 +314,10 @@ def test_what_if_answers_are_the_model_s(opened, tmp_path, model, classes, optio
     for change in ({"a": -1.5, "kind": "x"}, {"a": 1.2, "kind": "z"}, {"b": np.nan, "kind": "y"}):
         row = table[:1].assign(**change).astype(table.dtypes)
         expected = model.predict_proba(row)[0, target] if classes else model.predict(row)[0]
+        if not embeds:
+            expected = by_surrogate(report, box, table[:1], row, target)
         found, sentence = what_if(page, **change)
-        assert found == pytest.approx(expected, abs=1e-9 if embeds else 0.15)
+        assert found == pytest.approx(expected, abs=1e-9 if embeds else 5e-3)
         assert not (classes and embeds) or sentence.endswith(f" {box.predict(row)[0]}")
 
 
@@ -317,9 +334,9 @@ def test_five_thousand_rows_fit_and_the_last_can_be_opened(opened, tmp_path):
     page = opened(path)
     page.get_by_role("button", name="Next").click()
     assert listed(page) == [f"case-{i}" for i in range(10, 20)]
-    page.get_by_label("kind").first.select_option("y")
+    page.locator('[data-filter="cohort-0"]').select_option("y")
     assert f"of {(table['kind'] == 'y').sum():,} that" in page.locator("#count").inner_text()
-    page.get_by_label("kind").first.select_option(index=0)
+    page.locator('[data-filter="cohort-0"]').select_option(index=0)
     page.get_by_label("Search").fill("case-4999")
     assert f"{report[4999].prediction:.3f}" in page.locator("#row-4999").inner_text()
 

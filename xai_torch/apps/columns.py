@@ -39,14 +39,13 @@ class CohortColumn:
             names, named = _ranges(data)
         else:
             names, named = _levels(name, data)
-        found = [
+        found: list[Any] = [
             None
             if column is None
             else pd.Categorical(np.where(column.isna(), MISSING, named(column)), [*names, MISSING])
             for column in columns
         ]
-        assert found[0] is not None
-        return cls(name, found[0], found[1], found[2])
+        return cls(name, *found)
 
 
 def _ranges(column: "pd.Series[Any]") -> tuple[list[str], Any]:

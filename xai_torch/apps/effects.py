@@ -75,7 +75,7 @@ def _domain(feature: Feature, codes: NDArray[np.float64]) -> Domain:
         return Domain([], None, has_missing)
     if feature.levels is not None:
         counts = pd.Series(present.astype(np.int64)).value_counts().head(MAX_LISTED_LEVELS)
-        by_level = {feature.decode(code): count for code, count in counts.to_dict().items()}
+        by_level = dict(zip(map(feature.decode, counts.index), counts, strict=True))
         listed = common_levels(feature.name, by_level)
         levels = [int(code) for code in counts.index if feature.decode(code) in listed]
         return Domain(levels, None, has_missing)

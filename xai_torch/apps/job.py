@@ -354,9 +354,15 @@ def run(
     if is_bag and shown is None:
         raise InputError("A wide sparse table is explained by its rows, and none was.")
     found = _row_findings(
-        game, names, encoded if shown is None else shown.rows, raw, decisions, local, setting
+        game,
+        names,
+        places,
+        encoded if shown is None else shown.rows,
+        raw,
+        decisions,
+        local,
+        setting,
     )
-    found = [_named(row, place, setting) for row, place in zip(found, places, strict=True)]
     if "reasons" in explainers and len(encoded) and not is_bag:
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
@@ -429,15 +435,6 @@ def _some_answers(game: Game, data: Tensor) -> Tensor:
     """The outputs on a few rows, by which a model without weights is known again."""
     some = spread_rows(data)
     return game.using().evaluate(some[game.rules.obeyed(some)] if game.rules else some)
-
-
-def _named(row: RowFindings, place: int, setting: Setting) -> RowFindings:
-    """With the id and the cohorts that stand at this `place` in the user's table."""
-    columns = [column.data if column.rows is None else column.rows for column in setting.cohorts]
-    row = replace(row, cohorts=tuple(str(column[place]) for column in columns))
-    if setting.ids is None or setting.ids[place] is None:
-        return row
-    return replace(row, name=setting.ids[place], number=row.name)
 
 
 def _default_shapley_scale(game: Game) -> str:
@@ -606,6 +603,7 @@ def _on_added_triples(screening: Screening, surrogate: "Surrogate | None") -> li
 def _row_findings(
     game: Game,
     names: list[Any],
+    places: list[int],
     rows: Tensor,
     raw: Tensor,
     decisions: Tensor,
@@ -616,9 +614,11 @@ def _row_findings(
     cautions = [""] * len(rows) if game.box.schema.is_bag else cautions_of(game.box.schema, rows)
     decided, explained = outputs.labels(decisions).tolist(), outputs.labels(targets).tolist()
     predictions = game.target.read(raw, targets).tolist()
+    columns = [column.data if column.rows is None else column.rows for column in setting.cohorts]
+    ids = [None if setting.ids is None else setting.ids[place] for place in places]
     return [
         RowFindings(
-            name,
+            name if ids[i] is None else ids[i],
             rows[i],
             None if outputs.classes is None else decided[i],
             outputs.class_slot,
@@ -628,6 +628,8 @@ def _row_findings(
             **{part: local[part][i] if part in local else None for part in LOCAL_PARTS},
             caution=cautions[i],
             image=setting.images(name) if setting.images else None,
+            number=None if ids[i] is None else name,
+            cohorts=tuple(str(column[places[i]]) for column in columns),
         )
         for i, name in enumerate(names)
     ]

@@ -62,7 +62,9 @@ class ReportCharts:
         self.interactions = {
             term: share for term, share in shares.items() if len(term) > 1 and share >= _LEAST_SHARE
         }
-        pairs = {term: share for term, share in self.interactions.items() if len(term) == 2}
+        pairs: dict[NamedTerm, float] = {
+            term: share for term, share in self.interactions.items() if len(term) == 2
+        }
         self.pairs = {pair: self._pair(pair) for pair in list(pairs)[:_PAIRS]}
         self.pair_links = {pair: f"pair-{rank}" for rank, pair in enumerate(self.pairs)}
         self.features = self._features(shares)
@@ -111,14 +113,15 @@ class ReportCharts:
                 feature = None if others else findings.schema.features[first]
                 dependence = figures.dependence(effects, player, name, feature)
             shape = self._shape((name,))
-            drawn = shape and figures.shape_of_one(shape, self._domain(name))
+            drawn = None if shape is None else figures.shape_of_one(shape, self._domain(name))
             if dependence or drawn:
                 found[player] = FeatureFigures(dependence, drawn)
         return found
 
     def _pair(self, pair: NamedTerm) -> Figure | None:
         shape = self._shape(pair)
-        return shape and figures.shape_of_pair(shape, list(map(self._domain, pair)))
+        domains = list(map(self._domain, pair))
+        return None if shape is None else figures.shape_of_pair(shape, domains)
 
     def _shape(self, term: NamedTerm) -> Shape | None:
         nim = self._findings.surrogate
