@@ -21,7 +21,7 @@ from xai_torch.apps.columns import CohortColumn, ids_of
 from xai_torch.apps.dataset import Dataset, Extras, read_dataset
 from xai_torch.apps.default_models import train_default_model
 from xai_torch.apps.default_rows import every_row, varied_rows
-from xai_torch.apps.label_check import require_honest_labels
+from xai_torch.apps.label_check import read_by_labels, require_honest_labels
 from xai_torch.apps.options import BUNDLES_HOLD, METHODS, Options
 from xai_torch.apps.report import Report
 from xai_torch.core.game import Game
@@ -296,6 +296,8 @@ def _wrapped(
 
 
 def _with_model(dataset: Dataset, model: Any, box: BlackBox, options: Options) -> _Prepared:
+    if options.task != "regression":
+        box = read_by_labels(box, dataset.features.loc[dataset.labels.index], dataset.labels)
     if box.outputs.guessed and box.outputs.width == 1:
         if dataset.has_classes(options.task):
             raise InputError(

@@ -27,7 +27,7 @@ from xai_torch.apps.checks import (
 from xai_torch.apps.columns import CohortColumn, cohort_columns, ids_of, without_ids
 from xai_torch.apps.default_rows import every_row, varied_rows
 from xai_torch.apps.effects import for_all_rows
-from xai_torch.apps.label_check import require_honest_labels
+from xai_torch.apps.label_check import read_by_labels, require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
 from xai_torch.apps.overall import overall_findings
 from xai_torch.apps.phrases import Phrases, PhrasesLike
@@ -210,6 +210,8 @@ def explain(
         others=[rows, calibration and calibration[0], test and test[0]], is_for_report=True
     )
     box = box_under_rules(model, data, rules, output, classes, hints)
+    if calibration is not None:
+        box = read_by_labels(box, *calibration)
     if cutoff is not None:
         box = with_cutoff(box_for_target(box, target, *calibration or ()), cutoff)
     if calibration is not None and not box.schema.is_hidden:

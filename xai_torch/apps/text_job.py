@@ -88,7 +88,7 @@ class TextJob:
         shapley, screening, reasons, checks = self._explained(box, label, plain, budget)
 
         is_classifier = box.classes is not None
-        shown = Target(box.outputs, label, "probability" if is_classifier else "raw")
+        shown = Target(box.outputs, label, box.outputs.usual_scale)
         row = RowFindings(
             0,
             self.whole[0],

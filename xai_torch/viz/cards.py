@@ -23,7 +23,7 @@ from xai_torch.shapley.result import (
 from xai_torch.viz.findings import Findings, RowFindings
 from xai_torch.viz.highlights import shortened
 from xai_torch.viz.summary import words_of
-from xai_torch.wording import aligned, counted, number
+from xai_torch.wording import aligned, counted, number, plus_minus
 
 _STEPS, _WEIGHTS, _NAMED = 8, 5, 4
 _MINIMALITY = {
@@ -86,8 +86,7 @@ def waterfall(row: Attribution, origin: str) -> list[Step]:
     start, end = (aligned(float(one), largest) for one in (row.base_values, row.predictions))
     steps = [Step(origin, start, "", places[0], 0, "end")]
     for (name, value, error), before, after in zip(lines, places, places[1:], strict=False):
-        amount, doubt = aligned(value, largest, signed=True), aligned(error, largest)
-        doubt = f"± {doubt}" if doubt.strip("0.") else ""
+        amount, doubt = aligned(value, largest, signed=True), plus_minus(aligned(error, largest))
         extent = min(before, after), round(abs(after - before), 1)
         steps.append(
             Step(shortened(name, 120), amount, doubt, *extent, "up" if value > 0 else "down")

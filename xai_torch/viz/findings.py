@@ -21,7 +21,7 @@ from xai_torch.rules.ties import Tie
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
 from xai_torch.viz.aggregates import Cohorts, Domain, Effects, Provenance, Quality, WhatIf
-from xai_torch.wording import aligned, counted, number, table, term_name
+from xai_torch.wording import aligned, counted, number, plus_minus, table, term_name
 
 if TYPE_CHECKING:
     from xai_torch.models.text import Words
@@ -92,7 +92,7 @@ def _on_pairs(row: Interactions) -> str:
         (
             term_name(tuple(names[j] for j in pair.players)),
             aligned(pair.value, largest, signed=True),
-            f"± {aligned(pair.stderr, largest)}" if pair.stderr else "",
+            plus_minus(aligned(pair.stderr, largest)),
         )
         for pair in pairs
     ]

@@ -10,7 +10,7 @@ from xai_torch.errors import printable, printable_lines
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.shapley.tokens import TokenAttribution
 from xai_torch.viz.findings import Findings, RowFindings
-from xai_torch.wording import aligned, number, table, term_name
+from xai_torch.wording import aligned, number, plus_minus, table, term_name
 
 _PAIRS, _VALUES, _UNREAD_CHARACTERS = 5, 8, 200
 _TOKENS, _NAME_CHARACTERS = 8, 60
@@ -133,11 +133,11 @@ def summary(findings: Findings) -> str:
     largest = max(abs(value) for _, value, _ in contributed)
     values, pairs = [], []
     for name, value, error in contributed:
-        remark = f"± {aligned(error, largest)}" if error else ""
+        remark = plus_minus(aligned(error, largest))
         values.append((shortened(name), aligned(value, largest, signed=True), remark))
     for name, score, error, mean in strongest_pairs(findings.screening):
-        remark = f"± {error:.1%}  " if error else ""
-        pairs.append((name, f"{score:.1%}", f"{remark}adds {number(mean, signed=True)}"))
+        remark = plus_minus(f"{error:.1%}")
+        pairs.append((name, f"{score:.1%}", f"{remark}  adds {number(mean, signed=True)}".lstrip()))
     lines = [
         "".join(f"[{piece.text}]" if piece.suffices else piece.text for piece in read).strip(),
         findings.rows[0].headline,
