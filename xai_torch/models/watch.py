@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -125,6 +126,9 @@ class Watch:
             if id(part) in seen:
                 continue
             seen.add(id(part))
+            if sparse.issparse(part):
+                # A DOK matrix is a dict, but cannot be read as one.
+                continue
             digest = _digest_for(part)
             if digest:
                 self._digests.append((digest, part, digest(part)))
