@@ -20,6 +20,8 @@ from xai_torch.errors import printable
 
 _SHOWN_MEMBERS, _SHOWN_CHARACTERS = 4, 80
 _HALF_WAY = 0.49
+# A model parts 0 from other values at the float next to it, or LightGBM at 1e-35.
+_ALMOST_ZERO = 2e-35
 
 
 def value_text(feature: Feature, code: float) -> str:
@@ -118,8 +120,9 @@ def _shows_values(schema: Schema, features: list[int]) -> bool:
 
 def quoted(feature: Feature, code: float) -> str:
     text = value_text(feature, code)
-    if feature.is_free and isinstance(feature.decode(code), str):
-        return f'"{text}"'
+    if feature.is_free:
+        # A collection has its brackets.
+        return f'"{text}"' if isinstance(feature.decode(code), str) else text
     # Unquoted, these would read as a comparison, as two conditions or as nothing.
     return f'"{text}"' if not text or text[0] in "<>=" or ", " in text or " or " in text else text
 
@@ -170,6 +173,8 @@ def _bound(
         # From there on, the data has only the infinity.
         is_included = side * end >= INFINITY or side * end < 0
         return "=" if is_included else "", "inf" if end > 0 else "-inf"
+    if side * inside <= 0 <= side * end <= _ALMOST_ZERO:
+        return "=", value_text(feature, 0.0)
     if end.is_integer() and (feature.whole or feature.datetime is not None):
         return "=", value_text(feature, end)
     if feature.datetime is not None:
