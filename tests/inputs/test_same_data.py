@@ -117,9 +117,9 @@ def test_a_model_that_answers_otherwise_on_decoded_rows_is_refused_with_the_caus
         xt.wrap(function, frame)
 
 
-def test_a_model_that_reads_the_index_is_refused():
-    with pytest.raises(xt.ModelError, match="index"):
-        xt.wrap(lambda table: table["a"] + table.index, pd.DataFrame({"a": A}))
+def test_a_model_that_reads_other_rows_is_refused():
+    with pytest.raises(xt.ModelError, match="the other rows"):
+        xt.wrap(lambda table: table["a"].cumsum() + table.index, pd.DataFrame({"a": A}))
 
 
 def test_large_ids_beside_fractions_are_refused_for_a_module_on_a_frame():

@@ -16,10 +16,15 @@ from scipy import sparse
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import xai_torch as xt
 from tests.explainers import assert_same
+from xai_torch.data.feature_box import FeatureBox
+from xai_torch.data.features import Feature
+from xai_torch.rules.conditions import describe_box
 
 RANDOM = np.random.default_rng(0)
 DENSE = RANDOM.normal(size=(120, 5)) * (RANDOM.random((120, 5)) < 0.4)
@@ -225,3 +230,110 @@ def test_a_bags_baseline_may_be_spelt_out():
     assert len(usual.explain(BAG[:0])) == 0
     with pytest.raises(xt.InputError, match="`baseline` is not available"):
         xt.LogicSHAP(CLASSIFIER, BAG, baseline="mean")
+
+
+@pytest.mark.parametrize("name", ["xgboost", "linear"])
+def test_a_bags_bundle_gives_the_same_answers(name, tmp_path):
+    model, names = MODELS[name].fit(BAG, Y), [f"word {j}" for j in range(2500)]
+    explainer = xt.LogicSHAP(xt.wrap(model, BAG[:50], feature_names=names), BAG[:60])
+    loaded = xt.load(xt.save(explainer, tmp_path), model)
+    result = loaded.explain(BAG[70])
+    assert_same(result, explainer.explain(BAG[70]))
+    assert (result.design == "trees") == (name == "xgboost")
+    with pytest.raises(xt.InputError, match="not the model"):
+        xt.load(tmp_path, Ridge().fit(BAG, -Y))
+    model.fit(BAG, -Y)
+    result = loaded.explain(BAG[70])
+    assert result.feature_names == [names[j] for j in BAG[70].indices]
+    np.testing.assert_allclose(totals(result), model.predict(BAG[70]), atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_bags_other_explainers_and_forms_have_bundles(tmp_path):
+    frame = pd.DataFrame(BAG[:5].toarray()).astype(pd.SparseDtype(float, 0.0))
+    dicts = [{f"w{j}": row[0, j] for j in row.indices} for row in BAG]
+    keys = DictVectorizer().fit([{f"w{j}": 1 for j in range(2500)}])
+    linear = torch.nn.Linear(2500, 1)
+
+    def function(x):
+        return CLASSIFIER.decision_function(x.sparse.to_coo())
+
+    by_key = make_pipeline(keys, CLASSIFIER)
+    for explainer, model, rows in [
+        (xt.PAXp(CLASSIFIER, BAG), CLASSIFIER, BAG[:2]),
+        (xt.CalibratedExplainer(CLASSIFIER, BAG[60:], IS_HIGH[60:]), CLASSIFIER, BAG[:2]),
+        (xt.LogicSHAP(function, frame), function, frame[:1]),
+        (xt.LogicSHAP(by_key, dicts), by_key, dicts[:1]),
+        (xt.LogicSHAP(linear, BAG), linear, BAG[:1]),
+    ]:
+        loaded = xt.load(xt.save(explainer, tmp_path), model)
+        assert_same(loaded.explain(rows), explainer.explain(rows))
+
+
+WORDS = sparse.random(120, 110, 0.05, "csr", random_state=0)
+WORDS_Y = WORDS @ RANDOM.normal(size=110) + WORDS.getnnz(1) % 2
+
+
+@pytest.mark.parametrize("name", ["xgboost", "forest", "linear", "host"])
+def test_few_words_are_explained_by_their_entries_too_and_keep_their_columns(name):
+    model = MODELS.get(name, MODELS["forest"]).fit(WORDS, WORDS_Y)
+    explainer = xt.LogicSHAP(model.predict if name == "host" else model, WORDS)
+    rows = WORDS[WORDS.getnnz(1) == 4][:2]
+    result = explainer.explain(rows)
+    expected = [shapley_values(model.predict, row) for row in rows]
+    np.testing.assert_allclose(result.values, expected, atol=1e-5)
+    assert result.exact
+    assert "_solver" not in vars(explainer)
+
+
+def test_one_hot_columns_keep_the_whole_data_as_their_background():
+    table = OneHotEncoder(drop="first").fit_transform(RANDOM.integers(0, 45, (120, 3)))
+    assert table.shape[1] > WORDS.shape[1]
+    model = Ridge().fit(table, Y)
+    result = xt.LogicSHAP(model, table, budget=500).explain(table[:1])
+    np.testing.assert_allclose(result.base_values, model.predict(table).mean(), atol=1e-6)
+    assert not xt.Schema.infer(sparse.csr_array(RANDOM.random((20, 150)))).has_words
+
+
+@pytest.mark.long
+def test_few_words_have_every_method(tmp_path):
+    labels = WORDS_Y > 0.5
+    model, rows = MultinomialNB().fit(WORDS[:60], labels[:60]), WORDS[:2]
+    box = xt.wrap(model, WORDS)
+    paxp, shap = xt.PAXp(box, WORDS), xt.LogicSHAP(box, WORDS)
+    reasons = paxp.explain(rows)
+    kept = rows.toarray() * reasons.mask.numpy()
+    np.testing.assert_array_equal(model.predict(kept), model.predict(rows))
+    assert paxp.precision(rows, reasons.mask).tolist() == [1, 1]
+    assert not paxp.summary(paxp.widen(reasons))["refuted"].any()
+    assert not paxp.contrast(rows, ["x1"]).mask[:, 1].any()
+    assert_same(xt.load(xt.save(shap, tmp_path)).explain(rows), shap.explain(rows))
+    assert len(shap.robustness(rows, repeats=1)) == 2
+    assert len(shap.check_ends(rows))
+    whole = xt.LogicSHAP(box, WORDS, background=120, scale="probability").explain(rows[:1])
+    assert whole.values[0, rows[0].toarray()[0] == 0].any()
+    assert len(xt.LogicSHAP(box, WORDS, players={"two": [0, 1]}).explain(rows).values[0]) == 109
+    assert xt.MetaANOVA(box, WORDS).score(["x0"]).shape == (1,)
+
+
+def test_a_function_may_refer_to_a_dok_matrix():
+    weights = sparse.dok_matrix(np.arange(5.0)[:, None])
+    box = xt.wrap(lambda x: (x @ weights).toarray(), NARROW)
+    explainer = xt.LogicSHAP(box, NARROW, background=2)
+    np.testing.assert_allclose(totals(explainer.explain(NARROW[:2])), DENSE[:2] @ np.arange(5.0))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "value", "text"),
+    [
+        (-math.inf, 0.0, 0.0, "x <= 0"),
+        (-math.inf, 5e-324, 0.0, "x <= 0"),
+        (-math.inf, float(np.float32(1e-35)), 0.0, "x <= 0"),
+        (-math.inf, -5e-324, -1.0, "x < 0"),
+        (0.0, math.inf, 1.0, "x >= 0"),
+        (5e-324, math.inf, 1.0, "x > 0"),
+        (-math.inf, 1e-40, 1e-41, "x <= 1e-40"),
+    ],
+)
+def test_a_bound_at_zero_is_written_as_zero(low, high, value, text):
+    assert describe_box(Feature("x"), FeatureBox(low, high), value, [value, value], 4) == text

@@ -16,10 +16,11 @@ import xai_torch as xt
 
 A = np.random.default_rng(0).integers(0, 50, 400).astype(float)
 X = pd.DataFrame({"a": A, "b": A + 1}, index=pd.date_range("2020", periods=400))
+X.attrs["week"] = pd.Timestamp("2020")
 
 
 def weekday(table):
-    return table.assign(a=table.index.day_of_week)
+    return table.assign(a=table.attrs.get("week").day_of_week)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def weekday(table):
     ids=["function", "pipeline"],
 )
 def test_a_failure_on_rebuilt_rows_alone_is_our_fault(model):
-    with pytest.raises(xt.ModelError, match=r"AttributeError.*fault lies with xai_torch.*index"):
+    with pytest.raises(xt.ModelError, match=r"AttributeError.*fault lies with xai_torch.*attrs"):
         xt.wrap(model, X)
 
 

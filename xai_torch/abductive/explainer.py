@@ -19,7 +19,7 @@ from xai_torch.abductive.oracles import verdicts
 from xai_torch.abductive.radius import Nearby, Radius
 from xai_torch.abductive.ranges import RealRows, coverage
 from xai_torch.abductive.recourse import contrast_of
-from xai_torch.abductive.result import Enumeration, Reasons
+from xai_torch.abductive.result import Enumeration, Origin, Reasons
 from xai_torch.abductive.search import MINIMALITY
 from xai_torch.blocks import grouped
 from xai_torch.core.explainer import Explainer, following
@@ -35,7 +35,7 @@ from xai_torch.distributions.joint import JOINT, learned
 from xai_torch.distributions.marginals import Marginals, Uniform, Weighted
 from xai_torch.errors import InputError, require_choice, require_count, require_number
 from xai_torch.host_jobs import host_twin, moved
-from xai_torch.models.bags import OneRow
+from xai_torch.models.bags import OneRow, entries_baseline
 from xai_torch.models.box import encode_data
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target, row_targets
@@ -124,6 +124,10 @@ class PAXp(Explainer):
         require_count("budget", 1 if budget is None else budget, 1)
         require_count("random_state", random_state, 0)
         box = box_for_target(box_under_rules(model, data, rules, output), target)
+        # A proof is about the data's whole range.
+        others = players, rules or None, distribution, costs, radius, None if delta < 1 else delta
+        if empty := entries_baseline(box, baseline, *others):
+            baseline, self._by_entries = empty, True
         if tolerance is None:
             box.outputs.require_known_kind()
         column = Target(box.outputs, target, scale).index
@@ -373,6 +377,14 @@ class PAXp(Explainer):
         """For one row of a bag, with the tolerance of all the data."""
         tolerance = decision_of(self._game).tolerance
         return PAXp(one.box, one.ends, **one.options(self._options | {"tolerance": tolerance}))
+
+    def _as_own(self, reasons: Reasons) -> Reasons:
+        """Reasons among each row's entries hold in the whole table too, with the same baseline."""
+        if not self._by_entries:
+            return reasons
+        targets = [origin.target for origin in reasons._origin]
+        origins = [Origin(target, self._engine_for(target).digest) for target in targets]
+        return replace(reasons, _origin=np.array(origins, object))
 
     def _contrast_to(self, reasons: Reasons, fixed: Sequence[str]) -> Contrast:
         rows, limits = reasons.rows, limits_of(self._game, self._engine.listed_costs, fixed)

@@ -19,6 +19,8 @@ def one_by_one(method: Callable[..., Any], explainer: Any, *arguments: Any, **op
     """Join a method's results on each input, from the explainer for that input's own players."""
     bound = inspect.signature(method).bind(explainer, *arguments, **options).arguments
     given = dict(list(bound.items())[1:])
+    if explainer._by_entries and not bags.takes_entries(explainer, method.__name__, given):
+        return method(explainer, **given)
     name, first = next(iter(given.items()), ("", None))
     rows: Any = first._as_batch().rows if isinstance(first, Explanation) else ()
     if name == "rows":
@@ -28,7 +30,7 @@ def one_by_one(method: Callable[..., Any], explainer: Any, *arguments: Any, **op
     if not len(rows):
         return method(explainer, **given)
     cuts = [{key: _of_row(key, given[key], rows, i) for key in given} for i in range(len(rows))]
-    if explainer._box.schema.is_bag:
+    if explainer._box.schema.is_bag or explainer._by_entries:
         return bags.by_entries(method, explainer, rows, cuts)
     players, box = explainer._game.players, explainer._box.with_outputs(explainer._box.outputs)
     box.output_cache = explainer._game._cache

@@ -44,7 +44,7 @@ class Explainer:
     _class: type[Any]
     _options: dict[str, Any]
     _progress: bool | None
-    _limits_players = True
+    _limits_players, _by_entries = True, False
     _inputs: KeptInputs
 
     def __init__(
@@ -147,7 +147,7 @@ def following(method: Method) -> Method:
     def followed(self: Explainer, *arguments: Any, **options: Any) -> Any:
         if not (options.get("differentiable") and self._serves_any_weights):
             self._follow()
-        if self._game.players.varies:
+        if self._game.players.varies or self._by_entries:
             result = one_by_one(method, self, *arguments, **options)
         else:
             result = method(self, *arguments, **options)

@@ -34,12 +34,22 @@ def container_of(table: Table) -> str | None:
         if table and all(isinstance(row, Mapping) for row in table):
             return DICTS
         is_column = table and all(map(types.is_scalar, table))
-        return "list" if is_column else None
+        return "list" if is_column or _are_ragged(table) else None
     if isinstance(table, pd.Index):
         return "index"
     if isinstance(table, pd.api.extensions.ExtensionArray):
         return "extension array"
     return SERIES if nw.dependencies.is_into_series(table) else None
+
+
+def _are_ragged(rows: Sequence[Any]) -> bool:
+    """Whether rows are collections of tokens, and no table's. With fractions they are a mistake."""
+    if not all(isinstance(row, list | tuple | set | frozenset) for row in rows):
+        return False
+    if any(isinstance(row, set | frozenset) for row in rows):
+        return True
+    is_ragged = len(set(map(len, rows))) > 1
+    return is_ragged and not any(isinstance(one, float) for row in rows for one in row)
 
 
 def keys_of(dicts: Sequence[Mapping[Any, Any]]) -> list[Any]:

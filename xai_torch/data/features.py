@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pandas.api import types
 from torch import Tensor
 
+from xai_torch.data.cells import column_of_cells, frozen, holds_collections
 from xai_torch.data.datetimes import DatetimeEncoder
 from xai_torch.data.infinities import decoded_number
 from xai_torch.data.level_hashes import level_hash
@@ -60,7 +61,7 @@ class Feature:
         hashes: Those of the further levels that the model knows, though not by name (CatBoost).
             The first codes after those of `levels` are kept for them.
         cell_type: How the table holds a number, if as an object or as text (`number_objects`).
-        is_free: Its levels are free text, vectors, or the rows of a bag. So there may be any
+        is_free: Its levels are free text, collections, or the rows of a bag. So there may be any
             number of them, each is taken as it is spelt, and a new one is nothing unusual.
     """
 
@@ -122,7 +123,9 @@ class Feature:
     def encode(self, column: "pd.Series[Any]") -> NDArray[np.float64]:
         if self.levels is None:
             return self._numbers(column)
-        positions, seen = pd.factorize(_with_vectors(column) if self.is_free else column)
+        if self.is_free and column.dtype.kind == "O":
+            column = column_of_cells(map(frozen, column))
+        positions, seen = pd.factorize(column)
         return np.array([*map(self.code, seen.tolist()), np.nan])[positions]
 
     def code(self, level: Any) -> int:
@@ -216,29 +219,6 @@ class Feature:
         return numbers
 
 
-class Vector(tuple[float, ...]):
-    """A cell that holds an embedding, in a form that can be a level."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return f"[{listing((f'{number:.3g}' for number in self), 3)}]"
-
-
-def _is_vector(cell: Any) -> bool:
-    return (
-        isinstance(cell, list | np.ndarray)
-        and np.ndim(cell) == 1
-        and all(isinstance(number, Real) for number in cell[:1])
-    )
-
-
-def _with_vectors(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    if column.dtype != object:
-        return column
-    return column.map(lambda cell: Vector(np.asarray(cell).tolist()) if _is_vector(cell) else cell)
-
-
 class Word(Feature):
     """A word of a text, with the levels False and True for absent and present."""
 
@@ -259,9 +239,9 @@ def infer_feature(
     contents = types.infer_dtype(column, skipna=True)
     if contents == "complex":
         raise InputError(f"Column {name!r} holds complex numbers. Turn them into real ones first.")
-    if contents == "mixed" and all(map(_is_vector, column.dropna())):
-        vectors = tuple(_with_vectors(column).dropna().unique())
-        return Feature(name, vectors, common_levels=(), is_free=True)
+    if contents.startswith(("mixed", "unknown")) and not known and holds_collections(column):
+        cells = tuple(column_of_cells(map(frozen, column)).dropna().unique())
+        return Feature(name, cells, common_levels=(), is_free=True)
     cell_type = cell_type_of(column)
     if contents in ("string", "bytes") and not known:
         texts = pd.Series(column.dropna().unique(), dtype=object)

@@ -14,6 +14,7 @@ from pandas.api import types
 from scipy import sparse
 
 from xai_torch.data import containers
+from xai_torch.data.cells import Cell, column_of_cells, holds_collections, thawed
 from xai_torch.data.containers import COLUMNS, DICTS, RECORDS, SERIES, container_of
 from xai_torch.data.features import LARGE, Feature, has_large_integers
 from xai_torch.data.infinities import infinity_decoded
@@ -76,7 +77,7 @@ def _of_structured(records: NDArray[Any]) -> pd.DataFrame:
 
 def _of_column(cells: Table) -> pd.DataFrame:
     if isinstance(cells, list | tuple):
-        column = pd.Series(cells, dtype=object)
+        column = column_of_cells(cells)
         column = column if column.hasnans else column.infer_objects()
     elif container_of(cells) == SERIES and not isinstance(cells, pd.Series):
         native = nw.from_native(cells, series_only=True)
@@ -90,6 +91,31 @@ def _of_column(cells: Table) -> pd.DataFrame:
 def as_row(cells: "pd.Series[Any]") -> pd.DataFrame:
     """A row that was taken out of a frame."""
     return as_frame(cells.to_frame().T.infer_objects())
+
+
+def index_labels(frame: pd.DataFrame) -> list[str]:
+    """A name for each level of the rows' index that no column has."""
+    taken, labels = {str(label) for label in frame.columns}, []
+    for level, name in enumerate(frame.index.names):
+        label = str(name or ("index" if frame.index.nlevels == 1 else f"index {level}"))
+        while label in taken:
+            label += " (index)"
+        taken.add(label)
+        labels.append(label)
+    return labels
+
+
+def with_index(frame: pd.DataFrame, labels: Sequence[str]) -> pd.DataFrame:
+    """With the levels of its index as further columns, unless it has those, as a file does."""
+    if set(labels) <= set(frame.columns):
+        return frame
+    if frame.index.nlevels != len(labels):
+        raise InputError(
+            f"The model reads the table's index, which needs the levels {listing(labels)}."
+        )
+    return frame.assign(
+        **{label: frame.index.get_level_values(j) for j, label in enumerate(labels)}
+    )
 
 
 def labels_of(frame: Table) -> list[Any]:
@@ -135,6 +161,9 @@ class FrameLayout:
         ignores_other_keys: Whether the model is known to read no further key of a dict.
         matrix: The form of a sparse table.
         absent_is_missing: Whether an entry that a sparse table leaves out is missing, and not 0.
+        holds_collections: Whether it is one column of those, so that a list of lists is no table.
+        index_names: Those of the levels of the rows' index, if the model reads it. They are then
+            the last columns.
     """
 
     labels: tuple[Any, ...]
@@ -149,6 +178,8 @@ class FrameLayout:
     ignores_other_keys: bool = False
     matrix: Matrix | None = None
     absent_is_missing: bool = False
+    holds_collections: bool = False
+    index_names: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, table: Table, frame: pd.DataFrame) -> "FrameLayout":
@@ -158,6 +189,8 @@ class FrameLayout:
             missing.append(next(iter(spellings), np.nan))
         container = container_of(table)
         layout = cls(tuple(frame.columns), tuple(frame.dtypes), tuple(missing), container=container)
+        if container in COLUMNS:
+            layout = replace(layout, holds_collections=holds_collections(frame.iloc[:, 0]))
         if isinstance(table, pd.DataFrame | pd.Series):
             names = tuple(frame.columns.names)
             return replace(layout, level_names=() if names == (None,) else names)
@@ -190,6 +223,11 @@ class FrameLayout:
     def frame_of(self, table: Table) -> pd.DataFrame:
         """`as_frame` for a table that is meant to have these columns."""
         container = container_of(table)
+        if self.holds_collections and isinstance(table, list | tuple):
+            return _of_column(table).set_axis(self._index, axis=1)
+        if self.index_names and isinstance(table, pd.DataFrame | pd.Series):
+            frame = as_row(table) if isinstance(table, pd.Series) else as_frame(table)
+            return with_index(frame, self.labels[-len(self.index_names) :])
         if container == DICTS and (self.container == DICTS or self.is_bag):
             self._require_known_keys(table)
         if self.is_bag or (self.matrix is not None and sparse.issparse(table)):
@@ -236,6 +274,13 @@ class FrameLayout:
         return isinstance(self.dtypes[position], pd.CategoricalDtype)
 
     def frame(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
+        frame = self._columns(features, codes)
+        if not self.index_names:
+            return frame
+        indexed = frame.set_index(list(self.labels[-len(self.index_names) :]))
+        return indexed.rename_axis(list(self.index_names))
+
+    def _columns(self, features: Sequence[Feature], codes: NDArray[np.float64]) -> pd.DataFrame:
         dtype = self.dtypes[0]
         is_float = isinstance(dtype, np.dtype) and dtype.kind == "f"
         if is_float and all(other == dtype for other in self.dtypes) and _are_numbers(features):
@@ -314,9 +359,11 @@ def column_of(
         return _categorical(
             [None if math.isnan(code) else levels[int(code)] for code in used], positions, dtype
         )
-    values = pd.Series(
-        [missing if math.isnan(code) else levels[int(code)] for code in used], dtype=object
-    )
+    chosen = [missing if math.isnan(code) else levels[int(code)] for code in used]
+    if feature.is_free and any(isinstance(level, Cell) for level in chosen):
+        cells = column_of_cells(column_of_cells(map(thawed, chosen)).to_numpy()[positions])
+        return cells.astype(dtype) if isinstance(dtype, pd.ArrowDtype) else cells
+    values = pd.Series(chosen, dtype=object)
     cast = _in_dtype(values, dtype)
     return pd.Series(cast.array.take(positions), dtype=cast.dtype, copy=False)
 
@@ -398,6 +445,9 @@ def _to_native(cells: "pd.Series[Any]", dtype: Any, backend: Any) -> "nw.Series[
         )
         return column if has_fraction else column.cast(dtype)
     values = cells.astype(object).where(cells.notna(), None).tolist()
+    if isinstance(dtype, nw.List | nw.Array | nw.Struct):
+        lists = [one.tolist() if isinstance(one, np.ndarray) else one for one in values]
+        return nw.new_series("", lists, dtype, backend=backend)
     if isinstance(dtype, nw.Enum | nw.Categorical):
         text = nw.new_series("", values, nw.String(), backend=backend)
         if backend.is_pyarrow():

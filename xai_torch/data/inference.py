@@ -22,7 +22,7 @@ from xai_torch.data.features import (
     infer_feature,
 )
 from xai_torch.data.features import MAX_FEATURES as MAX_FEATURES
-from xai_torch.data.frames import FrameLayout, as_frame, is_named
+from xai_torch.data.frames import FrameLayout, as_frame, index_labels, is_named, with_index
 from xai_torch.data.layouts import (
     Table,
     TensorLayout,
@@ -34,7 +34,7 @@ from xai_torch.data.layouts import (
     row_count,
     tensor_parts,
 )
-from xai_torch.data.matrices import Matrix, is_sparse
+from xai_torch.data.matrices import Matrix, is_like_words, is_sparse
 from xai_torch.data.one_hot import OneHot, grouped
 from xai_torch.data.regions import axes_of
 from xai_torch.data.scales import ValueRange, value_range
@@ -65,6 +65,7 @@ class Hints:
         keys: All that the model reads of a dict, if that is known.
         absent_is_missing: Whether the model takes an entry that a sparse table leaves out for a
             missing value.
+        reads_index: Whether the model reads the index of a pandas frame, which is then a feature.
     """
 
     categorical: Columns = ()
@@ -79,6 +80,7 @@ class Hints:
     reads_as: Mapping[int, Literal["text", "number"]] = field(default_factory=dict)
     keys: Sequence[Any] | None = None
     absent_is_missing: bool = False
+    reads_index: bool = False
 
     def __post_init__(self) -> None:
         require_list("categorical", self.categorical, "columns")
@@ -177,6 +179,10 @@ def inferred(
             _of_dtype(column, dtype)
             for column, (_, dtype) in zip(columns, layout.columns(), strict=True)
         ]
+    for j in range(-len(getattr(layout, "index_names", ())), 0):
+        # A number there may be a key to look something up by.
+        is_key = columns[j].whole and not columns[j].datetime
+        columns[j] = replace(columns[j], seen_only=is_key)
     infinite = _infinite_columns(frame, columns) or None
     if not groups:
         return Inferred(tuple(columns), layout, None, tuple(exact), infinite_columns=infinite)
@@ -352,6 +358,9 @@ def _dense(
         numbered = [f"x{j}" for j in range(frame.shape[1] + len(unread))]
         names = _column_names(numbered, hints.feature_names)
         frame.columns = pd.Index(np.delete(names, [position for position, _ in unread]).tolist())
+    if hints.reads_index:
+        indexed = with_index(frame, index_labels(frame))
+        return indexed, replace(FrameLayout.of(data, indexed), index_names=tuple(frame.index.names))
     return frame, FrameLayout.of(data, frame)
 
 
@@ -362,7 +371,10 @@ def _sparse(data: Table, hints: Hints) -> tuple[pd.DataFrame, FrameLayout]:
         matrix = replace(matrix, labels=tuple(names))
     if matrix.labels is not None:
         require_distinct(list(map(str, matrix.labels)))
-    frame = matrix.frame(data, np.nan if hints.absent_is_missing else 0.0)
+    absent = np.nan if hints.absent_is_missing else 0.0
+    if not (matrix.is_bag or len(hints.categorical) or hints.one_hot):
+        matrix = replace(matrix, has_words=is_like_words(matrix.read(data, absent)))
+    frame = matrix.frame(data, absent)
     layout = FrameLayout.of(frame, frame)
     return frame, replace(layout, array_dtype=np.dtype(np.float64), matrix=matrix)
 

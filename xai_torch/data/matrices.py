@@ -1,7 +1,8 @@
 """Sparse tables, which are taken apart and rebuilt without ever being dense at their full width.
 
 A narrow one is a table like any other. A wide one is a *bag*: it has one column, whose cells are
-whole rows, and each row is explained in a table of its own entries alone.
+whole rows, and each row is explained in a table of its own entries alone. A narrow one that
+*has words* keeps its columns, and its rows are explained in that way by default.
 """
 
 import warnings
@@ -27,6 +28,8 @@ FRAME = "frame"
 FORMATS = ("bsr", "coo", "csc", "csr", "dia", "dok", "lil")
 # The name of a bag's one column.
 ENTRIES = "entries"
+# Up to the first width any table is quick to explain as a whole, and beyond the second none is.
+_FEW_COLUMNS, _MANY_COLUMNS = 100, 1000
 _ENTRY = np.dtype([("column", np.int32), ("value", np.float64)])
 
 
@@ -66,6 +69,7 @@ class Matrix:
         dtypes: SciPy's one dtype, or that of each column of a frame.
         labels: Those of all columns, if they have any.
         columns: Those that a schema has, if not all. The others have no entries.
+        has_words: Whether it is no bag, but like one: see `is_like_words`.
     """
 
     kind: str
@@ -73,6 +77,7 @@ class Matrix:
     dtypes: tuple[Any, ...] = field(repr=False)
     labels: tuple[Any, ...] | None = field(default=None, repr=False)
     columns: tuple[int, ...] | None = None
+    has_words: bool = False
 
     @classmethod
     def of(cls, table: Table, keys: Sequence[Any] = ()) -> "Matrix":
@@ -209,6 +214,27 @@ class Matrix:
         ]
         frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
         return frame.set_axis(pd.Index(self.labels or ()), axis=1)
+
+
+def is_like_words(matrix: Any) -> bool:
+    """Whether a CSR array's rows have few of many features, as in a bag of words.
+
+    Adjacent columns that no row has two of count as one feature. So a table of one-hot columns,
+    however sparse, has most of its features in every row.
+    """
+    count, width = matrix.shape
+    features = width
+    if _FEW_COLUMNS < width <= _MANY_COLUMNS:
+        rows, columns = matrix.tocoo().coords
+        is_same_row = rows[1:] == rows[:-1]
+        # For each column, the nearest before it with which it shares a row.
+        shares_with = np.full(width, -1)
+        np.maximum.at(shares_with, columns[1:][is_same_row], columns[:-1][is_same_row])
+        features, start = 1, 0
+        for column, other in enumerate(shares_with.tolist()):
+            if other >= start:
+                features, start = features + 1, column
+    return bool(width > _FEW_COLUMNS and matrix.nnz < count * features / 2)
 
 
 def entries_of(row: bytes) -> NDArray[Any]:

@@ -9,6 +9,7 @@ import fractions
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import narwhals as nw
@@ -17,12 +18,13 @@ import pandas as pd
 import torch
 from narwhals.dtypes import DType
 
-from xai_torch.data.containers import COLUMNS, RECORDS
+from xai_torch.data.cells import Cell
+from xai_torch.data.containers import COLUMNS, DICTS, RECORDS
 from xai_torch.data.datetimes import DatetimeEncoder
 from xai_torch.data.features import Feature
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.layouts import TensorLayout
-from xai_torch.data.matrices import FORMATS, Matrix
+from xai_torch.data.matrices import FORMATS, FRAME, Matrix
 from xai_torch.data.one_hot import OneHot
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError
@@ -41,6 +43,7 @@ _SPELLED: dict[str, tuple[Any, Any]] = {
 _COMPOUND: dict[str, Any] = {
     "tuple": lambda *items: items,
     "dict": lambda *pairs: dict(pairs),
+    "cell": Cell.of,
     "interval": pd.Interval,
     "period": pd.Period,
     "float": float,
@@ -50,12 +53,11 @@ _COMPOUND: dict[str, Any] = {
 _NATIVE = ("categories", "time_unit", "time_zone", "precision", "scale")
 # A file must not name any other format, class or container.
 _CELL_TYPE = re.compile(r"decimal|fraction|integer|%r|%\.\d{1,3}f")
-_MATRIX = re.compile(f"({'|'.join(FORMATS)})_(array|matrix)")
+_MATRIX = re.compile(f"({'|'.join(FORMATS)})_(array|matrix)|{FRAME}|{DICTS}")
 
 
 def schema_record(schema: Schema) -> Record:
     """All that `encode` and `decode` need."""
-    schema.require_no_bag("A bundle")
     one_hot = schema.one_hot and {
         "columns": [_feature_record(column) for column in schema.one_hot.columns],
         "feature_of": list(schema.one_hot.feature_of),
@@ -113,6 +115,8 @@ def value_record(value: Any) -> Any:
         return value
     if isinstance(value, Mapping | pd.Series):
         return ["dict", *map(value_record, value.items())]
+    if isinstance(value, Cell):
+        return ["cell", value.kind, *map(value_record, value)]
     if isinstance(value, tuple | list | range):
         return ["tuple", *map(value_record, value)]
     if isinstance(value, bytes):
@@ -209,16 +213,36 @@ def _layout_record(layout: FrameLayout | TensorLayout) -> Record:
         "array_dtype": None if dtype is None or dtype.names else str(dtype),
         "backend": layout.backend and str(layout.backend),
         "native_dtypes": list(map(_native_record, layout.native_dtypes)),
+        **({"bag": _bag_record(matrix)} if matrix and layout.is_bag else {}),
         **_if_set(
             fields=fields,
             level_names=layout.level_names,
             container=layout.container,
             nullable_keys=layout.nullable_keys,
             ignores_other_keys=layout.ignores_other_keys,
-            matrix=matrix and (matrix.kind, str(matrix.dtypes[0]), matrix.labels is not None),
+            matrix=matrix
+            and not layout.is_bag
+            and (matrix.kind, str(matrix.dtypes[0]), matrix.labels is not None),
+            holds_collections=layout.holds_collections,
+            index_names=layout.index_names,
+            has_words=matrix and matrix.has_words,
             absent_is_missing=layout.absent_is_missing,
         ),
     }
+
+
+def _bag_record(matrix: Matrix) -> Record:
+    return {
+        "kind": matrix.kind,
+        "width": matrix.width,
+        "dtypes": list(map(_dtype_record, matrix.dtypes)),
+        "labels": value_record(matrix.labels),
+    }
+
+
+def _bag_from(record: Record) -> Matrix:
+    dtypes = tuple(map(_dtype_from, record["dtypes"]))
+    return Matrix(record["kind"], record["width"], dtypes, value_from(record["labels"]))
 
 
 def _layout_from(record: Record) -> FrameLayout | TensorLayout:
@@ -234,9 +258,12 @@ def _layout_from(record: Record) -> FrameLayout | TensorLayout:
     labels, matrix = value_from(record["labels"]), value_from(record.get("matrix"))
     if matrix is not None:
         kind, dtype, has_labels = matrix
-        if not _MATRIX.fullmatch(kind):
-            raise ValueError(f"{kind} is no sparse matrix")
         matrix = Matrix(kind, len(labels), (np.dtype(dtype),), labels if has_labels else None)
+        matrix = replace(matrix, has_words=record.get("has_words", False))
+    if "bag" in record:
+        matrix = _bag_from(record["bag"])
+    if matrix is not None and not _MATRIX.fullmatch(matrix.kind):
+        raise ValueError(f"{matrix.kind} is no sparse matrix")
     array_dtype = list(value_from(record.get("fields", ()))) or record["array_dtype"]
     return FrameLayout(
         labels,
@@ -251,6 +278,8 @@ def _layout_from(record: Record) -> FrameLayout | TensorLayout:
         record.get("ignores_other_keys", False),
         matrix,
         record.get("absent_is_missing", False),
+        record.get("holds_collections", False),
+        value_from(record.get("index_names", ())),
     )
 
 

@@ -107,6 +107,12 @@ class Schema:
         """Whether it is of a wide sparse table, whose one feature is the whole row (`matrices`)."""
         return isinstance(self.layout, FrameLayout) and self.layout.is_bag
 
+    @property
+    def has_words(self) -> bool:
+        """Whether it is of a sparse table that keeps its columns, but is like a bag."""
+        matrix = getattr(self.layout, "matrix", None)
+        return matrix is not None and matrix.has_words and not self.categorical_columns
+
     @cached_property
     def shape(self) -> torch.Size:
         """Of one input. That of a table, or of several tensors, is `[features]`."""

@@ -2,12 +2,14 @@
 
 An absent player is an entry that is taken out, so the other columns never change. Each row is
 explained in a narrow table of its own, and the results are then joined over the columns that any
-of the rows has.
+of the rows has. A table that has words keeps all its columns in them, and has the row without
+entries as its baseline. So whatever cannot be done on entries is done on the whole table.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import fields, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +19,23 @@ from torch import Tensor
 
 from xai_torch.data.features import MAX_FEATURES, Feature
 from xai_torch.data.frames import FrameLayout
-from xai_torch.data.infinities import infinity_coded
+from xai_torch.data.infinities import infinity_coded, infinity_decoded
 from xai_torch.data.layouts import Encoded
 from xai_torch.data.matrices import entries_of, is_entry
 from xai_torch.data.schema import Schema
 from xai_torch.devices import to_device
 from xai_torch.errors import ROW, InputError, cell_error
+from xai_torch.models.bag_cores import core_on_entries
 from xai_torch.models.bag_trees import BagTrees
-from xai_torch.models.box import BlackBox
+from xai_torch.models.box import BlackBox, CallingCore
 from xai_torch.progress import progress_bar
 
 NOTE = (
     "The players are each row's own entries, and the baseline is the row with all of them taken "
     "out. No entry is ever added, so a column in which a row has none gets nothing."
 )
+_CALLS = ("explain", "interactions", "contrast")
+_LIMITS = ("rules", "fixed", "increase", "decrease")
 _AMONG = "the ways to take some of the row's entries out"
 # Numbers in one tensor of a joined result.
 _MOST_CELLS = 2**26
@@ -72,31 +77,64 @@ class OneRow(NamedTuple):
         return {**given, "baseline": Encoded(self.empty), "progress": False}
 
 
+def entries_baseline(box: BlackBox, baseline: Any, *others: Any) -> Encoded | None:
+    """The row without entries, if an explainer of a table that has words is to start from it.
+
+    Args:
+        baseline, others: Its options that would ask for the whole table, unless they are None.
+    """
+    if not box.schema.has_words or any(one is not None for one in others):
+        return None
+    absent = _layout_of(box.schema).absent
+    if isinstance(baseline, Encoded):
+        baseline = baseline.rows.cpu().numpy()
+    elif not isinstance(baseline, Real | None):
+        return None
+    if baseline is not None and is_entry(np.asarray(baseline), absent).any():
+        return None
+    shape = 1, len(box.schema.features)
+    return Encoded(torch.full(shape, absent, dtype=torch.float64, device=box.device))
+
+
+def takes_entries(explainer: Any, method: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether a call on a table that has words needs no more than each row's own entries."""
+    others = *_LIMITS, "costs", "differentiable"
+    is_usual = all(_is_unset(arguments.get(name)) for name in others)
+    return explainer._by_entries and method in _CALLS and is_usual
+
+
+def _is_unset(argument: Any) -> bool:
+    return not (len(argument) if isinstance(argument, Sized) else argument)
+
+
 def by_entries(
     method: Callable[..., Any], explainer: Any, rows: Tensor, arguments: Sequence[dict[str, Any]]
 ) -> Any:
     """Join a method's results on each row's own entries. Each row has its own `arguments`."""
-    box, codes = explainer._box, rows[:, 0].tolist()
+    box = explainer._box
     _require_usual(box.schema, explainer, method.__name__, explainer._options | arguments[0])
-    schemas: list[Any] = [None] * len(codes)
-    parts: list[Any] = [None] * len(codes)
+    entries = [_entries(box.schema, row) for row in rows.cpu().numpy()]
+    schemas: list[Any] = [None] * len(rows)
+    parts: list[Any] = [None] * len(rows)
     with progress_bar("Explaining rows", len(rows), explainer._progress) as bar:
-        for i in _by_length(box.schema, codes):
-            one = _one_row(box, codes[i], i)
+        # Rows with as many entries follow each other, so that they can share a plan.
+        for i in sorted(range(len(rows)), key=lambda i: len(entries[i][0])):
+            one = _one_row(box, *entries[i], i)
             narrow = arguments[i] | {"rows": Encoded(one.row)}
             parts[i], schemas[i] = method(explainer._on_entries(one), **narrow), one.box.schema
             bar.update(1)
-    return joined(box.schema, schemas, parts)
+    result = joined(box.schema, schemas, parts)
+    return explainer._as_own(result) if hasattr(result, "_origin") else result
 
 
 def _require_usual(schema: Schema, explainer: Any, method: str, options: Mapping[str, Any]) -> None:
     """Refuse what cannot be done on a row's own entries."""
     if not hasattr(explainer, "_on_entries"):
         schema.require_no_bag(type(explainer).__name__)
-    if method not in ("explain", "interactions", "contrast"):
+    if method not in _CALLS:
         schema.require_no_bag(f"`{method}`")
-    for name in ("rules", "fixed", "increase", "decrease"):
-        if options.get(name):
+    for name in _LIMITS:
+        if not _is_unset(options.get(name)):
             schema.require_no_bag(f"`{name}`")
     for name, usual in _USUAL_OPTIONS.items():
         given = options.get(name, usual[0])
@@ -111,30 +149,35 @@ def with_schema(box: BlackBox, schema: Schema) -> BlackBox:
     return BlackBox(schema, core, box.outputs, box.name, box.device, box.verified, box.notes)
 
 
-def _by_length(schema: Schema, codes: Sequence[float]) -> list[int]:
-    """The positions of rows, ordered so that those with as many entries follow each other."""
-    return sorted(range(len(codes)), key=lambda i: len(schema.features[0].decode(codes[i])))
+def _entries(schema: Schema, row: NDArray[np.float64]) -> tuple[list[int], NDArray[np.float64]]:
+    """The columns and the values of an encoded row's entries."""
+    columns, values = np.arange(len(row)), row
+    if schema.is_bag:
+        entries = entries_of(schema.features[0].decode(row[0]))
+        columns, values = entries["column"], entries["value"]
+    is_kept = is_entry(values, _layout_of(schema).absent)
+    return columns[is_kept].tolist(), infinity_decoded(values[is_kept])
 
 
-def _one_row(box: BlackBox, code: float, number: int) -> OneRow:
-    """The row with this code in the bag's one column, which messages call row `number`."""
+def _one_row(box: BlackBox, columns: list[int], values: NDArray[np.float64], number: int) -> OneRow:
+    """The row with these entries, which messages call row `number`."""
     layout = _layout_of(box.schema)
-    entries = entries_of(box.schema.features[0].decode(code))
-    entries = entries[is_entry(entries["value"], layout.absent)]
-    if len(entries) > MAX_FEATURES:
+    if len(columns) > MAX_FEATURES:
         raise cell_error(
-            f"Row {ROW} has {len(entries):,} entries, and the limit is {MAX_FEATURES:,}. Explain a "
+            f"Row {ROW} has {len(columns):,} entries, and the limit is {MAX_FEATURES:,}. Explain a "
             "shorter row.",
             number,
         )
     # A game needs a player, even if that can change nothing.
-    columns = entries["column"].tolist() or [0]
-    values = entries["value"].copy() if len(entries) else np.array([layout.absent])
+    columns, values = (columns, values) if columns else ([0], np.array([layout.absent]))
+    row = torch.from_numpy(infinity_coded(values)[None]).to(box.device)
     schema = on_columns(box.schema, columns, np.isinf(values).any())
     narrow = with_schema(box, schema)
     if isinstance(trees := getattr(box.core, "bag_trees", None), BagTrees):
         narrow.core = trees.on_entries(columns, layout.absent).to(box.device)
-    row = torch.from_numpy(infinity_coded(values)[None]).to(box.device)
+    elif not (box.schema.is_bag or (isinstance(box.core, CallingCore) and box.on_host)):
+        width = len(box.schema.features)
+        narrow.core = core_on_entries(box.full_core, width, columns, layout.absent, row)
     return OneRow(narrow, row, torch.full_like(row, layout.absent))
 
 
@@ -147,7 +190,13 @@ def joined(bag: Schema, schemas: Sequence[Schema], parts: Sequence[Any]) -> Any:
     columns = [_columns_of(schema) for schema in schemas]
     every = np.unique(np.concatenate(columns))
     has_infinity = any(schema.infinite_columns for schema in schemas)
+    # Interactions grow with the square of the width.
+    cells = len(parts) * len(bag.features) ** 2
+    if not (bag.is_bag or (hasattr(parts[0], "attribution") and cells > _MOST_CELLS)):
+        every = np.arange(len(bag.features))
     schema = on_columns(bag, every.tolist(), has_infinity)
+    if not bag.is_bag:
+        schema = replace(schema, features=tuple(bag.features[j] for j in every))
     places = [np.searchsorted(every, some) for some in columns]
     result = _joined(schema, parts, places)
     # The data of a row's own table is that row, with its entries and without.
@@ -191,7 +240,7 @@ def _spread(
     axes = [1, 2] if first.ndim == 3 and name in ("values", "stderr") else axes
     shape = [len(schema.features) if axis in axes else n for axis, n in enumerate(first.shape)]
     shape[0] = len(parts)
-    if np.prod(shape) > _MOST_CELLS:
+    if np.prod(shape) > _MOST_CELLS and _layout_of(schema).matrix.width > MAX_FEATURES:  # type: ignore[union-attr]
         raise InputError(
             f"These {len(parts):,} rows have entries in {len(schema.features):,} columns, which is "
             "too many for one result. Explain fewer rows at a time."
@@ -218,7 +267,7 @@ def on_columns(bag: Schema, columns: list[int], has_infinity: Any) -> Schema:
         labels=names,
         dtypes=(np.dtype(np.float64),) * len(names),
         missing=(np.nan,) * len(names),
-        matrix=replace(layout.matrix, columns=tuple(columns)),
+        matrix=replace(layout.matrix, columns=tuple(columns), has_words=False),
     )
     infinite = set(range(len(names)) if has_infinity else ())
     return Schema(tuple(features), narrow, infinite_columns=infinite)

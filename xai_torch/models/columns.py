@@ -63,7 +63,7 @@ class Matched:
             rows = as_frame(self.data[:_SAMPLE_ROWS])
         else:
             rows = first_rows(self.data)
-        positions = list(range(_width_of(rows)))
+        positions = list(range(_width_of(self.data if container_of(self.data) else rows)))
         for position in self.unread:
             positions.insert(position, -1)
         return self.as_taken(rows), positions
@@ -80,6 +80,9 @@ def first_rows(table: Table) -> Table:
 
 
 def _width_of(table: Table) -> int:
+    # A few of many lists of tokens may be as long as each other.
+    if isinstance(table, list | tuple) and not container_of(table):
+        return 1
     return int((as_frame(table) if container_of(table) else table).shape[1])
 
 

@@ -1,8 +1,11 @@
 """`wrap`: any model as a `BlackBox`."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +45,7 @@ from xai_torch.models.steps import outputs_along, outputs_of
 from xai_torch.models.watch import Watch, device_of
 
 Device = str | torch.device | None
+_READS_INDEX = "The model reads the table's index, so that is a feature too."
 
 
 class FollowingBox(BlackBox):
@@ -240,7 +244,32 @@ def box_for(
     device: Device = None,
     layer: Layer | None = None,
 ) -> BlackBox:
+    build = partial(
+        _box_for, model, data, output, classes, select=select, device=device, layer=layer
+    )
     hints = hints or Hints()
+    try:
+        return build(hints)
+    except (InputError, ModelError):
+        # Rebuilt rows lack the index. A model that reads it fails on them, or answers otherwise.
+        if isinstance(data, pd.DataFrame) and not isinstance(model, nn.Module):
+            with suppress(InputError, ModelError), warnings.catch_warnings(action="ignore"):
+                box = build(replace(hints, reads_index=True))
+                box.notes += (_READS_INDEX,)
+                return box
+        raise
+
+
+def _box_for(
+    model: Any,
+    data: Table,
+    output: str | None,
+    classes: Sequence[Any] | None,
+    hints: Hints,
+    select: Select | None,
+    device: Device,
+    layer: Layer | None,
+) -> BlackBox:
     target = None if device is None else usable_device(device)
     if not (select is None or callable(select)):
         raise InputError(

@@ -31,7 +31,7 @@ from xai_torch.errors import (
     require_number,
 )
 from xai_torch.host_jobs import host_twin, moved
-from xai_torch.models.bags import OneRow
+from xai_torch.models.bags import OneRow, entries_baseline
 from xai_torch.models.box import encode, encode_data
 from xai_torch.models.cuts import require_no_bypass
 from xai_torch.models.probes import spread_rows
@@ -137,6 +137,10 @@ class LogicSHAP(Explainer):
             box = box_for_target(box, target)
         if value in ("knn", "kernel", "gaussian", "copula", "abductive"):
             require_no_bypass(box.schema, f"value={value!r}")
+        game_asked = None if value == "marginal" else value
+        others = players, rules or None, game_asked, distribution, background
+        if empty := entries_baseline(box, baseline, *others):
+            baseline, self._by_entries = empty, True
         on_values, on_membership = split_rules(rules)
         value_rules = ValueRules(on_values, box.schema)
 
@@ -178,8 +182,7 @@ class LogicSHAP(Explainer):
         )
         self._budget, self._design = budget, design
         self._membership = clauses_by_rule(on_membership, game)
-        self._solver = Solver(game, self._setup, self._membership, budget, design)
-        plan = self._solver.estimator.plan
+        plan = None if self._by_entries else self._solver.estimator.plan
         cautions = [] if plan is None else plan.warnings(self._solver.reduced, game.players.names)
         if value == "knn" and neighbours >= len(pool):
             cautions.append(
@@ -332,6 +335,10 @@ class LogicSHAP(Explainer):
             A line for each row: the `empty` coalition's value beside the `data_mean` and its
             `sampling_error`, and the unpinned `full` one's beside the `prediction`.
         """
+        if self._by_entries and self._options["baseline"] is None:
+            # Only the game on the whole table has ends that could miss.
+            whole: Self = self._rebuilt(self._box, background=DRAWS)
+            return whole.check_ends(rows)
         if self._game.distribution is not None and self._game.distribution.is_constant:
             raise InputError(
                 "With a baseline nothing is sampled, and the game need not start from the data's "
@@ -382,6 +389,11 @@ class LogicSHAP(Explainer):
             frames.append(frame.mask(pd.Series(near.target != original.target), axis=0))
         means = pd.concat(frames).groupby(level=0).mean()
         return means.rename(columns={"relative_error": "relative_change"})
+
+    @cached_property
+    def _solver(self) -> Solver:
+        """Planning for all columns takes long, and rows that go by their entries need none."""
+        return Solver(self._game, self._setup, self._membership, self._budget, self._design)
 
     def _on_entries(self, one: OneRow) -> Self:
         """For one row of a bag.

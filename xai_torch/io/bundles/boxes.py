@@ -1,7 +1,7 @@
 """A `BlackBox` in a bundle. A model of plain tensors is inside, and any other is passed again."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from xai_torch.data.containers import RECORDS, container_of
 from xai_torch.data.conversion import as_table
 from xai_torch.data.frames import FrameLayout, is_named
 from xai_torch.data.inference import Hints
@@ -93,8 +94,11 @@ def box_from(
     require_same_model(box, answers, schema)
     hints = Hints(batch_size=core.batch_size)
     if record["kind"] == "estimator":
-        if not is_named(as_table(schema, answers.rows[:1])):
+        table = as_table(schema, answers.rows)
+        if not (is_named(table) or container_of(table) in RECORDS):
             hints = replace(hints, feature_names=_array_names(schema))
+        if record.get("has_bag_trees"):
+            vars(core)["bag_trees"] = vars(box_for(core.estimator, table).core).get("bag_trees")
         box.source = Source(Watch(core.estimator), answers.rows, hints)
     elif isinstance(schema, LayerSchema):
         hints = replace(hints, feature_names=record.get("units"))
@@ -117,8 +121,10 @@ def _require_same_cutoff(given: Outputs, saved: Outputs) -> None:
         )
 
 
-def _array_names(schema: Schema) -> list[str]:
+def _array_names(schema: Schema) -> Sequence[str] | None:
     """What `wrap` needs to name an array's columns alike, once the model is fitted again."""
+    if schema.is_bag:
+        return schema.layout.matrix.labels  # type: ignore[union-attr]
     columns = [column.name for column in schema.columns]
     for position, _ in schema.unread:
         columns.insert(position, f"x{position}")
@@ -206,6 +212,8 @@ def _core_record(core: Core) -> tuple[Record, Tensors]:
     unread = {position for position, _ in core.schema.unread}
     columns = core.columns and [None if j in unread else one for j, one in enumerate(core.columns)]
     known = {"columns": value_record(columns), "labels": value_record(core.labels)}
+    if hasattr(core, "bag_trees"):
+        known["has_bag_trees"] = True
     return {"kind": "estimator", **known, **names.ESTIMATOR_CALL.write(core)}, {}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xai_torch.core.game import Game
 from xai_torch.data.layouts import Encoded
+from xai_torch.data.matrices import entries_of
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, listing
@@ -113,6 +114,8 @@ def scores_of(explainer: Any, rows: Tensor) -> Tensor:
 class DriftColumns:
     """What is tested for drift: each feature, or the mean of each region of an image or sequence.
 
+    Of a wide sparse table it is the number of a row's entries.
+
     Attributes:
         levels: Each column's number of levels; None for a number.
     """
@@ -120,7 +123,10 @@ class DriftColumns:
     def __init__(self, schema: Schema, players: Partition) -> None:
         self._regions = players if schema.is_float_tensor and not players.is_identity else None
         self.levels: list[int | None]
-        if self._regions is None:
+        self._bag = schema if schema.is_bag else None
+        if self._bag is not None:
+            self.names, self.levels = schema.names, [None]
+        elif self._regions is None:
             self.names = schema.names
             self.levels = [
                 None if feature.levels is None else len(feature.levels)
@@ -132,6 +138,10 @@ class DriftColumns:
 
     def of(self, rows: Tensor) -> Tensor:
         """`[n, columns]` from encoded rows."""
+        if self._bag is not None:
+            cells = self._bag.features[0].all_levels
+            counts = [len(entries_of(cells[code])) for code in rows[:, 0].long().tolist()]
+            return rows.new_tensor(counts)[:, None]
         if self._regions is None:
             return rows
         return self._regions.sum(rows) / self._regions.sum(torch.ones_like(rows[:1]))

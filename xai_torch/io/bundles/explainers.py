@@ -28,7 +28,7 @@ from xai_torch.distributions.baseline import Baseline, chosen_distribution
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.joint import JOINT, SavedJoint, is_joint
 from xai_torch.errors import InputError, listing, require_type
-from xai_torch.io.bundles import checks
+from xai_torch.io.bundles import bags, checks
 from xai_torch.io.bundles.boxes import box_from, box_record, require_same_model
 from xai_torch.io.bundles.format import (
     CODE,
@@ -120,14 +120,17 @@ def _add_explainer(contents: Contents, explainer: Any, reference: Table | None) 
     model, weights = box_record(box)
 
     manifest, tensors = contents
-    manifest["schema"] = _in_runs(schema_record(box.schema), unseen)
+    schema, entries = box.schema, {}
+    if schema.is_bag:
+        (schema, entries), unseen = bags.without_rows(schema, unseen[0]), [()]
+    manifest["schema"] = _in_runs(schema_record(schema), unseen)
     manifest["model"] = {**model, "checked_on": answers.device}
     _add_options(contents, explainer, options)
     manifest["rules"] = rules_record(rules)
     if getattr(explainer, "tuning", None) is not None:
         manifest["tuning"] = value_record(explainer.tuning.to_dict("list"))
     tensors["data"] = {TABLES.saved(name): table for name, table in explainer._tables.items()}
-    tensors["checks"] = {"rows": answers.rows, "outputs": answers.outputs}
+    tensors["checks"] = {"rows": answers.rows, "outputs": answers.outputs, **entries}
     if weights:
         tensors["model"] = weights
     return rows
@@ -299,6 +302,7 @@ def _explainer(
         explainer = _nim(contents, model, select).to(place)
     else:
         schema = schema_from(manifest["schema"])
+        schema = bags.with_rows(schema, tensors["checks"]) if schema.is_bag else schema
         _admit_unseen(schema, manifest)
         box = box_from(contents, schema, _answers(contents), model, select, place)
         tables = table_arguments(TABLES.read(tensors["data"]), box)
