@@ -17,6 +17,7 @@ from torch import Tensor
 
 from xai_torch.data.containers import COLUMNS, container_of
 from xai_torch.data.conversion import take_rows_as_they_are, with_unread
+from xai_torch.data.features import infer_feature
 from xai_torch.data.frames import as_frame, as_row, is_named, plain_column, with_columns
 from xai_torch.data.layouts import Table, require_two_axes, row_count, tensor_parts
 from xai_torch.data.matrices import is_sparse
@@ -26,7 +27,7 @@ from xai_torch.models.boosters import library_of
 from xai_torch.models.callables import as_tensor
 from xai_torch.models.host import as_fitted, members_of, parts_of, tensor_array, unwrapped
 from xai_torch.models.lowering.steps import Lane, Tracer
-from xai_torch.models.trials import try_on, unread_by_trial
+from xai_torch.models.trials import text_columns, try_on, unread_by_trial
 
 _SAMPLE_ROWS = 8
 Scores = Callable[[Table], Tensor]
@@ -100,6 +101,8 @@ def match_columns(estimator: Any, scores: Scores, data: Table) -> Matched:
     names = stored_names(estimator)
     if container_of(data) in COLUMNS:
         data = _as_fitted_on(estimator, data, names)
+    elif is_named(data) and not (names or is_sparse(data) or hasattr(estimator, "n_features_in_")):
+        data = _text_alone(scores, data)
     if container_of(data) or is_sparse(data):
         return Matched(data)
     if names and isinstance(data, np.ndarray) and data.shape[1:] == (len(names),):
@@ -128,6 +131,29 @@ def _as_fitted_on(estimator: Any, column: Table, names: list[str]) -> Table:
     if width:
         require_two_axes([len(column)])
     return column
+
+
+def _text_alone(scores: Scores, data: Table) -> Table:
+    """A frame's column of text, for a model that takes no frame, as one with a vectorizer first."""
+    frame = as_frame(data)
+    texts = text_columns(frame)
+    # A vectorizer takes a frame's names for its texts, so the rows must be of another number.
+    count = frame.shape[1] + 1
+
+    def answers_each_row(table: Table) -> bool:
+        answer = try_on(scores, take_rows_as_they_are(table, [0] * count))
+        return answer is not None and answer.shape[:1] == (count,)
+
+    if not (texts and len(frame)) or answers_each_row(data):
+        return data
+    texts = [label for label in texts if answers_each_row(frame[label])]
+    prose = [label for label in texts if infer_feature(str(label), frame[label]).is_free]
+    if len(prose or texts) > 1:
+        raise InputError(
+            "The model takes one column of text and stores no name for it, but the table has "
+            f"{listing(map(repr, prose or texts))}. Pass that one alone, or --drop the others."
+        )
+    return frame[(prose or texts)[0]] if texts else data
 
 
 def _by_position(estimator: Any, scores: Scores, data: Table) -> Matched:
