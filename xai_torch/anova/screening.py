@@ -11,7 +11,7 @@ from xai_torch.data.schema import Schema
 from xai_torch.data.terms import NamedTerm
 from xai_torch.errors import listing, printable, printable_lines
 from xai_torch.models.targets import Target
-from xai_torch.wording import counted, table, term_name
+from xai_torch.wording import counted, plus_minus, table, term_name
 
 # An interaction with this much of its score in one larger term is really that term.
 DOMINANT_SHARE = 0.75
@@ -86,7 +86,7 @@ class Screening:
         heading = f"Kept {len(self.terms):,} of {tested} for {printable(self.quantity)}"
         form = ".1%" if self.estimator == "secant" else ".3g"
         cells = [
-            (name, f"{score:{form}}", f"± {error:{form}}")
+            (name, f"{score:{form}}", plus_minus(f"{error:{form}}"))
             for name, score, error in strongest(self, _PRINTED_TERMS)
         ]
         body = [f"{heading}. {score_name(self)}:", table(cells)] if cells else [f"{heading}."]

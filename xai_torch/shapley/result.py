@@ -13,7 +13,7 @@ from xai_torch.core.explanation import Explanation
 from xai_torch.errors import InputError, printable
 from xai_torch.ranks import rank_correlation
 from xai_torch.rules.conditions import player_values, value_text
-from xai_torch.wording import aligned, ranked, table
+from xai_torch.wording import aligned, plus_minus, ranked, table
 
 RESIDUAL, _INTEGRAL_ERROR = "left unassigned by the rules", "error of the integral"
 _LEADERS = 3
@@ -159,7 +159,7 @@ class Attribution(Explanation):
         largest = max(abs(value) for _, value, _ in lines)
         cells = []
         for name, value, error in lines:
-            remark = f"± {aligned(error, largest)}" if error else ""
+            remark = plus_minus(aligned(error, largest))
             cells.append((name, aligned(value, largest, signed=True), remark))
         start, end = (
             aligned(base, largest or prediction),
