@@ -181,9 +181,10 @@ def _one_against_rest(margins: Tensor, count: int) -> Tensor:
     pairs = torch.triu_indices(count, count, 1, device=margins.device)
     first, second = torch.nn.functional.one_hot(pairs, count).to(margins.dtype)
     wins = (margins >= 0).to(margins.dtype)
-    sums = margins @ (first - second)
+    sums: Tensor = margins @ (first - second)
     # The margins only break ties between the votes.
-    return wins @ first + (1 - wins) @ second + sums / (3 * (sums.abs() + 1))
+    votes: Tensor = wins @ first + (1 - wins) @ second
+    return votes + sums / (3 * (sums.abs() + 1))
 
 
 def _array(answer: Any) -> NDArray[Any]:

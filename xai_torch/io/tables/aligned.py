@@ -27,7 +27,7 @@ def aligned_cells(lines: list[str], least: int, path: Path) -> list[list[str]] |
     characters = np.array(filled).view(np.uint32).reshape(len(filled), -1)
     ink = (characters != 0) & (characters != ord(" "))
     # A short title lies within one column.
-    counts = sum(ink[:, start:stop].any(1).astype(int) for start, stop in _pieces(ink))
+    counts = sum(_has_text(ink, piece).astype(int) for piece in _pieces(ink))
     first = int(np.argmax(np.greater(counts, 1)))
     ink, filled = ink[first:], filled[first:]
     spans = _joined(ink, _pieces(ink), keeps_first=True)
@@ -58,6 +58,10 @@ def _pieces(ink: Ink) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def _has_text(ink: Ink, span: Span) -> NDArray[np.bool_]:
+    return np.asarray(ink[:, slice(*span)].any(1))
+
+
 def _mirrored(spans: list[Span], width: int) -> list[Span]:
     return [(width - stop, width - start) for start, stop in reversed(spans)]
 
@@ -70,7 +74,7 @@ def _joined(ink: Ink, pieces: list[Span], keeps_first: bool) -> list[Span]:
     """
     spans = pieces[-1:]
     for piece in reversed(pieces[:-1]):
-        has_text = ink[:, slice(*piece)].any(1)
+        has_text = _has_text(ink, piece)
         is_column = has_text[0] and has_text[1:].any()
         is_index = keeps_first and piece == pieces[0] and has_text[1:].all()
         if not (is_column or is_index) and _runs_on(ink, piece, spans[0]):
@@ -82,18 +86,18 @@ def _joined(ink: Ink, pieces: list[Span], keeps_first: bool) -> list[Span]:
 
 def _runs_on(ink: Ink, left: Span, right: Span) -> bool:
     """Whether all text in one span is a single space away from right-aligned text in the next."""
-    has_text = ink[:, slice(*left)].any(1)
+    has_text = _has_text(ink, left)
     adjoins = ink[has_text, left[1] - 1] & ink[has_text, right[0]]
     return right[0] == left[1] + 1 and bool(adjoins.all()) and _is_flush_right(ink, right)
 
 
 def _is_flush_right(ink: Ink, span: Span) -> bool:
-    return bool((ink[:, span[1] - 1] == ink[:, slice(*span)].any(1)).all())
+    return bool((ink[:, span[1] - 1] == _has_text(ink, span)).all())
 
 
 def _require_apart(ink: Ink, lines: list[str], left: Span, right: Span, path: Path) -> None:
     """`home town` above `New York` and `Rome` may be two columns, of which one has a blank."""
-    has_text = ink[:, slice(*left)].any(1)
+    has_text = _has_text(ink, left)
     if has_text.all() or not has_text[0] or not _runs_on(ink, left, right):
         return
     if any(character.isalpha() for line in lines[1:] for character in line[slice(*left)]):
