@@ -14,6 +14,7 @@ from xai_torch.data.features import Feature
 from xai_torch.data.infinities import is_infinite
 from xai_torch.data.levels import MAX_LISTED_LEVELS, MIN_ROWS, common_levels
 from xai_torch.data.schema import Schema
+from xai_torch.models.trees import TreeEnsemble
 from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
@@ -24,6 +25,7 @@ _MOST_ROWS, _ROWS_FOR_LARGE_TREES, _FEWEST_ROWS = 400, 150, 40
 _CALLS, _LIGHT_BACKGROUND = 500_000, 24
 # The same where every row of a table is explained.
 _CALLS_FOR_ALL, _BACKGROUND_FOR_ALL = 100_000_000, 50
+_MANY_TREES = 300
 _MOST_DOTS, _DOTS_A_STRIP, _DOTTED_PLAYERS = 120, 3, 200
 # So small a share of the largest effect is none.
 _ROUNDING = 1e-6
@@ -45,7 +47,10 @@ def for_a_sample(shap: LogicSHAP, build: Callable[..., LogicSHAP]) -> tuple[Logi
     estimator = shap._solver.estimator
     if estimator.kind == "trees":
         return shap, _ROWS_FOR_LARGE_TREES if shap._solver.value.is_stratified else _MOST_ROWS
-    if estimator.calls * _MOST_ROWS > 2 * _CALLS:
+    # A booster's own walks count no calls, but take as much longer as it has more trees.
+    core = shap._box.core
+    has_many_trees = isinstance(core, TreeEnsemble) and len(core.roots) > _MANY_TREES
+    if has_many_trees or estimator.calls * _MOST_ROWS > 2 * _CALLS:
         shap = _lighter(shap, build, _LIGHT_BACKGROUND, _CALLS // _MOST_ROWS)
     count = min(_MOST_ROWS, _CALLS // max(1, shap._solver.estimator.calls))
     return shap, count if count >= _FEWEST_ROWS else 0
