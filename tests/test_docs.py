@@ -64,7 +64,7 @@ LONG["docs/migrating.md"] = pytest.mark.long
 
 def wording(text):
     """Its lines without their numbers, which in a trained net differ from one CPU to the next."""
-    masked = re.sub(r"[-+]?\d[\d.,]*(e[-+]\d+)?", " ", text)
+    masked = re.sub(r"±|[-+]?\d[\d.,]*(e[-+]\d+)?", " ", text)
     return {" ".join(line.split()) for line in masked.splitlines()}
 
 
