@@ -102,3 +102,11 @@ def test_a_report_tells_it_from_a_missing_value(tmp_path):
     assert (rows[0]["values"][0], rows[1]["values"][1]) == ("Infinity", "-Infinity")
     curves = [axes for axes in xt.plot(report.surrogate).axes if axes.get_xlabel() == "a"]
     assert curves[0].get_xlim()[1] < 10
+
+
+def test_no_suggested_rule_is_broken_by_the_rows_that_have_it():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"fare": random.uniform(5, 90, 600), "kin": random.integers(0, 4, 600)})
+    table["share"] = table["fare"] / table["kin"]
+    assert "share" in str(xt.suggest_rules(table[table["kin"] > 0]))
+    assert "share" not in str(xt.suggest_rules(table))

@@ -117,7 +117,8 @@ def _sample(schema: Schema, rows: Tensor) -> Floats:
     random = np.random.default_rng(0)
     chosen = torch.from_numpy(random.choice(len(rows), count, replace=False))
     cells: Floats = rows.detach()[chosen.to(rows.device)].cpu().double().numpy()
-    cells[np.isinf(cells) | is_infinite(cells)] = np.nan
+    # A tie among a column's finite values would be broken by each of its infinities.
+    cells[:, (np.isinf(cells) | is_infinite(cells)).any(0)] = np.nan
     for j, feature in enumerate(schema.features):
         if feature.levels is not None:
             # Free text is no key to look other columns up by, and no tie should quote it.
