@@ -18,6 +18,7 @@ from xai_torch.io.bundles import format as names
 from xai_torch.io.bundles.checks import WEIGHTS
 from xai_torch.io.bundles.format import read_contents, write_contents
 from xai_torch.models.arithmetic import _OPS, LINKS
+from xai_torch.models.curves import STEPS
 from xai_torch.models.dense import ACTIVATIONS
 from xai_torch.models.outputs import Outputs
 
@@ -66,7 +67,7 @@ def test_the_format_names_all_that_a_bundle_may_have_to_hold():
         assert keywords - {"rules", "output", "progress"} <= set(options)
     assert set(names.OUTPUTS) == {field.name for field in fields(Outputs)}
     assert set(names.OPERATIONS) == set(_OPS)
-    assert set(names.LINKS) == set(LINKS)
+    assert set(names.LINKS) == {*LINKS, *STEPS}
     assert set(names.ACTIVATIONS) == set(ACTIVATIONS)
 
 
