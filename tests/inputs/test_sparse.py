@@ -13,12 +13,13 @@ import pytest
 import torch
 import xgboost as xgb
 from scipy import sparse
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import RandomForestRegressor, VotingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.naive_bayes import MultinomialNB
+from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder
 
 import xai_torch as xt
 from tests.explainers import assert_same
@@ -274,9 +275,15 @@ WORDS = sparse.random(120, 110, 0.05, "csr", random_state=0)
 WORDS_Y = WORDS @ RANDOM.normal(size=110) + WORDS.getnnz(1) % 2
 
 
-@pytest.mark.parametrize("name", ["xgboost", "forest", "linear", "host"])
+@pytest.mark.parametrize("name", ["xgboost", "forest", "linear", "host", "net", "vote"])
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
 def test_few_words_are_explained_by_their_entries_too_and_keep_their_columns(name):
-    model = MODELS.get(name, MODELS["forest"]).fit(WORDS, WORDS_Y)
+    others = {
+        "host": Ridge(),
+        "net": make_pipeline(MaxAbsScaler(), MLPRegressor(hidden_layer_sizes=4, max_iter=2)),
+        "vote": VotingRegressor([("a", Ridge()), ("b", MODELS["forest"])]),
+    }
+    model = (MODELS | others)[name].fit(WORDS, WORDS_Y)
     explainer = xt.LogicSHAP(model.predict if name == "host" else model, WORDS)
     rows = WORDS[WORDS.getnnz(1) == 4][:2]
     result = explainer.explain(rows)
@@ -313,7 +320,20 @@ def test_few_words_have_every_method(tmp_path):
     whole = xt.LogicSHAP(box, WORDS, background=120, scale="probability").explain(rows[:1])
     assert whole.values[0, rows[0].toarray()[0] == 0].any()
     assert len(xt.LogicSHAP(box, WORDS, players={"two": [0, 1]}).explain(rows).values[0]) == 109
+    report = xt.explain(box, WORDS[:60], rows=rows, calibration=(WORDS[60:], labels[60:]))
+    assert_same(report.reasons, reasons)
+    assert set(report.skipped) == {"screening", "surrogate"}
+    report.save(tmp_path / "report")
     assert xt.MetaANOVA(box, WORDS).score(["x0"]).shape == (1,)
+
+
+def test_a_scaler_before_xgboost_is_converted():
+    large = WITH_ZEROS * 10
+    model = make_pipeline(MaxAbsScaler(), MODELS["xgboost"]).fit(large, Y)
+    box = xt.wrap(model, NARROW * 10)
+    assert not box.on_host
+    for rows in (large, large.toarray()):
+        np.testing.assert_allclose(box.predict(rows), model.predict(rows), atol=1e-5)
 
 
 def test_a_function_may_refer_to_a_dok_matrix():

@@ -221,7 +221,7 @@ def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
 def shapley_checks(
     shap: LogicSHAP, values: Attribution, predictions: Tensor, epsilon: float
 ) -> list[Check]:
-    if shap._box.schema.is_bag:
+    if shap._box.schema.is_bag or shap._by_entries:
         return [check_shapley(values, predictions, epsilon, f"The {values._start}")]
     checks = []
     # A baseline or a user's distribution need not have the data's mean, nor a bypassed layer.

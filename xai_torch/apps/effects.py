@@ -35,14 +35,15 @@ _SHOWN_LEVELS, _FEW_VALUES = 12, 12
 def for_all_rows(shap: LogicSHAP, build: Callable[..., LogicSHAP], count: int) -> LogicSHAP:
     """`shap`, or one with a smaller budget if so many rows would take it too long."""
     calls = _CALLS_FOR_ALL // max(count, 1)
-    if shap._solver.estimator.calls <= calls or shap._solver.is_costly:
+    if shap._by_entries or shap._solver.estimator.calls <= calls or shap._solver.is_costly:
         return shap
     return _lighter(shap, build, _BACKGROUND_FOR_ALL, calls)
 
 
 def for_a_sample(shap: LogicSHAP, build: Callable[..., LogicSHAP]) -> tuple[LogicSHAP, int]:
     """An explainer for a sample of the data, and the rows that it can afford, which may be 0."""
-    if shap._solver.is_costly or not shap._box.schema.is_table or shap._box.schema.is_hidden:
+    schema = shap._box.schema
+    if shap._by_entries or shap._solver.is_costly or not schema.is_table or schema.is_hidden:
         return shap, 0
     estimator = shap._solver.estimator
     if estimator.kind == "trees":

@@ -47,6 +47,7 @@ from xai_torch.data.regions import axes_of
 from xai_torch.data.schema import cautions_of
 from xai_torch.distributions.baseline import is_only_input, mean_row
 from xai_torch.errors import InputError, ModelError, require_count, require_type
+from xai_torch.models.bags import entries_baseline
 from xai_torch.models.box import BlackBox, data_positions, encode, encode_data
 from xai_torch.models.concepts import has_cut, is_bottleneck, read_once
 from xai_torch.models.cost import affordable_calls
@@ -59,7 +60,15 @@ from xai_torch.rules.language import RulesLike, split_rules
 from xai_torch.rules.values import box_under_rules
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.membership import clauses_by_rule
-from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings, noun_of
+from xai_torch.viz.findings import (
+    LOCAL_PARTS,
+    PART_NAMES,
+    Check,
+    Findings,
+    RowFindings,
+    TieFindings,
+    noun_of,
+)
 from xai_torch.viz.what_if import what_if_of, why_not_embedded
 from xai_torch.wording import counted
 
@@ -268,7 +277,11 @@ def run(
     on_values, on_membership = split_rules(rules)
     scale = box.outputs.usual_scale
     game = Game(box, setting.players, target=target, rules=on_values, scale=scale)
+    empty = entries_baseline(box, setting.baseline, setting.players, rules or None)
     skipped = _skipped_parts(game, methods, calibration is not None)
+    if empty and methods is None:
+        slow = 'It is slow on so many sparse columns. Name "anova" among the methods.'
+        skipped = dict.fromkeys(["screening", "surrogate"], slow) | skipped
     clauses_by_rule(on_membership, game)
     players_named("fixed", setting.fixed, game)
     if setting.embeds_model and (why := why_not_embedded(box)):
@@ -306,7 +319,7 @@ def run(
 
     # Every explainer is built before any runs, so that a mistake is refused before the long work.
     shared: dict[str, Any] = {"target": target, "random_state": seed, "progress": setting.progress}
-    shared |= {"players": setting.players, "baseline": setting.baseline}
+    shared |= {"players": setting.players, "baseline": empty or setting.baseline}
     explainers: dict[str, Any] = {}
     if "reasons" not in skipped:
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
@@ -333,6 +346,7 @@ def run(
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         has_logits = box.output == "logit" and box.outputs.width > 1
+        shared["baseline"] = setting.baseline
         shared["target"] = None if has_logits else game.target.argument
         build = partial(MetaANOVA, box, whole, max_order=setting.max_order, **shared)
         anova, screening, surrogate, failures = _overall_results(
@@ -341,7 +355,9 @@ def run(
         skipped = failures | skipped
         if screening is not None:
             explainers["anova"] = anova
-    ties = tie_findings(game, whole.rows, encoded, explainers, local.get("reasons"), seed)
+    ties = TieFindings()
+    if not empty:
+        ties = tie_findings(game, whole.rows, encoded, explainers, local.get("reasons"), seed)
 
     raw, decisions = game.predictions(encoded)
     targets = game.target.targets(decisions)
@@ -365,7 +381,7 @@ def run(
         local,
         setting,
     )
-    if "reasons" in explainers and len(encoded) and not is_bag:
+    if "reasons" in explainers and len(encoded) and not (is_bag or empty):
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
         called = [row.name for row in found]
@@ -415,7 +431,7 @@ def run(
         checks=checks,
         assumptions=assumptions,
         skipped=skipped,
-        has_baseline=setting.baseline is not None or is_bag,
+        has_baseline=setting.baseline is not None or is_bag or bool(empty),
         ties=ties,
         outputs=box.outputs,
         provenance=provenance_of(box, whole.rows, answers, setting.files),
@@ -524,7 +540,7 @@ def _local_results(
             local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
         if setting.explains_all and len(rows.rows) > _MOST_WIDENED:
             notes.append("With so many rows, a reason gives its row's own values and no ranges.")
-        elif why_no_ranges(paxp) is None and not _has_many_pieces(paxp._game):
+        elif not (why_no_ranges(paxp) or _has_many_pieces(paxp._game) or paxp._by_entries):
             local["widened"] = paxp.widen(local["reasons"], contrast)
         local["contrast"] = contrast
     if "shapley" in explainers and has_rules:

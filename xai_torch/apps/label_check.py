@@ -76,7 +76,7 @@ def require_honest_labels(box: BlackBox, table: Table, y: Any, rules: RulesLike 
     if box.classes is not None:
         _require_order(box.classes, predicted, truth.argmax(1))
     # The test for training rows has forests copy the model, from many calls on mixed rows.
-    if rows.shape[1] > MAX_FEATURES or affordable_calls(box) < MOST_CALLS:
+    if rows.shape[1] > MAX_FEATURES or box.schema.has_words or affordable_calls(box) < MOST_CALLS:
         return
     cells, features = rows.cpu().numpy(), box.schema.features
     were_leaves_fitted = partial(fits_leaves, box, cells, truth)

@@ -13,6 +13,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.preprocessing import MaxAbsScaler, RobustScaler, StandardScaler
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -48,6 +49,8 @@ from xai_torch.models.trials import (
 
 _SOME_ROWS, _BAG_ROWS = 0.05, 64
 _WHOLE_TEXT = "A text is one feature here. `xt.explain_text` explains it word by word."
+# They leave a sparse matrix with the entries that it has.
+_SCALERS = (MaxAbsScaler, RobustScaler, StandardScaler)
 _INFINITE_ROWS, _INFINITE_SHARE = 64, 0.3
 
 
@@ -78,7 +81,9 @@ class Estimator:
         # A bag has too many columns to follow each, unless there are trees to convert.
         is_bag = len(positions) > MAX_FEATURES and is_sparse(self.data)
         self._sample = sample
-        self._plan = Plan(self._model, sample, [] if is_bag else positions)
+        self._plan = Plan(
+            self._model, sample, [] if is_bag else positions, self.hints.absent_is_missing
+        )
         if tensor_parts(self.data) is not None or is_sparse(self.data):
             return
         frame = as_frame(self.data)
@@ -94,7 +99,9 @@ class Estimator:
         if is_sparse(self.data) and not sparse.issparse(self.data):
             # XGBoost fills sparse columns in.
             return False
-        is_xgboost = boosters.library_of(self._model) == "xgboost"
+        steps, last = parts_of(self._model)
+        keeps_entries = sparse.issparse(self.data) and all(type(one) in _SCALERS for one in steps)
+        is_xgboost = boosters.library_of(last if keeps_entries else self._model) == "xgboost"
         return is_xgboost or tells_zero_from_absent(self._scores, self.data)
 
     def _find_other_levels(self, frame: pd.DataFrame, positions: list[int]) -> None:

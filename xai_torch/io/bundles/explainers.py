@@ -120,7 +120,8 @@ def _add_explainer(contents: Contents, explainer: Any, reference: Table | None) 
     model, weights = box_record(box)
 
     manifest, tensors = contents
-    schema, entries = box.schema, {}
+    schema = box.schema
+    entries: dict[str, Tensor] = {}
     if schema.is_bag:
         (schema, entries), unseen = bags.without_rows(schema, unseen[0]), [()]
     manifest["schema"] = _in_runs(schema_record(schema), unseen)

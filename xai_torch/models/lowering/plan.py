@@ -95,13 +95,17 @@ class Plan:
     Args:
         sample: A few rows as the estimator takes them.
         columns: For each column of `sample`, its position in the table, or -1.
+        absent_is_missing: Whether the entries that a sparse table leaves out are encoded as
+            missing values.
 
     Attributes:
         hashes: For each column that CatBoost reads as a category, those of some levels it knows.
     """
 
-    def __init__(self, estimator: Any, sample: Any, columns: Sequence[int]) -> None:
-        self._tracer = Tracer()
+    def __init__(
+        self, estimator: Any, sample: Any, columns: Sequence[int], absent_is_missing: bool = False
+    ) -> None:
+        self._tracer, self._absent_is_missing = Tracer(), absent_is_missing
         self.known, self.arrivals = self._tracer.known, self._tracer.arrivals
         self._is_integer_array = isinstance(sample, np.ndarray) and sample.dtype.kind in "iu"
         self.hashes: dict[int, set[int]] = {}
@@ -165,7 +169,9 @@ class Plan:
             if isinstance(step, boosters.CategoryHashes):
                 for j in unchanged.keys() & step.vocabularies.keys():
                     hashed[j] = self.hashes.setdefault(unchanged[j], set())
-        head = _head(last, sparse.issparse(sample), list(unchanged))
+        # Then a 0 is a stored one, which XGBoost takes as it is.
+        is_blank_already = self._absent_is_missing and boosters.library_of(last) == "xgboost"
+        head = _head(last, sparse.issparse(sample) and not is_blank_already, list(unchanged))
         if isinstance(head.body, CatBoostTrees):
             for j, hashes in hashed.items():
                 hashes.update(head.body.listed_hashes(j))
