@@ -21,7 +21,7 @@ EXAMPLE = re.compile(
     re.DOTALL,
 )
 CUT = "..."
-# How the names of the pictures begin that a browser takes, in scripts/reproduction/screenshots.py.
+# The page whose pictures a browser takes. Their names begin so too.
 SCREENSHOT = "report"
 
 

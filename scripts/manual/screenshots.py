@@ -1,26 +1,20 @@
-"""Redraws the screenshots of docs/report.md. It needs playwright, and Chromium on PATH."""
+"""Takes the screenshots of docs/report.md. It needs Chromium on PATH, or in XAI_TORCH_BROWSER."""
 
 import io
 import os
-import re
 import shutil
-from contextlib import chdir
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
-DOCS = Path(__file__).parents[2] / "docs"
-_WIDTH, _COLOURS = 1100, 256
+_WIDTH = 1100
 
 
-def screenshots() -> None:
-    """Run the page's example, and take pictures of the report that it saves."""
-    manual = (DOCS / "report.md").read_text(encoding="utf-8")
+def take_screenshots() -> None:
+    """Save pictures of the report that the page's example wrote, both in the working folder."""
     chromium = os.environ.get("XAI_TORCH_BROWSER") or shutil.which("chromium")
-    with TemporaryDirectory() as folder, chdir(folder), sync_playwright() as playwright:
-        exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": _WIDTH, "height": 800})
         page.goto(Path("audit/report.html").resolve().as_uri())
@@ -41,9 +35,4 @@ def _save(page: Page, name: str, first: str, last: str) -> None:
     assert top is not None and bottom is not None
     whole = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
     part = whole.crop((0, int(top["y"]) - 8, _WIDTH, int(bottom["y"] + bottom["height"]) + 16))
-    small = part.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    small.save(DOCS / "pictures" / name, optimize=True)
-
-
-if __name__ == "__main__":
-    screenshots()
+    part.save(name)
