@@ -107,7 +107,7 @@ def test_a_closed_pipe_prints_no_traceback(arguments):
 @pytest.mark.parametrize(
     ("model", "cause", "other"),
     [
-        (lambda table: table["a"] + table.index, "the table's index", "dropout|BatchNorm"),
+        (lambda table: table["a"] + np.arange(len(table)), "a row's place", "dropout|BatchNorm"),
         (lambda table: table["a"] - table["a"].mean(), "the other rows", "dropout|index"),
         (lambda table: np.random.default_rng().random(len(table)), "random draw", "index"),
     ],
