@@ -131,7 +131,7 @@ def test_a_row_that_makes_the_domain_too_large_keeps_that_feature_and_claims_no_
     assert not paxp.contrast(rows[:1]).impossible.any()
 
 
-def test_ids_take_only_the_values_of_the_data_and_the_row():
+def test_ids_take_every_value_in_the_range_of_the_data():
     seen = set()
 
     def lookup(ids):
@@ -140,12 +140,11 @@ def test_ids_take_only_the_values_of_the_data_and_the_row():
 
     data = torch.tensor(list(product([0, 5, 900], [0, 1])))
     paxp = xt.PAXp(lookup, data, delta=1, output="value", tolerance=0.5)
-    assert paxp.enumerate(torch.tensor([[5, 0]])).axps == [()]
+    assert paxp.enumerate(torch.tensor([[5, 0]])).axps == [("x0",), ("x1",)]
     assert paxp.enumerate(torch.tensor([[7, 0]])).cxps == [("x1",)]
     reasons = paxp.explain(torch.tensor([[7, 0]]))
     assert reasons.mask.tolist() == [[False, True]]
-    assert seen == {0, 5, 7, 900}
-    assert "may be an id" in reasons.notes[0]
+    assert seen == set(range(901))
 
 
 def test_another_device_gives_the_same_proofs(accelerator):

@@ -144,6 +144,7 @@ NETS = {
 
 def require_enclosed(paxp, rows, seed=0):
     """The real model's outputs on random points of random regions lie within the bounds."""
+    paxp._follow()
     engine = paxp._engine
     prover, random = engine.prover, torch.Generator().manual_seed(seed)
     cases = engine.cases(engine.sampler(engine.game.using(), paxp._encode(rows)))

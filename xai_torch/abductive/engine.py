@@ -1,10 +1,12 @@
 """Finds reasons with the precision oracle and the search that suit a game."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -91,6 +93,21 @@ _DOMAIN = (
     "each category's levels, each number's range in the data widened to include the row (whole "
     "numbers if it holds only those), and a missing value where the data or the row has one"
 )
+_Built = TypeVar("_Built")
+
+
+class _FromModel(Generic[_Built]):
+    """A cached property that rests on the model's answers, and so ends with `Engine.start_call`."""
+
+    def __init__(self, build: Callable[["Engine"], _Built]) -> None:
+        self._build = build
+
+    def __get__(self, engine: Any, owner: type | None = None) -> _Built:
+        kept: dict[str, Any] = vars(engine._from_model) if engine else {self._build.__name__: self}
+        if self._build.__name__ not in kept:
+            kept[self._build.__name__] = self._build(engine)
+        built: _Built = kept[self._build.__name__]
+        return built
 
 
 @dataclass(frozen=True)
@@ -123,6 +140,19 @@ class Engine:
     def __getstate__(self) -> dict[str, Any]:
         """The verifiers hold memos that cannot be pickled, and are built again when needed."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def start_call(self) -> None:
+        """Forget what was traced or enumerated. No watch sees all that the user's code reads."""
+        if not self._is_converted:
+            vars(self._from_model).clear()
+
+    @cached_property
+    def _from_model(self) -> Any:
+        return SimpleNamespace() if self._is_converted else threading.local()
+
+    @property
+    def _is_converted(self) -> bool:
+        return isinstance(self.game.box.core, TreeEnsemble | Dense | RuleCore)
 
     @property
     def risk(self) -> float:
@@ -180,7 +210,10 @@ class Engine:
         distribution = self.game.distribution
         if self.kind in _PRODUCTS and isinstance(distribution, Marginals):
             return distribution
-        return Marginals(self.game.box.schema, self.data)
+        marginals = Marginals(self.game.box.schema, self.data)
+        if self.radius is not None:
+            marginals.whole = self.radius.whole(self.data)
+        return marginals
 
     @cached_property
     def data_marginals(self) -> Marginals:
@@ -239,13 +272,13 @@ class Engine:
             return None
         return Convolution(game, model, groups, self.marginals, self.data)
 
-    @cached_property
+    @_FromModel
     def prover(self) -> Prover | None:
         if self.complete_prover is None and isinstance(self._net, NetProver):
             return self._net
         return self.complete_prover
 
-    @cached_property
+    @_FromModel
     def complete_prover(self) -> Prover | None:
         """Any but a net's, for which the model has to be traced."""
         core = self.game.box.core
@@ -260,7 +293,7 @@ class Engine:
             return self.enumerator
         return None
 
-    @cached_property
+    @_FromModel
     def _net(self) -> NetProver | str:
         """Or why the model cannot be read as a net."""
         if isinstance(self.game.box.core, TreeEnsemble | RuleCore):
@@ -270,13 +303,13 @@ class Engine:
         except Unreadable as cause:
             return str(cause)
 
-    @cached_property
+    @_FromModel
     def enumerator(self) -> Enumerator | None:
         """None for a large image or sequence, whose domain is not worth working out."""
         is_small = self.has_columns or self.data.shape[1] <= _FEW_ELEMENTS
-        return Enumerator(self.game, self.marginals) if is_small else None
+        return Enumerator(self.game, self.marginals, self.examples) if is_small else None
 
-    @cached_property
+    @_FromModel
     def thresholds(self) -> list[list[float]] | None:
         """For each number, where the outcome may change, if those places are known."""
         if self.leaves is not None:
@@ -286,9 +319,15 @@ class Engine:
             return prover.verifier.thresholds
         return prover.thresholds if isinstance(prover, Enumerator) else None
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """Of all that a reason's claim rests on. Equal explainers have the same."""
+        if self.proves and not self._is_converted and isinstance(self.prover, NetProver):
+            return hashlib.sha256((self._digest + self.prover.verifier.digest).encode()).hexdigest()
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         game, decision = self.game.using(), decision_of(self.game)
         rules = sorted(rule.text.strip() for rule in game.rules.rules)
         settings = game.players.names, rules, self.delta, decision.column, decision.tolerance
@@ -311,19 +350,27 @@ class Engine:
         return digest.hexdigest()
 
     @property
+    def has_whole_numbers(self) -> bool:
+        """Whether a proof skips the fractions of some column."""
+        if self.radius is not None:
+            return bool(self.radius.whole(self.data).any())
+        return any(one.whole and one.levels is None for one in self.game.box.schema.features)
+
+    @property
+    def left_out(self) -> list[str]:
+        """Sentences on the values within the data's range that no proof covers."""
+        # One tree needs no prover for its reasons.
+        prover = None if self._is_one_tree else self.complete_prover
+        return prover.left_out if isinstance(prover, Enumerator) else []
+
+    @property
     def _notes(self) -> tuple[str, ...]:
         """What a reader of the reasons must be told."""
         game = self.game
         ruled = " Rows that break a rule do not count." if game.rules else ""
         if self.proves:
             grouped = "" if game.players.is_identity else " A group's features vary independently."
-            ids = ""
-            # One tree needs no prover for its reasons.
-            prover = self.prover if self.tree is None else None
-            if isinstance(prover, Enumerator) and prover.has_unseen_ids:
-                ids = (
-                    " A whole number that may be an id takes only the data's values and the row's."
-                )
+            ids = "".join(f" {note}" for note in self.left_out)
             near = "" if self.radius is None else f" {self.radius.note}"
             return (f"The proof covers {_DOMAIN}.{near}{ids}{grouped}{ruled}",)
         assert game.distribution is not None
@@ -494,6 +541,8 @@ class Engine:
             need += (
                 f". Any model has them on a small discrete domain, but {self.enumerator.obstacle}"
             )
+        if self.radius is not None and self.radius.fills_gaps:
+            way_out = " A whole radius would keep columns of whole numbers discrete."
         raise InputError(f"{cause}. Proofs {need}.{way_out}")
 
     def sampler(self, game: Game, rows: Tensor) -> MonteCarlo:
@@ -504,6 +553,7 @@ class Engine:
         return MonteCarlo(game, delta, self.seed, rows, outcomes, marginals=marginals)
 
     def cases(self, sampler: MonteCarlo, usual: int = USUAL_NODES) -> list[Case]:
+        self.require_proofs("The model has changed, and has no proofs any more")
         assert self.prover is not None
         budget = self.budget or self.prover.budget(usual)
         cases = self.prover.cases(sampler.rows, sampler.outcomes, budget)
@@ -621,8 +671,9 @@ class Engine:
         if self.tree is not None and not rules:
             found = self.tree.oracle(sampler.rows, sampler.outcomes, proves=True).search(1.0, costs)
             return self._cheapest(found, self.cases(sampler)) if self.search == "minimum" else found
+        cases = self.cases(sampler)
         assert self.prover is not None
-        cases, verifier = self.cases(sampler), self.prover.verifier
+        verifier = self.prover.verifier
         start = costs.new_zeros(len(cases), len(costs), dtype=torch.bool)
         start[:, self.prover.players] = True
         if cases and isinstance(self.prover, NetProver):

@@ -254,7 +254,7 @@ class PAXp(Explainer):
                     "These reasons are widened already. Pass what `explain` returned with the "
                     "contrast."
                 )
-            self._by_origin(batch, lambda engine, part: batch.precision[part])
+            self._by_origin(batch, lambda engine, part: widening.rechecked(engine, batch[part]))
             return reasons
         # No counterfactual can meet a proof.
         if contrast is None and not self._engine.proves:
@@ -373,6 +373,11 @@ class PAXp(Explainer):
             contrast_is_smallest=contrast.minimality == "minimum", minimality=batch.minimality
         )
 
+    def _follow(self) -> None:
+        super()._follow()
+        for explainer in (self, *self._siblings.values()):
+            explainer._engine.start_call()
+
     def _on_entries(self, one: OneRow) -> "PAXp":
         """For one row of a bag, with the tolerance of all the data."""
         tolerance = decision_of(self._game).tolerance
@@ -426,10 +431,7 @@ class PAXp(Explainer):
             else:
                 is_mine = self._engine_for(origin.target).digest == origin.digest
             if not is_mine:
-                raise InputError(
-                    "These reasons come from another model, or other data or settings. Explain "
-                    "the rows again."
-                )
+                raise InputError(widening.OTHER_ORIGIN)
         return self._by_label([origin.target for origin in reasons._origin], work)
 
     def _by_label(self, targets: list[Any], work: _Work[_Part]) -> _Part:

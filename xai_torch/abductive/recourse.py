@@ -240,4 +240,6 @@ def _notes(actions: Actions, among: str) -> tuple[str, ...]:
             ties.append(f"and {len(facts) - _LISTED_TIES:,} more")
         notes.append(f"Contrasts keep the ties in the data: {'; '.join(ties)}.")
     notes.append(f"A contrast that is proved smallest, or impossible, is so among {among}.")
-    return tuple(notes)
+    if actions.engine.has_whole_numbers:
+        notes[-1] += " A column of whole numbers takes only whole ones."
+    return *notes, *actions.engine.left_out

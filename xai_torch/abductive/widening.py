@@ -29,7 +29,12 @@ from xai_torch.abductive.search import deletion_order
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.data.feature_box import Regions, above, below, differs
 from xai_torch.distributions.marginals import Marginals
+from xai_torch.errors import InputError
+from xai_torch.verification.enumeration import Enumerator
 
+OTHER_ORIGIN = (
+    "These reasons come from another model, or other data or settings. Explain the rows again."
+)
 _QUANTILES = 32
 _MOST_LEVELS = 256
 _FIRST_STRIDES = 8
@@ -57,14 +62,28 @@ _ADDING_FOR_CONTRAST = _Stage(5, 1 / 16)
 _ADDING_FOR_DATA = _Stage(6, 1 / 16)
 
 
+def rechecked(engine: Engine, reasons: Reasons) -> Tensor:
+    """Their precision. No digest tells enumerated models apart, so there proofs are made again."""
+
+    def of_block(block: slice, sampler: MonteCarlo) -> tuple[Tensor, Tensor]:
+        candidates = sampler.each_row(reasons.mask[block], reasons._regions()[block])
+        return engine.range_oracle(sampler)(candidates)
+
+    if engine.proves and isinstance(engine.prover, Enumerator):
+        low, _ = engine.in_blocks(of_block, reasons.rows, "Rechecking reasons", False)
+        if (low < 1).any():
+            raise InputError(OTHER_ORIGIN)
+    return reasons.precision
+
+
 def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
     """The reasons with ranges, which shut out the `witnesses` of a contrast."""
-    players, rows = engine.game.players, reasons.rows
+    players, rows, proved = engine.game.players, reasons.rows, rechecked(engine, reasons)
     data, is_sampled = engine.data_marginals, engine.samples_ranges
     real_rows = RealRows(engine.game, engine.possible)
 
     def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
-        start = reasons.mask[block], reasons.precision[block], witnesses[block]
+        start = reasons.mask[block], proved[block], witnesses[block]
         return [sampler.outcomes, *_widened(engine, sampler, real_rows, *start)]
 
     outcomes, mask, precision, is_settled, low, high, missing, levels = engine.in_blocks(
@@ -81,7 +100,7 @@ def widened(engine: Engine, reasons: Reasons, witnesses: Tensor) -> Reasons:
     kept = limited = players.expand(mask)
     if engine.radius is not None:
         # The proof is of rows near this one, so only those meet the reason.
-        ranges = engine.radius.around(ranges, rows, kept)
+        ranges = engine.radius.around(ranges, rows, kept, data)
         limited = kept | engine.radius.limits(rows)
     unbounded = kept & ranges.hold_each(witnesses)
     for marginals in (engine.marginals, data):

@@ -316,8 +316,22 @@ def device_of(module: nn.Module) -> torch.device | None:
 
 
 def fingerprint(module: nn.Module) -> Hashable:
-    """A value that changes with the module's weights, statistics or kinds of layers."""
-    return *map(type, modules_of(module)), tensors_fingerprint(state_of(module))
+    """A value that changes with the module's weights, statistics, kinds of layers or hooks."""
+    parts = modules_of(module)
+    hooks = [
+        key
+        for part in parts
+        if part._forward_pre_hooks or part._forward_hooks
+        for key, hook in (*part._forward_pre_hooks.items(), *part._forward_hooks.items())
+        if not _is_own(hook)
+    ]
+    return *map(type, parts), *hooks, tensors_fingerprint(state_of(module))
+
+
+def _is_own(hook: Any) -> bool:
+    """This package's hooks come and go with a call, perhaps in another thread."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return (getattr(function, "__module__", None) or "").startswith("xai_torch.")
 
 
 def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:

@@ -14,6 +14,8 @@ from xai_torch.core.game import Game
 from xai_torch.data.feature_box import FeatureBox, Region
 from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
+from xai_torch.errors import InputError, ModelError, listing
+from xai_torch.models.box import call_core
 from xai_torch.models.cost import affordable_calls
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.prover import Answer, Case, Point, Prover, domain_of, extended
@@ -21,6 +23,8 @@ from xai_torch.verification.prover import Answer, Case, Point, Prover, domain_of
 MAX_POINTS = 2**20
 # Reading so many known outcomes takes as long as a node of a search.
 _POINTS_A_NODE = 1024
+# Ids that a model may refuse are tried one by one, up to so many in a column.
+_MOST_TRIED = 4096
 _Floats = NDArray[np.float64]
 # Some values of each feature. It stands for all their combinations.
 Grid = Sequence[_Floats]
@@ -58,13 +62,16 @@ class Enumerator(Prover):
 
     It needs no verifier and splits no region, as each point obeys the rules or not.
 
+    Args:
+        examples: Some possible rows, in which the ids that the data lacks are tried.
+
     Attributes:
         limit: The most points that one question may have run.
     """
 
     verifier: Any = None
 
-    def __init__(self, game: Game, data: Marginals) -> None:
+    def __init__(self, game: Game, data: Marginals, examples: Tensor) -> None:
         self.game = game
         features, used = game.box.schema.features, game.box.core.used_features
         read = range(len(features)) if used is None else used
@@ -72,12 +79,16 @@ class Enumerator(Prover):
         self.players = game.players.owning(self.features)
         self.limit = min(MAX_POINTS, affordable_calls(game.box))
         self._domain = domain_of(data)
-        # No value may be made up for an id, so its range holds only those of the data.
-        self.ids = {
+        self._examples = examples[0], examples[-1]
+        seen = {
             j: data.distinct(j).cpu().numpy()
             for j in self.features
             if features[j].seen_only and features[j].levels is None
         }
+        # The fractions of a sparse row's entries, which are there or absent.
+        self._listed = {j: values for j, values in seen.items() if not features[j].whole}
+        # Of each column of ids, those that were tried, and those of them that the model refuses.
+        self._ids = {j: (ids, np.zeros(0)) for j, ids in seen.items() if features[j].whole}
         self._axis = lru_cache(2**12)(self._axis_of)
 
     @cached_property
@@ -86,24 +97,31 @@ class Enumerator(Prover):
         points = 1.0
         for j in self.features:
             box = self._domain[j]
-            count = len(self.ids[j]) + box.missing if j in self.ids else value_count(box)
+            count = len(self._listed[j]) + box.missing if j in self._listed else value_count(box)
             if count == math.inf:
                 return (
                     f"{self.game.box.schema.names[j]!r} is continuous (if it takes only a few "
                     "values, name it in `categorical` of `xt.wrap`)"
                 )
             points *= count
-        if points <= self.limit:
-            return None
-        size = f"{points:,.0f}" if points < 1e12 else "over a trillion"
-        return f"the data's domain has {size} points, and the limit is {self.limit:,}"
+        way_out = " (to take only the data's ids, name their columns in `categorical` of `xt.wrap`)"
+        if points > self.limit:
+            size = f"{points:,.0f}" if points < 1e12 else "over a trillion"
+            has_gaps = any((np.diff(ids) > 1).any() for ids, _ in self._ids.values())
+            hint = way_out if has_gaps else ""
+            return f"the data's domain has {size} points, and the limit is {self.limit:,}{hint}"
+        for j in self._ids:
+            if not self._values(j, self._domain[j])[1]:
+                name = self.game.box.schema.names[j]
+                return f"the model fails on some of the many ids that {name!r} skips{way_out}"
+        return None
 
     @cached_property
     def grid(self) -> Grid:
         """The data's domain, in order and with NaN last. An unread feature has one value."""
         read = set(self.features)
         return [
-            self._values(j, box) if j in read else np.array([box.nearest(0.0)])
+            self._values(j, box)[0] if j in read else np.array([box.nearest(0.0)])
             for j, box in enumerate(self._domain)
         ]
 
@@ -113,9 +131,15 @@ class Enumerator(Prover):
         return [values[~np.isnan(values)][:-1].tolist() for values in self.grid]
 
     @property
-    def has_unseen_ids(self) -> bool:
-        """Whether the domain leaves out whole numbers that lie within the data's range."""
-        return any((np.diff(values) > 1).any() for values in self.ids.values())
+    def left_out(self) -> list[str]:
+        """Sentences on the numbers within the data's range that the domain lacks."""
+        names, notes = self.game.box.schema.names, []
+        if refusing := [names[j] for j, (_, refused) in self._ids.items() if len(refused)]:
+            notes.append(f"The ids of {listing(refusing)} that the model fails on do not count.")
+        if self._listed:
+            listed = listing(names[j] for j in self._listed)
+            notes.append(f"Of {listed}, only the data's values and the row's count.")
+        return notes
 
     def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list[Case]:
         cases: list[Case] = []
@@ -132,7 +156,8 @@ class Enumerator(Prover):
         The first part lies in the data's domain. The others have values that the row has added.
         """
         axes = {
-            j: self._axis(j, region[j], row[j] if j in self.ids else None) for j in self.features
+            j: self._axis(j, region[j], row[j] if j in self._listed else None)
+            for j in self.features
         }
         known = [axes[j].known if j in axes else values for j, values in enumerate(self.grid)]
         if point_count(known):
@@ -172,20 +197,50 @@ class Enumerator(Prover):
 
         return game.map(step, point_count(grid)).cpu().numpy()
 
-    def _values(self, j: int, box: FeatureBox) -> _Floats:
-        """All values of a box, or where those are too many, its ends and those of the data."""
-        numbers = np.zeros(0)
-        if j in self.ids:
-            numbers = _between(self.ids[j], box)
+    def _values(self, j: int, box: FeatureBox) -> tuple[_Floats, bool]:
+        """All values of a box and True. Where those are too many, some of them and False."""
+        numbers, is_complete = np.zeros(0), True
+        if j in self._listed:
+            numbers = _between(self._listed[j], box)
         elif box.has_numbers and value_count(box) <= self.limit:
             numbers = box.low + np.arange(box.high - box.low + 1)
+            if j in self._ids:
+                numbers, is_complete = self._taken(j, numbers)
         elif box.has_numbers:
             numbers = np.unique([box.low, *_between(self.grid[j], box), box.high])
-        return np.concatenate([numbers, box.codes, [np.nan] if box.missing else []])
+            is_complete = False
+        return np.concatenate([numbers, box.codes, [np.nan] if box.missing else []]), is_complete
+
+    def _taken(self, j: int, ids: _Floats) -> tuple[_Floats, bool]:
+        """The ids that the model takes, and whether that is known of all."""
+        tried, refused = self._ids[j]
+        new = np.setdiff1d(ids, tried)
+        if len(new) and not self._answers(j, new, self._examples[0]):
+            if len(new) > _MOST_TRIED:
+                return np.setdiff1d(ids, np.append(new, refused)), False
+            is_taken = [
+                any(self._answers(j, one, row) for row in self._examples) for one in new[:, None]
+            ]
+            refused = np.append(refused, new[~np.array(is_taken)])
+        self._ids[j] = np.append(tried, new), refused
+        return np.setdiff1d(ids, refused), True
+
+    @torch.no_grad()
+    def _answers(self, j: int, ids: _Floats, row: Tensor) -> bool:
+        game = self.game.using()
+
+        def step(units: Tensor) -> Tensor:
+            points = row.repeat(len(units), 1)
+            points[:, j] = to_device(ids, row)[units]
+            return call_core(game.box.core, points).isfinite().all(1)
+
+        try:
+            return bool(game.map(step, len(ids)).all())
+        except (InputError, ModelError):
+            return False
 
     def _axis_of(self, j: int, box: FeatureBox, own_id: float | None) -> _Axis:
-        values = self._values(j, box)
-        is_complete = j in self.ids or len(values) == value_count(box)
+        values, is_complete = self._values(j, box)
         if own_id is not None and box.holds(own_id):
             values = np.unique(np.append(values, own_id))
         places = np.searchsorted(self.grid[j], values).clip(max=len(self.grid[j]) - 1)

@@ -54,6 +54,8 @@ class NetVerifier:
     def __init__(self, game: Game, domain: Region, examples: Tensor) -> None:
         self._game, self._examples = game, examples
         self._reading = read_network(game, domain, examples)
+        # Of the reading on the data's domain, whatever rows come later.
+        self.digest = self._reading.digest
         self.features: list[int] = is_used(game.box).nonzero()[:, 0].tolist()
 
     @property
@@ -64,25 +66,20 @@ class NetVerifier:
     def link(self) -> Link:
         return NET_LINKS[self.network.link]
 
-    def follow(self) -> None:
-        """Read the model again if it now answers otherwise."""
-        if not self._reading.is_current(self._game.box):
-            self._read_again(self._reading.domain, "The model has changed, and now")
-
     def covering(self, regions: Sequence[Region]) -> Network:
         """The model is read again where a row brings a level, an id or a missing value."""
-        network, domain, _, _ = self._reading
+        network, domain, _ = self._reading
         others = [region for region in regions if not network.inputs.covers(region)]
         if not others:
             return network
         domain = tuple(map(_hull, zip(domain, *others, strict=True)))
-        return self._read_again(domain, "A row has values that `data` lacks, and with those")
-
-    def _read_again(self, domain: Region, cause: str) -> Network:
         try:
             self._reading = reading = read_network(self._game, domain, self._examples)
         except Unreadable as error:
-            raise NoProofs(f"{cause} {self._game.box.name} {error}. Use a delta below 1.") from None
+            raise NoProofs(
+                f"A row has values that `data` lacks, and with those {self._game.box.name} "
+                f"{error}. Use a delta below 1."
+            ) from None
         return reading.network
 
     def questions(
@@ -137,7 +134,6 @@ class NetProver(Prover):
         self._usual_nodes = min(max(nodes, _FEWEST_NODES), _MOST_NODES)
 
     def cases(self, rows: Tensor, outcomes: Tensor, budget: int) -> list[Case]:
-        self.verifier.follow()
         return [_NetCase(**vars(case)) for case in super().cases(rows, outcomes, budget)]
 
     def budget(self, usual: int) -> int:

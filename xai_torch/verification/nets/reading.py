@@ -30,22 +30,18 @@ from xai_torch.verification.nets.tracing import Tracer
 MAX_IDS, MAX_FLOPS = 10_000, 10**9
 NET_LINKS: dict[str, Link] = LINKS | {"softmax": lambda sums: sums.softmax(-1)}
 _PROBES, _CALLS_A_PROBE = 32, 128
+_ON_HOST = "runs on the host"
 _NOT_FINITE = "gives no finite number for some values in the data's range"
 # Of the outputs' size: a larger difference is no rounding in float32, and so many roundings none.
 _LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 32
 
 
 class Reading(NamedTuple):
-    """A network that stands for a model on a domain, and the model's outputs on some `probes`."""
+    """A network that stands for a model on a domain, and the `digest` of its trace."""
 
     network: Network
     domain: Region
-    probes: Tensor
-    outputs: Tensor
-
-    def is_current(self, box: BlackBox) -> bool:
-        """A new hook, a global or autocast changes a model without a change of its weights."""
-        return _outputs(box, self.probes).equal(self.outputs)
+    digest: str
 
 
 @torch.inference_mode(False)
@@ -54,7 +50,9 @@ def read_network(game: Game, domain: Region, examples: Tensor) -> Reading:
     """The model on a domain, or `Unreadable`. `examples` are some possible rows."""
     box = game.box
     if box.on_host:
-        raise Unreadable("runs on the host")
+        # The note of a model that could not be converted names the step.
+        causes = [note.partition(" because ")[2] for note in box.notes if _ON_HOST in note]
+        raise Unreadable(" because ".join([_ON_HOST, *filter(None, causes)]).removesuffix("."))
     if box.core.flops > MAX_FLOPS:
         raise Unreadable(f"takes over {MAX_FLOPS:,} operations for one input, the limit")
     listed = {j for j, feature in enumerate(box.schema.features) if feature.levels is not None}
@@ -84,9 +82,8 @@ def read_network(game: Game, domain: Region, examples: Tensor) -> Reading:
         listed |= ids
     network = _network(builder, link, tracer, box)
     probes = _probes(game, network, domain, examples)
-    reading = Reading(network, domain, probes, _outputs(box, probes))
-    _require_same_outputs(reading, box.core.noise)
-    return reading
+    _require_same_outputs(network, probes, _outputs(box, probes), box.core.noise)
+    return Reading(network, domain, tracer.digest.hexdigest())
 
 
 def _inputs(domain: Region, row: list[float], listed: Collection[int]) -> Inputs:
@@ -197,8 +194,7 @@ def _outputs(box: BlackBox, points: Tensor) -> Tensor:
     return outputs
 
 
-def _require_same_outputs(reading: Reading, noise: float) -> None:
-    network, _, points, expected = reading
+def _require_same_outputs(network: Network, points: Tensor, expected: Tensor, noise: float) -> None:
     if not expected.isfinite().all():
         raise Unreadable(_NOT_FINITE)
     distances = (NET_LINKS[network.link](network.sums(points)) - expected).abs()

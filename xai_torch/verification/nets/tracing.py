@@ -1,10 +1,12 @@
 """Runs the user's own model on one row, and follows the row through each of torch's operations.
 
 The model's Python code runs as it is, with its hooks. Wherever that code could see a value that
-depends on the row, the trace ends, since another row might then take another branch.
+depends on the row, the trace ends, since another row might then take another branch. Values
+are followed by their memory, whichever tensor shows it, and none may enter it unseen.
 """
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +22,12 @@ from xai_torch.verification.nets.calls import Call, Operand, names, operands_in
 from xai_torch.verification.nets.symbols import CONSTANT, Array, Builder, Symbols, Unreadable
 
 MAX_ELEMENTS = 2**22
-# They read a tensor's memory without an operation.
-_READS = names("tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage __deepcopy__")
+# They read a tensor's memory, and may do so without an operation.
+_ITEMS = names("item __bool__ __complex__ __float__ __index__ __int__ __format__")
+_READS = _ITEMS + names(
+    "tolist numpy __array__ __dlpack__ data_ptr untyped_storage storage __deepcopy__ "
+    "__reduce_ex__ __repr__ apply_ map_ map2_"
+)
 # Their results depend on a tensor's shape alone.
 _OF_SHAPE = names(
     "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
@@ -31,49 +37,109 @@ _OF_SHAPE = names(
 
 @dataclass
 class _Memory:
-    """What a tensor and its views share. `symbols` is None while it holds constants alone."""
+    """What a tensor and its aliases share.
 
-    base: Tensor
+    Attributes:
+        storage: It is kept, so that no other gets its id.
+        symbols, dtype: Of all its elements. None while it holds constants alone.
+        last_use: The number of the last operation that took it.
+    """
+
+    storage: Any
     symbols: Symbols | None = None
+    dtype: torch.dtype | None = None
+    last_use: int = 0
 
 
-class Tracer(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first operation would import the compiler, which takes seconds."""
+        return False
+
+
+class _Rehearsal(_Mode):
+    """Finds the memories that outlast a call, such as the weights."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memories: dict[int, _Memory] = {}
+
+    def note(self, values: Any) -> None:
+        for storage in map(_storage, _tensors(values)):
+            self.memories[id(storage)] = _Memory(storage)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note([*args, *(kwargs or {}).values()])
+        return func(*args, **kwargs or {})
+
+
+class Tracer(_Mode):
     """Keeps the symbols of each tensor's memory, so that views and writes in place need no rules.
 
     Attributes:
         unit, largest: The coarsest rounding and the least range of any type that the row is in.
+        digest: Of every operation on the row, with its operands.
+        operations: How many it has seen.
     """
 
     def __init__(self, builder: Builder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder = builder
         self.unit, self.largest = 0.0, float("inf")
-        # Each tensor is kept, so that no other gets its id.
-        self._memories: dict[int, tuple[Tensor, _Memory]] = {}
-        self._elements = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operation would import the compiler, which takes seconds."""
-        return False
+        self.digest = hashlib.sha256()
+        self._memories: dict[int, _Memory] = {}
+        self._elements = self.operations = 0
 
     def run(self, model: Callable[[Tensor], Tensor], device: torch.device) -> Symbols:
         """The elements of the model's answer to one encoded row, `[1, d]`."""
         features = self.builder.features()
-        row = torch.from_numpy(features.table[:1].copy()).to(device)
-        self._write(row, features)
-        with torch.random.fork_rng(devices=[]), eagerly(), _Guard(self), self:
-            answer = model(row)
+        row = torch.from_numpy(features.table[:1].copy()).to(device, copy=True)
+        with torch.random.fork_rng(devices=[]), eagerly():
+            with _Rehearsal() as rehearsal:
+                rehearsal.note([model(row.clone())])
+            self._memories = rehearsal.memories
+            self._write(row, features)
+            with _Guard(self), self:
+                answer = model(row)
+        self._use([answer])
+        self._add_to_digest(self._operands(answer))
         return self.symbols(answer) or self.builder.constants(_on_host(answer).double().numpy())
 
     def symbols(self, tensor: Tensor) -> Symbols | None:
         """None if the tensor does not depend on the row."""
-        symbols = self._memory(tensor).symbols
-        symbols = symbols and symbols.take(_addresses(tensor))
-        return symbols if symbols and (symbols.owner != CONSTANT).any() else None
+        memory = self._memories.get(id(_storage(tensor)))
+        if memory is None or memory.symbols is None:
+            return None
+        if tensor.dtype != memory.dtype:
+            raise Unreadable("reads the memory of a tensor as another type")
+        symbols = memory.symbols.take(_addresses(tensor))
+        return symbols if (symbols.owner != CONSTANT).any() else None
+
+    def last_use(self, tensor: Tensor) -> int:
+        return self._memory(tensor).last_use
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # With this operation, torch shows a tensor that it has just made of Python's numbers.
+        if func.overloadpacket.__name__ != "lift_fresh":
+            self._use(_tensors([*args, *kwargs.values()]))
+        result = self._follow(func, args, kwargs)
+        for tensor in _tensors([result]):
+            self._memory(tensor)
+        return result
+
+    def _use(self, tensors: list[Tensor]) -> None:
+        self.operations += 1
+        for tensor in tensors:
+            if tensor.numel() and id(_storage(tensor)) not in self._memories:
+                raise Unreadable(
+                    "uses a tensor that none of torch's operations made in this call, as one from "
+                    "another thread or from DLPack is. It might depend on the input"
+                )
+            self._memory(tensor).last_use = self.operations
+
+    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             # It arrives whole where all its operands were made in inference mode.
             with self:
@@ -86,6 +152,7 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         given = _bound(func, args, kwargs)
         arguments = {key: self._operands(value) for key, value in given.items()}
+        self._add_to_digest([str(func), *arguments.values()])
         result = func(*args, **kwargs)
         written = [
             given[one.name] for one in func._schema.arguments if one.is_write and one.name in given
@@ -114,19 +181,34 @@ class Tracer(TorchDispatchMode):
         for tensor in outputs[1:]:
             self._write(tensor, call.unknown(tensor.numel()))
 
+    def _add_to_digest(self, value: Any) -> None:
+        if isinstance(value, Operand):
+            numbers = value.value.to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            self.digest.update(repr((value.value.shape, numbers.dtype)).encode())
+            self.digest.update(numbers.view(torch.uint8).numpy().tobytes())
+            for part in value.traced or ():
+                self.digest.update(part.tobytes())
+        elif isinstance(value, list):
+            for member in value:
+                self._add_to_digest(member)
+        elif not isinstance(value, torch.device):
+            self.digest.update(repr(value).encode())
+
     def _viewed(self, name: str, base: Tensor, views: Any) -> Any:
         memory = self._memory(base)
         for view in _tensors([views]):
             is_other_type = view.dtype != base.dtype or name in ("set_", "resize_")
             if is_other_type and memory.symbols is not None:
                 raise Unreadable(f"uses `{name}` on the memory of a tensor")
-            self._memories[id(view)] = view, memory
+            if self._memory(view) is not memory:
+                # A view of a subclass may have a storage of its own, which must stay alive too.
+                memory.storage = memory.storage, _storage(view)
+                self._memories[id(_storage(view))] = memory
         return views
 
     def _memory(self, tensor: Tensor) -> _Memory:
-        if id(tensor) not in self._memories:
-            self._memories[id(tensor)] = tensor, _Memory(tensor)
-        return self._memories[id(tensor)][1]
+        storage = _storage(tensor)
+        return self._memories.setdefault(id(storage), _Memory(storage))
 
     def _operands(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -135,12 +217,18 @@ class Tracer(TorchDispatchMode):
 
     def _write(self, tensor: Tensor, symbols: Symbols) -> None:
         memory, addresses = self._memory(tensor), _addresses(tensor)
-        known, base = memory.symbols, _addresses(memory.base)
+        known, storage = memory.symbols, _storage(tensor)
+        if not isinstance(storage, torch.UntypedStorage):
+            raise Unreadable("makes a sparse tensor of its input")
+        # Memory that NumPy has seen can never be resized.
+        if type(tensor) is Tensor and not storage.resizable():
+            raise Unreadable("writes what depends on its input to memory that NumPy can read")
         if known is None:
-            values = np.zeros(base.max(initial=-1) + 1)
-            if tensor is not memory.base:
-                values[base] = _on_host(memory.base).double().numpy().ravel()
+            values = np.zeros(storage.nbytes() // tensor.itemsize)
+            if len(addresses) < len(values):
+                values = _on_host(tensor.as_strided([len(values)], [1], 0)).double().numpy()
             known = Symbols(*map(np.array, self.builder.constants(values)))
+            memory.dtype = tensor.dtype
         for part, new in zip(known, symbols, strict=True):
             part[..., addresses] = new
         memory.symbols = known
@@ -154,14 +242,20 @@ class _Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        # A list of tensors that becomes a tensor is read too.
-        is_listed = name in ("tensor", "as_tensor") and args and not isinstance(args[0], Tensor)
-        if (name in _READS or is_listed) and any(map(self._tracer.symbols, _tensors(args[:1]))):
-            raise _control_flow(name)
+        tracer = self._tracer
+        if name in _READS and any(map(tracer.symbols, _tensors(args))):
+            raise _control_flow("item" if name in _ITEMS else name)
         if name == "one_hot" and (count := [*args[1:], kwargs.get("num_classes", -1)][0]) > 0:
             # Its own check of the ids would read them.
             return (args[0][..., None] == torch.arange(count, device=args[0].device)).long()
-        return func(*args, **kwargs)
+        # Whatever takes a list of tensors and gives one of them to no operation has read it.
+        lists = [one for one in (*args, *kwargs.values()) if not isinstance(one, Tensor)]
+        listed, before = list(filter(tracer.symbols, _tensors(lists))), tracer.operations
+        result = func(*args, **kwargs)
+        unused = {id(one) for one in listed if tracer.last_use(one) <= before}
+        if unused - set(map(id, _tensors([result]))):
+            raise _control_flow(name)
+        return result
 
 
 def _control_flow(name: str) -> Unreadable:
@@ -193,8 +287,14 @@ def _addresses(tensor: Tensor) -> Array:
     return addresses
 
 
+def _storage(tensor: Tensor) -> Any:
+    """The same object for all aliases. A sparse tensor has none, and stands for itself."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
 def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, list | tuple):
+    if isinstance(values, Sequence) and not isinstance(values, str | bytes | range):
         return [tensor for value in values for tensor in _tensors(value)]
     return [values] if isinstance(values, Tensor) else []
 
