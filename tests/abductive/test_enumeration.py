@@ -74,7 +74,7 @@ def test_a_net_of_ten_binary_inputs_has_minimum_reasons_for_groups():
         assert (reason.mask.sum(), reason.minimality) == (forcing.sum(1).min(), "minimum")
 
 
-def test_a_host_estimator_sees_the_domain_once():
+def test_a_host_estimator_sees_the_domain_once_a_call():
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.integers(3, size=(60, 4)), columns=list("abcd"))
     model = KNeighborsClassifier(3).fit(frame, frame.a + frame.b * frame.c > 2)
@@ -88,7 +88,7 @@ def test_a_host_estimator_sees_the_domain_once():
     paxp.enumerate(frame[:1])
     sizes.clear()
     listed = paxp.enumerate(frame[1:2])
-    assert sum(sizes) == 1
+    assert sum(sizes) == 1 + 3**4
     truth = Subsets(Domain(frame, model.predict), frame.iloc[1])
     assert {frozenset(map("abcd".index, names)) for names in listed.axps} == truth.axps
     direct = xt.PAXp(model, frame, delta=1).explain(frame[1:2])

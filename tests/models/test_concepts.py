@@ -68,8 +68,9 @@ def test_a_report_obeys_rules_on_concepts_and_reads_each_image_once(model):
         methods=["reasons", "shapley", "calibration"],
     )
     assert sum(read) == len(IMAGES) and "red wing" in str(report)
-    shap = xt.LogicSHAP(model, IMAGES, rules=rules[0])
     model.head.register_forward_pre_hook(lambda _, inputs: sent.append(inputs[0]))
+    shap = xt.LogicSHAP(model, IMAGES, rules=rules[0])
+    sent.clear()
     shap.explain(IMAGES[[row.name for row in report]])
     wing, beak, tail = torch.cat(sent).T
     assert ((beak <= 0) | (wing > tail - 0.3)).all()

@@ -241,5 +241,5 @@ def _notes(actions: Actions, among: str) -> tuple[str, ...]:
         notes.append(f"Contrasts keep the ties in the data: {'; '.join(ties)}.")
     notes.append(f"A contrast that is proved smallest, or impossible, is so among {among}.")
     if actions.engine.has_whole_numbers:
-        notes[-1] += " A column of whole numbers takes only whole ones."
+        notes.append("In those rows, a column of whole numbers takes only whole ones.")
     return *notes, *actions.engine.left_out
