@@ -375,8 +375,9 @@ class PAXp(Explainer):
 
     def _follow(self) -> None:
         super()._follow()
-        for explainer in (self, *self._siblings.values()):
-            explainer._engine.start_call()
+        self._engine.start_call()
+        for sibling in self._siblings.values():
+            sibling._engine.start_call()
 
     def _on_entries(self, one: OneRow) -> "PAXp":
         """For one row of a bag, with the tolerance of all the data."""
