@@ -50,7 +50,7 @@ def finds_the_pocket(paxp, row=ROW):
     return is_kept
 
 
-@pytest.mark.parametrize("change", ["hook", "attribute"])
+@pytest.mark.parametrize("change", [pytest.param("hook", marks=pytest.mark.long), "attribute"])
 @pytest.mark.parametrize(("data", "place"), [(REALS, 0.3712), (WHOLE, 371)], ids=["net", "listed"])
 def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change):
     net = Pocket(place, depth=0.0)
@@ -174,6 +174,7 @@ def test_a_fractional_radius_covers_all_reals_of_floats_and_is_refused_for_integ
             prover(Pocket(), flags.long(), radius=radius)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", [LogisticRegression(C=1e4), DecisionTreeClassifier()], ids=str)
 def test_a_fractional_radius_moves_the_floats_of_a_frame(model):
     data = pd.DataFrame(list(product([0.0, 1.0], [0, 1])), columns=["real", "count"])
@@ -185,7 +186,7 @@ def test_a_fractional_radius_moves_the_floats_of_a_frame(model):
     assert (contrast.counterfactuals - data).abs().max().max() <= 0.7
 
 
-@pytest.mark.parametrize("step", [1, 0.5])
+@pytest.mark.parametrize("step", [1, pytest.param(0.5, marks=pytest.mark.long)])
 def test_widened_ranges_end_where_the_proof_does(step):
     data = pd.DataFrame({"x": np.arange(0, 10, step)})
     model = DecisionTreeClassifier().fit(data, data.x > 5)
