@@ -14,9 +14,8 @@ from torch import Tensor
 from xai_torch.abductive.arguments import players_named
 from xai_torch.abductive.explainer import PAXp, guided_by, shutting_out, why_no_ranges
 from xai_torch.anova.dependence import DEPENDENCE_WARNING
-from xai_torch.anova.explainer import MetaANOVA, affordable_samples
+from xai_torch.anova.explainer import MetaANOVA
 from xai_torch.anova.screening import Screening
-from xai_torch.anova.selection import LARGE_SHARE
 from xai_torch.apps.checks import (
     check_reliability,
     check_surrogate,
@@ -34,13 +33,15 @@ from xai_torch.apps.phrases import Phrases, PhrasesLike
 from xai_torch.apps.quality import provenance_of
 from xai_torch.apps.reason_table import report_table
 from xai_torch.apps.report import Report
+from xai_torch.apps.skipping import has_many_pieces, skipped_parts
+from xai_torch.apps.statements import model_facts, model_record, on_added_triples, on_terms
 from xai_torch.apps.tie_report import tie_findings
 from xai_torch.calibration.bounds import BoundsLike
 from xai_torch.calibration.local import CalibratedExplainer
 from xai_torch.calibration.reliability import can_cross_validate
 from xai_torch.calibration.task import OfRows
 from xai_torch.core.game import Game
-from xai_torch.core.players import MAX_PLAYERS, PlayersLike
+from xai_torch.core.players import PlayersLike
 from xai_torch.data.inference import Hints
 from xai_torch.data.layouts import Encoded, Table, batch_shape, tensor_parts
 from xai_torch.data.regions import axes_of
@@ -51,7 +52,7 @@ from xai_torch.models.bags import entries_baseline
 from xai_torch.models.box import BlackBox, data_positions, encode, encode_data
 from xai_torch.models.concepts import has_cut, is_bottleneck, read_once
 from xai_torch.models.cost import affordable_calls
-from xai_torch.models.cuts import LayerSchema, layer_notes
+from xai_torch.models.cuts import layer_notes
 from xai_torch.models.probes import spread_rows
 from xai_torch.models.targets import Target
 from xai_torch.models.watch import OutputCache
@@ -67,7 +68,6 @@ from xai_torch.viz.findings import (
     Findings,
     RowFindings,
     TieFindings,
-    noun_of,
 )
 from xai_torch.viz.what_if import what_if_of, why_not_embedded
 from xai_torch.wording import counted
@@ -76,11 +76,9 @@ if TYPE_CHECKING:
     from xai_torch.nim.surrogate import Surrogate
 
 _NO_CAUSES = "Every finding describes the model, not causes in the world."
-_FEWEST_SAMPLES = 100
 _MOST_PAIRED = 256
 # For each player.
 _CALLS_FOR_A_PROBABILITY = 128
-_MANY_PIECES = 100
 # Ranges take ten times as long as all else for a row.
 _MOST_WIDENED = 100
 
@@ -278,7 +276,7 @@ def run(
     scale = box.outputs.usual_scale
     game = Game(box, setting.players, target=target, rules=on_values, scale=scale)
     empty = entries_baseline(box, setting.baseline, setting.players, rules or None)
-    skipped = _skipped_parts(game, methods, calibration is not None)
+    skipped = skipped_parts(game, methods, calibration is not None)
     if empty and methods is None:
         slow = 'It is slow on so many sparse columns. Name "anova" among the methods.'
         skipped = dict.fromkeys(["screening", "surrogate"], slow) | skipped
@@ -392,9 +390,9 @@ def run(
         checks += on_part("shapley", shapley_checks(shap, local["shapley"], totals, epsilon))
     assumptions = {"Model and data": [_NO_CAUSES, *box.notes, *setting.notes, *notes]}
     if screening is not None:
-        on_terms = _on_terms(screening, setting.max_order, game)
-        on_terms += _on_added_triples(screening, surrogate)
-        assumptions["Terms and the surrogate"] = on_terms
+        sentences = on_terms(screening, setting.max_order, game)
+        sentences += on_added_triples(screening, surrogate)
+        assumptions["Terms and the surrogate"] = sentences
     for part, method in LOCAL_PARTS.items():
         if part in local:
             sentences = [*assumptions.get(PART_NAMES[method], ()), *local[part].notes]
@@ -417,8 +415,8 @@ def run(
     answers = partial(_some_answers, game, whole.rows)
     findings = Findings(
         title=setting.title or f"Explanation of {box.name}",
-        facts={**_facts(box, len(whole.rows), _row_count(box, data, whole)), **setting.facts},
-        model={**_model_record(box), **setting.model, "random_state": seed},
+        facts={**model_facts(box, len(whole.rows), _row_count(box, data, whole)), **setting.facts},
+        model={**model_record(box), **setting.model, "random_state": seed},
         schema=box.schema if shown is None else shown.schema,
         players=game.players if shown is None else shown.players,
         n_rows=setting.n_rows or len(whole.rows),
@@ -471,49 +469,6 @@ def _caching(box: BlackBox) -> BlackBox:
     return box
 
 
-def _skipped_parts(game: Game, methods: Sequence[str] | None, has_labels: bool) -> dict[str, str]:
-    """Why each part that will not be made is left out."""
-    wanted = parts_of(list(METHODS) if methods is None else methods)
-    unwanted = [part for part in PART_NAMES if part not in wanted]
-    skipped = dict.fromkeys(unwanted, "It was not among the methods asked for.")
-    if not has_labels:
-        why = "It needs labelled rows that the model was not trained on: calibration=(X, y)."
-        skipped.setdefault("calibrated", why)
-    samples = affordable_samples(game)
-    if game.box.schema.is_bag:
-        why = "Each row of a wide sparse table has players of its own, so no term holds for all."
-        skipped = dict.fromkeys(["screening", "surrogate"], why) | skipped
-    elif game.players.varies:
-        why = "Superpixels differ from image to image, so no term holds for all images."
-        skipped = dict.fromkeys(["screening", "surrogate"], why) | skipped
-    elif methods is None and samples < _FEWEST_SAMPLES:
-        why = 'The model is too costly for it to run by default. Name "anova" among the methods.'
-        skipped.setdefault("screening", why)
-    if len(game.box.schema.features) > MAX_PLAYERS:
-        why = f"It reads each element of an input, and these have over {MAX_PLAYERS:,}."
-        skipped.setdefault("surrogate", why)
-    if samples < _FEWEST_SAMPLES:
-        why = "The model is too costly to label its training rows. MetaANOVA.fit does so anyway."
-        skipped.setdefault("surrogate", why)
-    if methods is None and any(feature.is_free for feature in game.box.schema.features):
-        why = 'It cannot read a text, so it would fail on new ones. Name "anova" among the methods.'
-        skipped.setdefault("surrogate", why)
-    if methods is None and _has_many_pieces(game):
-        why = 'With so many players it is slow and hard to read. Name "anova" among the methods.'
-        skipped.setdefault("surrogate", why)
-    if methods is None and layer_notes(game.box.schema) and not game.players.is_identity:
-        why = "It would be slow, and cannot show whole channels or what bypasses the layer."
-        skipped.setdefault("surrogate", f'{why} Name "anova" among the methods.')
-    return skipped
-
-
-def _has_many_pieces(game: Game) -> bool:
-    """Whether an image, a sequence or a layer has too many players for ranges and shapes."""
-    schema = game.box.schema
-    has_pieces = schema.axes is not None or bool(layer_notes(schema))
-    return has_pieces and len(game.players) > _MANY_PIECES
-
-
 def _local_results(
     explainers: Mapping[str, Any], rows: Encoded, setting: Setting, has_rules: bool
 ) -> tuple[dict[str, Any], list[str]]:
@@ -540,7 +495,7 @@ def _local_results(
             local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
         if setting.explains_all and len(rows.rows) > _MOST_WIDENED:
             notes.append("With so many rows, a reason gives its row's own values and no ranges.")
-        elif not (why_no_ranges(paxp) or _has_many_pieces(paxp._game) or paxp._by_entries):
+        elif not (why_no_ranges(paxp) or has_many_pieces(paxp._game) or paxp._by_entries):
             local["widened"] = paxp.widen(local["reasons"], contrast)
         local["contrast"] = contrast
     if "shapley" in explainers and has_rules:
@@ -585,39 +540,6 @@ def _overall_results(
         return anova, screening, None, dict.fromkeys(failed, why)
 
 
-def _on_terms(screening: Screening, order: int | None, game: Game) -> list[str]:
-    """What the overall part assumes."""
-    noun = "feature" if game.players.is_identity else "player"
-    whole = "the mean squared effect of all players" if screening.anchored else "the variance"
-    unseen = "count in their parts' scores, but the surrogate cannot show them."
-    drawn = "" if screening.anchored else f", with each {noun} drawn on its own from the data"
-    sentences = [
-        f"Terms decompose {screening.quantity}{drawn}. A "
-        f"term is kept if it involves over {100 * screening.threshold:.2g}% of {whole} in "
-        f"{counted(screening.samples, 'draw')}."
-    ]
-    if order is None:
-        sentences.append(
-            f"A term of three or four {noun}s is kept only if it holds {LARGE_SHARE:.0%} of "
-            f"{whole}, or most of a smaller term's score. Weaker and larger ones {unseen}"
-        )
-    else:
-        sentences.append(f"Interactions of more than {counted(order, noun)} {unseen}")
-    if game.rules:
-        sentences.append("This part steps outside the rules: its draws may break them.")
-    return [*sentences, *screening.notes]
-
-
-def _on_added_triples(screening: Screening, surrogate: "Surrogate | None") -> list[str]:
-    terms = set(surrogate.terms if surrogate else ()) - set(screening.terms)
-    count = sum(len(term) == 3 for term in terms)
-    added = (
-        f"The screened terms missed much of the model, so the surrogate has "
-        f"{counted(count, 'weaker term')} of three as well."
-    )
-    return [added] if count else []
-
-
 def _row_findings(
     game: Game,
     names: list[Any],
@@ -651,34 +573,3 @@ def _row_findings(
         )
         for i, name in enumerate(names)
     ]
-
-
-def _facts(box: BlackBox, count: int, given: int) -> dict[str, str]:
-    features = box.schema.players if isinstance(box.schema, LayerSchema) else box.schema.features
-    data = f"{counted(count, 'row')}, {counted(len(features), 'feature')}"
-    if box.schema.is_bag:
-        data = f"{counted(count, 'sparse row')} of {box.schema.input_shape[0]:,} columns"
-    if box.schema.axes is not None:
-        shape = " × ".join(map(str, box.schema.shape))
-        data = f"{counted(given, noun_of(box.schema))} of {shape}"
-    if count < given:
-        data += f", of which a random {count:,} stand for all"
-    return {
-        "Model": f"{box.name}, {box.outputs.description}",
-        "Data": data,
-        **({} if box.outputs.cutoff is None else {"Cutoff": box.outputs.cutoff_notes[0]}),
-        **({"Note": " ".join(box.notes)} if box.notes else {}),
-    }
-
-
-def _model_record(box: BlackBox) -> dict[str, Any]:
-    task = "regression" if box.classes is None else "classification"
-    return {
-        "name": box.name,
-        "task": task,
-        "output": box.output,
-        "classes": box.classes,
-        "cutoff": box.cutoff,
-        "on_host": box.on_host,
-        "device": str(box.device),
-    }

@@ -60,11 +60,14 @@ class AbductiveValue(ValueFunction):
         )
 
     def notes(self, game: Game, batch: Batch) -> list[str]:
-        return [
+        notes = [
             "A coalition's value is 1 if no possible row that shares its values gets another "
             "prediction. Rows range over each category's levels and each number's range in the "
             "data, with missing values where the data has them."
         ]
+        if self._prover is None and any(one.seen_only for one in self._data.schema.features):
+            notes.append("A whole number that may be an id takes only the data's values.")
+        return notes
 
     def _by_points(self, game: Game, row: Tensor, coalitions: Mask) -> Mask:
         cells = row[0].tolist()

@@ -58,7 +58,6 @@ from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
 from xai_torch.viz.images import image_chart, is_picture
 from xai_torch.wording import aligned, counted, number, term_name
 
-PLOTTED_ROWS = 50
 PLOTTED_TERMS = 60
 _CONDITIONS, _CARD_LINES = 24, 8
 _BAND = "#c9d6e0"
