@@ -1,6 +1,7 @@
 """An infinity is a value like any other wherever the model takes it."""
 
 import json
+import re
 
 import lightgbm as lgb
 import numpy as np
@@ -97,7 +98,9 @@ def test_a_report_tells_it_from_a_missing_value(tmp_path):
     model = lgb.LGBMClassifier(n_estimators=10, min_child_samples=5, verbose=-1)
     model.fit(TABLE[:100], y[:100])
     report = xt.explain(model, TABLE[:100], rows=ROWS, calibration=(TABLE[100:], y[100:]))
-    assert "e+3" not in report.save(tmp_path).read_text() + str(report)
+    # The page's data stays, and only its code goes.
+    page = re.sub("<script>.*?</script>", "", report.save(tmp_path).read_text(), flags=re.DOTALL)
+    assert "e+3" not in page + str(report)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert (rows[0]["values"][0], rows[1]["values"][1]) == ("Infinity", "-Infinity")
     curves = [axes for axes in xt.plot(report.surrogate).axes if axes.get_xlabel() == "a"]

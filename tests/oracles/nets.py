@@ -43,6 +43,11 @@ def greatest(net, low, high, direction, whole=False):
     return direction @ bias - solution.fun
 
 
+def in_whole_steps(data, radius):
+    """Within a fractional radius, floats take all reals."""
+    return (data == data.round()).all(0) & (radius is None or radius % 1 == 0)
+
+
 def box_of(data, row, kept, radius=None):
     """The least and the greatest value of each element, with the `kept` ones at the row's."""
     low, high = data.amin(0).minimum(row), data.amax(0).maximum(row)
@@ -55,7 +60,7 @@ def box_of(data, row, kept, radius=None):
 def excess(net, data, row, kept, radius=None, tolerance=None):
     """How far past its decision's edge the net can get. It is under 0 for a sufficient reason."""
     low, high = (end.double().numpy() for end in box_of(data, row, kept, radius))
-    whole = (data == data.round()).all(0).numpy()
+    whole = in_whole_steps(data, radius).numpy()
     outputs = net(row[None])[0].detach().double().numpy()
     axes = np.eye(len(outputs))
     if tolerance is not None:
