@@ -39,7 +39,7 @@ EXAMPLES = [
     ("docs/text.md", "[not] [bad]", ["sentence/report.html"]),
     ("docs/prompts.md", "raises each of its tokens", []),
     ("docs/corpus.md", "(not, bad)", []),
-    ("docs/deployment.md", "Contributions to", ["wine-bundle/manifest.json"]),
+    ("docs/deployment.md", "Wrote 89 rows", ["wine-bundle/manifest.json", "answer.json"]),
     ("docs/rules.md", "internet == 'No' -> streaming == false", []),
     ("docs/players.md", "torch.Size([3, 5, 100, 1])", []),
     ("docs/images.md", "Decision: espresso", []),

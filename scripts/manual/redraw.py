@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from scripts.manual.examples import CUT, PAGES, ROOT, SCREENSHOT, pictures_of, run_examples
-from scripts.manual.screenshots import take_screenshots
+from scripts.manual.examples import CUT, PAGES, ROOT, pictures_of, run_examples
+from scripts.manual.screenshots import SCREENSHOTS, take_screenshots
 
 PICTURES = ROOT / "docs" / "pictures"
 MAX_WIDTH = 1100
@@ -36,8 +36,8 @@ def redraw(page: Path) -> None:
     # Aside, since a page may write more than it shows.
     with TemporaryDirectory() as folder, chdir(folder):
         results = list(run_examples(text))
-        if page.stem == SCREENSHOT:
-            take_screenshots()
+        if page.stem in SCREENSHOTS:
+            take_screenshots(page.stem)
         for name in pictures_of(text):
             if Path(name).exists():
                 save_small(Path(name))

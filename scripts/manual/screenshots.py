@@ -1,4 +1,4 @@
-"""Takes the screenshots of docs/report.md. It needs Chromium on PATH, or in XAI_TORCH_BROWSER."""
+"""Takes screenshots of reports. It needs Chromium on PATH, or in XAI_TORCH_BROWSER."""
 
 import io
 import os
@@ -11,21 +11,34 @@ from playwright.sync_api import Page, sync_playwright
 _WIDTH = 1100
 
 
-def take_screenshots() -> None:
-    """Save pictures of the report that the page's example wrote, both in the working folder."""
+def _of_audit(page: Page) -> None:
+    page.locator('[aria-label="Interaction map"] .chart').wait_for()
+    _save(page, "report.png", "#summary", "#facts")
+    _save(page, "report-overall.png", "#overall", "#pair-0")
+    _save(page, "report-cohorts.png", "#cohorts", "#cohorts")
+    page.get_by_label("Decision").select_option("refused")
+    page.get_by_label("Search").fill("L-204")
+    page.locator(".chosen .what-if").get_by_label("debt", exact=True).fill("9000")
+    _save(page, "report-row.png", "#rows", "#cards")
+
+
+def _of_demo(page: Page) -> None:
+    _save(page, "report-demo.png", "#summary", "#summary")
+
+
+# For a page of the manual, the folder of the report that it writes, and what is taken of that.
+SCREENSHOTS = {"report": ("audit", _of_audit), "command-line": ("xai-report", _of_demo)}
+
+
+def take_screenshots(name: str) -> None:
+    """Save pictures of the report that a page's example wrote, both in the working folder."""
+    folder, take = SCREENSHOTS[name]
     chromium = os.environ.get("XAI_TORCH_BROWSER") or shutil.which("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": _WIDTH, "height": 800})
-        page.goto(Path("audit/report.html").resolve().as_uri())
-        page.locator('[aria-label="Interaction map"] .chart').wait_for()
-        _save(page, "report.png", "#summary", "#facts")
-        _save(page, "report-overall.png", "#overall", "#pair-0")
-        _save(page, "report-cohorts.png", "#cohorts", "#cohorts")
-        page.get_by_label("Decision").select_option("refused")
-        page.get_by_label("Search").fill("L-204")
-        page.locator(".chosen .what-if").get_by_label("debt", exact=True).fill("9000")
-        _save(page, "report-row.png", "#rows", "#cards")
+        page.goto(Path(folder, "report.html").resolve().as_uri())
+        take(page)
 
 
 def _save(page: Page, name: str, first: str, last: str) -> None:
