@@ -43,6 +43,7 @@ def job(request, device):
     return xt.wrap(model, data, device=device, **options), data, y
 
 
+@pytest.mark.long_on_stand_in
 def test_a_result_has_the_shared_shape_and_says_what_it_is(method, job, device):
     box, data, y = job
     result = method.build(box, data, y).explain(data[:3])
@@ -65,6 +66,7 @@ def test_a_result_has_the_shared_shape_and_says_what_it_is(method, job, device):
         result[3]
 
 
+@pytest.mark.long_on_stand_in
 def test_no_rows_give_an_empty_result(method, job):
     box, data, y = job
     result = method.build(box, data, y).explain(data[:0])

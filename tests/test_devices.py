@@ -171,6 +171,7 @@ def test_proofs_and_the_whole_job_pass_both_checks(accelerator):
     ],
     ids=str,
 )
+@pytest.mark.long_on_stand_in
 def test_every_engine_of_reasons_passes_both_checks(model, options, accelerator):
     def job(device):
         box = xt.wrap(

@@ -98,8 +98,8 @@ def test_a_report_tells_it_from_a_missing_value(tmp_path):
     model = lgb.LGBMClassifier(n_estimators=10, min_child_samples=5, verbose=-1)
     model.fit(TABLE[:100], y[:100])
     report = xt.explain(model, TABLE[:100], rows=ROWS, calibration=(TABLE[100:], y[100:]))
-    # The page's data stays, and only its code goes.
-    page = re.sub("<script>.*?</script>", "", report.save(tmp_path).read_text(), flags=re.DOTALL)
+    # Its scripts compute with the code, and no reader may see it.
+    page = re.sub("<script.*?</script>", "", report.save(tmp_path).read_text(), flags=re.DOTALL)
     assert "e+3" not in page + str(report)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert (rows[0]["values"][0], rows[1]["values"][1]) == ("Infinity", "-Infinity")

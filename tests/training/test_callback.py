@@ -49,6 +49,7 @@ def test_a_plain_loop_is_bit_identical_also_inside_autocast(tmp_path):
     assert list(curves(tmp_path)["feature_strength/00_x0"]) == [0, 4]
 
 
+@pytest.mark.long
 def test_training_in_two_processes_is_bit_identical(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.training.runs", tmp_path], capture_output=True, timeout=300

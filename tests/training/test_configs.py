@@ -147,6 +147,7 @@ def test_the_digits_task_shows_its_planted_pair():
 
 
 @either_way
+@pytest.mark.long
 def test_the_celeba_config_runs_and_resumes(celeba, start):
     start(concepts, celeba)
     before = Bottleneck.load_from_checkpoint("runs/celeba/head/last.ckpt").model
@@ -228,6 +229,7 @@ def test_a_mistake_ends_in_one_message(celeba, capsys, flags, message):
 
 
 @either_way
+@pytest.mark.long
 def test_the_sst2_config_runs_and_resumes(sst2, capsys, start):
     start(text, [*sst2, "--steps", "100", "--examples", "[]"])
     text.main([*sst2, "--resume", "true"])
