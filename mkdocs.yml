@@ -57,12 +57,12 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
-      - Overview: README.md
-      - Tutorial: tutorial.md
-      - Choosing a method: choosing.md
-      - From shap or Captum: migrating.md
-  - How to:
+  - Manual:
+      - Start:
+          - Overview: README.md
+          - Tutorial: tutorial.md
+          - Choosing a method: choosing.md
+          - From shap or Captum: migrating.md
       - Audit a model:
           - From the command line: command-line.md
           - From Python: python.md
@@ -101,7 +101,8 @@ nav:
       - Bundle format: bundles.md
       - Changelog: CHANGELOG.md
   - Background:
+      - Methods and limits: methods.md
+      - Measured results: results.md
       - Performance: performance.md
-      - Meta-ANOVA's results: anova-results.md
       - Architecture: architecture.md
       - Development: development.md

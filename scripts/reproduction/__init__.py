@@ -1,1 +1,1 @@
-"""The experiments behind docs/anova-results.md."""
+"""The experiments behind docs/results.md."""
