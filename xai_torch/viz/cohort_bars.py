@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from pandas.api.types import is_list_like
+from pandas.api.types import is_hashable, is_list_like
 from torch import Tensor
 
 from xai_torch.errors import InputError
@@ -68,6 +68,8 @@ def _split(batch: Weighted, cohorts: Any) -> tuple[str, Split]:
             f"`cohorts` is a column's name, or a label for each of the {len(batch):,} rows. This "
             f"has the shape {list(np.shape(labels))}."
         )
+    if not all(map(is_hashable, labels)):
+        raise InputError("Each label in `cohorts` must be one value, such as a text or a number.")
     return str(getattr(cohorts, "name", None) or "cohort"), Split.of_labels(labels, most)
 
 
