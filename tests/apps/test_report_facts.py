@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import xai_torch as xt
 from tests.commands import run
+from xai_torch.viz import summary
 
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(RANDOM.normal(size=(900, 3)), columns=["a", "b", "c"])
@@ -132,3 +134,68 @@ def test_the_command_names_rows_and_breaks_down_a_dropped_column():
 def test_a_mistake_is_named(options, message):
     with pytest.raises(xt.InputError, match=message):
         findings(**{"model": MODEL, **options})
+
+
+def test_no_knot_is_a_rare_value_however_close_its_neighbours_are():
+    random = np.random.default_rng(1)
+    # In close pairs, so that rounding by the gaps would keep every digit.
+    fares = (random.uniform(5, 90, 100).round(4)[:, None] + [0, 0.0001]).ravel().round(4)
+    table = pd.DataFrame({"fare": [*fares, *[7.7333] * 40], "b": random.integers(0, 2, 240)})
+    report = xt.explain(
+        lambda t: np.sqrt(t["fare"]) * (1 + t["b"]),
+        table,
+        rows=table[:1],
+        output="value",
+        methods=["anova"],
+    )
+    data = json.loads(re.search(r'id="data">(.*?)</script>', report.save("out").read_text())[1])
+    axes = [axis["knots"] for axis in data["what_if"]["engine"]["axes"] if axis["feature"] == 0]
+    places = re.findall(r'"(?:value|x|y)": "?([\d.]+)', json.dumps(data["specs"]))
+    for shown in (set(np.concatenate(axes)), set(map(float, places))):
+        assert len(shown) > 10 and shown & set(table["fare"]) <= {fares[0], 7.7333}
+
+
+def test_a_cohort_s_rate_needs_five_rows_of_its_class():
+    def team(rows):
+        is_few = rows.index.isin(400 + np.flatnonzero(Y[400:] == "yes")[:4])
+        return rows.assign(team=np.where(is_few | (Y[rows.index] == "no"), "few", "rest"))
+
+    found = xt.explain(
+        MODEL,
+        team(TABLE[:400]),
+        rows=team(TABLE[:1]),
+        calibration=(team(TABLE[400:]), Y[400:]),
+        cohorts="team",
+        methods=["calibration"],
+    )._findings
+    few = found.cohorts[0].groups.set_index("cohort").loc["few"]
+    assert np.isnan([few.get("auc", np.nan), few["true_positive_rate"]]).all()
+    called = MODEL.predict(X[400:][Y[400:] == "no"]) == "yes"
+    assert few["false_positive_rate"] == pytest.approx(called.mean())
+
+
+def test_the_first_screen_finds_a_trend_among_ties_and_owns_up_to_a_weak_model():
+    found = findings(MODEL, methods=["shapley"])
+    assert summary.weakness(found) == ""
+    weak = replace(found.quality, rows=79, measures={"accuracy": 0.747}, guess=0.734)
+    assert "barely better than guessing" in summary.weakness(replace(found, quality=weak))
+    values = np.repeat([0.0, 1, 2, 4], [55, 18, 2, 3])
+    falling = np.repeat([0.015, 0.015, 0, -0.2], [55, 18, 2, 3]) + np.resize([0.003, -0.003], 78)
+    ramp = np.linspace(-1, 1.3, 78)
+    for x, y, words in [(values, falling, "tend to lower"), (ramp, ramp**2, "no steady trend")]:
+        found.effects.dots[0] = pd.DataFrame({"value": x, "shapley": y})
+        assert words in summary.trend(found, 0)
+
+
+@pytest.mark.long
+def test_the_page_names_the_part_of_a_file_that_it_counts():
+    TABLE[:100].drop(columns="key").assign(y=Y[:100]).to_csv("t.csv", index=False)
+    Path("c.yaml").write_text("rows: 3\nmethods: reasons\ncohorts: region\n")
+    assert run("explain t.csv --label y --teacher tree --config c.yaml") == 0
+    page = Path("xai-report/report.html").read_text()
+    split = re.search(r"(\d+) training rows, (\d+) calibration rows, (\d+) test rows", page)
+    assert sum(map(int, split.groups())) == 100
+    assert f"% of the {split[1]} training rows, and holds" in page
+    for name, size in [("Training rows", split[1]), ("Test rows with known answers", split[3])]:
+        counts = re.search(rf"{name}</th><td>(\d+)</td><td>(\d+)<", page).groups()
+        assert sum(map(int, counts)) == int(size)

@@ -222,6 +222,56 @@ def test_the_surrogate_s_what_if_is_its_change_in_python(page, saved):
         assert what_if(page, **change)[0] == pytest.approx(float(expected), abs=2e-3)
 
 
+def test_what_if_gives_the_model_s_answer_for_a_recourse_and_no_flat_estimate(page, saved):
+    report = saved[0]
+    disguise = {new: old for old, new in HOSTILE.items()}
+    for i, row in enumerate(report):
+        page.locator("#list").get_by_role("link", name=IDS[i]).click()
+        changed = row.contrast.counterfactuals
+        change = changed.loc[0, row.contrast.mask.tolist()].to_dict()
+        logit = loan_risk(
+            changed.rename(columns=disguise).astype({"housing": str}).replace(LEVEL, "rent")
+        )
+        score, sentence = what_if(page, **change)
+        assert score == pytest.approx(1 / (1 + np.exp(-np.asarray(logit)[0])))
+        assert sentence.endswith(f"The decision becomes {row.contrast.counterfactual_class}")
+        assert "about" not in sentence
+    debt = HOSTILE["debt"]
+    assert re.search("would likely|too close", what_if(page, **{debt: 0.01})[1])
+    # Halving finds the border, where any error could turn the decision.
+    low, high = -1.0, 2.0
+    field = page.locator(".chosen .what-if label").filter(has_text=debt).locator("input")
+    output = page.locator(".chosen output")
+    for _ in range(9):
+        field.fill(str(middle := (low + high) / 2))
+        is_above = float(output.get_attribute("data-score")) > 0.5
+        low, high = (low, middle) if is_above else (middle, high)
+    assert output.inner_text().endswith("too close to call")
+
+
+def test_comparisons_and_the_disagreement_filter_find_their_rows_and_are_printed(page, saved):
+    ages, age = [float(row.row[0]) for row in saved[0]], HOSTILE["age"]
+    middle = sorted(ages)[1]
+    for query, holds in [
+        (f"{age} > {middle}", lambda one: one > middle),
+        (f'{age}<={middle} and housing = "{LEVEL}"', lambda one: one <= middle),
+        ("housing != own", lambda one: True),
+    ]:
+        page.get_by_label("Search").fill(query)
+        assert listed(page) == [name for name, one in zip(IDS, ages, strict=True) if holds(one)]
+    page.get_by_label("Search").fill("height > 2")
+    assert "searched for as plain text" in page.locator("#count").inner_text()
+    page.get_by_label("Search").fill("")
+    texts = page.locator("article").all_text_contents()
+    page.get_by_label("Methods disagree").check()
+    assert listed(page) == [n for n, t in zip(IDS, texts, strict=True) if "methods differ" in t]
+    page.get_by_label("Methods disagree").uncheck()
+    page.get_by_label("Search").fill("third")
+    page.emulate_media(media="print")
+    assert page.locator("article:visible").count() == 1
+    assert "Searched for: third" in page.locator("#rows").inner_text()
+
+
 def test_a_phone_and_a_printer_get_all_of_it(page, saved):
     page.set_viewport_size({"width": 340, "height": 700})
     page.wait_for_function(
@@ -319,6 +369,20 @@ def test_what_if_answers_are_the_model_s(opened, tmp_path, model, classes, optio
         found, sentence = what_if(page, **change)
         assert found == pytest.approx(expected, abs=1e-9 if embeds else 5e-3)
         assert not (classes and embeds) or sentence.endswith(f" {box.predict(row)[0]}")
+
+
+@pytest.mark.long
+def test_an_exact_what_if_has_the_digits_of_the_recourse(opened, tmp_path):
+    table, score = mixed_table()
+    table = table[["a"]].assign(c=table["a"].to_numpy()[::-1])
+    model = HistGradientBoostingRegressor(max_iter=15).fit(table, 400_000 + 54_321 * score)
+    report = xt.explain(model, table, rows=table[:1], methods=["reasons"], embed_model=True)
+    page = opened(report.save(tmp_path))
+    stated = re.search(r"Would be (\S+)", page.locator(".contrast").inner_text())[1]
+    change = report.contrast.counterfactuals.loc[0].to_dict()
+    assert what_if(page, **change)[1].endswith(f"→ {stated}")
+    expected = model.predict(table[:1].assign(a=-0.123))[0]
+    assert what_if(page, a=-0.123)[1].endswith(f"→ {expected:,.0f}")
 
 
 @pytest.mark.long

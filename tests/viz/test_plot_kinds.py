@@ -163,3 +163,10 @@ def test_letters_come_from_a_font_that_has_them(tmp_path, monkeypatch, is_listed
 
 def test_an_error_that_rounds_to_nothing_is_left_out():
     assert list(map(plus_minus, ["0.0", "0.0%", "0.1", "100"])) == ["", "", "± 0.1", "± 100"]
+
+
+def test_a_beeswarm_does_not_paint_a_constant_as_missing():
+    table = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [0.0, 1, 5, 5]})
+    explainer = xt.LogicSHAP(lambda t: t["a"] + t["b"], table, output="value")
+    dots = xt.plot(explainer.explain(table[2:]), kind="beeswarm").axes[0].collections[0]
+    assert sorted(np.ma.filled(dots.get_array(), -1)) == [0, 0.5, 0.5, 1]

@@ -161,6 +161,12 @@ class _Parser(ArgumentParser):
             f"{message.rstrip('.')}. See `xai-torch --help` or `xai-torch COMMAND --help`."
         )
 
+    def _check_value_key(self, action: Any, value: Any, *others: Any, **options: Any) -> Any:
+        # A config's `rows: all` is a list of one, as `--rows all` is.
+        if action.nargs == "+" and isinstance(value, str | int | float):
+            value = [value]
+        return super()._check_value_key(action, value, *others, **options)
+
 
 class _Flags:
     """Adds flags by their usage, as in `--rows N ...`, to a parser or a group."""

@@ -94,13 +94,16 @@ def _on_labels(evidence: Evidence, answers: Scored, is_member: NDArray[np.bool_]
         return line
     quality = quality_of(evidence.game.box, answers, is_member)
     line |= quality.measures
+    # A rate rests on the rows of one class, and the AUC on those of each.
+    if quality.confusion is not None and any(0 < n < MIN_ROWS for n in quality.confusion.sum(1)):
+        line.pop("auc", None)
     target = evidence.game.target.index
     if quality.confusion is not None and target is not None:
         found, members = quality.confusion[:, target], quality.confusion.sum(1)
         others = members.sum() - members[target]
-        if members[target]:
+        if members[target] >= MIN_ROWS:
             line["true_positive_rate"] = found[target] / members[target]
-        if others:
+        if others >= MIN_ROWS:
             line["false_positive_rate"] = (found.sum() - found[target]) / others
     if evidence.calibrated is not None:
         frame = evidence.calibrated[is_member]

@@ -54,7 +54,12 @@ def _ranges(column: "pd.Series[Any]") -> tuple[list[str], Any]:
     cuts = column.dropna().quantile(shares, interpolation="lower").drop_duplicates().tolist()
     if is_numeric_dtype(column):
         digits = next(k for k in range(3, 18) if len({f"{c:.{k}g}" for c in cuts}) == len(cuts))
-        cuts = [cut if float(cut).is_integer() else float(f"{cut:.{digits}g}") for cut in cuts]
+        # A cut is some row's own value, so it is rounded unless several rows share it.
+        is_kept = [float(cut).is_integer() and (column == cut).sum() >= MIN_ROWS for cut in cuts]
+        rounded = (c if k else float(f"{c:.{digits}g}") for c, k in zip(cuts, is_kept, strict=True))
+        cuts = sorted(set(rounded))
+    elif isinstance(cuts[0], pd.Timestamp) and len({cut.date() for cut in cuts}) == len(cuts):
+        cuts = [cut.normalize() for cut in cuts]
     texts = [str(cut).removesuffix(".0").removesuffix(" 00:00:00") for cut in cuts]
     between = [f"over {texts[k]}, up to {texts[k + 1]}" for k in range(len(cuts) - 1)]
     names = [f"up to {texts[0]}", *between, f"over {texts[-1]}"]

@@ -224,6 +224,7 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         files=ready.files,
         title=f"How the model predicts {label}",
         n_rows=len(features),
+        split=_split(ready, options),
         facts=facts,
         model={
             "label": label,
@@ -412,6 +413,13 @@ def _check_ranking(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") 
     assert box.classes is not None
     area = roc_auc_score(labels.to_numpy() == box.classes[1], box.predict_proba(rows)[:, 1])
     return check_quality("area under the ROC curve", float(area), 0.5, len(rows))
+
+
+def _split(ready: _Prepared, options: Options) -> dict[str, int]:
+    data, calibration = len(ready.data), len(ready.calibration)
+    if options.model is None:
+        return {"training": data, "calibration": calibration, "test": len(ready.unseen)}
+    return {"reference": data, "calibration": calibration}
 
 
 def _split_notes(ready: _Prepared, options: Options) -> list[str]:

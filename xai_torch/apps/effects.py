@@ -19,6 +19,7 @@ from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
+from xai_torch.viz.places import places_of
 
 _MOST_ROWS, _ROWS_FOR_LARGE_TREES, _FEWEST_ROWS = 400, 150, 40
 # Model calls for the whole sample, and the background that a row gets where they are short.
@@ -91,7 +92,8 @@ def _domain(feature: Feature, codes: NDArray[np.float64]) -> Domain:
     step = 10.0 ** math.floor(math.log10((high - low) / 10 or abs(high) / 10 or 1))
     step = max(step, 1.0) if feature.whole else step
     ends = math.floor(low / step) * step, math.ceil(high / step) * step
-    return Domain([], (float(f"{ends[0]:.12g}"), float(f"{ends[1]:.12g}")), has_missing)
+    span = float(f"{ends[0]:.12g}"), float(f"{ends[1]:.12g}")
+    return Domain([], span, has_missing, np.union1d(places_of(present, feature.whole), span))
 
 
 def effects_of(

@@ -89,6 +89,7 @@ class Setting:
 
     title: str | None = None
     n_rows: int | None = None
+    split: Mapping[str, int] = field(default_factory=dict)
     facts: Mapping[str, str] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
@@ -433,7 +434,17 @@ def run(
         ties=ties,
         outputs=box.outputs,
         provenance=provenance_of(box, whole.rows, answers, setting.files),
-        what_if=what_if_of(box, game.target, surrogate, setting.embeds_model, raw, targets),
+        what_if=what_if_of(
+            game,
+            surrogate,
+            setting.embeds_model,
+            overall.domains,
+            encoded,
+            raw,
+            targets,
+            None if is_bag else local.get("contrast"),
+        ),
+        split=dict(setting.split),
         **overall._asdict(),
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}

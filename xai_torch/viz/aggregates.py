@@ -81,11 +81,13 @@ class Domain:
     Attributes:
         levels: The codes of a category's levels that identify nobody.
         span: A number's usual range, rounded outward.
+        places: The rising numbers that a knot may be shown as. None is a few rows' own value.
     """
 
     levels: list[int]
     span: tuple[float, float] | None
     has_missing: bool
+    places: NDArray[np.float64] = field(default_factory=lambda: np.zeros(1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,7 @@ class WhatIf:
         source: `"model"` or `"surrogate"`.
         outputs: `[rows, width]` the model's own raw outputs on the explained rows.
         targets: `[rows]` the class or output that is shown.
+        recourses: For each row its recourse's `changes` and the model's `raw` outputs, or None.
     """
 
     source: str
@@ -112,3 +115,4 @@ class WhatIf:
     reading: dict[str, Any]
     outputs: list[list[float]]
     targets: list[int]
+    recourses: list[dict[str, Any] | None]

@@ -59,7 +59,9 @@ def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
     reasons = row.widened or row.reasons
     if reasons is not None:
         card["conditions"], card["claim"] = wording(reasons)
-        card["coverage"] = None if reasons.coverage is None else coverage_wording(reasons)
+        card["coverage"] = (
+            None if reasons.coverage is None else findings.of_the_part(coverage_wording(reasons))
+        )
         card["minimality"] = _MINIMALITY[str(reasons.minimality)].format(**words_of(findings))
     if row.contrast is not None:
         card["changes"], card["outcome"] = contrast_wording(row.contrast)
@@ -102,7 +104,9 @@ def _start(findings: Findings, row: Attribution) -> str:
     elif row._start == "baseline":
         start = "at the baseline"
     else:
-        start = f"on average over {counted(row.background_rows, words['noun'])} of the data"
+        start = findings.of_the_part(
+            f"on average over {counted(row.background_rows, words['noun'])} of the data"
+        )
     sentence = f"From {printable(row.quantity.format(row.target))} {start}."
     if not row._is_sure.any():
         sentence += f" No {words['part']} moves it by more than the error of sampling."

@@ -21,7 +21,7 @@ from xai_torch.nim.result import Shape
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
 from xai_torch.viz.highlights import shortened
-from xai_torch.viz.what_if import blurred
+from xai_torch.viz.places import around, nearest
 from xai_torch.wording import aligned, number, term_name
 
 if TYPE_CHECKING:
@@ -238,6 +238,13 @@ def _nodes(shape: Shape, axis: int, domain: Domain | None) -> NDArray[np.intp]:
     return np.flatnonzero(is_shown)
 
 
+def _places(knots: NDArray[np.float64], domain: Domain | None) -> NDArray[np.float64]:
+    """The elements of an image or a sequence have no domain, and are only rounded."""
+    if domain is not None:
+        return domain.places
+    return np.unique(knots.round(2 - int(np.floor(np.log10(np.ptp(knots) or 1)))))
+
+
 def _effect(shape: Shape) -> str:
     return f"Effect on {shape.quantity.format(shape.labels[shape.outputs[0]])}"
 
@@ -255,11 +262,14 @@ def shape_of_one(shape: Shape, domain: Domain | None) -> Figure | None:
         return bars(title, _effect(shape), names, shape.values[nodes, shape.outputs[0]].tolist())
     outputs = shape.outputs[:_CURVES]
     classes = [printable(shape.labels[output]) for output in outputs]
-    places = blurred(shape.knots[0][nodes]) * (milliseconds(feature) or 1)
+    knots, unit = shape.knots[0][nodes], milliseconds(feature) or 1
+    places = around(knots, _places(knots, domain))
     lines = [
-        {"value": float(place), "effect": _short(value), "label": label}
+        {"value": float(place * unit), "effect": _short(value), "label": label}
         for output, label in zip(outputs, classes, strict=True)
-        for place, value in zip(places, shape.values[nodes, output], strict=True)
+        for place, value in zip(
+            places, np.interp(places, knots, shape.values[nodes, output]), strict=True
+        )
     ]
     several = f"Effect on {shape.quantity.format('a class')}"
     y = _amount("effect", _effect(shape) if len(outputs) == 1 else several)
@@ -267,7 +277,7 @@ def shape_of_one(shape: Shape, domain: Domain | None) -> Figure | None:
     if len(outputs) > 1:
         scale = {"domain": classes, "range": _LEVEL_COLOURS}
         colour = {"field": "label", "type": "nominal", "scale": scale}
-    mark = {"type": "line", "point": len(nodes) <= _LEVELS, "strokeWidth": 2}
+    mark = {"type": "line", "point": len(places) <= _LEVELS, "strokeWidth": 2}
     layers = [_zero("y"), _layer(lines, mark, x=_along(feature), y=y, color=colour)]
     if has_missing and len(outputs) == 1:
         layers += _when_missing(float(shape.values[-1, outputs[0]]), y)
@@ -281,7 +291,8 @@ def _side(shape: Shape, axis: int, domain: Domain | None) -> dict[str, int]:
         shares = (np.arange(_NODES) + 0.5) / _NODES
         nodes = np.intersect1d(nodes, shape.quantile_nodes(axis, shares))
     codes = shape.knots[axis][nodes]
-    codes = codes if feature.levels is not None else blurred(codes)
+    if feature.levels is None and len(codes):
+        codes = nearest(codes, _places(codes, domain))
     side = {value_text(feature, code): int(node) for code, node in zip(codes, nodes, strict=True)}
     return side | ({MISSING: -1} if shape.mass[axis][-1] > 0 else {})
 

@@ -1,6 +1,7 @@
 """What a page, a TensorBoard run or a JSON file shows: the results, and the facts around them."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -245,7 +246,7 @@ class TieFindings:
         if self.players:
             groups = f"players={self.players!r}"
             if most is not None and len(groups) > _PRINTED_GROUPS_LENGTH:
-                groups = f"{counted(len(self.players), 'group')}, which the page lists."
+                groups = f"{counted(len(self.players), 'group')}, which results.json lists."
             lines.append(f"To keep together what cannot be told apart: {groups}")
         return lines
 
@@ -270,6 +271,7 @@ class Findings:
         words: Those of the one text, if that is what was explained.
         outputs: What the model's outputs mean.
         domains: For a table, what may be shown of each feature's values.
+        split: The sizes of the parts that a file was split into. The first served as the data.
     """
 
     title: str
@@ -297,6 +299,16 @@ class Findings:
     cohorts: list[Cohorts] = field(default_factory=list)
     domains: list[Domain] = field(default_factory=list)
     what_if: WhatIf | None = None
+    split: dict[str, int] = field(default_factory=dict)
+
+    def of_the_part(self, text: str) -> str:
+        """`text` with "the data" called what it is, where that is only a part of a file."""
+        if not self.split:
+            return text
+        name = next(iter(self.split))
+        text = re.sub(r"the data's ([\d,]+) rows?", rf"the \1 {name} rows", text)
+        text = re.sub(r"(rows?) of the data\b(?!')", rf"{name} \1", text)
+        return re.sub(r"of the data\b(?!')", f"of the {self.split[name]:,} {name} rows", text)
 
 
 def term_shares(findings: Findings) -> dict[NamedTerm, float]:

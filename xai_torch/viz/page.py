@@ -151,6 +151,7 @@ def _overall(findings: Findings, charts: ReportCharts) -> dict[str, Any]:
     return {
         "purpose": summary.purpose(findings),
         "merit": summary.merit(findings),
+        "weakness": summary.weakness(findings),
         "drivers": summary.drivers(findings),
         "doubts": summary.doubts(findings),
         "measures": tables.measures(findings),
@@ -206,7 +207,7 @@ def _script_data(
         decision = None if row.decision is None else printable(row.class_slot.format(row.decision))
         line = {"name": card["name"], "decision": decision, "score": row.prediction}
         line |= {"shown": card["prediction"], "leader": card["pointed"].get("shapley", "")}
-        line |= {"disagrees": card["agrees"].get("calibrated") is False, "cohorts": row.cohorts}
+        line |= {"disagrees": not all(card["agrees"].values()), "cohorts": row.cohorts}
         line["quantity"] = summary.plain_quantity(findings, row.quantity)
         if has_values:
             line["codes"] = [
@@ -222,6 +223,7 @@ def _script_data(
         "specs": specs,
         "rows": rows,
         "features": _features(findings) if has_values else [],
+        "cohorts": [printable(one.column) for one in findings.cohorts],
         "players": [[j, findings.players.features[j]] for j in players],
         "what_if": findings.what_if and vars(findings.what_if),
         "plain_rows": PLAIN_ROWS,
@@ -237,7 +239,11 @@ def _script_data(
 
 def _features(findings: Findings) -> list[dict[str, Any]]:
     """What the search and the what-if controls need. Only common or explained levels are named."""
-    seen = np.array([row.row.tolist() for row in findings.rows]).reshape(-1, len(findings.domains))
+    lines = [row.row.tolist() for row in findings.rows]
+    if findings.what_if is not None:
+        recourses = (row.contrast for row in findings.rows)
+        lines += [one.witnesses.tolist() for one in recourses if one is not None]
+    seen = np.array(lines).reshape(-1, len(findings.domains))
     found = []
     for feature, domain, codes in zip(
         findings.schema.features, findings.domains, seen.T, strict=True

@@ -267,7 +267,9 @@ def _value_ranks(batch: Attribution) -> Numbers:
             numbers = dict(enumerate(feature.level_numbers or ()))
             cells[:, player] = [numbers.get(code, np.nan) for code in cells[:, player]]
     ranks = pd.DataFrame(cells).rank()
-    return ((ranks - ranks.min()) / (ranks.max() - ranks.min())).to_numpy()
+    heat = (ranks - ranks.min()) / (ranks.max() - ranks.min())
+    # A constant is neither low nor high, and not missing either.
+    return heat.mask(heat.isna() & ranks.notna(), 0.5).to_numpy()
 
 
 def _swarm(values: Numbers, width: float) -> Numbers:

@@ -1,23 +1,28 @@
 """A page's first screen: what the model does, how well, and by what, in plain words."""
 
+import math
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.isotonic import IsotonicRegression
 
 from xai_torch.errors import listing, printable
 from xai_torch.models.roles import ROLES
-from xai_torch.viz.aggregates import OTHER, Quality
+from xai_torch.viz.aggregates import OTHER
 from xai_torch.viz.findings import Findings, noun_of, part_of, term_shares
 from xai_torch.viz.highlights import ResponseFindings, shortened
 from xai_torch.wording import aligned, counted, number
 
 _DRIVERS, _NAMED_CLASSES = 5, 6
 _SUSPICIOUS_SCORE = 0.998
-# The correlation with a value's rank from which a trend is called steady.
-_STEADY = 0.7
+# A trend is steady if a curve in one direction explains so much of the variance of a feature's
+# effects, and one in the other direction so little.
+_STEADY, _CONTRARY = 0.5, 0.04
+# A model that removes a smaller share of a guess's errors is barely better.
+_LEAST_GAIN = 0.1
 # A smaller share of the largest effect may be noise, and is given no trend.
 _NOTABLE = 0.02
 _PROBABILITY = re.compile(r"^P\((.*)\)$", re.DOTALL)
@@ -115,8 +120,6 @@ def merit(findings: Findings) -> str:
         )
     else:
         return f"{tested} nothing could be measured, as the answers or its scores are all alike."
-    if _is_guessing(findings, quality):
-        sentence += " So it does no better than guessing."
     if max(measures.get("accuracy", 0), measures.get("r2", 0)) > _SUSPICIOUS_SCORE:
         sentence += (
             " It is almost never wrong. Unless the task is that easy, it has seen these cases, or "
@@ -125,14 +128,26 @@ def merit(findings: Findings) -> str:
     return sentence
 
 
-def _is_guessing(findings: Findings, quality: Quality) -> bool:
-    measures = quality.measures
+def weakness(findings: Findings) -> str:
+    """A warning about a model that is little better than a constant answer, or nothing."""
+    quality = findings.quality
+    if quality is None:
+        return ""
+    measures, doubt = quality.measures, 0.0
     if findings.outputs.cutoff is not None:
         # A cutoff gives accuracy up on purpose.
-        return measures.get("auc", 1) <= 0.5
-    if quality.confusion is None or quality.guess is None:
-        return measures.get("r2", 1) <= 0
-    return measures["accuracy"] <= quality.guess
+        gain = 2 * measures.get("auc", 1) - 1
+    elif quality.confusion is None or quality.guess is None:
+        gain = measures.get("r2", 1)
+    elif quality.guess == 1:
+        return "All of these cases have one answer, so they cannot show that it beats guessing."
+    else:
+        gain = (measures["accuracy"] - quality.guess) / (1 - quality.guess)
+        # Two standard errors of the guess's accuracy, on the same scale.
+        doubt = 2 * math.sqrt(quality.guess / (1 - quality.guess) / quality.rows)
+    if gain < _LEAST_GAIN:
+        return f"The model does {'barely' if gain > 0 else 'no'} better than guessing."
+    return "On so few cases, its lead over guessing could be chance." if gain < doubt else ""
 
 
 def _player_shares(findings: Findings) -> dict[str, float]:
@@ -192,13 +207,15 @@ def trend(findings: Findings, player: int) -> str:
     dots = effects.dots[player]
     numbers = dots.dropna(subset="value")
     if numbers["value"].nunique() > 1 and numbers["shapley"].nunique() > 1:
-        pair = numbers[["value", "shapley"]].astype(float)
-        agreement = float(pair["value"].rank().corr(pair["shapley"]))
-        if abs(agreement) < _STEADY:
+        x, y = numbers["value"].rank().to_numpy(float), numbers["shapley"].to_numpy(float)
+        rise, fall = (
+            IsotonicRegression(increasing=up).fit(x, y).score(x, y) for up in (True, False)
+        )
+        if max(rise, fall) < _STEADY or min(rise, fall) > _CONTRARY:
             return "no steady trend"
         feature = findings.schema.features[findings.players.features[player][0]]
         is_date = feature.datetime is not None and not feature.datetime.is_duration
-        verb = "raise" if agreement > 0 else "lower"
+        verb = "raise" if rise > fall else "lower"
         return f"{'later dates' if is_date else 'higher values'} tend to {verb} it"
     means: pd.Series[float] = dots[dots["level"] != OTHER].groupby("level")["shapley"].mean()
     if len(means) < 2:

@@ -23,10 +23,10 @@ _FIGURES = {
     "spearman": ("Rank correlation", ".3f", "0 is chance, and 1 is perfect"),
 }
 _COHORT_FIGURES = {
-    "rows": ("Rows of the data", ",.0f"),
+    "rows": ("{data}", ",.0f"),
     "mean": ("Mean of {quantity}", ""),
     "decided": ("Decided “{target}”", ".1%"),
-    "labelled": ("Rows with known answers", ",.0f"),
+    "labelled": ("{labelled} with known answers", ",.0f"),
     **{key: (name, form) for key, (name, form, _) in _FIGURES.items()},
     "true_positive_rate": ("True “{target}” that it found", ".1%"),
     "false_positive_rate": ("Others that it called “{target}”", ".1%"),
@@ -119,6 +119,9 @@ def cohort_view(findings: Findings, cohorts: Cohorts) -> dict[str, Any]:
     groups, effects = cohorts.groups, findings.effects
     names = [printable(cohorts.column), *groups.get("cohort", ())]
     words = {"quantity": printable(cohorts.quantity), "target": printable(cohorts.target)}
+    parts = [f"{part.capitalize()} rows" for part in findings.split]
+    words["data"] = parts[0] if parts else "Rows of the data"
+    words["labelled"] = parts[-1] if parts else "Rows"
     lines = []
     for key, (name, form) in _COHORT_FIGURES.items():
         if key in groups:

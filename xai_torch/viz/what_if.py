@@ -2,29 +2,39 @@
 
 import json
 import math
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from xai_torch.abductive.contrast import Contrast
+from xai_torch.abductive.result import near
+from xai_torch.core.game import Game
+from xai_torch.data.feature_box import differs
+from xai_torch.data.infinities import is_infinite
 from xai_torch.errors import printable
 from xai_torch.models.box import BlackBox
 from xai_torch.models.dense import Dense, Numbers
 from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
-from xai_torch.viz.aggregates import WhatIf
+from xai_torch.viz.aggregates import Domain, WhatIf
+from xai_torch.viz.places import around, nearest, resampled
 
 if TYPE_CHECKING:
     from xai_torch.nim.surrogate import Surrogate
+    from xai_torch.nim.tables import Tables
 
 # Those that templates/what_if.js has.
 _LINKS = ("identity", "exp", "sigmoid", "softplus", "log_softmax")
 _MOST_NUMBERS, _MOST_CELLS = 1_500_000, 600_000
-# A knot is some row's value, so it is moved by up to this share of the way to the next.
-_BLUR = 0.05
+# Up to so many cells, a knot that may not be shown gives way to two places, and not to one.
+_MOST_REFINED_CELLS = 300_000
 _STEPS = 50_000
+# With its knots moved, not even a perfect surrogate is exact.
+_BEST_FIDELITY = 0.9995
 
 
 def why_not_embedded(box: BlackBox) -> str | None:
@@ -45,29 +55,55 @@ def why_not_embedded(box: BlackBox) -> str | None:
 
 
 def what_if_of(
-    box: BlackBox,
-    target: Target,
+    game: Game,
     surrogate: "Surrogate | None",
     embeds_model: bool,
+    domains: list[Domain],
+    rows: Tensor,
     raw: Tensor,
     targets: Tensor,
+    contrast: Contrast | None,
 ) -> WhatIf | None:
-    """For explained rows with these `raw` outputs and `targets`; None if nothing can answer."""
-    reading = _reading(box.outputs, target)
+    """For explained `rows` with these `raw` outputs and `targets`; None if nothing can answer."""
+    box = game.box
+    reading = _reading(box.outputs, game.target)
     engine = None
     if embeds_model and isinstance(box.core, TreeEnsemble):
         engine = _trees(box.core)
     elif embeds_model and isinstance(box.core, Dense):
         engine = _dense(box.core)
     elif surrogate is not None and box.schema.is_table and not box.schema.is_hidden:
-        engine = _tables(surrogate, box.outputs)
+        engine = _tables(surrogate, box.outputs, domains, rows.cpu().numpy())
         if box.classes is not None and len(box.classes) > 2:
             # One class's score does not say which class wins.
             reading["decides"] = surrogate._target.index is None
     if engine is None:
         return None
     source = "model" if embeds_model else "surrogate"
-    return WhatIf(source, engine, reading, raw.tolist(), targets.tolist())
+    recourses = _recourses(game, contrast) if contrast is not None else [None] * len(rows)
+    return WhatIf(source, engine, reading, raw.tolist(), targets.tolist(), recourses)
+
+
+def _recourses(game: Game, contrast: Contrast) -> list[dict[str, Any] | None]:
+    """The changed rows on which the model's own answer is known."""
+    known: list[dict[str, Any] | None] = [None] * len(contrast)
+    found = contrast.found.nonzero()[:, 0].tolist()
+    if not found:
+        return known
+    witnesses = contrast.witnesses[found]
+    are_changed = differs(witnesses, contrast.rows[found]).tolist()
+    outputs = game.using().predictions(witnesses)[0].tolist()
+    for i, codes, is_changed, raw in zip(
+        found, witnesses.tolist(), are_changed, outputs, strict=True
+    ):
+        line = {"changes": list(compress(enumerate(codes), is_changed)), "raw": raw}
+        new = contrast.counterfactual_class[i]
+        if contrast.is_regression:
+            line["shown"] = f"{near(float(new), float(new - contrast.predicted_class[i])):,f}"
+        else:
+            line["decision"] = printable(game.box.outputs.class_slot.format(new))
+        known[i] = line
+    return known
 
 
 def _reading(outputs: Outputs, target: Target) -> dict[str, Any]:
@@ -109,7 +145,9 @@ def _trees(core: TreeEnsemble) -> dict[str, Any]:
     return arrays | {"divisor": core.divisor, "link": core.link_name}
 
 
-def _tables(surrogate: "Surrogate", outputs: Outputs) -> dict[str, Any] | None:
+def _tables(
+    surrogate: "Surrogate", outputs: Outputs, domains: list[Domain], rows: NDArray[np.float64]
+) -> dict[str, Any] | None:
     tables, fitted = surrogate.tables, surrogate._target
     if tables is None or not surrogate.subnets.is_zero or tables.cells.numel() > _MOST_CELLS:
         return None
@@ -121,29 +159,57 @@ def _tables(surrogate: "Surrogate", outputs: Outputs) -> dict[str, Any] | None:
         to_raw = to_raw[[fitted.index]]
         if outputs.classes is not None and outputs.width == 2 and outputs.is_probability:
             to_raw = 2 * to_raw - 1
-    axes = []
-    knots, is_category = tables.knots.cpu().numpy(), tables.is_category.tolist()
-    for axis, (feature, count) in enumerate(zip(tables.features, tables.counts, strict=True)):
-        places = knots[axis, : int(count)]
-        places = places if is_category[axis] else blurred(places)
-        axes.append({"feature": int(feature), "knots": places, "is_category": is_category[axis]})
-    cells = tables.cells.cpu().numpy()
+    axes, moves = _axes(tables, domains, rows)
+    values, terms, start = [], [], 0
+    for members, shape, at in tables._layout.values():
+        table = tables.cells[at : at + math.prod(shape)].cpu().numpy().reshape(*shape, -1)
+        for k, axis in enumerate(members):
+            table = resampled(table, k, *moves[axis]) if axis in moves else table
+        values.append(table.ravel())
+        terms.append({"axes": members, "start": start})
+        start += math.prod(table.shape[:-1])
+    cells = np.concatenate([np.zeros(0), *values])
     # Whole numbers take the least room.
     unit = float(np.abs(cells).max(initial=0)) / _STEPS or 1.0
     return {
         "axes": axes,
-        "terms": [{"axes": members, "start": at} for members, _, at in tables._layout.values()],
-        "cells": (cells / unit).round().astype(np.int64).ravel(),
+        "terms": terms,
+        "cells": (cells / unit).round().astype(np.int64),
         "unit": unit,
         "to_raw": to_raw,
+        "errors": _errors(surrogate, tables),
     }
 
 
-def blurred(knots: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Rising numbers, each with as few digits as keep it in its place among the others."""
-    if len(knots) < 2:
-        return knots
-    gaps = np.diff(knots)
-    room = 2 * _BLUR * np.minimum(np.r_[gaps, np.inf], np.r_[np.inf, gaps])
-    digits = -np.floor(np.log10(room)).astype(int)
-    return np.array(list(map(round, knots.tolist(), digits.tolist())))
+def _axes(
+    tables: "Tables", domains: list[Domain], rows: NDArray[np.float64]
+) -> tuple[list[dict[str, Any]], dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]]]:
+    """The axes as a page holds them; and for a number's, its knots and where to read its tables."""
+    padded, counts, features = (
+        tables.knots.cpu().numpy(),
+        tables.counts.tolist(),
+        tables.features.tolist(),
+    )
+    knots = [line[:count] for line, count in zip(padded, counts, strict=True)]
+    are_categories, places, shown = tables.is_category.tolist(), {}, list(knots)
+    for axis, j in enumerate(features):
+        if not are_categories[axis] and counts[axis]:
+            # The explained rows are in the page anyway, and an infinity is nobody's secret.
+            public = np.r_[rows[~np.isnan(rows[:, j]), j], knots[axis][is_infinite(knots[axis])]]
+            places[axis] = np.union1d(domains[j].places, public)
+            shown[axis] = around(knots[axis], places[axis])
+    moves = {axis: (knots[axis], shown[axis]) for axis in places}
+    size = sum(math.prod(len(shown[k]) + 1 for k in one[0]) for one in tables._layout.values())
+    if size * tables.cells.shape[1] > _MOST_REFINED_CELLS:
+        for axis in places:
+            shown[axis], kept = np.unique(nearest(knots[axis], places[axis]), return_index=True)
+            moves[axis] = knots[axis], knots[axis][kept]
+    axes = zip(features, shown, are_categories, strict=True)
+    return [{"feature": j, "knots": at, "is_category": kind} for j, at, kind in axes], moves
+
+
+def _errors(surrogate: "Surrogate", tables: "Tables") -> list[float]:
+    """For each output, twice the usual miss, from the worse R² of real and of shuffled rows."""
+    scores = [one for one in (surrogate.fidelity, surrogate.shuffled_fidelity) if one is not None]
+    fidelity = float(np.clip(np.nan_to_num(min(scores, default=0)), 0.01, _BEST_FIDELITY))
+    return (2 * (tables.variances.sum(0) * (1 - fidelity) / fidelity).sqrt()).tolist()

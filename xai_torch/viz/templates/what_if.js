@@ -126,6 +126,35 @@ function read(raw, target) {
   return { score: columns[target], decision: decides ? classes[decided] : undefined };
 }
 
+// The model's own answer where it is known. An estimate `is_close` if its error could turn it.
+function outcome(number, codes) {
+  const { source, engine, targets, recourses } = data.what_if;
+  const row = data.rows[number], recourse = recourses[number], target = targets[number];
+  if (codes.every((code, j) => code === row.codes[j])) return row;
+  const raw = rawOutputs(number, codes), shifts = [];
+  if (recourse) {
+    const changed = [...row.codes];
+    for (const [j, code] of recourse.changes) changed[j] = code;
+    // What is typed stands for every value that is written so.
+    const isSame = (feature, j) => codes[j] === changed[j] || (!feature.levels && codes[j] !== row.codes[j]
+      && valueText(feature, codes[j]) === valueText(feature, changed[j]));
+    const own = recourse.raw.map((output) => output ?? -Infinity);
+    if (data.features.every(isSame)) return { ...read(own, target), ...recourse };
+    // The surrogate may miss a like change by as much as it misses the recourse.
+    if (recourse.changes.some(([j]) => codes[j] !== row.codes[j])) {
+      shifts.push(rawOutputs(number, changed).map((output, k) => own[k] - output || 0));
+    }
+  }
+  const found = read(raw, target);
+  if (source === "model") return found;
+  engine.to_raw.forEach((shares, k) => {
+    for (const sign of [-1, 1]) shifts.push(shares.map((share) => sign * share * engine.errors[k]));
+  });
+  const is_close = shifts.some((shift) =>
+    read(raw.map((output, k) => output + shift[k]), target).decision !== found.decision);
+  return { ...found, is_estimate: true, is_close };
+}
+
 function control(feature, code, change) {
   const label = element("label", {}, element("span", {}, feature.name));
   const box = element("div", { className: "input" }, label);
@@ -175,21 +204,24 @@ function addWhatIf(panel, number) {
   const box = byId("what-if").content.firstElementChild.cloneNode(true);
   const row = data.rows[number], output = box.querySelector("output");
   const isProbability = data.what_if.reading.scale === "probability";
-  const text = (score) => (isProbability
-    ? score.toFixed(3) : score.toLocaleString("en", { maximumSignificantDigits: 4 }));
+  // As `wording.number`. An estimate gets no more than four digits.
+  const text = (score, isEstimate) => (isProbability ? score.toFixed(3) : score.toLocaleString("en",
+    Math.abs(score) >= 1000 && !isEstimate ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 }));
   let codes;
 
   function answer() {
-    const isChanged = codes.some((code, j) => code !== row.codes[j]);
-    const { score, decision } = isChanged
-      ? read(rawOutputs(number, codes), data.what_if.targets[number]) : row;
-    const about = isChanged && data.what_if.source === "surrogate" ? "about " : "";
-    const amount = isChanged ? `${row.shown} → ${about}${text(score)}` : row.shown;
-    const verdict = !decision ? "" : decision === row.decision
-      ? `. Decision: ${decision}` : `. The decision ${about ? "would likely become" : "becomes"} ${decision}`;
-    output.textContent = `${row.quantity[0].toUpperCase()}${row.quantity.slice(1)}: ${amount}${verdict}`;
+    const found = outcome(number, codes), { score, decision, is_estimate, is_close } = found;
+    const isFlipped = Boolean(decision) && decision !== row.decision && !is_close;
+    const shown = found.shown ?? `${is_estimate ? "about " : ""}${text(score, is_estimate)}`;
+    const amount = found === row ? shown : `${row.shown} → ${shown}`;
+    let verdict = isFlipped ? `The decision becomes ${decision}` : `Decision: ${decision}`;
+    if (is_estimate) verdict = `The decision would likely ${isFlipped ? "become" : "stay"} ${decision}`;
+    if (is_close) verdict = "The decision is too close to call";
+    const sentences = [`${row.quantity[0].toUpperCase()}${row.quantity.slice(1)}: ${amount}`];
+    if (found.changes) sentences.unshift("This is the recourse, so the answer is the model's own");
+    output.textContent = [...sentences, ...(decision ? [verdict] : [])].join(". ");
     output.dataset.score = score;
-    output.classList.toggle("flipped", Boolean(decision) && decision !== row.decision);
+    output.classList.toggle("flipped", isFlipped);
   }
 
   function reset() {
