@@ -199,3 +199,14 @@ def test_the_page_names_the_part_of_a_file_that_it_counts():
     for name, size in [("Training rows", split[1]), ("Test rows with known answers", split[3])]:
         counts = re.search(rf"{name}</th><td>(\d+)</td><td>(\d+)<", page).groups()
         assert sum(map(int, counts)) == int(size)
+
+
+@pytest.mark.long
+def test_large_tables_get_one_place_for_a_knot(monkeypatch):
+    monkeypatch.setattr("xai_torch.viz.what_if._MOST_REFINED_CELLS", 0)
+    report = xt.explain(lambda t: 2 * t["a"], X, rows=X[:1], output="value", methods=["anova"])
+    engine = report._findings.what_if.engine
+    (axis,) = (axis for axis in engine["axes"] if axis["feature"] == 0)
+    assert not np.isin(axis["knots"], X["a"][1:]).any()
+    low, high = np.interp([-1, 1], axis["knots"], engine["cells"][: len(axis["knots"])])
+    assert (high - low) * engine["unit"] == pytest.approx(4, abs=0.1)

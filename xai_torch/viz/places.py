@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from xai_torch.data.levels import MIN_ROWS
 
 Numbers = NDArray[np.float64]
-_MOST_RUNS, _DIGITS = 1000, 16
+_MOST_RUNS, _DIGITS, _MOST_TICKS = 1000, 16, 100
 
 
 def places_of(values: Numbers, is_whole: bool) -> Numbers:
@@ -32,10 +32,16 @@ def places_of(values: Numbers, is_whole: bool) -> Numbers:
     return np.union1d(distinct[is_common], places.round() if is_whole else places)
 
 
+def ticks(low: float, high: float) -> Numbers:
+    """Evenly spaced round numbers, such as a reader types. They say nothing of any row."""
+    digits = int(np.floor(np.log10(_MOST_TICKS / (high - low or 1))))
+    return np.unique(np.linspace(low, high, 2 * _MOST_TICKS).round(digits))
+
+
 def around(knots: Numbers, places: Numbers) -> Numbers:
     """The places next to each knot, on both sides, so that a step stays as steep as it can."""
     sides = np.r_[places.searchsorted(knots, "right") - 1, places.searchsorted(knots)]
-    return places[np.unique(sides.clip(0, len(places) - 1))]
+    return np.unique(places[sides.clip(0, len(places) - 1)])
 
 
 def nearest(knots: Numbers, places: Numbers) -> Numbers:
@@ -48,4 +54,4 @@ def resampled(table: Numbers, axis: int, knots: Numbers, at: Numbers) -> Numbers
     positions = np.r_[np.interp(at, knots, np.arange(len(knots))), len(knots)]
     table = np.moveaxis(table, axis, -1)
     below, above = table[..., positions.astype(int)], table[..., np.ceil(positions).astype(int)]
-    return np.moveaxis(below + (above - below) * (positions % 1), -1, axis)
+    return np.asarray(np.moveaxis(below + (above - below) * (positions % 1), -1, axis))

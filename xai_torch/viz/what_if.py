@@ -21,7 +21,7 @@ from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.viz.aggregates import Domain, WhatIf
-from xai_torch.viz.places import around, nearest, resampled
+from xai_torch.viz.places import around, nearest, resampled, ticks
 
 if TYPE_CHECKING:
     from xai_torch.nim.surrogate import Surrogate
@@ -80,16 +80,16 @@ def what_if_of(
     if engine is None:
         return None
     source = "model" if embeds_model else "surrogate"
-    recourses = _recourses(game, contrast) if contrast is not None else [None] * len(rows)
+    recourses = _recourses(game, contrast, len(rows))
     return WhatIf(source, engine, reading, raw.tolist(), targets.tolist(), recourses)
 
 
-def _recourses(game: Game, contrast: Contrast) -> list[dict[str, Any] | None]:
+def _recourses(game: Game, contrast: Contrast | None, count: int) -> list[dict[str, Any] | None]:
     """The changed rows on which the model's own answer is known."""
-    known: list[dict[str, Any] | None] = [None] * len(contrast)
-    found = contrast.found.nonzero()[:, 0].tolist()
-    if not found:
+    known: list[dict[str, Any] | None] = [None] * count
+    if contrast is None or not contrast.found.any():
         return known
+    found = contrast.found.nonzero()[:, 0].tolist()
     witnesses = contrast.witnesses[found]
     are_changed = differs(witnesses, contrast.rows[found]).tolist()
     outputs = game.using().predictions(witnesses)[0].tolist()
@@ -198,9 +198,19 @@ def _axes(
             public = np.r_[rows[~np.isnan(rows[:, j]), j], knots[axis][is_infinite(knots[axis])]]
             places[axis] = np.union1d(domains[j].places, public)
             shown[axis] = around(knots[axis], places[axis])
+
+    def fits(lines: list[NDArray[np.float64]]) -> bool:
+        size = sum(math.prod(len(lines[k]) + 1 for k in one[0]) for one in tables._layout.values())
+        return size * tables.cells.shape[1] <= _MOST_REFINED_CELLS
+
+    finer = list(shown)
+    for axis in places:
+        span = domains[features[axis]].span
+        if span is not None and not np.isin(knots[axis], places[axis]).all():
+            finer[axis] = np.union1d(shown[axis], ticks(*span))
+    shown = finer if fits(finer) else shown
     moves = {axis: (knots[axis], shown[axis]) for axis in places}
-    size = sum(math.prod(len(shown[k]) + 1 for k in one[0]) for one in tables._layout.values())
-    if size * tables.cells.shape[1] > _MOST_REFINED_CELLS:
+    if not fits(shown):
         for axis in places:
             shown[axis], kept = np.unique(nearest(knots[axis], places[axis]), return_index=True)
             moves[axis] = knots[axis], knots[axis][kept]
