@@ -120,7 +120,8 @@ def test_each_row_may_have_its_own_class_as_target(name):
 @pytest.mark.parametrize("baseline", [None, "mean"])
 @pytest.mark.long
 def test_a_report_of_groups_passes_its_checks_and_scores_the_data_once(baseline, tmp_path):
-    (X, y), calibration = loans(300), loans(200, 1)
+    # More rows than the overall charts explain, or their sample would look like the table.
+    (X, y), calibration = loans(500), loans(200, 1)
     box, sizes = xt.wrap(on_raw_frame(LogisticRegression(), X, y), X), []
     box.core.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape))
     players = {"person": ["age", "housing"]}
