@@ -118,7 +118,7 @@ def test_a_model_that_answers_otherwise_on_decoded_rows_is_refused_with_the_caus
 
 
 def test_a_model_that_reads_other_rows_is_refused():
-    with pytest.raises(xt.ModelError, match="the other rows"):
+    with pytest.raises(xt.ModelError, match="index or the rows before"):
         xt.wrap(lambda table: table["a"].cumsum() + table.index, pd.DataFrame({"a": A}))
 
 
