@@ -98,7 +98,7 @@ nav:
       - Python API: reference.md
       - Models: models.md
       - Tables and files: tables.md
-      - Bundle format: bundles.md
+      - Formats and the service: bundles.md
       - Changelog: CHANGELOG.md
   - Background:
       - Methods and limits: methods.md

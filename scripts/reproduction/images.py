@@ -1,4 +1,4 @@
-"""The figures of docs/images.md, and those of images in docs/results.md."""
+"""The figures of images in docs/results.md."""
 
 import time
 from pathlib import Path

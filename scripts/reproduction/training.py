@@ -1,4 +1,4 @@
-"""The figures of training in docs/methods.md and docs/results.md."""
+"""The figures of training in docs/results.md."""
 
 import logging
 import tempfile
