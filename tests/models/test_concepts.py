@@ -57,7 +57,7 @@ def test_a_table_that_the_encoder_takes_is_its_input():
 
 
 def test_a_report_obeys_rules_on_concepts_and_reads_each_image_once(model):
-    sent, read = [], []
+    read = []
     model.encoder.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
     rules = ["beak > 0 -> `red wing` > tail - 0.3", "known(beak) -> known(tail)"]
     report = xt.explain(
@@ -68,12 +68,24 @@ def test_a_report_obeys_rules_on_concepts_and_reads_each_image_once(model):
         methods=["reasons", "shapley", "calibration"],
     )
     assert sum(read) == len(IMAGES) and "red wing" in str(report)
+
+
+def test_a_rebuilt_bottleneck_makes_no_row_that_breaks_a_rule(model):
+    def impossible(rows):
+        return rows[(rows[:, 1] > 0) & (rows[:, 0] <= rows[:, 2] - 0.3)]
+
+    sent, real = [], torch.tensor(model.concept_table(IMAGES).to_numpy())
+    shap = xt.LogicSHAP(model, IMAGES, rules="beak > 0 -> `red wing` > tail - 0.3")
+    rows = IMAGES[real[:, 1] < 0][:5]
+    # The hook is a change of the model, which is then wrapped again.
     model.head.register_forward_pre_hook(lambda _, inputs: sent.append(inputs[0]))
-    shap = xt.LogicSHAP(model, IMAGES, rules=rules[0])
+    shap.explain(rows)
+    # As at first, `wrap` tries it on rows of the data, whatever the rules say of those.
+    tried = impossible(torch.cat(sent))
+    assert len(tried) and (tried[:, None] == real).all(2).any(1).all()
     sent.clear()
-    shap.explain(IMAGES[[row.name for row in report]])
-    wing, beak, tail = torch.cat(sent).T
-    assert ((beak <= 0) | (wing > tail - 0.3)).all()
+    shap.explain(rows)
+    assert not len(impossible(torch.cat(sent)))
 
 
 def test_gradients_reach_the_encoder_and_the_pixels(model):

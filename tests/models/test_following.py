@@ -1,5 +1,6 @@
 """An explainer whose model has changed answers as a new explainer of that model does."""
 
+import argparse
 import copy
 from types import SimpleNamespace
 
@@ -271,3 +272,75 @@ def test_a_refit_on_other_columns_is_refused_with_the_cause():
     model.fit(X.assign(d=1.0), SECOND)
     with pytest.raises(xt.InputError, match=r"has changed.*'d'"):
         explainer.explain(X[:1])
+
+
+class Tempered(nn.Module):
+    """Its answers rest on plain attributes of several kinds, and it keeps notes as it runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Flatten(), nn.Linear(6, 3), nn.LeakyReLU(0.1))
+        self.last = nn.Linear(3, 2)
+        self.temperature, self.mask, self.options = 1.0, np.ones(3, "f"), {"shift": 0.0}
+        self.config = argparse.Namespace(head=SimpleNamespace(gain=1.0))
+        self.bend, self.unlisted = torch.tanh, [nn.LeakyReLU(1.0)]
+        self.sizes, self.calls = [], 0
+
+    def forward(self, x):
+        self.sizes.append(len(x))
+        self.calls += 1
+        self.kept = self.hidden(x)
+        units = self.bend(self.kept * torch.tensor(self.mask, device=x.device))
+        units = self.unlisted[0](units + self.options["shift"])
+        return self.last(units) * self.config.head.gain / self.temperature
+
+
+EDITS = [
+    lambda net: setattr(net, "temperature", 0.3),
+    lambda net: setattr(net.hidden[2], "negative_slope", 0.9),
+    lambda net: net.mask.put(0, -2),
+    lambda net: net.options.update(shift=-0.5),
+    lambda net: setattr(net.config.head, "gain", -2.0),
+    lambda net: setattr(net, "bend", torch.relu),
+    lambda net: setattr(net.unlisted[0], "negative_slope", -1.0),
+]
+
+
+def assert_follows_edits(net, box):
+    def built(box):
+        return xt.CalibratedExplainer(box, IMAGES, LABELS)
+
+    explainer = built(box)
+    for edit in EDITS:
+        before = explainer.explain(IMAGES[:2]).model_prediction
+        edit(net)
+        expected = net(IMAGES).softmax(1).detach()
+        np.testing.assert_allclose(box.predict_proba(IMAGES), expected, atol=1e-5)
+        after = explainer.explain(IMAGES[:2])
+        assert not after.model_prediction.equal(before)
+        assert_same(after, built(box).explain(IMAGES[:2]))
+
+
+@pytest.mark.parametrize("layer", [None, "hidden"])
+def test_a_module_s_plain_attributes_are_followed(layer):
+    net = Tempered()
+    assert_follows_edits(net, xt.wrap(net, IMAGES, output="logit", layer=layer))
+
+
+@pytest.mark.parametrize("is_wrapped_first", [False, True])
+def test_a_copy_on_another_device_follows_plain_attributes(is_wrapped_first, accelerator):
+    net = Tempered()
+    model = xt.wrap(net, IMAGES) if is_wrapped_first else net
+    assert_follows_edits(net, xt.wrap(model, IMAGES, output="logit", device=accelerator))
+
+
+@pytest.mark.parametrize("layer", [None, "hidden"])
+def test_a_module_s_own_notes_its_flags_and_its_explainer_are_no_change(layer):
+    net = Tempered()
+    box = xt.wrap(net, IMAGES, output="logit", layer=layer)
+    net.explainer = xt.CalibratedExplainer(box, IMAGES, LABELS)
+    net.explainer.explain(IMAGES[:1])
+    game = net.explainer._game
+    net.eval()(IMAGES)
+    net.explainer.explain(IMAGES[:1])
+    assert net.explainer._game is game

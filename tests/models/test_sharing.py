@@ -149,11 +149,12 @@ class Turnstile(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.is_shut, self.entered, self.released = False, threading.Event(), threading.Event()
+        # A plain attribute that is set would be a change of the model.
+        self.shut, self.entered, self.released = (threading.Event() for _ in range(3))
 
     def forward(self, rows):
-        if self.is_shut:
-            self.is_shut = False
+        if self.shut.is_set():
+            self.shut.clear()
             self.entered.set()
             assert self.released.wait(30)
         return rows
@@ -177,7 +178,7 @@ def test_a_thread_that_leaves_first_does_not_put_another_in_train_mode(name, is_
         # the BatchNorm.
         jobs = []
         for turnstile in (early, late):
-            turnstile.is_shut = True
+            turnstile.shut.set()
             jobs.append(pool.submit(explainer.explain, X[:2]))
             assert turnstile.entered.wait(30)
         for turnstile, job in zip((early, late), jobs, strict=True):

@@ -115,6 +115,7 @@ class Source:
     Attributes:
         sample: A few encoded rows, from which the same schema follows as from all the data.
         classes, output: The user's, as in `wrap`.
+        original: A box that calls the model itself. If there is one, it is only copied again.
     """
 
     watch: Watch
@@ -123,6 +124,7 @@ class Source:
     select: Select | None = None
     classes: Sequence[Any] | None = None
     output: str | None = None
+    original: "BlackBox | None" = None
 
 
 class BlackBox(nn.Module):

@@ -67,10 +67,12 @@ def callable_box(
         )
         return _box_of_list(partial(build, model), data, needs_several_arguments(model))
     given = data = bounded(data)
+    watch = None
     notes: tuple[str, ...] = ()
     if isinstance(model, nn.Module):
         schema = _module_schema(model, data, hints)
         live = model if device is None else on_device(model, device)
+        watch = None if live is model else Watch(model)
         device = device or device_of(model)
     else:
         live = model
@@ -111,11 +113,7 @@ def callable_box(
             "has no tensor form" if isinstance(model, Foreign) else "is a function of host tables"
         )
         notes += (f"{name} {cause}, so it runs on the host.",)
-    source = (
-        None
-        if core.live_model is model
-        else source_of(Watch(model), schema, everything, hints, select)
-    )
+    source = watch and source_of(watch, schema, everything, hints, select)
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
 
 
@@ -259,6 +257,8 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
 def source_of(
     watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None
 ) -> Source:
+    """`watch` is from before the probes, so it learns here what mere calls change."""
+    watch.settle()
     sample = rows[probes.telling_positions(schema, rows)]
     kept = Hints(
         copy.copy(hints.categorical),

@@ -144,7 +144,8 @@ class KeptInputs:
     def __init__(self, schema: Schema, tables: Mapping[str, Table]) -> None:
         self._cut = cut = schema.cut if isinstance(schema, LayerSchema) else None
         if cut is not None:
-            self._watch = Watch(cut.before)
+            # A call may write to plain attributes, which is no cause to refuse a table.
+            self._watch = Watch(cut.before, plain_attributes=False)
             self._inputs = {
                 name: table
                 for name, table in tables.items()

@@ -2,17 +2,17 @@
 
 import copy
 import warnings
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from xai_torch.data.inference import Hints
 from xai_torch.devices import float64_device
 from xai_torch.errors import InputError
-from xai_torch.models.box import BlackBox
-from xai_torch.models.callables import (
-    FunctionCall,
-)
-from xai_torch.models.watch import device_of
+from xai_torch.models.box import BlackBox, Source
+from xai_torch.models.callables import FunctionCall
+from xai_torch.models.watch import Watch, device_of
 
 
 def usable_device(device: str | torch.device) -> torch.device:
@@ -48,12 +48,28 @@ def model_device(box: BlackBox) -> torch.device:
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:
     """The module itself if it is there, and else a copy."""
     home = device_of(module) or device
-    return module if device in (home, float64_device(home)) else copy.deepcopy(module).to(device)
+    if device in (home, float64_device(home)):
+        return module
+    return copy.deepcopy(module, _detached(module)).to(device)
+
+
+def _detached(module: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses the activations that a module has kept from a call."""
+    kept = (value for part in module.modules() for value in vars(part).values())
+    return {id(one): one.detach() for one in kept if isinstance(one, Tensor) and not one.is_leaf}
 
 
 def copied_to(box: BlackBox, device: torch.device) -> BlackBox:
     """The copy follows the same model."""
-    box = copy.deepcopy(box, {id(box.source): box.source})
+    source, model = box.source, box.core.live_model
+    memo = _detached(box) | {id(source): source}
+    if not isinstance(model, nn.Module):
+        memo[id(model)] = model
+    elif source is None:
+        hints = Hints(batch_size=box.core.batch_size)
+        source = Source(Watch(model), torch.empty(0, device=box.device), hints, original=box)
+    box = copy.deepcopy(box, memo)
+    box.source = source
     core, host = box.core, float64_device(device)
     if host == device:
         return box.to(device)

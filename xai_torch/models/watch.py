@@ -1,5 +1,6 @@
 """Notices that a model has been trained, refitted or edited, cheaply enough for every call."""
 
+import argparse
 import dis
 import operator
 import sys
@@ -26,6 +27,10 @@ _MOST_COMPARED = 4096
 # A larger array is summed, which is several times faster than a checksum.
 CHECKSUM_BYTES = 2**18
 _CACHED_TABLES = 3
+# How many plain objects deep a module is read, as in `self.config.head.temperature`.
+_MODULE_DEPTH = 3
+# `fingerprint` reads torch's own attributes. The train flag and a trainer change no answer.
+_NO_SETTINGS = {*vars(nn.Module()), "_trainer", "_fabric"}
 Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
 # Their functions and plain objects hold nothing that a user trains.
@@ -59,12 +64,15 @@ class _Members(NamedTuple):
 class Watch:
     """Remembers a module, an estimator, or all that a function refers to, as they are now.
 
-    A fit binds new objects to an estimator's attributes, so those are compared by identity. Arrays,
+    A fit or an edit binds new objects to attributes, so those are compared by identity. Arrays,
     weights and boosters also change in place, so they have a digest.
+
+    Args:
+        plain_attributes: Whether a module's count too. Its calls may write to some: see `settle`.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model, self._was_changed = model, False
+    def __init__(self, model: Any, plain_attributes: bool = True) -> None:
+        self.model, self._plain_attributes, self._was_changed = model, plain_attributes, False
         self._record(())
 
     def has_changed(self) -> bool:
@@ -84,7 +92,8 @@ class Watch:
     @property
     def estimators(self) -> list[Any]:
         """Each comes before its own steps and members."""
-        return [members.holder for members in self._members if _is_model(members.holder)]
+        holders = (members.holder for members in self._members)
+        return [one for one in holders if _is_model(one) and not isinstance(one, nn.Module)]
 
     def settle(self) -> None:
         """Ignore what has changed while the model only predicted, such as a count of calls."""
@@ -99,12 +108,12 @@ class Watch:
             ignored.update((id(members.holder), key) for key in members.changed_keys())
         self._record(ignored)
 
-    def __getstate__(self) -> tuple[Any, bool]:
+    def __getstate__(self) -> tuple[Any, bool, bool]:
         # A copy of the model is made of other objects, so its watch starts anew.
-        return self.model, self.has_changed()
+        return self.model, self._plain_attributes, self.has_changed()
 
-    def __setstate__(self, state: tuple[Any, bool]) -> None:
-        self.model, self._was_changed = state
+    def __setstate__(self, state: tuple[Any, bool, bool]) -> None:
+        self.model, self._plain_attributes, self._was_changed = state
         try:
             self._record(())
             self._was_changed |= (
@@ -117,12 +126,11 @@ class Watch:
     def _record(self, ignored: Collection[Hashable]) -> None:
         self._members: list[_Members] = []
         self._digests: list[tuple[Callable[[Any], Any], Any, Any]] = []
-        waiting = [self.model]
+        # Each part comes with how many of the user's plain objects may still be opened from there.
+        waiting = [(self.model, 1)]
         seen = set(ignored)
-        # Of plain objects, only the model and those that a function names are opened.
-        holders = {id(self.model)}
         while waiting:
-            part = waiting.pop()
+            part, depth = waiting.pop()
             if id(part) in seen:
                 continue
             seen.add(id(part))
@@ -132,24 +140,41 @@ class Watch:
             digest = _digest_for(part)
             if digest:
                 self._digests.append((digest, part, digest(part)))
-            is_named = id(part) in holders and _has_attributes(part)
-            if isinstance(part, _FUNCTIONS):
-                referred = self._record_members(part, ignored)
-                holders.update(id(member) for member in referred if _is_users_object(member))
-                waiting += referred
+            members: Iterable[Any] = ()
+            if isinstance(part, nn.Module):
+                layers = {id(layer): layer for layer in modules_of(part)}
+                # The digest covers these.
+                seen.update(layers, map(id, state_of(part)))
+                members, depth = self._record_attributes(layers.values(), ignored), _MODULE_DEPTH
+            elif isinstance(part, _FUNCTIONS):
+                members, depth = self._record_members(part, ignored), 1
             elif isinstance(part, tuple):
-                waiting += part[:_MOST_COMPARED]
-            elif isinstance(part, list | dict) or _is_model(part) or is_named:
-                waiting += self._record_members(part, ignored)
+                members = part[:_MOST_COMPARED]
+            elif isinstance(part, list | dict):
+                members = self._record_members(part, ignored)
+            elif _is_opened(part, depth) or (part is self.model and _has_attributes(part)):
+                members, depth = self._record_members(part, ignored), max(depth - 1, 0)
+            waiting += ((member, depth) for member in members)
+
+    def _record_attributes(
+        self, layers: Iterable[nn.Module], ignored: Collection[Hashable]
+    ) -> list[Any]:
+        """Likewise for a module's layers. This package's own have only caches there."""
+        return [
+            member
+            for layer in (layers if self._plain_attributes else ())
+            if not type(layer).__module__.startswith("xai_torch.")
+            for member in self._record_members(layer, ignored)
+        ]
 
     def _record_members(self, holder: Any, ignored: Collection[Hashable]) -> list[Any]:
         """Returns the members that are worth a look of their own."""
-        if isinstance(holder, nn.Module):
-            return []
         members = _members_of(holder)
         keys: list[Any] = []
         if len(members) <= _MOST_COMPARED:
             keys = list(range(len(members)) if isinstance(members, list) else members)
+        if isinstance(holder, nn.Module):
+            keys = [key for key in keys if key not in _NO_SETTINGS]
         keys = [key for key in keys if (id(holder), key) not in ignored]
         keys = [key for key in keys if id(members[key]) not in ignored]
         values = [members[key] for key in keys]
@@ -172,10 +197,12 @@ class OutputCache(Generic[Found]):
             is_same = known is rows or (is_alike and _same_bits(known, rows))
             if is_same and not watch.has_changed():
                 return outputs
+        watch = Watch(model)
         # What is made in inference mode could never take part in a gradient.
         with torch.inference_mode(False):
             outputs = compute(rows)
-        self._entries = [(Watch(model), rows, outputs), *self._entries[: _CACHED_TABLES - 1]]
+        watch.settle()
+        self._entries = [(watch, rows, outputs), *self._entries[: _CACHED_TABLES - 1]]
         return outputs
 
 
@@ -200,6 +227,15 @@ def _is_model(part: Any) -> bool:
     is_object = _has_attributes(part) and not is_table
     is_estimator = is_object and any(hasattr(type(part), name) for name in methods)
     return is_estimator or isinstance(part, nn.Module)
+
+
+def _is_opened(part: Any, depth: int) -> bool:
+    """A model is, and while the `depth` lasts, an object such as a service or a configuration."""
+    # A model may hold its own explainer, whose rebuild must not count as a change.
+    if not _has_attributes(part) or isinstance(vars(part).get("_watch"), Watch):
+        return False
+    is_namespace = isinstance(part, SimpleNamespace | argparse.Namespace)
+    return _is_model(part) or (depth > 0 and (is_namespace or not _is_from_library(type(part))))
 
 
 def _referred(function: FunctionType | MethodType | partial[Any]) -> dict[Any, Any]:
@@ -237,13 +273,6 @@ def _is_from_library(part: Any) -> bool:
     return home in _LIBRARIES or home in sys.stdlib_module_names
 
 
-def _is_users_object(part: Any) -> bool:
-    """Such as a service that holds a model."""
-    return isinstance(part, SimpleNamespace) or (
-        _has_attributes(part) and not _is_from_library(type(part))
-    )
-
-
 def _digest_for(part: Any) -> Callable[[Any], Any] | None:
     if isinstance(part, nn.Module):
         return fingerprint
@@ -251,6 +280,8 @@ def _digest_for(part: Any) -> Callable[[Any], Any] | None:
         return _tensor_digest
     if isinstance(part, np.ndarray):
         return _array_digest
+    if isinstance(part, set):
+        return frozenset if len(part) <= _MOST_COMPARED else len
     if type(part).__name__ == "Tree" and type(part).__module__.startswith("sklearn."):
         return _tree_digest
     if _is_model(part) and hasattr(part, "get_leaf_values") and boosters.library_of(part):
@@ -261,7 +292,11 @@ def _digest_for(part: Any) -> Callable[[Any], Any] | None:
 
 
 def _tensor_digest(tensor: Tensor) -> Hashable:
-    return tensors_fingerprint([tensor])
+    """None if it has no numbers to read: FSDP frees its views, and `vmap` leaves shells behind."""
+    with suppress(RuntimeError):
+        if tensor.layout != torch.strided or tensor.untyped_storage().nbytes():
+            return tensors_fingerprint([tensor])
+    return None
 
 
 def _array_digest(array: NDArray[Any]) -> int:

@@ -190,6 +190,9 @@ def current_box(box: BlackBox) -> BlackBox:
     if source is None or not source.watch.has_changed():
         return box
     model, outputs = source.watch.model, box.outputs
+    if source.original is not None:
+        original = _with_batch_size(source.original, source.hints.batch_size)
+        return copied_to(original, model_device(box)).with_outputs(outputs)
     sample = as_table(box.schema, source.sample)
     layer = None
     if isinstance(box.schema, LayerSchema):
@@ -329,7 +332,6 @@ def _estimator_box(
         box = estimator.box(schema, tried).to(device or rows.device)
     box.core.batch_size = hints.batch_size
     estimator.require_same_data(schema, rows.cpu())
-    watch.settle()
     box.source = source_of(watch, schema, rows, estimator.hints)
     if output not in (None, box.output) and box.classes is None and not estimator_type(model):
         # Only the user knows what a bare booster's own loss makes of its sums.
@@ -345,13 +347,13 @@ def _noting_ignored(box: BlackBox, data: Table) -> BlackBox:
     return box
 
 
-def _with_batch_size(box: BlackBox, batch_size: int) -> BlackBox:
+def _with_batch_size(box: BlackBox, batch_size: int | None) -> BlackBox:
     """The same model in another box, so that the user's first one keeps its limit."""
     core = copy.copy(box.core)
     core.batch_size = batch_size
     box = box.with_outputs(box.outputs)
     box.core = core
-    if isinstance(box.schema, LayerSchema):
+    if isinstance(box.schema, LayerSchema) and batch_size is not None:
         box.schema = box.schema.with_batch_size(batch_size)
     if box.source is not None:
         box.source = replace(box.source, hints=replace(box.source.hints, batch_size=batch_size))
@@ -371,6 +373,7 @@ def _cut_box(
     """The model from a layer on. A concept bottleneck's is its encoder, unless another is named."""
     if isinstance(model, BlackBox) or not isinstance(model, nn.Module):
         raise InputError(f"`layer` needs the torch module itself, not a {type(model).__name__}.")
+    watch = Watch(model)
     name, call = ("encoder", None) if layer is None else named_layer(model, layer)
     if isinstance(model, ConceptBottleneck) and name == "encoder":
         home = device or device_of(model)
@@ -385,7 +388,7 @@ def _cut_box(
         inputs = encode_data(whole, data)
         examples = inputs[probes.telling_positions(whole.schema, inputs)]
         box, rows = layer_box(whole, examples, name, call, hints.feature_names)
-    box.source = source_of(Watch(model), box.schema, rows, hints, select)
+    box.source = source_of(watch, box.schema, rows, hints, select)
     return box
 
 
