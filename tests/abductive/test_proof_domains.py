@@ -50,10 +50,23 @@ def finds_the_pocket(paxp, row=ROW):
     return is_kept
 
 
-@pytest.mark.parametrize("change", [pytest.param("hook", marks=pytest.mark.long), "attribute"])
+class Inheriting(Pocket):
+    """Its `depth` and `join` are its class's, where no watch looks."""
+
+    depth, join = 0.0, torch.sub
+
+    def __init__(self, place=0.3712):
+        super().__init__(place)
+        del self.depth, self.join
+
+
+@pytest.mark.parametrize(
+    "change",
+    [*(pytest.param(one, marks=pytest.mark.long) for one in ("hook", "attribute")), "class"],
+)
 @pytest.mark.parametrize(("data", "place"), [(REALS, 0.3712), (WHOLE, 371)], ids=["net", "listed"])
-def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change):
-    net = Pocket(place, depth=0.0)
+def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change, monkeypatch):
+    net = Inheriting(place)
     paxp = prover(net, data)
     old = paxp.explain(ROW)
     wide = paxp.widen(old)
@@ -61,7 +74,7 @@ def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change):
     if change == "hook":
         net.register_forward_hook(lambda _, inputs, logit: logit - 5 * net.dip(inputs[0]))
     else:
-        net.depth = 5.0
+        monkeypatch.setattr(Inheriting if change == "class" else net, "depth", 5.0)
     assert finds_the_pocket(paxp)
     assert paxp.enumerate(ROW).axps == [("x0", "x1")]
     for reasons in (old, wide):
@@ -69,10 +82,9 @@ def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change):
             paxp.widen(reasons)
 
 
-def test_a_model_that_has_lost_its_proofs_is_refused():
-    net = Pocket()
-    paxp = prover(net)
-    net.join = lambda logit, dip: logit - dip.sin()
+def test_a_model_that_has_lost_its_proofs_is_refused(monkeypatch):
+    paxp = prover(Inheriting())
+    monkeypatch.setattr(Inheriting, "join", lambda _, logit, dip: logit - dip.sin())
     with pytest.raises(xt.InputError, match=r"has changed.*`sin`"):
         paxp.explain(ROW)
 

@@ -202,11 +202,12 @@ def test_nonsense_raises_no_raw_error(name, tmp_path, monkeypatch):
             if value is parameter.default:
                 continue
             try:
-                # NumPy and torch refuse a ragged list, or an array for a flag, in clear words.
-                with suppress(ValueError, RuntimeError, OSError):
+                with suppress(xt.InputError, RuntimeError, OSError):
                     call(**working | {parameter.name: value})
             except Exception as error:
-                raw.append(f"{parameter.name}={value!r:.30}: {error!r}")
+                # NumPy and torch refuse an array for a flag in clear words, but no ragged list.
+                if not isinstance(error, ValueError) or "inhomogeneous" in str(error):
+                    raw.append(f"{parameter.name}={value!r:.30}: {error!r}")
     pyplot.close("all")
     assert not raw, "\n".join(raw)
 
@@ -218,3 +219,22 @@ def test_a_row_that_a_result_lacks_is_named(index):
         with pytest.raises(xt.InputError, match="row") as caught:
             result[index]
         assert isinstance(caught.value, IndexError)
+
+
+RAGGED = {
+    "data": lambda m, ragged: xt.wrap(m.model, ragged),
+    "rows": lambda m, ragged: m.shap.explain(ragged),
+    "index": lambda m, ragged: m.shap.explain(X[:2])[ragged],
+    "baseline": lambda m, ragged: xt.LogicSHAP(m.box, X, baseline=ragged),
+    "players": lambda m, ragged: xt.LogicSHAP(m.box, X, players=xt.Players.mask(ragged)),
+    "labels": lambda m, ragged: xt.CalibratedExplainer(m.box, X[:2], ragged),
+    "labels of a net": lambda m, ragged: xt.CalibratedExplainer(nn.Linear(3, 2), X[:2], ragged),
+}
+
+
+@pytest.mark.parametrize("call", RAGGED.values(), ids=RAGGED)
+def test_a_ragged_list_is_named_as_the_cause(call):
+    with pytest.raises(xt.InputError, match=r"ragged: entry 0 .* \[3\], and entry 1 has \[2\]"):
+        call(made(), [[1.0, 0.0, 1.0], [1.0, 0.0]])
+    with pytest.raises(xt.InputError, match="one shape"):
+        call(made(), [np.ones((2, 3)), np.ones((2, 2))])

@@ -150,7 +150,7 @@ def test_a_class_with_an_infinite_logit_is_explained_by_its_probability():
 
 def test_a_cluster_is_called_one():
     model = cluster.KMeans(3, n_init=1, random_state=0).fit(X)
-    assert_adds_up(model, model.predict(X) == 2, "P(cluster 2)", target=2)
+    assert_adds_up(model, model.predict(X) == 2, "the indicator of cluster 2", target=2)
     assert f'gives "cluster {model.labels_[0]}"' in str(xt.PAXp(model, X).explain(X[:1]))
 
 
@@ -165,7 +165,27 @@ def test_only_calibration_makes_a_probability_of_a_margin():
     model = svm.LinearSVC().fit(X, TWO)
     squashed = expit(model.decision_function(X))
     assert_adds_up(model, squashed, "the sigmoid of the margin of 1", scale="probability")
-    assert "P(1)" in str(xt.CalibratedExplainer(model, X, TWO).explain(X[:1]))
+    with pytest.raises(xt.InputError, match="margins and no probabilities"):
+        xt.wrap(model, X).predict_proba(X)
+
+
+WITHOUT_PROBABILITIES = {
+    "the margin of 1": lambda: svm.LinearSVC().fit(X, TWO),
+    "the indicator of 1": lambda: ensemble.VotingClassifier([("svm", svm.LinearSVC())]).fit(X, TWO),
+}
+
+
+@pytest.mark.parametrize("quantity", WITHOUT_PROBABILITIES)
+def test_only_a_calibrated_number_is_called_a_probability(quantity, tmp_path):
+    model = WITHOUT_PROBABILITIES[quantity]()
+    methods = ["shapley", "calibration"]
+    report = xt.explain(model, X, rows=X[:1], calibration=(X, TWO), methods=methods)
+    assert f"{quantity} is" in str(report) and "calibrated P(1)" in str(report)
+    assert "P(" not in str(report).replace("calibrated P(", "")
+    reliability = xt.CalibratedExplainer(model, X, TWO).reliability()
+    assert reliability.error_before is None and set(reliability.to_frame().stage) == {"after"}
+    loaded = xt.load(xt.save(xt.LogicSHAP(model, X, background=4), tmp_path), model)
+    assert quantity in str(loaded.explain(X[:1]))
 
 
 @pytest.mark.parametrize(

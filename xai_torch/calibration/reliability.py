@@ -38,7 +38,7 @@ class Reliability:
     Attributes:
         crossed: Whether the figures are from cross-validation of the calibration rows.
         error_before, error_after: The expected calibration error, over ten equal ranges. A
-            regressor states no probability before calibration.
+            regressor, or a model of margins or labels alone, has none before calibration.
         coverage, width: The share of rows inside their `confidence` interval, and its median width.
         chance: The error that exact probabilities would show on so many rows, or the coverage's
             standard error.
@@ -285,10 +285,9 @@ def _scored(
     columns["width"] = estimates[:, 2] - estimates[:, 0]
     calibration_rows = len(task.y)
     if task.is_classifier:
-        columns |= {
-            "before": pick(task.box.outputs.probabilities(raw), targets),
-            "event": y == targets,
-        }
+        columns["event"] = y == targets
+        if not task.box.outputs.lacks_probabilities:
+            columns["before"] = pick(task.box.outputs.probabilities(raw), targets)
     elif task.threshold is not None:
         columns["event"] = y <= task.threshold
         # The other half gives the scores.

@@ -25,7 +25,7 @@ class CalibratedPrediction(Explanation):
     Attributes:
         prediction: `[n]` calibrated.
         prediction_interval: `[n, 2]`.
-        model_prediction: `[n]` the model's own probability or value.
+        model_prediction: `[n]` the model's own probability or value, or its margin's sigmoid.
         confidence: The coverage of a regressor's interval; None for a probability.
         quantity: What is predicted, with `{}` for the target.
     """
@@ -43,7 +43,7 @@ class CalibratedExplanation(CalibratedPrediction):
 
     Attributes:
         prediction, prediction_interval: `[n]` and `[n, 2]`, calibrated.
-        model_prediction: `[n]` the model's own probability or value.
+        model_prediction: `[n]` the model's own probability or value, or its margin's sigmoid.
         feature_weights: `[n, p]` the prediction minus the prediction without the player.
         feature_intervals: `[n, p, 2]`.
         uncalibrated_weights: `[n, p]` the same in `model_prediction`; None for the fast method.

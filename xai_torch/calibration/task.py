@@ -141,7 +141,7 @@ class Task:
     @property
     def quantity(self) -> str:
         outputs = self.box.outputs
-        if self.threshold is None and outputs.is_margin:
+        if self.threshold is None and outputs.lacks_probabilities:
             return outputs.naming(f"P({outputs.class_slot})")
         if self.threshold is None:
             return self.target.quantity

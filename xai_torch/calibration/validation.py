@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.conformal import rows_needed
+from xai_torch.data.layouts import as_array
 from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.wording import counted
@@ -111,7 +112,7 @@ def interval_cautions(
 
 
 def label_array(values: Any) -> NDArray[Any]:
-    return np.asarray(values.tolist() if isinstance(values, Tensor) else values)
+    return as_array("The list of labels", values.tolist() if isinstance(values, Tensor) else values)
 
 
 def encoded_labels(y: Any, count: int, outputs: Outputs, output: int, name: str) -> NDArray[Any]:
@@ -181,7 +182,9 @@ class Groups:
 
 
 def _factorized(labels: Any, count: int) -> tuple[NDArray[np.intp], list[Any]]:
-    array = np.array(labels, object) if isinstance(labels, list) else label_array(labels)
+    array = (
+        as_array("`groups`", labels, object) if isinstance(labels, list) else label_array(labels)
+    )
     _require_one_each("groups", array.shape, count)
     positions, seen = pd.factorize(array.ravel(), use_na_sentinel=False)
     return positions, [None if pd.isna(name) else name for name in seen.tolist()]

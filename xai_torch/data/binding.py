@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xai_torch.data import regions
 from xai_torch.data.elements import label_texts
-from xai_torch.data.layouts import TensorLayout
+from xai_torch.data.layouts import TensorLayout, as_array
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.data.superpixels import Superpixels
@@ -20,7 +20,7 @@ Names: TypeAlias = Sequence[str] | Mapping[int, str] | None
 
 
 def integer_ids(ids: Any) -> Tensor:
-    cells = np.array(ids.detach().cpu() if isinstance(ids, Tensor) else ids, copy=None)
+    cells = as_array("`ids`", ids.detach().cpu() if isinstance(ids, Tensor) else ids)
     if cells.dtype.kind not in "iub":
         raise InputError(f"The ids of players must be integers, not {cells.dtype}.")
     return torch.from_numpy(cells.astype(np.int64))

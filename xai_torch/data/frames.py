@@ -18,7 +18,7 @@ from xai_torch.data.cells import Cell, column_of_cells, holds_collections, thawe
 from xai_torch.data.containers import COLUMNS, DICTS, RECORDS, SERIES, container_of
 from xai_torch.data.features import LARGE, Feature, has_large_integers
 from xai_torch.data.infinities import infinity_decoded
-from xai_torch.data.layouts import Table, require_distinct, require_two_axes
+from xai_torch.data.layouts import Table, as_array, ragged_error, require_distinct, require_two_axes
 from xai_torch.data.matrices import Matrix, cast_if_exact, is_sparse
 from xai_torch.data.number_objects import as_objects
 from xai_torch.errors import InputError, listing
@@ -47,7 +47,9 @@ def as_frame(table: Table) -> pd.DataFrame:
         columns = nw.from_native(table).iter_columns()
         frame = pd.DataFrame({one.name: _from_native(one) for one in columns}, copy=False)
     elif isinstance(table, np.ndarray | list):
-        array = np.asarray(table, dtype=object if isinstance(table, list) else None)
+        array = as_array("The table", table, object if isinstance(table, list) else None)
+        if array.ndim == 1 and any(map(types.is_list_like, array)):
+            raise ragged_error("The table", table)
         require_two_axes(array.shape)
         names = [f"x{j}" for j in range(array.shape[1])]
         frame = pd.DataFrame(array, columns=names, copy=False).infer_objects()

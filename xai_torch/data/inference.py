@@ -26,6 +26,7 @@ from xai_torch.data.frames import FrameLayout, as_frame, index_labels, is_named,
 from xai_torch.data.layouts import (
     Table,
     TensorLayout,
+    as_array,
     batch_shape,
     integer_column,
     join_tensors,
@@ -306,7 +307,7 @@ def _column_names(
     elif layout is not None and types.is_list_like(given) and any(map(types.is_list_like, given)):
         lists = list(given)
         widths = [math.prod(shape) for shape in layout.shapes]
-    names = [np.ravel(np.array(part, object)).tolist() for part in lists]
+    names = [as_array("`feature_names`", part, object).ravel().tolist() for part in lists]
     if [len(part) for part in names] != widths:
         raise InputError(
             f"`feature_names` needs a name for each column, {' + '.join(map(str, widths))} in all, "

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from pandas.api.types import is_list_like
 from torch import Tensor
 
 from xai_torch.data.elements import AxisNames, element_names
@@ -104,6 +106,26 @@ def require_two_axes(shape: Sequence[int]) -> None:
         )
 
 
+def as_array(name: str, values: Any, dtype: type | None = None) -> NDArray[Any]:
+    """An argument of the user's as an array."""
+    try:
+        return np.asarray(values, dtype)
+    except ValueError:
+        raise ragged_error(name, values) from None
+
+
+def ragged_error(name: str, entries: Sequence[Any]) -> InputError:
+    """For nested lists that make no array."""
+    sizes = [
+        list(getattr(one, "shape", [len(one)] if is_list_like(one) else [])) for one in entries
+    ]
+    odd = next((i for i, size in enumerate(sizes) if size != sizes[0]), None)
+    cause = "the lists inside its entries differ in length"
+    if odd is not None:
+        cause = f"entry 0 has the shape {sizes[0]}, and entry {odd} has {sizes[odd]}"
+    return InputError(f"{name} is ragged: {cause}. Give all entries one shape.")
+
+
 def require_distinct(names: Sequence[str]) -> None:
     repeated = [repr(name) for name, count in Counter(names).items() if count > 1]
     if repeated:
@@ -121,7 +143,7 @@ def require_equal_rows(parts: Sequence[Tensor]) -> None:
 
 def row_positions(index: Any, count: int) -> Any:
     """One position, or a list of them from a mask or from positions."""
-    chosen = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
+    chosen = as_array("The index", index.cpu() if isinstance(index, Tensor) else index)
     if chosen.ndim > 1 or (chosen.dtype.kind not in "biu" and chosen.size):
         raise PositionError(
             "Index a result by a row, a slice, a list of rows or a mask of the rows."

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xai_torch.data.frames import is_named
 from xai_torch.data.infinities import finite_only
-from xai_torch.data.layouts import Encoded, Table, TensorLayout, tensor_parts
+from xai_torch.data.layouts import Encoded, Table, TensorLayout, as_array, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.distributions.base import Background, Distribution, Unconditional
 from xai_torch.errors import InputError, ModelError, require_choice
@@ -197,8 +197,8 @@ def _as_table(baseline: Any, schema: Schema) -> Table:
     if is_named(baseline) or isinstance(baseline, Encoded):
         return baseline
     texts = [one.name for one in schema.columns if one.levels and one.level_numbers is None]
-    cells = np.asarray(
-        baseline.detach().cpu().double() if isinstance(baseline, Tensor) else baseline
+    cells = as_array(
+        "`baseline`", baseline.detach().cpu().double() if isinstance(baseline, Tensor) else baseline
     )
     if texts or cells.dtype.kind not in "fiub":
         raise InputError(

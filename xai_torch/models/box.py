@@ -250,12 +250,18 @@ class BlackBox(nn.Module):
             table: Rows with the columns of `data`.
 
         Returns:
-            `[n, classes]`. Those of a multi-label model need not sum to 1.
+            `[n, classes]`. Those of a multi-label model need not sum to 1. A model of labels alone
+            gives 0s and 1s, and one of margins alone is refused.
         """
         self.outputs.require_settled()
         if self.classes is None:
             raise InputError(
                 "The model gives values. If it is a classifier, say so with `output=`."
+            )
+        if self.outputs.is_margin:
+            raise InputError(
+                f"{self.name} gives margins and no probabilities. `box(box.schema.encode(table))` "
+                "has the margins, and `xt.CalibratedExplainer` makes probabilities of them."
             )
         return self.outputs.probabilities(self._checked_outputs(encode(self, table))).cpu().numpy()
 

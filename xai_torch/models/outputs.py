@@ -60,6 +60,8 @@ class Outputs:
     # The "logits" are margins, such as an SVM's, and the model states no probability. Its own
     # threshold is kept in `cutoff` as the sigmoid of the margin.
     is_margin: bool = False
+    # The model gives labels alone. Its "probabilities" are 1 for the predicted class, and else 0.
+    is_indicator: bool = False
     # The model answers for each of so many steps or tokens, and these outputs are those of `step`.
     # Where that is None, they are a regressor's, one for each step.
     steps: int = 0
@@ -77,6 +79,11 @@ class Outputs:
     def is_probability(self) -> bool:
         """Whether the raw outputs are probabilities."""
         return self.kind in ("probability", "multilabel")
+
+    @property
+    def lacks_probabilities(self) -> bool:
+        """Whether only calibration can make a probability of a classifier's outputs."""
+        return self.is_margin or self.is_indicator
 
     @property
     def model_width(self) -> int:
@@ -142,6 +149,7 @@ class Outputs:
             border=border,
             original_epsilon=self.epsilon,
             is_margin=self.is_margin,
+            is_indicator=self.is_indicator,
             role=self.role,
         )
         return outputs.with_own_cutoff(self.cutoff, self.cutoff_class)
@@ -382,6 +390,7 @@ class Outputs:
             step=self.step,
             takes_positions=self.takes_positions,
             is_margin=self.is_margin,
+            is_indicator=self.is_indicator,
             role=self.role,
         )
 

@@ -33,7 +33,10 @@ from xai_torch.models.roles import estimator_type, role_of_values
 # Beyond it, the sigmoid rounds a threshold's digits away.
 _LARGEST_LOGIT = 15
 _MARGINS = "The model gives margins, not probabilities."
-_LABELS_ALONE = "The model gives labels alone, so each P(...) of its own is 0 or 1."
+_LABELS_ALONE = (
+    "The model gives labels alone, not probabilities. The indicator of a class is 1 where the "
+    "model predicts it, and else 0."
+)
 _OUTLIERS = (
     "The model's label -1 is an outlier, and 1 an inlier. Its anomaly score is its "
     "`decision_function`, and no probability."
@@ -234,7 +237,9 @@ def _on_raw_scale(predict: EstimatorCall, rows: Tensor, answer: NDArray[Any]) ->
             f"each: its `{predict.method}` has {answers.shape[1]} numbers a row. Wrap a function "
             "that gives the scores, with `output=` and `classes=`."
         )
-    return Host(predict, outputs("probability", answers), (_LABELS_ALONE,))
+    return Host(
+        predict, replace(outputs("probability", answers), is_indicator=True), (_LABELS_ALONE,)
+    )
 
 
 def _tried(core: EstimatorCall, rows: Tensor) -> tuple[EstimatorCall, Tensor] | None:

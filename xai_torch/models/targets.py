@@ -74,6 +74,8 @@ class Target:
             if outputs.width == 1:
                 return (score or "the prediction") + outputs.at_step
             return (f"{score} of output {{}}" if score else "output {}") + outputs.at_step
+        if outputs.is_indicator:
+            return f"the indicator of {outputs.class_slot}"
         if self.is_probability and outputs.is_margin:
             # It lies between 0 and 1, but nothing makes it a probability.
             link = "sigmoid" if outputs.width == 1 or outputs.is_multilabel else "softmax"

@@ -140,7 +140,8 @@ class _RuleModel:
             notes.append(f"One tree {cause}, so this {name}'s reasons are sampled below delta=1.")
         outputs = Outputs("value", 1)
         if self._classes is not None:
-            outputs = Outputs("probability", len(self._classes), self._classes.copy())
+            classes = self._classes.copy()
+            outputs = Outputs("probability", len(classes), classes, is_indicator=True)
         core.batch_size = hints.batch_size
         device = float64_device((tensor_parts(data) or [rules.outcomes])[0].device)
         return BlackBox(schema, core.to(device), outputs, name, device, notes=tuple(notes))

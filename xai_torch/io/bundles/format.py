@@ -121,7 +121,7 @@ LEARNED = ["joint"]
 OUTPUTS = Names(
     "kind width classes guessed border subject epsilon is_unsettled label all_labels "
     "cutoff cutoff_class is_cutoff_given original_epsilon is_margin steps step takes_positions "
-    "role"
+    "role is_indicator"
 )
 CALL = Names("spreads as_ids casts")
 ESTIMATOR_CALL = Names("method options predicts")
