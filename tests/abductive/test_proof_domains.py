@@ -83,6 +83,7 @@ def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change, monk
 
 
 def test_a_model_that_has_lost_its_proofs_is_refused(monkeypatch):
+    monkeypatch.setattr(Inheriting, "depth", 5.0)
     paxp = prover(Inheriting())
     monkeypatch.setattr(Inheriting, "join", lambda _, logit, dip: logit - dip.sin())
     with pytest.raises(xt.InputError, match=r"has changed.*`sin`"):
