@@ -148,6 +148,13 @@ def calibration_error(frame: pd.DataFrame, stage: str = "after") -> float:
     return float((bins.stated - bins.observed).abs() @ bins.rows / len(frame))
 
 
+def chance_error(frame: pd.DataFrame) -> float:
+    """The expected calibration error that exact probabilities would show on so many rows."""
+    bins = _binned(frame, "after")
+    deviations = np.sqrt(2 / np.pi * bins.stated * (1 - bins.stated) * bins.rows)
+    return float(deviations.sum() / len(frame))
+
+
 def _levels(task: Task) -> list[float]:
     return sorted({*_LEVELS, task.confidence})
 
@@ -223,7 +230,7 @@ def _calibration_errors(frame: pd.DataFrame) -> dict[str, Any]:
     errors = {stage: calibration_error(frame, stage) for stage in stages}
     bins = stages["after"]
     figures = {
-        "chance": float(np.sqrt(2 / np.pi * bins.stated * (1 - bins.stated) * bins.rows).sum() / n),
+        "chance": chance_error(frame),
         "_points": pd.concat(stages.values(), ignore_index=True),
         "error_before": errors.get("before"),
         "error_after": errors["after"],
