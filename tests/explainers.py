@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import xai_torch as xt
+from xai_torch.abductive.finding import recheck
 from xai_torch.abductive.oracles import verdicts
 from xai_torch.core.explanation import Explanation
 from xai_torch.data.schema import Schema
@@ -99,7 +100,7 @@ def assert_same_as_function(method, result, build, rows):
     if method is not METHODS["reasons"] or result.confidence < 1:
         assert_same(result, expected, 1e-4, apart_from=["notes", "design"])
         return
-    observed = verdicts(plain._engine.recheck(result, 20_000), result.precision)[0]
+    observed = verdicts(recheck(plain._engine, result, 20_000), result.precision)[0]
     np.testing.assert_allclose(result.precision, observed, atol=0.01)
     assert result.precision.min() >= 0.9
     assert (result.mask.sum(1) <= expected.mask.sum(1)).all()

@@ -18,6 +18,7 @@ from sklearn.ensemble import RandomForestRegressor
 import xai_torch as xt
 from xai_torch import kernels
 from xai_torch.abductive import search
+from xai_torch.abductive.finding import _mask_prover
 from xai_torch.shapley.membership import Sat
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
@@ -78,9 +79,9 @@ def test_ctrl_c_stops_proofs_that_would_never_end(threads, monkeypatch):
     engine = xt.PAXp(forest, data, delta=1, tolerance=0.76)._engine
     sampler = engine.sampler(engine.game.using(), engine.data[[0] * 16])
     nothing = sampler.each_row(torch.zeros(16, 200, dtype=torch.bool))
-    low, high = engine._mask_prover(engine.cases(sampler, 10))(nothing)
+    low, high = _mask_prover(engine, engine.cases(sampler, 10))(nothing)
     assert (low < high).all()
-    oracle = engine._mask_prover(engine.cases(sampler, 10**15))
+    oracle = _mask_prover(engine, engine.cases(sampler, 10**15))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with interrupted():
         oracle(nothing)

@@ -21,7 +21,7 @@ from tests.abductive.test_net_reading import (
     seeded,
 )
 from tests.oracles.nets import attack, box_of, excess, greatest
-from xai_torch.abductive import engine
+from xai_torch.abductive import finding
 from xai_torch.verification.nets.activations import Rectifier
 
 # What the solver's own tolerances may add to a maximum.
@@ -333,7 +333,7 @@ def test_bounds_spare_a_sampled_search_its_first_tests(monkeypatch):
         return paxp.explain(data[:4]).mask, sum(calls)
 
     masks, with_bounds = masks_and_calls()
-    monkeypatch.setattr(engine, "_HEAD_START_DELTA", 2)
+    monkeypatch.setattr(finding, "_HEAD_START_DELTA", 2)
     same, without = masks_and_calls()
     assert masks.equal(same)
     assert with_bounds < 0.8 * without

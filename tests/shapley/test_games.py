@@ -224,3 +224,14 @@ def test_correlations_that_contradict_each_other_still_give_values():
 def test_as_many_neighbours_as_rows_are_warned_of():
     with pytest.warns(UserWarning, match="takes in all 40 rows"):
         xt.LogicSHAP(lambda x: x @ SLOPES, NORMAL[:40], value="knn")
+
+
+def test_the_abductive_game_takes_a_row_outside_the_data_and_only_the_data_s_ids():
+    data = torch.cartesian_prod(torch.tensor([0, 7]), torch.tensor([0, 1]), torch.tensor([5]))
+
+    def model(ids):
+        return 1.0 * ((ids[:, 0] == 3) | (ids[:, 1] + ids[:, 2] > 6))
+
+    rows = torch.tensor([[0, 1, 5], [7, 1, 6]])
+    result = xt.LogicSHAP(model, data, value="abductive", output="value").explain(rows)
+    np.testing.assert_allclose(result.values, [[0, 0, 0], [0, 0.5, 0.5]], atol=1e-12)

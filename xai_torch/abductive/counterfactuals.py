@@ -203,7 +203,7 @@ class CounterfactualSearch:
                 allowed &= game.rules.obeyed(points)
             sent = allowed.nonzero()[:, 0]
             points, rows, before = points[sent], rows[sent], self._outcomes[owners[sent]]
-            raw, decisions = game.predictions(points)
+            raw, decisions = game.predictions(points, may_repeat=True)
             outcomes = decisions if decision.reads_decisions else decision.outcomes_of(raw)
             changed = actions.players.any(differs(points, rows))
             closeness = decision.closeness(raw[:, None], before)[:, 0]

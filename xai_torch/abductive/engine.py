@@ -1,8 +1,8 @@
-"""Finds reasons with the precision oracle and the search that suit a game."""
+"""The precision oracles and provers that suit a game, for reasons, ranges and recourse."""
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -12,42 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.frugal import USUAL_CALLS_A_PLAYER, FrugalSearch
-from xai_torch.abductive.net_search import NetSearch, with_proofs
+from xai_torch.abductive.frugal import USUAL_CALLS_A_PLAYER
 from xai_torch.abductive.oracles import (
     MAX_TERMS,
     Convolution,
     MonteCarlo,
     Oracle,
-    WorstCaseOracle,
-    clopper_pearson,
     joint_oracle,
-    looks,
     proof_oracle,
 )
 from xai_torch.abductive.radius import Radius
-from xai_torch.abductive.releases import ReleaseOracle
-from xai_torch.abductive.result import Enumeration, Origin, Reasons
-from xai_torch.abductive.search import (
-    MINIMALITY,
-    MINIMUM,
-    NOTHING,
-    SUBSET,
-    Found,
-    cheapest_reason,
-    delete,
-    delete_many,
-    deletion_order,
-    enumerated,
-    improve,
-    minimality_names,
-    retested,
-)
-from xai_torch.abductive.tree import Tree, TreeOracle
+from xai_torch.abductive.tree import Tree
 from xai_torch.abductive.wrong_leaves import rule_tables
-from xai_torch.blocks import block_size, blocks_of, in_blocks, joined_each
+from xai_torch.blocks import block_size, blocks_of, joined_each
 from xai_torch.core.game import Game
-from xai_torch.devices import to_device
 from xai_torch.distributions.draws import stream
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
@@ -60,7 +38,7 @@ from xai_torch.rules.model_core import RuleCore
 from xai_torch.rules.ties import Tie, find_ties, one_line_each
 from xai_torch.verification.decision import decision_of
 from xai_torch.verification.enumeration import Enumerator
-from xai_torch.verification.nets.prover import NetProver, NoProofs
+from xai_torch.verification.nets.prover import NetProver
 from xai_torch.verification.nets.symbols import Unreadable
 from xai_torch.verification.prover import (
     MAX_LEAVES,
@@ -73,26 +51,17 @@ from xai_torch.verification.prover import (
 from xai_torch.verification.rule_verifier import RuleVerifier
 from xai_torch.verification.tree_verifier import TreeVerifier
 
-_ENUMERATION_NODES = 1_000_000
-_SETS = 100_000
-_SAMPLED_SETS = 2000
 # For each thread: enough rows that a hard one keeps no thread waiting, and few for a progress bar.
 _PROOF_BLOCK = 256
 _SAMPLED_DELTA = 0.95
-# From here on, a test takes more draws than bounds take work.
-_HEAD_START_DELTA = 0.99
 _FEW_ELEMENTS = 64
 _CALLS_A_DIGEST_ROW = 128
 # The product distributions, under which each player is drawn on its own, and how.
-_PRODUCTS = {
+PRODUCTS = {
     "marginals": "from its own distribution in the data",
     "uniform": "uniformly over its levels, or between its least and greatest value in the data",
     "weights": "by the weights given for it, or else from its own distribution in the data",
 }
-_DOMAIN = (
-    "each category's levels, each number's range in the data widened to include the row (whole "
-    "numbers if it holds only those), and a missing value where the data or the row has one"
-)
 _Built = TypeVar("_Built")
 
 
@@ -183,7 +152,7 @@ class Engine:
     @property
     def counts_rows(self) -> bool:
         """Whether the model is run on all that the learned joint can draw, as one tree is quick."""
-        return self.kind == "joint" and self._is_one_tree and self.radius is None
+        return self.kind == "joint" and self.is_one_tree and self.radius is None
 
     @property
     def samples_ranges(self) -> bool:
@@ -208,7 +177,7 @@ class Engine:
     def marginals(self) -> Marginals:
         """Each feature's distribution: the game's if that has one for each, else the data's."""
         distribution = self.game.distribution
-        if self.kind in _PRODUCTS and isinstance(distribution, Marginals):
+        if self.kind in PRODUCTS and isinstance(distribution, Marginals):
             return distribution
         marginals = Marginals(self.game.box.schema, self.data)
         if self.radius is not None:
@@ -241,7 +210,7 @@ class Engine:
         core = self.game.box.core
         if not isinstance(core, TreeEnsemble):
             return None
-        return leaves_of(core) if self._is_one_tree else leaves_of(core, _most_leaves(core))
+        return leaves_of(core) if self.is_one_tree else leaves_of(core, _most_leaves(core))
 
     @cached_property
     def additive(self) -> Additive | None:
@@ -249,7 +218,7 @@ class Engine:
 
     @cached_property
     def tree(self) -> Tree | None:
-        if not self._is_product or not self._is_one_tree or self.leaves is None:
+        if not self._is_product or not self.is_one_tree or self.leaves is None:
             return None
         rules, players = self.game.rules, self.game.players
         if any(len(players.features[player]) > 1 for player in players.owning(rules.features)):
@@ -274,8 +243,8 @@ class Engine:
 
     @_FromModel
     def prover(self) -> Prover | None:
-        if self.complete_prover is None and isinstance(self._net, NetProver):
-            return self._net
+        if self.complete_prover is None and isinstance(self.net, NetProver):
+            return self.net
         return self.complete_prover
 
     @_FromModel
@@ -294,7 +263,7 @@ class Engine:
         return None
 
     @_FromModel
-    def _net(self) -> NetProver | str:
+    def net(self) -> NetProver | str:
         """Or why the model cannot be read as a net."""
         if isinstance(self.game.box.core, TreeEnsemble | RuleCore):
             return "is none of those"
@@ -360,36 +329,8 @@ class Engine:
     def left_out(self) -> list[str]:
         """Sentences on the values within the data's range that no proof covers."""
         # One tree needs no prover for its reasons.
-        prover = None if self._is_one_tree else self.complete_prover
+        prover = None if self.is_one_tree else self.complete_prover
         return prover.left_out if isinstance(prover, Enumerator) else []
-
-    @property
-    def _notes(self) -> tuple[str, ...]:
-        """What a reader of the reasons must be told."""
-        game = self.game
-        ruled = " Rows that break a rule do not count." if game.rules else ""
-        if self.proves:
-            grouped = "" if game.players.is_identity else " A group's features vary independently."
-            ids = "".join(f" {note}" for note in self.left_out)
-            near = "" if self.radius is None else f" {self.radius.note}"
-            return (f"The proof covers {_DOMAIN}.{near}{ids}{grouped}{ruled}",)
-        assert game.distribution is not None
-        if self.kind not in _PRODUCTS:
-            drawn = f"Absent players take {game.distribution.description}."
-        elif self.joins_groups:
-            drawn = "Each player outside a reason is drawn on its own, from one row of the data."
-        else:
-            drawn = f"Each feature outside a reason is drawn on its own, {_PRODUCTS[self.kind]}."
-        if not self.samples:
-            return (drawn + ruled,)
-        if self.kind not in _PRODUCTS and (self._is_one_tree or self.additive):
-            cause = "The exact algorithms need players that are drawn independently"
-        elif self._is_one_tree:
-            grouped = "" if game.players.is_identity else "name a column of a group, "
-            cause = f"The rules {grouped}relate features to each other, or tie very many together"
-        else:
-            return (drawn + ruled,)
-        return drawn + ruled, f"{cause}, so the precision is sampled."
 
     @property
     def _block_rows(self) -> int:
@@ -402,90 +343,6 @@ class Engine:
         if self.proves and self.additive is None:
             return min(size, _PROOF_BLOCK * torch.get_num_threads())
         return size
-
-    def explain(self, rows: Tensor, support: Tensor | None = None) -> Reasons:
-        """`support` spares a costly model the calls for an order, as in `FrugalSearch.run`."""
-
-        def of_block(block: slice, sampler: MonteCarlo) -> tuple[Tensor, ...]:
-            if self.is_frugal:
-                search = self._frugal(sampler)
-                found = search.run(self.costs, None if support is None else support[block])
-                is_exact = found.mask.all(1) | search.is_exact
-                return *found, found.proved == NOTHING, is_exact, sampler.outcomes
-            (mask, precision, proved), is_cut_short = self._reasons(sampler)
-            is_exact = torch.full_like(is_cut_short, not self.samples)
-            if not self.proves and self.convolution is not None:
-                low, high = self._precision(sampler, mask)
-                precision = precision.maximum(low)
-                is_exact = high <= precision
-            return mask, precision, proved, is_cut_short, is_exact, sampler.outcomes
-
-        mask, precision, proved, out_of_budget, exact, outcomes = self.in_blocks(
-            of_block, rows, "Sufficient reasons", self.samples
-        )
-        return Reasons(
-            **self.described(rows, outcomes),
-            notes=self._notes,
-            mask=mask,
-            precision=precision,
-            exact=exact,
-            minimality=minimality_names(proved),
-            out_of_budget=out_of_budget,
-            delta=self.delta,
-            confidence=self.confidence if self.samples else 1.0,
-            distribution=self.kind,
-            background_rows=len(self.possible) if self.kind == "rows" and not self.proves else None,
-            tolerance=decision_of(self.game).tolerance,
-            radius=None if self.radius is None else self.radius.given,
-            _origin=np.full(len(rows), Origin(self.target, self.digest)),
-        )
-
-    def lower_bounds(self, rows: Tensor, masks: Tensor) -> Tensor:
-        """On the precision of each row's mask."""
-
-        def of_block(block: slice, sampler: MonteCarlo) -> Sequence[Tensor]:
-            if self.is_frugal:
-                return [self._frugal(sampler).precision(masks[block])]
-            return self._precision(sampler, masks[block])
-
-        return self.in_blocks(of_block, rows, "Precision", self.samples)[0]
-
-    def recheck(self, reasons: Reasons, draws: int) -> Tensor:
-        """`MonteCarlo.count` on draws that no search has seen."""
-        ranges = None if reasons.coverage is None else reasons._regions()
-
-        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
-            candidates = sampler.each_row(reasons.mask[block], ranges and ranges[block])
-            return [sampler.count(candidates, draws, "recheck")]
-
-        return self.in_blocks(of_block, reasons.rows, "Rechecking reasons", True)[0]
-
-    def recheck_on(self, reasons: Reasons, others: Tensor) -> Tensor:
-        """`MonteCarlo.count` with the absent players from each of some `others` in turn."""
-
-        def of_block(block: slice, sampler: MonteCarlo) -> list[Tensor]:
-            return [sampler.count_on(sampler.each_row(reasons.mask[block]), others)]
-
-        return self.in_blocks(of_block, reasons.rows, "Rechecking reasons", True)[0]
-
-    def enumerate(self, row: Tensor, limit: int) -> Enumeration:
-        self.require_proofs("Sampling cannot list a row's proofs")
-        (case,) = self.cases(self.sampler(self.game.using(), row), _ENUMERATION_NODES)
-        # A player is in every reason exactly if it is a contrast alone, which needs no full list.
-        players = case.prover.players
-        alone = case.prover.answers([case] * len(players), [case.released([j]) for j in players])
-        in_all = {j for j, answer in zip(players, alone, strict=True) if answer.witness is not None}
-        axps, cxps, is_complete = enumerated(case, limit)
-
-        def named(players: Iterable[int]) -> tuple[str, ...]:
-            return tuple(self.game.players.names[j] for j in sorted(players))
-
-        for sets in (axps, cxps):
-            sets.sort(key=lambda players: (len(players), sorted(players)))
-        in_any = named(in_all.union(*axps, *cxps))
-        return Enumeration(
-            list(map(named, axps)), list(map(named, cxps)), is_complete, in_any, named(in_all)
-        )
 
     def in_blocks(
         self,
@@ -535,7 +392,7 @@ class Engine:
         else:
             need = (
                 "need trees, a linear model, naive Bayes or a net of the usual layers, and "
-                f"{box.name} {self._net}"
+                f"{box.name} {self.net}"
             )
         if self.enumerator is not None:
             need += (
@@ -574,137 +431,15 @@ class Engine:
             return partial(proof_oracle, self.cases(sampler))
         return sampler if self.tree is None else self.oracle(sampler)
 
-    def _frugal(self, sampler: MonteCarlo) -> FrugalSearch:
-        return FrugalSearch(
-            sampler, max(self.budget or affordable_calls(self.game.box), 4), self.risk
-        )
-
-    def _precision(self, sampler: MonteCarlo, masks: Tensor) -> tuple[Tensor, Tensor]:
-        """Bounds that are as close as one test makes them."""
-        candidates = sampler.each_row(masks)
-        if self.tree is not None or self.is_constant or self.counts_rows:
-            return self.oracle(sampler)(candidates)
-        is_certain = masks.all(1)
-        if self.proves:
-            is_certain = self._mask_prover(self.cases(sampler))(candidates)[0] == 1
-        if self.convolution is not None:
-            low, high = self.convolution.oracle(sampler.rows, sampler.outcomes, None)(candidates)
-        else:
-            chosen = (~is_certain).nonzero()[:, 0]
-            counts = sampler.count(
-                candidates.among(chosen), 4 * looks(sampler.delta)[-1], "recount"
-            )
-            counts = candidates.no_counts().index_copy(0, chosen, counts)
-            low, high = clopper_pearson(counts, self.risk)
-        return low.masked_fill(is_certain, 1.0), high.masked_fill(is_certain, 1.0)
-
-    def _reasons(self, sampler: MonteCarlo) -> tuple[Found, Tensor]:
-        """Also whether the budget ran out."""
-        if self.proves:
-            found = self._proofs(sampler)
-            return found, found.proved < (MINIMUM if self.search == "minimum" else SUBSET)
-        n = len(sampler.rows)
-        passes = MINIMALITY.index(self.search) - 1
-        risk = self.risk / (1 + passes)
-        sampler = sampler.narrowed() if self.samples else sampler
-        oracle = self.oracle(sampler)
-        if isinstance(oracle, TreeOracle):
-            found = oracle.search(self.delta, self.costs)
-        else:
-            order = deletion_order(sampler.support(), self.costs)
-            start = sampler.may_matter.repeat(n, 1)
-            if oracle is sampler:
-                oracle = self._with_head_start(sampler, order)
-                # On the host, the search's many small steps cost neither launches nor waits.
-                start, order = start.cpu(), order.cpu()
-            found = delete_many(oracle, start, order, self.delta, risk)
-            if self.samples and self.kind in _PRODUCTS and not passes:
-                found = retested(sampler.patient(), found, order, self.delta, risk)
-        left = [self.budget or (_SAMPLED_SETS if self.samples or self.counts_rows else _SETS)] * n
-        for useful in [None, self._useful_players()][:passes]:
-            found = improve(oracle, found, useful, self.listed_costs, self.delta, risk, left)
-        found = found.to(sampler.rows.device)
-        is_spent = to_device((np.array(left) <= 0) & (passes > 0), found.mask)
-        return found, is_spent & (found.proved < MINIMALITY.index(self.search))
-
-    def _with_head_start(self, sampler: MonteCarlo, order: Tensor) -> Oracle:
-        """The first deletions from a net's reason need no draws, where bounds prove them."""
-        # The draws of these distributions lie in the domain of a proof.
-        is_covered = self.kind in ("marginals", "uniform", "rows") and not self.game.rules
-        if self.delta < _HEAD_START_DELTA or not is_covered or not len(order):
-            return sampler
-        prover = self._net if self.additive is None else None
-        if not isinstance(prover, NetProver):
-            return sampler
-
-        def of_block(block: slice) -> Tensor:
-            rows, outcomes = sampler.rows[block], sampler.outcomes[block]
-            search = NetSearch(prover, prover.cases(rows, outcomes, 1), rows)
-            return search.proved_start(order[block])
-
-        try:
-            return with_proofs(sampler, in_blocks(of_block, len(order), prover.block_rows).cpu())
-        except NoProofs:
-            return sampler
-
     @property
     def _is_product(self) -> bool:
         """Whether all rows share one distribution, with independent players."""
-        return self.kind in _PRODUCTS and self.radius is None
+        return self.kind in PRODUCTS and self.radius is None
 
     @property
-    def _is_one_tree(self) -> bool:
+    def is_one_tree(self) -> bool:
         core = self.game.box.core
         return isinstance(core, TreeEnsemble) and len(core.roots) == 1
-
-    def _useful_players(self) -> list[int]:
-        players, rules = self.game.players, self.game.rules
-        if self.tree is not None:
-            return players.owning({*self.tree.leaves.feature[1:].tolist(), *rules.features})
-        # Keeping a player that the model ignores may still move a conditional distribution.
-        if self.additive is None or rules or self.kind in ("custom", "joint"):
-            return list(range(len(players)))
-        return players.owning(self.additive.features)
-
-    def _proofs(self, sampler: MonteCarlo) -> Found:
-        rules, costs = self.game.rules, self.costs
-        if self.tree is not None and not rules:
-            found = self.tree.oracle(sampler.rows, sampler.outcomes, proves=True).search(1.0, costs)
-            return self._cheapest(found, self.cases(sampler)) if self.search == "minimum" else found
-        cases = self.cases(sampler)
-        assert self.prover is not None
-        verifier = self.prover.verifier
-        start = costs.new_zeros(len(cases), len(costs), dtype=torch.bool)
-        start[:, self.prover.players] = True
-        if cases and isinstance(self.prover, NetProver):
-            found = NetSearch(self.prover, cases, sampler.rows).run(costs)
-        elif isinstance(verifier, AdditiveVerifier) and not rules:
-            worst = WorstCaseOracle(verifier, cases, sampler)
-            found = delete(worst, start, deletion_order(worst.losses, costs), 1.0, 0.0, proves=True)
-            # With one constraint and equal costs, dropping the least losses first drops the most.
-            has_one = self.game.box.outputs.width == 1 and decision_of(self.game).tolerance is None
-            if self.search == "minimum" and has_one and costs.min() == costs.max():
-                return found._replace(proved=torch.full_like(found.proved, MINIMUM))
-        else:
-            order = deletion_order(sampler.support(), costs)
-            found = delete(self._mask_prover(cases), start, order, 1.0, 0.0, proves=True)
-        return self._cheapest(found, cases) if self.search == "minimum" else found
-
-    def _mask_prover(self, cases: list[Case]) -> Oracle:
-        assert self.prover is not None
-        if cases and isinstance(self.prover.verifier, TreeVerifier):
-            return ReleaseOracle(self.prover.verifier, cases)
-        return partial(proof_oracle, cases)
-
-    def _cheapest(self, found: Found, cases: list[Case]) -> Found:
-        masks, proved, costs = found.mask.tolist(), found.proved.tolist(), self.listed_costs
-        for i, case in enumerate(cases):
-            members = frozenset(player for player, kept in enumerate(masks[i]) if kept)
-            best, is_minimum = cheapest_reason(case, members, costs)
-            masks[i] = [player in best for player in range(len(costs))]
-            proved[i] = MINIMUM if is_minimum else proved[i]
-        mask = found.mask.new_tensor(masks).reshape(found.mask.shape)
-        return Found(mask, found.precision, found.proved.new_tensor(proved))
 
 
 def _most_leaves(core: TreeEnsemble) -> int:

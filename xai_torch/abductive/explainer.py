@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xai_torch.abductive import widening
+from xai_torch.abductive import finding, widening
 from xai_torch.abductive.arguments import costs_of, limits_of
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.counterfactuals import example_count
@@ -27,7 +27,7 @@ from xai_torch.core.explanation import Explanation, concatenated
 from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
 from xai_torch.data.feature_box import differs
-from xai_torch.data.layouts import Encoded, Table
+from xai_torch.data.layouts import Encoded, Table, as_array
 from xai_torch.devices import HOST
 from xai_torch.distributions.base import Distribution, PlayerMarginals, Rows
 from xai_torch.distributions.baseline import chosen_distribution, require_other_input
@@ -195,7 +195,9 @@ class PAXp(Explainer):
             return moved(twin.explain(Encoded(encoded), target), encoded.device)
         if self._engine.kind == "rows":
             require_other_input(self._box.schema, self._engine.possible, encoded)
-        return self._by_target(encoded, target, lambda engine, part: engine.explain(encoded[part]))
+        return self._by_target(
+            encoded, target, lambda engine, part: finding.find_reasons(engine, encoded[part])
+        )
 
     def precision(self, rows: Table, mask: Any, target: Any = None) -> Tensor:
         """Measure any sets of players as reasons.
@@ -212,7 +214,7 @@ class PAXp(Explainer):
             [1.0]
         """
         encoded = self._encode(rows)
-        masks = mask if isinstance(mask, Tensor) else np.array(mask)
+        masks = mask if isinstance(mask, Tensor) else as_array("`mask`", mask).copy()
         shape = len(encoded), len(self._game.players)
         if masks.shape not in (shape, shape[1:]) or ((masks != 0) & (masks != 1)).any():
             raise InputError(
@@ -220,7 +222,9 @@ class PAXp(Explainer):
             )
         kept = torch.as_tensor(masks, device=encoded.device).bool().expand(shape)
         return self._by_target(
-            encoded, target, lambda engine, part: engine.lower_bounds(encoded[part], kept[part])
+            encoded,
+            target,
+            lambda engine, part: finding.lower_bounds(engine, encoded[part], kept[part]),
         )
 
     def widen(self, reasons: Reasons, contrast: Contrast | None = None) -> Reasons:
@@ -337,7 +341,8 @@ class PAXp(Explainer):
             raise InputError(
                 f"enumerate takes one row, not {len(encoded):,}. Slice it with `X[i : i + 1]`."
             )
-        return self._engine_for(self._targets(encoded, target, 3)[0]).enumerate(encoded, limit)
+        engine = self._engine_for(self._targets(encoded, target, 3)[0])
+        return finding.all_reasons(engine, encoded, limit)
 
     def summary(
         self, reasons: Reasons, *, draws: int = 4000, fixed: Sequence[str] = ()
@@ -482,12 +487,16 @@ def recheck(paxp: PAXp, reasons: Reasons, draws: int) -> tuple[Tensor, Tensor]:
 @following
 def recheck_on(paxp: PAXp, reasons: Reasons, others: Tensor) -> Tensor:
     """`[n, 2]` the hits and the tries, with the absent players from each of the `others`."""
-    return paxp._by_origin(reasons, lambda engine, part: engine.recheck_on(reasons[part], others))
+    return paxp._by_origin(
+        reasons, lambda engine, part: finding.recheck_on(engine, reasons[part], others)
+    )
 
 
 @following
 def _fresh_counts(paxp: PAXp, reasons: Reasons, draws: int) -> Tensor:
-    return paxp._by_origin(reasons, lambda engine, part: engine.recheck(reasons[part], draws))
+    return paxp._by_origin(
+        reasons, lambda engine, part: finding.recheck(engine, reasons[part], draws)
+    )
 
 
 @following
@@ -497,7 +506,7 @@ def guided_by(paxp: PAXp, shapley: Explanation) -> Reasons:
     is_of_decision = (
         paxp._box.classes is not None and (shapley.target == shapley.predicted_class).all()
     )
-    return paxp._engine.explain(shapley.rows, support if is_of_decision else None)
+    return finding.find_reasons(paxp._engine, shapley.rows, support if is_of_decision else None)
 
 
 def recount(paxp: PAXp, reasons: Reasons, rows: Tensor) -> Tensor:

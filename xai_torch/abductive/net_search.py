@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xai_torch.abductive.oracles import Candidates, Oracle
 from xai_torch.abductive.search import MANY_PLAYERS, SUBSET, Found, deletion_order
 from xai_torch.blocks import block_size, in_blocks
 from xai_torch.devices import to_device
@@ -206,20 +205,6 @@ class NetSearch:
         if len(own):
             size = block_size(self._rows.shape[1], pass_cells(rows))
             self._needed[rows[own], player] = in_blocks(of_block, len(own), size)
-
-
-def with_proofs(oracle: Oracle, proved: Tensor) -> Oracle:
-    """An oracle that needs no draws for a mask that holds all of its row's `proved` one."""
-
-    def answer(candidates: Candidates) -> tuple[Tensor, Tensor]:
-        chosen = (proved[candidates.rows] & ~candidates.masks).any(1).nonzero()[:, 0]
-        ones = candidates.masks.new_ones(len(candidates.rows), dtype=torch.float64)
-        if not len(chosen):
-            return ones, ones
-        low, high = oracle(candidates.among(chosen))
-        return ones.index_copy(0, chosen, low), ones.index_copy(0, chosen, high)
-
-    return answer
 
 
 def _fitting(

@@ -73,6 +73,23 @@ class Candidates(NamedTuple):
 
 # Lower and upper bounds on each precision, as close as it takes to compare with `delta`.
 Oracle = Callable[[Candidates], tuple[Tensor, Tensor]]
+# `[tests]` whether each candidate meets it.
+Constraint = Callable[[Candidates], Tensor]
+
+
+def asked_only_if(constraints: list[Constraint], oracle: Oracle, otherwise: float) -> Oracle:
+    """An oracle that needs no model for a candidate that breaks a constraint."""
+
+    def answer(candidates: Candidates) -> tuple[Tensor, Tensor]:
+        are_met = torch.stack([constraint(candidates) for constraint in constraints])
+        chosen = are_met.all(0).nonzero()[:, 0]
+        known = candidates.masks.new_full((len(candidates.rows),), otherwise, dtype=torch.float64)
+        if not len(chosen):
+            return known, known
+        low, high = oracle(candidates.among(chosen))
+        return known.index_copy(0, chosen, low), known.index_copy(0, chosen, high)
+
+    return answer
 
 
 def threshold(delta: float) -> float:

@@ -4,7 +4,6 @@ A reader takes such a reason at its word, so it must also hold on real rows, and
 counterfactual beside it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -15,7 +14,14 @@ import torch
 from torch import Tensor
 
 from xai_torch.abductive.engine import Engine
-from xai_torch.abductive.oracles import Candidates, MonteCarlo, Oracle, threshold
+from xai_torch.abductive.oracles import (
+    Candidates,
+    Constraint,
+    MonteCarlo,
+    Oracle,
+    asked_only_if,
+    threshold,
+)
 from xai_torch.abductive.ranges import (
     RealRows,
     coverage,
@@ -45,8 +51,6 @@ _AVERAGE = (
 )
 # Positions in `Regions.parts`.
 _LOW, _HIGH, _MISSING, _LEVELS = range(4)
-# `[tests]` whether a candidate is acceptable, whatever its precision on draws.
-Constraint = Callable[[Candidates], Tensor]
 
 
 class _Stage(NamedTuple):
@@ -197,7 +201,7 @@ def _widened(
 
     weights = sampler.may_matter / (1 + engine.costs / engine.costs.mean()).nan_to_num(1.0)
     mask = mask | data.separating(ranges[chosen], mask, sampler, weights, engine.delta)
-    oracle = _constrained(engine.oracle(sampler), [holds_on_data])
+    oracle = asked_only_if([holds_on_data], engine.oracle(sampler), otherwise=0.0)
     mask, precision = _certified(engine, sampler, mask, oracle, _ADDING_FOR_DATA)
     shuts_out = partial(_shuts_out, sampler, witnesses[chosen])
     second = _widen(engine, sampler, mask, precision, [shuts_out, holds_on_data], _WIDENING_AGAIN)
@@ -233,7 +237,7 @@ def _widen(
 ) -> list[Tensor]:
     """Moves take turns, so that none uses up all the room. Strides double, then halve."""
     ranges = Regions.at(engine.game.box.schema, sampler.rows)
-    oracle = _constrained(engine.range_oracle(sampler), constraints)
+    oracle = asked_only_if(constraints, engine.range_oracle(sampler), otherwise=0.0)
     risk = engine.risk * stage.share if engine.samples_ranges else 0.0
     least = threshold(engine.delta)
     moves = _moves(engine, ranges.starts, heeds_data=stage == _WIDENING_AGAIN)
@@ -366,21 +370,6 @@ def _with_next(mask: Tensor, order: Tensor, allowed: Tensor) -> Tensor:
     addable = allowed & ~mask
     first = order.gather(1, addable.gather(1, order).long().argmax(1, keepdim=True))
     return mask | (addable & (first == torch.arange(mask.shape[1], device=mask.device)))
-
-
-def _constrained(oracle: Oracle, constraints: list[Constraint]) -> Oracle:
-    """An oracle that gives 0 where a constraint is broken, without asking the model."""
-
-    def constrained(candidates: Candidates) -> tuple[Tensor, Tensor]:
-        are_kept = torch.stack([constraint(candidates) for constraint in constraints])
-        chosen = are_kept.all(0).nonzero()[:, 0]
-        zeros = candidates.masks.new_zeros(len(candidates.rows), dtype=torch.float64)
-        if not len(chosen):
-            return zeros, zeros
-        low, high = oracle(candidates.among(chosen))
-        return zeros.index_copy(0, chosen, low), zeros.index_copy(0, chosen, high)
-
-    return constrained
 
 
 def _shuts_out(sampler: MonteCarlo, witnesses: Tensor, candidates: Candidates) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from pandas.api.types import is_list_like
 from torch import Tensor, nn
 
 from xai_torch.calibration import validation
@@ -229,7 +230,7 @@ class ConformalPredictiveSystem(_TableModule):
             `[n]` `P(y <= threshold)`.
         """
         points, context = self._new_rows(predictions, difficulty, groups)
-        each = [_plain(threshold)] * len(points) if np.ndim(threshold) == 0 else threshold
+        each = threshold if is_list_like(threshold) else [_plain(threshold)] * len(points)
         limits = validation.column("threshold", each, len(points)).to(points)
         bounds = limits - points + _ROUNDING * (points.abs() + limits.abs())
         shares: Tensor = self.residuals(bounds / context.difficulty, context.group)

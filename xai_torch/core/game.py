@@ -205,11 +205,10 @@ class Game:
         """`[...]` class indices, likewise."""
         return self._evaluate(decide, inputs, where)
 
-    def predictions(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def predictions(self, rows: Tensor, may_repeat: bool = False) -> tuple[Tensor, Tensor]:
         """Raw outputs `[n, outputs]` and class indices `[n]`, which are 0 for a regressor."""
-        if self.box.classes is None:
-            return self.evaluate(rows), rows.new_zeros(len(rows), dtype=torch.long)
-        both = self._evaluate(with_decision, rows, None)
+        # The user's own rows seldom repeat, so the search for repeats would only cost time.
+        both = self._evaluate(with_decision, rows, None, may_repeat)
         return both[:, :-1], both[:, -1].detach().long()
 
     def table_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -232,14 +231,15 @@ class Game:
         self._finite = FiniteCheck(self.box.schema)
         self._statistics = PinnedStatistics(self.box) if traces else nullcontext()
 
-    def _evaluate(self, read: Reading | None, inputs: Tensor, where: Tensor | None) -> Tensor:
+    def _evaluate(
+        self, read: Reading | None, inputs: Tensor, where: Tensor | None, may_repeat: bool = True
+    ) -> Tensor:
         flat = inputs.flatten(0, -2)
         chosen = None if where is None else where.flatten().nonzero()[:, 0]
         sent = flat if chosen is None else flat[chosen]
-        memos = {} if self._memos is None else self._memos
-        if read not in memos:
-            memos[read] = None if self.traces else memo_for(self.box)
-        memo, before = memos[read], self.evaluations
+        memos, before = {} if self._memos is None else self._memos, self.evaluations
+        is_spared = may_repeat and not self.traces
+        memo = memos.setdefault(read, memo_for(self.box)) if is_spared else None
 
         def compute(batch: Tensor) -> Tensor:
             raw = self._call(batch)

@@ -21,16 +21,14 @@ class Memo:
 
     Args:
         least_saving: The share of repeats below which looking for them costs more than it saves.
-        skips_first: Whether the first batch passes without a look.
     """
 
     _places: dict[bytes, int]
     _answers: Tensor | None
 
-    def __init__(self, least_saving: float, skips_first: bool = False) -> None:
+    def __init__(self, least_saving: float) -> None:
         self._least_saving = least_saving
-        self._seen = self._saved = self._last_rest = 0
-        self._resting = int(skips_first)
+        self._seen = self._saved = self._resting = self._last_rest = 0
         self._forget()
 
     def answers(self, rows: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

@@ -37,7 +37,4 @@ def memo_for(box: BlackBox) -> Memo | None:
     is_converted = core.live_model is None and not core.on_host
     if is_converted or not devices.is_host(box.device):
         return None
-    if core.flops or core.on_host:
-        return Memo(_SAVING)
-    # A job starts with the user's own rows, which seldom repeat.
-    return Memo(_SAVING_ON_SMALL_NETS, skips_first=core.row_bytes > 0)
+    return Memo(_SAVING if core.flops or core.on_host else _SAVING_ON_SMALL_NETS)

@@ -361,7 +361,9 @@ def decide(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
 
 
 def with_decision(box: BlackBox, rows: Tensor, raw: Tensor) -> Tensor:
-    """`raw`, with each row's class index as a last column."""
+    """`raw`, with each row's class index as a last column, which is 0 for a regressor."""
+    if box.classes is None:
+        return torch.cat([raw, raw.new_zeros(len(raw), 1)], 1)
     return torch.cat([raw, decide(box, rows, raw)[:, None]], 1)
 
 

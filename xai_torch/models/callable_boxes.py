@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -83,9 +83,11 @@ def callable_box(
     device = device or (tensor_parts(data) or [everything])[0].device
     everything = everything.to(float64_device(device))
     rows = probes.spread_rows(everything)
+    # It is a pass over the whole table, which a module of float tensors may not need.
+    telling = cache(partial(probes.telling_positions, schema, everything))
     with blaming(given, rows, probes.spread_positions(everything)):
         core, raw, verified = _first_working(
-            live, schema, data, everything, select, hints.batch_size, device
+            live, schema, data, everything, telling, select, hints.batch_size, device
         )
     if not (len(hints.categorical) or hints.one_hot) and hints.feature_names is None:
         core.schema = schema = with_tokens(core, everything)
@@ -113,7 +115,7 @@ def callable_box(
             "has no tensor form" if isinstance(model, Foreign) else "is a function of host tables"
         )
         notes += (f"{name} {cause}, so it runs on the host.",)
-    source = watch and source_of(watch, schema, everything, hints, select)
+    source = watch and source_of(watch, everything[telling()], hints, select)
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
 
 
@@ -149,6 +151,7 @@ def _first_working(
     schema: Schema,
     data: Table,
     rows: Tensor,
+    telling: Callable[[], list[int]],
     select: Select | None,
     batch_size: int | None,
     device: torch.device,
@@ -170,7 +173,7 @@ def _first_working(
             # A module takes no frame or array as it is.
             takes_data = isinstance(core, FunctionCall) or isinstance(schema.layout, TensorLayout)
             if takes_data and not core.gets_own_tensors:
-                require_same_data(core, core.direct, schema, data, rows)
+                require_same_data(core, core.direct, schema, data, rows, telling())
         except (InputError, ModelError) as error:
             errors.append(error)
         else:
@@ -254,12 +257,9 @@ def _module_schema(module: nn.Module, data: Table, hints: Hints) -> Schema:
     return opened(schema, coded)
 
 
-def source_of(
-    watch: Watch, schema: Schema, rows: Tensor, hints: Hints, select: Select | None = None
-) -> Source:
+def source_of(watch: Watch, sample: Tensor, hints: Hints, select: Select | None = None) -> Source:
     """`watch` is from before the probes, so it learns here what mere calls change."""
     watch.settle()
-    sample = rows[probes.telling_positions(schema, rows)]
     kept = Hints(
         copy.copy(hints.categorical),
         copy.deepcopy(hints.one_hot),

@@ -159,10 +159,10 @@ class Estimator:
         )
         return opened(schema, closed)
 
-    def require_same_data(self, schema: Schema, rows: Tensor) -> None:
+    def require_same_data(self, schema: Schema, rows: Tensor, positions: list[int]) -> None:
         """`rows` are all of the data, encoded. A conversion is checked on the same decoded rows."""
         core = self._host.over(schema).core
-        require_same_data(core, core.direct, schema, self.data, rows)
+        require_same_data(core, core.direct, schema, self.data, rows, positions)
 
     def box(self, schema: Schema, rows: Tensor) -> BlackBox:
         """A box on the CPU. `rows` are encoded rows of the data, to probe with."""

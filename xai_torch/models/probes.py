@@ -177,17 +177,22 @@ def epsilon(raw: Tensor) -> float:
 
 @torch.no_grad()
 def require_same_data(
-    core: CallingCore, direct: Callable[[Table], Tensor], schema: Schema, data: Table, rows: Tensor
+    core: CallingCore,
+    direct: Callable[[Table], Tensor],
+    schema: Schema,
+    data: Table,
+    rows: Tensor,
+    positions: list[int],
 ) -> None:
     """Refuse a model that answers otherwise on decoded rows than on the table itself.
 
     Args:
         direct: Calls the model on a table as it is.
         rows: All of `data`, encoded, on the model's device.
+        positions: Its `telling_positions`.
     """
     if isinstance(data, list) and not container_of(data) and tensor_parts(data) is None:
         return
-    positions = telling_positions(schema, rows)
     positions = _spelt_as_known(schema, data, positions[:: -(-len(positions) // _COMPARED_ROWS)])
     if not positions:
         return

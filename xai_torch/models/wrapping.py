@@ -167,7 +167,7 @@ def with_cutoff(box: BlackBox, cutoff: float | None) -> BlackBox:
     if cutoff is None:
         return box
     outputs = box.outputs.with_cutoff(cutoff)
-    if box.core.gives_labels_alone:
+    if box.outputs.is_indicator:
         raise InputError(
             f"`cutoff` needs probabilities, and {box.name} gives labels alone. Leave it out, or "
             "use a model with `predict_proba`."
@@ -331,8 +331,10 @@ def _estimator_box(
     with blaming(data, tried, probes.spread_positions(rows)):
         box = estimator.box(schema, tried).to(device or rows.device)
     box.core.batch_size = hints.batch_size
-    estimator.require_same_data(schema, rows.cpu())
-    box.source = source_of(watch, schema, rows, estimator.hints)
+    on_host = rows.cpu()
+    telling = probes.telling_positions(schema, on_host)
+    estimator.require_same_data(schema, on_host, telling)
+    box.source = source_of(watch, rows[telling], estimator.hints)
     if output not in (None, box.output) and box.classes is None and not estimator_type(model):
         # Only the user knows what a bare booster's own loss makes of its sums.
         box = box.with_outputs(replace(box.outputs, guessed=True))
@@ -388,7 +390,8 @@ def _cut_box(
         inputs = encode_data(whole, data)
         examples = inputs[probes.telling_positions(whole.schema, inputs)]
         box, rows = layer_box(whole, examples, name, call, hints.feature_names)
-    box.source = source_of(watch, box.schema, rows, hints, select)
+    sample = rows[probes.telling_positions(box.schema, rows)]
+    box.source = source_of(watch, sample, hints, select)
     return box
 
 

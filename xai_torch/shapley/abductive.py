@@ -1,12 +1,10 @@
 """The value function that is 1 if a coalition's values force the prediction, and else 0."""
 
-import math
-
 import numpy as np
+import torch
 from torch import Tensor
 
 from xai_torch.core.game import Game
-from xai_torch.data.feature_box import Region
 from xai_torch.devices import to_device
 from xai_torch.distributions.marginals import Marginals
 from xai_torch.errors import InputError
@@ -15,7 +13,8 @@ from xai_torch.models.trees import TreeEnsemble
 from xai_torch.shapley.membership import Mask
 from xai_torch.shapley.value_functions import Batch, ValueFunction
 from xai_torch.verification.decision import SameDecision
-from xai_torch.verification.prover import Case, Prover, domain_of, extended
+from xai_torch.verification.enumeration import Enumerator, changed_features, value_count
+from xai_torch.verification.prover import Case, Prover
 from xai_torch.verification.tree_verifier import TreeVerifier
 
 MAX_POINTS = 2**18
@@ -29,8 +28,7 @@ class AbductiveValue(ValueFunction):
 
     def __init__(self, game: Game, data: Marginals) -> None:
         box, core = game.box, game.box.core
-        self._box, self._domain = box, domain_of(data)
-        self._data = data
+        self._box, self._data = box, data
         self._decision = SameDecision(
             box, game.target.argument, 0.0 if box.classes is None else None
         )
@@ -43,14 +41,15 @@ class AbductiveValue(ValueFunction):
             self.used = np.isin(range(len(game.players)), self._prover.players)
         else:
             # A domain that is too large is refused at once.
-            self._values([math.nan] * len(self._domain), self._domain)
+            self._enumerator(game)
 
     def __call__(self, game: Game, batch: Batch, coalitions: Tensor) -> Tensor:
         rows, masks = batch.rows, coalitions.cpu().numpy()
-        if self._prover is None:
-            forced = [self._by_points(game, row[None], masks) for row in rows]
+        prover = self._prover or self._enumerator(game)
+        cases = prover.cases(rows, self._decision.outcomes(game, rows), _NODES)
+        if isinstance(prover, Enumerator):
+            forced = [self._by_points(prover, case, masks) for case in cases]
         else:
-            cases = self._prover.cases(rows, self._decision.outcomes(game, rows), _NODES)
             forced = [_by_proofs(case, masks) for case in cases]
         return to_device(np.array(forced, float).reshape(len(rows), len(masks), 1), rows)
 
@@ -69,61 +68,43 @@ class AbductiveValue(ValueFunction):
             notes.append("A whole number that may be an id takes only the data's values.")
         return notes
 
-    def _by_points(self, game: Game, row: Tensor, coalitions: Mask) -> Mask:
-        cells = row[0].tolist()
-        values = self._values(cells, extended(self._domain, cells, self._data.schema))
-        varying = [j for j, choices in enumerate(values) if len(choices) > 1]
-        sizes = [len(values[j]) for j in varying]
-        codes = np.indices(sizes).reshape(len(varying), math.prod(sizes))
-        chosen = [np.array(values[j])[line] for j, line in zip(varying, codes, strict=True)]
-        changes = to_device(np.reshape(chosen, codes.shape).T, row)
-        columns = to_device(np.array(varying, np.int64), row)
-        outcome = self._decision.outcomes(game, row)
+    def _enumerator(self, game: Game) -> Enumerator:
+        """A new one each time, as it keeps the answers of a model that may change."""
+        enumerator = Enumerator(game.using(target=self._decision), self._data, None)
+        enumerator.limit = MAX_POINTS
+        if enumerator.obstacle is not None:
+            raise self._refusal(enumerator.obstacle)
+        return enumerator
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(
+            'value="abductive" needs one tree or a small discrete domain, but '
+            f"{self._box.name} is not one tree, and {cause}. Judging by the data's rows "
+            "would credit unused features."
+        )
+
+    def _by_points(self, enumerator: Enumerator, case: Case, coalitions: Mask) -> Mask:
+        features = [j for j in enumerator.features if value_count(case.domain[j]) > 1]
         # A regressor may round differently in another batch.
-        is_regressor = self._box.classes is None
-        rounding = 8 * self._box.rounding(outcome) if is_regressor else 0
-
-        def overturns(units: Tensor) -> Tensor:
-            points = row.expand(len(units), -1).index_copy(1, columns, changes[units])
-            possible = game.rules.obeyed(points)
-            found = self._decision.outcomes(game, points, possible)
-            return possible & ((found - outcome).abs() > rounding)
-
-        is_overturned = game.map(overturns, codes.shape[1]).cpu().numpy()
-        bits = 1 << np.arange(len(varying))
-        can_change = np.zeros(1 << len(varying), bool)
-        # Each feature's first value is the row's own.
-        can_change[bits @ (codes[:, is_overturned] > 0)] = True
+        rounding = 0.0
+        if self._box.classes is None:
+            rounding = 8 * float(self._box.rounding(torch.tensor(case.outcome, device="cpu")))
+        too_wide = f"a row widens the domain to over {MAX_POINTS:,} points"
+        if 1 << len(features) > MAX_POINTS:
+            raise self._refusal(too_wide)
+        can_change = np.zeros(1 << len(features), bool)
+        for part in enumerator.outcomes(case.domain, case.row):
+            if part is None:
+                raise self._refusal(too_wide)
+            grid, outcomes = part
+            is_overturned = np.abs(outcomes - case.outcome) > rounding
+            can_change[changed_features(grid, case.row, features)[is_overturned]] = True
+        bits = 1 << np.arange(len(features))
         for bit in bits:
             # Releasing more features can change whatever releasing fewer can.
             halves = can_change.reshape(-1, 2, bit)
             halves[:, 1] |= halves[:, 0]
-        return np.asarray(~can_change[~coalitions[:, game.players.ids[varying]] @ bits])
-
-    def _values(self, row: list[float], domain: Region) -> list[list[float]]:
-        """Each feature's values, the row's first."""
-        values, points = [], 1.0
-        for j, (feature, side) in enumerate(zip(self._data.schema.features, domain, strict=True)):
-            listed = self._data.distinct(j).tolist() if feature.seen_only else side.codes
-            span = 0.0
-            if side.has_numbers and not feature.seen_only:
-                span = side.high - side.low + 1 if side.whole or side.low == side.high else math.inf
-            points *= len(listed) + span + side.missing
-            if points > MAX_POINTS:
-                cause = f"it has over {MAX_POINTS:,} points"
-                if span == math.inf:
-                    cause = f"{feature.name!r} is continuous"
-                raise InputError(
-                    'value="abductive" needs one tree or a small discrete domain, but '
-                    f"{self._box.name} is not one tree, and {cause}. Judging by the data's rows "
-                    "would credit unused features."
-                )
-            listed += [side.low + step for step in range(int(span))]
-            others = [value for value in listed if value != row[j]]
-            if side.missing and not math.isnan(row[j]):
-                others.append(math.nan)
-            values.append([row[j], *others])
-        return values
+        return np.asarray(~can_change[~coalitions[:, enumerator.game.players.ids[features]] @ bits])
 
 
 def _by_proofs(case: Case, coalitions: Mask) -> Mask:

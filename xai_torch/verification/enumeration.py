@@ -63,7 +63,8 @@ class Enumerator(Prover):
     It needs no verifier and splits no region, as each point obeys the rules or not.
 
     Args:
-        examples: Some possible rows, in which the ids that the data lacks are tried.
+        examples: Some possible rows, in which the ids that the data lacks are tried. Without them,
+            only the data's ids and the row's count.
 
     Attributes:
         limit: The most points that one question may have run.
@@ -71,7 +72,7 @@ class Enumerator(Prover):
 
     verifier: Any = None
 
-    def __init__(self, game: Game, data: Marginals, examples: Tensor) -> None:
+    def __init__(self, game: Game, data: Marginals, examples: Tensor | None) -> None:
         self.game = game
         features, used = game.box.schema.features, game.box.core.used_features
         read = range(len(features)) if used is None else used
@@ -79,16 +80,18 @@ class Enumerator(Prover):
         self.players = game.players.owning(self.features)
         self.limit = min(MAX_POINTS, affordable_calls(game.box))
         self._domain = domain_of(data)
-        self._examples = examples[0], examples[-1]
+        self._examples = () if examples is None else (examples[0], examples[-1])
         seen = {
             j: data.distinct(j).cpu().numpy()
             for j in self.features
             if features[j].seen_only and features[j].levels is None
         }
         # The fractions of a sparse row's entries, which are there or absent.
-        self._listed = {j: values for j, values in seen.items() if not features[j].whole}
+        self._listed = {
+            j: values for j, values in seen.items() if not (features[j].whole and self._examples)
+        }
         # Of each column of ids, those that were tried, and those of them that the model refuses.
-        self._ids = {j: (ids, np.zeros(0)) for j, ids in seen.items() if features[j].whole}
+        self._ids = {j: (ids, np.zeros(0)) for j, ids in seen.items() if j not in self._listed}
         self._axis = lru_cache(2**12)(self._axis_of)
 
     @cached_property
@@ -246,6 +249,14 @@ class Enumerator(Prover):
         places = np.searchsorted(self.grid[j], values).clip(max=len(self.grid[j]) - 1)
         is_known = _same(self.grid[j][places], values)
         return _Axis(values[is_known], places[is_known].tolist(), values[~is_known], is_complete)
+
+
+def changed_features(grid: Grid, row: Point, features: Sequence[int]) -> NDArray[np.int64]:
+    """`[points]` with bit `i` set where a point differs from the row in `features[i]`."""
+    bits = np.zeros(1, np.int64)
+    for i, j in reversed(list(enumerate(features))):
+        bits = np.add.outer(~_same(grid[j], row[j]) * (1 << i), bits).ravel()
+    return bits
 
 
 class _EnumeratedCase(Case):
