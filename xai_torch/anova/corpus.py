@@ -203,7 +203,7 @@ class WordANOVA(Explainer):
             )
         self._core = _CorpusCore(self._model, self._texts)
         game = self._game_of(self._core, self._model.target(target))
-        super().__init__(game, {}, self._whole(0))
+        super().__init__(game, {}, self._whole(1))
         holders = _holders(combinations(set(words.folded), 1) for words in self._texts)
         self._frequent = _at_least(min_count, holders)
         if not self._frequent:

@@ -175,9 +175,7 @@ def _recording(cls: type[Explainer]) -> Callable[..., None]:
         tables = {name: given[name] for name in self._tables if name != LABELS}
         self._inputs = KeptInputs(self._box.schema, tables)
         # What a mere call changes, such as a log of the calls, is no part of the model.
-        if self._box.source is None and self._watch.has_members:
-            if not self._watch.has_changed():
-                self._game.using().evaluate(self._possible[:2])
-            self._watch.settle()
+        if self._box.source is None:
+            self._watch.settle(lambda: self._game.using().evaluate(self._possible[:2]))
 
     return recording

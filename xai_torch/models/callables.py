@@ -86,6 +86,10 @@ class ScriptedFunction(nn.Module):
 class _Callable(CallingCore):
     schema: Schema
 
+    def answer(self, rows: Tensor, change: Callable[[Any], Any] | None = None) -> Any:
+        inputs = self.table(rows)
+        return self.answer_as_given(inputs if change is None else change(inputs))
+
     def flat(self, raw: Tensor) -> Tensor:
         """Outputs for each step become one line, step by step."""
         if raw.ndim != 3:
@@ -110,10 +114,6 @@ class ModuleCall(_Callable):
     def forward(self, rows: Tensor) -> Tensor:
         raw = self.flat(as_tensor(self.answer(rows))).to(rows.device)
         return raw[: len(rows)] if len(rows) < self.least_batch else raw
-
-    def answer(self, rows: Tensor, change: Callable[[Any], Any] | None = None) -> Any:
-        inputs = self.table(rows)
-        return self.answer_as_given(inputs if change is None else change(inputs))
 
     def table(self, rows: Tensor) -> Table:
         if len(rows) < self.least_batch:
@@ -164,10 +164,6 @@ class FunctionCall(_Callable):
         if self.on_host:
             refuse_gradients(rows, "runs on the host")
         return self.flat(as_tensor(self.answer(rows))).to(rows.device)
-
-    def answer(self, rows: Tensor, change: Callable[[Any], Any] | None = None) -> Any:
-        inputs = self.table(rows)
-        return self.answer_as_given(inputs if change is None else change(inputs))
 
     def table(self, rows: Tensor) -> Table:
         inputs = as_table(self.schema, rows)

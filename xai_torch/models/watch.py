@@ -81,11 +81,6 @@ class Watch:
         return any(digest(part) != before for digest, part, before in self._digests)
 
     @property
-    def has_members(self) -> bool:
-        """Whether there is anything that `settle` could find to ignore."""
-        return any(members.length for members in self._members)
-
-    @property
     def modules(self) -> list[nn.Module]:
         return [part for _, part, _ in self._digests if isinstance(part, nn.Module)]
 
@@ -95,9 +90,15 @@ class Watch:
         holders = (members.holder for members in self._members)
         return [one for one in holders if _is_model(one) and not isinstance(one, nn.Module)]
 
-    def settle(self) -> None:
-        """Ignore what has changed while the model only predicted, such as a count of calls."""
-        if not self.has_changed():
+    def settle(self, predict: Callable[[], object] | None = None) -> None:
+        """Ignore what has changed while the model only predicted, such as a count of calls.
+
+        Args:
+            predict: Calls the model, in case nothing has since the watch began.
+        """
+        if predict is not None and self._may_keep_notes and not self._has_new_notes():
+            predict()
+        if not self._has_new_notes():
             return
         changed = [part for digest, part, before in self._digests if digest(part) != before]
         weights = nn.Module | nn.Parameter
@@ -107,6 +108,22 @@ class Watch:
                 ignored.add(id(members.holder))
             ignored.update((id(members.holder), key) for key in members.changed_keys())
         self._record(ignored)
+
+    @property
+    def _may_keep_notes(self) -> bool:
+        """Torch's own layers keep none, but for a weight that is computed, as in pruning."""
+        holders = (members.holder for members in self._members if members.length)
+        return len(self._digests) > 1 or not all(
+            isinstance(one, nn.Module) and _is_from_library(type(one)) for one in holders
+        )
+
+    def _has_new_notes(self) -> bool:
+        """`has_changed` but for modules' weights, which take a wait on an accelerator."""
+        return not all(map(_Members.is_same, self._members)) or any(
+            digest(part) != before
+            for digest, part, before in self._digests
+            if digest is not fingerprint
+        )
 
     def __getstate__(self) -> tuple[Any, bool, bool]:
         # A copy of the model is made of other objects, so its watch starts anew.
