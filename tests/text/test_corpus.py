@@ -30,7 +30,8 @@ def test_the_planted_pair_leads_with_its_size_sign_and_support():
         "bad",
         "good",
     }
-    assert screening.evaluations == len(model.seen)
+    # The constructor sends one sentence, to see what a mere call changes in the model.
+    assert screening.evaluations == len(model.seen) - 1
     assert f"not × bad      +6 in {support} sentences".split() in [
         line.split() for line in str(screening).splitlines()
     ]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -114,7 +114,7 @@ def as_array(name: str, values: Any, dtype: type | None = None) -> NDArray[Any]:
         raise ragged_error(name, values) from None
 
 
-def ragged_error(name: str, entries: Sequence[Any]) -> InputError:
+def ragged_error(name: str, entries: Collection[Any]) -> InputError:
     """For nested lists that make no array."""
     sizes = [
         list(getattr(one, "shape", [len(one)] if is_list_like(one) else [])) for one in entries

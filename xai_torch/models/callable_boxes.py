@@ -115,7 +115,7 @@ def callable_box(
             "has no tensor form" if isinstance(model, Foreign) else "is a function of host tables"
         )
         notes += (f"{name} {cause}, so it runs on the host.",)
-    source = watch and source_of(watch, everything[telling()], hints, select)
+    source = None if watch is None else source_of(watch, everything[telling()], hints, select)
     return BlackBox(schema, core, outputs, name, rows.device, (verified,), notes, source)
 
 

@@ -80,7 +80,7 @@ class Enumerator(Prover):
         self.players = game.players.owning(self.features)
         self.limit = min(MAX_POINTS, affordable_calls(game.box))
         self._domain = domain_of(data)
-        self._examples = () if examples is None else (examples[0], examples[-1])
+        self._examples = [] if examples is None else [examples[0], examples[-1]]
         seen = {
             j: data.distinct(j).cpu().numpy()
             for j in self.features
