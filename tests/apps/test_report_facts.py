@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import xai_torch as xt
 from tests.commands import run
-from xai_torch.viz import summary
+from xai_torch.viz import intervals, summary, tables
 
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(RANDOM.normal(size=(900, 3)), columns=["a", "b", "c"])
@@ -210,3 +211,36 @@ def test_large_tables_get_one_place_for_a_knot(monkeypatch):
     assert not np.isin(axis["knots"], X["a"][1:]).any()
     low, high = np.interp([-1, 1], axis["knots"], engine["cells"][: len(axis["knots"])])
     assert (high - low) * engine["unit"] == pytest.approx(4, abs=0.1)
+
+
+def test_a_small_cohort_s_intervals_are_wide_and_agree_with_scipy():
+    table = TABLE.assign(team=np.where(TABLE.index % 25 == 0, "few", "rest"))
+    options = {"calibration": (table[400:], Y[400:]), "cohorts": "team", "rows": table[:1]}
+    found = xt.explain(MODEL, table[:400], methods=["shapley"], scale="raw", **options)._findings
+    (cohorts,) = found.cohorts
+    few, rest = cohorts.groups.to_dict("records")
+    right = int((MODEL.predict(X[400::25]) == Y[400::25]).sum())
+    wilson = stats.binomtest(right, 20).proportion_ci(method="wilson")
+    assert (few["accuracy_low"], few["accuracy_high"]) == pytest.approx(wilson, abs=1e-3)
+    student = stats.ttest_1samp(MODEL.predict_proba(X[:400:25])[:, 1], 0).confidence_interval()
+    assert (few["mean_low"], few["mean_high"]) == pytest.approx(student)
+    low, high = stats.ttest_1samp(X["a"][:400:25] * MODEL.coef_[0, 0], 0).confidence_interval()
+    assert cohorts.margins[0, 0] == pytest.approx((high - low) / 2, rel=1e-4)
+    assert few["auc_high"] - few["auc_low"] > 3 * (rest["auc_high"] - rest["auc_low"])
+    cell = dict(tables.cohort_view(found, cohorts)["figures"].lines)["Accuracy"][0]
+    assert cell.interval == f"{few['accuracy_low']:.1%} to {few['accuracy_high']:.1%}"
+
+
+def test_intervals_cover_the_truth_in_about_95_of_100_small_cohorts():
+    random, hits = np.random.default_rng(0), []
+    for _ in range(300):
+        signal, noise = random.normal(size=(2, 30))
+        area = (signal[:10, None] + 1 > signal[10:]).mean()
+        cases = [
+            (intervals.of_auc(area, 10, 20), stats.norm.cdf(0.5**0.5)),
+            (intervals.of_ratio(noise**2), 1),
+            (intervals.of_ratio(noise**2, (signal + noise) ** 2), 0.5),
+            (intervals.of_median(noise), 0),
+        ]
+        hits.append([low <= truth <= high for (low, high), truth in cases])
+    assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.04)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -82,6 +83,11 @@ def test_the_text_the_page_and_the_record_have_them(report, tmp_path):
     assert text in str(report) and "players={'<b> + code': ['<b>', 'code']}" in str(report)
     page = report.save(tmp_path).read_text()
     assert text.replace("<b>", "&lt;b&gt;") in page and "&lt;b&gt; + code" in page
+    # What to type in Python is for the terminal. The page's readers do not run anything.
+    assert "players=" in str(report)
+    for section in ("summary", "ties"):
+        part = re.search(rf'(?s)id="{section}">.*?</(header|section)>', page)[0]
+        assert not re.search(r"xt\.\w|players=|--\w", part)
     record = json.loads((tmp_path / "results.json").read_text())["ties"]
     assert record["found"] == report.ties.to_dict("records")
     assert record["broken"]["shapley"] == report.ties["shapley"][0]

@@ -1,15 +1,12 @@
 """The report, in a real browser."""
 
 import json
-import os
 import re
-import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import (
     HistGradientBoostingClassifier,
@@ -63,44 +60,6 @@ def saved(tmp_path_factory):
         classes=["good", LABEL],
     )
     return report, report.save(tmp_path_factory.mktemp("report"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = (
-        os.environ.get("XAI_TORCH_BROWSER")
-        or shutil.which("chromium")
-        or shutil.which("google-chrome")
-    )
-    if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "no Chromium on PATH or in XAI_TORCH_BROWSER"
-        )
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens pages, and fails on any request, error or message of theirs."""
-    problems, contexts = [], []
-
-    def open_page(path, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(10_000)
-        own = ("data:", path.as_uri())
-        page.on("request", lambda request: request.url.startswith(own) or problems.append(request))
-        page.on("console", problems.append)
-        page.on("pageerror", problems.append)
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert not problems
 
 
 @pytest.fixture
@@ -215,11 +174,20 @@ def test_the_surrogate_s_what_if_is_its_change_in_python(page, saved):
     own = float(report.shapley.predictions[0])
     assert "surrogate, not the model" in page.locator(".chosen .what-if").inner_text()
     assert what_if(page)[0] == pytest.approx(own)
-    for change in ({HOSTILE["debt"]: 0.37}, {HOSTILE["age"]: 500, "housing": "own"}):
+    for change in ({HOSTILE["debt"]: 0.37}, {HOSTILE["age"]: 65, "housing": "own"}):
         before, after = report.surrogate.predict(pd.concat([row, row.assign(**change)]))[:, 0]
         expected = (torch.tensor(own).logit() + after - before).sigmoid()
         assert abs(expected - own) > 0.02
         assert what_if(page, **change)[0] == pytest.approx(float(expected), abs=2e-3)
+    # Beyond the data the tables are flat, which says nothing of the model.
+    ages = loans()[0]["age"]
+    for age in (ages.max() + 1, ages.min() - 1):
+        score, sentence = what_if(page, **{HOSTILE["age"]: age})
+        assert np.isnan(score) and sentence.startswith("No estimate")
+    slider = page.locator(".chosen").get_by_label(f"{HOSTILE['age']}, as a slider")
+    for key in ("End", "Home"):
+        slider.press(key)
+        assert "→ about" in page.locator(".chosen output").inner_text()
 
 
 def test_what_if_gives_the_model_s_answer_for_a_recourse_and_no_flat_estimate(page, saved):
@@ -239,7 +207,7 @@ def test_what_if_gives_the_model_s_answer_for_a_recourse_and_no_flat_estimate(pa
     debt = HOSTILE["debt"]
     assert re.search("would likely|too close", what_if(page, **{debt: 0.01})[1])
     # Halving finds the border, where any error could turn the decision.
-    low, high = -1.0, 2.0
+    low, high = 0.0, 1.0
     field = page.locator(".chosen .what-if label").filter(has_text=debt).locator("input")
     output = page.locator(".chosen output")
     for _ in range(9):
@@ -256,9 +224,21 @@ def test_comparisons_and_the_disagreement_filter_find_their_rows_and_are_printed
         (f"{age} > {middle}", lambda one: one > middle),
         (f'{age}<={middle} and housing = "{LEVEL}"', lambda one: one <= middle),
         ("housing != own", lambda one: True),
+        (f"{min(ages)} < {age} <= {middle}", lambda one: one == middle),
+        (f"{middle} <= {age} <= 200 or missing", lambda one: one >= middle),
+        (f"housing is own or {LEVEL}, {age} < {middle}", lambda one: one < middle),
+        ("housing is own or free", lambda one: False),
+        ("housing is any level but own or 2 rare values, or missing", lambda one: True),
+        (f"housing is any level but {LEVEL}", lambda one: False),
+        (f"person ({age} is not missing, {age} = {middle})", lambda one: one == middle),
     ]:
         page.get_by_label("Search").fill(query)
         assert listed(page) == [name for name, one in zip(IDS, ages, strict=True) if holds(one)]
+        assert "plain text" not in page.locator("#count").inner_text()
+    for i, name in enumerate(IDS):
+        reason = page.locator(f"#row-{i} .reason li").all_text_contents()
+        page.get_by_label("Search").fill(", ".join(reason))
+        assert name in listed(page)
     page.get_by_label("Search").fill("height > 2")
     assert "searched for as plain text" in page.locator("#count").inner_text()
     page.get_by_label("Search").fill("")
@@ -287,6 +267,15 @@ def test_a_phone_and_a_printer_get_all_of_it(page, saved):
         }).map(text => text.textContent)"""
     )
     assert clipped == []
+    # A heading of the list is never broken inside a word.
+    lines = page.evaluate(
+        """[...document.querySelectorAll('#list thead button')].map(button => {
+            const range = document.createRange();
+            range.selectNodeContents(button);
+            return [range.getClientRects().length, button.scrollWidth <= button.clientWidth];
+        })"""
+    )
+    assert lines and all(line == [1, True] for line in lines)
     assert page.locator("article:visible").count() == 1
     page.emulate_media(media="print")
     assert page.locator("article:visible").count() == len(saved[0])
@@ -403,6 +392,8 @@ def test_five_thousand_rows_fit_and_the_last_can_be_opened(opened, tmp_path):
     page.locator('[data-filter="cohort-0"]').select_option(index=0)
     page.get_by_label("Search").fill("case-4999")
     assert f"{report[4999].prediction:.3f}" in page.locator("#row-4999").inner_text()
+    text = opened(path, java_script_enabled=False).locator("#rows").inner_text()
+    assert text.count("Decision: ") == 5000
 
 
 def test_tensorboard_has_the_same_findings(saved):

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.apps.columns import CohortColumn
-from xai_torch.apps.quality import Scored, quality_of
-from xai_torch.calibration.reliability import calibration_error
+from xai_torch.apps.quality import Scored, log_losses, quality_of
+from xai_torch.calibration.reliability import calibration_error, chance_error
 from xai_torch.core.game import Game
 from xai_torch.data.levels import MIN_ROWS
 from xai_torch.devices import to_device
 from xai_torch.distributions.draws import stream
-from xai_torch.viz.aggregates import Cohorts
+from xai_torch.viz import intervals
+from xai_torch.viz.aggregates import Cohorts, Quality
 
 _ROWS_A_COHORT, _SWAPPED_ROWS = 40, 5000
 
@@ -59,21 +60,24 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
     raw, decisions = game.table_outputs(evidence.data)
     outputs = game.target.read(raw, game.target.targets(decisions)).cpu().numpy()
     decided = decisions.cpu().numpy()
-    lines, effects = [], []
+    lines, effects, margins = [], [], []
     for code, name in enumerate(column.data.categories):
         is_member = codes == code
         if is_member.sum() < MIN_ROWS:
             continue
-        line = {"cohort": name, "rows": int(is_member.sum()), "mean": outputs[is_member].mean()}
+        line = {"cohort": name, "rows": int(is_member.sum())}
+        line |= _mean("mean", outputs[is_member], game.target.scale == "probability")
         if game.box.classes is not None and game.target.index is not None:
-            line["decided"] = (decided[is_member] == game.target.index).mean()
+            line |= _share("decided", decided[is_member] == game.target.index)
         if answers is not None and column.labelled is not None:
             line |= _on_labels(evidence, answers, column.labelled.codes[answers.positions] == code)
         lines.append(line)
         if evidence.shapley is not None:
             values = evidence.shapley[is_member[evidence.explained]]
-            is_enough = len(values) >= MIN_ROWS
-            effects.append(values.mean(0) if is_enough else np.full(values.shape[1], np.nan))
+            if len(values) < MIN_ROWS:
+                values = np.full((1, values.shape[1]), np.nan)
+            effects.append(values.mean(0))
+            margins.append(intervals.margins(values))
     names = game.box.schema.names if game.box.schema.is_table else []
     feature = names.index(column.name) if column.name in names else None
     target = game.target.target
@@ -83,6 +87,7 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
         "" if target is None else game.box.outputs.class_slot.format(target),
         pd.DataFrame(lines),
         np.array(effects) if effects else None,
+        np.array(margins) if margins else None,
         None if feature is None else int(game.players.ids[feature]),
         None if feature is None else _changed_by(feature, evidence),
     )
@@ -93,27 +98,69 @@ def _on_labels(evidence: Evidence, answers: Scored, is_member: NDArray[np.bool_]
     if is_member.sum() < MIN_ROWS:
         return line
     quality = quality_of(evidence.game.box, answers, is_member)
-    line |= quality.measures
-    # A rate rests on the rows of one class, and the AUC on those of each.
-    if quality.confusion is not None and any(0 < n < MIN_ROWS for n in quality.confusion.sum(1)):
-        line.pop("auc", None)
+    truth, decisions = answers.truth[is_member], answers.decisions[is_member]
+    ends = _quality_intervals(quality, truth, decisions, answers.scores[is_member])
+    for name, interval in ends.items():
+        line |= _figure(name, quality.measures[name], interval)
     target = evidence.game.target.index
     if quality.confusion is not None and target is not None:
-        found, members = quality.confusion[:, target], quality.confusion.sum(1)
-        others = members.sum() - members[target]
-        if members[target] >= MIN_ROWS:
-            line["true_positive_rate"] = found[target] / members[target]
-        if others >= MIN_ROWS:
-            line["false_positive_rate"] = (found.sum() - found[target]) / others
+        rates = {"true_positive_rate": truth == target, "false_positive_rate": truth != target}
+        for name, is_counted in rates.items():
+            if is_counted.sum() >= MIN_ROWS:
+                line |= _share(name, decisions[is_counted] == target)
     if evidence.calibrated is not None:
         frame = evidence.calibrated[is_member]
         if "event" in frame:
-            line["calibrated"] = frame["after"].mean()
-            line["observed"] = frame["event"].mean()
+            line |= _mean("calibrated", frame["after"].to_numpy(float), True)
+            line |= _share("observed", frame["event"].to_numpy(float))
+            # On few rows this error is large by chance, which an interval around it would hide.
             line["calibration_error"] = calibration_error(frame)
+            line["chance_error"] = chance_error(frame)
         else:
-            line["coverage"], line["width"] = frame["inside"].mean(), frame["width"].median()
+            widths = frame["width"].to_numpy(float)
+            line |= _share("coverage", frame["inside"].to_numpy(float))
+            line |= _figure("width", np.median(widths), intervals.of_median(widths))
     return line
+
+
+def _figure(name: str, value: Any, interval: intervals.Interval) -> dict[str, Any]:
+    return {name: float(value), f"{name}_low": interval[0], f"{name}_high": interval[1]}
+
+
+def _share(name: str, hits: NDArray[Any]) -> dict[str, Any]:
+    return _figure(name, hits.mean(), intervals.of_share(hits))
+
+
+def _mean(name: str, values: NDArray[Any], is_probability: bool) -> dict[str, Any]:
+    low, high = intervals.of_mean(values)
+    ends = (max(low, 0.0), min(high, 1.0)) if is_probability else (low, high)
+    return _figure(name, values.mean(), ends)
+
+
+def _quality_intervals(
+    quality: Quality, truth: NDArray[Any], decisions: NDArray[Any], scores: NDArray[Any]
+) -> dict[str, intervals.Interval]:
+    """For each of the measures that rests on enough rows."""
+    measures, ends = quality.measures, {}
+    if quality.confusion is not None:
+        ends["accuracy"] = intervals.of_share(decisions == truth)
+        # The AUC rests on the rows of each class, and is no surer than for the rarest.
+        rarest = int(np.unique(truth, return_counts=True)[1].min())
+        if "auc" in measures and rarest >= MIN_ROWS:
+            ends["auc"] = intervals.of_auc(measures["auc"], rarest, len(truth) - rarest)
+        if "log_loss" in measures:
+            ends["log_loss"] = intervals.of_ratio(log_losses(scores, truth))
+    if "spearman" in measures:
+        ends["spearman"] = intervals.of_correlation(measures["spearman"], len(truth))
+    if "rmse" in measures:
+        errors = scores - truth
+        if "r2" in measures:
+            least, most = intervals.of_ratio(np.square(errors), np.square(truth - truth.mean()))
+            ends["r2"] = 1 - most, 1 - least
+        least, most = intervals.of_ratio(np.square(errors))
+        ends["rmse"] = least**0.5, most**0.5
+        ends["mae"], ends["bias"] = intervals.of_ratio(np.abs(errors)), intervals.of_mean(errors)
+    return ends
 
 
 def _changed_by(feature: int, evidence: Evidence) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_list_like, is_numeric_dtype
 
-from xai_torch.data.layouts import Table
+from xai_torch.data.layouts import Table, as_array
 from xai_torch.data.levels import MIN_ROWS
 from xai_torch.errors import InputError, listing, printable
 from xai_torch.models.box import BlackBox, encode
@@ -123,7 +123,7 @@ def ids_of(ids: Any, table: Table, role: str) -> list[Any]:
         if column is None:
             raise _absent("ids", ids, role, table)
         ids = column
-    if not is_list_like(ids) or np.ndim(ids) != 1:
+    if not is_list_like(ids) or as_array("`ids`", ids).ndim != 1:
         raise InputError("`ids` takes a column's name, or a list with a name for each row.")
     names = ids.tolist() if hasattr(ids, "tolist") else list(ids)
     return [None if pd.isna(name) else name for name in names]

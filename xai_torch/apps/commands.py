@@ -411,7 +411,9 @@ def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple
 def _check_ranking(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> Check:
     """A cutoff gives accuracy up on purpose, so that cannot show whether the model has learnt."""
     assert box.classes is not None
-    area = roc_auc_score(labels.to_numpy() == box.classes[1], box.predict_proba(rows)[:, 1])
+    # A model of margins has no `predict_proba`, but their sigmoids are in the same order.
+    scores = box.outputs.probabilities(Game(box).evaluate(encode(box, rows)))[:, 1]
+    area = roc_auc_score(labels.to_numpy() == box.classes[1], scores.cpu().numpy())
     return check_quality("area under the ROC curve", float(area), 0.5, len(rows))
 
 
@@ -431,7 +433,7 @@ def _split_notes(ready: _Prepared, options: Options) -> list[str]:
             f"{data:,} rows trained the model, {calibration:,} calibrate it and {test:,} test it"
         )
     else:
-        split = f"{data:,} rows stand for the data and {calibration:,} calibrate"
+        split = f"{data:,} rows are the reference data and {calibration:,} calibrate"
         notes.append(
             "The file's rows count as unseen by the model. If it was trained on them, "
             "its quality and the calibration are too hopeful."
@@ -442,7 +444,7 @@ def _split_notes(ready: _Prepared, options: Options) -> list[str]:
 
 def _remark(row: int, ready: _Prepared, options: Options) -> str:
     labels = ready.dataset.labels
-    remark = printable(f"In the data, {labels.name} is {labels.get(row, 'missing')}.")
+    remark = printable(f"In the file, {labels.name} is {labels.get(row, 'missing')}.")
     has_interval = "calibration" in options.chosen_methods
     no_test = ", so its interval is no test" if has_interval else ""
     if row in ready.calibration and has_interval:

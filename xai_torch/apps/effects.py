@@ -19,15 +19,16 @@ from xai_torch.rules.conditions import value_text
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
+from xai_torch.viz.dots import value_ranks
 from xai_torch.viz.places import places_of
 
 _MOST_ROWS, _ROWS_FOR_LARGE_TREES, _FEWEST_ROWS = 400, 150, 40
 # Model calls for the whole sample, and the background that a row gets where they are short.
-_CALLS, _LIGHT_BACKGROUND = 500_000, 24
+_CALLS, _LIGHT_BACKGROUND, _LEAST_BACKGROUND, _CALLS_A_PLAYER = 500_000, 24, 6, 4
 # The same where every row of a table is explained.
 _CALLS_FOR_ALL, _BACKGROUND_FOR_ALL = 100_000_000, 50
 _MANY_TREES = 300
-_MOST_DOTS, _DOTS_A_STRIP, _DOTTED_PLAYERS = 120, 3, 200
+_MOST_DOTS, _DOTS_A_STRIP = 120, 3
 # So small a share of the largest effect is none.
 _ROUNDING = 1e-6
 _SHOWN_LEVELS, _FEW_VALUES = 12, 12
@@ -53,7 +54,10 @@ def for_a_sample(shap: LogicSHAP, build: Callable[..., LogicSHAP]) -> tuple[Logi
     core = shap._box.core
     has_many_trees = isinstance(core, TreeEnsemble) and len(core.roots) > _MANY_TREES
     if has_many_trees or estimator.calls * _MOST_ROWS > 2 * _CALLS:
-        shap = _lighter(shap, build, _LIGHT_BACKGROUND, _CALLS // _MOST_ROWS)
+        # A wide table gives up background rows before it gives up its charts.
+        affordable = _CALLS // (_FEWEST_ROWS * _CALLS_A_PLAYER * len(shap._game.players))
+        background = min(max(affordable, _LEAST_BACKGROUND), _LIGHT_BACKGROUND)
+        shap = _lighter(shap, build, background, _CALLS // _MOST_ROWS)
     count = min(_MOST_ROWS, _CALLS // max(1, shap._solver.estimator.calls))
     return shap, count if count >= _FEWEST_ROWS else 0
 
@@ -61,7 +65,7 @@ def for_a_sample(shap: LogicSHAP, build: Callable[..., LogicSHAP]) -> tuple[Logi
 def _lighter(
     shap: LogicSHAP, build: Callable[..., LogicSHAP], background: int, calls: int
 ) -> LogicSHAP:
-    budget = max(4 * len(shap._game.players), calls // background)
+    budget = max(_CALLS_A_PLAYER * len(shap._game.players), calls // background)
     with warnings.catch_warnings():
         # The first explainer has given them.
         warnings.simplefilter("ignore")
@@ -93,7 +97,8 @@ def _domain(feature: Feature, codes: NDArray[np.float64]) -> Domain:
     step = max(step, 1.0) if feature.whole else step
     ends = math.floor(low / step) * step, math.ceil(high / step) * step
     span = float(f"{ends[0]:.12g}"), float(f"{ends[1]:.12g}")
-    return Domain([], span, has_missing, np.union1d(places_of(present, feature.whole), span))
+    places = np.union1d(places_of(present, feature.whole), span)
+    return Domain([], span, has_missing, places, (float(ordered[0]), float(ordered[-1])))
 
 
 def effects_of(
@@ -111,7 +116,7 @@ def effects_of(
     effects = Effects(quantity, len(values), sizes, is_sample, size)
     if domains and is_sample:
         codes = result.rows.cpu().numpy()
-        for player in effects.order[:_DOTTED_PLAYERS]:
+        for player in effects.order:
             first, *others = result.players.features[player]
             feature = None if others else result.schema.features[first]
             dots = _dots(feature, domains[first], codes[:, first], values[:, player], size)
@@ -128,9 +133,7 @@ def _dots(
 ) -> pd.DataFrame:
     """Means of at least `size` rows that are alike in the feature and in its Shapley value."""
     everyone, is_missing = np.arange(len(codes)), np.isnan(codes)
-    # Among the distinct values, so that the least is low however many rows have it.
-    places = pd.Series(codes).rank(method="dense") - 1
-    ranks = (places / max(1, places.max())).to_numpy()
+    ranks = value_ranks(codes)
     strata: list[tuple[str | None, NDArray[np.int64]]]
     if feature is None or feature.is_free:
         strata = [(OTHER, everyone)]
@@ -143,12 +146,14 @@ def _dots(
         present = everyone[~is_missing & ~is_infinite(codes)]
         strata = [(None, strip) for strip in _strips(present, codes, size)]
         strata.append((MISSING, everyone[is_missing]))
+    # An outlier would show in the mean of its dot.
+    places = codes if size == 1 or domain.span is None else codes.clip(*domain.span)
     lines = []
     for level, members in strata:
         for group in _parts(members[values[members].argsort(kind="stable")], size):
             line: dict[str, Any] = {"shapley": values[group].mean(), "level": level}
             if level is None:
-                line |= {"value": codes[group].mean(), "rank": ranks[group].mean()}
+                line |= {"value": places[group].mean(), "rank": ranks[group].mean()}
             lines.append(line)
     return pd.DataFrame(lines, columns=["shapley", "value", "rank", "level"])
 

@@ -25,6 +25,7 @@ from xai_torch.apps.checks import (
 )
 from xai_torch.apps.columns import CohortColumn, cohort_columns, ids_of, without_ids
 from xai_torch.apps.default_rows import every_row, varied_rows
+from xai_torch.apps.disclosure import Disclosure
 from xai_torch.apps.effects import for_all_rows
 from xai_torch.apps.label_check import read_by_labels, require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
@@ -35,6 +36,7 @@ from xai_torch.apps.reason_table import report_table
 from xai_torch.apps.report import Report
 from xai_torch.apps.skipping import has_many_pieces, skipped_parts
 from xai_torch.apps.statements import model_facts, model_record, on_added_triples, on_terms
+from xai_torch.apps.switches import region_switches
 from xai_torch.apps.tie_report import tie_findings
 from xai_torch.calibration.bounds import BoundsLike
 from xai_torch.calibration.local import CalibratedExplainer
@@ -68,6 +70,7 @@ from xai_torch.viz.findings import (
     Findings,
     RowFindings,
     TieFindings,
+    of_the_part,
 )
 from xai_torch.viz.what_if import what_if_of, why_not_embedded
 from xai_torch.wording import counted
@@ -341,7 +344,16 @@ def run(
         if setting.test or can_cross_validate(calibrated._task):
             reliability = calibrated.reliability(*setting.test or ())
     has_rules = bool(on_values or on_membership)
-    local, notes = _local_results(explainers, Encoded(encoded), setting, has_rules)
+    is_bag = box.schema.is_bag
+    others = []
+    if "reasons" in explainers and len(encoded) and not (is_bag or empty):
+        others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
+    disclosure = None
+    # A bag's results hold only its own entries.
+    if "reasons" in explainers and not (setting.explains_all or is_bag):
+        disclosure = Disclosure(box.schema, [whole.rows, *others], encoded)
+    local, notes = _local_results(explainers, Encoded(encoded), setting, has_rules, disclosure)
+    written = local if disclosure is None else disclosure.written(local)
     if "screening" not in skipped:
         # One of several logits means nothing alone, so they are decomposed together.
         has_logits = box.output == "logit" and box.outputs.width > 1
@@ -365,7 +377,6 @@ def run(
         checks += on_part("surrogate", [check_surrogate(surrogate)])
     if reliability is not None:
         checks += on_part("calibrated", [check_reliability(reliability)])
-    is_bag = box.schema.is_bag
     # The results on a bag have the columns in which the explained rows have entries.
     shown = next(iter(local.values())) if is_bag and local and len(encoded) else None
     if is_bag and shown is None:
@@ -377,11 +388,10 @@ def run(
         encoded if shown is None else shown.rows,
         raw,
         decisions,
-        local,
+        written,
         setting,
     )
     if "reasons" in explainers and len(encoded) and not (is_bag or empty):
-        others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
         reasons = local.get("widened", local["reasons"])
         called = [row.name for row in found]
         checks += on_part("reasons", reason_checks(explainers["reasons"], reasons, others, called))
@@ -401,6 +411,12 @@ def run(
             facts = (*box.outputs.cutoff_notes, *box.notes)
             sentences = [one for one in sentences if one not in facts]
             assumptions[PART_NAMES[method]] = list(dict.fromkeys(sentences))
+    of_part = partial(of_the_part, setting.split)
+    checks = [
+        replace(one, finding=of_part(one.finding), doubt=of_part(one.doubt)) for one in checks
+    ]
+    for heading in list(assumptions)[1:]:
+        assumptions[heading] = list(map(of_part, assumptions[heading]))
     overall = overall_findings(
         game,
         whole.rows,
@@ -412,6 +428,9 @@ def run(
         setting.test,
         [replace(column, data=column.data[labels]) for column in setting.cohorts],
         seed,
+    )
+    switches = (
+        region_switches(game, shap, local["shapley"], whole.rows) if "shapley" in local else []
     )
     answers = partial(_some_answers, game, whole.rows)
     findings = Findings(
@@ -442,14 +461,15 @@ def run(
             encoded,
             raw,
             targets,
-            None if is_bag else local.get("contrast"),
+            None if is_bag else written.get("contrast"),
         ),
+        switches=switches,
         split=dict(setting.split),
         **overall._asdict(),
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}
     parts |= {"screening": screening, "reliability": reliability}
-    parts["reason_table"] = report_table([row.name for row in found], local, explainers, phrases)
+    parts["reason_table"] = report_table([row.name for row in found], written, explainers, phrases)
     return Report(**parts, _findings=findings, _explainers=explainers)
 
 
@@ -481,7 +501,11 @@ def _caching(box: BlackBox) -> BlackBox:
 
 
 def _local_results(
-    explainers: Mapping[str, Any], rows: Encoded, setting: Setting, has_rules: bool
+    explainers: Mapping[str, Any],
+    rows: Encoded,
+    setting: Setting,
+    has_rules: bool,
+    disclosure: Disclosure | None,
 ) -> tuple[dict[str, Any], list[str]]:
     """Each part's result, and notes on any that could not be made."""
     local: dict[str, Any] = {}
@@ -501,6 +525,8 @@ def _local_results(
         notes.append("The model is costly, so no contrast was sought. PAXp.contrast finds one.")
     elif paxp is not None:
         contrast = paxp.contrast(rows, setting.fixed)
+        if disclosure is not None:
+            contrast = disclosure.with_round_changes(paxp, contrast)
         # A counterfactual's other players are not at the baseline, so it refutes no such reason.
         if local["reasons"].distribution != "baseline":
             local["reasons"] = shutting_out(paxp, local["reasons"], contrast)
@@ -508,6 +534,8 @@ def _local_results(
             notes.append("With so many rows, a reason gives its row's own values and no ranges.")
         elif not (why_no_ranges(paxp) or has_many_pieces(paxp._game) or paxp._by_entries):
             local["widened"] = paxp.widen(local["reasons"], contrast)
+            if disclosure is not None:
+                local["widened"] = disclosure.with_round_ends(local["widened"], paxp, contrast)
         local["contrast"] = contrast
     if "shapley" in explainers and has_rules:
         try:

@@ -70,13 +70,18 @@ def quality_of(box: BlackBox, answers: Scored, chosen: Any = slice(None)) -> Qua
     confusion = cells.reshape(count, count)
     measures = {"accuracy": float(confusion.trace() / len(truth))}
     present = np.unique(truth)
-    if len(present) > 1 and not box.core.gives_labels_alone:
+    if len(present) > 1 and not box.outputs.is_indicator:
         ranked = present[1:] if count == 2 else present
         measures["auc"] = float(np.mean([roc_auc_score(truth == k, scores[:, k]) for k in ranked]))
-    if not (box.outputs.is_margin or box.core.gives_labels_alone):
-        stated = scores[np.arange(len(truth)), truth].clip(_LEAST_PROBABILITY)
-        measures["log_loss"] = float(-np.log(stated).mean())
+    if not box.outputs.lacks_probabilities:
+        measures["log_loss"] = float(log_losses(scores, truth).mean())
     return Quality(len(truth), measures, float(confusion.sum(1).max() / len(truth)), confusion)
+
+
+def log_losses(probabilities: NDArray[np.float64], truth: NDArray[Any]) -> NDArray[np.float64]:
+    """`[n]` from `[n, classes]` and the true classes' indices."""
+    stated = probabilities[np.arange(len(truth)), truth].clip(_LEAST_PROBABILITY)
+    return np.asarray(-np.log(stated))
 
 
 def _regression_quality(truth: NDArray[Any], values: NDArray[Any], only_orders: bool) -> Quality:

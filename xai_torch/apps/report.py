@@ -117,7 +117,7 @@ class Report:
         blocks.append(list(map(printable, findings.ties.lines(_PRINTED_TIES))))
         noun = noun_of(findings.schema)
         for row in findings.rows[:_PRINTED_ROWS]:
-            blocks.append([f"{noun.capitalize()} {printable(row.name)}", str(row)])
+            blocks.append([f"{noun.capitalize()} {printable(row.name)}", findings.described(row)])
         if len(self) > _PRINTED_ROWS:
             blocks.append([f"... and {counted(len(self) - _PRINTED_ROWS, f'more {noun}')}"])
         failed = [check for check in findings.checks if not check.passed]

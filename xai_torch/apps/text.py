@@ -106,9 +106,10 @@ def explain_text(
         progress: Whether to show a progress bar; by default in a terminal or a notebook.
 
     Returns:
-        A `Report` of one row, with `shapley`, `screening`, `reasons` and `truncated`, and for a
-        language model `response` and `by_token`. If `sentence`, `pair` or `response` is a list, a
-        list of reports. Those three and `target` are each one for all, or one for each report.
+        A `Report` of one row, with `shapley`, `screening`, `reasons`, `reason_table` and
+        `truncated`, and for a language model `response` and `by_token`. If `sentence`, `pair` or
+        `response` is a list, a list of reports. Those three and `target` are each one for all, or
+        one for each report.
 
     Example:
         >>> report = xt.explain_text(classifier, tokenizer, "not bad")
@@ -183,15 +184,17 @@ def explain_text(
             job = jobs.pop(0)
             job.reader.advance = bar.update
             findings = job.of_response() if generates else job.of_classifier(case["target"])
-            reports.append(_report(findings))
+            reports.append(_report(findings, job.reason_table(findings)))
     return reports if is_list else reports[0]
 
 
-def _report(findings: Findings) -> TextReport:
+def _report(findings: Findings, table: pd.DataFrame) -> TextReport:
     shapley, reasons = highlights.parts_of(findings)
     local: dict[str, Any] = dict.fromkeys(LOCAL_PARTS)
     local |= {"reasons": reasons._as_batch(), "shapley": shapley._as_batch()}
-    return TextReport(findings.screening, **local, reliability=None, _findings=findings)
+    return TextReport(
+        findings.screening, **local, reliability=None, reason_table=table, _findings=findings
+    )
 
 
 def _require_no_tokens(delete: bool | None, **arguments: Any) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -13,7 +14,10 @@ from xai_torch.abductive.result import Reasons
 from xai_torch.abductive.words import WordSearch
 from xai_torch.anova.words import WordScreening, half_hidden, screen_words
 from xai_torch.apps.checks import check_draws, check_shapley, on_part
+from xai_torch.apps.phrases import Phrases
 from xai_torch.apps.quality import provenance_of
+from xai_torch.apps.reason_table import reason_table
+from xai_torch.apps.switches import CALLS_A_CALL, switches_of
 from xai_torch.core.game import Game
 from xai_torch.data.layouts import Encoded
 from xai_torch.devices import to_device
@@ -29,8 +33,9 @@ from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
 from xai_torch.shapley.tokens import TokenAttribution
 from xai_torch.verification.decision import SameDecision
+from xai_torch.viz.aggregates import Switches
 from xai_torch.viz.findings import LOCAL_PARTS, PART_NAMES, Check, Findings, RowFindings
-from xai_torch.viz.highlights import ResponseFindings, ResponseRow
+from xai_torch.viz.highlights import ResponseFindings, ResponseRow, text_recourse
 from xai_torch.wording import counted
 
 # Floating-point operations for one text by default: what one core does in about seven seconds.
@@ -85,7 +90,7 @@ class TextJob:
         box, budget = self.text.view(chosen.outputs), self._budget(flops)
         raw, decisions = Game(box).predictions(self.whole)
         label = box.outputs.labels(chosen.targets(decisions))[0]
-        shapley, screening, reasons, checks = self._explained(box, label, plain, budget)
+        shapley, screening, reasons, checks, switches = self._explained(box, label, plain, budget)
 
         is_classifier = box.classes is not None
         shown = Target(box.outputs, label, box.outputs.usual_scale)
@@ -104,7 +109,7 @@ class TextJob:
         setting = [f"A hidden {self.words.unit} is {reader.hiding}{how}."]
         if has_tokens and is_classifier and box.outputs.width > 1:
             setting.append("A class's logit is measured from the mean logit of all classes.")
-        return Findings(**self._findings(box, row, screening, checks, setting))
+        return Findings(**self._findings(box, row, screening, checks, setting), switches=[switches])
 
     def of_response(self) -> ResponseFindings:
         reader, unit = self.reader, self.words.unit
@@ -126,7 +131,7 @@ class TextJob:
         answers = Outputs("logit", 1, class_array([f"not {response}", response], 2))
         same_answer = self.text.view(answers, lambda raw: raw[:, -1:])
         is_greedy = bool(Game(same_answer).decisions(self.whole))
-        shapley, screening, reasons, checks = self._explained(
+        shapley, screening, reasons, checks, switches = self._explained(
             box, 0, plain, budget, same_answer if is_greedy else None
         )
         texts, sizes = reader.pieces
@@ -135,7 +140,9 @@ class TextJob:
             return torch.stack([part.sum(1) for part in raw[:, :-1].split(sizes, 1)], 1)
 
         each = self.text.view(Outputs("value", len(texts)), by_piece)
-        by_token = _shapley_values(each, list(range(len(texts))), budget, self.settings.seed)
+        by_token = _shapley_values(
+            _explainer(each, budget, self.settings.seed), list(range(len(texts)))
+        )
         named: dict[str, Any] = {
             "target": np.array(texts, object),
             "quantity": 'the log-probability of "{}"',
@@ -157,9 +164,26 @@ class TextJob:
         ]
         return ResponseFindings(
             **self._findings(box, row, replace(screening, quantity=_RESPONSE), checks, setting),
+            switches=[switches],
             response=response,
             by_token=TokenAttribution(**vars(by_token) | named),
         )
+
+    def reason_table(self, findings: Findings) -> pd.DataFrame:
+        """The one line of the findings that this job has given."""
+        (row,) = findings.rows
+        assert row.shapley is not None
+        batch = row.shapley._as_batch()
+        table = reason_table(batch, self._shap, findings.outputs, None, Phrases({}))
+        table.insert(0, "id", row.name)
+        if isinstance(findings, ResponseFindings):
+            table["decision"] = pd.array([findings.response], "string")
+        if recourse := text_recourse(findings):
+            words, outcome = recourse
+            table.loc[0, "recourse"] = f"{outcome}: {', '.join(words)}" if words else outcome
+        if self.cautions:
+            table.loc[0, "caution"] = " ".join([*self.cautions, *table["caution"].dropna()])
+        return table
 
     def _budget(self, flops: float) -> int:
         """The user's, or the default if a call costs `flops`."""
@@ -182,8 +206,8 @@ class TextJob:
 
     def _explained(
         self, box: BlackBox, label: Any, plain: Tensor, budget: int, decider: BlackBox | None = None
-    ) -> tuple[Attribution, WordScreening, Reasons, list[Check]]:
-        """The three results, and the checks of them.
+    ) -> tuple[Attribution, WordScreening, Reasons, list[Check], Switches]:
+        """The three results, the checks of them, and the answers for the page's what-if.
 
         Args:
             plain: The outputs on the whole text, from a call of their own.
@@ -191,7 +215,8 @@ class TextJob:
         """
         whole, seed, unit = self.whole, self.settings.seed, self.words.unit
         game, players = Game(box, target=label), whole.shape[1]
-        shapley = _shapley_values(box, [label], budget, seed)
+        self._shap = shap = _explainer(box, budget, seed)
+        shapley = _shapley_values(shap, [label])
         start = f"The values start from the text with every {unit} {self.reader.hiding}."
         if self.words.pair_start is not None and self.reader.hiding == "masked":
             start += " A model may take masks in both texts for a match."
@@ -203,7 +228,7 @@ class TextJob:
         losses = game.target.columns(raw) - game.target.columns(without)
         column = int(game.target.targets(decisions))
         support = shapley.values[0].abs()
-        order = _weightiest(support, losses[:, column].abs())
+        order = strongest = _weightiest(support, losses[:, column].abs())
 
         is_frugal = not shapley.exact and budget < _SEARCHING_BUDGET
         known = self.text.known_rows() if is_frugal else None
@@ -220,7 +245,7 @@ class TextJob:
             else:
                 # The same variants again, so this costs no call of the model.
                 decided = box.outputs.labels(decisions).tolist()
-                support = _shapley_values(box, decided, budget, seed).values[0]
+                support = _shapley_values(shap, decided).values[0]
             order = _weightiest(support, losses[:, int(decisions)])
             decision = SameDecision(box)
         else:
@@ -241,7 +266,17 @@ class TextJob:
         predictions = game.target.vector(plain)[:, 0]
         adds_up = check_shapley(shapley, predictions, self.reader.epsilon, "The start")
         checks += on_part("shapley", [adds_up])
-        return shapley, screening, reasons, checks
+        # Exact values have run every variant, and each word was hidden alone above.
+        switches = switches_of(
+            Game(box, target=label, scale=box.outputs.usual_scale),
+            whole[0],
+            torch.zeros_like(whole),
+            strongest.tolist(),
+            2**players if shapley.exact else budget // CALLS_A_CALL,
+            f"it is then {self.reader.hiding}",
+            has_singles=True,
+        )
+        return shapley, screening, reasons, checks, switches
 
     def _findings(
         self,
@@ -291,13 +326,13 @@ def _local_parts(shapley: Attribution, reasons: Reasons) -> dict[str, Any]:
     return dict.fromkeys(LOCAL_PARTS) | {"reasons": reasons[0], "shapley": shapley[0]}
 
 
-def _shapley_values(box: BlackBox, labels: list[Any], budget: int, seed: int) -> Attribution:
-    """From the text with no word to the whole text, with a row for each of the `labels`."""
+def _explainer(box: BlackBox, budget: int, seed: int) -> LogicSHAP:
+    """From the text with no word to the whole text."""
     words = len(box.schema.features)
     # The estimator needs so many. In a long text, the pairs and the reason need not follow it.
     budget = max(budget, 4 * words)
     ends = torch.arange(2.0, dtype=torch.float64, device=box.device)[:, None].repeat(1, words)
-    shap = LogicSHAP(
+    return LogicSHAP(
         box,
         Encoded(ends),
         background=Encoded(ends[:1]),
@@ -305,7 +340,13 @@ def _shapley_values(box: BlackBox, labels: list[Any], budget: int, seed: int) ->
         random_state=seed,
         progress=False,
     )
-    return shap.explain(Encoded(ends[1:].repeat(len(labels), 1)), target=labels)
+
+
+def _shapley_values(shap: LogicSHAP, labels: list[Any]) -> Attribution:
+    """The whole text's, with a row for each of the `labels`."""
+    shape = len(labels), len(shap._box.schema.features)
+    rows = torch.ones(shape, dtype=torch.float64, device=shap._box.device)
+    return shap.explain(Encoded(rows), target=labels)
 
 
 def _weightiest(shares: Tensor, losses: Tensor) -> Tensor:

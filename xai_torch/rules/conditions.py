@@ -17,11 +17,14 @@ from xai_torch.data.infinities import INFINITY, decoded_number
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.errors import printable
+from xai_torch.wording import counted
 
 _SHOWN_MEMBERS, _SHOWN_CHARACTERS = 4, 80
 _HALF_WAY = 0.49
 # A model parts 0 from other values at the float next to it, or LightGBM at 1e-35.
 _ALMOST_ZERO = 2e-35
+# In a report, this stands for each level that could identify someone.
+RARE_VALUE = "(a rare value)"
 
 
 def value_text(feature: Feature, code: float) -> str:
@@ -147,10 +150,10 @@ def describe_box(
             return f"{name} is as here, or one of {len(codes) - 1:,} others{or_missing}"
         others = [code for code in range(count) if not box.holds(code)]
         if len(others) + 1 < len(codes) and codes[-1] < count:
-            but = f" but {' or '.join(quoted(feature, code) for code in others)}" if others else ""
+            but = f" but {_alternatives(feature, others)}" if others else ""
             return f"{name} is any level{but}{',' if box.missing and but else ''}{or_missing}"
         if len(codes) > 1:
-            return f"{name} is {' or '.join(quoted(feature, code) for code in codes)}{or_missing}"
+            return f"{name} is {_alternatives(feature, codes)}{or_missing}"
         return describe(feature, codes[0]) + or_missing
     if not box.low < box.high:
         return describe_exactly(feature, value) + (or_missing if box.has_numbers else "")
@@ -163,6 +166,13 @@ def describe_box(
         return f"{name} {upper}{or_missing}"
     equal, low = _bound(feature, box.low, -1, innermost[0], least_digits)
     return (f"{low} <{equal} {name} {upper}" if upper else f"{name} >{equal} {low}") + or_missing
+
+
+def _alternatives(feature: Feature, codes: list[int]) -> str:
+    named = [quoted(feature, code) for code in codes if feature.decode(code) is not RARE_VALUE]
+    if len(named) < len(codes):
+        named.append(counted(len(codes) - len(named), "rare value"))
+    return " or ".join(named)
 
 
 def _bound(

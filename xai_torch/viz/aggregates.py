@@ -35,8 +35,8 @@ class Effects:
         sizes: `[players]` the mean absolute value.
         is_sample: Whether the rows stand for the data, or are the explained ones.
         rows_a_dot: The fewest rows that a dot is the mean of.
-        dots: For each leading player, a line for each dot: its `shapley` value, and either the
-            feature's `value` and its `rank` from 0 to 1, or a `level`.
+        dots: For each player with an effect, a line a dot: its `shapley` value, and either
+            the feature's `value` and its `rank` from 0 to 1, or a `level`.
     """
 
     quantity: str
@@ -58,8 +58,10 @@ class Cohorts:
 
     Attributes:
         quantity, target: What is averaged, and the class that rates are of.
-        groups: A line for each cohort, with the figures that could be measured.
+        groups: A line for each cohort, with the figures that could be measured. A figure's 95%
+            interval is in the columns with its name and `_low` or `_high`.
         effects: `[cohorts, players]` mean Shapley values; NaN for too few rows.
+        margins: Half the widths of their 95% intervals.
         player: The column's own, or None if the model does not read it.
         changed: The share of decisions that change when the column gets another row's value. For
             a regressor, the mean absolute change.
@@ -70,6 +72,7 @@ class Cohorts:
     target: str
     groups: pd.DataFrame
     effects: NDArray[np.float64] | None
+    margins: NDArray[np.float64] | None
     player: int | None
     changed: float | None
 
@@ -82,12 +85,14 @@ class Domain:
         levels: The codes of a category's levels that identify nobody.
         span: A number's usual range, rounded outward.
         places: The rising numbers that a knot may be shown as. None is a few rows' own value.
+        ends: The least and the greatest number. They limit what is shown, and are never written.
     """
 
     levels: list[int]
     span: tuple[float, float] | None
     has_missing: bool
     places: NDArray[np.float64] = field(default_factory=lambda: np.zeros(1))
+    ends: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,3 +121,21 @@ class WhatIf:
     outputs: list[list[float]]
     targets: list[int]
     recourses: list[dict[str, Any] | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Switches:
+    """The model's own answers for one input with some of its players hidden.
+
+    Attributes:
+        hiding: What happens to a hidden player, as in `it is then deleted`.
+        names: By player. The first `combined` are hidden in all combinations, the others alone.
+        hidden, scores, decisions: For each variant. The first hides nothing.
+    """
+
+    hiding: str
+    names: dict[int, str]
+    combined: int
+    hidden: list[list[int]]
+    scores: list[float]
+    decisions: list[Any] | None

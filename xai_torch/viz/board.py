@@ -74,7 +74,7 @@ def _texts(findings: Findings) -> dict[str, list[str]]:
     if findings.ties.lines():
         texts["overall/ties"] = findings.ties.lines()
     rows = enumerate(findings.rows[:_WORDED_ROWS])
-    return texts | {f"{_row_tag(i, row.name)}/words": [str(row)] for i, row in rows}
+    return texts | {f"{_row_tag(i, row.name)}/words": [findings.described(row)] for i, row in rows}
 
 
 def _scalars(findings: Findings) -> dict[str, float]:

@@ -20,10 +20,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES
 from xai_torch.viz.fonts import settle_texts
 from xai_torch.wording import aligned, counted
 
-RAISES, LOWERS, NEUTRAL, INK = "#c8552d", "#2f6db0", "#5f7f94", "#22272e"
 BARS, OVERALL_BARS = 8, 12
 _WIDTH, PICTURE_WIDTH, _MARGIN = 4.3, 3.0, 0.1
 _GROUP_VALUES = re.compile(r" \([^()]* = [^()]*\)")

@@ -20,9 +20,10 @@ from xai_torch.shapley.result import (
     impossible_wording,
     largest_changes,
 )
+from xai_torch.viz.aggregates import Switches
 from xai_torch.viz.findings import Findings, RowFindings
-from xai_torch.viz.highlights import shortened
-from xai_torch.viz.summary import words_of
+from xai_torch.viz.highlights import shortened, text_recourse
+from xai_torch.viz.summary import plain_quantity, words_of
 from xai_torch.wording import aligned, counted, number, plus_minus
 
 _STEPS, _WEIGHTS, _NAMED = 8, 5, 4
@@ -45,10 +46,9 @@ class Step(NamedTuple):
     kind: str
 
 
-def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
+def card_of(findings: Findings, row: RowFindings, switches: Switches | None) -> dict[str, Any]:
     """The values that templates/card.html is filled with."""
-    is_probability = row.decision is not None and row.quantity.startswith("P(")
-    prediction = f"{row.prediction:.3f}" if is_probability else number(row.prediction, 4)
+    prediction = _score_text(row, row.prediction)
     card: dict[str, Any] = {"row": row, "prediction": prediction, "cells": []}
     card["name"] = printable(row.name)
     # The elements of an image or a sequence are too many to list, and say little.
@@ -66,6 +66,8 @@ def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
     if row.contrast is not None:
         card["changes"], card["outcome"] = contrast_wording(row.contrast)
         card["were"] = _present_values(row.contrast, card["cells"])
+    if findings.words is not None and (recourse := text_recourse(findings)):
+        card["changes"], card["outcome"] = recourse
     shown = np.arange(len(card["cells"]))[findings.schema.shown_features(row.row)]
     card["cells"] = [card["cells"][j] for j in shown]
     if row.shapley is not None:
@@ -75,7 +77,14 @@ def card_of(findings: Findings, row: RowFindings) -> dict[str, Any]:
         card["rules_story"], card["ruled"] = _rules_story(row.comparison), _ruled(row.comparison)
     if row.calibrated is not None:
         card["estimate"], card["weights"] = estimate(row.calibrated), _weights(row.calibrated)
+    if switches is not None:
+        card["switches"] = _switches(findings, row, switches)
     return card | _agreement(findings, row)
+
+
+def _score_text(row: RowFindings, score: float) -> str:
+    is_probability = row.decision is not None and row.quantity.startswith("P(")
+    return f"{score:.3f}" if is_probability else number(score, 4)
 
 
 def waterfall(row: Attribution, origin: str) -> list[Step]:
@@ -111,6 +120,27 @@ def _start(findings: Findings, row: Attribution) -> str:
     if not row._is_sure.any():
         sentence += f" No {words['part']} moves it by more than the error of sampling."
     return sentence
+
+
+def _switches(findings: Findings, row: RowFindings, switches: Switches) -> dict[str, Any]:
+    """What templates/switches.html is filled with."""
+    quantity = plain_quantity(findings, row.quantity)
+    start = f"{quantity[0].upper()}{quantity[1:]}: {_score_text(row, row.prediction)}"
+    players, answers = list(switches.names), []
+    for place, hidden in enumerate(switches.hidden):
+        text = f"{start} → {_score_text(row, switches.scores[place])}" if hidden else start
+        is_flipped = False
+        if switches.decisions is not None:
+            is_flipped = switches.decisions[place] != switches.decisions[0]
+            decision = printable(row.class_slot.format(switches.decisions[place]))
+            text += f". {'The decision becomes' if is_flipped else 'Decision:'} {decision}"
+        ticks = [player in hidden for player in players[: switches.combined]]
+        answers.append({"text": text, "is_flipped": is_flipped, "ticks": ticks})
+    names = [shortened(printable(name)) for name in switches.names.values()]
+    count = 2**switches.combined
+    singles = list(zip(names[switches.combined :], answers[count:], strict=True))
+    shown = {"names": names[: switches.combined], "answers": answers[:count], "singles": singles}
+    return {"hiding": switches.hiding, **shown}
 
 
 def _weights(row: CalibratedExplanation) -> list[tuple[str, str, str]]:
@@ -156,10 +186,12 @@ def _leader(values: list[float], breaks: list[float] | None = None) -> int | Non
 def _present_values(row: Contrast, cells: list[tuple[str, str]]) -> list[str]:
     """For each player that a contrast changes, what its changed features are now, if listed."""
     is_changed = differs(row.witnesses, row.rows).tolist()
-    return [
-        ", ".join(cells[j][1] for j in members if cells and is_changed[j])
-        for members in compress(row.players.features, row.mask.tolist())
-    ]
+    texts = []
+    for members in compress(row.players.features, row.mask.tolist()):
+        # A player whose new values are withheld shows no change.
+        changed = [j for j in members if is_changed[j]] or members
+        texts.append(", ".join(cells[j][1] for j in changed if cells))
+    return texts
 
 
 def _ruled(row: Comparison) -> list[tuple[str, str, str]]:

@@ -39,11 +39,7 @@ from xai_torch.shapley.tokens import TokenAttribution
 from xai_torch.viz import concepts, interactions, regions, shapley, terms, text
 from xai_torch.viz.canvas import (
     BARS,
-    INK,
-    LOWERS,
-    NEUTRAL,
     OVERALL_BARS,
-    RAISES,
     Chart,
     bar_chart,
     column_means,
@@ -53,8 +49,9 @@ from xai_torch.viz.canvas import (
     tick_text,
     wrapped,
 )
+from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES
 from xai_torch.viz.faithfulness import curves_chart
-from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings
+from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, WithheldContrast, is_withheld
 from xai_torch.viz.images import image_chart, is_picture
 from xai_torch.wording import aligned, counted, number, term_name
 
@@ -226,7 +223,8 @@ def _contrast_chart(result: Contrast) -> Chart:
     options = each_option(result[0])
     outcome = contrast_wording(options[0])[1]
     if len(options) == 1:
-        return _conditions_chart(outcome, moves(options[0]) or ["No contrast"])
+        changes = contrast_wording(options[0])[0] if is_withheld(options[0]) else moves(options[0])
+        return _conditions_chart(outcome, changes or ["No contrast"])
     cards = []
     for place, option in enumerate(options):
         lines = [wrapped(text, 56, 2) for text in moves(option)]
@@ -409,6 +407,7 @@ _CHARTS: dict[type, Any] = {
     TermContributions: terms.terms_chart,
     Reasons: _reasons_chart,
     Contrast: _contrast_chart,
+    WithheldContrast: _contrast_chart,
     Enumeration: _enumeration_chart,
     Attribution: shapley.bars,
     Interactions: interactions.matrix,
@@ -426,3 +425,4 @@ _PICTURES: dict[type, tuple[Any, str | None]] = {
     Reasons: (regions.reason_chart, "Share of the reasons that hold it"),
     Contrast: (regions.contrast_chart, "Share of the contrasts that change it"),
 }
+_PICTURES[WithheldContrast] = _PICTURES[Contrast]

@@ -8,10 +8,13 @@ from matplotlib.axes import Axes
 from pandas.api.types import is_hashable, is_list_like
 from torch import Tensor
 
+from xai_torch.data.layouts import as_array
 from xai_torch.errors import InputError
-from xai_torch.viz.canvas import BARS, INK, Chart, draw_legend, legend_height, lined_chart
+from xai_torch.viz.canvas import BARS, Chart, draw_legend, legend_height, lined_chart
 from xai_torch.viz.dependence import Weighted, column_named, weights_of
+from xai_torch.viz.dots import INK
 from xai_torch.viz.findings import Findings
+from xai_torch.viz.intervals import margins
 from xai_torch.viz.shapley import Numbers, quantity_of
 from xai_torch.viz.splits import COLOURS, Split
 
@@ -21,7 +24,7 @@ def cohorts_chart(batch: Weighted, cohorts: Any) -> Chart:
     column, split = _split(batch, cohorts)
     noun, weights = weights_of(batch)
     members = [split.ids == place for place in range(len(split.names))]
-    means = np.array([weights[rows].mean(0) for rows in members])
+    means = np.array([(weights[rows].mean(0), margins(weights[rows])) for rows in members])
     names = [
         f"{name} (n = {rows.sum():,})" for name, rows in zip(split.names, members, strict=True)
     ]
@@ -33,14 +36,15 @@ def report_cohort_charts(findings: Findings, quantity: str, column: Any) -> list
     """The report's own breakdowns, by one `column` or by all. Those rest on more than its rows."""
     charts = []
     for found in findings.cohorts:
-        if found.effects is None or not (column is None or str(column) == found.column):
+        is_wanted = column is None or str(column) == found.column
+        if found.effects is None or found.margins is None or not is_wanted:
             continue
         # A cohort of too few rows has no means. Of many, the largest are drawn.
         has_means = np.asarray(np.isfinite(found.effects).all(1))
         sizes = found.groups["rows"].where(has_means).dropna()
         shown = sorted(sizes.nlargest(len(COLOURS)).index)
         names = [str(name) for name in found.groups["cohort"].iloc[shown]]
-        means, colours = found.effects[shown], COLOURS[: len(shown)]
+        means, colours = np.stack([found.effects, found.margins], 1)[shown], COLOURS[: len(shown)]
         title = found.column
         if len(shown) < len(found.groups):
             title += f", for {len(shown)} of {len(found.groups)} cohorts"
@@ -63,7 +67,7 @@ def _split(batch: Weighted, cohorts: Any) -> tuple[str, Split]:
         feature = batch.schema.features[column]
         return feature.name, Split.of_feature(feature, batch.rows[:, column].cpu().numpy(), most)
     labels = cohorts.tolist() if isinstance(cohorts, Tensor) else cohorts
-    if np.ndim(labels) != 1 or len(labels) != len(batch):
+    if as_array("`cohorts`", labels).ndim != 1 or len(labels) != len(batch):
         raise InputError(
             f"`cohorts` is a column's name, or a label for each of the {len(batch):,} rows. This "
             f"has the shape {list(np.shape(labels))}."
@@ -79,10 +83,11 @@ def _means_chart(
     column: str,
     cohorts: Sequence[str],
     players: Sequence[str],
-    means: Numbers,
+    estimates: Numbers,
     colours: Sequence[str],
 ) -> Chart:
-    """Of `means` `[cohorts, players]`, the players that move some cohort most."""
+    """The players that move some cohort most, from `[cohorts, 2, players]` means and margins."""
+    means, errors = estimates[:, 0], estimates[:, 1]
     shown = np.argsort(-np.abs(means).max(0), kind="stable")[:BARS]
     thickness = 0.8 / len(cohorts)
 
@@ -90,10 +95,12 @@ def _means_chart(
         for place, colour in enumerate(colours):
             heights = np.arange(len(shown)) - 0.4 + thickness * (place + 0.5)
             axes.barh(heights, means[place, shown], thickness, color=colour)
+            ends = means[place, shown] + [[-1], [1]] * errors[place, shown]
+            axes.hlines(heights, *ends, color=INK, linewidth=0.8)
         axes.axvline(0, color=INK, linewidth=0.7)
         draw_legend(axes, "", cohorts, colours, "s")
 
-    title, label = f"Mean {noun}s by {column}", f"Mean change in {quantity}"
+    title, label = f"Mean {noun}s by {column}", f"Mean change in {quantity}, with 95% intervals"
     names = [players[j] for j in shown]
     chart = lined_chart(title, label, names, [], draw, least_lines=(len(cohorts) + 2) // 2)
     room = legend_height(cohorts, has_title=False)

@@ -11,17 +11,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from xai_torch.evaluation.concept_report import ConceptReport, leakage_wording
 from xai_torch.evaluation.interventions import POLICIES, InterventionCurve
 from xai_torch.viz.canvas import (
-    INK,
-    LOWERS,
-    NEUTRAL,
     OVERALL_BARS,
-    RAISES,
     Chart,
     bar_chart,
     draw_colour_bar,
     lined_chart,
     wrapped,
 )
+from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES
 
 _STYLES = {"random": (NEUTRAL, ":"), "uncertainty": (LOWERS, "-"), "shapley": (RAISES, "--")}
 _SHARES = LinearSegmentedColormap.from_list("shares", ["white", INK])

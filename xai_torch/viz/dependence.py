@@ -15,8 +15,6 @@ from xai_torch.data.infinities import is_infinite
 from xai_torch.errors import InputError, listing
 from xai_torch.shapley.result import Attribution
 from xai_torch.viz.canvas import (
-    INK,
-    NEUTRAL,
     Chart,
     draw_colour_bar,
     draw_legend,
@@ -24,6 +22,7 @@ from xai_torch.viz.canvas import (
     tick_text,
     wrapped,
 )
+from xai_torch.viz.dots import INK, NEUTRAL
 from xai_torch.viz.shapley import LOW_TO_HIGH, VECTOR_DOTS, Numbers, quantity_of
 from xai_torch.viz.splits import COLOURS, PALE, Split
 from xai_torch.viz.terms import tick_name

@@ -5,7 +5,8 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from xai_torch.errors import InputError
 from xai_torch.evaluation.result import Faithfulness
-from xai_torch.viz.canvas import LOWERS, RAISES, Chart, tick_text, wrapped
+from xai_torch.viz.canvas import Chart, tick_text, wrapped
+from xai_torch.viz.dots import LOWERS, RAISES
 from xai_torch.viz.shapley import quantity_of
 from xai_torch.wording import counted, number
 

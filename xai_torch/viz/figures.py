@@ -4,8 +4,8 @@ Users' words stand only in data, in explicit domains and in axis titles. No fiel
 them, so none of them reaches an expression.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,22 +20,24 @@ from xai_torch.errors import printable
 from xai_torch.nim.result import Shape
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
+from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES, swarm_offsets
 from xai_torch.viz.highlights import shortened
 from xai_torch.viz.places import around, nearest
+from xai_torch.viz.tables import Cell, Table
 from xai_torch.wording import aligned, number, term_name
 
 if TYPE_CHECKING:
     from xai_torch.viz.canvas import Chart
 
 Spec = dict[str, Any]
-RAISES, LOWERS, NEUTRAL, INK, GREY = "#c8552d", "#2f6db0", "#5f7f94", "#22272e", "#a5aeb7"
+GREY = "#a5aeb7"
 SWARMS, MAPPED_PLAYERS = 12, 12
 _LEVEL_COLOURS = (
     *("#1b9e77", "#e6ab02", "#7b52ab", "#e7549c", "#17b2cf", "#8c5a2b"),
     *("#8fb82e", "#22272e", "#f2915a", "#b9a0e0", "#0b5c4a", "#8e1f4f"),
 )
 _WIDTH, _HEIGHT, _LINE, _SWARM_HEIGHT = 440, 210, 26, 50
-_LABEL, _TITLE, _LEVELS, _NODES, _CURVES, _SWARM_BINS = 130, 52, 12, 10, 4, 70
+_LABEL, _TITLE, _LEVELS, _NODES, _CURVES, _COLUMNS = 130, 52, 12, 10, 4, 6
 _FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 _CONFIG = {
     "aria": False,
@@ -71,17 +73,55 @@ _OWN_COLOUR = {"color": {"field": "colour", "type": "nominal", "scale": None}}
 
 @dataclass(frozen=True, eq=False)
 class Figure:
-    """A Vega-Lite `spec`, or for a picture a matplotlib `chart`."""
+    """A Vega-Lite `spec`, or for a picture a matplotlib `chart`.
+
+    Attributes:
+        table: Its gist in numbers, for a reader to whom it is not drawn.
+    """
 
     title: str
     spec: Spec | None = None
     chart: "Chart | None" = None
+    table: Table | None = None
 
 
-def _figure(title: str, layers: list[Spec], height: float, **meta: Any) -> Figure:
+def _figure(
+    title: str, layers: list[Spec], height: float, table: Table | None = None, **meta: Any
+) -> Figure:
     spec = {"layer": layers, "width": _WIDTH, "height": height, "config": _CONFIG}
     spec |= {"autosize": {"type": "fit-x", "contains": "padding"}, "usermeta": meta}
-    return Figure(printable(title), spec)
+    return Figure(printable(title), spec, table=table)
+
+
+def _table(corner: str, headings: Sequence[str], lines: Mapping[str, Sequence[float]]) -> Table:
+    largest = max(abs(value) for line in lines.values() for value in line)
+    cells = [
+        (name, [Cell(aligned(value, largest, signed=True)) for value in line])
+        for name, line in lines.items()
+    ]
+    return Table([printable(corner), *headings], cells)
+
+
+def _dependence_table(dots: pd.DataFrame, name: str, feature: Feature | None) -> Table:
+    """The dots of each level, or of a few ranges of a number."""
+    numbers, groups = dots.dropna(subset="value").sort_values("value"), {}
+    if feature is not None and len(numbers):
+        # Equal values stay together.
+        ranges = np.ceil(numbers["value"].rank(method="dense", pct=True) * _COLUMNS)
+        for _, group in numbers.groupby(ranges):
+            ends = group["value"].iloc[[0, -1]].tolist()
+            groups[" to ".join(dict.fromkeys(_place_text(feature, end) for end in ends))] = group
+    groups |= {str(level): group for level, group in dots.groupby("level", sort=False)}
+    values = [group["shapley"].to_numpy(float) for group in groups.values()]
+    figures = np.array([(one.max(), one.mean(), one.min()) for one in values]).T.tolist()
+    return _table(
+        name, list(groups), dict(zip(("Highest", "Mean", "Lowest"), figures, strict=True))
+    )
+
+
+def _place_text(feature: Feature, code: float) -> str:
+    """Of a mean of several values."""
+    return number(code, 4) if feature.datetime is None else value_text(feature, round(code, 0))
 
 
 def _layer(lines: Sequence[Spec] | str, mark: Spec, **encoding: Any) -> Spec:
@@ -143,17 +183,12 @@ def _rank_colour(rank: float) -> str:
 
 def beeswarm(effects: Effects, names: Sequence[str]) -> Figure:
     players = list(effects.dots)[:SWARMS]
-    values = np.concatenate([effects.dots[j]["shapley"].to_numpy(float) for j in players])
-    step = float(np.ptp(values)) / _SWARM_BINS if len(values) and np.ptp(values) else 1.0
+    offsets = swarm_offsets([effects.dots[j]["shapley"].to_numpy(float) for j in players])
     points, headings, largest = [], [], float(effects.sizes.max())
     for line, player in enumerate(players):
         dots, name = effects.dots[player], shortened(printable(names[player]), 40)
         colours, link = level_colours(dots), f"feature-{player}"
-        # Dots at about one value pile up, to each side in turn.
-        places = dots.groupby((dots["shapley"].astype(float) / step).round()).cumcount().to_numpy()
-        heights = (places + 1) // 2 * (-1) ** places
-        heights = heights * min(0.085, 0.26 / np.abs(heights).max(initial=1))
-        for dot, height in zip(dots.to_dict("records"), heights, strict=True):
+        for dot, height in zip(dots.to_dict("records"), 0.26 * offsets[line], strict=True):
             is_level = dot["level"] in colours
             points.append(
                 {
@@ -184,7 +219,7 @@ def dependence(effects: Effects, player: int, name: str, feature: Feature | None
     """A feature's values against their Shapley values. The script adds the explained rows."""
     dots, title = effects.dots[player], f"Dependence plot of {name}"
     amount = _amount("shapley", f"Change in {effects.quantity}")
-    numbers = dots.dropna(subset="value")
+    numbers, table = dots.dropna(subset="value"), _dependence_table(dots, name, feature)
     dot = {"type": "circle", "size": 34, "opacity": 0.65}
     ring = {"type": "point", "size": 60, "color": INK, "strokeWidth": 1.4, "cursor": "pointer"}
     if feature is None or numbers.empty:
@@ -200,7 +235,7 @@ def dependence(effects: Effects, player: int, name: str, feature: Feature | None
             _layer("rows", ring, x=amount, y=y, **_TIP),
         ]
         height = max(3, len(colours)) * _LINE * 1.3
-        return _figure(title, layers, height, player=player, levels=list(colours))
+        return _figure(title, layers, height, table, player=player, levels=list(colours))
     values = numbers["value"].to_numpy(float) * (milliseconds(feature) or 1)
     digits = 3 - int(np.floor(np.log10(np.ptp(values) or 1)))
     lines = [
@@ -214,7 +249,7 @@ def dependence(effects: Effects, player: int, name: str, feature: Feature | None
     ]
     if len(numbers) < len(dots):
         layers += _when_missing(float(dots["shapley"][dots["value"].isna()].mean()), amount)
-    return _figure(title, layers, _HEIGHT, player=player)
+    return _figure(title, layers, _HEIGHT, table, player=player)
 
 
 def _when_missing(value: float, y: Spec) -> list[Spec]:
@@ -259,7 +294,9 @@ def shape_of_one(shape: Shape, domain: Domain | None) -> Figure | None:
         names = [value_text(feature, code) for code in shape.knots[0][nodes]]
         if has_missing:
             names, nodes = [*names, MISSING], np.append(nodes, -1)
-        return bars(title, _effect(shape), names, shape.values[nodes, shape.outputs[0]].tolist())
+        effects = shape.values[nodes, shape.outputs[0]].tolist()
+        table = _table(feature.name, names, {printable(_effect(shape)): effects})
+        return replace(bars(title, _effect(shape), names, effects), table=table)
     outputs = shape.outputs[:_CURVES]
     classes = [printable(shape.labels[output]) for output in outputs]
     knots, unit = shape.knots[0][nodes], milliseconds(feature) or 1
@@ -281,7 +318,15 @@ def shape_of_one(shape: Shape, domain: Domain | None) -> Figure | None:
     layers = [_zero("y"), _layer(lines, mark, x=_along(feature), y=y, color=colour)]
     if has_missing and len(outputs) == 1:
         layers += _when_missing(float(shape.values[-1, outputs[0]]), y)
-    return _figure(title, layers, _HEIGHT)
+    few = np.unique(nearest(np.linspace(places[0], places[-1], _COLUMNS), places))
+    headings = [value_text(feature, place) for place in few.tolist()]
+    curves = {}
+    for output in outputs:
+        curve = np.interp(few, knots, shape.values[nodes, output]).tolist()
+        name = printable(f"Effect on {shape.quantity.format(shape.labels[output])}")
+        curves[name] = [*curve, shape.values[-1, output]] if has_missing else curve
+    table = _table(feature.name, [*headings, MISSING] if has_missing else headings, curves)
+    return _figure(title, layers, _HEIGHT, table)
 
 
 def _side(shape: Shape, axis: int, domain: Domain | None) -> dict[str, int]:
@@ -325,7 +370,9 @@ def shape_of_pair(shape: Shape, domains: Sequence[Domain | None]) -> Figure | No
     x = _labels("x", list(sides[1]), names[1], labelAngle=-40, labelLimit=100)
     y = _labels("y", upward, names[0])
     layer = _layer(cells, {"type": "rect"}, x=x, y=y, color=colour, **_TIP)
-    return _figure(title, [layer], max(len(upward) * _LINE, 130))
+    lines = {label: values[sides[0][label], list(sides[1].values())].tolist() for label in upward}
+    table = _table(f"{names[0]} ↓ {names[1]} →", list(sides[1]), lines)
+    return _figure(title, [layer], max(len(upward) * _LINE, 130), table)
 
 
 def interaction_map(pairs: dict[NamedTerm, float], links: dict[NamedTerm, str]) -> Figure:

@@ -2,17 +2,19 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
 from xai_torch.abductive.contrast import Contrast
-from xai_torch.abductive.result import Reasons
+from xai_torch.abductive.result import Reasons, coverage_wording
 from xai_torch.anova.screening import Screening, strongest_terms
 from xai_torch.calibration.reliability import Reliability
 from xai_torch.calibration.results import CalibratedExplanation, estimate
+from xai_torch.data.feature_box import differs
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.data.terms import NamedTerm
@@ -21,13 +23,15 @@ from xai_torch.models.outputs import Outputs
 from xai_torch.rules.ties import Tie
 from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Attribution, Comparison
-from xai_torch.viz.aggregates import Cohorts, Domain, Effects, Provenance, Quality, WhatIf
+from xai_torch.viz.aggregates import Cohorts, Domain, Effects, Provenance, Quality, Switches, WhatIf
 from xai_torch.wording import aligned, counted, number, plus_minus, table, term_name
 
 if TYPE_CHECKING:
     from xai_torch.models.text import Words
     from xai_torch.nim.surrogate import Surrogate
 
+# So many rows stand in a page in full. Its script unpacks the others, which else are brief.
+PLAIN_ROWS = 50
 _PRINTED_GROUPS_LENGTH, _PRINTED_PAIRS = 400, 3
 # A pair below this share of the largest effect is the model's rounding.
 _ROUNDING = 1e-4
@@ -58,6 +62,33 @@ def noun_of(schema: Schema) -> str:
 def part_of(schema: Schema) -> str:
     """What one of its players is called."""
     return {"row": "feature", "image": "region", "sequence": "piece"}[noun_of(schema)]
+
+
+class WithheldContrast(Contrast):
+    """One in which a changed player keeps the row's own values, if its new ones are another row's.
+
+    It is then written as "other values in" that player.
+    """
+
+    def option(self, number: int) -> Self:
+        """Give its only option, whose mask cannot be read from its values.
+
+        Args:
+            number: 0.
+
+        Returns:
+            The contrast itself.
+        """
+        return self
+
+
+def withheld_players(row: Contrast) -> Tensor:
+    """`[players]` those that one row's contrast changes without giving their new values."""
+    return row.mask & ~row.players.any(differs(row.witnesses, row.rows))
+
+
+def is_withheld(row: Contrast) -> bool:
+    return isinstance(row, WithheldContrast) and bool(withheld_players(row).any())
 
 
 class Pair(NamedTuple):
@@ -233,7 +264,7 @@ class TieFindings:
         """In words, with the strongest `most` ties."""
         lines = []
         if self.ties:
-            lines += ["Ties between the data's columns:"]
+            lines += ["Ties between the columns:"]
             lines += [f"  {tie.text}" for tie in self.ties[:most]]
         if len(self.ties[:most]) < len(self.ties):
             lines.append(f"  ... and {len(self.ties) - len(self.ties[:most])} more")
@@ -271,6 +302,7 @@ class Findings:
         words: Those of the one text, if that is what was explained.
         outputs: What the model's outputs mean.
         domains: For a table, what may be shown of each feature's values.
+        switches: What-if answers for the first rows, if those are texts, images or sequences.
         split: The sizes of the parts that a file was split into. The first served as the data.
     """
 
@@ -299,16 +331,30 @@ class Findings:
     cohorts: list[Cohorts] = field(default_factory=list)
     domains: list[Domain] = field(default_factory=list)
     what_if: WhatIf | None = None
+    switches: list[Switches] = field(default_factory=list)
     split: dict[str, int] = field(default_factory=dict)
 
     def of_the_part(self, text: str) -> str:
         """`text` with "the data" called what it is, where that is only a part of a file."""
-        if not self.split:
-            return text
-        name = next(iter(self.split))
-        text = re.sub(r"the data's ([\d,]+) rows?", rf"the \1 {name} rows", text)
-        text = re.sub(r"(rows?) of the data\b(?!')", rf"{name} \1", text)
-        return re.sub(r"of the data\b(?!')", f"of the {self.split[name]:,} {name} rows", text)
+        return of_the_part(self.split, text)
+
+    def described(self, row: RowFindings) -> str:
+        """One row in words. Its values are the user's, and stay as they are."""
+        if row.widened is None or row.widened.coverage is None:
+            return str(row)
+        coverage = coverage_wording(row.widened)
+        return str(row).replace(coverage, self.of_the_part(coverage))
+
+
+def of_the_part(split: Mapping[str, int], text: str) -> str:
+    """Likewise, given the sizes of the parts."""
+    if not split:
+        return text
+    name = next(iter(split))
+    text = re.sub(r"the data's ([\d,]+) (rows?)", rf"the \1 {name} \2", text)
+    text = re.sub(r"(rows?) of the data\b(?!')", rf"{name} \1", text)
+    text = re.sub(r"% of the data\b(?!')", f"% of the {split[name]:,} {name} rows", text)
+    return re.sub(r"\b([Tt]he) data\b", rf"\1 {name} data", text)
 
 
 def term_shares(findings: Findings) -> dict[NamedTerm, float]:

@@ -10,7 +10,7 @@ from xai_torch.errors import printable, printable_lines
 from xai_torch.shapley.result import Attribution, contributions
 from xai_torch.shapley.tokens import TokenAttribution
 from xai_torch.viz.findings import Findings, RowFindings
-from xai_torch.wording import aligned, number, plus_minus, table, term_name
+from xai_torch.wording import aligned, counted, number, plus_minus, table, term_name
 
 _PAIRS, _VALUES, _UNREAD_CHARACTERS = 5, 8, 200
 _TOKENS, _NAME_CHARACTERS = 8, 60
@@ -91,6 +91,27 @@ def pieces(findings: Findings) -> list[Piece]:
         end = stop
     found.append(Piece(text[end:].rstrip()))
     return [piece for piece in found if piece.text]
+
+
+def text_recourse(findings: Findings) -> tuple[list[str], str] | None:
+    """Of the what-if variants, the fewest hidden words that give another decision, as a contrast.
+
+    None if the model decides nothing.
+    """
+    (switches,), (row,) = findings.switches, findings.rows
+    if switches.decisions is None:
+        return None
+    options = [
+        (len(hidden), -abs(score - row.prediction), place)
+        for place, (hidden, score) in enumerate(zip(switches.hidden, switches.scores, strict=True))
+        if switches.decisions[place] != switches.decisions[0]
+    ]
+    if not options:
+        tried = counted(switches.combined, f"strongest {unit_of(findings)}")
+        return [], f"Hiding any of its {tried} gives no other decision"
+    best = min(options)[-1]
+    names = [shortened(printable(switches.names[player])) for player in switches.hidden[best]]
+    return names, f'Would be "{printable(switches.decisions[best])}" without'
 
 
 def strongest_pairs(

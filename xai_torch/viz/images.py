@@ -10,6 +10,7 @@ from matplotlib.colors import to_rgb
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xai_torch.data.layouts import as_array
 from xai_torch.errors import InputError
 from xai_torch.viz.canvas import PICTURE_WIDTH, Chart
 
@@ -146,7 +147,7 @@ def image_chart(image: Any) -> Chart:
 
 def _channels_last(image: Any) -> NDArray[Any]:
     is_tensor = isinstance(image, Tensor)
-    array = np.asarray(image.detach().cpu().double() if is_tensor else image)
+    array = as_array("`image`", image.detach().cpu().double() if is_tensor else image)
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 2:

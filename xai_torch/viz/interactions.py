@@ -12,7 +12,8 @@ from matplotlib.ticker import PercentFormatter
 from xai_torch.anova.screening import Screening, score_name
 from xai_torch.data.terms import NamedTerm
 from xai_torch.shapley.interactions import Interactions
-from xai_torch.viz.canvas import INK, LOWERS, RAISES, Chart, draw_colour_bar, wrapped
+from xai_torch.viz.canvas import Chart, draw_colour_bar, wrapped
+from xai_torch.viz.dots import INK, LOWERS, RAISES
 from xai_torch.viz.findings import leading_pairs
 from xai_torch.viz.images import Numbers
 from xai_torch.viz.regions import LINKS, Link, Scene

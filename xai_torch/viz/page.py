@@ -6,6 +6,7 @@ import hashlib
 import html
 import json
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,20 @@ from xai_torch.errors import listing, printable
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz import figures, summary, tables
 from xai_torch.viz.cards import card_of
-from xai_torch.viz.findings import PART_NAMES, Findings, share_text
+from xai_torch.viz.dots import LOWERS, RAISES
+from xai_torch.viz.findings import PART_NAMES, PLAIN_ROWS, Findings, share_text
 from xai_torch.viz.highlights import highlight_parts
 from xai_torch.viz.record import plain
 from xai_torch.viz.rendering import (
     DRAWN_FEATURES,
     DRAWN_PAIRS,
-    PLAIN_ROWS,
+    SCRIPTED_FEATURES,
     ReportCharts,
     vega_script,
 )
 from xai_torch.wording import aligned, counted, number, term_name
 
-_PACKED_ROWS = 100
+_PACKED_ROWS, _MOST_PLAIN_DATA = 100, 2_000_000
 _MOST_LISTED_VALUES = 500_000
 _FRAME_HEIGHT = 720
 
@@ -50,11 +52,11 @@ def render(findings: Findings, charts: ReportCharts) -> str:
         "text": None if findings.words is None else highlight_parts(findings),
         **summary.words_of(findings),
     }
-    cards = [card_of(findings, row) for row in findings.rows]
+    cards = [card_of(findings, *row) for row in zip_longest(findings.rows, findings.switches)]
     template = _environment().get_template("card.html")
     articles = [
-        template.render(context, card=card, pictures=charts.rows[i] if i < PLAIN_ROWS else {})
-        for i, card in enumerate(cards)
+        template.render(context, card=card, pictures=pictures or {}, switched=switched)
+        for card, pictures, switched in zip_longest(cards, charts.rows, charts.switches)
     ]
     body = (
         _environment()
@@ -79,6 +81,7 @@ def render(findings: Findings, charts: ReportCharts) -> str:
             findings=findings,
             body=Markup(body),
             data=data,
+            ticks=max((one.combined for one in findings.switches), default=0),
             scripts=list(map(Markup, scripts)),
             # The browser runs no script but these, whatever else may come to stand in the page.
             allowed=Markup(" ".join(map(_script_hash, scripts)) or "'none'"),
@@ -118,7 +121,7 @@ def _environment() -> Environment:
 
 def _tint(heat: float, most: float = 0.4) -> str:
     """Red above 0 and blue below, and the more opaque the further."""
-    return f"{figures.RAISES if heat > 0 else figures.LOWERS}{round(255 * most * abs(heat)):02x}"
+    return f"{RAISES if heat > 0 else LOWERS}{round(255 * most * abs(heat)):02x}"
 
 
 def _script_hash(script: str) -> str:
@@ -165,7 +168,12 @@ def _overall(findings: Findings, charts: ReportCharts) -> dict[str, Any]:
         else "",
         "pairs": pairs,
         "groups": _groups(findings),
-        "limits": {"features": DRAWN_FEATURES, "pairs": DRAWN_PAIRS, "swarms": figures.SWARMS},
+        "limits": {
+            "features": DRAWN_FEATURES,
+            "scripted": SCRIPTED_FEATURES,
+            "pairs": DRAWN_PAIRS,
+            "swarms": figures.SWARMS,
+        },
     }
 
 
@@ -200,7 +208,8 @@ def _script_data(
     has_values = bool(findings.domains)
     if findings.what_if is None:
         has_values &= len(cards) * len(findings.domains) <= _MOST_LISTED_VALUES
-    players = [j for j, drawn in charts.features.items() if drawn.dependence] if has_values else []
+    scripted = list(charts.features.items())[:SCRIPTED_FEATURES] if has_values else []
+    players = [j for j, drawn in scripted if drawn.dependence]
     rows = []
     for card in cards:
         row = card["row"]
@@ -228,13 +237,16 @@ def _script_data(
         "what_if": findings.what_if and vars(findings.what_if),
         "plain_rows": PLAIN_ROWS,
         "packed_rows": _PACKED_ROWS,
-        "packs": [
-            base64.b64encode(gzip.compress(json.dumps(pack).encode(), 6, mtime=0)).decode()
-            for pack in packs
-        ],
+        "packs": [_packed(json.dumps(pack)) for pack in packs],
     }
     text = json.dumps(plain(data), separators=(",", ":"), allow_nan=False)
+    if len(text) > _MOST_PLAIN_DATA:
+        text = json.dumps({"packed": _packed(text)})
     return Markup(text.replace("<", "\\u003c"))
+
+
+def _packed(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
 def _features(findings: Findings) -> list[dict[str, Any]]:

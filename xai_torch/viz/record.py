@@ -20,10 +20,17 @@ from xai_torch.shapley.interactions import Interactions
 from xai_torch.shapley.result import Comparison
 from xai_torch.version import VERSION
 from xai_torch.viz.aggregates import Cohorts
-from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, leading_pairs
+from xai_torch.viz.findings import (
+    LOCAL_PARTS,
+    Findings,
+    RowFindings,
+    leading_pairs,
+    withheld_players,
+)
 from xai_torch.viz.highlights import ResponseFindings
 
 _LISTED_PAIRS = 50
+_WITHHELD = "(withheld)"
 _INFINITIES = {math.inf: "Infinity", -math.inf: "-Infinity"}
 # These stand once for all rows, or are codes that mean nothing without the schema.
 _LEFT_OUT = {"schema", "players", "rows", "notes"}
@@ -198,6 +205,12 @@ def _values(schema: Schema, row: Tensor) -> list[Any]:
     return [_INFINITIES.get(one, one) if isinstance(one, float) else one for one in values]
 
 
+def _new_values(row: Contrast) -> list[Any]:
+    flags = row.players.expand(withheld_players(row)).tolist()
+    values = zip(_values(row.schema, row.witnesses), flags, strict=False)
+    return [_WITHHELD if is_withheld else value for value, is_withheld in values]
+
+
 def _local(row: RowFindings, part: str) -> dict[str, Any]:
     result: Explanation = getattr(row, part)
     if isinstance(result, Interactions):
@@ -208,7 +221,7 @@ def _local(row: RowFindings, part: str) -> dict[str, Any]:
     if isinstance(result, Contrast):
         are_regions = has_regions(result.schema, result.players)
         record["changes"] = contrast_wording(result)[0]
-        record["values"] = None if are_regions else _values(result.schema, result.witnesses)
+        record["values"] = None if are_regions else _new_values(result)
     if isinstance(result, Comparison):
         record |= {
             "ordinary": result.ordinary.values,

@@ -22,8 +22,9 @@ from xai_torch.core.explanation import Explanation
 from xai_torch.data.partition import Partition
 from xai_torch.data.schema import Schema
 from xai_torch.viz.arcs import Arc
-from xai_torch.viz.canvas import INK, LOWERS, RAISES, Chart, draw_colour_bar, wrapped
-from xai_torch.viz.findings import noun_of, part_of
+from xai_torch.viz.canvas import Chart, draw_colour_bar, wrapped
+from xai_torch.viz.dots import INK, LOWERS, RAISES
+from xai_torch.viz.findings import is_withheld, noun_of, part_of
 from xai_torch.viz.images import Flags, ImageView, Numbers, draw_outline
 from xai_torch.viz.sequences import SequenceView
 from xai_torch.wording import counted, term_name
@@ -133,6 +134,21 @@ class Scene:
             _legend_below(axes, handles, heading)
 
         return self.view.chart(title, draw, 0.2 + 0.17 * lines)
+
+    def numbered_chart(self, title: str, players: Sequence[int]) -> Chart:
+        """Some players outlined, and numbered from 1."""
+        box = {"boxstyle": "circle,pad=0.15", "facecolor": "white", "edgecolor": INK}
+        place: dict[str, Any] = {"ha": "center", "va": "center", "annotation_clip": False}
+
+        def draw(axes: Axes) -> None:
+            self.view.draw_faint(axes, self.region(players))
+            for number, player in enumerate(players, 1):
+                region = self.region([player])
+                draw_outline(axes, region, INK, 0.7)
+                anchor = self.view.anchor(axes, region)
+                axes.annotate(str(number), anchor, fontsize=9, bbox=box, zorder=6, **place)
+
+        return self.view.chart(title, draw)
 
     def _draw_link(
         self, axes: Axes, link: Link, number: str, style: dict[str, Any], arc: Arc | None
@@ -268,6 +284,10 @@ def heat_chart(row: Explanation, title: str, label: str) -> Chart:
     return scene.heat_chart(title, label, scene.plane(getattr(row, str(row._weights))))
 
 
+def numbered_chart(row: Explanation, players: Sequence[int]) -> Chart:
+    return Scene.of(row).numbered_chart(f"The {part_of(row.schema)}s that can be hidden", players)
+
+
 def reason_chart(row: Reasons) -> Chart:
     """What is enough for the decision, with the rest hidden."""
     scene = Scene.of(row)
@@ -288,12 +308,14 @@ def reason_chart(row: Reasons) -> Chart:
 def contrast_chart(row: Contrast) -> Chart:
     """The changed input, with the changes outlined."""
     scene, outcome = Scene(row.schema, row.players, row.witnesses), contrast_wording(row)[1]
+    changed, is_blank = scene.plane(row.mask) > 0, is_withheld(row)
 
     def draw(axes: Axes) -> None:
-        scene.view.draw(axes)
-        draw_outline(axes, scene.plane(row.mask) > 0, RAISES, 1.6)
+        scene.view.draw(axes, ~changed if is_blank else None)
+        draw_outline(axes, changed, RAISES, 1.6)
 
-    title = f"{outcome} the outlined changes" if row.found else outcome
+    changes = "other values inside the outline" if is_blank else "the outlined changes"
+    title = f"{outcome} {changes}" if row.found else outcome
     return scene.view.chart(title, draw)
 
 

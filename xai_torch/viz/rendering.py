@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -16,22 +17,21 @@ import vl_convert
 from numpy.typing import NDArray
 from PIL import Image
 
+from xai_torch.data.levels import MIN_ROWS
 from xai_torch.data.terms import NamedTerm
 from xai_torch.nim.result import Shape, has_shape, shape_of
 from xai_torch.viz import figures
-from xai_torch.viz.aggregates import Domain
+from xai_torch.viz.aggregates import Domain, Switches
 from xai_torch.viz.figures import Figure
-from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, term_shares
+from xai_torch.viz.findings import LOCAL_PARTS, PLAIN_ROWS, Findings, RowFindings, term_shares
 from xai_torch.viz.record import plain
 
 if TYPE_CHECKING:
     from xai_torch.viz.canvas import Chart
 
-# So many rows stand in the page as they are. The script unpacks the others.
-PLAIN_ROWS = 50
-# So many features and pairs are drawn in advance, and so many at all.
+# So many features and pairs are drawn in advance, and so many by the script. The others are tables.
 DRAWN_FEATURES, DRAWN_PAIRS = 24, 3
-_FEATURES, _PIECES, _PAIRS = 200, 12, 30
+SCRIPTED_FEATURES, _PIECES, _PAIRS = 200, 12, 30
 # A smaller share of the variance is the fit's noise, which a plot would blow up to full size.
 _LEAST_SHARE = 5e-4
 _NO_LAYOUT: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
@@ -52,6 +52,7 @@ class ReportCharts:
         features: By player, the strongest first.
         interactions: The shares of the terms of several players, and `pairs` their shapes.
         rows: The pictures of the first rows, by their part.
+        switches: For those with what-if switches, where those lie in the input, if it is drawn.
     """
 
     def __init__(self, findings: Findings) -> None:
@@ -77,6 +78,7 @@ class ReportCharts:
         if findings.reliability is not None:
             self.overall["reliability"] = [figures.reliability(findings.reliability)]
         self.rows = [_row_pictures(findings, row) for row in findings.rows[:PLAIN_ROWS]]
+        self.switches = list(map(_switches_picture, findings.rows, findings.switches))
 
     def svg(self, figure: Figure) -> str:
         """An `<svg>` element without the title. No two figures share an id."""
@@ -106,7 +108,7 @@ class ReportCharts:
         shaped = [] if findings.surrogate is None else [term for term in shares if len(term) == 1]
         order = dict.fromkeys([*dots, *(players.names.index(name) for (name,) in shaped)])
         found = {}
-        for player in list(order)[: _FEATURES if findings.domains else _PIECES]:
+        for player in list(order)[: None if findings.domains else _PIECES]:
             name, (first, *others) = players.names[player], players.features[player]
             dependence = None
             if effects is not None and len(dots.get(player, ())):
@@ -163,7 +165,12 @@ def _overall_pictures(findings: Findings, has_pairs: bool) -> dict[str, list[Fig
 
     if findings.words is not None:
         return {name: _wrapped(found) for name, found in text.text_charts(findings).items()}
-    return {"regions": _wrapped(charts.pictures_of(findings.screening)[: 1 + has_pairs])}
+    screening = findings.screening
+    if findings.n_rows < MIN_ROWS and screening._backdrop is not None:
+        # The mean of so few inputs would show each of them.
+        schema, players, mean = screening._backdrop
+        screening = replace(screening, _backdrop=(schema, players, 0 * mean))
+    return {"regions": _wrapped(charts.pictures_of(screening)[: 1 + has_pairs])}
 
 
 def _row_pictures(findings: Findings, row: RowFindings) -> dict[str, list[Figure]]:
@@ -180,6 +187,16 @@ def _row_pictures(findings: Findings, row: RowFindings) -> dict[str, list[Figure
             draw = charts.charts_of if part == "interactions" else charts.pictures_of
             found[part] = draw(result)
     return {part: _wrapped(pictures) for part, pictures in found.items() if pictures}
+
+
+def _switches_picture(row: RowFindings, switches: Switches) -> Figure | None:
+    if row.shapley is None or row.shapley.schema.axes is None:
+        return None
+    from xai_torch.viz import regions
+
+    if not regions.shows(row.shapley):
+        return None
+    return _wrapped([regions.numbered_chart(row.shapley, list(switches.names))])[0]
 
 
 def _drawn(chart: "Chart", salt: str) -> tuple[str, NDArray[np.uint8]]:

@@ -10,7 +10,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from xai_torch.viz.canvas import INK, Chart, wrapped
+from xai_torch.viz.canvas import Chart, wrapped
+from xai_torch.viz.dots import INK
 from xai_torch.viz.images import HIDDEN, MARKED, Flags, Numbers, central_point
 
 # More lines than this would be too flat to read.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, TextArea
@@ -23,17 +22,14 @@ from xai_torch.shapley.result import (
 )
 from xai_torch.viz.canvas import (
     BARS,
-    INK,
-    LOWERS,
-    NEUTRAL,
     OVERALL_BARS,
-    RAISES,
     Chart,
     bar_chart,
     draw_ranges,
     lined_chart,
     wrapped,
 )
+from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES, swarm_offsets, value_ranks
 from xai_torch.viz.regions import Scene
 from xai_torch.viz.splits import PALE, Split
 from xai_torch.wording import aligned, counted
@@ -42,7 +38,7 @@ Numbers = NDArray[np.float64]
 LOW_TO_HIGH = LinearSegmentedColormap.from_list(
     "low to high", [LOWERS, "#9a7aa8", RAISES]
 ).with_extremes(bad=PALE)
-_SWARM_BINS, VECTOR_DOTS = 60, 300
+VECTOR_DOTS = 300
 _SWARM_LEVELS, _LEVEL_LETTERS = 4, 40
 
 
@@ -110,8 +106,8 @@ def beeswarm(result: Attribution) -> Chart:
     splits = {place: split for place, j in enumerate(shown) if (split := _levels_of(batch, j))}
 
     def draw(axes: Axes) -> None:
-        width = float(np.ptp(values[:, shown])) / _SWARM_BINS or 1.0
-        heights = np.array([place + _swarm(values[:, j], width) for place, j in enumerate(shown)])
+        offsets = swarm_offsets([values[:, j] for j in shown])
+        heights = np.array([place + 0.38 * line for place, line in enumerate(offsets)])
         for place in splits:
             # The upper part of the line is for the levels' names.
             heights[place] = place + 0.15 + 0.65 * (heights[place] - place)
@@ -266,14 +262,4 @@ def _value_ranks(batch: Attribution) -> Numbers:
         if feature.levels is not None:
             numbers = dict(enumerate(feature.level_numbers or ()))
             cells[:, player] = [numbers.get(code, np.nan) for code in cells[:, player]]
-    ranks = pd.DataFrame(cells).rank()
-    heat = (ranks - ranks.min()) / (ranks.max() - ranks.min())
-    # A constant is neither low nor high, and not missing either.
-    return heat.mask(heat.isna() & ranks.notna(), 0.5).to_numpy()
-
-
-def _swarm(values: Numbers, width: float) -> Numbers:
-    """Offsets that stack the dots of each bin on both sides of their line."""
-    turns = pd.Series(values).groupby(np.round(values / width)).cumcount().to_numpy()
-    steps = (turns + 1) // 2 * (-1.0) ** turns
-    return np.asarray(steps * 0.38 / max(np.abs(steps).max(), 4))
+    return value_ranks(cells)

@@ -26,7 +26,7 @@ _LEAST_GAIN = 0.1
 # A smaller share of the largest effect may be noise, and is given no trend.
 _NOTABLE = 0.02
 _PROBABILITY = re.compile(r"^P\((.*)\)$", re.DOTALL)
-_SCORE = re.compile(r"^the (?:log-odds|logit|margin) of (.*)$", re.DOTALL)
+_SCORE = re.compile(r"^the (?:log-odds|logit|margin|indicator) of (.*)$", re.DOTALL)
 
 
 class Driver(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from xai_torch.errors import printable
 from xai_torch.viz.aggregates import Cohorts
 from xai_torch.viz.findings import Findings
-from xai_torch.wording import aligned, counted, number
+from xai_torch.wording import aligned, counted, number, plus_minus
 
 _MATRIX_CLASSES, _CONFUSIONS, _COHORT_PLAYERS = 12, 10, 6
 # Each figure's name, its format, and what it means.
@@ -33,6 +33,7 @@ _COHORT_FIGURES = {
     "calibrated": ("Mean calibrated probability", ".3f"),
     "observed": ("How often that came true", ".3f"),
     "calibration_error": ("Expected calibration error", ".3f"),
+    "chance_error": ("That error by chance alone", ".3f"),
     "coverage": ("True values inside the interval", ".1%"),
     "width": ("Median width of the interval", ""),
 }
@@ -43,6 +44,7 @@ class Cell(NamedTuple):
 
     text: str
     heat: float = 0.0
+    interval: str = ""
 
 
 class Table(NamedTuple):
@@ -126,25 +128,36 @@ def cohort_view(findings: Findings, cohorts: Cohorts) -> dict[str, Any]:
     for key, (name, form) in _COHORT_FIGURES.items():
         if key in groups:
             form = ".3f" if key == "mean" and cohorts.quantity.startswith("P(") else form
-            lines.append((name.format(**words), [Cell(_text(one, form)) for one in groups[key]]))
+            cells = [_figure_cell(line, key, form) for line in groups.to_dict("records")]
+            lines.append((name.format(**words), cells))
     view = {"name": names[0], "figures": Table(names, lines), "effects": None}
     if cohorts.effects is not None and effects is not None and effects.order:
+        assert cohorts.margins is not None
         own = [] if cohorts.player is None else [cohorts.player]
         players = list(dict.fromkeys([*effects.order[:_COHORT_PLAYERS], *own]))
-        values = cohorts.effects[:, players].T
+        values, margins = cohorts.effects[:, players].T, cohorts.margins[:, players].T
         largest = float(np.nan_to_num(np.abs(values)).max()) or 1.0
-        cells = [
-            [
-                Cell("too few")
-                if math.isnan(value)
-                else Cell(aligned(value, largest, signed=True), value / largest)
-                for value in line
-            ]
-            for line in values
+        means = [
+            [_effect_cell(value, margin, largest) for value, margin in zip(*line, strict=True)]
+            for line in zip(values, margins, strict=True)
         ]
         labels = [printable(findings.players.names[j]) for j in players]
-        view["effects"] = Table(names, list(zip(labels, cells, strict=True)))
+        view["effects"] = Table(names, list(zip(labels, means, strict=True)))
     return view | {"influence": _influence(findings, cohorts)}
+
+
+def _figure_cell(line: dict[Any, Any], key: str, form: str) -> Cell:
+    ends = line.get(f"{key}_low", math.nan), line.get(f"{key}_high", math.nan)
+    low, high = (_text(end, form) for end in ends)
+    # Rows that are all alike show no spread, which is no certainty.
+    return Cell(_text(line[key], form), interval="" if low == high else f"{low} to {high}")
+
+
+def _effect_cell(value: float, margin: float, largest: float) -> Cell:
+    if math.isnan(value):
+        return Cell("too few")
+    heat = value / largest if abs(value) > margin else 0.0
+    return Cell(aligned(value, largest, signed=True), heat, plus_minus(aligned(margin, largest)))
 
 
 def _influence(findings: Findings, cohorts: Cohorts) -> str:

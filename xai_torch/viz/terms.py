@@ -18,8 +18,6 @@ from xai_torch.nim.result import Shape, TermContributions, has_shape, largest_te
 from xai_torch.rules.conditions import value_text
 from xai_torch.viz.canvas import (
     BARS,
-    INK,
-    NEUTRAL,
     OVERALL_BARS,
     Chart,
     bar_chart,
@@ -27,6 +25,7 @@ from xai_torch.viz.canvas import (
     tick_text,
     wrapped,
 )
+from xai_torch.viz.dots import INK, NEUTRAL
 from xai_torch.wording import term_name
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ from xai_torch.anova.screening import Screening
 from xai_torch.anova.word_surrogate import WordSurrogate
 from xai_torch.errors import printable
 from xai_torch.shapley.tokens import TokenAttribution
-from xai_torch.viz.canvas import BARS, INK, LOWERS, OVERALL_BARS, RAISES, Chart, bar_chart, wrapped
+from xai_torch.viz.canvas import BARS, OVERALL_BARS, Chart, bar_chart, wrapped
+from xai_torch.viz.dots import INK, LOWERS, RAISES
 from xai_torch.viz.findings import Findings
 from xai_torch.viz.highlights import (
     Piece,

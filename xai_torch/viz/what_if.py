@@ -21,6 +21,7 @@ from xai_torch.models.outputs import Outputs
 from xai_torch.models.targets import Target
 from xai_torch.models.trees import TreeEnsemble
 from xai_torch.viz.aggregates import Domain, WhatIf
+from xai_torch.viz.findings import WithheldContrast, is_withheld
 from xai_torch.viz.places import around, nearest, resampled, ticks
 
 if TYPE_CHECKING:
@@ -87,9 +88,13 @@ def what_if_of(
 def _recourses(game: Game, contrast: Contrast | None, count: int) -> list[dict[str, Any] | None]:
     """The changed rows on which the model's own answer is known."""
     known: list[dict[str, Any] | None] = [None] * count
-    if contrast is None or not contrast.found.any():
+    if contrast is None:
         return known
     found = contrast.found.nonzero()[:, 0].tolist()
+    if isinstance(contrast, WithheldContrast):
+        found = [i for i in found if not is_withheld(contrast[i])]
+    if not found:
+        return known
     witnesses = contrast.witnesses[found]
     are_changed = differs(witnesses, contrast.rows[found]).tolist()
     outputs = game.using().predictions(witnesses)[0].tolist()
@@ -159,7 +164,8 @@ def _tables(
         to_raw = to_raw[[fitted.index]]
         if outputs.classes is not None and outputs.width == 2 and outputs.is_probability:
             to_raw = 2 * to_raw - 1
-    axes, moves = _axes(tables, domains, rows)
+    reaches = [_reach(domain, column) for domain, column in zip(domains, rows.T, strict=True)]
+    axes, moves = _axes(tables, domains, rows, reaches)
     values, terms, start = [], [], 0
     for members, shape, at in tables._layout.values():
         table = tables.cells[at : at + math.prod(shape)].cpu().numpy().reshape(*shape, -1)
@@ -173,6 +179,7 @@ def _tables(
     unit = float(np.abs(cells).max(initial=0)) / _STEPS or 1.0
     return {
         "axes": axes,
+        "reaches": reaches,
         "terms": terms,
         "cells": (cells / unit).round().astype(np.int64),
         "unit": unit,
@@ -181,8 +188,17 @@ def _tables(
     }
 
 
+def _reach(domain: Domain, explained: NDArray[np.float64]) -> list[float]:
+    """The first and the last place within the data's range. Beyond those a table is only flat."""
+    if domain.ends is None:
+        return []
+    places = np.r_[domain.places, explained]
+    inside = places[(domain.ends[0] <= places) & (places <= domain.ends[1])]
+    return [float(inside.min()), float(inside.max())] if len(inside) else [*domain.places[:1]] * 2
+
+
 def _axes(
-    tables: "Tables", domains: list[Domain], rows: NDArray[np.float64]
+    tables: "Tables", domains: list[Domain], rows: NDArray[np.float64], reaches: list[list[float]]
 ) -> tuple[list[dict[str, Any]], dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]]]:
     """The axes as a page holds them; and for a number's, its knots and where to read its tables."""
     padded, counts, features = (
@@ -197,7 +213,7 @@ def _axes(
             # The explained rows are in the page anyway, and an infinity is nobody's secret.
             public = np.r_[rows[~np.isnan(rows[:, j]), j], knots[axis][is_infinite(knots[axis])]]
             places[axis] = np.union1d(domains[j].places, public)
-            shown[axis] = around(knots[axis], places[axis])
+            shown[axis] = np.union1d(around(knots[axis], places[axis]), reaches[j])
 
     def fits(lines: list[NDArray[np.float64]]) -> bool:
         size = sum(math.prod(len(lines[k]) + 1 for k in one[0]) for one in tables._layout.values())

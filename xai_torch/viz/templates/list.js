@@ -25,42 +25,101 @@ const COMPARISONS = {
 };
 const SPELLINGS = { "==": "=", is: "=", "is not": "!=", "≠": "!=", "≥": ">=", "≤": "<=" };
 const SIGN = /^\s*(<=|>=|!=|==|[=<>≠≥≤]|is not(?= )|is(?= ))\s*(.+)$/;
-const numberOf = (text) => (text.trim() ? Number(text.replace(/,(?=\d{3})/g, "").replace("−", "-")) : NaN);
+const FIRST_BOUND = /^(.+?)\s*(<=|>=|[<>≥≤])\s*(.+)$/;
+const MIRRORED = { "<": ">", "<=": ">=", "≤": ">=", ">": "<", ">=": "<=", "≥": "<=" };
+const QUOTED = /^["'“](.*)["'”]$/;
+const numberOf = (text) => (text.trim()
+  ? Number(text.replace(/,(?=\d{3})/g, "").replace("−", "-").replace(/^(-?)inf$/, "$1Infinity")) : NaN);
+const timeOf = (text) => (/^\d{4}-\d\d-\d\d($| \d\d:)/.test(text)
+  ? Date.parse(text.replace(" ", "T") + (/ [\d:.]+$/.test(text) ? "Z" : "")) : NaN);
+const both = (first, second) => first && second && first.map((holds, i) => holds && second[i]);
+const either = (first, second) => first && second && first.map((holds, i) => holds || second[i]);
 
 // What can be compared: each column's name, and each row's value as the page writes it.
 function searchColumns() {
   const lower = (read) => data.rows.map((row) => String(read(row)).toLowerCase());
-  return [
+  return list.columns ??= [
     ...data.features.map((feature, j) => ({
-      ...feature, texts: () => lower((row) => valueText(feature, row.codes[j])) })),
-    ...data.cohorts.map((name, k) => ({ name, levels: {}, texts: () => lower((row) => row.cohorts[k]) })),
+      ...feature, j, read: () => lower((row) => valueText(feature, row.codes[j])) })),
+    ...data.cohorts.map((name, k) => ({ name, levels: {}, read: () => lower((row) => row.cohorts[k]) })),
   ];
 }
 
-// For each row, whether `age > 60` or `housing = "rent"` holds. Null if it cannot be told.
-function comparison(query) {
-  for (const column of searchColumns()) {
-    const name = column.name.toLowerCase();
-    const parts = query.startsWith(name) && SIGN.exec(query.slice(name.length));
-    if (!parts) continue;
-    const sign = SPELLINGS[parts[1]] ?? parts[1], texts = column.texts();
-    const known = [...texts, "missing", ...Object.values(column.levels ?? {}).map((one) => one.toLowerCase())];
-    const written = known.includes(parts[2]) ? parts[2] : parts[2].replace(/ or missing$/, "");
-    const value = known.includes(written) ? written : written.replace(/^["'“](.*)["'”]$/, "$1");
-    const isDate = column.milliseconds && /^\d{4}-\d\d-\d\d$/.test(value);
-    const amount = isDate ? Date.parse : numberOf;
-    const isOrdered = !Number.isNaN(amount(value)) && known.some((text) => !Number.isNaN(amount(text)));
-    if (!isOrdered && !(sign.endsWith("=") && !/[<>]/.test(sign) && known.includes(value))) continue;
-    return texts.map((text) => (text === "missing" && written !== parts[2])
-      || COMPARISONS[sign](text === value ? 0 : amount(text.replace(/^(-?)inf$/, "$1Infinity")) - amount(value)));
-  }
-  return null;
+// For each row, whether its value stands so to the `written` one. Null if that cannot be told.
+function compared(column, sign, written) {
+  const texts = column.texts ??= column.read();
+  column.known ??= new Set([...texts, "missing", ...Object.values(column.levels ?? {}).map((one) => one.toLowerCase())]);
+  const value = column.known.has(written) ? written : written.replace(QUOTED, "$1");
+  const amount = column.milliseconds ? timeOf(value) / column.milliseconds : numberOf(value);
+  const isOrdered = !Number.isNaN(amount) && (!column.levels || [...column.known].some((text) => !Number.isNaN(numberOf(text))));
+  if (!isOrdered && (/[<>]/.test(sign) || !column.known.has(value))) return null;
+  return texts.map((text, i) => {
+    const code = column.levels || /inf$|^missing$/.test(text) ? numberOf(text) : data.rows[i].codes[column.j];
+    // A reason is written with more digits than a row is, and the row's may be float32.
+    const isSame = text === value || (!column.milliseconds && code === Math.fround(amount));
+    return COMPARISONS[sign](isSame ? 0 : code - amount);
+  });
 }
 
-// Comparisons may be joined by `and`. Other words may each stand anywhere in the row.
+// `read` of the whole text, or else the readings of its parts between separators, joined.
+function parsed(text, separator, read, join) {
+  const cuts = [...text.matchAll(separator)], known = new Map();
+  const from = (start) => {
+    if (known.has(start)) return known.get(start);
+    let found = read(text.slice(start));
+    for (const cut of cuts.filter(({ index }) => index > start)) {
+      if (found) break;
+      const first = read(text.slice(start, cut.index));
+      found = first && join(first, from(cut.index + cut[0].length));
+    }
+    known.set(start, found);
+    return found;
+  };
+  return from(0);
+}
+
+// What follows a column's name: `> 60`, `is own or free`, or `is any level but rent, or missing`.
+function condition(column, text) {
+  const parts = SIGN.exec(text);
+  if (!parts) return null;
+  const sign = SPELLINGS[parts[1]] ?? parts[1], missing = compared(column, "=", "missing");
+  // A page holds no row with a value that it calls rare.
+  const equals = (one) => compared(column, "=", one)
+    ?? (/^[\d,]+ rare values?$/.test(one) ? missing.map(() => false) : null);
+  const among = (values) => parsed(values, / or /g, equals, either);
+  const [, rest, orMissing] = /^(.*?)(,? or missing)?$/.exec(parts[2]);
+  const anyLevel = /^any level(?: but (.+))?$/.exec(rest);
+  let holds;
+  if (sign === "=" && anyLevel) holds = (anyLevel[1] ? among(anyLevel[1]) : missing)?.map((is, i) => !is && !missing[i]);
+  else if (sign === "=") return among(parts[2]);
+  else if (sign === "!=") return among(parts[2])?.map((is) => !is);
+  else holds = compared(column, sign, rest);
+  return orMissing ? either(holds, missing) : holds;
+}
+
+// One condition as a reason writes it, which may be `18 <= age <= 30` or a group's.
+function comparison(query) {
+  const bound = FIRST_BOUND.exec(query);
+  for (const column of searchColumns()) {
+    const name = column.name.toLowerCase();
+    let holds = query.startsWith(name) && condition(column, query.slice(name.length));
+    if (!holds && bound?.[3].startsWith(name)) {
+      const rest = bound[3].slice(name.length), orMissing = rest.endsWith(" or missing") ? " or missing" : "";
+      holds = condition(column, `${MIRRORED[bound[2]]} ${bound[1]}${orMissing}`);
+      if (rest !== orMissing) holds = both(holds, condition(column, rest));
+    }
+    if (holds) return holds;
+  }
+  const group = /^[^(=<>]+ \((.+)\)$/.exec(query);
+  return group && comparisons(group[1]);
+}
+
+const comparisons = (query) => parsed(query, /,\s+|\s+and\s+/g, comparison, both);
+
+// Conditions may be joined by `and` or by commas. Other words may each stand anywhere in the row.
 function searcher(query) {
-  const whole = comparison(query), parts = whole ? [whole] : query.split(/\s+and\s+/).map(comparison);
-  if (parts.every(Boolean)) return { isFound: (number) => parts.every((holds) => holds[number]) };
+  const holds = comparisons(query);
+  if (holds) return { isFound: (number) => holds[number] };
   const hasSign = /[=<>≠≥≤]/.test(query), words = hasSign ? [query] : query.split(/\s+/);
   const advice = data.features.length
     ? " That was searched for as plain text. To compare, write a feature's whole name, one of = != < <= > >=, and a number, a date or one of its values."

@@ -1,21 +1,13 @@
 // One feature, one pair and one row show at a time. Links and charts pick them.
 
-const packs = new Map();
+const packs = [];
 let wanted;
-
-function unpacked(number) {
-  if (!packs.has(number)) {
-    const bytes = Uint8Array.from(atob(data.packs[number]), (sign) => sign.charCodeAt(0));
-    const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-    packs.set(number, new Response(stream).json());
-  }
-  return packs.get(number);
-}
 
 async function unpackRow(id) {
   const place = Number(/^row-(\d+)$/.exec(id)?.[1]) - data.plain_rows;
   if (!(place >= 0 && place + data.plain_rows < data.rows.length)) return null;
-  const articles = await unpacked(Math.floor(place / data.packed_rows));
+  const pack = Math.floor(place / data.packed_rows);
+  const articles = await (packs[pack] ??= unpacked(data.packs[pack]));
   const innerHTML = articles[place % data.packed_rows];
   return byId(id) ?? byId("cards").appendChild(
     element("div", { id, innerHTML, className: "panel", tabIndex: -1 }));

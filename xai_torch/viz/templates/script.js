@@ -1,7 +1,14 @@
 // Users' words only ever reach the page through textContent, or as HTML that the templates escaped.
-(() => {
+(async () => {
 "use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
+
+function unpacked(text) {
+  const bytes = Uint8Array.from(atob(text), (sign) => sign.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+const stored = JSON.parse(document.getElementById("data").textContent);
+const data = stored.packed ? await unpacked(stored.packed) : stored;
 const byId = (id) => document.getElementById(id);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 

@@ -102,6 +102,16 @@ function tableSums(tables, codes) {
   return sums.map((sum) => sum * tables.unit);
 }
 
+// Whether the surrogate's tables say anything of this value of a feature.
+function knows(j, code) {
+  const { reaches, axes } = data.what_if.engine, [low, high] = reaches[j];
+  if (code === null || low === undefined) return true;
+  if (Math.abs(code) > 1.6e38) return axes.some((axis) => axis.feature === j && axis.knots.includes(code));
+  // An end is written with fewer digits than it has.
+  const text = valueText(data.features[j], code);
+  return (low <= code && code <= high) || reaches[j].some((end) => valueText(data.features[j], end) === text);
+}
+
 function rawOutputs(number, codes) {
   const { source, engine, outputs } = data.what_if;
   if (source === "model") return (engine.roots ? treeOutputs : denseOutputs)(engine, codes);
@@ -147,6 +157,8 @@ function outcome(number, codes) {
   }
   const found = read(raw, target);
   if (source === "model") return found;
+  const beyond = codes.findIndex((code, j) => code !== row.codes[j] && !(knows(j, code) && knows(j, row.codes[j])));
+  if (beyond >= 0) return { beyond };
   engine.to_raw.forEach((shares, k) => {
     for (const sign of [-1, 1]) shifts.push(shares.map((share) => sign * share * engine.errors[k]));
   });
@@ -155,7 +167,7 @@ function outcome(number, codes) {
   return { ...found, is_estimate: true, is_close };
 }
 
-function control(feature, code, change) {
+function control(feature, code, reach, change) {
   const label = element("label", {}, element("span", {}, feature.name));
   const box = element("div", { className: "input" }, label);
   const set = (value) => {
@@ -176,11 +188,11 @@ function control(feature, code, change) {
   if (!feature.milliseconds) field.step = feature.is_whole ? 1 : "any";
   const write = (value) => { field.value = value === null ? "" : valueText(feature, value); };
   write(code);
-  const original = field.value, [low, high] = feature.span ?? [0, 1];
+  const original = field.value, [low, high] = reach?.length ? reach : feature.span ?? [0, 1];
   field.placeholder = mayBeMissing ? "missing" : "";
   const usable = code !== null && Math.abs(code) < 1.6e38 ? code : low;
   const step = feature.is_whole ? 1 : 10 ** Math.floor(Math.log10((high - low || 1) / 200));
-  const min = Math.floor(Math.min(low, usable) / step) * step, max = Math.max(high, usable);
+  const min = Math.ceil(Math.min(low, usable) / step - 1e-9) * step, max = Math.max(high, usable);
   const slider = element("input", { type: "range", min, max, step, value: usable });
   slider.setAttribute("aria-label", `${feature.name}, as a slider`);
   field.oninput = () => {
@@ -199,6 +211,12 @@ function control(feature, code, change) {
   return box;
 }
 
+function say(output, text, score, isFlipped) {
+  output.textContent = text;
+  output.dataset.score = score;
+  output.classList.toggle("flipped", isFlipped);
+}
+
 function addWhatIf(panel, number) {
   if (!data.what_if || panel.querySelector(".what-if")) return;
   const box = byId("what-if").content.firstElementChild.cloneNode(true);
@@ -211,6 +229,12 @@ function addWhatIf(panel, number) {
 
   function answer() {
     const found = outcome(number, codes), { score, decision, is_estimate, is_close } = found;
+    if ("beyond" in found) {
+      const feature = data.features[found.beyond], { reaches } = data.what_if.engine;
+      const ends = reaches[found.beyond].map((end) => valueText(feature, end)).join(" to ");
+      const own = knows(found.beyond, row.codes[found.beyond]) ? "" : ", and this row's own value is outside that";
+      return say(output, `No estimate: the surrogate knows ${feature.name} only from ${ends}${own}`, NaN, false);
+    }
     const isFlipped = Boolean(decision) && decision !== row.decision && !is_close;
     const shown = found.shown ?? `${is_estimate ? "about " : ""}${text(score, is_estimate)}`;
     const amount = found === row ? shown : `${row.shown} → ${shown}`;
@@ -219,9 +243,7 @@ function addWhatIf(panel, number) {
     if (is_close) verdict = "The decision is too close to call";
     const sentences = [`${row.quantity[0].toUpperCase()}${row.quantity.slice(1)}: ${amount}`];
     if (found.changes) sentences.unshift("This is the recourse, so the answer is the model's own");
-    output.textContent = [...sentences, ...(decision ? [verdict] : [])].join(". ");
-    output.dataset.score = score;
-    output.classList.toggle("flipped", isFlipped);
+    say(output, [...sentences, ...(decision ? [verdict] : [])].join(". "), score, isFlipped);
   }
 
   function reset() {
@@ -232,7 +254,7 @@ function addWhatIf(panel, number) {
     });
     const order = [...sizes.keys()].filter((j) => !data.features[j].is_fixed);
     const controls = order.sort((a, b) => sizes[b] - sizes[a]).map((j) =>
-      control(data.features[j], codes[j], (value) => { codes[j] = value; answer(); }));
+      control(data.features[j], codes[j], data.what_if.engine.reaches?.[j], (value) => { codes[j] = value; answer(); }));
     const [first, rest] = all(".inputs", box);
     first.replaceChildren(...controls.slice(0, FIRST_CONTROLS));
     rest.replaceChildren(...controls.slice(FIRST_CONTROLS));
