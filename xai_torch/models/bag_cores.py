@@ -58,10 +58,6 @@ class _Padded(Core):
         self.on_host, self.noise, self.steps = whole.on_host, whole.noise, whole.steps
 
     @property
-    def gives_labels_alone(self) -> bool:
-        return self.core.gives_labels_alone
-
-    @property
     def picks_classes(self) -> bool:
         return self.core.picks_classes
 

@@ -69,11 +69,6 @@ class Core(nn.Module):
         return None
 
     @property
-    def gives_labels_alone(self) -> bool:
-        """Whether a classifier has no scores, so that each probability is 0 or 1."""
-        return False
-
-    @property
     def picks_classes(self) -> bool:
         """Whether the model has its own way to pick a class, which is then `decisions`."""
         return False

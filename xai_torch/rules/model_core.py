@@ -134,10 +134,6 @@ class RuleCore(Core):
     def why_no_gradients(self) -> str:
         return "is made of rules"
 
-    @property
-    def gives_labels_alone(self) -> bool:
-        return self.logic.classes > 0
-
     def forward(self, rows: Tensor) -> Tensor:
         refuse_gradients(rows, self.why_no_gradients)
         signs = []
