@@ -58,7 +58,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    "cause", [pytest.param(one, marks=[pytest.mark.long] * (k > 1)) for k, one in enumerate(MODELS)]
+    "cause", [pytest.param(one, marks=[pytest.mark.long] * (k > 0)) for k, one in enumerate(MODELS)]
 )
 def test_a_recourse_that_only_one_other_row_shows_is_not_spelt_out(cause, tmp_path):
     table = people()

@@ -231,6 +231,7 @@ def test_a_small_cohort_s_intervals_are_wide_and_agree_with_scipy():
     assert cell.interval == f"{few['accuracy_low']:.1%} to {few['accuracy_high']:.1%}"
 
 
+@pytest.mark.long
 def test_intervals_cover_the_truth_in_about_95_of_100_small_cohorts():
     random, hits = np.random.default_rng(0), []
     for _ in range(300):
