@@ -33,6 +33,7 @@ RACES = {
     "image_values": "images",
     "calibrated": "calibration",
     "prompts": "prompts",
+    "large_jobs": "large",
 }
 MODULES = {
     **RACES,

@@ -121,6 +121,15 @@ def seconds(work: Callable[[], Any]) -> float:
     return median(times)
 
 
+def share_of_time(
+    set_up: Callable[[], Any], whole: Callable[[], Any], share_of_rows: float
+) -> float:
+    """The share of its time that a peer spends on a share of the rows, as it sets up only once."""
+    set_up()
+    fixed, total = seconds(set_up), seconds(whole)
+    return total / (fixed + (total - fixed) / share_of_rows)
+
+
 def share_inside(model: nn.Module, work: Callable[[], Any]) -> float:
     marks: list[float] = []
 

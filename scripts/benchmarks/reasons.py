@@ -3,7 +3,7 @@
 import atexit
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import chdir, redirect_stdout
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import xai_torch as xt
-from scripts.benchmarks.race import Race, Setting, agreed, named, seconds
+from scripts.benchmarks.race import Race, Setting, agreed, named, share_of_time
 from scripts.benchmarks.samples import Array, labels, table
 
 _DELTA = 0.95
@@ -34,13 +34,6 @@ def _large_tree() -> tuple[Any, Array, Array]:
 
 def _explainer(model: Any, x: Array, delta: float, setting: Setting) -> xt.PAXp:
     return xt.PAXp(xt.wrap(model, x, device=setting.device), x, delta=delta)
-
-
-def _share(set_up: Callable[[], Any], whole: Callable[[], Any], share_of_rows: float) -> float:
-    """The share of its time that a peer spends on a share of the rows, as it sets up only once."""
-    set_up()
-    fixed, total = seconds(set_up), seconds(whole)
-    return total / (fixed + (total - fixed) / share_of_rows)
 
 
 def tree_proofs(setting: Setting) -> Iterator[Race]:
@@ -105,7 +98,7 @@ def _against_pyxai(
         agreement,
         floor,
         goal,
-        peer_share=_share(set_up, theirs, len(done) / len(rows)),
+        peer_share=share_of_time(set_up, theirs, len(done) / len(rows)),
     )
 
 
@@ -132,7 +125,7 @@ def tree_reasons(setting: Setting) -> Iterator[Race]:
         agreement,
         10,
         300,
-        peer_share=_share(partial(_PathCounter, model, x), theirs, done / len(rows)),
+        peer_share=share_of_time(partial(_PathCounter, model, x), theirs, done / len(rows)),
     )
 
 
@@ -224,5 +217,5 @@ def sampled_reasons(setting: Setting) -> Iterator[Race]:
         agreement,
         329,
         1000,
-        peer_share=_share(set_up, theirs, _ANCHOR_ROWS / len(rows)),
+        peer_share=share_of_time(set_up, theirs, _ANCHOR_ROWS / len(rows)),
     )

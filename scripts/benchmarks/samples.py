@@ -25,15 +25,17 @@ def labels(y: Array, seed: int = 0) -> Array:
     return (y + np.random.default_rng(seed).logistic(size=len(y)) / 4 > 0).astype(int)
 
 
-def mlp(x: Array, y: Array, steps: int = 1000) -> nn.Module:
-    """A ReLU net, on the CPU. Whole labels make it a classifier with one logit."""
+def mlp(
+    x: Array, y: Array, steps: int = 1000, hidden: tuple[int, ...] = HIDDEN, device: str = "cpu"
+) -> nn.Module:
+    """A ReLU net. Whole labels make it a classifier with one logit."""
     torch.manual_seed(0)
-    widths = [x.shape[1], *HIDDEN]
+    widths = [x.shape[1], *hidden]
     net = nn.Sequential(
         *(layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.ReLU())),
         nn.Linear(widths[-1], 1),
-    )
-    rows, targets = torch.tensor(x).float(), torch.tensor(y).float()
+    ).to(device)
+    rows, targets = torch.tensor(x).float().to(device), torch.tensor(y).float().to(device)
     loss = nn.BCEWithLogitsLoss() if y.dtype.kind == "i" else nn.MSELoss()
     optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps)

@@ -22,16 +22,28 @@ TERMS = [("x1", "x2"), "x0"]
 
 
 @pytest.fixture(params=["like cuda", "like mps"])
-def results_on(request, stand_in):
+def results_on(request, accelerator):
     """The type of the device that does the float64 work."""
-    stand_in.float64 = request.param == "like cuda"
-    return DEVICE if stand_in.float64 else "cpu"
+    if request.param == "like cuda":
+        return accelerator
+    if accelerator != DEVICE:
+        pytest.skip("Only the stand-in can do without float64.")
+    request.getfixturevalue("mps")
+    return "cpu"
 
 
 @pytest.fixture
 def mps(stand_in):
     stand_in.float64 = False
     return DEVICE
+
+
+@pytest.fixture
+def tf32(request, accelerator, monkeypatch):
+    if accelerator == DEVICE:
+        request.getfixturevalue("stand_in").tf32 = True
+    else:
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
 
 
 class Watched(nn.Module):
@@ -116,7 +128,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-def test_images_sequences_and_layers_get_the_same_as_on_a_cpu(kind, results_on):
+def test_images_sequences_and_layers_get_the_same_as_on_a_cpu(kind, accelerator, results_on):
     make, shape, layer, players = INPUTS[kind]
     model, data = make(), torch.randn(12, *shape)
 
@@ -129,14 +141,14 @@ def test_images_sequences_and_layers_get_the_same_as_on_a_cpu(kind, results_on):
         )
         return [explainer.explain(data[:2]) for explainer in explainers]
 
-    found = results(copy.deepcopy(model).to(DEVICE), data.to(DEVICE))
+    found = results(copy.deepcopy(model).to(accelerator), data.to(accelerator))
     for result, expected in zip(found, results(model, data), strict=True):
         assert devices_of(result) == {results_on}
         assert_same(result, expected, 1e-4)
         torch.testing.assert_close(result.to_input().cpu(), expected.to_input(), atol=1e-4, rtol=0)
 
 
-def test_a_concept_bottleneck_gets_the_same_as_on_a_cpu(results_on):
+def test_a_concept_bottleneck_gets_the_same_as_on_a_cpu(accelerator, results_on):
     model = xt.ConceptBottleneck(nn.Linear(5, 3), nn.Linear(3, 1), ["a", "b", "c"])
 
     def results(model, data):
@@ -148,7 +160,7 @@ def test_a_concept_bottleneck_gets_the_same_as_on_a_cpu(results_on):
         return [explainer.explain(data[:2]) for explainer in explainers]
 
     data = torch.from_numpy(X).float()
-    found = results(copy.deepcopy(model).to(DEVICE), data.to(DEVICE))
+    found = results(copy.deepcopy(model).to(accelerator), data.to(accelerator))
     for result, expected in zip(found, results(model, data), strict=True):
         assert devices_of(result) == {results_on}
         assert_same(result, expected, 1e-4)
@@ -156,7 +168,7 @@ def test_a_concept_bottleneck_gets_the_same_as_on_a_cpu(results_on):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["classifier", "causal"])
-def test_a_text_gets_the_same_as_on_a_cpu(kind, results_on):
+def test_a_text_gets_the_same_as_on_a_cpu(kind, accelerator, results_on):
     # transformers takes seconds to import.
     from tests.text.models import byte_pairs, tiny, word_pieces
     from tests.text.test_prompts import causal
@@ -165,22 +177,22 @@ def test_a_text_gets_the_same_as_on_a_cpu(kind, results_on):
     model = tiny() if kind == "classifier" else causal(tokenizer)
     options = {} if kind == "classifier" else {"response": " not bad"}
     expected = xt.explain_text(model, tokenizer, "the film is good", **options)
-    found = xt.explain_text(model.to(DEVICE), tokenizer, "the film is good", **options)
+    found = xt.explain_text(model.to(accelerator), tokenizer, "the film is good", **options)
     assert_same(found.shapley, expected.shapley, 1e-4)
     assert str(found)
 
 
 @pytest.mark.long
-def test_the_whole_report_is_made_and_saved(results_on, tmp_path):
+def test_the_whole_report_is_made_and_saved(accelerator, results_on, tmp_path):
     with brief_training():
         report = xt.explain(
-            net(5, 3).to(DEVICE), X, rows=X[:2], calibration=(X, Y), check_labels=False
+            net(5, 3).to(accelerator), X, rows=X[:2], calibration=(X, Y), check_labels=False
         )
     report.save(tmp_path)
     assert devices_of(report.shapley) == {results_on}
 
 
-def test_shapley_values_as_a_loss_have_the_same_gradients(results_on):
+def test_shapley_values_as_a_loss_have_the_same_gradients(accelerator, results_on):
     def gradient(device):
         model = net(5, 3).to(device)
         shap = xt.LogicSHAP(model, X, background=4)
@@ -190,7 +202,7 @@ def test_shapley_values_as_a_loss_have_the_same_gradients(results_on):
         ).sum().backward()
         return model[0].weight.grad.cpu()
 
-    torch.testing.assert_close(gradient(DEVICE), gradient("cpu"))
+    torch.testing.assert_close(gradient(accelerator), gradient("cpu"))
 
 
 @pytest.fixture
@@ -207,23 +219,25 @@ def stepped_on(monkeypatch):
 
 
 @pytest.mark.parametrize("players", [None, {"x2": ["x2", "x4"]}], ids=["columns", "groups"])
-def test_a_surrogate_is_trained_and_pruned_where_its_model_is(players, results_on, stepped_on):
+def test_a_surrogate_is_trained_and_pruned_where_its_model_is(
+    players, accelerator, results_on, stepped_on
+):
     def fitted(device):
         anova = xt.MetaANOVA(net(5, 3).to(device), X, players=players)
         nim = anova.fit(TERMS, steps=6, loss="cross_entropy", knots=32)
         return nim, nim.prune(max_terms=2, steps=2)
 
-    found = fitted(DEVICE)
-    assert stepped_on == {DEVICE}
+    found = fitted(accelerator)
+    assert stepped_on == {accelerator}
     for nim, expected in zip(found, fitted("cpu"), strict=True):
-        assert {weights.device.type for weights in nim.parameters()} == {DEVICE}
+        assert {weights.device.type for weights in nim.parameters()} == {accelerator}
         assert devices_of(nim.explain(X[:2])) == {results_on}
         assert_same(nim.explain(X[:2]), expected.explain(X[:2]), 1e-4)
         assert nim.importance() == pytest.approx(expected.importance(), abs=1e-4)
 
 
 def test_a_nim_trains_under_the_users_trainer_and_its_checkpoint_opens_anywhere(
-    results_on, stepped_on, tmp_path
+    accelerator, results_on, stepped_on, tmp_path
 ):
     schema = xt.Schema.infer(X)
     batches = DataLoader(TensorDataset(schema.encode(X), torch.from_numpy(X[:, 0])), 20)
@@ -232,7 +246,7 @@ def test_a_nim_trains_under_the_users_trainer_and_its_checkpoint_opens_anywhere(
         trainer = pl.Trainer(
             accelerator=device,
             strategy=pl.strategies.SingleDeviceStrategy(
-                torch.device(device, 0 if device == DEVICE else None)
+                torch.device(device, 0 if device == accelerator else None)
             ),
             max_epochs=2,
             logger=pl.loggers.TensorBoardLogger(tmp_path),
@@ -246,11 +260,11 @@ def test_a_nim_trains_under_the_users_trainer_and_its_checkpoint_opens_anywhere(
         trainer.save_checkpoint(tmp_path / f"{device}.ckpt")
         return nim
 
-    nim = trained(DEVICE)
-    assert stepped_on == {DEVICE}
+    nim = trained(accelerator)
+    assert stepped_on == {accelerator}
     expected = trained("cpu").predict(X)
-    opened = xt.NIM.load_from_checkpoint(tmp_path / f"{DEVICE}.ckpt", map_location="cpu")
-    for one in (nim, opened, copy.deepcopy(opened).to(DEVICE)):
+    opened = xt.NIM.load_from_checkpoint(tmp_path / f"{accelerator}.ckpt", map_location="cpu")
+    for one in (nim, opened, copy.deepcopy(opened).to(accelerator)):
         torch.testing.assert_close(one.predict(X).cpu(), expected, atol=1e-4, rtol=0)
         assert one.grid.knots.dtype == one.centre.dtype == torch.float64
 
@@ -261,25 +275,26 @@ class Attending(nn.Module):
         self.scale = nn.Parameter(torch.ones(()))
 
     def forward(self, x):
-        steps = (x * self.scale)[:, None, :, None]
-        return nn.functional.scaled_dot_product_attention(steps, steps, steps)[:, 0, 0]
+        steps = (x * self.scale)[:, None, :, None].repeat(1, 1, 1, 8)
+        return nn.functional.scaled_dot_product_attention(steps, steps, steps)[:, 0, 0, :1]
 
 
-def test_attention_never_gets_more_inputs_than_its_kernels_take(stand_in):
+def test_attention_never_gets_more_inputs_than_its_kernels_take(accelerator):
     data = np.random.default_rng(0).normal(size=(2200, 5))
-    model, sizes = Attending().to(DEVICE), []
+    model, sizes = Attending().to(accelerator), []
     model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     xt.LogicSHAP(model, data, background=data, output="value").explain(data[:1])
     assert sum(sizes) > 65_535
 
 
 @pytest.mark.parametrize("name", ["shapley", "reasons", "calibrated", "factual", "fast"])
-def test_under_tf32_a_sound_net_is_taken_and_an_ignored_feature_gets_no_credit(name, stand_in):
-    stand_in.tf32 = True
+def test_under_tf32_a_sound_net_is_taken_and_an_ignored_feature_gets_no_credit(
+    name, accelerator, tf32
+):
     method = METHODS[name]
     for seed in range(3):
         model = net(5, 3, seed).eval()
         model[0].weight.data[:, 4] = 0
-        result = method.build(model.to(DEVICE), X, Y).explain(X[:3])
+        result = method.build(model.to(accelerator), X, Y).explain(X[:3])
         credit = getattr(result, method.credit).double().abs()
         assert credit[:, 4].max() <= (1e-3 * credit.max() if name == "shapley" else 0)
