@@ -238,8 +238,9 @@ class Game:
         chosen = None if where is None else where.flatten().nonzero()[:, 0]
         sent = flat if chosen is None else flat[chosen]
         memos, before = {} if self._memos is None else self._memos, self.evaluations
-        is_spared = may_repeat and not self.traces
-        memo = memos.setdefault(read, memo_for(self.box)) if is_spared else None
+        if read not in memos:
+            memos[read] = None if self.traces else memo_for(self.box)
+        memo = memos[read] if may_repeat else None
 
         def compute(batch: Tensor) -> Tensor:
             raw = self._call(batch)
