@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from functools import partial
 from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -361,7 +362,9 @@ def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
     try:
         with reading_of(path, "table"), path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            # The library has no merged cells for this format, and refuses to look for them.
+            read = partial(book.get_sheet_by_name, load_merged_cells=path.suffix.lower() != ".ods")
+            sheets = {name: read(name) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
     chosen = [sheet for sheet in sheets.values() if sheet.height]
