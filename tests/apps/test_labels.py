@@ -85,6 +85,19 @@ def test_a_boosters_leaves_give_away_its_training_rows_at_moderate_overfit(head,
     check(model, X, y)
 
 
+def test_a_boosters_few_large_leaves_do_not_decide_for_rows_that_it_never_saw():
+    random = np.random.default_rng(0)
+    # Each tree splits off a few rare values, and leaves most rows in one leaf.
+    x = random.exponential(size=(9000, 12)) * (random.random((9000, 12)) < 0.03)
+    y = np.sin(3 * x).sum(1, keepdims=True) + random.normal(size=(9000, 1))
+    booster = lightgbm.LGBMRegressor(n_estimators=40, num_leaves=12, verbose=-1, n_jobs=1)
+    box = xt.wrap(booster.fit(x[:3000], y[:3000, 0]), x)
+    assert label_check.fits_leaves(box, x[:3000], y[:3000])
+    for _ in range(20):
+        new = random.choice(np.arange(3000, 9000), 2000, replace=False)
+        assert not label_check.fits_leaves(box, x[new], y[new])
+
+
 def test_a_forest_inside_a_function_is_stopped_too():
     with pytest.raises(xt.InputError, match="trained on these rows"):
         check(

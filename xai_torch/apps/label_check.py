@@ -273,4 +273,6 @@ def _by_leaf(
     variances = squares * counts / (counts - 1).clip(1)
     # The second predictor stands for an L2 penalty on the leaves.
     columns = totals, values[leaves] * np.bincount(places, curvatures), values[leaves], variances
-    return np.column_stack(columns)[counts > 1]
+    # Each leaf counts alike. A few large ones hold nearly the same rows, and can all fit by chance.
+    scales = np.sqrt(counts)[:, None] ** np.array([1, 1, 1, 2])
+    return np.asarray(np.column_stack(columns) / scales)[counts > 1]
