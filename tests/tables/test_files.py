@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -388,6 +389,19 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         pd.testing.assert_frame_equal(typed(path, reading, label).frame, expected)
     with pytest.raises(xt.InputError, match=r"--sheet\. Sheets: About, Data"):
         open_table(path, Reading(), "other")
+
+
+def test_an_open_document_workbook(tmp_path):
+    cell = '<table:table-cell office:value-type="string" office:string-value="{}"/>'
+    lines = [("size", "y"), ("3", "u"), ("5", "v")]
+    rows = "".join(
+        f"<table:table-row>{(cell * 2).format(*line)}</table:table-row>" for line in lines
+    )
+    with zipfile.ZipFile(tmp_path / "book.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="Loans">{rows}</table:table>')
+    assert typed(tmp_path / "book.ods").frame.to_dict("list") == {"size": [3, 5], "y": ["u", "v"]}
 
 
 def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):

@@ -10,8 +10,8 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -359,11 +359,12 @@ def totals_error(path: Path, line: int, sign: str) -> InputError:
 
 
 def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
+    # The library refuses to look for merged cells in this one format.
+    has_merges = path.suffix.lower() != ".ods"
     try:
         with reading_of(path, "table"), path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
-            # The library has no merged cells for this format, and refuses to look for them.
-            read = partial(book.get_sheet_by_name, load_merged_cells=path.suffix.lower() != ".ods")
+            read = partial(book.get_sheet_by_name, load_merged_cells=has_merges)
             sheets = {name: read(name) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
@@ -378,7 +379,7 @@ def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
         )
     rows = chosen[0].to_python(skip_empty_area=False)
     # A cell that is merged down a column holds for each of its rows.
-    for (top, left), (bottom, right) in chosen[0].merged_cell_ranges or ():
+    for (top, left), (bottom, right) in (has_merges and chosen[0].merged_cell_ranges) or ():
         if left == right < len(rows[0]):
             for row in rows[top + 1 : bottom + 1]:
                 row[left] = rows[top][left]
