@@ -132,4 +132,5 @@ def test_a_whole_report_of_the_command(has_classes, tmp_path, monkeypatch, capsy
     page = Path("xai-report/report.html").read_text()
     checks = re.search(r'(?s)<section id="checks">.*?</section>', page)[0]
     for text in (capsys.readouterr().out, checks):
-        assert "the training data" in text and not re.search(r"(?i)\bthe data\b", text)
+        assert re.search(r"the (training data|\d+ training rows)", text)
+        assert not re.search(r"(?i)\bthe data\b", text)

@@ -148,6 +148,26 @@ def test_a_batch_gives_the_report_s_reasons_and_a_recourse_that_works():
 
 
 @pytest.mark.long
+def test_a_row_has_one_recourse_in_every_report_and_in_a_batch():
+    model = LogisticRegression().fit(X, Y)
+    found = batch(xt.LogicSHAP(model, X, **EXACT))["recourse"].tolist()
+    for rows in (ROWS, "all"):
+        table = xt.explain(model, X, rows=rows, methods=["reasons"]).reason_table
+        both = zip(found, table["recourse"], strict=False)
+        shown = [(one, other) for one, other in both if "other values" not in one]
+        assert len(shown) > 6 and all(one == other for one, other in shown)
+
+
+@pytest.mark.long
+def test_a_batch_s_recourse_copies_no_value_of_another_person():
+    table = X.assign(a=np.where(X.index == 50, 987.654321, X["a"]))
+    close = table[50:51].assign(a=987.653)
+    tree = DecisionTreeClassifier().fit(pd.concat([table, close])[["a"]], np.arange(201) == 50)
+    found = batch(xt.PAXp(tree, table[["a"]]))
+    assert found["recourse"].str.contains("other values in a").all()
+
+
+@pytest.mark.long
 def test_a_sufficient_reason_is_ranked_by_what_it_loses_without_each_feature():
     # Without `b` the decision is kept one time in ten, and without `a` nine times.
     limits = X["a"].quantile(0.1), X["b"].quantile(0.9)

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -200,6 +201,13 @@ def test_the_page_names_the_part_of_a_file_that_it_counts():
     for name, size in [("Training rows", split[1]), ("Test rows with known answers", split[3])]:
         counts = re.search(rf"{name}</th><td>(\d+)</td><td>(\d+)<", page).groups()
         assert sum(map(int, counts)) == int(size)
+
+    joblib.dump(LogisticRegression().fit(X[100:], Y[100:]), "m.joblib")
+    flags = "--model m.joblib --trust --check-labels false"
+    assert run(f"explain t.csv --label y --config c.yaml {flags}") == 0
+    page = Path("xai-report/report.html").read_text()
+    counts = re.search(r"(\w+ rows) with known answers</th><td>(\d+)</td><td>(\d+)<", page)
+    assert f"{int(counts[2]) + int(counts[3])} {counts[1].lower()}," in page
 
 
 @pytest.mark.long

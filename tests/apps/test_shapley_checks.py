@@ -7,6 +7,7 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import xai_torch as xt
+from xai_torch.apps.checks import check_sampling_error, check_second_estimate
 from xai_torch.shapley.patterns import LeafPatterns
 from xai_torch.shapley.result import residual_of
 from xai_torch.shapley.value_functions import MarginalValue
@@ -77,3 +78,12 @@ def test_a_background_unlike_the_data_fails(monkeypatch):
 
     monkeypatch.setattr(MarginalValue, "sample", shifted)
     assert "not within four sampling errors" in cautions()
+
+
+@pytest.mark.parametrize(("share", "passes"), [(0.1, True), (0.55, False)])
+def test_large_errors_are_no_pass_even_where_sampling_explains_them(share, passes):
+    exact = xt.LogicSHAP(score, DATA, output="value", baseline="mean").explain(DATA[:2])
+    rough = replace(exact, stderr=share * exact.values.abs())
+    other = replace(rough, values=(1 - share) * exact.values)
+    assert check_sampling_error(rough).passed == passes
+    assert check_second_estimate(other, rough, 1e-7).passed == passes

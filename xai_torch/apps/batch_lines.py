@@ -8,6 +8,7 @@ from torch import Tensor
 from xai_torch.abductive.explainer import PAXp
 from xai_torch.abductive.result import Reasons, wording
 from xai_torch.apps.deployed import RowExplainer, weight_names
+from xai_torch.apps.disclosure import Disclosure, with_round_changes
 from xai_torch.apps.options import Batching
 from xai_torch.apps.phrases import Phrases
 from xai_torch.apps.reason_table import reason_table
@@ -67,7 +68,7 @@ class ReasonLines:
             )
         self.phrases = Phrases.of(options.phrases, sample.feature_names, deployed.outputs)
         self.notes = []
-        self._paxp = None
+        self._paxp = self._disclosure = None
         if deployed.kind == "NIM":
             self.notes.append(
                 "A NIM's bundle holds no model, so the decisions are the surrogate's own, and "
@@ -75,6 +76,11 @@ class ReasonLines:
             )
         elif options.recourse:
             self._paxp = _recourse_finder(deployed.explainer)
+            schema = self._paxp._box.schema
+            if not (schema.is_bag or self._paxp._by_entries):
+                # Each line may go to another person, so no row counts as known to its reader.
+                data = self._paxp._engine.data
+                self._disclosure = Disclosure(schema, [data], data[:0])
 
     @property
     def is_slow(self) -> bool:
@@ -84,6 +90,9 @@ class ReasonLines:
         contrast = None
         if self._paxp is not None:
             contrast = self._paxp.contrast(Encoded(result.rows), self._fixed)
+            contrast = with_round_changes(self._paxp, contrast)
+        if self._disclosure is not None:
+            contrast = self._disclosure.written({"contrast": contrast})["contrast"]
         deployed = self._deployed
         return reason_table(result, deployed.explainer, deployed.outputs, contrast, self.phrases)
 

@@ -33,6 +33,8 @@ _LEAST_FRESH_DRAWS, _CHECKED_SHARE = 32, 10
 _FALSE_ALARM = 0.01
 # Two estimates may be apart by so many of their standard errors, and this share of their size.
 _STANDARD_ERRORS, _SHARE = 3, 0.05
+# With larger errors, a value of the usual size is under three standard errors from 0.
+_LARGEST_ERROR = 1 / _STANDARD_ERRORS
 _RECHECKED_ROWS, _RECHECKED_REASONS = 2, 200
 # A calibrator that adds this much error is of no use, even if unlucky calibration rows explain it.
 _LARGE_RISE = 0.075
@@ -150,8 +152,10 @@ def check_real_rows(
     """On the `others`, encoded tables, or else on the `data`."""
     held_out = _held_out(others, data)
     if held_out is None:
-        return _check_on_data(paxp, reasons, data)
-    return _check_held_out(paxp, reasons, held_out, names)
+        return _check_on_data(paxp, reasons, data, "with calibration rows they are tried on others")
+    check = _check_held_out(paxp, reasons, held_out, names)
+    untested = f"none of {counted(len(held_out), 'held-out row')} meets a reason"
+    return check or _check_on_data(paxp, reasons, data, untested)
 
 
 def _held_out(tables: list[Tensor], data: Tensor) -> Tensor | None:
@@ -173,14 +177,16 @@ def _hashes(rows: Tensor) -> "pd.Series[int]":
     return pd.util.hash_pandas_object(pd.DataFrame(rows.cpu().numpy(), copy=False), index=False)
 
 
-def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[object]) -> Check:
-    """Whether widened reasons keep `delta` on real `rows` that they were not fitted to."""
+def _check_held_out(
+    paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[object]
+) -> Check | None:
+    """Whether widened reasons keep `delta` on `rows` that they were not fitted to, if any can."""
     counts = recount(paxp, reasons, rows)
     hits, met = counts[:, 0], counts[:, 1]
     delta, held_out = reasons.delta, counted(len(rows), "held-out row")
     tried = f"Each reason was tried on those of {held_out} that meet it"
     if not met.any():
-        return Check(True, f"None of {held_out} meets a reason, so they could test none.")
+        return None
     upper = clopper_pearson(counts, _FALSE_ALARM / len(met))[1]
     short = int((upper < delta).sum())
     worst = int((upper if short else (hits / met).nan_to_num(2.0)).argmin())
@@ -198,7 +204,7 @@ def _check_held_out(paxp: PAXp, reasons: Reasons, rows: Tensor, names: list[obje
     )
 
 
-def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
+def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor, why: str) -> Check:
     """Without held-out rows: whether a fresh count on the `data` gives the printed shares."""
     assert reasons.data_precision is not None
     counts = recount(paxp, reasons, data)
@@ -212,9 +218,7 @@ def _check_on_data(paxp: PAXp, reasons: Reasons, data: Tensor) -> Check:
             False, f"{tried}, and {int(is_wrong.sum())} of {len(shares)} did not hold as stated."
         )
     return Check(
-        True,
-        f"{tried}, and held as stated. The reasons were fitted to those rows; with calibration "
-        "rows they are tried on others.",
+        True, f"{tried}, and held as stated. The reasons were fitted to those rows; {why}."
     )
 
 
@@ -272,15 +276,18 @@ def check_sampling_error(shapley: Attribution) -> Check:
     """In place of a second estimate, which a costly model cannot pay for."""
     finding = (
         f"The Shapley values' standard errors are up to {float(shapley._error_share.max()):.0%} "
-        "of their size."
+        f"of their size; the limit is {_LARGEST_ERROR:.0%}."
     )
-    noisy = int(shapley._is_noise.sum())
-    if not noisy:
+    unsure = int((shapley._error_share > _LARGEST_ERROR).sum())
+    if not unsure:
         return Check(True, finding)
+    verdict = "only the largest values are sure"
+    if noisy := int(shapley._is_noise.sum()):
+        unsure, verdict = noisy, "they are mostly noise"
     return Check(
         False,
-        f"{finding} For {noisy} of {counted(len(shapley), noun_of(shapley.schema))} they are "
-        "mostly noise. Fewer players or a baseline narrow them, as does LogicSHAP's `budget`.",
+        f"{finding} For {unsure} of {counted(len(shapley), noun_of(shapley.schema))} {verdict}. "
+        "Fewer players or a baseline narrow them, as does LogicSHAP's `budget`.",
     )
 
 
@@ -291,13 +298,17 @@ def check_second_estimate(first: Attribution, second: Attribution, epsilon: floa
     allowed = (
         _STANDARD_ERRORS * torch.hypot(first.stderr, second.stderr).norm(dim=1) + _SHARE * size
     )
-    passed = bool((distance <= allowed + _rounding(epsilon) * second.predictions.abs()).all())
+    rounding = _rounding(epsilon) * second.predictions.abs()
+    passed = bool((distance <= allowed + rounding).all())
     share = float(distance.sum() / (size.sum() or 1.0))
     finding = (
         f"The Shapley values of {counted(len(first), 'row')} were worked out again, with other "
         f"random draws. The two differ by {share:.1%} of their size, which is "
         f"{'no ' if passed else ''}more than sampling explains."
     )
+    # Two estimates differ by √2 of the error of each.
+    if passed and (distance - rounding).sum() > math.sqrt(2) * _LARGEST_ERROR * size.sum():
+        return Check(False, f"{finding} But that is too much to rely on any but the largest.")
     return Check(passed, finding)
 
 

@@ -73,16 +73,16 @@ class _Column:
         is_others = _is_number(values) & ~np.isin(values, self._explained)
         return np.asarray((is_rare | is_extreme) & is_others)
 
-    def rounded(self, values: Numbers, starts: Numbers) -> Numbers:
-        """Further from their `starts`, to two digits of the change. Round ones stay as they are."""
+    def rounded(self, values: Numbers, starts: Numbers, is_further: bool = True) -> Numbers:
+        """To two digits of the change, further from their `starts` or else nearer to them."""
         changes = np.where(_is_number(starts), values - starts, values)
         steps = 10 ** (np.floor(np.log10(np.abs(changes).clip(1e-300))) + 1 - _CHANGE_DIGITS)
         steps = np.sign(changes) * (steps.clip(1) if self.feature.whole else steps)
-        nearest, further = (
+        nearest, moved = (
             self.stored(steps * way(values / np.where(steps, steps, 1)))
-            for way in (np.round, np.ceil)
+            for way in (np.round, np.ceil if is_further else np.floor)
         )
-        return np.where(nearest == values, values, further)
+        return np.where(nearest == values, values, moved)
 
     def stored(self, values: Numbers) -> Numbers:
         """Products of a power of ten, without their noise, as the column holds them."""
@@ -100,40 +100,6 @@ class Disclosure:
             codes = np.concatenate([rows.cpu().numpy() for rows in seen]).T
             own = explained.cpu().numpy().T
             self._columns = list(map(_Column, schema.features, codes, own))
-
-    def with_round_changes(self, paxp: PAXp, contrast: Contrast) -> Contrast:
-        """Telling numbers moved on to round ones, where the model, the rules and the ties allow."""
-        if not self._columns:
-            return contrast
-        rows, points = contrast.rows.cpu().numpy(), contrast.witnesses.cpu().numpy().copy()
-        is_telling = self._is_telling(contrast)
-        for j in np.flatnonzero(is_telling.any(0)):
-            column, chosen = self._columns[j], is_telling[:, j]
-            if not column.feature.is_discrete and len(column.ordered):
-                values = column.rounded(points[chosen, j], rows[chosen, j])
-                is_inside = (column.ordered[0] <= values) & (values <= column.ordered[-1])
-                points[chosen, j] = np.where(is_inside, values, points[chosen, j])
-        moved = to_device(points, contrast.witnesses)
-        tried = differs(moved, contrast.witnesses).any(1).nonzero()[:, 0]
-        if not len(tried):
-            return contrast
-        game = paxp._engine.game.using()
-        decision, possible = decision_of(game), game.possible(moved[tried])
-        after = decision.outcomes(game, moved[tried], possible)
-        holds = ~decision.agree(after, decision.outcomes(game, contrast.rows[tried]))
-        holds = holds if possible is None else holds & possible
-        for tie in paxp._engine.ties:
-            holds &= tie.holds(moved[tried]) | ~tie.holds(contrast.witnesses[tried])
-        kept, classes = tried[holds], contrast.counterfactual_class.copy()
-        classes[kept.cpu().numpy()] = decision.decoded(after[holds])
-        witnesses = contrast.witnesses.index_copy(0, kept, moved[kept])
-        return replace(
-            contrast,
-            witnesses=witnesses,
-            counterfactual_class=classes,
-            _witnesses=witnesses[:, None],
-            _classes=classes[:, None],
-        )
 
     def with_round_ends(self, reasons: Reasons, paxp: PAXp, contrast: Contrast) -> Reasons:
         """Telling ends moved between two values of the data, so every share stays as it is."""
@@ -201,6 +167,55 @@ class Disclosure:
                 chosen = np.flatnonzero(flags[:, j])
                 flags[chosen, j] = column.rounded(values[chosen], rows[chosen, j]) != values[chosen]
         return flags
+
+
+def with_round_changes(paxp: PAXp, contrast: Contrast) -> Contrast:
+    """New numbers moved on to round ones, where the model, the rules and the ties allow.
+
+    All are, and not only the telling ones, so that a report and a batch give a row one recourse.
+    """
+    schema = paxp._box.schema
+    if not schema.is_table or schema.is_bag or paxp._by_entries:
+        return contrast
+    rows, points = contrast.rows.cpu().numpy(), contrast.witnesses.cpu().numpy().copy()
+    inside = points.copy()
+    is_changed = differs(contrast.witnesses, contrast.rows).cpu().numpy() & _is_number(points)
+    for j in np.flatnonzero(is_changed.any(0)).tolist():
+        column = _Column(schema.features[j], paxp._engine.data[:, j].cpu().numpy(), rows[:, j])
+        if not column.feature.is_discrete and len(column.ordered):
+            chosen = is_changed[:, j]
+            values = column.rounded(points[chosen, j], rows[chosen, j])
+            is_inside = (column.ordered[0] <= values) & (values <= column.ordered[-1])
+            nearer = column.rounded(points[chosen, j], rows[chosen, j], is_further=False)
+            inside[chosen, j] = np.where(is_inside, values, nearer)
+            points[chosen, j] = np.where(is_inside, values, points[chosen, j])
+    # A number at the end of the data's range can only be rounded back, which may undo the change.
+    return _moved_to(paxp, _moved_to(paxp, contrast, points), inside)
+
+
+def _moved_to(paxp: PAXp, contrast: Contrast, points: Numbers) -> Contrast:
+    """With those of the `points` that are counterfactuals too."""
+    moved = to_device(points, contrast.witnesses)
+    tried = differs(moved, contrast.witnesses).any(1).nonzero()[:, 0]
+    if not len(tried):
+        return contrast
+    game = paxp._engine.game.using()
+    decision, possible = decision_of(game), game.possible(moved[tried])
+    after = decision.outcomes(game, moved[tried], possible)
+    holds = ~decision.agree(after, decision.outcomes(game, contrast.rows[tried]))
+    holds = holds if possible is None else holds & possible
+    for tie in paxp._engine.ties:
+        holds &= tie.holds(moved[tried]) | ~tie.holds(contrast.witnesses[tried])
+    kept, classes = tried[holds], contrast.counterfactual_class.copy()
+    classes[kept.cpu().numpy()] = decision.decoded(after[holds])
+    witnesses = contrast.witnesses.index_copy(0, kept, moved[kept])
+    return replace(
+        contrast,
+        witnesses=witnesses,
+        counterfactual_class=classes,
+        _witnesses=witnesses[:, None],
+        _classes=classes[:, None],
+    )
 
 
 def _is_number(codes: Numbers) -> Flags:

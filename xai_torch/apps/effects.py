@@ -91,7 +91,9 @@ def _domain(feature: Feature, codes: NDArray[np.float64]) -> Domain:
         levels = [int(code) for code in counts.index if feature.decode(code) in listed]
         return Domain(levels, None, has_missing)
     ordered = np.sort(present)
-    inward = min(max(MIN_ROWS - 1, len(ordered) // 200), (len(ordered) - 1) // 2)
+    # The tails of a column that is mostly 0 are those of its other values.
+    others = len(ordered) - np.unique(ordered, return_counts=True)[1].max()
+    inward = min(max(MIN_ROWS - 1, others // 200), (len(ordered) - 1) // 2)
     low, high = float(ordered[inward]), float(ordered[-1 - inward])
     step = 10.0 ** math.floor(math.log10((high - low) / 10 or abs(high) / 10 or 1))
     step = max(step, 1.0) if feature.whole else step
@@ -160,11 +162,19 @@ def _dots(
 
 def _strips(rows: NDArray[np.int64], codes: NDArray[np.float64], size: int) -> list[Any]:
     """Rows with near values. Means within a strip keep the spread that interactions cause."""
-    distinct = np.unique(codes[rows])
-    if len(distinct) <= _FEW_VALUES:
-        return [rows[codes[rows] == value] for value in distinct]
     ordered = rows[codes[rows].argsort(kind="stable")]
-    return _parts(ordered, 1 if size == 1 else size * _DOTS_A_STRIP) or [ordered]
+    _, starts, counts = np.unique(codes[ordered], return_index=True, return_counts=True)
+    # A value that many rows have, such as 0, is not mixed with its neighbours.
+    is_alone = counts >= (size if len(counts) <= _FEW_VALUES else len(rows) / _FEW_VALUES)
+    strips = []
+    for run in np.split(ordered, np.union1d(starts[is_alone], (starts + counts)[is_alone])):
+        if len(np.unique(codes[run])) == 1:
+            strips.append(run)
+        else:
+            # Where the rows are few, their values matter more than their spread.
+            is_few = size == 1 or len(run) < size * _DOTS_A_STRIP**2
+            strips += _parts(run, size if is_few else size * _DOTS_A_STRIP)
+    return strips
 
 
 def _parts(rows: NDArray[np.int64], least: int) -> list[NDArray[np.int64]]:

@@ -25,7 +25,7 @@ from xai_torch.apps.checks import (
 )
 from xai_torch.apps.columns import CohortColumn, cohort_columns, ids_of, without_ids
 from xai_torch.apps.default_rows import every_row, varied_rows
-from xai_torch.apps.disclosure import Disclosure
+from xai_torch.apps.disclosure import Disclosure, with_round_changes
 from xai_torch.apps.effects import for_all_rows
 from xai_torch.apps.label_check import read_by_labels, require_honest_labels
 from xai_torch.apps.options import METHODS, parts_of
@@ -524,9 +524,7 @@ def _local_results(
     if is_frugal:
         notes.append("The model is costly, so no contrast was sought. PAXp.contrast finds one.")
     elif paxp is not None:
-        contrast = paxp.contrast(rows, setting.fixed)
-        if disclosure is not None:
-            contrast = disclosure.with_round_changes(paxp, contrast)
+        contrast = with_round_changes(paxp, paxp.contrast(rows, setting.fixed))
         # A counterfactual's other players are not at the baseline, so it refutes no such reason.
         if local["reasons"].distribution != "baseline":
             local["reasons"] = shutting_out(paxp, local["reasons"], contrast)

@@ -22,7 +22,6 @@ from xai_torch.viz.canvas import Chart, draw_into, figure_of
 from xai_torch.viz.charts import (
     charts_of,
     nim_charts,
-    overall_charts,
     pictures_of,
     plain_charts,
     require_same_players,
@@ -30,9 +29,10 @@ from xai_torch.viz.charts import (
 )
 from xai_torch.viz.cohort_bars import cohorts_chart, report_cohort_charts
 from xai_torch.viz.dependence import Weighted, dependence_chart
-from xai_torch.viz.findings import RowFindings, noun_of
+from xai_torch.viz.findings import Findings, RowFindings, noun_of
 from xai_torch.viz.images import image_chart
 from xai_torch.viz.shapley import KINDS, quantity_of
+from xai_torch.viz.text import text_charts
 
 _USUAL_SMOOTHING = 0.05
 _KINDS = [*KINDS, "dependence", "cohorts", "heatmap", "interactions", "matrix"]
@@ -195,6 +195,10 @@ def _of_kind(result: object, kind: str, as_one: bool) -> list[Chart]:
 
 
 def _of_pairs(result: object, kind: str, as_one: bool) -> list[Chart]:
+    nim = result._findings.surrogate if isinstance(result, Report) else None
+    if nim is not None and not getattr(result, "interactions", None):
+        # As on the page, a pair's one number is its share in the surrogate.
+        return [interactions.surrogate_matrix(nim)]
     if isinstance(result, Report | RowFindings):
         result = result.interactions or getattr(result, "screening", None) or result
     if not isinstance(result, Interactions | Screening):
@@ -213,7 +217,7 @@ def _of_pairs(result: object, kind: str, as_one: bool) -> list[Chart]:
 def _of_report(report: Report) -> list[Chart]:
     findings = report._findings
     if findings.words is not None:
-        overall = overall_charts(findings)
+        overall = text_charts(findings)
         charts = [*overall["text"], *charts_of(report.shapley), *overall["interactions"]]
         return charts + overall.get("tokens", [])
     if len(report) and report[0].image is None and row_picture(report[0]) is not None:
@@ -222,10 +226,22 @@ def _of_report(report: Report) -> list[Chart]:
             picture, *others = charts_of(row)
             title = f"{noun_of(findings.schema).capitalize()} {row.name}. {row.verdict}"
             charts += [replace(picture, title=title, starts_line=True), *others]
-        parts = [report.screening, report.reliability]
-        last = [chart for part in parts if part is not None for chart in charts_of(part)]
+        last = _of_screening(findings)
+        if findings.surrogate is not None:
+            last.append(interactions.surrogate_matrix(findings.surrogate))
+        last += [] if report.reliability is None else charts_of(report.reliability)
         return charts + [replace(chart, starts_line=not i) for i, chart in enumerate(last)]
     reasons = report.widened or report.reasons
-    results: list[Any] = [report.screening, findings.surrogate, reasons, report.contrast]
+    results: list[Any] = [findings.surrogate, reasons, report.contrast]
     results += [report.shapley, report.comparison, report.calibrated, report.reliability]
-    return [chart for part in results if part is not None for chart in charts_of(part)]
+    charts = [chart for part in results if part is not None for chart in charts_of(part)]
+    return _of_screening(findings) + charts
+
+
+def _of_screening(findings: Findings) -> list[Chart]:
+    """Beside a surrogate, only the map of an input: its terms would get a second number."""
+    if findings.screening is None:
+        return []
+    if findings.surrogate is None:
+        return charts_of(findings.screening)
+    return pictures_of(findings.screening)[:1]

@@ -66,7 +66,7 @@ def _texts(findings: Findings) -> dict[str, list[str]]:
     texts = {
         "overall/summary": [findings.title, *facts, *overview(findings)],
         "overall/checked": [
-            f"{'Passed' if check.passed else 'Caution'}: {check.finding}"
+            f"{'Passed' if check.passed else 'Failed'}: {check.finding}"
             for check in findings.checks
         ],
         "overall/assumed": assumed,
@@ -79,7 +79,8 @@ def _texts(findings: Findings) -> dict[str, list[str]]:
 
 def _scalars(findings: Findings) -> dict[str, float]:
     scalars: dict[str, float] = {}
-    if findings.screening is not None:
+    # A term has one number: with a surrogate, that under `importance`.
+    if findings.screening is not None and findings.surrogate is None:
         lines = strongest(findings.screening, _TERMS)
         scalars |= {
             board_tag("screening", rank, name): score for rank, (name, score, _) in enumerate(lines)

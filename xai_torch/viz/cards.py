@@ -174,7 +174,9 @@ def _agreement(findings: Findings, row: RowFindings) -> dict[str, Any]:
         part: listing((shortened(printable(names[j])) for j in some), _NAMED)
         for part, some in named.items()
     }
-    return {"pointed": pointed, "agrees": agrees}
+    # A recourse names what is easiest to change, and makes no claim about what matters most.
+    differing = [part for part, same in agrees.items() if not same and part != "contrast"]
+    return {"pointed": pointed, "agrees": agrees, "differing": differing}
 
 
 def _leader(values: list[float], breaks: list[float] | None = None) -> int | None:

@@ -51,7 +51,7 @@ from xai_torch.viz.canvas import (
 )
 from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES
 from xai_torch.viz.faithfulness import curves_chart
-from xai_torch.viz.findings import LOCAL_PARTS, Findings, RowFindings, WithheldContrast, is_withheld
+from xai_torch.viz.findings import LOCAL_PARTS, RowFindings, WithheldContrast, is_withheld
 from xai_torch.viz.images import image_chart, is_picture
 from xai_torch.wording import aligned, counted, number, term_name
 
@@ -181,29 +181,6 @@ def nim_charts(
     if len(chosen) > PLOTTED_TERMS:
         raise InputError(f"A figure holds up to {PLOTTED_TERMS} terms, not {len(chosen)}.")
     return terms.shape_charts(nim, chosen, smooth, target)
-
-
-def overall_charts(findings: Findings) -> dict[str, list[Chart]]:
-    """The charts of the whole model, by their heading.
-
-    Those are `importance`, `interactions`, `shapes`, `fidelity` and `reliability`, or for one text
-    `text`, `interactions` and `tokens`.
-    """
-    charts = {}
-    screening, nim = findings.screening, findings.surrogate
-    if findings.words is not None and screening is not None:
-        return text.text_charts(findings)
-    if nim is not None:
-        charts["importance"] = [terms.importance_chart(nim)]
-        charts["shapes"] = terms.shape_charts(nim, terms.leading_terms(nim, (6, 3, 1, 1)))
-        charts["fidelity"] = list(filter(None, [terms.fidelity_chart(nim)]))
-    if screening is not None and (nim is None or any(len(term) > 1 for term in screening.terms)):
-        charts["interactions"] = [terms.screening_chart(screening, 1 if nim is None else 2)]
-    if pictures := pictures_of(screening):
-        charts["interactions"] = pictures
-    if findings.reliability is not None:
-        charts["reliability"] = charts_of(findings.reliability)
-    return charts
 
 
 def _reasons_chart(result: Reasons) -> Chart:

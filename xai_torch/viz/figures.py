@@ -4,6 +4,7 @@ Users' words stand only in data, in explicit domains and in axis titles. No fiel
 them, so none of them reaches an expression.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ from xai_torch.rules.conditions import value_text
 from xai_torch.viz.aggregates import MISSING, OTHER, Domain, Effects
 from xai_torch.viz.dots import INK, LOWERS, NEUTRAL, RAISES, swarm_offsets
 from xai_torch.viz.highlights import shortened
-from xai_torch.viz.places import around, nearest
+from xai_torch.viz.places import around, nearest, resampled, spread_nodes
 from xai_torch.viz.tables import Cell, Table
 from xai_torch.wording import aligned, number, term_name
 
@@ -38,6 +39,7 @@ _LEVEL_COLOURS = (
 )
 _WIDTH, _HEIGHT, _LINE, _SWARM_HEIGHT = 440, 210, 26, 50
 _LABEL, _TITLE, _LEVELS, _NODES, _CURVES, _COLUMNS = 130, 52, 12, 10, 4, 6
+_USUAL, _ROOMY = 12, 16
 _FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 _CONFIG = {
     "aria": False,
@@ -69,6 +71,11 @@ _CONFIG = {
 }
 _TIP = {"tooltip": {"field": "tip", "type": "nominal"}}
 _OWN_COLOUR = {"color": {"field": "colour", "type": "nominal", "scale": None}}
+# The members of every JavaScript object, which Vega's lookup tables take for entries of their own.
+_INHERITED = re.compile(
+    r"(constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|to(Locale)?String|valueOf"
+    r"|__(proto|(define|lookup)[GS]etter)__) *"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +97,16 @@ def _figure(
 ) -> Figure:
     spec = {"layer": layers, "width": _WIDTH, "height": height, "config": _CONFIG}
     spec |= {"autosize": {"type": "fit-x", "contains": "padding"}, "usermeta": meta}
-    return Figure(printable(title), spec, table=table)
+    return Figure(printable(title), _as_text(spec), table=table)
+
+
+def _as_text(part: Any) -> Any:
+    """A word such as `constructor` gets a space after it, which Vega does not draw."""
+    if isinstance(part, dict):
+        return {key: _as_text(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return list(map(_as_text, part))
+    return f"{part} " if isinstance(part, str) and _INHERITED.fullmatch(part) else part
 
 
 def _table(corner: str, headings: Sequence[str], lines: Mapping[str, Sequence[float]]) -> Table:
@@ -163,6 +179,28 @@ def _along(feature: Feature) -> Spec:
         return _amount("value", feature.name) | {"type": "temporal", "scale": {"type": "utc"}}
     whole = {"tickMinStep": 1} if feature.whole else {}
     return _amount("value", feature.name, **whole) | {"scale": {"zero": False}}
+
+
+def with_room(part: Any) -> Any:
+    """A spec whose names are laid out a third larger than `at_usual_size` draws them.
+
+    A chart that is drawn in advance cannot know the reader's font, which may be that much wider.
+    """
+    if isinstance(part, list):
+        return list(map(with_room, part))
+    if not isinstance(part, dict):
+        return part
+    part = {key: value if key == "data" else with_room(value) for key, value in part.items()}
+    if "labelLimit" in part:
+        part["labelLimit"] *= _ROOMY / _USUAL
+    if "axisDiscrete" in part:
+        for names in ("axisDiscrete", "legend"):
+            part[names]["labelFontSize"] = _ROOMY
+    return part
+
+
+def at_usual_size(svg: str) -> str:
+    return svg.replace(f'font-size="{_ROOMY}px"', f'font-size="{_USUAL}px"')
 
 
 def level_colours(dots: pd.DataFrame) -> dict[str, str]:
@@ -329,24 +367,28 @@ def shape_of_one(shape: Shape, domain: Domain | None) -> Figure | None:
     return _figure(title, layers, _HEIGHT, table)
 
 
-def _side(shape: Shape, axis: int, domain: Domain | None) -> dict[str, int]:
-    """A few nodes of one feature, by their names."""
-    feature, nodes = shape.features[axis], _nodes(shape, axis, domain)
-    if feature.levels is None and len(nodes) > _NODES:
-        shares = (np.arange(_NODES) + 0.5) / _NODES
-        nodes = np.intersect1d(nodes, shape.quantile_nodes(axis, shares))
+def _side(shape: Shape, axis: int, domain: Domain | None) -> NDArray[np.float64]:
+    """The codes of a few values of one feature."""
+    nodes = _nodes(shape, axis, domain)
+    if shape.features[axis].levels is not None or not len(nodes):
+        return shape.knots[axis][nodes]
+    if len(nodes) > _NODES:
+        nodes = nodes[spread_nodes(shape.mass[axis][nodes], (np.arange(_NODES) + 0.5) / _NODES)]
     codes = shape.knots[axis][nodes]
-    if feature.levels is None and len(codes):
-        codes = nearest(codes, _places(codes, domain))
-    side = {value_text(feature, code): int(node) for code, node in zip(codes, nodes, strict=True)}
-    return side | ({MISSING: -1} if shape.mass[axis][-1] > 0 else {})
+    return np.unique(nearest(codes, _places(codes, domain)))
 
 
 def shape_of_pair(shape: Shape, domains: Sequence[Domain | None]) -> Figure | None:
-    sides = [_side(shape, axis, domain) for axis, domain in enumerate(domains)]
+    """None if no value of one of the features may be shown."""
+    values, names = shape.values[..., shape.outputs[0]], [one.name for one in shape.features]
+    sides = []
+    for axis, domain in enumerate(domains):
+        codes = _side(shape, axis, domain)
+        values = resampled(values, axis, shape.knots[axis], codes)
+        side = {value_text(shape.features[axis], code): k for k, code in enumerate(codes)}
+        sides.append(side | ({MISSING: -1} if shape.mass[axis][-1] > 0 else {}))
     if not all(sides):
         return None
-    values, names = shape.values[..., shape.outputs[0]], [one.name for one in shape.features]
     title, features = f"Shape of {term_name(tuple(names))}", shape.features
     # Long names fit best on the vertical axis.
     if max(map(len, sides[0])) < max(map(len, sides[1])):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,6 +19,9 @@ from xai_torch.viz.images import Numbers
 from xai_torch.viz.regions import LINKS, Link, Scene
 from xai_torch.viz.shapley import quantity_of
 from xai_torch.wording import aligned, counted
+
+if TYPE_CHECKING:
+    from xai_torch.nim.surrogate import Surrogate
 
 _MOST_PLAYERS, _MOST_WRITTEN = 16, 6
 _EMPTY = "#e4e8ec"
@@ -100,15 +103,32 @@ def screening_matrix(screening: Screening, position: Mapping[str, int] | None = 
         return np.nan if a == b else scores.get(frozenset((a, b)), 0.0 if is_slight else np.nan)
 
     shares = np.array([[share(a, b) for b in names] for a in names])
+    are_shares = screening.estimator == "secant"
+    return _shares_matrix(screening.quantity, score_name(screening), names, shares, are_shares)
 
+
+def surrogate_matrix(nim: "Surrogate") -> Chart:
+    """The shares of the variance that a surrogate gives to its leading players' pairs."""
+    importance = nim.importance()
+    pairs = {frozenset(term): share for term, share in importance.items() if len(term) == 2}
+    leaders = dict.fromkeys(chain(*(term for term in importance if len(term) == 2), *importance))
+    names = sorted(list(leaders)[:_MOST_PLAYERS], key=nim.players.names.index)
+    shares = np.array([[pairs.get(frozenset((a, b)), 0.0) for b in names] for a in names])
+    np.fill_diagonal(shares, np.nan)
+    return _shares_matrix(nim._target.name, "Share of the model's variance", names, shares, True)
+
+
+def _shares_matrix(
+    quantity: str, label: str, names: Sequence[str], shares: Numbers, percent: bool
+) -> Chart:
     def draw(axes: Axes) -> None:
         colours = {"cmap": _SIZES, "vmin": 0, "vmax": np.nanmax(shares, initial=_LEAST_SCALE)}
         cells = _draw_matrix(axes, shares, names, colours)
-        draw_colour_bar(axes, cells, score_name(screening))
-        if screening.estimator == "secant":
+        draw_colour_bar(axes, cells, label)
+        if percent:
             cells.colorbar.formatter = PercentFormatter(1)
 
-    return Chart(f"Interactions in {screening.quantity}", draw, 3.5)
+    return Chart(f"Interactions in {quantity}", draw, 3.5)
 
 
 def _draw_matrix(axes: Axes, cells: Numbers, names: Sequence[str], colours: dict[str, Any]) -> Any:

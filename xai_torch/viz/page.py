@@ -216,7 +216,7 @@ def _script_data(
         decision = None if row.decision is None else printable(row.class_slot.format(row.decision))
         line = {"name": card["name"], "decision": decision, "score": row.prediction}
         line |= {"shown": card["prediction"], "leader": card["pointed"].get("shapley", "")}
-        line |= {"disagrees": not all(card["agrees"].values()), "cohorts": row.cohorts}
+        line |= {"disagrees": bool(card["differing"]), "cohorts": row.cohorts}
         line["quantity"] = summary.plain_quantity(findings, row.quantity)
         if has_values:
             line["codes"] = [

@@ -7,6 +7,7 @@ from xai_torch.data.levels import MIN_ROWS
 
 Numbers = NDArray[np.float64]
 _MOST_RUNS, _DIGITS, _MOST_TICKS = 1000, 16, 100
+_LARGEST_SHARE = 0.1
 
 
 def places_of(values: Numbers, is_whole: bool) -> Numbers:
@@ -36,6 +37,20 @@ def ticks(low: float, high: float) -> Numbers:
     """Evenly spaced round numbers, such as a reader types. They say nothing of any row."""
     digits = int(np.floor(np.log10(_MOST_TICKS / (high - low or 1))))
     return np.unique(np.linspace(low, high, 2 * _MOST_TICKS).round(digits))
+
+
+def spread_nodes(mass: Numbers, shares: Numbers) -> NDArray[np.intp]:
+    """The nodes at these quantiles, where no node counts for over a tenth of all.
+
+    Plain quantiles of a column that is mostly 0 would all be 0.
+    """
+    falling = np.sort(mass)[::-1]
+    rest = falling[::-1].cumsum()[::-1]
+    # With the k heaviest held to the cap, the rest make up the remaining share.
+    k = np.arange(min(np.count_nonzero(mass), round(1 / _LARGEST_SHARE)))
+    cap = np.min(rest[k] / (1 / _LARGEST_SHARE - k), initial=np.inf)
+    ranks = np.minimum(mass, cap).cumsum()
+    return np.asarray(ranks.searchsorted(shares * ranks[-1]).clip(max=len(mass) - 1))
 
 
 def around(knots: Numbers, places: Numbers) -> Numbers:

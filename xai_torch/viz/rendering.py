@@ -88,7 +88,8 @@ class ReportCharts:
                 self._svgs[figure], self._pixels[figure] = _drawn(figure.chart, salt)
             else:
                 # No address is allowed, so nothing is ever fetched.
-                svg = vl_convert.vegalite_to_svg(plain(figure.spec), allowed_base_urls=[])
+                spec = figures.with_room(plain(figure.spec))
+                svg = figures.at_usual_size(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
                 self._svgs[figure] = _VEGA_ID.sub(rf"\1{salt}\2\3", svg)
         return self._svgs[figure]
 
@@ -100,6 +101,17 @@ class ReportCharts:
         from xai_torch.viz.canvas import rasterised, title_figure
 
         return np.vstack([rasterised(title_figure(figure.chart)), self._pixels[figure]])
+
+    def why_no_shape(self, term: NamedTerm) -> str:
+        """For a term that has no figure of its shape."""
+        nim = self._findings.surrogate
+        if nim is None:
+            return "Shapes come from a surrogate, and this report has none."
+        if not has_shape(nim.grid, term):
+            return "A group of several values has no axis to draw a shape along."
+        if term not in nim.terms:
+            return "Its effect is so small that the surrogate leaves it out."
+        return "Its values are too rare to be shown."
 
     def _features(self, shares: dict[NamedTerm, float]) -> dict[int, FeatureFigures]:
         findings = self._findings

@@ -121,9 +121,11 @@ def cohort_view(findings: Findings, cohorts: Cohorts) -> dict[str, Any]:
     groups, effects = cohorts.groups, findings.effects
     names = [printable(cohorts.column), *groups.get("cohort", ())]
     words = {"quantity": printable(cohorts.quantity), "target": printable(cohorts.target)}
-    parts = [f"{part.capitalize()} rows" for part in findings.split]
-    words["data"] = parts[0] if parts else "Rows of the data"
-    words["labelled"] = parts[-1] if parts else "Rows"
+    words |= {"data": "Rows of the data", "labelled": "Rows"}
+    if findings.split:
+        words["data"] = f"{next(iter(findings.split)).capitalize()} rows"
+        # A user's own model is tested on the rows that serve as the data.
+        words["labelled"] = "Test rows" if "test" in findings.split else words["data"]
     lines = []
     for key, (name, form) in _COHORT_FIGURES.items():
         if key in groups:

@@ -26,17 +26,17 @@ from xai_torch.viz.canvas import (
     wrapped,
 )
 from xai_torch.viz.dots import INK, NEUTRAL
+from xai_torch.viz.places import spread_nodes
 from xai_torch.wording import term_name
 
 if TYPE_CHECKING:
     from xai_torch.nim.surrogate import Surrogate
 
-_POINTS = 1000
 # The parts of a pure interaction hold only training noise, which a plot would blow up to full size.
 _LEAST_SHARE = 1e-3
 _LEVELS = 12
 _CURVES = 4
-_SLICES = np.array([0.1, 0.5, 0.9])
+_SLICES = np.array([0.09, 0.5, 0.91])
 # A curve leaves out this much of the data at each end, where outliers would squash the rest.
 _TAIL = 0.005
 
@@ -93,22 +93,6 @@ def shape_charts(
     return charts
 
 
-def fidelity_chart(nim: "Surrogate") -> Chart | None:
-    if nim._distillation is None or nim.fidelity is None:
-        return None
-    held_out = nim._distillation.held_out.to(nim.centre.device)
-    outputs = nim._predict(held_out.rows[:_POINTS]), held_out.labels
-    imitated, actual = (output.cpu().numpy().ravel()[:_POINTS] for output in outputs)
-
-    def draw(axes: Axes) -> None:
-        axes.scatter(actual, imitated, s=9, color=NEUTRAL, alpha=0.5, linewidths=0, rasterized=True)
-        ends = [actual.min(), actual.max()]
-        axes.plot(ends, ends, color=INK, linewidth=0.8)
-        _label_axes(axes, f"Model: {nim._target.name}", "Surrogate")
-
-    return Chart(f"Surrogate against model on held-out rows, R² {nim.fidelity:.3f}", draw)
-
-
 @dataclass(frozen=True)
 class _Axis:
     """The nodes of one feature that are worth showing, and their names."""
@@ -159,7 +143,10 @@ def _curves(shape: Shape, outputs: list[int], title: str, effect: str) -> Chart:
     knots, mass = shape.knots[0], shape.mass[0]
     marker = "o" if len(knots) <= _LEVELS else None
     rug = shape.quantile_nodes(0, np.linspace(_TAIL, 1 - _TAIL, 100))
-    shown = np.arange(len(knots)) if len(knots) <= _LEVELS else np.arange(rug[0], rug[-1] + 1)
+    shown = np.arange(len(knots))
+    if len(knots) > _LEVELS:
+        first, last = spread_nodes(mass[:-1], np.array([_TAIL, 1 - _TAIL]))
+        shown = shown[min(first, rug[0]) : max(last, rug[-1]) + 1]
     # A value that has no place on the axis gets a level line.
     apart = {len(knots): ("when missing", ":")} if mass[-1] > 0 else {}
     for node in np.flatnonzero(is_infinite(knots)).tolist():
@@ -220,7 +207,7 @@ def _heat_maps(shape: Shape, title: str, effect: str) -> list[Chart]:
 def _held_nodes(shape: Shape, axis: int) -> list[int]:
     mass = shape.mass[axis]
     if shape.features[axis].levels is None and np.count_nonzero(mass) > len(_SLICES):
-        return list(dict.fromkeys(shape.quantile_nodes(axis, _SLICES).tolist()))
+        return list(dict.fromkeys(spread_nodes(mass[:-1], _SLICES).tolist()))
     return sorted(
         node for node in np.argsort(-mass, kind="stable")[: len(_SLICES)].tolist() if mass[node]
     )

@@ -5,13 +5,27 @@ const list = { matches: [], page: 0, key: null, direction: 1, chosen: 0 };
 const collator = new Intl.Collator("en", { numeric: true });
 const cellOf = (row, key) => (key.startsWith("cohort-") ? row.cohorts[key.slice(7)] : row[key]);
 
+const linesOf = (texts) => `\n${texts.filter(Boolean).join("\n").toLowerCase()}\n`;
+
 function haystack(row) {
   if (row.haystack === undefined) {
     const shown = (row.codes ?? []).map((code, j) => valueText(data.features[j], code));
-    const texts = [row.name, row.decision, row.leader, row.words, ...row.cohorts, ...shown];
-    row.haystack = texts.filter(Boolean).join("\n").toLowerCase();
+    row.haystack = linesOf([row.name, row.decision, row.leader, row.words, ...row.cohorts, ...shown]);
   }
   return row.haystack;
+}
+
+// The pattern of `text` as a whole value, as a whole word, and as any part of one.
+function patterns(text) {
+  const literal = text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
+  return [`\n${literal}\n`, `(?<![\\p{L}\\p{N}])${literal}(?![\\p{L}\\p{N}])`, literal]
+    .map((source) => new RegExp(source, "u"));
+}
+
+// Whether a row or a known level has it, so that `male` never finds `female`.
+function occurs(pattern) {
+  list.levels ??= linesOf(data.features.flatMap((feature) => Object.values(feature.levels ?? {})));
+  return pattern.test(list.levels) || data.rows.some((row) => pattern.test(haystack(row)));
 }
 
 // Each takes the sign of a row's value less the one that is asked for.
@@ -120,12 +134,14 @@ const comparisons = (query) => parsed(query, /,\s+|\s+and\s+/g, comparison, both
 function searcher(query) {
   const holds = comparisons(query);
   if (holds) return { isFound: (number) => holds[number] };
-  const hasSign = /[=<>≠≥≤]/.test(query), words = hasSign ? [query] : query.split(/\s+/);
+  if (!query) return { isFound: () => true };
+  const isValue = occurs(patterns(query)[0]), hasSign = !isValue && /[=<>≠≥≤]/.test(query);
+  const wanted = (isValue || hasSign ? [query] : query.split(/\s+/)).map((word) => patterns(word).find(occurs));
   const advice = data.features.length
     ? " That was searched for as plain text. To compare, write a feature's whole name, one of = != < <= > >=, and a number, a date or one of its values."
     : " That was searched for as plain text, as this page holds no values to compare.";
   return {
-    isFound: (number) => !query || words.every((word) => haystack(data.rows[number]).includes(word)),
+    isFound: (number) => wanted.every((pattern) => pattern?.test(haystack(data.rows[number]))),
     advice: hasSign ? advice : "",
   };
 }

@@ -34,6 +34,9 @@ async function open(id, moves = true) {
   target.scrollIntoView();
 }
 
+// As `figures._as_text`.
+const asText = (word) => (word.replace(/ +$/, "") in {} ? `${word} ` : word);
+
 // The explained rows, as rings in a dependence plot.
 function rings({ player, levels }) {
   const place = data.players.findIndex(([number]) => number === player);
@@ -43,9 +46,9 @@ function rings({ player, levels }) {
   const lines = data.rows.map((row, number) => {
     const code = row.codes[first], text = valueText(feature, code);
     const line = { shapley: row.shapley[place], link: `row-${number}` };
-    line.tip = others.length ? row.name : `${row.name}: ${feature.name} = ${text}`;
+    line.tip = others.length ? asText(row.name) : `${row.name}: ${feature.name} = ${text}`;
     if (levels) {
-      const level = code === null ? "(missing)" : text;
+      const level = code === null ? "(missing)" : asText(text);
       line.level = !others.length && levels.includes(level) ? level : "(others)";
       return levels.includes(line.level) ? line : null;
     }
