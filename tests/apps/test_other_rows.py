@@ -76,6 +76,16 @@ def test_a_recourse_that_only_one_other_row_shows_is_not_spelt_out(cause, tmp_pa
 
 
 @pytest.mark.long
+def test_rows_that_also_test_the_model_count_once(tmp_path):
+    table, model = people(), MODELS["a rare level"]
+    table.loc[30:31, "town"] = "Zqville"
+    labelled = table, model(table) > 0
+    options = {"calibration": labelled, "test": labelled, "methods": ["reasons"]}
+    xt.explain(model, table, rows=table[:1], output="logit", **options).save(tmp_path)
+    assert leaks(tmp_path) == []
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_threshold_that_is_a_row_s_value_is_rounded_and_the_claims_hold(whole, tmp_path):
     # XGBoost splits at the rows' own values.

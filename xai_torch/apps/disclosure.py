@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -97,7 +98,7 @@ class Disclosure:
         self._schema = schema
         self._columns: list[_Column] = []
         if schema.is_table:
-            codes = np.concatenate([rows.cpu().numpy() for rows in seen]).T
+            codes = _without_repeats([rows.cpu().numpy() for rows in seen]).T
             own = explained.cpu().numpy().T
             self._columns = list(map(_Column, schema.features, codes, own))
 
@@ -216,6 +217,14 @@ def _moved_to(paxp: PAXp, contrast: Contrast, points: Numbers) -> Contrast:
         _witnesses=witnesses[:, None],
         _classes=classes[:, None],
     )
+
+
+def _without_repeats(tables: list[Numbers]) -> Numbers:
+    """A row that serves in two tables is one person, and must not count as two."""
+    rows = np.concatenate(tables)
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(rows, copy=False), index=False).to_numpy()
+    source = pd.Series(np.repeat(range(len(tables)), list(map(len, tables))))
+    return np.asarray(rows[source == source.groupby(hashes).transform("min")])
 
 
 def _is_number(codes: Numbers) -> Flags:
