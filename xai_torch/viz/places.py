@@ -47,7 +47,7 @@ def spread_nodes(mass: Numbers, shares: Numbers) -> NDArray[np.intp]:
     falling = np.sort(mass)[::-1]
     rest = falling[::-1].cumsum()[::-1]
     # With the k heaviest held to the cap, the rest make up the remaining share.
-    k = np.arange(min(np.count_nonzero(mass), round(1 / _LARGEST_SHARE)))
+    k = np.arange(min(int(np.count_nonzero(mass)), round(1 / _LARGEST_SHARE)))
     cap = np.min(rest[k] / (1 / _LARGEST_SHARE - k), initial=np.inf)
     ranks = np.minimum(mass, cap).cumsum()
     return np.asarray(ranks.searchsorted(shares * ranks[-1]).clip(max=len(mass) - 1))
