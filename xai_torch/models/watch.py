@@ -394,6 +394,9 @@ def tensors_fingerprint(tensors: Iterable[Tensor]) -> Hashable:
             continue
         if hasattr(tensor, "to_local"):
             # Of a sharded weight, this process sees its own part without a word to the others.
+            # That may be none or all of it, yet all must see it change or be gathered: a process
+            # that rebuilt an explainer alone would wait in the model for ever.
+            checksums.append(tensor._version)
             tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         is_small = is_plain and tensor.is_cpu and tensor.nbytes <= CHECKSUM_BYTES
