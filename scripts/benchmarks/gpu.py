@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_TESTS = ["tests/test_contract.py", "tests/test_devices.py", "tests/accelerators/test_training.py"]
+_TESTS = ["tests/test_contract.py", "tests/test_devices.py", "tests/accelerators"]
 _HEADER = ["Job", "CPU", "Device", "Speed-up", "Peer", "Ratio to it", "In the model", "Peak memory"]
 _VERSION = "import sys, torch; torch.zeros(1, device=sys.argv[1]); print(torch.__version__)"
 
