@@ -253,3 +253,64 @@ def test_intervals_cover_the_truth_in_about_95_of_100_small_cohorts():
         ]
         hits.append([low <= truth <= high for (low, high), truth in cases])
     assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("curve", "words"),
+    [
+        ([-9, -9, -9, -8, 9, 0, 2, 2, 4, 14, 4, -3], "no steady trend"),
+        ([-9, -9, -9, -9, -9, 3, 3, 4, 5, 6, 9, 0], "no steady trend"),
+        ([-9, -8, -6, -7, -2, 0, 2, 5, 4, 8, 9, 8], "higher values tend to"),
+    ],
+)
+def test_a_direction_is_claimed_only_for_a_nearly_monotone_effect(curve, words):
+    found = findings(MODEL, methods=["shapley"], calibration=None, scale="raw")
+    for sign in (1, -1):
+        dots = {"value": np.arange(72.0), "shapley": sign * np.repeat(curve, 6)}
+        found.effects.dots[0] = pd.DataFrame(dots)
+        assert words in summary.trend(found, 0)
+
+
+def test_with_all_rows_a_cohort_s_means_are_those_of_all_its_rows():
+    options = {"methods": ["shapley"], "scale": "raw", "baseline": "mean"}
+    report = xt.explain(MODEL, TABLE, rows="all", cohorts="region", **options)
+    (cohorts,) = report._findings.cohorts
+    groups = pd.DataFrame(report.shapley.values.numpy()).groupby(TABLE["region"])
+    order = cohorts.groups["cohort"]
+    assert cohorts.effects == pytest.approx(groups.mean().loc[order].to_numpy())
+    name, cells = tables.cohort_view(report._findings, cohorts)["effects"].lines[0]
+    assert name == "Rows averaged"
+    assert [cell.text for cell in cells] == [f"all {n}" for n in groups.size()[order]]
+
+
+def test_a_cohort_s_sample_is_stated_and_not_skewed_by_another_column_s_small_cohorts():
+    table = TABLE.assign(top=X["a"].rank(ascending=False).clip(upper=161) // 20)
+    table["top"] = table["top"].astype(str)
+    options = {"methods": ["shapley"], "scale": "raw", "baseline": "mean", "rows": table[:1]}
+    alone, beside = (
+        xt.explain(MODEL, table, cohorts=columns, **options)._findings
+        for columns in (["flag"], ["flag", "top"])
+    )
+    assert beside.cohorts[0].effects == pytest.approx(alone.cohorts[0].effects)
+    cells = tables.cohort_view(beside, beside.cohorts[0])["effects"].lines[0][1]
+    used, sizes = np.array([cell.text.split(" of ") for cell in cells], int).T
+    assert (used.sum(), sizes.sum()) == (400, 900)
+
+
+def test_a_cohort_s_interval_holds_the_error_that_its_rows_share():
+    values = np.ones((1000, 1))
+    assert intervals.margins_with_errors(values, values / 2) == pytest.approx([0.98], abs=1e-3)
+
+
+@pytest.mark.long
+def test_the_command_averages_a_cohort_over_all_rows_of_the_file():
+    TABLE[:200].drop(columns="key").assign(y=Y[:200]).to_csv("t.csv", index=False)
+    flags = "--rows all --cohorts region --methods shapley --budget 64"
+    assert run(f"explain t.csv --label y --teacher tree {flags}") == 0
+    record = json.loads(Path("xai-report/results.json").read_text())
+    values = pd.DataFrame([row["values"] for row in record["shapley"]])
+    (cohorts,) = record["cohorts"]
+    for group, means in zip(cohorts["groups"], cohorts["effects"], strict=True):
+        own = values[TABLE["region"][:200] == group["cohort"]]
+        assert group["explained"] == len(own) > group["rows"]
+        assert means == pytest.approx(own.mean().tolist(), abs=1e-5)

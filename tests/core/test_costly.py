@@ -1,6 +1,7 @@
 """Defaults for images and for models that cost much to call."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -292,3 +293,34 @@ def test_a_patch_that_equals_the_baseline_gets_exactly_nothing(digits):
     assert not found.values[is_blank].any() and not values.values[is_blank].any()
     assert values.values[~is_blank].all() and not values.residual.any()
     torch.testing.assert_close(found.values.sum(2), values.values)
+
+
+@pytest.mark.long
+def test_a_report_s_failed_check_of_errors_names_sure_regions_and_a_budget_that_passes(digits):
+    net, images, _ = digits
+    box, _ = costly(net, images, output="logit")
+    options = {"rows": images[:1], "methods": ["shapley"]}
+    failed = xt.explain(box, images, **options)._findings.checks[-1]
+    assert not failed.passed and "In this image, " in failed.doubt
+    budget = int(re.search(r"budget=(\d+)", failed.finding)[1])
+    assert "Caution" not in str(xt.explain(box, images, budget=budget, **options))
+
+
+@pytest.mark.long
+def test_a_small_net_s_many_pixels_get_small_and_honest_errors(digits):
+    net, images, _ = digits
+    framed = nn.functional.pad(images, [5] * 4)
+    box, _ = costly(lambda x: net(x[..., 5:-5, 5:-5]), framed, output="logit")
+    box.core.flops = RESNET_FLOPS / 700
+    report = xt.explain(box, framed, rows=framed[:4], methods=["shapley"])
+    assert "standard errors are up to" in report._findings.checks[-1].finding
+    assert "Caution" not in str(report)
+    values, errors = (
+        part.view(4, 18, 18) for part in (report.shapley.values, report.shapley.stderr)
+    )
+    assert not values[:, :5].any(), "the frame is the same in every image"
+    full = xt.LogicSHAP(net, images, output="logit", scale="probability").explain(images[:4])
+    distance = (values[:, 5:-5, 5:-5].flatten(1) - full.values).abs()
+    stderr = errors[:, 5:-5, 5:-5].flatten(1).hypot(full.stderr)
+    assert (distance <= 2 * stderr).double().mean() > 0.88
+    assert distance.norm() < 1.25 * stderr.norm()

@@ -109,7 +109,8 @@ def test_a_small_budget_finds_a_planted_pair_and_its_reason(seed):
     assert (top["term"], top["mean_difference"]) == (("not", "bad"), 6)
     assert abs(top["score"] - 2.25 / 3.25) < 3 * top["stderr"] < 0.6
     assert report.reasons.mask[0].nonzero()[:, 0].tolist() == [0, 18]
-    assert 0.95 <= report.reasons.precision < 0.96 and len(model.seen) < 320
+    # The last 32 calls check the reason.
+    assert 0.95 <= report.reasons.precision < 0.96 and len(model.seen) < 320 + 32
 
 
 def test_a_small_budget_s_reasons_hold_on_all_variants():

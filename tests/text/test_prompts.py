@@ -11,6 +11,7 @@ import transformers as hf
 import xai_torch as xt
 from tests.test_devices import no_default_device
 from tests.text.models import FILLERS, byte_pairs, shapley_of, word_pieces
+from xai_torch.viz import summary
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"initializer_range": 0.5, "bos_token_id": None, "eos_token_id": None}
@@ -101,6 +102,14 @@ def test_shared_beginnings_are_run_once_and_only_the_response_gets_logits(tokeni
         return log_probabilities(model, tokenizer, text, RESPONSE).sum()
 
     np.testing.assert_allclose(report.shapley.values[0], shapley_of(value, 6), atol=1e-4)
+
+
+def test_the_page_calls_only_the_model_s_own_response_its_own(tokenizer):
+    model, prompt = causal(tokenizer), "".join(WORDS[:2])
+    own = xt.explain_text(model, tokenizer, prompt, max_new_tokens=2)
+    given = xt.explain_text(model, tokenizer, prompt, response=RESPONSE)
+    assert own.response != RESPONSE and "its own response" in summary.purpose(own._findings)
+    assert "was supplied, and is not its own" in summary.purpose(given._findings)
 
 
 def test_a_model_that_misreads_a_packed_call_gets_plain_ones(tokenizer):

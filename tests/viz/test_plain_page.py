@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import xai_torch as xt
@@ -124,3 +125,47 @@ def test_an_image_s_regions_are_switched_off(opened, tmp_path, baseline):
     assert page.get_by_text("other values inside the outline").is_visible()
     assert report[0].contrast.witnesses.equal(report[0].row)
     assert not report.contrast.witnesses.equal(report.contrast.rows)
+
+
+def test_a_text_with_a_small_budget_has_its_reason_checked_and_its_pairs_errors_shown():
+    report = xt.explain_text(praise, "not good a b c d e f g h", budget=96)
+    findings = report._findings
+    assert any("32 fresh draws" in check.finding for check in findings.checks)
+    name, share, error = re.search(r"(\w+ × \w+) +(\S+%) ± (\S+%)", str(report)).groups()
+    labels = [label.get_text() for label in xt.plot(report).axes[-1].get_yticklabels()]
+    assert f"{name} ({share} ± {error})" in [" ".join(label.split()) for label in labels]
+
+
+@pytest.mark.long
+def test_rows_are_found_by_id_and_by_a_missing_cohort_and_all_are_listed_on_paper(opened, tmp_path):
+    table = pd.DataFrame(RANDOM.normal(size=(30, 2)).round(2), columns=["a", "b"])
+    model = LinearRegression().fit(table, table.sum(axis=1))
+    # These ids are alike in float32.
+    table = table.assign(Key=2**25 + table.index, deck=["A", "B", None] * 10)
+    report = xt.explain(model, table, rows="all", ids="Key", cohorts="deck", methods=["shapley"])
+    page = opened(written(report, tmp_path))
+    names, key = page.locator("#list tbody th"), 2**25 + 1
+    for query, is_wanted in [
+        ("deck is missing", table["deck"].isna()),
+        ("a > 1 or b < 0", (table["a"] > 1) | (table["b"] < 0)),
+        ("deck = (missing)", table["deck"].isna()),
+        (f"deck is not missing, Key <= {key + 2}", table.index.isin([0, 1, 3])),
+        *((f"{name} {key}", table["Key"] == key) for name in ("Key =", "key", "Row", "id is")),
+    ]:
+        page.get_by_label("Search").fill(query)
+        assert names.all_inner_texts() == table["Key"][is_wanted].astype(str).tolist()[:10]
+    page.get_by_label("Search").fill("")
+    page.get_by_role("button", name="Next").click()
+    page.evaluate("""addEventListener("beforeprint", () => {
+        window.onPaper = document.querySelectorAll("#list tbody tr").length })""")
+    page.pdf()
+    assert page.evaluate("window.onPaper") == 30
+    assert page.locator("#count").inner_text() == "11 to 20 of 30"
+
+
+@pytest.mark.long
+def test_a_page_says_that_sparse_reasons_were_not_checked(tmp_path):
+    table = sparse.random(60, 5000, density=0.002, format="csr", random_state=0)
+    model = LogisticRegression().fit(table, np.arange(60) % 2)
+    page = written(xt.explain(model, table, rows=table[:1]), tmp_path).read_text()
+    assert "reasons were not checked" in page.partition("Left out")[2]

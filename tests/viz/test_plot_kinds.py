@@ -92,7 +92,9 @@ def test_a_cohort_s_bars_are_its_means(cohorts, labels):
 def test_a_report_draws_its_own_cohorts():
     report = xt.explain(model, X, output="value", methods=["shapley"], cohorts=[ODD])
     (axes,) = xt.plot(report, kind="cohorts").axes
-    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_own", "rent"]
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == [
+        f"{level} (n = {(X[ODD] == level).sum()})" for level in ("_own", "rent")
+    ]
     line = [label.get_text() for label in axes.get_yticklabels()].index(ODD)
     own, rent = (bars.datavalues[line] for bars in axes.containers)
     assert own < 0 < rent
@@ -170,3 +172,13 @@ def test_a_beeswarm_does_not_paint_a_constant_as_missing():
     explainer = xt.LogicSHAP(lambda t: t["a"] + t["b"], table, output="value")
     dots = xt.plot(explainer.explain(table[2:]), kind="beeswarm").axes[0].collections[0]
     assert sorted(np.ma.filled(dots.get_array(), -1)) == [0, 0.5, 0.5, 1]
+
+
+def test_a_figure_shows_itself_in_a_notebook_and_a_matrix_keeps_its_labels_inside():
+    names = ["hr", "workingday", "temperature outside", "yr", "rain"]
+    table = pd.DataFrame(RANDOM.random((20, 5)), columns=names)
+    shap = xt.LogicSHAP(lambda t: t["hr"] * t["rain"], table, output="value")
+    figure = xt.plot(shap.interactions(table[:2]), kind="interactions")
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    drawn = figure.get_tightbbox()
+    assert (drawn.min >= 0).all() and (drawn.max <= figure.get_size_inches()).all()

@@ -19,7 +19,7 @@ from xai_torch.verification.decision import SameDecision
 _CONFIDENCE = 0.95
 _MOST_DELETED = 12
 _PATIENT_BUDGET = 4096
-_FRESH_DRAWS = 128
+_FRESH_DRAWS, _LEAST_FRESH_DRAWS = 128, 32
 _CANDIDATES, _DRAWS_AT_ONCE = 8, 4
 
 
@@ -83,8 +83,11 @@ class WordSearch:
 
     def recheck(self, reasons: Reasons) -> tuple[Tensor, Tensor, int]:
         """The precision on fresh draws, whether they refute the reason, and their number."""
-        counts = self._sampler.count(self._sampler.each_row(reasons.mask), _FRESH_DRAWS, "recheck")
-        return *verdicts(counts, reasons.precision), _FRESH_DRAWS
+        draws = _FRESH_DRAWS
+        if self._known is not None:
+            draws = min(draws, max(_LEAST_FRESH_DRAWS, self._budget // 8))
+        counts = self._sampler.count(self._sampler.each_row(reasons.mask), draws, "recheck")
+        return *verdicts(counts, reasons.precision), draws
 
     def _smallest(self) -> Found:
         sampler, decision = self._sampler, self._decision

@@ -15,11 +15,12 @@ from xai_torch.abductive.result import Reasons, too_few_inputs
 from xai_torch.calibration.reliability import Reliability, missed_levels
 from xai_torch.core.players import MAX_PLAYERS
 from xai_torch.data.layouts import Encoded
+from xai_torch.errors import listing, printable
 from xai_torch.models.cost import affordable_calls
 from xai_torch.models.probes import spread_rows
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution, close_gap
-from xai_torch.viz.findings import Check, noun_of
+from xai_torch.viz.findings import Check, noun_of, part_of
 from xai_torch.wording import counted, number, percent_at_least
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ _FALSE_ALARM = 0.01
 _STANDARD_ERRORS, _SHARE = 3, 0.05
 # With larger errors, a value of the usual size is under three standard errors from 0.
 _LARGEST_ERROR = 1 / _STANDARD_ERRORS
+# An advised budget is so much more than just enough, as the errors are estimates too.
+_BUDGET_MARGIN, _NAMED_PLAYERS = 1.5, 6
 _RECHECKED_ROWS, _RECHECKED_REASONS = 2, 200
 # A calibrator that adds this much error is of no use, even if unlucky calibration rows explain it.
 _LARGE_RISE = 0.075
@@ -52,7 +55,7 @@ DOUBTS = {
 
 def on_part(part: str, checks: Iterable[Check]) -> list[Check]:
     """With what their failure means in plain words."""
-    return [replace(check, doubt=DOUBTS[part]) for check in checks]
+    return [replace(check, doubt=check.doubt or DOUBTS[part]) for check in checks]
 
 
 def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
@@ -235,7 +238,7 @@ def shapley_checks(
     start = f"The {values._start}"
     checks.append(check_shapley(values, predictions, epsilon, start, bool(shap._membership)))
     if is_costly:
-        return [*checks, check_sampling_error(values)]
+        return [*checks, check_sampling_error(values, shap._solver.estimator.calls)]
     some = values[:_RECHECKED_ROWS]
     return [*checks, check_second_estimate(some, shap._second_estimate(some), epsilon)]
 
@@ -272,8 +275,8 @@ def check_shapley(
     return Check(bool(errors.max() <= allowed), f"{finding}.")
 
 
-def check_sampling_error(shapley: Attribution) -> Check:
-    """In place of a second estimate, which a costly model cannot pay for."""
+def check_sampling_error(shapley: Attribution, calls: int = 0) -> Check:
+    """In place of a second estimate, which a costly model cannot pay for. A row took `calls`."""
     finding = (
         f"The Shapley values' standard errors are up to {float(shapley._error_share.max()):.0%} "
         f"of their size; the limit is {_LARGEST_ERROR:.0%}."
@@ -284,11 +287,40 @@ def check_sampling_error(shapley: Attribution) -> Check:
     verdict = "only the largest values are sure"
     if noisy := int(shapley._is_noise.sum()):
         unsure, verdict = noisy, "they are mostly noise"
+    noun = noun_of(shapley.schema)
+    worst = shapley[int(shapley._error_share.argmax())]
+    subject = f"this {noun}" if len(shapley) == 1 else f"the least certain {noun}"
+    reliable = f"In {subject}, {_what_is_sure(worst)}"
+    advice = "A larger `budget` (--budget) narrows the errors"
+    if calls:
+        advice += f": try budget={_passing_budget(float(shapley._error_share.max()), calls)}"
     return Check(
         False,
-        f"{finding} For {unsure} of {counted(len(shapley), noun_of(shapley.schema))} {verdict}. "
-        "Fewer players or a baseline narrow them, as does LogicSHAP's `budget`.",
+        f"{finding} For {unsure} of {counted(len(shapley), noun)} {verdict}. {reliable} {advice}.",
+        f"The amounts by which each {part_of(shapley.schema)} moves an answer are rough, as the "
+        f"model is slow to ask. {reliable}",
     )
+
+
+def _what_is_sure(row: Attribution) -> str:
+    """The players whose sign is beyond what the largest of so many errors would reach."""
+    sizes, part = row.values.abs(), part_of(row.schema)
+    is_sure = sizes > row.stderr * max(2, math.sqrt(2 * math.log(len(sizes))))
+    order = (sizes * is_sure).argsort(descending=True, stable=True)[: int(is_sure.sum())].tolist()
+    if not order:
+        return f"no {part} is sure to raise or to lower the answer."
+    names = listing((printable(row.feature_names[j]) for j in order), _NAMED_PLAYERS)
+    return (
+        f"you can rely on the direction of {len(order):,} of {counted(len(sizes), part)}, but not "
+        f"on their order: {names}."
+    )
+
+
+def _passing_budget(share: float, calls: int) -> int:
+    """One that should bring this share of error under the limit, to two digits."""
+    # The values' size includes their error, whose variance falls as 1 / calls.
+    now, wanted = (one**2 / (1 - one**2) for one in (min(share, 0.9), _LARGEST_ERROR))
+    return int(float(f"{_BUDGET_MARGIN * calls * now / wanted:.2g}"))
 
 
 def check_second_estimate(first: Attribution, second: Attribution, epsilon: float) -> Check:

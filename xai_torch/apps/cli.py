@@ -249,6 +249,7 @@ def _add_explain(add: _Flags) -> None:
     add("--difficulty", text, choices=("auto", "forest", "constant"), default="auto")
     text = "The most features in a term; unless given, pairs, and more where the model has them."
     add("--max-order N", text, int)
+    add("--budget N", "Coalitions for a row's Shapley values. More narrow their errors.", int)
 
 
 def _add_report(add: _Flags) -> None:

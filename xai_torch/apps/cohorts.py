@@ -16,6 +16,7 @@ from xai_torch.core.game import Game
 from xai_torch.data.levels import MIN_ROWS
 from xai_torch.devices import to_device
 from xai_torch.distributions.draws import stream
+from xai_torch.shapley.result import Attribution
 from xai_torch.viz import intervals
 from xai_torch.viz.aggregates import Cohorts, Quality
 
@@ -41,7 +42,7 @@ class Evidence:
     Attributes:
         data, positions: The data's possible rows, and their places in the user's table.
         calibrated: A line for each row of `answers`, from a calibrator that has not seen it.
-        shapley, explained: Shapley values, and their rows' places in `data`.
+        shapley, explained: Shapley values, and the codes of their rows' cohorts.
     """
 
     game: Game
@@ -49,8 +50,8 @@ class Evidence:
     positions: NDArray[np.int64]
     answers: Scored | None
     calibrated: pd.DataFrame | None
-    shapley: NDArray[np.float64] | None
-    explained: NDArray[np.int64]
+    shapley: Attribution | None
+    explained: NDArray[Any]
     seed: int
 
 
@@ -73,11 +74,14 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
             line |= _on_labels(evidence, answers, column.labelled.codes[answers.positions] == code)
         lines.append(line)
         if evidence.shapley is not None:
-            values = evidence.shapley[is_member[evidence.explained]]
+            is_used = evidence.explained == code
+            values = evidence.shapley.values.cpu().numpy()[is_used]
+            errors = evidence.shapley.stderr.cpu().numpy()[is_used]
+            line["explained"] = len(values)
             if len(values) < MIN_ROWS:
-                values = np.full((1, values.shape[1]), np.nan)
+                values = errors = np.full((1, values.shape[1]), np.nan)
             effects.append(values.mean(0))
-            margins.append(intervals.margins(values))
+            margins.append(intervals.margins_with_errors(values, errors))
     names = game.box.schema.names if game.box.schema.is_table else []
     feature = names.index(column.name) if column.name in names else None
     target = game.target.target

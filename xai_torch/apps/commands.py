@@ -241,6 +241,8 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
+        budget=options.budget,
+        id_column=options.id,
         difficulty=None if options.difficulty == "constant" else options.difficulty,
         fixed=options.fixed,
         phrases=options.phrases,

@@ -79,9 +79,10 @@ if TYPE_CHECKING:
     from xai_torch.nim.surrogate import Surrogate
 
 _NO_CAUSES = "Every finding describes the model, not causes in the world."
+_UNCHECKED = "The reasons were not checked a second time, as the table is wide and sparse."
 _MOST_PAIRED = 256
 # For each player.
-_CALLS_FOR_A_PROBABILITY = 128
+_CALLS_FOR_A_PROBABILITY = 256
 # Ranges take ten times as long as all else for a row.
 _MOST_WIDENED = 100
 
@@ -105,12 +106,14 @@ class Setting:
     phrases: PhrasesLike = None
     test: tuple[Table, Any] | None = None
     scale: str | None = None
+    budget: int | None = None
     difficulty: OfRows = "auto"
     bounds: BoundsLike = "auto"
     progress: bool | None = None
     images: Callable[[Any], Any] | None = None
     # One for each of the rows, or of the data if no rows are given.
     ids: Sequence[Any] | None = None
+    id_column: str | None = None
     cohorts: Sequence[CohortColumn] = ()
     explains_all: bool = False
     embeds_model: bool = False
@@ -132,6 +135,7 @@ def explain(
     baseline: Any = None,
     target: Any = None,
     scale: str | None = None,
+    budget: int | None = None,
     difficulty: OfRows = "auto",
     bounds: BoundsLike = "auto",
     methods: Sequence[str] | None = None,
@@ -165,6 +169,8 @@ def explain(
         scale: What Shapley values add up to: `"probability"`, the default where a model has one, or
             `"raw"`, the model's own output. For a booster or a logistic model that is the log-odds.
             A costly model of images or sequences gets its logits by default.
+        budget: For the Shapley values, as in `LogicSHAP`. More narrows their errors. For a costly
+            model it is about the calls for each row.
         difficulty, bounds: For a regressor's intervals, as in `CalibratedExplainer`.
         methods: Some of `"anova"`, `"reasons"`, `"shapley"` and `"calibration"`.
         output, classes, cutoff: As for `wrap`.
@@ -240,10 +246,12 @@ def explain(
         phrases=phrases,
         test=test,
         scale=scale,
+        budget=budget,
         difficulty=difficulty,
         bounds=bounds,
         images=images,
         ids=names,
+        id_column=ids if isinstance(ids, str) else getattr(ids, "name", None),
         cohorts=cohort_columns(box, () if cohorts is None else cohorts, tables),
         explains_all=explains_all,
         embeds_model=embed_model,
@@ -273,6 +281,7 @@ def run(
     setting: Setting,
 ) -> Report:
     require_count("random_state", seed, 0)
+    require_count("budget", 1 if setting.budget is None else setting.budget, 1)
     box = box_for_target(box, target, *calibration or ())
     box.outputs.require_known_kind()
     box = _caching(box)
@@ -327,8 +336,8 @@ def run(
         explainers["reasons"] = PAXp(box, whole, rules=on_values, **shared)
     build_shap = partial(LogicSHAP, box, whole, rules=rules, scale=shapley_target.scale, **shared)
     if "shapley" not in skipped:
-        shap = build_shap()
-        if setting.explains_all:
+        shap = build_shap(budget=setting.budget)
+        if setting.explains_all and setting.budget is None:
             shap = for_all_rows(shap, build_shap, len(encoded))
         explainers["shapley"] = shap
     reliability = screening = surrogate = None
@@ -465,6 +474,8 @@ def run(
         ),
         switches=switches,
         split=dict(setting.split),
+        unchecked=_UNCHECKED if "reasons" in explainers and (is_bag or empty) else "",
+        id_column=setting.id_column,
         **overall._asdict(),
     )
     parts = {part: local.get(part) for part in LOCAL_PARTS}

@@ -70,6 +70,7 @@ class Options:
     methods: Sequence[str] = ()
     max_order: int | None = None
     scale: str | None = None
+    budget: int | None = None
     difficulty: str = "auto"
     check_labels: bool = True
     device: str = "cpu"
@@ -89,6 +90,8 @@ class Options:
             require_number("--cutoff", self.cutoff, "(0, 1)")
         if self.max_order is not None:
             require_count("--max-order", self.max_order, 1, 4)
+        if self.budget is not None:
+            require_count("--budget", self.budget, 1)
         if self.methods:
             parts_of(self.methods)
         if not self.explains_all and any(isinstance(row, str) for row in self.rows):

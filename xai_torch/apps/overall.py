@@ -55,17 +55,17 @@ def overall_findings(
     domains = effects.domains_of(game.box.schema, data)
 
     shap, count = explainers.get("shapley"), 0
-    if shap is not None and (columns or not is_all):
+    if shap is not None and not is_all:
         shap, count = effects.for_a_sample(shap, build_shap)
     order = stream(seed, "overall").permutation(len(data))
+    cohorts = [column.data.codes[positions] for column in columns]
     chosen, sampled, found = order[:0], None, None
     if shap is not None and count:
-        cohorts = [column.data.codes[positions] for column in columns]
         chosen = with_each_cohort(order[:count], order, cohorts)
         sampled = shap.explain(Encoded(data[to_device(chosen, data)]))
         if shap is not explainers["shapley"]:
             sampled = _centred(sampled, shap, count)
-    if sampled is not None and not is_all:
+    if sampled is not None:
         found = effects.effects_of(sampled[:count], domains, is_sample=True, are_explained=False)
     elif explained is not None and len(explained) and not explained.players.varies:
         found = effects.effects_of(explained, domains, is_sample=is_all, are_explained=True)
@@ -73,9 +73,17 @@ def overall_findings(
     by_cohort = []
     if columns:
         calibrated = _calibrated(explainers.get("calibration"), answers, test is not None)
-        values = None if sampled is None else sampled.values.cpu().numpy()
-        evidence = Evidence(game, data, positions, answers, calibrated, values, chosen, seed)
-        by_cohort = [cohorts_of(column, evidence) for column in columns]
+        for column, codes in zip(columns, cohorts, strict=True):
+            values, members = None, codes
+            if sampled is not None:
+                # Rows that were added for another column's small cohorts would skew these means.
+                is_own = np.isin(chosen, with_each_cohort(order[:count], order, [codes]))
+                values, members = sampled[np.flatnonzero(is_own).tolist()], codes[chosen[is_own]]
+            elif is_all and found is not None and not game.box.schema.is_bag:
+                # The command explains all of a file, of which the data is a part.
+                values, members = explained, codes if column.rows is None else column.rows.codes
+            evidence = Evidence(game, data, positions, answers, calibrated, values, members, seed)
+            by_cohort.append(cohorts_of(column, evidence))
     quality = None if answers is None else quality_of(game.box, answers)
     return Overall(quality, found, by_cohort, domains)
 
@@ -85,7 +93,10 @@ def _centred(result: Attribution, shap: LogicSHAP, count: int) -> Attribution:
     game = shap._game
     if game.rules or shap._membership or game.distribution or game.target.index is None:
         return result
-    return replace(result, values=result.values - result.values[:count].mean(0))
+    values = result.values - result.values[:count].mean(0)
+    # The error that all rows share is now that of the sample's mean.
+    stderr = (values[:count].std(0) / count**0.5).expand_as(values)
+    return replace(result, values=values, stderr=stderr)
 
 
 def _calibrated(

@@ -167,6 +167,7 @@ class TextJob:
             switches=[switches],
             response=response,
             by_token=TokenAttribution(**vars(by_token) | named),
+            is_own=is_greedy or reader._given is None,
         )
 
     def reason_table(self, findings: Findings) -> pd.DataFrame:
@@ -261,8 +262,7 @@ class TextJob:
         reasons = search.reasons(order, support, unit)
 
         checks = [Check(False, caution, _MISREAD) for caution in self.cautions]
-        if not is_frugal:
-            checks += on_part("reasons", [check_draws(*search.recheck(reasons))])
+        checks += on_part("reasons", [check_draws(*search.recheck(reasons))])
         predictions = game.target.vector(plain)[:, 0]
         adds_up = check_shapley(shapley, predictions, self.reader.epsilon, "The start")
         checks += on_part("shapley", [adds_up])

@@ -64,6 +64,8 @@ _MOST_LOSS_CALLS, _LOSS_CALLS = 512, 192
 # For a costly model: the fewest draws that show their own spread, and the fewest with which all
 # coalitions are listed. Each background row that takes turns costs a call of its own.
 _LEAST_DRAWS, _ROWS_OF_LISTED, _CALLS_A_ROTATING_ROW = 4, 8, 12
+# With more players, as for pixels, permutations err less if so many background rows can have one.
+_MANY_PLAYERS, _LEAST_ORDERS = 256, 32
 
 
 @dataclass(frozen=True)
@@ -411,6 +413,13 @@ class Solver:
         if is_listed or draws >= len(setup.pool) or self.reduced.count < p:
             return None
         require_budget(self.reduced, budget, is_sampled=2**p > budget)
+        orders = min(max(self._calls, budget) // (4 * p) * 2, _STRATIFIED_ROWS)
+        fits = 2 * p * len(self.game.players.ids) <= Permutations.MOST_CELLS
+        if p > _MANY_PLAYERS and orders >= _LEAST_ORDERS and fits:
+            # A fit would spread the noise of the rows' turns over all players, also idle ones.
+            return Permutations(
+                self.game, self._marginal(orders, True), stream(setup.seed, "orders")
+            )
         random = stream(setup.seed, "coalitions")
         linear = paired_sampling(p, budget, random, setup.pool, is_noisy=True)
         size = max(_ROWS_OF_LISTED, draws * len(linear.coalitions) // _CALLS_A_ROTATING_ROW)

@@ -60,7 +60,8 @@ class Cohorts:
         quantity, target: What is averaged, and the class that rates are of.
         groups: A line for each cohort, with the figures that could be measured. A figure's 95%
             interval is in the columns with its name and `_low` or `_high`.
-        effects: `[cohorts, players]` mean Shapley values; NaN for too few rows.
+        effects: `[cohorts, players]` mean Shapley values, over as many rows as `explained` in
+            `groups` says; NaN for too few.
         margins: Half the widths of their 95% intervals.
         player: The column's own, or None if the model does not read it.
         changed: The share of decisions that change when the column gets another row's value. For

@@ -1,5 +1,6 @@
 """Figures in one style and their plain charts, without pyplot, which has global state."""
 
+import io
 import re
 import textwrap
 import unicodedata
@@ -58,6 +59,16 @@ class Chart:
     picture: float = 0.0
 
 
+class NotebookFigure(Figure):
+    """Shows itself in a notebook, where a plain one needs pyplot's backend to have been loaded."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        with styled():
+            self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
 def wrapped(text: str, width: int, lines: int = 3) -> str:
     # A control character stands in for the spaces around "=", so that no line breaks there.
     text = re.sub(r"[\x00-\x1f]", " ", text)
@@ -85,7 +96,7 @@ def figure_of(charts: Sequence[Chart], titled: bool = True) -> Figure:
     ]
     layout: Any = None if all(chart.picture for chart in charts) else "constrained"
     with styled():
-        figure = Figure((_WIDTH * columns, sum(heights)), layout=layout)
+        figure = NotebookFigure((_WIDTH * columns, sum(heights)), layout=layout)
         FigureCanvasAgg(figure)
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         places = [(i, j) for i, row in enumerate(rows) for j in range(len(row))]

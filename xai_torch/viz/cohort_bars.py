@@ -43,7 +43,8 @@ def report_cohort_charts(findings: Findings, quantity: str, column: Any) -> list
         has_means = np.asarray(np.isfinite(found.effects).all(1))
         sizes = found.groups["rows"].where(has_means).dropna()
         shown = sorted(sizes.nlargest(len(COLOURS)).index)
-        names = [str(name) for name in found.groups["cohort"].iloc[shown]]
+        lines = found.groups.iloc[shown].to_dict("records")
+        names = [f"{line['cohort']} (n = {line['explained']:,})" for line in lines]
         means, colours = np.stack([found.effects, found.margins], 1)[shown], COLOURS[: len(shown)]
         title = found.column
         if len(shown) < len(found.groups):

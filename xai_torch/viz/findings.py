@@ -304,6 +304,8 @@ class Findings:
         domains: For a table, what may be shown of each feature's values.
         switches: What-if answers for the first rows, if those are texts, images or sequences.
         split: The sizes of the parts that a file was split into. The first served as the data.
+        unchecked: A sentence on a usual check that was left out.
+        id_column: The name of the column that names the rows.
     """
 
     title: str
@@ -333,6 +335,8 @@ class Findings:
     what_if: WhatIf | None = None
     switches: list[Switches] = field(default_factory=list)
     split: dict[str, int] = field(default_factory=dict)
+    unchecked: str = ""
+    id_column: str | None = None
 
     def of_the_part(self, text: str) -> str:
         """`text` with "the data" called what it is, where that is only a part of a file."""

@@ -29,10 +29,11 @@ class ResponseRow(RowFindings):
 
 @dataclass(frozen=True, eq=False)
 class ResponseFindings(Findings):
-    """The report on a language model's response."""
+    """The report on a language model's response, which `is_own` if the model would give it."""
 
     response: str = field(kw_only=True)
     by_token: TokenAttribution = field(kw_only=True)
+    is_own: bool = field(kw_only=True)
 
 
 class Piece(NamedTuple):

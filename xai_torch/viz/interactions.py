@@ -133,7 +133,8 @@ def _shares_matrix(
 
 def _draw_matrix(axes: Axes, cells: Numbers, names: Sequence[str], colours: dict[str, Any]) -> Any:
     labels = [wrapped(name, 20, 1) for name in names]
-    drawn = axes.imshow(cells, **colours)
+    # With a fixed aspect, the layout leaves too little room for the labels on both sides.
+    drawn = axes.imshow(cells, aspect="auto", **colours)
     places = range(len(labels))
     axes.set_xticks(places, labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor")
     axes.set_yticks(places, labels, fontsize=8)

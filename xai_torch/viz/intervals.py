@@ -22,6 +22,11 @@ def margins(values: NDArray[Any]) -> Numbers:
     return np.asarray(stats.t.ppf(_UPPER, count - 1) * values.std(0, ddof=1) / np.sqrt(count))
 
 
+def margins_with_errors(values: Numbers, stderr: Numbers) -> Numbers:
+    """The same for estimates. They share one background, so their errors need not average out."""
+    return np.asarray(np.hypot(margins(values), _Z * stderr.mean(0)))
+
+
 def of_mean(values: NDArray[Any]) -> Interval:
     mean, margin = float(values.mean()), float(margins(values))
     return mean - margin, mean + margin

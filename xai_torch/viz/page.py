@@ -210,7 +210,7 @@ def _script_data(
         has_values &= len(cards) * len(findings.domains) <= _MOST_LISTED_VALUES
     scripted = list(charts.features.items())[:SCRIPTED_FEATURES] if has_values else []
     players = [j for j, drawn in scripted if drawn.dependence]
-    rows = []
+    noun, rows = summary.words_of(findings)["noun"], []
     for card in cards:
         row = card["row"]
         decision = None if row.decision is None else printable(row.class_slot.format(row.decision))
@@ -233,6 +233,7 @@ def _script_data(
         "rows": rows,
         "features": _features(findings) if has_values else [],
         "cohorts": [printable(one.column) for one in findings.cohorts],
+        "name_columns": [printable(one) for one in (findings.id_column, noun, "id") if one],
         "players": [[j, findings.players.features[j]] for j in players],
         "what_if": findings.what_if and vars(findings.what_if),
         "plain_rows": PLAIN_ROWS,

@@ -14,6 +14,7 @@ from xai_torch.models.roles import ROLES
 from xai_torch.viz.aggregates import OTHER
 from xai_torch.viz.findings import Findings, noun_of, part_of, term_shares
 from xai_torch.viz.highlights import ResponseFindings, shortened
+from xai_torch.viz.intervals import Numbers
 from xai_torch.wording import aligned, counted, number
 
 _DRIVERS, _NAMED_CLASSES = 5, 6
@@ -21,6 +22,8 @@ _SUSPICIOUS_SCORE = 0.998
 # A trend is steady if a curve in one direction explains so much of the variance of a feature's
 # effects, and one in the other direction so little.
 _STEADY, _CONTRARY = 0.5, 0.04
+# And if the mean effects in so many ranges of its values never turn back by this share of all.
+_RANGES, _SETBACK = 12, 0.2
 # A model that removes a smaller share of a guess's errors is barely better.
 _LEAST_GAIN = 0.1
 # A smaller share of the largest effect may be noise, and is given no trend.
@@ -65,7 +68,12 @@ def purpose(findings: Findings) -> str:
     outputs, schema, label = findings.outputs, findings.schema, findings.model.get("label")
     if isinstance(findings, ResponseFindings):
         response = shortened(printable(findings.response), 200)
-        return f"It continues a text. This page is about one of its responses: “{response}”."
+        if findings.is_own:
+            return f"It continues a text. This page is about its own response: “{response}”."
+        return (
+            "It continues a text. This page is about how likely it finds a response that was "
+            f"supplied, and is not its own first choice: “{response}”."
+        )
     noun = words_of(findings)["noun"]
     reads = f"It reads {'an' if noun == 'image' else 'a'} {noun}"
     if noun == "row" and schema.is_table and not schema.is_hidden and findings.domains:
@@ -211,7 +219,8 @@ def trend(findings: Findings, player: int) -> str:
         rise, fall = (
             IsotonicRegression(increasing=up).fit(x, y).score(x, y) for up in (True, False)
         )
-        if max(rise, fall) < _STEADY or min(rise, fall) > _CONTRARY:
+        turns_back = _setback(x, y if rise > fall else -y) > _SETBACK
+        if max(rise, fall) < _STEADY or min(rise, fall) > _CONTRARY or turns_back:
             return "no steady trend"
         feature = findings.schema.features[findings.players.features[player][0]]
         is_date = feature.datetime is not None and not feature.datetime.is_duration
@@ -222,6 +231,12 @@ def trend(findings: Findings, player: int) -> str:
         return ""
     highest, lowest = (shortened(str(level), 40) for level in (means.idxmax(), means.idxmin()))
     return f"highest for “{highest}”, lowest for “{lowest}”"
+
+
+def _setback(ranks: Numbers, effects: Numbers) -> float:
+    """The deepest fall of the mean effect from an earlier peak, as a share of its whole range."""
+    means = pd.Series(effects).groupby((ranks - 1) * _RANGES // len(ranks)).mean().to_numpy()
+    return float((np.maximum.accumulate(means) - means).max() / (np.ptp(means) or 1))
 
 
 def doubts(findings: Findings) -> list[str]:

@@ -144,7 +144,13 @@ def cohort_view(findings: Findings, cohorts: Cohorts) -> dict[str, Any]:
             for line in zip(values, margins, strict=True)
         ]
         labels = [printable(findings.players.names[j]) for j in players]
-        view["effects"] = Table(names, list(zip(labels, means, strict=True)))
+        counts = [
+            _count_cell(used, rows)
+            for used, rows in zip(groups["explained"], groups["rows"], strict=True)
+        ]
+        view["effects"] = Table(
+            names, [("Rows averaged", counts), *zip(labels, means, strict=True)]
+        )
     return view | {"influence": _influence(findings, cohorts)}
 
 
@@ -153,6 +159,13 @@ def _figure_cell(line: dict[Any, Any], key: str, form: str) -> Cell:
     low, high = (_text(end, form) for end in ends)
     # Rows that are all alike show no spread, which is no certainty.
     return Cell(_text(line[key], form), interval="" if low == high else f"{low} to {high}")
+
+
+def _count_cell(used: int, rows: int) -> Cell:
+    """The explained rows may be more than the `rows` of the part of a file that is the data."""
+    if used < rows:
+        return Cell(f"{used:,} of {rows:,}")
+    return Cell(f"all {used:,}", interval="in the file" if used > rows else "")
 
 
 def _effect_cell(value: float, margin: float, largest: float) -> Cell:

@@ -25,7 +25,7 @@ from xai_torch.viz.highlights import (
     unit_of,
 )
 from xai_torch.viz.shapley import bars
-from xai_torch.wording import term_name
+from xai_torch.wording import plus_minus, term_name
 
 _LINE, _MOST_LINES, _FONT_SIZE = 46, 80, 10
 _MOST_TOKENS, _MOST_PLAYERS, _LABEL = 24, 30, 26
@@ -141,7 +141,10 @@ def text_charts(findings: Findings) -> dict[str, list[Chart]]:
 
 def pairs_chart(screening: Screening) -> Chart:
     lines = strongest_pairs(screening, BARS)
-    names = [f"{name} ({score:.1%})" for name, score, _, _ in lines]
+    shares = [f"{score:.1%} {plus_minus(f'{error:.1%}')}".strip() for _, score, error, _ in lines]
+    # No line breaks between a share and its error.
+    shares = [share.replace(" ", "\N{NO-BREAK SPACE}") for share in shares]
+    names = [f"{name} ({share})" for (name, *_), share in zip(lines, shares, strict=True)]
     title = "Strongest pairs, with their share of the variance"
     label = f"Added to {screening.quantity}, beyond the two alone"
     return bar_chart(title, label, names, [mean for *_, mean in lines], signed=True)

@@ -1,6 +1,6 @@
 // The list of explained rows: search, filters, sorting and pages.
 
-const PAGE_ROWS = 10;
+const PAGE_ROWS = 10, PRINTED_ROWS = 500;
 const list = { matches: [], page: 0, key: null, direction: 1, chosen: 0 };
 const collator = new Intl.Collator("en", { numeric: true });
 const cellOf = (row, key) => (key.startsWith("cohort-") ? row.cohorts[key.slice(7)] : row[key]);
@@ -41,6 +41,7 @@ const SPELLINGS = { "==": "=", is: "=", "is not": "!=", "≠": "!=", "≥": ">="
 const SIGN = /^\s*(<=|>=|!=|==|[=<>≠≥≤]|is not(?= )|is(?= ))\s*(.+)$/;
 const FIRST_BOUND = /^(.+?)\s*(<=|>=|[<>≥≤])\s*(.+)$/;
 const MIRRORED = { "<": ">", "<=": ">=", "≤": ">=", ">": "<", ">=": "<=", "≥": "<=" };
+const MISSING = /^\(missing\)$/;
 const QUOTED = /^["'“](.*)["'”]$/;
 const numberOf = (text) => (text.trim()
   ? Number(text.replace(/,(?=\d{3})/g, "").replace("−", "-").replace(/^(-?)inf$/, "$1Infinity")) : NaN);
@@ -55,7 +56,9 @@ function searchColumns() {
   return list.columns ??= [
     ...data.features.map((feature, j) => ({
       ...feature, j, read: () => lower((row) => valueText(feature, row.codes[j])) })),
-    ...data.cohorts.map((name, k) => ({ name, levels: {}, read: () => lower((row) => row.cohorts[k]) })),
+    ...data.cohorts.map((name, k) => ({
+      name, levels: {}, read: () => lower((row) => row.cohorts[k].replace(MISSING, "missing")) })),
+    ...data.name_columns.map((name) => ({ name, levels: {}, isName: true, read: () => lower((row) => row.name) })),
   ];
 }
 
@@ -63,14 +66,14 @@ function searchColumns() {
 function compared(column, sign, written) {
   const texts = column.texts ??= column.read();
   column.known ??= new Set([...texts, "missing", ...Object.values(column.levels ?? {}).map((one) => one.toLowerCase())]);
-  const value = column.known.has(written) ? written : written.replace(QUOTED, "$1");
+  const value = column.known.has(written) ? written : written.replace(QUOTED, "$1").replace(MISSING, "missing");
   const amount = column.milliseconds ? timeOf(value) / column.milliseconds : numberOf(value);
   const isOrdered = !Number.isNaN(amount) && (!column.levels || [...column.known].some((text) => !Number.isNaN(numberOf(text))));
   if (!isOrdered && (/[<>]/.test(sign) || !column.known.has(value))) return null;
   return texts.map((text, i) => {
     const code = column.levels || /inf$|^missing$/.test(text) ? numberOf(text) : data.rows[i].codes[column.j];
     // A reason is written with more digits than a row is, and the row's may be float32.
-    const isSame = text === value || (!column.milliseconds && code === Math.fround(amount));
+    const isSame = text === value || (!column.milliseconds && !column.levels && code === Math.fround(amount));
     return COMPARISONS[sign](isSame ? 0 : code - amount);
   });
 }
@@ -95,7 +98,11 @@ function parsed(text, separator, read, join) {
 // What follows a column's name: `> 60`, `is own or free`, or `is any level but rent, or missing`.
 function condition(column, text) {
   const parts = SIGN.exec(text);
-  if (!parts) return null;
+  if (!parts) {
+    // As a row's heading has it: `Row 295`.
+    const holds = column.isName && /^[\s#:]/.test(text) && compared(column, "=", text.replace(/^[\s#:]+/, ""));
+    return holds && holds.includes(true) ? holds : null;
+  }
   const sign = SPELLINGS[parts[1]] ?? parts[1], missing = compared(column, "=", "missing");
   // A page holds no row with a value that it calls rare.
   const equals = (one) => compared(column, "=", one)
@@ -130,9 +137,9 @@ function comparison(query) {
 
 const comparisons = (query) => parsed(query, /,\s+|\s+and\s+/g, comparison, both);
 
-// Conditions may be joined by `and` or by commas. Other words may each stand anywhere in the row.
+// Conditions may be joined by `and`, commas or `or`. Other words may each stand anywhere in the row.
 function searcher(query) {
-  const holds = comparisons(query);
+  const holds = parsed(query, /\s+or\s+/g, comparisons, either);
   if (holds) return { isFound: (number) => holds[number] };
   if (!query) return { isFound: () => true };
   const isValue = occurs(patterns(query)[0]), hasSign = !isValue && /[=<>≠≥≤]/.test(query);
@@ -183,13 +190,12 @@ function filterList() {
   list.matches.sort((a, b) => list.direction * compare(data.rows[a], data.rows[b]));
   showPage(0);
   if (list.matches.length) open(`row-${list.matches[0]}`, false);
-  byId("cards").hidden = !list.matches.length;
   markPrinted();
 }
 
-function showPage(page) {
+function showPage(page, size = PAGE_ROWS) {
   list.page = page;
-  const first = page * PAGE_ROWS, shown = list.matches.slice(first, first + PAGE_ROWS);
+  const first = page * size, shown = list.matches.slice(first, first + size);
   const keys = all("#list [data-sort]").map((heading) => heading.dataset.sort).slice(1);
   byId("list").tBodies[0].replaceChildren(...shown.map((number) => {
     const row = data.rows[number];
@@ -208,6 +214,7 @@ function showPage(page) {
   byId("next").disabled = first + PAGE_ROWS >= list.matches.length;
   byId("previous").hidden = byId("next").hidden = total <= PAGE_ROWS;
   markRow(list.chosen);
+  byId("cards").hidden = !list.matches.length;
 }
 
 function markRow(number) {
@@ -239,6 +246,16 @@ function startList() {
   byId("filters").addEventListener("input", filterList);
   byId("search").addEventListener("keydown", (event) => {
     if (event.key === "Enter" && list.matches.length) open(`row-${list.matches[0]}`);
+  });
+  // Paper has no button for the next page.
+  let onScreen = null;
+  addEventListener("beforeprint", () => {
+    onScreen ??= list.page;
+    showPage(0, PRINTED_ROWS);
+  });
+  addEventListener("afterprint", () => {
+    showPage(onScreen ?? list.page);
+    onScreen = null;
   });
   byId("previous").onclick = () => showPage(list.page - 1);
   byId("next").onclick = () => showPage(list.page + 1);
