@@ -3,10 +3,11 @@
 import math
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from sklearn.isotonic import IsotonicRegression
 
 from xai_torch.errors import listing, printable
@@ -14,7 +15,6 @@ from xai_torch.models.roles import ROLES
 from xai_torch.viz.aggregates import OTHER
 from xai_torch.viz.findings import Findings, noun_of, part_of, term_shares
 from xai_torch.viz.highlights import ResponseFindings, shortened
-from xai_torch.viz.intervals import Numbers
 from xai_torch.wording import aligned, counted, number
 
 _DRIVERS, _NAMED_CLASSES = 5, 6
@@ -233,7 +233,7 @@ def trend(findings: Findings, player: int) -> str:
     return f"highest for “{highest}”, lowest for “{lowest}”"
 
 
-def _setback(ranks: Numbers, effects: Numbers) -> float:
+def _setback(ranks: NDArray[Any], effects: NDArray[Any]) -> float:
     """The deepest fall of the mean effect from an earlier peak, as a share of its whole range."""
     means = pd.Series(effects).groupby((ranks - 1) * _RANGES // len(ranks)).mean().to_numpy()
     return float((np.maximum.accumulate(means) - means).max() / (np.ptp(means) or 1))
