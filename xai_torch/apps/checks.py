@@ -165,15 +165,16 @@ def _held_out(tables: list[Tensor], data: Tensor) -> Tensor | None:
     """The rows of the `tables`. One that only repeats rows of `data` is not held out."""
     if not tables:
         return None
-    known = _hashes(data)
-    held_out = [table for table in tables if not _hashes(table).isin(known).all()]
+    known = row_hashes(data)
+    held_out = [table for table in tables if not row_hashes(table).isin(known).all()]
     # The test rows may be the calibration rows again.
-    if len(held_out) == 2 and _hashes(held_out[1]).isin(_hashes(held_out[0])).all():
+    if len(held_out) == 2 and row_hashes(held_out[1]).isin(row_hashes(held_out[0])).all():
         held_out.pop()
     return torch.cat(held_out) if len(held_out) > 1 else next(iter(held_out), None)
 
 
-def _hashes(rows: Tensor) -> "pd.Series[int]":
+def row_hashes(rows: Tensor) -> "pd.Series[int]":
+    """Equal for equal encoded rows."""
     if rows.shape[1] > MAX_PLAYERS:
         # pandas hashes a column at a time, and an image has very many.
         return pd.Series([hash(row.tobytes()) for row in rows.cpu().numpy()])

@@ -17,6 +17,7 @@ from torch import Tensor
 from xai_torch.abductive.contrast import Contrast
 from xai_torch.abductive.explainer import PAXp
 from xai_torch.abductive.result import Reasons
+from xai_torch.apps.checks import row_hashes
 from xai_torch.data.feature_box import differs
 from xai_torch.data.features import Feature
 from xai_torch.data.infinities import is_infinite
@@ -98,7 +99,7 @@ class Disclosure:
         self._schema = schema
         self._columns: list[_Column] = []
         if schema.is_table:
-            codes = _without_repeats([rows.cpu().numpy() for rows in seen]).T
+            codes = _without_repeats(seen).T
             own = explained.cpu().numpy().T
             self._columns = list(map(_Column, schema.features, codes, own))
 
@@ -219,12 +220,12 @@ def _moved_to(paxp: PAXp, contrast: Contrast, points: Numbers) -> Contrast:
     )
 
 
-def _without_repeats(tables: list[Numbers]) -> Numbers:
+def _without_repeats(tables: list[Tensor]) -> Numbers:
     """A row that serves in two tables is one person, and must not count as two."""
-    rows = np.concatenate(tables)
-    hashes = pd.util.hash_pandas_object(pd.DataFrame(rows, copy=False), index=False).to_numpy()
+    rows = torch.cat([table.cpu() for table in tables])
+    hashes = row_hashes(rows).to_numpy()
     source = pd.Series(np.repeat(range(len(tables)), list(map(len, tables))))
-    return np.asarray(rows[source == source.groupby(hashes).transform("min")])
+    return np.asarray(rows.numpy()[source == source.groupby(hashes).transform("min")])
 
 
 def _is_number(codes: Numbers) -> Flags:

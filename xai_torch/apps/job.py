@@ -354,8 +354,10 @@ def run(
             reliability = calibrated.reliability(*setting.test or ())
     has_rules = bool(on_values or on_membership)
     is_bag = box.schema.is_bag
+    is_sparse = is_bag or bool(empty)
+    checks_reasons = "reasons" in explainers and len(encoded) > 0 and not is_sparse
     others = []
-    if "reasons" in explainers and len(encoded) and not (is_bag or empty):
+    if checks_reasons:
         others = [encode(box, pair[0]) for pair in (calibration, setting.test) if pair is not None]
     disclosure = None
     # A bag's results hold only its own entries.
@@ -400,7 +402,7 @@ def run(
         written,
         setting,
     )
-    if "reasons" in explainers and len(encoded) and not (is_bag or empty):
+    if checks_reasons:
         reasons = local.get("widened", local["reasons"])
         called = [row.name for row in found]
         checks += on_part("reasons", reason_checks(explainers["reasons"], reasons, others, called))
@@ -458,7 +460,7 @@ def run(
         checks=checks,
         assumptions=assumptions,
         skipped=skipped,
-        has_baseline=setting.baseline is not None or is_bag or bool(empty),
+        has_baseline=setting.baseline is not None or is_sparse,
         ties=ties,
         outputs=box.outputs,
         provenance=provenance_of(box, whole.rows, answers, setting.files),
@@ -474,7 +476,7 @@ def run(
         ),
         switches=switches,
         split=dict(setting.split),
-        unchecked=_UNCHECKED if "reasons" in explainers and (is_bag or empty) else "",
+        unchecked=_UNCHECKED if "reasons" in explainers and is_sparse else "",
         id_column=setting.id_column,
         **overall._asdict(),
     )
