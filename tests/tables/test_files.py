@@ -391,17 +391,36 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         open_table(path, Reading(), "other")
 
 
-def test_an_open_document_workbook(tmp_path):
-    cell = '<table:table-cell office:value-type="string" office:string-value="{}"/>'
-    lines = [("size", "y"), ("3", "u"), ("5", "v")]
-    rows = "".join(
-        f"<table:table-row>{(cell * 2).format(*line)}</table:table-row>" for line in lines
+def test_an_open_document_workbook_with_merged_cells(tmp_path):
+    def cell(text, more=""):
+        return f'<table:table-cell office:value-type="string" office:string-value="{text}" {more}/>'
+
+    def sheet(name, *lines):
+        margin = '<table:table-cell table:number-columns-repeated="2"/>'
+        empty = f'<table:table-row table:number-rows-repeated="3">{margin}</table:table-row>'
+        rows = "".join(f"<table:table-row>{margin}{line}</table:table-row>" for line in lines)
+        return f'<table:table table:name="{name}">{empty}{rows}</table:table>'
+
+    tall, covered = 'table:number-rows-spanned="2"', "<table:covered-table-cell/>"
+    about = sheet("About", cell("a", tall), covered, cell("b", tall), covered)
+    loans = sheet(
+        "Loans",
+        cell("size") + cell("town") + cell("y"),
+        cell("3") + cell("Oslo", tall) + cell("u"),
+        cell("5") + covered + cell("v", tall),
+        "<table:table-cell/>" + cell("Bergen") + covered,
+    )
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table")
     )
     with zipfile.ZipFile(tmp_path / "book.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
-        book.writestr("content.xml", f'<table:table table:name="Loans">{rows}</table:table>')
-    assert typed(tmp_path / "book.ods").frame.to_dict("list") == {"size": [3, 5], "y": ["u", "v"]}
+        book.writestr("content.xml", f"<office:body {spaces}>{about}{loans}</office:body>")
+    expected = {"size": [3, 5, None], "town": ["Oslo", "Oslo", "Bergen"], "y": ["u", "v", "v"]}
+    found = typed(tmp_path / "book.ods", Reading(), "y").frame
+    pd.testing.assert_frame_equal(found, pd.DataFrame(expected))
 
 
 def test_a_cell_that_is_merged_down_a_column_fills_its_rows(tmp_path):

@@ -13,10 +13,9 @@ from scipy import optimize, sparse, special, stats
 
 from xai_torch.apps.free_text import knows_every_word, text_embedding
 from xai_torch.apps.memorisation import MOST_CALLS, Examples, Numbers, Subject, memorisation
-from xai_torch.calibration.validation import label_array
 from xai_torch.core.game import Game
 from xai_torch.data.inference import MAX_FEATURES
-from xai_torch.data.layouts import Encoded, Table
+from xai_torch.data.layouts import Encoded, Table, label_array
 from xai_torch.distributions.draws import stream
 from xai_torch.errors import InputError, ModelError, listing, printable
 from xai_torch.models.box import BlackBox, encode

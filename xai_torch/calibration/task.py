@@ -39,7 +39,7 @@ from xai_torch.calibration.venn_abers import ClassCalibrator, rounding
 from xai_torch.core.game import Game
 from xai_torch.core.players import PlayersLike
 from xai_torch.data.conversion import as_table
-from xai_torch.data.layouts import Encoded, Table
+from xai_torch.data.layouts import Encoded, Table, label_array
 from xai_torch.devices import to_device
 from xai_torch.distributions.base import Distribution
 from xai_torch.distributions.baseline import chosen_distribution
@@ -219,7 +219,7 @@ class Task:
         return to_device(labels, rows)
 
     def _labels_to_keep(self, rows: Tensor, y: Any) -> Tensor:
-        labels = validation.label_array(y)
+        labels = label_array(y)
         outputs = self.box.outputs
         if outputs.classes is not None and outputs.names_steps(labels.shape):
             # Other steps may be padding, whose label is no class and gets -1.

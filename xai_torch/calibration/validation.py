@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xai_torch.calibration.conformal import rows_needed
-from xai_torch.data.layouts import as_array
+from xai_torch.data.layouts import as_array, label_array
 from xai_torch.errors import ROW, InputError, cell_error, listing
 from xai_torch.models.outputs import Outputs
 from xai_torch.wording import counted
@@ -109,10 +109,6 @@ def interval_cautions(
     named = zip(groups.names, sizes, strict=True)
     small = [f"{group!r} ({size})" for group, size in named if size < needed]
     return [f"{lack} in a group. It is infinite in these: {listing(small)}."]
-
-
-def label_array(values: Any) -> NDArray[Any]:
-    return as_array("The list of labels", values.tolist() if isinstance(values, Tensor) else values)
 
 
 def encoded_labels(y: Any, count: int, outputs: Outputs, output: int, name: str) -> NDArray[Any]:

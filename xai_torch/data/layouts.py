@@ -114,6 +114,10 @@ def as_array(name: str, values: Any, dtype: type | None = None) -> NDArray[Any]:
         raise ragged_error(name, values) from None
 
 
+def label_array(values: Any) -> NDArray[Any]:
+    return as_array("The list of labels", values.tolist() if isinstance(values, Tensor) else values)
+
+
 def ragged_error(name: str, entries: Collection[Any]) -> InputError:
     """For nested lists that make no array."""
     sizes = [

@@ -17,7 +17,7 @@ from xai_torch.data.conversion import take_rows, take_rows_as_they_are
 from xai_torch.data.frames import FrameLayout
 from xai_torch.data.inference import MAX_FEATURES
 from xai_torch.data.infinities import is_infinite
-from xai_torch.data.layouts import Table, as_array, tensor_parts
+from xai_torch.data.layouts import Table, label_array, tensor_parts
 from xai_torch.data.schema import Schema
 from xai_torch.errors import InputError, ModelError
 from xai_torch.models.blame import OUR_FAULT, what_differs
@@ -230,10 +230,7 @@ def _spelt_as_known(schema: Schema, data: Table, positions: list[int]) -> list[i
 
 def labels_show_classes(box: BlackBox, rows: Table, labels: Any) -> bool:
     """Whether true labels show that several outputs are the logits of exclusive classes."""
-    given = as_array(
-        "The list of labels", labels.detach().cpu() if isinstance(labels, Tensor) else labels
-    )
-    given, classes = box.outputs.as_classes(given), box.outputs.classes
+    given, classes = box.outputs.as_classes(label_array(labels)), box.outputs.classes
     if classes is None or given.shape[1:] not in ((), (1,)):
         return False
     codes, values = pd.factorize(given.ravel(), sort=True)

@@ -1,25 +1,22 @@
 """A CSV, TSV, workbook or Parquet file: read whole, or a chunk of rows at a time.
 
-`text` splits a text file, calamine reads workbooks and pyarrow reads Parquet. What is left is to
+`text` splits a text file, `workbooks` a sheet, and pyarrow reads Parquet. What is left is to
 find the table among the lines that people put around it.
 """
 
-import datetime
 import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
-from itertools import chain, dropwhile, islice, tee
+from itertools import dropwhile, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from python_calamine import CalamineError, CalamineWorkbook
 
 from xai_torch.data.features import LARGE
 from xai_torch.data.frames import plain_column
@@ -28,13 +25,13 @@ from xai_torch.data.layouts import require_distinct
 from xai_torch.errors import InputError, listing
 from xai_torch.io.files import reading_of
 from xai_torch.io.tables import Reading
-from xai_torch.io.tables.spellings import INFINITE, MISSING, TEXT
+from xai_torch.io.tables.spellings import INFINITE, MISSING, TEXT, name_key
 from xai_torch.io.tables.text import HEAD_LINES, Line, text_lines
+from xai_torch.io.tables.workbooks import WORKBOOKS, sheet_lines
 from xai_torch.wording import counted
 
 _BLOCK_CELLS = 2**18
 _BUFFER_BYTES = 2**20
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PLAIN_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
 
@@ -70,7 +67,7 @@ class TextFile:
         self.reading = reading
         self.notes: list[str] = []
         self.categories: dict[str, pd.Series[Any]] = {}
-        self._label = _name_key(label)
+        self._label = name_key(label)
         self._has_header = reading.header is not False
         lines, self.delimiter = self._lines()
         self._unread, ahead = tee(lines)
@@ -174,8 +171,8 @@ class TextFile:
         path, reading = self.path, self.reading
         if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst"):
             raise InputError(f"{path} is compressed. Unpack it first.")
-        if path.suffix.lower() in _WORKBOOKS:
-            return islice(_sheet_lines(path, reading.sheet, self._label), reading.skip, None), ""
+        if path.suffix.lower() in WORKBOOKS:
+            return islice(sheet_lines(path, reading.sheet, self._label), reading.skip, None), ""
         return text_lines(path, reading)
 
     def _require_header(self, above: list[list[str]], below: list[list[str]]) -> None:
@@ -332,18 +329,13 @@ def matching_columns(columns: Iterable[str], wanted: Iterable[str]) -> dict[str,
     """The column for each name that has one: in another case or spacing if that singles one out."""
     alike: dict[str, list[str]] = {}
     for column in columns:
-        alike.setdefault(_name_key(column), []).append(column)
+        alike.setdefault(name_key(column), []).append(column)
     found = {}
     for name in wanted:
-        candidates = alike.get(_name_key(name), [])
+        candidates = alike.get(name_key(name), [])
         if name in candidates or len(candidates) == 1:
             found[name] = name if name in candidates else candidates[0]
     return found
-
-
-def _name_key(name: str) -> str:
-    """A header cell may be broken over several lines."""
-    return " ".join(name.split()).casefold()
 
 
 def require_pyarrow() -> None:
@@ -356,49 +348,6 @@ def totals_error(path: Path, line: int, sign: str) -> InputError:
         f"Line {line} of {path} looks like a row of totals: {sign}. "
         "Leave it out with --footer, the number of last rows to skip, or keep it with --footer 0."
     )
-
-
-def _sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
-    # The library refuses to look for merged cells in this one format.
-    has_merges = path.suffix.lower() != ".ods"
-    try:
-        with reading_of(path, "table"), path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file)
-            read = partial(book.get_sheet_by_name, load_merged_cells=has_merges)
-            sheets = {name: read(name) for name in book.sheet_names}
-    except CalamineError as error:
-        raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
-    chosen = [sheet for sheet in sheets.values() if sheet.height]
-    if wanted is not None:
-        chosen = [sheet for name, sheet in sheets.items() if name.casefold() == wanted.casefold()]
-    elif len(chosen) > 1:
-        chosen = [sheet for sheet in chosen if _mentions(sheet.to_python(nrows=HEAD_LINES), label)]
-    if len(chosen) != 1:
-        raise InputError(
-            f"Say which sheet of {path} holds the table, with --sheet. Sheets: {listing(sheets)}."
-        )
-    rows = chosen[0].to_python(skip_empty_area=False)
-    # A cell that is merged down a column holds for each of its rows.
-    for (top, left), (bottom, right) in (has_merges and chosen[0].merged_cell_ranges) or ():
-        if left == right < len(rows[0]):
-            for row in rows[top + 1 : bottom + 1]:
-                row[left] = rows[top][left]
-    return ((number, list(map(_cell_text, row))) for number, row in enumerate(rows, 1))
-
-
-def _mentions(rows: list[list[Any]], label: str) -> bool:
-    return any(_name_key(str(cell)) == label for cell in chain(*rows))
-
-
-def _cell_text(cell: Any) -> str:
-    if isinstance(cell, datetime.timedelta):
-        minutes, seconds = divmod(round(cell.total_seconds()), 60)
-        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    text = str(cell)
-    # A fourth decimal shows that the point in 1.234 groups no thousands.
-    return f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
 
 
 def _has_value(line: Line) -> bool:
@@ -415,7 +364,7 @@ def _first_line(head: list[list[str]], label: str) -> int:
     full = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
     # Above pandas' index, the header has a blank cell.
     headers = [i for i, cells in enumerate(head) if i in full or cells[:1] + cells[2:] == [""]]
-    labelled = [i for i in headers if label and label in map(_name_key, head[i])]
+    labelled = [i for i in headers if label and label in map(name_key, head[i])]
     if labelled:
         # A line such as "Label,risk" in a title block is less full than the header below it.
         return max(labelled, key=filled.__getitem__)
@@ -428,7 +377,7 @@ def _looks_like_data(first: list[str], below: list[list[str]], label: str) -> bo
     like_data = [
         cell for j, cell in enumerate(first) if _PLAIN_NUMBER.fullmatch(cell) or (j, cell) in values
     ]
-    names = {_name_key(cell) for cell in set(first).difference(like_data)}
+    names = {name_key(cell) for cell in set(first).difference(like_data)}
     return label not in names and 2 * len(like_data) >= sum(map(bool, first))
 
 

@@ -417,3 +417,8 @@ def _unambiguous(cell: str, day_first: bool | None, years: Mapping[str, int]) ->
     if len(orders) > 1 or month > 12:
         return None
     return f"{match[4]}-{month:02}-{day:02}{match['time'] or ''}"
+
+
+def name_key(name: str) -> str:
+    """A header cell may be broken over several lines."""
+    return " ".join(name.split()).casefold()
