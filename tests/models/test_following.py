@@ -274,7 +274,24 @@ def test_a_refit_on_other_columns_is_refused_with_the_cause():
         explainer.explain(X[:1])
 
 
-class Tempered(nn.Module):
+OFFSET, STEP = 0.0, 0
+
+
+class Stretching(nn.Module):
+    stretch = 1.0
+
+    @property
+    def offset(self):
+        return OFFSET
+
+    def stretched(self, units):
+        return units * self.stretch + self.offset
+
+    def training_step(self):
+        return STEP
+
+
+class Tempered(Stretching):
     """Its answers rest on plain attributes of several kinds, and it keeps notes as it runs."""
 
     def __init__(self):
@@ -291,7 +308,7 @@ class Tempered(nn.Module):
         self.calls += 1
         self.kept = self.hidden(x)
         units = self.bend(self.kept * torch.tensor(self.mask, device=x.device))
-        units = self.unlisted[0](units + self.options["shift"])
+        units = self.stretched(self.unlisted[0](units + self.options["shift"]))
         return self.last(units) * self.config.head.gain / self.temperature
 
 
@@ -303,6 +320,8 @@ EDITS = [
     lambda net: setattr(net.config.head, "gain", -2.0),
     lambda net: setattr(net, "bend", torch.relu),
     lambda net: setattr(net.unlisted[0], "negative_slope", -1.0),
+    lambda net: setattr(Stretching, "stretch", -Stretching.stretch),
+    lambda net: globals().update(OFFSET=0.5 - OFFSET),
 ]
 
 
@@ -342,5 +361,6 @@ def test_a_module_s_own_notes_its_flags_and_its_explainer_are_no_change(layer):
     net.explainer.explain(IMAGES[:1])
     game = net.explainer._game
     net.eval()(IMAGES)
+    globals().update(STEP=STEP + 1)
     net.explainer.explain(IMAGES[:1])
     assert net.explainer._game is game

@@ -1,14 +1,12 @@
 """Notices that a model has been trained, refitted or edited, cheaply enough for every call."""
 
 import argparse
-import dis
 import operator
-import sys
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from xai_torch.models import boosters
+from xai_torch.models.reach import class_members, is_from_library, referred
 
 # A longer list is an ensemble's trees, which a fit replaces or adds to but never edits.
 _MOST_OPENED = 16
@@ -33,9 +32,6 @@ _MODULE_DEPTH = 3
 _NO_SETTINGS = {*vars(nn.Module()), "_trainer", "_fabric"}
 Found = TypeVar("Found")
 _FUNCTIONS = (FunctionType, MethodType, partial)
-# Their functions and plain objects hold nothing that a user trains.
-_LIBRARIES = {"lightgbm", "narwhals", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"}
-_LIBRARIES |= {"catboost", "xai_torch", "xgboost"}
 
 
 class _Members(NamedTuple):
@@ -114,7 +110,7 @@ class Watch:
         """Torch's own layers keep none, but for a weight that is computed, as in pruning."""
         holders = (members.holder for members in self._members if members.length)
         return len(self._digests) > 1 or not all(
-            isinstance(one, nn.Module) and _is_from_library(type(one)) for one in holders
+            isinstance(one, nn.Module) and is_from_library(type(one)) for one in holders
         )
 
     def _has_new_notes(self) -> bool:
@@ -176,12 +172,15 @@ class Watch:
     def _record_attributes(
         self, layers: Iterable[nn.Module], ignored: Collection[Hashable]
     ) -> list[Any]:
-        """Likewise for a module's layers. This package's own have only caches there."""
+        """Likewise for layers and their classes. This package's own have only caches there."""
+        if not self._plain_attributes:
+            return []
+        layers = [one for one in layers if not type(one).__module__.startswith("xai_torch.")]
+        kinds = filter(class_members, dict.fromkeys(map(type, layers)))
         return [
             member
-            for layer in (layers if self._plain_attributes else ())
-            if not type(layer).__module__.startswith("xai_torch.")
-            for member in self._record_members(layer, ignored)
+            for holder in (*layers, *kinds)
+            for member in self._record_members(holder, ignored)
         ]
 
     def _record_members(self, holder: Any, ignored: Collection[Hashable]) -> list[Any]:
@@ -231,7 +230,9 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
 def _members_of(holder: Any) -> Any:
     if isinstance(holder, list | dict):
         return holder
-    return _referred(holder) if isinstance(holder, _FUNCTIONS) else vars(holder)
+    if isinstance(holder, type):
+        return class_members(holder)
+    return referred(holder) if isinstance(holder, _FUNCTIONS) else vars(holder)
 
 
 def _has_attributes(part: Any) -> bool:
@@ -252,42 +253,7 @@ def _is_opened(part: Any, depth: int) -> bool:
     if not _has_attributes(part) or isinstance(vars(part).get("_watch"), Watch):
         return False
     is_namespace = isinstance(part, SimpleNamespace | argparse.Namespace)
-    return _is_model(part) or (depth > 0 and (is_namespace or not _is_from_library(type(part))))
-
-
-def _referred(function: FunctionType | MethodType | partial[Any]) -> dict[Any, Any]:
-    """What a function can reach by name. Binding a name anew changes the function too."""
-    if isinstance(function, MethodType):
-        return {"self": function.__self__, "function": function.__func__}
-    if isinstance(function, partial):
-        return {**dict(enumerate(function.args)), **function.keywords, ("function",): function.func}
-    if _is_from_library(function):
-        return {}
-    names = _global_names(function.__code__)
-    referred: dict[Any, Any] = {name: function.__globals__.get(name) for name in names}
-    defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
-    referred |= {("default", key): value for key, value in defaults}
-    for i, cell in enumerate(function.__closure__ or ()):
-        # The variable may have no value yet.
-        with suppress(ValueError):
-            referred[i] = cell.cell_contents
-    inert = ModuleType | None
-    return {name: value for name, value in referred.items() if not isinstance(value, inert)}
-
-
-@lru_cache(256)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    """Also those in its comprehensions and inner functions."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += _global_names(constant)
-    return tuple(names)
-
-
-def _is_from_library(part: Any) -> bool:
-    home = (getattr(part, "__module__", None) or "").partition(".")[0]
-    return home in _LIBRARIES or home in sys.stdlib_module_names
+    return _is_model(part) or (depth > 0 and (is_namespace or not is_from_library(type(part))))
 
 
 def _digest_for(part: Any) -> Callable[[Any], Any] | None:
