@@ -50,31 +50,37 @@ def finds_the_pocket(paxp, row=ROW):
     return is_kept
 
 
-class Inheriting(Pocket):
-    """Its `depth` and `join` are its class's, where no watch looks."""
+UNWATCHED = {"depth": 0.0, "join": torch.sub}
 
-    depth, join = 0.0, torch.sub
+
+class Delegating(Pocket):
+    """It looks its `depth` and `join` up where no watch does."""
 
     def __init__(self, place=0.3712):
         super().__init__(place)
         del self.depth, self.join
 
+    def __getattr__(self, name):
+        return UNWATCHED[name] if name in UNWATCHED else super().__getattr__(name)
+
 
 @pytest.mark.parametrize(
     "change",
-    [*(pytest.param(one, marks=pytest.mark.long) for one in ("hook", "attribute")), "class"],
+    [*(pytest.param(one, marks=pytest.mark.long) for one in ("hook", "attribute")), "unwatched"],
 )
 @pytest.mark.parametrize(("data", "place"), [(REALS, 0.3712), (WHOLE, 371)], ids=["net", "listed"])
 def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change, monkeypatch):
-    net = Inheriting(place)
+    net = Delegating(place)
     paxp = prover(net, data)
     old = paxp.explain(ROW)
     wide = paxp.widen(old)
     assert not finds_the_pocket(paxp)
     if change == "hook":
         net.register_forward_hook(lambda _, inputs, logit: logit - 5 * net.dip(inputs[0]))
+    elif change == "attribute":
+        net.depth = 5.0
     else:
-        monkeypatch.setattr(Inheriting if change == "class" else net, "depth", 5.0)
+        monkeypatch.setitem(UNWATCHED, "depth", 5.0)
     assert finds_the_pocket(paxp)
     assert paxp.enumerate(ROW).axps == [("x0", "x1")]
     for reasons in (old, wide):
@@ -83,9 +89,9 @@ def test_a_proof_is_of_the_model_as_it_is_at_that_call(data, place, change, monk
 
 
 def test_a_model_that_has_lost_its_proofs_is_refused(monkeypatch):
-    monkeypatch.setattr(Inheriting, "depth", 5.0)
-    paxp = prover(Inheriting())
-    monkeypatch.setattr(Inheriting, "join", lambda _, logit, dip: logit - dip.sin())
+    monkeypatch.setitem(UNWATCHED, "depth", 5.0)
+    paxp = prover(Delegating())
+    monkeypatch.setitem(UNWATCHED, "join", lambda logit, dip: logit - dip.sin())
     with pytest.raises(xt.InputError, match=r"has changed.*`sin`"):
         paxp.explain(ROW)
 

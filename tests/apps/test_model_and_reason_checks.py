@@ -12,9 +12,10 @@ from sklearn.tree import DecisionTreeClassifier
 import xai_torch as xt
 from tests.costs import brief_training
 from xai_torch.abductive import widening
-from xai_torch.apps.checks import check_quality
+from xai_torch.apps.checks import quality_checks
 from xai_torch.apps.cli import main
 from xai_torch.models.trees import TreeEnsemble
+from xai_torch.viz.aggregates import Quality
 
 RANDOM = np.random.default_rng(0)
 
@@ -118,7 +119,12 @@ def test_a_model_that_has_learnt_nothing_is_caught(is_noise, tmp_path):
 
 
 def test_a_model_that_only_equals_the_constant_guess_is_caught():
-    assert not check_quality("accuracy", 0.7, 0.7, 200).passed
+    assert not quality_checks(Quality(200, {"accuracy": 0.7}, 0.7), False)[0].passed
+
+
+def test_a_rank_correlation_that_chance_explains_is_caught():
+    checks = (quality_checks(Quality(100, {"spearman": size}), False)[0] for size in (0.15, 0.25))
+    assert [check.passed for check in checks] == [False, True]
 
 
 def test_a_wrong_conversion_is_neither_used_nor_vouched_for(monkeypatch, tmp_path):

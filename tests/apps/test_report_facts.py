@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.special import softmax
 from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
@@ -246,7 +247,7 @@ def test_intervals_cover_the_truth_in_about_95_of_100_small_cohorts():
         signal, noise = random.normal(size=(2, 30))
         area = (signal[:10, None] + 1 > signal[10:]).mean()
         cases = [
-            (intervals.of_auc(area, 10, 20), stats.norm.cdf(0.5**0.5)),
+            (intervals.of_auc(area, [10, 20]), stats.norm.cdf(0.5**0.5)),
             (intervals.of_ratio(noise**2), 1),
             (intervals.of_ratio(noise**2, (signal + noise) ** 2), 0.5),
             (intervals.of_median(noise), 0),
@@ -298,8 +299,69 @@ def test_a_cohort_s_sample_is_stated_and_not_skewed_by_another_column_s_small_co
 
 
 def test_a_cohort_s_interval_holds_the_error_that_its_rows_share():
-    values = np.ones((1000, 1))
-    assert intervals.margins_with_errors(values, values / 2) == pytest.approx([0.98], abs=1e-3)
+    errors = np.full((1000, 1), 0.5)
+    assert intervals.with_errors(np.zeros(1), errors) == pytest.approx([0.98], abs=1e-3)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.03])
+def test_a_cohort_s_interval_allows_for_large_values_that_its_sample_missed(share):
+    random = np.random.default_rng(0)
+    small, large = (
+        random.normal(0, 0.01, (rows, 2000)) + (random.random((rows, 2000)) < rate)
+        for rows, rate in ((100, share), (300, 0.05))
+    )
+    misses = np.abs(small.mean(0) - share)
+    assert (misses <= intervals.group_margins([small, large])[0]).mean() > 0.93
+
+
+@pytest.mark.parametrize(
+    "counts", [[30, 60, 15], pytest.param([10, 20, 30] * 4, marks=pytest.mark.long)]
+)
+def test_the_interval_of_many_classes_auc_is_as_wide_as_its_spread(counts):
+    random, truth = np.random.default_rng(0), np.repeat(range(len(counts)), counts)
+    is_own, areas = np.eye(len(counts), dtype=bool)[truth], []
+    for _ in range(300):
+        ranks = stats.rankdata(softmax(random.normal(1.5 * is_own), 1), axis=0)
+        wins = (ranks * is_own).sum(0) / counts - (np.array(counts) + 1) / 2
+        areas.append(np.mean(wins / (len(truth) - np.array(counts))))
+    low, high = intervals.of_auc(np.mean(areas), counts)
+    assert 0.9 < (high - low) / (2 * 1.96 * np.std(areas)) < 1.5
+
+
+def test_an_effect_without_a_trend_is_given_its_peak_and_its_trough():
+    found = findings(MODEL, methods=["shapley"], calibration=None)
+    ages = np.repeat(np.arange(20.0, 80, 5), 6)
+    found.effects.dots[0] = pd.DataFrame({"value": ages, "shapley": -np.abs(ages - 55)})
+    assert summary.trend(found, 0) == "no steady trend; highest near 55, lowest near 20"
+
+
+def test_a_level_of_most_rows_is_shown_beside_many_rare_ones():
+    towns = ["capital"] * 360 + ["Ann's farm"] * 6 + [f"farm {i}" for i in range(34)]
+    table = X[:400].assign(town=towns)
+
+    def model(rows):
+        return rows["a"] + (rows["town"] == "capital")
+
+    report = xt.explain(model, table, rows=table[:1], output="value", methods=["shapley"])
+    found = report._findings
+    assert set(found.effects.dots[4]["level"]) == {"capital", "(others)"}
+
+
+def test_a_cohort_of_few_rows_is_said_to_be_left_out_and_keeps_its_name_in_other_rows():
+    table = TABLE.assign(team=["few"] * 3 + ["rest"] * 891 + ["few"] * 5 + ["one"])
+    options = {"rows": table[-7:], "cohorts": "team", "methods": ["shapley"]}
+    found = xt.explain(MODEL, table[:400], **options)._findings
+    assert found.cohorts[0].left_out == ["(others)"]
+    assert [row.cohorts[0] for row in found.rows] == ["rest", *["few"] * 5, "(others)"]
+
+
+@pytest.mark.parametrize(("shift", "passes"), [(0, True), (5, False)])
+def test_a_model_s_quality_is_checked_wherever_there_are_labels(shift, passes):
+    model = LinearRegression().fit(X[:400], SCORE[:400] + shift)
+    checks = findings(model, SCORE, methods=["shapley"]).checks
+    (check,) = (one for one in checks if "R²" in one.finding)
+    assert f"{model.score(X[400:], SCORE[400:]):.3f}" in check.finding
+    assert check.passed == passes
 
 
 @pytest.mark.long

@@ -222,7 +222,9 @@ def test_a_bags_report(tmp_path):
     report.save(tmp_path)
     record = json.loads((tmp_path / "results.json").read_text())
     assert [one["name"] for one in record["features"]] == report.shapley.feature_names
-    assert all(check["passed"] for check in record["checks"])
+    # On the rows that it has not seen, this model is no better than a guess.
+    (failed,) = (check["finding"] for check in record["checks"] if not check["passed"])
+    assert f"accuracy on 60 rows is {CLASSIFIER.score(BAG[60:], IS_HIGH[60:]):.3f}" in failed
 
 
 def test_a_bags_baseline_may_be_spelt_out():

@@ -1,4 +1,5 @@
 import json
+import zlib
 from itertools import combinations, permutations, product
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers as hf
 import xai_torch as xt
 from tests.test_devices import no_default_device
 from tests.text.models import FILLERS, ID, Planted, byte_pairs, tiny, word_pieces
+from xai_torch.viz import highlights, summary
 
 LONG = " ".join([*FILLERS[:8], "not", *FILLERS[8:], "bad"])
 
@@ -248,3 +250,34 @@ def test_an_end_token_in_the_text_can_be_hidden():
         ).shapley.feature_names[1]
         == "[SEP]"
     )
+
+
+@pytest.mark.parametrize(("noise", "passes"), [(0.01, True), (1.0, False)])
+def test_rough_values_fail_a_check_and_chance_ones_are_not_shown_as_drivers(noise, passes):
+    def model(texts):
+        seeds = [zlib.crc32(text.encode()) for text in texts]
+        chance = [np.random.default_rng(seed).normal(0, noise) for seed in seeds]
+        return np.array([2.0 * ("bad" in text.split()) for text in texts]) + chance
+
+    report = xt.explain_text(xt.wrap(model, [LONG, "bad"], output="value"), LONG, budget=96)
+    findings = report._findings
+    (check,) = (one for one in findings.checks if "standard errors" in one.finding)
+    assert check.passed == passes
+    assert passes or "In this text, you can rely on the direction of" in check.finding
+    is_sure = report.shapley.values[0].abs() > 2 * report.shapley.stderr[0]
+    assert is_sure[-1] and not is_sure.all()
+    heats = [piece.heat for piece in highlights.pieces(findings) if piece.value is not None]
+    assert [heat != 0 for heat in heats] == is_sure.tolist()
+    assert all(is_sure[driver.player] for driver in summary.drivers(findings)[1])
+
+
+def test_a_text_model_s_fingerprint_is_that_of_its_weights():
+    def fingerprint(text):
+        report = xt.explain_text(model, word_pieces(), text)
+        return report._findings.provenance.fingerprints["model weights"]
+
+    model = tiny()
+    before = fingerprint("not bad")
+    assert fingerprint("bad film") == before
+    next(model.parameters()).data[-1] += 1
+    assert fingerprint("not bad") != before

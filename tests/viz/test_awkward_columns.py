@@ -152,3 +152,16 @@ def test_a_recourse_is_no_disagreement_and_a_failed_check_is_called_that(opened,
     page.get_by_label("Methods disagree").check()
     assert page.locator("#list tbody th").count() == 0
     assert page.locator("#checks .failed").all_inner_texts() == ["Failed"]
+
+
+@pytest.mark.long
+def test_thirteen_cohorts_fit_on_paper(opened, tmp_path):
+    table = people().assign(job=[f"Machine operator {i % 14}" for i in range(1200)])
+    options = {"output": "value", "methods": ["shapley"], "cohorts": "job"}
+    options["calibration"] = table, table["age"] * 1e4
+    report = xt.explain(model, table, rows=table[:2], **options)
+    # The width of A4 inside its margins.
+    page = opened(written(report, tmp_path), viewport={"width": 690, "height": 900})
+    page.emulate_media(media="print")
+    assert len(set(page.locator("#cohorts thead th").all_inner_texts())) == 1 + 13
+    assert page.evaluate("document.documentElement.scrollWidth") <= 690

@@ -239,6 +239,15 @@ def test_comparisons_and_the_disagreement_filter_find_their_rows_and_are_printed
         reason = page.locator(f"#row-{i} .reason li").all_text_contents()
         page.get_by_label("Search").fill(", ".join(reason))
         assert name in listed(page)
+    rows = list(saved[0])
+    quantity, score = rows[0].quantity, sorted(row.prediction for row in rows)[1]
+    for query, holds in [
+        (f"decision = {rows[0].decision}", lambda row: row.decision == rows[0].decision),
+        (f"{quantity} > {score}", lambda row: row.prediction > score),
+        (f"{IDS[0]}, {IDS[2]}", lambda row: row.name != IDS[1]),
+    ]:
+        page.get_by_label("Search").fill(query)
+        assert listed(page) == [row.name for row in rows if holds(row)]
     page.get_by_label("Search").fill("height > 2")
     assert "searched for as plain text" in page.locator("#count").inner_text()
     page.get_by_label("Search").fill("")

@@ -168,6 +168,8 @@ class Reasons(Explanation):
             lines.append(coverage_wording(self))
         if self.out_of_budget:
             doubts = [_UNPROVED.get(str(self.minimality))]
+            if self.minimality == "none" and len(conditions) == 1:
+                doubts = ["it may not be needed"]
             if self.coverage is not None:
                 doubts.append("the ranges may not be the widest")
             lines.append(f"the budget ran out, so {', and '.join(filter(None, doubts))}")

@@ -20,6 +20,7 @@ from xai_torch.models.cost import affordable_calls
 from xai_torch.models.probes import spread_rows
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution, close_gap
+from xai_torch.viz.aggregates import Quality
 from xai_torch.viz.findings import Check, noun_of, part_of
 from xai_torch.wording import counted, number, percent_at_least
 
@@ -58,15 +59,32 @@ def on_part(part: str, checks: Iterable[Check]) -> list[Check]:
     return [replace(check, doubt=check.doubt or DOUBTS[part]) for check in checks]
 
 
-def check_quality(measure: str, score: float, guessing: float, rows: int) -> Check:
+def quality_checks(quality: Quality | None, has_cutoff: bool) -> list[Check]:
+    """Whether the model beats a constant guess. None if the labelled rows cannot show that."""
+    if quality is None:
+        return []
+    measures, rival = quality.measures, "a constant guess gets"
+    if has_cutoff and "auc" in measures:
+        # A cutoff gives accuracy up on purpose.
+        measure, score, guessing = "area under the ROC curve", measures["auc"], 0.5
+    elif "accuracy" in measures and quality.guess is not None and quality.guess < 1:
+        measure, score, guessing = "accuracy", measures["accuracy"], quality.guess
+    elif "r2" in measures:
+        measure, score, guessing = "R²", measures["r2"], 0.0
+    elif "spearman" in measures:
+        # It is a size, which chance alone lifts above 0.
+        measure, score = "rank correlation", measures["spearman"]
+        rival, guessing = "a random guess gets up to", min(1, 2 / math.sqrt(quality.rows))
+    else:
+        return []
     finding = (
-        f"The model's {measure} on {counted(rows, 'row')} is {score:.3f}, and a constant guess "
-        f"gets {guessing:.3f}."
+        f"The model's {measure} on {counted(quality.rows, 'row')} is {score:.3f}, and {rival} "
+        f"{guessing:.3f}."
     )
     if score > guessing:
-        return Check(True, finding)
+        return [Check(True, finding)]
     cause = "It has learnt little, or gets its columns or classes in another order or coding."
-    return Check(False, f"{finding} {cause}")
+    return [Check(False, f"{finding} {cause}")]
 
 
 def check_surrogate(nim: "Surrogate") -> Check:
@@ -276,8 +294,13 @@ def check_shapley(
     return Check(bool(errors.max() <= allowed), f"{finding}.")
 
 
-def check_sampling_error(shapley: Attribution, calls: int = 0) -> Check:
-    """In place of a second estimate, which a costly model cannot pay for. A row took `calls`."""
+def check_sampling_error(shapley: Attribution, calls: int = 0, unit: str | None = None) -> Check:
+    """In place of a second estimate, which a costly model cannot pay for.
+
+    Args:
+        calls: What a row took.
+        unit: What a player is, if the row is a text.
+    """
     finding = (
         f"The Shapley values' standard errors are up to {float(shapley._error_share.max()):.0%} "
         f"of their size; the limit is {_LARGEST_ERROR:.0%}."
@@ -288,24 +311,25 @@ def check_sampling_error(shapley: Attribution, calls: int = 0) -> Check:
     verdict = "only the largest values are sure"
     if noisy := int(shapley._is_noise.sum()):
         unsure, verdict = noisy, "they are mostly noise"
-    noun = noun_of(shapley.schema)
+    noun, part = ("text", unit) if unit else (noun_of(shapley.schema), part_of(shapley.schema))
     worst = shapley[int(shapley._error_share.argmax())]
     subject = f"this {noun}" if len(shapley) == 1 else f"the least certain {noun}"
-    reliable = f"In {subject}, {_what_is_sure(worst)}"
-    advice = "A larger `budget` (--budget) narrows the errors"
+    scope = "So" if len(shapley) == 1 else f"For {unsure} of {counted(len(shapley), noun)}"
+    reliable = f"In {subject}, {_what_is_sure(worst, part)}"
+    advice = f"A larger `budget`{'' if unit else ' (--budget)'} narrows the errors"
     if calls:
         advice += f": try budget={_passing_budget(float(shapley._error_share.max()), calls)}"
     return Check(
         False,
-        f"{finding} For {unsure} of {counted(len(shapley), noun)} {verdict}. {reliable} {advice}.",
-        f"The amounts by which each {part_of(shapley.schema)} moves an answer are rough, as the "
+        f"{finding} {scope} {verdict}. {reliable} {advice}.",
+        f"The amounts by which each {part} moves an answer are rough, as the "
         f"model is slow to ask. {reliable}",
     )
 
 
-def _what_is_sure(row: Attribution) -> str:
+def _what_is_sure(row: Attribution, part: str) -> str:
     """The players whose sign is beyond what the largest of so many errors would reach."""
-    sizes, part = row.values.abs(), part_of(row.schema)
+    sizes = row.values.abs()
     is_sure = sizes > row.stderr * max(2, math.sqrt(2 * math.log(len(sizes))))
     order = (sizes * is_sure).argsort(descending=True, stable=True)[: int(is_sure.sum())].tolist()
     if not order:

@@ -61,10 +61,11 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
     raw, decisions = game.table_outputs(evidence.data)
     outputs = game.target.read(raw, game.target.targets(decisions)).cpu().numpy()
     decided = decisions.cpu().numpy()
-    lines, effects, margins = [], [], []
+    lines, members, left_out = [], [], []
     for code, name in enumerate(column.data.categories):
         is_member = codes == code
         if is_member.sum() < MIN_ROWS:
+            left_out += [name] if is_member.any() else []
             continue
         line = {"cohort": name, "rows": int(is_member.sum())}
         line |= _mean("mean", outputs[is_member], game.target.scale == "probability")
@@ -74,14 +75,11 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
             line |= _on_labels(evidence, answers, column.labelled.codes[answers.positions] == code)
         lines.append(line)
         if evidence.shapley is not None:
-            is_used = evidence.explained == code
-            values = evidence.shapley.values.cpu().numpy()[is_used]
-            errors = evidence.shapley.stderr.cpu().numpy()[is_used]
-            line["explained"] = len(values)
-            if len(values) < MIN_ROWS:
-                values = errors = np.full((1, values.shape[1]), np.nan)
-            effects.append(values.mean(0))
-            margins.append(intervals.margins_with_errors(values, errors))
+            members.append(evidence.explained == code)
+            line["explained"] = int(members[-1].sum())
+    effects = margins = None
+    if evidence.shapley is not None and members:
+        effects, margins = _mean_effects(evidence.shapley, members)
     names = game.box.schema.names if game.box.schema.is_table else []
     feature = names.index(column.name) if column.name in names else None
     target = game.target.target
@@ -90,11 +88,27 @@ def cohorts_of(column: CohortColumn, evidence: Evidence) -> Cohorts:
         game.target.quantity.format("the predicted class" if target is None else target),
         "" if target is None else game.box.outputs.class_slot.format(target),
         pd.DataFrame(lines),
-        np.array(effects) if effects else None,
-        np.array(margins) if margins else None,
+        effects,
+        margins,
         None if feature is None else int(game.players.ids[feature]),
         None if feature is None else _changed_by(feature, evidence),
+        left_out,
     )
+
+
+def _mean_effects(
+    shapley: Attribution, members: list[NDArray[np.bool_]]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """`[cohorts, players]` means and their margins. NaN for a cohort of too few rows."""
+    values, errors = shapley.values.cpu().numpy(), shapley.stderr.cpu().numpy()
+    means, margins = np.full((2, len(members), values.shape[1]), np.nan)
+    large = [k for k, is_member in enumerate(members) if is_member.sum() >= MIN_ROWS]
+    if large:
+        margins[large] = intervals.group_margins([values[members[k]] for k in large])
+    for k in large:
+        means[k] = values[members[k]].mean(0)
+        margins[k] = intervals.with_errors(margins[k], errors[members[k]])
+    return means, margins
 
 
 def _on_labels(evidence: Evidence, answers: Scored, is_member: NDArray[np.bool_]) -> dict[str, Any]:
@@ -148,10 +162,9 @@ def _quality_intervals(
     measures, ends = quality.measures, {}
     if quality.confusion is not None:
         ends["accuracy"] = intervals.of_share(decisions == truth)
-        # The AUC rests on the rows of each class, and is no surer than for the rarest.
-        rarest = int(np.unique(truth, return_counts=True)[1].min())
-        if "auc" in measures and rarest >= MIN_ROWS:
-            ends["auc"] = intervals.of_auc(measures["auc"], rarest, len(truth) - rarest)
+        counts = np.unique(truth, return_counts=True)[1].tolist()
+        if "auc" in measures and min(counts) >= MIN_ROWS:
+            ends["auc"] = intervals.of_auc(measures["auc"], counts)
         if "log_loss" in measures:
             ends["log_loss"] = intervals.of_ratio(log_losses(scores, truth))
     if "spearman" in measures:

@@ -22,12 +22,18 @@ _MOST_COHORTS, _FEW_NUMBERS, _RANGES = 12, 8, 4
 
 @dataclass(frozen=True)
 class CohortColumn:
-    """Each row's cohort in the data, in the labelled rows, and in the rows to explain."""
+    """Each row's cohort in the data, in the labelled rows, and in the rows to explain.
+
+    Attributes:
+        shown: What is said of each of those rows, or without them of the data's. It is the row's
+            own value where enough of them share it, even if that has no cohort of its own.
+    """
 
     name: str
     data: pd.Categorical
     labelled: pd.Categorical | None
     rows: pd.Categorical | None
+    shown: list[str]
 
     @classmethod
     def of(cls, name: str, *columns: "pd.Series[Any] | None") -> "CohortColumn":
@@ -45,7 +51,15 @@ class CohortColumn:
             else pd.Categorical(np.where(column.isna(), MISSING, named(column)), [*names, MISSING])
             for column in columns
         ]
-        return cls(name, *found)
+        place = 0 if found[2] is None else 2
+        values = columns[place]
+        assert values is not None
+        is_shared = values.astype(object).map(values.value_counts()) >= MIN_ROWS
+        shown = [
+            printable(value) if shared and cohort == OTHER else cohort
+            for value, shared, cohort in zip(values, is_shared, found[place], strict=True)
+        ]
+        return cls(name, found[0], found[1], found[2], shown)
 
 
 def _ranges(column: "pd.Series[Any]") -> tuple[list[str], Any]:

@@ -12,11 +12,10 @@ import numpy as np
 import pandas as pd
 from scipy.stats import spearmanr
 from sklearn.datasets import load_breast_cancer
-from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.metrics import r2_score
 from torch import nn
 
 from xai_torch.apps import job
-from xai_torch.apps.checks import check_quality, on_part
 from xai_torch.apps.columns import CohortColumn, ids_of
 from xai_torch.apps.dataset import Dataset, Extras, read_dataset
 from xai_torch.apps.default_models import train_default_model
@@ -45,7 +44,6 @@ from xai_torch.models.wrapping import box_for, box_for_target, with_cutoff
 from xai_torch.progress import status
 from xai_torch.rules.language import Rules, split_rules
 from xai_torch.rules.values import ValueRules, box_under_rules
-from xai_torch.viz.findings import Check
 from xai_torch.wording import counted
 
 _MUTE_CLASS = re.compile(r"[-\d.]+|true|false|yes|no", re.IGNORECASE)
@@ -195,14 +193,10 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
     at_cutoff = "" if box.outputs.cutoff is None else " at the cutoff,"
     quality = f"{measure} {score:.3f}{at_cutoff} on {len(scored):,} rows {ready.use}"
     kind = ROLES[box.outputs.role].score or "numbers"
-    constant_score = 0.0
     if box.classes is not None:
         kind = f"classes {listing(box.classes, 6)}"
         constant_score = labels.loc[scored].value_counts(normalize=True).max()
         quality += f"; always guessing the commonest class gives {constant_score:.3f}"
-    check = check_quality(measure, score, constant_score, len(scored))
-    if box.outputs.cutoff is not None and labels.loc[scored].nunique() == 2:
-        check = _check_ranking(box, features.loc[scored], labels.loc[scored])
     size = f"{counted(len(features), 'row')}, {counted(len(box.schema.names), 'feature')}"
     facts = {"Model": f"{ready.origin}; predicts {kind}", "Data": f"{source}: {size}"}
     facts["Quality"] = quality
@@ -237,7 +231,6 @@ def _explain(ready: _Prepared, rules: Rules, source: str, options: Options) -> E
             },
         },
         notes=[*_split_notes(ready, options), *ready.dataset.notes],
-        checks=on_part("quality", [check]),
         remarks={row: _remark(row, ready, options) for row in chosen},
         max_order=options.max_order,
         scale=options.scale,
@@ -408,15 +401,6 @@ def _score(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> tuple
         # A higher risk goes with a shorter time.
         return "rank correlation", abs(float(spearmanr(labels, predicted).statistic))
     return "R²", float(r2_score(labels, predicted))
-
-
-def _check_ranking(box: BlackBox, rows: pd.DataFrame, labels: "pd.Series[Any]") -> Check:
-    """A cutoff gives accuracy up on purpose, so that cannot show whether the model has learnt."""
-    assert box.classes is not None
-    # A model of margins has no `predict_proba`, but their sigmoids are in the same order.
-    scores = box.outputs.probabilities(Game(box).evaluate(encode(box, rows)))[:, 1]
-    area = roc_auc_score(labels.to_numpy() == box.classes[1], scores.cpu().numpy())
-    return check_quality("area under the ROC curve", float(area), 0.5, len(rows))
 
 
 def _split(ready: _Prepared, options: Options) -> dict[str, int]:

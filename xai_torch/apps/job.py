@@ -20,6 +20,7 @@ from xai_torch.apps.checks import (
     check_reliability,
     check_surrogate,
     on_part,
+    quality_checks,
     reason_checks,
     shapley_checks,
 )
@@ -97,7 +98,6 @@ class Setting:
     facts: Mapping[str, str] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    checks: Sequence[Check] = ()
     remarks: Mapping[Any, str] = field(default_factory=dict)
     max_order: int | None = None
     players: PlayersLike = None
@@ -383,7 +383,20 @@ def run(
 
     raw, decisions = game.predictions(encoded)
     targets = game.target.targets(decisions)
-    checks = [*(Check(True, claim) for claim in box.verified), *setting.checks]
+    overall = overall_findings(
+        game,
+        whole.rows,
+        explainers,
+        build_shap,
+        local.get("shapley"),
+        setting.explains_all,
+        calibration,
+        setting.test,
+        [replace(column, data=column.data[labels]) for column in setting.cohorts],
+        seed,
+    )
+    checks = [Check(True, claim) for claim in box.verified]
+    checks += on_part("quality", quality_checks(overall.quality, box.outputs.cutoff is not None))
     if surrogate is not None:
         checks += on_part("surrogate", [check_surrogate(surrogate)])
     if reliability is not None:
@@ -428,18 +441,6 @@ def run(
     ]
     for heading in list(assumptions)[1:]:
         assumptions[heading] = list(map(of_part, assumptions[heading]))
-    overall = overall_findings(
-        game,
-        whole.rows,
-        explainers,
-        build_shap,
-        local.get("shapley"),
-        setting.explains_all,
-        calibration,
-        setting.test,
-        [replace(column, data=column.data[labels]) for column in setting.cohorts],
-        seed,
-    )
     switches = (
         region_switches(game, shap, local["shapley"], whole.rows) if "shapley" in local else []
     )
@@ -604,7 +605,6 @@ def _row_findings(
     cautions = [""] * len(rows) if game.box.schema.is_bag else cautions_of(game.box.schema, rows)
     decided, explained = outputs.labels(decisions).tolist(), outputs.labels(targets).tolist()
     predictions = game.target.read(raw, targets).tolist()
-    columns = [column.data if column.rows is None else column.rows for column in setting.cohorts]
     ids = [None if setting.ids is None else setting.ids[place] for place in places]
     return [
         RowFindings(
@@ -619,7 +619,7 @@ def _row_findings(
             caution=cautions[i],
             image=setting.images(name) if setting.images else None,
             number=None if ids[i] is None else name,
-            cohorts=tuple(str(column[places[i]]) for column in columns),
+            cohorts=tuple(column.shown[places[i]] for column in setting.cohorts),
         )
         for i, name in enumerate(names)
     ]

@@ -101,20 +101,25 @@ def _regression_quality(truth: NDArray[Any], values: NDArray[Any], only_orders: 
 
 
 def provenance_of(
-    box: BlackBox, data: Tensor | str, answers: Callable[[], Tensor], files: Mapping[str, str]
+    model: object, data: Tensor | str, answers: Callable[[], Tensor], files: Mapping[str, str]
 ) -> Provenance:
-    """`answers` are the model's on the `data`, and stand for it if it shows no weights."""
+    """`answers` are the model's on the `data`, and stand for it if it shows no weights.
+
+    Args:
+        model: A box, or for a text the user's own model.
+    """
     versions = {"xai_torch": VERSION, "Python": platform.python_version()}
     for name in (*_LIBRARIES, *_LIBRARIES_OF_MODELS):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
-    weights = _weights_of(box)
+    weights = _weights_of(model)
     name = "model weights" if weights else "model answers"
     fingerprints = {name: _digest(weights or [answers()])}
     if isinstance(data, str):
         fingerprints["data"] = hashlib.sha256(data.encode(errors="replace")).hexdigest()
     else:
-        features = box.schema.features if box.schema.is_table else ()
+        assert isinstance(model, BlackBox)
+        features = model.schema.features if model.schema.is_table else ()
         header = repr([(feature.name, feature.levels) for feature in features])
         digest = hashlib.sha256(header.encode(errors="replace"))
         digest.update(np.ascontiguousarray(data.cpu().numpy()).data)
@@ -122,15 +127,15 @@ def provenance_of(
     return Provenance(date.today().isoformat(), versions, fingerprints | dict(files))
 
 
-def _weights_of(box: BlackBox) -> list[Tensor]:
+def _weights_of(model: object) -> list[Tensor]:
     """A converted model's arrays, or those of the user's module."""
-    model = box.core.live_model
-    # A text's core holds a reader, which holds the module.
-    model = getattr(getattr(box.core, "model", None), "model", None) if model is None else model
-    module = box.core if model is None else model
-    if not isinstance(module, nn.Module) or box.on_host:
+    if isinstance(model, BlackBox):
+        if model.on_host:
+            return []
+        model = model.core if model.core.live_model is None else model.core.live_model
+    if not isinstance(model, nn.Module):
         return []
-    tensors = [*module.parameters(), *module.buffers()]
+    tensors = [*model.parameters(), *model.buffers()]
     return [
         tensor
         for tensor in tensors

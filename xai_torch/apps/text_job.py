@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from xai_torch.abductive.oracles import rounded_weights
 from xai_torch.abductive.result import Reasons
 from xai_torch.abductive.words import WordSearch
 from xai_torch.anova.words import WordScreening, half_hidden, screen_words
-from xai_torch.apps.checks import check_draws, check_shapley, on_part
+from xai_torch.apps.checks import check_draws, check_sampling_error, check_shapley, on_part
 from xai_torch.apps.phrases import Phrases
 from xai_torch.apps.quality import provenance_of
 from xai_torch.apps.reason_table import reason_table
@@ -27,7 +28,7 @@ from xai_torch.models.cost import with_flops
 from xai_torch.models.generation import ResponseModel
 from xai_torch.models.outputs import Outputs, class_array
 from xai_torch.models.targets import Target
-from xai_torch.models.text import Classifier, OneText, Scorer, TextModel
+from xai_torch.models.text import Classifier, OneText, Reader, Scorer, TextModel
 from xai_torch.models.words import Words
 from xai_torch.shapley.explainer import LogicSHAP
 from xai_torch.shapley.result import Attribution
@@ -266,6 +267,9 @@ class TextJob:
         predictions = game.target.vector(plain)[:, 0]
         adds_up = check_shapley(shapley, predictions, self.reader.epsilon, "The start")
         checks += on_part("shapley", [adds_up])
+        if not shapley.exact:
+            rough = check_sampling_error(shapley, shap._solver.estimator.calls, unit)
+            checks += on_part("shapley", [rough])
         # Exact values have run every variant, and each word was hidden alone above.
         switches = switches_of(
             Game(box, target=label, scale=box.outputs.usual_scale),
@@ -290,6 +294,8 @@ class TextJob:
         assert row.reasons is not None and row.shapley is not None
         size = counted(len(self.words.spans), self.words.unit)
         cost = counted(self.reader.passes, "model call")
+        module = self.reader.module if isinstance(self.reader, Reader) else None
+        answers = partial(Game(box).evaluate, self.whole)
         return {
             "title": f"Explanation of {box.name}",
             "facts": {"Model": box.name, "Text": f"{size}, explained with {cost}"},
@@ -318,7 +324,7 @@ class TextJob:
             "skipped": _SKIPPED,
             "words": self.words,
             "outputs": box.outputs,
-            "provenance": provenance_of(box, self.words.text, row.shapley.values.clone, {}),
+            "provenance": provenance_of(module, self.words.text, answers, {}),
         }
 
 

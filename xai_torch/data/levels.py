@@ -12,7 +12,7 @@ _SPACING = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
 # The usual smallest cell that a statistics office publishes.
 MIN_ROWS = 5
 MAX_LISTED_LEVELS = 50
-_FEW_LEVELS = 10
+_FEW_LEVELS, _LARGE_SHARE = 10, 0.25
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|ssn|iban|passport|e-?mail|phone|address"
     r"|(sur|user|nick|first|last|full)?name)s?$)"
@@ -80,7 +80,9 @@ def common_levels(name: str, counts: Mapping[Any, int]) -> tuple[Any, ...]:
     if is_small_sample or (len(counts) <= _FEW_LEVELS and not rare):
         common = list(counts)
     elif len(rare) > 2 * len(common):
-        return ()
+        # These may be names, of which some repeat. But none of those fills much of a table.
+        least = max(MIN_ROWS**2, _LARGE_SHARE * sum(counts.values()))
+        common = [level for level in common if counts[level] >= least]
     return tuple(level for level in common if not (isinstance(level, str) and _EMAIL.search(level)))
 
 

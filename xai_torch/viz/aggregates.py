@@ -66,6 +66,7 @@ class Cohorts:
         player: The column's own, or None if the model does not read it.
         changed: The share of decisions that change when the column gets another row's value. For
             a regressor, the mean absolute change.
+        left_out: The cohorts that have rows, but too few for any figure.
     """
 
     column: str
@@ -76,6 +77,7 @@ class Cohorts:
     margins: NDArray[np.float64] | None
     player: int | None
     changed: float | None
+    left_out: list[str]
 
 
 @dataclass(frozen=True, eq=False)

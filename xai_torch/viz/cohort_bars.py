@@ -14,7 +14,7 @@ from xai_torch.viz.canvas import BARS, Chart, draw_legend, legend_height, lined_
 from xai_torch.viz.dependence import Weighted, column_named, weights_of
 from xai_torch.viz.dots import INK
 from xai_torch.viz.findings import Findings
-from xai_torch.viz.intervals import margins
+from xai_torch.viz.intervals import group_margins
 from xai_torch.viz.shapley import Numbers, quantity_of
 from xai_torch.viz.splits import COLOURS, Split
 
@@ -24,7 +24,8 @@ def cohorts_chart(batch: Weighted, cohorts: Any) -> Chart:
     column, split = _split(batch, cohorts)
     noun, weights = weights_of(batch)
     members = [split.ids == place for place in range(len(split.names))]
-    means = np.array([(weights[rows].mean(0), margins(weights[rows])) for rows in members])
+    groups = [weights[rows] for rows in members]
+    means = np.stack([[group.mean(0) for group in groups], group_margins(groups)], 1)
     names = [
         f"{name} (n = {rows.sum():,})" for name, rows in zip(split.names, members, strict=True)
     ]

@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
     Attributes:
         value: A word's Shapley value; None between words.
-        heat: That value over the largest in size.
+        heat: That value over the largest in size, or 0 if it is within two standard errors of 0.
     """
 
     text: str
@@ -74,11 +74,12 @@ def pieces(findings: Findings) -> list[Piece]:
     shapley, reasons = parts_of(findings)
     text, values = words.text, shapley.values.tolist()
     largest = max(map(abs, values)) or 1
+    heats = (shapley.values * shapley._is_sure / largest).tolist()
     # That the whole text suffices is no finding, unless all shorter reasons were ruled out.
     reason = reasons.mask & ~(reasons.mask.all() & reasons.out_of_budget)
     marked = {
-        (start, stop): Piece(text[start:stop], value, value / largest, suffices)
-        for (start, stop), value, suffices in zip(words.spans, values, reason.tolist(), strict=True)
+        (start, stop): Piece(text[start:stop], *marks)
+        for (start, stop), *marks in zip(words.spans, values, heats, reason.tolist(), strict=True)
     }
     for start, stop in words.cut:
         unread = text[start:stop]

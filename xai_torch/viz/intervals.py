@@ -1,6 +1,6 @@
 """95% confidence intervals for the figures of a cohort, which may have only a few rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ Numbers = NDArray[np.float64]
 Interval = tuple[float, float]
 _UPPER = 0.975
 _Z = float(stats.norm.ppf(_UPPER))
+# That of a Laplace distribution. A normal one has 3.
+_HEAVY_KURTOSIS = 6
 _SHARES = np.linspace(0, 1, 10_001)
 
 
@@ -22,9 +24,22 @@ def margins(values: NDArray[Any]) -> Numbers:
     return np.asarray(stats.t.ppf(_UPPER, count - 1) * values.std(0, ddof=1) / np.sqrt(count))
 
 
-def margins_with_errors(values: Numbers, stderr: Numbers) -> Numbers:
-    """The same for estimates. They share one background, so their errors need not average out."""
-    return np.asarray(np.hypot(margins(values), _Z * stderr.mean(0)))
+def group_margins(groups: Sequence[Numbers]) -> Numbers:
+    """`[groups, columns]` margins, from the `[rows, columns]` of each group.
+
+    Where a few rows have large values, a small group may by chance have none of them, and so show
+    no spread. By the rule of three, it could lack three of the largest that any group has.
+    """
+    found = np.array([margins(group) for group in groups])
+    squares = np.square(np.concatenate([group - group.mean(0) for group in groups]))
+    has_tails = np.square(squares).mean(0) > _HEAVY_KURTOSIS * np.square(squares.mean(0))
+    unseen = 3 * np.sqrt(squares.max(0)) * has_tails
+    return np.asarray(np.maximum(found, [unseen / len(group) for group in groups]))
+
+
+def with_errors(margin: Numbers, stderr: Numbers) -> Numbers:
+    """For estimates. They share one background, so their errors need not average out."""
+    return np.asarray(np.hypot(margin, _Z * stderr.mean(0)))
 
 
 def of_mean(values: NDArray[Any]) -> Interval:
@@ -47,13 +62,18 @@ def of_share(hits: NDArray[Any]) -> Interval:
     return _score_interval(float(hits.mean()), lambda share: share * (1 - share) / len(hits))
 
 
-def of_auc(area: float, positives: int, negatives: int) -> Interval:
-    """The same for an area under the ROC curve, with Hanley and McNeil's variance."""
+def of_auc(area: float, counts: Sequence[int]) -> Interval:
+    """The same for the classes' mean area under the ROC curve, with Hanley and McNeil's variance.
+
+    Args:
+        counts: The rows of each class. Of two, both have one area, so one class adds nothing.
+    """
+    total = sum(counts)
+    per_pair = float(np.mean([1 / (count * (total - count)) for count in counts]))
 
     def variance(share: Numbers) -> Numbers:
         pairs = (1 - share) / (2 - share) + share / (1 + share)
-        others = (positives + negatives) / 2 - 1
-        return share * (1 - share) * (1 + others * pairs) / (positives * negatives)
+        return share * (1 - share) * (1 + (total / 2 - 1) * pairs) * per_pair / (len(counts) - 1)
 
     return _score_interval(area, variance)
 

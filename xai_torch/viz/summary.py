@@ -177,9 +177,13 @@ def drivers(findings: Findings) -> tuple[str, list[Driver]]:
     if findings.words is not None:
         shapley = findings.rows[0].shapley
         assert shapley is not None
-        sizes = shapley.values.cpu().numpy()
+        sizes = (shapley.values * shapley._is_sure).cpu().numpy()
         quantity = plain_quantity(findings, shapley.quantity.format(shapley.target))
         heading = f"How far each {words['part']} moves {quantity} in this text."
+        if not sizes.any() and shapley.values.any():
+            return f"No {words['part']}'s effect stands out from its sampling error.", []
+        if not shapley.exact:
+            heading += " These are estimates, and those that could be 0 are left out."
     elif effects is not None and (effects.is_sample or not shares):
         sizes = effects.sizes
         rows = counted(effects.rows, "case" if effects.is_sample else f"explained {words['noun']}")
@@ -219,10 +223,12 @@ def trend(findings: Findings, player: int) -> str:
         rise, fall = (
             IsotonicRegression(increasing=up).fit(x, y).score(x, y) for up in (True, False)
         )
+        feature = findings.schema.features[findings.players.features[player][0]]
         turns_back = _setback(x, y if rise > fall else -y) > _SETBACK
         if max(rise, fall) < _STEADY or min(rise, fall) > _CONTRARY or turns_back:
-            return "no steady trend"
-        feature = findings.schema.features[findings.players.features[player][0]]
+            if feature.datetime is not None:
+                return "no steady trend"
+            return f"no steady trend; {_extremes(numbers['value'].to_numpy(float), x, y)}"
         is_date = feature.datetime is not None and not feature.datetime.is_duration
         verb = "raise" if rise > fall else "lower"
         return f"{'later dates' if is_date else 'higher values'} tend to {verb} it"
@@ -233,9 +239,24 @@ def trend(findings: Findings, player: int) -> str:
     return f"highest for “{highest}”, lowest for “{lowest}”"
 
 
+def _range_means(ranks: NDArray[Any], numbers: NDArray[Any]) -> NDArray[Any]:
+    return pd.Series(numbers).groupby((ranks - 1) * _RANGES // len(ranks)).mean().to_numpy()
+
+
+def _extremes(values: NDArray[Any], ranks: NDArray[Any], effects: NDArray[Any]) -> str:
+    """Where the mean effect is highest and lowest, in round numbers."""
+    places, means = _range_means(ranks, values), _range_means(ranks, effects)
+    spread = np.ptp(np.quantile(values, [0.25, 0.75])) or np.ptp(values)
+    digits = 1 - math.floor(math.log10(spread))
+    highest, lowest = (
+        f"{round(float(places[k]), digits) + 0.0:,.12g}" for k in (means.argmax(), means.argmin())
+    )
+    return f"highest near {highest}, lowest near {lowest}"
+
+
 def _setback(ranks: NDArray[Any], effects: NDArray[Any]) -> float:
     """The deepest fall of the mean effect from an earlier peak, as a share of its whole range."""
-    means = pd.Series(effects).groupby((ranks - 1) * _RANGES // len(ranks)).mean().to_numpy()
+    means = _range_means(ranks, effects)
     return float((np.maximum.accumulate(means) - means).max() / (np.ptp(means) or 1))
 
 

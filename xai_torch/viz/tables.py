@@ -53,6 +53,11 @@ class Table(NamedTuple):
     headings: list[str]
     lines: list[tuple[str, list[Cell]]]
 
+    def part(self, columns: list[int]) -> "Table":
+        """The names, and these columns of cells."""
+        headings = [self.headings[0], *(self.headings[j + 1] for j in columns)]
+        return Table(headings, [(name, [cells[j] for j in columns]) for name, cells in self.lines])
+
 
 def _text(value: float, form: str) -> str:
     if math.isnan(value):
@@ -151,7 +156,7 @@ def cohort_view(findings: Findings, cohorts: Cohorts) -> dict[str, Any]:
         view["effects"] = Table(
             names, [("Rows averaged", counts), *zip(labels, means, strict=True)]
         )
-    return view | {"influence": _influence(findings, cohorts)}
+    return view | {"influence": _influence(findings, cohorts), "left_out": cohorts.left_out}
 
 
 def _figure_cell(line: dict[Any, Any], key: str, form: str) -> Cell:

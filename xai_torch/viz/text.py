@@ -86,6 +86,8 @@ def highlight_chart(findings: Findings) -> Chart:
     title = f"Red raises {shapley.quantity.format(shapley.target)}, blue lowers it."
     if isinstance(findings, ResponseFindings):
         title = f'Response: "{shortened(printable(findings.response), 100)}". {title}'
+    if any(piece.value and not piece.heat for piece, *_ in placed):
+        title += " Blank: within two standard errors of 0."
     if any(piece.suffices for piece, *_ in placed):
         title += f" Underlined {unit_of(findings)}s suffice."
     if any(piece.is_unread for piece, *_ in placed):

@@ -59,6 +59,10 @@ function searchColumns() {
     ...data.cohorts.map((name, k) => ({
       name, levels: {}, read: () => lower((row) => row.cohorts[k].replace(MISSING, "missing")) })),
     ...data.name_columns.map((name) => ({ name, levels: {}, isName: true, read: () => lower((row) => row.name) })),
+    ...all("#list [data-sort=decision]").map((heading) => ({
+      name: heading.textContent, levels: {}, read: () => lower((row) => row.decision) })),
+    ...all("#list [data-sort=shown]").map((heading) => ({
+      name: heading.textContent, levels: {}, read: () => lower((row) => row.score) })),
   ];
 }
 
@@ -142,6 +146,11 @@ function searcher(query) {
   const holds = parsed(query, /\s+or\s+/g, comparisons, either);
   if (holds) return { isFound: (number) => holds[number] };
   if (!query) return { isFound: () => true };
+  const names = new Set(query.split(/\s*,\s+|\s+or\s+/));
+  list.names ??= new Set(data.rows.map((row) => row.name.toLowerCase()));
+  if (names.size > 1 && [...names].every((name) => list.names.has(name))) {
+    return { isFound: (number) => names.has(data.rows[number].name.toLowerCase()) };
+  }
   const isValue = occurs(patterns(query)[0]), hasSign = !isValue && /[=<>≠≥≤]/.test(query);
   const wanted = (isValue || hasSign ? [query] : query.split(/\s+/)).map((word) => patterns(word).find(occurs));
   const advice = data.features.length
