@@ -12,6 +12,8 @@ from xgboost import XGBClassifier
 import xai_torch as xt
 from tests.commands import run
 from tests.costs import brief_training
+from xai_torch.apps.disclosure import _Column
+from xai_torch.data.features import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # Of each number, its first digits.
@@ -144,3 +146,10 @@ def test_a_whole_report_of_the_command(has_classes, tmp_path, monkeypatch, capsy
     for text in (capsys.readouterr().out, checks):
         assert re.search(r"the (training data|\d+ training rows)", text)
         assert not re.search(r"(?i)\bthe data\b", text)
+
+
+def test_one_large_level_does_not_make_the_repeated_names_beside_it_known():
+    levels = ("none", "Ann Lee", *(f"person {i}" for i in range(34)))
+    codes = np.repeat(np.arange(36.0), [360, 6, *[1] * 34])
+    column = _Column(Feature("referrer", levels), codes, codes[:0])
+    assert column.rare_levels() == list(range(1, 36))

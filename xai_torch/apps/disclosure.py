@@ -52,7 +52,8 @@ class _Column:
         commonest = np.argsort(-counts, kind="stable")[:MAX_LISTED_LEVELS].tolist()
         listed = set(common_levels(name, {levels[code]: counts[code] for code in commonest}))
         # A yes or a no names nobody, and a column of many towns has more common ones than a list.
-        if listed or len(levels) <= 2:
+        has_more = bool(listed) and counts[commonest[-1]] >= MIN_ROWS
+        if has_more or len(levels) <= 2:
             for code in np.flatnonzero(counts >= MIN_ROWS).tolist():
                 listed.update(common_levels("", {levels[code]: counts[code]}))
         listed = set() if self.feature.is_free else listed
