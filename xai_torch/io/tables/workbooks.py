@@ -33,7 +33,7 @@ def sheet_lines(path: Path, wanted: str | None, label: str) -> Iterator[Line]:
             book = CalamineWorkbook.from_filelike(file)
             read = partial(book.get_sheet_by_name, load_merged_cells=not is_ods)
             sheet = _chosen(path, {name: read(name) for name in book.sheet_names}, wanted, label)
-            merges = list(_ods_merges(path, sheet.name)) if is_ods else sheet.merged_cell_ranges
+            merges = _ods_merges(path, sheet.name) if is_ods else sheet.merged_cell_ranges
     except (CalamineError, ParseError) as error:
         raise InputError(f"{path} is not a workbook that can be read: {error}.") from error
     rows = sheet.to_python(skip_empty_area=False)
@@ -60,28 +60,31 @@ def _chosen(
     return chosen[0]
 
 
-def _ods_merges(path: Path, sheet: str) -> Iterator[Merge]:
+def _ods_merges(path: Path, sheet: str) -> list[Merge]:
     merges: list[Merge] = []
     top = 0
     with ZipFile(path) as book, book.open("content.xml") as content:
         for _, element in iterparse(content):
             if element.tag == f"{_TABLE}table":
                 if element.get(f"{_TABLE}name") == sheet:
-                    yield from merges
+                    break
                 merges, top = [], 0
             elif element.tag == f"{_TABLE}table-row":
-                left = 0
-                for cell in element:
-                    height, width = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
-                    repeats = _count(cell, "columns-repeated")
-                    if height > 1:
-                        merges += [
-                            ((top, j), (top + height - 1, j + width - 1))
-                            for j in range(left, left + min(repeats, MAX_COLUMNS))
-                        ]
-                    left += repeats
+                merges += _merges_down_from(element, top)
                 top += _count(element, "rows-repeated")
                 element.clear()
+    return merges
+
+
+def _merges_down_from(row: Element, top: int) -> Iterator[Merge]:
+    left = 0
+    for cell in row:
+        height, width = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
+        repeats = _count(cell, "columns-repeated")
+        if height > 1:
+            for j in range(left, left + min(repeats, MAX_COLUMNS)):
+                yield (top, j), (top + height - 1, j + width - 1)
+        left += repeats
 
 
 def _count(element: Element, what: str) -> int:
